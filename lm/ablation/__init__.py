@@ -1,0 +1,1 @@
+"""From a sweep of runs to a verdict."""

@@ -1,0 +1,51 @@
+"""The terminal: text is printed as it is, and progress is a bar on a terminal and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+SECONDS_BETWEEN_LINES = 10
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str = "") -> None:
+    print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+@contextmanager
+def progress(title: str, total: float, start: float = 0) -> Iterator[Callable[..., None]]:
+    """Yield `update(done, detail="")`. Work that ends within a few seconds leaves no trace."""
+    if sys.stdout.isatty():
+        columns = TextColumn(title, markup=False), BarColumn(20), TaskProgressColumn()
+        detail_column = TextColumn("{task.description}", markup=False)
+        with Progress(*columns, detail_column, TimeRemainingColumn(), transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task("", total=total, completed=start)
+            yield lambda done, detail="": bar.update(task, completed=done, description=detail)
+        return
+
+    began = last_line = time.monotonic()
+
+    def update(done: float, detail: str = "") -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        if now - last_line >= SECONDS_BETWEEN_LINES and start < done < total:
+            last_line = now
+            left = (now - began) * (total - done) / (done - start)
+            say("  ".join(filter(None, [f"{title} {done / total:4.0%}", detail, f"{duration(left)} left"])))
+
+    yield update

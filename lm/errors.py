@@ -1,0 +1,35 @@
+"""Failures that the user can cure. Entry points print these as one message, with no traceback."""
+
+import importlib
+import math
+from collections.abc import Collection
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """The message names the file or key at fault, and the cure."""
+
+
+def require(holds: object, key: str, value: object, expected: str) -> None:
+    if not holds:
+        raise UserError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def require_choice(key: str, value: str, choices: Collection[str]) -> None:
+    require(value in choices, key, value, "one of " + ", ".join(choices))
+
+
+def require_positive(section: str, settings: object, *names: str) -> None:
+    """Check those of the named fields that are set."""
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or 0 < value < math.inf, f"{section}.{name}", value, "above 0")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"This needs {module}, which is in lm's '{extra}' extra. In the lm checkout: pip install '.[{extra}]'"
+        ) from error

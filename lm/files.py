@@ -1,0 +1,70 @@
+"""Writes that a crash or a full disk cannot leave half done, and versioned JSON."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lm.errors import UserError
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a path beside `target` to write a file or a folder at; it becomes `target` only once it is whole.
+
+    One process at a time may write a target: the draft's name is fixed, so the next writer clears a killed one's.
+    """
+    draft = target.with_name(f".{target.name}.partial")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _remove(draft)
+    try:
+        yield draft
+        for file in draft.rglob("*") if draft.is_dir() else [draft]:
+            if file.is_file():
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+        if draft.is_dir():
+            _remove(target)
+        draft.replace(target)
+    except OSError as error:
+        error.filename = error.filename or str(target)
+        raise
+    finally:
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
+    write_text(path, json.dumps({"format_version": version, **content}, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """Read what `write_json` wrote at `version` or earlier."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy, or make it again.") from error
+    check_version(path, content, version)
+    return content
+
+
+def check_version(path: Path, content: object, version: int) -> None:
+    found = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(found, int):
+        raise UserError(f"{path} was not written by lm: it has no format_version. Check the path.")
+    if found > version:
+        raise UserError(f"{path} has format version {found}, and this lm reads up to {version}. Upgrade lm.")

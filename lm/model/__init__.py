@@ -1,0 +1,1 @@
+"""The decoder. It depends on torch alone."""

@@ -1,0 +1,75 @@
+"""The model's settings. A field left at None takes its family's value."""
+
+from dataclasses import dataclass, replace
+
+from lm.errors import require, require_choice, require_positive
+
+
+@dataclass
+class ModelConfig:
+    arch: str = "llama"
+    n_layers: int = 6
+    d_model: int = 256
+    n_heads: int = 4
+    d_ff: int | None = None
+    context: int = 512
+    activation: str | None = None
+    bias: bool | None = None
+    dropout: float = 0.1
+    attn_dropout: float | None = None
+    qk_norm: bool = False
+    ple: bool = False
+    d_ple: int = 64
+    ple_source: str = "both"
+    doc_mask: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("model.arch", self.arch, ("llama", "gpt2"))
+        require_choice("model.ple_source", self.ple_source, ("both", "table", "projection"))
+        if self.activation is not None:
+            require_choice("model.activation", self.activation, ("swiglu", "gelu", "gelu_tanh"))
+        require_positive("model", self, "n_layers", "d_model", "n_heads", "d_ff", "context", "d_ple")
+        for key, rate in ("model.dropout", self.dropout), ("model.attn_dropout", self.attn_dropout):
+            require(rate is None or 0 <= rate < 1, key, rate, "at least 0 and below 1")
+        width = f"model.d_model={self.d_model}"
+        require(self.d_model % self.n_heads == 0, "model.n_heads", self.n_heads, f"a divisor of {width}")
+        even_heads = f"such that the head size ({width} / n_heads) is even: rotary positions turn pairs"
+        require(not self.rotary or self.head_size % 2 == 0, "model.n_heads", self.n_heads, even_heads)
+
+    @property
+    def head_size(self) -> int:
+        return self.d_model // self.n_heads
+
+    @property
+    def rotary(self) -> bool:
+        return self.arch == "llama"
+
+    @property
+    def ff_width(self) -> int:
+        if self.d_ff is not None:
+            return self.d_ff
+        return -(-(8 * self.d_model // 3) // 64) * 64 if self.arch == "llama" else 4 * self.d_model
+
+    @property
+    def ff_activation(self) -> str:
+        return self.activation or ("swiglu" if self.arch == "llama" else "gelu")
+
+    @property
+    def linear_bias(self) -> bool:
+        return self.arch == "gpt2" if self.bias is None else self.bias
+
+    @property
+    def attention_dropout(self) -> float:
+        if self.attn_dropout is not None:
+            return self.attn_dropout
+        return self.dropout if self.arch == "gpt2" else 0.0
+
+    def explicit(self) -> "ModelConfig":
+        """The same model with nothing left to its family's defaults."""
+        return replace(
+            self,
+            d_ff=self.ff_width,
+            activation=self.ff_activation,
+            bias=self.linear_bias,
+            attn_dropout=self.attention_dropout,
+        )

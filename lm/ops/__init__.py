@@ -1,0 +1,1 @@
+"""Fast paths, each tested against its plain formula."""

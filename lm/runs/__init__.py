@@ -1,0 +1,1 @@
+"""What is stored on disk: run folders, model folders and sweep records."""

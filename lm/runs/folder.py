@@ -1,0 +1,167 @@
+"""The run folder: where its files are, and reading them back. Needs no torch."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+import yaml
+
+from lm.errors import UserError
+from lm.files import read_json, write_json, write_text
+
+FORMAT_VERSION = 1
+
+Status = Literal["finished", "diverged", "failed", "unfinished"]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Where a run came from."""
+
+    id: str  # the hash that ends the folder's name, and the W&B run id
+    created: str  # ISO 8601, UTC
+    command: str
+    choices: dict[str, str]  # the Hydra group options, such as {"model": "tiny", "optim": "muon"}
+    arm: str | None  # the named arm that it was first run as
+    code_hash: str
+    git_commit: str | None
+    packages: dict[str, str]
+    hardware: dict[str, Any]  # device, name, devices, threads, compiled
+    precision: str
+    data_fingerprint: str  # of the training and validation tokens
+    val_fingerprint: str  # of the validation text: runs compare only where this agrees
+    tokenizer_fingerprint: str
+    resumed_with: list[dict[str, Any]]  # step, code_hash, hardware and precision, where a resume changed one of them
+
+
+@dataclass(frozen=True)
+class Result:
+    steps: int
+    tokens: int
+    parameters: int
+    flops_per_token: int  # in training
+    val_loss: float
+    val_bpb: float
+    best_val_bpb: float
+    val_bytes: int
+    train_seconds: float  # in training steps
+    val_seconds: float
+    tokens_per_second: float
+    decode_tokens_per_second: float  # on the CPU, at batch 1
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a run ended without a result. Divergence is final; anything else is tried again."""
+
+    diverged: bool
+    step: int | None
+    message: str
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    def checkpoint(self, name: Literal["last", "best"]) -> Path:
+        return self.path / "checkpoints" / f"{name}.ckpt"
+
+    def exists(self) -> bool:
+        return (self.path / "manifest.json").is_file() and (self.path / "config.yaml").is_file()
+
+    def status(self) -> Status:
+        if (self.path / "result.json").is_file():
+            return "finished"
+        if failure := self.failure():
+            return "diverged" if failure.diverged else "failed"
+        return "unfinished"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. The system frees the lock when its holder dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is training {self.path}. Wait for it, stop it, or choose another run.name."
+            ) from None
+        with held:
+            yield
+
+    def config(self) -> dict[str, Any]:
+        return read_config(self.path / "config.yaml")
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_text(self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+    def manifest(self) -> Manifest:
+        return self._read("manifest.json", Manifest)
+
+    def result(self) -> Result:
+        return self._read("result.json", Result)
+
+    def failure(self) -> Failure | None:
+        return self._read("failure.json", Failure) if (self.path / "failure.json").is_file() else None
+
+    def write(self, record: Manifest | Result | Failure) -> None:
+        write_json(self.path / f"{type(record).__name__.lower()}.json", asdict(record), FORMAT_VERSION)
+
+    def clear_failure(self) -> None:
+        (self.path / "failure.json").unlink(missing_ok=True)
+
+    def metrics(self) -> list[dict[str, float]]:
+        """The logged rows, without a last line that a crash cut short."""
+        path = self.path / "metrics.jsonl"
+        try:
+            return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.is_file() else []
+        except ValueError as error:
+            raise UserError(f"{path} is damaged ({error}). Remove the broken line.") from error
+
+    def append_metrics(self, row: Mapping[str, float]) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the rows after `step`, which a resumed run will log again."""
+        kept = [json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step]
+        write_text(self.path / "metrics.jsonl", "".join(kept))
+
+    def _read(self, name: str, record: type) -> Any:
+        content = read_json(self.path / name, FORMAT_VERSION)
+        try:
+            return record(**{field.name: content[field.name] for field in fields(record)})
+        except KeyError as error:
+            raise UserError(f"{self.path / name} is damaged: it lacks {error}. Restore it, or train again.") from None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A stored config is plain data: nothing in it is interpolated."""
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML. Correct it: {error}") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{path} holds no config. Give the config.yaml of a run.")
+    return config
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"model": {"ple": True}} as {"model.ple": True}."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,19 @@
+"""The columns of metrics.jsonl, which are also the names in W&B."""
+
+STEP = "step"
+TOKENS = "tokens"
+SECONDS = "train_seconds"
+TRAIN_LOSS = "train/loss"
+Z_TERM = "train/z_term"
+GRAD_NORM = "train/grad_norm"
+LEARNING_RATE = "train/lr"
+ADAMW_LEARNING_RATE = "train/adamw_lr"
+TOKENS_PER_SECOND = "speed/tokens_per_second"
+MFU = "speed/mfu"  # only on GPUs whose peak rate is known
+PEAK_MEMORY = "speed/peak_memory_mib"
+
+# On validation steps only.
+VAL_LOSS = "val/loss"
+VAL_PERPLEXITY = "val/perplexity"
+VAL_BPB = "val/bpb"
+MAX_ATTENTION_LOGIT = "val/max_attention_logit"
