@@ -1,5 +1,8 @@
 """The terminal: text is printed as it is, and progress is a bar on a terminal and plain lines elsewhere."""
 
+import errno
+import io
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -7,6 +10,8 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from lm.errors import Stopped, UserError
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -19,6 +24,34 @@ def say(text: str = "") -> None:
 
 def warn(text: str) -> None:
     print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+def explain(error: UserError | OSError) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    cure = "Free some space and repeat the command." if full else "Check the path and its permissions."
+    return f"{error.filename}: {error.strerror}. {cure}" if error.filename else f"{error}. {cure}"
+
+
+@contextmanager
+def user_facing() -> Iterator[None]:
+    """Around an entry point: what the user can cure ends in one message and an exit status, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every sample
+    try:
+        yield
+    except BrokenPipeError:
+        sys.stdout = io.StringIO()  # the reader has left, and flushing at exit would fail again
+        sys.exit(128 + signal.SIGPIPE)
+    except (UserError, OSError) as error:
+        print(f"Error: {explain(error)}", file=sys.stderr)
+        sys.exit(1)
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(128 + stop.signal_number)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def duration(seconds: float) -> str:

@@ -10,6 +10,14 @@ class UserError(ValueError):
     """The message names the file or key at fault, and the cure."""
 
 
+class Stopped(BaseException):
+    """A signal ended the work, with nothing lost."""
+
+    def __init__(self, signal_number: int, message: str = "Stopped. Repeat the command to go on.") -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
 def require(holds: object, key: str, value: object, expected: str) -> None:
     if not holds:
         raise UserError(f"{key}={value} is not valid: it must be {expected}.")

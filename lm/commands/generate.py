@@ -1,0 +1,85 @@
+"""Generate text with a trained model, or talk to one that was trained on chats."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import lm
+from lm.console import say
+
+if TYPE_CHECKING:
+    from lm.inference.language_model import LanguageModel
+
+
+def _token(text: str) -> int | str:
+    return int(text) if text.isascii() and text.isdigit() else text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", help="a run or a model folder")
+    parser.add_argument("--prompt", action="append", help="the text to continue; repeat it for a batch")
+    parser.add_argument("--chat", action="store_true", help="answer each line that you type, or each --prompt")
+    parser.add_argument("--system", help="with --chat: a system message to start with")
+    parser.add_argument("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat: who speaks")
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda or mps")
+    # An option that is not given stays out of the namespace, so that the defaults live in one place.
+    add = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS).add_argument
+    add("--max-new-tokens", type=int, metavar="N", help="default 200")
+    add("--min-new-tokens", type=int, metavar="N", help="hold back the stop token until then")
+    add("--temperature", type=float, metavar="T", help="default 0.9; 0 is greedy")
+    add("--top-k", type=int, metavar="K", help="default 40; 0 keeps every token")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
+    add("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages the tokens seen so far")
+    add("--ban", dest="banned", action="append", type=_token, metavar="TOKEN", help="an id, or a name such as '<url>'")
+    add("--stop", action="append", metavar="TEXT", help="end before this text")
+    add("--seed", type=int, help="the same seed gives the same text")
+    add("--compile", action="store_true", help="faster tokens after a slow start; needs a C++ compiler")
+
+
+def run(args: argparse.Namespace) -> None:
+    from lm.inference.language_model import Options
+
+    if not args.chat and (args.system or args.roles):
+        raise lm.UserError("--system and --roles are for chats. Add --chat.")
+    model = lm.load(args.run, args.device)
+    options = {key: value for key, value in vars(args).items() if key in Options.__optional_keys__}
+    prompts = args.prompt or [""]
+    if args.chat:
+        _chat(model, args, options)
+    elif len(prompts) == 1:
+        _show(model.stream(prompts[0], **options), lead=prompts[0])
+    else:
+        say("\n---\n".join(map(str.__add__, prompts, model.generate(prompts, **options))))
+
+
+def _show(pieces: Iterator[str], lead: str) -> str:
+    text = next(pieces, "")  # a bad option is refused before anything is printed
+    print(lead + text, end="", flush=True)
+    for piece in pieces:
+        print(piece, end="", flush=True)
+        text += piece
+    say()
+    return text
+
+
+def _chat(model: "LanguageModel", args: argparse.Namespace, options: dict[str, Any]) -> None:
+    from lm.inference.language_model import chat_roles
+
+    you, other = args.roles or chat_roles(model.tokenizer)
+    messages = [{"role": "system", "content": args.system}] if args.system else []
+    for line in args.prompt or _typed_lines(f"{you}: "):
+        messages.append({"role": you, "content": line})
+        reply = _show(model.chat(messages, other, **options), lead=f"{other}: ")
+        messages.append({"role": other, "content": reply})
+
+
+def _typed_lines(prompt: str) -> Iterator[str]:
+    while True:
+        try:
+            line = input(prompt if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line

@@ -1,0 +1,129 @@
+"""Generation on token ids, for any length.
+
+The window rule: a row is read whole while it fits the context. When it no longer does, it is cut to its latest
+`context // 2` tokens and grows again. A prompt longer than the context starts as its last `context` tokens.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from lm.errors import UserError
+from lm.inference.sampling import Sampling, choose, filter_logits
+from lm.model.cache import KVCache
+from lm.model.transformer import Transformer
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients inside; every module's own mode again afterwards."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def check_ids(ids: Sequence[int], vocab_size: int) -> None:
+    for token in ids:
+        if not 0 <= token < vocab_size:
+            raise UserError(f"Token id {token} is not in the vocabulary. Use ids from 0 to {vocab_size - 1}.")
+
+
+def _last_logits(
+    model: Transformer, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: KVCache
+) -> Tensor:
+    return model.logits(model(ids, mask=mask, positions=positions, cache=cache)[:, -1])
+
+
+@functools.cache
+def _compiled_last_logits() -> Callable[..., Tensor]:
+    return torch.compile(_last_logits, fullgraph=True)
+
+
+class Generation:
+    """Iterate to get {row: new token} for the rows still going. Stop tokens end a row and are not yielded."""
+
+    def __init__(
+        self, model: Transformer, prompts: Sequence[Sequence[int]], sampling: Sampling, compile: bool = False
+    ) -> None:
+        for ids in *prompts, sampling.banned_ids, sampling.stop_ids:
+            check_ids(ids, model.vocab_size)
+        if len({*sampling.banned_ids, *(sampling.stop_ids if sampling.min_new_tokens else ())}) == model.vocab_size:
+            raise UserError("Every token is banned or held back, so there is nothing to generate. Ban fewer.")
+        self.model, self.sampling = model, sampling
+        self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
+        self.window_starts = [max(0, len(row) - model.config.context) for row in self.tokens]
+        self.going = list(range(len(prompts)))
+        self.step = _compiled_last_logits() if compile else _last_logits
+        first_seed = torch.Generator().seed() // 4 if sampling.seed is None else sampling.seed
+        self.generators = [torch.Generator().manual_seed(first_seed + row) for row in self.going]
+        self.cache: KVCache | None = None
+        self.cached_rows: list[int] = []
+        self.padding: Tensor | None = None
+
+    def stop(self, row: int) -> None:
+        self.going = [other for other in self.going if other != row]
+
+    def __iter__(self) -> Iterator[dict[int, int]]:
+        for new_tokens in range(self.sampling.max_new_tokens):
+            if not self.going:
+                return
+            with evaluating(self.model):  # not across the yield, where the caller's code runs
+                logits = self._next_logits().cpu()
+            chosen = {}
+            for row in self.going:
+                allowed = filter_logits(
+                    logits[self.cached_rows.index(row)], self.tokens[row], new_tokens, self.sampling
+                )
+                token = choose(allowed, self.sampling, self.generators[row])
+                if token not in self.sampling.stop_ids:
+                    chosen[row] = token
+                    self.tokens[row].append(token)
+            self.going = list(chosen)
+            yield chosen
+
+    def _next_logits(self) -> Tensor:
+        if self.cache is None or self.cache.length == self.model.config.context:
+            return self._read_windows()
+        ids = torch.tensor([self.tokens[row][-1:] for row in self.cached_rows], device=self.model.head.device)
+        return self.step(self.model, ids, *self._skip_padding(self.cache.length, 1), self.cache)
+
+    def _read_windows(self) -> Tensor:
+        """Start a new cache from each row's own window, so that a row comes out as it would alone."""
+        context, device = self.model.config.context, self.model.head.device
+        for row in self.going:
+            if len(self.tokens[row]) - self.window_starts[row] > context:
+                self.window_starts[row] = len(self.tokens[row]) - max(1, context // 2)
+        windows = [self.tokens[row][self.window_starts[row] :] for row in self.going]
+        width = max(map(len, windows))
+        padding = [width - len(window) for window in windows]
+        self.padding = torch.tensor(padding, device=device)[:, None] if any(padding) else None
+        self.cached_rows, self.cache = self.going, KVCache(self.model.config, len(windows), self.model.head)
+        ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
+        return _last_logits(self.model, ids, *self._skip_padding(0, width), self.cache)
+
+    def _skip_padding(self, start: int, count: int) -> tuple[Tensor | None, Tensor | None]:
+        """The mask and positions of `count` tokens from `start`, for rows padded on the left."""
+        if self.padding is None:
+            return None, None
+        positions = torch.arange(start + count, device=self.padding.device) - self.padding
+        return positions >= 0, positions[:, start:].clamp(min=0)
+
+
+def generate_ids(
+    model: Transformer, prompts: Sequence[Sequence[int]], sampling: Sampling, compile: bool = False
+) -> list[list[int]]:
+    """The new tokens after each prompt."""
+    rows: list[list[int]] = [[] for _ in prompts]
+    for chosen in Generation(model, prompts, sampling, compile):
+        for row, token in chosen.items():
+            rows[row].append(token)
+    return rows

@@ -1,0 +1,124 @@
+"""What `lm.load` returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack, overload
+
+import torch
+from torch import Tensor
+
+from lm.data.tokenizer import Tokenizer
+from lm.errors import UserError
+from lm.inference.generation import Generation, check_ids, evaluating, generate_ids
+from lm.inference.sampling import Sampling
+from lm.inference.text_stream import TextStream
+from lm.model.transformer import Transformer
+
+
+class Options(TypedDict, total=False):
+    max_new_tokens: int
+    min_new_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    seed: int | None
+    banned: Sequence[int | str]  # tokens, by id or by name
+    stop_tokens: Sequence[int | str]  # the end of a document and of a turn, unless given
+    stop: str | Sequence[str]  # text that ends the output and is not part of it
+    compile: bool
+
+
+@dataclass(frozen=True, repr=False)
+class LanguageModel:
+    model: Transformer
+    tokenizer: Tokenizer
+
+    @overload
+    def generate(self, prompt: str = "", **options: Unpack[Options]) -> str: ...
+    @overload
+    def generate(self, prompt: list[str], **options: Unpack[Options]) -> list[str]: ...
+    @overload
+    def generate(self, prompt: list[int], **options: Unpack[Options]) -> list[int]: ...
+    @overload
+    def generate(self, prompt: list[list[int]], **options: Unpack[Options]) -> list[list[int]]: ...
+    def generate(self, prompt: Any = "", **options: Unpack[Options]) -> Any:
+        """The continuation, without the prompt: text for text, ids for ids, and a list for a list of either."""
+        if isinstance(prompt, str):
+            return self.generate([prompt], **options)[0]
+        prompts = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+        if prompts and isinstance(prompts[0], str):
+            texts = [""] * len(prompts)
+            for row, text in self._pieces([self._encode_prompt(text) for text in prompts], options):
+                texts[row] += text
+            return texts
+        if not prompts or isinstance(prompts[0], int):
+            return self.generate([prompts], **options)[0]
+        if options.get("stop"):
+            raise UserError("stop takes text, and needs a text prompt. With token ids, use stop_tokens.")
+        return generate_ids(self.model, prompts, self._sampling(options), options.get("compile", False))
+
+    def stream(self, prompt: str = "", **options: Unpack[Options]) -> Iterator[str]:
+        """`generate`'s text as it comes, in whole characters."""
+        return (text for _, text in self._pieces([self._encode_prompt(prompt)], options))
+
+    def chat(
+        self, messages: Sequence[Mapping[str, str]], role: str | None = None, **options: Unpack[Options]
+    ) -> Iterator[str]:
+        """Stream the next turn, spoken by `role`, after messages of the form {"role": ..., "content": ...}."""
+        turns = [(message["role"], message["content"]) for message in messages]
+        ids = self.tokenizer.encode_chat(turns, next_role=role or chat_roles(self.tokenizer)[1])
+        return (text for _, text in self._pieces([[self.tokenizer.eod_id, *ids]], options))
+
+    def logits(self, ids: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        """Next-token logits at every position: (time, vocabulary) for a row, (batch, time, vocabulary) for rows."""
+        rows = torch.as_tensor(ids, dtype=torch.long, device=self.model.head.device)
+        if not rows.numel():
+            raise UserError("There are no logits without a token. Pass at least one id.")
+        check_ids([int(rows.min()), int(rows.max())], self.model.vocab_size)
+        with evaluating(self.model):
+            return self.model.logits(self.model(torch.atleast_2d(rows))).view(*rows.shape, -1)
+
+    def _encode_prompt(self, prompt: str) -> list[int]:
+        """Start as the training documents do: after an end-of-document token, and for chats, a speaker."""
+        speaker = [self.tokenizer.role_id(chat_roles(self.tokenizer)[0])] if self.tokenizer.roles else []
+        return [self.tokenizer.eod_id, *speaker, *self.tokenizer.encode(prompt)]
+
+    def _sampling(self, options: Options) -> Sampling:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"Unknown option {min(unknown)!r}. Choose from {', '.join(Options.__annotations__)}.")
+        ends = [end for end in (self.tokenizer.eod_id, self.tokenizer.end_of_turn_id) if end is not None]
+        plain: dict[str, Any] = {key: value for key, value in options.items() if key in Sampling.__annotations__}
+        return Sampling(
+            banned_ids=self._ids(options.get("banned", ())),
+            stop_ids=self._ids(options.get("stop_tokens", ends)),
+            **plain,
+        )
+
+    def _ids(self, tokens: Sequence[int | str]) -> list[int]:
+        tokens = [tokens] if isinstance(tokens, str) else tokens
+        return [self.tokenizer.token_id(token) if isinstance(token, str) else token for token in tokens]
+
+    def _pieces(self, prompts: list[list[int]], options: Options) -> Iterator[tuple[int, str]]:
+        stop = options.get("stop") or ()
+        stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        streams = [TextStream(stops) for _ in prompts]
+        generation = Generation(self.model, prompts, self._sampling(options), options.get("compile", False))
+        for chosen in generation:
+            for row, token in chosen.items():
+                if text := streams[row].push(self.tokenizer.token_bytes(token)):
+                    yield row, text
+                if streams[row].stopped:
+                    generation.stop(row)
+        yield from ((row, text) for row, stream in enumerate(streams) if (text := stream.finish()))
+
+
+def chat_roles(tokenizer: Tokenizer) -> tuple[str, str]:
+    """Who asks and who answers, unless the caller says otherwise."""
+    if not tokenizer.roles:
+        raise UserError("This model was not trained on chats. Give it a plain prompt.")
+    speakers = [role for role in tokenizer.roles if role != "system"] or tokenizer.roles
+    asks = next((role for role in ("user", "human") if role in speakers), speakers[0])
+    others = [role for role in speakers if role != asks] or speakers
+    return asks, next((role for role in ("assistant", "gpt") if role in others), others[0])

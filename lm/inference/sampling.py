@@ -1,0 +1,63 @@
+"""From logits to the next token."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lm.errors import require
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 200
+    min_new_tokens: int = 0
+    temperature: float = 0.9  # 0 is greedy
+    top_k: int | None = 40  # None or 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    banned_ids: Sequence[int] = ()
+    stop_ids: Sequence[int] = ()
+    seed: int | None = None  # row i of a batch uses seed + i
+
+    def __post_init__(self) -> None:
+        for name in "max_new_tokens", "min_new_tokens", "temperature", "top_k":
+            require(0 <= (getattr(self, name) or 0) < math.inf, name, getattr(self, name), "0 or more")
+        require(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
+        require(0 <= self.min_p <= 1, "min_p", self.min_p, "from 0 to 1")
+        require(0 < self.repetition_penalty < math.inf, "repetition_penalty", self.repetition_penalty, "above 0")
+        require(abs(self.seed or 0) < 2**62, "seed", self.seed, "below 2**62")
+
+
+def filter_logits(logits: Tensor, seen: Sequence[int], new_tokens: int, sampling: Sampling) -> Tensor:
+    """Apply every control to one row of logits. Tokens that may not be drawn get -inf."""
+    logits = logits.to(torch.float64, copy=True)  # so that no temperature, however small, overflows
+    if sampling.repetition_penalty != 1:
+        repeated, penalty = list(set(seen)), sampling.repetition_penalty
+        scores = logits[repeated]
+        logits[repeated] = torch.where(scores > 0, scores / penalty, scores * penalty)
+    if sampling.temperature:
+        logits /= sampling.temperature
+    if barred := [*sampling.banned_ids, *(sampling.stop_ids if new_tokens < sampling.min_new_tokens else ())]:
+        logits[barred] = -math.inf
+    if not sampling.temperature:
+        return logits  # the rest never removes the likeliest token
+    if sampling.top_k and sampling.top_k < len(logits):
+        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[-1], -math.inf)
+    if sampling.top_p < 1:
+        ranked, order = logits.softmax(0).sort(descending=True)
+        logits[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = -math.inf
+    if sampling.min_p:
+        logits.masked_fill_(logits < logits.max() + math.log(sampling.min_p), -math.inf)
+    return logits
+
+
+def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if not sampling.temperature:
+        return int(logits.argmax())
+    cumulative = logits.softmax(0).cumsum(0)
+    draw = torch.rand((), dtype=torch.float64, generator=generator) * cumulative[-1]
+    return int(torch.searchsorted(cumulative, draw, right=True))

@@ -1,0 +1,82 @@
+"""The loss of a stream of tokens, with each token after the first scored exactly once."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lm.inference.generation import evaluating
+from lm.model.transformer import Transformer
+
+LOGIT_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Score:
+    nats: float
+    tokens: int
+    bytes: int
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))  # beyond that, a float overflows
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.nats / (math.log(2) * self.bytes)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Inputs tokens[start:end]. Only the last `scored` predictions count; an earlier window scored the rest."""
+
+    start: int
+    end: int
+    scored: int
+
+
+def windows(stream_length: int, context: int, stride: int | None = None) -> list[Window]:
+    last, done, found = stream_length - 1, 0, []
+    for start in range(0, last, stride or context):
+        end = min(start + context, last)
+        if end > done:
+            found.append(Window(start, end, end - done))
+        done = end
+    return found
+
+
+def _batches(parts: list[Window], batch_size: int) -> Iterator[list[Window]]:
+    for _, group in groupby(parts, key=lambda window: (window.end - window.start, window.scored)):
+        alike = list(group)
+        yield from (alike[first : first + batch_size] for first in range(0, len(alike), batch_size))
+
+
+def summed_loss(
+    model: Transformer,
+    tokens: np.ndarray,
+    parts: list[Window],
+    batch_size: int,
+    on_progress: Callable[[int], None] = lambda windows_done: None,
+) -> float:
+    """In nats, over the scored tokens of these windows."""
+    losses: list[Tensor] = []
+    windows_done = 0
+    with evaluating(model):
+        for batch in _batches(parts, batch_size):
+            rows = np.stack([tokens[window.start : window.end + 1] for window in batch]).astype(np.int64)
+            ids, scored = torch.from_numpy(rows).to(model.head.device), batch[0].scored
+            hidden, targets = model(ids[:, :-1])[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
+            for states, wanted in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
+                losses.append(F.cross_entropy(model.logits(states).float(), wanted, reduction="none"))
+            windows_done += len(batch)
+            on_progress(windows_done)
+    return float(torch.cat(losses).cpu().double().sum()) if losses else 0.0

@@ -1,0 +1,54 @@
+"""Making a model, with fresh weights or given ones. Neither touches the global random state."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lm.model.config import ModelConfig
+from lm.model.transformer import Transformer
+
+STD = 0.02
+DEPTH_SCALED = ("attention.out.weight", "feed_forward.down.weight", "ple.projection.weight")
+
+
+def stream_seed(*names: object) -> int:
+    """The seed of the random stream with these names, unrelated to that of any other."""
+    return int.from_bytes(hashlib.sha256(repr(names).encode()).digest()[:7])
+
+
+class _SkipInit(TorchFunctionMode):
+    """On the meta device, torch's initialisers do nothing but import the compiler, which takes seconds."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN204
+        if getattr(func, "__module__", None) == nn.init.__name__:
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+def weightless_model(config: ModelConfig, vocab_size: int, eod_id: int = 0) -> Transformer:
+    """Shapes only: nothing is allocated."""
+    with torch.device("meta"), _SkipInit():
+        return Transformer(config, vocab_size, eod_id)
+
+
+def model_with(weights: Mapping[str, Tensor], config: ModelConfig, vocab_size: int, eod_id: int = 0) -> Transformer:
+    model = weightless_model(config, vocab_size, eod_id)
+    model.load_state_dict(weights, assign=True)
+    return model
+
+
+def fresh_model(config: ModelConfig, vocab_size: int, eod_id: int = 0, *, seed: int) -> Transformer:
+    """Each weight depends on the seed and its own name alone, so a toggle leaves all the others as they were."""
+    shapes = weightless_model(config, vocab_size).state_dict()
+    weights = {name: _initial_weight(name, shape.shape, config, seed) for name, shape in shapes.items()}
+    return model_with(weights, config, vocab_size, eod_id)
+
+
+def _initial_weight(name: str, shape: torch.Size, config: ModelConfig, seed: int) -> Tensor:
+    if len(shape) == 1:
+        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+    std = STD / (2 * config.n_layers) ** 0.5 if config.arch == "llama" and name.endswith(DEPTH_SCALED) else STD
+    return std * torch.randn(shape, generator=torch.Generator().manual_seed(stream_seed(seed, "init", name)))

@@ -1,0 +1,44 @@
+"""Parameters and FLOPs, counted from the modules themselves."""
+
+from collections import Counter
+
+from torch import nn
+
+from lm.model.transformer import Transformer
+
+# The first pattern found in a parameter's name gives its part.
+PARTS = {
+    "norm.": "norms",
+    "embedding.": "token embedding",
+    "positions.": "position embedding",
+    "ple.table.": "PLE table",
+    "ple.": "PLE matrices",
+    "attention.": "attention",
+    "feed_forward.": "feed-forward",
+    "": "other",
+}
+
+
+def parameter_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def embedding_parameter_count(model: Transformer) -> int:
+    return sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Embedding))
+
+
+def parameters_by_part(model: Transformer) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for name, parameter in model.named_parameters():
+        counts[next(part for pattern, part in PARTS.items() if pattern in name)] += parameter.numel()
+    return dict(counts)
+
+
+def forward_flops_per_token(model: Transformer) -> int:
+    config = model.config
+    matrices = [model.head, *(module.weight for module in model.modules() if isinstance(module, nn.Linear))]
+    return 2 * sum(matrix.numel() for matrix in matrices) + 4 * config.n_layers * config.context * config.d_model
+
+
+def training_flops_per_token(model: Transformer) -> int:
+    return 3 * forward_flops_per_token(model)

@@ -1,0 +1,48 @@
+"""Causal attention."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lm.ops.dropout import draw_noise, dropout
+
+QUERY_BLOCK = 128
+# Blocks keep their probabilities for backward, which grows with the square of the length.
+LONGEST_BLOCKED = 1024
+
+
+def causal_mask(queries: int, keys: int, narrow: Tensor | None, device: torch.device) -> Tensor | None:
+    """The mask for `attend`, where the queries are the last of the keys; None where it needs none.
+
+    `narrow` broadcasts to (batch, queries, keys) and can only hide keys. A query always sees itself, so no row is empty.
+    """
+    if narrow is None and queries in (1, keys):
+        return None
+    ahead = torch.arange(keys, device=device) - torch.arange(keys - queries, keys, device=device)[:, None]
+    visible = (ahead <= 0)[None] if narrow is None else (ahead < 0) & narrow | (ahead == 0)
+    return visible.unsqueeze(1)  # a 3-D mask would take SDPA off its fused kernel
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
+    """q, k and v are (batch, heads, time, head size); `mask` comes from `causal_mask`."""
+    queries, keys = q.size(2), k.size(2)
+    if q.device.type == "cpu" and q.requires_grad and queries == keys <= LONGEST_BLOCKED:
+        return attend_in_blocks(q, k, v, mask, dropout_rate)
+    is_causal = bool(mask is None and queries > 1)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_rate, is_causal)
+
+
+def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
+    """Plain matmuls over blocks of queries, skipping the keys in their future: SDPA's CPU backward is far slower."""
+    length = q.size(2)
+    if mask is None:
+        mask = torch.ones(length, length, dtype=torch.bool).tril()
+    bias = torch.where(mask, 0.0, -torch.inf).to(q.dtype)
+    q, k, v = (q * q.size(-1) ** -0.5).contiguous(), k.contiguous(), v.contiguous()
+    outputs, end = [], 0
+    for block in q.split(QUERY_BLOCK, dim=2):
+        start, end = end, end + block.size(2)
+        weights = (block @ k[:, :, :end].mT + bias[..., start:end, :end]).softmax(-1)
+        noise = draw_noise(weights.shape, q.device) if dropout_rate else None
+        outputs.append((dropout(weights, noise, dropout_rate) @ v[:, :, :end]).transpose(1, 2))
+    return torch.cat(outputs, dim=1).transpose(1, 2)

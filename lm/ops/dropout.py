@@ -1,0 +1,30 @@
+"""Dropout in two halves: draw the noise, then apply it.
+
+Noise drawn outside a compiled or recomputed block is the same however that block is run.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+LEVELS = 2**16
+
+
+def draw_noise(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Uniform int16 values from the device's default generator."""
+    if device.type != "cpu":
+        return torch.randint(-LEVELS // 2, LEVELS // 2, tuple(shape), dtype=torch.int16, device=device)
+    # The CPU generator is serial and costs the same for any width, so cut four values from each word.
+    count = math.prod(shape)
+    words = torch.empty(-(-count // 4), dtype=torch.int64).random_(-(2**63), None)
+    return words.view(torch.int16)[:count].view(*shape)
+
+
+def dropout(x: Tensor, noise: Tensor | None, rate: float) -> Tensor:
+    if noise is None:
+        return x
+    dropped = min(round(rate * LEVELS), LEVELS - 1)
+    kept = noise >= dropped - LEVELS // 2
+    return x * kept.to(x.dtype) * (LEVELS / (LEVELS - dropped))
