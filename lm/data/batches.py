@@ -1,0 +1,76 @@
+"""Training batches as a pure function of the step, so that resuming needs no state."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lm.data.corpus import Corpus
+from lm.data.streams import positions_of
+from lm.errors import require
+
+IGNORE = -1
+
+
+class TrainingBatches:
+    """Each pass cuts the tokens into windows from a new offset, and visits those in a new order.
+
+    The tokens form a ring: the first end-of-document token also ends the last document, and the last window is
+    filled by running on into the first.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        context: int,
+        batch_size: int,
+        seed: int,
+        ignore_symbols: Sequence[str] = (),
+        ignore_roles: Sequence[str] = (),
+    ) -> None:
+        self.tokens = np.asarray(corpus.train)
+        self.context, self.batch_size, self.seed = context, batch_size, seed
+        self.windows_per_pass = -(-len(self.tokens) // context)
+        self.tokens_per_pass = self.windows_per_pass * context
+        self._latest_pass = (-1, np.empty(0, np.int64))
+
+        _require_among("loss.ignore_symbols", ignore_symbols, corpus.symbols, "tokenizer.symbols")
+        _require_among("loss.ignore_roles", ignore_roles, corpus.tokenizer.roles, "the tokenizer's roles")
+        self._ignored_ids = [corpus.tokenizer.token_id(symbol) for symbol in ignore_symbols]
+        self._ignored_edges = _turn_edges(corpus, ignore_roles)
+
+    def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets for a 0-based step."""
+        windows = range(step * self.batch_size, (step + 1) * self.batch_size)
+        starts = [self._starts(window // self.windows_per_pass)[window % self.windows_per_pass] for window in windows]
+        positions = np.add.outer(starts, np.arange(self.context + 1)) % len(self.tokens)
+        tokens = self.tokens[positions]
+        inputs, targets = tokens[:, :-1].astype(np.int64), tokens[:, 1:].astype(np.int64)
+        for id in self._ignored_ids:
+            targets[targets == id] = IGNORE
+        if len(self._ignored_edges):
+            targets[np.searchsorted(self._ignored_edges, positions[:, 1:], side="right") % 2 == 1] = IGNORE
+        return inputs, targets
+
+    def _starts(self, pass_index: int) -> np.ndarray:
+        latest_index, starts = self._latest_pass
+        if latest_index != pass_index:
+            random = np.random.default_rng([self.seed % 2**64, pass_index])
+            starts = random.integers(self.context) + self.context * random.permutation(self.windows_per_pass)
+            self._latest_pass = (pass_index, starts)
+        return starts
+
+
+def _require_among(key: str, values: Sequence[str], choices: Sequence[str], source: str) -> None:
+    require(
+        set(values) <= set(choices), key, list(values), f"among {source} ({', '.join(choices) or 'there are none'})"
+    )
+
+
+def _turn_edges(corpus: Corpus, roles: Sequence[str]) -> np.ndarray:
+    """Alternately where a turn of these roles begins, at its role token, and the place after its end-of-turn token."""
+    tokenizer = corpus.tokenizer
+    if not roles:
+        return np.empty(0, np.int64)
+    starts = positions_of(corpus.train, [tokenizer.role_id(role) for role in roles])
+    ends = np.append(positions_of(corpus.train, tokenizer.turn_end()) + 1, len(corpus.train))
+    return np.column_stack([starts, ends[np.searchsorted(ends, starts, side="right")]]).ravel()

@@ -1,0 +1,61 @@
+"""The `data` and `tokenizer` settings."""
+
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lm.errors import require, require_choice, require_positive
+
+
+@dataclass
+class DataConfig:
+    path: Any = None  # a file, folder, glob or URL, or a list of them; None is the State of the Union speeches
+    sha256: str | None = None  # the checksum of a URL in `path`; local files are not checked
+    text_field: str | None = None  # dotted if nested; None looks for text, messages or conversations
+    encoding: str = "utf-8"
+    val_path: Any = None  # None holds out a part of `path`
+    val_fraction: float | None = None  # None is 5%, but at most about 300 kB
+    split: str = "auto"
+    max_tokens: int | None = None  # cuts the training tokens only
+
+    def __post_init__(self) -> None:
+        for name in ("path", "val_path"):
+            value = getattr(self, name)
+            require(value is None or _are_paths(value), f"data.{name}", value, "a path or URL, or a list of them")
+        is_checksum = self.sha256 is None or re.fullmatch("[0-9a-fA-F]{64}", self.sha256)
+        require(is_checksum, "data.sha256", self.sha256, "64 hexadecimal digits")
+        require(self.text_field != "", "data.text_field", self.text_field, "the name of a field")
+        require(_is_encoding(self.encoding), "data.encoding", self.encoding, "an encoding such as utf-16 or cp932")
+        is_fraction = self.val_fraction is None or 0 < self.val_fraction < 1
+        require(is_fraction, "data.val_fraction", self.val_fraction, "above 0 and below 1")
+        require_choice("data.split", self.split, ("auto", "documents", "tail"))
+        require_positive("data", self, "max_tokens")
+
+
+@dataclass
+class TokenizerConfig:
+    type: str = "bpe"
+    vocab_size: int = 4096  # shrinks if the text cannot fill it
+    symbols: list[str] = field(default_factory=list)  # placeholders such as <url>, kept as one token
+    path: str | None = None  # a SentencePiece model to use instead of training one
+
+    def __post_init__(self) -> None:
+        require_choice("tokenizer.type", self.type, ("bpe", "unigram", "char"))
+        require(0 < self.vocab_size <= 2**20, "tokenizer.vocab_size", self.vocab_size, "from 1 to 1048576")
+        are_symbols = all(isinstance(symbol, str) and symbol for symbol in self.symbols)
+        require(are_symbols, "tokenizer.symbols", self.symbols, "a list of non-empty strings")
+
+
+def _are_paths(value: object) -> bool:
+    paths = [value] if isinstance(value, str) else value
+    return isinstance(paths, Sequence) and len(paths) > 0 and all(isinstance(path, str) and path for path in paths)
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        return False
+    return True

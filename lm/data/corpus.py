@@ -1,0 +1,203 @@
+"""From the user's files to cached, memory-mapped tokens."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lm.console import warn
+from lm.data import streams
+from lm.data.cache import cached, digest, file_digest
+from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.overlap import RUN_BYTES, shared_fraction
+from lm.data.reader import Reader
+from lm.data.sources import Source, find_source, some
+from lm.data.split import split_text
+from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
+from lm.data.tokenizer_training import train_tokenizer
+from lm.errors import UserError
+from lm.files import read_json, write_json
+
+CACHE_VERSION = 1  # raise it whenever the same files and settings would give other tokens
+HIGH_OVERLAP = 0.2
+SMALL_VAL_BYTES = 5_000
+ROUND_TRIP_PASSAGES = 100
+
+
+@dataclass(frozen=True)
+class Summary:
+    train_documents: int
+    train_bytes: int
+    val_documents: int
+    val_bytes: int
+    split_method: str
+    overlap: float
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    tokenizer: Tokenizer
+    train: np.ndarray
+    val: np.ndarray
+    fingerprint: str  # of the tokens and the tokenizer
+    val_fingerprint: str  # of the validation text, so equal across tokenizers
+    symbols: list[str]
+    summary: Summary
+    warnings: list[str]
+
+    @property
+    def val_bytes(self) -> int:
+        return self.summary.val_bytes
+
+    def describe(self) -> list[str]:
+        def sizes(documents: int, text_bytes: int, tokens: np.ndarray) -> str:
+            return f"{documents:,} document{'s' * (documents != 1)}, {text_bytes:,} bytes, {len(tokens):,} tokens"
+
+        summary = self.summary
+        roles = f", roles {some(self.tokenizer.roles)}" if self.tokenizer.roles else ""
+        return [
+            f"Training text: {sizes(summary.train_documents, summary.train_bytes, self.train)}",
+            f"Validation text: {sizes(summary.val_documents, summary.val_bytes, self.val)}, from "
+            f"{summary.split_method}; {summary.overlap:.1%} of it also occurs in the training text",
+            f"Tokenizer: {self.tokenizer.vocab_size:,} pieces, "
+            f"{summary.train_bytes / len(self.train):.2f} bytes per token{roles}",
+        ]
+
+
+def prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None = None) -> Corpus:
+    """Split and tokenize the text, or find that done in the cache. `existing` overrides the tokenizer settings."""
+    if existing is None and tokenizer.path is not None:
+        path = Path(tokenizer.path).expanduser()
+        existing = read_tokenizer(path / SentencePieceTokenizer.file_name if path.is_dir() else path)
+    sources = _find_sources(data)
+
+    def key() -> str:
+        settings = data.text_field, data.encoding, data.val_fraction, data.split, data.max_tokens
+        vocabulary = existing.fingerprint if existing else (tokenizer.type, tokenizer.vocab_size, [*tokenizer.symbols])
+        return digest(CACHE_VERSION, [source.content_key() for source in sources], settings, vocabulary)
+
+    def build(folder: Path) -> None:
+        _build(folder, sources, data, existing or tokenizer)
+        if key() != key_at_start:
+            raise UserError(f"{sources[0].name} changed while it was being read. Run again, or train on a copy.")
+
+    key_at_start = key()
+    folder = cached(f"tokens-v{CACHE_VERSION}", key_at_start, build)
+    warnings = [warning for source in sources for warning in _skipped(source)]
+    try:
+        record = read_json(folder / "corpus.json", CACHE_VERSION)
+        if any((folder / name).stat().st_size != size for name, size in record["file_sizes"].items()):
+            raise UserError("a file has the wrong size")
+        vocabulary = existing or load_tokenizer(folder, SentencePieceTokenizer.kind)
+    except (OSError, UserError) as error:
+        raise UserError(f"The cached tokens are damaged ({error}). Delete {folder} and run again.") from error
+    for symbol in tokenizer.symbols:
+        vocabulary.token_id(symbol)  # refuses a symbol that an existing tokenizer would cut up
+    return Corpus(
+        tokenizer=vocabulary,
+        train=streams.open_tokens(folder / "train.bin", vocabulary),
+        val=streams.open_tokens(folder / "val.bin", vocabulary),
+        fingerprint=record["fingerprint"],
+        val_fingerprint=record["val_fingerprint"],
+        symbols=list(tokenizer.symbols),
+        summary=Summary(**record["summary"]),
+        warnings=warnings + record["warnings"],
+    )
+
+
+def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
+    """All of `data.path`, laid out like `Corpus.val`, and its length in bytes."""
+    reader, tally = Reader(find_source("data.path", data.path, data.sha256), data), streams.Tally()
+    tokens = np.concatenate(list(streams.encode_passages(tally.watch(reader.passages("Tokenizing")), tokenizer)))
+    if not tally.bytes:
+        raise UserError(f"{reader.source.name} is empty: it holds no text. Check the path and data.text_field.")
+    for warning in _skipped(reader.source) + reader.warnings() + _misfits(tokenizer, tally, tokens):
+        warn(warning)
+    return tokens, tally.bytes
+
+
+def training_texts(data: DataConfig) -> Iterator[str]:
+    """Each document of the training part, or each turn of a chat. `data.max_tokens` is not applied."""
+    readers = [Reader(source, data) for source in _find_sources(data)]
+    pieces: list[str] = []
+    for passage in split_text(readers[0], readers[-1] if data.val_path else None, data).train("Reading"):
+        if pieces and (passage.opens_document or passage.role is not None):
+            yield "".join(pieces)
+            pieces = []
+        pieces.append(passage.text)
+    yield "".join(pieces)
+
+
+def _find_sources(data: DataConfig) -> list[Source]:
+    source = find_source("data.path", data.path, data.sha256)
+    return [source] if data.val_path is None else [source, find_source("data.val_path", data.val_path)]
+
+
+def _build(folder: Path, sources: list[Source], data: DataConfig, wanted: Tokenizer | TokenizerConfig) -> None:
+    readers = [Reader(source, data) for source in sources]
+    split = split_text(readers[0], readers[-1] if data.val_path else None, data)
+    warnings = [warning for reader in readers for warning in reader.warnings()]
+    if isinstance(wanted, Tokenizer):
+        tokenizer = wanted
+    else:
+        tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, wanted)
+        tokenizer.save(folder)
+        if tokenizer.vocab_size < wanted.vocab_size and wanted.type != "char":
+            warnings.append(
+                f"The text is too small for tokenizer.vocab_size={wanted.vocab_size}: "
+                f"the vocabulary shrank to {tokenizer.vocab_size:,}."
+            )
+
+    train_file, val_file = folder / "train.bin", folder / "val.bin"
+    train_text, val_text = streams.Tally(), streams.Tally()
+    streams.write_tokens(train_file, streams.encode_passages(train_text.watch(split.train("Tokenizing")), tokenizer))
+    streams.write_tokens(val_file, streams.encode_passages(val_text.watch(split.val("Holding out")), tokenizer))
+    train, val = streams.open_tokens(train_file, tokenizer), streams.open_tokens(val_file, tokenizer)
+    if data.max_tokens is not None and data.max_tokens < len(train):
+        streams.write_tokens(folder / "cut.bin", streams.sample_documents(train, tokenizer.eod_id, data.max_tokens))
+        train = streams.open_tokens((folder / "cut.bin").replace(train_file), tokenizer)
+        train_text.documents, train_text.bytes = streams.count_text(train, tokenizer)
+
+    run_tokens = max(2, round(RUN_BYTES * len(val) / val_text.bytes))
+    overlap = shared_fraction(train, val, tokenizer.eod_id, run_tokens)
+    summary = Summary(train_text.documents, train_text.bytes, val_text.documents, val_text.bytes, split.method, overlap)
+    val_text.roles |= train_text.roles
+    record = {
+        "fingerprint": digest(tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)),
+        "val_fingerprint": val_text.hash.hexdigest(),
+        "summary": asdict(summary),
+        "warnings": warnings + _misfits(tokenizer, val_text, val) + _doubts(summary),
+        "file_sizes": {file.name: file.stat().st_size for file in folder.iterdir()},
+    }
+    write_json(folder / "corpus.json", record, CACHE_VERSION)
+
+
+def _skipped(source: Source) -> list[str]:
+    if not source.skipped:
+        return []
+    return [f"Skipped files of no known format: {len(source.skipped):,} ({some(source.skipped)})."]
+
+
+def _misfits(tokenizer: Tokenizer, text: streams.Tally, tokens: np.ndarray) -> list[str]:
+    """Where a tokenizer does not suit text that it was not trained on."""
+    warnings = []
+    if unknown := [role for role in text.roles if role not in tokenizer.roles]:
+        warnings.append(f"The tokenizer has no token for these roles, so their names are spelt out: {some(unknown)}.")
+    return warnings
+
+
+def _doubts(summary: Summary) -> list[str]:
+    """Reasons not to trust the validation score."""
+    warnings = []
+    if summary.overlap >= HIGH_OVERLAP:
+        warnings.append(
+            f"{summary.overlap:.0%} of the validation text also occurs in the training text, so the score rewards "
+            "memorizing. Remove duplicates, or give fresh text as data.val_path."
+        )
+    if summary.val_bytes < SMALL_VAL_BYTES:
+        warnings.append(
+            f"The validation text is only {summary.val_bytes:,} bytes, so the score is noisy. "
+            "Add text, or raise data.val_fraction."
+        )
+    return warnings

@@ -1,0 +1,47 @@
+"""The unit that text streams in, so that no document has to fit in memory."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+PASSAGE_CHARACTERS = 16_384
+
+
+class Passage(NamedTuple):
+    """A stretch of plain text, or one whole turn of a chat."""
+
+    text: str
+    role: str | None = None
+    opens_document: bool = False
+
+
+def cut(blocks: Iterable[str], size: int = PASSAGE_CHARACTERS) -> Iterator[str]:
+    """Recut a text into pieces of at most `size` characters, at places that do not depend on how it arrived."""
+    text = ""
+    for block in blocks:
+        text += block
+        start = 0
+        while len(text) - start > size:
+            end = _token_boundary(text, start + size // 2, start + size)
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text
+
+
+def _token_boundary(text: str, earliest: int, latest: int) -> int:
+    """Tokens begin with their space, so a cut before the spaces of a word changes none of them."""
+    if (space := text.rfind(" ", earliest, latest)) >= 0:
+        return earliest + len(text[earliest:space].rstrip(" "))
+    return text.rfind("\n", earliest, latest) + 1 or latest
+
+
+def plain_document(blocks: Iterable[str]) -> Iterator[Passage]:
+    """The passages of one text; none if it is blank."""
+    pieces = cut(blocks)
+    opening = []
+    for piece in pieces:
+        opening.append(piece)
+        if not piece.isspace():
+            yield from (Passage(text, opens_document=index == 0) for index, text in enumerate(opening))
+            yield from map(Passage, pieces)

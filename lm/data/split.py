@@ -1,0 +1,101 @@
+"""Divides the text into a training and a validation part. Nothing here depends on the run's seed."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lm.data.config import DataConfig
+from lm.data.passages import Passage
+from lm.data.reader import Reader
+from lm.errors import UserError
+
+DEFAULT_VAL_FRACTION = 0.05
+DEFAULT_VAL_BYTES = 300_000
+FEW_DOCUMENTS = 10
+
+Part = Callable[[str], Iterator[Passage]]  # reads the part afresh, under a progress bar with this title
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Part
+    val: Part
+    method: str
+    total_bytes: int  # of data.path
+
+
+def split_text(reader: Reader, val_reader: Reader | None, config: DataConfig) -> Split:
+    lengths, total_bytes = _measure(reader)
+    if val_reader:
+        _measure(val_reader)  # refuses a broken or empty one before the long work
+        return Split(reader.passages, val_reader.passages, "data.val_path", total_bytes)
+
+    fraction = config.val_fraction or min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_BYTES / total_bytes)
+    total = int(lengths.sum())
+    if total < 2 or (config.split == "documents" and len(lengths) < 2):
+        raise UserError(
+            f"{reader.source.name} is one {'character' if total < 2 else 'document'}, which leaves the validation "
+            f"part empty. {'Add text' if total < 2 else 'Set data.split=tail'}, or give data.val_path."
+        )
+    if config.split == "documents" or (config.split == "auto" and len(lengths) >= FEW_DOCUMENTS):
+        held_out = _choose_documents(lengths, fraction * total)
+        if config.split == "documents" or 0.5 <= lengths[held_out].sum() / (fraction * total) <= 2:
+            train, val = (partial(_documents, reader, chosen) for chosen in (~held_out, held_out))
+            return Split(train, val, "shuffled documents", total_bytes)
+    boundary = min(max(int(total * (1 - fraction)), 1), total - 1)
+    train, val = partial(_characters, reader, 0, boundary), partial(_characters, reader, boundary, total)
+    return Split(train, val, "the end of the text", total_bytes)
+
+
+def shuffled(count: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(count)  # NumPy never changes this generator's stream
+
+
+def _measure(reader: Reader) -> tuple[np.ndarray, int]:
+    """The characters in each document, and the bytes in all."""
+    lengths, total_bytes = array("q"), 0
+    for passage in reader.passages("Reading"):
+        if passage.opens_document:
+            lengths.append(0)
+        lengths[-1] += len(passage.text)
+        total_bytes += len(passage.text.encode())
+    if not lengths:
+        raise UserError(f"{reader.source.name} is empty: it holds no text. Check the path and data.text_field.")
+    return np.frombuffer(lengths, np.int64), total_bytes
+
+
+def _choose_documents(lengths: np.ndarray, wanted: float) -> np.ndarray:
+    """Take shuffled documents that bring the length nearer to `wanted`: at least one, and never all."""
+    chosen = np.zeros(len(lengths), bool)
+    missing = wanted
+    for index in shuffled(len(lengths)):
+        if lengths[index] < 2 * missing:
+            chosen[index] = True
+            missing -= lengths[index]
+            if missing < 0.01 * wanted:
+                break
+    if chosen.all():
+        chosen[lengths.argmin()] = False
+    elif not chosen.any():
+        chosen[lengths.argmin()] = True
+    return chosen
+
+
+def _documents(reader: Reader, chosen: np.ndarray, title: str) -> Iterator[Passage]:
+    verdicts, keep = iter(chosen), False
+    for passage in reader.passages(title):
+        if passage.opens_document:
+            keep = next(verdicts, False)
+        if keep:
+            yield passage
+
+
+def _characters(reader: Reader, start: int, stop: int, title: str) -> Iterator[Passage]:
+    position = 0
+    for text, role, opens_document in reader.passages(title):
+        if kept := text[max(start - position, 0) : max(stop - position, 0)]:
+            yield Passage(kept, role, opens_document or position <= start)
+        position += len(text)

@@ -1,0 +1,81 @@
+"""Trains a lossless SentencePiece model; the same text always gives the same file."""
+
+import io
+import re
+from collections.abc import Iterable
+
+from sentencepiece import SentencePieceTrainer
+
+from lm.data.config import TokenizerConfig
+from lm.data.passages import Passage, cut
+from lm.data.tokenizer import END_OF_TURN, SPACE_MARK, SentencePieceTokenizer, role_piece
+from lm.errors import UserError, require
+
+SAMPLE_BYTES = 8_000_000
+SENTENCE_CHARACTERS = 1000  # SentencePiece skips sentences over 4,192 bytes
+BUILT_IN_PIECES = ("<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)))
+# The rarest characters are left to byte fallback, which frees their places for common words.
+CHARACTER_COVERAGE = 0.9995
+# SentencePiece reads U+2581 as a space and skips sentences with U+2585.
+UNLEARNABLE = re.compile("[\u2581\u2585\0]")
+
+
+def train_tokenizer(passages: Iterable[Passage], total_bytes: int, config: TokenizerConfig) -> SentencePieceTokenizer:
+    sentences, roles = _sample(passages, min(1, SAMPLE_BYTES / total_bytes))
+    controls = [END_OF_TURN, *map(role_piece, roles)] if roles else []
+    symbols = list(dict.fromkeys(symbol.replace(" ", SPACE_MARK) for symbol in config.symbols))
+    reserved = [*BUILT_IN_PIECES, *controls]
+    for symbol in symbols:
+        require(symbol not in reserved, "tokenizer.symbols", config.symbols, f"without {symbol}, a built-in token")
+
+    def too_small(needed: int) -> UserError:
+        return UserError(
+            f"tokenizer.vocab_size={config.vocab_size} is too small for this text's alphabet, the 256 bytes, "
+            f"{len(roles)} roles and {len(symbols)} symbols. Set tokenizer.vocab_size={needed} or more."
+        )
+
+    model = io.BytesIO()
+    try:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences),
+            model_writer=model,
+            model_type=config.type,
+            vocab_size=config.vocab_size,
+            hard_vocab_limit=False,
+            use_all_vocab=config.type == "char",
+            character_coverage=CHARACTER_COVERAGE,
+            control_symbols=controls,
+            user_defined_symbols=symbols,
+            byte_fallback=True,
+            unk_surface="",
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            allow_whitespace_only_pieces=True,
+            num_threads=1,  # unigram scores depend on the thread count
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        if sizes := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+            raise too_small(int(sizes[1])) from error
+        raise UserError(f"No tokenizer can be trained on this text ({error}). Check data.path.") from error
+    tokenizer = SentencePieceTokenizer(model.getvalue())
+    if tokenizer.vocab_size > config.vocab_size:
+        raise too_small(tokenizer.vocab_size)
+    return tokenizer
+
+
+def _sample(passages: Iterable[Passage], share: float) -> tuple[list[str], list[str]]:
+    """Sentences spread evenly over the text, and every role."""
+    sentences: list[str] = []
+    roles: dict[str, None] = {}
+    credit = 0.0
+    for passage in passages:
+        if passage.role is not None:
+            roles.setdefault(passage.role)
+        for sentence in cut([passage.text], SENTENCE_CHARACTERS):
+            if credit >= 0:
+                sentences.extend(UNLEARNABLE.split(sentence))
+                credit -= len(sentence)
+            credit += share * len(sentence)
+    return sentences, list(roles)
