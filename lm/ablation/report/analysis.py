@@ -1,0 +1,96 @@
+"""The Report: everything that was found, from which every output is drawn."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lm.ablation.report.arms import Arm, best, gather_trials
+from lm.ablation.report.effects import Effect, Interaction, Scores, interactions, main_effects
+from lm.ablation.report.factors import Cell, Factor
+from lm.ablation.report.runs import DAMAGE, Run
+from lm.ablation.report.selection import Entry, select_runs
+
+Curve = list[tuple[float, float, float]]
+
+
+@dataclass(frozen=True)
+class Report:
+    folder: Path
+    factors: list[Factor]  # tuned ones included
+    tuned: list[str]
+    entries: list[Entry]
+    trials: dict[Cell, list[Arm]]  # each arm at every tuned level
+    arms: dict[Cell, Arm]  # each arm at its best one
+    effects: list[Effect]
+    interactions: list[Interaction]
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """The validation texts, the one with the most runs first."""
+        runs = Counter(run.text for arm in self.arms.values() for run in arm.runs)
+        return [text for text, _ in runs.most_common()]
+
+    @cached_property
+    def best_arm(self) -> Arm | None:
+        """On the main text. An arm that diverged on any seed cannot win."""
+        rivals = [arm for arm in self.arms.values() if arm.text == self.texts[0] and not arm.diverged]
+        return best(rivals) if rivals else None
+
+    @property
+    def winner(self) -> Run | None:
+        return min(self.best_arm.runs, key=lambda run: run.score) if self.best_arm else None
+
+    @cached_property
+    def curves(self) -> dict[Run, Curve | None]:
+        """None where the metrics cannot be read."""
+        return {run: _curve(run) for arm in self.arms.values() for run in arm.runs}
+
+    def paired_runs(self, effect: Effect) -> list[tuple[Run, Run]]:
+        return [
+            (base, changed)
+            for base_cell, changed_cell in effect.pairs
+            for base in self.arms[base_cell].runs
+            for changed in self.arms[changed_cell].runs
+            if base.seed == changed.seed
+        ]
+
+    def changes(self, effect: Effect) -> dict[str, tuple[Any, Any]]:
+        """The keys, other than the factor itself and the tuned ones, that differ between its paired runs."""
+        return {
+            key: (base.config.get(key), changed.config.get(key))
+            for base, changed in reversed(self.paired_runs(effect))
+            for key in base.identity | changed.identity
+            if base.config.get(key) != changed.config.get(key) and key not in (effect.factor, *self.tuned)
+        }
+
+    def price(self, effect: Effect, measure: str) -> float | None:
+        """The relative change in one of the arms' measures."""
+        means = [(self.arms[base].mean(measure), self.arms[changed].mean(measure)) for base, changed in effect.pairs]
+        known = [(base, changed) for base, changed in means if base and changed]
+        return sum(changed for _, changed in known) / sum(base for base, _ in known) - 1 if known else None
+
+
+def analyse(folder: Path, *, planned_only: bool = False, tuned: Sequence[str] = ()) -> Report:
+    """Read the runs and compare them. Writes nothing."""
+    selection = select_runs(folder, planned_only, tuned)
+    trials = gather_trials(selection)
+    arms = {cell: best(tried) for cell, tried in trials.items()}
+    compared = [factor for factor in selection.factors if factor.name not in selection.tuned]
+    scores = {cell: Scores(arm.text, {run.seed: run.score for run in arm.runs}) for cell, arm in arms.items()}
+    effects = main_effects(compared, scores)
+    crossed = list(interactions(compared, scores, effects))
+    return Report(folder, selection.factors, selection.tuned, selection.entries, trials, arms, effects, crossed)
+
+
+def _curve(run: Run) -> Curve | None:
+    try:
+        return run.curve()
+    except DAMAGE:
+        return None

@@ -1,0 +1,118 @@
+"""Deciding which runs count: one per arm and seed. Every other run is listed with the reason."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from lm.ablation.report.factors import Factor, find_factors, label, settings
+from lm.ablation.report.runs import Run, read_runs
+from lm.errors import UserError
+from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
+
+Status = Literal[
+    "finished", "diverged", "missing", "skipped", "superseded", "other text", "not in sweep", "incomplete", "damaged"
+]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What became of one run folder or planned job."""
+
+    name: str | None  # its folder; None where the job was skipped
+    levels: dict[str, Any]
+    seed: int | None
+    status: Status
+    detail: str = ""
+    run: Run | None = None
+
+    @property
+    def counts(self) -> bool:
+        return self.status in ("finished", "diverged")
+
+
+@dataclass(frozen=True)
+class Selection:
+    factors: list[Factor]
+    tuned: list[str]
+    entries: list[Entry]
+
+
+def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str]) -> Selection:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give the folder that holds the runs, such as runs/default.")
+    runs, damaged = read_runs(folder)
+    record = read_sweep_record(folder)
+    if not (runs or damaged or record):
+        raise UserError(f"{folder} holds no runs. Give the folder that holds them, such as runs/default.")
+    planned_only = planned_only and record is not None
+    record = record or SweepRecord(command="", axes={}, tuned=[], jobs=[])
+
+    by_name = {run.name: run for run in runs}
+    jobs = {by_name[job.folder]: job for job in record.jobs if job.folder in by_name}
+    placed = [run for run in runs if run in jobs or (run.scored and not planned_only)]
+    axes = record.axes | {key: [] for job in record.jobs for key in job.levels if key not in record.axes}
+    factors, levels = find_factors(placed, jobs, axes, [*record.tuned, *tuned])
+    names = [factor.name for factor in factors]
+    for key in tuned:
+        if key not in names and key not in record.tuned:
+            cure = f"Choose from: {', '.join(names)}." if names else "Sweep over it first."
+            raise UserError(f"{key} cannot be tuned: it does not vary between the runs in {folder}. {cure}")
+    tuned = [name for name in names if name in record.tuned or name in tuned]
+
+    entries = _newest([run for run in placed if run.scored], levels, tuned)
+    for job in record.jobs:
+        run = by_name.get(job.folder or "")
+        if job.folder not in damaged and not (run and run.scored):
+            entries.append(_missing(job, run))
+    counted = {(settings(e.run, axes), e.seed): e for e in entries if e.run and e.counts}
+    for run in runs:
+        if run not in levels:
+            entries.append(_outsider(run, counted.get((settings(run, axes), run.seed)), folder))
+    entries += [Entry(name, {}, None, "damaged", problem) for name, problem in damaged.items()]
+    return Selection(factors, tuned, entries)
+
+
+def _newest(runs: Sequence[Run], levels: dict[Run, dict[str, Any]], tuned: Sequence[str]) -> list[Entry]:
+    newest: dict[tuple[Any, ...], Run] = {}
+    texts: dict[tuple[Any, ...], str] = {}
+    entries = []
+    for run in reversed(runs):
+        arm = tuple(level for name, level in levels[run].items() if name not in tuned)
+        rival = newest.setdefault((*levels[run].values(), run.seed), run)
+        status: Status = "diverged" if run.diverged else "finished"
+        detail = _what_happened(run) if run.diverged else ""
+        if rival is not run:
+            status, detail = "superseded", f"by {rival.name}"
+        elif texts.setdefault(arm, run.text) != run.text:
+            status, detail = "other text", "scored on other text than the newest run of its arm"
+        entries.append(Entry(run.name, levels[run], run.seed, status, detail, run))
+    return entries[::-1]
+
+
+def _missing(job: PlannedJob, run: Run | None) -> Entry:
+    if job.folder is None:
+        return Entry(None, job.levels, job.seed, "skipped", job.skipped or "")
+    return Entry(job.folder, job.levels, job.seed, "missing", _what_happened(run) if run else "not started", run)
+
+
+def _outsider(run: Run, rival: Entry | None, folder: Path) -> Entry:
+    if rival:
+        return Entry(run.name, rival.levels, run.seed, "superseded", f"by {rival.name}", run)
+    if not run.scored:
+        return Entry(run.name, {}, run.seed, "incomplete", _what_happened(run), run)
+    detail = f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
+    return Entry(run.name, {}, run.seed, "not in sweep", detail, run)
+
+
+def _what_happened(run: Run) -> str:
+    if run.failure is None:
+        return "unfinished"
+    when = "" if run.failure.step is None else f" at step {run.failure.step}"
+    return f"{'diverged' if run.diverged else 'failed'}{when}: {' '.join(str(run.failure.message).split())}"
+
+
+def describe(entry: Entry) -> str:
+    """Its arm and seed where they are known, else its folder."""
+    return f"{label(entry.levels)} seed={entry.seed}" if entry.levels else entry.name or f"seed={entry.seed}"

@@ -1,0 +1,21 @@
+"""Compare the runs in a folder, and say which choices help."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a folder with runs anywhere below it")
+    parser.add_argument(
+        "--tuned",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="compare each arm at its best level of this key, such as optim.lr (can be repeated)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from lm.ablation.report import make_report, print_report
+
+    print_report(make_report(args.folder.expanduser(), tuned=args.tuned))
