@@ -26,9 +26,9 @@ def warn(text: str) -> None:
     print(f"Warning: {text}", file=sys.stderr, flush=True)
 
 
-def explain(error: UserError | OSError) -> str:
-    if isinstance(error, UserError):
-        return str(error)
+def explain(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     cure = "Free some space and repeat the command." if full else "Check the path and its permissions."
     return f"{error.filename}: {error.strerror}. {cure}" if error.filename else f"{error}. {cure}"
@@ -48,7 +48,7 @@ def user_facing() -> Iterator[None]:
         print(f"Error: {explain(error)}", file=sys.stderr)
         sys.exit(1)
     except Stopped as stop:
-        print(stop, file=sys.stderr)
+        print(stop.message, file=sys.stderr)
         sys.exit(128 + stop.signal_number)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

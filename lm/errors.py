@@ -10,12 +10,20 @@ class UserError(ValueError):
     """The message names the file or key at fault, and the cure."""
 
 
+class Diverged(UserError):
+    """The loss is no longer finite. That is a result, and would only happen again."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class Stopped(BaseException):
     """A signal ended the work, with nothing lost."""
 
     def __init__(self, signal_number: int, message: str = "Stopped. Repeat the command to go on.") -> None:
-        super().__init__(message)
-        self.signal_number = signal_number
+        super().__init__(signal_number, message)
+        self.signal_number, self.message = signal_number, message
 
 
 def require(holds: object, key: str, value: object, expected: str) -> None:

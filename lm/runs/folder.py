@@ -1,8 +1,9 @@
 """The run folder: where its files are, and reading them back. Needs no torch."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +23,7 @@ Status = Literal["finished", "diverged", "failed", "unfinished"]
 class Manifest:
     """Where a run came from."""
 
-    id: str  # the hash that ends the folder's name, and the W&B run id
+    id: str  # the hash that ends the folder's name
     created: str  # ISO 8601, UTC
     command: str
     choices: dict[str, str]  # the Hydra group options, such as {"model": "tiny", "optim": "muon"}
@@ -36,6 +37,11 @@ class Manifest:
     val_fingerprint: str  # of the validation text: runs compare only where this agrees
     tokenizer_fingerprint: str
     resumed_with: list[dict[str, Any]]  # step, code_hash, hardware and precision, where a resume changed one of them
+
+    @property
+    def wandb_id(self) -> str:
+        """The same after a resume, and another for the same run under another name or made again."""
+        return f"{self.id}-{zlib.crc32(self.created.encode()):08x}"
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,10 @@ class RunFolder:
 
     def write(self, record: Manifest | Result | Failure) -> None:
         write_json(self.path / f"{type(record).__name__.lower()}.json", asdict(record), FORMAT_VERSION)
+
+    def note_failure(self, failure: Failure) -> None:
+        with suppress(OSError):  # the failure may be a full disk
+            self.write(failure)
 
     def clear_failure(self) -> None:
         (self.path / "failure.json").unlink(missing_ok=True)

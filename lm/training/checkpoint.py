@@ -1,0 +1,56 @@
+"""Checkpoints: tensors and plain values only, so that they load with `weights_only=True` on any device."""
+
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lm.errors import UserError
+from lm.files import atomic, check_version
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Tally:
+    """What a run has added up so far."""
+
+    step: int = 0
+    train_seconds: float = 0.0
+    val_seconds: float = 0.0
+    best_val_bpb: float = float("inf")
+    peak_memory_bytes: int = 0
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_on_cpu(item) for item in value]
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
+    with atomic(path) as draft, draft.open("wb") as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **_on_cpu(content)}, file)
+        except RuntimeError as error:  # torch buries a full disk under its own failure to close the archive
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums
+            if archive.testzip():
+                raise zipfile.BadZipFile("a checksum is wrong")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError) as error:
+        raise UserError(
+            f"The checkpoint {path} is damaged. Restore it from a copy, or delete it to train from the start."
+        ) from error
+    check_version(path, content, FORMAT_VERSION)
+    return content

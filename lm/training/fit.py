@@ -1,0 +1,147 @@
+"""Carry out a job in this process: from wherever it stands to its result."""
+
+import itertools
+import statistics
+import time
+from contextlib import nullcontext
+from dataclasses import asdict
+
+import torch
+
+from lm.console import explain, say
+from lm.data.corpus import Corpus
+from lm.errors import Diverged, UserError
+from lm.inference.generation import Generation
+from lm.inference.sampling import Sampling
+from lm.model.init import fresh_model
+from lm.model.transformer import Transformer
+from lm.runs import metrics
+from lm.runs.folder import Failure, Result
+from lm.runs.model_folder import save_model
+from lm.training.checkpoint import Tally, load_checkpoint
+from lm.training.hardware import is_out_of_memory, share_of_cores, tune_process
+from lm.training.job import Job, code_hash, load_corpus, training_batches
+from lm.training.manifest import record_start
+from lm.training.module import TrainingModule, micro_batch_size
+from lm.training.ranks import Ranks, current_ranks
+from lm.training.recorder import Recorder
+from lm.training.trainer import run_steps
+from lm.training.wandb_mirror import Mirror, mirror_of
+from lm.training.warm_start import warm_model
+
+TIMED_TOKENS = 48
+
+
+def fit(job: Job, side_by_side: int = 1) -> None:
+    """Leaves result.json or failure.json in the job's folder. `side_by_side` jobs share this machine's cores."""
+    ranks = current_ranks()
+    tune_process(job.config.hardware.threads or share_of_cores(side_by_side * job.config.hardware.devices))
+    with job.folder.locked() if ranks.leads else nullcontext():
+        if job.folder.status() == "finished":
+            return
+        try:
+            _train(job, ranks)
+        except Exception as error:
+            failure = _out_of_memory(job) if is_out_of_memory(error) else error
+            if ranks.leads:
+                step = failure.step if isinstance(failure, Diverged) else None
+                job.folder.note_failure(Failure(step is not None, step, explain(failure)))
+            raise failure from failure.__cause__
+
+
+def _out_of_memory(job: Job) -> UserError:
+    size = micro_batch_size(job.config, job.hardware.device)
+    return UserError(
+        f"Out of memory. Lower train.micro_batch_size (now {size}), which keeps the batch as it is, or set "
+        "train.recompute=true, or choose a smaller model or context. `lm inspect` estimates the need."
+    )
+
+
+def _train(job: Job, ranks: Ranks) -> None:
+    config, folder, corpus = job.config, job.folder, load_corpus(job.config)
+    if (corpus.fingerprint, code_hash()) != (job.data_fingerprint, job.code_hash):
+        raise UserError("The text or lm's source was edited after this job was planned. Repeat the command.")
+    if config.train.init_from:
+        model = warm_model(config)[0]
+    else:
+        model = fresh_model(config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id, seed=config.seed)
+    module = TrainingModule(model, config, job.hardware, job.steps, job.compile)
+    tally, scaler_state = _restore(module, job)
+    if ranks.leads:
+        record_start(job, corpus, tally.step)
+        folder.clear_failure()
+        folder.rewind_metrics(tally.step)
+        if tally.step:
+            say(f"Resuming from step {tally.step}.")
+
+    with mirror_of(job) if ranks.leads else nullcontext(Mirror()) as mirror:
+        if tally.step < job.steps:
+            recorder = Recorder(job, module, corpus, tally, ranks, mirror)
+            run_steps(module, training_batches(config, corpus), [recorder], ranks, scaler_state)
+        if ranks.leads:
+            result = _result(job, model.cpu(), corpus, tally)
+            save_model(folder.model, model, corpus.tokenizer, _provenance(job, result))
+            mirror.summarise(asdict(result))
+    if ranks.leads:
+        folder.write(result)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def _restore(module: TrainingModule, job: Job) -> tuple[Tally, dict | None]:
+    path = job.folder.checkpoint("last")
+    if not path.exists():
+        return Tally(), None
+    saved = load_checkpoint(path)
+    try:
+        module.model.load_state_dict(saved["model"])
+        module.optimizer_state, module.steps_done = saved["optimizer"], saved["tally"]["step"]
+        return Tally(**saved["tally"]), saved["scaler"]
+    except (KeyError, RuntimeError) as error:
+        raise UserError(
+            f"{path} is not this run's last checkpoint. Restore that, or delete it to start over."
+        ) from error
+
+
+def _result(job: Job, model: Transformer, corpus: Corpus, tally: Tally) -> Result:
+    rows = job.folder.metrics()
+    return Result(
+        steps=job.steps,
+        tokens=job.tokens,
+        parameters=job.parameters,
+        flops_per_token=job.flops_per_token,
+        val_loss=rows[-1][metrics.VAL_LOSS],
+        val_bpb=rows[-1][metrics.VAL_BPB],
+        best_val_bpb=tally.best_val_bpb,
+        val_bytes=corpus.val_bytes,
+        train_seconds=tally.train_seconds,
+        val_seconds=tally.val_seconds,
+        # The median leaves out compiling and other one-off pauses.
+        tokens_per_second=statistics.median(row[metrics.TOKENS_PER_SECOND] for row in rows),
+        decode_tokens_per_second=_decoding_speed(model),
+        peak_memory_bytes=tally.peak_memory_bytes,
+    )
+
+
+def _decoding_speed(model: Transformer) -> float:
+    generation = Generation(model, [[]], Sampling(max_new_tokens=TIMED_TOKENS, temperature=0))
+    moments = [time.perf_counter() for _ in generation]
+    return 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(moments))
+
+
+def _provenance(job: Job, result: Result) -> dict[str, object]:
+    """No paths or commands: a model folder gets passed on, and they would name the user's files."""
+    manifest = job.folder.manifest()
+    return {
+        "run": job.id,
+        "created": manifest.created,
+        "lm_version": manifest.packages["lm"],
+        "git_commit": manifest.git_commit,
+        "data_fingerprint": job.data_fingerprint,
+        "fine_tuned": bool(job.config.train.init_from),
+        "optimizer": job.config.optim.name,
+        "seed": job.config.seed,
+        "steps": result.steps,
+        "tokens": result.tokens,
+        "val_bpb": result.val_bpb,
+    }

@@ -1,0 +1,128 @@
+"""What `hardware=` comes to on this machine."""
+
+import ctypes
+import importlib.util
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from lm.errors import UserError
+from lm.training.settings import HardwareConfig
+
+# Training FLOPs from which compiling wins back its cold start: see docs/performance.md.
+COMPILE_PAYS_FROM = {"cpu": 2e13, "cuda": 2e15}
+# Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.
+PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "H200 NVL": 835e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class MissingDeviceError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str  # as torch names it: cpu, cuda or mps
+    name: str
+    precision: str
+    native_bf16: bool
+
+    @property
+    def peak_flops(self) -> float | None:
+        rates = (rate for name, rate in PEAK_FLOPS.items() if name in self.name)
+        return next(rates, None) if self.precision != "fp32" else None
+
+
+def resolve_hardware(config: HardwareConfig) -> Hardware:
+    present = {"gpu": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    kind = config.device if config.device != "auto" else next((kind for kind in present if present[kind]), "cpu")
+    if kind != "cpu" and not present[kind]:
+        raise MissingDeviceError(f"hardware={kind}: torch finds no such device here. Use hardware=auto or cpu.")
+    if kind != "cpu" and present[kind] < config.devices:
+        raise MissingDeviceError(f"hardware.devices={config.devices}, but there is only {present[kind]}. Lower it.")
+    if kind == "gpu":
+        device, name, bf16 = "cuda", torch.cuda.get_device_name(), torch.cuda.is_bf16_supported(False)
+    else:
+        device, name = kind, str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+        bf16 = kind == "cpu" and _cpu_has_bf16()
+    fastest = "bf16" if bf16 else "fp16" if device == "cuda" else "fp32"
+    return Hardware(device, name, fastest if config.precision == "auto" else config.precision, bf16)
+
+
+def _cpu_has_bf16() -> bool:
+    has_instructions = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+    return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def can_compile(device: str) -> bool:
+    headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    compiler = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
+    backend = device == "cpu" or (device == "cuda" and importlib.util.find_spec("triton"))
+    return bool(headers and compiler and backend)
+
+
+def require_compiler(device: str, request: str) -> None:
+    if not can_compile(device):
+        raise UserError(
+            f"{request} needs a C++ compiler and Python's headers, and Triton on a GPU. Install them, or leave it out."
+        )
+
+
+def should_compile(choice: bool | str, device: str, training_flops: float) -> bool:
+    if choice == "auto":
+        return can_compile(device) and training_flops >= COMPILE_PAYS_FROM[device]
+    if choice:
+        require_compiler(device, "hardware.compile=true")
+    return bool(choice)
+
+
+def share_of_cores(processes: int) -> int:
+    return max(1, torch.get_num_threads() // processes)
+
+
+def tune_process(threads: int) -> None:
+    torch.set_num_threads(threads)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    if platform.libc_ver()[0] == "glibc":
+        # By default malloc hands large tensors back to the system, and every step faults their pages in again.
+        trim_threshold, most_mappings = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(most_mappings, 0)
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+
+
+def peak_memory_bytes(device: str) -> int:
+    """Tensors on a GPU; the whole process on a CPU."""
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    if device == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = "DefaultCPUAllocator", "out of memory", "bad_alloc"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(p in str(error) for p in phrases))

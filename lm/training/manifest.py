@@ -1,0 +1,65 @@
+"""Recording where a run came from."""
+
+import platform
+import subprocess
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+import torch
+
+from lm import __version__
+from lm.data.corpus import Corpus
+from lm.runs.folder import Manifest
+from lm.runs.sweep_record import ARM
+from lm.training.job import PACKAGE, Job
+
+PACKAGES = "torch", "lightning", "hydra-core", "omegaconf", "sentencepiece", "numpy", "wandb"
+
+
+def record_start(job: Job, corpus: Corpus, step: int) -> None:
+    """Write a new run's config and manifest, or note what a resume from `step` has changed."""
+    hardware = {
+        "device": job.hardware.device,
+        "name": job.hardware.name,
+        "devices": job.config.hardware.ranks,
+        "threads": torch.get_num_threads(),
+        "compiled": job.compile,
+    }
+    conditions = {"code_hash": job.code_hash, "hardware": hardware, "precision": job.hardware.precision}
+    if job.folder.exists():
+        manifest = job.folder.manifest()
+        before = (manifest.resumed_with or [asdict(manifest)])[-1]
+        if any(before[key] != value for key, value in conditions.items()):
+            job.folder.write(replace(manifest, resumed_with=[*manifest.resumed_with, {"step": step, **conditions}]))
+        return
+    job.folder.write_config(asdict(job.config))
+    job.folder.write(
+        Manifest(
+            id=job.id,
+            created=datetime.now(UTC).isoformat(),
+            command=job.origin.command,
+            choices=job.origin.choices,
+            arm=job.origin.levels.get(ARM),
+            code_hash=job.code_hash,
+            git_commit=_git_commit(),
+            packages={"python": platform.python_version(), "lm": __version__, **{p: version(p) for p in PACKAGES}},
+            hardware=hardware,
+            precision=job.hardware.precision,
+            data_fingerprint=corpus.fingerprint,
+            val_fingerprint=corpus.val_fingerprint,
+            tokenizer_fingerprint=corpus.tokenizer.fingerprint,
+            resumed_with=[],
+        )
+    )
+
+
+def _git_commit() -> str | None:
+    """Of lm's own checkout, where it runs from one."""
+    if not (PACKAGE.parent / ".git").exists():
+        return None
+    try:
+        command = ["git", "-C", str(PACKAGE), "rev-parse", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,65 @@
+"""Muon (Jordan et al., 2024): momentum whose update is orthogonalised before it is applied."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+ITERATIONS = 5
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of a batch of wide matrices towards 1."""
+    a, b, c = NEWTON_SCHULZ
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.dtype == torch.float32 and x.size(2) >= 2 * x.size(1):
+        return _through_gram_matrix(x)
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _through_gram_matrix(x: Tensor) -> Tensor:
+    """The same iteration on the small square x @ x.T, touching the long side only twice. Too delicate for bf16."""
+    a, b, c = NEWTON_SCHULZ
+    gram, product = x @ x.mT, None
+    for remaining in reversed(range(ITERATIONS)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else factor @ product
+        if remaining:
+            gram = factor @ gram @ factor
+    return product @ x
+
+
+class Muon(torch.optim.Optimizer):
+    """torch.optim.Muon's update, batched over matrices of one shape and in a `dtype` that the device is quick at."""
+
+    def __init__(
+        self, matrices: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__(matrices, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for matrix in group["params"]:
+                by_shape[matrix.shape].append(matrix)
+            for matrices in by_shape.values():
+                self._update(matrices, group["lr"], group["momentum"], group["weight_decay"])
+
+    def _update(self, matrices: list[Tensor], lr: float, momentum: float, weight_decay: float) -> None:
+        state, gradients = self.state[matrices[0]], torch.stack([matrix.grad for matrix in matrices])  # type: ignore[misc]
+        if not state:
+            state["velocities"] = torch.zeros_like(gradients)
+        nesterov = gradients.lerp_(state["velocities"].lerp_(gradients, 1 - momentum), momentum).to(self.dtype)
+        rows, columns = matrices[0].shape
+        updates = orthogonalise(nesterov.mT).mT if rows > columns else orthogonalise(nesterov)
+        updates = updates.to(gradients.dtype, memory_format=torch.contiguous_format)
+        torch._foreach_mul_(matrices, 1 - lr * weight_decay)
+        torch._foreach_add_(matrices, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)

@@ -1,0 +1,64 @@
+"""This process's place among those that train one run."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from lm.errors import UserError
+from lm.training.settings import HardwareConfig
+
+
+@dataclass
+class Ranks:
+    rank: int = 0
+    count: int = 1
+    launcher: str | None = None  # "torchrun" also for the processes that we start, which get the same variables
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone prints and writes."""
+        return self.rank == 0
+
+    @functools.cached_property
+    def _on_host(self) -> dist.ProcessGroup:
+        """Agreeing through the CPU keeps a GPU's queue running."""
+        return dist.new_group(backend="gloo")
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "SUM")
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "MAX")
+
+    def wait_for_all(self) -> None:
+        self.sum([0])
+
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        if self.count == 1:
+            return list(values)
+        shared = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(shared, getattr(dist.ReduceOp, operation), self._on_host)
+        return shared.tolist()
+
+
+def current_ranks() -> Ranks:
+    if "LOCAL_RANK" in os.environ:
+        return Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), "torchrun")
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        return Ranks(int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"]), "srun")
+    return Ranks()
+
+
+def check_launch(config: HardwareConfig) -> None:
+    ranks = current_ranks()
+    if ranks.count not in (1, config.ranks):
+        raise UserError(
+            f"{ranks.launcher} started {ranks.count} processes, but hardware.devices={config.devices} times "
+            f"hardware.nodes={config.nodes} is {config.ranks}. Make them agree."
+        )
+    if ranks.count == 1 and config.nodes > 1:
+        raise UserError(f"hardware.nodes={config.nodes} needs a process on every node. Start it with torchrun or srun.")

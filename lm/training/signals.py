@@ -1,0 +1,38 @@
+"""Ctrl-C and SIGTERM."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lm.errors import Stopped
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+class StopRequest:
+    """A handler that only notes the signal, so that the work can stop where nothing is lost."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+
+    def __call__(self, signal_number: int, frame: object = None) -> None:
+        self.signal_number = self.signal_number or signal_number
+
+
+def stop_at_once(signal_number: int, frame: object) -> None:
+    for number in STOP_SIGNALS:  # a second signal must not break into the clean-up
+        signal.signal(number, signal.SIG_IGN)
+    raise Stopped(signal_number)
+
+
+@contextmanager
+def handling_stops(handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[None]:
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

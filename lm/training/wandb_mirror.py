@@ -1,0 +1,102 @@
+"""W&B mirrors what the run folder records. It never prompts, and its failures never stop training."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lm.console import warn
+from lm.runs import metrics
+
+if TYPE_CHECKING:
+    from lm.training.job import Job
+
+
+@contextmanager
+def _forgiven() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"W&B failed ({error}). The run folder has everything; wandb.mode=offline needs no login or network.")
+
+
+def _start(mode: str, project: str, entity: str | None, folder: Path, **details: Any) -> Any:
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    import wandb
+
+    settings = wandb.Settings(
+        silent=True,
+        console="off",  # the terminal shows samples of the user's text
+        disable_git=True,
+        save_code=False,
+        x_save_requirements=False,
+        x_disable_stats=mode == "offline",
+        x_disable_meta=mode == "offline",
+        init_timeout=30,
+    )
+    if mode == "online":
+        if not wandb.login(prompt=False):
+            raise RuntimeError("not logged in: run `wandb login`")
+        details["resume"] = "allow"
+    return wandb.init(mode=mode, project=project, entity=entity, dir=folder, settings=settings, **details)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _session(mode: str, project: str, entity: str | None, folder: Path, **details: Any) -> Iterator[Any]:
+    run, exit_code = None, 1
+    if mode != "disabled":
+        with _forgiven():
+            run = _start(mode, project, entity, folder, **details)
+    try:
+        yield run
+        exit_code = 0
+    finally:
+        if run:
+            with _forgiven():
+                import wandb
+
+                run.finish(exit_code)
+                wandb.teardown()  # or its helper process would outlive ours
+
+
+@contextmanager
+def wandb_run(*, mode: str, project: str, entity: str | None, folder: Path, **details: Any) -> Iterator[Any]:
+    """Yield a run, or None where there is none. An exception in the block becomes a warning."""
+    with _session(mode, project, entity, folder, **details) as run, _forgiven():
+        yield run
+
+
+class Mirror:
+    def __init__(self, run: Any = None) -> None:
+        self.run = run
+
+    def log(self, row: Mapping[str, float], sample: str | None = None) -> None:
+        run, self.run = self.run, None  # after one failure, stay quiet
+        if run:
+            with _forgiven():
+                run.log({**row, **({"sample": sample} if sample else {})})
+                self.run = run
+
+    def summarise(self, result: Mapping[str, float]) -> None:
+        if self.run:
+            with _forgiven():
+                self.run.summary.update(dict(result))
+
+
+@contextmanager
+def mirror_of(job: "Job") -> Iterator[Mirror]:
+    config, origin = job.config, job.origin
+    columns = {
+        **asdict(config),
+        "arm": origin.arm_label or origin.choices.get("model", "default"),
+        "factors": {key.replace(".", "_"): level for key, level in origin.levels.items()},
+    }
+    details = {"id": job.folder.manifest().wandb_id, "name": job.folder.path.name, "config": columns}
+    where = config.wandb.mode, config.wandb.project, config.wandb.entity, job.folder.path
+    with _session(*where, group=config.run.name, job_type="train", **details) as run:
+        if run:
+            with _forgiven():  # W&B's own step restarts on a resume
+                run.define_metric("*", step_metric=metrics.STEP)
+        yield Mirror(run)
