@@ -61,9 +61,8 @@ class TrainingBatches:
 
 
 def _require_among(key: str, values: Sequence[str], choices: Sequence[str], source: str) -> None:
-    require(
-        set(values) <= set(choices), key, list(values), f"among {source} ({', '.join(choices) or 'there are none'})"
-    )
+    listed = ", ".join(choices) or "there are none"
+    require(set(values) <= set(choices), key, list(values), f"among {source} ({listed})")
 
 
 def _turn_edges(corpus: Corpus, roles: Sequence[str]) -> np.ndarray:

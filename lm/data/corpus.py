@@ -10,29 +10,17 @@ from lm.console import warn
 from lm.data import streams
 from lm.data.cache import cached, digest, file_digest
 from lm.data.config import DataConfig, TokenizerConfig
-from lm.data.overlap import RUN_BYTES, shared_fraction
+from lm.data.overlap import shared_fraction
 from lm.data.reader import Reader
-from lm.data.sources import Source, find_source, some
+from lm.data.sources import Source, find_source
 from lm.data.split import split_text
+from lm.data.summary import Summary, misfits, skipped_files
 from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
 from lm.data.tokenizer_training import train_tokenizer
 from lm.errors import UserError
 from lm.files import read_json, write_json
 
 CACHE_VERSION = 1  # raise it whenever the same files and settings would give other tokens
-HIGH_OVERLAP = 0.2
-SMALL_VAL_BYTES = 5_000
-ROUND_TRIP_PASSAGES = 100
-
-
-@dataclass(frozen=True)
-class Summary:
-    train_documents: int
-    train_bytes: int
-    val_documents: int
-    val_bytes: int
-    split_method: str
-    overlap: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,18 +39,7 @@ class Corpus:
         return self.summary.val_bytes
 
     def describe(self) -> list[str]:
-        def sizes(documents: int, text_bytes: int, tokens: np.ndarray) -> str:
-            return f"{documents:,} document{'s' * (documents != 1)}, {text_bytes:,} bytes, {len(tokens):,} tokens"
-
-        summary = self.summary
-        roles = f", roles {some(self.tokenizer.roles)}" if self.tokenizer.roles else ""
-        return [
-            f"Training text: {sizes(summary.train_documents, summary.train_bytes, self.train)}",
-            f"Validation text: {sizes(summary.val_documents, summary.val_bytes, self.val)}, from "
-            f"{summary.split_method}; {summary.overlap:.1%} of it also occurs in the training text",
-            f"Tokenizer: {self.tokenizer.vocab_size:,} pieces, "
-            f"{summary.train_bytes / len(self.train):.2f} bytes per token{roles}",
-        ]
+        return self.summary.lines(self.tokenizer)
 
 
 def prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None = None) -> Corpus:
@@ -84,7 +61,6 @@ def prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | 
 
     key_at_start = key()
     folder = cached(f"tokens-v{CACHE_VERSION}", key_at_start, build)
-    warnings = [warning for source in sources for warning in _skipped(source)]
     try:
         record = read_json(folder / "corpus.json", CACHE_VERSION)
         if any((folder / name).stat().st_size != size for name, size in record["file_sizes"].items()):
@@ -102,7 +78,7 @@ def prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | 
         val_fingerprint=record["val_fingerprint"],
         symbols=list(tokenizer.symbols),
         summary=Summary(**record["summary"]),
-        warnings=warnings + record["warnings"],
+        warnings=skipped_files(sources) + record["warnings"],
     )
 
 
@@ -110,18 +86,15 @@ def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarr
     """All of `data.path`, laid out like `Corpus.val`, and its length in bytes."""
     reader, tally = Reader(find_source("data.path", data.path, data.sha256), data), streams.Tally()
     tokens = np.concatenate(list(streams.encode_passages(tally.watch(reader.passages("Tokenizing")), tokenizer)))
-    if not tally.bytes:
-        raise UserError(f"{reader.source.name} is empty: it holds no text. Check the path and data.text_field.")
-    for warning in _skipped(reader.source) + reader.warnings() + _misfits(tokenizer, tally, tokens):
+    for warning in skipped_files([reader.source]) + reader.warnings() + misfits(tokenizer, tally):
         warn(warning)
     return tokens, tally.bytes
 
 
 def training_texts(data: DataConfig) -> Iterator[str]:
     """Each document of the training part, or each turn of a chat. `data.max_tokens` is not applied."""
-    readers = [Reader(source, data) for source in _find_sources(data)]
     pieces: list[str] = []
-    for passage in split_text(readers[0], readers[-1] if data.val_path else None, data).train("Reading"):
+    for passage in split_text(data, *_find_sources(data)).train("Reading"):
         if pieces and (passage.opens_document or passage.role is not None):
             yield "".join(pieces)
             pieces = []
@@ -135,9 +108,8 @@ def _find_sources(data: DataConfig) -> list[Source]:
 
 
 def _build(folder: Path, sources: list[Source], data: DataConfig, wanted: Tokenizer | TokenizerConfig) -> None:
-    readers = [Reader(source, data) for source in sources]
-    split = split_text(readers[0], readers[-1] if data.val_path else None, data)
-    warnings = [warning for reader in readers for warning in reader.warnings()]
+    split = split_text(data, *sources)
+    warnings = list(split.warnings)
     if isinstance(wanted, Tokenizer):
         tokenizer = wanted
     else:
@@ -159,45 +131,21 @@ def _build(folder: Path, sources: list[Source], data: DataConfig, wanted: Tokeni
         train = streams.open_tokens((folder / "cut.bin").replace(train_file), tokenizer)
         train_text.documents, train_text.bytes = streams.count_text(train, tokenizer)
 
-    run_tokens = max(2, round(RUN_BYTES * len(val) / val_text.bytes))
-    overlap = shared_fraction(train, val, tokenizer.eod_id, run_tokens)
-    summary = Summary(train_text.documents, train_text.bytes, val_text.documents, val_text.bytes, split.method, overlap)
-    val_text.roles |= train_text.roles
+    summary = Summary(
+        train_documents=train_text.documents,
+        train_bytes=train_text.bytes,
+        train_tokens=len(train),
+        val_documents=val_text.documents,
+        val_bytes=val_text.bytes,
+        val_tokens=len(val),
+        split_method=split.method,
+        overlap=shared_fraction(train, val, tokenizer.eod_id, val_text.bytes / len(val)),
+    )
     record = {
         "fingerprint": digest(tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)),
         "val_fingerprint": val_text.hash.hexdigest(),
         "summary": asdict(summary),
-        "warnings": warnings + _misfits(tokenizer, val_text, val) + _doubts(summary),
+        "warnings": warnings + misfits(tokenizer, train_text, val_text) + summary.warnings(),
         "file_sizes": {file.name: file.stat().st_size for file in folder.iterdir()},
     }
     write_json(folder / "corpus.json", record, CACHE_VERSION)
-
-
-def _skipped(source: Source) -> list[str]:
-    if not source.skipped:
-        return []
-    return [f"Skipped files of no known format: {len(source.skipped):,} ({some(source.skipped)})."]
-
-
-def _misfits(tokenizer: Tokenizer, text: streams.Tally, tokens: np.ndarray) -> list[str]:
-    """Where a tokenizer does not suit text that it was not trained on."""
-    warnings = []
-    if unknown := [role for role in text.roles if role not in tokenizer.roles]:
-        warnings.append(f"The tokenizer has no token for these roles, so their names are spelt out: {some(unknown)}.")
-    return warnings
-
-
-def _doubts(summary: Summary) -> list[str]:
-    """Reasons not to trust the validation score."""
-    warnings = []
-    if summary.overlap >= HIGH_OVERLAP:
-        warnings.append(
-            f"{summary.overlap:.0%} of the validation text also occurs in the training text, so the score rewards "
-            "memorizing. Remove duplicates, or give fresh text as data.val_path."
-        )
-    if summary.val_bytes < SMALL_VAL_BYTES:
-        warnings.append(
-            f"The validation text is only {summary.val_bytes:,} bytes, so the score is noisy. "
-            "Add text, or raise data.val_fraction."
-        )
-    return warnings

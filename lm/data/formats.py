@@ -1,22 +1,25 @@
 """File formats: each reader streams the records of a file, with the place where each begins."""
 
 import csv
-import io
 import json
 import re
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".log")
+KNOWN_SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_RECORD_CHARACTERS = 32_000_000
 BLOCK_CHARACTERS = 1 << 20
+SEPARATORS = ",;\t|"
+HEADER_SEARCH_LINES = 20
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it, or save it as a .txt file"
 TOO_DEEP = "the record is nested too deeply (the limit is about 900 levels). Flatten it"
 
 Records = Iterator[tuple[int, Any]]
-# Numbers stay as they were spelt, so a message of "007" or 1.50 is the same text as in a CSV file.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+# Numbers stay as they were spelt, so a message of 1.50 is the same text as in a CSV file. NaN is pandas' empty cell.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -32,6 +35,11 @@ def format_suffixes(path: Path) -> tuple[str, bool]:
     """The suffix that names the format, and whether the file is gzipped."""
     name = path.name.lower()
     return Path(name.removesuffix(".gz")).suffix, name.endswith(".gz")
+
+
+def matching(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
+    """The names that are among `wanted`, but for case and padding."""
+    return [name for word in wanted for name in names if name.strip().lower() == word.strip().lower()]
 
 
 def read_blocks(file: IO[str]) -> Iterator[str]:
@@ -52,15 +60,20 @@ def _without_nul(text: str) -> str:
     return text
 
 
+def parse_json(text: str, line: int | None = None) -> Any:
+    try:
+        return _JSON.decode(text)
+    except json.JSONDecodeError as error:
+        cure = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else "Fix the line"
+        raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {cure}", line) from error
+    except RecursionError as error:
+        raise BadRecord(TOO_DEEP, line) from error
+
+
 def read_jsonl(file: IO[str]) -> Records:
     for number, line in enumerate(_read_lines(file), start=1):
         if line := line.lstrip("\ufeff").strip():  # files joined with cat keep their BOMs
-            try:
-                yield number, _JSON.decode(line)
-            except json.JSONDecodeError as error:
-                raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). Fix the line", number) from error
-            except RecursionError as error:
-                raise BadRecord(TOO_DEEP, number) from error
+            yield number, parse_json(line, number)
 
 
 def read_json(file: IO[str]) -> Records:
@@ -127,45 +140,49 @@ class _JsonStream:
         return bool(block)
 
 
-def read_table(file: IO[str]) -> Records:
+def read_table(file: IO[str], fields: Sequence[str]) -> Records:
+    """The header is the first row that names one of `fields`: spreadsheets put titles and `sep=` above it."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = _read_lines(file)
-    number, header = next(((n, line) for n, line in enumerate(lines, start=1) if line.strip(",;\t\n ")), (0, ""))
-    try:
-        # The header alone: prose in the rows is full of commas and semicolons.
-        separator = csv.Sniffer().sniff(header[:4096], delimiters=",;\t|").delimiter
-    except csv.Error:
-        separator = "\0"  # one column
-    rows = csv.reader(chain([header], lines), delimiter=separator, strict=True)
-    above = number - 1
+    if not (top := list(islice(lines, HEADER_SEARCH_LINES))):
+        return
+    filled = [index for index, line in enumerate(top) if line.strip(SEPARATORS + " \n")]
+    above = next((index for index in filled if matching(_header(top[index])[0], fields)), filled[0] if filled else 0)
+    columns, separator = _header(top[above])
+    if twice := [name for name in matching(columns, fields) if columns.count(name) > 1]:
+        raise BadRecord(f"two columns are named {twice[0]!r}. Rename one", above + 1)
+    yield from ((index + 1, None) for index in filled if index < above)  # to be counted as left out
+    rows = csv.reader(chain(top[above:], lines), delimiter=separator, strict=True)
+    number = above + 1
     try:
         columns = next(rows)
         number = above + rows.line_num + 1
         for row in rows:
+            if any(row[len(columns) :]):
+                raise csv.Error(f"{len(row)} cells under the {len(columns)} column names of line {above + 1}")
             if any(cell.strip() for cell in row):
-                if any(row[len(columns) :]):
-                    raise csv.Error(f"{len(row)} cells under {len(columns)} column names")
                 yield number, dict(zip(columns, row, strict=False))
             number = above + rows.line_num + 1
     except csv.Error as error:
         raise BadRecord(f'a broken row ({error}). Put the cell in "quotes" and double those in it', number) from error
 
 
-def read_parquet(file: io.BufferedIOBase) -> Records:
+def _header(line: str) -> tuple[list[str], str]:
+    """The cells and separator of a line. Only the header is sniffed: prose is full of commas and semicolons."""
+    try:
+        separator = csv.Sniffer().sniff(line[:4096], SEPARATORS).delimiter
+    except csv.Error:
+        separator = "\0"  # one column
+    return next(csv.reader([line], delimiter=separator)), separator
+
+
+def read_parquet(file: IO[bytes], fields: Sequence[str]) -> Records:
     from pyarrow import ArrowException, parquet  # slow to import
 
     try:
-        batches = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256, use_threads=False)
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        columns = matching(table.schema_arrow.names, list(dict.fromkeys(fields))) or None
+        batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
         yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1)
     except ArrowException as error:
         raise BadRecord(f"not a readable Parquet file ({error}). Export it again") from error
-
-
-RECORD_READERS: dict[str, Callable[[IO[str]], Records]] = {
-    ".jsonl": read_jsonl,
-    ".ndjson": read_jsonl,
-    ".json": read_json,
-    ".csv": read_table,
-    ".tsv": read_table,
-}
-KNOWN_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".log", *RECORD_READERS, ".parquet")

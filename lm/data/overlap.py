@@ -9,8 +9,9 @@ _BASE = 0x9E3779B97F4A7C15
 _FILTER_BITS = 24
 
 
-def shared_fraction(train: np.ndarray, val: np.ndarray, eod_id: int, run_tokens: int) -> float:
+def shared_fraction(train: np.ndarray, val: np.ndarray, eod_id: int, bytes_per_token: float) -> float:
     """The share of validation tokens in a run, or a whole shorter document, that also occurs in training."""
+    run_tokens = max(2, round(RUN_BYTES / bytes_per_token))
     val = np.asarray(val[:CHUNK_TOKENS])
     starts, ends, hashes = _runs(val, eod_id, run_tokens)
     wanted, which = np.unique(hashes, return_inverse=True)
@@ -24,7 +25,7 @@ def shared_fraction(train: np.ndarray, val: np.ndarray, eod_id: int, run_tokens:
     depth = np.zeros(len(val) + 1, np.int64)
     np.add.at(depth, starts[found[which]], 1)
     np.add.at(depth, ends[found[which]], -1)
-    return np.count_nonzero(depth.cumsum()) / max(1, np.count_nonzero(val != eod_id))
+    return int(np.count_nonzero(depth.cumsum())) / max(1, int(np.count_nonzero(val != eod_id)))
 
 
 def _runs(tokens: np.ndarray, eod_id: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -11,9 +11,18 @@ from typing import Any
 
 from lm.console import progress
 from lm.data.config import DataConfig
-from lm.data.formats import RECORD_READERS, BadRecord, format_suffixes, read_blocks, read_parquet
+from lm.data.formats import (
+    BadRecord,
+    Records,
+    format_suffixes,
+    read_blocks,
+    read_json,
+    read_jsonl,
+    read_parquet,
+    read_table,
+)
 from lm.data.passages import Passage, plain_document
-from lm.data.records import record_passages
+from lm.data.records import record_passages, top_fields
 from lm.data.sources import Source
 from lm.errors import UserError
 
@@ -29,17 +38,19 @@ class Reader:
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
         self._left_out.clear()
-        done = unreported = 0
+        bytes_done = characters = reported = 0
         with progress(title, sum(path.stat().st_size for path in self.source.files)) as update:
             for path in self.source.files:
                 with path.open("rb") as file:
                     for passage in self._read_file(path, file):
                         yield passage
-                        unreported += len(passage.text)
-                        if unreported > CHARACTERS_BETWEEN_UPDATES:
-                            update(done + file.tell())
-                            unreported = 0
-                done += path.stat().st_size
+                        characters += len(passage.text)
+                        if characters > reported + CHARACTERS_BETWEEN_UPDATES:
+                            update(bytes_done + file.tell())
+                            reported = characters
+                bytes_done += path.stat().st_size
+        if not characters:
+            raise UserError(f"{self.source.name} is empty: it holds no text. Check the path and data.text_field.")
 
     def warnings(self) -> list[str]:
         """What the last reading left out."""
@@ -53,19 +64,20 @@ class Reader:
         binary: Any = gzip.GzipFile(fileobj=file) if gzipped else file
         encoding = "utf-8-sig" if codecs.lookup(self.config.encoding).name == "utf-8" else self.config.encoding
         text = io.TextIOWrapper(binary, encoding)
-        unit, number = "row" if suffix == ".parquet" else "line", None
+        fields = top_fields(self.config.text_field)
         try:
-            if suffix == ".parquet" or suffix in RECORD_READERS:
-                for number, record in read_parquet(binary) if suffix == ".parquet" else RECORD_READERS[suffix](text):
-                    left_out: list[str] = []
-                    yield from record_passages(record, self.config.text_field, left_out)
-                    for what in left_out:
-                        self._note(what, f"{path}, {unit} {number}")
+            if suffix in (".jsonl", ".ndjson"):
+                yield from self._read_records(read_jsonl(text), path)
+            elif suffix == ".json":
+                yield from self._read_records(read_json(text), path)
+            elif suffix in (".csv", ".tsv"):
+                yield from self._read_records(read_table(text, fields), path)
+            elif suffix == ".parquet":
+                yield from self._read_records(read_parquet(binary, fields), path, unit="row")
             else:
                 yield from plain_document(read_blocks(text))
         except BadRecord as error:
-            place = f", {unit} {error.line or number}" if error.line or number else ""
-            raise UserError(f"{path}{place}: {error}.") from error
+            raise UserError(f"{path}{f', line {error.line}' if error.line else ''}: {error}.") from error
         except UnicodeError as error:
             raise UserError(
                 f"{path} is not {self.config.encoding} text ({getattr(error, 'reason', error)}). If it is text, name "
@@ -74,6 +86,13 @@ class Reader:
         except (OSError, EOFError, zlib.error) as error:
             raise UserError(f"{path} cannot be read ({error}). Check that it is whole and rightly named.") from error
 
-    def _note(self, what: str, place: str) -> None:
-        self._left_out[what] += 1
-        self._first_place.setdefault(what, place)
+    def _read_records(self, records: Records, path: Path, unit: str = "line") -> Iterator[Passage]:
+        for number, record in records:
+            left_out: list[str] = []
+            try:
+                yield from record_passages(record, self.config.text_field, left_out)
+            except BadRecord as error:
+                raise UserError(f"{path}, {unit} {number}: {error}.") from error
+            for what in left_out:
+                self._left_out[what] += 1
+                self._first_place.setdefault(what, f"{path}, {unit} {number}")

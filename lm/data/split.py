@@ -10,6 +10,7 @@ import numpy as np
 from lm.data.config import DataConfig
 from lm.data.passages import Passage
 from lm.data.reader import Reader
+from lm.data.sources import Source
 from lm.errors import UserError
 
 DEFAULT_VAL_FRACTION = 0.05
@@ -25,29 +26,35 @@ class Split:
     val: Part
     method: str
     total_bytes: int  # of data.path
+    warnings: list[str]
 
 
-def split_text(reader: Reader, val_reader: Reader | None, config: DataConfig) -> Split:
+def split_text(config: DataConfig, source: Source, val_source: Source | None = None) -> Split:
+    reader = Reader(source, config)
     lengths, total_bytes = _measure(reader)
-    if val_reader:
+    if val_source:
+        val_reader = Reader(val_source, config)
         _measure(val_reader)  # refuses a broken or empty one before the long work
-        return Split(reader.passages, val_reader.passages, "data.val_path", total_bytes)
+        warnings = reader.warnings() + val_reader.warnings()
+        return Split(reader.passages, val_reader.passages, "data.val_path", total_bytes, warnings)
 
     fraction = config.val_fraction or min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_BYTES / total_bytes)
     total = int(lengths.sum())
-    if total < 2 or (config.split == "documents" and len(lengths) < 2):
+    if total < 2:
+        raise UserError(f"{source.name} is one character, which leaves the validation part empty. Add text.")
+    if config.split == "documents" and len(lengths) < 2:
         raise UserError(
-            f"{reader.source.name} is one {'character' if total < 2 else 'document'}, which leaves the validation "
-            f"part empty. {'Add text' if total < 2 else 'Set data.split=tail'}, or give data.val_path."
+            f"{source.name} is one document, so data.split=documents leaves the validation part empty. "
+            "Set data.split=tail, or give data.val_path."
         )
     if config.split == "documents" or (config.split == "auto" and len(lengths) >= FEW_DOCUMENTS):
         held_out = _choose_documents(lengths, fraction * total)
         if config.split == "documents" or 0.5 <= lengths[held_out].sum() / (fraction * total) <= 2:
             train, val = (partial(_documents, reader, chosen) for chosen in (~held_out, held_out))
-            return Split(train, val, "shuffled documents", total_bytes)
+            return Split(train, val, "shuffled documents", total_bytes, reader.warnings())
     boundary = min(max(int(total * (1 - fraction)), 1), total - 1)
     train, val = partial(_characters, reader, 0, boundary), partial(_characters, reader, boundary, total)
-    return Split(train, val, "the end of the text", total_bytes)
+    return Split(train, val, "the end of the text", total_bytes, reader.warnings())
 
 
 def shuffled(count: int) -> np.ndarray:
@@ -62,8 +69,6 @@ def _measure(reader: Reader) -> tuple[np.ndarray, int]:
             lengths.append(0)
         lengths[-1] += len(passage.text)
         total_bytes += len(passage.text.encode())
-    if not lengths:
-        raise UserError(f"{reader.source.name} is empty: it holds no text. Check the path and data.text_field.")
     return np.frombuffer(lengths, np.int64), total_bytes
 
 

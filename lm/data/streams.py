@@ -15,6 +15,7 @@ from lm.data.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 500_000
 CHUNK_TOKENS = 1 << 20
+OPENING_CHARACTERS = 20_000
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Tally:
 
     documents: int = 0
     bytes: int = 0
+    opening: str = ""
     roles: dict[str, None] = field(default_factory=dict)
     hash: "hashlib._Hash" = field(default_factory=hashlib.sha256)
 
@@ -31,6 +33,7 @@ class Tally:
             encoded = passage.text.encode()
             self.documents += passage.opens_document
             self.bytes += len(encoded)
+            self.opening += passage.text[: OPENING_CHARACTERS - len(self.opening)]
             # 0xFD to 0xFF never occur in UTF-8, so text cannot pass for structure.
             self.hash.update(b"\xff" * passage.opens_document)
             if passage.role is not None:
@@ -77,7 +80,9 @@ def _texts_and_ids(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterato
         if role is None:
             yield text
         else:
-            yield from (turn_start(role), *cut([text]), turn_end)
+            yield turn_start(role)
+            yield from cut([text])
+            yield turn_end
 
 
 def chunks(tokens: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
