@@ -6,7 +6,7 @@ import numpy as np
 
 from lm.data.corpus import Corpus
 from lm.data.streams import positions_of
-from lm.errors import require
+from lm.errors import UserError, require
 
 IGNORE = -1
 
@@ -35,6 +35,8 @@ class TrainingBatches:
 
         _require_among("loss.ignore_symbols", ignore_symbols, corpus.symbols, "tokenizer.symbols")
         _require_among("loss.ignore_roles", ignore_roles, corpus.tokenizer.roles, "the tokenizer's roles")
+        if ignore_roles and set(ignore_roles) == set(corpus.tokenizer.roles):
+            raise UserError(f"loss.ignore_roles={list(ignore_roles)} leaves nothing to learn. Keep at least one role.")
         self._ignored_ids = [corpus.tokenizer.token_id(symbol) for symbol in ignore_symbols]
         self._ignored_edges = _turn_edges(corpus, ignore_roles)
 

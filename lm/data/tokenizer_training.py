@@ -37,10 +37,10 @@ def train_tokenizer(passages: Iterable[Passage], total_bytes: int, config: Token
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
-            sentence_iterator=iter(sentences),
+            sentence_iterator=iter(sentences or [" "]),  # it refuses to train on nothing
             model_writer=model,
             model_type=config.type,
-            vocab_size=config.vocab_size,
+            vocab_size=max(config.vocab_size, len(reserved) + len(symbols)),  # with less, it cannot say what it needs
             hard_vocab_limit=False,
             use_all_vocab=config.type == "char",
             character_coverage=CHARACTER_COVERAGE,
@@ -75,7 +75,7 @@ def _sample(passages: Iterable[Passage], share: float) -> tuple[list[str], list[
             roles.setdefault(passage.role)
         for sentence in cut([passage.text], SENTENCE_CHARACTERS):
             if credit >= 0:
-                sentences.extend(UNLEARNABLE.split(sentence))
+                sentences.extend(part for part in UNLEARNABLE.split(sentence) if part.strip("\n"))
                 credit -= len(sentence)
             credit += share * len(sentence)
     return sentences, list(roles)

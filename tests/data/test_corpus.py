@@ -1,0 +1,241 @@
+import gzip
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from sentencepiece import SentencePieceTrainer
+
+from lm.data import streams
+from lm.data.cache import cached
+from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.corpus import encode_for_scoring, prepare, training_texts
+from lm.data.overlap import shared_fraction
+from lm.errors import UserError
+
+SMALL = TokenizerConfig(vocab_size=500)
+
+
+def documents(tokens, tokenizer):
+    assert tokens[0] == tokenizer.eod_id
+    return [tokenizer.decode(part) for part in np.split(tokens, np.flatnonzero(tokens == tokenizer.eod_id))[1:]]
+
+
+def parts(corpus):
+    return documents(corpus.train, corpus.tokenizer), documents(corpus.val, corpus.tokenizer)
+
+
+@pytest.fixture
+def texts(prose):
+    return [prose(30, seed) for seed in range(200)]
+
+
+@pytest.fixture
+def data(texts, write):
+    return DataConfig(path=write("a.jsonl", [{"text": text} for text in texts]))
+
+
+def test_documents_are_shuffled_whole_into_two_parts(data, texts):
+    corpus = prepare(data, SMALL)
+    train, val = parts(corpus)
+    assert sorted(train + val) == sorted(texts)
+    assert val != texts[-len(val) :]
+    assert corpus.val_bytes == len("".join(val)) == pytest.approx(0.05 * len("".join(texts)), rel=0.1)
+    assert list(training_texts(data)) == train
+    assert corpus.describe()[0].endswith(f"190 documents, {len(''.join(train)):,} bytes, {len(corpus.train):,} tokens")
+    assert corpus.train.dtype == np.uint16
+    assert not corpus.train.flags.writeable
+
+
+def test_one_long_line_is_split_as_nanogpt_does_and_tokenized_as_a_whole(prose, write):
+    text = "é" * 100 + prose(20_000)
+    data = DataConfig(path=write("a.txt", text), val_fraction=0.1)
+    corpus, boundary = prepare(data, SMALL), int(len(text) * 0.9)
+    assert parts(corpus) == ([text[:boundary]], [text[boundary:]])
+    assert corpus.train[1:].tolist() == corpus.tokenizer.encode(text[:boundary])
+    assert list(training_texts(data)) == [text[:boundary]]
+
+
+def test_the_default_validation_text_is_capped(write):
+    (text,) = training_texts(DataConfig(path=write("a.txt", "x" * 10_000_000)))
+    assert len(text) == 9_700_000
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@given(
+    lengths=st.lists(st.sampled_from([1, 2, 30, 2000]), min_size=2, max_size=14),
+    fraction=st.sampled_from([None, 0.001, 0.5, 0.999]),
+    split=st.sampled_from(["auto", "documents", "tail"]),
+)
+def test_neither_part_is_ever_empty_and_nothing_is_lost(lengths, fraction, split, write, chat_corpus):
+    path = write("a.jsonl", [{"text": "é" * length} for length in lengths])
+    corpus = prepare(DataConfig(path=path, val_fraction=fraction, split=split), SMALL, chat_corpus.tokenizer)
+    train, val = parts(corpus)
+    assert all(train + val)
+    assert len("".join(train + val)) == sum(lengths)
+    assert corpus.val_bytes == 2 * len("".join(val))
+
+
+@pytest.mark.parametrize("type", ["bpe", "unigram", "char"])
+@pytest.mark.parametrize("text", ["ab", "\na", "\t\tx", "\u2581\u2585", "🙂🙂🙂"])
+def test_the_least_text_still_works(text, type, write):
+    train, val = parts(prepare(DataConfig(path=write("a.txt", text)), TokenizerConfig(type)))
+    assert train[0] + val[0] == text
+
+
+def test_an_empty_validation_part_is_refused(write):
+    path = write("a.txt", "one document")
+    with pytest.raises(UserError, match=r"validation part empty. Set data\.split=tail"):
+        prepare(DataConfig(path=path, split="documents"), SMALL)
+    with pytest.raises(UserError, match=r"data\.val_path=.* is empty"):
+        prepare(DataConfig(path=path, val_path=write("b.txt", "")), SMALL)
+
+
+def test_validation_text_never_reaches_the_tokenizer(data, texts, write):
+    first, second = (prepare(replace(data, val_path=write("v.txt", text * 500)), SMALL) for text in ("日本", "xyz "))
+    assert parts(first) == (texts, ["日本" * 500])
+    assert first.tokenizer.fingerprint == second.tokenizer.fingerprint
+    assert first.val_fingerprint != second.val_fingerprint
+
+
+def test_the_validation_text_is_the_same_for_every_tokenizer_and_cut(data, texts):
+    whole, char = prepare(data, SMALL), prepare(data, TokenizerConfig("char"))
+    cut = prepare(replace(data, max_tokens=1000), SMALL)
+    assert len({(corpus.val_fingerprint, corpus.val_bytes) for corpus in (whole, char, cut)}) == 1
+    assert len({corpus.fingerprint for corpus in (whole, char, cut)}) == 3
+    kept = parts(cut)[0]
+    assert len(cut.train) == 1000
+    assert set(kept[:-1]) < set(parts(whole)[0])
+    assert max(map(texts.index, kept[:-1])) > 100
+    assert cut.summary.train_bytes == len("".join(kept))
+
+
+def test_the_same_text_saved_another_way_gives_the_same_tokens(data, texts, write, tmp_path):
+    for number, text in enumerate(texts):
+        write(f"folder/{number:03}.txt", "\ufeff" + text)
+    paths = [data.path, str(tmp_path / "folder"), write("b.json.gz", gzip.compress(json.dumps(texts).encode()))]
+    assert len({prepare(DataConfig(path=path), SMALL).fingerprint for path in paths}) == 1
+
+
+def test_chats_are_stored_as_encode_chat_lays_them_out(chats, chat_corpus, write):
+    tokenizer = chat_corpus.tokenizer
+    tokens, size = encode_for_scoring(DataConfig(path=write("a.jsonl", chats)), tokenizer)
+    turns = [[(message["role"], message["content"]) for message in chat["messages"]] for chat in chats]
+    assert tokens.tolist() == [id for chat in turns for id in [tokenizer.eod_id, *tokenizer.encode_chat(chat)]]
+    assert size == sum(len(text.encode()) for chat in turns for _, text in chat)
+    assert sorted([*chat_corpus.train, *chat_corpus.val]) == sorted(tokens)
+
+
+def test_a_foreign_tokenizer_is_used_and_its_faults_are_told(chats, prose, write, tmp_path):
+    with (tmp_path / "stock.model").open("wb") as file:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter([prose(300)]), model_writer=file, vocab_size=50, minloglevel=2
+        )
+    data, stock = DataConfig(path=write("a.jsonl", chats)), TokenizerConfig(path=file.name)
+    corpus = prepare(data, stock)
+    assert corpus.tokenizer.vocab_size == 50
+    assert "spelt out as text: Dr. Ω, user" in corpus.warnings[0]
+    assert "loses some of this text" in corpus.warnings[1]
+    with pytest.raises(UserError, match="'<url>' is"):
+        prepare(data, replace(stock, symbols=["<url>"]))
+
+
+def test_ids_past_65535_are_stored_whole(write):
+    characters = "".join(map(chr, range(0x20000, 0x20000 + 66_000)))
+    data = DataConfig(path=write("a.txt", characters), val_path=write("b.txt", characters[-50:]))
+    corpus = prepare(data, TokenizerConfig("char", 70_000))
+    assert corpus.train.max() > 65_535
+    assert parts(corpus)[0] == [characters]
+
+
+def test_warnings_survive_the_cache(prose, write, tmp_path):
+    write("a.jsonl", [{"text": prose(5, seed % 3)} for seed in range(60)])
+    write("photo.png", "x")
+    first, second = (prepare(DataConfig(path=str(tmp_path)), TokenizerConfig()).warnings for _ in range(2))
+    assert first == second
+    for warning, expected in zip(first, ["photo.png", "vocabulary shrank", "100% of the", "noisy"], strict=True):
+        assert expected in warning
+
+
+token_documents = st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=8), min_size=1, max_size=6)
+
+
+@given(train=token_documents, val=token_documents)
+def test_overlap_matches_a_plain_search(train, val):
+    def runs(document):
+        return [(start, tuple(document[start : start + 4])) for start in range(max(1, len(document) - 3))]
+
+    seen = {run for document in train for _, run in runs(document)}
+    shared = sum(len({start + i for start, run in runs(d) if run in seen for i in range(len(run))}) for d in val)
+    train_tokens, val_tokens = (np.concatenate([[0, *d] for d in part]).astype(np.uint16) for part in (train, val))
+    assert shared_fraction(train_tokens, val_tokens, 0, bytes_per_token=12.5) == shared / sum(map(len, val))
+
+
+def test_the_cache_follows_content(prose, write):
+    first, moved = (prepare(DataConfig(path=write(name, prose(99) + "a")), SMALL) for name in ("a.txt", "b.txt"))
+    edited = prepare(DataConfig(path=write("a.txt", prose(99) + "b")), SMALL)
+    assert first.train.filename == moved.train.filename
+    assert edited.fingerprint != first.fingerprint
+
+
+def test_a_file_edited_during_preparation_is_not_cached(prose, write, monkeypatch):
+    path, write_tokens = write("a.txt", prose(98)), streams.write_tokens
+    monkeypatch.setattr(streams, "write_tokens", lambda *args: (write_tokens(*args), write("a.txt", prose(97))))
+    with pytest.raises(UserError, match="changed while it was being read"):
+        prepare(DataConfig(path=path), SMALL)
+
+
+def test_a_damaged_or_unwritable_cache_is_named(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("LM_CACHE", str(tmp_path / "cache"))
+    file = Path(prepare(data, SMALL).train.filename)
+    file.write_bytes(b"")
+    with pytest.raises(UserError, match=f"Delete {file.parent}"):
+        prepare(data, SMALL)
+    monkeypatch.setenv("LM_CACHE", data.path)
+    with pytest.raises(UserError, match="set LM_CACHE"):
+        prepare(data, SMALL)
+
+
+def test_after_a_killed_job_one_of_several_builds_the_entry_afresh():
+    script = """
+import os
+from lm.data.cache import cached
+cached("test", "key", lambda folder: ((folder / "half").touch(), os._exit(9)))
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    builds = []
+
+    def build(folder):
+        builds.append(folder)
+        (folder / "whole").write_bytes(bytes(1_000_000))
+
+    with ThreadPoolExecutor(4) as pool:
+        (folder,) = set(pool.map(lambda _: cached("test", "key", build), range(4)))
+    assert len(builds) == 1
+    assert [file.name for file in folder.iterdir()] == ["whole"]
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [
+        ("data", "path", []),
+        ("data", "val_path", 3),
+        ("data", "sha256", "abc"),
+        ("data", "encoding", "hex"),
+        ("data", "val_fraction", 1),
+        ("data", "split", "random"),
+        ("data", "max_tokens", 0),
+        ("tokenizer", "type", "word"),
+        ("tokenizer", "vocab_size", 0),
+        ("tokenizer", "symbols", [""]),
+    ],
+)
+def test_a_bad_setting_names_its_key(section, key, value):
+    with pytest.raises(UserError, match=rf"^{section}\.{key}="):
+        {"data": DataConfig, "tokenizer": TokenizerConfig}[section](**{key: value})
