@@ -160,7 +160,7 @@ def _divergence_note(contrast: Contrast) -> str:
 def _why_undecided(contrast: Contrast, needed: int | None) -> str:
     found = contrast.estimate
     if not contrast.pairs:
-        return "scored on different text" if contrast.other_text else "no two arms differ in this alone"
+        return "scored on different text" if contrast.other_text else "no two arms with results differ in this alone"
     if found.seeds == 0:
         return "no seed finished on both sides"
     if found.seeds == 1:
@@ -169,7 +169,7 @@ def _why_undecided(contrast: Contrast, needed: int | None) -> str:
         return "every seed gave the same scores, so they count as one"
     if found.spread == 0:
         return "no difference on any seed"
-    return f"about {needed} seeds would tell" if needed else f"would take over {max(MOST_SEEDS, found.seeds)} seeds"
+    return f"about {needed} seeds would tell" if needed else f"it would take over {MOST_SEEDS} seeds to tell"
 
 
 def _at(cell: Cell, axis: int, level: Any) -> Cell:

@@ -135,7 +135,7 @@ def _in_step(one: Column, other: Column) -> bool:
 
 def _order(column: Column, declared: Sequence[Any]) -> tuple[Any, ...]:
     """The declared levels first; failing those, "off"; failing that, the oldest."""
-    found = sorted(dict.fromkeys(column), key=lambda level: level not in (None, 0, DEFAULT))
+    found = sorted(dict.fromkeys(column), key=lambda level: (level not in (None, 0, DEFAULT), level == NO_ARM))
     if all(map(is_number, found)):
         found[1:] = sorted(found[1:])
     return tuple(dict.fromkeys([*map(hashable, declared), *found]))

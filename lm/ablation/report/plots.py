@@ -77,20 +77,24 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
 
 
 def _effects(report: Report) -> Figure:
-    figure = Figure(figsize=(5.6, 0.9 + 0.55 * len(report.effects)))
+    figure = Figure(figsize=(5.2, 0.9 + 0.55 * len(report.effects)))
     axes = figure.subplots()
     axes.axvline(0, color=INK, linewidth=1)
     for row, effect in enumerate(report.effects):
         found, colour = effect.estimate, VERDICT_COLOURS[effect.verdict]
         if found.low is not None and found.high is not None:
-            axes.plot([found.low, found.high], [row, row], color=colour, linewidth=3, alpha=0.55)
+            axes.plot([found.low, found.high], [row, row], color=colour, linewidth=3, alpha=0.55, solid_capstyle="butt")
         if found.difference is not None:
             axes.plot(found.difference, row, "o", color=colour, markersize=6)
+        elif effect.level_diverged or effect.baseline_diverged:
+            worse = bool(effect.level_diverged)
+            words, side = ("diverged", "left") if worse else ("baseline diverged", "right")
+            axes.annotate(words, (0, row), (8 if worse else -8, -3), textcoords="offset points", color=colour, ha=side)
     reach = max(map(abs, axes.get_xlim()))
     axes.set(xlim=(-reach, reach), ylim=(len(report.effects) - 0.5, -0.5))
     axes.set_yticks(range(len(report.effects)), [_short(effect.name, 28) for effect in report.effects], color=INK)
     axes.xaxis.set_major_locator(MaxNLocator(5, symmetric=True))
-    axes.set_xlabel("← better      bits per byte      worse →")
+    axes.set_xlabel("← better  |  difference in bits per byte  |  worse →")
     return figure
 
 
@@ -98,7 +102,7 @@ def _curves(report: Report, arms: Sequence[Arm]) -> Figure:
     figure, (by_tokens, by_time, closing) = _panels(3, [arm.label for arm in arms])
     for index, arm in enumerate(arms):
         line = {"color": _look(index)["color"], "linestyle": _look(index)["linestyle"]}
-        curves = [(run, np.array(curve)) for run in arm.runs if (curve := report.curves[run])]
+        curves = [(run, np.array(report.curves[run])) for run in arm.runs if report.curves[run]]
         for curve in (curve for run, curve in curves if run.diverged):
             for axes, column in (by_tokens, 0), (by_time, 1):
                 axes.plot(curve[:, column], curve[:, 2], marker="x", markevery=[-1], linewidth=0.8, **line)
@@ -107,7 +111,7 @@ def _curves(report: Report, arms: Sequence[Arm]) -> Figure:
         # Seeds need not have been validated at the same steps.
         tokens = max(finished, key=len)[:, 0]
         seconds, scores = (np.array([np.interp(tokens, c[:, 0], c[:, column]) for c in finished]) for column in (1, 2))
-        everything, late = slice(None), tokens >= tokens[-2:][0].clip(max=tokens[-1] / 2)
+        everything, late = slice(None), tokens >= min(tokens[-2:][0], 0.6 * tokens[-1])
         views = (by_tokens, tokens, everything), (by_time, seconds.mean(0), everything), (closing, tokens, late)
         for axes, x, part in views:
             axes.plot(x[part], scores.mean(0)[part], marker=_look(index)["marker"], markersize=3, **line)

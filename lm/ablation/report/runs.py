@@ -123,5 +123,6 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     if result and not all(isinstance(value, int | float) for value in astuple(result)):
         raise UserError(f"{folder.path / 'result.json'} holds something other than numbers. Train again.")
     if result and not math.isfinite(result.val_bpb):
-        result, failure = None, Failure(diverged=True, step=result.steps, message="The final loss is not finite.")
+        failure = Failure(diverged=True, step=result.steps, message="The final loss is not finite.")
+        result = None
     return Run(name, folder.path, config, manifest, created.replace(tzinfo=created.tzinfo or UTC), result, failure)

@@ -52,7 +52,8 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str]) -> Selec
     by_name = {run.name: run for run in runs}
     jobs = {by_name[job.folder]: job for job in record.jobs if job.folder in by_name}
     placed = [run for run in runs if run in jobs or (run.scored and not planned_only)]
-    axes = record.axes | {key: [] for job in record.jobs for key in job.levels if key not in record.axes}
+    named = [*record.axes, *(name for job in record.jobs for name in job.levels)]
+    axes = {name: record.axes.get(name, []) for name in named}
     factors, levels = find_factors(placed, jobs, axes, [*record.tuned, *tuned])
     names = [factor.name for factor in factors]
     for key in tuned:
@@ -98,10 +99,10 @@ def _missing(job: PlannedJob, run: Run | None) -> Entry:
 
 
 def _outsider(run: Run, rival: Entry | None, folder: Path) -> Entry:
-    if rival:
-        return Entry(run.name, rival.levels, run.seed, "superseded", f"by {rival.name}", run)
     if not run.scored:
         return Entry(run.name, {}, run.seed, "incomplete", _what_happened(run), run)
+    if rival:
+        return Entry(run.name, rival.levels, run.seed, "superseded", f"by {rival.name}", run)
     detail = f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
     return Entry(run.name, {}, run.seed, "not in sweep", detail, run)
 

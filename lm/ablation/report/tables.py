@@ -1,6 +1,7 @@
 """The report's tables and sentences as plain text, worded once for the terminal, Markdown, HTML and W&B."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from lm.ablation.report.effects import Effect
 from lm.ablation.report.factors import label, printable, show
 from lm.ablation.report.selection import describe
 from lm.ablation.report.statistics import Estimate
+from lm.runs.sweep_record import ARM
 
 NOTHING = "-"
 PRICES = {
@@ -104,11 +106,14 @@ def _answer(report: Report) -> list[str]:
         if report.tuned and report.best_arm:
             return [f"The best level tried is {report.best_arm.label}."]
         return ["There is only one arm, so there is nothing to compare."]
+    by_verdict: dict[str, list[str]] = defaultdict(list)
+    for effect in report.effects:
+        by_verdict[effect.verdict].append(f'"{effect.name}"' if effect.factor == ARM else effect.name)
     sentences = []
     for verdict in "helps", "hurts":
-        if names := [effect.name for effect in report.effects if effect.verdict == verdict]:
+        if names := by_verdict[verdict]:
             sentences.append(f"{_listing(names, 'and')} {verdict if len(names) == 1 else verdict[:-1]}.")
-    if names := [effect.name for effect in report.effects if effect.verdict == "cannot tell"]:
+    if names := by_verdict["cannot tell"]:
         sentences.append(f"Cannot tell for {_listing(names, 'or')}.")
     return sentences
 
@@ -157,7 +162,7 @@ def _arms(report: Report) -> Table:
                 NOTHING if memory is None else f"{memory / 2**20:,.0f}",
             ]
         )
-    columns = ["Arm", "n", "Final bits/byte", "Best bits/byte", "Params", "FLOPs /token"]
+    columns = ["Arm", "n", "Final bits/byte", "Best bits/byte", "Params", "FLOPs/token"]
     columns += ["Train tok/s", "Decode tok/s", "Peak MiB"]
     caption = (
         "Means over the seeds that finished, ± one standard deviation. FLOPs are for training; decoding is on CPU."
@@ -177,11 +182,11 @@ def _score(arm: Arm) -> str:
 
 
 def _tuning(report: Report) -> Table:
+    chosen = [arm for arm in report.arms.values() if arm.score is not None]
     rows = [
-        [label(arm.levels) or "all runs", label(arm.tuned), str(len(arm.runs)), _score(arm), "best" * chosen]
-        for cell, tried in report.trials.items()
+        [label(arm.levels) or "all runs", label(arm.tuned), str(len(arm.runs)), _score(arm), "best" * (arm in chosen)]
+        for tried in report.trials.values()
         for arm in tried
-        for chosen in [arm is report.arms[cell] and arm.score is not None]
         if report.tuned
     ]
     return Table("Tuning", ["Arm", "Level", "n", "Final bits/byte", "Chosen"], rows, words=(0, 1, 4))

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from lm.ablation.report.analysis import Report
 from lm.ablation.report.factors import printable
-from lm.ablation.report.tables import Table, build_page
+from lm.ablation.report.tables import NOTHING, Table, build_page
 from lm.console import console
 
 STYLES = {"helps": "bold green", "hurts": "bold red", "cannot tell": "yellow"}
@@ -53,7 +53,7 @@ def _print_effects(table: Table) -> None:
     _heading(table.title)
     _print_columns(table, range(5))
     for name, *_, p, seeds, price, note in table.rows:
-        evidence = f"{seeds} seed{'s' * (seeds != '1')}" + (f", Holm p {p}" if p != "-" else "")
+        evidence = f"{seeds} seeds, Holm p {p}" if p != NOTHING else ""
         _paragraph(f"{name}: {'; '.join(filter(None, [evidence, note, price]))}", bullet="- ")
     _paragraph(table.caption, style="dim")
 
@@ -76,12 +76,10 @@ def _print_columns(table: Table, columns: Sequence[int]) -> None:
     widths = [
         max(map(cell_len, [*table.columns[index].split(), *(row[index] for row in table.rows)])) for index in columns
     ]
-    widths[0] = min(widths[0], console.width // 2)
-    fitting = max(2, sum(sum(widths[: end + 1]) + GAP * end <= console.width for end in range(len(widths))))
-    if fitting < len(columns) and sum(widths[1:]) + GAP * len(widths) + 20 <= console.width:
-        fitting = len(columns)  # wrapping the names reads better than a second table
-    elif fitting < len(columns):
-        fitting = min(fitting, max(2, len(columns) // 2))
+    widths[0] = min(widths[0], console.width // 2)  # longer names wrap
+    fitting = sum(sum(widths[: end + 1]) + GAP * end <= console.width for end in range(len(widths)))
+    if fitting < len(columns):
+        fitting = max(2, min(fitting, len(columns) // 2))
 
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for index, width in zip(columns[:fitting], widths, strict=False):
