@@ -14,3 +14,27 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def text_folder(tmp_path_factory):
+    from helpers import write_documents
+
+    return write_documents(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture
+def small(text_folder, tmp_path, monkeypatch):
+    """Settings for a run of a second or so, from a working folder of its own."""
+    from helpers import SMALL
+
+    monkeypatch.chdir(tmp_path)
+    return [*SMALL, f"data.path={text_folder}"]
+
+
+@pytest.fixture(scope="session")
+def trained_run(text_folder, tmp_path_factory):
+    from helpers import SMALL, train
+
+    settings = f"data.path={text_folder}", f"run.root={tmp_path_factory.mktemp('runs')}", "tokenizer.symbols=[<url>]"
+    return train(*SMALL, *settings, "model.ple=true", "train.steps=60", "wandb.mode=offline")

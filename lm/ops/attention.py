@@ -14,7 +14,7 @@ LONGEST_BLOCKED = 1024
 def causal_mask(queries: int, keys: int, narrow: Tensor | None, device: torch.device) -> Tensor | None:
     """The mask for `attend`, where the queries are the last of the keys; None where it needs none.
 
-    `narrow` broadcasts to (batch, queries, keys) and can only hide keys. A query always sees itself, so no row is empty.
+    `narrow` broadcasts to (batch, queries, keys) and only hides keys. A query always sees itself: no row is empty.
     """
     if narrow is None and queries in (1, keys):
         return None

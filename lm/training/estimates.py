@@ -17,7 +17,7 @@ from lm.inference.scoring import summed_loss, windows
 from lm.model.cache import KVCache
 from lm.model.init import fresh_model, weightless_model
 from lm.model.transformer import Transformer
-from lm.training.hardware import DTYPES, Hardware, share_of_cores, synchronize, tune_process
+from lm.training.hardware import DTYPES, Hardware, synchronize, tune_process
 from lm.training.job import Job, training_batches
 from lm.training.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches, micro_batches_per_step
 from lm.training.settings import Config
@@ -95,7 +95,7 @@ def inference_memory(config: Config, hardware: Hardware) -> int:
 def estimate_seconds(job: Job, corpus: Corpus) -> float:
     """Training and validation, from a few uncompiled steps on one device."""
     config, device = job.config, job.hardware.device
-    tune_process(config.hardware.threads or share_of_cores(1))
+    tune_process(config.hardware.threads or torch.get_num_threads())
     model = fresh_model(config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id, seed=0).to(device)
     module = TrainingModule(model, config, job.hardware, job.steps, compile=False)
     module.configure_optimizers()

@@ -4,7 +4,7 @@ import itertools
 import statistics
 import time
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -19,7 +19,7 @@ from lm.runs import metrics
 from lm.runs.folder import Failure, Result
 from lm.runs.model_folder import save_model
 from lm.training.checkpoint import Tally, load_checkpoint
-from lm.training.hardware import is_out_of_memory, share_of_cores, tune_process
+from lm.training.hardware import is_out_of_memory, resolve_hardware, tune_process
 from lm.training.job import Job, code_hash, load_corpus, training_batches
 from lm.training.manifest import record_start
 from lm.training.module import TrainingModule, micro_batch_size
@@ -32,10 +32,11 @@ from lm.training.warm_start import warm_model
 TIMED_TOKENS = 48
 
 
-def fit(job: Job, side_by_side: int = 1) -> None:
-    """Leaves result.json or failure.json in the job's folder. `side_by_side` jobs share this machine's cores."""
-    ranks = current_ranks()
-    tune_process(job.config.hardware.threads or share_of_cores(side_by_side * job.config.hardware.devices))
+def fit(job: Job, cores: int | None = None) -> None:
+    """Leaves result.json or failure.json in the job's folder. `cores` is its share, where jobs run side by side."""
+    ranks, wanted = current_ranks(), job.config.hardware
+    job = replace(job, hardware=resolve_hardware(wanted))  # it may have been planned on another machine
+    tune_process(wanted.threads or max(1, (cores or torch.get_num_threads()) // wanted.devices))
     with job.folder.locked() if ranks.leads else nullcontext():
         if job.folder.status() == "finished":
             return

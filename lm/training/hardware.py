@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from lm.errors import UserError
+from lm.errors import UserError, require
 from lm.training.settings import HardwareConfig
 
 # Training FLOPs from which compiling wins back its cold start: see docs/performance.md.
@@ -63,6 +63,13 @@ def resolve_hardware(config: HardwareConfig) -> Hardware:
     return Hardware(device, name, fastest if config.precision == "auto" else config.precision, bf16)
 
 
+def assumed_hardware(config: HardwareConfig) -> Hardware:
+    """For a job that is planned here and runs on a cluster's node, which we cannot look at."""
+    require(config.device in ("cpu", "gpu"), "hardware", config.device, "cpu or gpu for jobs that go to a cluster")
+    device, fastest = ("cuda", "bf16") if config.device == "gpu" else ("cpu", "fp32")
+    return Hardware(device, "", fastest if config.precision == "auto" else config.precision, native_bf16=False)
+
+
 def _cpu_has_bf16() -> bool:
     has_instructions = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
     return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -88,10 +95,6 @@ def should_compile(choice: bool | str, device: str, training_flops: float) -> bo
     if choice:
         require_compiler(device, "hardware.compile=true")
     return bool(choice)
-
-
-def share_of_cores(processes: int) -> int:
-    return max(1, torch.get_num_threads() // processes)
 
 
 def tune_process(threads: int) -> None:

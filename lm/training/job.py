@@ -15,7 +15,7 @@ from lm.model.init import weightless_model
 from lm.model.size import parameter_count, training_flops_per_token
 from lm.runs.folder import RunFolder, flatten
 from lm.runs.model_folder import find_model
-from lm.training.hardware import Hardware, can_compile, resolve_hardware, should_compile
+from lm.training.hardware import Hardware, can_compile, should_compile
 from lm.training.settings import Config
 from lm.training.warm_start import warm_model
 
@@ -110,9 +110,8 @@ def _starting_weights(config: Config) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def plan_job(config: Config, corpus: Corpus, origin: Origin, salt: object = None) -> Job:
+def plan_job(config: Config, hardware: Hardware, corpus: Corpus, origin: Origin, salt: object = None) -> Job:
     """Writes nothing. `salt` keeps apart the jobs of a sweep that would otherwise be the same run."""
-    hardware = resolve_hardware(config.hardware)
     tokens_per_pass = training_batches(config, corpus).tokens_per_pass
     steps = config.train.total_steps(config.tokens_per_step, tokens_per_pass)
     model = weightless_model(config.model, corpus.tokenizer.vocab_size)

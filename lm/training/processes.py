@@ -53,7 +53,7 @@ def run_isolated(
     job: "Job",
     *,
     log: Path | None = None,
-    side_by_side: int = 1,
+    cores: int | None = None,
     environment: Mapping[str, str] | None = None,
     stop_signal: Callable[[], int] = lambda: 0,
 ) -> None:
@@ -65,7 +65,7 @@ def run_isolated(
     with handling_stops(stop), reader, writer:
         children: list[BaseProcess] = []
         for variables in _rank_variables(job):
-            arguments = job, {**os.environ, **(environment or {}), **variables}, log, side_by_side, writer
+            arguments = job, {**os.environ, **(environment or {}), **variables}, log, cores, writer
             children.append(context.Process(target=_child, args=arguments))  # type: ignore[attr-defined]
             children[-1].start()
         _wait(children, lambda: stop.signal_number or stop_signal(), stop)
@@ -109,7 +109,7 @@ def _wait(children: list[BaseProcess], stop_signal: Callable[[], int], passed_on
         multiprocessing.connection.wait([child.sentinel for child in alive], POLL_SECONDS)
 
 
-def _child(job: "Job", environment: dict[str, str], log: Path | None, side_by_side: int, outcome: Connection) -> None:
+def _child(job: "Job", environment: dict[str, str], log: Path | None, cores: int | None, outcome: Connection) -> None:
     os.environ.update(environment)
     threading.Thread(target=_follow_parent, daemon=True).start()
     try:
@@ -118,7 +118,7 @@ def _child(job: "Job", environment: dict[str, str], log: Path | None, side_by_si
                 _redirect_output(log)
             from lm.training.fit import fit
 
-            fit(job, side_by_side)
+            fit(job, cores)
     except (UserError, Stopped) as error:
         outcome.send(error)
         sys.exit(1)

@@ -20,10 +20,10 @@ OVERFIT_MARGIN = 1.01
 
 
 def train(config: Config, origin: Origin) -> None:
-    resolve_hardware(config.hardware)
+    hardware = resolve_hardware(config.hardware)
     check_launch(config.hardware)
     corpus, ranks = load_corpus(config), current_ranks()
-    job = plan_job(config, corpus, origin)
+    job = plan_job(config, hardware, corpus, origin)
     if ranks.leads:
         describe_corpus(corpus, [job])
         _describe_job(job)

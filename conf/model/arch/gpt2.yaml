@@ -1,0 +1,3 @@
+# @package model
+# Learned positions, LayerNorm, GELU, biases, attention dropout.
+arch: gpt2

@@ -1,0 +1,3 @@
+# @package model
+# Rotary positions, RMSNorm, SwiGLU, no biases.
+arch: llama

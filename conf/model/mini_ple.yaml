@@ -1,0 +1,7 @@
+# @package _global_
+# mini with per-layer embeddings, and nothing else changed.
+defaults:
+  - mini
+  - _self_
+model:
+  ple: true

@@ -1,0 +1,3 @@
+# AdamW for everything.
+name: adamw
+lr: null  # its own default

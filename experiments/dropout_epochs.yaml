@@ -1,0 +1,15 @@
+# Question: from how many passes over a small text does dropout pay? The report's interaction grid has the answer.
+# Cost: 24 runs of tiny, about 10 minutes on 2 cores.
+defaults:
+  - override /model: tiny
+data:
+  max_tokens: 50000
+train:
+  batch_size: 16
+  eval_every: 200
+hydra:
+  sweeper:
+    params:
+      model.dropout: 0,0.1
+      train.epochs: 2,4,8,16
+      seed: 0,1,2

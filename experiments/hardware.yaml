@@ -1,0 +1,15 @@
+# Question: does a GPU reach the CPU's loss, and how much sooner? Devices that are not there are skipped.
+# Cost: 3 runs of tiny on each device, about 2 minutes on 2 cores.
+defaults:
+  - override /model: tiny
+model:
+  dropout: 0  # each kind of device draws other masks
+train:
+  steps: 200
+  batch_size: 16
+  eval_every: 100
+hydra:
+  sweeper:
+    params:
+      hardware: cpu,gpu,mps
+      seed: 0,1,2

@@ -1,0 +1,19 @@
+# Question: does Muon beat AdamW, each at its best learning rate?
+# Cost: 18 runs of tiny, about 10 minutes on 2 cores.
+defaults:
+  - override /model: tiny
+model:
+  dropout: 0
+train:
+  steps: 200
+  batch_size: 16
+  eval_every: 100
+ablation:
+  tuned: [optim.lr]
+  arms:
+    adamw: [optim=adamw, "optim.lr=0.002,0.004,0.008"]
+    muon: [optim=muon, "optim.lr=0.01,0.02,0.04"]
+hydra:
+  sweeper:
+    params:
+      seed: 0,1,2

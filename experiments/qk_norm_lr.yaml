@@ -1,0 +1,18 @@
+# Question: does qk-norm widen the range of learning rates that work?
+# Cost: 24 runs of tiny, about 15 minutes on 2 cores.
+defaults:
+  - override /model: tiny
+model:
+  dropout: 0
+train:
+  steps: 200
+  batch_size: 16
+  eval_every: 200
+ablation:
+  tuned: [optim.lr]
+hydra:
+  sweeper:
+    params:
+      model.qk_norm: false,true
+      optim.lr: 0.005,0.02,0.08,0.32
+      seed: 0,1,2

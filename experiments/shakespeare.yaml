@@ -1,0 +1,16 @@
+# Question: can a laptop reach 2.12 bits per byte on tiny Shakespeare, which is nanoGPT's result on an A100?
+# Cost: one run, about 3 minutes on 2 cores.
+defaults:
+  - override /data: tinyshakespeare
+model:
+  n_layers: 4
+  n_heads: 4
+  d_model: 128
+  context: 128
+  qk_norm: true
+  dropout: 0
+tokenizer:
+  vocab_size: 1024
+train:
+  steps: 800
+  batch_size: 16

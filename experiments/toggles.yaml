@@ -1,0 +1,15 @@
+# Question: do per-layer embeddings, qk-norm and dropout help, alone and together?
+# Cost: 24 runs of tiny, about 15 minutes on 2 cores.
+defaults:
+  - override /model: tiny
+train:
+  steps: 200
+  batch_size: 16
+  eval_every: 100
+hydra:
+  sweeper:
+    params:
+      model.ple: false,true
+      model.qk_norm: false,true
+      model.dropout: 0,0.1
+      seed: 0,1,2

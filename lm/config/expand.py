@@ -1,0 +1,95 @@
+"""From a command line to the config of every job that it asks for."""
+
+import itertools
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lm.ablation.request import Cell, Request
+from lm.config.compose import GROUPS, check_key, compose_config
+from lm.config.experiment import Experiment, load_experiment, read_arms, stored_run
+from lm.config.overrides import MOST_JOBS, Overrides, from_command_line, typed
+from lm.errors import UserError
+from lm.runs.folder import flatten
+from lm.runs.sweep_record import ARM
+from lm.training.settings import BUDGET_KEYS
+
+
+def expand(arguments: list[str], config_file: Path | None = None) -> Request:
+    """Later beats earlier: the experiment's settings, its axes, an arm, the command line."""
+    launcher = [text for text in arguments if text.lstrip("+").startswith(("hydra.", "hydra/"))]
+    given = from_command_line([text for text in arguments if text not in launcher])
+    experiments = _experiments(given, config_file)
+    first = next(iter(experiments.values()))
+    arms, tuned = _arms(first, given), given.pop("ablation.tuned", [first.tuned])[0]
+
+    grids = {arm: _layered(first.axes, settings, given) for arm, settings in (arms or {"": {}}).items()}
+    for key in [*tuned, *(key for grid in grids.values() for key in grid)]:
+        check_key(key)
+    if len(experiments) * sum(math.prod(map(len, grid.values())) for grid in grids.values()) > MOST_JOBS:
+        raise UserError(f"That is more than {MOST_JOBS:,} jobs. Sweep fewer levels, or list ablation.arms.")
+    axes = list(dict.fromkeys(key for grid in grids.values() for key, levels in grid.items() if len(levels) > 1))
+    _check_axes(axes, grids)
+
+    cells: list[Cell] = []
+    for (name, experiment), (arm, grid) in itertools.product(experiments.items(), grids.items()):
+        for values in itertools.product(*grid.values()):
+            chosen = dict(zip(grid, values, strict=True))
+            config, choices = compose_config(experiment.settings, chosen)
+            levels: dict[str, Any] = ({"experiment": name} if len(experiments) > 1 else {}) | (
+                {ARM: arm} if arm else {}
+            )
+            found = flatten(asdict(config)) | dict.fromkeys(GROUPS) | choices
+            cells.append(Cell(config, choices, levels | {key: found[key] for key in axes if key != "seed"}))
+    return Request.of(cells, [key for key in tuned if key in axes], [*first.hydra, *launcher])
+
+
+def _experiments(given: Overrides, config_file: Path | None) -> dict[str, Experiment]:
+    names = [str(typed(name)) for name in given.pop("experiment", []) if name]
+    if resumed := given.get("run.resume", [None])[0]:
+        return {"": stored_run(Path(str(typed(resumed))).expanduser() / "config.yaml")}
+    if config_file:
+        if names:
+            raise UserError("--config gives every setting, so experiment= has nothing to add. Leave one of them out.")
+        return {"": stored_run(config_file)}
+    experiments = {name: load_experiment(name) for name in names}
+    if len(experiments) > 1:
+        for name, experiment in experiments.items():
+            if experiment.axes or experiment.arms:
+                raise UserError(f"experiment={name} is a sweep of its own, and cannot be a level of one. Run it alone.")
+            del experiment.settings["run.name"]
+    return experiments or {"": Experiment()}
+
+
+def _arms(experiment: Experiment, given: Overrides) -> dict[str, Overrides]:
+    """Takes them out of `given`: `ablation.arms=` replaces the experiment's, and `ablation.arms.NAME=` adds one."""
+    arms = experiment.arms
+    if "ablation.arms" in given:
+        replacement = given.pop("ablation.arms")[0] or {}
+        if not isinstance(replacement, dict):
+            raise UserError("ablation.arms maps names to settings. Write one as 'ablation.arms.NAME=[key=value]'.")
+        arms = read_arms(replacement)
+    added = [key for key in given if key.startswith("ablation.arms.")]
+    return arms | read_arms({key.removeprefix("ablation.arms."): given.pop(key)[0] for key in added})
+
+
+def _layered(*layers: Overrides) -> Overrides:
+    grid: Overrides = {}
+    for layer in layers:
+        if layer.keys() & BUDGET_KEYS:
+            grid = {key: levels for key, levels in grid.items() if key not in BUDGET_KEYS or key in layer}
+        grid |= layer
+    return grid
+
+
+def _check_axes(axes: list[str], grids: dict[str, Overrides]) -> None:
+    for key in axes:
+        if key.startswith("run."):
+            raise UserError(
+                f"{key} cannot be swept, since a sweep has one folder. Give one value; quote any comma in it."
+            )
+    for grid in grids.values():
+        for key, levels in grid.items():
+            if not levels:
+                raise UserError(f"The sweep over {key} has no levels. Give at least one.")

@@ -1,0 +1,115 @@
+"""What the tests share: made-up text, small models, and ways to run the trainer."""
+
+import itertools
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from lm.config.expand import expand
+from lm.model.config import ModelConfig
+from lm.model.init import fresh_model
+from lm.runs.folder import RunFolder
+from lm.train import main
+from lm.training.hardware import resolve_hardware
+from lm.training.job import Origin, load_corpus, plan_job
+
+SMALL = [
+    *("model.n_layers=2", "model.d_model=32", "model.n_heads=2", "model.context=16", "model.d_ple=8"),
+    *("tokenizer.vocab_size=340", "train.steps=8", "train.batch_size=4", "train.log_every=1", "optim.warmup=2"),
+    *("hardware=cpu", "hardware.precision=fp32", "wandb.mode=disabled"),
+]
+WORDS = ["the cat", "a dog", "猫", "my neighbour"], ["sees", "likes", "が見る"], ["rain", "<url>", "海", "bread", "🌸"]
+
+
+def write_documents(folder, count=30):
+    rng = random.Random(0)
+    for number in range(count):
+        sentences = (" ".join(map(rng.choice, WORDS)) + f" {rng.randrange(100)}." for _ in range(12))
+        (folder / f"{number}.txt").write_text("\n".join(sentences), encoding="utf-8")
+    return folder
+
+
+def small_model(vocab_size=50, **settings):
+    """With perturbed weights: fresh ones are so small that they hide mistakes."""
+    shape = {"n_layers": 2, "d_model": 16, "n_heads": 2, "context": 12, "d_ple": 4, "dropout": 0.0}
+    model = fresh_model(ModelConfig(**shape | settings), vocab_size, seed=0)
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.3 * torch.randn(weight.shape, generator=generator)
+    return model.eval()
+
+
+def random_ids(*shape, vocab_size=50):
+    return torch.randint(1, vocab_size, shape, generator=torch.Generator().manual_seed(1))
+
+
+def config_of(*arguments):
+    [cell] = expand(list(arguments)).cells
+    return cell.config
+
+
+def job_of(*arguments):
+    [cell] = expand(list(arguments)).cells
+    origin = Origin(choices=cell.choices)
+    return plan_job(cell.config, resolve_hardware(cell.config.hardware), load_corpus(cell.config), origin)
+
+
+def train(*arguments):
+    main(list(arguments))
+    return job_of(*arguments).folder
+
+
+def runs_in(folder):
+    return [RunFolder(file.parent) for file in sorted(Path(folder).glob("*/manifest.json"))]
+
+
+def weights_of(run):
+    return load_file(run.model / "model.safetensors")
+
+
+def same_weights(one, other):
+    ours, theirs = weights_of(one), weights_of(other)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def losses_of(run):
+    return [(row["step"], row["train/loss"], row.get("val/bpb")) for row in run.metrics()]
+
+
+def start(*arguments, module="lm.train", **options):
+    """In a process group of its own, as from a shell."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    return psutil.Popen([sys.executable, "-m", module, *arguments], **pipes, **options)
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if running(process)]
+
+
+def peak_tensor_bytes(work):
+    """The most that `work` had allocated at one time, from the allocator's own events."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

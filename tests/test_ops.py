@@ -1,0 +1,112 @@
+"""Each fast path against its plain formula, in value and gradient."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import peak_tensor_bytes
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lm.ops.attention import attend, causal_mask
+from lm.ops.dropout import draw_noise, dropout
+from lm.ops.loss import IGNORE, chunked_loss
+from lm.ops.rotary import rotate, rotation_at
+
+CPU = torch.device("cpu")
+
+
+def leaves(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes]
+
+
+def assert_same_function(ours, plain, inputs, tolerance=1e-4):
+    upstream = torch.randn(plain.shape, generator=torch.Generator().manual_seed(1))
+    both = [(result.float(), *torch.autograd.grad(result, inputs, upstream)) for result in (ours, plain)]
+    torch.testing.assert_close(*both, atol=tolerance, rtol=tolerance)
+
+
+def plain_loss(hidden, head, targets, z_loss):
+    logits = hidden @ head.T
+    z_term = z_loss * logits.logsumexp(-1)[targets != IGNORE].square().mean()
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE) + z_term
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(IGNORE, 10), max_size=30), st.integers(1, 40), st.sampled_from([0, 1e-4, 0.1]))
+def test_chunked_loss_is_the_plain_loss(targets, chunk_tokens, z_loss):
+    targets = torch.tensor([3, *targets])
+    hidden, head = leaves((len(targets), 6), (11, 6))
+    loss = chunked_loss(hidden, head, targets, z_loss=z_loss, chunk_tokens=chunk_tokens)
+    assert_same_function(loss.total, plain_loss(hidden, head, targets, z_loss), (hidden, head))
+    torch.testing.assert_close(loss.cross_entropy, plain_loss(hidden, head, targets, 0))
+    torch.testing.assert_close(loss.cross_entropy + loss.z_term, loss.total)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_chunked_loss_in_half_precision(dtype):
+    hidden, head = leaves((37, 6), (11, 6))
+    targets = torch.arange(37) % 12 - 1
+    with torch.autocast("cpu", dtype):
+        loss = chunked_loss(hidden, head, targets, z_loss=0.01, chunk_tokens=8)
+    assert_same_function(loss.total, plain_loss(hidden, head, targets, 0.01), (hidden, head), tolerance=5e-3)
+
+
+def test_loss_is_zero_with_every_target_ignored():
+    hidden, head = leaves((5, 6), (11, 6))
+    loss = chunked_loss(hidden, head, torch.full((5,), IGNORE), z_loss=0.1, chunk_tokens=2)
+    loss.total.backward()
+    assert loss.total == 0
+    assert not hidden.grad.any()
+    assert not head.grad.any()
+
+
+@pytest.mark.parametrize("tokens", [512, 5120])
+def test_forward_and_backward_hold_one_chunk_of_logits(tokens):
+    hidden, head = leaves((tokens, 2), (4096, 2))
+    targets, one_chunk = torch.zeros(tokens, dtype=torch.long), 128 * 4096 * 4
+    peak = peak_tensor_bytes(
+        lambda: chunked_loss(hidden, head, targets, z_loss=1e-4, chunk_tokens=128).total.backward()
+    )
+    assert one_chunk <= peak < 1.1 * one_chunk
+
+
+@pytest.mark.parametrize("length", [1, 7, 128, 129, 301])
+@pytest.mark.parametrize("documents", [False, True])
+def test_attention_is_the_plain_formula(length, documents):
+    q, k, v = leaves(*[(2, 3, length, 4)] * 3)
+    document = (torch.arange(length) + torch.tensor([[0], [20]])) // 50
+    narrow = document[:, :, None] == document[:, None] if documents else None
+    visible = torch.ones(length, length).tril().bool() & (narrow[:, None] if documents else True)
+    plain = (q @ k.mT / 2).masked_fill(~visible, -torch.inf).softmax(-1) @ v
+    mask = causal_mask(length, length, narrow, CPU)
+    assert_same_function(attend(q, k, v, mask, 0.0), plain, (q, k, v))
+    torch.testing.assert_close(attend(q.detach(), k.detach(), v.detach(), mask, 0.0), plain)
+
+
+def test_attention_dropout_drops_weights_and_keeps_their_mean():
+    [q] = leaves((8, 4, 150, 4))
+    torch.manual_seed(0)
+    weights = attend(q * 0, q, torch.eye(150).expand(8, 4, -1, -1), None, 0.25)
+    assert (weights[..., -1, :] == 0).float().mean() == pytest.approx(0.25, abs=0.02)
+    assert weights.sum(-1).mean().item() == pytest.approx(1, abs=0.02)
+    assert not weights.triu(1).any()
+
+
+def test_rotation_turns_adjacent_pairs():
+    [x] = leaves((1, 5, 2, 6))
+    angles = torch.arange(5.0)[:, None, None] * 10_000 ** (-torch.arange(0, 6, 2) / 6)
+    even, odd = x[..., 0::2], x[..., 1::2]
+    plain = torch.stack((even * angles.cos() - odd * angles.sin(), even * angles.sin() + odd * angles.cos()), -1)
+    assert_same_function(rotate(x, rotation_at(torch.arange(5)[None], 6)), plain.flatten(-2), (x,))
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 0.5])
+def test_dropout_has_its_rate_in_every_part_of_a_word(rate):
+    torch.manual_seed(0)
+    x = torch.ones(400_003, requires_grad=True)
+    result = dropout(x, draw_noise(x.shape, CPU), rate)
+    for lane in range(4):
+        assert (result[lane::4] == 0).float().mean().item() == pytest.approx(rate, abs=0.005)
+    assert result.max().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
+    assert torch.equal(torch.autograd.grad(result.sum(), x)[0], result)
