@@ -1,6 +1,7 @@
 """A saved W&B workspace for a sweep: curves by arm, stability, speed, and the factors side by side."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ def build_workspace(folder: Path | None = None, *, project: str = "lm", entity: 
     return ws.Workspace(
         entity=entity,
         project=project,
-        name=f"lm: {sweep or 'all runs'}".encode("ascii", "replace").decode(),  # W&B takes kanji for emoji, and refuses
+        name="lm: " + re.sub(r"[^\w .-]", "_", sweep or "all runs"),  # W&B refuses symbols in a name
         sections=[ws.Section(name=name, panels=panels[name], is_open=True) for name in panels],
         settings=ws.WorkspaceSettings(x_axis=metrics.STEP, max_runs=50),
         runset_settings=ws.RunsetSettings(filters=filters),

@@ -7,6 +7,7 @@ import math
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -16,6 +17,7 @@ from omegaconf import OmegaConf
 
 from lm.ablation.report import analyse, make_report, print_report
 from lm.ablation.report.confirm import write_confirmation
+from lm.ablation.report.tables import price
 from lm.console import console
 
 AWKWARD = ["<b>x</b> | *y* [z](w)", "=1+1", "日本語 $a^$", "_hidden"]
@@ -94,6 +96,15 @@ def test_the_terminal_fits_80_columns_and_cuts_no_number(lab, capsys, monkeypatc
         assert f"{arm.score:.4f} ± {arm.spread:.4f}" in quality
         assert cost.split()[-4:] == ["6M", "12.4k" if arm.levels["model.ple"] else "13.7k", "900", "512"]
     assert "parameters +60%" in printed
+
+
+def test_timing_noise_is_not_given_as_a_price(lab):
+    for seed, speed in enumerate([500, 1000, 800]):
+        lab.run(2.0, seed)
+        run = lab.run(1.9, seed, {"model.ple": True})
+        run.write(replace(run.result(), decode_tokens_per_second=speed))
+    report = analyse(lab.folder)
+    assert price(report, report.effects[0]) == "parameters +60%, training speed -9%"
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,5 +1,6 @@
 """The Report: everything that was found, from which every output is drawn."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from lm.ablation.report.effects import Effect, Interaction, Scores, interactions
 from lm.ablation.report.factors import Cell, Factor
 from lm.ablation.report.runs import DAMAGE, Run
 from lm.ablation.report.selection import Entry, select_runs
+from lm.ablation.report.statistics import Estimate, estimate
 
 Curve = list[tuple[float, float, float]]
 
@@ -70,11 +72,10 @@ class Report:
             if base.config.get(key) != changed.config.get(key) and key not in (effect.factor, *self.tuned)
         }
 
-    def price(self, effect: Effect, measure: str) -> float | None:
-        """The relative change in one of the arms' measures."""
-        means = [(self.arms[base].mean(measure), self.arms[changed].mean(measure)) for base, changed in effect.pairs]
-        known = [(base, changed) for base, changed in means if base and changed]
-        return sum(changed for _, changed in known) / sum(base for base, _ in known) - 1 if known else None
+    def price(self, effect: Effect, measure: str) -> Estimate:
+        """The relative change in one field of the result, over the paired runs."""
+        pairs = [[getattr(run.result, measure, 0) for run in pair] for pair in self.paired_runs(effect)]
+        return estimate([changed / base - 1 for base, changed in pairs if 0 < base * changed < math.inf])
 
 
 def analyse(folder: Path, *, planned_only: bool = False, tuned: Sequence[str] = ()) -> Report:

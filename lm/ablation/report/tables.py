@@ -12,7 +12,7 @@ from lm.ablation.report.confirm import confirm_command
 from lm.ablation.report.effects import Effect
 from lm.ablation.report.factors import label, printable, show
 from lm.ablation.report.selection import describe
-from lm.ablation.report.statistics import Estimate
+from lm.ablation.report.statistics import ALPHA, Estimate
 from lm.runs.sweep_record import ARM
 
 NOTHING = "-"
@@ -77,9 +77,14 @@ def interval(found: Estimate) -> str:
 
 
 def price(report: Report, effect: Effect) -> str:
-    """Such as "parameters +60%, training speed -8%"; changes under 1% are left out."""
-    changes = {words: report.price(effect, measure) for measure, words in PRICES.items()}
-    return ", ".join(f"{words} {change:+.0%}" for words, change in changes.items() if abs(change or 0) >= 0.01)
+    """Such as "parameters +60%, training speed -8%", without changes that are under 1% or may be timing noise."""
+    parts = []
+    for measure, words in PRICES.items():
+        change = report.price(effect, measure)
+        real = measure == "parameters" or (change.p is not None and change.p < ALPHA)
+        if real and abs(change.difference or 0) >= 0.01:
+            parts.append(f"{words} {change.difference:+.0%}")
+    return ", ".join(parts)
 
 
 def compact(value: float | None) -> str:
