@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from sentencepiece import SentencePieceTrainer
 
+from lm.console import progress
 from lm.data.config import TokenizerConfig
 from lm.data.passages import Passage, cut
 from lm.data.tokenizer import END_OF_TURN, SPACE_MARK, SentencePieceTokenizer, role_piece
@@ -34,35 +35,43 @@ def train_tokenizer(passages: Iterable[Passage], total_bytes: int, config: Token
             f"{len(roles)} roles and {len(symbols)} symbols. Set tokenizer.vocab_size={needed} or more."
         )
 
-    model = io.BytesIO()
+    # Given less than its fixed pieces, SentencePiece fails without saying how many it needs.
+    size = max(config.vocab_size, len(reserved) + len(symbols))
     try:
-        SentencePieceTrainer.train(
-            sentence_iterator=iter(sentences or [" "]),  # it refuses to train on nothing
-            model_writer=model,
-            model_type=config.type,
-            vocab_size=max(config.vocab_size, len(reserved) + len(symbols)),  # with less, it cannot say what it needs
-            hard_vocab_limit=False,
-            use_all_vocab=config.type == "char",
-            character_coverage=CHARACTER_COVERAGE,
-            control_symbols=controls,
-            user_defined_symbols=symbols,
-            byte_fallback=True,
-            unk_surface="",
-            normalization_rule_name="identity",
-            remove_extra_whitespaces=False,
-            add_dummy_prefix=False,
-            allow_whitespace_only_pieces=True,
-            num_threads=1,  # unigram scores depend on the thread count
-            minloglevel=2,
-        )
+        with progress("Training the tokenizer", 1):
+            tokenizer = SentencePieceTokenizer(_train(sentences, config.type, size, controls, symbols))
     except (RuntimeError, ValueError) as error:
         if sizes := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             raise too_small(int(sizes[1])) from error
-        raise UserError(f"No tokenizer can be trained on this text ({error}). Check data.path.") from error
-    tokenizer = SentencePieceTokenizer(model.getvalue())
+        raise UserError(f"No tokenizer can be trained ({error}). Check data.path and tokenizer.symbols.") from error
     if tokenizer.vocab_size > config.vocab_size:
         raise too_small(tokenizer.vocab_size)
     return tokenizer
+
+
+def _train(sentences: list[str], model_type: str, size: int, controls: list[str], symbols: list[str]) -> bytes:
+    model = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences or [" "]),  # it refuses to train on nothing
+        model_writer=model,
+        model_type=model_type,
+        vocab_size=size,
+        hard_vocab_limit=False,
+        use_all_vocab=model_type == "char",
+        character_coverage=CHARACTER_COVERAGE,
+        control_symbols=controls,
+        user_defined_symbols=symbols,
+        allow_whitespace_only_pieces=True,
+        num_threads=1,  # unigram scores depend on the thread count
+        minloglevel=2,
+        # The rest make it lossless.
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=False,
+        unk_surface="",
+    )
+    return model.getvalue()
 
 
 def _sample(passages: Iterable[Passage], share: float) -> tuple[list[str], list[str]]:
