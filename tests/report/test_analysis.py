@@ -8,6 +8,7 @@ import pytest
 from lm.ablation.report import analyse
 from lm.ablation.report.cautions import cautions
 from lm.errors import UserError
+from lm.runs.folder import Failure, RunFolder
 
 PLE = {"model.ple": [False, True]}
 SIZES = {"tiny": {"model.n_layers": 2, "model.d_model": 128}, "micro": {"model.n_layers": 6, "model.d_model": 256}}
@@ -112,6 +113,12 @@ def test_jobs_without_a_result_are_listed(lab):
     report = analyse(lab.sweep(PLE, lambda at, seed: fates.get(seed, 1.9) if at["model.ple"] else 2, seeds=range(5)))
     assert left_out(report) == [("missing", 1), ("missing", 2), ("missing", 3), ("skipped", 4)]
     assert (report.effects[0].estimate.seeds, report.effects[0].verdict) == (1, "cannot tell")
+
+
+def test_a_job_that_failed_before_it_became_a_run_gives_its_reason(lab):
+    lab.sweep(PLE, lambda at, _: "absent" if at["model.ple"] else 2, seeds=[0])
+    RunFolder(lab.folder / "absent").write(Failure(diverged=False, step=None, message="The text was edited."))
+    assert analyse(lab.folder).entries[-1].detail == "failed: The text was edited."
 
 
 def test_an_arm_that_diverged_once_cannot_win(lab):

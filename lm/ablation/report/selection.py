@@ -2,13 +2,15 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from lm.ablation.report.factors import Factor, find_factors, label, settings
-from lm.ablation.report.runs import Run, read_runs
+from lm.ablation.report.runs import DAMAGE, Run, read_runs
 from lm.errors import UserError
+from lm.runs.folder import Failure, RunFolder
 from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 Status = Literal[
@@ -66,7 +68,7 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str]) -> Selec
     for job in record.jobs:
         run = by_name.get(job.folder or "")
         if job.folder not in damaged and not (run and run.scored):
-            entries.append(_missing(job, run))
+            entries.append(_missing(job, run, folder))
     counted = {(settings(e.run, axes), e.seed): e for e in entries if e.run and e.counts}
     for run in runs:
         if run not in levels:
@@ -83,7 +85,7 @@ def _newest(runs: Sequence[Run], levels: dict[Run, dict[str, Any]], tuned: Seque
         arm = tuple(level for name, level in levels[run].items() if name not in tuned)
         rival = newest.setdefault((*levels[run].values(), run.seed), run)
         status: Status = "diverged" if run.diverged else "finished"
-        detail = _what_happened(run) if run.diverged else ""
+        detail = _what_happened(run.failure) if run.diverged else ""
         if rival is not run:
             status, detail = "superseded", f"by {rival.name}"
         elif texts.setdefault(arm, run.text) != run.text:
@@ -92,26 +94,30 @@ def _newest(runs: Sequence[Run], levels: dict[Run, dict[str, Any]], tuned: Seque
     return entries[::-1]
 
 
-def _missing(job: PlannedJob, run: Run | None) -> Entry:
+def _missing(job: PlannedJob, run: Run | None, folder: Path) -> Entry:
     if job.folder is None:
         return Entry(None, job.levels, job.seed, "skipped", job.skipped or "")
-    return Entry(job.folder, job.levels, job.seed, "missing", _what_happened(run) if run else "not started", run)
+    failure = None
+    with suppress(*DAMAGE):  # a job can fail before it writes the files that make it a run
+        failure = RunFolder(folder / job.folder).failure()
+    detail = _what_happened(failure) if run or failure else "not started"
+    return Entry(job.folder, job.levels, job.seed, "missing", detail, run)
 
 
 def _outsider(run: Run, rival: Entry | None, folder: Path) -> Entry:
     if not run.scored:
-        return Entry(run.name, {}, run.seed, "incomplete", _what_happened(run), run)
+        return Entry(run.name, {}, run.seed, "incomplete", _what_happened(run.failure), run)
     if rival:
         return Entry(run.name, rival.levels, run.seed, "superseded", f"by {rival.name}", run)
     detail = f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
     return Entry(run.name, {}, run.seed, "not in sweep", detail, run)
 
 
-def _what_happened(run: Run) -> str:
-    if run.failure is None:
+def _what_happened(failure: Failure | None) -> str:
+    if failure is None:
         return "unfinished"
-    when = "" if run.failure.step is None else f" at step {run.failure.step}"
-    return f"{'diverged' if run.diverged else 'failed'}{when}: {' '.join(str(run.failure.message).split())}"
+    when = "" if failure.step is None else f" at step {failure.step}"
+    return f"{'diverged' if failure.diverged else 'failed'}{when}: {' '.join(str(failure.message).split())}"
 
 
 def describe(entry: Entry) -> str:
