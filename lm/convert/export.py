@@ -1,0 +1,24 @@
+"""`lm export`: from a run or a model folder to another program's format."""
+
+import shlex
+from pathlib import Path
+
+from lm.convert.output import new_folder
+from lm.convert.to_gguf import GGUF_FILE, write_gguf
+from lm.convert.to_hf import write_hf
+from lm.errors import require_choice
+from lm.runs.model_folder import find_model, load_model, read_settings
+
+
+def export(run: str | Path, to: str, out: Path) -> str:
+    """Write the folder `out`, and return a note on how to use it."""
+    require_choice("--to", to, ("hf", "gguf"))
+    folder = find_model(run)
+    with new_folder(out) as draft:
+        model, tokenizer = load_model(folder)
+        if to == "hf":
+            load = write_hf(draft, model, tokenizer, read_settings(folder)["provenance"])
+            return f"Wrote {out}. In Python: transformers.AutoModelForCausalLM.from_pretrained({str(out)!r}{load})"
+        write_gguf(draft, model, tokenizer)
+        mode = "--jinja" if tokenizer.roles else '--prompt "The"'
+        return f"Wrote {out}. Try: llama-completion --model {shlex.quote(str(out / GGUF_FILE))} {mode}"

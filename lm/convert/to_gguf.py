@@ -1,0 +1,127 @@
+"""An fp32 GGUF file for llama.cpp, and a Modelfile for Ollama."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lm.console import warn
+from lm.convert import stock
+from lm.convert.chat_template import jinja_template, ollama_template
+from lm.convert.pieces import Piece, read_proto
+from lm.data.tokenizer import SPACE_MARK, Tokenizer
+from lm.errors import UserError, import_extra
+from lm.inference.sampling import Sampling
+from lm.model.transformer import Transformer
+from lm.ops.rotary import BASE
+
+GGUF_FILE = "model.gguf"
+
+
+def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
+    _require_expressible(model, tokenizer)
+    gguf = import_extra("gguf", "gguf")
+    config = model.config
+    arch = gguf.MODEL_ARCH.QWEN3 if config.qk_norm else gguf.MODEL_ARCH.LLAMA
+    writer = gguf.GGUFWriter(folder / GGUF_FILE, gguf.MODEL_ARCH_NAMES[arch])
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    _add_shape(writer, model)
+    _add_sampling(writer, Sampling())
+    names = _add_tokenizer(writer, tokenizer)
+    tensor_names = gguf.get_tensor_name_map(arch, config.n_layers)
+    # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3.
+    for name, weight in stock.llama_weights(model, rotate_halves=config.qk_norm).items():
+        writer.add_tensor(tensor_names.get_name(name, (".weight", ".bias")), weight.float().contiguous().numpy())
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+    (folder / "Modelfile").write_text(_modelfile(tokenizer, names, config.context), encoding="utf-8")
+
+
+def _require_expressible(model: Transformer, tokenizer: Tokenizer) -> None:
+    cure = "Export it with --to hf."
+    if model.config.arch != "llama":
+        raise UserError(f"GGUF export is for the llama family, and this has model.arch={model.config.arch}. {cure}")
+    # The document mask changes nothing within one document, and generation stops at its end.
+    if obstacle := stock.obstacle(replace(model.config, doc_mask=False)):
+        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. {cure}")
+    if tokenizer.kind != "sentencepiece":
+        raise UserError(f"GGUF export needs a SentencePiece tokenizer, and this one is {tokenizer.kind}. {cure}")
+
+
+def _add_shape(writer: Any, model: Transformer) -> None:
+    config = model.config
+    writer.add_vocab_size(model.vocab_size)
+    writer.add_block_count(config.n_layers)
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.d_model)
+    writer.add_feed_forward_length(config.ff_width)
+    writer.add_head_count(config.n_heads)
+    writer.add_head_count_kv(config.n_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_freq_base(BASE)
+    writer.add_layer_norm_rms_eps(model.norm.eps)
+
+
+def _add_sampling(writer: Any, sampling: Sampling) -> None:
+    writer.add_float32("general.sampling.temp", sampling.temperature)
+    writer.add_int32("general.sampling.top_k", sampling.top_k)
+    writer.add_float32("general.sampling.top_p", sampling.top_p)
+    writer.add_float32("general.sampling.min_p", sampling.min_p)
+
+
+def _add_tokenizer(writer: Any, tokenizer: Tokenizer) -> list[str]:
+    """Return the tokens' names."""
+    proto = read_proto(tokenizer)
+    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    # llama.cpp looks for symbols in the raw text, before it marks the spaces.
+    names = [p.piece.replace(SPACE_MARK, " ") if p.type == Piece.USER_DEFINED else p.piece for p in proto.pieces]
+    if trainer.model_type == trainer.UNIGRAM:
+        writer.add_tokenizer_model("t5")
+        if normalizer.precompiled_charsmap:
+            writer.add_precompiled_charsmap(normalizer.precompiled_charsmap)
+        if trainer.byte_fallback:
+            warn("llama.cpp's unigram tokenizer has no byte fallback: it reads a character with no token as <unk>.")
+    else:
+        if not trainer.byte_fallback:
+            raise UserError(
+                "llama.cpp needs byte fallback, which this model's tokenizer lacks. Export it with --to hf."
+            )
+        writer.add_tokenizer_model("llama")
+        if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
+            warn("This tokenizer normalises text and llama.cpp will not, so some prompts get other tokens there.")
+    writer.add_token_list(names)
+    writer.add_token_scores([piece.score for piece in proto.pieces])
+    writer.add_token_types([piece.type for piece in proto.pieces])
+    writer.add_add_space_prefix(normalizer.add_dummy_prefix)
+    writer.add_remove_extra_whitespaces(normalizer.remove_extra_whitespaces)
+    writer.add_unk_token_id(trainer.unk_id)
+    writer.add_bos_token_id(tokenizer.eod_id)
+    writer.add_eos_token_id(tokenizer.eod_id)
+    writer.add_pad_token_id(tokenizer.eod_id)
+    writer.add_add_bos_token(True)
+    writer.add_add_eos_token(False)
+    if tokenizer.end_of_turn_id is not None:
+        writer.add_eot_token_id(tokenizer.end_of_turn_id)
+    if tokenizer.roles:
+        writer.add_chat_template(jinja_template(tokenizer, names))
+    return names
+
+
+def _modelfile(tokenizer: Tokenizer, names: list[str], context: int) -> str:
+    sampling = Sampling()
+    parameters = {
+        "num_ctx": context,
+        "num_predict": sampling.max_new_tokens,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "repeat_penalty": sampling.repetition_penalty,
+    }
+    template = ollama_template(tokenizer, names) if tokenizer.roles else "{{ .Prompt }}"
+    lines = [f"FROM ./{GGUF_FILE}", f'TEMPLATE """{template}"""']
+    return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters.items()), ""])

@@ -1,0 +1,82 @@
+import json
+import shutil
+import subprocess
+
+import gguf
+import pytest
+import torch
+
+import lm
+from lm.convert.export import export
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH")
+# By default llama.cpp keeps keys and values in fp16.
+GREEDY_IN_FP32 = "--temp 0 -ctk f32 -ctv f32 -fa off -t 1 --no-warmup --no-escape --no-display-prompt --simple-io"
+
+
+def llama_cpp(program, folder, *arguments):
+    command = [program, "--model", folder / "model.gguf", *arguments]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120).stdout
+
+
+def greedy_bytes(model, ids, count):
+    new = model.generate([model.tokenizer.eod_id, *ids], temperature=0, max_new_tokens=count)
+    assert len(set(new)) > 5  # a model that repeats itself would prove little
+    return b"".join(map(model.tokenizer.token_bytes, new))
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("settings", [{}, {"qk_norm": True}, {"bias": True, "d_ff": 40, "doc_mask": True}], ids=str)
+def test_llama_cpp_gives_our_greedy_text(make_model, tmp_path, settings):
+    source, prompt = make_model(**settings), "The people  of 今日"
+    export(source, "gguf", tmp_path / "gguf")
+    ours = lm.load(source)
+    text = llama_cpp("llama-completion", tmp_path / "gguf", *GREEDY_IN_FP32.split(), "-n", "40", "-p", prompt)
+    assert text.rstrip(b"\n") == greedy_bytes(ours, ours.tokenizer.encode(prompt), 40).rstrip(b"\n")
+
+
+@needs_llama_cpp
+def test_llama_cpp_chats_as_we_do(make_model, make_tokenizer, tmp_path):
+    source = make_model(make_tokenizer(roles=("human", "gpt")))
+    export(source, "gguf", tmp_path / "gguf")
+    ours = lm.load(source)
+    chat = "--jinja", "--single-turn", "-n", "30", "-p", "the river"
+    text = llama_cpp("llama-completion", tmp_path / "gguf", *GREEDY_IN_FP32.split(), *chat)
+    assert greedy_bytes(ours, ours.tokenizer.encode_chat([("human", "the river")], "gpt"), 30) in text
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
+def test_llama_cpp_gives_our_ids(make_model, make_tokenizer, tmp_path, texts, kind):
+    tokenizer = make_tokenizer(kind)
+    export(make_model(tokenizer), "gguf", tmp_path / "gguf")
+    text = "".join(texts) + "</s> <0x41>"
+    if kind == "unigram":  # which has no byte fallback there
+        text = "".join(c for c in text if tokenizer.processor.piece_to_id(c.replace(" ", "▁")))
+    ids = llama_cpp("llama-tokenize", tmp_path / "gguf", "--ids", "--no-escape", "--no-parse-special", "-p", text)
+    assert json.loads(ids) == [tokenizer.eod_id, *tokenizer.encode(text)]
+
+
+def test_the_file_holds_every_weight_in_fp32(make_model, tmp_path):
+    source = make_model()
+    export(source, "gguf", tmp_path / "gguf")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "gguf" / "model.gguf").tensors}
+    model = lm.load(source).model
+    assert sum(tensor.n_elements for tensor in tensors.values()) == sum(map(torch.numel, model.parameters()))
+    assert torch.equal(torch.tensor(tensors["blk.1.attn_k.weight"].data), model.blocks[1].attention.qkv.weight[32:64])
+    assert (tmp_path / "gguf" / "Modelfile").read_text().startswith("FROM ./model.gguf\n")
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"ple": True}, "model.ple=true"),
+        ({"arch": "gpt2"}, "model.arch=gpt2"),
+        ({"activation": "gelu"}, "model.activation=gelu"),
+        ({"qk_norm": True, "bias": True}, "model.bias=true"),
+    ],
+)
+def test_the_rest_is_refused_with_the_reason(make_model, tmp_path, settings, reason):
+    with pytest.raises(lm.UserError, match=f"{reason}.*--to hf"):
+        export(make_model(**settings), "gguf", tmp_path / "new" / "gguf")
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]

@@ -1,0 +1,81 @@
+import io
+
+import pytest
+from sentencepiece import SentencePieceTrainer
+from transformers import AutoTokenizer
+
+from lm.convert.export import export
+from lm.data.tokenizer import SentencePieceTokenizer
+
+KINDS = "bpe", "unigram", "char"
+CHAT = "user", "assistant"
+LOOKALIKES = ["</s>", "a<s>b <unk> <0x41>", "<|role:user|>hi<|end_of_turn|>", "\u2581", "a\u2581b \u2581\u2581 c"]
+
+
+@pytest.fixture
+def exported(make_model, tmp_path):
+    def load(tokenizer, **settings):
+        export(make_model(tokenizer, **settings), "hf", tmp_path / "hf")
+        return AutoTokenizer.from_pretrained(tmp_path / "hf")
+
+    return load
+
+
+@pytest.mark.parametrize("roles", [(), CHAT], ids=["text", "chat"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_same_ids_and_back(exported, make_tokenizer, texts, kind, roles):
+    ours = make_tokenizer(kind, roles)
+    theirs = exported(ours)
+    assert len(theirs) == ours.vocab_size
+    for text in *texts, *LOOKALIKES:
+        assert theirs.encode(text, add_special_tokens=False) == ours.encode(text), text
+        assert theirs.decode(theirs.encode(text), skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize("settings", [{"arch": "gpt2"}, {"qk_norm": True}], ids=str)
+def test_the_architecture_does_not_bring_its_own_tokenizer(exported, make_tokenizer, texts, settings):
+    ours = make_tokenizer()
+    assert exported(ours, **settings)(texts, add_special_tokens=False).input_ids == ours.encode_many(texts)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_tokenizer_with_sentencepieces_defaults(exported, corpus, texts, kind):
+    model = io.BytesIO()
+    options = {"vocab_size": 150, "hard_vocab_limit": False, "user_defined_symbols": ["<url>"], "minloglevel": 2}
+    SentencePieceTrainer.train(sentence_iterator=iter(corpus), model_writer=model, model_type=kind, **options)
+    ours = SentencePieceTokenizer(model.getvalue())
+    theirs = exported(ours)
+    assert theirs(texts, add_special_tokens=False).input_ids == ours.encode_many(texts)
+    assert theirs.decode(ours.encode("the river")) == "the river"
+
+
+@pytest.mark.parametrize("roles", [(), CHAT], ids=["text", "chat"])
+def test_a_prompt_starts_as_ours_does(exported, make_tokenizer, roles):
+    ours = make_tokenizer(roles=roles)
+    start = [ours.eod_id, *map(ours.role_id, roles[:1])]
+    assert exported(ours).encode("the river") == start + ours.encode("the river")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_chat_template_gives_our_ids(exported, make_tokenizer, texts, kind):
+    roles = (*CHAT, "田中 さん", "{{ 1 }}%}'\"\\\n")
+    ours = make_tokenizer(kind, roles)
+    theirs = exported(ours)
+    turns = [(role, text) for role in (*roles, "never seen") for text in (*texts, *LOOKALIKES)]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    for next_role in None, "assistant":
+        ids = theirs.apply_chat_template(messages, add_generation_prompt=bool(next_role))["input_ids"]
+        assert ids == [ours.eod_id, *ours.encode_chat(turns, next_role)]
+
+
+def test_user_and_assistant_stand_for_a_models_own_roles(exported, make_tokenizer):
+    ours = make_tokenizer(roles=("human", "gpt"))
+    ids = exported(ours).apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True)
+    assert ids["input_ids"] == [ours.eod_id, *ours.encode_chat([("human", "hi")], "gpt")]
+
+
+def test_a_message_cannot_end_its_own_turn(exported, make_tokenizer):
+    ours = make_tokenizer(roles=CHAT)
+    theirs = exported(ours)
+    message = {"role": "user", "content": theirs.convert_ids_to_tokens(ours.end_of_turn_id)}
+    assert theirs.apply_chat_template([message])["input_ids"].count(ours.end_of_turn_id) == 1
