@@ -12,6 +12,7 @@ from typing import Any
 from lm.console import progress
 from lm.data.config import DataConfig
 from lm.data.formats import (
+    TOO_DEEP,
     BadRecord,
     Records,
     format_suffixes,
@@ -93,6 +94,8 @@ class Reader:
                 yield from record_passages(record, self.config.text_field, left_out)
             except BadRecord as error:
                 raise UserError(f"{path}, {unit} {number}: {error}.") from error
+            except RecursionError as error:
+                raise UserError(f"{path}, {unit} {number}: {TOO_DEEP}.") from error
             for what in left_out:
                 self._left_out[what] += 1
                 self._first_place.setdefault(what, f"{path}, {unit} {number}")

@@ -26,6 +26,7 @@ def train_tokenizer(passages: Iterable[Passage], total_bytes: int, config: Token
     controls = [END_OF_TURN, *map(role_piece, roles)] if roles else []
     symbols = list(dict.fromkeys(symbol.replace(" ", SPACE_MARK) for symbol in config.symbols))
     reserved = [*BUILT_IN_PIECES, *controls]
+    require(SPACE_MARK not in "".join(config.symbols), "tokenizer.symbols", config.symbols, "without U+2581")
     for symbol in symbols:
         require(symbol not in reserved, "tokenizer.symbols", config.symbols, f"without {symbol}, a built-in token")
 
