@@ -29,15 +29,23 @@ def remote_settings(model: Transformer) -> dict[str, Any]:
     }
 
 
-def copy_code(folder: Path, module: str = f"convert.{ENTRY}") -> None:
-    """Copy a module and all that it imports from lm. They lie side by side, as transformers follows no subfolders."""
-    target = folder / f"{_flat_name(module)}.py"
-    if target.exists():
-        return
-    source = PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8")
-    target.write_text(OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat_name(found[2])}", source), encoding="utf-8")
-    for _, imported in OWN_IMPORT.findall(source):
-        copy_code(folder, imported)
+def copy_code(folder: Path) -> None:
+    """The files lie side by side, as transformers follows no subfolders."""
+    sources: dict[str, str] = {}
+    _collect(f"convert.{ENTRY}", sources)
+    names = "".join(f"from .{name} import __doc__ as _\n" for name in sources if name != ENTRY)
+    sources[ENTRY] += f"\n\n# Early releases of transformers 5 load only the files that this one names.\n{names}"
+    for name, source in sources.items():
+        (folder / f"{name}.py").write_text(source, encoding="utf-8")
+
+
+def _collect(module: str, sources: dict[str, str]) -> None:
+    """Add a module of lm and all that it imports from lm, with those imports made relative."""
+    if (name := _flat_name(module)) not in sources:
+        source = PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8")
+        sources[name] = OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat_name(found[2])}", source)
+        for _, imported in OWN_IMPORT.findall(source):
+            _collect(imported, sources)
 
 
 def _flat_name(module: str) -> str:

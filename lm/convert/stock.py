@@ -9,7 +9,8 @@ from lm.model.config import ModelConfig
 from lm.model.transformer import Transformer
 from lm.ops.rotary import BASE
 
-GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
+# "gelu_new" is the same function spelt out, and rounds differently from the kernel that we use.
+GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh"}
 GPT2_NAMES = {
     "embedding": "wte",
     "positions": "wpe",

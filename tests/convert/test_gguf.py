@@ -16,7 +16,13 @@ GREEDY_IN_FP32 = "--temp 0 -ctk f32 -ctv f32 -fa off -t 1 --no-warmup --no-escap
 
 def llama_cpp(program, folder, *arguments):
     command = [program, "--model", folder / "model.gguf", *arguments]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120).stdout
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120)
+
+
+def completion(folder, *arguments):
+    """The program prints from a thread that it may exit ahead of. The text is whole if the timings follow it."""
+    runs = (llama_cpp("llama-completion", folder, *GREEDY_IN_FP32.split(), *arguments) for _ in range(20))
+    return next(run.stdout for run in runs if b"eval time" in run.stderr)
 
 
 def greedy_bytes(model, ids, count):
@@ -31,7 +37,7 @@ def test_llama_cpp_gives_our_greedy_text(make_model, tmp_path, settings):
     source, prompt = make_model(**settings), "The people  of 今日"
     export(source, "gguf", tmp_path / "gguf")
     ours = lm.load(source)
-    text = llama_cpp("llama-completion", tmp_path / "gguf", *GREEDY_IN_FP32.split(), "-n", "40", "-p", prompt)
+    text = completion(tmp_path / "gguf", "-n", "40", "-p", prompt)
     assert text.rstrip(b"\n") == greedy_bytes(ours, ours.tokenizer.encode(prompt), 40).rstrip(b"\n")
 
 
@@ -41,7 +47,7 @@ def test_llama_cpp_chats_as_we_do(make_model, make_tokenizer, tmp_path):
     export(source, "gguf", tmp_path / "gguf")
     ours = lm.load(source)
     chat = "--jinja", "--single-turn", "-n", "30", "-p", "the river"
-    text = llama_cpp("llama-completion", tmp_path / "gguf", *GREEDY_IN_FP32.split(), *chat)
+    text = completion(tmp_path / "gguf", *chat)
     assert greedy_bytes(ours, ours.tokenizer.encode_chat([("human", "the river")], "gpt"), 30) in text
 
 
@@ -54,7 +60,7 @@ def test_llama_cpp_gives_our_ids(make_model, make_tokenizer, tmp_path, texts, ki
     if kind == "unigram":  # which has no byte fallback there
         text = "".join(c for c in text if tokenizer.processor.piece_to_id(c.replace(" ", "▁")))
     ids = llama_cpp("llama-tokenize", tmp_path / "gguf", "--ids", "--no-escape", "--no-parse-special", "-p", text)
-    assert json.loads(ids) == [tokenizer.eod_id, *tokenizer.encode(text)]
+    assert json.loads(ids.stdout) == [tokenizer.eod_id, *tokenizer.encode(text)]
 
 
 def test_the_file_holds_every_weight_in_fp32(make_model, tmp_path):

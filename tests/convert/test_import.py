@@ -162,7 +162,8 @@ def test_gpt2_in_and_out_again(make_gpt2, tmp_path, texts):
     assert [*map(ours.tokenizer.encode, texts)] == GPT2Tokenizer.from_pretrained(folder)(texts).input_ids
 
     export(tmp_path / "imported", "hf", tmp_path / "hf")
-    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(ids).logits, theirs(ids).logits)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    torch.testing.assert_close(again(ids).logits, theirs(ids).logits, rtol=0, atol=1e-4)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hf")
     for text in *texts, "a<|endoftext|>\u2581":
         assert tokenizer.encode(text) == [ours.tokenizer.eod_id, *ours.tokenizer.encode(text)]
