@@ -67,7 +67,7 @@ def progress(title: str, total: float, start: float = 0) -> Iterator[Callable[..
         columns = TextColumn(title, markup=False), BarColumn(20), TaskProgressColumn()
         detail_column = TextColumn("{task.description}", markup=False)
         with Progress(*columns, detail_column, TimeRemainingColumn(), transient=True, refresh_per_second=2) as bar:
-            task = bar.add_task("", total=total, completed=start)
+            task = bar.add_task("", total=total, completed=int(start))
             yield lambda done, detail="": bar.update(task, completed=done, description=detail)
         return
 

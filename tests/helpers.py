@@ -1,6 +1,5 @@
 """What the tests share: made-up text, small models, and ways to run the trainer."""
 
-import itertools
 import random
 import subprocess
 import sys
@@ -105,11 +104,3 @@ def alive(processes):
             return False
 
     return [process for process in processes if running(process)]
-
-
-def peak_tensor_bytes(work):
-    """The most that `work` had allocated at one time, from the allocator's own events."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

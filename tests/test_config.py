@@ -13,9 +13,9 @@ from lm.config import group_options
 from lm.config.compose import GROUPS, KEYS
 from lm.config.expand import expand
 from lm.config.experiment import experiment_files
-from lm.config.overrides import literal, typed
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
+from lm.runs.escaping import literal, typed
 from lm.train import main
 from lm.training.settings import Config
 

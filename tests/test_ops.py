@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import peak_tensor_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.loss_memory import peak_tensor_bytes
 from lm.ops.attention import attend, causal_mask
 from lm.ops.dropout import draw_noise, dropout
 from lm.ops.loss import IGNORE, chunked_loss

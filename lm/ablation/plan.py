@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from lm.ablation.request import Cell, Request
 from lm.data.corpus import Corpus
 from lm.errors import UserError
-from lm.runs.folder import flatten
+from lm.runs.folder import INCIDENTAL, flatten
 from lm.runs.sweep_record import PlannedJob, SweepRecord
 from lm.training.hardware import Hardware, MissingDeviceError, assumed_hardware, resolve_hardware
-from lm.training.job import INCIDENTAL, Job, Origin, load_corpus, plan_job
+from lm.training.job import Job, Origin, load_corpus, plan_job
 from lm.training.settings import Config
 from lm.training.warm_start import warm_model
 

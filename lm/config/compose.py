@@ -63,9 +63,12 @@ def compose_config(base: dict[str, Any], chosen: dict[str, Any]) -> tuple[Config
         from lm.training.warm_start import inherited_settings
 
         inherited = inherited_settings(config.train.init_from)
-        config = _apply(composed, {key: inherited[key] for key in inherited.keys() - set_by_groups} | settings)
-        choices = {group: option for group, option in choices.items() if group != "model" or group in groups}
-    return config, choices
+        settings = {key: inherited[key] for key in inherited.keys() - set_by_groups} | settings
+        config = _apply(composed, settings)
+    # A default that was overridden says nothing about the run.
+    return config, {
+        g: option for g, option in choices.items() if g in groups or _keys_set_by(g, option).isdisjoint(settings)
+    }
 
 
 def _apply(composed: DictConfig, settings: dict[str, Any]) -> Config:

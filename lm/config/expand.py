@@ -9,8 +9,9 @@ from typing import Any
 from lm.ablation.request import Cell, Request
 from lm.config.compose import GROUPS, check_key, compose_config
 from lm.config.experiment import Experiment, load_experiment, read_arms, stored_run
-from lm.config.overrides import MOST_JOBS, Overrides, from_command_line, typed
+from lm.config.overrides import MOST_JOBS, Overrides, from_command_line
 from lm.errors import UserError
+from lm.runs.escaping import typed
 from lm.runs.folder import flatten
 from lm.runs.sweep_record import ARM
 from lm.training.settings import BUDGET_KEYS
@@ -46,9 +47,9 @@ def expand(arguments: list[str], config_file: Path | None = None) -> Request:
 
 
 def _experiments(given: Overrides, config_file: Path | None) -> dict[str, Experiment]:
-    names = [str(typed(name)) for name in given.pop("experiment", []) if name]
+    names = [typed(str(name)) for name in given.pop("experiment", []) if name]
     if resumed := given.get("run.resume", [None])[0]:
-        return {"": stored_run(Path(str(typed(resumed))).expanduser() / "config.yaml")}
+        return {"": stored_run(Path(typed(str(resumed))).expanduser() / "config.yaml")}
     if config_file:
         if names:
             raise UserError("--config gives every setting, so experiment= has nothing to add. Leave one of them out.")

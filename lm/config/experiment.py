@@ -10,8 +10,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled
-from lm.config.overrides import TEXT_KEYS, Overrides, literal, parse_override
+from lm.config.overrides import TEXT_KEYS, Overrides, parse_override
 from lm.errors import UserError
+from lm.runs.escaping import literal
 from lm.runs.folder import flatten, read_config
 
 

@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 
 from lm.config import group_options
 from lm.errors import UserError
+from lm.runs.escaping import literal
 
 MOST_JOBS = 10_000
 PATH_KEYS = "data.path", "data.val_path", "tokenizer.path", "train.init_from", "run.resume"
@@ -88,19 +89,7 @@ def _split(text: str) -> list[str]:
     return [part.strip() for part in parts]
 
 
-def literal(value: Any) -> Any:
-    """Escaped so that OmegaConf gives it back unchanged, with nothing interpolated."""
-    if isinstance(value, list):
-        return [literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
 def from_command_line(arguments: list[str]) -> Overrides:
     overrides = dict(map(parse_override, arguments))
     is_text = (*TEXT_KEYS, *TEXT_LIST_KEYS[:3])
     return {key: literal(levels) if key in is_text else levels for key, levels in overrides.items()}
-
-
-def typed(value: Any) -> Any:
-    """The reverse of `literal`."""
-    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value

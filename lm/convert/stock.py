@@ -9,8 +9,7 @@ from lm.model.config import ModelConfig
 from lm.model.transformer import Transformer
 from lm.ops.rotary import BASE
 
-# "gelu_new" is the same function spelt out, and rounds differently from the kernel that we use.
-GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh"}
+GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
 GPT2_NAMES = {
     "embedding": "wte",
     "positions": "wpe",

@@ -1,6 +1,6 @@
 """From the user's files to cached, memory-mapped tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from lm.data import streams
 from lm.data.cache import cached, digest, file_digest
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.overlap import shared_fraction
+from lm.data.passages import Passage
 from lm.data.reader import Reader
 from lm.data.sources import Source, find_source
 from lm.data.split import split_text
@@ -93,8 +94,17 @@ def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarr
 
 def training_texts(data: DataConfig) -> Iterator[str]:
     """Each document of the training part, or each turn of a chat. `data.max_tokens` is not applied."""
+    return _texts(split_text(data, *_find_sources(data)).train("Reading"))
+
+
+def all_texts(data: DataConfig) -> Iterator[str]:
+    """The same, with no part held out."""
+    return _texts(Reader(_find_sources(data)[0], data).passages("Reading"))
+
+
+def _texts(passages: Iterable[Passage]) -> Iterator[str]:
     pieces: list[str] = []
-    for passage in split_text(data, *_find_sources(data)).train("Reading"):
+    for passage in passages:
         if pieces and (passage.opens_document or passage.role is not None):
             yield "".join(pieces)
             pieces = []

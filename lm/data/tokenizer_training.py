@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterable
 
-from sentencepiece import SentencePieceTrainer
+from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
 
 from lm.console import progress
 from lm.data.config import TokenizerConfig
@@ -72,7 +72,15 @@ def _train(sentences: list[str], model_type: str, size: int, controls: list[str]
         add_dummy_prefix=False,
         unk_surface="",
     )
-    return model.getvalue()
+    return _with_coarse_scores(model.getvalue()) if model_type == "unigram" else model.getvalue()
+
+
+def _with_coarse_scores(model: bytes) -> bytes:
+    """Sixteenths add up exactly in fp32 and fp64 alike, so other libraries break ties as SentencePiece does."""
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+    for piece in proto.pieces:
+        piece.score = round(piece.score * 16) / 16
+    return proto.SerializeToString()
 
 
 def _sample(passages: Iterable[Passage], share: float) -> tuple[list[str], list[str]]:

@@ -1,5 +1,8 @@
 """One layer of the decoder, and its parts."""
 
+import math
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -48,19 +51,25 @@ class Attention(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
+def gelu_tanh(x: Tensor) -> Tensor:
+    """Spelt out: torch's kernel rounds differently, which moves an imported GPT-2's logits by over 1e-3."""
+    return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": F.silu, "gelu": F.gelu, "gelu_tanh": gelu_tanh}
+
+
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         gated = config.ff_activation == "swiglu"
-        self.gelu_form = "tanh" if config.ff_activation == "gelu_tanh" else "none"
+        self.activation = ACTIVATIONS[config.ff_activation]
         self.gate = nn.Linear(config.d_model, config.ff_width, config.linear_bias) if gated else None
         self.up = nn.Linear(config.d_model, config.ff_width, config.linear_bias)
         self.down = nn.Linear(config.ff_width, config.d_model, config.linear_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gate:
-            return self.down(F.silu(self.gate(x)) * self.up(x))
-        return self.down(F.gelu(self.up(x), approximate=self.gelu_form))
+        return self.down(self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x)))
 
 
 class PLEBranch(nn.Module):

@@ -15,6 +15,12 @@ from lm.errors import UserError
 from lm.files import read_json, write_json, write_text
 
 FORMAT_VERSION = 1
+# These keys change how a run is carried out or watched, and not what it computes. So do all of `run` and `wandb`.
+INCIDENTAL_KEYS = (
+    *("hardware.threads", "hardware.compile", "train.micro_batch_size", "train.recompute"),
+    *("train.log_every", "train.eval_every", "train.save_every", "train.save_minutes"),
+)
+INCIDENTAL = *INCIDENTAL_KEYS, "run.", "wandb."
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
 

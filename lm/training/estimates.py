@@ -1,5 +1,6 @@
 """What a run will cost, before it starts: memory from a rehearsal without storage, and time from a few steps."""
 
+import itertools
 import statistics
 import time
 import weakref
@@ -56,6 +57,13 @@ def _autocast(hardware: Hardware) -> AbstractContextManager[Any]:
     return torch.autocast(hardware.device, DTYPES[hardware.precision], enabled=hardware.precision != "fp32")
 
 
+def first_step(module: TrainingModule, corpus: Corpus) -> list[MicroBatch]:
+    config, device = module.config, module.hardware.device
+    batches = micro_batches(training_batches(config, corpus), config, device, rank=0, start=0)
+    parts = itertools.islice(batches, micro_batches_per_step(config, device))
+    return [module.transfer_batch_to_device(part, module.model.head.device, 0) for part in parts]
+
+
 def take_step(module: TrainingModule, parts: list[MicroBatch]) -> None:
     """One optimizer step without Lightning."""
     module.optimizer.zero_grad()
@@ -99,11 +107,7 @@ def estimate_seconds(job: Job, corpus: Corpus) -> float:
     model = fresh_model(config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id, seed=0).to(device)
     module = TrainingModule(model, config, job.hardware, job.steps, compile=False)
     module.configure_optimizers()
-    batches = micro_batches(training_batches(config, corpus), config, device, rank=0, start=0)
-    parts = [
-        module.transfer_batch_to_device(next(batches), model.head.device, 0)
-        for _ in range(micro_batches_per_step(config, device))
-    ]
+    parts = first_step(module, corpus)
 
     def seconds(work: Callable[[], object]) -> float:
         began = time.perf_counter()

@@ -31,6 +31,8 @@ from lm.training.warm_start import warm_model
 
 TIMED_TOKENS = 48
 
+code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, whatever is edited meanwhile
+
 
 def fit(job: Job, cores: int | None = None) -> None:
     """Leaves result.json or failure.json in the job's folder. `cores` is its share, where jobs run side by side."""

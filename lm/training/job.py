@@ -13,7 +13,7 @@ from lm.data.corpus import Corpus, prepare
 from lm.errors import UserError
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count, training_flops_per_token
-from lm.runs.folder import RunFolder, flatten
+from lm.runs.folder import INCIDENTAL, RunFolder, flatten
 from lm.runs.model_folder import find_model
 from lm.training.hardware import Hardware, can_compile, should_compile
 from lm.training.settings import Config
@@ -21,11 +21,6 @@ from lm.training.warm_start import warm_model
 
 PACKAGE = Path(__file__).parents[1]
 TRAINING_SOURCE = "ops/*.py", "model/*.py", "data/**/*.py", "training/*.py", "inference/scoring.py"
-# These change how a run is carried out or watched, and not what it computes.
-INCIDENTAL = (
-    *("run.", "wandb.", "hardware.threads", "hardware.compile", "train.micro_batch_size", "train.recompute"),
-    *("train.log_every", "train.eval_every", "train.save_every", "train.save_minutes"),
-)
 # These count through what they come to: the files' content, and the resolved hardware.
 INDIRECT = "data.path", "data.val_path", "data.sha256", "tokenizer.path", "train.init_from", "hardware."
 

@@ -1,5 +1,6 @@
 """Muon (Jordan et al., 2024): momentum whose update is orthogonalised before it is applied."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -25,14 +26,13 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 def _through_gram_matrix(x: Tensor) -> Tensor:
     """The same iteration on the small square x @ x.T, touching the long side only twice. Too delicate for bf16."""
     a, b, c = NEWTON_SCHULZ
-    gram, product = x @ x.mT, None
+    gram, factors = x @ x.mT, []
     for remaining in reversed(range(ITERATIONS)):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
         if remaining:
-            gram = factor @ gram @ factor
-    return product @ x
+            gram = factors[-1] @ gram @ factors[-1]
+    return functools.reduce(torch.matmul, [*reversed(factors), x])
 
 
 class Muon(torch.optim.Optimizer):

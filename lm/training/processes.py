@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lm.console import explain
 from lm.errors import Stopped, UserError
@@ -36,7 +36,7 @@ def fork_server() -> Iterator[None]:
     if not FORKS:
         yield
         return
-    from multiprocessing import forkserver
+    from multiprocessing import forkserver, resource_tracker
 
     forkserver.set_forkserver_preload(PRELOADED)
     with handling_stops(signal.SIG_IGN):  # inherited, so that a Ctrl-C during its imports prints nothing
@@ -44,9 +44,10 @@ def fork_server() -> Iterator[None]:
     try:
         yield
     finally:
-        server = forkserver._forkserver  # type: ignore[attr-defined]
+        server: Any = forkserver._forkserver
         os.kill(server._forkserver_pid, signal.SIGKILL)
         server._stop()
+        resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
 
 
 def run_isolated(

@@ -46,7 +46,8 @@ class Recorder(Callback):
     def on_train_end(self, *_: Any) -> None:
         self.cleanup.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.cleanup.close()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step, train = self.module.steps_done, self.job.config.train

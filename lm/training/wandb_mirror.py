@@ -93,7 +93,7 @@ def mirror_of(job: "Job") -> Iterator[Mirror]:
         "arm": origin.arm_label or origin.choices.get("model", "default"),
         "factors": {key.replace(".", "_"): level for key, level in origin.levels.items()},
     }
-    details = {"id": job.folder.manifest().wandb_id, "name": job.folder.path.name, "config": columns}
+    details: dict[str, Any] = {"id": job.folder.manifest().wandb_id, "name": job.folder.path.name, "config": columns}
     where = config.wandb.mode, config.wandb.project, config.wandb.entity, job.folder.path
     with _session(*where, group=config.run.name, job_type="train", **details) as run:
         if run:

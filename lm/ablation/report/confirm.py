@@ -10,9 +10,9 @@ import yaml
 from lm.ablation.report.analysis import Report
 from lm.ablation.report.arms import Arm
 from lm.ablation.report.factors import is_bundle, label, show
-from lm.ablation.report.runs import INCIDENTAL_KEYS
 from lm.files import write_text
-from lm.runs.folder import RunFolder
+from lm.runs.escaping import literal
+from lm.runs.folder import INCIDENTAL_KEYS, RunFolder
 
 FILE_NAME = "confirm.yaml"
 HEADER = "# Repeats the comparisons of the report beside this file on fresh seeds. Each report rewrites it.\n"
@@ -28,7 +28,7 @@ def confirm_command(report: Report) -> str | None:
 
 def write_confirmation(report: Report) -> None:
     if confirm_command(report):
-        text = yaml.safe_dump(_escaped(_experiment(report)), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(literal(_experiment(report)), sort_keys=False, allow_unicode=True)
         write_text(report.folder / FILE_NAME, HEADER + text)
 
 
@@ -78,12 +78,3 @@ def _named_arms(arms: list[Arm]) -> dict[str, dict[str, Any]]:
             if key in run.config and (key in arm.tuned or run.config[key] != baseline.config.get(key))
         }
     return named
-
-
-def _escaped(value: Any) -> Any:
-    """OmegaConf would interpolate "${", and reads the backslashes before it in pairs."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -10,20 +10,8 @@ from typing import Any
 
 from lm.errors import UserError
 from lm.runs import metrics
-from lm.runs.folder import Failure, Manifest, Result, RunFolder, flatten
+from lm.runs.folder import INCIDENTAL, Failure, Manifest, Result, RunFolder, flatten
 
-# These change how a run is carried out, not what it learns.
-INCIDENTAL_SECTIONS = ("run.", "wandb.")
-INCIDENTAL_KEYS = {
-    "train.micro_batch_size",
-    "train.eval_every",
-    "train.save_every",
-    "train.save_minutes",
-    "train.log_every",
-    "train.recompute",
-    "hardware.threads",
-    "hardware.compile",
-}
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)
 
 
@@ -61,11 +49,7 @@ class Run:
     @property
     def identity(self) -> dict[str, Any]:
         """The settings that make it the arm it is."""
-        return {
-            key: value
-            for key, value in self.config.items()
-            if key != "seed" and key not in INCIDENTAL_KEYS and not key.startswith(INCIDENTAL_SECTIONS)
-        }
+        return {key: value for key, value in self.config.items() if key != "seed" and not key.startswith(INCIDENTAL)}
 
     def curve(self) -> list[tuple[float, float, float]]:
         """Tokens, seconds and bits per byte at each validation."""

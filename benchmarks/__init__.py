@@ -1,0 +1,1 @@
+"""Speed and memory, against transformers. See docs/performance.md."""

@@ -1,0 +1,112 @@
+"""`make bench`: print the tables of docs/performance.md."""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from benchmarks.contestants import config_of, matmuls, our_decoding, ours, their_decoding, theirs
+from benchmarks.loss_memory import WIDTH, loss_bytes
+from benchmarks.race import Laps, race
+from lm.model.init import weightless_model
+from lm.model.size import training_flops_per_token
+from lm.training.hardware import resolve_hardware
+
+SHAPE = "model=micro model.qk_norm=true model.dropout=0 train.batch_size=8 optim=adamw"
+
+Race = Callable[[dict], dict[str, Laps]]
+
+
+def table(*rows: list[str]) -> None:
+    header, *body = rows
+    print("\n" + "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *body)), flush=True)
+
+
+def figures(name: str, laps: Laps) -> list[str]:
+    return [name, f"{laps.rate:,.0f}", f"{laps.peak_memory_bytes / 2**20:,.0f}", f"{laps.first_seconds:.1f}"]
+
+
+COLUMNS = ["Tokens/s", "Peak MiB", "First lap, s"]
+
+
+def step(run: Race, hardware: str) -> None:
+    shape, precision = f"{SHAPE} {hardware}", resolve_hardware(config_of(hardware).hardware).precision
+    entries = {
+        "transformers, plain": partial(theirs, shape, tuned=False),
+        "transformers, tuned": partial(theirs, shape, tuned=True),
+        "lm": partial(ours, shape),
+        "lm, bare loop (warm compile cache)": partial(ours, shape, lightning=False),
+        "lm, not compiled": partial(ours, f"{shape} hardware.compile=false"),
+        "lm + PLE": partial(ours, f"{shape} model.ple=true"),
+        "lm + dropout": partial(ours, f"{shape} model.dropout=0.1"),
+        "lm + Muon": partial(ours, f"{shape} optim=muon"),
+        "micro_ple, dropout, Muon": partial(ours, f"model=micro_ple train.batch_size=8 {hardware}"),
+    }
+    if precision != "fp32":
+        entries["lm, fp32"] = partial(ours, f"{shape} hardware.precision=fp32")
+    results = run(entries | {"ceiling": partial(matmuls, precision)})
+    ceiling, rivals = results.pop("ceiling"), list(results.values())[:3]
+    rows = [[*figures(name, laps), *map(laps.versus, rivals)] for name, laps in results.items()]
+    table(["Training step", *COLUMNS, "Against plain", "Against tuned", "Against lm"], *rows)
+    print(f"\nMatmul ceiling in {precision}: {ceiling.rate / 1e9:,.0f} GFLOP/s. lm: {gigaflops(shape, results['lm'])}.")
+
+
+def gigaflops(settings: str, laps: Laps) -> str:
+    config = config_of(settings)
+    rate = laps.rate * training_flops_per_token(weightless_model(config.model, config.tokenizer.vocab_size))
+    peak = resolve_hardware(config.hardware).peak_flops
+    return f"{rate / 1e9:,.0f} GFLOP/s" + (f", {rate / peak:.0%} MFU" if peak else "")
+
+
+def presets(run: Race, hardware: str) -> None:
+    shapes = ["model=tiny train.batch_size=16 hardware.compile=false", "model=tiny train.batch_size=16"]
+    if "gpu" in hardware:
+        shapes += ["model=gpt_small", "model=gpt_medium model.context=1024 train.batch_size=64 optim=adamw"]
+    else:
+        shapes += ["model=gpt_small train.batch_size=1"]
+    settings = {shape: f"{shape} model.dropout=0 {hardware}" for shape in shapes}
+    results = run({f"`{shape}`": partial(ours, full) for shape, full in settings.items()})
+    rows = [
+        [*figures(*result), gigaflops(full, result[1])]
+        for result, full in zip(results.items(), settings.values(), strict=True)
+    ]
+    table(["Preset, no dropout", *COLUMNS, "Model FLOPs"], *rows)
+
+
+def decoding(run: Race, hardware: str) -> None:
+    entries = {"transformers": partial(their_decoding, SHAPE)}
+    for name, settings in ("lm", SHAPE), ("lm + PLE", f"{SHAPE} model.ple=true"):
+        entries[name] = partial(our_decoding, settings, compile=False)
+        entries[f"{name}, compiled"] = partial(our_decoding, settings, compile=True)
+    results = run(entries)
+    rows = [[*figures(name, laps), laps.versus(results["transformers"])] for name, laps in results.items()]
+    table(["Decoding", *COLUMNS, "Against transformers"], *rows)
+
+
+def loss(run: Race, hardware: str) -> None:
+    rows = []
+    for name, batch, chunked in ("plain", 16, False), ("lm", 16, True), ("lm", 160, True):
+        peak, hidden_gradient = loss_bytes(batch * 1024, chunked=chunked), batch * 1024 * WIDTH * 4
+        rows.append([name, f"{batch} x 1,024", f"{peak / 2**20:,.0f}", f"{(peak - hidden_gradient) / 2**20:,.0f}"])
+    table(["Loss at mini's shape", "Tokens", "Peak MiB", "Without the hidden states' gradient"], *rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (step, presets, decoding, loss)}
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=11)
+    args = parser.parse_args()
+    hardware = resolve_hardware(config_of(f"hardware={args.device}").hardware)
+    print(f"{hardware.name}, {torch.get_num_threads()} threads, {hardware.precision}, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as compile_cache:
+        run = partial(race, device=hardware.device, rounds=args.rounds, compile_cache=compile_cache)
+        for name in args.only:
+            parts[name](run, f"hardware={args.device}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""What is timed. Each function laps until the race ends it."""
+
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.race import Turn
+from lm.config.expand import expand
+from lm.inference.generation import generate_ids
+from lm.inference.sampling import Sampling
+from lm.model.init import fresh_model
+from lm.training.hardware import DTYPES, resolve_hardware, tune_process
+from lm.training.settings import Config
+
+STEPS_PER_LAP = {"cpu": 1, "cuda": 20}
+DECODED_TOKENS = 200
+PROMPT = list(range(3, 19))
+
+
+def config_of(settings: str) -> Config:
+    return expand(settings.split()).cells[0].config
+
+
+def _forever(turn: Turn, work: float, lap: Callable[[], object], repeats: int = 1) -> None:
+    turn.start()
+    while True:
+        for _ in range(repeats):
+            lap()
+        turn(work * repeats)
+
+
+def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
+    """What `python -m lm.train` runs, with a row logged to disk and W&B in every lap; or the same steps, bare."""
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from lm.training.checkpoint import Tally
+    from lm.training.estimates import first_step, take_step
+    from lm.training.job import Origin, load_corpus, plan_job, training_batches
+    from lm.training.manifest import record_start
+    from lm.training.module import TrainingModule
+    from lm.training.ranks import Ranks
+    from lm.training.recorder import Recorder
+    from lm.training.trainer import run_steps
+    from lm.training.wandb_mirror import mirror_of
+
+    steps = STEPS_PER_LAP[turn.device]
+    with tempfile.TemporaryDirectory() as root:
+        quiet = f"train.steps=1000000 train.eval_every=1000000 train.save_minutes=1e6 train.log_every={steps}"
+        config = config_of(f"{settings} {quiet} run.root={root}")
+        corpus = load_corpus(config)
+        job = plan_job(config, resolve_hardware(config.hardware), corpus, Origin())
+        tune_process(torch.get_num_threads())
+        model = fresh_model(config.model, config.tokenizer.vocab_size, seed=0).to(turn.device)
+        module = TrainingModule(model, config, job.hardware, job.steps, job.compile)
+        if not lightning:
+            module.configure_optimizers()
+            parts = first_step(module, corpus)
+            _forever(turn, config.tokens_per_step, lambda: take_step(module, parts), steps)
+
+        def lap_if_due(*_: Any) -> None:
+            if recorder.tally.step % steps == 0 and not module.loss_terms:
+                turn(steps * config.tokens_per_step)
+
+        record_start(job, corpus, 0)
+        with mirror_of(job) as mirror:
+            recorder = Recorder(job, module, corpus, Tally(), Ranks(), mirror)
+            recorder.on_train_start = lambda *_: turn.start()  # no progress bar among the results
+            recorder.last_save = recorder.step_began = turn.began
+            run_steps(
+                module,
+                training_batches(config, corpus),
+                [recorder, LambdaCallback(on_train_batch_end=lap_if_due)],
+                Ranks(),
+            )
+
+
+def _qwen3(config: Config) -> Any:
+    """transformers' equal of the llama family with qk-norm."""
+    import transformers
+
+    shape = config.model
+    settings = transformers.Qwen3Config(
+        vocab_size=config.tokenizer.vocab_size,
+        hidden_size=shape.d_model,
+        intermediate_size=shape.ff_width,
+        num_hidden_layers=shape.n_layers,
+        num_attention_heads=shape.n_heads,
+        num_key_value_heads=shape.n_heads,
+        head_dim=shape.head_size,
+        max_position_embeddings=shape.context,
+        tie_word_embeddings=True,
+    )
+    return transformers.Qwen3ForCausalLM(settings)
+
+
+def theirs(settings: str, turn: Turn, *, tuned: bool) -> None:
+    """A bare loop. Tuned: our precision, torch.compile and fused AdamW."""
+    config = config_of(settings)
+    precision = resolve_hardware(config.hardware).precision if tuned else "fp32"
+    model = _qwen3(config).to(turn.device)
+    forward = torch.compile(model) if tuned else model
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, fused=tuned or None)
+
+    def step() -> None:
+        ids = torch.randint(
+            config.tokenizer.vocab_size, (config.train.batch_size, config.model.context), device=turn.device
+        )
+        with torch.autocast(turn.device, DTYPES[precision], enabled=precision != "fp32"):
+            loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    _forever(turn, config.tokens_per_step, step, STEPS_PER_LAP[turn.device])
+
+
+def matmuls(precision: str, turn: Turn) -> None:
+    size = 2048 if turn.device == "cpu" else 8192
+    a, b, out = torch.randn(3, size, size, device=turn.device).to(DTYPES[precision])
+    _forever(turn, 2 * size**3, lambda: torch.mm(a, b, out=out), repeats=4)
+
+
+def our_decoding(settings: str, turn: Turn, *, compile: bool) -> None:
+    config = config_of(settings)
+    model = fresh_model(config.model, config.tokenizer.vocab_size, seed=0).to(turn.device).eval()
+    sampling = Sampling(max_new_tokens=DECODED_TOKENS, temperature=0)
+    _forever(turn, DECODED_TOKENS, lambda: generate_ids(model, [PROMPT], sampling, compile))
+
+
+def their_decoding(settings: str, turn: Turn) -> None:
+    model, ids = _qwen3(config_of(settings)).to(turn.device).eval(), torch.tensor([PROMPT], device=turn.device)
+    options = {"max_new_tokens": DECODED_TOKENS, "do_sample": False, "attention_mask": torch.ones_like(ids)}
+    _forever(turn, DECODED_TOKENS, lambda: model.generate(ids, **options))

@@ -1,0 +1,144 @@
+"""Signals, crashes, full disks and damage: nothing is lost, and repeating the command ends in the same place."""
+
+import random
+import resource
+import signal
+import time
+
+import pytest
+import torch
+from helpers import job_of, losses_of, same_weights, start, train, wait_until
+from wandb_files import read_offline_runs
+
+from lm.train import main
+from lm.training.checkpoint import load_checkpoint
+from lm.training.module import TrainingModule
+
+# Dropout, accumulation and Muon, over several passes.
+HARD = "model.ple=true", "train.micro_batch_size=2", "data.max_tokens=700", "train.steps=40"
+
+
+def failure(arguments, capsys, status=1):
+    with pytest.raises(SystemExit) as exit:
+        main(list(arguments))
+    assert exit.value.code == status
+    return capsys.readouterr().err
+
+
+@pytest.fixture
+def in_step(monkeypatch):
+    """Have something happen once, in the middle of a step's accumulation."""
+
+    def arrange(step, event):
+        original = TrainingModule.training_step
+
+        def training_step(module, batch):
+            if module.steps_done == step - 1:
+                monkeypatch.setattr(TrainingModule, "training_step", original)
+                event(module)
+            return original(module, batch)
+
+        monkeypatch.setattr(TrainingModule, "training_step", training_step)
+
+    return arrange
+
+
+@pytest.fixture
+def stopped(small, in_step, capsys):
+    in_step(5, lambda _: signal.raise_signal(signal.SIGINT))
+    failure(small, capsys, 130)
+    return job_of(*small).folder
+
+
+@pytest.mark.parametrize(("number", "status", "extra"), [(2, 130, "optim=muon"), (15, 143, "hardware.precision=fp16")])
+def test_a_signal_saves_at_the_step_boundary_and_the_run_resumes_exactly(small, in_step, capsys, number, status, extra):
+    arguments = *small, *HARD, extra, "train.log_every=3"
+    whole = train(*arguments, "run.name=whole")
+    in_step(17, lambda _: signal.raise_signal(number))
+    assert "saved at step 17" in failure(arguments, capsys, status)
+    resumed = train(*arguments)
+    assert "Resuming from step 17" in capsys.readouterr().out
+    assert same_weights(resumed, whole)
+    assert losses_of(resumed) == losses_of(whole)
+
+
+def test_runs_killed_at_random_moments_end_as_the_uninterrupted_one(small):
+    arguments = *small, *HARD, "train.save_every=2", "train.steps=90"
+    whole, run, rng = train(*arguments, "run.name=whole"), job_of(*arguments).folder, random.Random(0)
+    for step in sorted(rng.sample(range(1, 70), 3)):
+        process = start(*arguments)
+        wait_until(lambda step=step: len(run.metrics()) >= step, process)
+        time.sleep(rng.uniform(0, 0.03))
+        process.kill()
+        process.communicate()
+    assert run.status() == "unfinished"
+    assert same_weights(train(*arguments), whole)
+    assert losses_of(run) == losses_of(whole)
+    assert not list(run.path.rglob("*.partial"))
+
+
+def test_saving_by_time(small, in_step, capsys):
+    in_step(4, lambda _: torch.empty(2**60, dtype=torch.uint8))
+    message = failure([*small, "train.eval_every=100", "train.save_minutes=1e-9"], capsys)
+    assert "train.micro_batch_size" in message
+    assert load_checkpoint(job_of(*small).folder.checkpoint("last"))["tally"]["step"] == 3
+    assert train(*small).failure() is None
+
+
+def test_a_resume_keeps_its_wandb_id(small, in_step, capsys):
+    in_step(5, lambda _: signal.raise_signal(signal.SIGINT))
+    failure([*small, "wandb.mode=offline"], capsys, 130)
+    time.sleep(1)  # W&B names its folders by the second
+    before, after = read_offline_runs(train(*small, "wandb.mode=offline").path)
+    assert before.id == after.id
+    assert [row["step"] for row in before.history + after.history] == list(range(1, 9))
+
+
+def test_a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_good_checkpoint(small, in_step, capsys):
+    arguments = *small, "train.log_every=100", "train.eval_every=100", "train.save_every=4"
+    in_step(6, lambda module: module.model.norm.weight.data.fill_(torch.inf))
+    message = failure(arguments, capsys)
+    assert "step 6" in message
+    assert "optim.lr" in message
+    kept = load_checkpoint(job_of(*small).folder.checkpoint("last"))
+    assert kept["tally"]["step"] == 4
+    assert all(weight.isfinite().all() for weight in kept["model"].values())
+    assert "tried before" in failure(arguments, capsys)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:5000], lambda b: b"", lambda b: b[:90_000] + b"oops" + b[90_004:]])
+def test_a_damaged_checkpoint_is_named_and_left_alone(small, stopped, capsys, damage):
+    path, rows = stopped.checkpoint("last"), stopped.metrics()
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    assert f"{path} is damaged" in failure(small, capsys)
+    assert (path.read_bytes(), stopped.metrics()) == (damaged, rows)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(small, stopped, capsys):
+    before, limits = stopped.checkpoint("last").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - 20_000, limits[1]))
+    try:
+        message = failure(small, capsys)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "last.ckpt" in message
+    assert "Free some space" in message
+    assert stopped.checkpoint("last").read_bytes() == before
+    assert sorted(file.name for file in (stopped.path / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+    assert same_weights(train(*small), train(*small, "run.name=whole"))
+
+
+def test_two_processes_cannot_write_one_run(small, stopped, capsys):
+    with stopped.locked():
+        assert "Another process" in failure(small, capsys)
+    assert stopped.status() == "unfinished"
+
+
+def test_run_resume_goes_on_under_newer_code_but_not_other_settings(small, stopped, capsys, monkeypatch):
+    whole = train(*small, "run.name=whole")
+    for module in "job", "fit":
+        monkeypatch.setattr(f"lm.training.{module}.code_hash", lambda: "newer")
+    assert "seed=0" in failure([f"run.resume={stopped.path}", "seed=1"], capsys)
+    main([f"run.resume={stopped.path}"])
+    assert same_weights(stopped, whole)
+    assert [(change["step"], change["code_hash"]) for change in stopped.manifest().resumed_with] == [(5, "newer")]
