@@ -35,7 +35,7 @@ def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
     """What `python -m lm.train` runs, with a row logged to disk and W&B in every lap; or the same steps, bare."""
     from lightning.pytorch.callbacks import LambdaCallback
 
-    from lm.training.checkpoint import Tally
+    from lm.runs.checkpoint import Tally
     from lm.training.estimates import first_step, take_step
     from lm.training.job import Origin, load_corpus, plan_job, training_batches
     from lm.training.manifest import record_start

@@ -13,10 +13,9 @@ __all__ = ["UserError", "load"]
 
 
 def load(path: str | Path, device: str = "cpu") -> "LanguageModel":
-    """Open the model of a run, or a model folder."""
+    """Open the model of a run, a model folder or a checkpoint."""
     # Imported here, so that `import lm` and the commands that need no torch stay quick.
     from lm.inference.language_model import LanguageModel
-    from lm.runs.model_folder import find_model, load_model
+    from lm.runs.model_folder import find_model
 
-    model, tokenizer = load_model(find_model(path), device)
-    return LanguageModel(model, tokenizer)
+    return LanguageModel(*find_model(path).load(device))

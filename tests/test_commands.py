@@ -71,6 +71,12 @@ assert not {{"lightning", "hydra", "omegaconf", "wandb", "torch._dynamo"}} & sys
     assert output.strip() == ascii(model.generate("a dog", seed=1, max_new_tokens=9))
 
 
+def test_a_checkpoint_opens_as_a_model(trained_run, model, command):
+    assert torch.equal(lm.load(trained_run.checkpoint("last")).logits([5, 6]), model.logits([5, 6]))
+    figures = json.loads(command("eval", trained_run.checkpoint("best"), "--json"))
+    assert figures["bpb"] == pytest.approx(trained_run.result().best_val_bpb, rel=1e-5)
+
+
 def test_generate_prints_the_prompt_and_its_continuation(trained_run, model, command):
     output = command("generate", trained_run.path, "--prompt", "a ${dog}, [b]", "--seed", 2, "--top-p", 0.9, "--ban", 5)
     assert output == "a ${dog}, [b]" + model.generate("a ${dog}, [b]", seed=2, top_p=0.9, banned=[5]) + "\n"

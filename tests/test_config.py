@@ -94,7 +94,7 @@ def test_arch_beats_the_preset():
         ("hardware.compile=sometimes", "hardware.compile"),
         ("hardware.devices=3", "train.batch_size"),
         ("hardware.nodes=2", "torchrun"),
-        ("train.steps=5 train.epochs=1", "more than one budget"),
+        ("train.steps=5 train.epochs=1", "exactly one"),
         ("wandb.mode=on", "offline, online, disabled"),
         ("run.name=../up", "run.name"),
         ("run.resume=nowhere", "nowhere"),
@@ -161,7 +161,7 @@ def test_the_command_line_beats_the_experiment(experiment):
     experiment("model: {n_layers: 1, d_ff: 96, dropout: 0.3}\noptim: {lr: 0.5}\ntrain: {steps: 7}")
     assert config_of("experiment=mine").model.n_layers == 1
     config = config_of("experiment=mine", "model=micro", "optim=adamw", "train.epochs=2")
-    assert (config.model.n_layers, config.model.d_ff, config.optim.lr, config.train.steps) == (6, None, None, None)
+    assert (config.model.n_layers, config.model.d_ff, config.optim.lr, config.train.steps) == (6, None, 0.002, None)
     assert config.model.dropout == 0.3
 
 
@@ -185,7 +185,7 @@ def test_arms_keep_their_names_and_may_have_their_own_grids(experiment):
     experiment("\ufeffablation:\r\n  arms:\r\n    off:\r\n    on: {optim: adamw, optim.lr: '1e-3,2e-3'}\r\n")
     request = expand(["experiment=mine", "ablation.arms.deep=[model.n_layers=9,model.ple=true]"])
     assert [(cell.levels["arm"], cell.config.optim.lr) for cell in request.cells] == [
-        *[("off", None), ("on", 1e-3), ("on", 2e-3), ("deep", None)]
+        *[("off", 0.02), ("on", 1e-3), ("on", 2e-3), ("deep", 0.02)]
     ]
     assert request.cells[-1].config.model.n_layers == 9
 

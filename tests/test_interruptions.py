@@ -10,8 +10,8 @@ import torch
 from helpers import job_of, losses_of, same_weights, start, train, wait_until
 from wandb_files import read_offline_runs
 
+from lm.runs.checkpoint import load_checkpoint
 from lm.train import main
-from lm.training.checkpoint import load_checkpoint
 from lm.training.module import TrainingModule
 
 # Dropout, accumulation and Muon, over several passes.
@@ -124,7 +124,12 @@ def test_a_full_disk_keeps_the_last_checkpoint(small, stopped, capsys):
     assert "last.ckpt" in message
     assert "Free some space" in message
     assert stopped.checkpoint("last").read_bytes() == before
-    assert sorted(file.name for file in (stopped.path / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+    assert sorted(file.name for file in (stopped.path / "checkpoints").iterdir()) == [
+        "best.ckpt",
+        "config.json",
+        "last.ckpt",
+        "tokenizer.model",
+    ]
     assert same_weights(train(*small), train(*small, "run.name=whole"))
 
 

@@ -6,7 +6,7 @@ from helpers import small_model
 from lm.training.hardware import Hardware
 from lm.training.muon import NEWTON_SCHULZ, Muon, orthogonalise
 from lm.training.optimizers import BUILDERS, build_optimizer, rate_factor
-from lm.training.settings import DEFAULT_RATES, OptimConfig
+from lm.training.settings import OPTIMIZERS, OptimConfig
 
 CPU = Hardware("cpu", "", "fp32", native_bf16=False)
 
@@ -39,14 +39,14 @@ def test_muon_agrees_with_torch(dtype):
         assert (one - other).norm() < 0.05 * (other - before).norm()  # torch's rounds to bf16
 
 
-@pytest.mark.parametrize("name", DEFAULT_RATES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
 def test_every_parameter_is_in_one_group_and_only_matrices_decay(name, arch):
     model = small_model(arch=arch, ple=True, qk_norm=True)
     groups = build_optimizer(model, OptimConfig(name), CPU).param_groups
     assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, model.parameters()))
     assert all((p.dim() == 2) == (group["weight_decay"] > 0) for group in groups for p in group["params"])
-    assert BUILDERS.keys() == DEFAULT_RATES.keys()
+    assert tuple(BUILDERS) == OPTIMIZERS
 
 
 def test_embeddings_go_to_adamw_at_its_share_of_the_rate():

@@ -57,7 +57,7 @@ def test_training_is_a_plain_loop_however_the_batch_is_divided(small):
     groups = [
         {"params": [p for p in model.parameters() if p.dim() == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)
     ]
-    optimizer, losses = torch.optim.AdamW(groups, lr=config.optim.peak_lr, betas=(0.9, 0.95)), []
+    optimizer, losses = torch.optim.AdamW(groups, lr=config.optim.lr, betas=(0.9, 0.95)), []
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=8)
     for step in range(8):
         inputs, targets = map(torch.from_numpy, batches.batch(step))

@@ -1,3 +1,3 @@
 # AdamW for everything.
 name: adamw
-lr: null  # its own default
+lr: 0.002

@@ -11,7 +11,6 @@ from lm.runs.sweep_record import PlannedJob, SweepRecord
 from lm.training.hardware import Hardware, MissingDeviceError, assumed_hardware, resolve_hardware
 from lm.training.job import Job, Origin, load_corpus, plan_job
 from lm.training.settings import Config
-from lm.training.warm_start import warm_model
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,6 @@ def make_plan(request: Request, command: str, on_cluster: bool) -> Plan:
         source = repr((config.data, config.tokenizer, config.train.init_from))
         if source not in corpora:
             corpora[source] = load_corpus(config)
-        elif config.train.init_from:
-            warm_model(config)  # only to see that the weights fit
         origin, salt = Origin(command, cell.choices, cell.levels), {key: flat[key] for key in varied}
         job = plan_job(config, hardware, corpora[source], origin, salt)
         uses[job.id] += 1

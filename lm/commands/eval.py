@@ -23,7 +23,7 @@ TOKENS_PER_SAMPLE = 200
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", help="a run or a model folder")
+    add("run", help="a run, a model folder or a checkpoint")
     add("--data", nargs="+", metavar="PATH", help="files, folders, globs or URLs; default: the run's validation text")
     add("--text-field", metavar="NAME", help="as data.text_field in training")
     add("--encoding", default="utf-8", help="as data.encoding in training")
@@ -59,7 +59,7 @@ def _own_data(model: "LanguageModel", args: argparse.Namespace) -> tuple["DataCo
     from lm.runs.folder import RunFolder
     from lm.runs.model_folder import find_model
 
-    folder = RunFolder(find_model(args.run).resolve().parent)
+    folder = RunFolder(find_model(args.run).weights.absolute().parents[1])
     if not folder.exists():
         raise UserError(f"{args.run} is a model without its run, so its text is not known. Name the text with --data.")
     data = DataConfig(**folder.config()["data"])

@@ -17,7 +17,7 @@ def _token(text: str) -> int | str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help="a run or a model folder")
+    parser.add_argument("run", help="a run, a model folder or a checkpoint")
     parser.add_argument("--prompt", action="append", help="the text to continue; repeat it for a batch")
     parser.add_argument("--chat", action="store_true", help="answer each line that you type, or each --prompt")
     parser.add_argument("--system", help="with --chat: a system message to start with")

@@ -52,14 +52,14 @@ def _keys_set_by(group: str, option: str) -> set[str]:
 def compose_config(base: dict[str, Any], chosen: dict[str, Any]) -> tuple[Config, dict[str, str]]:
     """The config and its group choices. `chosen` beats `base`, also where it only picks a group that sets the key."""
     beaten = {key for group in GROUPS if group in chosen for key in _keys_set_by(group, chosen[group])}
-    if chosen.keys() & BUDGET_KEYS:
-        beaten.update(BUDGET_KEYS)
-    settings = {key: value for key, value in base.items() if key not in beaten} | chosen
+    settings = _with_one_budget({key: value for key, value in base.items() if key not in beaten}) | _with_one_budget(
+        chosen
+    )
     groups = {group: settings.pop(group) for group in GROUPS if group in settings}
     set_by_groups = {key for group, option in groups.items() for key in _keys_set_by(group, option)}
     composed, choices = _compose("config", *(f"{group}={option}" for group, option in groups.items()))
     config = _apply(composed, settings)
-    if config.train.init_from:
+    if config.train.init_from and not config.run.resume:
         from lm.training.warm_start import inherited_settings
 
         inherited = inherited_settings(config.train.init_from)
@@ -69,6 +69,11 @@ def compose_config(base: dict[str, Any], chosen: dict[str, Any]) -> tuple[Config
     return config, {
         g: option for g, option in choices.items() if g in groups or _keys_set_by(g, option).isdisjoint(settings)
     }
+
+
+def _with_one_budget(settings: dict[str, Any]) -> dict[str, Any]:
+    """Setting a budget replaces any that was there."""
+    return dict.fromkeys(BUDGET_KEYS) | settings if any(settings.get(key) for key in BUDGET_KEYS) else settings
 
 
 def _apply(composed: DictConfig, settings: dict[str, Any]) -> Config:

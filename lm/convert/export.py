@@ -7,17 +7,17 @@ from lm.convert.output import new_folder
 from lm.convert.to_gguf import GGUF_FILE, write_gguf
 from lm.convert.to_hf import write_hf
 from lm.errors import require_choice
-from lm.runs.model_folder import find_model, load_model, read_settings
+from lm.runs.model_folder import find_model
 
 
 def export(run: str | Path, to: str, out: Path) -> str:
     """Write the folder `out`, and return a note on how to use it."""
     require_choice("--to", to, ("hf", "gguf"))
-    folder = find_model(run)
+    stored = find_model(run)
     with new_folder(out) as draft:
-        model, tokenizer = load_model(folder)
+        model, tokenizer = stored.load()
         if to == "hf":
-            load = write_hf(draft, model, tokenizer, read_settings(folder)["provenance"])
+            load = write_hf(draft, model, tokenizer, stored.provenance)
             return f"Wrote {out}. In Python: transformers.AutoModelForCausalLM.from_pretrained({str(out)!r}{load})"
         write_gguf(draft, model, tokenizer)
         mode = "--jinja" if tokenizer.roles else '--prompt "The"'

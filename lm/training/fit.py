@@ -11,17 +11,18 @@ import torch
 from lm.console import explain, say
 from lm.data.corpus import Corpus
 from lm.errors import Diverged, UserError
+from lm.files import atomic
 from lm.inference.generation import Generation
 from lm.inference.sampling import Sampling
 from lm.model.init import fresh_model
 from lm.model.transformer import Transformer
 from lm.runs import metrics
+from lm.runs.checkpoint import Tally, load_checkpoint
 from lm.runs.folder import Failure, Result
-from lm.runs.model_folder import save_model
-from lm.training.checkpoint import Tally, load_checkpoint
+from lm.runs.model_folder import describe_model, save_model
 from lm.training.hardware import is_out_of_memory, resolve_hardware, tune_process
 from lm.training.job import Job, code_hash, load_corpus, training_batches
-from lm.training.manifest import record_start
+from lm.training.manifest import provenance, record_start
 from lm.training.module import TrainingModule, micro_batch_size
 from lm.training.ranks import Ranks, current_ranks
 from lm.training.recorder import Recorder
@@ -64,8 +65,8 @@ def _train(job: Job, ranks: Ranks) -> None:
     config, folder, corpus = job.config, job.folder, load_corpus(job.config)
     if (corpus.fingerprint, code_hash()) != (job.data_fingerprint, job.code_hash):
         raise UserError("The text or lm's source was edited after this job was planned. Repeat the command.")
-    if config.train.init_from:
-        model = warm_model(config)[0]
+    if config.train.init_from and not folder.checkpoint("last").exists():
+        model = warm_model(config)
     else:
         model = fresh_model(config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id, seed=config.seed)
     module = TrainingModule(model, config, job.hardware, job.steps, job.compile)
@@ -76,6 +77,9 @@ def _train(job: Job, ranks: Ranks) -> None:
         folder.rewind_metrics(tally.step)
         if tally.step:
             say(f"Resuming from step {tally.step}.")
+        else:
+            with atomic(folder.checkpoint("last").parent) as draft:
+                describe_model(draft, model, corpus.tokenizer, provenance(job))
 
     with mirror_of(job) if ranks.leads else nullcontext(Mirror()) as mirror:
         if tally.step < job.steps:
@@ -83,7 +87,8 @@ def _train(job: Job, ranks: Ranks) -> None:
             run_steps(module, training_batches(config, corpus), [recorder], ranks, scaler_state)
         if ranks.leads:
             result = _result(job, model.cpu(), corpus, tally)
-            save_model(folder.model, model, corpus.tokenizer, _provenance(job, result))
+            outcome = {"steps": result.steps, "tokens": result.tokens, "val_bpb": result.val_bpb}
+            save_model(folder.model, model, corpus.tokenizer, provenance(job) | outcome)
             mirror.summarise(asdict(result))
     if ranks.leads:
         folder.write(result)
@@ -130,21 +135,3 @@ def _decoding_speed(model: Transformer) -> float:
     generation = Generation(model, [[]], Sampling(max_new_tokens=TIMED_TOKENS, temperature=0))
     moments = [time.perf_counter() for _ in generation]
     return 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(moments))
-
-
-def _provenance(job: Job, result: Result) -> dict[str, object]:
-    """No paths or commands: a model folder gets passed on, and they would name the user's files."""
-    manifest = job.folder.manifest()
-    return {
-        "run": job.id,
-        "created": manifest.created,
-        "lm_version": manifest.packages["lm"],
-        "git_commit": manifest.git_commit,
-        "data_fingerprint": job.data_fingerprint,
-        "fine_tuned": bool(job.config.train.init_from),
-        "optimizer": job.config.optim.name,
-        "seed": job.config.seed,
-        "steps": result.steps,
-        "tokens": result.tokens,
-        "val_bpb": result.val_bpb,
-    }

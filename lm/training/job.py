@@ -17,7 +17,7 @@ from lm.runs.folder import INCIDENTAL, RunFolder, flatten
 from lm.runs.model_folder import find_model
 from lm.training.hardware import Hardware, can_compile, should_compile
 from lm.training.settings import Config
-from lm.training.warm_start import warm_model
+from lm.training.warm_start import check_fit
 
 PACKAGE = Path(__file__).parents[1]
 TRAINING_SOURCE = "ops/*.py", "model/*.py", "data/**/*.py", "training/*.py", "inference/scoring.py"
@@ -85,8 +85,11 @@ def _digest(content: object) -> str:
 
 
 def load_corpus(config: Config) -> Corpus:
-    tokenizer = warm_model(config)[1] if config.train.init_from else None
-    return prepare(config.data, config.tokenizer, tokenizer)
+    """A run that goes on from another's weights, or from its own, keeps that tokenizer."""
+    source: str | Path | None = config.train.init_from
+    if config.run.resume and RunFolder(Path(config.run.resume)).checkpoint("last").exists():
+        source = RunFolder(Path(config.run.resume)).checkpoint("last")
+    return prepare(config.data, config.tokenizer, find_model(source).tokenizer() if source else None)
 
 
 def training_batches(config: Config, corpus: Corpus) -> TrainingBatches:
@@ -101,7 +104,9 @@ def _defining_keys(config: dict[str, Any]) -> dict[str, Any]:
 def _starting_weights(config: Config) -> str | None:
     if not config.train.init_from:
         return None
-    with (find_model(config.train.init_from) / "model.safetensors").open("rb") as file:
+    stored = find_model(config.train.init_from)
+    check_fit(config.model, stored.config)
+    with stored.weights.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

@@ -54,6 +54,21 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
     )
 
 
+def provenance(job: Job) -> dict[str, object]:
+    """No paths or commands: a model folder gets passed on, and they would name the user's files."""
+    manifest = job.folder.manifest()
+    return {
+        "run": job.id,
+        "created": manifest.created,
+        "lm_version": manifest.packages["lm"],
+        "git_commit": manifest.git_commit,
+        "data_fingerprint": job.data_fingerprint,
+        "fine_tuned": bool(job.config.train.init_from),
+        "optimizer": job.config.optim.name,
+        "seed": job.config.seed,
+    }
+
+
 def _git_commit() -> str | None:
     """Of lm's own checkout, where it runs from one."""
     if not (PACKAGE.parent / ".git").exists():

@@ -60,7 +60,7 @@ def _adamw(parameters: list[nn.Parameter], lr: float, config: OptimConfig) -> Op
 
 
 def build_adamw(model: nn.Module, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
-    return [_adamw(list(model.parameters()), config.peak_lr, config)]
+    return [_adamw(list(model.parameters()), config.lr, config)]
 
 
 def build_muon(model: nn.Module, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
@@ -69,8 +69,8 @@ def build_muon(model: nn.Module, config: OptimConfig, hardware: Hardware) -> lis
     rest = [parameter for parameter in model.parameters() if parameter not in taken]
     dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
     return [
-        Muon(matrices, config.peak_lr, config.momentum, config.weight_decay, dtype),
-        _adamw(rest, config.peak_lr * config.adamw_lr_ratio, config),
+        Muon(matrices, config.lr, config.momentum, config.weight_decay, dtype),
+        _adamw(rest, config.lr * config.adamw_lr_ratio, config),
     ]
 
 

@@ -15,7 +15,7 @@ from lm.data.corpus import Corpus
 from lm.errors import Diverged, Stopped
 from lm.inference.language_model import LanguageModel
 from lm.runs import metrics
-from lm.training.checkpoint import Tally, save_checkpoint
+from lm.runs.checkpoint import Tally, save_checkpoint
 from lm.training.hardware import peak_memory_bytes
 from lm.training.job import Job
 from lm.training.module import TrainingModule, micro_batch_size, micro_batches_per_step

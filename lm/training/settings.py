@@ -7,7 +7,7 @@ from lm.data.config import DataConfig, TokenizerConfig
 from lm.errors import UserError, require, require_choice, require_positive
 from lm.model.config import ModelConfig
 
-DEFAULT_STEPS = 250
+OPTIMIZERS = ("muon", "adamw")
 BUDGET_KEYS = ("train.steps", "train.epochs", "train.tokens")
 
 
@@ -26,7 +26,7 @@ class LossConfig:
 @dataclass
 class OptimConfig:
     name: str = "muon"
-    lr: float | None = None  # None: the optimizer's entry in DEFAULT_RATES
+    lr: float = 0.02
     adamw_lr_ratio: float = 0.3
     momentum: float = 0.95
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
@@ -38,7 +38,7 @@ class OptimConfig:
     final_lr_ratio: float = 0.0
 
     def __post_init__(self) -> None:
-        require_choice("optim.name", self.name, DEFAULT_RATES)
+        require_choice("optim.name", self.name, OPTIMIZERS)
         require_choice("optim.schedule", self.schedule, ("wsd", "linear", "cosine"))
         require_positive("optim", self, "lr", "adamw_lr_ratio")
         two_betas = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
@@ -48,13 +48,6 @@ class OptimConfig:
             require(0 <= getattr(self, name) < math.inf, f"optim.{name}", getattr(self, name), "0 or more")
         for name in "decay_fraction", "final_lr_ratio":
             require(0 <= getattr(self, name) <= 1, f"optim.{name}", getattr(self, name), "from 0 to 1")
-
-    @property
-    def peak_lr(self) -> float:
-        return self.lr or DEFAULT_RATES[self.name]
-
-
-DEFAULT_RATES = {"muon": 0.02, "adamw": 0.002}
 
 
 @dataclass
@@ -79,7 +72,7 @@ class HardwareConfig:
 
 @dataclass
 class TrainConfig:
-    steps: int | None = None
+    steps: int | None = 250
     epochs: float | None = None
     tokens: int | None = None
     batch_size: int = 8
@@ -94,13 +87,11 @@ class TrainConfig:
     def __post_init__(self) -> None:
         require_positive("train", self, "steps", "epochs", "tokens", "batch_size", "micro_batch_size")
         require_positive("train", self, "log_every", "eval_every", "save_every", "save_minutes")
-        if sum(budget is not None for budget in (self.steps, self.epochs, self.tokens)) > 1:
-            raise UserError(f"The run has more than one budget. Set only one of {', '.join(BUDGET_KEYS)}.")
+        if sum(budget is not None for budget in (self.steps, self.epochs, self.tokens)) != 1:
+            raise UserError(f"A run has one budget. Set exactly one of {', '.join(BUDGET_KEYS)}.")
 
     def total_steps(self, tokens_per_step: int, tokens_per_pass: int) -> int:
-        if tokens := self.tokens or (self.epochs or 0) * tokens_per_pass:
-            return math.ceil(tokens / tokens_per_step)
-        return self.steps or DEFAULT_STEPS
+        return self.steps or math.ceil((self.tokens or (self.epochs or 0) * tokens_per_pass) / tokens_per_step)
 
 
 @dataclass

@@ -74,8 +74,8 @@ def _show_outcome(job: Job, result: Result) -> None:
     say(f"\nValidation: {result.val_bpb:.4f} bits per byte (loss {result.val_loss:.4f}), after {speed}")
     if result.val_bpb > OVERFIT_MARGIN * result.best_val_bpb:
         warn(
-            f"The model overfits: it scored {result.best_val_bpb:.4f} earlier in the run. "
-            "Train for fewer steps, raise model.dropout, or add text."
+            f"The model overfits: earlier it scored {result.best_val_bpb:.4f}. Train for fewer steps, raise "
+            f"model.dropout or add text, or use those earlier weights: {job.folder.checkpoint('best')}"
         )
     sample = lm.load(job.folder.path).generate(max_new_tokens=100, min_new_tokens=20, seed=0)
     printable = "".join(character for character in sample if character.isprintable() or character in "\n\t\u3000")

@@ -3,12 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from lm.data.tokenizer import Tokenizer
 from lm.errors import UserError, require
 from lm.model.config import ModelConfig
 from lm.model.init import model_with
 from lm.model.transformer import Transformer
-from lm.runs.model_folder import find_model, load_model, read_settings
+from lm.runs.model_folder import find_model
 from lm.training.settings import Config
 
 CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context"
@@ -16,20 +15,19 @@ CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context"
 
 def inherited_settings(init_from: str) -> dict[str, Any]:
     """The config keys that default to the starting model's values."""
-    stored = asdict(read_settings(find_model(init_from))["model"])
+    stored = asdict(find_model(init_from).config)
     return {f"model.{name}": value for name, value in stored.items() if "dropout" not in name}
 
 
-def warm_model(config: Config) -> tuple[Transformer, Tokenizer]:
-    source, tokenizer = load_model(find_model(str(config.train.init_from)))
-    _check_fit(config.model, source.config)
+def warm_model(config: Config) -> Transformer:
+    source, tokenizer = find_model(str(config.train.init_from)).load()
     weights = source.state_dict()
     if source.positions:
         weights["positions.weight"] = weights["positions.weight"][: config.model.context].clone()
-    return model_with(weights, config.model, tokenizer.vocab_size, tokenizer.eod_id), tokenizer
+    return model_with(weights, config.model, tokenizer.vocab_size, tokenizer.eod_id)
 
 
-def _check_fit(wanted: ModelConfig, stored: ModelConfig) -> None:
+def check_fit(wanted: ModelConfig, stored: ModelConfig) -> None:
     for name, value in asdict(wanted.explicit()).items():
         if name not in CHANGEABLE and value != getattr(stored, name):
             raise UserError(
