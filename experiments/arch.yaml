@@ -4,15 +4,11 @@ defaults:
   - override /model: tiny
 model:
   dropout: 0
-train:
-  steps: 200
-  batch_size: 16
-  eval_every: 100
 ablation:
   tuned: [optim.lr]
 hydra:
   sweeper:
     params:
       model/arch: gpt2,llama
-      optim.lr: 0.01,0.02,0.04
+      optim.lr: 0.005,0.01,0.02
       seed: 0,1,2

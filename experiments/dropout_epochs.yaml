@@ -4,9 +4,6 @@ defaults:
   - override /model: tiny
 data:
   max_tokens: 50000
-train:
-  batch_size: 16
-  eval_every: 200
 hydra:
   sweeper:
     params:

@@ -4,10 +4,6 @@ defaults:
   - override /model: tiny
 model:
   dropout: 0  # each kind of device draws other masks
-train:
-  steps: 200
-  batch_size: 16
-  eval_every: 100
 hydra:
   sweeper:
     params:

@@ -4,15 +4,11 @@ defaults:
   - override /model: tiny
 model:
   dropout: 0
-train:
-  steps: 200
-  batch_size: 16
-  eval_every: 100
 ablation:
   tuned: [optim.lr]
   arms:
-    adamw: [optim=adamw, "optim.lr=0.002,0.004,0.008"]
-    muon: [optim=muon, "optim.lr=0.01,0.02,0.04"]
+    adamw: [optim=adamw, "optim.lr=0.001,0.002,0.004"]
+    muon: [optim=muon, "optim.lr=0.005,0.01,0.02"]
 hydra:
   sweeper:
     params:

@@ -5,10 +5,6 @@ defaults:
   - override /model: tiny
 model:
   dropout: 0
-train:
-  steps: 200
-  batch_size: 16
-  eval_every: 100
 ablation:
   arms:
     "off": {model.ple: false}

@@ -12,5 +12,4 @@ model:
 tokenizer:
   vocab_size: 1024
 train:
-  steps: 800
-  batch_size: 16
+  steps: 1500

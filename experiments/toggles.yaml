@@ -2,10 +2,6 @@
 # Cost: 24 runs of tiny, about 15 minutes on 2 cores.
 defaults:
   - override /model: tiny
-train:
-  steps: 200
-  batch_size: 16
-  eval_every: 100
 hydra:
   sweeper:
     params:

@@ -1,4 +1,4 @@
-"""Writes that a crash or a full disk cannot leave half done, and versioned JSON."""
+"""Paths, writes that a crash or a full disk cannot leave half done, and versioned JSON."""
 
 import json
 import os
@@ -9,6 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from lm.errors import UserError
+
+OUTPUT_MARK = ".lm-output"
+
+
+def user_path(text: str | Path) -> Path:
+    """With ~ as the home folder. Path.expanduser would raise on a name such as ~draft.txt."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def make_output_folder(folder: Path) -> None:
+    """Marked, so that a data.path around it does not take our own files for text."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / OUTPUT_MARK).touch()
 
 
 @contextmanager

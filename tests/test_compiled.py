@@ -6,7 +6,8 @@ from helpers import config_of, random_ids, small_model
 
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
-from lm.training.hardware import can_compile, resolve_hardware
+from lm.ops.compiler import can_compile
+from lm.training.hardware import resolve_hardware
 from lm.training.module import MicroBatch, TrainingModule
 
 pytestmark = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
@@ -18,7 +19,7 @@ def test_a_compiled_step_has_the_eager_loss_and_gradients_and_repeats_exactly():
     targets = ids[:, 1:].masked_fill(ids[:, 1:] < 5, -1)
 
     def step(compile):
-        model = small_model(context=131, ple=True, qk_norm=True, doc_mask=True, dropout=0.1)
+        model = small_model(context=131, ple=True, qk_norm=True, doc_mask=True, dropout=0.1, attn_dropout=0.1)
         module = TrainingModule(model, config, resolve_hardware(config.hardware), 1, compile)
         loss = module.training_step(MicroBatch(ids[:, :-1], targets, 200.0, dropout_seed=0))
         return loss, *torch.autograd.grad(loss, list(model.parameters()))

@@ -101,6 +101,9 @@ def test_arch_beats_the_preset():
         ("data.path=nowhere.txt", "nowhere.txt"),
         ("experiment=nope", "toggles"),
         ("micro", "key=value"),
+        ("optim.name=adamw", "optim=NAME"),
+        ("data.path=~nobody-here.txt", "~nobody-here.txt"),
+        ("+hydra.sweeper.params.seed=0,1", "Add -m"),
         ("seed=0,1", "Add -m"),
         ("experiment=toggles", "Add -m"),
         ("-m model.dropout=0,2", "model.dropout=2"),
@@ -185,7 +188,7 @@ def test_arms_keep_their_names_and_may_have_their_own_grids(experiment):
     experiment("\ufeffablation:\r\n  arms:\r\n    off:\r\n    on: {optim: adamw, optim.lr: '1e-3,2e-3'}\r\n")
     request = expand(["experiment=mine", "ablation.arms.deep=[model.n_layers=9,model.ple=true]"])
     assert [(cell.levels["arm"], cell.config.optim.lr) for cell in request.cells] == [
-        *[("off", 0.02), ("on", 1e-3), ("on", 2e-3), ("deep", 0.02)]
+        *[("off", 0.01), ("on", 1e-3), ("on", 2e-3), ("deep", 0.01)]
     ]
     assert request.cells[-1].config.model.n_layers == 9
 
@@ -195,6 +198,21 @@ def test_an_experiment_can_build_on_another_and_choose_a_launcher(experiment):
     request = expand(["experiment=mine"])
     assert (len(request.cells), request.folder) == (24, Path("runs/mine"))
     assert sorted(request.launcher_overrides) == ["hydra.launcher.n_jobs=2", "hydra/launcher=joblib"]
+
+
+def test_an_experiment_replaces_only_what_it_sets_of_those_it_builds_on(experiment):
+    experiment("defaults: [toggles, other]\nmodel: {dropout: 0.2}\ntrain: {epochs: 2}")
+    Path("experiments/other.yaml").write_text("model: {doc_mask: true}")
+    request = expand([f"experiment={Path('experiments').rename('elsewhere')}/mine.yaml"])
+    config = request.cells[0].config
+    assert list(request.axes) == ["model.ple", "model.qk_norm"]
+    assert (config.model.dropout, config.model.doc_mask) == (0.2, True)
+    assert (config.train.steps, config.train.epochs) == (None, 2)
+
+
+def test_overriding_what_makes_an_arm_is_pointed_out(capsys):
+    expand(["experiment=ple", "model.d_ff=512", "seed=0"])
+    assert "arms wide_ff" in capsys.readouterr().err
 
 
 def test_hydra_sweep_functions_work():

@@ -77,6 +77,15 @@ def test_runs_killed_at_random_moments_end_as_the_uninterrupted_one(small):
     assert not list(run.path.rglob("*.partial"))
 
 
+def test_a_signal_that_also_kills_the_compiler_is_a_plain_stop(small, in_step, capsys):
+    def interrupt(_):
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("g++ was killed")
+
+    in_step(1, interrupt)
+    assert failure(small, capsys, 130).startswith("Stopped")
+
+
 def test_saving_by_time(small, in_step, capsys):
     in_step(4, lambda _: torch.empty(2**60, dtype=torch.uint8))
     message = failure([*small, "train.eval_every=100", "train.save_minutes=1e-9"], capsys)

@@ -105,6 +105,7 @@ def test_two_jobs_never_share_a_folder(small):
 
     assert len(set(folders("ablation.arms={a:{},b:{}}", "train.eval_every=1,2", "seed=0,0").values())) == 4
     assert folders("hardware.threads=1,2") == folders("hardware.threads=2,1")
+    assert folders("ablation.arms={a:{}}").items() < folders("ablation.arms={b:{train.recompute:true},a:{}}").items()
 
 
 def test_gpu_jobs_for_slurm_are_planned_without_a_gpu(small):
@@ -121,7 +122,8 @@ def test_jobs_side_by_side_get_different_gpu_slots(tmp_path):
 
 
 def test_submitit_runs_the_jobs(small):
-    process = start(*small, "-m", "seed=0,1", "hydra/launcher=submitit_local", "run.name=実験 (1)")
+    launcher = "hydra/launcher=submitit_local", "hydra.job.chdir=true"
+    process = start(*small, "-m", "seed=0,1", *launcher, "run.name=実験 (1)")
     output = process.communicate()[0]
     assert process.returncode == 0, output
     assert losses_of(runs_in("runs/実験 (1)")[1]) == losses_of(train(*small, "seed=1"))

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from wandb_files import read_offline_runs
 import lm
 from lm.data.batches import TrainingBatches
 from lm.model.init import fresh_model
+from lm.ops.compiler import can_compile
 from lm.runs import metrics
 from lm.train import main
 from lm.training import job as job_module
@@ -138,6 +138,12 @@ def test_a_finished_run_is_skipped_and_its_config_repeats_it(small, tmp_path, te
     assert losses_of(again) == losses_of(first)
 
 
+@pytest.mark.parametrize("path", [".", "*.txt"])
+def test_training_from_inside_the_texts_own_folder(small, text_folder, tmp_path, monkeypatch, path):
+    monkeypatch.chdir(shutil.copytree(text_folder, tmp_path / "notes [1]"))
+    assert train(*small, f"data.path={path}").manifest().data_fingerprint == job_of(*small).data_fingerprint
+
+
 def test_a_dry_run_estimates_and_writes_nothing(small, capsys):
     main([*small, "run.dry=true"])
     assert "would take about" in capsys.readouterr().out
@@ -199,7 +205,7 @@ def test_auto_compiles_only_long_runs_and_never_without_a_compiler(monkeypatch):
         should_compile(True, "cpu", 1e18)
 
 
-@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
+@pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
 def test_a_resumed_run_keeps_its_choice_to_compile(small):
     run = train(*small)
     assert not job_of(*small).compile

@@ -22,7 +22,6 @@ from omegaconf import DictConfig
 
 from lm.console import warn
 from lm.errors import Stopped, UserError, import_extra
-from lm.runs.folder import Failure
 from lm.training.job import Job
 from lm.training.processes import run_isolated
 from lm.training.signals import StopRequest, handling_stops
@@ -71,7 +70,8 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
         return
     scratch = Path(tempfile.mkdtemp(prefix=".launch-", dir=folder)).absolute()
     cores = None if launcher.on_cluster else max(1, torch.get_num_threads() // launcher.side_by_side(len(jobs)))
-    task, stop = _Task(jobs, scratch, cores, socket.gethostname(), os.getpid()), StopRequest()
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
+    task, stop = _Task(jobs, scratch, cores, gpus, socket.gethostname(), os.getpid()), StopRequest()
 
     def tell_jobs(number: int, frame: object) -> None:
         if stop.signal_number and launcher.on_cluster:  # jobs still in the queue can take hours to notice
@@ -96,7 +96,9 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
 def _through_hydra(task: "_Task", launcher: Launcher) -> None:
     directory = str(task.scratch).replace("${", r"\${").replace("'", r"\'")
     quiet = ["hydra/hydra_logging=disabled", "hydra/job_logging=disabled", "hydra.output_subdir=null"]
-    overrides = [*quiet, *launcher.overrides, f"hydra.sweep.dir='{directory}'", f"+job=range({len(task.jobs)})"]
+    patient = ["hydra.launcher.timeout_min=525600"] if launcher.name == "submitit_local" else []
+    ours = [f"hydra.sweep.dir='{directory}'", "hydra.job.chdir=false", f"+job=range({len(task.jobs)})"]
+    overrides = [*quiet, *patient, *launcher.overrides, *ours]
     with initialize(None, job_name="lm", version_base="1.3"):
         GlobalHydra.instance().hydra.multirun(None, task, overrides, with_log_configuration=False)  # type: ignore[union-attr]
 
@@ -118,7 +120,7 @@ def _recording_failure(job: Job) -> Iterator[None]:
         if job.folder.status() == "unfinished":
             try:
                 with job.folder.locked():
-                    job.folder.note_failure(Failure(diverged=False, step=None, message=str(error)))
+                    job.folder.note_failure(error)
             except (UserError, OSError):
                 warn(f"{job.label}: {error}")
 
@@ -130,6 +132,7 @@ class _Task:
     jobs: list[Job]
     scratch: Path
     cores: int | None  # for each job; None on a cluster, which hands out cores and GPUs itself
+    gpus: list[str]  # as the sweep sees them: submitit hides them from its local workers
     host: str
     sweep_pid: int
 
@@ -155,10 +158,9 @@ class _Task:
         if job.hardware.device != "cuda" or not self.cores:
             yield {}
             return
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count()))))
         width = max(other.config.hardware.devices for other in self.jobs if other.hardware.device == "cuda")
-        with free_slot(self.scratch, len(visible.split(",")) // width) as slot:
-            yield {"CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[slot * width : (slot + 1) * width])}
+        with free_slot(self.scratch, len(self.gpus) // width) as slot:
+            yield {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[slot * width : (slot + 1) * width])}
 
 
 @contextmanager

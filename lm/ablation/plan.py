@@ -1,12 +1,12 @@
 """Turning a sweep's cells into jobs. Whatever is wrong with any of them comes out here, before one starts."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from lm.ablation.request import Cell, Request
 from lm.data.corpus import Corpus
 from lm.errors import UserError
-from lm.runs.folder import INCIDENTAL, flatten
+from lm.runs.folder import INCIDENTAL
 from lm.runs.sweep_record import PlannedJob, SweepRecord
 from lm.training.hardware import Hardware, MissingDeviceError, assumed_hardware, resolve_hardware
 from lm.training.job import Job, Origin, load_corpus, plan_job
@@ -25,14 +25,10 @@ class Plan:
 
 
 def make_plan(request: Request, command: str, on_cluster: bool) -> Plan:
-    configs = [flatten(asdict(cell.config)) for cell in request.cells]
-    varied = [
-        key for key in configs[0] if key.startswith(INCIDENTAL) and any(c[key] != configs[0][key] for c in configs)
-    ]
     corpora: dict[str, Corpus] = {}
     jobs, planned = [], []
     uses: Counter[str] = Counter()
-    for cell, flat in zip(request.cells, configs, strict=True):
+    for cell in request.cells:
         try:
             config, hardware = _place(cell, on_cluster)
         except MissingDeviceError as error:
@@ -41,7 +37,8 @@ def make_plan(request: Request, command: str, on_cluster: bool) -> Plan:
         source = repr((config.data, config.tokenizer, config.train.init_from))
         if source not in corpora:
             corpora[source] = load_corpus(config)
-        origin, salt = Origin(command, cell.choices, cell.levels), {key: flat[key] for key in varied}
+        origin = Origin(command, cell.choices, cell.levels)
+        salt = {key: value for key, value in cell.varied.items() if key.startswith(INCIDENTAL)}
         job = plan_job(config, hardware, corpora[source], origin, salt)
         uses[job.id] += 1
         if uses[job.id] > 1:

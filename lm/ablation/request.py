@@ -13,6 +13,7 @@ class Cell:
     config: Config
     choices: dict[str, str]  # of Hydra's groups
     levels: dict[str, Any]  # on every axis but the seed
+    varied: dict[str, Any]  # what its own arm and axes set
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,9 @@ def _show_estimate(plan: Plan, waiting: list[Job], launcher: Launcher) -> None:
 
 
 def _steps_done(job: Job) -> float:
-    rows = job.folder.metrics()
-    return rows[-1][metrics.STEP] if rows else 0
+    with suppress(UserError, IndexError):  # a damaged file is for its job to report
+        return job.folder.metrics()[-1][metrics.STEP]
+    return 0
 
 
 @contextmanager
@@ -103,7 +104,7 @@ def _watch(jobs: list[Job], over: threading.Event) -> None:
     with progress("Sweep", total, start=total - work_left()) as update:
         while not last_look:
             last_look = over.wait(WATCH_SECONDS)
-            with suppress(UserError, OSError):  # a damaged file is for its job to report
+            with suppress(UserError, OSError):
                 for job in [job for job in going if job.folder.status() != "unfinished"]:
                     going.remove(job)
                     say(f"[{len(jobs) - len(going)}/{len(jobs)}] {job.label}: {_outcome(job)}")

@@ -1,18 +1,18 @@
 """Write a model out for transformers, or for llama.cpp and Ollama."""
 
 import argparse
-from pathlib import Path
 
 from lm.console import say
+from lm.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", help="a run or a model folder")
     parser.add_argument("--to", required=True, choices=("hf", "gguf"), help="hf is for transformers")
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
 
 
 def run(args: argparse.Namespace) -> None:
     from lm.convert.export import export
 
-    say(export(args.run, args.to, args.out.expanduser()))
+    say(export(args.run, args.to, args.out))

@@ -1,11 +1,12 @@
 """Compare the runs in a folder, and say which choices help."""
 
 import argparse
-from pathlib import Path
+
+from lm.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a folder with runs anywhere below it")
+    parser.add_argument("folder", type=user_path, metavar="DIR", help="a folder with runs anywhere below it")
     parser.add_argument(
         "--tuned",
         action="append",
@@ -18,4 +19,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from lm.ablation.report import make_report, print_report
 
-    print_report(make_report(args.folder.expanduser(), tuned=args.tuned))
+    print_report(make_report(args.folder, tuned=args.tuned))

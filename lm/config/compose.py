@@ -3,6 +3,7 @@
 import copy
 import difflib
 import functools
+import glob
 import re
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from lm.config import bundled, group_options
 from lm.config.overrides import PATH_KEYS
 from lm.errors import UserError, require_choice
+from lm.files import user_path
 from lm.model.config import ModelConfig
 from lm.runs.folder import flatten
 from lm.training.settings import BUDGET_KEYS, Config
@@ -52,9 +54,8 @@ def _keys_set_by(group: str, option: str) -> set[str]:
 def compose_config(base: dict[str, Any], chosen: dict[str, Any]) -> tuple[Config, dict[str, str]]:
     """The config and its group choices. `chosen` beats `base`, also where it only picks a group that sets the key."""
     beaten = {key for group in GROUPS if group in chosen for key in _keys_set_by(group, chosen[group])}
-    settings = _with_one_budget({key: value for key, value in base.items() if key not in beaten}) | _with_one_budget(
-        chosen
-    )
+    kept = {key: value for key, value in base.items() if key not in beaten}
+    settings = _with_one_budget(kept) | _with_one_budget(chosen)
     groups = {group: settings.pop(group) for group in GROUPS if group in settings}
     set_by_groups = {key for group, option in groups.items() for key in _keys_set_by(group, option)}
     composed, choices = _compose("config", *(f"{group}={option}" for group, option in groups.items()))
@@ -92,7 +93,7 @@ def _apply(composed: DictConfig, settings: dict[str, Any]) -> Config:
     for key in PATH_KEYS:
         section, name = key.split(".")
         setattr(getattr(config, section), name, _absolute(getattr(getattr(config, section), name)))
-    config.run.root = str(Path(config.run.root).expanduser())
+    config.run.root = str(user_path(config.run.root))
     return config
 
 
@@ -107,7 +108,10 @@ def _absolute(path: Any) -> Any:
     """So that a stored config means the same from any folder."""
     if isinstance(path, list):
         return [_absolute(item) for item in path]
-    return path if not path or re.match(r"\w+://", path) else str(Path(path).expanduser().absolute())
+    if not path or re.match(r"\w+://", path):
+        return path
+    is_pattern = glob.has_magic(path) and not user_path(path).exists()
+    return str(Path(glob.escape(str(Path.cwd())), user_path(path)) if is_pattern else user_path(path).absolute())
 
 
 def _d_ff_matching_ple(*, _root_: DictConfig) -> int:

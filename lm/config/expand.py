@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from lm.ablation.request import Cell, Request
 from lm.config.compose import GROUPS, check_key, compose_config
 from lm.config.experiment import Experiment, load_experiment, read_arms, stored_run
 from lm.config.overrides import MOST_JOBS, Overrides, from_command_line
+from lm.console import warn
 from lm.errors import UserError
+from lm.files import user_path
 from lm.runs.escaping import typed
 from lm.runs.folder import flatten
 from lm.runs.sweep_record import ARM
@@ -19,11 +22,17 @@ from lm.training.settings import BUDGET_KEYS
 
 def expand(arguments: list[str], config_file: Path | None = None) -> Request:
     """Later beats earlier: the experiment's settings, its axes, an arm, the command line."""
+    arguments = [re.sub(r"^\+*hydra\.sweeper\.params\.", "", text) for text in arguments]
     launcher = [text for text in arguments if text.lstrip("+").startswith(("hydra.", "hydra/"))]
     given = from_command_line([text for text in arguments if text not in launcher])
+    if "optim.name" in given:
+        raise UserError("optim.name alone would keep another optimizer's learning rate. Write optim=NAME.")
     experiments = _experiments(given, config_file)
     first = next(iter(experiments.values()))
-    arms, tuned = _arms(first, given), given.pop("ablation.tuned", [first.tuned])[0]
+    arms, tuned = _arms(first, given), [key for keys in given.pop("ablation.tuned", [first.tuned]) for key in keys]
+    for key in given:
+        if beaten := [arm for arm, settings in arms.items() if key in settings]:
+            warn(f"The command line replaces {key} in the arms {', '.join(beaten)}: their names may mislead.")
 
     grids = {arm: _layered(first.axes, settings, given) for arm, settings in (arms or {"": {}}).items()}
     for key in [*tuned, *(key for grid in grids.values() for key in grid)]:
@@ -42,14 +51,16 @@ def expand(arguments: list[str], config_file: Path | None = None) -> Request:
                 {ARM: arm} if arm else {}
             )
             found = flatten(asdict(config)) | dict.fromkeys(GROUPS) | choices
-            cells.append(Cell(config, choices, levels | {key: found[key] for key in axes if key != "seed"}))
+            levels |= {key: found[key] for key in axes if key != "seed"}
+            varied = {key: found[key] for key in grid if len(grid[key]) > 1 or key in arms.get(arm, ())}
+            cells.append(Cell(config, choices, levels, varied))
     return Request.of(cells, [key for key in tuned if key in axes], [*first.hydra, *launcher])
 
 
 def _experiments(given: Overrides, config_file: Path | None) -> dict[str, Experiment]:
     names = [typed(str(name)) for name in given.pop("experiment", []) if name]
     if resumed := given.get("run.resume", [None])[0]:
-        return {"": stored_run(Path(typed(str(resumed))).expanduser() / "config.yaml")}
+        return {"": stored_run(user_path(typed(str(resumed))) / "config.yaml")}
     if config_file:
         if names:
             raise UserError("--config gives every setting, so experiment= has nothing to add. Leave one of them out.")

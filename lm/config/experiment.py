@@ -12,8 +12,10 @@ from omegaconf.errors import OmegaConfBaseException
 from lm.config import bundled
 from lm.config.overrides import TEXT_KEYS, Overrides, parse_override
 from lm.errors import UserError
+from lm.files import user_path
 from lm.runs.escaping import literal
 from lm.runs.folder import flatten, read_config
+from lm.training.settings import BUDGET_KEYS
 
 
 @dataclass
@@ -24,6 +26,14 @@ class Experiment:
     tuned: list[str] = field(default_factory=list)
     hydra: list[str] = field(default_factory=list)  # overrides for the launcher
 
+    def under(self, upper: "Experiment") -> "Experiment":
+        """Both together. What `upper` sets, as a value or as an axis, replaces what this one has."""
+        replaced = {*upper.settings, *upper.axes}
+        replaced.update(BUDGET_KEYS if replaced.intersection(BUDGET_KEYS) else ())
+        settings, axes = ({k: v for k, v in ours.items() if k not in replaced} for ours in (self.settings, self.axes))
+        together = settings | upper.settings, axes | upper.axes, self.arms | upper.arms
+        return Experiment(*together, upper.tuned or self.tuned, self.hydra + upper.hydra)
+
 
 def experiment_files() -> dict[str, Path]:
     """The user's own hide ours of the same name."""
@@ -32,7 +42,7 @@ def experiment_files() -> dict[str, Path]:
 
 
 def _find(name: str) -> Path:
-    known, path = experiment_files(), Path(name).expanduser()
+    known, path = experiment_files(), user_path(name)
     if name in known or (path.name == name and path.stem in known and not path.is_file()):
         return known[name if name in known else path.stem]
     if not path.is_file():
@@ -55,30 +65,31 @@ def load_experiment(name: str, included_by: tuple[Path, ...] = ()) -> Experiment
 def _read(path: Path, included_by: tuple[Path, ...]) -> Experiment:
     text = path.read_text(encoding="utf-8-sig")
     body: Any = OmegaConf.to_container(OmegaConf.create(text))
-    experiment = Experiment()
+    experiment, inherited = Experiment(), Experiment()
     for entry in body.pop("defaults", None) or []:
         if isinstance(entry, str):
             if entry != "_self_":
-                experiment = load_experiment(entry, (*included_by, path))
+                beside = path.parent / f"{entry.removesuffix('.yaml')}.yaml"
+                parent = str(beside) if beside.is_file() and beside != path else entry
+                inherited = inherited.under(load_experiment(parent, (*included_by, path)))
             continue
         for group, option in entry.items():
             body[group.removeprefix("override ").lstrip("/") + "="] = option  # kept apart from the group's section
     hydra, ablation = body.pop("hydra", None) or {}, body.pop("ablation", None) or {}
-    experiment.axes |= _overrides((hydra.pop("sweeper", None) or {}).get("params") or {})
+    experiment.axes = _overrides((hydra.pop("sweeper", None) or {}).get("params") or {})
     if arms := ablation.pop("arms", None):
         # Read as plain text, since YAML takes an arm called `off` for False.
         names = yaml.load(text, yaml.BaseLoader)["ablation"]["arms"]
-        experiment.arms |= read_arms(dict(zip(names, arms.values(), strict=False)))
-    tuned = ablation.pop("tuned", None) or experiment.tuned
+        experiment.arms = read_arms(dict(zip(names, arms.values(), strict=False)))
+    tuned = ablation.pop("tuned", None) or []
     experiment.tuned = [tuned] if isinstance(tuned, str) else tuned
     for key, value in flatten({**body, "hydra": hydra, "ablation": ablation}).items():
         if key.startswith(("hydra.", "hydra/")):
             experiment.hydra.append(f"{key.removesuffix('=')}={value if key.endswith('=') else json.dumps(value)}")
         else:
             experiment.settings[key.removesuffix("=")] = value
-    if "run.name" not in flatten(body):
-        experiment.settings["run.name"] = literal(path.stem)
-    return experiment
+    experiment.settings.setdefault("run.name", literal(path.stem))
+    return inherited.under(experiment)
 
 
 def read_arms(arms: dict[str, Any]) -> dict[str, Overrides]:

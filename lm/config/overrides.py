@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 
 from lm.config import group_options
 from lm.errors import UserError
+from lm.files import user_path
 from lm.runs.escaping import literal
 
 MOST_JOBS = 10_000
@@ -61,7 +62,7 @@ def _hydra_levels(key: str, value: str) -> list[Any]:
 
 def _is_one_name(value: str) -> bool:
     """Commas and brackets are the name's own in a file that exists, or in a single URL."""
-    return bool(os.path.exists(os.path.expanduser(value)) or re.fullmatch(r"https?://(?!.*,https?://).*", value))  # noqa: PTH110, PTH111
+    return bool(os.path.exists(user_path(value)) or re.fullmatch(r"https?://(?!.*,https?://).*", value))  # noqa: PTH110 - Path.exists raises on a very long value
 
 
 def _text(level: str) -> Any:

@@ -12,6 +12,7 @@ from lm.convert.hub import download_gpt2, is_hub_name
 from lm.convert.output import new_folder
 from lm.data.tokenizer import Tokenizer, read_tokenizer
 from lm.errors import UserError
+from lm.files import user_path
 from lm.model.init import model_with, weightless_model
 from lm.model.size import parameter_count
 from lm.model.transformer import Transformer
@@ -20,7 +21,7 @@ from lm.runs.model_folder import save_model
 
 def import_model(source: str, tokenizer_file: Path | None, out: Path) -> str:
     """Write the model folder `out`, and return a note on how to use it."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     # Only a local model needs --tokenizer, so with it a missing source is a mistyped path.
     from_hub = tokenizer_file is None and is_hub_name(source)
     if not (from_hub or path.exists()):

@@ -10,7 +10,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from lm.errors import UserError
-from lm.files import atomic
+from lm.files import atomic, user_path
 
 
 def digest(*parts: object) -> str:
@@ -24,7 +24,7 @@ def file_digest(path: Path) -> str:
 
 def cached(section: str, key: str, build: Callable[[Path], None]) -> Path:
     """The folder for `key`. If it is missing, one process fills it with `build(folder)` while the others wait."""
-    root = Path(os.environ.get("LM_CACHE") or user_cache_path("lm")).expanduser()
+    root = user_path(os.environ.get("LM_CACHE") or user_cache_path("lm"))
     folder = root / section / key[:32]
     if not folder.exists():
         try:

@@ -19,7 +19,7 @@ from lm.data.summary import Summary, misfits, skipped_files
 from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
 from lm.data.tokenizer_training import train_tokenizer
 from lm.errors import UserError
-from lm.files import read_json, write_json
+from lm.files import read_json, user_path, write_json
 
 CACHE_VERSION = 1  # raise it whenever the same files and settings would give other tokens
 
@@ -46,7 +46,7 @@ class Corpus:
 def prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None = None) -> Corpus:
     """Split and tokenize the text, or find that done in the cache. `existing` overrides the tokenizer settings."""
     if existing is None and tokenizer.path is not None:
-        path = Path(tokenizer.path).expanduser()
+        path = user_path(tokenizer.path)
         existing = read_tokenizer(path / SentencePieceTokenizer.file_name if path.is_dir() else path)
     sources = _find_sources(data)
 

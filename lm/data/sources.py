@@ -11,6 +11,7 @@ from lm.data.cache import digest, file_digest
 from lm.data.download import download
 from lm.data.formats import KNOWN_SUFFIXES, format_suffixes
 from lm.errors import UserError, require
+from lm.files import OUTPUT_MARK, user_path
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _is_url(entry: str) -> bool:
 
 
 def _matches(key: str, entry: str) -> list[Path]:
-    path = Path(entry).expanduser() if re.match("~(/|$)", entry) else Path(entry)
+    path = user_path(entry)
     if path.exists():  # before globbing, since "notes [1].txt" is also a pattern
         return [path]
     if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
@@ -72,7 +73,7 @@ def _matches(key: str, entry: str) -> list[Path]:
 
 
 def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
-    """Each file once, in order of name, leaving out hidden ones such as .git and .DS_Store."""
+    """Each file once, in order of name, leaving out hidden ones such as .git and .DS_Store, and our own runs."""
     if (real := path.resolve()) in seen:
         return
     seen.add(real)
@@ -80,5 +81,5 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
         yield path
         return
     for child in sorted(path.iterdir()):
-        if not child.name.startswith("."):
+        if not child.name.startswith(".") and not (child / OUTPUT_MARK).exists():
             yield from _walk(child, seen)

@@ -15,6 +15,7 @@ from lm.errors import UserError
 from lm.inference.sampling import Sampling, choose, filter_logits
 from lm.model.cache import KVCache
 from lm.model.transformer import Transformer
+from lm.ops.compiler import require_compiler
 
 
 @contextmanager
@@ -58,6 +59,8 @@ class Generation:
             check_ids(ids, model.vocab_size)
         if len({*sampling.banned_ids, *(sampling.stop_ids if sampling.min_new_tokens else ())}) == model.vocab_size:
             raise UserError("Every token is banned or held back, so there is nothing to generate. Ban fewer.")
+        if compile:
+            require_compiler(model.head.device.type, "Compiled generation")
         self.model, self.sampling = model, sampling
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
         self.window_starts = [max(0, len(row) - model.config.context) for row in self.tokens]

@@ -1,7 +1,4 @@
-"""Dropout in two halves: draw the noise, then apply it.
-
-Noise drawn outside a compiled or recomputed block is the same however that block is run.
-"""
+"""Dropout in two halves: draw the noise, then apply it. The first is serial, and the second can be fused."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +15,7 @@ def draw_noise(shape: Sequence[int], device: torch.device) -> Tensor:
         return torch.randint(-LEVELS // 2, LEVELS // 2, tuple(shape), dtype=torch.int16, device=device)
     # The CPU generator is serial and costs the same for any width, so cut four values from each word.
     count = math.prod(shape)
-    words = torch.empty(-(-count // 4), dtype=torch.int64).random_(-(2**63), None)
+    words = torch.randint(-(2**63), 2**63 - 1, (-(-count // 4),))
     return words.view(torch.int16)[:count].view(*shape)
 
 

@@ -11,8 +11,9 @@ from typing import Any, Literal
 import filelock
 import yaml
 
-from lm.errors import UserError
-from lm.files import read_json, write_json, write_text
+from lm.console import explain
+from lm.errors import Diverged, UserError
+from lm.files import make_output_folder, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
 # These keys change how a run is carried out or watched, and not what it computes. So do all of `run` and `wandb`.
@@ -104,7 +105,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other writers out. The system frees the lock when its holder dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_output_folder(self.path)
         try:
             held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
         except filelock.Timeout:
@@ -132,9 +133,10 @@ class RunFolder:
     def write(self, record: Manifest | Result | Failure) -> None:
         write_json(self.path / f"{type(record).__name__.lower()}.json", asdict(record), FORMAT_VERSION)
 
-    def note_failure(self, failure: Failure) -> None:
+    def note_failure(self, error: Exception) -> None:
+        step = error.step if isinstance(error, Diverged) else None
         with suppress(OSError):  # the failure may be a full disk
-            self.write(failure)
+            self.write(Failure(step is not None, step, explain(error)))
 
     def clear_failure(self) -> None:
         (self.path / "failure.json").unlink(missing_ok=True)

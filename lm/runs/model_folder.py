@@ -12,7 +12,7 @@ import torch
 
 from lm.data.tokenizer import Tokenizer, load_tokenizer
 from lm.errors import UserError
-from lm.files import atomic, read_json, write_json
+from lm.files import atomic, read_json, user_path, write_json
 from lm.model.config import ModelConfig
 from lm.model.init import model_with
 from lm.model.transformer import Transformer
@@ -67,7 +67,7 @@ class StoredModel:
 
 def find_model(path: str | Path) -> StoredModel:
     """From a run, a model folder or a run's checkpoint."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     run = RunFolder(path)
     for weights in [path] if path.suffix == ".ckpt" else [folder / "model.safetensors" for folder in (run.model, path)]:
         if weights.with_name("config.json").is_file():

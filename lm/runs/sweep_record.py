@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.errors import UserError
-from lm.files import read_json, write_json
+from lm.files import make_output_folder, read_json, write_json
 
 FORMAT_VERSION = 1
 ARM = "arm"  # the axis that named arms form
@@ -27,6 +27,7 @@ class SweepRecord:
     jobs: list[PlannedJob]
 
     def write(self, folder: Path) -> None:
+        make_output_folder(folder)
         write_json(folder / "sweep.json", asdict(self), FORMAT_VERSION)
 
 

@@ -18,6 +18,7 @@ from lm.inference.scoring import summed_loss, windows
 from lm.model.cache import KVCache
 from lm.model.init import fresh_model, weightless_model
 from lm.model.transformer import Transformer
+from lm.training.failures import with_advice
 from lm.training.hardware import DTYPES, Hardware, synchronize, tune_process
 from lm.training.job import Job, training_batches
 from lm.training.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches, micro_batches_per_step
@@ -102,6 +103,11 @@ def inference_memory(config: Config, hardware: Hardware) -> int:
 
 def estimate_seconds(job: Job, corpus: Corpus) -> float:
     """Training and validation, from a few uncompiled steps on one device."""
+    with with_advice(job):
+        return _time_a_sample(job, corpus)
+
+
+def _time_a_sample(job: Job, corpus: Corpus) -> float:
     config, device = job.config, job.hardware.device
     tune_process(config.hardware.threads or torch.get_num_threads())
     model = fresh_model(config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id, seed=0).to(device)

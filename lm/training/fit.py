@@ -8,9 +8,9 @@ from dataclasses import asdict, replace
 
 import torch
 
-from lm.console import explain, say
+from lm.console import say
 from lm.data.corpus import Corpus
-from lm.errors import Diverged, UserError
+from lm.errors import UserError
 from lm.files import atomic
 from lm.inference.generation import Generation
 from lm.inference.sampling import Sampling
@@ -18,19 +18,20 @@ from lm.model.init import fresh_model
 from lm.model.transformer import Transformer
 from lm.runs import metrics
 from lm.runs.checkpoint import Tally, load_checkpoint
-from lm.runs.folder import Failure, Result
+from lm.runs.folder import Result
 from lm.runs.model_folder import describe_model, save_model
-from lm.training.hardware import is_out_of_memory, resolve_hardware, tune_process
+from lm.training.failures import with_advice
+from lm.training.hardware import resolve_hardware, tune_process
 from lm.training.job import Job, code_hash, load_corpus, training_batches
 from lm.training.manifest import provenance, record_start
-from lm.training.module import TrainingModule, micro_batch_size
-from lm.training.ranks import Ranks, current_ranks
+from lm.training.module import TrainingModule
+from lm.training.ranks import Ranks, check_launch, current_ranks
 from lm.training.recorder import Recorder
 from lm.training.trainer import run_steps
 from lm.training.wandb_mirror import Mirror, mirror_of
 from lm.training.warm_start import warm_model
 
-TIMED_TOKENS = 48
+TIMED_TOKENS = 100
 
 code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, whatever is edited meanwhile
 
@@ -38,27 +39,20 @@ code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, w
 def fit(job: Job, cores: int | None = None) -> None:
     """Leaves result.json or failure.json in the job's folder. `cores` is its share, where jobs run side by side."""
     ranks, wanted = current_ranks(), job.config.hardware
-    job = replace(job, hardware=resolve_hardware(wanted))  # it may have been planned on another machine
+    check_launch(wanted)
+    kind = "gpu" if job.hardware.device == "cuda" else job.hardware.device  # it may have been planned elsewhere
+    job = replace(job, hardware=resolve_hardware(replace(wanted, device=kind, precision=job.hardware.precision)))
     tune_process(wanted.threads or max(1, (cores or torch.get_num_threads()) // wanted.devices))
     with job.folder.locked() if ranks.leads else nullcontext():
         if job.folder.status() == "finished":
             return
         try:
-            _train(job, ranks)
+            with with_advice(job):
+                _train(job, ranks)
         except Exception as error:
-            failure = _out_of_memory(job) if is_out_of_memory(error) else error
             if ranks.leads:
-                step = failure.step if isinstance(failure, Diverged) else None
-                job.folder.note_failure(Failure(step is not None, step, explain(failure)))
-            raise failure from failure.__cause__
-
-
-def _out_of_memory(job: Job) -> UserError:
-    size = micro_batch_size(job.config, job.hardware.device)
-    return UserError(
-        f"Out of memory. Lower train.micro_batch_size (now {size}), which keeps the batch as it is, or set "
-        "train.recompute=true, or choose a smaller model or context. `lm inspect` estimates the need."
-    )
+                job.folder.note_failure(error)
+            raise
 
 
 def _train(job: Job, ranks: Ranks) -> None:
@@ -134,4 +128,5 @@ def _result(job: Job, model: Transformer, corpus: Corpus, tally: Tally) -> Resul
 def _decoding_speed(model: Transformer) -> float:
     generation = Generation(model, [[]], Sampling(max_new_tokens=TIMED_TOKENS, temperature=0))
     moments = [time.perf_counter() for _ in generation]
-    return 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(moments))
+    seconds = [later - earlier for earlier, later in itertools.pairwise(moments)]
+    return 1 / statistics.quantiles(seconds, n=10)[0]  # other work on the machine only ever adds time

@@ -1,19 +1,15 @@
 """What `hardware=` comes to on this machine."""
 
 import ctypes
-import importlib.util
-import os
 import platform
-import shutil
 import sys
-import sysconfig
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 
 from lm.errors import UserError, require
+from lm.ops.compiler import can_compile, require_compiler
 from lm.training.settings import HardwareConfig
 
 # Training FLOPs from which compiling wins back its cold start: see docs/performance.md.
@@ -48,7 +44,8 @@ class Hardware:
 
 
 def resolve_hardware(config: HardwareConfig) -> Hardware:
-    present = {"gpu": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # the count includes unusable cards
+    present = {"gpu": gpus, "mps": int(torch.backends.mps.is_available())}
     kind = config.device if config.device != "auto" else next((kind for kind in present if present[kind]), "cpu")
     if kind != "cpu" and not present[kind]:
         raise MissingDeviceError(f"hardware={kind}: torch finds no such device here. Use hardware=auto or cpu.")
@@ -75,23 +72,10 @@ def _cpu_has_bf16() -> bool:
     return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def can_compile(device: str) -> bool:
-    headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
-    compiler = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
-    backend = device == "cpu" or (device == "cuda" and importlib.util.find_spec("triton"))
-    return bool(headers and compiler and backend)
-
-
-def require_compiler(device: str, request: str) -> None:
-    if not can_compile(device):
-        raise UserError(
-            f"{request} needs a C++ compiler and Python's headers, and Triton on a GPU. Install them, or leave it out."
-        )
-
-
 def should_compile(choice: bool | str, device: str, training_flops: float) -> bool:
     if choice == "auto":
-        return can_compile(device) and training_flops >= COMPILE_PAYS_FROM[device]
+        # Elsewhere a compiler is often there but not up to it: Apple's lacks OpenMP.
+        return sys.platform == "linux" and can_compile(device) and training_flops >= COMPILE_PAYS_FROM[device]
     if choice:
         require_compiler(device, "hardware.compile=true")
     return bool(choice)
@@ -124,8 +108,3 @@ def peak_memory_bytes(device: str) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    phrases = "DefaultCPUAllocator", "out of memory", "bad_alloc"
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(p in str(error) for p in phrases))

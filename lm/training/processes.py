@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 FORKS = sys.platform == "linux"
 PRELOADED = ["lm.training.fit", "wandb", "torch._dynamo"]
 POLL_SECONDS = 0.2
-GRACE_SECONDS = 3  # for the other ranks to end by themselves, once one has failed
+GRACE_SECONDS = 30  # for the other ranks to end by themselves, once one has failed
 
 
 @contextmanager
@@ -71,8 +71,10 @@ def run_isolated(
             children[-1].start()
         _wait(children, lambda: stop.signal_number or stop_signal(), stop)
         outcome = reader.recv() if reader.poll() else None
-    if isinstance(outcome, Stopped) or stop.signal_number:
+    if stop.signal_number:
         raise outcome if isinstance(outcome, Stopped) else Stopped(stop.signal_number)
+    if isinstance(outcome, Stopped):  # that signal was for this job alone
+        raise UserError(f"The training process got {signal.Signals(outcome.signal_number).name}. {outcome.message}")
     if outcome:
         raise outcome
     if status := next((child.exitcode for child in children if child.exitcode), None):

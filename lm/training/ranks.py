@@ -63,4 +63,4 @@ def check_launch(config: HardwareConfig) -> None:
     if ranks.launcher == "srun" and ranks.count > 1 and os.environ.get("SLURM_NTASKS_PER_NODE") != str(config.devices):
         raise UserError(f"hardware.devices={config.devices} needs Slurm's --ntasks-per-node={config.devices}. Add it.")
     if ranks.count == 1 and config.nodes > 1:
-        raise UserError(f"hardware.nodes={config.nodes} needs a process on every node. Start it with torchrun or srun.")
+        raise UserError(f"hardware.nodes={config.nodes} needs torchrun, srun or hydra.launcher.nodes.")

@@ -45,9 +45,13 @@ class Recorder(Callback):
 
     def on_train_end(self, *_: Any) -> None:
         self.cleanup.close()
+        if number := self.ranks.max([self.stop_request.signal_number])[0]:  # it came during the last validation
+            raise Stopped(int(number))
 
-    def on_exception(self, *_: Any) -> None:
+    def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
         self.cleanup.close()
+        if self.stop_request.signal_number and isinstance(exception, RuntimeError):  # Ctrl-C kills the compiler too
+            raise Stopped(self.stop_request.signal_number) from exception
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step, train = self.module.steps_done, self.job.config.train

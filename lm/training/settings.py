@@ -26,9 +26,9 @@ class LossConfig:
 @dataclass
 class OptimConfig:
     name: str = "muon"
-    lr: float = 0.02
-    adamw_lr_ratio: float = 0.3
-    momentum: float = 0.95
+    lr: float = 0.01
+    adamw_lr_ratio: float = 0.6
+    momentum: float = 0.85
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     weight_decay: float = 0.1
     clip: float = 1.0  # 0 turns clipping off

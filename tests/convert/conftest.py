@@ -64,5 +64,5 @@ def texts():
         "\n\nnew\nlines\n",
         "emoji 😀👩‍👩‍👧 and cafe\u0301 café",
         "see <url>, my symbol and<url><url>",
-        *("a" + " " * count + "b" for count in range(1, 8)),
+        *("a" + " " * count + "b" for count in range(1, 40)),
     ]

@@ -1,0 +1,26 @@
+"""Turning the failures of a training step that have a cure into advice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lm.errors import UserError
+from lm.training.job import Job
+from lm.training.module import micro_batch_size
+
+OUT_OF_MEMORY = "DefaultCPUAllocator", "out of memory", "bad_alloc"
+
+
+@contextmanager
+def with_advice(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in OUT_OF_MEMORY):
+            size = micro_batch_size(job.config, job.hardware.device)
+            raise UserError(
+                f"Out of memory. Lower train.micro_batch_size (now {size}), which keeps the batch as it is, or set "
+                "train.recompute=true, or choose a smaller model or context. `lm inspect` estimates the need."
+            ) from error
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            raise UserError(f"Compiling failed ({str(error).splitlines()[0]}). Set hardware.compile=false.") from error
+        raise
