@@ -4,11 +4,15 @@ defaults:
   - override /model: tiny
 model:
   dropout: 0
+train:
+  steps: 240
+  batch_size: 8
+  eval_every: 80
 ablation:
   tuned: [optim.lr]
 hydra:
   sweeper:
     params:
       model/arch: gpt2,llama
-      optim.lr: 0.005,0.01,0.02
+      optim.lr: 0.015,0.03,0.06
       seed: 0,1,2

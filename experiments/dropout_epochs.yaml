@@ -4,6 +4,8 @@ defaults:
   - override /model: tiny
 data:
   max_tokens: 50000
+train:
+  batch_size: 8
 hydra:
   sweeper:
     params:

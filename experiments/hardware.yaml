@@ -4,6 +4,10 @@ defaults:
   - override /model: tiny
 model:
   dropout: 0  # each kind of device draws other masks
+train:
+  steps: 240
+  batch_size: 8
+  eval_every: 80
 hydra:
   sweeper:
     params:

@@ -5,6 +5,10 @@ defaults:
   - override /model: tiny
 model:
   dropout: 0
+train:
+  steps: 240
+  batch_size: 8
+  eval_every: 80
 ablation:
   arms:
     "off": {model.ple: false}

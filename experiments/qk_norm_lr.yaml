@@ -4,11 +4,15 @@ defaults:
   - override /model: tiny
 model:
   dropout: 0
+train:
+  steps: 240
+  batch_size: 8
+  eval_every: 80
 ablation:
   tuned: [optim.lr]
 hydra:
   sweeper:
     params:
       model.qk_norm: false,true
-      optim.lr: 0.0025,0.01,0.04,0.16
+      optim.lr: 0.005,0.02,0.08,0.32
       seed: 0,1,2

@@ -11,5 +11,10 @@ model:
   dropout: 0
 tokenizer:
   vocab_size: 1024
+optim:  # chosen on the last 5% of the training part
+  lr: 0.01
+  momentum: 0.85
+  betas: [0.9, 0.95]
 train:
   steps: 1500
+  batch_size: 8

@@ -2,6 +2,10 @@
 # Cost: 24 runs of tiny, about 15 minutes on 2 cores.
 defaults:
   - override /model: tiny
+train:
+  steps: 240
+  batch_size: 8
+  eval_every: 80
 hydra:
   sweeper:
     params:

@@ -188,7 +188,7 @@ def test_arms_keep_their_names_and_may_have_their_own_grids(experiment):
     experiment("\ufeffablation:\r\n  arms:\r\n    off:\r\n    on: {optim: adamw, optim.lr: '1e-3,2e-3'}\r\n")
     request = expand(["experiment=mine", "ablation.arms.deep=[model.n_layers=9,model.ple=true]"])
     assert [(cell.levels["arm"], cell.config.optim.lr) for cell in request.cells] == [
-        *[("off", 0.01), ("on", 1e-3), ("on", 2e-3), ("deep", 0.01)]
+        *[("off", 0.03), ("on", 1e-3), ("on", 2e-3), ("deep", 0.03)]
     ]
     assert request.cells[-1].config.model.n_layers == 9
 

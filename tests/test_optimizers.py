@@ -49,9 +49,21 @@ def test_every_parameter_is_in_one_group_and_only_matrices_decay(name, arch):
     assert tuple(BUILDERS) == OPTIMIZERS
 
 
+def test_q_and_k_move_as_far_as_v_whatever_their_gradients():
+    model = small_model()
+    optimizer, qkv = build_optimizer(model, OptimConfig(weight_decay=0), CPU), model.blocks[0].attention.qkv.weight
+    before, generator = qkv.detach().clone(), torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        weight.grad = torch.randn(weight.shape, generator=generator)
+    qkv.grad[:32] *= 1e-3
+    optimizer.step()
+    q, k, v = (part.norm().item() for part in (qkv - before).chunk(3))
+    assert [q, k] == pytest.approx([v, v], rel=0.2)
+
+
 def test_embeddings_go_to_adamw_at_its_share_of_the_rate():
     model = small_model(ple=True)
-    muon, adamw, _ = build_optimizer(model, OptimConfig(lr=0.1, adamw_lr_ratio=0.5), CPU).param_groups
+    muon, _, adamw, _ = build_optimizer(model, OptimConfig(lr=0.1, adamw_lr_ratio=0.5), CPU).param_groups
     assert set(adamw["params"]) == {model.head, model.ple.table.weight}
     assert (muon["lr"], adamw["lr"]) == (0.1, 0.05)
 

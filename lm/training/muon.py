@@ -2,10 +2,11 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 ITERATIONS = 5
@@ -36,12 +37,13 @@ def _through_gram_matrix(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """torch.optim.Muon's update, batched over matrices of one shape and in a `dtype` that the device is quick at."""
+    """torch.optim.Muon's update, batched over matrices of one shape and in a `dtype` that the device is quick at.
 
-    def __init__(
-        self, matrices: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, dtype: torch.dtype
-    ) -> None:
-        super().__init__(matrices, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+    In a group with `stacked: n`, each matrix is n stacked ones, which are orthogonalised apart.
+    """
+
+    def __init__(self, params: ParamsT, lr: float, momentum: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "stacked": 1})
         self.dtype = dtype
 
     @torch.no_grad()
@@ -51,15 +53,17 @@ class Muon(torch.optim.Optimizer):
             for matrix in group["params"]:
                 by_shape[matrix.shape].append(matrix)
             for matrices in by_shape.values():
-                self._update(matrices, group["lr"], group["momentum"], group["weight_decay"])
+                self._update(matrices, group)
 
-    def _update(self, matrices: list[Tensor], lr: float, momentum: float, weight_decay: float) -> None:
+    def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
+        lr, momentum = group["lr"], group["momentum"]
         state, gradients = self.state[matrices[0]], torch.stack([matrix.grad for matrix in matrices])  # type: ignore[misc]
         if not state:
             state["velocities"] = torch.zeros_like(gradients)
         nesterov = gradients.lerp_(state["velocities"].lerp_(gradients, 1 - momentum), momentum).to(self.dtype)
-        rows, columns = matrices[0].shape
+        nesterov = nesterov.unflatten(1, (group["stacked"], -1)).flatten(0, 1)
+        rows, columns = nesterov.shape[1:]
         updates = orthogonalise(nesterov.mT).mT if rows > columns else orthogonalise(nesterov)
-        updates = updates.to(gradients.dtype, memory_format=torch.contiguous_format)
-        torch._foreach_mul_(matrices, 1 - lr * weight_decay)
+        updates = updates.to(gradients.dtype, memory_format=torch.contiguous_format).reshape(gradients.shape)
+        torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
         torch._foreach_add_(matrices, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)

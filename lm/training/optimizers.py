@@ -1,13 +1,14 @@
 """Optimizers and the learning-rate schedule."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lm.model.blocks import Attention
 from lm.training.hardware import Hardware
 from lm.training.muon import Muon
 from lm.training.settings import OptimConfig
@@ -51,12 +52,17 @@ class Combined(Optimizer):
         self.param_groups = [group for part in self.parts for group in part.param_groups]  # loading replaced them
 
 
-def _adamw(parameters: list[nn.Parameter], lr: float, config: OptimConfig) -> Optimizer:
+def _adamw(parameters: list[Tensor], lr: float, config: OptimConfig) -> Optimizer:
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() == 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=True)
+
+
+def _without(parameters: Iterable[Tensor], taken: Iterable[Tensor]) -> list[Tensor]:
+    excluded = set(taken)
+    return [parameter for parameter in parameters if parameter not in excluded]
 
 
 def build_adamw(model: nn.Module, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
@@ -65,12 +71,13 @@ def build_adamw(model: nn.Module, config: OptimConfig, hardware: Hardware) -> li
 
 def build_muon(model: nn.Module, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
     matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    taken = set(matrices)
-    rest = [parameter for parameter in model.parameters() if parameter not in taken]
+    # Orthogonalised as one matrix, v's far larger gradient would take nearly all of the update from q and k.
+    qkv = [module.qkv.weight for module in model.modules() if isinstance(module, Attention)]
+    groups = [{"params": _without(matrices, qkv)}, {"params": qkv, "stacked": 3}]
     dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
     return [
-        Muon(matrices, config.lr, config.momentum, config.weight_decay, dtype),
-        _adamw(rest, config.lr * config.adamw_lr_ratio, config),
+        Muon(groups, config.lr, config.momentum, config.weight_decay, dtype),
+        _adamw(_without(model.parameters(), matrices), config.lr * config.adamw_lr_ratio, config),
     ]
 
 

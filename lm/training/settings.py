@@ -26,15 +26,15 @@ class LossConfig:
 @dataclass
 class OptimConfig:
     name: str = "muon"
-    lr: float = 0.01
+    lr: float = 0.03
     adamw_lr_ratio: float = 0.6
-    momentum: float = 0.85
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
+    momentum: float = 0.75
+    betas: list[float] = field(default_factory=lambda: [0.75, 0.95])
     weight_decay: float = 0.1
     clip: float = 1.0  # 0 turns clipping off
     warmup: int = 10
     schedule: str = "wsd"
-    decay_fraction: float = 0.6
+    decay_fraction: float = 0.8
     final_lr_ratio: float = 0.0
 
     def __post_init__(self) -> None:
@@ -72,10 +72,10 @@ class HardwareConfig:
 
 @dataclass
 class TrainConfig:
-    steps: int | None = 250
+    steps: int | None = 560
     epochs: float | None = None
     tokens: int | None = None
-    batch_size: int = 8
+    batch_size: int = 4
     micro_batch_size: int | None = None  # None: what suits the device
     recompute: bool = False
     log_every: int = 10
