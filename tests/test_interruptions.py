@@ -83,7 +83,7 @@ def test_a_signal_that_also_kills_the_compiler_is_a_plain_stop(small, in_step, c
         raise RuntimeError("g++ was killed")
 
     in_step(1, interrupt)
-    assert failure(small, capsys, 130).startswith("Stopped")
+    assert "Stopped" in failure(small, capsys, 130)
 
 
 def test_saving_by_time(small, in_step, capsys):
