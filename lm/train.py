@@ -10,11 +10,11 @@ from pathlib import Path
 import yaml
 
 from lm.config import group_options
-from lm.config.compose import GROUPS
 from lm.config.expand import expand
 from lm.config.experiment import experiment_files
 from lm.console import say, user_facing, warn
 from lm.errors import UserError
+from lm.runs.folder import GROUPS
 from lm.training.signals import handling_stops, stop_at_once
 
 EXAMPLES = """\

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from lm.config import group_options
-from lm.config.compose import GROUPS, KEYS
+from lm.config.compose import KEYS
 from lm.config.expand import expand
 from lm.config.experiment import experiment_files
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
 from lm.runs.escaping import literal, typed
+from lm.runs.folder import GROUPS
 from lm.train import main
 from lm.training.settings import Config
 

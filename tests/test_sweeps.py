@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def training_runs():
     return [run for run in runs_in("runs/default") if run.status() == "unfinished" and run.metrics()]
 
 
-def test_a_sweep_ends_in_a_verdict_and_grows_by_its_new_jobs_only(small, capsys):
+def test_a_sweep_ends_in_a_verdict_and_grows_by_its_new_jobs_only(small, text_folder, capsys):
     main([*small, *GRID, "wandb.mode=offline"])
     [effect], before = report()["effects"], stamps()
     scores = {
@@ -48,10 +49,10 @@ def test_a_sweep_ends_in_a_verdict_and_grows_by_its_new_jobs_only(small, capsys)
     for run in jobs:
         assert metric_names(build_workspace(Path("runs/default"))) <= run.history[-1].keys()
 
-    main([*small, *GRID, "seed=0,1,2"])
+    main([*small, *GRID, "seed=0,1,2", f"data.path={shutil.copytree(text_folder, 'moved')}"])
     assert "4 already finished, 2 to run" in capsys.readouterr().out
     assert before.items() < stamps().items()
-    assert report()["effects"][0]["seeds"] == 3
+    assert [effect["seeds"] for effect in report()["effects"]] == [3]
     assert train(*small, "model.ple=true", "seed=1", "run.name=alone").result().val_bpb == scores[True, 1]
 
 

@@ -19,10 +19,9 @@ from lm.config.overrides import PATH_KEYS
 from lm.errors import UserError, require_choice
 from lm.files import user_path
 from lm.model.config import ModelConfig
-from lm.runs.folder import flatten
+from lm.runs.folder import GROUPS, flatten
 from lm.training.settings import BUDGET_KEYS, Config
 
-GROUPS = "model", "model/arch", "data", "optim", "hardware"
 KEYS = tuple(flatten(asdict(Config())))
 
 

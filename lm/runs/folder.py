@@ -16,6 +16,7 @@ from lm.errors import Diverged, UserError
 from lm.files import make_output_folder, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
+GROUPS = "model", "model/arch", "data", "optim", "hardware"
 # These keys change how a run is carried out or watched, and not what it computes. So do all of `run` and `wandb`.
 INCIDENTAL_KEYS = (
     *("hardware.threads", "hardware.compile", "train.micro_batch_size", "train.recompute"),

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm.ablation.report.runs import Run, hashable
+from lm.runs.folder import GROUPS
 from lm.runs.sweep_record import ARM, PlannedJob
 
-GROUPS = ("model", "model/arch", "data", "optim", "hardware")
 NO_ARM = "(no arm)"
 DEFAULT = "default"  # the level of a key that is left at what its group or named arm gives it
 
@@ -37,7 +37,10 @@ def find_factors(
     for run in runs:
         twins[settings(run, axes)].append(run)
     # The same settings are the same arm, however the command line spelled them.
-    originals = [twins[settings(run, axes)][0] for run in runs]
+    # So are a sweep's jobs of the same levels, even if one was first trained from a copy of the text elsewhere.
+    first_seeds = {repr(jobs[run].levels): run for run in reversed(runs[:planned])}
+    samples = [first_seeds[repr(jobs[run].levels)] if run in jobs else run for run in runs]
+    originals = [twins[settings(run, axes)][0] for run in samples]
     nearest = [jobs.get(run) or _nearest_job(run, twins[settings(run, axes)], jobs) for run in runs]
 
     columns = {name: _declared_column(name, originals, nearest) for name in axes}
