@@ -79,7 +79,7 @@ class Generation:
         for new_tokens in range(self.sampling.max_new_tokens):
             if not self.going:
                 return
-            with evaluating(self.model):  # not across the yield, where the caller's code runs
+            with evaluating(self.model), torch.inference_mode():  # not across the yield, where the caller's code runs
                 logits = self._next_logits().cpu()
             chosen = {}
             for row in self.going:

@@ -77,7 +77,7 @@ def _show_outcome(job: Job, result: Result) -> None:
             f"The model overfits: earlier it scored {result.best_val_bpb:.4f}. Train for fewer steps, raise "
             f"model.dropout or add text, or use those earlier weights: {job.folder.checkpoint('best')}"
         )
-    sample = lm.load(job.folder.path).generate(max_new_tokens=100, min_new_tokens=20, seed=0)
+    sample = lm.load(job.folder.path).generate(max_new_tokens=100, min_new_tokens=60, seed=0)
     printable = "".join(character for character in sample if character.isprintable() or character in "\n\t\u3000")
     say(f"\nSample:\n{textwrap.indent(printable.strip(), '  ')}\n")
     run = shlex.quote(str(job.folder.path))
