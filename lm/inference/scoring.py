@@ -8,7 +8,6 @@ from itertools import groupby
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from lm.inference.generation import evaluating
 from lm.model.transformer import Transformer
@@ -68,15 +67,15 @@ def summed_loss(
     on_progress: Callable[[int], None] = lambda windows_done: None,
 ) -> float:
     """In nats, over the scored tokens of these windows."""
-    losses: list[Tensor] = []
-    windows_done = 0
+    nats, windows_done = 0.0, 0
     with evaluating(model):
         for batch in _batches(parts, batch_size):
             rows = np.stack([tokens[window.start : window.end + 1] for window in batch]).astype(np.int64)
             ids, scored = torch.from_numpy(rows).to(model.head.device), batch[0].scored
             hidden, targets = model(ids[:, :-1])[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
+            # Summed at once: small tensors kept between the large ones would fragment the heap without bound.
             for states, wanted in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
-                losses.append(F.cross_entropy(model.logits(states).float(), wanted, reduction="none"))
+                nats += F.cross_entropy(model.logits(states).float(), wanted, reduction="sum").item()
             windows_done += len(batch)
             on_progress(windows_done)
-    return float(torch.cat(losses).cpu().double().sum()) if losses else 0.0
+    return nats
