@@ -68,7 +68,7 @@ class TrainingModule(LightningModule):
         self.run_block: Callable[..., Tensor] = _run_block
         self.loss_kernel = chunk_kernel
         if compile:  # one block, whose code serves every layer
-            eager_noise = {"fallback_random": True}
+            eager_noise: dict[str, Any] = {"fallback_random": True}
             self.run_block = torch.compile(_run_block, dynamic=False, fullgraph=True, options=eager_noise)
             self.loss_kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
         if config.train.recompute:

@@ -73,7 +73,7 @@ def build_muon(model: nn.Module, config: OptimConfig, hardware: Hardware) -> lis
     matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
     # Orthogonalised as one matrix, v's far larger gradient would take nearly all of the update from q and k.
     qkv = [module.qkv.weight for module in model.modules() if isinstance(module, Attention)]
-    groups = [{"params": _without(matrices, qkv)}, {"params": qkv, "stacked": 3}]
+    groups: list[dict[str, Any]] = [{"params": _without(matrices, qkv)}, {"params": qkv, "stacked": 3}]
     dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
     return [
         Muon(groups, config.lr, config.momentum, config.weight_decay, dtype),
