@@ -97,10 +97,15 @@ def wait_until(condition, process):
 
 
 def alive(processes):
+    """Those that do not end within seconds. A process closes its pipes a moment before it counts as ended."""
+
     def running(process):
         try:
             return process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    return [process for process in processes if running(process)]
+    deadline = time.monotonic() + 5
+    while (left := list(filter(running, processes))) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return left
