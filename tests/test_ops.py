@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.loss_memory import peak_tensor_bytes
 from lm.ops.attention import attend, causal_mask
 from lm.ops.dropout import draw_noise, dropout
+from lm.ops.linear import linear
 from lm.ops.loss import IGNORE, chunked_loss
 from lm.ops.rotary import rotate, rotation_at
 
@@ -110,3 +111,16 @@ def test_dropout_has_its_rate_in_every_part_of_a_word(rate):
         assert (result[lane::4] == 0).float().mean().item() == pytest.approx(rate, abs=0.005)
     assert result.max().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
     assert torch.equal(torch.autograd.grad(result.sum(), x)[0], result)
+
+
+@pytest.mark.parametrize("path", ["plain", "sliced", "compiled"])
+@pytest.mark.parametrize("rows", [(), (1,), (1, 1), (2, 1)])
+@pytest.mark.parametrize("outputs", [16, 13])
+def test_linear_is_the_plain_formula(monkeypatch, path, rows, outputs):
+    monkeypatch.setattr("lm.ops.linear.SLICE_MATRICES", path == "sliced")
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: path == "compiled")
+    spaced, weight, bias = leaves((*rows, 10), (outputs, 5), (outputs,))
+    x = spaced[..., ::2]
+    with torch.no_grad():
+        torch.testing.assert_close(linear(x, weight), x @ weight.T)
+        torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)

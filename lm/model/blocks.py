@@ -10,7 +10,13 @@ from lm.model.cache import LayerCache
 from lm.model.config import ModelConfig
 from lm.ops.attention import attend
 from lm.ops.dropout import dropout
+from lm.ops.linear import linear
 from lm.ops.rotary import rotate
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -29,10 +35,10 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.n_heads, self.dropout_rate = config.n_heads, config.attention_dropout
-        self.qkv = nn.Linear(config.d_model, 3 * config.d_model, config.linear_bias)
+        self.qkv = Linear(config.d_model, 3 * config.d_model, config.linear_bias)
         self.q_norm = RMSNorm(config.head_size) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_size) if config.qk_norm else None
-        self.out = nn.Linear(config.d_model, config.d_model, config.linear_bias)
+        self.out = Linear(config.d_model, config.d_model, config.linear_bias)
 
     def project(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each (batch, heads, time, head size)."""
@@ -64,9 +70,9 @@ class FeedForward(nn.Module):
         super().__init__()
         gated = config.ff_activation == "swiglu"
         self.activation = ACTIVATIONS[config.ff_activation]
-        self.gate = nn.Linear(config.d_model, config.ff_width, config.linear_bias) if gated else None
-        self.up = nn.Linear(config.d_model, config.ff_width, config.linear_bias)
-        self.down = nn.Linear(config.ff_width, config.d_model, config.linear_bias)
+        self.gate = Linear(config.d_model, config.ff_width, config.linear_bias) if gated else None
+        self.up = Linear(config.d_model, config.ff_width, config.linear_bias)
+        self.down = Linear(config.ff_width, config.d_model, config.linear_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x)))
@@ -77,8 +83,8 @@ class PLEBranch(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate = nn.Linear(config.d_model, config.d_ple, bias=False)
-        self.out = nn.Linear(config.d_ple, config.d_model, bias=False)
+        self.gate = Linear(config.d_model, config.d_ple, bias=False)
+        self.out = Linear(config.d_ple, config.d_model, bias=False)
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         return self.out(F.silu(self.gate(x)) * embedding)

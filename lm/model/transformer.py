@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm.errors import UserError
-from lm.model.blocks import Block, RMSNorm, make_norm
+from lm.model.blocks import Block, Linear, RMSNorm, make_norm
 from lm.model.cache import KVCache
 from lm.model.config import ModelConfig
 from lm.ops.attention import causal_mask
 from lm.ops.dropout import draw_noise, dropout
+from lm.ops.linear import linear
 from lm.ops.rotary import rotation_at
 
 
@@ -22,7 +22,7 @@ class PerLayerEmbeddings(nn.Module):
         super().__init__()
         self.d_ple, width = config.d_ple, config.n_layers * config.d_ple
         self.table = nn.Embedding(vocab_size, width) if config.ple_source != "projection" else None
-        self.projection = nn.Linear(config.d_model, width, bias=False) if config.ple_source != "table" else None
+        self.projection = Linear(config.d_model, width, bias=False) if config.ple_source != "table" else None
         self.norm = RMSNorm(config.d_ple)
 
     def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
@@ -48,7 +48,7 @@ class Transformer(nn.Module):
         return self.embedding.weight
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head)
+        return linear(hidden, self.head)
 
     def forward(
         self,
