@@ -10,5 +10,5 @@ hydra:
   sweeper:
     params:
       model.dropout: 0,0.1
-      train.epochs: 2,4,8,16
+      train.epochs: 1,2,4,8
       seed: 0,1,2

@@ -7,12 +7,12 @@ model:
 train:
   steps: 240
   batch_size: 8
-  eval_every: 80
+  eval_every: 120
 ablation:
   tuned: [optim.lr]
 hydra:
   sweeper:
     params:
       model.qk_norm: false,true
-      optim.lr: 0.005,0.02,0.08,0.32
+      optim.lr: 0.01,0.03,0.1,0.3
       seed: 0,1,2

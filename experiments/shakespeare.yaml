@@ -1,5 +1,6 @@
 # Question: can a laptop reach 2.12 bits per byte on tiny Shakespeare, which is nanoGPT's result on an A100?
 # Cost: one run, about 3 minutes on 2 cores.
+# Its settings were chosen on the last 5% of the training part.
 defaults:
   - override /data: tinyshakespeare
 model:
@@ -8,13 +9,15 @@ model:
   d_model: 128
   context: 128
   qk_norm: true
+  ple: true
   dropout: 0
 tokenizer:
   vocab_size: 1024
-optim:  # chosen on the last 5% of the training part
+optim:
   lr: 0.01
   momentum: 0.85
   betas: [0.9, 0.95]
+  weight_decay: 0.3
 train:
   steps: 1500
   batch_size: 8

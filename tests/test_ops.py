@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.loss_memory import peak_tensor_bytes
+from lm.ops import IGNORE
 from lm.ops.attention import attend, causal_mask
 from lm.ops.dropout import draw_noise, dropout
 from lm.ops.linear import linear
-from lm.ops.loss import IGNORE, chunked_loss
+from lm.ops.loss import chunked_loss
 from lm.ops.rotary import rotate, rotation_at
 
 CPU = torch.device("cpu")

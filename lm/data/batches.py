@@ -7,8 +7,7 @@ import numpy as np
 from lm.data.corpus import Corpus
 from lm.data.streams import positions_of
 from lm.errors import UserError, require
-
-IGNORE = -1
+from lm.ops import IGNORE
 
 
 class TrainingBatches:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-IGNORE = -1
+from lm.ops import IGNORE
 
 ChunkKernel = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
 

@@ -44,7 +44,7 @@ class Origin:
 def _short(level: object) -> str:
     if isinstance(level, str):
         return Path(level).name or level
-    return json.dumps(level, ensure_ascii=False)
+    return f"{level:.10g}" if isinstance(level, float) else json.dumps(level, ensure_ascii=False)
 
 
 @dataclass(frozen=True)

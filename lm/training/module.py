@@ -14,7 +14,8 @@ from lm.data.batches import TrainingBatches
 from lm.model.blocks import Block
 from lm.model.init import stream_seed
 from lm.model.transformer import Transformer
-from lm.ops.loss import IGNORE, chunk_kernel, chunked_loss
+from lm.ops import IGNORE
+from lm.ops.loss import chunk_kernel, chunked_loss
 from lm.training.hardware import Hardware
 from lm.training.optimizers import Combined, build_optimizer, rate_factor
 from lm.training.settings import Config

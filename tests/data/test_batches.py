@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data.batches import IGNORE, TrainingBatches
+from lm.data.batches import TrainingBatches
+from lm.ops import IGNORE
 from lm.errors import UserError
 
 
