@@ -1,6 +1,7 @@
 """`make bench`: print the tables of docs/performance.md."""
 
 import argparse
+import statistics
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -60,6 +61,15 @@ def gigaflops(settings: str, laps: Laps) -> str:
     return f"{rate / 1e9:,.0f} GFLOP/s" + (f", {rate / peak:.0%} MFU" if peak else "")
 
 
+def overhead(run: Race, hardware: str) -> None:
+    """At full size this is lost in the noise, so the model is as narrow as can be, with as many tensors and tokens."""
+    shape = f"{SHAPE} {hardware} model.d_model=2 model.n_heads=1 model.d_ff=2 hardware.compile=false"
+    results = run({"lm": partial(ours, shape), "bare": partial(ours, shape, lightning=False)})
+    tokens, rates = config_of(shape).tokens_per_step, zip(results["lm"].rates, results["bare"].rates, strict=True)
+    low, middle, high = statistics.quantiles(1000 * tokens * (1 / whole - 1 / bare) for whole, bare in rates)
+    print(f"\nLightning, logging and data loading add {middle:.0f} ms to a step ({low:.0f} to {high:.0f}).")
+
+
 def presets(run: Race, hardware: str) -> None:
     shapes = ["model=tiny train.batch_size=16 hardware.compile=false", "model=tiny train.batch_size=16"]
     if "gpu" in hardware:
@@ -81,8 +91,11 @@ def decoding(run: Race, hardware: str) -> None:
         entries[name] = partial(our_decoding, settings, compile=False)
         entries[f"{name}, compiled"] = partial(our_decoding, settings, compile=True)
     results = run(entries)
-    rows = [[*figures(name, laps), laps.versus(results["transformers"])] for name, laps in results.items()]
-    table(["Decoding", *COLUMNS, "Against transformers"], *rows)
+    rows = []
+    for name, laps in results.items():
+        without_ple = laps.versus(results[name.replace(" + PLE", "")]) if "PLE" in name else ""
+        rows.append([*figures(name, laps), laps.versus(results["transformers"]), without_ple])
+    table(["Decoding", *COLUMNS, "Against transformers", "Against no PLE"], *rows)
 
 
 def loss(run: Race, hardware: str) -> None:
@@ -94,7 +107,7 @@ def loss(run: Race, hardware: str) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (step, presets, decoding, loss)}
+    parts = {part.__name__: part for part in (step, overhead, presets, decoding, loss)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")

@@ -1,4 +1,4 @@
-# Question: from how many passes over a small text does dropout pay? The report's interaction grid has the answer.
+# Question: from how many passes over a small text does dropout pay?
 # Cost: 24 runs of tiny, about 10 minutes on 2 cores.
 defaults:
   - override /model: tiny

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data.batches import TrainingBatches
-from lm.ops import IGNORE
 from lm.errors import UserError
+from lm.ops import IGNORE
 
 
 def counting(corpus, length):
