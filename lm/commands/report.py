@@ -14,9 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="compare each arm at its best level of this key, such as optim.lr (can be repeated)",
     )
+    parser.add_argument(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="LEVEL",
+        help="compare with this named arm, or a level such as optim.lr=0.01, and not with the first (can be repeated)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     from lm.ablation.report import make_report, print_report
 
-    print_report(make_report(args.folder, tuned=args.tuned))
+    print_report(make_report(args.folder, tuned=args.tuned, baselines=args.baseline))

@@ -47,6 +47,18 @@ def test_the_baseline_is_the_first_level_listed_or_else_off(lab, record, baselin
     assert analyse(lab.sweep({"model.ple": [True, False]}, ple_helps, record=record)).effects[0].baseline is baseline
 
 
+def test_another_baseline_can_be_chosen(lab):
+    def score(at, seed):
+        return {"off": 2, "ple": 1.95, "wide": 1.98}[at["arm"]] + at["model.dropout"]
+
+    folder = lab.sweep({"arm": list(ARMS), "model.dropout": [0, 0.1]}, score, sets=ARMS)
+    report = analyse(folder, baselines=["wide", "model.dropout=0.1"])
+    differences = {effect.name: effect.estimate.difference for effect in report.effects}
+    assert differences == pytest.approx({"off": 0.02, "ple": -0.03, "model.dropout=0": -0.1}, abs=0.002)
+    with pytest.raises(UserError, match=r"--baseline deep .*Choose from: off, ple, wide, model.dropout=0, "):
+        analyse(folder, baselines=["deep"])
+
+
 @pytest.mark.parametrize("record", [True, False])
 def test_a_group_is_one_factor_even_after_a_run_overrides_one_of_its_keys(lab, record):
     lab.sweep({"model": list(SIZES)}, lambda at, _: 2 - 0.1 * (at["model"] == "micro"), sets=SIZES, record=record)

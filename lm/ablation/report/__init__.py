@@ -18,12 +18,15 @@ from lm.files import write_json, write_text
 __all__ = ["Report", "analyse", "make_report", "print_report"]
 
 
-def make_report(folder: Path, *, planned_only: bool = False, tuned: Sequence[str] = ()) -> Report:
+def make_report(
+    folder: Path, *, planned_only: bool = False, tuned: Sequence[str] = (), baselines: Sequence[str] = ()
+) -> Report:
     """Compare the runs below `folder`, and write the report's files into it.
 
     With `planned_only`, only the jobs in its sweep.json count. `tuned` adds to the keys that the sweep marked as tuned.
+    `baselines` names levels to compare the others with, in place of the first ones.
     """
-    report = analyse(folder, planned_only=planned_only, tuned=tuned)
+    report = analyse(folder, planned_only=planned_only, tuned=tuned, baselines=baselines)
     page = build_page(report)
     write_json(folder / "report.json", as_json(report, page), FORMAT_VERSION)
     write_text(folder / "runs.csv", as_csv(report))

@@ -78,9 +78,11 @@ class Report:
         return estimate([changed / base - 1 for base, changed in pairs if 0 < base * changed < math.inf])
 
 
-def analyse(folder: Path, *, planned_only: bool = False, tuned: Sequence[str] = ()) -> Report:
+def analyse(
+    folder: Path, *, planned_only: bool = False, tuned: Sequence[str] = (), baselines: Sequence[str] = ()
+) -> Report:
     """Read the runs and compare them. Writes nothing."""
-    selection = select_runs(folder, planned_only, tuned)
+    selection = select_runs(folder, planned_only, tuned, baselines)
     trials = gather_trials(selection)
     arms = {cell: best(tried) for cell, tried in trials.items()}
     compared = [factor for factor in selection.factors if factor.name not in selection.tuned]

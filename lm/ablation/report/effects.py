@@ -8,9 +8,8 @@ from itertools import combinations, product
 from statistics import fmean
 from typing import Any, Literal
 
-from lm.ablation.report.factors import Cell, Factor, show
+from lm.ablation.report.factors import Cell, Factor, level_name
 from lm.ablation.report.statistics import ALPHA, MOST_SEEDS, Estimate, estimate, holm, seeds_needed
-from lm.runs.sweep_record import ARM
 
 Verdict = Literal["helps", "hurts", "cannot tell"]
 
@@ -39,7 +38,7 @@ class Contrast:
 
     @property
     def name(self) -> str:
-        return show(self.level) if self.factor == ARM else f"{self.factor}={show(self.level)}"
+        return level_name(self.factor, self.level)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm.ablation.report.runs import Run, hashable
+from lm.errors import UserError
 from lm.runs.folder import GROUPS
 from lm.runs.sweep_record import ARM, PlannedJob
 
@@ -64,6 +65,17 @@ def find_factors(
     return factors, {run: {f.name: columns[f.name][row] for f in factors} for row, run in enumerate(runs)}
 
 
+def with_baseline(factors: Sequence[Factor], choice: str) -> list[Factor]:
+    """The same factors, with the level that `choice` names put first in its own."""
+    choices = {level_name(factor.name, level): (factor, level) for factor in factors for level in factor.levels}
+    if choice not in choices:
+        cure = f"Choose from: {', '.join(choices)}." if choices else "Nothing varies between the runs."
+        raise UserError(f"--baseline {choice} is not a level of any factor. {cure}")
+    chosen, level = choices[choice]
+    moved = Factor(chosen.name, tuple(dict.fromkeys([level, *chosen.levels])))
+    return [moved if factor is chosen else factor for factor in factors]
+
+
 def settings(run: Run, axes: Collection[str]) -> frozenset[tuple[str, Any]]:
     """Equal for the runs of one arm. A key that is absent is at its default, like one that is None."""
     chosen = run.identity | {key: run.config[key] for key in axes if key in run.config}
@@ -82,6 +94,10 @@ def show(level: Any) -> str:
 def printable(text: str) -> str:
     """Keep line breaks and terminal escapes in a user's text from acting as such."""
     return "".join(char if char.isprintable() or char == "\u3000" else ascii(char)[1:-1] for char in text)
+
+
+def level_name(factor: str, level: Any) -> str:
+    return show(level) if factor == ARM else f"{factor}={show(level)}"
 
 
 def label(levels: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lm.ablation.report.factors import Factor, find_factors, label, settings
+from lm.ablation.report.factors import Factor, find_factors, label, settings, with_baseline
 from lm.ablation.report.runs import DAMAGE, Run, read_runs
 from lm.errors import UserError
 from lm.runs.folder import Failure, RunFolder
@@ -41,7 +41,7 @@ class Selection:
     entries: list[Entry]
 
 
-def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str]) -> Selection:
+def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baselines: Sequence[str]) -> Selection:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the folder that holds the runs, such as runs/default.")
     runs, damaged = read_runs(folder)
@@ -57,6 +57,8 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str]) -> Selec
     named = [*record.axes, *(name for job in record.jobs for name in job.levels)]
     axes = {name: record.axes.get(name, []) for name in named}
     factors, levels = find_factors(placed, jobs, axes, [*record.tuned, *tuned])
+    for choice in baselines:
+        factors = with_baseline(factors, choice)
     names = [factor.name for factor in factors]
     for key in tuned:
         if key not in names and key not in record.tuned:
