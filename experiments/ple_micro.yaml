@@ -5,8 +5,8 @@ defaults:
 model:
   dropout: 0
 train:
-  steps: 120
-  eval_every: 120
+  steps: 100
+  eval_every: 100
 ablation:
   arms:
     "off": {model.ple: false}
