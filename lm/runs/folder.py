@@ -16,6 +16,7 @@ from lm.errors import Diverged, UserError
 from lm.files import make_output_folder, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
+OVERFIT_MARGIN = 1.01
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 # These keys change how a run is carried out or watched, and not what it computes. So do all of `run` and `wandb`.
 INCIDENTAL_KEYS = (
@@ -67,6 +68,10 @@ class Result:
     tokens_per_second: float
     decode_tokens_per_second: float  # on the CPU, at batch 1
     peak_memory_bytes: int
+
+    @property
+    def overfits(self) -> bool:
+        return self.val_bpb > OVERFIT_MARGIN * self.best_val_bpb
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from lm.training.ranks import check_launch, current_ranks
 from lm.training.settings import Config
 
 MANY_PASSES = 10
-OVERFIT_MARGIN = 1.01
 
 
 def train(config: Config, origin: Origin) -> None:
@@ -72,7 +71,7 @@ def _describe_job(job: Job) -> None:
 def _show_outcome(job: Job, result: Result) -> None:
     speed = f"{duration(result.train_seconds)} of training at {result.tokens_per_second:,.0f} tokens/s"
     say(f"\nValidation: {result.val_bpb:.4f} bits per byte (loss {result.val_loss:.4f}), after {speed}")
-    if result.val_bpb > OVERFIT_MARGIN * result.best_val_bpb:
+    if result.overfits:
         warn(
             f"The model overfits: earlier it scored {result.best_val_bpb:.4f}. Train for fewer steps, raise "
             f"model.dropout or add text, or use those earlier weights: {job.folder.checkpoint('best')}"

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -45,6 +46,12 @@ def test_a_grid_gives_back_what_was_planted(lab, record):
 @pytest.mark.parametrize(("record", "baseline"), [(True, True), (False, False)])
 def test_the_baseline_is_the_first_level_listed_or_else_off(lab, record, baseline):
     assert analyse(lab.sweep({"model.ple": [True, False]}, ple_helps, record=record)).effects[0].baseline is baseline
+
+
+def test_runs_that_overfit_are_flagged(lab):
+    run = RunFolder(min(lab.sweep(PLE, ple_helps).glob("run*")))
+    run.write(replace(run.result(), best_val_bpb=1.5))
+    assert "1 run scored better earlier" in warnings(analyse(lab.folder))
 
 
 def test_another_baseline_can_be_chosen(lab):

@@ -11,7 +11,7 @@ from lm.ablation.report.runs import Run
 
 
 def cautions(report: Report) -> list[str]:
-    checks = _exploratory, _grid_edges, _left_out, _texts, _unlike_pairs, _confounded, _records
+    checks = _exploratory, _grid_edges, _left_out, _overfitting, _texts, _unlike_pairs, _confounded, _records
     return [printable(caution) for check in checks for caution in check(report)]
 
 
@@ -45,6 +45,14 @@ def _left_out(report: Report) -> Iterator[str]:
         yield f"The sweep lacks {_runs(absent)} that it planned, so some comparisons have fewer pairs."
     if counts["damaged"]:
         yield f"{_runs(counts['damaged'])} could not be read."
+
+
+def _overfitting(report: Report) -> Iterator[str]:
+    if count := sum(run.result.overfits for arm in report.arms.values() for run in arm.runs if run.result):
+        yield (
+            f"{_runs(count)} scored better earlier than at the end. The verdicts are about the final scores, so they "
+            "partly measure overfitting: see the best scores too, or train for fewer passes."
+        )
 
 
 def _texts(report: Report) -> Iterator[str]:
