@@ -1,5 +1,5 @@
 # Question: do we reproduce nanoGPT's published CPU result on tiny Shakespeare, a loss of 1.88 per character?
-# Cost: one run, about 2 minutes on 2 cores.
+# Cost: one run, about 3 minutes on 2 cores.
 defaults:
   - override /data: tinyshakespeare
   - override /optim: adamw

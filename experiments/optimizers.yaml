@@ -1,5 +1,5 @@
 # Question: does Muon beat AdamW, each at its best learning rate?
-# Cost: 18 runs of tiny, about 10 minutes on 2 cores.
+# Cost: 18 runs of tiny, about 12 minutes on 2 cores.
 defaults:
   - override /model: tiny
 model:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()  # exported models bring this file to older torches
+_CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # exports may meet an older torch
 # On AMD's CPUs, MKL's batched product is twice as fast as its matrix-vector product.
 SLICE_MATRICES = torch.backends.mkl.is_available() and "AMD" in str(_CPU.get("cpu_name"))
 SLICES = 8
