@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from benchmarks.contestants import config_of, matmuls, our_decoding, ours, their_decoding, theirs
-from benchmarks.loss_memory import WIDTH, loss_bytes
+from benchmarks.loss_memory import loss_bytes
 from benchmarks.race import Laps, race
 from lm.model.init import weightless_model
 from lm.model.size import training_flops_per_token
@@ -101,9 +101,8 @@ def decoding(run: Race, hardware: str) -> None:
 def loss(run: Race, hardware: str) -> None:
     rows = []
     for name, batch, chunked in ("plain", 16, False), ("lm", 16, True), ("lm", 160, True):
-        peak, hidden_gradient = loss_bytes(batch * 1024, chunked=chunked), batch * 1024 * WIDTH * 4
-        rows.append([name, f"{batch} x 1,024", f"{peak / 2**20:,.0f}", f"{(peak - hidden_gradient) / 2**20:,.0f}"])
-    table(["Loss at mini's shape", "Tokens", "Peak MiB", "Without the hidden states' gradient"], *rows)
+        rows.append([name, f"{batch} x 1,024", f"{loss_bytes(batch * 1024, chunked=chunked) / 2**20:,.0f}"])
+    table(["Loss at mini's shape", "Tokens", "Peak MiB"], *rows)
 
 
 def main() -> None:
@@ -117,7 +116,7 @@ def main() -> None:
     print(f"{hardware.name}, {torch.get_num_threads()} threads, {hardware.precision}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as compile_cache:
         run = partial(race, device=hardware.device, rounds=args.rounds, compile_cache=compile_cache)
-        for name in args.only:
+        for name in sorted(args.only, key=list(parts).index):  # a process started after `loss` inherits its peak
             parts[name](run, f"hardware={args.device}")
 
 
