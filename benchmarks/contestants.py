@@ -8,11 +8,11 @@ import torch
 
 from benchmarks.race import Turn
 from lm.config.expand import expand
+from lm.config.schema import Config
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
 from lm.model.init import fresh_model
 from lm.training.hardware import DTYPES, resolve_hardware, tune_process
-from lm.training.settings import Config
 
 STEPS_PER_LAP = {"cpu": 1, "cuda": 20}
 DECODED_TOKENS = 200
@@ -35,8 +35,8 @@ def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
     """What `python -m lm.train` runs, with a row logged to disk and W&B in every lap; or the same steps, bare."""
     from lightning.pytorch.callbacks import LambdaCallback
 
+    from lm.launch.estimates import first_step, take_step
     from lm.runs.checkpoint import Tally
-    from lm.training.estimates import first_step, take_step
     from lm.training.job import Origin, load_corpus, plan_job, training_batches
     from lm.training.manifest import record_start
     from lm.training.module import TrainingModule

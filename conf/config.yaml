@@ -1,4 +1,4 @@
-# Every key and its default is in the schema (lm/training/settings.py). The files here hold only differences.
+# Every key and its default is in the schema (lm/config/schema.py). The files here hold only differences.
 defaults:
   - schema
   - model: micro

@@ -57,15 +57,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.cfg:
             say(yaml.safe_dump(asdict(first.config), sort_keys=False, allow_unicode=True).rstrip())
         elif args.multirun:
-            from lm.ablation.sweep import sweep
+            from lm.launch.sweep import sweep
 
             sweep(request, command)
         elif len(request.cells) > 1:
             cure = f"Add -m to run it: python -m lm.train -m {shlex.join(argv)}"
             raise UserError(f"That is a sweep of {len(request.cells)} jobs. {cure}")
         else:
+            from lm.launch.single_run import train
             from lm.training.job import Origin
-            from lm.training.single_run import train
 
             if request.launcher_overrides:
                 warn("hydra.* settings choose how a sweep (-m) is launched, and do nothing for one run.")

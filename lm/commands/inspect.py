@@ -18,9 +18,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("That is a sweep of several models. Give each key one value.")
     config = cells[0].config
 
+    from lm.launch.estimates import inference_memory, training_memory
     from lm.model import size
     from lm.model.init import weightless_model
-    from lm.training.estimates import inference_memory, training_memory
     from lm.training.hardware import resolve_hardware
     from lm.training.job import load_corpus, training_batches
     from lm.training.module import micro_batch_size

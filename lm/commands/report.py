@@ -24,6 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.ablation.report import make_report, print_report
+    from lm.reporting import make_report, print_report
 
     print_report(make_report(args.folder, tuned=args.tuned, baselines=args.baseline))

@@ -16,11 +16,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled, group_options
 from lm.config.overrides import PATH_KEYS
+from lm.config.schema import BUDGET_KEYS, Config
 from lm.errors import UserError, require_choice
 from lm.files import user_path
 from lm.model.config import ModelConfig
 from lm.runs.folder import GROUPS, flatten
-from lm.training.settings import BUDGET_KEYS, Config
 
 KEYS = tuple(flatten(asdict(Config())))
 
@@ -60,15 +60,21 @@ def compose_config(base: dict[str, Any], chosen: dict[str, Any]) -> tuple[Config
     composed, choices = _compose("config", *(f"{group}={option}" for group, option in groups.items()))
     config = _apply(composed, settings)
     if config.train.init_from and not config.run.resume:
-        from lm.training.warm_start import inherited_settings
-
-        inherited = inherited_settings(config.train.init_from)
+        inherited = _inherited_settings(config.train.init_from)
         settings = {key: inherited[key] for key in inherited.keys() - set_by_groups} | settings
         config = _apply(composed, settings)
     # A default that was overridden says nothing about the run.
     return config, {
         g: option for g, option in choices.items() if g in groups or _keys_set_by(g, option).isdisjoint(settings)
     }
+
+
+def _inherited_settings(init_from: str) -> dict[str, Any]:
+    """The config keys that default to the starting model's values."""
+    from lm.runs.model_folder import find_model
+
+    stored = asdict(find_model(init_from).config)
+    return {f"model.{name}": value for name, value in stored.items() if "dropout" not in name}
 
 
 def _with_one_budget(settings: dict[str, Any]) -> dict[str, Any]:

@@ -7,17 +7,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lm.ablation.request import Cell, Request
 from lm.config.compose import check_key, compose_config
+from lm.config.escaping import typed
 from lm.config.experiment import Experiment, load_experiment, read_arms, stored_run
 from lm.config.overrides import MOST_JOBS, Overrides, from_command_line
+from lm.config.request import Cell, Request
+from lm.config.schema import BUDGET_KEYS
 from lm.console import warn
 from lm.errors import UserError
 from lm.files import user_path
-from lm.runs.escaping import typed
 from lm.runs.folder import GROUPS, flatten
 from lm.runs.sweep_record import ARM
-from lm.training.settings import BUDGET_KEYS
 
 
 def expand(arguments: list[str], config_file: Path | None = None) -> Request:

@@ -10,12 +10,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled
+from lm.config.escaping import literal
 from lm.config.overrides import TEXT_KEYS, Overrides, parse_override
+from lm.config.schema import BUDGET_KEYS
 from lm.errors import UserError
 from lm.files import user_path
-from lm.runs.escaping import literal
 from lm.runs.folder import flatten, read_config
-from lm.training.settings import BUDGET_KEYS
 
 
 @dataclass

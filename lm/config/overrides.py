@@ -10,9 +10,9 @@ from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
 
 from lm.config import group_options
+from lm.config.escaping import literal
 from lm.errors import UserError
 from lm.files import user_path
-from lm.runs.escaping import literal
 
 MOST_JOBS = 10_000
 PATH_KEYS = "data.path", "data.val_path", "tokenizer.path", "train.init_from", "run.resume"

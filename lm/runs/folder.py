@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,15 +15,9 @@ from lm.console import explain
 from lm.errors import Diverged, UserError
 from lm.files import make_output_folder, read_json, write_json, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OVERFIT_MARGIN = 1.01
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
-# These keys change how a run is carried out or watched, and not what it computes. So do all of `run` and `wandb`.
-INCIDENTAL_KEYS = (
-    *("hardware.threads", "hardware.compile", "train.micro_batch_size", "train.recompute"),
-    *("train.log_every", "train.eval_every", "train.save_every", "train.save_minutes"),
-)
-INCIDENTAL = *INCIDENTAL_KEYS, "run.", "wandb."
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
 
@@ -46,6 +40,11 @@ class Manifest:
     val_fingerprint: str  # of the validation text: runs compare only where this agrees
     tokenizer_fingerprint: str
     resumed_with: list[dict[str, Any]]  # step, code_hash, hardware and precision, where a resume changed one of them
+    # A field that is added later needs a default, which older runs then get.
+    steps: int | None = None  # what the budget came to
+    definitions: dict[str, str] = field(default_factory=dict)  # such as "ideas.NAME": the fingerprint of its code
+    rung: float | None = None  # the multiple of the baseline's budget, if it was first run for a ladder
+    automatic: list[str] = field(default_factory=list)  # the keys whose values lm chose, such as optim.lr
 
     @property
     def wandb_id(self) -> str:
@@ -68,6 +67,11 @@ class Result:
     tokens_per_second: float
     decode_tokens_per_second: float  # on the CPU, at batch 1
     peak_memory_bytes: int
+    flops: int = 0  # of the whole run
+    stopped_early: bool = False  # by a callback
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "flops", self.flops or self.tokens * self.flops_per_token)
 
     @property
     def overfits(self) -> bool:
@@ -166,10 +170,10 @@ class RunFolder:
 
     def _read(self, name: str, record: type) -> Any:
         content = read_json(self.path / name, FORMAT_VERSION)
-        try:
-            return record(**{field.name: content[field.name] for field in fields(record)})
-        except KeyError as error:
-            raise UserError(f"{self.path / name} is damaged: it lacks {error}. Restore it, or train again.") from None
+        for part in fields(record):
+            if part.name not in content and part.default is MISSING and part.default_factory is MISSING:
+                raise UserError(f"{self.path / name} is damaged: it lacks '{part.name}'. Restore it, or train again.")
+        return record(**{part.name: content[part.name] for part in fields(record) if part.name in content})
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ TOKENS = "tokens"
 SECONDS = "train_seconds"
 TRAIN_LOSS = "train/loss"
 Z_TERM = "train/z_term"
+EXTRA_LOSS = "train/extra_loss"  # only where an idea adds one
 GRAD_NORM = "train/grad_norm"
 LEARNING_RATE = "train/lr"
 ADAMW_LEARNING_RATE = "train/adamw_lr"

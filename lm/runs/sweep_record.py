@@ -1,14 +1,46 @@
 """sweep.json: what the latest sweep in a folder set out to run, so that a report can tell what is missing."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lm.errors import UserError
 from lm.files import make_output_folder, read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ARM = "arm"  # the axis that named arms form
+
+
+SEED_LOOKS = 3, 5, 10  # how many seeds seed=auto has run each time that it looks at the scores
+
+
+@dataclass(frozen=True)
+class Timing:
+    """An arm's step, timed in turns with the other arms, without start-up and compiling."""
+
+    seconds: float
+    error: float  # the standard error of log(seconds); two arms' errors add in squares to that of their ratio
+    key: str  # arms with the same key share one measurement, and so its error
+
+
+@dataclass(frozen=True)
+class RateSearch:
+    """How optim.lr=auto chose one arm's rate."""
+
+    levels: dict[str, Any]
+    rate: float
+    trials: list[list[Any]]  # [rate, bits per byte on text held out of the training text], None where it diverged
+
+
+@dataclass(frozen=True)
+class Question:
+    """The `ablation.*` keys that say what the report is to answer."""
+
+    by: str | None = None
+    metric: str = "final"
+    margin: float | None = None  # None: the report's default
+    ladder: list[float] = field(default_factory=list)
+    auto_seeds: bool = False
 
 
 @dataclass(frozen=True)
@@ -17,6 +49,8 @@ class PlannedJob:
     seed: int
     folder: str | None  # relative to the sweep's folder; None where the job was skipped
     skipped: str | None  # why
+    rung: float | None = None  # not an arm: the baseline of these levels, at this multiple of its budget (never 1)
+    timing: Timing | None = None  # in sweeps with train.minutes or a ladder
 
 
 @dataclass(frozen=True)
@@ -25,6 +59,8 @@ class SweepRecord:
     axes: dict[str, list[Any]]  # a key, a group or ARM -> its levels, the baseline first; never the seed
     tuned: list[str]
     jobs: list[PlannedJob]
+    question: Question = field(default_factory=Question)
+    rates: list[RateSearch] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         make_output_folder(folder)
@@ -37,7 +73,10 @@ def read_sweep_record(folder: Path) -> SweepRecord | None:
         return None
     content = read_json(path, FORMAT_VERSION)
     try:
-        jobs = [PlannedJob(**job) for job in content["jobs"]]
-        return SweepRecord(content["command"], content["axes"], content["tuned"], jobs)
-    except (KeyError, TypeError) as error:
+        jobs = [
+            PlannedJob(**job | {"timing": job.get("timing") and Timing(**job["timing"])}) for job in content["jobs"]
+        ]
+        question, rates = Question(**content.get("question", {})), [RateSearch(**r) for r in content.get("rates", [])]
+        return SweepRecord(content["command"], content["axes"], content["tuned"], jobs, question, rates)
+    except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Delete it, or repeat the sweep.") from error

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from lm.config.schema import HardwareConfig
 from lm.errors import UserError, require
 from lm.ops.compiler import can_compile, require_compiler
-from lm.training.settings import HardwareConfig
 
 # Training FLOPs from which compiling wins back its cold start: see docs/performance.md.
 COMPILE_PAYS_FROM = {"cpu": 2e13, "cuda": 2e15}

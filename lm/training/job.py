@@ -8,16 +8,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lm.config.schema import Config
 from lm.data.batches import TrainingBatches
 from lm.data.corpus import Corpus, prepare
 from lm.errors import UserError
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count, training_flops_per_token
 from lm.ops.compiler import can_compile
-from lm.runs.folder import INCIDENTAL, RunFolder, flatten
+from lm.runs.folder import RunFolder, flatten
+from lm.runs.identity import INCIDENTAL
 from lm.runs.model_folder import find_model
 from lm.training.hardware import Hardware, should_compile
-from lm.training.settings import Config
 from lm.training.warm_start import check_fit
 
 PACKAGE = Path(__file__).parents[1]

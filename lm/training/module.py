@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lm.config.schema import Config
 from lm.data.batches import TrainingBatches
 from lm.model.blocks import Block
 from lm.model.init import stream_seed
@@ -18,7 +19,6 @@ from lm.ops import IGNORE
 from lm.ops.loss import chunk_kernel, chunked_loss
 from lm.training.hardware import Hardware
 from lm.training.optimizers import Combined, build_optimizer, rate_factor
-from lm.training.settings import Config
 
 # A CPU works best on what fits its caches, and a GPU on as much as it can get.
 MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}

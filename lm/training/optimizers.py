@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lm.config.schema import OptimConfig
 from lm.model.blocks import Attention
 from lm.training.hardware import Hardware
 from lm.training.muon import Muon
-from lm.training.settings import OptimConfig
 
 
 def rate_factor(step: int, total_steps: int, config: OptimConfig) -> float:

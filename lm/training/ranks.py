@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from lm.config.schema import HardwareConfig
 from lm.errors import UserError
-from lm.training.settings import HardwareConfig
 
 
 @dataclass

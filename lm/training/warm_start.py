@@ -1,22 +1,15 @@
 """`train.init_from`: starting from another model's weights."""
 
 from dataclasses import asdict
-from typing import Any
 
+from lm.config.schema import Config
 from lm.errors import UserError, require
 from lm.model.config import ModelConfig
 from lm.model.init import model_with
 from lm.model.transformer import Transformer
 from lm.runs.model_folder import find_model
-from lm.training.settings import Config
 
 CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context"
-
-
-def inherited_settings(init_from: str) -> dict[str, Any]:
-    """The config keys that default to the starting model's values."""
-    stored = asdict(find_model(init_from).config)
-    return {f"model.{name}": value for name, value in stored.items() if "dropout" not in name}
 
 
 def warm_model(config: Config) -> Transformer:

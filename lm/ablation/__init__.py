@@ -1,1 +1,0 @@
-"""From a sweep of runs to a verdict."""

@@ -1,0 +1,177 @@
+"""Starting a sweep's jobs: one after another, or through a Hydra launcher such as joblib or submitit."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import psutil
+import torch
+from hydra import compose, initialize
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+
+from lm.console import warn
+from lm.errors import Stopped, UserError, import_extra
+from lm.launch.processes import run_isolated
+from lm.training.job import Job
+from lm.training.signals import StopRequest, handling_stops
+
+PLUGINS = {"joblib": "hydra_plugins.hydra_joblib_launcher", "submitit": "hydra_plugins.hydra_submitit_launcher"}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str
+    overrides: list[str]
+    workers: int | None  # joblib's n_jobs
+
+    @property
+    def on_cluster(self) -> bool:
+        return self.name == "submitit_slurm"
+
+    def side_by_side(self, jobs: int) -> int:
+        if self.name == "basic":
+            return 1
+        workers = self.workers or jobs
+        return max(1, min(jobs, workers if workers > 0 else (os.cpu_count() or 1) + 1 + workers))
+
+
+def read_launcher(overrides: list[str]) -> Launcher:
+    for extra, plugin in PLUGINS.items():
+        if any(override.lstrip("+").startswith(f"hydra/launcher={extra}") for override in overrides):
+            import_extra(plugin, extra)
+    try:
+        with initialize(None, version_base="1.3"):
+            hydra = compose(overrides=overrides, return_hydra_config=True).hydra
+    except HydraException as error:
+        raise UserError(
+            f"{str(error).splitlines()[0]} Check the hydra.* settings; the launchers are basic, joblib, "
+            "submitit_local and submitit_slurm."
+        ) from error
+    return Launcher(hydra.runtime.choices["hydra/launcher"], overrides, hydra.launcher.get("n_jobs"))
+
+
+def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
+    """Returns when every job has ended, well or not: their folders say which."""
+    if launcher.name == "basic":
+        for job in jobs:
+            with _recording_failure(job):
+                run_isolated(job, log=job.folder.log)
+        return
+    scratch = Path(tempfile.mkdtemp(prefix=".launch-", dir=folder)).absolute()
+    cores = None if launcher.on_cluster else max(1, torch.get_num_threads() // launcher.side_by_side(len(jobs)))
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
+    task, stop = _Task(jobs, scratch, cores, gpus, socket.gethostname(), os.getpid()), StopRequest()
+
+    def tell_jobs(number: int, frame: object) -> None:
+        if stop.signal_number and launcher.on_cluster:  # jobs still in the queue can take hours to notice
+            raise Stopped(number)
+        stop(number)
+        (scratch / f"stop-{stop.signal_number}").touch()
+
+    with handling_stops(tell_jobs):
+        try:
+            _through_hydra(task, launcher)
+        except Exception as error:
+            if not stop.signal_number:
+                warn(f"The {launcher.name} launcher failed: {error}. Its files are in {scratch}.")
+        else:
+            shutil.rmtree(scratch, ignore_errors=True)
+        finally:
+            _end_fork_servers()
+    if stop.signal_number:
+        raise Stopped(stop.signal_number)
+
+
+def _through_hydra(task: "_Task", launcher: Launcher) -> None:
+    directory = str(task.scratch).replace("${", r"\${").replace("'", r"\'")
+    quiet = ["hydra/hydra_logging=disabled", "hydra/job_logging=disabled", "hydra.output_subdir=null"]
+    patient = ["hydra.launcher.timeout_min=525600"] if launcher.name == "submitit_local" else []
+    ours = [f"hydra.sweep.dir='{directory}'", "hydra.job.chdir=false", f"+job=range({len(task.jobs)})"]
+    overrides = [*quiet, *patient, *launcher.overrides, *ours]
+    with initialize(None, job_name="lm", version_base="1.3"):
+        GlobalHydra.instance().hydra.multirun(None, task, overrides, with_log_configuration=False)  # type: ignore[union-attr]
+
+
+def _end_fork_servers() -> None:
+    """Those of joblib's workers, which would linger for a moment after we have gone."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if "multiprocessing.forkserver" in " ".join(process.cmdline()):
+                process.kill()
+
+
+@contextmanager
+def _recording_failure(job: Job) -> Iterator[None]:
+    """A job that was killed cannot record that itself."""
+    try:
+        yield
+    except UserError as error:
+        if job.folder.status() == "unfinished":
+            try:
+                with job.folder.locked():
+                    job.folder.note_failure(error)
+            except (UserError, OSError):
+                warn(f"{job.label}: {error}")
+
+
+@dataclass(frozen=True)
+class _Task:
+    """What a launcher's worker runs. It learns of a stop through a file, which reaches any machine."""
+
+    jobs: list[Job]
+    scratch: Path
+    cores: int | None  # for each job; None on a cluster, which hands out cores and GPUs itself
+    gpus: list[str]  # as the sweep sees them: submitit hides them from its local workers
+    host: str
+    sweep_pid: int
+
+    def __call__(self, config: DictConfig) -> None:
+        if os.getpid() != self.sweep_pid:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # if one worker dies, joblib kills the rest before they save
+            multiprocessing.set_start_method("spawn", force=True)  # our children do not know joblib's own
+        job = self.jobs[config.job]
+        with suppress(Stopped), _recording_failure(job), self._own_gpus(job) as environment:
+            if not self._stop_signal():
+                run_isolated(
+                    job, log=job.folder.log, cores=self.cores, environment=environment, stop_signal=self._stop_signal
+                )
+
+    def _stop_signal(self) -> int:
+        if self.cores and socket.gethostname() == self.host and not psutil.pid_exists(self.sweep_pid):
+            return signal.SIGTERM
+        return next((int(file.name.removeprefix("stop-")) for file in self.scratch.glob("stop-*")), 0)
+
+    @contextmanager
+    def _own_gpus(self, job: Job) -> Iterator[dict[str, str]]:
+        """Wait for GPUs that no other job of this sweep is using."""
+        if job.hardware.device != "cuda" or not self.cores:
+            yield {}
+            return
+        width = max(other.config.hardware.devices for other in self.jobs if other.hardware.device == "cuda")
+        with free_slot(self.scratch, len(self.gpus) // width) as slot:
+            yield {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[slot * width : (slot + 1) * width])}
+
+
+@contextmanager
+def free_slot(folder: Path, slots: int) -> Iterator[int]:
+    while True:
+        for slot in range(slots):
+            try:
+                held = filelock.FileLock(folder / f"slot-{slot}").acquire(timeout=0)
+            except filelock.Timeout:
+                continue
+            with held:
+                yield slot
+                return
+        time.sleep(0.5)

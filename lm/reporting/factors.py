@@ -1,0 +1,160 @@
+"""Working out what varies between runs, and each run's level of it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lm.errors import UserError
+from lm.reporting.runs import Run, hashable
+from lm.runs.folder import GROUPS
+from lm.runs.sweep_record import ARM, PlannedJob
+
+NO_ARM = "(no arm)"
+DEFAULT = "default"  # the level of a key that is left at what its group or named arm gives it
+
+Cell = tuple[Any, ...]  # a level of each factor
+Column = list[Any]  # one factor's level in each run
+
+
+@dataclass(frozen=True)
+class Factor:
+    name: str  # a config key, a group or ARM
+    levels: tuple[Any, ...]  # the baseline first
+
+
+def is_bundle(name: str) -> bool:
+    """Whether the factor sets several keys at once."""
+    return name == ARM or "." not in name
+
+
+def find_factors(
+    runs: Sequence[Run], jobs: Mapping[Run, PlannedJob], axes: Mapping[str, Sequence[Any]], tuned: Collection[str]
+) -> tuple[list[Factor], dict[Run, dict[str, Any]]]:
+    """The declared axes, then whatever else tells the runs apart; and each run's levels."""
+    runs = sorted(runs, key=lambda run: run not in jobs)
+    planned = sum(run in jobs for run in runs)
+    twins = defaultdict(list)
+    for run in runs:
+        twins[settings(run, axes)].append(run)
+    # The same settings are the same arm, however the command line spelled them.
+    # So are a sweep's jobs of the same levels, even if one was first trained from a copy of the text elsewhere.
+    first_seeds = {repr(jobs[run].levels): run for run in reversed(runs[:planned])}
+    samples = [first_seeds[repr(jobs[run].levels)] if run in jobs else run for run in runs]
+    originals = [twins[settings(run, axes)][0] for run in samples]
+    nearest = [jobs.get(run) or _nearest_job(run, twins[settings(run, axes)], jobs) for run in runs]
+
+    columns = {name: _declared_column(name, originals, nearest) for name in axes}
+    keys = dict.fromkeys(key for run in runs for key in run.identity)
+    for name in dict.fromkeys([*tuned, ARM, *GROUPS, *keys]):
+        column = [_read(run, name) for run in originals]
+        if name in columns or len(set(column)) < 2:
+            continue
+        if name in tuned:
+            columns[name] = column
+            continue
+        # A key that the sweep holds constant cannot follow from a key that it varies.
+        swept = len(set(column[:planned])) > 1
+        leaders = [columns[other] for other in columns if is_bundle(other) or (swept and other in axes)]
+        remainder = _beyond(column, leaders)
+        if remainder and not any(_in_step(remainder, other) for other in columns.values()):
+            columns[name] = remainder
+
+    factors = [Factor(name, _order(column, axes.get(name) or column[:planned])) for name, column in columns.items()]
+    factors = [factor for factor in factors if len(factor.levels) > 1]
+    return factors, {run: {f.name: columns[f.name][row] for f in factors} for row, run in enumerate(runs)}
+
+
+def with_baseline(factors: Sequence[Factor], choice: str) -> list[Factor]:
+    """The same factors, with the level that `choice` names put first in its own."""
+    choices = {level_name(factor.name, level): (factor, level) for factor in factors for level in factor.levels}
+    if choice not in choices:
+        cure = f"Choose from: {', '.join(choices)}." if choices else "Nothing varies between the runs."
+        raise UserError(f"--baseline {choice} is not a level of any factor. {cure}")
+    chosen, level = choices[choice]
+    moved = Factor(chosen.name, tuple(dict.fromkeys([level, *chosen.levels])))
+    return [moved if factor is chosen else factor for factor in factors]
+
+
+def settings(run: Run, axes: Collection[str]) -> frozenset[tuple[str, Any]]:
+    """Equal for the runs of one arm. A key that is absent is at its default, like one that is None."""
+    chosen = run.identity | {key: run.config[key] for key in axes if key in run.config}
+    return frozenset((key, value) for key, value in chosen.items() if value is not None)
+
+
+def show(level: Any) -> str:
+    """A level as it would be typed."""
+    if level is None or isinstance(level, bool):
+        return {None: "null", False: "false", True: "true"}[level]
+    if isinstance(level, tuple | list):
+        return f"[{','.join(map(show, level))}]"
+    return f"{level:.10g}" if isinstance(level, float) else printable(str(level))
+
+
+def printable(text: str) -> str:
+    """Keep line breaks and terminal escapes in a user's text from acting as such."""
+    return "".join(char if char.isprintable() or char == "\u3000" else ascii(char)[1:-1] for char in text)
+
+
+def level_name(factor: str, level: Any) -> str:
+    return show(level) if factor == ARM else f"{factor}={show(level)}"
+
+
+def label(levels: Mapping[str, Any]) -> str:
+    """Such as "wide lr=0.01": a key loses its section where that leaves no doubt."""
+    short = {name: name.rpartition(".")[2] for name in levels}
+    names = {name: last if list(short.values()).count(last) == 1 else name for name, last in short.items()}
+    return " ".join(show(level) if name == ARM else f"{names[name]}={show(level)}" for name, level in levels.items())
+
+
+def is_number(level: Any) -> bool:
+    return isinstance(level, int | float) and not isinstance(level, bool)
+
+
+def _read(run: Run, name: str) -> Any:
+    if name == ARM:
+        return run.manifest.arm or NO_ARM
+    return run.config[name] if name in run.config else hashable(run.manifest.choices.get(name))
+
+
+def _nearest_job(run: Run, twins: Sequence[Run], jobs: Mapping[Run, PlannedJob]) -> PlannedJob | None:
+    """The job with this run's settings. Named arms can share them, differing only in how they are carried out."""
+
+    def likeness(twin: Run) -> tuple[bool, int]:
+        return jobs[twin].levels.get(ARM) == run.manifest.arm, len(twin.config.items() & run.config.items())
+
+    planned = [twin for twin in twins if twin in jobs]
+    return jobs[max(planned, key=likeness)] if planned else None
+
+
+def _declared_column(name: str, runs: Sequence[Run], jobs: Sequence[PlannedJob | None]) -> Column:
+    return [
+        hashable(job.levels[name]) if job and name in job.levels else _read(run, name)
+        for run, job in zip(runs, jobs, strict=True)
+    ]
+
+
+def _beyond(column: Column, leaders: Sequence[Column]) -> Column | None:
+    """What is left of a column once the leaders are known; None if it merely follows from them."""
+    cells = [tuple(leader[row] for leader in leaders) for row in range(len(column))]
+    seen = defaultdict(list)
+    for cell, value in zip(cells, column, strict=True):
+        seen[cell].append(value)
+    if all(len(set(values)) == 1 for values in seen.values()):
+        return None
+    if set.intersection(*map(set, seen.values())):
+        return column
+    # Each preset has a depth of its own, say. One run that overrides it must not stop the presets being compared.
+    return [DEFAULT if value == seen[cell][0] else value for cell, value in zip(cells, column, strict=True)]
+
+
+def _in_step(one: Column, other: Column) -> bool:
+    return len(set(one)) == len(set(other)) == len(set(zip(one, other, strict=True)))
+
+
+def _order(column: Column, declared: Sequence[Any]) -> tuple[Any, ...]:
+    """The declared levels first; failing those, "off"; failing that, the oldest."""
+    found = sorted(dict.fromkeys(column), key=lambda level: (level not in (None, 0, DEFAULT), level == NO_ARM))
+    if all(map(is_number, found)):
+        found[1:] = sorted(found[1:])
+    return tuple(dict.fromkeys([*map(hashable, declared), *found]))

@@ -1,0 +1,67 @@
+"""What makes a run the run that it is. Equal runs get the same folder, and only they can be resumed or reused."""
+
+import functools
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from lm.source import digest, package_hash
+
+TRAINING_SOURCE = "ops/*.py", "model/*.py", "ideas/apply.py", "data/batches.py", "training/*.py", "inference/scoring.py"
+# These keys change how a run is carried out or watched, and not what it computes.
+INCIDENTAL_KEYS = (
+    *("hardware.threads", "hardware.compile", "train.micro_batch_size", "train.recompute", "loss.chunk_tokens"),
+    *("train.log_every", "train.eval_every", "train.save_every", "train.save_minutes"),
+)
+INCIDENTAL = *INCIDENTAL_KEYS, "run.", "wandb.", "loggers.", "plugins"
+# These count through what they come to: the files' content, and the resolved hardware.
+INDIRECT = "data.path", "data.val_path", "data.sha256", "tokenizer.path", "train.init_from", "hardware."
+# Callbacks that are known only to watch. Any other can change the result.
+WATCHERS = {
+    "lm.callbacks.Profiler",
+    *(
+        f"lightning.pytorch.callbacks.{name}"
+        for name in ("DeviceStatsMonitor", "LearningRateMonitor", "ModelCheckpoint", "ModelSummary", "RichModelSummary")
+    ),
+}
+CALLBACK_INTERVALS = "train.eval_every", "train.log_every"  # a callback acts on what these let it see
+
+
+def acting_callbacks(settings: Mapping[str, Any]) -> list[str]:
+    """Such as ["callbacks.early_stopping"], from settings by dotted key."""
+    named = dict.fromkeys(".".join(key.split(".")[:2]) for key in settings if key.startswith("callbacks."))
+    return [name for name in named if settings.get(f"{name}._target_") not in WATCHERS]
+
+
+def arm_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that can change the result."""
+    acting = tuple(f"{name}." for name in acting_callbacks(settings))
+    also = acting + CALLBACK_INTERVALS if acting else ()
+    return {
+        key: value
+        for key, value in settings.items()
+        if key.startswith(also) or not key.startswith((*INCIDENTAL, "callbacks."))
+    }
+
+
+def defining_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that count as they are written."""
+    return {key: value for key, value in arm_settings(settings).items() if not key.startswith(INDIRECT)}
+
+
+def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """A key that makes them two runs."""
+    ours, theirs = defining_settings(one), defining_settings(other)
+    keys = sorted(ours | theirs, key=lambda key: key in CALLBACK_INTERVALS)
+    return next((key for key in keys if ours.get(key) != theirs.get(key)), None)
+
+
+@functools.cache
+def code_hash() -> str:
+    """Of the source that training runs: lm's, and the release of torch."""
+    return digest([package_hash(TRAINING_SOURCE), version("torch").partition("+")[0]])
+
+
+def run_id(settings: Mapping[str, Any], **resolved: object) -> str:
+    """`resolved` is what the settings came to: the text, the hardware, the starting weights and the user's code."""
+    return digest([defining_settings(settings), code_hash(), {name: part for name, part in resolved.items() if part}])

@@ -1,0 +1,143 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from helpers import alive, losses_of, runs_in, start, train, wait_until
+from wandb_files import read_offline_runs
+
+from lm.config.expand import expand
+from lm.launch.launchers import free_slot, read_launcher
+from lm.launch.plan import make_plan
+from lm.reporting.dashboard import build_workspace, metric_names
+from lm.train import main
+
+GRID = "-m", "model.ple=false,true", "seed=0,1"
+
+
+def report(name="default"):
+    return json.loads(Path("runs", name, "report.json").read_text(encoding="utf-8"))
+
+
+def stamps(name="default"):
+    return {file: file.stat().st_mtime_ns for file in Path("runs", name).glob("*/result.json")}
+
+
+def training_runs():
+    return [run for run in runs_in("runs/default") if run.status() == "unfinished" and run.metrics()]
+
+
+def test_a_sweep_ends_in_a_verdict_and_grows_by_its_new_jobs_only(small, text_folder, capsys):
+    main([*small, *GRID, "wandb.mode=offline"])
+    [effect], before = report()["effects"], stamps()
+    scores = {
+        (run.config()["model"]["ple"], run.config()["seed"]): run.result().val_bpb for run in runs_in("runs/default")
+    }
+    assert (effect["factor"], effect["baseline"], effect["level"], effect["seeds"]) == ("model.ple", False, True, 2)
+    assert effect["difference"] == pytest.approx(sum(scores[True, seed] - scores[False, seed] for seed in (0, 1)) / 2)
+    assert "[4/4] ple=true seed=1" in capsys.readouterr().out
+
+    logged = read_offline_runs(Path("runs/default"))
+    jobs = [run for run in logged if run.job_type == "train"]
+    assert (len({run.id for run in logged}), len(jobs), {run.group for run in logged}) == (5, 4, {"default"})
+    assert {(run.config["arm"], run.config["factors"]["model_ple"]) for run in jobs} == {
+        ("ple=false", False),
+        ("ple=true", True),
+    }
+    for run in jobs:
+        assert metric_names(build_workspace(Path("runs/default"))) <= run.history[-1].keys()
+
+    main([*small, *GRID, "seed=0,1,2", f"data.path={shutil.copytree(text_folder, 'moved')}"])
+    assert "4 already finished, 2 to run" in capsys.readouterr().out
+    assert before.items() < stamps().items()
+    assert [effect["seeds"] for effect in report()["effects"]] == [3]
+    assert train(*small, "model.ple=true", "seed=1", "run.name=alone").result().val_bpb == scores[True, 1]
+
+
+def test_stopped_and_killed_sweeps_end_as_one_left_alone(small):
+    arguments = *small, *GRID, "train.steps=60", "train.save_every=5"
+    for send, status in (
+        (lambda pid: os.killpg(pid, signal.SIGINT), 130),
+        (lambda pid: os.killpg(pid, signal.SIGKILL), -9),
+    ):
+        done, process = len(stamps()), start(*arguments)
+        wait_until(lambda done=done: len(stamps()) > done and training_runs(), process)
+        family = process.children(recursive=True)
+        send(process.pid)
+        output = process.communicate()[0]
+        assert process.returncode == status, output
+        assert "Traceback" not in output
+        assert status < 0 or not alive(family)
+    main(list(arguments))
+    main([*arguments, "run.name=whole"])
+    assert [losses_of(run) for run in runs_in("runs/default")] == [losses_of(run) for run in runs_in("runs/whole")]
+    assert report()["effects"] == report("whole")["effects"]
+
+
+def test_a_killed_job_is_shown_and_tried_again_and_a_diverged_one_is_not(small, capsys):
+    arguments = *small, "-m", "optim.lr=0.02,1e30,0.01", "train.steps=100"
+    process = start(*arguments)
+    wait_until(training_runs, process)
+    [job] = [grandchild for child in process.children() for grandchild in child.children()]
+    job.kill()
+    output = process.communicate()[0]
+    assert process.returncode == 1
+    assert output.index("FAILED") < output.index("diverged at step") < output.index("[3/3]")
+    assert "1 of 3 jobs failed" in output
+    main(list(arguments))
+    assert "1 to try again, 1 already diverged, 1 already finished" in capsys.readouterr().out
+    assert sorted(run.status() for run in runs_in("runs/default")) == ["diverged", "finished", "finished"]
+
+
+def test_a_dry_run_lists_skipped_devices_and_writes_nothing(small, capsys):
+    main([*small, "-m", "hardware=cpu,gpu,mps", "run.dry=true"])
+    output = capsys.readouterr().out
+    assert "Skipped hardware=" in output
+    assert "would take about" in output
+    assert not Path("runs").exists()
+
+
+def test_two_jobs_never_share_a_folder(small):
+    def folders(*arguments):
+        plan = make_plan(expand([*small, *arguments]), "", on_cluster=False)
+        return {job.label: job.folder.path for job in plan.jobs}
+
+    assert len(set(folders("ablation.arms={a:{},b:{}}", "train.eval_every=1,2", "seed=0,0").values())) == 4
+    assert folders("hardware.threads=1,2") == folders("hardware.threads=2,1")
+    assert folders("ablation.arms={a:{}}").items() < folders("ablation.arms={b:{train.recompute:true},a:{}}").items()
+
+
+def test_gpu_jobs_for_slurm_are_planned_without_a_gpu(small):
+    request = expand([*small, "hardware=gpu", "hardware.precision=auto", "hydra/launcher=submitit_slurm"])
+    [job] = make_plan(request, "", read_launcher(request.launcher_overrides).on_cluster).jobs
+    assert (job.hardware.device, job.config.hardware.precision) == ("cuda", "bf16")
+
+
+def test_jobs_side_by_side_get_different_gpu_slots(tmp_path):
+    with free_slot(tmp_path, 2) as first, free_slot(tmp_path, 2) as second:
+        assert (first, second) == (0, 1)
+    with free_slot(tmp_path, 2) as again:
+        assert again == 0
+
+
+def test_submitit_runs_the_jobs(small):
+    launcher = "hydra/launcher=submitit_local", "hydra.job.chdir=true"
+    process = start(*small, "-m", "seed=0,1", *launcher, "run.name=実験 (1)")
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert losses_of(runs_in("runs/実験 (1)")[1]) == losses_of(train(*small, "seed=1"))
+
+
+def test_joblib_runs_jobs_side_by_side_and_stops_them_all(small):
+    arguments = *small, "-m", "seed=0,1,2", "train.steps=100000", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
+    process = start(*arguments, "train.eval_every=100000")
+    wait_until(lambda: len(training_runs()) == 2, process)
+    family = process.children(recursive=True)
+    process.terminate()
+    output = process.communicate()[0]
+    assert process.returncode == 143, output
+    assert "Traceback" not in output
+    assert not alive(family)
+    assert [run.checkpoint("last").exists() for run in runs_in("runs/default")] == [True, True]

@@ -1,0 +1,172 @@
+"""The files and the terminal, read back as their readers would."""
+
+import base64
+import csv
+import json
+import math
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from omegaconf import OmegaConf
+
+from lm.console import console
+from lm.reporting import analyse, make_report, print_report
+from lm.reporting.confirm import write_confirmation
+from lm.reporting.tables import price
+
+AWKWARD = ["<b>x</b> | *y* [z](w)", "=1+1", "日本語 $a^$", "_hidden"]
+
+
+class Document(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.texts, self.addresses = [], []
+        self.feed(html)
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def handle_starttag(self, tag, attrs):
+        self.addresses += [value for name, value in attrs if name in ("src", "href")]
+
+    def plots(self):
+        images = [address.partition("base64,")[2] for address in self.addresses if "svg" in address[:20]]
+        return [" ".join(ElementTree.fromstring(base64.b64decode(image)).itertext()) for image in images]
+
+
+def read_report(folder):
+    return json.loads((folder / "report.json").read_text("utf-8"), parse_constant=pytest.fail)
+
+
+def read_csv(folder):
+    with (folder / "runs.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def confirmation(folder):
+    write_confirmation(analyse(folder))
+    return OmegaConf.to_container(OmegaConf.load(folder / "confirm.yaml"), resolve=True)
+
+
+def test_the_command_writes_every_file_without_the_training_stack(lab):
+    script = """
+import argparse, sys
+from lm.commands import report
+parser = argparse.ArgumentParser()
+report.add_arguments(parser)
+report.run(parser.parse_args())
+assert not {"torch", "lightning", "hydra", "wandb"} & set(sys.modules)
+"""
+    command = [sys.executable, "-c", script, lab.rates(), "--tuned", "optim.lr"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "model.qk_norm=true helps." in done.stdout
+
+    report = read_report(lab.folder)
+    (effect,) = report["effects"]
+    expected = {"factor": "model.qk_norm", "baseline": False, "level": True, "seeds": 3, "verdict": "helps"}
+    assert expected.items() <= effect.items()
+    assert effect["low"] < effect["difference"] < effect["high"] < 0 < effect["p_adjusted"] < 0.05
+    assert (report["format_version"], report["exploratory"]) == (1, True)
+
+    rows = read_csv(lab.folder)
+    scores = [float(row["val_bpb"]) for row in rows if (row["model.qk_norm"], row["optim.lr"]) == ("true", "0.1")]
+    assert (len(rows), report["arms"][1]["val_bpb"]) == (24, pytest.approx(sum(scores) / 3))
+    assert report["winner"]["val_bpb"] == min(scores)
+
+    page = Document((lab.folder / "report.html").read_text("utf-8"))
+    assert all(address.startswith("data:") for address in page.addresses)
+    assert len(page.plots()) == 4
+
+
+def test_the_terminal_fits_80_columns_and_cuts_no_number(lab, capsys, monkeypatch):
+    monkeypatch.setattr(console, "size", (80, 24))
+    report = analyse(lab.toggles())
+    print_report(report)
+    printed = capsys.readouterr().out
+    assert max(len(line) for line in printed.splitlines() if str(lab.folder) not in line) <= 80
+    for arm in report.arms.values():
+        quality, cost = (line for line in printed.splitlines() if line.startswith(f"{arm.label} "))
+        assert f"{arm.score:.4f} ± {arm.spread:.4f}" in quality
+        assert cost.split()[-4:] == ["6M", "12.4k" if arm.levels["model.ple"] else "13.7k", "900", "512"]
+    assert "parameters +60%" in printed
+
+
+def test_timing_noise_is_not_given_as_a_price(lab):
+    for seed, speed in enumerate([500, 1000, 800]):
+        lab.run(2.0, seed)
+        run = lab.run(1.9, seed, {"model.ple": True})
+        run.write(replace(run.result(), decode_tokens_per_second=speed))
+    report = analyse(lab.folder)
+    assert price(report, report.effects[0]) == "parameters +60%, training speed -9%"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_users_text_stays_text(lab, capsys):
+    lab.folder = lab.folder.with_name("it's $(my) [bold] 実験")
+    sets = {name: {"model.d_ff": 64 * (index + 1)} for index, name in enumerate(AWKWARD)}
+    report = make_report(lab.sweep({"arm": AWKWARD}, lambda *_: 2, seeds=[0, 1], sets=sets))
+
+    page = Document((lab.folder / "report.html").read_text("utf-8"))
+    markdown = Document(MarkdownIt().enable("table").render((lab.folder / "report.md").read_text("utf-8")))
+    for name in AWKWARD:
+        assert name in page.texts
+        assert name in markdown.texts
+        assert name in page.plots()[-1]
+    assert "'=1+1" in {row["arm"] for row in read_csv(lab.folder)}
+
+    print_report(report)
+    lines = capsys.readouterr().out.splitlines()
+    generate, confirm = (shlex.split(line) for line in lines if line.startswith(("  lm generate", "  python")))
+    assert generate[:4] == ["lm", "generate", str(report.winner.path), "--prompt"]
+    assert confirm[-1] == f"experiment={lab.folder / 'confirm.yaml'}"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("fate", "seeds", "tuned", "answer"),
+    [
+        (2, [0], [], "Cannot tell for optim.clip=inf."),
+        (2, [0], ["optim.clip"], "The best level tried is"),
+        ("diverged", [0, 1], [], "Cannot tell for optim.clip=inf."),
+        ("failed", [0], [], "No run has finished"),
+    ],
+)
+def test_a_sweep_with_little_to_show_still_gets_a_report(lab, capsys, fate, seeds, tuned, answer):
+    lab.sweep({"optim.clip": [1.0, math.inf]}, lambda *_: fate, seeds, tuned=tuned)
+    (lab.folder / "run1-seed0" / "metrics.jsonl").write_text("damaged\n")
+    print_report(make_report(lab.folder, planned_only=True))
+    report = read_report(lab.folder)
+    assert answer in report["answer"]
+    assert answer in capsys.readouterr().out
+    assert all(effect["low"] is effect["p_adjusted"] is None for effect in report["effects"])
+    assert (report["winner"] is None) == isinstance(fate, str)
+
+
+def test_a_grid_is_confirmed_as_a_grid_on_unused_seeds(lab):
+    experiment = confirmation(lab.toggles(seeds=[0, 4]))
+    axes = {"model.ple": "false,true", "model.qk_norm": "false,true", "model.dropout": "0,0.1"}
+    assert experiment["hydra"]["sweeper"]["params"] == axes | {"seed": "5,6,7"}
+    assert experiment["run"] == {"root": "runs", "name": "sweep_confirm"}
+    assert not {"seed", "ablation"} & set(experiment)
+
+
+def test_tuned_levels_are_pinned_for_confirmation(lab):
+    experiment = confirmation(lab.rates(tuned=["optim.lr"]))
+    assert list(experiment["ablation"]["arms"].values()) == [
+        {"optim.lr": 0.01},
+        {"model.qk_norm": True, "optim.lr": 0.1},
+    ]
+    assert experiment["hydra"]["sweeper"]["params"] == {"seed": "3,4,5"}
+
+
+def test_a_users_text_is_not_interpolated_on_confirmation(lab):
+    paths = ["${HOME}/a,b.txt", "dir\\${x}.txt"]
+    experiment = confirmation(lab.sweep({"data.path": paths}, lambda *_: 2))
+    assert [experiment["data"]["path"], list(experiment["ablation"]["arms"].values())[1]["data.path"]] == paths

@@ -1,0 +1,102 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from lm.reporting.effects import Scores, interactions, main_effects
+from lm.reporting.factors import Factor
+from lm.reporting.statistics import Estimate, holm, seeds_needed
+
+FACTORS = [Factor(f"model.{name}", (0, 1)) for name in "abc"]
+CELLS = list(itertools.product((0, 1), repeat=3))
+DIVERGED = math.inf
+
+
+def grid(scores):
+    return {cell: Scores("text", dict(enumerate(scores[cell].tolist()))) for cell in CELLS}
+
+
+def simulated(rng, effect=0.0):
+    """Three seeds. A seed shifts all of its runs, and also each factor's effect: its cells are not independent."""
+    levels = np.moveaxis(np.indices((2, 2, 2)), 0, -1)
+    slopes = rng.normal(0, 0.002, (3, 3)) + np.array([[effect], [0], [0]])
+    return 2 + rng.normal(0, 0.01, 3) + levels @ slopes + rng.normal(0, 0.001, (2, 2, 2, 3))
+
+
+def compare(baseline, level):
+    arms = {(0,): Scores("text", dict(enumerate(baseline))), (1,): Scores("text", dict(enumerate(level)))}
+    return main_effects(FACTORS[:1], arms)[0]
+
+
+def test_sweeps_with_no_true_effect_seldom_give_a_verdict():
+    rng = np.random.default_rng(0)
+    sweeps = [main_effects(FACTORS, grid(simulated(rng))) for _ in range(1000)]
+    assert 30 <= sum(any(effect.verdict != "cannot tell" for effect in effects) for effects in sweeps) <= 70
+
+
+def test_intervals_cover_a_planted_effect_95_times_in_100():
+    rng = np.random.default_rng(1)
+    found = [main_effects(FACTORS, grid(simulated(rng, -0.02)))[0].estimate for _ in range(1000)]
+    assert 930 <= sum(estimate.low <= -0.02 <= estimate.high for estimate in found) <= 970
+
+
+def test_effects_are_paired_t_tests_on_the_means_of_each_seed():
+    scores = simulated(np.random.default_rng(2), -0.02)
+    effects = main_effects(FACTORS, grid(scores))
+    tests = [stats.ttest_rel(*(scores.take(level, axis).mean((0, 1)) for level in (1, 0))) for axis in range(3)]
+    for effect, test in zip(effects, tests, strict=True):
+        assert effect.estimate.p == pytest.approx(test.pvalue)
+        assert (effect.estimate.low, effect.estimate.high) == pytest.approx(test.confidence_interval())
+    assert effects[0].p_adjusted == pytest.approx(3 * tests[0].pvalue)
+
+
+@given(st.lists(st.floats(0, 1), max_size=8))
+def test_holm_follows_its_definition(p_values):
+    ranked = sorted(p_values)
+    expected = [min(1, max((len(ranked) - i) * q for i, q in enumerate(ranked) if q <= p)) for p in p_values]
+    assert holm(p_values) == pytest.approx(expected)
+
+
+def test_an_interaction_is_the_difference_of_differences():
+    scores = simulated(np.random.default_rng(3))
+    scores[1, 1] -= 0.05
+    found = list(interactions(FACTORS, grid(scores), main_effects(FACTORS, grid(scores))))
+    test = stats.ttest_1samp((scores[1, 1] - scores[1, 0] - scores[0, 1] + scores[0, 0]).mean(0), 0)
+    assert (found[0].estimate.low, found[0].estimate.high) == pytest.approx(test.confidence_interval())
+    assert [each.estimate.difference for each in found] == pytest.approx([-0.05, 0, 0], abs=0.002)
+
+
+@pytest.mark.parametrize("size", [0.5, 1, 2])
+def test_the_seeds_said_to_be_needed_give_about_80_percent_power(size):
+    seeds = seeds_needed(Estimate(3, difference=size, spread=1), tests=3)
+    samples = np.random.default_rng(4).normal(size, 1, (seeds, 4000))
+    assert 0.77 < np.mean(stats.ttest_1samp(samples, 0).pvalue < 0.05 / 3) < 0.92
+
+
+@pytest.mark.parametrize(
+    ("baseline", "level", "verdict", "note"),
+    [
+        ([2.0], [1.0], "cannot tell", "one seed"),
+        ([2.0], [DIVERGED], "cannot tell", "diverged on 1 of 1"),
+        ([2.0, 2.1, 2.2], [2.0, 2.1, 2.2], "cannot tell", "no difference"),
+        ([2.0, 2.1, 2.2], [1.5, 1.6, 1.7], "helps", ""),
+        ([2.0, 2.0, 2.0], [1.5, 1.5, 1.5], "cannot tell", "count as one"),
+        ([2.0, 2.1, 2.2], [1.9, 2.1, 2.15], "cannot tell", "seeds would tell"),
+        ([2.0, 2.1, 2.2], [DIVERGED] * 3, "hurts", "it diverged on 3 of 3"),
+        ([DIVERGED] * 3, [2.0, 2.1, 2.2], "helps", "the baseline diverged"),
+        ([DIVERGED] * 3, [DIVERGED] * 3, "cannot tell", "both diverged"),
+        ([2.0, 2.1, 2.2], [1.5, 1.601, DIVERGED], "cannot tell", "only pairs that finished"),
+        ([2.0, 2.1], [1.5, 1.601, DIVERGED], "cannot tell", "diverged on 1 of 3"),
+        ([2.0, 2.1, 2.2], [2.5, 2.601, DIVERGED], "hurts", "diverged on 1 of 3"),
+        ([2.0, 2.1, DIVERGED], [2.5, 2.601, 2.7], "cannot tell", "the baseline diverged"),
+    ],
+)
+def test_verdicts_in_awkward_cases(baseline, level, verdict, note):
+    effect = compare(baseline, level)
+    assert effect.verdict == verdict
+    assert note in effect.note
+    assert all(value is None or math.isfinite(value) for value in vars(effect.estimate).values())

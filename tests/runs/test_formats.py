@@ -1,0 +1,31 @@
+"""Runs written by earlier releases still open. The folders in formats/ are never made again: add one per version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import lm
+from lm.reporting import make_report
+from lm.runs.folder import RunFolder
+from lm.train import main
+
+
+@pytest.fixture(params=sorted((Path(__file__).parents[1] / "formats").iterdir()), ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("path", ["sweep/finished", "sweep/finished/model", "sweep/finished/checkpoints/last.ckpt"])
+def test_its_model_gives_the_same_logits(stored, path):
+    model = lm.load(path)
+    assert model.tokenizer.encode(stored["text"]) == stored["ids"]
+    assert model.logits(stored["ids"])[-1, :8].tolist() == pytest.approx(stored["logits"], abs=1e-4)
+
+
+def test_its_stopped_run_resumes_and_is_reported(stored):
+    main(["run.resume=sweep/stopped"])
+    assert RunFolder(Path("sweep/stopped")).result().val_bpb == pytest.approx(stored["resumed_val_bpb"], abs=1e-3)
+    assert [effect.factor for effect in make_report(Path("sweep")).effects] == ["model.ple"]

@@ -1,0 +1,83 @@
+import pytest
+import torch
+import transformers
+from helpers import small_model
+
+from lm.config.schema import OPTIMIZERS, OptimConfig
+from lm.training.hardware import Hardware
+from lm.training.muon import NEWTON_SCHULZ, Muon, orthogonalise
+from lm.training.optimizers import BUILDERS, build_optimizer, rate_factor
+
+CPU = Hardware("cpu", "", "fp32", native_bf16=False)
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (16, 24), (16, 64), (64, 200)])
+@pytest.mark.parametrize("smallest", [1, 1e-3, 1e-8])
+def test_orthogonalising_applies_the_polynomial_to_the_singular_values(shape, smallest):
+    u, _, vt = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)).double(), False)
+    values = smallest ** torch.linspace(0, 1, shape[0]).double()
+    matrix, values, (a, b, c) = (u * values) @ vt, values / values.norm(), NEWTON_SCHULZ
+    for _ in range(5):
+        values = a * values + b * values**3 + c * values**5
+    error = orthogonalise(matrix.float()[None])[0] - (u * values) @ vt
+    assert error.norm() < 0.01 * values.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_agrees_with_torch(dtype):
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in [(24, 8), (8, 24), (24, 8), (16, 16)]]
+    ours, theirs = ([torch.nn.Parameter(weight.clone()) for weight in start] for _ in range(2))
+    optimizers = Muon(ours, 0.02, 0.95, 0.1, dtype), torch.optim.Muon(theirs, lr=0.02, weight_decay=0.1)
+    for _ in range(3):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for one, other, before in zip(ours, theirs, start, strict=True):
+        assert (one - other).norm() < 0.05 * (other - before).norm()  # torch's rounds to bf16
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("arch", ["llama", "gpt2"])
+def test_every_parameter_is_in_one_group_and_only_matrices_decay(name, arch):
+    model = small_model(arch=arch, ple=True, qk_norm=True)
+    groups = build_optimizer(model, OptimConfig(name), CPU).param_groups
+    assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, model.parameters()))
+    assert all((p.dim() == 2) == (group["weight_decay"] > 0) for group in groups for p in group["params"])
+    assert tuple(BUILDERS) == OPTIMIZERS
+
+
+def test_q_and_k_move_as_far_as_v_whatever_their_gradients():
+    model = small_model()
+    optimizer, qkv = build_optimizer(model, OptimConfig(weight_decay=0), CPU), model.blocks[0].attention.qkv.weight
+    before, generator = qkv.detach().clone(), torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        weight.grad = torch.randn(weight.shape, generator=generator)
+    qkv.grad[:32] *= 1e-3
+    optimizer.step()
+    q, k, v = (part.norm().item() for part in (qkv - before).chunk(3))
+    assert [q, k] == pytest.approx([v, v], rel=0.2)
+
+
+def test_embeddings_go_to_adamw_at_its_share_of_the_rate():
+    model = small_model(ple=True)
+    muon, _, adamw, _ = build_optimizer(model, OptimConfig(lr=0.1, adamw_lr_ratio=0.5), CPU).param_groups
+    assert set(adamw["params"]) == {model.head, model.ple.table.weight}
+    assert (muon["lr"], adamw["lr"]) == (0.1, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "theirs", "extra"),
+    [
+        ("linear", transformers.get_linear_schedule_with_warmup, {"num_training_steps": 100}),
+        ("cosine", transformers.get_cosine_schedule_with_warmup, {"num_training_steps": 100}),
+        ("wsd", transformers.get_wsd_schedule, {"num_decay_steps": 60, "num_stable_steps": 30, "decay_type": "linear"}),
+    ],
+)
+def test_schedules_agree_with_transformers(schedule, theirs, extra):
+    [factor] = theirs(torch.optim.SGD([torch.zeros(1)]), num_warmup_steps=10, **extra).lr_lambdas
+    config = OptimConfig(schedule=schedule, warmup=10, decay_fraction=0.6, final_lr_ratio=0.1)
+    expected = [factor(step + 1) for step in range(10)] + [0.1 + 0.9 * factor(step) for step in range(10, 100)]
+    assert [rate_factor(step, 100, config) for step in range(100)] == pytest.approx(expected)
