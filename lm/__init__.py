@@ -1,21 +1,39 @@
 """Train small language models, find out which design choices help, and use the winner."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from lm.errors import UserError
+from lm.ideas.declare import idea, optimizer
 
 if TYPE_CHECKING:
-    from lm.inference.language_model import LanguageModel
+    from lm.api import fit, report, sweep
+    from lm.inference.language_model import load
+    from lm.model.context import Context
+    from lm.model.transformer import Transformer as Model
 
-__version__ = "0.1.0"
-__all__ = ["UserError", "load"]
+__version__ = "0.2.0"
+__all__ = ["Context", "Model", "UserError", "fit", "idea", "load", "optimizer", "report", "sweep"]
+
+# Imported on first use, so that `import lm` and the commands that need no torch stay quick.
+_LAZY = {
+    "fit": ("lm.api", "fit"),
+    "report": ("lm.api", "report"),
+    "sweep": ("lm.api", "sweep"),
+    "load": ("lm.inference.language_model", "load"),
+    "Context": ("lm.model.context", "Context"),
+    "Model": ("lm.model.transformer", "Transformer"),
+}
 
 
-def load(path: str | Path, device: str = "cpu") -> "LanguageModel":
-    """Open the model of a run, a model folder or a checkpoint."""
-    # Imported here, so that `import lm` and the commands that need no torch stay quick.
-    from lm.inference.language_model import LanguageModel
-    from lm.runs.model_folder import find_model
+def __dir__() -> list[str]:
+    return [*globals(), *_LAZY]
 
-    return LanguageModel(*find_model(path).load(device))
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'lm' has no attribute '{name}'")
+        module, attribute = _LAZY[name]
+        return getattr(importlib.import_module(module), attribute)

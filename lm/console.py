@@ -1,6 +1,7 @@
 """The terminal: text is printed as it is, and progress is a bar on a terminal and plain lines elsewhere."""
 
 import errno
+import functools
 import io
 import signal
 import sys
@@ -24,6 +25,11 @@ def say(text: str = "") -> None:
 
 def warn(text: str) -> None:
     print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def note_once(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr, flush=True)
 
 
 def explain(error: Exception) -> str:

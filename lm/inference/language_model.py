@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
 import torch
@@ -13,6 +14,7 @@ from lm.inference.generation import Generation, check_ids, evaluating, generate_
 from lm.inference.sampling import Sampling
 from lm.inference.text_stream import TextStream
 from lm.model.transformer import Transformer
+from lm.runs.model_folder import find_model
 
 
 class Options(TypedDict, total=False):
@@ -112,6 +114,11 @@ class LanguageModel:
                 if streams[row].stopped:
                     generation.stop(row)
         yield from ((row, text) for row, stream in enumerate(streams) if (text := stream.finish()))
+
+
+def load(path: str | Path, device: str = "cpu") -> LanguageModel:
+    """Open the model of a run, a model folder or a checkpoint."""
+    return LanguageModel(*find_model(path).load(device))
 
 
 def chat_roles(tokenizer: Tokenizer) -> tuple[str, str]:

@@ -1,0 +1,1 @@
+"""The user's own ideas and optimizers: declaring, finding, applying and checking them."""

@@ -1,0 +1,75 @@
+"""An exception in the user's code, shown at the user's own file and line and without lm's."""
+
+import functools
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from lm.errors import UserError
+from lm.source import PACKAGE
+
+MOST_FRAMES = 4
+
+
+class Excerpt(NamedTuple):
+    line: int  # where it starts in the text that was pieced together
+    file: str
+    original_line: int
+
+
+class PluginError(UserError):
+    pass
+
+
+_sources: dict[str, tuple[list[str], Sequence[Excerpt]]] = {}
+
+
+def remember(file: str, text: str, excerpts: Sequence[Excerpt]) -> None:
+    _sources[file] = text.split("\n"), excerpts
+
+
+@functools.cache
+def _library_folders() -> list[Path]:
+    installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    return [
+        Path(folder).resolve() for folder in (*installed, *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
+    ]
+
+
+def is_library(path: Path) -> bool:
+    return any(map(path.resolve().is_relative_to, _library_folders()))
+
+
+@contextmanager
+def blaming(who: str, cure: str = "", only_own_lines: bool = False) -> Iterator[None]:
+    """`cure` is for an error that arose in lm or torch, from what the user's code handed them."""
+    try:
+        yield
+    except PluginError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+        if not frames and (only_own_lines or isinstance(error, UserError)):
+            raise
+        what = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        where = "".join(map(_show, frames[-MOST_FRAMES:]))
+        raise PluginError(f"{who} failed. {what}{where}" + (f"\n{cure}" if cure and not frames else "")) from error
+
+
+def _is_users(file: str) -> bool:
+    generated = (file.startswith("<") and not file.startswith(("<stdin", "<string", "<ipython"))) or "inductor" in file
+    return file in _sources or not (generated or is_library(Path(file)))
+
+
+def _show(frame: traceback.FrameSummary) -> str:
+    file, line, text = frame.filename, frame.lineno or 0, frame.line
+    if file in _sources:
+        lines, excerpts = _sources[file]
+        text = "".join(lines[line - 1 : line]).strip()
+        if excerpt := max((excerpt for excerpt in excerpts if excerpt.line <= line), default=None):
+            file, line = excerpt.file, line - excerpt.line + excerpt.original_line
+    return f'\n  File "{file}", line {line}, in {frame.name}' + (f"\n    {text}" if text else "")

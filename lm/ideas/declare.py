@@ -1,0 +1,54 @@
+"""The decorators, and what they have seen. Importing this needs no torch."""
+
+import linecache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, TypeVar
+
+from lm.errors import UserError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Declared = dict[tuple[str, str], FunctionType]  # by kind and name
+
+# The first is the running script's or notebook's. A plug-in that is being loaded has one of its own on top.
+_registers: list[Declared] = [{}]
+source_lines: dict[str, list[str]] = {}  # as they were when declared: a script can be edited while it runs
+
+
+def idea(function: Function) -> Function:
+    """Make `ideas.NAME` of a function that edits a built model in place. Its keyword arguments are its options."""
+    return _declare("idea", function)
+
+
+def optimizer(function: Function) -> Function:
+    """Make `optim=NAME` of a function from `(model, lr, **options)` to a torch optimizer."""
+    return _declare("optimizer", function)
+
+
+def _declare(kind: str, function: Function) -> Function:
+    if not isinstance(function, FunctionType) or not function.__name__.isidentifier():
+        raise UserError(f"@lm.{kind} goes, without brackets, on a function made with def. Write one that takes model.")
+    file = function.__code__.co_filename
+    source_lines[file] = linecache.getlines(file)
+    if not str(function.__module__).startswith("lm.ideas.library."):
+        _registers[-1][kind, function.__name__] = function
+    return function
+
+
+def declared(kind: str) -> dict[str, FunctionType]:
+    """Those of the running script or notebook."""
+    return {name: function for (its_kind, name), function in _registers[0].items() if its_kind == kind}
+
+
+@contextmanager
+def collecting() -> Iterator[Declared]:
+    _registers.append({})
+    try:
+        yield _registers[-1]
+    finally:
+        _registers.pop()
+
+
+def loading_plugin() -> bool:
+    return len(_registers) > 1
