@@ -21,9 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LEVEL",
         help="compare with this named arm, or a level such as optim.lr=0.01, and not with the first (can be repeated)",
     )
+    parser.add_argument("--by", metavar="KEY", help="give a verdict at each level of this key, such as train.epochs")
+    parser.add_argument(
+        "--metric",
+        choices=["final", "best"],
+        help="compare each run's last score, or its best one (default: what the sweep chose, or else final)",
+    )
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="write the report here, not beside the runs")
 
 
 def run(args: argparse.Namespace) -> None:
     from lm.reporting import make_report, print_report
 
-    print_report(make_report(args.folder, tuned=args.tuned, baselines=args.baseline))
+    choices = {"tuned": args.tuned, "baselines": args.baseline, "by": args.by, "metric": args.metric}
+    print_report(make_report(args.folder, out=args.out, **choices))

@@ -2,36 +2,110 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lm.reporting.arms import Arm, best, gather_trials
-from lm.reporting.effects import Effect, Interaction, Scores, interactions, main_effects
-from lm.reporting.factors import Cell, Factor
-from lm.reporting.runs import DAMAGE, Run
-from lm.reporting.selection import Entry, select_runs
-from lm.reporting.statistics import Estimate, estimate
-
-Curve = list[tuple[float, float, float]]
+from lm.errors import UserError, require, require_choice
+from lm.reporting.arms import METRICS, Arm, best, gather_trials
+from lm.reporting.contrasts import Contrast, Grid, Interaction, Scores
+from lm.reporting.effects import DEFAULT_MARGIN, Effect
+from lm.reporting.equal_time import timed_budget
+from lm.reporting.factors import Cell, Factor, applies
+from lm.reporting.ladders import Ladder, find_ladders
+from lm.reporting.questions import Findings, ask, replay
+from lm.reporting.rungs import job_key
+from lm.reporting.runs import Run
+from lm.reporting.selection import Entry, Selection, select_runs
+from lm.reporting.speedups import Speedup, speedup
+from lm.runs.sweep_record import SEED_LOOKS, SweepRecord
 
 
 @dataclass(frozen=True)
 class Report:
     folder: Path
-    factors: list[Factor]  # tuned ones included
-    tuned: list[str]
-    entries: list[Entry]
-    trials: dict[Cell, list[Arm]]  # each arm at every tuned level
-    arms: dict[Cell, Arm]  # each arm at its best one
-    effects: list[Effect]
-    interactions: list[Interaction]
+    selection: Selection
+    by: str | None
+    metric: str
+    out: Path | None  # where its files go; None if they could not be written
 
     @property
     def name(self) -> str:
         return self.folder.resolve().name
+
+    @property
+    def factors(self) -> list[Factor]:
+        """Tuned ones included."""
+        return self.selection.factors
+
+    @property
+    def compared(self) -> list[Factor]:
+        return [factor for factor in self.factors if factor.name not in self.tuned]
+
+    @property
+    def tuned(self) -> list[str]:
+        return self.selection.tuned
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.selection.entries
+
+    @property
+    def record(self) -> SweepRecord:
+        return self.selection.record
+
+    @property
+    def margin(self) -> float:
+        return DEFAULT_MARGIN if self.record.question.margin is None else self.record.question.margin
+
+    @property
+    def looks(self) -> int:
+        """How many looks at the scores the intervals and p-values pay for."""
+        return len(SEED_LOOKS) if self.record.question.auto_seeds else 1
+
+    @cached_property
+    def trials(self) -> dict[Cell, list[Arm]]:
+        """Each arm at every tuned level."""
+        return gather_trials(self.selection, self.metric)
+
+    @cached_property
+    def arms(self) -> dict[Cell, Arm]:
+        """Each arm at its best tuned level."""
+        return {cell: best(tried) for cell, tried in self.trials.items()}
+
+    @cached_property
+    def ladders(self) -> dict[Cell, Ladder]:
+        return find_ladders(self.selection, self.arms)
+
+    @cached_property
+    def speedups(self) -> dict[Cell, Speedup]:
+        return {cell: speedup(self.arms[cell], ladder, self.looks) for cell, ladder in self.ladders.items()}
+
+    @cached_property
+    def findings(self) -> Findings:
+        if not self.record.question.auto_seeds:
+            return ask(self.compared, _scores(self.arms, self.ladders), self.by, self.margin)
+        seeds = sorted({job.seed for job in self.record.jobs})
+        looks = [self._scores_on(seeds[:count]) for count in SEED_LOOKS if count <= max(len(seeds), SEED_LOOKS[0])]
+        return replay(self.compared, looks, self.by, self.margin)
+
+    @property
+    def effects(self) -> list[Effect]:
+        return self.findings.effects
+
+    @property
+    def effects_by(self) -> list[Effect]:
+        return self.findings.effects_by
+
+    @cached_property
+    def interactions(self) -> list[Interaction]:
+        return list(Grid(self.compared, _scores(self.arms, self.ladders), self.looks).interactions(self.effects))
+
+    @cached_property
+    def on_final_scores(self) -> "Report":
+        return self if self.metric == "final" else replace(self, metric="final")
 
     @cached_property
     def texts(self) -> list[str]:
@@ -41,59 +115,92 @@ class Report:
 
     @cached_property
     def best_arm(self) -> Arm | None:
-        """On the main text. An arm that diverged on any seed cannot win."""
-        rivals = [arm for arm in self.arms.values() if arm.text == self.texts[0] and not arm.diverged]
-        return best(rivals) if rivals else None
+        """On the main text. An arm cannot win if it diverged on any seed, or lost a verdict on it and one rival."""
+        rivals = {cell: arm for cell, arm in self.arms.items() if arm.text == self.texts[0] and not arm.diverged}
+        duels = [e for e in self.effects + self.effects_by if len(e.pairs) == 1 and e.verdict != "cannot tell"]
+        beaten = {e.pairs[0][e.verdict == "hurts"] for e in duels if e.cells <= rivals.keys()}
+        unbeaten = [arm for cell, arm in rivals.items() if cell not in beaten]
+        return best(unbeaten or list(rivals.values())) if rivals else None
 
     @property
     def winner(self) -> Run | None:
-        return min(self.best_arm.runs, key=lambda run: run.score) if self.best_arm else None
+        arm = self.best_arm
+        return min(arm.runs, key=lambda run: arm.scores[run.seed]) if arm else None
 
-    @cached_property
-    def curves(self) -> dict[Run, Curve | None]:
-        """None where the metrics cannot be read."""
-        return {run: _curve(run) for arm in self.arms.values() for run in arm.runs}
+    def paired_runs(self, effect: Contrast) -> list[tuple[Run, Run]]:
+        pairs = []
+        for base, changed in effect.pairs:
+            partners = {run.seed: run for run in self.arms[changed].runs}
+            pairs += [(run, partners[run.seed]) for run in self.arms[base].runs if run.seed in partners]
+        return pairs
 
-    def paired_runs(self, effect: Effect) -> list[tuple[Run, Run]]:
-        return [
-            (base, changed)
-            for base_cell, changed_cell in effect.pairs
-            for base in self.arms[base_cell].runs
-            for changed in self.arms[changed_cell].runs
-            if base.seed == changed.seed
-        ]
-
-    def changes(self, effect: Effect) -> dict[str, tuple[Any, Any]]:
-        """The keys, other than the factor itself and the tuned ones, that differ between its paired runs."""
+    def changes(self, effect: Contrast) -> dict[str, tuple[Any, Any]]:
+        """The keys, other than the factor itself and the tuned ones, that differ between its paired arms."""
+        firsts = [(self.arms[base].runs[0], self.arms[changed].runs[0]) for base, changed in reversed(effect.pairs)]
         return {
-            key: (base.config.get(key), changed.config.get(key))
-            for base, changed in reversed(self.paired_runs(effect))
+            key: (base.setting(key), changed.setting(key))
+            for base, changed in firsts
             for key in base.identity | changed.identity
-            if base.config.get(key) != changed.config.get(key) and key not in (effect.factor, *self.tuned)
+            if base.setting(key) != changed.setting(key) and key not in (effect.factor, *self.tuned)
         }
 
-    def price(self, effect: Effect, measure: str) -> Estimate:
-        """The relative change in one field of the result, over the paired runs."""
-        pairs = [[getattr(run.result, measure, 0) for run in pair] for pair in self.paired_runs(effect)]
-        return estimate([changed / base - 1 for base, changed in pairs if 0 < base * changed < math.inf])
+    def confounders(self, effect: Contrast) -> list[str]:
+        """Those of its changes that are not merely the options of something that it turns on."""
+        firsts = [self.arms[cell].runs[0] for cell in effect.cells]
+        return [key for key in self.changes(effect) if all(applies(key, run) for run in firsts)]
+
+    def _scores_on(self, seeds: Sequence[int]) -> dict[Cell, Scores]:
+        """As a report would have seen them when only these seeds had run."""
+        trials = {cell: [arm.on(seeds) for arm in tried] for cell, tried in self.trials.items()}
+        begun = {cell: [arm for arm in tried if arm.runs] for cell, tried in trials.items()}
+        arms = {cell: best(tried) for cell, tried in begun.items() if tried}
+        earlier = replace(self.selection, rungs=[rung for rung in self.selection.rungs if rung.run.seed in seeds])
+        return _scores(arms, find_ladders(earlier, arms))
 
 
 def analyse(
-    folder: Path, *, planned_only: bool = False, tuned: Sequence[str] = (), baselines: Sequence[str] = ()
+    folder: Path,
+    *,
+    planned_only: bool = False,
+    tuned: Sequence[str] = (),
+    baselines: Sequence[str] = (),
+    by: str | None = None,
+    metric: str | None = None,
 ) -> Report:
-    """Read the runs and compare them. Writes nothing."""
+    """Read the runs, ready to compare them. Writes nothing."""
+    if metric is not None:
+        require_choice("--metric", metric, METRICS)
     selection = select_runs(folder, planned_only, tuned, baselines)
-    trials = gather_trials(selection)
-    arms = {cell: best(tried) for cell, tried in trials.items()}
-    compared = [factor for factor in selection.factors if factor.name not in selection.tuned]
-    scores = {cell: Scores(arm.text, {run.seed: run.score for run in arm.runs}) for cell, arm in arms.items()}
-    effects = main_effects(compared, scores)
-    crossed = list(interactions(compared, scores, effects))
-    return Report(folder, selection.factors, selection.tuned, selection.entries, trials, arms, effects, crossed)
+    question = selection.record.question
+    require_choice("ablation.metric", question.metric, METRICS)
+    sound = question.margin is None or (isinstance(question.margin, int | float) and 0 <= question.margin < math.inf)
+    require(sound, "ablation.margin", question.margin, "0 or more")
+    if by is not None and (problem := problem_with_by(selection, by)):
+        raise UserError(f"--by {problem}")
+    if by is None and question.by and not problem_with_by(selection, question.by):  # else it becomes a caution
+        by = question.by
+    return Report(folder, selection, by, metric or question.metric, out=folder)
 
 
-def _curve(run: Run) -> Curve | None:
-    try:
-        return run.curve()
-    except DAMAGE:
-        return None
+def problem_with_by(selection: Selection, by: str) -> str | None:
+    names = [factor.name for factor in selection.factors if factor.name not in selection.tuned]
+    if by in selection.tuned:
+        return f"{by} is tuned, so each arm counts at one level of it. Choose another key, or do not tune it."
+    if by not in names:
+        cure = f"Choose from: {', '.join(names)}." if names else "Sweep over it first."
+        return f"{by} does not vary by itself between the runs. {cure}"
+    if len(names) == 1:
+        return f"{by} is all that varies, so there is nothing to compare at each of its levels. Sweep another key too."
+    return None
+
+
+def open_arms(folder: Path) -> list[dict[str, Any]]:
+    """The planned levels of the arms that seed=auto needs more seeds of. Writes nothing."""
+    report = analyse(folder, planned_only=True)
+    wanted = {run.name for cell in report.findings.open_cells for arm in report.trials[cell] for run in arm.runs}
+    jobs = [job for job in report.record.jobs if job.rung is None and job.folder in wanted]
+    return list({job_key(job): job.levels for job in jobs}.values())
+
+
+def _scores(arms: Mapping[Cell, Arm], ladders: Mapping[Cell, Ladder]) -> dict[Cell, Scores]:
+    return {cell: Scores(arm.text, arm.scores, timed_budget(arm, ladders.get(cell))) for cell, arm in arms.items()}

@@ -1,16 +1,21 @@
-"""The runs of each arm, and an arm's best level of the tuned factors."""
+"""The runs of each arm, and which of several arms is best."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any
+
+import numpy as np
 
 from lm.reporting.factors import Cell, label
 from lm.reporting.runs import Run
 from lm.reporting.selection import Selection
+from lm.runs.sweep_record import Timing
 
+METRICS = {"final": "val_bpb", "best": "best_val_bpb"}  # the field of a run's result that each one compares
 # The fields of a run's result that an arm averages, beside its final score.
 MEASURES = (
     "best_val_bpb",
@@ -27,6 +32,7 @@ class Arm:
     levels: dict[str, Any]  # of the factors that are compared
     tuned: dict[str, Any]  # of those that are tuned
     runs: list[Run]  # one per seed, all scored on the same text
+    metric: str = "final"
 
     @property
     def cell(self) -> Cell:
@@ -45,13 +51,35 @@ class Arm:
         return sum(run.diverged for run in self.runs)
 
     @property
+    def stopped_early(self) -> int:
+        return sum(run.result.stopped_early for run in self.runs if run.result)
+
+    @cached_property
+    def scores(self) -> dict[int, float]:
+        """Bits per byte by seed. Divergence is infinitely bad."""
+        return {run.seed: getattr(run.result, METRICS[self.metric], math.inf) for run in self.runs}
+
+    @property
+    def finished(self) -> list[float]:
+        return list(filter(math.isfinite, self.scores.values()))
+
+    @property
     def score(self) -> float | None:
-        return self.mean("val_bpb")
+        return fmean(self.finished) if self.finished else None
 
     @property
     def spread(self) -> float | None:
-        scores = [run.score for run in self.runs if run.result]
-        return stdev(scores) if len(scores) > 1 else None
+        return stdev(self.finished) if len(self.finished) > 1 else None
+
+    @property
+    def timing(self) -> Timing | None:
+        return next((run.timing for run in self.runs if run.timing), None)
+
+    @property
+    def seconds(self) -> float | None:
+        """From steps timed in turns with the other arms where there are some, and otherwise by the clock."""
+        steps = self.mean("steps")
+        return steps * self.timing.seconds if self.timing and steps else self.mean("train_seconds")
 
     def mean(self, measure: str) -> float | None:
         """Over the runs that finished."""
@@ -59,24 +87,47 @@ class Arm:
         finite = list(filter(math.isfinite, values))
         return fmean(finite) if finite else None
 
+    def on(self, seeds: Collection[int]) -> "Arm":
+        return replace(self, runs=[run for run in self.runs if run.seed in seeds])
 
-def gather_trials(selection: Selection) -> dict[Cell, list[Arm]]:
+
+def gather_trials(selection: Selection, metric: str) -> dict[Cell, list[Arm]]:
     """Each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
+    places = [{level: place for place, level in enumerate(factor.levels)} for factor in factors]
     runs = defaultdict(list)
     for entry in selection.entries:
         if entry.run and entry.counts:
-            runs[tuple(factor.levels.index(entry.levels[factor.name]) for factor in factors)].append(entry.run)
+            indices = tuple(place[entry.levels[f.name]] for f, place in zip(factors, places, strict=True))
+            runs[indices].append(entry.run)
     trials: dict[Cell, list[Arm]] = {}
     for indices in sorted(runs):
         levels = {factor.name: factor.levels[index] for factor, index in zip(factors, indices, strict=True)}
         tuned = {name: levels.pop(name) for name in selection.tuned}
-        arm = Arm(levels, tuned, sorted(runs[indices], key=lambda run: run.seed))
+        arm = Arm(levels, tuned, sorted(runs[indices], key=lambda run: run.seed), metric)
         trials.setdefault(arm.cell, []).append(arm)
     return trials
 
 
 def best(arms: Sequence[Arm]) -> Arm:
-    """The lowest mean among those that diverged least often."""
+    """The lowest score, seed for seed, among those that diverged least often."""
     least = min(arm.diverged / len(arm.runs) for arm in arms)
-    return min((arm for arm in arms if arm.diverged / len(arm.runs) == least), key=lambda arm: arm.score or 0)
+    rivals = [arm for arm in arms if arm.diverged / len(arm.runs) == least]
+    return rivals[0] if len(rivals) == 1 or least == 1 else rivals[int(np.argmin(means_without_luck(rivals)))]
+
+
+def means_without_luck(arms: Sequence[Arm]) -> np.ndarray:
+    """A least-squares fit of score = arm + seed, so that no arm gains by having run only on lucky seeds.
+
+    With the same seeds everywhere these are the plain means, and two arms differ by their paired difference.
+    """
+    seeds = sorted({seed for arm in arms for seed in arm.scores})
+    scores = np.array([[arm.scores.get(seed, math.inf) for seed in seeds] for arm in arms])
+    ran = np.isfinite(scores)
+    scores, shares = np.where(ran, scores, 0), ran / ran.sum(1, keepdims=True)
+    means = (shares * scores).sum(1)
+    if ran.all():
+        return means
+    residuals = (scores - ran * means[:, None]).sum(0)
+    luck = np.linalg.lstsq(np.diag(ran.sum(0)) - ran.T @ shares, residuals, rcond=1e-9)[0]
+    return means - shares @ luck

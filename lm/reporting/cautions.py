@@ -96,17 +96,17 @@ def _confounded(report: Report) -> Iterator[str]:
     followers = {
         effect.factor: keys
         for effect in report.effects
-        if not is_bundle(effect.factor) and (keys := report.changes(effect))
+        if not is_bundle(effect.factor) and (keys := report.confounders(effect))
     }
     for factor, keys in followers.items():
         yield f"{factor} changes together with {', '.join(keys)}, so their effects cannot be told apart."
 
 
 def _records(report: Report) -> Iterator[str]:
-    for run, curve in report.curves.items():
+    for run in (run for arm in report.arms.values() for run in arm.runs):
         if run.manifest.resumed_with:
             yield f"{run.name} was resumed with other code, precision or hardware than it began with."
-        if curve is None:
+        if run.curves.damaged:
             yield f"{run.name}/metrics.jsonl is damaged: the run counts, but its curve is not drawn."
 
 

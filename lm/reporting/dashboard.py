@@ -116,7 +116,7 @@ def _factor_columns(folder: Path | None) -> list[str]:
         return [f"factors.{axis.replace('.', '_')}" for axis in record.axes]
     # Runs that were started one by one log no factors, only their config.
     report = analyse(folder)
-    followers = [key for effect in report.effects for key in report.changes(effect)]
+    followers = [key for effect in report.effects for key in report.confounders(effect)]
     return list(dict.fromkeys([*(f.name for f in report.factors if not is_bundle(f.name)), *followers]))
 
 

@@ -2,18 +2,18 @@
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jinja2
 
 from lm.reporting import tables
 from lm.reporting.analysis import Report
 from lm.reporting.factors import printable
-from lm.reporting.plots import draw_plots
+from lm.reporting.plots import Plot
 from lm.reporting.tables import Page, Table
 
 
-def as_html(report: Report, page: Page) -> str:
+def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lm.reporting", "templates"),
         autoescape=True,
@@ -23,7 +23,7 @@ def as_html(report: Report, page: Page) -> str:
     )
     environment.filters["base64"] = lambda image: base64.b64encode(image).decode()
     template = environment.get_template("report.html")
-    return template.render(report=report, page=page, plots=draw_plots(report, "svg"), nothing=tables.NOTHING)
+    return template.render(report=report, page=page, plots=plots, nothing=tables.NOTHING)
 
 
 def as_markdown(report: Report, page: Page) -> str:

@@ -3,6 +3,8 @@
 import csv
 import io
 import math
+import os
+from dataclasses import asdict, replace
 from typing import Any
 
 from lm.reporting.analysis import Report
@@ -13,29 +15,52 @@ from lm.reporting.statistics import Estimate
 from lm.reporting.tables import Page
 
 FORMAT_VERSION = 1
-RESULT_COLUMNS = ("val_bpb", "val_loss", *MEASURES, "steps", "tokens", "train_seconds")
+RESULT_COLUMNS = ("val_bpb", "val_loss", *MEASURES, "steps", "tokens", "train_seconds", "flops", "stopped_early")
+EFFECT_FIELDS = (
+    *("factor", "baseline", "level", "difference", "low", "high", "seeds", "p_adjusted", "verdict", "negligible"),
+    *("seeds_needed", "level_diverged", "baseline_diverged", "note"),
+)
 MANIFEST_COLUMNS = ("created", "code_hash", "precision", "val_fingerprint")
 
 
 def as_json(report: Report, page: Page) -> dict[str, Any]:
-    winner = report.best_arm and report.winner
+    """`effects` and `effects_by` are always about final scores, which is what their readers expect."""
+    winner, final = report.winner, report.on_final_scores
     content = {
         "name": report.name,
         "answer": " ".join(page.answer),
         "exploratory": bool(report.tuned),
         "factors": [{"name": f.name, "levels": f.levels, "tuned": f.name in report.tuned} for f in report.factors],
-        "effects": [_effect(effect) for effect in report.effects],
+        "runs_folder": os.path.relpath(report.folder, report.out or report.folder),
+        "metric": report.metric,
+        "margin": report.margin,
+        "by": report.by,
+        "auto_seeds": report.record.question.auto_seeds,
+        "effects": list(map(effect_fields, final.effects)),
+        "effects_by": list(map(effect_fields, final.effects_by)),
+        "effects_best": None if final is report else list(map(effect_fields, report.effects)),
+        "effects_by_best": None if final is report else list(map(effect_fields, report.effects_by)),
+        "sign_flips": [
+            effect_fields(part) for effect in report.effects for flip in effect.flips for part in flip.parts
+        ],
         "interactions": [
             {
                 "factors": [found.first.factor, found.second.factor],
                 "levels": [found.first.level, found.second.level],
                 **_estimate(found.estimate),
             }
-            for found in report.interactions
+            for found in final.interactions
         ],
-        "arms": [_arm(arm) for arm in report.arms.values()],
-        "tuning": [_arm(arm) for tried in report.trials.values() for arm in tried if report.tuned],
-        "winner": winner and {"folder": winner.name, "val_bpb": winner.score, "command": page.generate_command},
+        "arms": [arm_fields(report, arm) for arm in report.arms.values()],
+        "tuning": [arm_fields(report, arm) for tried in report.trials.values() for arm in tried if report.tuned],
+        "ladders": [
+            [{"multiple": multiple, **arm_fields(report, rung)} for multiple, rung in ladder.rungs.items()]
+            for ladder in dict.fromkeys(report.ladders.values())
+        ],
+        "rates": [asdict(search) for search in report.record.rates],
+        "winner": winner
+        and winner.result
+        and {"folder": winner.name, "val_bpb": winner.result.val_bpb, "command": page.generate_command},
         "confirm_command": page.confirm_command,
         "warnings": page.cautions,
         "runs": [
@@ -48,25 +73,37 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
 
 def as_csv(report: Report) -> str:
     names = [factor.name for factor in report.factors]
-    rows: list[list[Any]] = [["folder", "status", "seed", *names, *RESULT_COLUMNS, *MANIFEST_COLUMNS, "detail"]]
-    for entry in report.entries:
-        levels = [show(entry.levels[name]) if name in entry.levels else None for name in names]
-        results = [getattr(entry.run and entry.run.result, name, None) for name in RESULT_COLUMNS]
-        origin = [getattr(entry.run and entry.run.manifest, name, None) for name in MANIFEST_COLUMNS]
-        rows.append([entry.name, entry.status, entry.seed, *levels, *results, *origin, entry.detail])
+    columns = ["folder", "status", "seed", *names, *RESULT_COLUMNS, *MANIFEST_COLUMNS, "detail"]
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, columns))
+    for entry, row in zip(report.entries, run_rows(report), strict=True):
+        row |= {name: show(level) for name, level in entry.levels.items()}
+        writer.writerow(_inert(row[column]) for column in columns)
     return text.getvalue()
 
 
-def _effect(effect: Effect) -> dict[str, Any]:
+def run_rows(report: Report) -> list[dict[str, Any]]:
+    return [
+        {"folder": entry.name, "status": entry.status, "seed": entry.seed}
+        | {factor.name: entry.levels.get(factor.name) for factor in report.factors}
+        | {name: getattr(entry.run and entry.run.result, name, None) for name in RESULT_COLUMNS}
+        | {name: getattr(entry.run and entry.run.manifest, name, None) for name in MANIFEST_COLUMNS}
+        | {"detail": entry.detail}
+        for entry in report.entries
+    ]
+
+
+def effect_fields(effect: Effect) -> dict[str, Any]:
     return {
+        **({"by": effect.by, "at": effect.at} if effect.by else {}),
         "factor": effect.factor,
         "baseline": effect.baseline,
         "level": effect.level,
         **_estimate(effect.estimate),
         "p_adjusted": effect.p_adjusted,
         "verdict": effect.verdict,
+        "negligible": effect.negligible,
         "seeds_needed": effect.seeds_needed,
         "level_diverged": len(effect.level_diverged) + len(effect.both_diverged),
         "baseline_diverged": len(effect.baseline_diverged) + len(effect.both_diverged),
@@ -78,15 +115,23 @@ def _estimate(found: Estimate) -> dict[str, Any]:
     return {"difference": found.difference, "low": found.low, "high": found.high, "seeds": found.seeds}
 
 
-def _arm(arm: Arm) -> dict[str, Any]:
+def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
+    final = replace(arm, metric="final")
+    worth = report.speedups.get(arm.cell) if report.arms[arm.cell] is arm else None
     return {
         "label": arm.label,
         "levels": arm.levels | arm.tuned,
         "n": len(arm.runs),
         "diverged": arm.diverged,
-        "val_bpb": arm.score,
-        "val_bpb_std": arm.spread,
+        "val_bpb": final.score,
+        "val_bpb_std": final.spread,
         **{measure: arm.mean(measure) for measure in MEASURES},
+        **{measure: arm.mean(measure) for measure in ("steps", "tokens", "flops")},
+        "seconds": arm.seconds,
+        "lr": arm.runs[0].rate,
+        "stopped_early": arm.stopped_early,
+        "speedup_flops": asdict(worth.flops) if worth and worth.flops else None,
+        "speedup_seconds": asdict(worth.seconds) if worth and worth.seconds else None,
         "val_fingerprint": arm.text,
         "runs": [run.name for run in arm.runs],
     }

@@ -28,26 +28,44 @@ def is_bundle(name: str) -> bool:
     return name == ARM or "." not in name
 
 
+def owner(key: str) -> str | None:
+    """The idea or the callback that a key is an option of."""
+    parts = key.split(".")
+    return ".".join(parts[:2]) if len(parts) > 2 and parts[0] in ("ideas", "callbacks") else None
+
+
+def applies(key: str, run: Run) -> bool:
+    """False for an option of an idea, a callback or an optimizer that the run does not use."""
+    if name := owner(key):
+        return bool(run.setting(name))
+    return key in run.config or not key.startswith("optim.options.")
+
+
 def find_factors(
     runs: Sequence[Run], jobs: Mapping[Run, PlannedJob], axes: Mapping[str, Sequence[Any]], tuned: Collection[str]
 ) -> tuple[list[Factor], dict[Run, dict[str, Any]]]:
     """The declared axes, then whatever else tells the runs apart; and each run's levels."""
     runs = sorted(runs, key=lambda run: run not in jobs)
     planned = sum(run in jobs for run in runs)
-    twins = defaultdict(list)
+    twins, fixed = defaultdict(list), {run: settings(run, axes) for run in runs}
     for run in runs:
-        twins[settings(run, axes)].append(run)
+        twins[fixed[run]].append(run)
     # The same settings are the same arm, however the command line spelled them.
     # So are a sweep's jobs of the same levels, even if one was first trained from a copy of the text elsewhere.
     first_seeds = {repr(jobs[run].levels): run for run in reversed(runs[:planned])}
     samples = [first_seeds[repr(jobs[run].levels)] if run in jobs else run for run in runs]
-    originals = [twins[settings(run, axes)][0] for run in samples]
-    nearest = [jobs.get(run) or _nearest_job(run, twins[settings(run, axes)], jobs) for run in runs]
+    originals = [twins[fixed[run]][0] for run in samples]
+    rivals = defaultdict(list)
+    for run in {(repr(jobs[run].levels), fixed[run]): run for run in runs[:planned]}.values():
+        rivals[fixed[run]].append(run)
+    nearest = [jobs.get(run) or _nearest_job(run, rivals.get(fixed[run], []), jobs) for run in runs]
 
-    columns = {name: _declared_column(name, originals, nearest) for name in axes}
-    keys = dict.fromkeys(key for run in runs for key in run.identity)
-    for name in dict.fromkeys([*tuned, ARM, *GROUPS, *keys]):
-        column = [_read(run, name) for run in originals]
+    axes = {name: _used_levels(name, levels, originals) for name, levels in axes.items()}
+    columns = {name: _seated(name, _declared_column(name, originals, nearest), originals, axes[name]) for name in axes}
+    # An idea or a callback comes before its options.
+    keys = sorted(dict.fromkeys(key for run in runs for key in run.identity), key=lambda key: bool(owner(key)))
+    for name in dict.fromkeys([*tuned, ARM, *GROUPS, "callbacks", *keys]):
+        column = _seated(name, [_read(run, name) for run in originals], originals, ())
         if name in columns or len(set(column)) < 2:
             continue
         if name in tuned:
@@ -104,6 +122,7 @@ def label(levels: Mapping[str, Any]) -> str:
     """Such as "wide lr=0.01": a key loses its section where that leaves no doubt."""
     short = {name: name.rpartition(".")[2] for name in levels}
     names = {name: last if list(short.values()).count(last) == 1 else name for name, last in short.items()}
+    levels = {name: level for name, level in levels.items() if levels.get(owner(name) or "") is not False}
     return " ".join(show(level) if name == ARM else f"{names[name]}={show(level)}" for name, level in levels.items())
 
 
@@ -114,7 +133,23 @@ def is_number(level: Any) -> bool:
 def _read(run: Run, name: str) -> Any:
     if name == ARM:
         return run.manifest.arm or NO_ARM
-    return run.config[name] if name in run.config else hashable(run.manifest.choices.get(name))
+    return hashable(run.manifest.choices.get(name)) if is_bundle(name) else run.setting(name)
+
+
+def _used_levels(name: str, levels: Sequence[Any], runs: Sequence[Run]) -> Sequence[Any]:
+    """Null is no level of an option if it only marks the runs that lack the option."""
+    users = [run for run in runs if applies(name, run)]
+    lacking = len(users) < len(runs) and all(run.setting(name) is not None for run in users)
+    return [level for level in levels if level is not None] if lacking else levels
+
+
+def _seated(name: str, column: Column, runs: Sequence[Run], declared: Sequence[Any]) -> Column:
+    """The runs that an option does not apply to sit at its first level."""
+    used = [applies(name, run) for run in runs]
+    if all(used):
+        return column
+    levels = _order([level for level, uses in zip(column, used, strict=True) if uses], declared) or (None,)
+    return [level if uses else levels[0] for level, uses in zip(column, used, strict=True)]
 
 
 def _nearest_job(run: Run, twins: Sequence[Run], jobs: Mapping[Run, PlannedJob]) -> PlannedJob | None:
@@ -123,8 +158,7 @@ def _nearest_job(run: Run, twins: Sequence[Run], jobs: Mapping[Run, PlannedJob])
     def likeness(twin: Run) -> tuple[bool, int]:
         return jobs[twin].levels.get(ARM) == run.manifest.arm, len(twin.config.items() & run.config.items())
 
-    planned = [twin for twin in twins if twin in jobs]
-    return jobs[max(planned, key=likeness)] if planned else None
+    return jobs[max(twins, key=likeness)] if twins else None
 
 
 def _declared_column(name: str, runs: Sequence[Run], jobs: Sequence[PlannedJob | None]) -> Column:

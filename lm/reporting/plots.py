@@ -61,7 +61,7 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
     scope = " Arms scored on text 1 only." if len(report.texts) > 1 else ""
     if any(effect.estimate.seeds for effect in report.effects):
         yield "effects", "Effects", "Each change against its baseline, with its 95% interval.", _effects(report)
-    if any(report.curves[run] for arm in arms for run in arm.runs):
+    if any(run.curves.validation for arm in arms for run in arm.runs):
         caption = "Lines are means, and bands span the seeds. A cross ends a run that diverged." + scope
         yield "curves", "Learning curves", caption, _curves(report, arms)
     if not any(arm.score for arm in arms):
@@ -102,7 +102,7 @@ def _curves(report: Report, arms: Sequence[Arm]) -> Figure:
     figure, (by_tokens, by_time, closing) = _panels(3, [arm.label for arm in arms])
     for index, arm in enumerate(arms):
         line = {"color": _look(index)["color"], "linestyle": _look(index)["linestyle"]}
-        curves = [(run, np.array(report.curves[run])) for run in arm.runs if report.curves[run]]
+        curves = [(run, np.array(run.curves.validation)) for run in arm.runs if run.curves.validation]
         for curve in (curve for run, curve in curves if run.diverged):
             for axes, column in (by_tokens, 0), (by_time, 1):
                 axes.plot(curve[:, column], curve[:, 2], marker="x", markevery=[-1], linewidth=0.8, **line)
@@ -125,7 +125,7 @@ def _curves(report: Report, arms: Sequence[Arm]) -> Figure:
 
 def _clip_blow_ups(report: Report, arms: Sequence[Arm], panels: Sequence[Axes]) -> None:
     """One diverging curve would otherwise flatten all the others."""
-    scores = [point[2] for arm in arms for run in arm.runs if run.result for point in report.curves[run] or []]
+    scores = [point[2] for arm in arms for run in arm.runs if run.result for point in run.curves.validation or []]
     for axes in panels:
         if scores and axes.get_ylim()[1] > 1.5 * max(scores):
             axes.set_ylim(0.95 * min(scores), 1.5 * max(scores))
@@ -143,7 +143,7 @@ def _tuning(report: Report, arms: Sequence[Arm]) -> Figure:
             tried = [trial for trial in report.trials[arm.cell] if trial.tuned | {key: arm.tuned[key]} == arm.tuned]
             tried.sort(key=lambda trial: places[trial.tuned[key]])
             x = np.array([places[trial.tuned[key]] for trial in tried])
-            scores = [[np.nan] if trial.diverged else [run.score for run in trial.runs] for trial in tried]
+            scores = [[np.nan] if trial.diverged else trial.finished for trial in tried]
             means, colour = np.array([np.mean(seeds) for seeds in scores]), _look(index)["color"]
             axes.plot(x, means, **_look(index))
             axes.fill_between(x, list(map(min, scores)), list(map(max, scores)), color=colour, alpha=0.18, linewidth=0)
@@ -162,7 +162,7 @@ def _costs(arms: Sequence[Arm]) -> Figure:
     for axes, (measure, name) in zip(panels, COSTS.items(), strict=True):
         for index, arm in enumerate(arms):
             if (cost := arm.mean(measure)) is not None and arm.score is not None:
-                scores = [run.score for run in arm.runs if run.result]
+                scores = arm.finished
                 axes.plot([cost, cost], [min(scores), max(scores)], color=_look(index)["color"], linewidth=1)
                 axes.plot(cost, arm.score, **_look(index), markerfacecolor="white" if arm.diverged else None)
         # From zero, so that a cost of 1% does not look like a doubling.

@@ -2,18 +2,32 @@
 
 import math
 import os
-from collections.abc import Hashable, Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lm.config.schema import BUDGET_KEYS, settings_of
 from lm.errors import UserError
 from lm.runs import metrics
-from lm.runs.folder import Failure, Manifest, Result, RunFolder, flatten
-from lm.runs.identity import INCIDENTAL
+from lm.runs.folder import Failure, Manifest, Result, RunFolder
+from lm.runs.identity import acting_callbacks, arm_settings
+from lm.runs.sweep_record import Timing
 
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)
+AUTO = "auto"  # stands for the rate that lm chose for an arm
+BLOW_UP = 1.25  # times the loss of guessing at random
+WORST_OVERFIT = 4  # likewise
+LARGEST_VOCABULARY = 2**20
+
+
+@dataclass(frozen=True)
+class Curves:
+    validation: list[tuple[float, ...]]  # tokens, seconds and bits per byte
+    training: list[tuple[float, ...]]  # tokens and loss
+    damaged: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +39,8 @@ class Run:
     created: datetime
     result: Result | None
     failure: Failure | None
+    rate: float  # config has AUTO in its place where lm chose it
+    timing: Timing | None = None
 
     @property
     def seed(self) -> int:
@@ -39,25 +55,48 @@ class Run:
         return self.result is not None or self.diverged
 
     @property
-    def score(self) -> float:
-        """Final bits per byte. Divergence is infinitely bad."""
-        return self.result.val_bpb if self.result else math.inf
-
-    @property
     def text(self) -> str:
         return self.manifest.val_fingerprint
 
     @property
+    def budget(self) -> tuple[str, Any]:
+        given = [(key, self.config[key]) for key in BUDGET_KEYS if self.config[key] is not None]
+        return given[-1] if given else (BUDGET_KEYS[0], self.steps)
+
+    @property
+    def steps(self) -> int:
+        """What the budget came to, even if the run ended sooner."""
+        return self.manifest.steps or self.config["train.steps"] or (self.result.steps if self.result else 0)
+
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """The settings that make it the arm it is."""
-        return {key: value for key, value in self.config.items() if key != "seed" and not key.startswith(INCIDENTAL)}
+        settings = {key: value for key, value in arm_settings(self.config).items() if key != "seed"}
+        return settings | dict.fromkeys(acting_callbacks(self.config), True)
 
-    def curve(self) -> list[tuple[float, float, float]]:
-        """Tokens, seconds and bits per byte at each validation."""
-        columns = metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB
-        rows = [row for row in RunFolder(self.path).metrics() if all(row.get(name) is not None for name in columns)]
-        points = [(float(row[columns[0]]), float(row[columns[1]]), float(row[columns[2]])) for row in rows]
-        return [point for point in points if all(map(math.isfinite, point))]
+    def setting(self, key: str) -> Any:
+        """An idea or a callback is a setting too: true where it is on."""
+        if key in self.config:
+            return self.config[key]
+        if key.count(".") == 1 and key.startswith(("ideas.", "callbacks.")):
+            return f"{key}._target_" in self.config
+        return None
+
+    @cached_property
+    def curves(self) -> Curves:
+        try:
+            rows = RunFolder(self.path).metrics()
+            validation = _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB)
+            return Curves(validation, _points(rows, metrics.TOKENS, metrics.TRAIN_LOSS))
+        except DAMAGE:
+            return Curves([], [], damaged=True)
+
+    @property
+    def training_loss(self) -> float | None:
+        """Over the last tenth of the run, since one batch's is noisy. In nats per token."""
+        points = self.curves.training
+        late = [loss for tokens, loss in points if tokens >= 0.9 * points[-1][0]]
+        return sum(late) / len(late) if late else None
 
 
 def read_runs(folder: Path) -> tuple[list[Run], dict[str, str]]:
@@ -93,12 +132,13 @@ def _run_folders(folder: Path) -> Iterator[Path]:
 
 
 def _read_run(name: str, folder: RunFolder) -> Run:
-    config = {key: hashable(value) for key, value in flatten(folder.config()).items()}
-    if not isinstance(config.get("seed"), int):
+    stored = folder.config()
+    config: dict[str, Any] = {key: hashable(value) for key, value in settings_of(stored).items()}
+    if not isinstance(stored.get("seed"), int):
         raise UserError(f"{folder.path / 'config.yaml'} has no seed. Restore it, or train again.")
     manifest = folder.manifest()
     texts = manifest.created, manifest.val_fingerprint, manifest.arm or ""
-    tables = manifest.choices, manifest.hardware
+    tables = manifest.choices, manifest.hardware, manifest.definitions
     if not all(isinstance(text, str) for text in texts) or not all(isinstance(table, dict) for table in tables):
         raise UserError(f"{folder.path / 'manifest.json'} is damaged. Restore it, or train again.")
     created = datetime.fromisoformat(manifest.created)
@@ -107,7 +147,28 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     failure = None if result else folder.failure()
     if result and not all(isinstance(value, int | float) for value in astuple(result)):
         raise UserError(f"{folder.path / 'result.json'} holds something other than numbers. Train again.")
-    if result and not math.isfinite(result.val_bpb):
-        failure = Failure(diverged=True, step=result.steps, message="The final loss is not finite.")
-        result = None
-    return Run(name, folder.path, config, manifest, created.replace(tzinfo=created.tzinfo or UTC), result, failure)
+    created = created.replace(tzinfo=created.tzinfo or UTC)
+    run = Run(name, folder.path, config, manifest, created, result, failure, config["optim.lr"])
+    if result and (message := _blow_up(run, result)):
+        return replace(run, result=None, failure=Failure(diverged=True, step=result.steps, message=message))
+    return run
+
+
+def _blow_up(run: Run, result: Result) -> str | None:
+    """Why a run that finished counts as diverged. Huge scores differ so widely that no test would tell them apart."""
+    if not math.isfinite(result.val_bpb):
+        return "The final loss is not finite."
+    borrowed = run.config["tokenizer.path"] or run.config["train.init_from"]
+    guessing = math.log(LARGEST_VOCABULARY if borrowed else max(2, run.config["tokenizer.vocab_size"]))
+    excess = max(result.val_loss / guessing, result.val_bpb / 8)
+    if excess <= BLOW_UP:
+        return None
+    if excess < WORST_OVERFIT and run.curves.training and run.curves.training[-1][1] <= BLOW_UP * guessing:
+        return None  # it still fits its training text
+    return f"It blew up to {result.val_bpb:.3g} bits per byte, which is worse than guessing at random."
+
+
+def _points(rows: Sequence[Mapping[str, float]], *columns: str) -> list[tuple[float, ...]]:
+    whole = [row for row in rows if all(row.get(name) is not None for name in columns)]
+    points = [tuple(float(row[name]) for name in columns) for row in whole]
+    return [point for point in points if all(map(math.isfinite, point))]

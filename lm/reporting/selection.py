@@ -1,21 +1,33 @@
 """Deciding which runs count: one per arm and seed. Every other run is listed with the reason."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from lm.errors import UserError
-from lm.reporting.factors import Factor, find_factors, label, settings, with_baseline
-from lm.reporting.runs import DAMAGE, Run, read_runs
+from lm.reporting.factors import Factor, applies, find_factors, label, settings, with_baseline
+from lm.reporting.rungs import Rung, place_rungs
+from lm.reporting.runs import AUTO, DAMAGE, Run, read_runs
 from lm.runs.folder import Failure, RunFolder
 from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 Status = Literal[
-    "finished", "diverged", "missing", "skipped", "superseded", "other text", "not in sweep", "incomplete", "damaged"
+    "finished",
+    "diverged",
+    "ladder",
+    "missing",
+    "skipped",
+    "superseded",
+    "other text",
+    "not in sweep",
+    "incomplete",
+    "damaged",
 ]
+EDITED = "by edited code"
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,8 @@ class Selection:
     factors: list[Factor]
     tuned: list[str]
     entries: list[Entry]
+    rungs: list[Rung]
+    record: SweepRecord  # an empty one where the folder has none
 
 
 def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baselines: Sequence[str]) -> Selection:
@@ -51,14 +65,23 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     planned_only = planned_only and record is not None
     record = record or SweepRecord(command="", axes={}, tuned=[], jobs=[])
 
+    planned_only |= record.question.auto_seeds  # its verdicts hold only for the seeds that it chose
+
+    runs = _as_planned(runs, record)
     by_name = {run.name: run for run in runs}
-    jobs = {by_name[job.folder]: job for job in record.jobs if job.folder in by_name}
-    placed = [run for run in runs if run in jobs or (run.scored and not planned_only)]
+    planned = [(job, by_name[job.folder]) for job in record.jobs if job.folder in by_name]
+    jobs = {run: job for job, run in planned if job.rung is None}
+    in_plan = {run for _, run in planned}
+    others = [run for run in runs if run not in in_plan and run.scored and not planned_only]
+    arms = {*jobs, *(run for run in others if run.manifest.rung is None)}
+    placed = [run for run in runs if run in arms]
     named = [*record.axes, *(name for job in record.jobs for name in job.levels)]
     axes = {name: record.axes.get(name, []) for name in named}
     factors, levels = find_factors(placed, jobs, axes, [*record.tuned, *tuned])
     for choice in baselines:
         factors = with_baseline(factors, choice)
+    for run in placed if baselines else ():
+        levels[run] |= {factor.name: factor.levels[0] for factor in factors if not applies(factor.name, run)}
     names = [factor.name for factor in factors]
     for key in tuned:
         if key not in names and key not in record.tuned:
@@ -68,32 +91,80 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
 
     entries = _newest([run for run in placed if run.scored], levels, tuned)
     for job in record.jobs:
-        run = by_name.get(job.folder or "")
-        if job.folder not in damaged and not (run and run.scored):
-            entries.append(_missing(job, run, folder))
-    counted = {(settings(e.run, axes), e.seed): e for e in entries if e.run and e.counts}
+        begun = by_name.get(job.folder or "")
+        if job.folder not in damaged and not (begun and begun.scored):
+            entries.append(_missing(job, begun, folder))
+    counted = {entry.run: entry for entry in entries if entry.run and entry.counts}
+    old_rungs = [run for run in others if run not in arms]
+    rungs = place_rungs(planned, old_rungs, {run: entry.levels for run, entry in counted.items()}, jobs)
+    on_ladder, idle = {rung.run: rung for rung in rungs}, {*old_rungs, *in_plan}
+    rivals = {(settings(run, axes), run.seed): entry for run, entry in counted.items()}
     for run in runs:
-        if run not in levels:
-            entries.append(_outsider(run, counted.get((settings(run, axes), run.seed)), folder))
+        if run in arms or (run in in_plan and not run.scored):
+            continue
+        if run in idle:
+            entries.append(_rung(run, on_ladder.get(run)))
+        else:
+            entries.append(_outsider(run, rivals.get((settings(run, axes), run.seed)), folder, record))
     entries += [Entry(name, {}, None, "damaged", problem) for name, problem in damaged.items()]
-    return Selection(factors, tuned, entries)
+    return Selection(factors, tuned, entries, rungs, record)
+
+
+def _as_planned(runs: Sequence[Run], record: SweepRecord) -> list[Run]:
+    """Each run with its timing, and with AUTO for a rate that lm chose: such a rate tells no arms apart."""
+    jobs = {job.folder: job for job in sorted(record.jobs, key=lambda job: job.rung is None)}
+    # A reused run's manifest does not know that its rate was chosen, but the plan or another seed does.
+    chosen = {settings(run, ()): True for run in runs if "optim.lr" in run.manifest.automatic}
+    searched = defaultdict(set)
+    for search in record.rates:
+        searched[frozenset(search.levels)].add(repr(sorted(search.levels.items())))
+    for run in runs:
+        if job := jobs.get(run.name):
+            chosen[settings(run, ())] = any(
+                repr(sorted(item for item in job.levels.items() if item[0] in names)) in found
+                for names, found in searched.items()
+            )
+    return [
+        replace(
+            run,
+            config=run.config | {"optim.lr": AUTO} if chosen and chosen.get(settings(run, ())) else run.config,
+            timing=jobs[run.name].timing if run.name in jobs else None,
+        )
+        for run in runs
+    ]
 
 
 def _newest(runs: Sequence[Run], levels: dict[Run, dict[str, Any]], tuned: Sequence[str]) -> list[Entry]:
     newest: dict[tuple[Any, ...], Run] = {}
     texts: dict[tuple[Any, ...], str] = {}
+    code: dict[tuple[Any, ...], str] = {}
+    rates: dict[tuple[Any, ...], float] = {}
     entries = []
     for run in reversed(runs):
+        trial = tuple(levels[run].values())
         arm = tuple(level for name, level in levels[run].items() if name not in tuned)
-        rival = newest.setdefault((*levels[run].values(), run.seed), run)
+        edited = [name for name, mark in run.manifest.definitions.items() if code.setdefault((arm, name), mark) != mark]
         status: Status = "diverged" if run.diverged else "finished"
         detail = _what_happened(run.failure) if run.diverged else ""
-        if rival is not run:
+        if edited:
+            status, detail = "superseded", f"{EDITED}: a newer run has another {' and '.join(edited)}"
+        elif run.config["optim.lr"] == AUTO and rates.setdefault(trial, run.rate) != run.rate:
+            status, detail = "superseded", "by a newer choice of optim.lr"
+        elif (rival := newest.setdefault((trial, run.seed), run)) is not run:
             status, detail = "superseded", f"by {rival.name}"
         elif texts.setdefault(arm, run.text) != run.text:
             status, detail = "other text", "scored on other text than the newest run of its arm"
+        elif run.result and run.result.stopped_early:
+            detail = f"stopped early, at step {run.result.steps}"
         entries.append(Entry(run.name, levels[run], run.seed, status, detail, run))
     return entries[::-1]
+
+
+def _rung(run: Run, rung: Rung | None) -> Entry:
+    if rung is None:
+        return Entry(run.name, {}, run.seed, "superseded", "a rung that no baseline here needs", run)
+    fate = f"; {_what_happened(run.failure)}" if run.diverged else ""
+    return Entry(run.name, rung.levels, run.seed, "ladder", f"at {rung.multiple:g} times the budget{fate}", run)
 
 
 def _missing(job: PlannedJob, run: Run | None, folder: Path) -> Entry:
@@ -103,15 +174,19 @@ def _missing(job: PlannedJob, run: Run | None, folder: Path) -> Entry:
     with suppress(*DAMAGE):  # a job can fail before it writes the files that make it a run
         failure = RunFolder(folder / job.folder).failure()
     detail = _what_happened(failure) if run or failure else "not started"
+    if job.rung:
+        detail = f"the rung at {job.rung:g} times the budget: {detail}"
     return Entry(job.folder, job.levels, job.seed, "missing", detail, run)
 
 
-def _outsider(run: Run, rival: Entry | None, folder: Path) -> Entry:
+def _outsider(run: Run, rival: Entry | None, folder: Path, record: SweepRecord) -> Entry:
     if not run.scored:
         return Entry(run.name, {}, run.seed, "incomplete", _what_happened(run.failure), run)
     if rival:
         return Entry(run.name, rival.levels, run.seed, "superseded", f"by {rival.name}", run)
     detail = f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
+    if record.question.auto_seeds:
+        detail = "not part of this seed=auto sweep, whose verdicts hold only for the runs that it chose"
     return Entry(run.name, {}, run.seed, "not in sweep", detail, run)
 
 

@@ -12,7 +12,7 @@ from lm.reporting.confirm import confirm_command
 from lm.reporting.effects import Effect
 from lm.reporting.factors import label, printable, show
 from lm.reporting.selection import describe
-from lm.reporting.statistics import ALPHA, Estimate
+from lm.reporting.statistics import ALPHA, Estimate, estimate
 from lm.runs.sweep_record import ARM
 
 NOTHING = "-"
@@ -60,8 +60,17 @@ def build_page(report: Report) -> Page:
     winner = command = None
     if report.best_arm and (run := report.winner):
         whose = f"Lowest mean: {_arm_name(report, report.best_arm)}. Its" if report.factors else "The"
-        winner = f"{whose} best run is seed {run.seed}, at {run.score:.4f} bits per byte."
-        command = shlex.join(["lm", "generate", str(run.path), "--prompt", "The"])
+        winner = f"{whose} best run is seed {run.seed}, at {report.best_arm.scores[run.seed]:.4f} bits per byte."
+        command = shlex.join(
+            [
+                "lm",
+                "generate",
+                str(run.path),
+                *(f for p in run.config["plugins"] for f in ("--plugin", p)),
+                "--prompt",
+                "The",
+            ]
+        )
     filled = {name: table for name, table in tables.items() if table.rows}
     return Page(_scope(report), _answer(report), cautions(report), winner, command, confirm_command(report), filled)
 
@@ -80,7 +89,8 @@ def price(report: Report, effect: Effect) -> str:
     """Such as "parameters +60%, training speed -8%", without changes that are under 1% or may be timing noise."""
     parts = []
     for measure, words in PRICES.items():
-        change = report.price(effect, measure)
+        pairs = [[getattr(run.result, measure, 0) for run in pair] for pair in report.paired_runs(effect)]
+        change = estimate([changed / base - 1 for base, changed in pairs if base * changed > 0])
         real = measure == "parameters" or (change.p is not None and change.p < ALPHA)
         if real and abs(change.difference or 0) >= 0.01:
             parts.append(f"{words} {change.difference:+.0%}")

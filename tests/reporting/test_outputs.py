@@ -50,7 +50,7 @@ def read_csv(folder):
 
 
 def confirmation(folder):
-    write_confirmation(analyse(folder))
+    write_confirmation(analyse(folder), folder)
     return OmegaConf.to_container(OmegaConf.load(folder / "confirm.yaml"), resolve=True)
 
 

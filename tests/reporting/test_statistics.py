@@ -7,13 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from lm.reporting.effects import Scores, interactions, main_effects
+from lm.reporting.contrasts import Grid, Scores
 from lm.reporting.factors import Factor
+from lm.reporting.questions import ask
 from lm.reporting.statistics import Estimate, holm, seeds_needed
 
 FACTORS = [Factor(f"model.{name}", (0, 1)) for name in "abc"]
 CELLS = list(itertools.product((0, 1), repeat=3))
 DIVERGED = math.inf
+
+
+def main_effects(factors, arms):
+    return ask(factors, arms, by=None, margin=0).effects
 
 
 def grid(scores):
@@ -64,7 +69,7 @@ def test_holm_follows_its_definition(p_values):
 def test_an_interaction_is_the_difference_of_differences():
     scores = simulated(np.random.default_rng(3))
     scores[1, 1] -= 0.05
-    found = list(interactions(FACTORS, grid(scores), main_effects(FACTORS, grid(scores))))
+    found = list(Grid(FACTORS, grid(scores)).interactions(main_effects(FACTORS, grid(scores))))
     test = stats.ttest_1samp((scores[1, 1] - scores[1, 0] - scores[0, 1] + scores[0, 0]).mean(0), 0)
     assert (found[0].estimate.low, found[0].estimate.high) == pytest.approx(test.confidence_interval())
     assert [each.estimate.difference for each in found] == pytest.approx([-0.05, 0, 0], abs=0.002)
