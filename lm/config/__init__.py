@@ -1,4 +1,8 @@
-"""From a command line and experiment files to typed configs."""
+"""The one way from words to typed configs.
+
+`command` reads the flags, `overrides` the words, `experiment` and `groups` the files. `precedence` says which setting
+beats which, `expand` crosses the axes, and `compose` types each job's config.
+"""
 
 from pathlib import Path
 
@@ -7,7 +11,3 @@ def bundled(name: str) -> Path:
     """conf or experiments: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
-
-
-def group_options(group: str) -> list[str]:
-    return sorted(file.stem for file in (bundled("conf") / group).glob("*.yaml"))

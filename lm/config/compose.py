@@ -1,135 +1,180 @@
-"""One job's config: Hydra composes the groups over the schema, and the settings go on top."""
+"""One job's config: the options of its groups, the starting model and its own settings, put together."""
 
-import copy
-import difflib
-import functools
-import glob
-import re
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from lm.config.build import Builder, absolute
+from lm.config.groups import OUR_GROUPS, Conf, OptionFile
+from lm.config.keys import AUTO, TARGET_SECTIONS, is_key, is_option_of, owner, unknown_key, within
+from lm.config.plugged import Plugged
+from lm.config.precedence import (
+    Rank,
+    Setting,
+    Source,
+    Winners,
+    over_options,
+    settings_from,
+    stack,
+    without_auto,
+)
+from lm.config.schema import OPTIMIZERS, Config
+from lm.config.starting_model import starting_model
+from lm.errors import UserError
 
-from lm.config import bundled, group_options
-from lm.config.overrides import PATH_KEYS
-from lm.config.schema import BUDGET_KEYS, Config
-from lm.errors import UserError, require_choice
-from lm.files import user_path
-from lm.model.config import ModelConfig
-from lm.runs.folder import GROUPS, flatten
-
-KEYS = tuple(flatten(asdict(Config())))
-
-
-def check_key(key: str) -> None:
-    known = [*KEYS, *GROUPS, "experiment", "ablation.arms", "ablation.tuned"]
-    if key not in known:
-        similar = [k for k in known if k.endswith(f".{key}") or k.startswith(f"{key}.")]
-        similar = similar or difflib.get_close_matches(key, known, n=1)
-        hint = f"Did you mean {' or '.join(similar)}?" if similar else "`python -m lm.train --cfg job` lists them all."
-        raise UserError(f"There is no key '{key}'. {hint}")
+Options = dict[str, list[OptionFile]]  # by group
 
 
-@functools.cache
-def _compose(name: str, *overrides: str) -> tuple[DictConfig, dict[str, str]]:
-    ConfigStore.instance().store("schema", Config)
-    OmegaConf.register_new_resolver("d_ff_matching_ple", _d_ff_matching_ple, replace=True)
-    with initialize_config_dir(str(bundled("conf")), version_base="1.3"):
-        composed = compose(name, list(overrides), return_hydra_config=True)
-    choices = {group: option for group, option in composed.hydra.runtime.choices.items() if group in GROUPS and option}
-    return OmegaConf.masked_copy(composed, [key for key in map(str, composed) if key != "hydra"]), choices
+@dataclass(frozen=True)
+class Composed:
+    config: Config
+    choices: dict[str, str]
+    chosen_ranks: dict[str, Rank]  # of what chose each group's option
+    auto_rate: bool
+    winners: Winners  # with the settings of ideas that are off, and of callbacks and loggers that are not there
+    withheld_plugins: list[str]
 
 
-def _keys_set_by(group: str, option: str) -> set[str]:
-    require_choice(group, option, group_options(group))
-    content: Any = OmegaConf.to_container(_compose(f"{group}/{option}")[0])
-    return set(flatten(content))
+class Composer:
+    def __init__(self, conf: Conf, training: bool) -> None:
+        self.conf, self.training, self.builder = conf, training, Builder()
+        self._catalogs: dict[Any, Any] = {}
+
+    def compose(self, given: list[Setting]) -> Composed:
+        """`given` has the weakest first, each at one level."""
+        rate = stack(given).get("optim.lr")
+        auto_rate = bool(rate and rate.value == AUTO)
+        given = without_auto(given, "optim.lr") if auto_rate else given
+        chosen = {key: setting for key, setting in stack(given).items() if self._is_choice(setting)}
+
+        # The other groups come first, since a preset can name the plug-in that has the optimizer.
+        others = {group: setting for group, setting in chosen.items() if group != "optim"}
+        plugged = self._plugged(self._settle(given, others, self._options(others)))
+        options = self._options(chosen, plugged)
+        winners = self._settle(given, chosen, options)
+        plugged = self._plugged(winners)
+        if inherited := self._inherited(winners):
+            winners = self._settle(given, chosen, options, inherited)
+        winners = plugged.route_optimizer({k: s for k, s in winners.items() if k not in chosen}, auto_rate)
+
+        config = self.builder.build(_active(winners))
+        config = plugged.bind(config, winners, _switches(winners))
+        if auto_rate and (config.run.resume or config.run.extend):
+            raise UserError("optim.lr=auto finds a rate for a new run, but this one has its own. Leave it out.")
+        ranks = {group: setting.source.rank for group, setting in chosen.items()}
+        return Composed(config, _choices(chosen, options, winners), ranks, auto_rate, winners, plugged.withheld)
+
+    def _is_choice(self, setting: Setting) -> bool:
+        if is_key(setting.key):
+            return False
+        if not self.conf.is_group(setting.key):
+            raise unknown_key(setting.key, setting.source.where, self.conf.groups())
+        return True
+
+    def _plugged(self, winners: Winners) -> Plugged:
+        return Plugged(winners.get("plugins"), self.training, self.conf.remarks, self._catalogs)
+
+    def _options(self, chosen: Winners, plugged: Plugged | None = None) -> Options:
+        """In the order of the groups. One option can bring another group's, unless that group is chosen itself."""
+        options: Options = {}
+        for group in dict.fromkeys([*OUR_GROUPS, *chosen]):
+            if group in chosen:
+                files = self._files(chosen[group], plugged)
+                options[group] = [file for file in files if file.group == group or file.group not in chosen]
+        brought = {file.group for files in options.values() for file in files}
+        defaults = {
+            group: name for group, name in self.conf.default_choices.items() if group not in {*brought, *chosen}
+        }
+        return {group: self.conf.compose(group, name) for group, name in defaults.items()} | options
+
+    def _files(self, choice: Setting, plugged: Plugged | None) -> list[OptionFile]:
+        group, name = choice.key, choice.value
+        if group in TARGET_SECTIONS:
+            return [file for one in _names(choice) for file in self.conf.compose(group, one)]
+        if name is None and group not in self.conf.default_choices:
+            return []
+        if group == "optim" and plugged and isinstance(name, str):
+            file = self.conf.find(f"optim/{name}")
+            is_own_file = file and not file.is_relative_to(self.conf.ours)
+            if not is_own_file and (plugged.has_optimizer(name) or (name not in OPTIMIZERS and plugged.withheld)):
+                return [OptionFile(group, name, None, {"optim.name": name})]
+            if not file:
+                plugged.refuse_optimizer(name, self.conf.options(group))
+        return self.conf.compose(group, name)
+
+    def _settle(
+        self, given: list[Setting], chosen: Winners, options: Options, inherited: list[Setting] | None = None
+    ) -> Winners:
+        below, claimed = list(inherited or []), set()
+        for group, files in options.items():
+            rank = Rank.CHOSEN_OPTION if group in chosen else Rank.DEFAULT_OPTION
+            for file in files:
+                is_ours = not file.path or file.path.is_relative_to(self.conf.ours)
+                source = Source(f"{file.group}={file.name}" if is_ours else str(file.path), rank, file.path)
+                below += settings_from(file.values, source)
+                if group in chosen and chosen[group].source.rank > Rank.EXPERIMENT:
+                    claimed |= {*file.values, *(["optim.lr"] if "optim.name" in file.values else [])}
+        return over_options(given, below, claimed)
+
+    def _inherited(self, winners: Winners) -> list[Setting]:
+        if "train.init_from" not in winners:
+            return []
+        plain = {key: setting for key, setting in _active(winners).items() if is_key(key)}
+        init_from = self.builder.peek(plain, "train.init_from")
+        if not init_from or self.builder.peek(plain, "run.resume") or self.builder.peek(plain, "run.extend"):
+            return []
+        lists_its_ideas = any(setting.source.complete for setting in winners.values())
+        source = Source(f"train.init_from={init_from}", Rank.STARTING_MODEL, stored=True)
+        return settings_from(starting_model(absolute(init_from), with_ideas=not lists_its_ideas), source)
 
 
-def compose_config(base: dict[str, Any], chosen: dict[str, Any]) -> tuple[Config, dict[str, str]]:
-    """The config and its group choices. `chosen` beats `base`, also where it only picks a group that sets the key."""
-    beaten = {key for group in GROUPS if group in chosen for key in _keys_set_by(group, chosen[group])}
-    kept = {key: value for key, value in base.items() if key not in beaten}
-    settings = _with_one_budget(kept) | _with_one_budget(chosen)
-    groups = {group: settings.pop(group) for group in GROUPS if group in settings}
-    set_by_groups = {key for group, option in groups.items() for key in _keys_set_by(group, option)}
-    composed, choices = _compose("config", *(f"{group}={option}" for group, option in groups.items()))
-    config = _apply(composed, settings)
-    if config.train.init_from and not config.run.resume:
-        inherited = _inherited_settings(config.train.init_from)
-        settings = {key: inherited[key] for key in inherited.keys() - set_by_groups} | settings
-        config = _apply(composed, settings)
-    # A default that was overridden says nothing about the run.
-    return config, {
-        g: option for g, option in choices.items() if g in groups or _keys_set_by(g, option).isdisjoint(settings)
-    }
+def _names(choice: Setting) -> list[Any]:
+    """The options that `callbacks=` or `loggers=` names."""
+    names = choice.value if isinstance(choice.value, list) else [choice.value]
+    return [name for name in names if name not in (None, "none")]
 
 
-def _inherited_settings(init_from: str) -> dict[str, Any]:
-    """The config keys that default to the starting model's values."""
-    from lm.runs.model_folder import find_model
-
-    stored = asdict(find_model(init_from).config)
-    return {f"model.{name}": value for name, value in stored.items() if "dropout" not in name}
-
-
-def _with_one_budget(settings: dict[str, Any]) -> dict[str, Any]:
-    """Setting a budget replaces any that was there."""
-    return dict.fromkeys(BUDGET_KEYS) | settings if any(settings.get(key) for key in BUDGET_KEYS) else settings
-
-
-def _apply(composed: DictConfig, settings: dict[str, Any]) -> Config:
-    draft = copy.deepcopy(composed)
-    for key, value in settings.items():
-        check_key(key)
-        try:
-            whole = isinstance(value, float) and value.is_integer()  # so that train.tokens=2e6 works
-            OmegaConf.update(draft, key, int(value) if whole else value, merge=False)
-        except OmegaConfBaseException as error:
-            raise UserError(f"{key}={value} is not valid: it must be {_expected(key)}.") from error
-    try:
-        config: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), draft))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key} has no usable value ({str(error).splitlines()[0]}). Give it one.") from error
-    for key in PATH_KEYS:
-        section, name = key.split(".")
-        setattr(getattr(config, section), name, _absolute(getattr(getattr(config, section), name)))
-    config.run.root = str(user_path(config.run.root))
-    return config
+def _switches(winners: Winners) -> dict[str, bool]:
+    switches = {}
+    for key, setting in winners.items():
+        if within(key, "ideas") and key == owner(key):
+            if not isinstance(setting.value, bool):
+                raise UserError(
+                    f"{key}={setting.value}{setting.source.where} is not valid: it must be true or false. "
+                    f"Set an option as {key}.OPTION=value."
+                )
+            switches[key.removeprefix("ideas.")] = setting.value
+    return switches
 
 
-def _expected(key: str) -> str:
-    *section, name = key.split(".")
-    annotation = str(type(getattr(Config(), section[0]) if section else Config()).__annotations__[name])
-    words = {"list": "a list, such as [a,b]", "bool": "true or false", "int": "a whole number", "float": "a number"}
-    return next((word for kind, word in words.items() if kind in annotation), "text")
+def _active(winners: Winners) -> Winners:
+    """What goes into the config as it is. A callback's arguments do so only where the callback is there."""
+    active = {}
+    for key, setting in winners.items():
+        if is_option_of(key, *TARGET_SECTIONS):
+            target = winners.get(f"{owner(key)}._target_")
+            if target and not (isinstance(target.value, str) and "." in target.value):
+                raise UserError(f"{target.key}={target.value} is not valid: it must be such as package.module.Class.")
+            if not target:
+                continue
+        elif within(key, *TARGET_SECTIONS):
+            raise UserError(
+                f"{key}{setting.source.where} needs a class. Write {key}._target_=package.module.Class, "
+                f"or choose a ready one with {key.replace('.', '=')}."
+            )
+        elif key == "plugins" or (within(key, "ideas") and key == owner(key)):
+            continue
+        active[key] = setting
+    return active
 
 
-def _absolute(path: Any) -> Any:
-    """So that a stored config means the same from any folder."""
-    if isinstance(path, list):
-        return [_absolute(item) for item in path]
-    if not path or re.match(r"\w+://", path):
-        return path
-    is_pattern = glob.has_magic(path) and not user_path(path).exists()
-    return str(Path(glob.escape(str(Path.cwd())), user_path(path)) if is_pattern else user_path(path).absolute())
-
-
-def _d_ff_matching_ple(*, _root_: DictConfig) -> int:
-    """`${d_ff_matching_ple:}`: the feed-forward width that adds as many parameters as PLE would."""
-    from lm.model.init import weightless_model
-    from lm.model.size import parameter_count
-
-    plain = ModelConfig(**{str(key): _root_.model[key] for key in _root_.model if key not in ("d_ff", "ple")})
-
-    def added_by(**change: Any) -> int:
-        counts = [
-            parameter_count(weightless_model(c, _root_.tokenizer.vocab_size)) for c in (replace(plain, **change), plain)
-        ]
-        return counts[0] - counts[1]
-
-    return plain.ff_width + round(added_by(ple=True) / added_by(d_ff=plain.ff_width + 1))
+def _choices(chosen: Winners, options: Options, winners: Winners) -> dict[str, str]:
+    choices: dict[str, str] = {}
+    for group, files in options.items():
+        if group in chosen:
+            choices |= {file.group: file.name for file in files if file.group in OUR_GROUPS}
+            if names := _names(chosen[group]):
+                choices[group] = "+".join(names)
+        # A default that was overridden says nothing about the run.
+        elif all(winners[key].source.is_option for file in files for key in file.values if key in winners):
+            choices[group] = files[-1].name
+    return {group: choices[group] for group in dict.fromkeys([*OUR_GROUPS, *choices]) if group in choices}

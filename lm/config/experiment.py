@@ -1,4 +1,4 @@
-"""Experiment files: ours, those in ./experiments/, or any YAML file by its path."""
+"""Experiment files (ours, the user's, or any YAML file by its path), and the configs that runs store."""
 
 import json
 from dataclasses import dataclass, field
@@ -6,112 +6,148 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled
 from lm.config.escaping import literal
-from lm.config.overrides import TEXT_KEYS, Overrides, parse_override
-from lm.config.schema import BUDGET_KEYS
+from lm.config.groups import Conf
+from lm.config.hydra_settings import is_hydra_word
+from lm.config.keys import dotted
+from lm.config.overrides import from_file
+from lm.config.precedence import Rank, Setting, Source, settings_from
+from lm.config.yaml_files import read_yaml, without_suffix, yaml_files
 from lm.errors import UserError
 from lm.files import user_path
-from lm.runs.folder import flatten, read_config
+from lm.runs.folder import RunFolder, flatten, read_config
+
+Arms = dict[str, list[Setting]]
+# No one writes all of these by hand. They are named, since an older run lacks the keys that came after it.
+SIGNS_OF_A_COMPLETE_CONFIG = {
+    *("optim.name", "optim.lr", "optim.adamw_lr_ratio", "optim.momentum", "optim.betas", "optim.weight_decay"),
+    *("optim.clip", "optim.warmup", "optim.schedule", "optim.decay_fraction", "optim.final_lr_ratio"),
+}
 
 
 @dataclass
 class Experiment:
-    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key or group
-    axes: Overrides = field(default_factory=dict)
-    arms: dict[str, Overrides] = field(default_factory=dict)
+    settings: list[Setting] = field(default_factory=list)  # its plain values and its axes, the weakest first
+    arms: Arms = field(default_factory=dict)
     tuned: list[str] = field(default_factory=list)
-    hydra: list[str] = field(default_factory=list)  # overrides for the launcher
+    hydra: list[str] = field(default_factory=list)  # as words
 
-    def under(self, upper: "Experiment") -> "Experiment":
-        """Both together. What `upper` sets, as a value or as an axis, replaces what this one has."""
-        replaced = {*upper.settings, *upper.axes}
-        replaced.update(BUDGET_KEYS if replaced.intersection(BUDGET_KEYS) else ())
-        settings, axes = ({k: v for k, v in ours.items() if k not in replaced} for ours in (self.settings, self.axes))
-        together = settings | upper.settings, axes | upper.axes, self.arms | upper.arms
-        return Experiment(*together, upper.tuned or self.tuned, self.hydra + upper.hydra)
+    def then(self, later: "Experiment") -> "Experiment":
+        together = self.settings + later.settings, self.arms | later.arms
+        return Experiment(*together, later.tuned or self.tuned, self.hydra + later.hydra)
 
 
-def experiment_files() -> dict[str, Path]:
-    """The user's own hide ours of the same name."""
-    folders = bundled("experiments"), Path("experiments")
-    return {file.stem: file for folder in folders for file in sorted(folder.glob("*.y*ml"))}
+def experiment_folders(conf: Conf) -> list[Path]:
+    """The first one hides the others."""
+    given = [folder / "experiment" for folder in conf.own_folders if folder != Path("conf")]
+    return [*given, Path("experiments"), Path("conf/experiment"), bundled("experiments")]
 
 
-def _find(name: str) -> Path:
-    known, path = experiment_files(), user_path(name)
-    if name in known or (path.name == name and path.stem in known and not path.is_file()):
-        return known[name if name in known else path.stem]
-    if not path.is_file():
-        raise UserError(f"experiment={name} is not a file, nor one of {', '.join(sorted(known))}. Choose one of those.")
-    return path
+def experiment_files(conf: Conf | None = None) -> dict[str, Path]:
+    folders = reversed(experiment_folders(conf or Conf()))
+    return {name: file for folder in folders for name, file in yaml_files(folder).items()}
 
 
-def load_experiment(name: str, included_by: tuple[Path, ...] = ()) -> Experiment:
-    path = _find(name)
-    if path in included_by:
+def _find(name: str, conf: Conf) -> Path:
+    path = user_path(name)
+    found = [
+        file
+        for folder in experiment_folders(conf)
+        if (file := yaml_files(folder / path.parent).get(without_suffix(path.name)))
+    ]
+    is_bare_name = name == without_suffix(path.name)
+    if path.is_file() and not (found and is_bare_name):
+        return path
+    if not found:
+        known = ", ".join(sorted(experiment_files(conf)))
+        raise UserError(f"experiment={name} is not a file, nor one of {known}. Choose one of those.")
+    if hidden := [file for file in found[1:] if file.read_bytes() != found[0].read_bytes()]:
+        conf.remarks.note(f"{found[0]} hides {hidden[0]}.")
+    return found[0]
+
+
+def load_experiment(name: str, conf: Conf, included_by: tuple[Path, ...] = ()) -> Experiment:
+    path = _find(name, conf)
+    if path.resolve() in included_by:
         raise UserError(f"{path} includes itself through its defaults. Remove that entry.")
     try:
-        return _read(path, included_by)
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"{path} is not valid YAML, saved as UTF-8. Correct it: {error}") from error
-    except (AttributeError, TypeError, UnicodeError) as error:
-        raise UserError(f"{path} is not laid out as an experiment. Compare it with {_find('ple')}.") from error
+        experiment, parents = _read(path, conf)
+    except (AttributeError, KeyError, TypeError) as error:
+        example = bundled("experiments") / "ple.yaml"
+        raise UserError(f"{path} is not laid out as an experiment. Compare it with {example}.") from error
+    for parent in reversed(parents):
+        experiment = load_experiment(parent, conf, (*included_by, path.resolve())).then(experiment)
+    return experiment
 
 
-def _read(path: Path, included_by: tuple[Path, ...]) -> Experiment:
-    text = path.read_text(encoding="utf-8-sig")
-    body: Any = OmegaConf.to_container(OmegaConf.create(text))
-    experiment, inherited = Experiment(), Experiment()
-    for entry in body.pop("defaults", None) or []:
-        if isinstance(entry, str):
-            if entry != "_self_":
-                beside = path.parent / f"{entry.removesuffix('.yaml')}.yaml"
-                parent = str(beside) if beside.is_file() and beside != path else entry
-                inherited = inherited.under(load_experiment(parent, (*included_by, path)))
-            continue
-        for group, option in entry.items():
-            body[group.removeprefix("override ").lstrip("/") + "="] = option  # kept apart from the group's section
+def _read(path: Path, conf: Conf) -> tuple[Experiment, list[str]]:
+    """The file's own part, and the experiments that it builds on."""
+    text, body = read_yaml(path)
+    parents, choices = _defaults(body.pop("defaults", None) or [], path, conf)
     hydra, ablation = body.pop("hydra", None) or {}, body.pop("ablation", None) or {}
-    experiment.axes = _overrides((hydra.pop("sweeper", None) or {}).get("params") or {})
-    if arms := ablation.pop("arms", None):
-        # Read as plain text, since YAML takes an arm called `off` for False.
-        names = yaml.load(text, yaml.BaseLoader)["ablation"]["arms"]
-        experiment.arms = read_arms(dict(zip(names, arms.values(), strict=False)))
+    axes = (hydra.get("sweeper") or {}).pop("params", None) or {}
+    arms = ablation.pop("arms", None) or {}
+    if arms:  # the names are read as plain text, since YAML takes an arm called `off` for False
+        arms = dict(zip(yaml.load(text, yaml.BaseLoader)["ablation"]["arms"], arms.values(), strict=False))
     tuned = ablation.pop("tuned", None) or []
-    experiment.tuned = [tuned] if isinstance(tuned, str) else tuned
-    for key, value in flatten({**body, "hydra": hydra, "ablation": ablation}).items():
-        if key.startswith(("hydra.", "hydra/")):
-            experiment.hydra.append(f"{key.removesuffix('=')}={value if key.endswith('=') else json.dumps(value)}")
-        else:
-            experiment.settings[key.removesuffix("=")] = value
-    experiment.settings.setdefault("run.name", literal(path.stem))
-    return inherited.under(experiment)
+
+    values = dotted({**body, "ablation": ablation})
+    words = [f"{group}={name}" for group, name in choices.items() if is_hydra_word(group)]
+    in_hydra = flatten(hydra, "hydra.") | {key: value for key, value in values.items() if is_hydra_word(key)}
+    words += [f"{key}={json.dumps(value)}" for key, value in in_hydra.items() if key != "hydra.sweeper"]
+    values = {key: value for key, value in (choices | values | choices).items() if not is_hydra_word(key)}
+    values.setdefault("run.name", literal(path.stem))
+    settings = settings_from(values, _source(path, values, stored=_is_in_a_run(path)))
+    settings += from_file(axes, Source(f"the axes of {path}", Rank.AXIS, path), conf)
+    tuned = [tuned] if isinstance(tuned, str) else [*map(str, tuned)]
+    return Experiment(settings, read_arms(arms, conf, path), tuned, words), parents
 
 
-def read_arms(arms: dict[str, Any]) -> dict[str, Overrides]:
-    return {str(name): _overrides(settings or {}) for name, settings in arms.items()}
+def _defaults(entries: list[Any], path: Path, conf: Conf) -> tuple[list[str], dict[str, Any]]:
+    """The experiments that a defaults list names, and its choices of groups, which count as `group=option` does."""
+    parents, choices = [], {}
+    for entry in [entries] if isinstance(entries, str) else entries:
+        if isinstance(entry, str):
+            group, _, name = entry.removeprefix("/").rpartition("/")
+            beside = path.parent / f"{entry.removesuffix('.yaml')}.yaml"
+            if beside.is_file() and beside != path:
+                parents.append(str(beside))
+            elif group != "experiment" and not conf.is_group(group):
+                parents += [entry] if entry != "_self_" else []
+            else:
+                entry = {group: without_suffix(name)}
+        for phrase, name in {}.items() if isinstance(entry, str) else entry.items():
+            *keywords, group = phrase.split()
+            group = group.lstrip("/")
+            if group == "experiment":
+                parents.append(name)
+            elif "optional" not in keywords or name in conf.options(group):
+                choices[group] = name
+    return parents, choices
 
 
-def _overrides(given: dict[str, Any] | list[str] | str) -> Overrides:
-    """From a mapping or from `key=value` strings. Text with commas is a sweep, as on the command line."""
-    if not isinstance(given, dict):
-        return dict(map(parse_override, given.split() if isinstance(given, str) else given))
-    return dict(
-        parse_override(f"{key}={value}") if _may_be_sweep(key, value) else (key.lstrip("+"), [value])
-        for key, value in flatten(given).items()
-    )
-
-
-def _may_be_sweep(key: str, value: object) -> bool:
-    return isinstance(value, str) and (key not in TEXT_KEYS or "," in value)
+def read_arms(arms: dict[Any, Any], conf: Conf, file: Path | None = None) -> Arms:
+    sources = {name: Source(f"the arm {name}" + (f" of {file}" if file else ""), Rank.ARM, file) for name in arms}
+    return {str(name): from_file(settings or {}, sources[name], conf) for name, settings in arms.items()}
 
 
 def stored_run(config_file: Path) -> Experiment:
-    """A run's own config.yaml, to repeat or resume it."""
+    """A run's own config.yaml, to repeat, resume or extend it."""
     if not config_file.is_file():
         raise UserError(f"{config_file} does not exist. Check the path: a run's folder has a config.yaml.")
-    return Experiment({key: literal(value) for key, value in flatten(read_config(config_file)).items()})
+    values = dotted(literal(read_config(config_file)))
+    # These say how that run was started, and not what it is.
+    values.pop("run.resume", None)
+    if _is_in_a_run(config_file):
+        values.pop("run.dry", None)
+    return Experiment(settings_from(values, _source(config_file, values, stored=True)))
+
+
+def _is_in_a_run(path: Path) -> bool:
+    return path.name == "config.yaml" and RunFolder(path.parent).exists()
+
+
+def _source(path: Path, values: dict[str, Any], stored: bool) -> Source:
+    return Source(str(path), Rank.EXPERIMENT, path, stored, complete=values.keys() >= SIGNS_OF_A_COMPLETE_CONFIG)

@@ -3,59 +3,92 @@
 import itertools
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
 
-from lm.config import group_options
 from lm.config.escaping import literal
+from lm.config.groups import Conf
+from lm.config.keys import OPEN_SECTIONS, canonical, dotted, is_option_of, within
+from lm.config.precedence import REMOVE, Setting, Source, settings_from
 from lm.errors import UserError
 from lm.files import user_path
 
 MOST_JOBS = 10_000
-PATH_KEYS = "data.path", "data.val_path", "tokenizer.path", "train.init_from", "run.resume"
+PATH_KEYS = "data.path", "data.val_path", "tokenizer.path", "train.init_from", "run.resume", "run.extend"
 TEXT_KEYS = (
-    *PATH_KEYS,
-    "experiment",
-    "data.text_field",
-    "data.sha256",
-    "run.root",
-    "run.name",
-    "wandb.project",
-    "wandb.entity",
+    *(*PATH_KEYS, "experiment", "plugins", "data.text_field", "data.sha256"),
+    *("run.root", "run.name", "wandb.project", "wandb.entity"),
 )
-TEXT_LIST_KEYS = "tokenizer.symbols", "loss.ignore_symbols", "loss.ignore_roles", "ablation.tuned", "ablation.arms."
-
-# Each key's levels. More than one makes the key an axis of a sweep.
-Overrides = dict[str, list[Any]]
+SYMBOL_KEYS = "tokenizer.symbols", "loss.ignore_symbols", "loss.ignore_roles"
+TEXT_LIST_KEYS = *SYMBOL_KEYS, "ablation.tuned", "ablation.arms."
 
 
-def parse_override(text: str) -> tuple[str, list[Any]]:
-    key, equals, value = text.partition("=")
-    key = key.lstrip("+")
-    if not equals or key.startswith("~"):
-        raise UserError(f"'{text}' is not a setting. Write key=value, such as model=tiny; --help shows more.")
+def from_command_line(words: Iterable[str], source: Source, conf: Conf) -> list[Setting]:
+    settings = from_words(words, source, conf)
+    return [Setting(s.key, literal(s.levels), source) if s.key in (*TEXT_KEYS, *SYMBOL_KEYS) else s for s in settings]
+
+
+def from_words(words: Iterable[str], source: Source, conf: Conf) -> list[Setting]:
+    settings = []
+    for key, levels in (_parse(word, conf) for word in words):
+        if len(levels) == 1 and isinstance(levels[0], dict) and (key in OPEN_SECTIONS or within(key, *OPEN_SECTIONS)):
+            settings += settings_from(dotted({key: levels[0]}), source)
+        else:
+            settings.append(Setting(key, levels, source))
+    return settings
+
+
+def from_file(given: dict[str, Any] | list[str] | str, source: Source, conf: Conf) -> list[Setting]:
+    """An arm or the axes, as a mapping or as words. Text with commas is a sweep, as on the command line."""
+    if not isinstance(given, dict):
+        return from_words(given.split() if isinstance(given, str) else given, source, conf)
+    settings = []
+    for key, value in dotted({str(key).lstrip("+"): value for key, value in given.items()}).items():
+        if key.startswith("~"):
+            settings += from_words([key], source, conf)
+        elif isinstance(value, str) and (key not in TEXT_KEYS or "," in value):
+            settings += from_words([f"{key}={value}"], source, conf)
+        else:
+            settings.append(Setting(key, [value], source))
+    return settings
+
+
+def _parse(word: str, conf: Conf) -> tuple[str, list[Any]]:
+    key, equals, value = word.partition("=")
+    if key.startswith("~") and key != "~":
+        if equals:
+            raise UserError(f"'{word}' removes a setting, so it takes no value. Write {key} alone.")
+        return canonical(key[1:]), [REMOVE]
+    if not equals:
+        raise UserError(f"'{word}' is not a setting. Write key=value, such as model=tiny; --help shows more.")
+    key = canonical(key.lstrip("+"))
     if key.startswith(TEXT_LIST_KEYS):
         return key, [_items(level) or ([] if level == "[]" else [_unquote(level)]) for level in _split(value)]
     if key in TEXT_KEYS:
         return key, [value] if _is_one_name(value) else [_text(level) for level in _split(value)]
     try:
-        return key, _hydra_levels(key, value)
+        return key, _hydra_levels(key, value, conf)
     except HydraException as error:
+        if is_option_of(key, *OPEN_SECTIONS) and not re.match(r"[\[{'\"]|[a-z_]+\(", value):  # such as a path
+            return key, literal([value] if _is_one_name(value) else _split(value))
         raise UserError(
-            f"The value in '{text}' cannot be read. Give a value, a list such as [1,2], or a sweep such as 1,2."
+            f"The value in '{word}' cannot be read. Give a value, a list such as [1,2], or a sweep such as 1,2."
         ) from error
 
 
-def _hydra_levels(key: str, value: str) -> list[Any]:
+def _hydra_levels(key: str, value: str, conf: Conf) -> list[Any]:
     parser = OverridesParser.create()
     [override] = parser.parse_overrides([f"key={value}"])
     if not override.is_sweep_override():
         return [override.value()]
     if isinstance(pattern := override.value(), Glob):
-        return pattern.filter(group_options(key))
+        return pattern.filter(conf.options(key))
+    if override.is_interval_sweep():
+        raise UserError(f"{key}={value} has no levels to compare. List them, as in {key}=1,2.")
     levels = itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1)
     return [level.value() for level in parser.parse_overrides([f"key={level}" for level in levels])]
 
@@ -88,9 +121,3 @@ def _split(text: str) -> list[str]:
         else:
             parts[-1] += token
     return [part.strip() for part in parts]
-
-
-def from_command_line(arguments: list[str]) -> Overrides:
-    overrides = dict(map(parse_override, arguments))
-    is_text = (*TEXT_KEYS, *TEXT_LIST_KEYS[:3])
-    return {key: literal(levels) if key in is_text else levels for key, levels in overrides.items()}

@@ -1,11 +1,12 @@
 """What a command asks for, before anything is known of the data or the hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lm.config.schema import Config
 from lm.errors import UserError
+from lm.runs.sweep_record import Question
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,9 @@ class Cell:
     choices: dict[str, str]  # of Hydra's groups
     levels: dict[str, Any]  # on every axis but the seed
     varied: dict[str, Any]  # what its own arm and axes set
+    auto_rate: bool = False  # optim.lr=auto: config.optim.lr is where the search starts
+    sources: dict[str, str] = field(default_factory=dict)  # by key: what set it
+    withheld_plugins: list[str] = field(default_factory=list)  # a stored config's, when it is only looked at
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Request:
     axes: dict[str, list[Any]]  # the baseline first
     tuned: list[str]
     launcher_overrides: list[str]
+    question: Question = field(default_factory=Question)
+    afresh: bool = False  # under --config: train it again, whatever has finished under another run.name
 
     @classmethod
     def of(cls, cells: list[Cell], tuned: list[str], launcher_overrides: list[str]) -> "Request":

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from lm.config import group_options
-from lm.config.compose import KEYS
 from lm.config.escaping import literal, typed
 from lm.config.expand import expand
 from lm.config.experiment import experiment_files
+from lm.config.groups import Conf
+from lm.config.keys import KEYS
 from lm.config.schema import Config
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
@@ -42,7 +42,7 @@ def test_the_default_groups_add_nothing_to_the_schema():
     assert config_of() == Config()
 
 
-@pytest.mark.parametrize("choice", [f"{group}={option}" for group in GROUPS for option in group_options(group)])
+@pytest.mark.parametrize("choice", [f"{group}={option}" for group in GROUPS for option in Conf().options(group)])
 def test_every_option_composes(choice):
     group, option = choice.split("=")
     assert expand([choice]).cells[0].choices[group] == option
@@ -225,6 +225,5 @@ def test_hydra_sweep_functions_work():
 def test_cfg_prints_the_config_and_help_teaches(capsys):
     main(["--cfg", "job", "model=tiny"])
     assert yaml.safe_load(capsys.readouterr().out) == asdict(config_of("model=tiny"))
-    with pytest.raises(SystemExit):
-        main(["--help"])
+    main(["--help"])
     assert "python -m lm.train -m experiment=toggles" in capsys.readouterr().out

@@ -1,0 +1,138 @@
+"""A command: the words and flags of `python -m lm.train`, `lm.fit` and `lm.sweep`."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from lm.config.expand import expand
+from lm.config.request import Request
+from lm.console import warn
+from lm.errors import UserError
+from lm.files import user_path
+from lm.runs.sweep_record import Question
+
+PROGRAM = "python -m lm.train"
+INFO_TOPICS = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    words: list[str]  # the settings, without the flags
+    multirun: bool
+    config_file: Path | None
+    config_dirs: list[Path]
+    shows: str | None  # a flag that only prints, without its dashes: help, hydra-help, version, cfg, info, ...
+    topic: str | None  # that flag's value
+    package: str | None
+
+    @property
+    def text(self) -> str:
+        return f"{PROGRAM} {shlex.join(self.argv)}".strip()
+
+    def preview(self) -> Request:
+        """To look at only: no plug-in that a stored config names is run."""
+        return expand(self.words, self.config_file, config_dirs=self.config_dirs, training=False)
+
+    def request(self) -> Request:
+        """To train."""
+        if self.shows:
+            raise UserError(f"--{self.shows} only prints, and trains nothing. Run it in a shell: {self.text}")
+        request = expand(self.words, self.config_file, config_dirs=self.config_dirs)
+        if not self.multirun:
+            self._check_single(request)
+        return request
+
+    def _check_single(self, request: Request) -> None:
+        cure = f"Add -m to run it (in Python, call lm.sweep): {PROGRAM} -m {shlex.join(self.argv)}"
+        if request.question.auto_seeds:
+            raise UserError(f"seed=auto is a sweep of as many seeds as it takes. {cure}")
+        if len(request.cells) > 1:
+            raise UserError(f"That is a sweep of {len(request.cells)} jobs. {cure}")
+        if asked := [
+            f"ablation.{name}" for name, value in vars(request.question).items() if value != vars(Question())[name]
+        ]:
+            warn(f"A single run has no report, so {' and '.join(asked)} will do nothing. Add -m for a sweep.")
+        if request.launcher_overrides:
+            warn("hydra/launcher and hydra.launcher.* say how a sweep (-m) is launched, and do nothing for one run.")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. `{PROGRAM} --help` lists the flags.")
+
+
+def flags() -> argparse.ArgumentParser:
+    parser = _Parser(
+        PROGRAM,
+        usage="%(prog)s [-m] [key=value ...]",
+        description="Train one model, or sweep over many and get a verdict.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+    )
+    add, hidden = parser.add_argument, argparse.SUPPRESS
+    add("words", nargs="*", metavar="key=value", help="a group's option, or any key's value; ~key removes one")
+    add("-h", "--help", action="store_true", help="show this, and stop")
+    add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    add("--config", type=user_path, metavar="FILE", help="repeat a run from its config.yaml")
+    add("-cd", "--config-dir", type=user_path, action="append", metavar="DIR", help="add a folder like ./conf")
+    add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, the launcher's or both, and stop")
+    add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
+    add("--resolve", action="store_true", help="with --cfg: accepted, since ${...} is always resolved")
+    add("-i", "--info", nargs="?", const="all", metavar="TOPIC", help="print where each setting comes from, and stop")
+    add("-sc", "--shell-completion", metavar="install=SHELL", help="print the code for completion in bash, zsh or fish")
+    add("--hydra-help", action="store_true", help="show what lm does with Hydra's own settings, and stop")
+    add("--version", action="store_true", help="show lm's version, and stop")
+    add("--co", "--con", "--conf", "--confi", dest="config", type=user_path, help=hidden)  # else ambiguous
+    add("-r", "--run", action="store_true", help=hidden)
+    add("-cn", "--config-name", help=hidden)
+    add("-cp", "--config-path", help=hidden)
+    add("--experimental-rerun", help=hidden)
+    return parser
+
+
+def parse(argv: Sequence[str]) -> Command:
+    for word in argv:
+        if not isinstance(word, str):
+            raise UserError(f"{word!r} is not a setting. Give each one as text, such as 'model=tiny'.")
+    # A bare --info would take the next setting for its topic.
+    spelled = [
+        "--info=all" if word in ("-i", "--info") and following[:1] != "-" and set(following) & set("=~") else word
+        for word, following in zip(argv, [*argv[1:], ""], strict=False)
+    ]
+    args = flags().parse_intermixed_args(spelled)
+    _refuse_other_primary_configs(args)
+    if args.run and args.multirun:
+        raise UserError("--run asks for one run, and -m for a sweep. Leave one of them out.")
+    if args.info and args.info not in INFO_TOPICS:
+        raise UserError(f"--info {args.info} is not valid: it must be one of {', '.join(INFO_TOPICS)}.")
+    printing = "help", "hydra_help", "version", "shell_completion", "cfg", "info"
+    shows = [name for name in printing if getattr(args, name)]
+    if args.cfg and args.info:
+        raise UserError("--cfg and --info each print something else. Give one of them.")
+    if (args.package or args.resolve) and not shows:
+        raise UserError(f"--{'package' if args.package else 'resolve'} changes what is printed. Add --cfg job.")
+    topic = getattr(args, shows[0]) if shows else None
+    return Command(
+        argv=list(argv),
+        words=args.words,
+        multirun=args.multirun,
+        config_file=args.config,
+        config_dirs=args.config_dir or [],
+        shows=shows[0].replace("_", "-") if shows else None,
+        topic=topic if isinstance(topic, str) else None,
+        package=args.package,
+    )
+
+
+def _refuse_other_primary_configs(args: argparse.Namespace) -> None:
+    if args.config_name:
+        file = Path(args.config_path or "conf", args.config_name.removesuffix(".yaml") + ".yaml")
+        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write experiment={file}.")
+    if args.config_path:
+        raise UserError(f"lm has no --config-path. To add your options to lm's, write --config-dir {args.config_path}.")
+    if args.experimental_rerun:
+        raise UserError("lm has no --experimental-rerun. Repeat a run with --config RUN/config.yaml.")

@@ -1,0 +1,69 @@
+"""Which keys there are, and how nested settings become dotted ones."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from lm.config.schema import Config
+from lm.errors import UserError
+from lm.runs.folder import GROUPS, flatten
+
+DEFAULTS = flatten(asdict(Config()))
+KEYS = tuple(DEFAULTS)
+SECTIONS = tuple(asdict(Config()))
+TARGET_SECTIONS = "callbacks", "loggers"  # also groups, of which several options can be chosen
+OPTIMIZER_OPTIONS = "optim.options"
+OPEN_SECTIONS = "ideas", *TARGET_SECTIONS, OPTIMIZER_OPTIONS  # the user names what is in these
+QUESTION_KEYS = "ablation.by", "ablation.metric", "ablation.margin", "ablation.ladder"
+SWEEP_KEYS = "experiment", "ablation.arms", "ablation.tuned", *QUESTION_KEYS
+AUTO = "auto"
+
+
+def within(key: str, *sections: str) -> bool:
+    return key.startswith(tuple(f"{section}." for section in sections))
+
+
+def owner(key: str) -> str:
+    """Such as "ideas.NAME", for "ideas.NAME.OPTION"."""
+    return ".".join(key.split(".")[:2])
+
+
+def is_option_of(key: str, *sections: str) -> bool:
+    return within(key, *sections) and key.count(".") > 1
+
+
+def canonical(key: str) -> str:
+    """optim.OPTION is short for optim.options.OPTION."""
+    is_short = within(key, "optim") and key.count(".") == 1 and key not in DEFAULTS and key != OPTIMIZER_OPTIONS
+    return key.replace("optim", OPTIMIZER_OPTIONS, 1) if is_short else key
+
+
+def dotted(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """As `flatten`, but an option's or argument's value stays whole, and `ideas: {NAME: {}}` turns that idea on."""
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        key = canonical(f"{prefix}{name}")
+        if not isinstance(value, Mapping) or is_option_of(key, *OPEN_SECTIONS):
+            flat[key] = value
+        elif value or not within(key, "ideas", *TARGET_SECTIONS):
+            flat |= dotted(value, f"{key}.")
+        else:
+            flat[key] = True if within(key, "ideas") else {}
+    return flat
+
+
+def is_key(key: str) -> bool:
+    return key in DEFAULTS or (within(key, *OPEN_SECTIONS) and all(key.split(".")))
+
+
+def unknown_key(key: str, where: str = "", also: Iterable[str] = ()) -> UserError:
+    known = [*KEYS, *GROUPS, *TARGET_SECTIONS, *SWEEP_KEYS, *also]
+    similar = [k for k in known if k.endswith(f".{key}") or within(k, key)]
+    similar = similar or difflib.get_close_matches(key, known, n=1)
+    hint = f"Did you mean {' or '.join(similar)}?" if similar else "`python -m lm.train --cfg job` lists them all."
+    if key == "ideas":
+        hint = "Turn an idea on with ideas.NAME=true; `lm ideas` lists them."
+    elif key in known:
+        hint = "It belongs on the command line, or at the top of an experiment file."
+    return UserError(f"There is no key '{key}'{where}. {hint}")

@@ -1,0 +1,125 @@
+"""The flags that only print: --help, --hydra-help, --version, --cfg, --info and completion."""
+
+import textwrap
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from lm import __version__
+from lm.config.command import Command, flags
+from lm.config.completion import completion
+from lm.config.experiment import experiment_files, experiment_folders
+from lm.config.groups import Conf
+from lm.config.hydra_settings import CURES, LOGS
+from lm.config.request import Request
+from lm.errors import UserError
+
+EXAMPLES = """\
+common commands:
+  python -m lm.train model=micro_ple                      one run, on the built-in speeches
+  python -m lm.train model=tiny data.path=chat.jsonl      on your own file, folder, glob or URL
+  python -m lm.train train.epochs=3 optim.lr=0.01         change any key; --cfg job lists them
+  python -m lm.train -m model.ple=false,true seed=0,1,2   a sweep, ending in a report
+  python -m lm.train -m plugins=my.py ideas.NAME=false,true seed=auto
+                                                          a verdict on an idea of your own
+  python -m lm.train -m experiment=toggles                a named sweep
+  python -m lm.train -m experiment=toggles run.dry=true   only its plan, and how long it would take
+  lm generate RUN --prompt "Once"                         use a model; `lm --help` has more
+
+Repeat a command to resume it. Whatever has finished is skipped.
+
+groups:
+"""
+HYDRA_HELP = """\
+lm reads Hydra's words, groups and defaults lists, and starts a sweep's jobs through Hydra's launchers.
+
+These work:
+  hydra/launcher=NAME            basic, joblib, submitit_local or submitit_slurm
+  hydra.launcher.KEY=VALUE       that launcher's settings; --cfg hydra lists them
+  hydra.sweeper.params.KEY=A,B   an axis, the same as KEY=A,B
+  ./conf, --config-dir DIR       your own options and experiments
+
+These do nothing, and get a warning:
+"""
+
+
+def printed(command: Command) -> str:
+    if command.shows == "version":
+        return f"lm {__version__}"
+    if command.shows == "hydra-help":
+        cures = {start.rstrip("."): cure for start, cure in CURES.items()} | {"hydra/job_logging": LOGS}
+        return HYDRA_HELP + "\n".join(f"  {key:<21} {cure}" for key, cure in cures.items())
+    if command.shows == "shell-completion":
+        return completion(str(command.topic))
+    if command.shows == "help":
+        return _help(Conf(command.config_dirs))
+    return _config(command) if command.shows == "cfg" else _info(command)
+
+
+def _help(conf: Conf) -> str:
+    groups = {group: conf.options(group) for group in conf.groups()} | {"experiment": sorted(experiment_files(conf))}
+    parser = flags()
+    parser.epilog = EXAMPLES + "\n".join(f"  {group:<11} {', '.join(names)}" for group, names in groups.items())
+    return parser.format_help().rstrip()
+
+
+def _yaml(content: Any) -> str:
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True).removesuffix("...\n").rstrip()
+
+
+def _job(request: Request) -> dict[str, Any]:
+    """The first one. What a stored config names is shown, although it has not been run."""
+    cell = request.cells[0]
+    content: dict[str, Any] = asdict(cell.config) | {"plugins": cell.withheld_plugins or cell.config.plugins}
+    content["optim"] |= {"lr": "auto"} if cell.auto_rate else {}
+    return content | ({"seed": "auto"} if request.question.auto_seeds else {})
+
+
+def _hydra(request: Request) -> dict[str, Any]:
+    """The part of Hydra's own config that has an effect."""
+    try:
+        loader = ConfigLoaderImpl(create_config_search_path(None))
+        launcher = loader.load_configuration(None, request.launcher_overrides, RunMode.RUN).hydra.launcher
+    except HydraException as error:
+        raise UserError(f"{str(error).splitlines()[0]} Check the launcher; --hydra-help lists them.") from error
+    seeds = list(dict.fromkeys(cell.config.seed for cell in request.cells))
+    axes = request.axes | ({"seed": seeds} if len(seeds) > 1 else {})
+    return {"launcher": OmegaConf.to_container(launcher), "sweeper": {"params": axes}}
+
+
+def _config(command: Command) -> str:
+    request = command.preview()
+    content: Any = {} if command.topic == "job" else {"hydra": _hydra(request)}
+    content |= {} if command.topic == "hydra" else _job(request)
+    for part in filter(None, (command.package or "").removeprefix("_global_").split(".")):
+        if not isinstance(content, dict) or part not in content:
+            cure = f"Choose one of {', '.join(content)}." if isinstance(content, dict) and content else "Shorten it."
+            raise UserError(f"--package {command.package}: there is no '{part}'. {cure}")
+        content = content[part]
+    return _yaml(content)
+
+
+def _info(command: Command) -> str:
+    request, conf = command.preview(), Conf(command.config_dirs)
+    cell = request.cells[0]
+    by_source: dict[str, list[str]] = {}
+    for key, source in cell.sources.items():
+        by_source.setdefault(source, []).append(key)
+    origins = [f"{source}: {', '.join(keys)}" for source, keys in by_source.items()]
+    folders = [folder for folder in (*conf.folders, *experiment_folders(conf)) if folder.is_dir()]
+    plugins = [*cell.config.plugins, *(f"{name} (from the stored config; not run)" for name in cell.withheld_plugins)]
+    sections = {
+        "searchpath": ("Folders searched, in this order", [*dict.fromkeys(str(f.absolute()) for f in folders)]),
+        "defaults": ("Options", [f"{group}={name}" for group, name in cell.choices.items()]),
+        "defaults-tree": ("What set which keys; the others are at their defaults", origins),
+        "plugins": ("Plug-ins", plugins),
+        "config": (f"Config of job 1 of {len(request.cells)}", _yaml(_job(request)).splitlines()),
+    }
+    shown = [section for topic, section in sections.items() if command.topic in (topic, "all")]
+    return "\n\n".join(f"{title}:\n" + textwrap.indent("\n".join(lines or ["none"]), "  ") for title, lines in shown)

@@ -1,0 +1,20 @@
+"""What the user is told while a command is read: each thing once, however many jobs it concerns."""
+
+import sys
+
+from lm.console import warn
+
+
+class Remarks:
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def warn(self, text: str) -> None:
+        if text not in self._said:
+            warn(text)
+        self._said.add(text)
+
+    def note(self, text: str) -> None:
+        if text not in self._said:
+            print(f"Note: {text}", file=sys.stderr, flush=True)  # stdout may be a printed config
+        self._said.add(text)

@@ -1,0 +1,37 @@
+"""Reading the YAML of experiments and group options."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lm.console import explain
+from lm.errors import UserError
+
+SUFFIXES = ".yaml", ".yml"
+
+
+def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
+    """Its text and its content, with `${...}` left for later."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        is_mapping = isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None)
+        content: Any = OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else None
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
+        raise UserError(f"{path} is not valid YAML, saved as UTF-8. Correct it: {error}") from error
+    except OSError as error:
+        raise UserError(explain(error)) from error
+    if content is None:
+        raise UserError(f"{path} holds no settings. Write lines of `key: value`.")
+    return text, content
+
+
+def yaml_files(folder: Path) -> dict[str, Path]:
+    """By name."""
+    return {file.stem: file for suffix in reversed(SUFFIXES) for file in sorted(folder.glob(f"[!.]*{suffix}"))}
+
+
+def without_suffix(name: str) -> str:
+    return name.removesuffix(".yaml").removesuffix(".yml")
