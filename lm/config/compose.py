@@ -17,7 +17,7 @@ from lm.config.precedence import (
     stack,
     without_auto,
 )
-from lm.config.schema import OPTIMIZERS, Config
+from lm.config.schema import Config
 from lm.config.starting_model import starting_model
 from lm.errors import UserError
 
@@ -37,6 +37,7 @@ class Composed:
 class Composer:
     def __init__(self, conf: Conf, training: bool) -> None:
         self.conf, self.training, self.builder = conf, training, Builder()
+        self.options_seen: Winners = {}  # what the options and starting models of all the jobs so far have set
         self._catalogs: dict[Any, Any] = {}
 
     def compose(self, given: list[Setting]) -> Composed:
@@ -95,7 +96,7 @@ class Composer:
         if group == "optim" and plugged and isinstance(name, str):
             file = self.conf.find(f"optim/{name}")
             is_own_file = file and not file.is_relative_to(self.conf.ours)
-            if not is_own_file and (plugged.has_optimizer(name) or (name not in OPTIMIZERS and plugged.withheld)):
+            if not is_own_file and plugged.has_optimizer(name):
                 return [OptionFile(group, name, None, {"optim.name": name})]
             if not file:
                 plugged.refuse_optimizer(name, self.conf.options(group))
@@ -113,6 +114,7 @@ class Composer:
                 below += settings_from(file.values, source)
                 if group in chosen and chosen[group].source.rank > Rank.EXPERIMENT:
                     claimed |= {*file.values, *(["optim.lr"] if "optim.name" in file.values else [])}
+        self.options_seen |= {setting.key: setting for setting in below}
         return over_options(given, below, claimed)
 
     def _inherited(self, winners: Winners) -> list[Setting]:

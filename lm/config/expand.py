@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lm.config.compose import Composed, Composer
 from lm.config.groups import Conf
+from lm.config.idle import check_idle
 from lm.config.keys import AUTO, QUESTION_KEYS, canonical, is_key, unknown_key
 from lm.config.layers import Layers, gather
-from lm.config.levels import at_first_level, axis_name, check_unused, values_of
+from lm.config.levels import at_first_level, axis_name, values_of
 from lm.config.overrides import MOST_JOBS
 from lm.config.precedence import Rank, Setting, Winners, pin, stack
 from lm.config.question import check_grid, read_question
@@ -20,62 +21,75 @@ from lm.errors import UserError
 from lm.runs.sweep_record import ARM
 
 
+@dataclass(frozen=True)
+class _Grid:
+    """One arm of one experiment, with its axes."""
+
+    levels: dict[str, str]  # the experiment's name and the arm's, where those are axes
+    settings: list[Setting]  # the weakest first
+    winners: Winners
+    axes: list[Setting]
+    arm: list[Setting]
+
+    def points(self) -> Iterator[list[Setting]]:
+        """The settings of each job."""
+        auto_seeds = "seed" in self.winners and self.winners["seed"].value == AUTO
+        settings = [s for s in self.settings if s.key not in QUESTION_KEYS and not (auto_seeds and s.key == "seed")]
+        for indices in itertools.product(*(range(len(axis.levels)) for axis in self.axes)):
+            yield pin(settings, dict(zip(self.axes, indices, strict=True)))
+
+    @property
+    def own_keys(self) -> list[str]:
+        return [setting.key for setting in (*self.axes, *self.arm) if setting.key in self.winners]
+
+
 def expand(
     words: Sequence[str], config_file: Path | None = None, *, config_dirs: Sequence[Path] = (), training: bool = True
 ) -> Request:
     """Without `training`, no plug-in that a stored config names is run."""
     conf = Conf(config_dirs)
     layers = gather(words, config_file, conf)
-    variants = list(itertools.product(layers.experiments, layers.arms or [""]))
-    stacks = {variant: layers.settings(*variant) for variant in variants}
-    grids = {variant: stack(settings) for variant, settings in stacks.items()}
-    for grid in grids.values():
-        check_grid(grid)
-    if sum(math.prod(len(setting.levels) for setting in grid.values()) for grid in grids.values()) > MOST_JOBS:
+    grids = [_grid(layers, experiment, arm) for experiment in layers.experiments for arm in layers.arms or [""]]
+    if sum(math.prod(len(axis.levels) for axis in grid.axes) for grid in grids) > MOST_JOBS:
         raise UserError(f"That is more than {MOST_JOBS:,} jobs. Sweep fewer levels, or list ablation.arms.")
-    swept = {variant: _swept(layers, variant, grids[variant]) for variant in variants}
-    keys = list(dict.fromkeys(setting.key for settings in swept.values() for setting in settings))
+    swept = list(dict.fromkeys(axis.key for grid in grids for axis in grid.axes))
 
-    composer, jobs = Composer(conf, training), []
-    for variant in variants:
-        settings = [setting for setting in stacks[variant] if setting.key not in QUESTION_KEYS]
-        if "seed" in grids[variant] and grids[variant]["seed"].value == AUTO:
-            settings = [setting for setting in settings if setting.key != "seed"]
-        for indices in itertools.product(*(range(len(setting.levels)) for setting in swept[variant])):
-            jobs.append((variant, composer.compose(pin(settings, dict(zip(swept[variant], indices, strict=True))))))
-    composed = [job for _, job in jobs]
-    check_unused(composed, conf.remarks)
-    _check_auto_rate(composed, keys, layers.tuned)
+    composer = Composer(conf, training)
+    placed = [(grid, composer.compose(point)) for grid in grids for point in grid.points()]
+    jobs = [job for _, job in placed]
+    check_idle(layers, jobs, composer.options_seen, conf.remarks)
+    _check_auto_rate(jobs, swept, layers.tuned)
 
-    in_arms = [setting.key for arm in layers.arms.values() for setting in arm if not setting.removes]
-    rows = at_first_level([values_of(job, list(dict.fromkeys([*keys, *in_arms]))) for job in composed])
-    axes = {key: axis_name(key, composed) for key in keys if key != "seed" and key in rows[0]}
-    cells = []
-    for (variant, job), row in zip(jobs, rows, strict=True):
-        name, arm = variant
-        levels: dict[str, Any] = ({"experiment": name} if len(layers.experiments) > 1 else {}) | (
-            {ARM: arm} if arm else {}
-        )
-        levels |= {axis: row[key] for key, axis in axes.items()}
-        own = {setting.key for setting in [*swept[variant], *layers.arms.get(arm, [])] if setting.key in grids[variant]}
-        varied = {axes.get(key, key): value for key, value in row.items() if key in own}
-        sources = {key: setting.source.name for key, setting in job.winners.items()}
-        cells.append(Cell(job.config, job.choices, levels, varied, job.auto_rate, sources, job.withheld_plugins))
-
-    axes = {key: key for key in ("experiment", ARM) if key in cells[0].levels} | axes
-    question, *others = (read_question(grid, axes) for grid in grids.values())
+    keys = list(dict.fromkeys(key for grid in grids for key in grid.own_keys))
+    rows = at_first_level([values_of(job, keys) for job in jobs])
+    names = {key: axis_name(key, jobs) for key in swept if key != "seed" and key in rows[0]}
+    cells = [_cell(grid, job, row, names) for (grid, job), row in zip(placed, rows, strict=True)]
+    names = {key: key for key in grids[0].levels} | names
+    question, *others = (read_question(grid.winners, names) for grid in grids)
     if any(other != question for other in others):
-        raise UserError("The experiments differ in ablation.* or seed=auto. Set those on the command line.")
-    request = Request.of(cells, _tuned(layers, keys, axes, conf), layers.launcher)
+        raise UserError("ablation.* and seed=auto must be the same for every job. Set them on the command line.")
+    request = Request.of(cells, _tuned(layers, names, conf), layers.launcher)
     return replace(request, question=question, afresh=layers.afresh)
 
 
-def _swept(layers: Layers, variant: tuple[str, str], grid: Winners) -> list[Setting]:
-    """In the order in which the axes were first named."""
-    name, arm = variant
-    in_experiment = [s for s in stack(layers.experiments[name]).values() if s.source.rank == Rank.AXIS]
-    order = dict.fromkeys(setting.key for setting in [*in_experiment, *layers.arms.get(arm, []), *layers.typed])
-    return [grid[key] for key in order if key in grid and grid[key].swept and key not in QUESTION_KEYS]
+def _grid(layers: Layers, experiment: str, arm: str) -> _Grid:
+    in_experiment, in_arm = layers.experiments[experiment], layers.arms.get(arm, [])
+    settings = [*in_experiment, *in_arm, *layers.typed]
+    winners = stack(settings)
+    check_grid(winners)
+    # An axis keeps its place when a later setting gives it other levels.
+    first_named = [s for s in stack(in_experiment).values() if s.source.rank == Rank.AXIS] + in_arm + layers.typed
+    keys = dict.fromkeys(setting.key for setting in first_named if setting.key not in QUESTION_KEYS)
+    axes = [winners[key] for key in keys if key in winners and winners[key].swept]
+    levels = ({"experiment": experiment} if len(layers.experiments) > 1 else {}) | ({ARM: arm} if arm else {})
+    return _Grid(levels, settings, winners, axes, in_arm)
+
+
+def _cell(grid: _Grid, job: Composed, values: dict[str, Any], axis_names: dict[str, str]) -> Cell:
+    levels = grid.levels | {name: values[key] for key, name in axis_names.items()}
+    varied = {axis_names.get(key, key): values[key] for key in grid.own_keys if key in values}
+    sources = {key: setting.source.name for key, setting in job.winners.items()}
+    return Cell(job.config, job.choices, levels, varied, job.auto_rate, sources, job.withheld_plugins)
 
 
 def _check_auto_rate(jobs: list[Composed], swept: list[str], tuned: list[str]) -> None:
@@ -90,14 +104,14 @@ def _check_auto_rate(jobs: list[Composed], swept: list[str], tuned: list[str]) -
         raise UserError("optim.lr is auto in one arm and swept in another. Give each arm auto or one rate.")
 
 
-def _tuned(layers: Layers, swept: list[str], axes: dict[str, str], conf: Conf) -> list[str]:
-    """An experiment's tuned key lapses when the command line gives it one value."""
+def _tuned(layers: Layers, axis_names: dict[str, str], conf: Conf) -> list[str]:
+    """A tuned key lapses when the command line gives it one value."""
     tuned = []
     for key in map(canonical, layers.tuned):
         if not is_key(key) and not conf.is_group(key):
             raise unknown_key(key, " in ablation.tuned")
-        if key in swept or key in axes.values():
-            tuned.append(axes.get(key, key))
-        elif all(setting.key != key for setting in layers.typed):
-            conf.remarks.warn(f"ablation.tuned names {key}, which is not swept. Give it levels, as in {key}=A,B.")
+        if (name := axis_names.get(key, key)) in axis_names.values():
+            tuned.append(name)
+        elif all(setting.key != key or setting.swept for setting in layers.typed):
+            conf.remarks.warn(f"ablation.tuned names {key}, which is not an axis. Give it levels, as in {key}=A,B.")
     return tuned

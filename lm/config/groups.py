@@ -2,6 +2,7 @@
 
 import difflib
 import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -157,8 +158,8 @@ def _as_includes(defaults: list[Any]) -> list[Any]:
 
 def _package(text: str, content: dict[Any, Any], group: str, name: str) -> str:
     """Where a file's keys go: where its `# @package` line says, or else where they fit."""
-    if declared := FileConfigSource._get_header_dict(text)["package"]:
-        return declared.replace("_group_", group.replace("/", ".")).removeprefix("_global_").lstrip(".")
+    if declared := re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE):
+        return declared[1].replace("_group_", group.replace("/", ".")).removeprefix("_global_").lstrip(".")
     section, keys = group.split("/")[0], {str(key).split(".")[0] for key in content} - {"defaults"}
     if section not in SECTIONS or (keys and keys <= set(SECTIONS)):
         return ""

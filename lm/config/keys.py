@@ -65,5 +65,5 @@ def unknown_key(key: str, where: str = "", also: Iterable[str] = ()) -> UserErro
     if key == "ideas":
         hint = "Turn an idea on with ideas.NAME=true; `lm ideas` lists them."
     elif key in known:
-        hint = "It belongs on the command line, or at the top of an experiment file."
+        hint = "It cannot be set there. Give it on the command line."
     return UserError(f"There is no key '{key}'{where}. {hint}")

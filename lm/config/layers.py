@@ -11,7 +11,7 @@ from lm.config.groups import Conf
 from lm.config.hydra_settings import is_hydra_word, launcher_words, without_params_prefix
 from lm.config.keys import OPEN_SECTIONS, SECTIONS, SWEEP_KEYS, is_key, is_option_of, owner, unknown_key, within
 from lm.config.overrides import from_command_line
-from lm.config.precedence import Rank, Setting, Source, displaced_by, stack
+from lm.config.precedence import Rank, Setting, Source, stack
 from lm.errors import UserError
 from lm.files import user_path
 
@@ -26,9 +26,6 @@ class Layers:
     tuned: list[str]
     launcher: list[str]
     afresh: bool
-
-    def settings(self, experiment: str, arm: str) -> list[Setting]:
-        return [*self.experiments[experiment], *self.arms.get(arm, []), *self.typed]
 
 
 def gather(words: Sequence[str], config_file: Path | None, conf: Conf) -> Layers:
@@ -53,7 +50,7 @@ def gather(words: Sequence[str], config_file: Path | None, conf: Conf) -> Layers
     afresh = any(s.source.file == config_file for s in first.settings) if config_file else False
     layers = Layers(settings, arms, rest, tuned, launcher, afresh)
     _point_out_replaced_arms(layers, conf)
-    _check_removals(layers, conf)
+    _check_removals(rest, conf)
     return layers
 
 
@@ -129,19 +126,10 @@ def _point_out_replaced_arms(layers: Layers, conf: Conf) -> None:
                 )
 
 
-def _check_removals(layers: Layers, conf: Conf) -> None:
-    for position, setting in enumerate(layers.typed):
-        key = setting.key
-        if not setting.removes:
-            continue
+def _check_removals(settings: list[Setting], conf: Conf) -> None:
+    for key in (setting.key for setting in settings if setting.removes):
         if not (is_key(key) or conf.is_group(key) or key in (*SECTIONS, *OPEN_SECTIONS, *SWEEP_KEYS, "ablation")):
             raise unknown_key(key)
-        earlier = [s for settings in (*layers.experiments.values(), *layers.arms.values()) for s in settings]
-        earlier += layers.typed[:position]
-        # What an option or a starting model brings is known only job by job.
-        is_known_here = key not in ("ablation", *OPEN_SECTIONS) and not within(key, *OPEN_SECTIONS)
-        if is_known_here and not displaced_by(setting, {s.key: s for s in earlier}):
-            conf.remarks.warn(f"~{key} does nothing: no experiment or earlier word sets it.")
 
 
 def _point_out_primary_configs(conf: Conf) -> None:

@@ -4,10 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lm.config.compose import Composed
-from lm.config.keys import OPEN_SECTIONS, OPTIMIZER_OPTIONS, TARGET_SECTIONS, is_key, is_option_of, owner, within
-from lm.config.precedence import Rank
-from lm.config.remarks import Remarks
-from lm.errors import UserError
+from lm.config.keys import OPTIMIZER_OPTIONS, TARGET_SECTIONS, is_key, owner, within
 
 ABSENT: Any = object()  # the level of an option whose idea, optimizer or callback the job does not have
 
@@ -48,25 +45,3 @@ def at_first_level(values: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for row in values:
         first = {key: value for key, value in row.items() if value is not ABSENT} | first
     return [{key: first[key] if row[key] is ABSENT else row[key] for key in row if key in first} for row in values]
-
-
-def check_unused(jobs: list[Composed], remarks: Remarks) -> None:
-    """An option may be idle in some jobs of a sweep, but not in all."""
-    present = {
-        f"{section}.{name}" for j in jobs for section in OPEN_SECTIONS[:-1] for name in getattr(j.config, section)
-    }
-    for job in jobs:
-        for key, setting in job.winners.items():
-            if not is_option_of(key, "ideas", *TARGET_SECTIONS) or owner(key) in present:
-                continue
-            source, section = setting.source, key.split(".")[0]
-            if section == "ideas":
-                if not source.complete and source.rank != Rank.STARTING_MODEL:
-                    remarks.warn(f"{key}{source.where} does nothing, since {owner(key)} is off in every job.")
-            elif job.chosen_ranks.get(section, Rank.DEFAULT_OPTION) > source.rank:
-                remarks.warn(f"{key}{source.where} does nothing, since {section}= has left {owner(key)} out.")
-            else:
-                raise UserError(
-                    f"{owner(key)}{source.where} has no _target_. Write {owner(key)}._target_=package.module.Class, "
-                    f"or choose a ready one with {section}=NAME."
-                )

@@ -82,7 +82,8 @@ class Plugged:
 
     def _as_stored(self, settings: list[Setting]) -> bool:
         """Whether to take them unchecked, since the code that would check them is not to run."""
-        return not self.training and (bool(self.withheld) or all(setting.source.stored for setting in settings))
+        stored = [setting.source.stored for setting in settings]
+        return not self.training and any(stored) and (all(stored) or bool(self.withheld))
 
     def route_optimizer(self, winners: Winners, auto_rate: bool) -> Winners:
         """Give the optimizer the keys that are its own, and refuse those that it would ignore."""

@@ -17,7 +17,8 @@ def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
     """Its text and its content, with `${...}` left for later."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        is_mapping = isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None)
+        root = yaml.compose(text, yaml.SafeLoader)
+        is_mapping = root is None or root.tag.endswith((":map", ":null"))
         content: Any = OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else None
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
         raise UserError(f"{path} is not valid YAML, saved as UTF-8. Correct it: {error}") from error
@@ -30,7 +31,7 @@ def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
 
 def yaml_files(folder: Path) -> dict[str, Path]:
     """By name."""
-    return {file.stem: file for suffix in reversed(SUFFIXES) for file in sorted(folder.glob(f"[!.]*{suffix}"))}
+    return {file.stem: file for suffix in SUFFIXES for file in sorted(folder.glob(f"[!.]*{suffix}"))}
 
 
 def without_suffix(name: str) -> str:

@@ -1,6 +1,10 @@
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from helpers import config_of
+
+from lm.runs.folder import RunFolder
 
 
 @pytest.fixture
@@ -19,11 +23,6 @@ def write(tmp_path, monkeypatch):
 @pytest.fixture
 def stored(write):
     """Makes a folder that holds a config as a run does."""
-    from dataclasses import asdict
-
-    from helpers import config_of
-
-    from lm.runs.folder import RunFolder
 
     def stored(*words, name="run", **replaced):
         folder = RunFolder(write(f"{name}/manifest.json", "{}").parent)

@@ -55,3 +55,11 @@ def test_callbacks_are_removed_and_replaced(stored, write, capsys):
 def test_an_entry_needs_a_target(word, expected):
     with pytest.raises(UserError, match=expected):
         expand([word])
+
+
+def test_a_callback_that_stays_is_pointed_out(write, capsys):
+    write("e.yaml", "callbacks: {mine: {_target_: a.B}}")
+    assert list(config_of("experiment=e.yaml", "~callbacks.mein", "callbacks=null").callbacks) == ["mine"]
+    said = capsys.readouterr().err
+    assert "~callbacks.mein does nothing" in said
+    assert "'~callbacks' removes them all" in said

@@ -13,8 +13,9 @@ from lm.config.escaping import literal, typed
 from lm.config.expand import expand
 from lm.config.experiment import experiment_files
 from lm.config.groups import Conf
-from lm.config.keys import KEYS
+from lm.config.keys import KEYS, SWEEP_KEYS
 from lm.config.schema import Config
+from lm.data.corpus import prepare
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
 from lm.runs.folder import GROUPS
@@ -49,8 +50,9 @@ def test_every_option_composes(choice):
 
 
 @pytest.mark.parametrize("name", experiment_files())
-def test_every_experiment_composes_and_opens_with_its_question_and_cost(name):
-    assert {cell.config.run.name for cell in expand([f"experiment={name}"]).cells} == {name}
+def test_every_experiment_composes_and_opens_with_its_question_and_cost(name, text_folder, capsys):
+    assert {cell.config.run.name for cell in expand([f"experiment={name}", f"data.path={text_folder}"]).cells} == {name}
+    assert capsys.readouterr().err == ""
     text = experiment_files()[name].read_text()
     assert text.startswith("# Question: ")
     assert "\n# Cost: " in text
@@ -58,7 +60,7 @@ def test_every_experiment_composes_and_opens_with_its_question_and_cost(name):
 
 def test_every_key_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
-    assert [key for key in KEYS if f"`{key}`" not in manual] == []
+    assert [key for key in (*KEYS, *SWEEP_KEYS) if f"`{key}`" not in manual] == []
 
 
 def test_micro_ple_is_micro_with_ple():
@@ -100,6 +102,7 @@ def test_arch_beats_the_preset():
         ("run.name=../up", "run.name"),
         ("run.resume=nowhere", "nowhere"),
         ("data.path=nowhere.txt", "nowhere.txt"),
+        ("-m experiment=ple data.path=nowhere.txt", "nowhere.txt"),
         ("experiment=nope", "toggles"),
         ("micro", "key=value"),
         ("optim.name=adamw", "optim=NAME"),
@@ -177,9 +180,12 @@ def test_the_command_line_replaces_an_axis():
 
 
 @pytest.mark.parametrize(("preset", "width"), [("tiny", 128), ("micro", 256)])
-def test_the_control_arm_has_the_parameters_of_ple_at_any_size(preset, width):
-    configs = {c.levels["arm"]: c.config for c in expand(["experiment=ple", f"model={preset}", "seed=0"]).cells}
-    counts = {arm: parameter_count(weightless_model(config.model, 4096)) for arm, config in configs.items()}
+def test_the_control_arm_has_the_parameters_of_ple_at_any_size(preset, width, text_folder):
+    cells = expand(["experiment=ple", f"model={preset}", "seed=0", f"data.path={text_folder}"]).cells
+    configs = {cell.levels["arm"]: cell.config for cell in cells}
+    vocabulary = prepare(configs["off"].data, configs["off"].tokenizer).tokenizer.vocab_size
+    counts = {arm: parameter_count(weightless_model(config.model, vocabulary)) for arm, config in configs.items()}
+    assert vocabulary < configs["off"].tokenizer.vocab_size / 2
     assert {config.model.d_model for config in configs.values()} == {width}
     assert counts["wide_ff"] == pytest.approx(counts["both"], rel=1e-3)
     assert counts["off"] < counts["projection"] < counts["table"] < counts["both"]

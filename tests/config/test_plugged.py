@@ -213,3 +213,11 @@ def test_a_starting_model_passes_on_its_ideas_and_no_plugin(write, stored):
     with pytest.raises(UserError, match="plugins=FILE"):
         config_of("train.init_from=m")
     assert expand([], stored(MINE, "train.init_from=m", "ideas.gate=false")).cells[0].config.ideas == {}
+
+
+def test_an_option_that_turns_an_idea_on_in_the_baseline_too_is_pointed_out(write, capsys):
+    write("e.yaml", "ideas.gate.start: 1\nablation: {arms: {base: , gated: {ideas.gate: true}}}")
+    expand([MINE, "experiment=e.yaml"])
+    assert "Give those arms ideas.gate=false" in capsys.readouterr().err
+    cells = expand([MINE, "experiment=e.yaml", "ablation.arms.base=[ideas.gate=false]"]).cells
+    assert ([list(cell.config.ideas) for cell in cells], capsys.readouterr().err) == ([[], ["gate"]], "")

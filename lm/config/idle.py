@@ -1,0 +1,67 @@
+"""Settings that would have no effect. One may be idle in some jobs of a sweep, but not unnoticed in all."""
+
+from lm.config.compose import Composed
+from lm.config.keys import TARGET_SECTIONS, is_option_of, owner, within
+from lm.config.layers import Layers
+from lm.config.precedence import Rank, Winners, displaced_by, stack
+from lm.config.remarks import Remarks
+from lm.errors import UserError
+
+
+def check_idle(layers: Layers, jobs: list[Composed], in_options: Winners, remarks: Remarks) -> None:
+    _options_without_owner(jobs, remarks)
+    _removals(layers, in_options, remarks)
+    _switches_in_arms(layers, jobs, remarks)
+    _empty_choices(layers, jobs, remarks)
+
+
+def _entries(job: Composed) -> set[str]:
+    """Such as "ideas.NAME" and "callbacks.NAME"."""
+    return {f"{section}.{name}" for section in ("ideas", *TARGET_SECTIONS) for name in getattr(job.config, section)}
+
+
+def _options_without_owner(jobs: list[Composed], remarks: Remarks) -> None:
+    present = set().union(*map(_entries, jobs))
+    for job in jobs:
+        for key, setting in job.winners.items():
+            if not is_option_of(key, "ideas", *TARGET_SECTIONS) or owner(key) in present:
+                continue
+            source, section = setting.source, key.split(".")[0]
+            if section == "ideas":
+                if not source.complete and source.rank != Rank.STARTING_MODEL:
+                    remarks.warn(f"{key}{source.where} does nothing, since {owner(key)} is off in every job.")
+            elif job.chosen_ranks.get(section, Rank.DEFAULT_OPTION) > source.rank:
+                remarks.warn(f"{key}{source.where} does nothing, since {section}= has left {owner(key)} out.")
+            else:
+                raise UserError(
+                    f"{owner(key)}{source.where} has no _target_. Write {owner(key)}._target_=package.module.Class, "
+                    f"or choose a ready one with {section}=NAME."
+                )
+
+
+def _removals(layers: Layers, in_options: Winners, remarks: Remarks) -> None:
+    in_files = [s for settings in (*layers.experiments.values(), *layers.arms.values()) for s in settings]
+    earlier = in_options | {setting.key: setting for setting in in_files}
+    for setting in layers.typed:
+        if not setting.removes:
+            earlier[setting.key] = setting
+        elif setting.key != "ablation" and not displaced_by(setting, earlier):
+            remarks.warn(f"~{setting.key} does nothing: it is not set, or is at its default already.")
+
+
+def _switches_in_arms(layers: Layers, jobs: list[Composed], remarks: Remarks) -> None:
+    """An option that is set outside the arms turns its idea on in the baseline too."""
+    everywhere = set.intersection(*map(_entries, jobs))
+    arms = [stack(arm) for arm in layers.arms.values()]
+    for idea in sorted(entry for entry in everywhere if within(entry, "ideas")):
+        if any(setting.key == idea for arm in layers.arms.values() for setting in arm) and not all(
+            idea in arm for arm in arms
+        ):
+            remarks.warn(f"{idea} is on in every arm, also where it is not named. Give those arms {idea}=false.")
+
+
+def _empty_choices(layers: Layers, jobs: list[Composed], remarks: Remarks) -> None:
+    for section in TARGET_SECTIONS:
+        choice, left = stack(layers.typed).get(section), list(getattr(jobs[0].config, section))
+        if choice and not choice.swept and section not in jobs[0].choices and left:
+            remarks.note(f"{section}.{left[0]} is no option of the group, so it stays. '~{section}' removes them all.")
