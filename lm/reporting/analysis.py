@@ -99,6 +99,12 @@ class Report:
     def effects_by(self) -> list[Effect]:
         return self.findings.effects_by
 
+    @property
+    def parts(self) -> list[Effect]:
+        """The effects at single levels that a reader is shown: those asked for, and those whose sign flips."""
+        flips = [flip for effect in self.effects for flip in effect.flips if flip.by != self.by]
+        return self.effects_by + [part for flip in flips for part in flip.parts]
+
     @cached_property
     def interactions(self) -> list[Interaction]:
         return list(Grid(self.compared, _scores(self.arms, self.ladders), self.looks).interactions(self.effects))

@@ -4,14 +4,32 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from lm.reporting.analysis import Report
+from lm.reporting.analysis import Report, problem_with_by
 from lm.reporting.effects import Effect
-from lm.reporting.factors import is_bundle, is_number, label, printable, show
+from lm.reporting.equal_time import UNRECORDED_ERROR
+from lm.reporting.factors import applies, is_bundle, is_number, label, printable, show
 from lm.reporting.runs import Run
+from lm.reporting.selection import EDITED
+from lm.reporting.wording import counted, listing
+
+# Under these budgets, arms are meant to see different numbers of tokens.
+COST_BUDGETS = "train.flops", "train.minutes", "train.tokens_per_parameter"
+ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
 
 
 def cautions(report: Report) -> list[str]:
-    checks = _exploratory, _grid_edges, _left_out, _overfitting, _texts, _unlike_pairs, _confounded, _records
+    checks = (
+        _exploratory,
+        _grid_edges,
+        _question,
+        _left_out,
+        _overfitting,
+        _texts,
+        _timings,
+        _unlike_pairs,
+        _confounded,
+        _records,
+    )
     return [printable(caution) for check in checks for caution in check(report)]
 
 
@@ -28,7 +46,7 @@ def _grid_edges(report: Report) -> Iterator[str]:
         for cell, arm in report.arms.items():
             grid, chosen = {trial.tuned[key] for trial in report.trials[cell]}, arm.tuned[key]
             whose = f" for {label(arm.levels)}" if arm.levels else ""
-            if arm.score is None or not all(map(is_number, grid)):
+            if arm.score is None or not applies(key, arm.runs[0]) or not all(map(is_number, grid)):
                 continue
             if len(grid) == 1:
                 yield f"Only {key}={show(chosen)} was tried{whose}, so it is not tuned."
@@ -37,26 +55,68 @@ def _grid_edges(report: Report) -> Iterator[str]:
                 yield f"The best {key}{whose}, {show(chosen)}, is at the edge of its grid: try {way} values."
 
 
+def _question(report: Report) -> Iterator[str]:
+    question = report.record.question
+    if question.by and not report.by:
+        yield f"There is no verdict by level: ablation.by={problem_with_by(report.selection, question.by)}"
+    for effect in (effect for effect in report.effects if not effect.flips and effect.factor != report.by):
+        for key in effect.may_flip:
+            yield f"The sign of {effect.name} may depend on {key}, which its average would hide. Try --by {key}."
+    sharing = defaultdict(list)
+    for job in (job for job in report.record.jobs if job.folder and job.rung is None):
+        sharing[job.folder].append(label(job.levels))
+    for names in dict.fromkeys(tuple(names) for names in sharing.values() if len(names) > 1):
+        yield f"{listing(names)} come to the very same runs, which count once, as {names[-1]}."
+    if report.findings.open_cells:
+        yield "This seed=auto sweep still has open questions. Repeat its command to run the next seeds."
+    chosen = any("seed" in run.manifest.automatic for arm in report.arms.values() for run in arm.runs)
+    if chosen and not question.auto_seeds:
+        yield (
+            "Some runs come from a seed=auto sweep whose sweep.json is gone, so these verdicts do not allow for its "
+            "looks at the scores. Repeat that sweep's command."
+        )
+    if question.ladder and report.arms and (count := len(report.arms) - len(report.ladders)):
+        yield f"There is no speed-up for {counted(count, 'arm')}: no ladder on the same text has finished."
+
+
+def _timings(report: Report) -> Iterator[str]:
+    arms = report.arms.values()
+    if report.effects and any(arm.runs[0].budget[0] == "train.minutes" and not arm.timing for arm in arms):
+        yield (
+            f"sweep.json has no timing for some arms with train.minutes, so each is taken to be off by "
+            f"{UNRECORDED_ERROR:.0%}. Repeat the sweep's command for narrower intervals."
+        )
+    for ladder in dict.fromkeys(report.ladders.values()):
+        runs = [run.manifest for rung in ladder.rungs.values() for run in rung.runs]
+        if len({(run.code_hash, run.precision, run.data_fingerprint, repr(run.definitions)) for run in runs}) > 1:
+            yield f"The ladder of {ladder.baseline.label} mixes runs that differ in code, precision or training data."
+
+
 def _left_out(report: Report) -> Iterator[str]:
     counts = Counter(entry.status for entry in report.entries)
     if counts["diverged"]:
         yield f"{_runs(counts['diverged'])} diverged. An arm that diverged cannot win."
     if absent := counts["missing"] + counts["skipped"]:
         yield f"The sweep lacks {_runs(absent)} that it planned, so some comparisons have fewer pairs."
+    if edited := sum(entry.detail.startswith(EDITED) for entry in report.entries):
+        yield f"{_runs(edited)} came from code that has since been edited. Only the newest code's runs count."
+    if stopped := [arm.label for arm in report.arms.values() if arm.stopped_early]:
+        yield f"A callback stopped runs of {listing(stopped)} early, so they did not use their whole budget."
     if counts["damaged"]:
         yield f"{_runs(counts['damaged'])} could not be read."
 
 
 def _overfitting(report: Report) -> Iterator[str]:
-    if count := sum(run.result.overfits for arm in report.arms.values() for run in arm.runs if run.result):
+    count = sum(run.result.overfits for arm in report.arms.values() for run in arm.runs if run.result)
+    if count and report.metric == "final":
         yield (
             f"{_runs(count)} scored better earlier than at the end. The verdicts are about the final scores, so they "
-            "partly measure overfitting: see the best scores too, or train for fewer passes."
+            "partly measure overfitting: try lm report --metric best, or train for fewer passes."
         )
 
 
 def _texts(report: Report) -> Iterator[str]:
-    if len(report.texts) > 1:
+    if len(report.texts) > 1 and (not report.by or any(e.other_text for e in report.effects if e.factor != report.by)):
         yield (
             f"The arms were scored on {len(report.texts)} different texts. Only arms that share a text are compared, "
             "and the best arm is the best on text 1."
@@ -79,16 +139,23 @@ def _differences(base: Run, changed: Run, effect: Effect) -> list[str]:
     sections = {key.partition(".")[0] for key in meant} if is_bundle(effect.factor) else {effect.factor.split(".")[0]}
     one, other = base.manifest, changed.manifest
     aspects: dict[str, tuple[Any, Any]] = {"code": (one.code_hash, other.code_hash)}
+    for name in one.definitions.keys() & other.definitions.keys():
+        if is_bundle(name) and is_bundle(effect.factor):
+            continue  # two optimizers, say
+        aspects[f"the code of {name}"] = one.definitions[name], other.definitions[name]
     if "hardware.precision" not in meant:
         aspects["precision"] = one.precision, other.precision
     if "hardware" not in sections:
         aspects["hardware"] = one.hardware, other.hardware
     if not sections & {"data", "tokenizer"}:
         aspects["training data"] = one.data_fingerprint, other.data_fingerprint
-    if base.result and changed.result and not effect.factor.startswith("train."):
-        tokens = sorted([base.result.tokens, changed.result.tokens])
-        # A budget in tokens or epochs is rounded to whole steps.
-        aspects["the number of tokens trained on"] = tokens[1] > 1.02 * tokens[0], False
+    results = [run.result for run in (base, changed) if run.result and not run.result.stopped_early]
+    if len(results) == 2 and base.budget == changed.budget and base.budget[0] == "train.flops":
+        least, most = sorted(result.flops for result in results)
+        aspects["FLOPs, which are rounded to whole steps"] = most > ROUNDED_STEPS * least, False
+    if len(results) == 2 and base.budget[0] not in COST_BUDGETS and not effect.factor.startswith("train."):
+        least, most = sorted(result.tokens for result in results)
+        aspects["the number of tokens trained on"] = most > ROUNDED_STEPS * least, False
     return [aspect for aspect, (first, second) in aspects.items() if first != second]
 
 
@@ -111,4 +178,4 @@ def _records(report: Report) -> Iterator[str]:
 
 
 def _runs(count: int) -> str:
-    return f"{count} run{'s' * (count != 1)}"
+    return counted(count, "run")

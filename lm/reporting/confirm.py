@@ -10,12 +10,12 @@ from typing import Any
 import yaml
 
 from lm.config.escaping import literal
-from lm.config.schema import BUDGET_KEYS
+from lm.config.schema import BUDGET_KEYS, OPTIMIZERS, settings_of
 from lm.files import write_text
 from lm.reporting.analysis import Report
 from lm.reporting.arms import Arm
 from lm.reporting.factors import Cell, Factor, applies, is_bundle, label, owner, show
-from lm.reporting.runs import AUTO
+from lm.reporting.runs import AUTO, hashable
 from lm.runs.folder import RunFolder
 from lm.runs.identity import INCIDENTAL_KEYS
 from lm.runs.sweep_record import ARM
@@ -125,6 +125,10 @@ def _around(
     given = {*names, *(key for effect in groups for key in report.changes(effect) if key != "optim.lr")}
     if "optim" in names and not report.tuned and not any(arm.runs[0].config["optim.lr"] == AUTO for arm in arms):
         given.add("optim.lr")
+    if "optim" in names and any(arm.runs[0].config["optim.name"] not in OPTIMIZERS for arm in arms):
+        # A plug-in's optimizer refuses the keys that it would ignore, even at their defaults.
+        defaults = {key: hashable(value) for key, value in settings_of({}).items() if key.startswith("optim.")}
+        given.update(key for key in defaults.keys() - {"optim.lr"} if arms[0].runs[0].config[key] == defaults[key])
     if given.intersection(BUDGET_KEYS):
         given.update(BUDGET_KEYS)
 

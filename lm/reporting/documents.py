@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jinja2
 
-from lm.reporting import tables
 from lm.reporting.analysis import Report
 from lm.reporting.factors import printable
 from lm.reporting.plots import Plot
-from lm.reporting.tables import Page, Table
+from lm.reporting.tables import Page
+from lm.reporting.wording import NOTHING, Table
+
+ANSWERS = "effects_by", "effects", "speedups"  # the tables that come before the commands
 
 
 def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
@@ -23,7 +25,7 @@ def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
     )
     environment.filters["base64"] = lambda image: base64.b64encode(image).decode()
     template = environment.get_template("report.html")
-    return template.render(report=report, page=page, plots=plots, nothing=tables.NOTHING)
+    return template.render(report=report, page=page, plots=plots, nothing=NOTHING)
 
 
 def as_markdown(report: Report, page: Page) -> str:
@@ -33,17 +35,21 @@ def as_markdown(report: Report, page: Page) -> str:
 def _blocks(report: Report, page: Page) -> Iterator[str]:
     yield f"# Report on {_escape(report.name)}"
     yield f"**{_escape(' '.join(page.answer))}**"
+    yield from map(_escape, filter(None, [page.held_equal, *page.worth]))
     yield f"{page.scope}. The plots are in report.html."
     if page.cautions:
         yield "\n".join(f"- {_escape(caution)}" for caution in page.cautions)
-    if "effects" in page.tables:
-        yield from _table(page.tables["effects"])
+    for name, table in page.tables.items():
+        if name in ANSWERS:
+            yield from _table(table)
+    if page.next_rung_command:
+        yield from ("Extend the ladder:", _code(page.next_rung_command))
     if page.winner and page.generate_command:
         yield from ("## Best run", f"{_escape(page.winner)} Try it:", _code(page.generate_command))
     if page.confirm_command:
         yield from ("Confirm on fresh seeds:", _code(page.confirm_command))
     for name, table in page.tables.items():
-        if name != "effects":
+        if name not in ANSWERS:
             yield from _table(table)
 
 
@@ -52,7 +58,7 @@ def _table(table: Table) -> Iterator[str]:
         return f"| {' | '.join(map(_escape, cells))} |"
 
     rule = line(["---" if index in table.words else "--:" for index in range(len(table.columns))])
-    yield f"## {table.title}"
+    yield f"## {_escape(table.title)}"
     yield "\n".join([line(table.columns), rule, *map(line, table.rows)])
     if table.caption:
         yield table.caption

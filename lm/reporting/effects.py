@@ -1,7 +1,7 @@
 """From one comparison and its corrected p-value to a verdict, with the reason in words."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from lm.reporting.contrasts import Contrast
@@ -23,6 +23,7 @@ class Effect(Contrast):
     note: str
     settled: bool  # more seeds would not change the answer
     flips: tuple["Flip", ...] = ()
+    may_flip: tuple[str, ...] = ()  # factors across which the sign seems to differ, short of a verdict
 
     @property
     def outcome(self) -> str:
@@ -59,7 +60,7 @@ def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: floa
     needed, notes = None, [_divergence_note(contrast)]
     if verdict == "cannot tell" and not evidence and not negligible:
         needed = seeds_needed(found, tests) if p_adjusted is not None else None
-        notes.append(_why_undecided(contrast, needed, tests))
+        notes.append(_why_undecided(contrast, needed, tests, margin))
     if negligible:
         real = "" if verdict == "cannot tell" else f"it {verdict}, but "
         notes.append(real + ("no difference on any seed" if found.low == found.high == 0 else f"within ±{margin:g}"))
@@ -98,7 +99,7 @@ def _divergence_note(contrast: Contrast) -> str:
     return "; ".join(parts)
 
 
-def _why_undecided(contrast: Contrast, needed: int | None, tests: int) -> str:
+def _why_undecided(contrast: Contrast, needed: int | None, tests: int, margin: float) -> str:
     found = contrast.estimate
     if not contrast.pairs:
         return "scored on different text" if contrast.other_text else "no two arms with results differ in this alone"
@@ -112,4 +113,7 @@ def _why_undecided(contrast: Contrast, needed: int | None, tests: int) -> str:
         return "an error in the timing could explain it, and more seeds would not change that"
     if found.spread == 0:
         return "no difference on any seed"
+    room = margin - abs(found.difference or 0)
+    if not needed and room > 0 and (enough := seeds_needed(replace(found, difference=room), 1)):
+        return f"about {enough} seeds would show whether it is too small to matter"
     return f"about {needed} seeds would tell" if needed else f"it would take over {MOST_SEEDS} seeds to tell"

@@ -45,9 +45,6 @@ def replay(
             p_values[index] = _p_value(contrasts[index])
         effects = _judge_all(grid, contrasts, p_values, by, margin)
         standing |= {index: effects[index] for index in judged_now}
-        if all(effect.settled for effect in standing.values()) and seeds < SEED_LOOKS[len(looks) - 1]:
-            judged_now = []
-            break
 
     # With `by`, the averages are not what was asked, and no seeds are spent on them.
     by_level = any(effect.by for effect in standing.values())
@@ -95,23 +92,36 @@ def _judge_all(
         for index, contrast in enumerate(contrasts)
     ]
     chances = sum(not effect.by for effect in effects) * (len(grid.factors) - 1)
-    return [effect if effect.by else _with_flips(effect, _unasked(grid, effect, by, chances)) for effect in effects]
+    for index, effect in enumerate(effects):
+        if not effect.by and (candidates := _unasked(grid, effect, by, chances)):
+            effects[index] = _with_flips(replace(effect, may_flip=tuple(flip.by for flip in candidates)), candidates)
+    return effects
 
 
 def _unasked(grid: Grid, whole: Effect, by: str | None, chances: int) -> list[Flip]:
-    """The effect at each level of every other factor, tested strictly enough for the number of chances to flip."""
+    """Where the sign seems to depend on another factor, tested strictly enough for the number of chances to."""
     flips = []
     for other in grid.factors:
         if other.name in (whole.factor, by):
             continue
+        contrasts = grid.split(whole, other)
+        if not all(any(_leans(part, side) for part in contrasts) for side in (-1, 1)):
+            continue
         # Given one side, a false flip takes an error in one direction at one of the other levels.
         tests = chances * (len(other.levels) - 1)
         parts = []
-        for part in grid.split(whole, other):
+        for part in contrasts:
             p = _p_value(part)
             parts.append(judge(part, None if p is None else min(1.0, p / 2 * tests), tests, margin=0))
         flips.append(Flip(other.name, parts))
     return flips
+
+
+def _leans(part: Contrast, side: int) -> bool:
+    """Whether its interval, or a divergence, points that way before any correction. Side 1 is worse."""
+    near_end = part.estimate.low if side > 0 else part.estimate.high
+    diverged = part.level_diverged if side > 0 else part.baseline_diverged
+    return bool(diverged) or (near_end is not None and side * near_end > 0)
 
 
 def _with_flips(effect: Effect, candidates: Sequence[Flip]) -> Effect:

@@ -1,150 +1,102 @@
 """The report's tables and sentences as plain text, worded once for the terminal, Markdown, HTML and W&B."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from lm.reporting.analysis import Report
+from lm.reporting.answer import answer
 from lm.reporting.arms import Arm
 from lm.reporting.cautions import cautions
+from lm.reporting.conditions import held_equal, scope, setup
 from lm.reporting.confirm import confirm_command
 from lm.reporting.effects import Effect
-from lm.reporting.factors import label, printable, show
+from lm.reporting.factors import label, level_name, printable, show
+from lm.reporting.runs import Run
 from lm.reporting.selection import describe
-from lm.reporting.statistics import ALPHA, Estimate, estimate
-from lm.runs.sweep_record import ARM
-
-NOTHING = "-"
-PRICES = {
-    "parameters": "parameters",
-    "tokens_per_second": "training speed",
-    "decode_tokens_per_second": "decoding speed",
-}
-METHOD = (
-    "Differences are in validation bits per byte, paired by seed; negative is better. "
-    "Verdicts are Holm-corrected over all effects; the 95% intervals are unadjusted. "
-    "They cover seed noise on this text at this budget, and nothing else."
-)
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-    words: tuple[int, ...] = (0,)  # the columns that hold words, not numbers
+from lm.reporting.wording import NOTHING, Table, compact, fixed, interval, listing, signed
+from lm.reporting.worth import ladder_table, next_rung_command, price, speedups, worth
+from lm.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Page:
     scope: str
     answer: list[str]  # a sentence per kind of verdict
+    held_equal: str | None
+    worth: list[str]  # the first few speed-ups
     cautions: list[str]
     winner: str | None
     generate_command: str | None
     confirm_command: str | None
-    tables: dict[str, Table]  # without the empty ones
+    next_rung_command: str | None
+    tables: dict[str, Table]  # without the empty ones, the most important first
 
 
 def build_page(report: Report) -> Page:
+    parts = report.parts
+    keys = " and ".join(dict.fromkeys(part.by or "" for part in parts))
+    averaged = "Effects, averaged over the other factors" if parts else "Effects"
     tables = {
-        "effects": _effects(report),
+        "effects_by": _effects(report, f"Effects at each level of {keys}", parts, method(report)),
+        "effects": _effects(report, averaged, report.effects, "" if parts else method(report)),
+        "speedups": speedups(report),
         "arms": _arms(report),
+        "costs": _costs(report),
+        "setup": setup(report),
+        "ladder": ladder_table(report),
+        "rates": _rates(report),
         "tuning": _tuning(report),
         "interactions": _interactions(report),
         "changes": _changes(report),
         "exceptions": _exceptions(report),
     }
     winner = command = None
-    if report.best_arm and (run := report.winner):
-        whose = f"Lowest mean: {_arm_name(report, report.best_arm)}. Its" if report.factors else "The"
-        winner = f"{whose} best run is seed {run.seed}, at {report.best_arm.scores[run.seed]:.4f} bits per byte."
-        command = shlex.join(
-            [
-                "lm",
-                "generate",
-                str(run.path),
-                *(f for p in run.config["plugins"] for f in ("--plugin", p)),
-                "--prompt",
-                "The",
-            ]
-        )
-    filled = {name: table for name, table in tables.items() if table.rows}
-    return Page(_scope(report), _answer(report), cautions(report), winner, command, confirm_command(report), filled)
+    if (arm := report.best_arm) and (run := report.winner):
+        uneven = len({tuple(each.scores) for each in report.arms.values()}) > 1
+        whose = f"Lowest mean{', seed for seed' * uneven}: {_arm_name(report, arm)}. Its" if report.factors else "The"
+        winner = f"{whose} best run is seed {run.seed}, at {arm.scores[run.seed]:.4f} bits per byte."
+        command = _generate_command(run, report.metric)
+    return Page(
+        scope=scope(report),
+        answer=answer(report),
+        held_equal=held_equal(report),
+        worth=worth(report),
+        cautions=cautions(report),
+        winner=winner,
+        generate_command=command,
+        confirm_command=confirm_command(report),
+        next_rung_command=next_rung_command(report),
+        tables={name: table for name, table in tables.items() if table.rows},
+    )
 
 
-def signed(value: float | None) -> str:
-    if value is None:
-        return NOTHING
-    return f"{value:+.4f}" if not 1e-12 < abs(value) < 5e-5 else f"{value:+.0e}"
+def method(report: Report) -> str:
+    allowed = ["the luck of the seeds"]
+    allowed += ["the error of the timing"] * any(effect.estimate.timing_error for effect in report.effects)
+    allowed += [f"the {report.looks} looks of seed=auto"] * (report.looks > 1)
+    return (
+        f"Differences are in {report.metric} validation bits per byte, between runs of the same seed; "
+        "negative is better. The 95% interval is where the true difference probably lies, "
+        f"allowing for {listing(allowed)}. "
+        "A verdict needs p below 0.05, and p also allows for the number of questions asked."
+    )
 
 
-def interval(found: Estimate) -> str:
-    return NOTHING if found.low is None else f"{signed(found.low)} to {signed(found.high)}"
+def _generate_command(run: Run, metric: str) -> str:
+    best = RunFolder(run.path).checkpoint("best")
+    model = best if metric == "best" and best.is_file() else run.path
+    plugins = [word for plugin in run.config["plugins"] or () for word in ("--plugin", str(plugin))]
+    return shlex.join(["lm", "generate", str(model), *plugins, "--prompt", "The"])
 
 
-def price(report: Report, effect: Effect) -> str:
-    """Such as "parameters +60%, training speed -8%", without changes that are under 1% or may be timing noise."""
-    parts = []
-    for measure, words in PRICES.items():
-        pairs = [[getattr(run.result, measure, 0) for run in pair] for pair in report.paired_runs(effect)]
-        change = estimate([changed / base - 1 for base, changed in pairs if base * changed > 0])
-        real = measure == "parameters" or (change.p is not None and change.p < ALPHA)
-        if real and abs(change.difference or 0) >= 0.01:
-            parts.append(f"{words} {change.difference:+.0%}")
-    return ", ".join(parts)
-
-
-def compact(value: float | None) -> str:
-    if value is None:
-        return NOTHING
-    rounded = float(f"{value:.3g}")
-    size, suffix = next((unit for unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if rounded >= unit[0]), (1, ""))
-    return f"{rounded / size:.3g}{suffix}"
-
-
-def _scope(report: Report) -> str:
-    runs = [entry for entry in report.entries if entry.counts]
-    counts = {"run": len(runs), "arm": len(report.arms), "seed": len({entry.seed for entry in runs})}
-    parts = [f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items()]
-    if tokens := sorted(entry.run.result.tokens for entry in runs if entry.run and entry.run.result):
-        parts.append(f"{' to '.join(dict.fromkeys(map(compact, (tokens[0], tokens[-1]))))} tokens per run")
-    return ", ".join(parts)
-
-
-def _answer(report: Report) -> list[str]:
-    if not report.arms:
-        return ["No run has finished, so there is nothing to compare."]
-    if not report.effects:
-        if report.tuned and report.best_arm:
-            return [f"The best level tried is {report.best_arm.label}."]
-        return ["There is only one arm, so there is nothing to compare."]
-    by_verdict: dict[str, list[str]] = defaultdict(list)
-    for effect in report.effects:
-        by_verdict[effect.verdict].append(f'"{effect.name}"' if effect.factor == ARM else effect.name)
-    sentences = []
-    for verdict in "helps", "hurts":
-        if names := by_verdict[verdict]:
-            sentences.append(f"{_listing(names, 'and')} {verdict if len(names) == 1 else verdict[:-1]}.")
-    if names := by_verdict["cannot tell"]:
-        sentences.append(f"Cannot tell for {_listing(names, 'or')}.")
-    return sentences
-
-
-def _listing(names: Sequence[str], conjunction: str) -> str:
-    if len(names) > 4:
-        names = [*names[:3], f"{len(names) - 3} more"]
-    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-def _effects(report: Report) -> Table:
+def _effects(report: Report, title: str, effects: Sequence[Effect], caption: str) -> Table:
     rows = [
         [
-            effect.name,
+            effect.name + (f" at {level_name(effect.by, effect.at)}" if effect.by else ""),
             show(effect.baseline),
-            effect.verdict,
+            effect.outcome,
             signed(effect.estimate.difference),
             interval(effect.estimate),
             _p_value(effect.p_adjusted),
@@ -152,10 +104,10 @@ def _effects(report: Report) -> Table:
             price(report, effect),
             effect.note,
         ]
-        for effect in report.effects
+        for effect in effects
     ]
-    columns = ["Change", "Against", "Verdict", "Difference", "95% interval", "Holm p", "Seeds", "Price", "Note"]
-    return Table("Effects (exploratory)" if report.tuned else "Effects", columns, rows, METHOD, (0, 1, 2, 7, 8))
+    columns = ["Change", "Against", "Verdict", "Difference", "95% interval", "p", "Seeds", "Price", "Note"]
+    return Table(title + " (exploratory)" * bool(report.tuned), columns, rows, caption, (0, 1, 2, 7, 8))
 
 
 def _p_value(p: float | None) -> str:
@@ -165,24 +117,38 @@ def _p_value(p: float | None) -> str:
 def _arms(report: Report) -> Table:
     rows = []
     for arm in report.arms.values():
-        best, memory = arm.mean("best_val_bpb"), arm.mean("peak_memory_bytes")
-        costs = "parameters", "flops_per_token", "tokens_per_second", "decode_tokens_per_second"
-        rows.append(
-            [
-                _arm_name(report, arm),
-                str(len(arm.runs)),
-                _score(arm),
-                NOTHING if best is None else f"{best:.4f}",
-                *(compact(arm.mean(measure)) for measure in costs),
-                NOTHING if memory is None else f"{memory / 2**20:,.0f}",
-            ]
-        )
-    columns = ["Arm", "n", "Final bits/byte", "Best bits/byte", "Params", "FLOPs/token"]
-    columns += ["Train tok/s", "Decode tok/s", "Peak MiB"]
+        losses = [run.training_loss for run in arm.runs if run.result and run.training_loss is not None]
+        final, best = _score(replace(arm, metric="final")), fixed(arm.mean("best_val_bpb"))
+        training, validation = fixed(fmean(losses) if losses else None, 3), fixed(arm.mean("val_loss"), 3)
+        rows.append([_arm_name(report, arm), str(len(arm.runs)), final, best, training, validation])
+    columns = ["Arm", "n", "Final bits/byte", "Best bits/byte", "Training loss", "Validation loss"]
     caption = (
-        "Means over the seeds that finished, ± one standard deviation. FLOPs are for training; decoding is on CPU."
+        "Means over the n seeds, ± their typical spread (one standard deviation). Losses are in nats per token; "
+        "the training loss is over the last tenth of the run, and includes any dropout."
     )
+    if len({tuple(arm.scores) for arm in report.arms.values()}) > 1:
+        caption += " The arms ran different seeds, so compare them by the effects and not by these means."
     return Table("Arms", columns, rows, caption)
+
+
+def _costs(report: Report) -> Table:
+    rows = []
+    for arm in report.arms.values():
+        memory, tokens = arm.mean("peak_memory_bytes"), arm.mean("tokens")
+        speed = tokens / arm.seconds if arm.timing and tokens and arm.seconds else arm.mean("tokens_per_second")
+        sizes = arm.mean("parameters"), tokens, arm.mean("flops"), arm.seconds, arm.mean("flops_per_token"), speed
+        costs = [*map(compact, sizes), compact(arm.mean("decode_tokens_per_second"))]
+        rows.append([_arm_name(report, arm), *costs, NOTHING if memory is None else f"{memory / 2**20:,.0f}"])
+    columns = ["Arm", "Params", "Tokens", "FLOPs", "Seconds", "FLOPs/token", "Train tok/s", "Decode tok/s", "Peak MiB"]
+    timed = [bool(arm.timing) for arm in report.arms.values()]
+    clock, turns = (
+        "by the clock, so other work on the machine adds to them",
+        "from steps timed in turns with the other arms",
+    )
+    source = turns if all(timed) else f"{turns} where there are some, and else {clock}" if any(timed) else clock
+    return Table(
+        "What a run costs", columns, rows, f"FLOPs are for training; decoding is on CPU. Seconds are {source}."
+    )
 
 
 def _arm_name(report: Report, arm: Arm) -> str:
@@ -193,18 +159,43 @@ def _score(arm: Arm) -> str:
     if arm.score is None:
         return "diverged"
     spread = "" if arm.spread is None else f" ± {arm.spread:.4f}"
-    return f"{arm.score:.4f}{spread}" + (f" ({arm.diverged} diverged)" if arm.diverged else "")
+    marks = [
+        f" ({count} {fate})"
+        for fate, count in [("diverged", arm.diverged), ("stopped early", arm.stopped_early)]
+        if count
+    ]
+    return f"{arm.score:.4f}{spread}{''.join(marks)}"
+
+
+def _rates(report: Report) -> Table:
+    rows = [
+        [
+            label(search.levels) or "all runs",
+            show(search.rate),
+            ", ".join(
+                f"{show(rate)}: {'diverged' if bpb is None else fixed(bpb)}"
+                for rate, bpb in sorted(search.trials, key=lambda trial: trial[0])
+            ),
+        ]
+        for search in report.record.rates
+    ]
+    caption = (
+        "Each arm's rate was chosen on another seed, and scored on a part of the training text that was held out. "
+        "The choice saw neither the seeds nor the text that the verdicts use."
+    )
+    return Table("Learning rates", ["Arm", "Chosen", "Rates tried, with their bits per byte"], rows, caption, (0, 2))
 
 
 def _tuning(report: Report) -> Table:
-    chosen = [arm for arm in report.arms.values() if arm.score is not None]
+    chosen = {arm for arm in report.arms.values() if arm.score is not None}
     rows = [
         [label(arm.levels) or "all runs", label(arm.tuned), str(len(arm.runs)), _score(arm), "best" * (arm in chosen)]
         for tried in report.trials.values()
         for arm in tried
         if report.tuned
     ]
-    return Table("Tuning", ["Arm", "Level", "n", "Final bits/byte", "Chosen"], rows, words=(0, 1, 4))
+    columns = ["Arm", "Level", "n", f"{report.metric.capitalize()} bits/byte", "Chosen"]
+    return Table("Tuning", columns, rows, "Levels are ranked seed for seed.", words=(0, 1, 4))
 
 
 def _interactions(report: Report) -> Table:
@@ -216,7 +207,7 @@ def _interactions(report: Report) -> Table:
     down, across = (list(dict.fromkeys(names[side] for names in cells)) for side in (0, 1))
     rows = [[first, *(cells.get((first, second), NOTHING) for second in across)] for first in down]
     caption = (
-        "Both changes together, less the sum of each alone, with an unadjusted 95% interval. "
+        "Both changes together, less the sum of each alone, with a 95% interval and no verdict. "
         "Near zero they simply add up; negative means better together."
     )
     return Table("Interactions", ["Together with", *across], rows, caption)
@@ -235,6 +226,11 @@ def _exceptions(report: Report) -> Table:
     rows = [
         [printable(text) for text in (describe(entry), entry.status, entry.detail, entry.name or NOTHING)]
         for entry in sorted(report.entries, key=lambda entry: entry.status)
-        if entry.status != "finished"
+        if entry.status not in ("finished", "ladder") or (entry.status == "finished" and entry.detail)
     ]
-    return Table("Runs that diverged or do not count", ["Run", "Status", "Why", "Folder"], rows, words=(0, 1, 2, 3))
+    return Table(
+        "Runs that diverged, stopped early or do not count",
+        ["Run", "Status", "Why", "Folder"],
+        rows,
+        words=(0, 1, 2, 3),
+    )

@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.cells import cell_len
@@ -12,10 +13,18 @@ from rich.text import Text
 
 from lm.console import console
 from lm.reporting.analysis import Report
+from lm.reporting.effects import DEPENDS, NEGLIGIBLE
 from lm.reporting.factors import printable
-from lm.reporting.tables import NOTHING, Table, build_page
+from lm.reporting.tables import build_page
+from lm.reporting.wording import NOTHING, Table
 
-STYLES = {"helps": "bold green", "hurts": "bold red", "cannot tell": "yellow"}
+STYLES = {
+    "helps": "bold green",
+    "hurts": "bold red",
+    "cannot tell": "yellow",
+    NEGLIGIBLE: "blue",
+    DEPENDS: "bold yellow",
+}
 GAP = 2
 MOST_LISTED = 8  # of each status
 
@@ -24,15 +33,31 @@ def print_report(report: Report) -> None:
     """The details come first, so that the answer is what stays on the screen."""
     page = build_page(report)
     _heading(f"Report on {printable(report.name)}: {page.scope}")
-    for name in "arms", "tuning", "interactions":
+    if table := page.tables.get("setup"):
+        for what, value in (row for row in table.rows if row[0] != "Command"):
+            _paragraph(value, bullet=f"{what}: ", style="dim")
+    for name in "arms", "costs", "ladder", "tuning", "interactions":
         if table := page.tables.get(name):
             _heading(table.title)
             _print_columns(table, range(len(table.columns)))
             _paragraph(table.caption, style="dim")
     if table := page.tables.get("exceptions"):
         _print_exceptions(table)
-    if table := page.tables.get("effects"):
-        _print_effects(table)
+    if table := page.tables.get("rates"):
+        _heading(table.title)
+        for arm, rate, trials in table.rows:
+            _paragraph(f"{arm}: {rate}. Tried {trials}", bullet="- ")
+    for name, columns in ("effects", (0, 1, 2, 3, 4)), ("effects_by", (0, 2, 3, 4)):
+        if table := page.tables.get(name):
+            _print_effects(table, columns)
+    if table := page.tables.get("speedups"):
+        _heading(table.title)
+        rivals = [row for row in table.rows if row[1] != "1"]  # a baseline is worth 1 by definition
+        _print_columns(replace(table, rows=rivals), range(3))
+        for arm, in_flops, _, note in table.rows:
+            if in_flops == NOTHING:
+                _paragraph(f"{arm}: {note}", bullet="- ")
+        _paragraph(table.caption, style="dim")
     if page.cautions:
         _heading("Take care")
         for caution in page.cautions:
@@ -40,20 +65,25 @@ def print_report(report: Report) -> None:
 
     console.print()
     _paragraph(" ".join(page.answer), style="bold")
+    for sentence in filter(None, [page.held_equal, *page.worth]):
+        _paragraph(sentence)
+    if page.next_rung_command:
+        console.print(f"Extend the ladder:\n  {page.next_rung_command}")
     if page.winner:
         _paragraph(f"{page.winner} Try it:")
         console.print(f"  {page.generate_command}")
     if page.confirm_command:
         console.print(f"Confirm on fresh seeds:\n  {page.confirm_command}")
-    console.print("The full report, with report.md, report.json and runs.csv beside it:")
-    console.print(f"  {shlex.quote(str(report.folder / 'report.html'))}")
+    if report.out:
+        console.print("The full report, with its tables and figures as files beside it:")
+        console.print(f"  {shlex.quote(str(report.out / 'report.html'))}")
 
 
-def _print_effects(table: Table) -> None:
+def _print_effects(table: Table, columns: Sequence[int]) -> None:
     _heading(table.title)
-    _print_columns(table, range(5))
+    _print_columns(table, columns)
     for name, *_, p, seeds, price, note in table.rows:
-        evidence = f"{seeds} seeds, Holm p {p}" if p != NOTHING else ""
+        evidence = f"{seeds} seeds, p {p}" if p != NOTHING else ""
         _paragraph(f"{name}: {'; '.join(filter(None, [evidence, note, price]))}", bullet="- ")
     _paragraph(table.caption, style="dim")
 

@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
-from lm.files import make_output_folder, write_json, write_text
+from lm.files import atomic, make_output_folder, write_json, write_text
 from lm.reporting.analysis import Report
 from lm.reporting.confirm import write_confirmation
 from lm.reporting.documents import as_html, as_markdown
 from lm.reporting.exports import FORMAT_VERSION, as_csv, as_json
-from lm.reporting.plots import draw_plots
+from lm.reporting.latex import as_latex
+from lm.reporting.plots import FIGURES, Format, draw_in_formats
 from lm.reporting.tables import build_page
+
+FIGURE_FOLDER = "report-figures"
+FIGURE_FORMATS: list[Format] = ["svg", "pdf"]
 
 
 def write_report(report: Report, out: Path) -> None:
@@ -18,5 +22,16 @@ def write_report(report: Report, out: Path) -> None:
     write_json(out / "report.json", as_json(report, page), FORMAT_VERSION)
     write_text(out / "runs.csv", as_csv(report))
     write_text(out / "report.md", as_markdown(report, page))
-    write_text(out / "report.html", as_html(report, page, draw_plots(report, "svg")))
+    write_text(out / "report.tex", as_latex(page))
+    images = draw_in_formats(report, FIGURE_FORMATS)
+    write_text(out / "report.html", as_html(report, page, images["svg"]))
+    make_output_folder(out / FIGURE_FOLDER)
+    for suffix, plots in images.items():
+        for name in FIGURES:
+            path = out / FIGURE_FOLDER / f"{name}.{suffix}"
+            if name in plots:
+                with atomic(path) as draft:
+                    draft.write_bytes(plots[name].image)
+            else:
+                path.unlink(missing_ok=True)  # an earlier report's would pass for this one's
     write_confirmation(report, out)

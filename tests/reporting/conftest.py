@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,7 +11,7 @@ import pytest
 from lm.model.config import ModelConfig
 from lm.runs import metrics
 from lm.runs.folder import Failure, Manifest, Result, RunFolder
-from lm.runs.sweep_record import PlannedJob, SweepRecord
+from lm.runs.sweep_record import PlannedJob, Question, SweepRecord
 
 TOGGLES = {"model.ple": [False, True], "model.qk_norm": [False, True], "model.dropout": [0, 0.1]}
 RATES = [0.003, 0.01, 0.03, 0.1]
@@ -25,8 +25,8 @@ class Lab:
         self.count = 0
         self.random = random.Random(0)
 
-    def run(self, bpb, seed=0, keys=None, *, under="", choices=None, **manifest):
-        """`bpb` is a score, or "diverged", "failed" or "unfinished"."""
+    def run(self, bpb, seed=0, keys=None, *, under="", choices=None, result=None, **manifest):
+        """`bpb` is a score, or "diverged", "failed" or "unfinished". `result` replaces fields of result.json."""
         self.count += 1
         run = RunFolder(self.folder / under / f"run{self.count}-seed{seed}")
         config = {
@@ -40,8 +40,13 @@ class Lab:
             "seed": seed,
         }
         for key, value in (keys or {}).items():
-            section, name = key.split(".")
-            config[section][name] = value
+            *sections, name = key.split(".")
+            if key.startswith("ideas.") and keys.get(".".join(key.split(".")[:2])) is False:
+                continue  # an idea that is off is not stored
+            table = config
+            for section in sections:
+                table = table.setdefault(section, {})
+            table[name] = table.get(name, {}) if sections == ["ideas"] else value
         run.write_config(config)
         origin = {
             "id": f"{self.count:08x}",
@@ -64,23 +69,32 @@ class Lab:
             run.append_metrics({metrics.STEP: 50, metrics.TOKENS: 102400, metrics.SECONDS: 7, metrics.VAL_BPB: 3.4})
             run.write(Failure(bpb == "diverged", 70, "The loss is nan." if bpb == "diverged" else "Out of memory."))
         elif bpb != "unfinished":
-            self._finish(run, bpb, config["model"]["ple"])
+            self._finish(run, bpb, config["model"]["ple"], config["train"]["steps"] or 200, result or {})
         return run
 
-    def _finish(self, run, bpb, ple):
-        seconds = 33.0 if ple else 30.0
-        for step in range(50, 201, 50):
-            row = {metrics.STEP: step, metrics.TOKENS: step * 2048, metrics.SECONDS: seconds * step / 200}
-            run.append_metrics(row | {metrics.VAL_BPB: bpb + 40 / step - 0.2})
+    def _finish(self, run, bpb, ple, steps, changes):
+        seconds, tokens = (33.0 if ple else 30.0) * steps / 200, steps * 2048
+        for share in 0.25, 0.5, 0.75, 1:
+            row = {metrics.STEP: round(share * steps), metrics.TOKENS: share * tokens, metrics.SECONDS: share * seconds}
+            now = bpb + 0.2 / share - 0.2
+            run.append_metrics(row | {metrics.VAL_BPB: now, metrics.TRAIN_LOSS: 2.4 * now})
         size = 1_524_416 if ple else 950_912
-        run.write(Result(200, 409600, size, 6 * 10**6, 5.0, bpb, bpb, 9999, seconds, 1, 409600 / seconds, 900, 2**29))
+        result = Result(
+            steps, tokens, size, 6 * 10**6, 2.5 * bpb, bpb, bpb, 9999, seconds, 1, tokens / seconds, 900, 2**29
+        )
+        run.write(replace(result, **{"flops": 0} | changes))
 
     def noisy(self, bpb, seed):
         """Seeds shift every arm alike, by far more than pairs differ."""
         return bpb if isinstance(bpb, str) else bpb + 0.004 * seed + self.random.gauss(0, 0.001)
 
-    def sweep(self, axes, score, seeds=(0, 1, 2), *, sets=None, tuned=(), cells=None, record=True):
-        """`score(levels, seed)` may also be "absent" or "skipped". `sets` has the keys of each named arm or option."""
+    def sweep(
+        self, axes, score, seeds=(0, 1, 2), *, sets=None, tuned=(), cells=None, record=True, extra=None, **question
+    ):
+        """`score(levels, seed)` may also be "absent" or "skipped". `sets` has the keys of each named arm or option.
+
+        `extra(levels)` gives more arguments for `run`, and may give `keys` and a `timing`.
+        """
         jobs = []
         cells = cells or itertools.product(*axes.values())
         for cell, seed in itertools.product(cells, seeds):
@@ -92,11 +106,31 @@ class Lab:
             if bpb == "skipped":
                 jobs.append(PlannedJob(levels, seed, None, "there is no GPU"))
             else:
-                name = "absent" if bpb == "absent" else self.run(bpb, seed, keys, arm=arm, choices=bundles).path.name
-                jobs.append(PlannedJob(levels, seed, name, None))
+                more = dict(extra(levels)) if extra else {}
+                keys, timing = keys | more.pop("keys", {}), more.pop("timing", None)
+                run = None if bpb == "absent" else self.run(bpb, seed, keys, arm=arm, choices=bundles, **more)
+                jobs.append(PlannedJob(levels, seed, run.path.name if run else "absent", None, timing=timing))
+        self.record = SweepRecord("python -m lm.train -m", axes, list(tuned), jobs, Question(**question))
         if record:
-            SweepRecord("python -m lm.train -m", axes, list(tuned), jobs).write(self.folder)
+            self.record.write(self.folder)
         return self.folder
+
+    def amend(self, **changes):
+        self.record = replace(self.record, **changes)
+        self.record.write(self.folder)
+        return self.folder
+
+    def ladder(self, levels, score, multiples, seeds=(0, 1, 2), *, keys=None, timing=None):
+        """Add rungs for the baseline of these levels to the latest sweep. `score(steps)` is the baseline's."""
+        jobs = list(self.record.jobs)
+        for multiple, seed in itertools.product(multiples, seeds):
+            steps = round(levels.get("train.steps", 200) * multiple)
+            settings = (
+                {key: level for key, level in levels.items() if "." in key} | (keys or {}) | {"train.steps": steps}
+            )
+            run = self.run(self.noisy(score(steps), seed), seed, settings, rung=multiple)
+            jobs.append(PlannedJob(levels, seed, run.path.name, None, multiple, timing))
+        return self.amend(jobs=jobs, question=replace(self.record.question, ladder=sorted([1, *multiples])))
 
     def toggles(self, **options):
         """PLE helps by 0.027, dropout hurts by 0.021, and qk-norm does nothing."""
@@ -112,6 +146,12 @@ class Lab:
             return "diverged" if rate == 0.1 else 2 + 0.06 * math.log(rate / 0.01) ** 2
 
         return self.sweep({"model.qk_norm": [False, True], "optim.lr": RATES}, score, **options)
+
+
+@pytest.fixture
+def svg_only(monkeypatch):
+    """PDFs take half of a report's time."""
+    monkeypatch.setattr("lm.reporting.writing.FIGURE_FORMATS", ["svg"])
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from lm.console import console
 from lm.reporting import analyse, make_report, print_report
 from lm.reporting.confirm import write_confirmation
-from lm.reporting.tables import price
+from lm.reporting.worth import price
 
 AWKWARD = ["<b>x</b> | *y* [z](w)", "=1+1", "日本語 $a^$", "_hidden"]
 
@@ -61,7 +61,7 @@ from lm.commands import report
 parser = argparse.ArgumentParser()
 report.add_arguments(parser)
 report.run(parser.parse_args())
-assert not {"torch", "lightning", "hydra", "wandb"} & set(sys.modules)
+assert not {"torch", "lightning", "hydra", "wandb", "pandas"} & set(sys.modules)
 """
     command = [sys.executable, "-c", script, lab.rates(), "--tuned", "optim.lr"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -83,6 +83,12 @@ assert not {"torch", "lightning", "hydra", "wandb"} & set(sys.modules)
     page = Document((lab.folder / "report.html").read_text("utf-8"))
     assert all(address.startswith("data:") for address in page.addresses)
     assert len(page.plots()) == 4
+    assert "training loss" in page.plots()[2]
+    for name in "effects", "curves", "tuning", "cost":
+        assert (lab.folder / "report-figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert ElementTree.parse(lab.folder / "report-figures" / f"{name}.svg").getroot().tag.endswith("svg")
+    for fact in "State of the Union", "6 layers, width 256", "200 steps", "fp32", "python -m lm.train -m":
+        assert fact in " ".join(page.texts)
 
 
 def test_the_terminal_fits_80_columns_and_cuts_no_number(lab, capsys, monkeypatch):
@@ -92,9 +98,13 @@ def test_the_terminal_fits_80_columns_and_cuts_no_number(lab, capsys, monkeypatc
     printed = capsys.readouterr().out
     assert max(len(line) for line in printed.splitlines() if str(lab.folder) not in line) <= 80
     for arm in report.arms.values():
-        quality, cost = (line for line in printed.splitlines() if line.startswith(f"{arm.label} "))
-        assert f"{arm.score:.4f} ± {arm.spread:.4f}" in quality
-        assert cost.split()[-4:] == ["6M", "12.4k" if arm.levels["model.ple"] else "13.7k", "900", "512"]
+        rows = [
+            line.removeprefix(arm.label).split() for line in printed.splitlines() if line.startswith(f"{arm.label} ")
+        ]
+        score, size = f"{arm.score:.4f}", "1.52M" if arm.levels["model.ple"] else "951k"
+        quality = f"3 {score} ± {arm.spread:.4f} {score} {2.4 * arm.score:.3f} {2.5 * arm.score:.3f}"
+        cost = f"{size} 410k 2.46T {'33 6M 12.4k' if arm.levels['model.ple'] else '30 6M 13.7k'} 900 512"
+        assert " ".join(cell for row in rows for cell in row) == f"{quality} {cost}"
     assert "parameters +60%" in printed
 
 
@@ -119,6 +129,10 @@ def test_a_users_text_stays_text(lab, capsys):
         assert name in page.texts
         assert name in markdown.texts
         assert name in page.plots()[-1]
+    latex = (lab.folder / "report.tex").read_text("utf-8")
+    assert r"\textless{}b\textgreater{}x\textless{}/b\textgreater{} \textbar{} {*}y{*} {[}z{]}(w) &" in latex
+    assert r"日本語 \$a\textasciicircum{}\$ &" in latex
+    assert "\n\\_hidden &" in latex
     assert "'=1+1" in {row["arm"] for row in read_csv(lab.folder)}
 
     print_report(report)
@@ -138,6 +152,7 @@ def test_a_users_text_stays_text(lab, capsys):
         ("failed", [0], [], "No run has finished"),
     ],
 )
+@pytest.mark.usefixtures("svg_only")
 def test_a_sweep_with_little_to_show_still_gets_a_report(lab, capsys, fate, seeds, tuned, answer):
     lab.sweep({"optim.clip": [1.0, math.inf]}, lambda *_: fate, seeds, tuned=tuned)
     (lab.folder / "run1-seed0" / "metrics.jsonl").write_text("damaged\n")

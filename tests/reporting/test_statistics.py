@@ -40,13 +40,17 @@ def compare(baseline, level):
 def test_sweeps_with_no_true_effect_seldom_give_a_verdict():
     rng = np.random.default_rng(0)
     sweeps = [main_effects(FACTORS, grid(simulated(rng))) for _ in range(1000)]
-    assert 30 <= sum(any(effect.verdict != "cannot tell" for effect in effects) for effects in sweeps) <= 70
+    false = sum(any(effect.verdict != "cannot tell" for effect in effects) for effects in sweeps)
+    print(f"\nFalse verdicts, 2 x 2 x 2: {false} of 1000")
+    assert 30 <= false <= 70
 
 
 def test_intervals_cover_a_planted_effect_95_times_in_100():
     rng = np.random.default_rng(1)
     found = [main_effects(FACTORS, grid(simulated(rng, -0.02)))[0].estimate for _ in range(1000)]
-    assert 930 <= sum(estimate.low <= -0.02 <= estimate.high for estimate in found) <= 970
+    covered = sum(estimate.low <= -0.02 <= estimate.high for estimate in found)
+    print(f"\nEffects covered, 2 x 2 x 2: {covered} of 1000")
+    assert 930 <= covered <= 970
 
 
 def test_effects_are_paired_t_tests_on_the_means_of_each_seed():

@@ -1,0 +1,76 @@
+"""The headline: a few sentences that are true without the rest of the report."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lm.reporting.analysis import Report
+from lm.reporting.effects import NEGLIGIBLE, Effect
+from lm.reporting.factors import level_name, show
+from lm.reporting.wording import counted, listing
+from lm.runs.sweep_record import ARM
+
+MOST_SPELLED_OUT = 3  # changes whose answer differs from level to level
+# What is said of one change, and of several.
+VERBS = {
+    "helps": ("helps", "help"),
+    "hurts": ("hurts", "hurt"),
+    NEGLIGIBLE: ("makes too small a difference to matter", "make too small a difference to matter"),
+}
+
+
+def answer(report: Report) -> list[str]:
+    if not report.arms:
+        return ["No run has finished, so there is nothing to compare."]
+    if not report.effects:
+        if report.tuned and report.best_arm:
+            return [f"The best level tried is {report.best_arm.label}."]
+        return ["There is only one arm, so there is nothing to compare."]
+
+    levels = defaultdict(list)
+    for part in report.effects_by:
+        levels[part.factor, part.level].append(part)
+    flipping, varying, uniform = [], [], defaultdict(list)
+    # The largest come first, since a long list is cut short.
+    largest = sorted(report.effects, key=lambda effect: -abs(effect.estimate.difference or 0))
+    for effect in (
+        effect for effect in (largest if len(largest) > 4 else report.effects) if effect.factor != report.by
+    ):
+        parts = levels[effect.factor, effect.level]
+        if effect.flips:
+            flipping += [f"The sign flips: {_by_level(flip.parts)}" for flip in effect.flips[-1:]]
+        elif len({part.outcome for part in parts}) > 1:
+            varying.append(_by_level(parts))
+        else:
+            uniform[(parts or [effect])[0].outcome].append(_name(effect))
+
+    sentences = (flipping + varying)[:MOST_SPELLED_OUT]
+    if left := len(flipping[MOST_SPELLED_OUT:]):
+        sentences.append(f"The sign also flips for {counted(left, 'more change')}.")
+    if left := len(varying[max(0, MOST_SPELLED_OUT - len(flipping)) :]):
+        sentences.append(f"For {counted(left, 'more change')}, the answer varies with {report.by}.")
+    for outcome, verbs in VERBS.items():
+        if names := uniform[outcome]:
+            where = f" at every level of {report.by}" if report.by else ""
+            sentences.append(f"{listing(names)} {verbs[len(names) > 1]}{where}.")
+    if names := uniform["cannot tell"]:
+        sentences.append(
+            f"Cannot tell for {listing(names, 'or')}{f' at any level of {report.by}' if report.by else ''}."
+        )
+    if report.metric == "best":
+        sentences[0] = f"By best score: {sentences[0]}"
+    return sentences
+
+
+def _name(effect: Effect) -> str:
+    return f'"{effect.name}"' if effect.factor == ARM else effect.name
+
+
+def _by_level(parts: Sequence[Effect]) -> str:
+    """Such as "model.ple=true helps at train.epochs=1 and hurts at 16; cannot tell at 4."."""
+    where: dict[str, list[str]] = {}
+    for part in sorted(parts, key=lambda part: part.outcome == "cannot tell"):
+        level = show(part.at) if where else level_name(part.by or "", part.at)
+        where.setdefault(part.outcome, []).append(level)
+    clauses = [f"{VERBS[outcome][0]} at {listing(at)}" for outcome, at in where.items() if outcome in VERBS]
+    unknown = f"; cannot tell at {listing(where['cannot tell'], 'or')}" if "cannot tell" in where else ""
+    return f"{_name(parts[0])} {', and '.join(clauses)}{unknown}."

@@ -1,0 +1,77 @@
+"""confirm.yaml, read back by the code that reads any experiment, gives the arms that it was written for."""
+
+from dataclasses import asdict
+
+import pytest
+
+from lm.config.expand import expand
+from lm.config.schema import settings_of
+from lm.reporting import analyse
+from lm.reporting.confirm import write_confirmation
+from lm.reporting.runs import hashable
+from lm.runs.identity import arm_settings
+from lm.runs.sweep_record import PlannedJob, SweepRecord
+
+PLUGIN = """
+import lm
+
+@lm.idea
+def gate(model, start: float = 0.0, where: str = "all"):
+    pass
+
+@lm.idea
+def plain(model):
+    pass
+
+@lm.optimizer
+def mine(model, lr, beta: float = 0.9):
+    pass
+"""
+
+
+def arms(request):
+    found = (arm_settings(settings_of(cell.config)) | {"seed": None} for cell in request.cells)
+    return {frozenset((key, hashable(value)) for key, value in settings.items()) for settings in found}
+
+
+def comparisons(report):
+    return sorted(len(effect.pairs) for effect in report.effects)
+
+
+def plant(lab, request, record=True):
+    jobs = []
+    for cell in request.cells:
+        run = lab.run(lab.noisy(2, 0), choices=cell.choices, arm=cell.levels.get("arm"))
+        run.write_config(asdict(cell.config))
+        jobs.append(PlannedJob(cell.levels, cell.config.seed, run.path.name, None))
+    if record:
+        SweepRecord("", request.axes, request.tuned, jobs, request.question).write(lab.folder)
+    return analyse(lab.folder)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "ideas.gate=false,true ideas.gate.start=0,1 model.ple=false,true",
+        "ideas.gate=true,false ideas.gate.start=0.5 ideas.plain=true ablation.metric=best ablation.margin=0",
+        "ideas.plain=false,true model=tiny,micro ablation.by=model ablation.ladder=[0.5,1,2]",
+        "ablation.arms.a=[train.flops=1e9] ablation.arms.b=[ideas.gate.where='1',optim=mine] ablation.arms.c=[]",
+        "ideas.gate.where='a,b','1'",
+        "optim=mine optim.options.beta=0.5,0.8",
+        "optim=muon,mine model.ple=false,true ablation.by=optim",
+        "callbacks=none,early_stopping train.epochs=1,4 ablation.by=train.epochs",
+    ],
+)
+def test_the_same_arms_and_question_come_back(lab, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    asked = expand(["plugins=mine.py", *words.split()])
+    report = plant(lab, asked)
+    write_confirmation(report, lab.folder)
+    again = expand([f"experiment={lab.folder / 'confirm.yaml'}"])
+    assert (arms(again), again.question) == (arms(asked), asked.question)
+    assert {cell.config.seed for cell in again.cells} == {1, 2, 3}
+
+    lab.folder = tmp_path / "without a record"
+    unplanned = plant(lab, asked, record=False)
+    assert comparisons(unplanned) == comparisons(report)

@@ -1,0 +1,150 @@
+"""Ideas, optimizers' options and callbacks as factors, and confirm.yaml as the launcher reads it."""
+
+import json
+import shlex
+
+import pytest
+import yaml
+
+from lm.reporting import analyse
+from lm.reporting.confirm import write_confirmation
+from lm.reporting.tables import build_page
+from lm.reporting.worth import price
+from lm.runs.sweep_record import RateSearch
+
+GATE = {"ideas.gate": [False, True]}
+STARTS = GATE | {"ideas.gate.start": [0, 1]}
+CELLS = [(False, 0), (True, 0), (True, 1)]
+STOPPING = {"callbacks.stop._target_": "lightning.pytorch.callbacks.EarlyStopping", "callbacks.stop.patience": 2}
+
+
+def gate(at, seed):
+    return 2 - at["ideas.gate"] * (0.05 - 0.02 * at.get("ideas.gate.start", 0))
+
+
+def with_plugin(at):
+    on = {"keys": {"plugins": ["/my ideas/gate.py"], "ideas.gate.width": 3}, "result": {"parameters": 950_914}}
+    return on if at["ideas.gate"] else {}
+
+
+def differences(effects):
+    return {effect.name: effect.estimate.difference for effect in effects}
+
+
+def confirmation(folder, **options):
+    write_confirmation(analyse(folder, **options), folder)
+    return yaml.safe_load((folder / "confirm.yaml").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_an_idea_and_its_option_are_two_factors(lab, record):
+    report = analyse(lab.sweep(STARTS, gate, cells=CELLS, extra=with_plugin, record=record))
+    assert differences(report.effects) == pytest.approx(
+        {"ideas.gate=true": -0.05, "ideas.gate.start=1": 0.02}, abs=0.003
+    )
+    assert [arm.label for arm in report.arms.values()] == ["gate=false", "gate=true start=0", "gate=true start=1"]
+    page = build_page(report)
+    assert page.cautions == []
+    assert price(report, report.effects[0]) == "+2 parameters"
+    assert shlex.split(page.generate_command)[3:5] == ["--plugin", "/my ideas/gate.py"]
+
+
+def test_an_idea_that_is_off_is_the_baseline_at_every_level_of_its_option(lab):
+    folder = lab.sweep(STARTS, gate, cells=CELLS)
+    by_level = analyse(folder, by="ideas.gate.start").effects_by
+    assert [effect.estimate.difference for effect in by_level] == pytest.approx([-0.05, -0.03], abs=0.003)
+    moved = analyse(folder, baselines=["ideas.gate.start=1"]).effects
+    assert differences(moved) == pytest.approx({"ideas.gate=true": -0.03, "ideas.gate.start=0": -0.02}, abs=0.003)
+    assert not [
+        line for line in build_page(analyse(folder, tuned=["ideas.gate.start"])).cautions if "gate=false" in line
+    ]
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_an_optimizers_option_is_compared_within_that_optimizer(lab, record):
+    scores = {("muon", 0.9): 2, ("lion", 0.9): 2.1, ("lion", 0.5): 2.3}
+    for seed in range(3):
+        lab.run(lab.noisy(2, seed), seed, {"optim.name": "muon"})
+    axes, sets = {"optim": ["lion"], "optim.options.beta": [0.9, 0.5]}, {"lion": {"optim.name": "lion"}}
+    lab.sweep(axes, lambda at, _: scores[tuple(at.values())], sets=sets, record=record)
+    report = analyse(lab.folder, baselines=["optim=muon"])
+    assert differences(report.effects) == pytest.approx({"optim=lion": 0.1, "optim.options.beta=0.5": 0.2}, abs=0.003)
+
+
+def test_a_callback_is_one_factor_and_stopping_early_is_marked(lab):
+    for seed in range(3):
+        lab.run(
+            lab.noisy(2, seed),
+            seed,
+            {"callbacks.lr._target_": "lightning.pytorch.callbacks.LearningRateMonitor"} if seed else {},
+        )
+        lab.run(lab.noisy(2.1, seed), seed, STOPPING, result={"stopped_early": True, "steps": 100, "tokens": 204800})
+    page = build_page(analyse(lab.folder))
+    assert page.answer == ["callbacks.stop=true hurts."]
+    assert page.cautions == ["A callback stopped runs of stop=true early, so they did not use their whole budget."]
+    assert "(3 stopped early)" in page.tables["arms"].rows[1][2]
+    assert list(confirmation(lab.folder)["ablation"]["arms"].values()) == [{}, STOPPING]
+
+
+def test_seeds_from_before_an_edit_are_not_pooled_with_those_after(lab):
+    def version(mark):
+        return lambda at: {"definitions": {"ideas.gate": mark}} if at["ideas.gate"] else {}
+
+    lab.sweep(GATE, lambda at, _: 2 + at["ideas.gate"], seeds=range(5), extra=version("old"))
+    report = analyse(lab.sweep(GATE, gate, extra=version("new"), cells=[(True,)]))
+    assert (report.effects[0].verdict, report.effects[0].estimate.seeds) == ("helps", 3)
+    assert [entry.seed for entry in report.entries if "edited code" in entry.detail] == [0, 1, 2, 3, 4]
+
+
+def test_keys_and_fields_that_old_runs_lack_change_nothing(lab):
+    old = lab.run(2.0, 0).path
+    content = json.loads((old / "result.json").read_text())
+    del content["flops"], content["stopped_early"]
+    (old / "result.json").write_text(json.dumps(content))
+    lab.run(
+        2.1,
+        1,
+        {"loss.z_loss": 1e-4, "train.flops": None, "loggers.csv._target_": "nowhere.Logger", "run.name": "other"},
+    )
+    report = analyse(lab.folder)
+    assert (report.factors, [arm.mean("flops") for arm in report.arms.values()]) == ([], [409600 * 6e6])
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_rates_that_lm_chose_are_no_factor(lab, record):
+    rates = {False: 0.02, True: 0.04}
+
+    def chosen(at):
+        return {"keys": {"optim.lr": rates[at["ideas.gate"]]}, "automatic": ["optim.lr"] * (lab.count % 3 > 0)}
+
+    lab.sweep(GATE, gate, extra=chosen, record=False)  # each arm's first seed was reused from a plain run
+    if record:
+        lab.amend(
+            rates=[RateSearch({"ideas.gate": on}, rate, [[rate, 2.0], [1.0, None]]) for on, rate in rates.items()]
+        )
+    report = analyse(lab.folder)
+    page = build_page(report)
+    assert (page.answer, page.cautions, report.effects[0].estimate.seeds) == (["ideas.gate=true helps."], [], 3)
+    assert not record or page.tables["rates"].rows[1] == ["gate=true", "0.04", "0.04: 2.0000, 1: diverged"]
+    experiment = confirmation(lab.folder)
+    assert experiment["optim"]["lr"] == 0.02
+    assert list(experiment["ablation"]["arms"].values()) == [{}, {"ideas.gate": True, "optim.lr": 0.04}]
+
+
+def test_confirmation_keeps_the_plugins_the_options_and_the_question(lab):
+    lab.sweep(STARTS, gate, cells=CELLS, extra=with_plugin, metric="best", margin=0.01)
+    experiment = confirmation(lab.folder, by="ideas.gate.start")
+    assert experiment["plugins"] == ["/my ideas/gate.py"]
+    assert experiment["ideas.gate.width"] == 3
+    assert experiment["ablation"] == {"by": "ideas.gate.start", "metric": "best", "margin": 0.01}
+    axes = {"ideas.gate": "false,true", "ideas.gate.start": "0,1", "seed": "3,4,5"}
+    assert experiment["hydra"]["sweeper"]["params"] == axes
+
+
+def test_confirmation_by_a_group_leaves_the_groups_keys_to_it(lab):
+    sets = {"tiny": {"model.n_layers": 2}, "micro": {"model.n_layers": 6}, "off": {}, "ple": {"model.ple": True}}
+    lab.sweep({"arm": ["off", "ple"], "model": ["tiny", "micro"]}, lambda *_: 2, sets=sets, by="model")
+    experiment = confirmation(lab.folder)
+    assert experiment["ablation"] == {"arms": {"off": {}, "ple": {"model.ple": True}}, "by": "model"}
+    assert experiment["hydra"]["sweeper"]["params"]["model"] == "tiny,micro"
+    assert "n_layers" not in experiment["model"]

@@ -1,0 +1,107 @@
+"""Speed-ups from planted folders, on a baseline whose score follows a known law."""
+
+import shlex
+
+import pytest
+
+from lm.reporting import analyse
+from lm.reporting.exports import as_json
+from lm.reporting.plots import draw_plots
+from lm.reporting.tables import build_page
+from lm.runs.sweep_record import Timing
+
+PLE = {"model.ple": [False, True]}
+OFF = {"model.ple": False}
+TIMINGS = {False: Timing(0.1, 0.02, "off"), True: Timing(0.125, 0.02, "on")}
+
+
+def law(steps):
+    return 1.2 + 0.55 * (steps / 200) ** -0.25
+
+
+def climb(lab, worth, baseline=law, multiples=(0.5, 2)):
+    """PLE scores as the baseline would with `worth` times the steps."""
+    lab.sweep(
+        PLE, lambda at, _: law(200 * worth ** at["model.ple"]), extra=lambda at: {"timing": TIMINGS[at["model.ple"]]}
+    )
+    return lab.ladder(OFF, baseline, multiples, timing=TIMINGS[False])
+
+
+def outputs(folder, **options):
+    report = analyse(folder, **options)
+    page = build_page(report)
+    return page, as_json(report, page)["arms"]
+
+
+def test_a_speed_up_is_read_off_the_ladder_in_flops_and_in_timed_seconds(lab):
+    page, (_, ple) = outputs(climb(lab, 1.4))
+    flops, seconds = ple["speedup_flops"], ple["speedup_seconds"]
+    assert flops["low"] < 1.4 < flops["high"] < 1.5
+    assert seconds["value"] == pytest.approx(flops["value"] / 1.25)
+    assert seconds["high"] / seconds["low"] > 1.05 * flops["high"] / flops["low"]
+    assert page.worth[0].startswith(f"ple=true: the baseline needs {flops['value']:.3g} times the compute (")
+    assert (page.answer, page.cautions, page.next_rung_command) == (["model.ple=true helps."], [], None)
+    assert "training speed -20%" in page.tables["effects"].rows[0][7]
+    assert "training FLOPs" in draw_plots(analyse(lab.folder), "svg")["compute"].image.decode()
+
+
+@pytest.mark.parametrize(
+    ("worth", "ratio", "words", "ladder"),
+    [
+        (3, {"value": None, "low": 2, "high": None}, "more than 2 times the compute", "[0.5,1,2,4]"),
+        (0.3, {"value": None, "low": None, "high": 0.5}, "less than 0.5 times the compute", "[0.25,0.5,1,2]"),
+    ],
+)
+def test_beyond_the_ladder_there_is_a_bound_and_a_command(lab, worth, ratio, words, ladder):
+    climb(lab, worth)
+    page, (_, ple) = outputs(lab.amend(command="python -m lm.train -m 'ablation.ladder=[0.5,1,2]' 'data.path=a b'"))
+    assert ple["speedup_flops"] == pytest.approx(ratio)
+    assert words in page.worth[0]
+    assert shlex.split(page.next_rung_command)[4:] == ["data.path=a b", f"ablation.ladder={ladder}"]
+
+
+@pytest.mark.parametrize("beyond", [1.75, 1.8, "diverged"])
+def test_a_baseline_that_has_stopped_improving_gives_no_figure(lab, beyond):
+    page, (_, ple) = outputs(climb(lab, 1.4, lambda steps: law(steps) if steps < 200 else beyond))
+    assert ple["speedup_flops"] is ple["speedup_seconds"] is page.next_rung_command is None
+    assert "stopped improving at 1 times its budget" in page.worth[0]
+
+
+def test_the_baseline_trained_longer_is_worth_one(lab):
+    lab.sweep({"train.steps": [200, 300]}, lambda at, _: law(at["train.steps"]))
+    _, (_, longer) = outputs(lab.ladder({"train.steps": 200}, law, [2]))
+    assert longer["speedup_flops"]["value"] == pytest.approx(1, abs=0.05)
+
+
+def test_rungs_stay_rungs_after_sweep_json_is_gone(lab):
+    _, (_, planned) = outputs(climb(lab, 1.4))
+    (lab.folder / "sweep.json").unlink()
+    page, (_, ple) = outputs(lab.folder)
+    assert (ple["speedup_flops"], ple["speedup_seconds"]) == (planned["speedup_flops"], None)
+    assert page.answer == ["model.ple=true helps."]
+
+
+def test_each_level_of_by_has_its_own_ladder(lab):
+    worths = {200: 1.6, 1600: 0.7}
+
+    def score(at, seed):
+        return law(at["train.steps"] * worths[at["train.steps"]] ** at["model.ple"])
+
+    lab.sweep(PLE | {"train.steps": list(worths)}, score, by="train.steps")
+    for steps in worths:
+        lab.ladder(OFF | {"train.steps": steps}, law, [0.5, 2])
+    _, arms = outputs(lab.folder)
+    assert [arm["speedup_flops"]["value"] for arm in arms] == pytest.approx([1, 1, 1.6, 0.7], rel=0.05)
+
+
+def test_each_rung_counts_at_its_own_best_tuned_level(lab):
+    def penalty(rate, steps):
+        return 0.05 * (rate != (0.01 if steps > 200 else 0.02))
+
+    rates = [0.01, 0.02]
+    axes = PLE | {"optim.lr": rates}
+    lab.sweep(axes, lambda at, _: law(200 * 1.5 ** at["model.ple"]) + penalty(at["optim.lr"], 200), tuned=["optim.lr"])
+    for rate in rates:
+        lab.ladder(OFF | {"optim.lr": rate}, lambda steps, rate=rate: law(steps) + penalty(rate, steps), [0.5, 2])
+    _, (_, ple) = outputs(lab.folder)
+    assert ple["speedup_flops"]["value"] == pytest.approx(1.5, rel=0.05)
