@@ -132,7 +132,7 @@ class Composer:
 def _names(choice: Setting) -> list[Any]:
     """The options that `callbacks=` or `loggers=` names."""
     names = choice.value if isinstance(choice.value, list) else [choice.value]
-    return [name for name in names if name not in (None, "none")]
+    return [name for name in names if name is not None and (name != "none" or choice.key not in TARGET_SECTIONS)]
 
 
 def _switches(winners: Winners) -> dict[str, bool]:

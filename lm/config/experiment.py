@@ -85,6 +85,8 @@ def load_experiment(name: str, conf: Conf, included_by: tuple[Path, ...] = ()) -
 def _read(path: Path, conf: Conf) -> tuple[Experiment, list[str]]:
     """The file's own part, and the experiments that it builds on."""
     text, body = read_yaml(path)
+    if not body:
+        conf.remarks.warn(f"{path} sets nothing.")
     parents, choices = _defaults(body.pop("defaults", None) or [], path, conf)
     hydra, ablation = body.pop("hydra", None) or {}, body.pop("ablation", None) or {}
     axes = (hydra.get("sweeper") or {}).pop("params", None) or {}
@@ -97,6 +99,13 @@ def _read(path: Path, conf: Conf) -> tuple[Experiment, list[str]]:
     words = [f"{group}={name}" for group, name in choices.items() if is_hydra_word(group)]
     in_hydra = flatten(hydra, "hydra.") | {key: value for key, value in values.items() if is_hydra_word(key)}
     words += [f"{key}={json.dumps(value)}" for key, value in in_hydra.items() if key != "hydra.sweeper"]
+    for group, name in choices.items():
+        if (other := values.get(group)) not in (None, name):
+            if not isinstance(other, list) and other not in conf.options(group):
+                raise UserError(
+                    f"`{group}: {other}` in {path} is no setting. Write `key: value` lines, with plain spaces."
+                )
+            conf.remarks.warn(f"{path} chooses {group}={name} in its defaults, so `{group}: {other}` is not used.")
     values = {key: value for key, value in (choices | values | choices).items() if not is_hydra_word(key)}
     values.setdefault("run.name", literal(path.stem))
     settings = settings_from(values, _source(path, values, stored=_is_in_a_run(path)))

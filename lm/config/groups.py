@@ -111,7 +111,10 @@ class Conf:
         group, name = posixpath.split(without_suffix(option))
         path = self.find(option)
         assert path
-        values = _values(read_yaml(path)[1], package)
+        content = read_yaml(path)[1]
+        if not content:
+            self.remarks.warn(f"{path} sets nothing.")
+        values = _values(content, package)
         if group == "optim" and name in OPTIMIZERS:
             values.setdefault("optim.name", name)
         for key in values:
@@ -167,7 +170,9 @@ def _package(text: str, content: dict[Any, Any], group: str, name: str) -> str:
 
 
 def _values(content: dict[Any, Any], package: str) -> dict[str, Any]:
-    return dotted({key: value for key, value in content.items() if key != "defaults"}, f"{package}." if package else "")
+    """By dotted key, without sections that were left empty."""
+    values = dotted({k: v for k, v in content.items() if k != "defaults"}, f"{package}." if package else "")
+    return {key: value for key, value in values.items() if value is not None or key not in SECTIONS or is_key(key)}
 
 
 def _why_foreign(path: Path, group: str) -> str | None:

@@ -64,6 +64,8 @@ def unknown_key(key: str, where: str = "", also: Iterable[str] = ()) -> UserErro
     hint = f"Did you mean {' or '.join(similar)}?" if similar else "`python -m lm.train --cfg job` lists them all."
     if key == "ideas":
         hint = "Turn an idea on with ideas.NAME=true; `lm ideas` lists them."
+    elif key == OPTIMIZER_OPTIONS:
+        hint = f"Set one option at a time, as {OPTIMIZER_OPTIONS}.OPTION=value."
     elif key in known:
         hint = "It cannot be set there. Give it on the command line."
     return UserError(f"There is no key '{key}'{where}. {hint}")

@@ -31,7 +31,7 @@ def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
 
 def yaml_files(folder: Path) -> dict[str, Path]:
     """By name."""
-    return {file.stem: file for suffix in SUFFIXES for file in sorted(folder.glob(f"[!.]*{suffix}"))}
+    return {file.stem: file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() in SUFFIXES}
 
 
 def without_suffix(name: str) -> str:

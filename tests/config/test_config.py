@@ -128,6 +128,7 @@ def test_bad_input_is_refused_before_any_work(arguments, expected, experiment, c
         ("model: {plee: true}", "model.plee"),
         ("model: [", "mine.yaml"),
         ("- a list", "mine.yaml"),
+        ("defaults: [{model: tiny}]\nmodel:\n  dropout:\u00a00", "plain spaces"),
         ("defaults: [mine]", "includes itself"),
         ("ablation: {arms: {a: [model.plee=1]}}", "model.plee"),
         ("ablation: {tunde: [optim.lr]}", "ablation.tuned"),

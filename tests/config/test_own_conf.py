@@ -116,3 +116,10 @@ def test_the_callers_own_hydra_is_left_alone(write):
     with hydra.initialize_config_dir(str(Path("theirs").absolute()), version_base="1.3"):
         assert config_of("model=micro_ple").model.ple
         assert hydra.compose("app").answer == 42
+
+
+@pytest.mark.parametrize(("file", "word"), [("conf/train/a.YAML", "train=a"), ("experiments/a.yaml", "experiment=a")])
+def test_an_empty_file_is_pointed_out(file, word, write, capsys):
+    write(file, "---\n")
+    assert config_of(word).train == config_of().train
+    assert capsys.readouterr().err == f"Warning: {file} sets nothing.\n"
