@@ -52,8 +52,9 @@ def held_equal(report: Report) -> str | None:
 
 def setup(report: Report) -> Table:
     runs = [arm.runs[0] for arm in report.arms.values()]
+    sizes = {run.text: run.result.val_bytes for arm in report.arms.values() for run in arm.runs if run.result}
     aspects: dict[str, Callable[[Run], str]] = {
-        "Text": _text,
+        "Text": lambda run: _text(run, sizes.get(run.text)),
         "Tokenizer": _tokenizer,
         "Model": _shape,
         "Optimizer": _optimizer,
@@ -83,11 +84,11 @@ def _distinct(texts: Iterable[str]) -> str:
     return printable("; ".join(found[:MOST_LISTED]) + more)
 
 
-def _text(run: Run) -> str:
+def _text(run: Run, val_bytes: int | None) -> str:
     path, held_out, cut = (run.config[f"data.{name}"] for name in ("path", "val_path", "max_tokens"))
     text = "the built-in State of the Union speeches" if path is None else show(path)
     text += "" if cut is None else f", cut to {show(cut)} tokens"
-    size = f"{compact(run.result.val_bytes)} bytes" if run.result else "a part"
+    size = f"{compact(val_bytes)} bytes" if val_bytes else "a part"
     return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {show(held_out)}'}"
 
 
