@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
@@ -33,46 +35,47 @@ def _forever(turn: Turn, work: float, lap: Callable[[], object], repeats: int = 
 
 def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
     """What `python -m lm.train` runs, with a row logged to disk and W&B in every lap; or the same steps, bare."""
-    from lightning.pytorch.callbacks import LambdaCallback
-
-    from lm.launch.estimates import first_step, take_step
+    from lm.launch.planner import Planner
     from lm.runs.checkpoint import Tally
-    from lm.training.job import Origin, load_corpus, plan_job, training_batches
+    from lm.training.attachments import Attachments
+    from lm.training.job import load_corpus, training_batches
     from lm.training.manifest import record_start
-    from lm.training.module import TrainingModule
+    from lm.training.memory import rehearse_step
+    from lm.training.module import TrainingModule, micro_batches, micro_batches_per_step
     from lm.training.ranks import Ranks
     from lm.training.recorder import Recorder
+    from lm.training.starting_model import starting_model
     from lm.training.trainer import run_steps
     from lm.training.wandb_mirror import mirror_of
+    from lm.training.watcher import Watcher
 
     steps = STEPS_PER_LAP[turn.device]
     with tempfile.TemporaryDirectory() as root:
         quiet = f"train.steps=1000000 train.eval_every=1000000 train.save_minutes=1e6 train.log_every={steps}"
-        config = config_of(f"{settings} {quiet} run.root={root}")
-        corpus = load_corpus(config)
-        job = plan_job(config, resolve_hardware(config.hardware), corpus, Origin())
+        job = Planner().job(expand([*f"{settings} {quiet}".split(), f"run.root={root}"]).cells[0])
+        config, corpus = job.config, load_corpus(job.config)
         tune_process(torch.get_num_threads())
-        model = fresh_model(config.model, config.tokenizer.vocab_size, seed=0).to(turn.device)
-        module = TrainingModule(model, config, job.hardware, job.steps, job.compile)
+        module = TrainingModule(starting_model(job, corpus.tokenizer).to(turn.device), job)
+        batches = training_batches(config, corpus)
         if not lightning:
-            module.configure_optimizers()
-            parts = first_step(module, corpus)
-            _forever(turn, config.tokens_per_step, lambda: take_step(module, parts), steps)
+            first = islice(
+                micro_batches(batches, config, turn.device, 0, 0), micro_batches_per_step(config, turn.device)
+            )
+            parts = [module.transfer_batch_to_device(part, module.model.device, 0) for part in first]
+            _forever(turn, config.tokens_per_step, lambda: rehearse_step(module, parts), steps)
 
-        def lap_if_due(*_: Any) -> None:
-            if recorder.tally.step % steps == 0 and not module.loss_terms:
-                turn(steps * config.tokens_per_step)
+        class Laps(Watcher):
+            def stepping(self, first_step: int) -> AbstractContextManager[object]:
+                return nullcontext(turn.start())
+
+            def stepped(self, step: int) -> None:
+                if step % steps == 0:
+                    turn(steps * config.tokens_per_step)
 
         record_start(job, corpus, 0)
         with mirror_of(job) as mirror:
-            recorder = Recorder(job, module, corpus, Tally(), Ranks(), mirror)
-            recorder.on_train_start = lambda *_: turn.start()  # no progress bar among the results
-            recorder.last_save = recorder.step_began = turn.began
             run_steps(
-                module,
-                training_batches(config, corpus),
-                [recorder, LambdaCallback(on_train_batch_end=lap_if_due)],
-                Ranks(),
+                module, batches, Recorder(module, corpus, Tally(), Ranks(), mirror, Laps(), Attachments(job)), Ranks()
             )
 
 

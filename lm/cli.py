@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lm import __version__
 from lm.console import user_facing
 
-COMMANDS = ("generate", "eval", "inspect", "report", "dashboard", "export", "import")
+COMMANDS = ("generate", "eval", "inspect", "ideas", "report", "dashboard", "export", "import")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from lm.config.command import parse
 from lm.config.printing import printed
 from lm.console import say, user_facing
-from lm.training.signals import handling_stops, stop_at_once
+from lm.launch.processes import start_worker
+from lm.launch.signals import handling_stops, stop_at_once
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -17,14 +18,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         request = command.request()
         if command.multirun:
+            start_worker()  # before our own slow imports
             from lm.launch.sweep import sweep
+            from lm.reporting import print_report
 
-            sweep(request, command.text)
+            sweep(request, command.text, print_report)
         else:
-            from lm.launch.single_run import train
-            from lm.training.job import Origin
+            from lm.launch.ranks import current_ranks
+            from lm.launch.single_run import show_sample_and_next_steps, train
 
-            train(request.cells[0].config, Origin(command.text, request.cells[0].choices))
+            job = train(request, command.text, may_train_here=True)
+            if current_ranks().leads and not job.config.run.dry:
+                show_sample_and_next_steps(job)
 
 
 if __name__ == "__main__":

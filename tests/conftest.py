@@ -38,3 +38,22 @@ def trained_run(text_folder, tmp_path_factory):
 
     settings = f"data.path={text_folder}", f"run.root={tmp_path_factory.mktemp('runs')}", "tokenizer.symbols=[<url>]"
     return train(*SMALL, *settings, "model.ple=true", "train.steps=60", "wandb.mode=offline")
+
+
+@pytest.fixture
+def in_step(monkeypatch):
+    """Have something happen once, in the middle of a step's accumulation."""
+    from lm.training.module import TrainingModule
+
+    def arrange(step, event):
+        original = TrainingModule.training_step
+
+        def training_step(module, batch):
+            if module.steps_done == step - 1:
+                monkeypatch.setattr(TrainingModule, "training_step", original)
+                event(module)
+            return original(module, batch)
+
+        monkeypatch.setattr(TrainingModule, "training_step", training_step)
+
+    return arrange

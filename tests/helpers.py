@@ -11,12 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from lm.config.expand import expand
+from lm.launch.planner import Planner
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
 from lm.runs.folder import RunFolder
 from lm.train import main
-from lm.training.hardware import resolve_hardware
-from lm.training.job import Origin, load_corpus, plan_job
 
 SMALL = [
     *("model.n_layers=2", "model.d_model=32", "model.n_heads=2", "model.context=16", "model.d_ple=8"),
@@ -56,8 +55,7 @@ def config_of(*arguments):
 
 def job_of(*arguments):
     [cell] = expand(list(arguments)).cells
-    origin = Origin(choices=cell.choices)
-    return plan_job(cell.config, resolve_hardware(cell.config.hardware), load_corpus(cell.config), origin)
+    return Planner().job(cell)
 
 
 def train(*arguments):

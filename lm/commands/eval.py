@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import lm
+from lm.commands import add_plugin_flag
 from lm.console import progress, say
 from lm.errors import UserError, require
 
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
     add("--device", default="cpu", help="cpu (default), cuda or mps")
     add("--json", action="store_true", help="print one JSON object")
+    add_plugin_flag(parser)
     add = parser.add_argument_group("memorization").add_argument
     add("--memorization", action="store_true", help="look for sampled text in the run's training text, or in --data")
     add("--samples", type=int, default=64, metavar="N", help="how many texts to sample (default 64)")
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     require(args.samples > 0, "--samples", args.samples, "above 0")
     require(args.min_bytes >= 8, "--min-bytes", args.min_bytes, "8 or more")
-    model = lm.load(args.run, args.device)
+    model = lm.load(args.run, args.device, args.plugins)
     with redirect_stdout(sys.stderr) if args.json else nullcontext():
         figures = _memorization(model, args) if args.memorization else _score(model, args)
     if args.json:

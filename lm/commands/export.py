@@ -2,6 +2,7 @@
 
 import argparse
 
+from lm.commands import add_plugin_flag
 from lm.console import say
 from lm.files import user_path
 
@@ -10,9 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", help="a run or a model folder")
     parser.add_argument("--to", required=True, choices=("hf", "gguf"), help="hf is for transformers")
     parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
+    add_plugin_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from lm.convert.export import export
 
-    say(export(args.run, args.to, args.out))
+    say(export(args.run, args.to, args.out, args.plugins))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import lm
+from lm.commands import add_plugin_flag
 from lm.console import say
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", help="with --chat: a system message to start with")
     parser.add_argument("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat: who speaks")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or mps")
+    add_plugin_flag(parser)
     # An option that is not given stays out of the namespace, so that the defaults live in one place.
     add = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS).add_argument
     add("--max-new-tokens", type=int, metavar="N", help="default 200")
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
     if not args.chat and (args.system or args.roles):
         raise lm.UserError("--system and --roles are for chats. Add --chat.")
-    model = lm.load(args.run, args.device)
+    model = lm.load(args.run, args.device, args.plugins)
     options = {key: value for key, value in vars(args).items() if key in Options.__optional_keys__}
     prompts = args.prompt or [""]
     if args.chat:

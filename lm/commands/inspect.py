@@ -1,61 +1,80 @@
-"""Show a model's parameters, FLOPs and memory, without building it."""
+"""Show a model's parameters, FLOPs and memory, without training it."""
 
 import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from lm.console import say
+from lm.commands import add_plugin_flag
+from lm.console import say, warn
 from lm.errors import UserError
+
+if TYPE_CHECKING:
+    from lm.training.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for training, such as model=micro_ple")
+    add_plugin_flag(parser, "the same as plugins=FILE")
 
 
 def run(args: argparse.Namespace) -> None:
     from lm.config.expand import expand
 
-    cells = expand(args.overrides).cells
+    if args.plugins and any(word.lstrip("+").startswith("plugins=") for word in args.overrides):
+        raise UserError("--plugin and plugins= are the same thing. Use one of them.")
+    plugins = [f"plugins=[{','.join(map(repr, args.plugins))}]"] if args.plugins else []
+    cells = expand([*args.overrides, *plugins], training=False).cells
     if len({repr(cell.levels) for cell in cells}) > 1:
         raise UserError("That is a sweep of several models. Give each key one value.")
-    config = cells[0].config
+    if withheld := cells[0].withheld_plugins:
+        raise UserError(f"That run names the plug-in {withheld[0]}, which lm runs only if you do. Add --plugin FILE.")
 
-    from lm.launch.estimates import inference_memory, training_memory
+    from lm.launch.sketch import sketch_job
     from lm.model import size
-    from lm.model.init import weightless_model
-    from lm.training.hardware import resolve_hardware
-    from lm.training.job import load_corpus, training_batches
+    from lm.training.memory import inference_memory, model_to_count, training_memory
     from lm.training.module import micro_batch_size
 
-    hardware, tokens_per_pass = resolve_hardware(config.hardware), 0
-    if config.train.epochs or config.train.init_from or config.tokenizer.path or config.tokenizer.type == "char":
-        corpus = load_corpus(config)  # the config alone does not give the vocabulary, or the run's length
-        config.tokenizer.vocab_size = corpus.tokenizer.vocab_size
-        tokens_per_pass = training_batches(config, corpus).tokens_per_pass
-    shape, model = config.model, weightless_model(config.model, config.tokenizer.vocab_size)
-    total = size.parameter_count(model)
-    tokens = config.tokens_per_step * config.train.total_steps(config.tokens_per_step, tokens_per_pass)
-    at_once = micro_batch_size(config, hardware.device)
-
+    job, vocab_size = sketch_job(cells[0].config)
+    config, shape, hardware, model = job.config, job.config.model, job.hardware, model_to_count(job, vocab_size)
+    for warning in job.findings.warnings:
+        warn(warning)
     say(
         f"{shape.arch}: {shape.n_layers} layers, width {shape.d_model}, {shape.n_heads} heads, "
-        f"feed-forward {shape.ff_width}, context {shape.context}, vocabulary {model.vocab_size:,}"
+        f"feed-forward {shape.ff_width}, context {shape.context}, vocabulary {vocab_size:,}"
+        + f", with {', '.join(config.ideas)}"
+        * bool(config.ideas)
     )
+    total = size.parameter_count(model)
     without_embeddings = total - size.embedding_parameter_count(model)
     _section("Parameters", size.parameters_by_part(model) | {"total": total, "without embeddings": without_embeddings})
-    flops = {"forward": size.forward_flops_per_token(model), "training": size.training_flops_per_token(model)}
-    _section("FLOPs per token", flops)
-    _section("Training budget", {"tokens": tokens, "tokens per parameter": round(tokens / total, 2)})
+    flops = {"forward": job.findings.forward_flops, "training": job.flops_per_token}
+    _section("FLOPs per token", flops | _added_flops(job, vocab_size))
+    if not config.train.minutes:  # which only timing turns into tokens
+        budget = {"tokens": job.tokens, "tokens per parameter": round(job.tokens / total, 2)}
+        _section("Training budget", budget | {"FLOPs": job.tokens * job.flops_per_token})
+    at_once = micro_batch_size(config, hardware.device)
     _section(
         f"Tensor memory on {hardware.device} for a batch of {config.train.batch_size} x {shape.context}, in MiB",
         {
-            f"training ({hardware.precision}, {at_once} at a time)": round(
-                training_memory(config, hardware) / 2**20, 1
-            ),
-            "inference (fp32)": round(inference_memory(config, hardware) / 2**20, 1),
+            f"training ({hardware.precision}, {at_once} at a time)": _mebibytes(training_memory, job, vocab_size),
+            "inference (fp32)": _mebibytes(inference_memory, job, vocab_size),
         },
     )
 
 
-def _section(title: str, rows: dict[str, int] | dict[str, float]) -> None:
+def _added_flops(job: "Job", vocab_size: int) -> dict[str, int]:
+    from lm.ideas.checks import flops_by_idea
+
+    added = flops_by_idea(job.config.model, vocab_size, job.own_code.ideas)
+    return {f"of that, ideas.{name}": 3 * flops for name, flops in added.items()}
+
+
+def _mebibytes(memory: Callable[["Job", int], int | None], job: "Job", vocab_size: int) -> float | str:
+    found = memory(job, vocab_size)
+    return "depends on the text" if found is None else round(found / 2**20, 1)
+
+
+def _section(title: str, rows: dict[str, int] | dict[str, float] | dict[str, float | str]) -> None:
     say(f"\n{title}")
     for name, value in rows.items():
-        say(f"  {name:<32}{value:>16,}")
+        say(f"  {name:<36}{value if isinstance(value, str) else format(value, ','):>22}")

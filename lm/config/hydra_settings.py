@@ -38,10 +38,11 @@ def without_params_prefix(word: str) -> str:
 
 def launcher_words(words: Iterable[str], remarks: Remarks) -> list[str]:
     """Those that choose or set up the launcher. Any other gets a warning."""
-    kept = []
+    words, kept = list(words), []
+    launched = any(re.match(r"\+*hydra/launcher=(?!basic$)", word) for word in words)
     for word in words:
         key, _, value = word.lstrip("+~").partition("=")
-        if re.match(r"hydra[./]launcher(\.|$)", key):
+        if re.match(r"hydra[./]launcher(\.|$)", key) or (launched and key.startswith("hydra.job.env_")):
             kept.append(word)
         elif (key, value) != ("hydra/sweeper", "basic"):
             fallback = LOGS if "logging" in key or key == "hydra.verbose" else OTHERWISE

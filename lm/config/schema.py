@@ -97,9 +97,6 @@ class TrainConfig:
         if sum(getattr(self, name) is not None for name in BUDGETS) != 1:
             raise UserError(f"A run has one budget. Set exactly one of {', '.join(BUDGET_KEYS)}.")
 
-    def total_steps(self, tokens_per_step: int, tokens_per_pass: int) -> int:
-        return self.steps or math.ceil((self.tokens or (self.epochs or 0) * tokens_per_pass) / tokens_per_step)
-
 
 @dataclass
 class RunConfig:

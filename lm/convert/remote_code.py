@@ -5,22 +5,28 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import lm
+from lm.convert.idea_code import idea_code
+from lm.ideas.chosen import Ideas
 from lm.model.transformer import Transformer
+from lm.source import PACKAGE
 
 ENTRY = "modeling_lm"
 OWN_IMPORT = re.compile(r"^(\s*from )lm\.([\w.]+)(?= import )", re.MULTILINE)
-PACKAGE = Path(lm.__file__).parent
 
 
-def remote_settings(model: Transformer) -> dict[str, Any]:
-    config = model.config
+def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]:
+    """Returns the settings that go with it."""
+    config, of_ideas = model.config, idea_code(ideas)
+    _copy_code(folder, of_ideas.sources)
     return {
         "model_type": "lm",
         "architectures": ["LmForCausalLM"],
         "auto_map": {"AutoConfig": f"{ENTRY}.LmConfig", "AutoModelForCausalLM": f"{ENTRY}.LmForCausalLM"},
         "lm_settings": asdict(config.explicit()),
         "eod_id": model.eod_id,
+        "lm_ideas": of_ideas.settings,
+        "lm_ideas_seed": ideas.seed,
+        "lm_cacheable": model.additions.cacheable,
         # Other tools look for these.
         "num_hidden_layers": config.n_layers,
         "hidden_size": config.d_model,
@@ -29,12 +35,16 @@ def remote_settings(model: Transformer) -> dict[str, Any]:
     }
 
 
-def copy_code(folder: Path) -> None:
+def _copy_code(folder: Path, of_ideas: dict[str, str]) -> None:
     """The files lie side by side, as transformers follows no subfolders."""
     sources: dict[str, str] = {}
     _collect(f"convert.{ENTRY}", sources)
+    for name, source in of_ideas.items():
+        _add(name, source, sources)
     names = "".join(f"from .{name} import __doc__ as _\n" for name in sources if name != ENTRY)
-    sources[ENTRY] += f"\n\n# Early releases of transformers 5 load only the files that this one names.\n{names}"
+    sources[ENTRY] += (
+        f"\n\n# This runs the ideas' files. Also, early transformers 5 loads only the files named here.\n{names}"
+    )
     for name, source in sources.items():
         (folder / f"{name}.py").write_text(source, encoding="utf-8")
 
@@ -42,10 +52,13 @@ def copy_code(folder: Path) -> None:
 def _collect(module: str, sources: dict[str, str]) -> None:
     """Add a module of lm and all that it imports from lm, with those imports made relative."""
     if (name := _flat_name(module)) not in sources:
-        source = PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8")
-        sources[name] = OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat_name(found[2])}", source)
-        for _, imported in OWN_IMPORT.findall(source):
-            _collect(imported, sources)
+        _add(name, PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8"), sources)
+
+
+def _add(name: str, source: str, sources: dict[str, str]) -> None:
+    sources[name] = OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat_name(found[2])}", source)
+    for _, imported in OWN_IMPORT.findall(source):
+        _collect(imported, sources)
 
 
 def _flat_name(module: str) -> str:

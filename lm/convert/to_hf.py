@@ -11,8 +11,9 @@ import safetensors.torch
 from lm import __version__
 from lm.convert import stock
 from lm.convert.hf_tokenizer import write_tokenizer
-from lm.convert.remote_code import copy_code, remote_settings
+from lm.convert.remote_code import write_code
 from lm.data.tokenizer import Tokenizer
+from lm.ideas.chosen import Ideas
 from lm.inference.sampling import Sampling
 from lm.model.size import parameter_count
 from lm.model.transformer import Transformer
@@ -52,13 +53,12 @@ CHAT_EXAMPLE = """tokenizer.apply_chat_template(
 )"""
 
 
-def write_hf(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any]) -> str:
+def write_hf(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any], ideas: Ideas) -> str:
     """Return what `from_pretrained` needs after the folder."""
     config = model.config
     write_tokenizer(folder, tokenizer, config.context)
-    if obstacle := stock.obstacle(config):
-        settings, weights = remote_settings(model), model.state_dict(prefix="model.")
-        copy_code(folder)
+    if obstacle := ", ".join(f"ideas.{name}" for name in ideas.chosen) or stock.obstacle(config):
+        settings, weights = write_code(folder, model, ideas), model.state_dict(prefix="model.")
     elif config.arch == "gpt2":
         settings, weights = stock.gpt2_settings(model), stock.gpt2_weights(model)
     else:
@@ -68,8 +68,9 @@ def write_hf(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance:
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eod_id)
     # No pad token here: Llama would stop training that row of the embedding.
     shared = {"vocab_size": model.vocab_size, "dtype": "float32", **ids, "pad_token_id": None}
-    _write_json(folder / "config.json", settings | shared)
-    _write_json(folder / "generation_config.json", _sampling(config.context) | ids | {"eos_token_id": ends})
+    cache = {} if model.additions.cacheable else {"use_cache": False}
+    _write_json(folder / "config.json", settings | shared | cache)
+    _write_json(folder / "generation_config.json", _sampling(config.context) | ids | {"eos_token_id": ends} | cache)
     weights = {name: weight.float().contiguous().clone() for name, weight in weights.items()}  # q, k, v share memory
     (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 

@@ -1,7 +1,9 @@
 """From the user's files to cached, memory-mapped tokens."""
 
+import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +22,10 @@ from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer,
 from lm.data.tokenizer_training import train_tokenizer
 from lm.errors import UserError
 from lm.files import read_json, user_path, write_json
+from lm.source import package_hash
 
-CACHE_VERSION = 1  # raise it whenever the same files and settings would give other tokens
+CACHE_VERSION = 1  # of the files' layout
+LARGEST_TRIAL_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +46,22 @@ class Corpus:
     def describe(self) -> list[str]:
         return self.summary.lines(self.tokenizer)
 
+    def for_trials(self) -> "Corpus":
+        """The end of the training text in place of the validation text, to choose settings without seeing that."""
+        size = max(2, min(len(self.val), int(LARGEST_TRIAL_SHARE * len(self.train))))
+        train, val = self.train[:-size], self.train[-size:]
+        if len(train) < 2:
+            raise UserError("The training text is too short to hold out a part of it. Add text, or set optim.lr.")
+        summary = replace(self.summary, val_bytes=max(1, streams.count_text(val[1:], self.tokenizer)[1]))
+        marks = digest(self.fingerprint, size, "trial"), digest(self.fingerprint, size, "held out")
+        return Corpus(self.tokenizer, train, val, *marks, self.symbols, summary, [])
+
+
+@functools.cache
+def tokenizing_code() -> list[str]:
+    """When any of it changes, the tokens are made again."""
+    return [package_hash(["data/*.py"]), version("sentencepiece")]
+
 
 def prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None = None) -> Corpus:
     """Split and tokenize the text, or find that done in the cache. `existing` overrides the tokenizer settings."""
@@ -53,7 +73,7 @@ def prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | 
     def key() -> str:
         settings = data.text_field, data.encoding, data.val_fraction, data.split, data.max_tokens
         vocabulary = existing.fingerprint if existing else (tokenizer.type, tokenizer.vocab_size, [*tokenizer.symbols])
-        return digest(CACHE_VERSION, [source.content_key() for source in sources], settings, vocabulary)
+        return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)
 
     def build(folder: Path) -> None:
         _build(folder, sources, data, existing or tokenizer)

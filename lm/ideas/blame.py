@@ -35,9 +35,8 @@ def remember(file: str, text: str, excerpts: Sequence[Excerpt]) -> None:
 @functools.cache
 def _library_folders() -> list[Path]:
     installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    return [
-        Path(folder).resolve() for folder in (*installed, *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
-    ]
+    installed += [*site.getsitepackages(), site.getusersitepackages(), str(PACKAGE)]
+    return [Path(folder).resolve() for folder in installed]
 
 
 def is_library(path: Path) -> bool:

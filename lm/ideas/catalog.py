@@ -3,7 +3,9 @@
 import difflib
 import functools
 import inspect
+import operator
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 
 from lm.console import note_once
 from lm.errors import UserError
-from lm.ideas.code import Code, read_file, read_plugin
+from lm.ideas.code import Code, read_file, read_module, read_plugin
 from lm.ideas.declare import declared
 from lm.ideas.options import Option, bind, read_options
 from lm.source import digest
@@ -35,7 +37,7 @@ class Definition:
     def function(self) -> Callable[..., Any]:
         loaded = self.code.load()
         if self.kind == "target":
-            return functools.reduce(getattr, self.name.split("."), loaded.module)  # type: ignore[arg-type]
+            return operator.attrgetter(self.name)(loaded.module)
         return loaded.declared[self.kind, self.name]
 
     @property
@@ -115,6 +117,23 @@ class Catalog:
 
             self._captured[key] = Definition(kind, name, capture(live, kind))
         return self._given.get(key) or self._captured.get(key)
+
+    def target(self, path: str) -> Definition | None:
+        """What a `_target_` names, if it is the user's code and not a library's."""
+        words = path.replace(":", ".").split(".")
+        if words[0] == "__main__" and len(words) == 2 and hasattr(sys.modules["__main__"], words[1]):
+            from lm.ideas.capture import capture
+
+            live = getattr(sys.modules["__main__"], words[1])
+            return Definition("target", live.__name__, capture(live, None))
+        for end in range(len(words) - 1, 0, -1) if words[0] != "lm" else ():
+            module, name = ".".join(words[:end]), ".".join(words[end:])
+            for plugin, code in self.plugins.items():
+                if code.main.name == module:
+                    return Definition("target", name, code, plugin)
+            if own := read_module(module, installed=False):
+                return Definition("target", name, own, own.main.file)
+        return None
 
     def _names(self, kind: str) -> list[str]:
         return sorted({*declared(kind), *(name for its_kind, name in self._given if its_kind == kind)})

@@ -46,13 +46,19 @@ class Module:
 
     def imports(self) -> Iterator[str]:
         """Every name that may be a module which it imports, at any depth."""
-        package = self.name if self.is_package else self.name.rpartition(".")[0]
         for node in ast.walk(self.tree()):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            elif isinstance(node, ast.ImportFrom) and (base := self.absolute(node)):
                 yield from (f"{base}.{alias.name}" for alias in node.names)
+
+    def absolute(self, node: ast.ImportFrom) -> str:
+        """The module that it imports from. Empty where there can be none, which running it will report."""
+        package = self.name if self.is_package else self.name.rpartition(".")[0]
+        try:
+            return importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        except ImportError:
+            return ""
 
 
 @dataclass(frozen=True)

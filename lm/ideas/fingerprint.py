@@ -10,18 +10,24 @@ DYNAMIC_LOOKUPS = {"globals", "vars", "eval", "exec", "modules", "__subclasses__
 
 
 def reachable_outline(tree: ast.Module, symbol: str) -> list[object]:
-    """The file without the functions, classes and imports that `symbol` and the other statements never name."""
+    """The same wherever the functions stand in the file, and however the imports are spelt."""
+    statements = reachable_statements(tree, symbol)
+    imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+    rest = sorted((node for node in statements if node not in imports), key=lambda node: getattr(node, "name", ""))
+    names = {symbol, "*"}.union(*map(_names, rest))
+    return [sorted({bound for node in imports for bound in _bindings(node) if bound[0] in names}), outline(rest)]
+
+
+def reachable_statements(tree: ast.Module, symbol: str) -> list[ast.stmt]:
+    """The file without the functions and classes that `symbol` and the other statements never name."""
     body = [node for node in tree.body if not _is_main_guard(node)]
-    imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
     spare = [node for node in body if isinstance(node, Definition) and _only_defines(node)]
-    kept = [node for node in body if node not in imports and node not in spare]
+    kept = [node for node in body if node not in spare]
     names = {symbol}.union(*map(_names, kept))
     while needed := [node for node in spare if _is_needed(node, names, kept)]:
         kept, spare = kept + needed, [node for node in spare if node not in needed]
         names = names.union(*map(_names, needed))
-    kept.sort(key=lambda node: (getattr(node, "name", ""), node.lineno))
-    bindings = {binding for node in imports for binding in _bindings(node) if binding[0] in {*names, "*"}}
-    return [sorted(bindings), outline(kept)]
+    return [node for node in body if node not in spare]
 
 
 def _is_main_guard(node: ast.stmt) -> bool:

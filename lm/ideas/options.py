@@ -46,7 +46,7 @@ def as_typed(value: Any) -> str:
 
 
 def read_options(function: Callable[..., Any], skip: int) -> dict[str, Option]:
-    """The arguments after the first `skip`. One whose default no config could hold, such as a function, is no option."""
+    """The arguments after the first `skip`. One with a default that no config could hold is no option."""
     hints: dict[str, Any] = {}
     for name, annotation in inspect.unwrap(function).__annotations__.items():
         with suppress(Exception):  # one at a time, as another may name what only a type checker imports

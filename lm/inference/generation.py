@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lm.errors import UserError
 from lm.inference.sampling import Sampling, choose, filter_logits
-from lm.model.cache import KVCache
+from lm.model.cache import Cache
 from lm.model.transformer import Transformer
 from lm.ops.compiler import require_compiler
 
@@ -39,14 +39,14 @@ def check_ids(ids: Sequence[int], vocab_size: int) -> None:
 
 
 def _last_logits(
-    model: Transformer, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: KVCache
+    model: Transformer, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None
 ) -> Tensor:
     return model.logits(model(ids, mask=mask, positions=positions, cache=cache)[:, -1])
 
 
 @functools.cache
-def _compiled_last_logits() -> Callable[..., Tensor]:
-    return torch.compile(_last_logits, fullgraph=True)
+def _compiled_last_logits(whole: bool) -> Callable[..., Tensor]:
+    return torch.compile(_last_logits, fullgraph=whole)
 
 
 class Generation:
@@ -59,16 +59,20 @@ class Generation:
             check_ids(ids, model.vocab_size)
         if len({*sampling.banned_ids, *(sampling.stop_ids if sampling.min_new_tokens else ())}) == model.vocab_size:
             raise UserError("Every token is banned or held back, so there is nothing to generate. Ban fewer.")
+        if compile and not model.additions.cacheable:
+            raise UserError(
+                "Compiled generation needs the cache, which this model's ideas rule out. Leave out compile."
+            )
         if compile:
-            require_compiler(model.head.device.type, "Compiled generation")
+            require_compiler(model.device.type, "Compiled generation")
         self.model, self.sampling = model, sampling
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
         self.window_starts = [max(0, len(row) - model.config.context) for row in self.tokens]
         self.going = list(range(len(prompts)))
-        self.step = _compiled_last_logits() if compile else _last_logits
+        self.step = _compiled_last_logits(not model.additions.ideas) if compile else _last_logits
         first_seed = torch.Generator().seed() // 4 if sampling.seed is None else sampling.seed
         self.generators = [torch.Generator().manual_seed(first_seed + row) for row in self.going]
-        self.cache: KVCache | None = None
+        self.cache: Cache | None = None
         self.cached_rows: list[int] = []
         self.padding: Tensor | None = None
 
@@ -94,22 +98,33 @@ class Generation:
             yield chosen
 
     def _next_logits(self) -> Tensor:
+        if not self.model.additions.cacheable:
+            return self._read_each_alone()
         if self.cache is None or self.cache.length == self.model.config.context:
             return self._read_windows()
-        ids = torch.tensor([self.tokens[row][-1:] for row in self.cached_rows], device=self.model.head.device)
+        ids = torch.tensor([self.tokens[row][-1:] for row in self.cached_rows], device=self.model.device)
         return self.step(self.model, ids, *self._skip_padding(self.cache.length, 1), self.cache)
 
-    def _read_windows(self) -> Tensor:
-        """Start a new cache from each row's own window, so that a row comes out as it would alone."""
-        context, device = self.model.config.context, self.model.head.device
+    def _windows(self) -> list[list[int]]:
+        context = self.model.config.context
         for row in self.going:
             if len(self.tokens[row]) - self.window_starts[row] > context:
                 self.window_starts[row] = len(self.tokens[row]) - max(1, context // 2)
-        windows = [self.tokens[row][self.window_starts[row] :] for row in self.going]
+        return [self.tokens[row][self.window_starts[row] :] for row in self.going]
+
+    def _read_each_alone(self) -> Tensor:
+        """With no cache and no padding: the slow way, which is right for any model."""
+        self.cached_rows = self.going
+        rows = (torch.tensor([window], device=self.model.device) for window in self._windows())
+        return torch.cat([_last_logits(self.model, ids, None, None, None) for ids in rows])
+
+    def _read_windows(self) -> Tensor:
+        """Start a new cache from each row's own window, so that a row comes out as it would alone."""
+        context, device, windows = self.model.config.context, self.model.device, self._windows()
         width = max(map(len, windows))
         padding = [width - len(window) for window in windows]
         self.padding = torch.tensor(padding, device=device)[:, None] if any(padding) else None
-        self.cached_rows, self.cache = self.going, KVCache(self.model.config, len(windows), self.model.head)
+        self.cached_rows, self.cache = self.going, Cache(context)
         ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
         return _last_logits(self.model, ids, *self._skip_padding(0, width), self.cache)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lm.data.tokenizer import Tokenizer
 from lm.errors import UserError
+from lm.ideas.chosen import Ideas
 from lm.inference.generation import Generation, check_ids, evaluating, generate_ids
 from lm.inference.sampling import Sampling
 from lm.inference.text_stream import TextStream
@@ -75,7 +76,7 @@ class LanguageModel:
 
     def logits(self, ids: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         """Next-token logits at every position: (time, vocabulary) for a row, (batch, time, vocabulary) for rows."""
-        rows = torch.as_tensor(ids, dtype=torch.long, device=self.model.head.device)
+        rows = torch.as_tensor(ids, dtype=torch.long, device=self.model.device)
         if not rows.numel():
             raise UserError("There are no logits without a token. Pass at least one id.")
         check_ids([int(rows.min()), int(rows.max())], self.model.vocab_size)
@@ -116,9 +117,15 @@ class LanguageModel:
         yield from ((row, text) for row, stream in enumerate(streams) if (text := stream.finish()))
 
 
-def load(path: str | Path, device: str = "cpu") -> LanguageModel:
-    """Open the model of a run, a model folder or a checkpoint."""
-    return LanguageModel(*find_model(path).load(device))
+def load(path: str | Path, device: str = "cpu", plugins: str | Path | Sequence[str | Path] = ()) -> LanguageModel:
+    """Open the model of a run, a model folder or a checkpoint. `plugins` are the files whose ideas it may run."""
+    return load_with(
+        path, device, find_model(path).find_ideas([plugins] if isinstance(plugins, str | Path) else plugins)
+    )
+
+
+def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:
+    return LanguageModel(*find_model(path).load(device, ideas))
 
 
 def chat_roles(tokenizer: Tokenizer) -> tuple[str, str]:

@@ -71,7 +71,7 @@ def summed_loss(
     with evaluating(model):
         for batch in _batches(parts, batch_size):
             rows = np.stack([tokens[window.start : window.end + 1] for window in batch]).astype(np.int64)
-            ids, scored = torch.from_numpy(rows).to(model.head.device), batch[0].scored
+            ids, scored = torch.from_numpy(rows).to(model.device), batch[0].scored
             hidden, targets = model(ids[:, :-1])[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
             # Summed at once: small tensors kept between the large ones would fragment the heap without bound.
             for states, wanted in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):

@@ -1,128 +1,45 @@
-"""What a run will cost, before it starts: memory from a rehearsal without storage, and time from a few steps."""
+"""run.dry=true: how long a plan would take, from a few uncompiled steps of each arm on one device."""
 
-import itertools
-import statistics
-import time
-import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+import functools
+from dataclasses import replace
 
-import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-
-from lm.config.schema import Config
-from lm.data.corpus import Corpus
-from lm.inference.scoring import summed_loss, windows
-from lm.model.cache import KVCache
-from lm.model.init import fresh_model, weightless_model
-from lm.model.transformer import Transformer
-from lm.training.failures import with_advice
-from lm.training.hardware import DTYPES, Hardware, synchronize, tune_process
-from lm.training.job import Job, training_batches
-from lm.training.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches, micro_batches_per_step
-
-TIMED_STEPS = 3
+from lm.console import duration
+from lm.launch.plan import Plan
+from lm.launch.processes import call_isolated
+from lm.launch.progress import steps_done
+from lm.launch.rates import FIRST_TRIALS, MOST_TRIALS, searched_arms
+from lm.runs.sweep_record import SEED_LOOKS
+from lm.training.job import Job
 
 
-class _PeakMemory(TorchDispatchMode):
-    """The most bytes that the tensors made inside have held at one time."""
+def estimate(plan: Plan, waiting: list[Job]) -> str:
+    """Such as "about 3.0 min", or a range where lm will decide how many runs it takes."""
+    searched = [job for _, job in searched_arms(plan)]
+    auto_seeds = plan.request.question.auto_seeds
+    arms = {job.timing_key: job for job in (plan.jobs if searched or auto_seeds else waiting)}
+    measured = call_isolated(functools.partial(_measure, list(arms.values()))) if arms else []
+    speeds = dict(zip(arms, measured, strict=True))
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.live: dict[int, int] = {}
-        self.peak = 0
+    def seconds(job: Job) -> float:
+        step, validation = speeds[job.timing_key]
+        training = 60 * job.config.train.minutes if job.config.train.minutes else job.steps * step
+        return training + -(-job.steps // job.eval_every) * validation
 
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        outputs = func(*args, **(kwargs or {}))
-        for tensor in tree_leaves(outputs):
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self.live:
-                self.live[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, id(storage))
-                self.peak = max(self.peak, sum(self.live.values()))
-        return outputs
-
-
-def _rehearse(config: Config, device: str, work: Callable[[Transformer], None]) -> int:
-    shapes = weightless_model(config.model, config.tokenizer.vocab_size)
-    sizes = {name: weight.shape for name, weight in shapes.state_dict().items()}
-    with FakeTensorMode(), _PeakMemory() as memory:
-        shapes.load_state_dict({name: torch.empty(size, device=device) for name, size in sizes.items()}, assign=True)
-        work(shapes)
-    return memory.peak
+    trial = sum(map(seconds, searched))
+    shortest = sum(seconds(job) * (1 - steps_done(job) / job.steps) for job in waiting) + FIRST_TRIALS * trial
+    if not searched and not auto_seeds:
+        return f"about {duration(shortest)}"
+    more_seeds = sum(map(seconds, plan.jobs)) * (SEED_LOOKS[-1] / SEED_LOOKS[0] - 1) * auto_seeds
+    longest = shortest + (MOST_TRIALS - FIRST_TRIALS) * trial + more_seeds
+    return f"about {duration(shortest)} at the shortest and {duration(longest)} at the longest"
 
 
-def _autocast(hardware: Hardware) -> AbstractContextManager[Any]:
-    return torch.autocast(hardware.device, DTYPES[hardware.precision], enabled=hardware.precision != "fp32")
+def _measure(jobs: list[Job]) -> list[tuple[float, float]]:
+    """Each one's seconds for a step and for a validation."""
+    import torch
 
+    from lm.training.stopwatch import Stopwatch
 
-def first_step(module: TrainingModule, corpus: Corpus) -> list[MicroBatch]:
-    config, device = module.config, module.hardware.device
-    batches = micro_batches(training_batches(config, corpus), config, device, rank=0, start=0)
-    parts = itertools.islice(batches, micro_batches_per_step(config, device))
-    return [module.transfer_batch_to_device(part, module.model.head.device, 0) for part in parts]
-
-
-def take_step(module: TrainingModule, parts: list[MicroBatch]) -> None:
-    """One optimizer step without Lightning."""
-    module.optimizer.zero_grad()
-    for part in parts:
-        with _autocast(module.hardware):
-            loss = module.training_step(part)
-        (loss / len(parts)).backward()
-    module.on_before_optimizer_step(module.optimizer)
-    module.optimizer.step()
-
-
-def training_memory(config: Config, hardware: Hardware) -> int:
-    """Bytes of tensors on one device, uncompiled."""
-
-    def two_steps(model: Transformer) -> None:  # the optimizer's state exists from the second
-        module = TrainingModule(model, config, hardware, steps=2, compile=False)
-        module.configure_optimizers()
-        shape = micro_batch_size(config, hardware.device), config.model.context
-        ids = torch.zeros(shape, dtype=torch.long, device=hardware.device)
-        for parts in 1, min(2, micro_batches_per_step(config, hardware.device)):
-            take_step(module, [MicroBatch(ids, ids, 1.0, 0)] * parts)
-
-    return _rehearse(config, hardware.device, two_steps)
-
-
-def inference_memory(config: Config, hardware: Hardware) -> int:
-    """Bytes of tensors to generate from a batch of prompts that fill the context."""
-
-    @torch.no_grad()
-    def read_prompts(model: Transformer) -> None:
-        ids = torch.zeros(config.train.batch_size, config.model.context, dtype=torch.long, device=hardware.device)
-        model.logits(model.eval()(ids, cache=KVCache(config.model, len(ids), model.head))[:, -1])
-
-    return _rehearse(config, hardware.device, read_prompts)
-
-
-def estimate_seconds(job: Job, corpus: Corpus) -> float:
-    """Training and validation, from a few uncompiled steps on one device."""
-    with with_advice(job):
-        return _time_a_sample(job, corpus)
-
-
-def _time_a_sample(job: Job, corpus: Corpus) -> float:
-    config, device = job.config, job.hardware.device
-    tune_process(config.hardware.threads or torch.get_num_threads())
-    model = fresh_model(config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id, seed=0).to(device)
-    module = TrainingModule(model, config, job.hardware, job.steps, compile=False)
-    module.configure_optimizers()
-    parts = first_step(module, corpus)
-
-    def seconds(work: Callable[[], object]) -> float:
-        began = time.perf_counter()
-        work()
-        synchronize(device)
-        return time.perf_counter() - began
-
-    step = statistics.median([seconds(lambda: take_step(module, parts)) for _ in range(1 + TIMED_STEPS)][1:])
-    every_window, size = windows(len(corpus.val), config.model.context), micro_batch_size(config, device)
-    sample = every_window[:size]
-    validation = seconds(lambda: summed_loss(model, corpus.val, sample, size)) * len(every_window) / len(sample)
-    return job.steps * step + -(-job.steps // job.eval_every) * validation / config.hardware.ranks
+    threads = torch.get_num_threads()
+    watches = (Stopwatch(replace(job, compile=False), threads) for job in jobs)
+    return [(watch.lap(), watch.validation_seconds()) for watch in watches]

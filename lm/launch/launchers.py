@@ -1,13 +1,13 @@
 """Starting a sweep's jobs: one after another, or through a Hydra launcher such as joblib or submitit."""
 
-import multiprocessing
+import functools
 import os
 import shutil
 import signal
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +22,11 @@ from omegaconf import DictConfig
 
 from lm.console import warn
 from lm.errors import Stopped, UserError, import_extra
-from lm.launch.processes import run_isolated
+from lm.files import make_output_folder
+from lm.launch.processes import call_isolated
+from lm.launch.ranks import rank_variables
+from lm.launch.signals import StopRequest, handling_stops
 from lm.training.job import Job
-from lm.training.signals import StopRequest, handling_stops
 
 PLUGINS = {"joblib": "hydra_plugins.hydra_joblib_launcher", "submitit": "hydra_plugins.hydra_submitit_launcher"}
 
@@ -46,12 +48,24 @@ class Launcher:
         return max(1, min(jobs, workers if workers > 0 else (os.cpu_count() or 1) + 1 + workers))
 
 
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """The calling script may have a Hydra of its own, and gets it back."""
+    shared = GlobalHydra.instance()
+    theirs, shared.hydra = shared.hydra, None
+    try:
+        with initialize(None, job_name="lm", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
 def read_launcher(overrides: list[str]) -> Launcher:
     for extra, plugin in PLUGINS.items():
         if any(override.lstrip("+").startswith(f"hydra/launcher={extra}") for override in overrides):
             import_extra(plugin, extra)
     try:
-        with initialize(None, version_base="1.3"):
+        with _own_hydra():
             hydra = compose(overrides=overrides, return_hydra_config=True).hydra
     except HydraException as error:
         raise UserError(
@@ -66,8 +80,9 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
     if launcher.name == "basic":
         for job in jobs:
             with _recording_failure(job):
-                run_isolated(job, log=job.folder.log)
+                run_isolated(job)
         return
+    make_output_folder(folder)
     scratch = Path(tempfile.mkdtemp(prefix=".launch-", dir=folder)).absolute()
     cores = None if launcher.on_cluster else max(1, torch.get_num_threads() // launcher.side_by_side(len(jobs)))
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
@@ -87,8 +102,6 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
                 warn(f"The {launcher.name} launcher failed: {error}. Its files are in {scratch}.")
         else:
             shutil.rmtree(scratch, ignore_errors=True)
-        finally:
-            _end_fork_servers()
     if stop.signal_number:
         raise Stopped(stop.signal_number)
 
@@ -99,16 +112,28 @@ def _through_hydra(task: "_Task", launcher: Launcher) -> None:
     patient = ["hydra.launcher.timeout_min=525600"] if launcher.name == "submitit_local" else []
     ours = [f"hydra.sweep.dir='{directory}'", "hydra.job.chdir=false", f"+job=range({len(task.jobs)})"]
     overrides = [*quiet, *patient, *launcher.overrides, *ours]
-    with initialize(None, job_name="lm", version_base="1.3"):
+    with _own_hydra():
         GlobalHydra.instance().hydra.multirun(None, task, overrides, with_log_configuration=False)  # type: ignore[union-attr]
 
 
-def _end_fork_servers() -> None:
-    """Those of joblib's workers, which would linger for a moment after we have gone."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            if "multiprocessing.forkserver" in " ".join(process.cmdline()):
-                process.kill()
+def run_isolated(
+    job: Job,
+    *,
+    cores: int | None = None,
+    environment: Mapping[str, str] | None = None,
+    stop_signal: Callable[[], int] = lambda: 0,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> None:
+    """In a process of its own for each device, with the output in the job's log."""
+    variables = [{**(environment or {}), **own} for own in rank_variables(job.config.hardware.devices)]
+    call = functools.partial(_train, job, cores)
+    call_isolated(call, variables=variables, log=job.folder.log, stop_signal=stop_signal, meanwhile=meanwhile)
+
+
+def _train(job: Job, cores: int | None) -> None:
+    from lm.launch.in_process import train_here  # Lightning is slow to import, and only this process needs it
+
+    train_here(job, cores)
 
 
 @contextmanager
@@ -139,13 +164,10 @@ class _Task:
     def __call__(self, config: DictConfig) -> None:
         if os.getpid() != self.sweep_pid:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # if one worker dies, joblib kills the rest before they save
-            multiprocessing.set_start_method("spawn", force=True)  # our children do not know joblib's own
         job = self.jobs[config.job]
         with suppress(Stopped), _recording_failure(job), self._own_gpus(job) as environment:
             if not self._stop_signal():
-                run_isolated(
-                    job, log=job.folder.log, cores=self.cores, environment=environment, stop_signal=self._stop_signal
-                )
+                run_isolated(job, cores=self.cores, environment=environment, stop_signal=self._stop_signal)
 
     def _stop_signal(self) -> int:
         if self.cores and socket.gethostname() == self.host and not psutil.pid_exists(self.sweep_pid):

@@ -1,61 +1,115 @@
-"""Turning a sweep's cells into jobs. Whatever is wrong with any of them comes out here, before one starts."""
+"""All the jobs of a command. Timing, the search for rates and seed=auto each settle more of it."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from lm.config.request import Cell, Request
-from lm.config.schema import Config
-from lm.data.corpus import Corpus
+from lm.config.schema import BUDGETS
 from lm.errors import UserError
-from lm.runs.identity import INCIDENTAL
-from lm.runs.sweep_record import PlannedJob, SweepRecord
-from lm.training.hardware import Hardware, MissingDeviceError, assumed_hardware, resolve_hardware
-from lm.training.job import Job, Origin, load_corpus, plan_job
+from lm.launch.planner import Planner
+from lm.runs.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
+from lm.training.hardware import MissingDeviceError
+from lm.training.job import Job
 
 
-@dataclass(frozen=True)
 class Plan:
-    jobs: list[Job]
-    corpora: dict[str, Corpus]  # by fingerprint
-    record: SweepRecord
+    def __init__(self, request: Request, command: str, *, on_cluster: bool = False, is_sweep: bool = True) -> None:
+        self.request, self.planner, self.is_sweep = (
+            request,
+            Planner(command, on_cluster, request.question.auto_seeds),
+            is_sweep,
+        )
+        self.cells = list(request.cells)
+        if request.question.auto_seeds:
+            self.cells = [with_seed(cell, seed) for seed in range(SEED_LOOKS[0]) for cell in request.cells]
+        self.rates: dict[str, RateSearch] = {}  # by arm
+        self.update()
+        self.unused_plugins: set[str] = set()
+        self._check_plugins_are_used()
+
+    def update(self) -> None:
+        """Make the jobs again, from what is known by now."""
+        self.jobs: list[Job] = []
+        self.planned: list[PlannedJob] = []
+        self._uses: Counter[str] = Counter()
+        baselines = []
+        for cell in map(self._with_chosen_rate, self.cells):
+            try:
+                job = self._add(cell)
+                baselines += [(cell, job)] * self._is_baseline(cell)
+            except MissingDeviceError as error:
+                if not self.is_sweep:
+                    raise
+                self.planned.append(PlannedJob(cell.levels, cell.config.seed, None, str(error)))
+        if not self.jobs:
+            raise UserError(f"No job can run here. {self.planned[0].skipped}")
+        for cell, baseline in baselines:
+            for rung in sorted({*self.request.question.ladder} - {1}) if self.is_sweep else ():
+                self._add(with_steps(cell, max(1, round(rung * baseline.steps))), rung, baseline)
+        seeds = list(dict.fromkeys(job.config.seed for job in self.jobs))
+        self.jobs.sort(key=lambda job: seeds.index(job.config.seed))
+
+    def add_seeds(self, arms: Sequence[dict[str, Any]], seeds: Iterable[int]) -> None:
+        self.cells += [with_seed(cell, seed) for seed in seeds for cell in self.request.cells if cell.levels in arms]
+        self.update()
 
     @property
-    def skipped(self) -> list[PlannedJob]:
-        return [job for job in self.record.jobs if job.skipped]
+    def arms(self) -> list[Job]:
+        """One job of each, without the ladder's."""
+        return list({repr(job.origin.levels): job for job in self.jobs if not job.origin.rung}.values())
+
+    @property
+    def record(self) -> SweepRecord:
+        request = self.request
+        return SweepRecord(
+            self.planner.command, request.axes, request.tuned, self.planned, request.question, [*self.rates.values()]
+        )
+
+    def _add(self, cell: Cell, rung: float | None = None, timed_as: Job | None = None) -> Job:
+        job = self.planner.job(cell, rung=rung)
+        self._uses[job.id] += 1
+        if self._uses[job.id] > 1:
+            job = self.planner.job(cell, rung=rung, twin=True)
+        timing = self.planner.timings.get((timed_as or job).timing_key)
+        self.jobs.append(job)
+        self.planned.append(PlannedJob(cell.levels, cell.config.seed, job.folder.path.name, None, rung, timing))
+        return job
+
+    def _with_chosen_rate(self, cell: Cell) -> Cell:
+        search = self.rates.get(repr(cell.levels))
+        return with_rate(cell, search.rate) if search else cell
+
+    def _is_baseline(self, cell: Cell) -> bool:
+        free = self.request.question.by, *self.request.tuned
+        return all(level == self.cells[0].levels[key] for key, level in cell.levels.items() if key not in free)
+
+    def _check_plugins_are_used(self) -> None:
+        used = {own.plugin for job in self.jobs for own in job.own_code.definitions.values()}
+        for job in self.arms:
+            for plugin, code in self.planner.catalog(job.config).plugins.items():
+                if plugin in used:
+                    continue
+                self.unused_plugins.add(plugin)
+                keys = [
+                    f"ideas.{name}=true" if kind == "idea" else f"optim={name}" for kind, name in code.load().declared
+                ]
+                if not keys:
+                    raise UserError(
+                        f"The plug-in {plugin} would do nothing. Put @lm.idea or @lm.optimizer on a function in it."
+                    )
+                self.planner.warn(f"No job uses the plug-in {plugin}. To turn it on, add {' or '.join(keys)}.")
 
 
-def make_plan(request: Request, command: str, on_cluster: bool) -> Plan:
-    corpora: dict[str, Corpus] = {}
-    jobs, planned = [], []
-    uses: Counter[str] = Counter()
-    for cell in request.cells:
-        try:
-            config, hardware = _place(cell, on_cluster)
-        except MissingDeviceError as error:
-            planned.append(PlannedJob(cell.levels, cell.config.seed, None, str(error)))
-            continue
-        source = repr((config.data, config.tokenizer, config.train.init_from))
-        if source not in corpora:
-            corpora[source] = load_corpus(config)
-        origin = Origin(command, cell.choices, cell.levels)
-        salt = {key: value for key, value in cell.varied.items() if key.startswith(INCIDENTAL)}
-        job = plan_job(config, hardware, corpora[source], origin, salt)
-        uses[job.id] += 1
-        if uses[job.id] > 1:
-            job = plan_job(config, hardware, corpora[source], origin, [salt, cell.levels])
-        jobs.append(job)
-        planned.append(PlannedJob(cell.levels, config.seed, job.folder.path.name, None))
-    if not jobs:
-        raise UserError(f"No job can run here. {planned[0].skipped}")
-    record = SweepRecord(command, request.axes, request.tuned, planned)
-    return Plan(jobs, {corpus.fingerprint: corpus for corpus in corpora.values()}, record)
+def with_seed(cell: Cell, seed: int) -> Cell:
+    return replace(cell, config=replace(cell.config, seed=seed))
 
 
-def _place(cell: Cell, on_cluster: bool) -> tuple[Config, Hardware]:
-    config = cell.config
-    if on_cluster:
-        hardware = assumed_hardware(config.hardware)
-        return replace(config, hardware=replace(config.hardware, precision=hardware.precision)), hardware
-    if config.hardware.nodes > 1:
-        raise UserError(f"A sweep with hardware.nodes={config.hardware.nodes} needs hydra/launcher=submitit_slurm.")
-    return config, resolve_hardware(config.hardware)
+def with_rate(cell: Cell, rate: float) -> Cell:
+    return replace(cell, config=replace(cell.config, optim=replace(cell.config.optim, lr=rate)))
+
+
+def with_steps(cell: Cell, steps: int) -> Cell:
+    budget: dict[str, Any] = dict.fromkeys(BUDGETS) | {"steps": steps}
+    return replace(cell, config=replace(cell.config, train=replace(cell.config.train, **budget)))

@@ -2,51 +2,67 @@
 
 import shlex
 import textwrap
-from collections.abc import Iterable
 
-import lm
-from lm.config.schema import Config
+from lm.config.request import Request
 from lm.console import duration, say, warn
 from lm.data.corpus import Corpus
 from lm.errors import UserError
-from lm.launch.processes import fork_server, run_isolated
+from lm.inference.language_model import load_with
+from lm.launch.estimates import estimate
+from lm.launch.launchers import read_launcher, run_isolated
+from lm.launch.plan import Plan
+from lm.launch.progress import Relay
+from lm.launch.ranks import check_launch, current_ranks
+from lm.launch.rates import choose_rates
+from lm.launch.running import job_runner
+from lm.launch.timing import time_arms
 from lm.runs.folder import Result
-from lm.training.hardware import resolve_hardware
-from lm.training.job import Job, Origin, load_corpus, plan_job
-from lm.training.ranks import check_launch, current_ranks
+from lm.training.job import Job
 
 MANY_PASSES = 10
 
 
-def train(config: Config, origin: Origin) -> None:
-    hardware = resolve_hardware(config.hardware)
+def train(request: Request, command: str, may_train_here: bool) -> Job:
+    """A command's own process may train, which suits a debugger. A notebook's or a script's is left as it is."""
+    config, ranks = request.cells[0].config, current_ranks()
     check_launch(config.hardware)
-    corpus, ranks = load_corpus(config), current_ranks()
-    job = plan_job(config, hardware, corpus, origin)
+    if request.cells[0].auto_rate and (ranks.count > 1 or config.run.resume or config.run.extend):
+        raise UserError(
+            "optim.lr=auto starts runs of its own, so not under torchrun, srun, run.resume or run.extend. Set a rate."
+        )
+    plan = Plan(request, command, is_sweep=False)
+    time_arms(plan)
     if ranks.leads:
-        describe_corpus(corpus, [job])
+        describe_texts(plan)
+    if not config.run.dry:
+        choose_rates(plan, job_runner(request, read_launcher([]), reuses=not request.afresh))
+    [job] = plan.jobs
+    if ranks.leads:
         _describe_job(job)
     if config.run.dry:
-        from lm.launch.estimates import estimate_seconds
-
-        say(f"Dry run: training would take about {duration(estimate_seconds(job, corpus))}.")
-        return
-    if (failure := job.folder.failure()) and failure.diverged:
+        say(f"Dry run: training would take {estimate(plan, [job])}.")
+    elif (failure := job.folder.failure()) and failure.diverged:
         raise UserError(f"This run was tried before. {failure.message}")
-    if job.folder.status() == "finished":
+    elif job.folder.status() == "finished":
         say("This run has already finished. Change a setting or run.name to train another.")
-    elif config.hardware.ranks > ranks.count:
-        with fork_server():
-            run_isolated(job)
+    elif may_train_here and config.hardware.ranks == ranks.count and not plan.unused_plugins:
+        from lm.launch.in_process import train_here
+
+        train_here(job)
     else:
-        from lm.training.fit import fit
+        run_isolated(job, meanwhile=Relay(job.folder.log) if ranks.leads else lambda: None)
+    if ranks.leads and not config.run.dry:
+        _show_score(job, job.folder.result())
+    return job
 
-        fit(job)
-    if ranks.leads:
-        _show_outcome(job, job.folder.result())
+
+def describe_texts(plan: Plan) -> None:
+    for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.jobs):
+        jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
+        _describe_corpus(plan.planner.corpus(jobs[0].config), jobs)
 
 
-def describe_corpus(corpus: Corpus, jobs: Iterable[Job]) -> None:
+def _describe_corpus(corpus: Corpus, jobs: list[Job]) -> None:
     for line in corpus.describe():
         say(line)
     passes = sorted(job.tokens / job.tokens_per_pass for job in jobs)
@@ -59,7 +75,8 @@ def describe_corpus(corpus: Corpus, jobs: Iterable[Job]) -> None:
 
 def _describe_job(job: Job) -> None:
     config, hardware = job.config, job.hardware
-    say(f"Model: {job.parameters:,} parameters, {config.model.arch}, {config.model.n_layers} layers")
+    ideas = f", with {', '.join(config.ideas)}" * bool(config.ideas)
+    say(f"Model: {job.findings.parameters:,} parameters, {config.model.arch}, {config.model.n_layers} layers{ideas}")
     batch = f"{config.train.batch_size} x {config.model.context} tokens"
     say(f"Training: {job.steps:,} steps of {batch} with {config.optim.name}, seed {config.seed}")
     devices = f"{config.hardware.ranks} x " if config.hardware.ranks > 1 else ""
@@ -68,19 +85,28 @@ def _describe_job(job: Job) -> None:
     say(f"Run: {job.folder.path}\n")
 
 
-def _show_outcome(job: Job, result: Result) -> None:
+def _show_score(job: Job, result: Result) -> None:
     speed = f"{duration(result.train_seconds)} of training at {result.tokens_per_second:,.0f} tokens/s"
     say(f"\nValidation: {result.val_bpb:.4f} bits per byte (loss {result.val_loss:.4f}), after {speed}")
+    if result.stopped_early:
+        say(f"A callback stopped it at step {result.steps:,} of {job.steps:,}.")
     if result.overfits:
         warn(
             f"The model overfits: earlier it scored {result.best_val_bpb:.4f}. Train for fewer steps, raise "
             f"model.dropout or add text, or use those earlier weights: {job.folder.checkpoint('best')}"
         )
-    sample = lm.load(job.folder.path).generate(max_new_tokens=100, min_new_tokens=60, seed=0)
+
+
+def show_sample_and_next_steps(job: Job) -> None:
+    sample = load_with(job.folder.path, "cpu", job.own_code.ideas).generate(
+        max_new_tokens=100, min_new_tokens=60, seed=0
+    )
     printable = "".join(character for character in sample if character.isprintable() or character in "\n\t\u3000")
     say(f"\nSample:\n{textwrap.indent(printable.strip(), '  ')}\n")
     run = shlex.quote(str(job.folder.path))
-    say(f'Next:\n  lm generate {run} --prompt "Your text"\n  lm eval {run} --data FILE')
+    needed = dict.fromkeys(choice.definition.plugin for choice in job.own_code.ideas.chosen.values())
+    model = run + "".join(f" --plugin {shlex.quote(plugin)}" for plugin in needed if plugin)
+    say(f'Next:\n  lm generate {model} --prompt "Your text"\n  lm eval {model} --data FILE')
     if job.config.wandb.mode == "offline":
         say(f"  wandb sync {run}/wandb/offline-run-*")
     say("  python -m lm.train -m model=tiny model.ple=false,true seed=0,1,2")

@@ -21,7 +21,7 @@ def log_summary(report: Report, folder: Path, *, mode: str, project: str, entity
 
         page = build_page(report)
         tables = {
-            f"report/{key}": wandb.Table(columns=list(table.columns), data=table.rows)
+            f"report/{key}": wandb.Table(columns=list(table.columns), data=[*table.rows])
             for key, table in page.tables.items()
         }
         plots = {

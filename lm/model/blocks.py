@@ -6,55 +6,11 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm.model.cache import LayerCache
+from lm.model.attention import Attention
 from lm.model.config import ModelConfig
-from lm.ops.attention import attend
+from lm.model.context import Context
+from lm.model.layers import Linear, make_norm
 from lm.ops.dropout import dropout
-from lm.ops.linear import linear
-from lm.ops.rotary import rotate
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
-class RMSNorm(nn.RMSNorm):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, eps=1e-6)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps).to(x.dtype)
-
-
-def make_norm(config: ModelConfig) -> nn.Module:
-    return RMSNorm(config.d_model) if config.arch == "llama" else nn.LayerNorm(config.d_model, eps=1e-5)
-
-
-class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.n_heads, self.dropout_rate = config.n_heads, config.attention_dropout
-        self.qkv = Linear(config.d_model, 3 * config.d_model, config.linear_bias)
-        self.q_norm = RMSNorm(config.head_size) if config.qk_norm else None
-        self.k_norm = RMSNorm(config.head_size) if config.qk_norm else None
-        self.out = Linear(config.d_model, config.d_model, config.linear_bias)
-
-    def project(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each (batch, heads, time, head size)."""
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-
-    def forward(self, x: Tensor, rotation: Tensor | None, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
-        q, k, v = self.project(x, rotation)
-        if cache is not None:
-            k, v = cache.extend(k, v)
-        mixed = attend(q, k, v, mask, self.dropout_rate if self.training else 0.0)
-        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -74,8 +30,10 @@ class FeedForward(nn.Module):
         self.up = Linear(config.d_model, config.ff_width, config.linear_bias)
         self.down = Linear(config.ff_width, config.d_model, config.linear_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x)))
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
 class PLEBranch(nn.Module):
@@ -98,15 +56,7 @@ class Block(nn.Module):
         self.feed_forward_norm, self.feed_forward = make_norm(config), FeedForward(config)
         self.ple = PLEBranch(config) if config.ple else None
 
-    def forward(
-        self,
-        x: Tensor,
-        rotation: Tensor | None,
-        mask: Tensor | None,
-        cache: LayerCache | None,
-        ple_embedding: Tensor | None,
-        noise: tuple[Tensor | None, Tensor | None],
-    ) -> Tensor:
-        x = x + dropout(self.attention(self.attention_norm(x), rotation, mask, cache), noise[0], self.dropout_rate)
-        x = x + dropout(self.feed_forward(self.feed_forward_norm(x)), noise[1], self.dropout_rate)
-        return x + self.ple(x, ple_embedding) if self.ple else x
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x + dropout(self.attention(self.attention_norm(x), context), context.noise[0], self.dropout_rate)
+        x = x + dropout(self.feed_forward(self.feed_forward_norm(x), context), context.noise[1], self.dropout_rate)
+        return x + self.ple(x, context.ple) if self.ple else x

@@ -1,35 +1,29 @@
-"""Keys and values of the tokens seen so far. The caller owns the cache; the model keeps nothing between calls."""
+"""What the model keeps of the tokens seen so far. The caller owns the cache; the model keeps nothing between calls."""
 
-import torch
 from torch import Tensor
 
-from lm.model.config import ModelConfig
+
+class Cache:
+    """Room for `capacity` tokens. A slot holds one tensor's history: the ids, a layer's keys, an idea's values."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self.slots: list[Tensor] = []
+
+    def extend(self, slot: int, new: Tensor, dim: int) -> Tensor:
+        """Take the new tokens' values, with time along `dim`, and return all of them so far."""
+        if slot == len(self.slots):
+            self.slots.append(new.new_empty((*new.shape[:dim], self.capacity, *new.shape[dim + 1 :])))
+        self.slots[slot].narrow(dim, self.length, new.size(dim)).copy_(new)
+        return self.slots[slot].narrow(dim, 0, self.length + new.size(dim))
 
 
-class LayerCache:
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.keys, self.values, self.length = keys, values, 0
+class Cursor:
+    """Deals out the slots in the order of the calls, which is the same in every pass, whatever an idea has added."""
 
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Take the new tokens' keys and values, and return all of them so far."""
-        start, end = self.length, self.length + keys.size(2)
-        self.keys[:, :, start:end], self.values[:, :, start:end], self.length = keys, values, end
-        return self.keys[:, :, :end], self.values[:, :, :end]
+    def __init__(self, cache: Cache) -> None:
+        self.cache, self.slot = cache, -1
 
-
-class KVCache:
-    """Room for one context. `like` gives the device and dtype."""
-
-    def __init__(self, config: ModelConfig, batch_size: int, like: Tensor) -> None:
-        shape = (batch_size, config.n_heads, config.context, config.head_size)
-        self.layers = [LayerCache(like.new_empty(shape), like.new_empty(shape)) for _ in range(config.n_layers)]
-        self.ids = like.new_empty((batch_size, 0), dtype=torch.long)
-
-    @property
-    def length(self) -> int:
-        return self.ids.size(1)
-
-    def extend(self, ids: Tensor) -> Tensor:
-        """Take new token ids, and return all of them so far."""
-        self.ids = torch.cat((self.ids, ids), dim=1)
-        return self.ids
+    def extend(self, new: Tensor, dim: int) -> Tensor:
+        self.slot += 1
+        return self.cache.extend(self.slot, new, dim)

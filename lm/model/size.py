@@ -4,6 +4,7 @@ from collections import Counter
 
 from torch import nn
 
+from lm.model.layers import Head
 from lm.model.transformer import Transformer
 
 # The first pattern found in a parameter's name gives its part.
@@ -29,14 +30,17 @@ def embedding_parameter_count(model: Transformer) -> int:
 
 def parameters_by_part(model: Transformer) -> dict[str, int]:
     counts: Counter[str] = Counter()
+    makers = {name: f"ideas.{idea}" for idea, names in model.additions.ideas.items() for name in names}
     for name, parameter in model.named_parameters():
-        counts[next(part for pattern, part in PARTS.items() if pattern in name)] += parameter.numel()
+        part = makers.get(name) or next(part for pattern, part in PARTS.items() if pattern in name)
+        counts[part] += parameter.numel()
     return dict(counts)
 
 
 def forward_flops_per_token(model: Transformer) -> int:
+    """By the formula, which knows nothing of ideas: `lm.ideas.cost` counts those."""
     config = model.config
-    matrices = [model.head, *(module.weight for module in model.modules() if isinstance(module, nn.Linear))]
+    matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Head)]
     return 2 * sum(matrix.numel() for matrix in matrices) + 4 * config.n_layers * config.context * config.d_model
 
 

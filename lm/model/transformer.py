@@ -1,18 +1,29 @@
 """The decoder of both families: token ids in, hidden states out."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
-from lm.model.blocks import Block, Linear, RMSNorm, make_norm
-from lm.model.cache import KVCache
+from lm.model.additions import Additions
+from lm.model.blocks import Block
+from lm.model.cache import Cache, Cursor
 from lm.model.config import ModelConfig
+from lm.model.context import Context, ambient
+from lm.model.layers import Head, Linear, RMSNorm, make_norm
 from lm.ops.attention import causal_mask
 from lm.ops.dropout import draw_noise, dropout
-from lm.ops.linear import linear
 from lm.ops.rotary import rotation_at
+
+BlockOutput = tuple[Tensor, dict[str, Any], list[Tensor], Tensor | None]
+
+
+def call_block(block: nn.Module, x: Tensor, context: Context) -> BlockOutput:
+    """With no side effects, so that it can be compiled and computed again: what the block writes is returned."""
+    own = context.fork()
+    return block(x, own), own.shared, own.losses, own.dropout_stream
 
 
 class PerLayerEmbeddings(nn.Module):
@@ -37,18 +48,31 @@ class Transformer(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, eod_id: int = 0) -> None:
         super().__init__()
         self.config, self.vocab_size, self.eod_id = config, vocab_size, eod_id
-        self.embedding = nn.Embedding(vocab_size, config.d_model)
+        self.embedding: nn.Module = nn.Embedding(vocab_size, config.d_model)
         self.positions = None if config.rotary else nn.Embedding(config.context, config.d_model)
         self.ple = PerLayerEmbeddings(config, vocab_size) if config.ple else None
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.blocks: Any = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = make_norm(config)
+        self.head: Any = Head(self.embedding)
+        self.additions = Additions()
+        self.requests: list[tuple[list[Tensor], dict[str, Any]]] = []  # from `optimize`, until the idea has returned
 
     @property
-    def head(self) -> Tensor:
-        return self.embedding.weight
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def optimize(
+        self, part: nn.Module | Tensor, lr: float | None = None, weight_decay: float | None = None, adamw: bool = False
+    ) -> None:
+        """For an idea: give a parameter, or all of a module's, its own peak rate or decay, or keep it from Muon."""
+        if not isinstance(part, nn.Module | nn.Parameter) or min(lr or 0, weight_decay or 0) < 0:
+            raise UserError("model.optimize takes a module or an nn.Parameter, and numbers of 0 or more.")
+        asked = {"lr": lr, "weight_decay": weight_decay, "matrices": 0 if adamw else None}
+        parameters: list[Tensor] = list(part.parameters()) if isinstance(part, nn.Module) else [part]
+        self.requests.append((parameters, {name: value for name, value in asked.items() if value is not None}))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.head)
+        return self.head(hidden)
 
     def forward(
         self,
@@ -56,32 +80,51 @@ class Transformer(nn.Module):
         *,
         mask: Tensor | None = None,
         positions: Tensor | None = None,
-        cache: KVCache | None = None,
-        run_block: Callable[..., Tensor] = Block.__call__,
+        cache: Cache | None = None,
+        run_block: Callable[..., BlockOutput] = call_block,
+        losses: list[Tensor] | None = None,
+        dropout_stream: Tensor | None = None,
     ) -> Tensor:
         """Hidden states (batch, time, d_model) for ids (batch, time) that follow whatever is in `cache`.
 
         `mask` is true where a key may be seen: (batch, keys) for padding, or (batch, time, keys). It only ever narrows
-        causal attention. `run_block(block, ...)` is where training puts compilation and recomputation.
+        causal attention. The rest is for training: `run_block` compiles and recomputes, `losses` receives the ideas'
+        terms, and `dropout_stream` is the random state for lm's dropout, where ideas draw from the current one.
         """
+        context = self._context(ids, mask, positions, cache)
+        context.losses, context.dropout_stream = [] if losses is None else losses, dropout_stream
+        x = self._call(self.embedding, ids, context)
+        if self.positions:
+            x = x + self.positions(context.positions)
+        x = dropout(x, self._noise(x, context), self.config.dropout)
+        ple = self.ple(ids, x) if self.ple else [None]
+        for layer, block in enumerate(self.blocks):
+            context.noise, context.ple = (self._noise(x, context), self._noise(x, context)), ple[layer % len(ple)]
+            # A fork, since a block that is computed again later is handed the same object.
+            x, context.shared, added, context.dropout_stream = run_block(block, x, context.fork())
+            context.losses.extend(added)
+        x = self._call(self.norm, x, context)
+        if cache:
+            cache.length = context.length
+        return x
+
+    def _context(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None) -> Context:
         start = cache.length if cache else 0
         end = start + ids.size(1)
         if end > self.config.context:
             raise UserError(f"{end} tokens do not fit the model's context of {self.config.context}. Pass fewer.")
         if positions is None:
             positions = torch.arange(start, end, device=ids.device)[None]
-        mask = self._attention_mask(ids, cache.extend(ids) if cache else ids, mask)
+        context = Context(ids, positions, end, cursor=Cursor(cache) if cache else None)
+        context.mask = self._attention_mask(ids, context.history(ids, dim=1), mask)
+        context.rotation = rotation_at(positions, self.config.head_size) if self.config.rotary else None
+        return context
 
-        x = self.embedding(ids)
-        if self.positions:
-            x = x + self.positions(positions)
-        x = dropout(x, self._noise(x), self.config.dropout)
-        rotation = rotation_at(positions, self.config.head_size) if self.config.rotary else None
-        absent = [None] * len(self.blocks)
-        caches, ple = cache.layers if cache else absent, self.ple(ids, x) if self.ple else absent
-        for layer, block in enumerate(self.blocks):
-            x = run_block(block, x, rotation, mask, caches[layer], ple[layer], (self._noise(x), self._noise(x)))
-        return self.norm(x)
+    def _call(self, part: nn.Module, x: Tensor, context: Context) -> Tensor:
+        if not self.additions.ideas:
+            return part(x)
+        x, ambient.context = part(x, context), None
+        return x
 
     def _attention_mask(self, ids: Tensor, all_ids: Tensor, mask: Tensor | None) -> Tensor | None:
         if mask is not None:
@@ -92,5 +135,10 @@ class Transformer(nn.Module):
             mask = same_document if mask is None else mask & same_document
         return causal_mask(ids.size(1), all_ids.size(1), mask, ids.device)
 
-    def _noise(self, x: Tensor) -> Tensor | None:
-        return draw_noise(x.shape, x.device) if self.training and self.config.dropout else None
+    def _noise(self, x: Tensor, context: Context) -> Tensor | None:
+        if not (self.training and self.config.dropout):
+            return None
+        context.swap_streams()
+        noise = draw_noise(x.shape, x.device)
+        context.swap_streams()
+        return noise

@@ -32,6 +32,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: f
     return F.scaled_dot_product_attention(q, k, v, mask, dropout_rate, is_causal)
 
 
+def attend_with(scores: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
+    """From scores (batch, heads, queries, keys) that were made elsewhere, and are not yet masked."""
+    queries, keys = scores.shape[2:]
+    if mask is None:
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=v.device).tril(keys - queries)
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(v.dtype)
+    return dropout(weights, draw_noise(weights.shape, v.device) if dropout_rate else None, dropout_rate) @ v
+
+
 def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
     """Plain matmuls over blocks of queries, skipping the keys in their future: SDPA's CPU backward is far slower."""
     length = q.size(2)

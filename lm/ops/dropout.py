@@ -19,6 +19,21 @@ def draw_noise(shape: Sequence[int], device: torch.device) -> Tensor:
     return words.view(torch.int16)[:count].view(*shape)
 
 
+def seed_noise(seed: int, device: torch.device) -> None:
+    (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
+
+
+def random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state()
+
+
+def swap_random_state(state: Tensor, device: torch.device) -> Tensor:
+    """Put `state` into the device's default generator, and return what was there."""
+    before = random_state(device)
+    (torch if device.type == "cpu" else torch.get_device_module(device)).set_rng_state(state)
+    return before
+
+
 def dropout(x: Tensor, noise: Tensor | None, rate: float) -> Tensor:
     if noise is None:
         return x

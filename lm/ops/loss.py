@@ -1,6 +1,6 @@
 """Cross-entropy with z-loss, straight from hidden states, holding one chunk of logits at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lm.ops import IGNORE
 
+Head = Callable[[Tensor], Tensor]
 ChunkKernel = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
 
@@ -64,18 +65,62 @@ class _ChunkedLoss(torch.autograd.Function):
         return hidden_grad * total_grad, head_grad * total_grad, None, None, None, None
 
 
+class _ChunkedLossThrough(torch.autograd.Function):
+    """The same for any head that treats each row alone: autograd runs through it once for each chunk."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Head,
+        targets: Tensor,
+        z_loss: float,
+        chunk: int,
+        kernel: ChunkKernel,
+        *weights: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        sums, hidden_grad = hidden.new_zeros(2, dtype=torch.float32), torch.empty_like(hidden)
+        ctx.weight_grads = [None] * len(weights)
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
+            with torch.enable_grad():
+                states = hidden[rows].detach().requires_grad_()
+                logits = head(states)
+            # A copy: the kernel overwrites it, and the head's last step may need its own output.
+            chunk_sums, logits_grad = kernel(logits.detach().clone(), targets[rows], z_loss)
+            sums += chunk_sums
+            hidden_grad[rows], *grads = torch.autograd.grad(logits, [states, *weights], logits_grad, allow_unused=True)
+            pairs = zip(ctx.weight_grads, grads, strict=True)
+            ctx.weight_grads = [new if old is None else old if new is None else old + new for old, new in pairs]
+        ctx.save_for_backward(hidden_grad)
+        ctx.mark_non_differentiable(sums)
+        return sums.sum(), sums
+
+    @staticmethod
+    def backward(ctx: Any, total_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        weight_grads = [None if grad is None else grad * total_grad for grad in ctx.weight_grads]
+        return ctx.saved_tensors[0] * total_grad, None, None, None, None, None, *weight_grads
+
+
 def chunked_loss(
     hidden: Tensor,
-    head: Tensor,
+    head: Tensor | Head,
     targets: Tensor,
     *,
     z_loss: float,
     chunk_tokens: int,
     divisor: float | Tensor | None = None,
     kernel: ChunkKernel = chunk_kernel,
+    weights: Sequence[Tensor] = (),
 ) -> Loss:
-    """The mean loss over the targets that are not IGNORE, or its sum over `divisor` for a part of a larger batch."""
+    """The mean loss over the targets that are not IGNORE, or its sum over `divisor` for a part of a larger batch.
+
+    `head` is a matrix, or a function from hidden states to logits that may use any of `weights`.
+    """
     if divisor is None:
         divisor = (targets != IGNORE).sum().clamp(min=1)
-    total, sums = _ChunkedLoss.apply(hidden.flatten(0, -2), head, targets.flatten(), z_loss, chunk_tokens, kernel)
+    shared = hidden.flatten(0, -2), head, targets.flatten(), z_loss, chunk_tokens, kernel
+    total, sums = (
+        _ChunkedLoss.apply(*shared) if isinstance(head, Tensor) else _ChunkedLossThrough.apply(*shared, *weights)
+    )
     return Loss(total / divisor, *(sums / divisor))

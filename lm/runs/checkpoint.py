@@ -1,5 +1,6 @@
 """Checkpoints: tensors and plain values only, so that they load with `weights_only=True` on any device."""
 
+import io
 import pickle
 import zipfile
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Tally:
     val_seconds: float = 0.0
     best_val_bpb: float = float("inf")
     peak_memory_bytes: int = 0
+    stopped_early: bool = False  # by a callback
+    restarted_at: int = 0  # the step from which a finished run was extended
 
 
 def _on_cpu(value: Any) -> Any:
@@ -32,6 +35,18 @@ def _on_cpu(value: Any) -> Any:
     if isinstance(value, list):
         return [_on_cpu(item) for item in value]
     return value.cpu() if isinstance(value, Tensor) else value
+
+
+def require_storable(state: Any, whose: str) -> Any:
+    """For what the user's code wants kept: a checkpoint that could not be read again would lose the run."""
+    stored = io.BytesIO()
+    try:
+        torch.save(state, stored)
+        return torch.load(io.BytesIO(stored.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise UserError(
+            f"{whose} holds objects that a checkpoint cannot. Keep only tensors, numbers and text."
+        ) from None
 
 
 def save_checkpoint(path: Path, content: dict[str, Any]) -> None:

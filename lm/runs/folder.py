@@ -15,7 +15,7 @@ from lm.console import explain
 from lm.errors import Diverged, UserError
 from lm.files import make_output_folder, read_json, write_json, write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSIONS = {"manifest.json": 2, "result.json": 1, "failure.json": 1}
 OVERFIT_MARGIN = 1.01
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 
@@ -99,6 +99,11 @@ class RunFolder:
     def log(self) -> Path:
         return self.path / "train.log"
 
+    @property
+    def plugins(self) -> Path:
+        """Copies of the user's code that the run used."""
+        return self.path / "plugins"
+
     def checkpoint(self, name: Literal["last", "best"]) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
 
@@ -141,7 +146,8 @@ class RunFolder:
         return self._read("failure.json", Failure) if (self.path / "failure.json").is_file() else None
 
     def write(self, record: Manifest | Result | Failure) -> None:
-        write_json(self.path / f"{type(record).__name__.lower()}.json", asdict(record), FORMAT_VERSION)
+        name = f"{type(record).__name__.lower()}.json"
+        write_json(self.path / name, asdict(record), FORMAT_VERSIONS[name])
 
     def note_failure(self, error: Exception) -> None:
         step = error.step if isinstance(error, Diverged) else None
@@ -165,11 +171,13 @@ class RunFolder:
 
     def rewind_metrics(self, step: int) -> None:
         """Drop the rows after `step`, which a resumed run will log again."""
-        kept = [json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step]
-        write_text(self.path / "metrics.jsonl", "".join(kept))
+        self.write_metrics([row for row in self.metrics() if row["step"] <= step])
+
+    def write_metrics(self, rows: list[dict[str, float]]) -> None:
+        write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
     def _read(self, name: str, record: type) -> Any:
-        content = read_json(self.path / name, FORMAT_VERSION)
+        content = read_json(self.path / name, FORMAT_VERSIONS[name])
         for part in fields(record):
             if part.name not in content and part.default is MISSING and part.default_factory is MISSING:
                 raise UserError(f"{self.path / name} is damaged: it lacks '{part.name}'. Restore it, or train again.")

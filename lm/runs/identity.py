@@ -7,7 +7,10 @@ from typing import Any
 
 from lm.source import digest, package_hash
 
-TRAINING_SOURCE = "ops/*.py", "model/*.py", "ideas/apply.py", "data/batches.py", "training/*.py", "inference/scoring.py"
+TRAINING_SOURCE = (
+    *("ops/*.py", "model/*.py", "training/*.py"),
+    *("ideas/apply.py", "ideas/parts.py", "data/batches.py", "inference/scoring.py"),
+)
 # These keys change how a run is carried out or watched, and not what it computes.
 INCIDENTAL_KEYS = (
     *("hardware.threads", "hardware.compile", "train.micro_batch_size", "train.recompute", "loss.chunk_tokens"),

@@ -3,37 +3,50 @@
 A run's checkpoints/ has the same settings and tokenizer, so a checkpoint opens as a model too.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from lm.data.tokenizer import Tokenizer, load_tokenizer
 from lm.errors import UserError
 from lm.files import atomic, read_json, user_path, write_json
+from lm.ideas.checks import suits_the_cache
+from lm.ideas.chosen import NO_IDEAS, Ideas
 from lm.model.config import ModelConfig
-from lm.model.init import model_with
+from lm.model.init import fresh_model, model_with
 from lm.model.transformer import Transformer
 from lm.runs.checkpoint import load_checkpoint
 from lm.runs.folder import RunFolder
+from lm.runs.stored_ideas import IDEA_KEYS, describe_ideas, edited_ideas, find_ideas
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a model without ideas is still written as 1, which an older lm can load
 
 
-def describe_model(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any]) -> None:
+def describe_model(
+    folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any], ideas: Ideas = NO_IDEAS
+) -> None:
     """Write all but the weights. `provenance` says where those came from, for people to read."""
     settings = {"model": asdict(model.config.explicit()), "vocab_size": model.vocab_size, "tokenizer": tokenizer.kind}
-    write_json(folder / "config.json", settings | {"provenance": provenance}, FORMAT_VERSION)
+    if ideas:
+        settings |= {"ideas": describe_ideas(ideas), "ideas_seed": ideas.seed, "cacheable": model.additions.cacheable}
+    write_json(folder / "config.json", settings | {"provenance": provenance}, FORMAT_VERSION if ideas else 1)
     tokenizer.save(folder)
 
 
-def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any]) -> None:
+def save_model(
+    folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any], ideas: Ideas = NO_IDEAS
+) -> None:
     """Replace `folder`."""
-    weights = {name: weight.detach().cpu().contiguous() for name, weight in model.state_dict().items()}
+    # Copies, since an idea may use one weight in two places.
+    weights = {name: weight.cpu().contiguous().clone() for name, weight in model.state_dict().items()}
     with atomic(folder) as draft:
-        describe_model(draft, model, tokenizer, provenance)
+        describe_model(draft, model, tokenizer, provenance, ideas)
         (draft / "model.safetensors").write_bytes(safetensors.torch.save(weights))
 
 
@@ -44,6 +57,9 @@ class StoredModel:
     vocab_size: int
     tokenizer_kind: str
     provenance: dict[str, Any]
+    ideas: dict[str, dict[str, Any]]
+    ideas_seed: int
+    cacheable: bool
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.weights.parent, self.tokenizer_kind)
@@ -51,17 +67,38 @@ class StoredModel:
             raise UserError(f"The tokenizer in {self.weights.parent} is not that of its model. Restore that one.")
         return tokenizer
 
-    def load(self, device: str = "cpu") -> tuple[Transformer, Tokenizer]:
+    def find_ideas(self, plugins: Sequence[str | Path] = ()) -> Ideas:
+        """Among lm's own, the running script's and `plugins`. Never among the files beside the model."""
+        return find_ideas(self.ideas, self.ideas_seed, plugins, RunFolder(self.weights.parent.parent))
+
+    @contextmanager
+    def reading_weights(self) -> Iterator[dict[str, Tensor]]:
+        path = self.weights
+        try:
+            yield load_checkpoint(path)["model"] if path.suffix == ".ckpt" else safetensors.torch.load_file(path)
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            if self.ideas and "state_dict" in str(error):
+                raise UserError(
+                    f"{path} does not fit the model that its ideas now make. Use the plug-in as it was in training, "
+                    "of which the run keeps a copy in its plugins folder."
+                ) from error
+            raise UserError(f"{path} is missing, damaged or another model's. Restore it from a copy.") from error
+
+    def load(self, device: str = "cpu", ideas: Ideas | None = None) -> tuple[Transformer, Tokenizer]:
         try:
             torch.zeros(1, device=device)
         except (AssertionError, ImportError, RuntimeError) as error:
             raise UserError(f"There is no device '{device}' here. Use cpu, or cuda or mps if you have one.") from error
-        tokenizer, path = self.tokenizer(), self.weights
-        try:
-            weights = load_checkpoint(path)["model"] if path.suffix == ".ckpt" else safetensors.torch.load_file(path)
-            model = model_with(weights, self.config, self.vocab_size, tokenizer.eod_id)
-        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-            raise UserError(f"{path} is missing, damaged or another model's. Restore it from a copy.") from error
+        tokenizer, ideas = self.tokenizer(), self.find_ideas() if ideas is None else ideas
+        shape = self.config, self.vocab_size, tokenizer.eod_id
+        if ideas:
+            model = ideas.applied_to(fresh_model(*shape, seed=ideas.seed))
+            with self.reading_weights() as weights:
+                model.load_state_dict(weights)
+            model.additions.cacheable = suits_the_cache(model) if edited_ideas(self.ideas, ideas) else self.cacheable
+        else:
+            with self.reading_weights() as weights:
+                model = model_with(weights, *shape)
         return model.to(device).eval(), tokenizer
 
 
@@ -85,6 +122,10 @@ def _read_settings(weights: Path) -> StoredModel:
     settings = read_json(path, FORMAT_VERSION)
     try:
         config = ModelConfig(**settings["model"])
-        return StoredModel(weights, config, settings["vocab_size"], settings["tokenizer"], settings["provenance"])
+        ideas = {name: {key: idea[key] for key in IDEA_KEYS} for name, idea in dict(settings.get("ideas", {})).items()}
+        of_ideas = (ideas, settings["ideas_seed"], settings["cacheable"]) if ideas else (ideas, 0, True)
+        return StoredModel(
+            weights, config, settings["vocab_size"], settings["tokenizer"], settings["provenance"], *of_ideas
+        )
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or from a newer lm ({error}). Restore it, or upgrade lm.") from error

@@ -1,1 +1,1 @@
-"""One run, from its config to its result."""
+"""One job, from its plan to its result. Nothing here starts a process or prints progress."""

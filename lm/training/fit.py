@@ -1,88 +1,89 @@
 """Carry out a job in this process: from wherever it stands to its result."""
 
 import itertools
+import shutil
 import statistics
 import time
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from lm.console import say
 from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.files import atomic
+from lm.ideas.checks import require_no_leak
 from lm.inference.generation import Generation
 from lm.inference.sampling import Sampling
-from lm.model.init import fresh_model
+from lm.model.size import parameter_count
 from lm.model.transformer import Transformer
 from lm.runs import metrics
 from lm.runs.checkpoint import Tally, load_checkpoint
-from lm.runs.folder import Result
+from lm.runs.folder import Result, RunFolder
+from lm.runs.identity import code_hash
 from lm.runs.model_folder import describe_model, save_model
+from lm.training.attachments import Attachments
 from lm.training.failures import with_advice
-from lm.training.hardware import resolve_hardware, tune_process
-from lm.training.job import Job, code_hash, load_corpus, training_batches
+from lm.training.job import Job, load_corpus, training_batches
 from lm.training.manifest import provenance, record_start
 from lm.training.module import TrainingModule
-from lm.training.ranks import Ranks, check_launch, current_ranks
+from lm.training.ranks import Ranks
 from lm.training.recorder import Recorder
+from lm.training.starting_model import starting_model
 from lm.training.trainer import run_steps
 from lm.training.wandb_mirror import Mirror, mirror_of
-from lm.training.warm_start import warm_model
+from lm.training.watcher import Watcher
 
 TIMED_TOKENS = 100
 
 code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, whatever is edited meanwhile
 
 
-def fit(job: Job, cores: int | None = None) -> None:
-    """Leaves result.json or failure.json in the job's folder. `cores` is its share, where jobs run side by side."""
-    ranks, wanted = current_ranks(), job.config.hardware
-    check_launch(wanted)
-    kind = "gpu" if job.hardware.device == "cuda" else job.hardware.device  # it may have been planned elsewhere
-    job = replace(job, hardware=resolve_hardware(replace(wanted, device=kind, precision=job.hardware.precision)))
-    tune_process(wanted.threads or max(1, (cores or torch.get_num_threads()) // wanted.devices))
+def fit(job: Job, ranks: Ranks, watcher: Watcher) -> Result | None:
+    """Leaves result.json or failure.json in the job's folder. Only the leading rank gets the result."""
     with job.folder.locked() if ranks.leads else nullcontext():
-        if job.folder.status() == "finished":
-            return
         try:
-            with with_advice(job):
-                _train(job, ranks)
+            if job.folder.status() != "finished":
+                with with_advice(job):
+                    _train(job, ranks, watcher)
         except Exception as error:
             if ranks.leads:
                 job.folder.note_failure(error)
             raise
+    return job.folder.result() if ranks.leads else None
 
 
-def _train(job: Job, ranks: Ranks) -> None:
-    config, folder, corpus = job.config, job.folder, load_corpus(job.config)
+def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
+    config, folder, ideas, corpus = job.config, job.folder, job.own_code.ideas, load_corpus(job.config, job.trial)
     if (corpus.fingerprint, code_hash()) != (job.data_fingerprint, job.code_hash):
         raise UserError("The text or lm's source was edited after this job was planned. Repeat the command.")
-    if config.train.init_from and not folder.checkpoint("last").exists():
-        model = warm_model(config)
-    else:
-        model = fresh_model(config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id, seed=config.seed)
-    module = TrainingModule(model, config, job.hardware, job.steps, job.compile)
-    tally, scaler_state = _restore(module, job)
+    resumes = folder.checkpoint("last").exists()
+    extended = RunFolder(Path(config.run.extend)) if config.run.extend and not resumes else None
+    model = starting_model(job, corpus.tokenizer, warm=not (resumes or extended))
+    module = TrainingModule(model, job)
+    tally, saved = _restore(module, extended or folder, restart=bool(extended))
     if ranks.leads:
         record_start(job, corpus, tally.step)
         folder.clear_failure()
-        folder.rewind_metrics(tally.step)
-        if tally.step:
-            say(f"Resuming from step {tally.step}.")
-        else:
+        if not resumes:
             with atomic(folder.checkpoint("last").parent) as draft:
-                describe_model(draft, model, corpus.tokenizer, provenance(job))
+                describe_model(draft, model, corpus.tokenizer, provenance(job), ideas)
+        if extended:
+            _inherit_record(folder, extended)
+        folder.rewind_metrics(tally.step)
 
     with mirror_of(job) if ranks.leads else nullcontext(Mirror()) as mirror:
-        if tally.step < job.steps:
-            recorder = Recorder(job, module, corpus, tally, ranks, mirror)
-            run_steps(module, training_batches(config, corpus), [recorder], ranks, scaler_state)
+        if tally.step < job.steps and not tally.stopped_early:
+            attachments = Attachments(job, saved.get("attachments"))
+            recorder = Recorder(module, corpus, tally, ranks, mirror, watcher, attachments)
+            run_steps(module, training_batches(config, corpus), recorder, ranks, attachments, saved.get("scaler"))
         if ranks.leads:
-            result = _result(job, model.cpu(), corpus, tally)
+            require_no_leak(model.cpu(), ideas)
+            result = _result(job, model, corpus, tally)
             outcome = {"steps": result.steps, "tokens": result.tokens, "val_bpb": result.val_bpb}
-            save_model(folder.model, model, corpus.tokenizer, provenance(job) | outcome)
+            save_model(folder.model, model, corpus.tokenizer, provenance(job) | outcome, ideas)
             mirror.summarise(asdict(result))
     if ranks.leads:
         folder.write(result)
@@ -90,27 +91,40 @@ def _train(job: Job, ranks: Ranks) -> None:
         torch.distributed.destroy_process_group()
 
 
-def _restore(module: TrainingModule, job: Job) -> tuple[Tally, dict | None]:
-    path = job.folder.checkpoint("last")
+def _restore(module: TrainingModule, folder: RunFolder, restart: bool) -> tuple[Tally, dict[str, Any]]:
+    path = folder.checkpoint("last")
     if not path.exists():
-        return Tally(), None
+        return Tally(), {}
     saved = load_checkpoint(path)
     try:
-        module.model.load_state_dict(saved["model"])
-        module.optimizer_state, module.steps_done = saved["optimizer"], saved["tally"]["step"]
-        return Tally(**saved["tally"]), saved["scaler"]
+        tally = Tally(**saved["tally"])
+        tally = replace(tally, restarted_at=tally.step, stopped_early=False) if restart else tally
+        module.model.load_state_dict(saved.pop("model"))
+        module.optimizer_state, module.steps_done, module.restarted_at = (
+            saved.pop("optimizer"),
+            tally.step,
+            tally.restarted_at,
+        )
+        return tally, saved
     except (KeyError, RuntimeError) as error:
         raise UserError(
             f"{path} is not this run's last checkpoint. Restore that, or delete it to start over."
         ) from error
 
 
+def _inherit_record(folder: RunFolder, extended: RunFolder) -> None:
+    for source in extended.path / "metrics.jsonl", extended.checkpoint("best"):
+        if source.exists():
+            with atomic(folder.path / source.relative_to(extended.path)) as draft:
+                shutil.copyfile(source, draft)
+
+
 def _result(job: Job, model: Transformer, corpus: Corpus, tally: Tally) -> Result:
     rows = job.folder.metrics()
     return Result(
-        steps=job.steps,
-        tokens=job.tokens,
-        parameters=job.parameters,
+        steps=tally.step,
+        tokens=tally.step * job.config.tokens_per_step,
+        parameters=parameter_count(model),
         flops_per_token=job.flops_per_token,
         val_loss=rows[-1][metrics.VAL_LOSS],
         val_bpb=rows[-1][metrics.VAL_BPB],
@@ -122,6 +136,7 @@ def _result(job: Job, model: Transformer, corpus: Corpus, tally: Tally) -> Resul
         tokens_per_second=statistics.median(row[metrics.TOKENS_PER_SECOND] for row in rows),
         decode_tokens_per_second=_decoding_speed(model),
         peak_memory_bytes=tally.peak_memory_bytes,
+        stopped_early=tally.stopped_early,
     )
 
 

@@ -14,6 +14,7 @@ from lm.ops.compiler import can_compile, require_compiler
 
 # Training FLOPs from which compiling wins back its cold start: see docs/performance.md.
 COMPILE_PAYS_FROM = {"cpu": 2e13, "cuda": 2e15}
+COMPILE_PAYS_FROM_MINUTES = 5  # about the same, for a budget in time
 # Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.
 PEAK_FLOPS = {
     "H100 PCIe": 756e12,
@@ -72,10 +73,11 @@ def _cpu_has_bf16() -> bool:
     return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def should_compile(choice: bool | str, device: str, training_flops: float) -> bool:
+def should_compile(choice: bool | str, device: str, training_flops: float, minutes: float | None = None) -> bool:
     if choice == "auto":
+        pays = minutes >= COMPILE_PAYS_FROM_MINUTES if minutes else training_flops >= COMPILE_PAYS_FROM.get(device, 0)
         # Elsewhere a compiler is often there but not up to it: Apple's lacks OpenMP.
-        return sys.platform == "linux" and can_compile(device) and training_flops >= COMPILE_PAYS_FROM[device]
+        return sys.platform == "linux" and can_compile(device) and pays
     if choice:
         require_compiler(device, "hardware.compile=true")
     return bool(choice)

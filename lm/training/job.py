@@ -1,30 +1,19 @@
-"""A job is a config made definite: its data, hardware, length and folder. Equal jobs get the same folder."""
+"""A job is a config made definite: its text, code, hardware, length and folder. It is plain data."""
 
-import functools
-import hashlib
 import json
-import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lm.config.schema import Config
 from lm.data.batches import TrainingBatches
 from lm.data.corpus import Corpus, prepare
-from lm.errors import UserError
-from lm.model.init import weightless_model
-from lm.model.size import parameter_count, training_flops_per_token
-from lm.ops.compiler import can_compile
-from lm.runs.folder import RunFolder, flatten
-from lm.runs.identity import INCIDENTAL
+from lm.ideas.catalog import Definition
+from lm.ideas.checks import Findings
+from lm.ideas.chosen import Choice, Ideas
+from lm.runs.folder import RunFolder
 from lm.runs.model_folder import find_model
-from lm.training.hardware import Hardware, should_compile
-from lm.training.warm_start import check_fit
-
-PACKAGE = Path(__file__).parents[1]
-TRAINING_SOURCE = "ops/*.py", "model/*.py", "data/**/*.py", "training/*.py", "inference/scoring.py"
-# These count through what they come to: the files' content, and the resolved hardware.
-INDIRECT = "data.path", "data.val_path", "data.sha256", "tokenizer.path", "train.init_from", "hardware."
+from lm.training.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -34,11 +23,15 @@ class Origin:
     command: str = ""
     choices: dict[str, str] = field(default_factory=dict)  # of Hydra's groups
     levels: dict[str, Any] = field(default_factory=dict)  # on a sweep's axes, without the seed
+    rung: float | None = None  # the multiple of these levels' budget, in a ladder
+    automatic: list[str] = field(default_factory=list)  # the keys whose values lm chose
 
     @property
     def arm_label(self) -> str:
         """Such as "ple=true qk_norm=false"."""
-        shown = {key: _short(level) for key, level in self.levels.items()}
+        shown = {key: _short(level) for key, level in self.levels.items()} | (
+            {"budget": f"{self.rung:g}x"} if self.rung else {}
+        )
         return " ".join(level if key == "arm" else f"{key.split('.')[-1]}={level}" for key, level in shown.items())
 
 
@@ -49,23 +42,46 @@ def _short(level: object) -> str:
 
 
 @dataclass(frozen=True)
+class OwnCode:
+    """What a job runs beside lm's core."""
+
+    ideas: Ideas
+    optimizer: Choice | None = None
+    targets: dict[str, Definition] = field(default_factory=dict)  # by the key of each `_target_` that is the user's
+
+    @property
+    def definitions(self) -> dict[str, Definition]:
+        ideas = {f"ideas.{name}": choice.definition for name, choice in self.ideas.chosen.items()}
+        return ideas | ({"optim": self.optimizer.definition} if self.optimizer else {}) | self.targets
+
+
+@dataclass(frozen=True)
 class Job:
     config: Config
     origin: Origin
     hardware: Hardware
+    own_code: OwnCode
+    findings: Findings
     compile: bool
     steps: int
     tokens_per_pass: int
-    parameters: int
-    flops_per_token: int
     data_fingerprint: str
     code_hash: str
+    fingerprints: dict[str, str]  # of the own code that can change the result
     id: str
+    timing_key: str  # equal for jobs whose steps are the same work
     folder: RunFolder
+    trial: bool = False  # it is scored on a part of the training text, to choose a setting
 
     @property
     def label(self) -> str:
-        return f"{self.origin.arm_label} seed={self.config.seed}".strip()
+        return f"{self.origin.arm_label} " * bool(self.origin.arm_label) + (
+            f"lr={self.config.optim.lr:g}" if self.trial else f"seed={self.config.seed}"
+        )
+
+    @property
+    def flops_per_token(self) -> int:
+        return 3 * self.findings.forward_flops
 
     @property
     def tokens(self) -> int:
@@ -76,93 +92,21 @@ class Job:
         return self.config.train.eval_every or min(-(-self.steps // 4), 1000)
 
 
-@functools.cache
-def code_hash() -> str:
-    files = sorted(file for pattern in TRAINING_SOURCE for file in PACKAGE.glob(pattern))
-    return _digest([file.read_text(encoding="utf-8") for file in files])
+def earlier_model(config: Config) -> Path | None:
+    """The stored model that a run goes on from, its own or another's."""
+    for run in config.run.resume, config.run.extend:
+        if run and (last := RunFolder(Path(run)).checkpoint("last")).exists():
+            return last
+    return Path(config.train.init_from) if config.train.init_from else None
 
 
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def load_corpus(config: Config) -> Corpus:
-    """A run that goes on from another's weights, or from its own, keeps that tokenizer."""
-    source: str | Path | None = config.train.init_from
-    if config.run.resume and RunFolder(Path(config.run.resume)).checkpoint("last").exists():
-        source = RunFolder(Path(config.run.resume)).checkpoint("last")
-    return prepare(config.data, config.tokenizer, find_model(source).tokenizer() if source else None)
+def load_corpus(config: Config, trial: bool = False) -> Corpus:
+    """A run that goes on from stored weights keeps their tokenizer."""
+    source = earlier_model(config)
+    corpus = prepare(config.data, config.tokenizer, find_model(source).tokenizer() if source else None)
+    return corpus.for_trials() if trial else corpus
 
 
 def training_batches(config: Config, corpus: Corpus) -> TrainingBatches:
     ignored = config.loss.ignore_symbols, config.loss.ignore_roles
     return TrainingBatches(corpus, config.model.context, config.train.batch_size, config.seed, *ignored)
-
-
-def _defining_keys(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config).items() if not key.startswith(INCIDENTAL + INDIRECT)}
-
-
-def _starting_weights(config: Config) -> str | None:
-    if not config.train.init_from:
-        return None
-    stored = find_model(config.train.init_from)
-    check_fit(config.model, stored.config)
-    with stored.weights.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def plan_job(config: Config, hardware: Hardware, corpus: Corpus, origin: Origin, salt: object = None) -> Job:
-    """Writes nothing. `salt` keeps apart the jobs of a sweep that would otherwise be the same run."""
-    tokens_per_pass = training_batches(config, corpus).tokens_per_pass
-    steps = config.train.total_steps(config.tokens_per_step, tokens_per_pass)
-    model = weightless_model(config.model, corpus.tokenizer.vocab_size)
-    flops = training_flops_per_token(model)
-    if config.run.resume:
-        folder = _resumed_folder(Path(config.run.resume), config, corpus)
-        run_id = folder.manifest().id
-    else:
-        computed_on = hardware.device, config.hardware.ranks, hardware.precision
-        inputs = corpus.fingerprint, _starting_weights(config), code_hash()
-        run_id = _digest([_defining_keys(asdict(config)), computed_on, inputs, salt or None])
-        folder = _folder(config, origin, run_id)
-    compile = should_compile(config.hardware.compile, hardware.device, flops * steps * config.tokens_per_step)
-    if config.hardware.compile == "auto" and folder.exists():  # compiling changes the rounding, so keep to the choice
-        compile = folder.manifest().hardware["compiled"] and can_compile(hardware.device)
-    return Job(
-        config=config,
-        origin=origin,
-        hardware=hardware,
-        compile=compile,
-        steps=steps,
-        tokens_per_pass=tokens_per_pass,
-        parameters=parameter_count(model),
-        flops_per_token=flops,
-        data_fingerprint=corpus.fingerprint,
-        code_hash=code_hash(),
-        id=run_id,
-        folder=folder,
-    )
-
-
-def _folder(config: Config, origin: Origin, run_id: str) -> RunFolder:
-    """Only the hash identifies a run: another command may have made it under another label."""
-    parent = Path(config.run.root, config.run.name)
-    preset = "" if "model" in origin.levels else origin.choices.get("model", "")
-    words = re.sub(r"[^\w.+-]+", "-", f"{preset} {origin.arm_label.replace('=', '_')}")
-    label = words.encode()[:100].decode(errors="ignore")
-    name = f"{label.strip('-')}-seed{config.seed}-{run_id}".lstrip("-.")
-    return RunFolder(min(parent.glob(f"*-{run_id}"), default=parent / name))
-
-
-def _resumed_folder(path: Path, config: Config, corpus: Corpus) -> RunFolder:
-    folder, wanted = RunFolder(path), _defining_keys(asdict(config))
-    for key, value in _defining_keys(folder.config()).items():
-        if wanted.get(key, value) != value:
-            raise UserError(
-                f"{path} was started with {key}={value}, and cannot go on with {wanted[key]}. "
-                "Leave that out, or start a new run from its weights with train.init_from."
-            )
-    if folder.manifest().data_fingerprint != corpus.fingerprint:
-        raise UserError(f"The text is not the one {path} was started on. Restore it, or point data.path at a copy.")
-    return folder

@@ -11,8 +11,10 @@ import torch
 from lm import __version__
 from lm.data.corpus import Corpus
 from lm.runs.folder import Manifest
+from lm.runs.plugin_copies import keep_copies
 from lm.runs.sweep_record import ARM
-from lm.training.job import PACKAGE, Job
+from lm.source import PACKAGE
+from lm.training.job import Job
 
 PACKAGES = "torch", "lightning", "hydra-core", "omegaconf", "sentencepiece", "numpy", "wandb"
 
@@ -33,7 +35,8 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
         if any(before[key] != value for key, value in conditions.items()):
             job.folder.write(replace(manifest, resumed_with=[*manifest.resumed_with, {"step": step, **conditions}]))
         return
-    job.folder.write_config(asdict(job.config))
+    plugins = keep_copies(job.folder, job.own_code.definitions.values())
+    job.folder.write_config(asdict(replace(job.config, plugins=plugins)))
     job.folder.write(
         Manifest(
             id=job.id,
@@ -50,6 +53,10 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             val_fingerprint=corpus.val_fingerprint,
             tokenizer_fingerprint=corpus.tokenizer.fingerprint,
             resumed_with=[],
+            steps=job.steps,
+            definitions=job.fingerprints,
+            rung=job.origin.rung,
+            automatic=job.origin.automatic,
         )
     )
 

@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lm.config.schema import Config
 from lm.data.batches import TrainingBatches
-from lm.model.blocks import Block
+from lm.errors import UserError
 from lm.model.init import stream_seed
-from lm.model.transformer import Transformer
+from lm.model.layers import Head
+from lm.model.transformer import BlockOutput, Transformer, call_block
 from lm.ops import IGNORE
+from lm.ops.dropout import random_state, seed_noise
 from lm.ops.loss import chunk_kernel, chunked_loss
-from lm.training.hardware import Hardware
+from lm.training.job import Job
 from lm.training.optimizers import Combined, build_optimizer, rate_factor
 
 # A CPU works best on what fits its caches, and a GPU on as much as it can get.
@@ -54,43 +56,67 @@ def micro_batches(batches: TrainingBatches, config: Config, device: str, rank: i
             yield MicroBatch(rows[0], rows[1], divisor, stream_seed(config.seed, "dropout", step, rank, part))
 
 
-def _run_block(block: Block, *inputs: Any) -> Tensor:
-    return block(*inputs)
-
-
 class TrainingModule(LightningModule):
-    def __init__(self, model: Transformer, config: Config, hardware: Hardware, steps: int, compile: bool) -> None:
+    def __init__(self, model: Transformer, job: Job) -> None:
         super().__init__()
-        self.model, self.config, self.hardware, self.steps = model.train(), config, hardware, steps
+        self.model, self.job, self.config = model.train(), job, job.config
         self.steps_done = 0
+        self.restarted_at = 0  # the step from which a finished run was extended
         self.optimizer_state: dict[str, Any] | None = None  # from a checkpoint, until the model is on its device
-        self.loss_terms: list[Tensor] = []  # each micro-batch's cross-entropy and z term, for the logger to take
+        self.loss_terms: list[Tensor] = []  # each micro-batch's cross-entropy, z term and any extra, for the logger
+        self.adds_loss = False
         self.grad_norm = torch.zeros(())
-        self.run_block: Callable[..., Tensor] = _run_block
+        self.run_block: Callable[..., BlockOutput] = call_block
         self.loss_kernel = chunk_kernel
-        if compile:  # one block, whose code serves every layer
-            eager_noise: dict[str, Any] = {"fallback_random": True}
-            self.run_block = torch.compile(_run_block, dynamic=False, fullgraph=True, options=eager_noise)
-            self.loss_kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
-        if config.train.recompute:
+        if job.compile:
+            self._compile(whole=not job.own_code.ideas)
+        if job.config.train.recompute and not job.findings.keeps_state:
             self.run_block = functools.partial(checkpoint, self.run_block, use_reentrant=False)
 
+    def _compile(self, whole: bool) -> None:
+        """One block, whose code serves every layer. An idea may make layers unlike, or do what cannot be compiled."""
+        if not whole:
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        eager_noise: dict[str, Any] = {"fallback_random": True}
+        self.run_block = torch.compile(
+            call_block, dynamic=False if whole else None, fullgraph=whole, options=eager_noise
+        )
+        self.loss_kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
+
     def training_step(self, batch: MicroBatch) -> Tensor:
-        _seed_dropout(batch.dropout_seed, self.hardware.device)
+        model, extra = self.model, list[Tensor]()
+        stream = self._seed(batch.dropout_seed, batch.inputs.device)
+        hidden = model(batch.inputs, run_block=self.run_block, losses=extra, dropout_stream=stream)
+        matrix = _plain_matrix(model.head)
         loss = chunked_loss(
-            self.model(batch.inputs, run_block=self.run_block),
-            self.model.head,
+            hidden,
+            model.head if matrix is None else matrix,
             batch.targets,
             z_loss=self.config.loss.z_loss,
-            chunk_tokens=self.config.loss.chunk_tokens or LOSS_CHUNK_TOKENS[self.hardware.device],
+            chunk_tokens=self.config.loss.chunk_tokens or LOSS_CHUNK_TOKENS[self.job.hardware.device],
             divisor=batch.divisor,
             kernel=self.loss_kernel,
+            weights=self.optimizer.weights if matrix is None else (),
         )
-        self.loss_terms.append(torch.stack((loss.cross_entropy, loss.z_term)))
-        return loss.total
+        added = sum(extra, torch.zeros_like(loss.z_term))
+        self.adds_loss |= bool(extra)
+        self.loss_terms.append(torch.stack((loss.cross_entropy, loss.z_term, added.detach())))
+        return loss.total + added if extra else loss.total
+
+    def _seed(self, seed: int, device: torch.device) -> Tensor | None:
+        """Where ideas draw random numbers they get a stream of their own, and lm's is returned."""
+        seed_noise(seed, device)
+        if not self.job.findings.draws:
+            return None
+        ours = random_state(device)
+        seed_noise(stream_seed(seed, "ideas"), device)
+        return ours
+
+    @functools.cached_property
+    def optimizer(self) -> Combined:
+        return build_optimizer(self.model, self.config.optim, self.job.hardware, self.job.own_code.optimizer)
 
     def configure_optimizers(self) -> Combined:
-        self.optimizer = build_optimizer(self.model, self.config.optim, self.hardware)
         if self.optimizer_state:
             self.optimizer.load_state_dict(self.optimizer_state)
             self.optimizer_state = None
@@ -98,13 +124,26 @@ class TrainingModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The gradients are whole here: accumulated, averaged over devices, and free of fp16's scale."""
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.grad_norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-        if self.config.optim.clip:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.config.optim.clip, self.grad_norm)
-        self.optimizer.scale_rates(rate_factor(self.steps_done, self.steps, self.config.optim))
+        optim, weights = self.config.optim, self.optimizer.weights
+        for weight in weights:
+            if weight.grad is None:  # such as an expert that no token went to
+                weight.grad = torch.zeros_like(weight)
+        self.grad_norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])  # type: ignore[misc]
+        if optim.clip:
+            torch.nn.utils.clip_grads_with_norm_(weights, optim.clip, self.grad_norm)
+        if self.config.callbacks and self.optimizer.rates != [group["lr"] for group in self.optimizer.param_groups]:
+            raise UserError(
+                "A callback sets the learning rate, which lm's schedule would overwrite. Use optim.schedule."
+            )
+        factor = rate_factor(self.steps_done, self.job.steps, optim)
+        if self.restarted_at:  # the rate had fallen to its end, so it warms up again
+            factor *= min(1, (self.steps_done - self.restarted_at + 1) / max(1, optim.warmup))
+        self.optimizer.scale_rates(factor)
         self.steps_done += 1
 
 
-def _seed_dropout(seed: int, device: str) -> None:
-    (torch.default_generator if device == "cpu" else torch.get_device_module(device)).manual_seed(seed)
+def _plain_matrix(head: nn.Module) -> Tensor | None:
+    """The head's weight, if multiplying by that is all that it does."""
+    plain = type(head) is Head or (type(head) is nn.Linear and head.bias is None)
+    hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
+    return head.weight if plain and not hooked else None  # type: ignore[return-value]

@@ -1,17 +1,24 @@
 """Optimizers and the learning-rate schedule."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lm.config.schema import OptimConfig
-from lm.model.blocks import Attention
+from lm.errors import UserError
+from lm.ideas.apply import usual_treatments
+from lm.ideas.chosen import Choice
+from lm.model.additions import Treatment
+from lm.model.transformer import Transformer
 from lm.training.hardware import Hardware
 from lm.training.muon import Muon
+
+Treatments = dict[Tensor, Treatment]
 
 
 def rate_factor(step: int, total_steps: int, config: OptimConfig) -> float:
@@ -27,14 +34,19 @@ def rate_factor(step: int, total_steps: int, config: OptimConfig) -> float:
 class Combined(Optimizer):
     """Several optimizers as the one that Lightning's automatic optimization expects."""
 
-    def __init__(self, parts: list[Optimizer]) -> None:
+    def __init__(self, parts: list[Optimizer], built_in: bool) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})
-        self.parts = parts
-        self.peak_rates = [group["lr"] for group in self.param_groups]
+        self.parts, self.built_in = parts, built_in
+        self.peak_rates = self.rates = [group["lr"] for group in self.param_groups]
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for group in self.param_groups for weight in group["params"] if weight.requires_grad]
 
     def scale_rates(self, factor: float) -> None:
-        for group, peak in zip(self.param_groups, self.peak_rates, strict=True):
-            group["lr"] = factor * peak
+        self.rates = [factor * peak for peak in self.peak_rates]
+        for group, rate in zip(self.param_groups, self.rates, strict=True):
+            group["lr"] = rate
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
@@ -43,46 +55,82 @@ class Combined(Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Only what was learnt: the settings come from the config, and may suit another device."""
-        return {"parts": [part.state_dict()["state"] for part in self.parts]}
+        """Of ours, only what was learnt: the settings come from the config, and may suit another device."""
+        return {"parts": [part.state_dict()["state"] if self.built_in else part.state_dict() for part in self.parts]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for part, state in zip(self.parts, state_dict["parts"], strict=True):
-            part.load_state_dict({**part.state_dict(), "state": state})
+            part.load_state_dict({**part.state_dict(), "state": state} if self.built_in else state)
         self.param_groups = [group for part in self.parts for group in part.param_groups]  # loading replaced them
+        self.scale_rates(1)
 
 
 def _adamw(parameters: list[Tensor], lr: float, config: OptimConfig) -> Optimizer:
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in parameters if p.dim() == 1], "weight_decay": 0.0},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=True)
 
 
-def _without(parameters: Iterable[Tensor], taken: Iterable[Tensor]) -> list[Tensor]:
-    excluded = set(taken)
-    return [parameter for parameter in parameters if parameter not in excluded]
+def build_adamw(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
+    return [_adamw(list(treatments), config.lr, config)]
 
 
-def build_adamw(model: nn.Module, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
-    return [_adamw(list(model.parameters()), config.lr, config)]
-
-
-def build_muon(model: nn.Module, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
-    matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    # Orthogonalised as one matrix, v's far larger gradient would take nearly all of the update from q and k.
-    qkv = [module.qkv.weight for module in model.modules() if isinstance(module, Attention)]
-    groups: list[dict[str, Any]] = [{"params": _without(matrices, qkv)}, {"params": qkv, "stacked": 3}]
+def build_muon(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
+    rest, single, fused = ([p for p, how in treatments.items() if how.matrices == count] for count in (0, 1, 3))
+    groups: list[dict[str, Any]] = [{"params": single}, {"params": fused, "stacked": 3}]
     dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
     return [
         Muon(groups, config.lr, config.momentum, config.weight_decay, dtype),
-        _adamw(_without(model.parameters(), matrices), config.lr * config.adamw_lr_ratio, config),
+        _adamw(rest, config.lr * config.adamw_lr_ratio, config),
     ]
 
 
 BUILDERS = {"muon": build_muon, "adamw": build_adamw}
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig, hardware: Hardware) -> Combined:
-    return Combined(BUILDERS[config.name](model, config, hardware))
+def build_optimizer(model: Transformer, config: OptimConfig, hardware: Hardware, own: Choice | None = None) -> Combined:
+    usual, trained = usual_treatments(model), {name: p for name, p in model.named_parameters() if p.requires_grad}
+    treatments: Treatments = {
+        weight: model.additions.treatments.get(name, usual[weight]) for name, weight in trained.items()
+    }
+    parts = _own_parts(own, model, config, trained) if own else BUILDERS[config.name](treatments, config, hardware)
+    for part in parts:
+        _give_own_groups(part, treatments, config.name)
+    return Combined(parts, built_in=not own)
+
+
+def _own_parts(own: Choice, model: Transformer, config: OptimConfig, trained: dict[str, Any]) -> list[Optimizer]:
+    made = own(model, config.lr)
+    parts = list(made) if isinstance(made, list | tuple) else [made]
+    if not all(isinstance(part, Optimizer) for part in parts):
+        raise UserError(
+            f"The optimizer {config.name} returns a {type(made).__name__}. Return a torch optimizer, or a list of them."
+        )
+    covered = {weight for part in parts for group in part.param_groups for weight in group["params"]}
+    if left := [name for name, weight in trained.items() if weight not in covered]:
+        more = f" and {len(left) - 1} more" * (len(left) > 1)
+        raise UserError(f"The optimizer {config.name} leaves out {left[0]}{more}. Give it all of model.parameters().")
+    if any("lr" not in group for part in parts for group in part.param_groups):
+        raise UserError(
+            f'The optimizer {config.name} has no "lr" in its groups, for the schedule to set. Put it in its defaults.'
+        )
+    return parts
+
+
+def _give_own_groups(optimizer: Optimizer, treatments: Treatments, name: str) -> None:
+    """Move each parameter for which an idea has set a rate or a decay into a group that has it."""
+    for group in list(optimizer.param_groups):
+        by_settings = defaultdict(list)
+        for weight in group["params"]:
+            how = treatments.get(weight, Treatment())
+            by_settings[how.lr, how.weight_decay].append(weight)
+        group["params"] = by_settings.pop((None, None), [])
+        for (lr, decay), weights in by_settings.items():
+            if decay and "weight_decay" not in group:
+                raise UserError(
+                    f'An idea sets a weight decay, but the groups of optim={name} have no "weight_decay". Add it.'
+                )
+            own = {key: value for key, value in {"lr": lr, "weight_decay": decay}.items() if value is not None}
+            optimizer.add_param_group({**group, "params": weights, **own})

@@ -1,15 +1,11 @@
 """This process's place among those that train one run."""
 
 import functools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-
-from lm.config.schema import HardwareConfig
-from lm.errors import UserError
 
 
 @dataclass
@@ -43,24 +39,3 @@ class Ranks:
         shared = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(shared, getattr(dist.ReduceOp, operation), self._on_host)
         return shared.tolist()
-
-
-def current_ranks() -> Ranks:
-    if "LOCAL_RANK" in os.environ:
-        return Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), "torchrun")
-    if "SLURM_STEP_NUM_TASKS" in os.environ:
-        return Ranks(int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"]), "srun")
-    return Ranks()
-
-
-def check_launch(config: HardwareConfig) -> None:
-    ranks = current_ranks()
-    if ranks.count not in (1, config.ranks):
-        raise UserError(
-            f"{ranks.launcher} started {ranks.count} processes, but hardware.devices={config.devices} times "
-            f"hardware.nodes={config.nodes} is {config.ranks}. Make them agree."
-        )
-    if ranks.launcher == "srun" and ranks.count > 1 and os.environ.get("SLURM_NTASKS_PER_NODE") != str(config.devices):
-        raise UserError(f"hardware.devices={config.devices} needs Slurm's --ntasks-per-node={config.devices}. Add it.")
-    if ranks.count == 1 and config.nodes > 1:
-        raise UserError(f"hardware.nodes={config.nodes} needs torchrun, srun or hydra.launcher.nodes.")

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -10,81 +9,99 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from lm.console import progress, say
 from lm.data.corpus import Corpus
 from lm.errors import Diverged, Stopped
 from lm.inference.language_model import LanguageModel
 from lm.runs import metrics
-from lm.runs.checkpoint import Tally, save_checkpoint
+from lm.runs.checkpoint import Tally, require_storable, save_checkpoint
+from lm.training.attachments import Attachments
 from lm.training.hardware import peak_memory_bytes
-from lm.training.job import Job
 from lm.training.module import TrainingModule, micro_batch_size, micro_batches_per_step
 from lm.training.ranks import Ranks
-from lm.training.signals import StopRequest, handling_stops
 from lm.training.validation import max_attention_logit, validate
 from lm.training.wandb_mirror import Mirror
+from lm.training.watcher import Watcher
+
+LOSS_TERMS = metrics.TRAIN_LOSS, metrics.Z_TERM, metrics.EXTRA_LOSS
 
 
 class Recorder(Callback):
     def __init__(
-        self, job: Job, module: TrainingModule, corpus: Corpus, tally: Tally, ranks: Ranks, mirror: Mirror
+        self,
+        module: TrainingModule,
+        corpus: Corpus,
+        tally: Tally,
+        ranks: Ranks,
+        mirror: Mirror,
+        watcher: Watcher,
+        attachments: Attachments,
     ) -> None:
-        self.job, self.module, self.corpus = job, module, corpus
-        self.tally, self.ranks, self.mirror = tally, ranks, mirror
-        self.stop_request, self.cleanup = StopRequest(), ExitStack()
-        self.show_progress: Callable[..., None] = lambda *_: None
+        self.job, self.module, self.corpus, self.tally = module.job, module, corpus, tally
+        self.ranks, self.mirror, self.watcher, self.attachments = ranks, mirror, watcher, attachments
+        self.cleanup = ExitStack()
         self.last_row = tally.step, tally.train_seconds
-        self.status = ""
+        self.asked_to_end = False  # by a callback
 
     def on_train_start(self, *_: Any) -> None:
-        # Lightning has set its handlers by now, and they would stop in the middle of a step.
-        self.cleanup.enter_context(handling_stops(self.stop_request))
-        if self.ranks.leads:
-            self.show_progress = self.cleanup.enter_context(progress("Training", self.job.steps, self.tally.step))
+        # Only now, since Lightning has just set signal handlers that would stop in the middle of a step.
+        self.cleanup.enter_context(self.watcher.stepping(self.tally.step))
         self.last_save = self.step_began = time.perf_counter()
 
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.attachments.can_act:  # a callback may have changed the weights since, and the score must be theirs
+            scores = self._validate()
+            if self.ranks.leads:
+                *earlier, last = self.job.folder.metrics()
+                self.job.folder.write_metrics([*earlier, last | _finite(scores)])
+            self._save_last(trainer)
         self.cleanup.close()
-        if number := self.ranks.max([self.stop_request.signal_number])[0]:  # it came during the last validation
+        if number := self.ranks.max([self.watcher.stop_signal])[0]:  # it came during the last validation
             raise Stopped(int(number))
 
     def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
         self.cleanup.close()
-        if self.stop_request.signal_number and isinstance(exception, RuntimeError):  # Ctrl-C kills the compiler too
-            raise Stopped(self.stop_request.signal_number) from exception
+        if self.watcher.stop_signal and isinstance(exception, RuntimeError):  # Ctrl-C kills the compiler too
+            raise Stopped(self.watcher.stop_signal) from exception
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step, train = self.module.steps_done, self.job.config.train
+        self.asked_to_end, trainer.should_stop = self.asked_to_end or trainer.should_stop, False
         if step == self.tally.step:
             return  # still accumulating
         self.tally.step = step
         overdue = time.perf_counter() - self.last_save > 60 * train.save_minutes
-        stop_signal, save_now = self.ranks.max([self.stop_request.signal_number, overdue])
-        validates = step % self.job.eval_every == 0 or step == self.job.steps
+        stop_signal, save_now, ends = self.ranks.max([self.watcher.stop_signal, overdue, self.asked_to_end])
+        validates = bool(step % self.job.eval_every == 0 or step == self.job.steps or ends)
         logs = validates or step % train.log_every == 0 or step == 1
         saves = validates or stop_signal or save_now or (train.save_every and step % train.save_every == 0)
 
         row = self._read_losses() if logs or saves else {}
         self.tally.train_seconds += time.perf_counter() - self.step_began
         if logs:
-            self._log(row, validates)
+            self._log(trainer, row, validates)
+        if validates and self.attachments.can_act:
+            trainer.should_stop = bool(self.ranks.max([ends or trainer.should_stop])[0])
+            self.tally.stopped_early = trainer.should_stop and step < self.job.steps
+            if trainer.should_stop or step == self.job.steps:
+                return  # saved after the callbacks' last word
         if saves:
             self._save_last(trainer)
         if stop_signal:
             saved = f"Stopped and saved at step {step} of {self.job.steps}. Repeat the command to go on."
             raise Stopped(int(stop_signal), saved)
-        self.show_progress(step, f"step {step}/{self.job.steps}  {self.status}")
+        self.watcher.stepped(step)
         self.step_began = time.perf_counter()
 
     def _read_losses(self) -> dict[str, float]:
         """Check every step since the last call, and return the latest. Only here does the host wait for a GPU."""
         parts = micro_batches_per_step(self.job.config, self.job.hardware.device)
-        ours = torch.stack(self.module.loss_terms).view(-1, parts, 2).mean(1) / self.ranks.count
+        ours = torch.stack(self.module.loss_terms).view(-1, parts, len(LOSS_TERMS)).mean(1) / self.ranks.count
         self.module.loss_terms.clear()
         terms = self.ranks.sum(ours.flatten().tolist())
         for index, term in enumerate(terms):
-            self._require_finite(term, self.tally.step - len(ours) + 1 + index // 2)
-        return {metrics.TRAIN_LOSS: terms[-2], metrics.Z_TERM: terms[-1]}
+            self._require_finite(term, self.tally.step - len(ours) + 1 + index // len(LOSS_TERMS))
+        latest = dict(zip(LOSS_TERMS, terms[-len(LOSS_TERMS) :], strict=True))
+        return {name: term for name, term in latest.items() if name != metrics.EXTRA_LOSS or self.module.adds_loss}
 
     def _require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):
@@ -95,18 +112,23 @@ class Recorder(Callback):
                 step,
             )
 
-    def _log(self, losses: dict[str, float], validates: bool) -> None:
+    def _log(self, trainer: Trainer, losses: dict[str, float], validates: bool) -> None:
         row = {metrics.STEP: self.tally.step, **losses, **self._measure()}
-        self.status = f"loss {row[metrics.TRAIN_LOSS]:.3f}  {row[metrics.TOKENS_PER_SECOND]:,.0f} tokens/s"
+        self.attachments.show(trainer, row)
         if validates:
-            row |= self._validate()
+            with self.attachments.validating(trainer, self.module):
+                row |= self._validate()
+                self.attachments.show(trainer, row)
+        theirs = self.attachments.logged_by_callbacks(trainer)
         if self.ranks.leads:
-            row = {name: value for name, value in row.items() if math.isfinite(value)}  # fp16 overflows now and then
-            self.job.folder.append_metrics(row)
-            self.mirror.log(row, self._sample() if validates and self.job.config.wandb.samples else None)
+            row, whole = _finite(row), _finite(row | theirs)
+            self.job.folder.append_metrics(whole)
+            self.mirror.log(whole, self._sample() if validates and self.job.config.wandb.samples else None)
+            self.attachments.log(row, self.tally.step)  # Lightning passes on the callbacks' own
+            self.watcher.logged(row)
 
     def _measure(self) -> dict[str, float]:
-        job, tally, groups = self.job, self.tally, self.module.optimizer.param_groups
+        job, tally, parts = self.job, self.tally, self.module.optimizer.parts
         (step, seconds), self.last_row = self.last_row, (tally.step, tally.train_seconds)
         speed = (tally.step - step) * job.config.tokens_per_step / (tally.train_seconds - seconds)
         tally.peak_memory_bytes = max(tally.peak_memory_bytes, peak_memory_bytes(job.hardware.device))
@@ -114,8 +136,8 @@ class Recorder(Callback):
             metrics.TOKENS: tally.step * job.config.tokens_per_step,
             metrics.SECONDS: tally.train_seconds,
             metrics.GRAD_NORM: float(self.module.grad_norm),
-            metrics.LEARNING_RATE: groups[0]["lr"],
-            metrics.ADAMW_LEARNING_RATE: groups[-1]["lr"],
+            metrics.LEARNING_RATE: float(parts[0].param_groups[0]["lr"]),
+            metrics.ADAMW_LEARNING_RATE: float(parts[-1].param_groups[0]["lr"]),
             metrics.TOKENS_PER_SECOND: speed,
             metrics.PEAK_MEMORY: tally.peak_memory_bytes / 2**20,
         }
@@ -129,15 +151,9 @@ class Recorder(Callback):
         self._require_finite(score.nats, tally.step)
         attention_logit = max_attention_logit(model, self.corpus.val)
         tally.val_seconds += time.perf_counter() - began
-        improved, tally.best_val_bpb = (
-            score.bits_per_byte < tally.best_val_bpb,
-            min(tally.best_val_bpb, score.bits_per_byte),
-        )
-        if self.ranks.leads:
-            say(
-                f"step {tally.step}/{self.job.steps}  {self.status}  validation {score.bits_per_byte:.4f} bits per byte"
-            )
-            if improved:
+        if score.bits_per_byte < tally.best_val_bpb:
+            tally.best_val_bpb = score.bits_per_byte
+            if self.ranks.leads:
                 save_checkpoint(self.job.folder.checkpoint("best"), self._weights())
         return {
             metrics.VAL_LOSS: score.loss,
@@ -154,10 +170,20 @@ class Recorder(Callback):
 
     def _save_last(self, trainer: Trainer) -> None:
         # An update can ruin the weights one step before the loss shows it.
-        largest = torch.stack([weight.detach().abs().max() for weight in self.module.parameters()]).max()
+        largest = torch.stack(
+            [weight.detach().abs().max() for weight in self.module.optimizer.weights if weight.numel()]
+        ).max()
         self._require_finite(float(largest), self.tally.step)
+        attached = self.attachments.checkpoint(trainer, self.module) if self.attachments.callbacks else None
         if self.ranks.leads:
             rest = {"optimizer": self.module.optimizer.state_dict(), "scaler": trainer.precision_plugin.state_dict()}
+            if attached:
+                rest["attachments"] = require_storable(attached, "A callback's state")
             save_checkpoint(self.job.folder.checkpoint("last"), self._weights() | rest)
         self.ranks.wait_for_all()
         self.last_save = time.perf_counter()
+
+
+def _finite(row: dict[str, float]) -> dict[str, float]:
+    """JSON has no infinity, and fp16 overflows now and then."""
+    return {name: value for name, value in row.items() if math.isfinite(value)}

@@ -90,6 +90,7 @@ def mirror_of(job: "Job") -> Iterator[Mirror]:
     config, origin = job.config, job.origin
     columns = {
         **asdict(config),
+        "ideas": {name: {"on": True, **options} for name, options in config.ideas.items()},  # W&B drops an empty one
         "arm": origin.arm_label or origin.choices.get("model", "default"),
         "factors": {key.replace(".", "_"): level for key, level in origin.levels.items()},
     }

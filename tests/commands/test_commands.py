@@ -22,9 +22,9 @@ from lm.inference.generation import generate_ids
 from lm.inference.memorization import find_copies
 from lm.inference.sampling import Sampling
 from lm.inference.scoring import windows
-from lm.launch.estimates import inference_memory, take_step, training_memory
+from lm.launch.sketch import sketch_job
 from lm.model.init import fresh_model
-from lm.training.hardware import resolve_hardware
+from lm.training.memory import inference_memory, rehearse_step, training_memory
 from lm.training.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches_per_step
 
 
@@ -185,17 +185,16 @@ def test_inspect_shows_exact_counts(command):
 )
 def test_memory_estimates_are_near_what_the_allocator_sees(settings):
     config = config_of("model=tiny", "hardware=cpu", "train.batch_size=4", *settings.split())
-    hardware, ids = resolve_hardware(config.hardware), torch.ones(4, 128, dtype=torch.long)
+    job, ids = sketch_job(config)[0], torch.ones(4, 128, dtype=torch.long)
 
     def training():
-        module = TrainingModule(fresh_model(config.model, 4096, seed=0), config, hardware, 2, compile=False)
-        module.configure_optimizers()
+        module = TrainingModule(fresh_model(config.model, 4096, seed=0), job)
         part = ids[: micro_batch_size(config, "cpu")]
         for _ in range(2):
-            take_step(module, [MicroBatch(part, part, 1.0, 0)] * micro_batches_per_step(config, "cpu"))
+            rehearse_step(module, [MicroBatch(part, part, 1.0, 0)] * micro_batches_per_step(config, "cpu"))
 
     def inference():
         generate_ids(fresh_model(config.model, 4096, seed=0), ids.tolist(), Sampling(max_new_tokens=1))
 
-    assert training_memory(config, hardware) == pytest.approx(peak_tensor_bytes(training), rel=0.15)
-    assert inference_memory(config, hardware) == pytest.approx(peak_tensor_bytes(inference), rel=0.15)
+    assert training_memory(job, 4096) == pytest.approx(peak_tensor_bytes(training), rel=0.15)
+    assert inference_memory(job, 4096) == pytest.approx(peak_tensor_bytes(inference), rel=0.15)

@@ -10,7 +10,7 @@ from wandb_files import read_offline_runs
 
 from lm.config.expand import expand
 from lm.launch.launchers import free_slot, read_launcher
-from lm.launch.plan import make_plan
+from lm.launch.plan import Plan
 from lm.reporting.dashboard import build_workspace, metric_names
 from lm.train import main
 
@@ -71,9 +71,9 @@ def test_stopped_and_killed_sweeps_end_as_one_left_alone(small):
         assert "Traceback" not in output
         assert status < 0 or not alive(family)
     main(list(arguments))
-    main([*arguments, "run.name=whole"])
-    assert [losses_of(run) for run in runs_in("runs/default")] == [losses_of(run) for run in runs_in("runs/whole")]
-    assert report()["effects"] == report("whole")["effects"]
+    main([*arguments, "run.root=other"])
+    assert [losses_of(run) for run in runs_in("runs/default")] == [losses_of(run) for run in runs_in("other/default")]
+    assert report()["effects"] == report("../other/default")["effects"]
 
 
 def test_a_killed_job_is_shown_and_tried_again_and_a_diverged_one_is_not(small, capsys):
@@ -101,7 +101,7 @@ def test_a_dry_run_lists_skipped_devices_and_writes_nothing(small, capsys):
 
 def test_two_jobs_never_share_a_folder(small):
     def folders(*arguments):
-        plan = make_plan(expand([*small, *arguments]), "", on_cluster=False)
+        plan = Plan(expand([*small, *arguments]), "")
         return {job.label: job.folder.path for job in plan.jobs}
 
     assert len(set(folders("ablation.arms={a:{},b:{}}", "train.eval_every=1,2", "seed=0,0").values())) == 4
@@ -111,7 +111,7 @@ def test_two_jobs_never_share_a_folder(small):
 
 def test_gpu_jobs_for_slurm_are_planned_without_a_gpu(small):
     request = expand([*small, "hardware=gpu", "hardware.precision=auto", "hydra/launcher=submitit_slurm"])
-    [job] = make_plan(request, "", read_launcher(request.launcher_overrides).on_cluster).jobs
+    [job] = Plan(request, "", on_cluster=read_launcher(request.launcher_overrides).on_cluster).jobs
     assert (job.hardware.device, job.config.hardware.precision) == ("cuda", "bf16")
 
 

@@ -7,7 +7,7 @@ from helpers import config_of, random_ids, small_model
 
 from lm.errors import UserError
 from lm.model import size
-from lm.model.cache import KVCache
+from lm.model.cache import Cache
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, weightless_model
 from lm.ops.loss import chunked_loss
@@ -94,7 +94,7 @@ def test_several_tokens_on_top_of_a_cache_do_not_see_their_future(settings):
     model, ids = small_model(**settings), random_ids(2, 12)
     ids[0, 5] = model.eod_id
     with torch.no_grad():
-        cache = KVCache(model.config, 2, model.head)
+        cache = Cache(12)
         pieces = [model(ids[:, a:b], cache=cache) for a, b in itertools.pairwise([0, 3, 7, 8, 12])]
         torch.testing.assert_close(torch.cat(pieces, dim=1), model(ids))
 
@@ -123,8 +123,8 @@ def test_casting_to_bf16_does_not_round_the_rotation():
     model, ids = small_model(context=600).bfloat16().float(), random_ids(1, 600)
     rotations = []
     for variant in model, copy.deepcopy(model).bfloat16():
-        variant.blocks[0].register_forward_pre_hook(lambda _, inputs: rotations.append(inputs[1]))
-        assert variant(ids).dtype == variant.head.dtype
+        variant.blocks[0].register_forward_pre_hook(lambda _, inputs: rotations.append(inputs[1].rotation))
+        assert variant(ids).dtype == variant.head.weight.dtype
     assert rotations[1].dtype == torch.float32
     assert torch.equal(*rotations)
 
@@ -150,7 +150,7 @@ def test_memorises_four_random_sequences(settings):
     model = fresh_model(ModelConfig(n_layers=2, d_model=64, context=64, dropout=0, **settings), 128, seed=0)
     optimizer, ids = torch.optim.AdamW(model.parameters(), lr=1e-3), random_ids(4, 65, vocab_size=128)
     for _ in range(200):
-        loss = chunked_loss(model(ids[:, :-1]), model.head, ids[:, 1:], z_loss=1e-4, chunk_tokens=100)
+        loss = chunked_loss(model(ids[:, :-1]), model.head.weight, ids[:, 1:], z_loss=1e-4, chunk_tokens=100)
         optimizer.zero_grad()
         loss.total.backward()
         optimizer.step()

@@ -43,7 +43,9 @@ def test_logits(reference, gradients):
 def test_losses_and_gradients(reference, chunk_tokens):
     model, tensors = reference
     z_loss = 0.01 if model.config.arch == "llama" else 0
-    loss = chunked_loss(model(tensors["ids"]), model.head, tensors["targets"], z_loss=z_loss, chunk_tokens=chunk_tokens)
+    loss = chunked_loss(
+        model(tensors["ids"]), model.head.weight, tensors["targets"], z_loss=z_loss, chunk_tokens=chunk_tokens
+    )
     loss.total.backward()
     assert_matches(loss.cross_entropy, tensors["cross_entropy"])
     assert_matches(loss.total, tensors["loss"])

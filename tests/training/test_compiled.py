@@ -1,13 +1,15 @@
 """Compiled paths against the same code run eagerly. Compiling is slow, so each test covers much at once."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import config_of, random_ids, small_model
 
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
+from lm.launch.sketch import sketch_job
 from lm.ops.compiler import can_compile
-from lm.training.hardware import resolve_hardware
 from lm.training.module import MicroBatch, TrainingModule
 
 pytestmark = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
@@ -20,7 +22,7 @@ def test_a_compiled_step_has_the_eager_loss_and_gradients_and_repeats_exactly():
 
     def step(compile):
         model = small_model(context=131, ple=True, qk_norm=True, doc_mask=True, dropout=0.1, attn_dropout=0.1)
-        module = TrainingModule(model, config, resolve_hardware(config.hardware), 1, compile)
+        module = TrainingModule(model, replace(sketch_job(config)[0], compile=compile))
         loss = module.training_step(MicroBatch(ids[:, :-1], targets, 200.0, dropout_seed=0))
         return loss, *torch.autograd.grad(loss, list(model.parameters()))
 

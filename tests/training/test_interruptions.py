@@ -12,7 +12,6 @@ from wandb_files import read_offline_runs
 
 from lm.runs.checkpoint import load_checkpoint
 from lm.train import main
-from lm.training.module import TrainingModule
 
 # Dropout, accumulation and Muon, over several passes.
 HARD = "model.ple=true", "train.micro_batch_size=2", "data.max_tokens=700", "train.steps=40"
@@ -23,24 +22,6 @@ def failure(arguments, capsys, status=1):
         main(list(arguments))
     assert exit.value.code == status
     return capsys.readouterr().err
-
-
-@pytest.fixture
-def in_step(monkeypatch):
-    """Have something happen once, in the middle of a step's accumulation."""
-
-    def arrange(step, event):
-        original = TrainingModule.training_step
-
-        def training_step(module, batch):
-            if module.steps_done == step - 1:
-                monkeypatch.setattr(TrainingModule, "training_step", original)
-                event(module)
-            return original(module, batch)
-
-        monkeypatch.setattr(TrainingModule, "training_step", training_step)
-
-    return arrange
 
 
 @pytest.fixture
@@ -150,8 +131,8 @@ def test_two_processes_cannot_write_one_run(small, stopped, capsys):
 
 def test_run_resume_goes_on_under_newer_code_but_not_other_settings(small, stopped, capsys, monkeypatch):
     whole = train(*small, "run.name=whole")
-    for module in "job", "fit":
-        monkeypatch.setattr(f"lm.training.{module}.code_hash", lambda: "newer")
+    for module in "runs.identity", "training.fit":
+        monkeypatch.setattr(f"lm.{module}.code_hash", lambda: "newer")
     assert "seed=0" in failure([f"run.resume={stopped.path}", "seed=1"], capsys)
     main([f"run.resume={stopped.path}"])
     assert same_weights(stopped, whole)

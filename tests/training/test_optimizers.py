@@ -64,7 +64,7 @@ def test_q_and_k_move_as_far_as_v_whatever_their_gradients():
 def test_embeddings_go_to_adamw_at_its_share_of_the_rate():
     model = small_model(ple=True)
     muon, _, adamw, _ = build_optimizer(model, OptimConfig(lr=0.1, adamw_lr_ratio=0.5), CPU).param_groups
-    assert set(adamw["params"]) == {model.head, model.ple.table.weight}
+    assert set(adamw["params"]) == {model.head.weight, model.ple.table.weight}
     assert (muon["lr"], adamw["lr"]) == (0.1, 0.05)
 
 

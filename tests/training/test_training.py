@@ -12,11 +12,11 @@ from wandb_files import read_offline_runs
 
 import lm
 from lm.data.batches import TrainingBatches
+from lm.model.context import Context
 from lm.model.init import fresh_model
 from lm.ops.compiler import can_compile
 from lm.runs import metrics
 from lm.train import main
-from lm.training import job as job_module
 from lm.training.hardware import should_compile
 from lm.training.job import load_corpus
 from lm.training.validation import max_attention_logit
@@ -100,20 +100,16 @@ def test_half_precision_follows_fp32(small, precision):
     assert half.metrics()[0][metrics.GRAD_NORM] == pytest.approx(full.metrics()[0][metrics.GRAD_NORM], rel=0.02)
 
 
-def test_what_makes_a_run_another_run(small, tmp_path, text_folder, monkeypatch):
+def test_what_makes_a_run_another_run(small, tmp_path, text_folder):
     plain, copy = job_of(*small).id, shutil.copytree(text_folder, tmp_path / "copy")
     same = "train.micro_batch_size=1 hardware.threads=1 train.eval_every=2 wandb.mode=offline run.name=x data.path=copy"
+    same += " loss.chunk_tokens=7 loggers=csv callbacks=profiler"
     assert job_of(*small, *same.split()).id == plain
     other = "model.ple=true seed=1 optim.lr=0.1 train.steps=9 train.batch_size=2 loss.z_loss=0 hardware.devices=2"
     other += " hardware.precision=bf16 tokenizer.type=char data.max_tokens=500"
     assert len({plain, *(job_of(*small, change).id for change in other.split())}) == 11
     (copy / "0.txt").write_text("edited")
     assert job_of(*small, "data.path=copy").id != plain
-    source = shutil.copytree(job_module.PACKAGE, tmp_path / "lm")
-    (source / "model/blocks.py").write_text("# edited")
-    monkeypatch.setattr(job_module, "PACKAGE", source)
-    monkeypatch.setattr(job_module, "code_hash", job_module.code_hash.__wrapped__)
-    assert job_of(*small).id != plain
 
 
 def test_budgets(small):
@@ -174,7 +170,7 @@ def test_max_attention_logit_is_over_the_visible_keys_of_every_layer():
     for block in model.blocks:
         q, k, _ = block.attention.qkv(block.attention_norm(x))[0].view(12, 3, 2, 8).unbind(1)
         expected += [(q[i, h] @ k[j, h]).item() / 8**0.5 for i in range(12) for j in range(i + 1) for h in range(2)]
-        x = block(x, None, None, None, None, (None, None))
+        x = block(x, Context(tokens[None, :12], tokens[None, :12], 12))
     assert max_attention_logit(model, tokens.numpy()) == pytest.approx(max(expected), rel=1e-5)
 
 

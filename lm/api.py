@@ -1,0 +1,123 @@
+"""`lm.fit`, `lm.sweep` and `lm.report`: the command line's words, from a script or a notebook."""
+
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lm.console import explain, say
+from lm.errors import Stopped, UserError
+from lm.files import user_path
+from lm.ideas.declare import loading_plugin
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from lm.config.command import Command
+    from lm.config.request import Request
+    from lm.inference.language_model import LanguageModel
+    from lm.reporting.results import Results
+    from lm.training.job import Job
+
+
+class Run:
+    """A finished run."""
+
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+        self.folder: Path = job.folder.path.absolute()
+        self.result: dict[str, Any] = asdict(job.folder.result())
+
+    @property
+    def metrics(self) -> "DataFrame":
+        """A row for each logged step."""
+        import pandas
+
+        from lm.runs.folder import RunFolder
+
+        return pandas.DataFrame(RunFolder(self.folder).metrics())
+
+    def load(self, device: str = "cpu") -> "LanguageModel":
+        """Its model, with the ideas that the call to `fit` named."""
+        from lm.inference.language_model import load_with
+
+        return load_with(self.folder, device, self._job.own_code.ideas)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.folder}: {self.result['val_bpb']:.4f} bits per byte>"
+
+
+def fit(*words: str) -> Run:
+    """Train one model, as `python -m lm.train WORDS` would. A finished run is found, and a stopped one resumed."""
+    with _as_python_errors():
+        command, request = _read(words, "fit")
+        from lm.launch.single_run import train
+
+        return Run(train(request, command.text, may_train_here=False))
+
+
+def sweep(*words: str) -> "Results":
+    """Train every combination and compare them, as `python -m lm.train -m WORDS` would."""
+    with _as_python_errors():
+        command, request = _read(
+            words if {"-m", "--multirun"}.intersection(map(str, words)) else ("-m", *words), "sweep"
+        )
+        from lm.launch.sweep import sweep as run_sweep
+        from lm.reporting.results import Results
+
+        report = run_sweep(request, command.text, show=lambda report: say(Results(report).answer))
+        assert report  # only a dry run has none
+        return Results(report)
+
+
+def report(
+    folder: str | Path,
+    *,
+    by: str | None = None,
+    metric: str | None = None,
+    tuned: str | Sequence[str] = (),
+    baseline: str | Sequence[str] = (),
+    out: str | Path | None = None,
+) -> "Results":
+    """Compare the runs below `folder`, as `lm report` would."""
+    from lm.reporting import make_report
+    from lm.reporting.results import Results
+
+    tuned, baseline = ([given] if isinstance(given, str) else given for given in (tuned, baseline))
+    with _as_python_errors():
+        where = None if out is None else user_path(out)
+        return Results(make_report(user_path(folder), tuned=tuned, baselines=baseline, by=by, metric=metric, out=where))
+
+
+def _read(words: Sequence[str], function: str) -> tuple["Command", "Request"]:
+    from lm.config.command import parse
+    from lm.launch.processes import start_worker
+
+    if loading_plugin():
+        raise UserError(
+            f'A plug-in cannot call lm.{function} while it is loaded. Put the call under `if __name__ == "__main__":`.'
+        )
+    command = parse(words)
+    if command.multirun and function == "fit":
+        raise UserError("lm.fit trains one run, and takes no -m. Call lm.sweep.")
+    request = command.request()
+    if request.cells[0].config.run.dry:
+        raise UserError(f"A dry run leaves lm.{function} nothing to return. Run it in a shell: {command.text}")
+    start_worker()
+    return command, request
+
+
+@contextmanager
+def _as_python_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(explain(error)) from error
+    except Stopped as stop:
+        print(stop.message.replace("command", "call"), file=sys.stderr)
+        raise (
+            KeyboardInterrupt if stop.signal_number == signal.SIGINT else SystemExit(128 + stop.signal_number)
+        ) from None

@@ -1,0 +1,53 @@
+"""The ideas and the optimizer that one run or model uses, with their options."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lm.ideas.apply import apply_ideas
+from lm.ideas.blame import blaming
+from lm.ideas.catalog import Definition
+from lm.model.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Choice:
+    definition: Definition
+    options: dict[str, Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        with blaming(f"The {self.definition.kind} {self.definition.name}"):
+            return self.definition.with_options(self.options)(*arguments)
+
+
+@dataclass(frozen=True)
+class Ideas:
+    """All that it takes to make a plain model into this one, in any process."""
+
+    chosen: Mapping[str, Choice]
+    seed: int
+
+    def __bool__(self) -> bool:
+        return bool(self.chosen)
+
+    def applied_to(self, model: Transformer) -> Transformer:
+        return apply_ideas(model, self.chosen, self.seed)
+
+    def only(self, names: Iterable[str]) -> "Ideas":
+        return Ideas({name: self.chosen[name] for name in names}, self.seed)
+
+    @functools.cached_property
+    def title(self) -> str:
+        """To start a sentence with."""
+        names = sorted(self.chosen)
+        return (
+            f"The idea {names[0]}"
+            if len(names) == 1
+            else f"One of the ideas {', '.join(names)}"
+            if names
+            else "The model"
+        )
+
+
+NO_IDEAS = Ideas({}, 0)

@@ -1,0 +1,198 @@
+"""From a cell to its job. Whatever is wrong with a job comes out here, before any starts. Writes nothing."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lm.config.request import Cell
+from lm.config.schema import BUDGET_KEYS, Config, settings_of
+from lm.console import warn
+from lm.data.cache import file_digest
+from lm.data.corpus import Corpus
+from lm.ideas.catalog import Catalog
+from lm.ideas.checks import examine
+from lm.ideas.patches import require_unpatched
+from lm.launch.continuing import check_extension, check_resume
+from lm.launch.own_code import find_own_code
+from lm.ops.compiler import can_compile
+from lm.runs import identity
+from lm.runs.folder import RunFolder
+from lm.runs.model_folder import find_model
+from lm.runs.stored_ideas import edited_ideas
+from lm.runs.sweep_record import Timing
+from lm.training.budget import total_steps
+from lm.training.hardware import Hardware, assumed_hardware, resolve_hardware, should_compile
+from lm.training.job import Job, Origin, OwnCode, earlier_model, load_corpus, training_batches
+from lm.training.starting_model import check_start, starting_model
+
+TRIALS_FOLDER = ".trials"  # reports pass over hidden folders
+Value = TypeVar("Value")
+
+
+class Planner:
+    """Does each slow thing once, however many jobs share it."""
+
+    def __init__(self, command: str = "", on_cluster: bool = False, auto_seeds: bool = False) -> None:
+        require_unpatched()
+        self.command, self.on_cluster, self.auto_seeds = command, on_cluster, auto_seeds
+        self.timings: dict[str, Timing] = {}  # by timing key; until its arm is timed, a job of minutes has one step
+        self._done: dict[str, Any] = {}
+
+    def job(self, cell: Cell, *, rung: float | None = None, trial: bool = False, twin: bool = False) -> Job:
+        """`twin` keeps it apart from another job of the sweep that would be the same run."""
+        config, hardware = self._place(cell.config)
+        corpus, own, settings = self.corpus(config, trial), self._own_code(config), settings_of(config)
+        acting = identity.arm_settings(settings)
+        fingerprints = {
+            key: d.fingerprint for key, d in own.definitions.items() if "_target_" not in key or key in acting
+        }
+        shape = config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id
+        findings = self._once(["model", shape, config.ideas, fingerprints], lambda: examine(*shape, own.ideas))
+        batching = ["pass", corpus.fingerprint, config.model.context, config.loss, config.tokenizer.symbols]
+        tokens_per_pass = self._once(batching, lambda: training_batches(config, corpus).tokens_per_pass)
+
+        resolved: dict[str, object] = {
+            "text": corpus.fingerprint,
+            "hardware": [hardware.device, config.hardware.ranks, hardware.precision],
+            "code": fingerprints,
+            "swept": {key: value for key, value in cell.varied.items() if f"{key}.".startswith(identity.INCIDENTAL)},
+        }
+        steps = total_steps(config, findings, tokens_per_pass, seconds_per_step=float("inf"))
+        flops = 3 * findings.forward_flops * steps * config.tokens_per_step
+        compile = should_compile(config.hardware.compile, hardware.device, flops, config.train.minutes)
+        work = {key: value for key, value in settings.items() if key not in ("seed", "optim.lr", *BUDGET_KEYS)}
+        timing_key = identity.run_id(work, **resolved, compiled=compile and not config.train.minutes)
+        if config.train.minutes and timing_key in self.timings:
+            steps = resolved["steps"] = total_steps(config, findings, tokens_per_pass, self.timings[timing_key].seconds)
+
+        origin = Origin(
+            self.command, cell.choices, cell.levels, rung, ["optim.lr"] * cell.auto_rate + ["seed"] * self.auto_seeds
+        )
+        if config.run.resume:
+            folder = RunFolder(Path(config.run.resume))
+            check_resume(folder, config, corpus, own, fingerprints)
+            run_id, steps = folder.manifest().id, folder.manifest().steps or steps
+        else:
+            start = self._start(
+                config, corpus, own, fingerprints, steps if "steps" in resolved or not config.train.minutes else None
+            )
+            run_id = identity.run_id(settings, **resolved, start=start, twin=[cell.levels, rung] * twin)
+            folder = self._folder(config, origin, run_id, trial)
+        if (
+            config.hardware.compile == "auto" and folder.exists()
+        ):  # compiling changes the rounding, so keep to the choice
+            compile = folder.manifest().hardware["compiled"] and can_compile(hardware.device)
+        job = Job(
+            config=config,
+            origin=origin,
+            hardware=hardware,
+            own_code=own,
+            findings=findings,
+            compile=compile,
+            steps=steps,
+            tokens_per_pass=tokens_per_pass,
+            data_fingerprint=corpus.fingerprint,
+            code_hash=identity.code_hash(),
+            fingerprints=fingerprints,
+            id=run_id,
+            timing_key=timing_key,
+            folder=folder,
+            trial=trial,
+        )
+        self._check_own_code(job, corpus)
+        return job
+
+    def corpus(self, config: Config, trial: bool = False) -> Corpus:
+        return self._once(
+            ["text", config.data, config.tokenizer, earlier_model(config), trial], lambda: load_corpus(config, trial)
+        )
+
+    def catalog(self, config: Config) -> Catalog:
+        return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
+
+    def warn(self, text: str) -> None:
+        self._once(["warning", text], lambda: warn(text))
+
+    def _once(self, key: list[object], work: Callable[[], Value]) -> Value:
+        if (text := repr(key)) not in self._done:
+            self._done[text] = work()
+        return self._done[text]
+
+    def _place(self, config: Config) -> tuple[Config, Hardware]:
+        if not self.on_cluster:
+            return config, self._once(["hardware", config.hardware], lambda: resolve_hardware(config.hardware))
+        hardware = assumed_hardware(config.hardware)
+        return replace(config, hardware=replace(config.hardware, precision=hardware.precision)), hardware
+
+    def _own_code(self, config: Config) -> OwnCode:
+        own = self._once(
+            [
+                "code",
+                config.plugins,
+                config.ideas,
+                config.optim.name,
+                config.optim.options,
+                config.callbacks,
+                config.loggers,
+            ],
+            lambda: find_own_code(config, self.catalog(config)),
+        )
+        stored = find_model(source) if own.ideas and (source := earlier_model(config)) else None
+        return replace(
+            own, ideas=replace(own.ideas, seed=stored.ideas_seed if stored and stored.ideas else config.seed)
+        )
+
+    def _start(
+        self, config: Config, corpus: Corpus, own: OwnCode, fingerprints: dict[str, str], steps: int | None
+    ) -> object:
+        """What stands for the weights that it starts from."""
+        if config.run.extend:
+            source = RunFolder(Path(config.run.extend))
+            check_extension(source, config, corpus, own, fingerprints, steps)
+            return self._once(["weights", source], lambda: file_digest(source.checkpoint("last")))
+        if not config.train.init_from:
+            return None
+        stored = find_model(config.train.init_from)
+        check_start(config, own.ideas, stored)
+        for name in edited_ideas(stored.ideas, own.ideas):
+            self.warn(f"The code of the idea {name} has changed since the model of train.init_from was trained.")
+        return self._once(["weights", stored.weights], lambda: file_digest(stored.weights))
+
+    def _check_own_code(self, job: Job, corpus: Corpus) -> None:
+        config, warnings = job.config, list(job.findings.warnings)
+        if job.findings.keeps_state and config.train.recompute:
+            warnings.append(
+                f"{job.own_code.ideas.title} changes a buffer in training, which a second pass would do twice. "
+                "So train.recompute is off for it."
+            )
+        if job.own_code.optimizer:
+            from lm.training.own_optimizer import check_optimizer
+
+            model = functools.partial(starting_model, job, corpus.tokenizer, warm=False)
+            self._once(
+                ["optimizer", job.fingerprints, config.optim.options, config.ideas, config.model],
+                lambda: check_optimizer(job, model),
+            )
+        if config.callbacks or config.loggers:
+            from lm.training.attachments import check_attachments
+
+            warnings += self._once(["attachments", config.callbacks, config.loggers], lambda: check_attachments(job))
+        for warning in warnings:
+            self.warn(warning)
+
+    def _folder(self, config: Config, origin: Origin, run_id: str, trial: bool) -> RunFolder:
+        """Only the hash identifies a run: another command may have made it under another label."""
+        parent = Path(config.run.root, config.run.name, *[TRIALS_FOLDER] * trial)
+        existing = self._once(
+            ["folders", parent],
+            lambda: {path.name[-len(run_id) :]: path for path in sorted(parent.glob("*-*"), reverse=True)},
+        )
+        preset = "" if "model" in origin.levels else origin.choices.get("model", "")
+        words = re.sub(r"[^\w.+-]+", "-", f"{preset} {origin.arm_label.replace('=', '_')}")
+        label = words.encode()[:100].decode(errors="ignore")
+        return RunFolder(
+            existing.setdefault(run_id, parent / f"{label.strip('-')}-seed{config.seed}-{run_id}".lstrip("-."))
+        )

@@ -1,0 +1,40 @@
+"""Which rank this process is, from the variables that torchrun and srun set."""
+
+import os
+import socket
+
+from lm.config.schema import HardwareConfig
+from lm.errors import UserError
+from lm.training.ranks import Ranks
+
+
+def current_ranks() -> Ranks:
+    if "LOCAL_RANK" in os.environ:
+        return Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), "torchrun")
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        return Ranks(int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"]), "srun")
+    return Ranks()
+
+
+def check_launch(config: HardwareConfig) -> None:
+    ranks = current_ranks()
+    if ranks.count not in (1, config.ranks):
+        raise UserError(
+            f"{ranks.launcher} started {ranks.count} processes, but hardware.devices={config.devices} times "
+            f"hardware.nodes={config.nodes} is {config.ranks}. Make them agree."
+        )
+    if ranks.launcher == "srun" and ranks.count > 1 and os.environ.get("SLURM_NTASKS_PER_NODE") != str(config.devices):
+        raise UserError(f"hardware.devices={config.devices} needs Slurm's --ntasks-per-node={config.devices}. Add it.")
+    if ranks.count == 1 and config.nodes > 1:
+        raise UserError(f"hardware.nodes={config.nodes} needs torchrun, srun or hydra.launcher.nodes.")
+
+
+def rank_variables(devices: int) -> list[dict[str, str]]:
+    """As torchrun sets them. There is nothing to set for one device, or where srun has started every rank."""
+    if devices == 1 or current_ranks().count > 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(devices), "GROUP_RANK": "0"}
+    shared["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
+    return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(devices)]

@@ -1,0 +1,19 @@
+"""What ideas have done to a model, beyond its modules."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """How one parameter is optimized. None is the run's own setting."""
+
+    matrices: int = 0  # how many hidden matrices are stacked in it, for Muon; 0 is for AdamW
+    lr: float | None = None
+    weight_decay: float | None = None
+
+
+@dataclass
+class Additions:
+    ideas: dict[str, list[str]] = field(default_factory=dict)  # each with the names of the parameters that it made
+    treatments: dict[str, Treatment] = field(default_factory=dict)  # by parameter name
+    cacheable: bool = True  # false if an idea gives other results under the cache, or beside padding

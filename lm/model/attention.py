@@ -1,0 +1,77 @@
+"""Causal self-attention, with places where an idea can step in."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from lm.errors import require_choice
+from lm.model.config import ModelConfig
+from lm.model.context import Context
+from lm.model.layers import Linear, RMSNorm
+from lm.ops.attention import attend, attend_with
+from lm.ops.rotary import rotate
+
+EDITABLE = "q", "k", "v", "scores", "heads"
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor, Context], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.function(x, context)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.n_heads, self.dropout_rate = config.n_heads, config.attention_dropout
+        self.qkv = Linear(config.d_model, 3 * config.d_model, config.linear_bias)
+        self.q_norm = RMSNorm(config.head_size) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_size) if config.qk_norm else None
+        self.out = Linear(config.d_model, config.d_model, config.linear_bias)
+        self.edits: nn.ModuleDict | None = None
+
+    def edit(self, what: str, change: Callable[..., Tensor]) -> None:
+        """From now on, use `change(value, context)` in place of q, k, v, the scores or the heads' outputs."""
+        require_choice("attention.edit(what)", what, EDITABLE)
+        self.edits = self.edits or nn.ModuleDict()
+        earlier = self.edits[what].children() if what in self.edits else ()
+        self.edits[what] = nn.ModuleList([*earlier, change if isinstance(change, nn.Module) else Function(change)])
+
+    def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each (batch, heads, time, head size)."""
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if context.rotation is not None:
+            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+        if self.edits:
+            context.attention_input = x
+            q, k, v = self._edited("q", q, context), self._edited("k", k, context), self._edited("v", v, context)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        q, k, v = self.project(x, context)
+        heads = self._attend(q, context.history(k, dim=2), context.history(v, dim=2), context).transpose(1, 2)
+        return self.out(self._edited("heads", heads, context).flatten(2))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        rate, scores = self.dropout_rate if self.training else 0.0, None
+        if self.edits and "scores" in self.edits:
+            scores = self._edited("scores", q @ k.mT * q.size(-1) ** -0.5, context)
+        if rate:
+            context.swap_streams()
+        heads = attend(q, k, v, context.mask, rate) if scores is None else attend_with(scores, v, context.mask, rate)
+        if rate:
+            context.swap_streams()
+        return heads
+
+    def _edited(self, what: str, value: Tensor, context: Context) -> Tensor:
+        if self.edits and what in self.edits:
+            for change in self.edits[what]:  # type: ignore[attr-defined]
+                changed = change(value, context)
+                value = changed.to(value.dtype) if torch.is_tensor(changed) else changed  # under autocast, too
+        return value

@@ -1,0 +1,72 @@
+"""What every part of the model is told beside its input. docs/ideas.md says which of it an idea may rely on."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lm.errors import UserError
+from lm.model.cache import Cursor
+from lm.ops.dropout import swap_random_state
+
+ambient = threading.local()  # `.context`, for a part that a wrapper calls with x alone
+
+
+@dataclass
+class Context:
+    ids: Tensor  # (batch, time)
+    positions: Tensor  # (batch or 1, time)
+    length: int  # of the text so far, with what is in the cache
+    shared: dict[str, Any] = field(default_factory=dict)  # from one part to later ones, within one pass
+    attention_input: Tensor | None = None
+
+    mask: Tensor | None = None
+    rotation: Tensor | None = None
+    cursor: Cursor | None = None
+    noise: tuple[Tensor | None, Tensor | None] = (None, None)
+    ple: Tensor | None = None
+    losses: list[Tensor] = field(default_factory=list)
+    dropout_stream: Tensor | None = None  # lm's own random state, set aside while ideas draw from another
+
+    def earlier(self, x: Tensor, steps: int = 1) -> Tensor:
+        """x, of shape (batch, time, ...), as it was `steps` tokens before. Zero before the text or document starts."""
+        if steps < 0 or x.shape[:2] != self.ids.shape:
+            raise UserError(
+                f"context.earlier takes a tensor that starts with (batch, time) = {tuple(self.ids.shape)} and 0 or "
+                f"more steps, and got {tuple(x.shape)} and {steps}. Put time second."
+            )
+        time, first = x.size(1), self.length - x.size(1) - steps
+        known = self.history(x, dim=1)[:, max(0, first) : max(0, first + time)]
+        if self.mask is not None and known.size(1):
+            visible = self.mask[:, 0].diagonal(first, 1, 2)[:, : known.size(1)]
+            known = known.masked_fill(~visible.view(*visible.shape, *[1] * (x.dim() - 2)), 0)
+        return torch.cat((x.new_zeros((len(x), time - known.size(1), *x.shape[2:])), known), dim=1)
+
+    def distances(self) -> Tensor:
+        """How many tokens each key lies before each query, as (queries, keys). Negative for later keys."""
+        keys = torch.arange(self.length, device=self.ids.device)
+        return keys[-self.ids.size(1) :, None] - keys
+
+    def add_loss(self, term: Tensor) -> None:
+        """Add one number to the training loss: a mean over the tokens, already times its weight."""
+        if not isinstance(term, Tensor) or term.numel() != 1:
+            raise UserError("context.add_loss takes a tensor with one number. Use .mean(), and not .item().")
+        self.losses.append(term.float().reshape(()))
+
+    def history(self, x: Tensor, dim: int) -> Tensor:
+        """x for the whole text so far."""
+        return x if self.cursor is None else self.cursor.extend(x, dim)
+
+    def swap_streams(self) -> None:
+        """Before and after lm draws its own dropout, so that an idea's draws do not move it."""
+        if self.dropout_stream is not None:
+            self.dropout_stream = swap_random_state(self.dropout_stream, self.ids.device)
+
+    def fork(self) -> "Context":
+        """A copy to write to, so that a block that is computed again starts from what it had the first time."""
+        return Context(
+            *(self.ids, self.positions, self.length, dict(self.shared), None, self.mask, self.rotation),
+            *(self.cursor, self.noise, self.ple, [], self.dropout_stream),
+        )

@@ -1,0 +1,49 @@
+"""Linear maps, norms and the head."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lm.model.config import ModelConfig
+from lm.ops.linear import linear
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class RMSNorm(nn.RMSNorm):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps).to(x.dtype)
+
+
+def make_norm(config: ModelConfig) -> nn.Module:
+    return RMSNorm(config.d_model) if config.arch == "llama" else nn.LayerNorm(config.d_model, eps=1e-5)
+
+
+class Head(nn.Module):
+    """Logits from the token embedding's own table, until it is given a `weight` of its own."""
+
+    def __init__(self, embedding: nn.Module) -> None:
+        super().__init__()
+        self.tied_to: tuple[nn.Module, ...] = (embedding,)  # in a tuple, or its weight would be stored twice
+
+    @property
+    def weight(self) -> Tensor:
+        return self.tied_to[0].weight if self.tied_to else self._parameters["weight"]  # type: ignore[return-value]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif isinstance(value, nn.Parameter):
+            self._parameters["weight"], self.tied_to = value, ()
+        else:
+            raise TypeError("the head's weight must be an nn.Parameter")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight)

@@ -1,0 +1,58 @@
+"""The model that a job starts from: fresh, or with the weights of `train.init_from`."""
+
+from dataclasses import asdict
+
+from lm.config.schema import Config
+from lm.data.tokenizer import Tokenizer
+from lm.errors import UserError, require
+from lm.ideas.chosen import Ideas
+from lm.model.config import ModelConfig
+from lm.model.init import fresh_model
+from lm.model.transformer import Transformer
+from lm.runs.model_folder import StoredModel, find_model
+from lm.training.job import Job
+
+CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context"
+
+
+def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transformer:
+    """Ideas that are new to a stored model edit its trained weights, as they would edit fresh ones."""
+    config, ideas = job.config, job.own_code.ideas
+    stored = find_model(config.train.init_from) if warm and config.train.init_from else None
+    model = fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=ideas.seed)
+    if stored and not stored.ideas:
+        _take_weights(model, stored)
+    ideas.applied_to(model).additions.cacheable = job.findings.cacheable
+    if stored and stored.ideas:
+        _take_weights(model, stored)
+    return model
+
+
+def _take_weights(model: Transformer, stored: StoredModel) -> None:
+    with stored.reading_weights() as weights:
+        if model.positions:
+            weights["positions.weight"] = weights["positions.weight"][: model.config.context]
+        model.load_state_dict(weights)
+
+
+def check_start(config: Config, ideas: Ideas, stored: StoredModel) -> None:
+    _check_shape(config.model, stored.config)
+    theirs = {name: (idea["built_in"], idea["options"]) for name, idea in stored.ideas.items()}
+    ours = {name: (choice.definition.built_in, choice.options) for name, choice in ideas.chosen.items()}
+    for name in sorted(theirs | ours) if theirs else ():
+        if theirs.get(name) != ours.get(name):
+            raise UserError(
+                f"ideas.{name} is not as it was when the weights of train.init_from were trained. Leave out ideas.*, "
+                "which come from that model, and name the plug-ins that it used in plugins=."
+            )
+
+
+def _check_shape(wanted: ModelConfig, stored: ModelConfig) -> None:
+    for name, value in asdict(wanted.explicit()).items():
+        if name not in CHANGEABLE and value != getattr(stored, name):
+            raise UserError(
+                f"model.{name}={value} does not fit the weights of train.init_from, which have "
+                f"{getattr(stored, name)}. Leave out model= and model.{name}: they come from that model."
+            )
+    learnt = f"at most {stored.context}, the positions that train.init_from has learnt"
+    require(stored.rotary or wanted.context <= stored.context, "model.context", wanted.context, learnt)
