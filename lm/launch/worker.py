@@ -4,6 +4,7 @@ So a job starts quickly and inherits nothing: no W&B run, no compiled code, no p
 fork server it never imports the caller's script, which therefore needs no `__main__` guard.
 """
 
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -49,8 +50,11 @@ def serve(descriptor: int) -> None:
     owner = Connection(descriptor)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+    gc.disable()  # the libraries make a million objects that all stay, and every copy would walk through them again
     for name in PRELOADED if FORKS else ():
         importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
     try:
         while True:
             if isinstance(task := owner.recv(), Task):

@@ -1,4 +1,5 @@
 import itertools
+import linecache
 import textwrap
 
 import pytest
@@ -66,3 +67,5 @@ def ideas(plugin):
 @pytest.fixture(autouse=True)
 def no_ideas_left_behind(monkeypatch):
     monkeypatch.setattr(declare, "_registers", [{}])
+    monkeypatch.setattr(linecache, "cache", {})
+    declare.source_lines.clear()

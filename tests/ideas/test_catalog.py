@@ -64,7 +64,7 @@ def fingerprint(tmp_path):
         ("START = 0.5", "START = 0.6", True),
         ("START * helper", "START + helper", True),
         ("size: int = 1", "size: int = 2", True),
-        ("START = 0.5", "START = 0.5\nGain.extra = unrelated", True),
+        ("def unrelated", "Gain.extra = 1\ndef unrelated", True),
     ],
 )
 def test_only_an_edit_that_the_idea_can_feel_counts(fingerprint, old, new, counts):
@@ -165,7 +165,7 @@ CELLS = [
 def from_cells(cells, with_source=True):
     namespace = {"__name__": "__main__"}
     for cell in cells:
-        name = f"<ipython-input-{len(linecache.cache)}>"
+        name = f"<ipython-input-{len(linecache.cache)}>" if with_source else "<stdin>"
         linecache.cache[name] = 0, None, cell.splitlines(keepends=True) * with_source, name
         exec(compile(cell, name, "exec"), namespace)
     return Catalog().idea("gain")

@@ -155,7 +155,7 @@ def test_looking_into_another_document_is_pointed_out(ideas):
 
 @pytest.mark.parametrize("body", ["1 / 0", wrapped("1 / 0")])
 def test_an_exception_shows_the_users_file_and_line(ideas, tmp_path, body):
-    with pytest.raises(UserError, match="The idea mine failed. ZeroDivisionError") as refusal:
+    with pytest.raises(UserError, match=r"The idea mine failed. ZeroDivisionError") as refusal:
         examined(ideas(mine=body))
     lines = (tmp_path / "plugin0.py").read_text().splitlines()
     assert f'plugin0.py", line {lines.index(f"    {body}") + 1}' in str(refusal.value)
@@ -176,7 +176,7 @@ def test_a_leak_that_opens_after_many_steps_is_found_after_training(ideas):
 
 def test_an_idea_that_patches_lm_itself_is_refused(ideas, monkeypatch):
     monkeypatch.setattr(blocks.FeedForward, "forward", blocks.FeedForward.forward)
-    with pytest.raises(UserError, match=r"FeedForward.forward has been replaced by code in .*plugin0.py"):
+    with pytest.raises(UserError, match=r"FeedForward has been replaced by code in .*plugin0.py"):
         examined(
             ideas(mine="from lm.model.blocks import FeedForward\nFeedForward.forward = lambda self, x, context: x")
         )

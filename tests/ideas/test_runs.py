@@ -89,8 +89,9 @@ def test_ideas_resume_and_recompute_exactly(small, plugin, in_step, capsys):
 
 
 def test_two_ranks_agree_with_one(small):
-    arguments = *small, *LIBRARY, "ideas.mixture_of_experts.balance=0", "ideas.mixture_of_experts.experts=24"
-    arguments += "model.dropout=0", "optim=adamw", "train.steps=3", "train.recompute=true"
+    arguments = *small, *LIBRARY, "ideas.mixture_of_experts.balance=0", "model.context=4"
+    arguments += "model.dropout=0", "optim=adamw", "train.steps=3", "train.recompute=true", "data.val_path=val.txt"
+    Path("val.txt").write_text("the cat sees rain")
     one, two = train(*arguments), train(*arguments, "hardware.devices=2")
     torch.testing.assert_close(weights_of(one), weights_of(two), atol=1e-4, rtol=0)
 
@@ -116,7 +117,7 @@ def test_the_loss_through_any_head_is_the_plain_one(ideas):
 
 @pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
 def test_compiled_ideas_give_the_eager_loss_and_gradients(ideas):
-    chosen = ideas("value_residual", busy=BUSY)
+    chosen = ideas(busy=BUSY)
     compiled, eager = (step_of(chosen, compile, dropout=0.1)[2] for compile in (True, False))
     torch.testing.assert_close(compiled, eager, atol=1e-5, rtol=1e-4)
 
@@ -163,9 +164,10 @@ def test_fine_tuning_adds_ideas_to_a_plain_model_and_keeps_those_of_another(trai
 
 @pytest.mark.parametrize("cacheable", [True, False])
 def test_an_export_carries_the_ideas_along(small, plugin, tmp_path, monkeypatch, capsys, cacheable):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
     (tmp_path / "sizes.py").write_text("SCALE = 0.5")
-    fixed = "from sizes import SCALE\nmodel.norm.register_buffer('fixed', torch.rand(32), persistent=False)\nshift = torch.rand(32)\n"
+    fixed = "from sizes import SCALE\nmodel.norm.register_buffer('fixed', torch.rand(32), persistent=False)\n"
+    fixed += "shift = torch.rand(32)\n"
     looking = "context.earlier(y, 2)" if cacheable else "y.cumsum(1)"
     file = plugin(
         mine=fixed + f"wrap(model, lambda part, y, context: y + SCALE * shift * model.norm.fixed * {looking})",
@@ -218,7 +220,8 @@ def own(model, lr=0.01, fault=""):
 
 @lm.optimizer
 def plain_adamw(model, lr, weight_decay=0.1):
-    groups = [{"params": [p for p in model.parameters() if p.dim() == n], "weight_decay": weight_decay * (n - 1)} for n in (1, 2)]
+    by_rank = [[p for p in model.parameters() if p.dim() == n] for n in (1, 2)]
+    groups = [{"params": by_rank[0], "weight_decay": 0}, {"params": by_rank[1], "weight_decay": weight_decay}]
     return torch.optim.AdamW(groups, lr, betas=(0.9, 0.95))
 """
 
