@@ -1,7 +1,8 @@
 """An exception in the user's code, shown at the user's own file and line and without lm's."""
 
 import functools
-import site
+import importlib.util
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
@@ -34,13 +35,17 @@ def remember(file: str, text: str, excerpts: Sequence[Excerpt]) -> None:
 
 @functools.cache
 def _library_folders() -> list[Path]:
-    installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    installed += [*site.getsitepackages(), site.getusersitepackages(), str(PACKAGE)]
-    return [Path(folder).resolve() for folder in installed]
+    """Python's own, lm's, torch's wherever it was built, and any on the path that pip has installed into."""
+    torch = importlib.util.find_spec("torch")
+    known = [sysconfig.get_path("stdlib"), str(PACKAGE), *((torch and torch.submodule_search_locations) or ())]
+    others = [entry for entry in sys.path[1:] if Path(entry).absolute() != Path.cwd()]
+    installed = [entry for entry in others if any(Path(entry).glob("*.dist-info"))]
+    return [Path(folder).resolve() for folder in (*known, *installed)]
 
 
 def is_library(path: Path) -> bool:
-    return any(map(path.resolve().is_relative_to, _library_folders()))
+    path = path.resolve()
+    return bool({"site-packages", "dist-packages"} & {*path.parts}) or any(map(path.is_relative_to, _library_folders()))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 
 from lm.console import note_once
 from lm.errors import UserError
-from lm.ideas.code import Code, read_file, read_module, read_plugin
+from lm.ideas.code import Code, read_module, read_plugin, read_source
 from lm.ideas.declare import declared
 from lm.ideas.options import Option, bind, read_options
 from lm.source import digest
@@ -165,4 +165,4 @@ def built_in_ideas() -> list[str]:
 def built_in_idea(name: str) -> Definition:
     if name not in built_in_ideas():
         raise UserError(f"This lm has no built-in idea '{name}'. Upgrade lm.")
-    return Definition("idea", name, Code(read_file(LIBRARY / f"{name}.py").main), built_in=True)
+    return Definition("idea", name, Code(read_source(name, LIBRARY / f"{name}.py")), built_in=True)

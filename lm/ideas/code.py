@@ -20,6 +20,8 @@ from lm.ideas.declare import Declared, collecting
 from lm.ideas.fingerprint import reachable_outline
 from lm.source import digest, outline
 
+MOST_MODULES = 200
+
 
 @dataclass(frozen=True)
 class Module:
@@ -98,9 +100,9 @@ def read_file(path: Path) -> Code:
     if path.suffix == ".ipynb":
         raise UserError(f"{path} is a notebook. Use the copy of its idea that the run keeps in its plugins folder.")
     top = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
-    main = _read(path.stem.replace(".", "_"), path)
+    main = read_source(path.stem.replace(".", "_"), path)
     if any(isinstance(node, ast.ImportFrom) and node.level for node in ast.walk(main.tree())):
-        main = _read(".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__"), path)
+        main = read_source(".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__"), path)
     return with_helpers(main, [path.parent, top])
 
 
@@ -119,17 +121,22 @@ def read_module(name: str, installed: bool) -> Code | None:
 
 def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
     found: dict[str, Module | None] = {main.name: main}
-    waiting = [main.name, *main.imports()]
+    waiting, own_folders = [main.name, *main.imports()], _own_folders()
     while waiting:
         name = waiting.pop()
         top, parent = name.partition(".")[0], name.rpartition(".")[0]
         waiting += [parent] if parent else []
-        if name in found or top in sys.stdlib_module_names or top == "lm":
+        if name in found or top in sys.stdlib_module_names or top in ("lm", "torch"):
             continue
         own_package = top == main.name.partition(".")[0]
-        roots = [*(folder for folder in folders if own_package or not is_library(folder)), *_own_folders()]
+        roots = [*(folder for folder in folders if own_package or not is_library(folder)), *own_folders]
         found[name] = module = _find(name, roots)
         waiting += module.imports() if module else []
+        if module and sum(map(bool, found.values())) > MOST_MODULES:
+            raise UserError(
+                f"{main.file} imports over {MOST_MODULES} files that are not installed, such as {module.file}, and each "
+                "run would keep a copy. Import less, or install that package with pip."
+            )
     return Code(main, tuple(module for _, module in sorted(found.items()) if module and module is not main))
 
 
@@ -142,10 +149,10 @@ def _own_folders() -> list[Path]:
 def _find(name: str, roots: Sequence[Path]) -> Module | None:
     places = (root.joinpath(*name.split(".")) for root in roots)
     files = (file for place in places for file in (place / "__init__.py", place.with_name(f"{place.name}.py")))
-    return next((_read(name, file.absolute()) for file in files if file.is_file()), None)
+    return next((read_source(name, file.absolute()) for file in files if file.is_file()), None)
 
 
-def _read(name: str, path: Path) -> Module:
+def read_source(name: str, path: Path) -> Module:
     try:
         with tokenize.open(path) as file:
             return Module(name, str(path), file.read())

@@ -12,6 +12,7 @@ import torch
 import lm
 from lm.cli import main
 from lm.ideas.catalog import Catalog
+from lm.ideas.code import read_file
 from lm.ideas.options import bind, read_options
 
 SOURCE = '''\
@@ -77,6 +78,17 @@ def test_the_users_other_files_count_and_are_read_afresh(fingerprint, tmp_path):
     assert fingerprint(helper="def double(x):\n    return 3 * x\n") != first
     new = Catalog([tmp_path / "mine.py"]).idea("gain")
     assert [pickle.loads(pickle.dumps(idea)).code.load().module.helper.double(1) for idea in (old, new)] == [2, 3]
+
+
+def test_a_library_elsewhere_on_the_path_is_not_the_users_code(tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/theirs.py").touch()
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    for number in range(300):
+        (tmp_path / f"chain{number}.py").write_text(f"import theirs, chain{number + 1}" * (number < 299))
+    assert [module.name for module in read_file(tmp_path / "chain298.py").helpers] == ["chain299"]
+    with pytest.raises(lm.UserError, match="over 200 files"):
+        read_file(tmp_path / "chain0.py")
 
 
 def test_a_file_is_the_same_however_it_was_saved(fingerprint):

@@ -1,0 +1,79 @@
+"""seed=auto and optim.lr=auto."""
+
+import json
+import math
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+from helpers import config_of, losses_of, runs_in, start, wait_until
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm.launch.rates import MOST_TRIALS, best_power, next_powers
+from lm.train import main
+from lm.training.job import load_corpus
+
+
+@given(st.integers(-7, 7), st.integers(1, 9))
+def test_the_grid_widens_until_the_best_rate_is_inside(best, diverges_after):
+    scores = {}
+    while powers := next_powers(scores):
+        scores |= {power: math.inf if power >= best + diverges_after else (power - best) ** 2 for power in powers}
+    assert min(scores) < best_power(scores) == best < max(scores)
+    assert len(scores) <= min(MOST_TRIALS, 3 + abs(best))
+
+
+def test_trials_see_no_validation_text_and_do_not_train_on_what_they_are_scored_on(small):
+    real, trial = (load_corpus(config_of(*small), trial) for trial in (False, True))
+    assert np.array_equal(np.concatenate((trial.train, trial.val)), real.train)
+    assert trial.val_bytes == len(real.tokenizer.decode(trial.val[1:].tolist()).encode())
+    assert len({real.fingerprint, trial.fingerprint, real.val_fingerprint, trial.val_fingerprint}) == 4
+
+
+def test_one_run_chooses_its_rate_once(small, capsys):
+    main([*small, "optim.lr=auto"])
+    [run], trials = runs_in("runs/default"), runs_in("runs/default/.trials")
+    rates = sorted(trial.config()["optim"]["lr"] for trial in trials)
+    assert rates[0] < run.config()["optim"]["lr"] < rates[-1]
+    assert run.config()["optim"]["lr"] == min(trials, key=lambda trial: trial.result().val_bpb).config()["optim"]["lr"]
+    assert all(trial.config()["seed"] != run.config()["seed"] for trial in trials)
+    capsys.readouterr()
+    main([*small, "optim.lr=auto"])
+    assert "bits per byte, 0 s" not in capsys.readouterr().out
+    assert len(runs_in("runs/default/.trials")) == len(trials)
+
+
+def test_a_dry_run_gives_the_shortest_and_the_longest_time(small, capsys):
+    main(["-m", *small, "model.ple=false,true", "seed=auto", "optim.lr=auto", "run.dry=true"])
+    assert "at the shortest and" in capsys.readouterr().out
+    assert not Path("runs").exists()
+
+
+def test_a_sweep_that_is_killed_twice_ends_as_one_left_alone(small):
+    # Another dropout rate by a hair changes nothing that three seeds can show, and a margin of 0 keeps it open.
+    arguments = (
+        "-m",
+        *small,
+        "model.dropout=0.1,0.102",
+        "seed=auto",
+        "optim.lr=auto",
+        "ablation.margin=0",
+        "train.steps=4",
+    )
+    for pattern, count in (".trials/*/result.json", 2), ("*/result.json", 7):
+        process = start(*arguments)
+        wait_until(lambda pattern=pattern, count=count: len([*Path("runs/default").glob(pattern)]) >= count, process)
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+    for root in "runs", "alone":
+        main([*arguments, f"run.root={root}"])
+    killed, alone = (
+        [json.loads(Path(root, "default", name).read_text()) for name in ("sweep.json", "report.json")]
+        for root in ("runs", "alone")
+    )
+    assert (killed[0]["rates"], killed[0]["jobs"]) == (alone[0]["rates"], alone[0]["jobs"])
+    assert (killed[1]["effects"], killed[1]["exploratory"]) == (alone[1]["effects"], False)
+    assert killed[1]["effects"][0]["seeds"] in (5, 10)
+    assert [*map(losses_of, runs_in("runs/default"))] == [*map(losses_of, runs_in("alone/default"))]
