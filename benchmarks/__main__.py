@@ -5,6 +5,7 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -17,7 +18,7 @@ from lm.training.hardware import resolve_hardware
 
 SHAPE = "model=micro model.qk_norm=true model.dropout=0 train.batch_size=8 optim=adamw"
 
-Race = Callable[[dict], dict[str, Laps]]
+Race = Callable[..., dict[str, Laps]]
 
 
 def table(*rows: list[str]) -> None:
@@ -105,13 +106,39 @@ def loss(run: Race, hardware: str) -> None:
     table(["Loss at mini's shape", "Tokens", "Peak MiB"], *rows)
 
 
+def against(run: Race, hardware: str, checkout: str) -> None:
+    """The same steps here and in another checkout of lm."""
+    rows = []
+    for shape in (
+        "model=tiny train.batch_size=8 hardware.compile=false",
+        "model=micro_ple hardware.compile=false",
+        "model=micro_ple",
+    ):
+        results = run(
+            dict.fromkeys(("here", "there"), partial(ours, f"{shape} {hardware}")), checkouts={"there": checkout}
+        )
+        rows.append(
+            [
+                f"`{shape}`",
+                *(f"{laps.rate:,.0f}" for laps in results.values()),
+                results["here"].versus(results["there"]),
+            ]
+        )
+    table(["Training step", "Tokens/s here", "Tokens/s there", "Here against there"], *rows)
+
+
 def main() -> None:
     parts = {part.__name__: part for part in (step, overhead, presets, decoding, loss)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--against", metavar="CHECKOUT", help="only compare the training step with another checkout's")
     args = parser.parse_args()
+    if args.against:
+        if not Path(args.against, "benchmarks").is_dir():
+            parser.error(f"{args.against} is not a checkout of lm")
+        parts["against"], args.only = partial(against, checkout=str(Path(args.against).absolute())), ["against"]
     hardware = resolve_hardware(config_of(f"hardware={args.device}").hardware)
     print(f"{hardware.name}, {torch.get_num_threads()} threads, {hardware.precision}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as compile_cache:

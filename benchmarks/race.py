@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -55,13 +56,20 @@ def _enter(contestant: Callable[[Turn], None], pipe: Connection, device: str, co
 
 
 def race(
-    contestants: Mapping[str, Callable[[Turn], None]], device: str, rounds: int, compile_cache: str
+    contestants: Mapping[str, Callable[[Turn], None]],
+    device: str,
+    rounds: int,
+    compile_cache: str,
+    checkouts: Mapping[str, str] | None = None,
 ) -> dict[str, Laps]:
+    """A contestant in `checkouts` runs the code of that other checkout of lm."""
     context, pipes, processes, results = multiprocessing.get_context("spawn"), {}, [], {}
     for name, contestant in contestants.items():
         pipes[name], theirs = context.Pipe()
         processes.append(context.Process(target=_enter, args=(contestant, theirs, device, compile_cache), daemon=True))
+        sys.path.insert(0, (checkouts or {}).get(name, sys.path[0]))  # a new process takes its path from ours
         processes[-1].start()
+        del sys.path[0]
         theirs.close()
         results[name] = Laps(first_seconds=pipes[name].recv()[1])
     for number in range(1 - WARM_UP_LAPS, rounds):

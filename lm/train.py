@@ -18,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         request = command.request()
         if command.multirun:
-            start_worker()  # before our own slow imports
+            if not request.launcher_overrides:
+                start_worker()  # before our own slow imports
             from lm.launch.sweep import sweep
             from lm.reporting import print_report
 

@@ -1,12 +1,17 @@
 """What the tests share: made-up text, small models, and ways to run the trainer."""
 
+import os
 import random
+import signal
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -92,6 +97,25 @@ def wait_until(condition, process):
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+@contextmanager
+def interrupted(condition):
+    """Press Ctrl-C as soon as `condition()` holds."""
+    over = threading.Event()
+
+    def press():
+        while not over.wait(0.005):
+            if condition():
+                return os.kill(os.getpid(), signal.SIGINT)
+        return None
+
+    threading.Thread(target=press, daemon=True).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        over.set()
 
 
 def alive(processes):

@@ -1,17 +1,13 @@
 """`lm.fit`, `lm.sweep` and `lm.report`."""
 
-import os
-import signal
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 import nbformat
 import pytest
 import torch
-from helpers import job_of, losses_of, runs_in, train
+from helpers import interrupted, job_of, losses_of, runs_in, train
 from hydra import compose, initialize
 from nbclient import NotebookClient
 
@@ -67,15 +63,7 @@ def test_a_monkeypatch_is_refused(small, monkeypatch):
 def test_ctrl_c_saves_and_raises(small):
     arguments = *small, "train.steps=100000"
     run = job_of(*arguments).folder
-
-    def interrupt():
-        deadline = time.monotonic() + 240
-        while not run.metrics() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    threading.Thread(target=interrupt, daemon=True).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted(run.metrics):
         lm.fit(*arguments)
     assert run.checkpoint("last").exists()
 

@@ -134,8 +134,8 @@ def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
         waiting += module.imports() if module else []
         if module and sum(map(bool, found.values())) > MOST_MODULES:
             raise UserError(
-                f"{main.file} imports over {MOST_MODULES} files that are not installed, such as {module.file}, and each "
-                "run would keep a copy. Import less, or install that package with pip."
+                f"{main.file} imports over {MOST_MODULES} files that are not installed, such as {module.file}. "
+                "Each run would keep a copy. Import less, or install that package with pip."
             )
     return Code(main, tuple(module for _, module in sorted(found.items()) if module and module is not main))
 

@@ -64,7 +64,7 @@ class Planner:
         flops = 3 * findings.forward_flops * steps * config.tokens_per_step
         compile = should_compile(config.hardware.compile, hardware.device, flops, config.train.minutes)
         work = {key: value for key, value in settings.items() if key not in ("seed", "optim.lr", *BUDGET_KEYS)}
-        timing_key = identity.run_id(work, **resolved, compiled=compile and not config.train.minutes)
+        timing_key = identity.run_id(work, **resolved, speed=[compile, *map(settings.get, identity.SPEED_KEYS)])
         if config.train.minutes and timing_key in self.timings:
             steps = resolved["steps"] = total_steps(config, findings, tokens_per_pass, self.timings[timing_key].seconds)
 

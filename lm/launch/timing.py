@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from scipy import stats
+from scipy import special
 
 from lm.console import say
 from lm.errors import UserError
@@ -94,7 +94,7 @@ def summarise(keys: Sequence[str], laps: Sequence[Sequence[float]]) -> list[Timi
     logs, arms = np.log(laps), len(keys)
     own = (logs - logs.mean(1, keepdims=True)) * (arms / (arms - 1)) ** 0.5 if arms > 1 else logs
     # Few rounds give a rough standard error. Widened like this, 1.96 of it still covers 95%.
-    errors = stats.sem(own) * stats.t.ppf(0.975, len(logs) - 1) / stats.norm.ppf(0.975)
+    errors = own.std(0, ddof=1) / len(logs) ** 0.5 * special.stdtrit(len(logs) - 1, 0.975) / 1.96
     return [
         Timing(float(np.exp(mean)), float(error), key)
         for key, mean, error in zip(keys, logs.mean(0), errors, strict=True)

@@ -173,6 +173,8 @@ def _records(report: Report) -> Iterator[str]:
     for run in (run for arm in report.arms.values() for run in arm.runs):
         if run.manifest.resumed_with:
             yield f"{run.name} was resumed with other code, precision or hardware than it began with."
+        if run.config.get("run.extend"):
+            yield f"{run.name} is a shorter run trained further, which is not quite a run that was long from the start."
         if run.curves.damaged:
             yield f"{run.name}/metrics.jsonl is damaged: the run counts, but its curve is not drawn."
 

@@ -11,9 +11,10 @@ TRAINING_SOURCE = (
     *("ops/*.py", "model/*.py", "training/*.py"),
     *("ideas/apply.py", "ideas/parts.py", "data/batches.py", "inference/scoring.py"),
 )
+SPEED_KEYS = "hardware.threads", "train.micro_batch_size", "train.recompute", "loss.chunk_tokens"
 # These keys change how a run is carried out or watched, and not what it computes.
 INCIDENTAL_KEYS = (
-    *("hardware.threads", "hardware.compile", "train.micro_batch_size", "train.recompute", "loss.chunk_tokens"),
+    *(*SPEED_KEYS, "hardware.compile"),
     *("train.log_every", "train.eval_every", "train.save_every", "train.save_minutes"),
 )
 INCIDENTAL = *INCIDENTAL_KEYS, "run.", "wandb.", "loggers.", "plugins"

@@ -75,7 +75,7 @@ class Attachments(Callback):
         logged = trainer.callback_metrics if self.callbacks else {}
         return {name: float(value) for name, value in logged.items() if name not in self.ours}
 
-    def log(self, row: Mapping[str, float], step: int) -> None:
+    def to_loggers(self, row: Mapping[str, float], step: int) -> None:
         for logger in self.loggers:
             logger.log_metrics(dict(row), step)
             logger.save()

@@ -141,7 +141,7 @@ def _result(job: Job, model: Transformer, corpus: Corpus, tally: Tally) -> Resul
 
 
 def _decoding_speed(model: Transformer) -> float:
-    generation = Generation(model, [[]], Sampling(max_new_tokens=TIMED_TOKENS, temperature=0))
+    generation = Generation(model.eval(), [[]], Sampling(max_new_tokens=TIMED_TOKENS, temperature=0))
     moments = [time.perf_counter() for _ in generation]
     seconds = [later - earlier for earlier, later in itertools.pairwise(moments)]
     return 1 / statistics.quantiles(seconds, n=10)[0]  # other work on the machine only ever adds time

@@ -1,5 +1,6 @@
 """Recording where a run came from."""
 
+import functools
 import platform
 import subprocess
 from dataclasses import asdict, replace
@@ -46,7 +47,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             arm=job.origin.levels.get(ARM),
             code_hash=job.code_hash,
             git_commit=_git_commit(),
-            packages={"python": platform.python_version(), "lm": __version__, **{p: version(p) for p in PACKAGES}},
+            packages={"python": platform.python_version(), "lm": __version__, **_package_versions()},
             hardware=hardware,
             precision=job.hardware.precision,
             data_fingerprint=corpus.fingerprint,
@@ -74,6 +75,11 @@ def provenance(job: Job) -> dict[str, object]:
         "optimizer": job.config.optim.name,
         "seed": job.config.seed,
     }
+
+
+@functools.cache
+def _package_versions() -> dict[str, str]:
+    return {name: version(name) for name in PACKAGES}
 
 
 def _git_commit() -> str | None:

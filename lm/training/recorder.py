@@ -124,7 +124,7 @@ class Recorder(Callback):
             row, whole = _finite(row), _finite(row | theirs)
             self.job.folder.append_metrics(whole)
             self.mirror.log(whole, self._sample() if validates and self.job.config.wandb.samples else None)
-            self.attachments.log(row, self.tally.step)  # Lightning passes on the callbacks' own
+            self.attachments.to_loggers(row, self.tally.step)  # Lightning passes on the callbacks' own
             self.watcher.logged(row)
 
     def _measure(self) -> dict[str, float]:

@@ -2,15 +2,14 @@
 
 import json
 import math
-import os
-import signal
 from pathlib import Path
 
 import numpy as np
-from helpers import config_of, losses_of, runs_in, start, wait_until
+from helpers import config_of, interrupted, losses_of, runs_in
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lm
 from lm.launch.rates import MOST_TRIALS, best_power, next_powers
 from lm.train import main
 from lm.training.job import load_corpus
@@ -51,7 +50,7 @@ def test_a_dry_run_gives_the_shortest_and_the_longest_time(small, capsys):
     assert not Path("runs").exists()
 
 
-def test_a_sweep_that_is_killed_twice_ends_as_one_left_alone(small):
+def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small):
     # Another dropout rate by a hair changes nothing that three seeds can show, and a margin of 0 keeps it open.
     arguments = (
         "-m",
@@ -61,19 +60,19 @@ def test_a_sweep_that_is_killed_twice_ends_as_one_left_alone(small):
         "optim.lr=auto",
         "ablation.margin=0",
         "train.steps=4",
+        "train.eval_every=4",
+        "model.n_layers=1",
     )
-    for pattern, count in (".trials/*/result.json", 2), ("*/result.json", 7):
-        process = start(*arguments)
-        wait_until(lambda pattern=pattern, count=count: len([*Path("runs/default").glob(pattern)]) >= count, process)
-        os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
+    for pattern, count in (".trials/*/manifest.json", 3), ("*/manifest.json", 8):
+        with interrupted(lambda pattern=pattern, count=count: len([*Path("runs/default").glob(pattern)]) >= count):
+            lm.sweep(*arguments)
     for root in "runs", "alone":
         main([*arguments, f"run.root={root}"])
-    killed, alone = (
+    stopped, alone = (
         [json.loads(Path(root, "default", name).read_text()) for name in ("sweep.json", "report.json")]
         for root in ("runs", "alone")
     )
-    assert (killed[0]["rates"], killed[0]["jobs"]) == (alone[0]["rates"], alone[0]["jobs"])
-    assert (killed[1]["effects"], killed[1]["exploratory"]) == (alone[1]["effects"], False)
-    assert killed[1]["effects"][0]["seeds"] in (5, 10)
+    assert (stopped[0]["rates"], stopped[0]["jobs"]) == (alone[0]["rates"], alone[0]["jobs"])
+    assert (stopped[1]["effects"], stopped[1]["exploratory"]) == (alone[1]["effects"], False)
+    assert stopped[1]["effects"][0]["seeds"] in (5, 10)
     assert [*map(losses_of, runs_in("runs/default"))] == [*map(losses_of, runs_in("alone/default"))]

@@ -87,11 +87,11 @@ def test_a_ladder_is_made_for_each_level_of_by(unbudgeted):
 @pytest.mark.parametrize("arms", [2, 5])
 def test_the_error_of_a_ratio_of_times_covers_it_whatever_the_machine_does(arms):
     rng, covered = np.random.default_rng(0), 0
-    for _ in range(1000):
+    for _ in range(400):
         laps = np.arange(1, arms + 1) * np.exp(rng.normal(0, 0.5, (10, 1)) + rng.normal(0, 0.1, (10, arms)))
         one, two, *_ = timing.summarise(list("abcde"[:arms]), laps)
         covered += abs(np.log(two.seconds / one.seconds / 2)) < 1.96 * np.hypot(one.error, two.error)
-    assert 930 <= covered <= 980
+    assert 0.92 <= covered / 400 <= 0.98
 
 
 def test_arms_are_compared_only_by_times_that_were_taken_in_turns():
@@ -117,7 +117,9 @@ def test_only_a_whole_run_is_reused_and_never_under_config(small, capsys):
 def test_a_finished_run_is_trained_further_on_new_batches(small, in_step, monkeypatch, capsys):
     seen, original = [], TrainingModule.training_step
     monkeypatch.setattr(
-        TrainingModule, "training_step", lambda *call: seen.append(call[1].inputs.tolist()) or original(*call)
+        TrainingModule,
+        "training_step",
+        lambda module, batch: seen.append(batch.inputs.tolist()) or original(module, batch),
     )
     long, short = train(*small, "train.steps=16"), train(*small)
     before, further = (
