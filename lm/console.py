@@ -28,8 +28,8 @@ def warn(text: str) -> None:
 
 
 @functools.cache
-def note_once(text: str) -> None:
-    print(f"Note: {text}", file=sys.stderr, flush=True)
+def note_once(text: str, kind: str = "Note") -> None:
+    print(f"{kind}: {text}", file=sys.stderr, flush=True)
 
 
 def explain(error: Exception) -> str:

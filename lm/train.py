@@ -1,5 +1,6 @@
 """Train one model, or sweep over many and get a verdict."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -34,4 +35,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # at the usual 700, the collector takes a sixth of the time to import torch and Lightning
     main()

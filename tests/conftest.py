@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Tests run side by side, on shapes too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # each full collection walks through all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,6 +31,7 @@ def small(text_folder, tmp_path, monkeypatch):
     from helpers import SMALL
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("lm.training.fit.TIMED_TOKENS", 12)
     monkeypatch.setattr("lm.reporting.writing.FIGURE_FORMATS", ["svg"])  # PDFs take a second a report
     return [*SMALL, f"data.path={text_folder}"]
 

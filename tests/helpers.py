@@ -100,22 +100,37 @@ def wait_until(condition, process):
 
 
 @contextmanager
-def interrupted(condition):
-    """Press Ctrl-C as soon as `condition()` holds."""
+def as_soon_as(condition, action):
     over = threading.Event()
 
-    def press():
+    def watch():
         while not over.wait(0.005):
             if condition():
-                return os.kill(os.getpid(), signal.SIGINT)
+                return action()
         return None
 
-    threading.Thread(target=press, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
     try:
-        with pytest.raises(KeyboardInterrupt):
-            yield
+        yield
     finally:
         over.set()
+
+
+@contextmanager
+def interrupted(condition):
+    with as_soon_as(condition, lambda: os.kill(os.getpid(), signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+        yield
+
+
+def kill_job():
+    """The one that this process's worker is running. A new command would first spend seconds on its imports."""
+    [job] = [
+        job
+        for child in psutil.Process().children()
+        if "lm.launch.worker" in "".join(child.cmdline())
+        for job in child.children()
+    ]
+    job.kill()
 
 
 def alive(processes):

@@ -15,7 +15,7 @@ from lm.console import note_once
 from lm.errors import UserError
 from lm.ideas.code import Code, read_module, read_plugin, read_source
 from lm.ideas.declare import declared
-from lm.ideas.options import Option, bind, read_options
+from lm.ideas.options import Option, bind, read_options, unread_arguments
 from lm.source import digest
 
 LIBRARY = Path(__file__).with_name("library")
@@ -71,7 +71,12 @@ class Definition:
     def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every option's value, as a config holds it."""
         takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
-        return bind(self.options, given, f"ideas.{self.name}." if self.kind == "idea" else "optim.", takes_any)
+        options, prefix = self.options, f"ideas.{self.name}." if self.kind == "idea" else "optim."
+        bound = bind(options, given, prefix, takes_any)
+        for name in unread_arguments(self.function) & options.keys() & given.keys():
+            if options[name].passed(bound[name]) != options[name].default:
+                note_once(f"{prefix}{name} does nothing: {self.name} never reads that argument.", "Warning")
+        return bound
 
     def with_options(self, values: Mapping[str, Any]) -> Callable[..., Any]:
         options = self.options

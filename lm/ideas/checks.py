@@ -2,21 +2,23 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
 from lm.ideas import faults
-from lm.ideas.blame import blaming
+from lm.ideas.blame import PluginError, blaming
 from lm.ideas.chosen import Ideas
 from lm.ideas.cost import forward_flops
 from lm.ideas.parts import named_parts
 from lm.ideas.patches import require_unpatched
 from lm.ideas.probe import Probe
+from lm.model.attention import Attention
+from lm.model.blocks import Block, FeedForward
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, weightless_model
 from lm.model.size import forward_flops_per_token, parameter_count
@@ -24,7 +26,8 @@ from lm.model.transformer import Transformer
 
 ROW_FLOPS = 2e9  # a large model is probed on less than its context, so that the checks take seconds
 SHORTEST_PROBE = 32
-FINDERS = faults.unusable_output, faults.leak, faults.dead_parameter
+NARROW_VOCABULARY = 256
+FINDERS = faults.unusable_output, faults.leak, faults.mixes_rows, faults.stray_parameter
 FIT = "Check that each part that it replaces takes (x, context) or x alone, and returns one tensor of the same shape."
 
 
@@ -49,70 +52,130 @@ def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> 
     return Findings(parameter_count(model), forward_flops_per_token(model))
 
 
-def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Findings:
-    length, names = _probe_length(config, vocab_size), sorted(ideas.chosen)
+class _Bench:
+    """Builds the model with any of its ideas."""
 
-    def probe_with(*chosen: str) -> Probe:
-        model = ideas.only(chosen).applied_to(fresh_model(config, vocab_size, eod_id, seed=ideas.seed))
+    def __init__(self, config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, length: int) -> None:
+        self.config, self.vocab_size, self.eod_id, self.ideas, self.length = config, vocab_size, eod_id, ideas, length
+        self.names = sorted(ideas.chosen)
+
+    def probe(self, names: Sequence[str]) -> Probe:
+        model = fresh_model(self.config, self.vocab_size, self.eod_id, seed=self.ideas.seed)
+        try:
+            self.ideas.only(names).applied_to(model)
+        except PluginError as error:
+            if earlier := isinstance(error.__cause__, AttributeError) and list(model.additions.ideas)[:-1]:
+                raise PluginError(
+                    f"{error}\nIf {' or '.join(earlier)} has replaced that part, turn one of the two off."
+                ) from None
+            raise
         require_unpatched()
-        return Probe(model, length)
+        return Probe(model, self.length)
 
-    def culprit(is_faulty: Callable[[Probe], object]) -> Ideas:
+    @functools.cached_property
+    def whole(self) -> Probe:
+        return self.probe(self.names)
+
+    @functools.cached_property
+    def long(self) -> "_Bench | None":
+        """If the probe is shorter than the context, a narrow model on all of it: an idea may act only far back."""
+        if self.length == self.config.context:
+            return None
+        narrow = replace(self.config, d_model=16, n_heads=2, d_ff=None)
+        bench = _Bench(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, self.config.context)
+        with suppress(Exception):  # an idea may need its real width
+            return None if faults.unusable_output(bench.whole) else bench
+        return None
+
+    def culprit(self, is_faulty: Callable[[Probe], object]) -> str:
         """The first idea after which the fault is there."""
-        early = (name for end, name in enumerate(names[:-1], 1) if is_faulty(probe_with(*names[:end])))
-        return ideas.only([next(early, names[-1])] if names else [])
+        early = (name for end, name in enumerate(self.names[:-1], 1) if is_faulty(self.probe(self.names[:end])))
+        return self.ideas.only([next(early, self.names[-1])] if self.names else []).title
 
-    probe = probe_with(*names)
+    def refuse(self, finder: Callable[[Probe], str | None]) -> None:
+        with _naming_misfits(self.whole.model, self.ideas):
+            if fault := finder(self.whole):
+                raise UserError(f"{self.culprit(finder)} {fault}")
+
+    def is_idle(self, name: str, among: Sequence[str]) -> bool:
+        try:
+            with_it = self.whole if among == self.names else self.probe(among)
+            return faults.are_alike(with_it, self.probe([other for other in among if other != name]))
+        except Exception:  # the other ideas need this one
+            return False
+
+
+def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Findings:
+    bench = _Bench(config, vocab_size, eod_id, ideas, _probe_length(config, vocab_size))
     with blaming(ideas.title, FIT):
+        probe = bench.whole
         for finder in FINDERS:
-            with _naming_misfits(probe.model, ideas):
-                if fault := finder(probe):
-                    raise UserError(f"{culprit(finder).title} {fault}")
-        for name in names:
-            others = functools.partial(probe_with, *(other for other in names if other != name))
-            if _changes_nothing(probe, others):
-                raise UserError(
-                    f"The idea {name} changes nothing: the weights, outputs and gradients are the same without it. Put "
-                    f"what it makes into the model, as in block.attention = Mine(block.attention). For a baseline, use "
-                    f"ideas.{name}=false." + " Or a later idea may replace what it has made." * (name != names[-1])
-                )
-        warnings, cacheable = [], faults.suits_the_cache(probe)
-        if not cacheable:
-            warnings.append(
-                f"{culprit(lambda early: not faults.suits_the_cache(early)).title} gives other outputs with the cache "
-                "than without, so this model generates without the cache, which is slower. The score is not affected. "
-                "context.earlier(x, steps) and context.positions are right under the cache."
-            )
-        if config.doc_mask and faults.crosses_documents(probe):
-            warnings.append(
-                f"{culprit(faults.crosses_documents).title} looks into earlier documents, in spite of model.doc_mask. "
-                "context.earlier(x, steps) stops at the start of a document."
-            )
-        if probe.run(probe.ids(0), training=False).drew:
-            warnings.append(f"{ideas.title} draws random numbers in validation too. Draw them only `if self.training`.")
-        step = probe.run(probe.ids(0), training=True)
+            bench.refuse(finder)
+        if long := bench.long:
+            long.refuse(faults.leak)
+        if faults.dead_parameter(probe) and (not long or faults.dead_parameter(long.whole)):
+            bench.refuse(faults.dead_parameter)
+        for name in bench.names:
+            if all(either.is_idle(name, bench.names) for either in (bench, long) if either):
+                raise UserError(_why_idle(bench, name))
+        uncached = next(
+            (either for either in (bench, long) if either and not faults.suits_the_cache(either.whole)), None
+        )
+        keeps_state, warnings = probe.run(probe.ids(0), training=True).kept_state, [*_warnings(bench, uncached)]
         return Findings(
-            parameter_count(probe.model), forward_flops(probe), cacheable, step.drew, step.kept_state, warnings
+            parameter_count(probe.model), forward_flops(probe), not uncached, probe.draws, keeps_state, warnings
         )
 
 
-def _changes_nothing(probe: Probe, without: Callable[[], Probe]) -> bool:
-    try:
-        return faults.are_alike(probe, without())
-    except Exception:  # the other ideas need this one
-        return False
+def _why_idle(bench: _Bench, name: str) -> str:
+    place = bench.names.index(name) + 1
+    later = (
+        bench.names[end - 1] for end in range(place, len(bench.names) + 1) if bench.is_idle(name, bench.names[:end])
+    )
+    if (undone_by := next(later, name)) != name:
+        return f"The idea {name} changes nothing, since {undone_by} replaces what it has made. Turn one of the two off."
+    return (
+        f"The idea {name} changes nothing: the weights, outputs and gradients are the same without it. Check that it "
+        f"puts what it makes into the model, and that its options let it act. For a baseline, use ideas.{name}=false."
+    )
+
+
+def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
+    probe, config = bench.whole, bench.config
+    if probe.run(probe.ids(0), training=False).drew:
+        yield f"{bench.ideas.title} draws random numbers in validation too. Draw them only `if self.training`."
+    elif uncached:
+        yield (
+            f"{uncached.culprit(lambda early: not faults.suits_the_cache(early))} gives other outputs with the cache "
+            "than without, so this model generates without the cache, which is slower. The score is not affected. "
+            "context.earlier(x, steps) and context.positions are right under the cache."
+        )
+    if config.doc_mask and faults.crosses_documents(probe):
+        yield (
+            f"{bench.culprit(faults.crosses_documents)} looks into earlier documents, in spite of model.doc_mask. "
+            "context.earlier(x, steps) stops at the start of a document."
+        )
+    asked: dict[type, dict[str, object]] = {
+        Attention: {"qk_norm": config.qk_norm, "attn_dropout": config.attention_dropout},
+        FeedForward: {"d_ff": config.d_ff, "activation": config.activation},
+        Block: {"dropout": config.dropout},
+    }
+    for kind, settings in asked.items():
+        keys = " and ".join(f"model.{name}" for name, value in settings.items() if value)
+        if keys and not _has(kind, probe):
+            who = bench.culprit(lambda early, kind=kind: not _has(kind, early))  # type: ignore[misc]
+            yield f"{who} replaces lm's {kind.__name__}, so there it must apply {keys} itself, from model.config."
+
+
+def _has(kind: type, probe: Probe) -> bool:
+    return any(isinstance(module, kind) for module in probe.model.modules())
 
 
 def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[str, int]:
     """The forward FLOPs per token that each adds to those before it."""
-    names, counts = sorted(ideas.chosen), [forward_flops_per_token(weightless_model(config, vocab_size))]
-    for end in range(1, len(names) + 1):
-        counts.append(
-            forward_flops(
-                _probe_of(ideas.only(names[:end]).applied_to(fresh_model(config, vocab_size, seed=ideas.seed)))
-            )
-        )
-    return {name: after - before for name, (before, after) in zip(names, itertools.pairwise(counts), strict=True)}
+    bench = _Bench(config, vocab_size, 0, ideas, _probe_length(config, vocab_size))
+    counts = [forward_flops(bench.probe(bench.names[:end])) for end in range(len(bench.names) + 1)] if ideas else []
+    return {name: after - before for name, (before, after) in zip(bench.names, itertools.pairwise(counts), strict=True)}
 
 
 def require_no_leak(model: Transformer, ideas: Ideas) -> None:

@@ -3,32 +3,35 @@
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lm.ideas.apply import usual_treatments
 from lm.ideas.probe import Probe, WithoutDropout, gap
+from lm.model.attention import Attention
 from lm.model.cache import Cache
 
 # Shares of the largest logit. Routing tokens or an FFT moves earlier logits by about 1e-6; anything else, by nothing.
 LEAK = 2e-5
 KERNEL_ROUNDING = 3e-4  # between passes of other shapes
-GRADIENT_ROUNDS = 8
+GRADIENT_ROUNDS, ROUNDS_WITH_CHANCE = 8, 32
 
 
 def leak_now(probe: Probe) -> str | None:
     """With the weights as they are."""
-    for training, seed in (False, 0), (True, 1):
-        ids, others = probe.ids(seed), probe.ids(seed + 2)
+    for training, seed in (False, 0), *((True, seed) for seed in range(1, 5 if probe.draws else 2)):
+        ids = probe.ids(seed)
+        others = torch.where((others := probe.ids(seed + 2)) == ids, (ids + 1) % probe.model.vocab_size, others)
         with WithoutDropout():
-            logits = probe.run(ids, training).logits.detach()
+            logits = probe.run(ids, training, seed).logits.detach()
             for cut in sorted({1, probe.length // 2 + 1, probe.length - 1} & {*range(1, probe.length)}):
-                changed = torch.where(others == ids, (ids + 1) % probe.model.vocab_size, others)
+                changed = others.clone()
                 changed[0, :cut] = ids[0, :cut]
-                if gap(logits[0, :cut], probe.run(changed, training).logits[0, :cut]) > LEAK:
+                if gap(logits[0, :cut], probe.run(changed, training, seed).logits[0, :cut]) > LEAK:
                     changed[0] = ids[0]
-                    across = gap(logits[0], probe.run(changed, training).logits[0]) > LEAK
+                    across = gap(logits[0], probe.run(changed, training, seed).logits[0]) > LEAK
                     return _leak_in_words(across, training)
     return None
 
@@ -39,6 +42,18 @@ def _leak_in_words(across_rows: bool, training: bool) -> str:
         f"lets a position see {seen}{' in training' * training}, so its score would be too good to be true. Look for a "
         "mean, norm, roll or convolution over time or over the batch, and use context.earlier(x, steps) to look back."
     )
+
+
+def mixes_rows(probe: Probe) -> str | None:
+    """A later row that sees an earlier one. The other way round is a leak."""
+    ids, changed = probe.ids(0), torch.stack((probe.ids(2)[0], probe.ids(0)[1]))
+    with probe.shaken(0):
+        if gap(*(probe.run(rows, training=False).logits[1] for rows in (ids, changed))) > LEAK:
+            return (
+                "lets one row of a batch see another, so its score would depend on how the text is batched. The first "
+                "dimension is the batch and the second is time: torch's recurrent layers need batch_first=True."
+            )
+    return None
 
 
 def leak(probe: Probe) -> str | None:
@@ -75,6 +90,17 @@ def unusable_output(probe: Probe) -> str | None:
     return None
 
 
+def stray_parameter(probe: Probe) -> str | None:
+    ids, known = probe.ids(0), set(probe.model.parameters())
+    first, second = ({*_leaves(probe.run(ids, training=True).loss(ids))} - known for _ in "12")
+    if strays := [leaf for leaf in first if leaf in second or isinstance(leaf, nn.Parameter)]:
+        return (
+            f"uses a parameter of shape {tuple(strays[0].shape)} that is not part of the model, so it would never be "
+            "trained or saved. Make it an nn.Parameter of a module in the model, once, with nn.ModuleList for a list."
+        )
+    return None
+
+
 def dead_parameter(probe: Probe) -> str | None:
     """As training would: a weight moves only once it has had a gradient, which may then open the way to others."""
     weights = {name: weight for name, weight in probe.model.named_parameters() if weight.requires_grad}
@@ -82,30 +108,14 @@ def dead_parameter(probe: Probe) -> str | None:
         return "leaves the model with nothing to train. Keep requires_grad on for some parameter."
     alive: set[str] = set()
     routed = False
-    for round in range(GRADIENT_ROUNDS):
-        with probe.shaken(round // 2, (-1) ** round, only=alive):
-            ids = probe.ids(round)
-            loss = probe.run(ids, training=True).loss(ids)
-            if (
-                round == 0
-                and (stray := next((leaf for leaf in _leaves(loss) if leaf not in {*weights.values()}), None))
-                is not None
-            ):
-                return (
-                    f"uses a parameter of shape {tuple(stray.shape)} that is not part of the model, so it would "
-                    "never be trained or saved. Make it an attribute of a module in the model, with nn.ModuleList in "
-                    "place of a list."
-                )
-            gradients = (
-                torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if loss.requires_grad else []
-            )
-        reached = {
-            name
-            for name, grad in zip(weights, gradients, strict=False)
-            if grad is not None and grad.to_dense().ne(0).any()
-        }
-        if any(grad is not None and grad.is_sparse for grad in gradients):
+    for seed in range(ROUNDS_WITH_CHANCE if probe.draws else GRADIENT_ROUNDS):
+        with probe.shaken(seed // 2, (-1) ** seed, only=alive):
+            loss = probe.run(probe.ids(seed), True, seed).loss(probe.ids(seed))
+            found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if loss.requires_grad else []
+        gradients = {name: gradient for name, gradient in zip(weights, found, strict=False) if gradient is not None}
+        if any(gradient.is_sparse for gradient in gradients.values()):
             return "has a sparse gradient, which the optimizers do not take. Leave out sparse=True."
+        reached = {name for name, gradient in gradients.items() if gradient.ne(0).any()}
         routed, alive = routed or bool(alive - reached), alive | reached
         if alive == weights.keys():
             return None
@@ -136,7 +146,7 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+            if (leaf := getattr(node, "variable", None)) is not None:
                 yield leaf
 
 
@@ -144,13 +154,28 @@ def are_alike(one: Probe, other: Probe) -> bool:
     """Whether the two would train to the same result, bit for bit."""
     if _weights(one) != _weights(other):
         return False
-    ids = one.ids(1)
-    for size, training in itertools.product((0, 1, 100), (False, True)):  # a limit may only act on large values
-        with one.shaken(0, size, by_shape=True), other.shaken(0, size, by_shape=True):
-            outcomes = [_outcome(probe, ids, training) for probe in (one, other)]
-        if outcomes[0] != outcomes[1]:
-            return False
+    ids, seeds = one.ids(1), range(ROUNDS_WITH_CHANCE if one.draws else 1)
+    # A limit may only act on large values.
+    cases = [*itertools.product((0, 1, 100), (False, True), [0]), *((1, True, seed) for seed in seeds[1:])]
+    with _attending_alike(one.model, other.model):
+        for size, training, seed in cases:
+            with one.shaken(0, size, by_shape=True), other.shaken(0, size, by_shape=True):
+                if _outcome(one, ids, training, seed) != _outcome(other, ids, training, seed):
+                    return False
     return True
+
+
+@contextmanager
+def _attending_alike(*models: nn.Module) -> Iterator[None]:
+    """Edited scores take another kernel, whose rounding would pass for an effect. So all take that one."""
+    before = {part: part.edits for model in models for part in model.modules() if isinstance(part, Attention)}
+    for part, edits in before.items():
+        part.edits = nn.ModuleDict({"scores": nn.ModuleList(), **dict(edits.items() if edits else ())})
+    try:
+        yield
+    finally:
+        for part, edits in before.items():
+            part.edits = edits
 
 
 def _weights(probe: Probe) -> list[str]:
@@ -161,8 +186,8 @@ def _weights(probe: Probe) -> list[str]:
     )
 
 
-def _outcome(probe: Probe, ids: Tensor, training: bool) -> list[object]:
-    done, gradients = probe.run(ids, training), tuple[Tensor, ...]()
+def _outcome(probe: Probe, ids: Tensor, training: bool, seed: int) -> list[object]:
+    done, gradients = probe.run(ids, training, seed), tuple[Tensor, ...]()
     if training:
         weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
         gradients = torch.autograd.grad(done.loss(ids), weights, materialize_grads=True)

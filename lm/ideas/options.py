@@ -1,6 +1,7 @@
 """A function's keyword arguments as config keys, typed by their annotations or defaults."""
 
 import difflib
+import dis
 import inspect
 import json
 import math
@@ -58,6 +59,15 @@ def read_options(function: Callable[..., Any], skip: int) -> dict[str, Option]:
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         and (parameter.default is REQUIRED or _is_plain(parameter.default))
     }
+
+
+def unread_arguments(function: Callable[..., Any]) -> set[str]:
+    code = inspect.unwrap(function).__code__
+    if {"locals", "vars", "eval"} & {*code.co_names}:
+        return set()
+    loads = [step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname]
+    read = {name for names in loads for name in (names if isinstance(names, tuple) else [names])}
+    return {*code.co_varnames} - read - {*code.co_cellvars}
 
 
 def bind(options: Mapping[str, Option], given: Mapping[str, Any], prefix: str, takes_any: bool) -> dict[str, Any]:

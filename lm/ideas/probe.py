@@ -1,5 +1,6 @@
 """A model on the bench: run on made-up tokens, with its weights as they are or as training might leave them."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -45,15 +46,20 @@ class Probe:
             choices = torch.cat((choices[:FEW_TOKENS], torch.tensor([self.model.eod_id])))
         return choices[torch.randint(len(choices), (2, self.length), generator=generator)].to(self.model.device)
 
-    def run(self, ids: Tensor, training: bool, **options: Any) -> Pass:
-        """Always from the same random state and buffers, and leaving both as they were."""
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether an idea draws random numbers in training. Then one pass may not show all that it does."""
+        return self.run(self.ids(0), training=True).drew
+
+    def run(self, ids: Tensor, training: bool, seed: int = 0, **options: Any) -> Pass:
+        """From that seed's random state and the same buffers, and leaving both as they were."""
         model, device, losses = self.model.train(training), self.model.device, list[Tensor]()
         buffers = {(module, name): kept for module in model.modules() for name, kept in module._buffers.items()}
         for (module, name), kept in buffers.items():
             module._buffers[name] = None if kept is None else kept.clone()
         outer = random_state(device)
         try:
-            seed_noise(0, device)
+            seed_noise(seed, device)
             start = random_state(device)
             with torch.set_grad_enabled(training):
                 logits = model.logits(model(ids, losses=losses, dropout_stream=start, **options))

@@ -90,7 +90,9 @@ def _show_score(job: Job, result: Result) -> None:
     say(f"\nValidation: {result.val_bpb:.4f} bits per byte (loss {result.val_loss:.4f}), after {speed}")
     if result.stopped_early:
         say(f"A callback stopped it at step {result.steps:,} of {job.steps:,}.")
-    if result.overfits:
+    if result.overfits and result.tokens <= job.tokens_per_pass:  # it has seen no text twice
+        warn(f"The score got worse in training: earlier it was {result.best_val_bpb:.4f}. Lower the learning rate.")
+    elif result.overfits:
         warn(
             f"The model overfits: earlier it scored {result.best_val_bpb:.4f}. Train for fewer steps, raise "
             f"model.dropout or add text, or use those earlier weights: {job.folder.checkpoint('best')}"

@@ -32,10 +32,12 @@ class Context:
 
     def earlier(self, x: Tensor, steps: int = 1) -> Tensor:
         """x, of shape (batch, time, ...), as it was `steps` tokens before. Zero before the text or document starts."""
-        if steps < 0 or x.shape[:2] != self.ids.shape:
+        if steps < 0:
+            raise UserError(f"context.earlier cannot look {-steps} ahead: no position may see later tokens.")
+        if x.shape[:2] != self.ids.shape:
             raise UserError(
-                f"context.earlier takes a tensor that starts with (batch, time) = {tuple(self.ids.shape)} and 0 or "
-                f"more steps, and got {tuple(x.shape)} and {steps}. Put time second."
+                f"context.earlier takes a tensor that starts with (batch, time) = {tuple(self.ids.shape)}, and got "
+                f"{tuple(x.shape)}. Put time second."
             )
         time, first = x.size(1), self.length - x.size(1) - steps
         known = self.history(x, dim=1)[:, max(0, first) : max(0, first + time)]

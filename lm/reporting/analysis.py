@@ -22,6 +22,8 @@ from lm.reporting.selection import Entry, Selection, select_runs
 from lm.reporting.speedups import Speedup, speedup
 from lm.runs.sweep_record import SEED_LOOKS, SweepRecord
 
+TEXT_PATHS = "data.path", "data.val_path", "data.sha256", "tokenizer.path"  # a copy elsewhere is the same text
+
 
 @dataclass(frozen=True)
 class Report:
@@ -147,7 +149,9 @@ class Report:
             key: (base.setting(key), changed.setting(key))
             for base, changed in firsts
             for key in base.identity | changed.identity
-            if base.setting(key) != changed.setting(key) and key not in (effect.factor, *self.tuned)
+            if base.setting(key) != changed.setting(key)
+            and key not in (effect.factor, *self.tuned)
+            and not (key in TEXT_PATHS and base.manifest.data_fingerprint == changed.manifest.data_fingerprint)
         }
 
     def confounders(self, effect: Contrast) -> list[str]:

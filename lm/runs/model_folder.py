@@ -123,9 +123,13 @@ def _read_settings(weights: Path) -> StoredModel:
     try:
         config = ModelConfig(**settings["model"])
         ideas = {name: {key: idea[key] for key in IDEA_KEYS} for name, idea in dict(settings.get("ideas", {})).items()}
+        for idea in ideas.values():
+            idea["options"] = dict(idea["options"])
         of_ideas = (ideas, settings["ideas_seed"], settings["cacheable"]) if ideas else (ideas, 0, True)
         return StoredModel(
             weights, config, settings["vocab_size"], settings["tokenizer"], settings["provenance"], *of_ideas
         )
-    except (KeyError, TypeError) as error:
+    except UserError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged, or from a newer lm ({error}). Restore it, or upgrade lm.") from error

@@ -206,7 +206,10 @@ def test_a_stored_plugin_runs_only_in_order_to_train(way, stored, plugin, capsys
 
 def test_a_starting_model_passes_on_its_ideas_and_no_plugin(write, stored):
     settings = {"format_version": 1, "model": asdict(ModelConfig(n_layers=3)), "vocab_size": 300, "provenance": {}}
-    ideas = {"gate": {"options": {"start": 2.0, "where": "${x}"}, "plugin": "mine.py", "fingerprint": "0"}}
+    ideas = {
+        "gate": {"options": {"start": 2.0, "where": "${x}"}, "plugin": "mine.py", "fingerprint": "0", "built_in": False}
+    }
+    settings |= {"ideas_seed": 0, "cacheable": True}
     write("m/config.json", json.dumps(settings | {"tokenizer": "sentencepiece", "ideas": ideas}))
     config = config_of(MINE, "train.init_from=m", "ideas.bare=true")
     assert (config.model.n_layers, config.ideas) == (3, {"bare": {}, "gate": {"start": 2, "where": "${x}"}})

@@ -70,7 +70,7 @@ def test_an_older_micro_checkpoint_in_bf16(tmp_path, tokenizer_file):
     older = {key: value for key, value in config.items() if key not in ("ple", "d_ple", "qk_norm")}
     rounded = {name: weight.bfloat16() for name, weight in weights.items()}
     model = imported(saved({"model": rounded, "config": older}, tmp_path), tokenizer_file).model
-    torch.testing.assert_close(model.head, rounded["embed.weight"].float(), rtol=0, atol=0)
+    torch.testing.assert_close(model.head.weight, rounded["embed.weight"].float(), rtol=0, atol=0)
 
 
 def test_a_published_folder(tmp_path, tokenizer_file):

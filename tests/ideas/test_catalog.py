@@ -159,6 +159,13 @@ def test_a_bad_option_is_refused(given, expected):
         bind(read_options(options_of_every_kind, skip=1), given, "ideas.mine.", takes_any=False)
 
 
+def test_setting_an_option_that_is_never_read_is_pointed_out(fingerprint, tmp_path, capsys):
+    fingerprint()
+    for size in 1, 2:
+        Catalog([tmp_path / "mine.py"]).idea("gain").bind({"size": size})
+        assert ("ideas.gain.size does nothing" in capsys.readouterr().err) == (size == 2)
+
+
 def test_lm_ideas_lists_options_and_first_lines(fingerprint, tmp_path, capsys):
     fingerprint()
     main(["ideas", "--plugin", str(tmp_path / "mine.py")])

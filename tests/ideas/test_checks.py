@@ -21,6 +21,7 @@ def wrapped(expression, starts=""):
     return f"wrap(model, lambda part, y, context: {expression}, {starts})"
 
 
+WINDOW = "model.blocks[0].attention.edit('scores', lambda s, c: s.masked_fill(c.distances() >= {}, -torch.inf))"
 LEAKS = {
     "the next token": wrapped("y + y.roll(-1, 1)"),
     "a mean over time": wrapped("y + y.mean(1, keepdim=True)"),
@@ -65,6 +66,9 @@ def test_a_leak_is_refused(ideas, name):
             r"shape \(3,\) that is not part of the model",
         ),
         (wrapped("y * random.random()"), "run twice"),
+        (wrapped("y.cumsum(0)"), "batch_first=True"),
+        ("gain = torch.ones(3, requires_grad=True)\n" + wrapped("gain[0] * y"), "not part of the model"),
+        (WINDOW.format(24), "changes nothing"),
         (wrapped("y / 0"), "not finite"),
         (wrapped("(y, y)"), r"blocks.0.attention, a Part, returns tuple"),
         (wrapped("y[..., :3]"), r"returns \(1, 8, 3\). Return one tensor of shape \(1, 8, 16\)"),
@@ -97,6 +101,9 @@ def test_one_idea_that_does_nothing_is_found_among_others(ideas):
         wrapped("y.clamp(-30, 30)"),
         wrapped("F.dropout(y, 0.5, part.training)"),
         wrapped("2 * y - y.detach()"),
+        wrapped("y.detach() * 0 if part.training and torch.rand(()) < 0.1 else y"),
+        wrapped("y.detach() * 0 if part.training and torch.rand(()) < 0.7 else y"),
+        WINDOW.format(3),
         wrapped("context.add_loss(y.square().mean()) or y"),
         wrapped("context.add_loss((y - y.roll(-1, 1)).square().mean()) or y"),
         "model.optimize(model.embedding, lr=0.5)",
@@ -147,6 +154,23 @@ def test_looking_back_by_hand_is_allowed_without_the_cache(ideas, expression):
     found = examined(ideas("bigram", mine=wrapped(expression)))
     assert not found.cacheable
     assert found.warnings[0].startswith("The idea mine gives other outputs with the cache")
+
+
+def test_what_acts_only_beyond_a_short_probe_is_seen(ideas, monkeypatch):
+    monkeypatch.setattr("lm.ideas.checks.ROW_FLOPS", 1)
+    far = wrapped("y + part.gate * context.earlier(y, 60)", "gate=0.0")
+    assert examined(ideas(far=far, window=WINDOW.format(60)), context=100).cacheable
+    with pytest.raises(UserError, match="later tokens"):
+        examined(ideas(far=wrapped("2 * y + F.pad(y, (0, 0, 0, 60))[:, 60:]")), context=100)
+
+
+def test_ideas_that_clash_and_settings_that_an_idea_bypasses_are_named(ideas):
+    own = "for block in model.blocks:\n    block.attention = nn.Linear(16, 16)"
+    with pytest.raises(UserError, match="since own replaces what it has made"):
+        examined(ideas("gated_attention", own=own))
+    with pytest.raises(UserError, match="If own has replaced that part"):
+        examined(ideas("value_residual", own=own))
+    assert "must apply model.qk_norm itself" in examined(ideas(own=own), qk_norm=True).warnings[0]
 
 
 def test_looking_into_another_document_is_pointed_out(ideas):

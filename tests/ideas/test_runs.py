@@ -89,7 +89,7 @@ def test_ideas_resume_and_recompute_exactly(small, plugin, in_step, capsys):
 
 
 def test_two_ranks_agree_with_one(small):
-    arguments = *small, *LIBRARY, "ideas.mixture_of_experts.balance=0", "model.context=4"
+    arguments = *small, *LIBRARY[1:], "ideas.mixture_of_experts.balance=0", "model.context=4"
     arguments += "model.dropout=0", "optim=adamw", "train.steps=3", "train.recompute=true", "data.val_path=val.txt"
     Path("val.txt").write_text("the cat sees rain")
     one, two = train(*arguments), train(*arguments, "hardware.devices=2")

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import alive, losses_of, runs_in, start, train, wait_until
+from helpers import alive, as_soon_as, kill_job, losses_of, runs_in, start, train, wait_until
 from wandb_files import read_offline_runs
 
 from lm.config.expand import expand
@@ -78,12 +78,9 @@ def test_stopped_and_killed_sweeps_end_as_one_left_alone(small):
 
 def test_a_killed_job_is_shown_and_tried_again_and_a_diverged_one_is_not(small, capsys):
     arguments = *small, "-m", "optim.lr=0.02,1e30,0.01", "train.steps=100"
-    process = start(*arguments)
-    wait_until(training_runs, process)
-    [job] = [grandchild for child in process.children() for grandchild in child.children()]
-    job.kill()
-    output = process.communicate()[0]
-    assert process.returncode == 1
+    with as_soon_as(training_runs, kill_job), pytest.raises(SystemExit, match="1"):
+        main(list(arguments))
+    output = "".join(capsys.readouterr())
     assert output.index("FAILED") < output.index("diverged at step") < output.index("[3/3]")
     assert "1 of 3 jobs failed" in output
     main(list(arguments))

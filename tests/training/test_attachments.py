@@ -114,7 +114,7 @@ def test_averaged_weights_are_scored_saved_and_resumed(small, in_step, capsys):
         ("callbacks.mine.stop=1", "Its arguments are stop_at"),
         (f"callbacks.mine._target_={CALLBACKS}.LearningRateFinder", "optim.lr=auto"),
         ("callbacks.mine._target_=mine.Rate", "optim.schedule"),
-        ("callbacks.mine._target_=mine.Broken", 'mine.py", line 28'),
+        ("callbacks.mine._target_=mine.Broken", 'mine.py", line 27, in on_validation_end'),
         ("callbacks=early_stopping callbacks.early_stopping.monitor=val_loss", "val/loss"),
         ("callbacks=early_stopping callbacks.early_stopping.mode=low", "min, max"),
     ],

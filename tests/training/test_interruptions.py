@@ -7,9 +7,10 @@ import time
 
 import pytest
 import torch
-from helpers import job_of, losses_of, same_weights, start, train, wait_until
+from helpers import as_soon_as, job_of, kill_job, losses_of, same_weights, train
 from wandb_files import read_offline_runs
 
+import lm
 from lm.runs.checkpoint import load_checkpoint
 from lm.train import main
 
@@ -47,11 +48,13 @@ def test_runs_killed_at_random_moments_end_as_the_uninterrupted_one(small):
     arguments = *small, *HARD, "train.save_every=2", "train.steps=90"
     whole, run, rng = train(*arguments, "run.name=whole"), job_of(*arguments).folder, random.Random(0)
     for step in sorted(rng.sample(range(1, 70), 3)):
-        process = start(*arguments)
-        wait_until(lambda step=step: len(run.metrics()) >= step, process)
-        time.sleep(rng.uniform(0, 0.03))
-        process.kill()
-        process.communicate()
+        with (
+            as_soon_as(
+                lambda step=step: len(run.metrics()) >= step, lambda: time.sleep(rng.uniform(0, 0.03)) or kill_job()
+            ),
+            pytest.raises(lm.UserError, match="SIGKILL"),
+        ):
+            lm.fit(*arguments)
     assert run.status() == "unfinished"
     assert same_weights(train(*arguments), whole)
     assert losses_of(run) == losses_of(whole)
