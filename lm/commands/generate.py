@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import lm
 from lm.commands import add_plugin_flag
-from lm.console import say
+from lm.console import say, warn
 
 if TYPE_CHECKING:
     from lm.inference.language_model import LanguageModel
@@ -46,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
     if not args.chat and (args.system or args.roles):
         raise lm.UserError("--system and --roles are for chats. Add --chat.")
     model = lm.load(args.run, args.device, args.plugins)
+    if not model.model.additions.cacheable:
+        warn("An idea in this model rules out the cache, so it generates slowly.")
     options = {key: value for key, value in vars(args).items() if key in Options.__optional_keys__}
     prompts = args.prompt or [""]
     if args.chat:

@@ -137,10 +137,9 @@ class _Pieces:
 def _source(value: Any) -> tuple[str, tuple[str, int]]:
     """inspect.getsource cannot find a class of a notebook's cell, but its methods know where they are."""
     known = [(part.__code__.co_filename, part.__code__.co_firstlineno) for part in _functions(value)]
-    for file, line in [
-        *known,
-        *((file, 0) for file in reversed([*linecache.cache, *source_lines]) if not known or "<" in known[0][0]),
-    ]:
+    has_methods = known and "<string>" not in known[0][0]  # those that a dataclass writes say nothing
+    anywhere = [] if has_methods else [(file, 0) for file in reversed([*linecache.cache, *source_lines])]
+    for file, line in [*known, *anywhere]:
         lines = source_lines.get(file) or linecache.getlines(file)
         if not any(value.__name__ in text for text in lines):
             continue

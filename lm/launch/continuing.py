@@ -1,6 +1,7 @@
 """What must be as it was, for a stored run to be resumed or trained further."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from lm.config.schema import BUDGET_KEYS, Config, settings_of
@@ -14,14 +15,7 @@ from lm.runs.plugin_copies import find_copy
 from lm.training.job import OwnCode
 
 
-def check_resume(
-    run: RunFolder,
-    config: Config,
-    corpus: Corpus,
-    own: OwnCode,
-    fingerprints: dict[str, str],
-    may_change: tuple[str, ...] = (),
-) -> None:
+def check_resume(run: RunFolder, config: Config, corpus: Corpus, own: OwnCode, may_change: Sequence[str] = ()) -> None:
     stored, wanted = (
         {k: v for k, v in settings_of(side).items() if k not in may_change} for side in (run.config(), config)
     )
@@ -30,7 +24,7 @@ def check_resume(
             f"{run.path} was started with {key}={_value(stored, key)}, and cannot go on with {_value(wanted, key)}. "
             "Leave that out, or start a new run from its weights with train.init_from."
         )
-    manifest = run.manifest()
+    manifest, fingerprints = run.manifest(), own.fingerprints(wanted)
     if manifest.data_fingerprint != corpus.fingerprint:
         raise UserError(f"The text is not the one {run.path} was started on. Restore it, or point data.path at a copy.")
     for key in sorted(manifest.definitions.keys() | fingerprints.keys()):
@@ -48,9 +42,7 @@ def check_resume(
             )
 
 
-def check_extension(
-    run: RunFolder, config: Config, corpus: Corpus, own: OwnCode, fingerprints: dict[str, str], steps: int | None
-) -> None:
+def check_extension(run: RunFolder, config: Config, corpus: Corpus, own: OwnCode, steps: int | None) -> None:
     """`steps` is None while a budget in minutes has not been timed."""
     if run.status() != "finished":
         raise UserError(
@@ -60,7 +52,7 @@ def check_extension(
         raise UserError(
             f"{run.checkpoint('last')} is missing. Restore it, or start from the weights with train.init_from."
         )
-    check_resume(run, config, corpus, own, fingerprints, may_change=BUDGET_KEYS)
+    check_resume(run, config, corpus, own, may_change=BUDGET_KEYS)
     if steps is not None and steps <= (done := run.result().steps):
         raise UserError(
             f"{run.path} has had {done:,} steps, and this budget comes to {steps:,}. "

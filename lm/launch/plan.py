@@ -16,11 +16,8 @@ from lm.training.job import Job
 
 class Plan:
     def __init__(self, request: Request, command: str, *, on_cluster: bool = False, is_sweep: bool = True) -> None:
-        self.request, self.planner, self.is_sweep = (
-            request,
-            Planner(command, on_cluster, request.question.auto_seeds),
-            is_sweep,
-        )
+        self.request, self.is_sweep = request, is_sweep
+        self.planner = Planner(command, on_cluster, request.question.auto_seeds)
         self.cells = list(request.cells)
         if request.question.auto_seeds:
             self.cells = [with_seed(cell, seed) for seed in range(SEED_LOOKS[0]) for cell in request.cells]
@@ -62,10 +59,8 @@ class Plan:
 
     @property
     def record(self) -> SweepRecord:
-        request = self.request
-        return SweepRecord(
-            self.planner.command, request.axes, request.tuned, self.planned, request.question, [*self.rates.values()]
-        )
+        request, rates = self.request, list(self.rates.values())
+        return SweepRecord(self.planner.command, request.axes, request.tuned, self.planned, request.question, rates)
 
     def _add(self, cell: Cell, rung: float | None = None, timed_as: Job | None = None) -> Job:
         job = self.planner.job(cell, rung=rung)

@@ -13,7 +13,7 @@ from lm.console import warn
 from lm.data.cache import file_digest
 from lm.data.corpus import Corpus
 from lm.ideas.catalog import Catalog
-from lm.ideas.checks import examine
+from lm.ideas.checks import Findings, examine
 from lm.ideas.patches import require_unpatched
 from lm.launch.continuing import check_extension, check_resume
 from lm.launch.own_code import find_own_code
@@ -45,45 +45,36 @@ class Planner:
         """`twin` keeps it apart from another job of the sweep that would be the same run."""
         config, hardware = self._place(cell.config)
         corpus, own, settings = self.corpus(config, trial), self._own_code(config), settings_of(config)
-        acting = identity.arm_settings(settings)
-        fingerprints = {
-            key: d.fingerprint for key, d in own.definitions.items() if "_target_" not in key or key in acting
-        }
-        shape = config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id
-        findings = self._once(["model", shape, config.ideas, fingerprints], lambda: examine(*shape, own.ideas))
-        batching = ["pass", corpus.fingerprint, config.model.context, config.loss, config.tokenizer.symbols]
-        tokens_per_pass = self._once(batching, lambda: training_batches(config, corpus).tokens_per_pass)
-
+        fingerprints = own.fingerprints(settings)
+        findings, tokens_per_pass = self._findings(config, corpus, own), self._tokens_per_pass(config, corpus)
         resolved: dict[str, object] = {
             "text": corpus.fingerprint,
             "hardware": [hardware.device, config.hardware.ranks, hardware.precision],
             "code": fingerprints,
             "swept": {key: value for key, value in cell.varied.items() if f"{key}.".startswith(identity.INCIDENTAL)},
         }
-        steps = total_steps(config, findings, tokens_per_pass, seconds_per_step=float("inf"))
+
+        steps = total_steps(config, findings, tokens_per_pass)
         flops = 3 * findings.forward_flops * steps * config.tokens_per_step
         compile = should_compile(config.hardware.compile, hardware.device, flops, config.train.minutes)
         work = {key: value for key, value in settings.items() if key not in ("seed", "optim.lr", *BUDGET_KEYS)}
         timing_key = identity.run_id(work, **resolved, speed=[compile, *map(settings.get, identity.SPEED_KEYS)])
-        if config.train.minutes and timing_key in self.timings:
+        untimed = config.train.minutes and timing_key not in self.timings
+        if config.train.minutes and not untimed:
             steps = resolved["steps"] = total_steps(config, findings, tokens_per_pass, self.timings[timing_key].seconds)
 
-        origin = Origin(
-            self.command, cell.choices, cell.levels, rung, ["optim.lr"] * cell.auto_rate + ["seed"] * self.auto_seeds
-        )
+        automatic = ["optim.lr"] * cell.auto_rate + ["seed"] * self.auto_seeds
+        origin = Origin(self.command, cell.choices, cell.levels, rung, automatic)
         if config.run.resume:
             folder = RunFolder(Path(config.run.resume))
-            check_resume(folder, config, corpus, own, fingerprints)
+            check_resume(folder, config, corpus, own)
             run_id, steps = folder.manifest().id, folder.manifest().steps or steps
         else:
-            start = self._start(
-                config, corpus, own, fingerprints, steps if "steps" in resolved or not config.train.minutes else None
-            )
+            start = self._start(config, corpus, own, None if untimed else steps)
             run_id = identity.run_id(settings, **resolved, start=start, twin=[cell.levels, rung] * twin)
             folder = self._folder(config, origin, run_id, trial)
-        if (
-            config.hardware.compile == "auto" and folder.exists()
-        ):  # compiling changes the rounding, so keep to the choice
+        # Compiling changes the rounding, so a run keeps to its first choice.
+        if config.hardware.compile == "auto" and folder.exists():
             compile = folder.manifest().hardware["compiled"] and can_compile(hardware.device)
         job = Job(
             config=config,
@@ -106,9 +97,8 @@ class Planner:
         return job
 
     def corpus(self, config: Config, trial: bool = False) -> Corpus:
-        return self._once(
-            ["text", config.data, config.tokenizer, earlier_model(config), trial], lambda: load_corpus(config, trial)
-        )
+        source = [config.data, config.tokenizer, earlier_model(config), trial]
+        return self._once(["text", source], lambda: load_corpus(config, trial))
 
     def catalog(self, config: Config) -> Catalog:
         return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
@@ -128,30 +118,27 @@ class Planner:
         return replace(config, hardware=replace(config.hardware, precision=hardware.precision)), hardware
 
     def _own_code(self, config: Config) -> OwnCode:
-        own = self._once(
-            [
-                "code",
-                config.plugins,
-                config.ideas,
-                config.optim.name,
-                config.optim.options,
-                config.callbacks,
-                config.loggers,
-            ],
-            lambda: find_own_code(config, self.catalog(config)),
-        )
+        named = config.plugins, config.ideas, config.optim.name, config.optim.options, config.callbacks, config.loggers
+        own = self._once(["code", named], lambda: find_own_code(config, self.catalog(config)))
         stored = find_model(source) if own.ideas and (source := earlier_model(config)) else None
-        return replace(
-            own, ideas=replace(own.ideas, seed=stored.ideas_seed if stored and stored.ideas else config.seed)
-        )
+        seed = stored.ideas_seed if stored and stored.ideas else config.seed
+        return replace(own, ideas=replace(own.ideas, seed=seed))
 
-    def _start(
-        self, config: Config, corpus: Corpus, own: OwnCode, fingerprints: dict[str, str], steps: int | None
-    ) -> object:
+    def _findings(self, config: Config, corpus: Corpus, own: OwnCode) -> Findings:
+        """On one seed for all, so that a budget in FLOPs comes to the same steps whichever seed is asked for first."""
+        shape, ideas = (config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id), replace(own.ideas, seed=0)
+        code = [choice.definition.fingerprint for choice in ideas.chosen.values()]
+        return self._once(["model", shape, config.ideas, code], lambda: examine(*shape, ideas))
+
+    def _tokens_per_pass(self, config: Config, corpus: Corpus) -> int:
+        batching = corpus.fingerprint, config.model.context, config.loss, config.tokenizer.symbols
+        return self._once(["pass", batching], lambda: training_batches(config, corpus).tokens_per_pass)
+
+    def _start(self, config: Config, corpus: Corpus, own: OwnCode, steps: int | None) -> object:
         """What stands for the weights that it starts from."""
         if config.run.extend:
             source = RunFolder(Path(config.run.extend))
-            check_extension(source, config, corpus, own, fingerprints, steps)
+            check_extension(source, config, corpus, own, steps)
             return self._once(["weights", source], lambda: file_digest(source.checkpoint("last")))
         if not config.train.init_from:
             return None
@@ -186,13 +173,13 @@ class Planner:
     def _folder(self, config: Config, origin: Origin, run_id: str, trial: bool) -> RunFolder:
         """Only the hash identifies a run: another command may have made it under another label."""
         parent = Path(config.run.root, config.run.name, *[TRIALS_FOLDER] * trial)
-        existing = self._once(
-            ["folders", parent],
-            lambda: {path.name[-len(run_id) :]: path for path in sorted(parent.glob("*-*"), reverse=True)},
-        )
+        existing = self._once(["folders", parent], lambda: _folders_by_id(parent))
         preset = "" if "model" in origin.levels else origin.choices.get("model", "")
         words = re.sub(r"[^\w.+-]+", "-", f"{preset} {origin.arm_label.replace('=', '_')}")
         label = words.encode()[:100].decode(errors="ignore")
-        return RunFolder(
-            existing.setdefault(run_id, parent / f"{label.strip('-')}-seed{config.seed}-{run_id}".lstrip("-."))
-        )
+        name = f"{label.strip('-')}-seed{config.seed}-{run_id}".lstrip("-.")
+        return RunFolder(existing.setdefault(run_id, parent / name))
+
+
+def _folders_by_id(parent: Path) -> dict[str, Path]:
+    return {path.name.rpartition("-")[2]: path for path in sorted(parent.glob("*-*"), reverse=True)}

@@ -22,7 +22,7 @@ def sketch_job(config: Config) -> tuple[Job, int]:
         vocab_size, tokens_per_pass = corpus.tokenizer.vocab_size, training_batches(config, corpus).tokens_per_pass
     own = find_own_code(config, Catalog(config.plugins))
     findings = examine(config.model, vocab_size, 0, own.ideas)
-    steps = total_steps(config, findings, tokens_per_pass, seconds_per_step=float("inf"))
+    steps = total_steps(config, findings, tokens_per_pass)
     unknown: dict[str, Any] = {"data_fingerprint": "", "code_hash": "", "fingerprints": {}, "id": "", "timing_key": ""}
     hardware, folder = resolve_hardware(config.hardware), RunFolder(Path())
     return Job(

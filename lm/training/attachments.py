@@ -117,8 +117,10 @@ def _maker(job: Job, section: str, name: str) -> Any:
     if make.func is TensorBoardLogger:
         import_extra("tensorboard", "tensorboard")
     signature = inspect.signature(make.func)
-    if "save_dir" in signature.parameters and "save_dir" not in entry:
-        make = functools.partial(make, save_dir=str(job.folder.path))
+    # Left alone, ModelCheckpoint would write its last.ckpt over ours.
+    for argument, folder in {"save_dir": job.folder.path, "dirpath": job.folder.path / "lightning_checkpoints"}.items():
+        if argument in signature.parameters and entry.get(argument) is None:
+            make = functools.partial(make, **{argument: str(folder)})
     try:
         signature.bind(*make.args, **make.keywords)
     except TypeError as error:

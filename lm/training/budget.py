@@ -6,8 +6,8 @@ from lm.config.schema import Config
 from lm.ideas.checks import Findings
 
 
-def total_steps(config: Config, findings: Findings, tokens_per_pass: int, seconds_per_step: float) -> int:
-    """Tokens and passes are rounded up. A cost is met as nearly as whole steps can."""
+def total_steps(config: Config, findings: Findings, tokens_per_pass: int, seconds_per_step: float = math.inf) -> int:
+    """Tokens and passes are rounded up. A cost is met to the nearest step; untimed, minutes are one step."""
     train, per_step = config.train, config.tokens_per_step
     if train.steps:
         return train.steps

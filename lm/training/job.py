@@ -1,6 +1,7 @@
 """A job is a config made definite: its text, code, hardware, length and folder. It is plain data."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from lm.ideas.catalog import Definition
 from lm.ideas.checks import Findings
 from lm.ideas.chosen import Choice, Ideas
 from lm.runs.folder import RunFolder
+from lm.runs.identity import arm_settings
 from lm.runs.model_folder import find_model
 from lm.training.hardware import Hardware
 
@@ -53,6 +55,13 @@ class OwnCode:
     def definitions(self) -> dict[str, Definition]:
         ideas = {f"ideas.{name}": choice.definition for name, choice in self.ideas.chosen.items()}
         return ideas | ({"optim": self.optimizer.definition} if self.optimizer else {}) | self.targets
+
+    def fingerprints(self, settings: Mapping[str, Any]) -> dict[str, str]:
+        """Of the code that can change the result, which a logger's cannot."""
+        acting = arm_settings(settings)
+        return {
+            key: own.fingerprint for key, own in self.definitions.items() if key not in self.targets or key in acting
+        }
 
 
 @dataclass(frozen=True)

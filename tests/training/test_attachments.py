@@ -61,6 +61,7 @@ def test_watching_changes_nothing_and_loggers_get_the_metrics(small):
         "callbacks=profiler",
         f"callbacks.lr._target_={CALLBACKS}.LearningRateMonitor",
     )
+    watchers += f"callbacks.save._target_={CALLBACKS}.ModelCheckpoint", "callbacks.save.save_last=true"
     plain, watched = train(*small), train(*small, *watchers, "run.name=watched")
     assert (plain.path.name, losses_of(plain)) == (watched.path.name, losses_of(watched))
     expected = [(step, pytest.approx(bpb)) for step, _, bpb in losses_of(plain) if bpb]
@@ -68,6 +69,7 @@ def test_watching_changes_nothing_and_loggers_get_the_metrics(small):
     assert [(int(row["step"]), float(row["val/bpb"])) for row in rows if row["val/bpb"]] == expected
     events = EventAccumulator(str(watched.path / "tensorboard/version_0")).Reload()
     assert [(event.step, event.value) for event in events.Scalars("val/bpb")] == expected
+    assert (watched.path / "lightning_checkpoints/last.ckpt").exists()
     assert "aten::mm" in (watched.path / "profile/summary.txt").read_text()
 
 
