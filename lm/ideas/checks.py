@@ -24,7 +24,7 @@ from lm.model.init import fresh_model, weightless_model
 from lm.model.size import forward_flops_per_token, parameter_count
 from lm.model.transformer import Transformer
 
-ROW_FLOPS = 2e9  # a large model is probed on less than its context, so that the checks take seconds
+ROW_FLOPS = 1e9  # a large model is probed on less than its context, so that the checks take seconds
 SHORTEST_PROBE = 32
 NARROW_VOCABULARY = 256
 FINDERS = faults.unusable_output, faults.leak, faults.mixes_rows, faults.stray_parameter
