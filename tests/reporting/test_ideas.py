@@ -148,3 +148,12 @@ def test_confirmation_by_a_group_leaves_the_groups_keys_to_it(lab):
     assert experiment["ablation"] == {"arms": {"off": {}, "ple": {"model.ple": True}}, "by": "model"}
     assert experiment["hydra"]["sweeper"]["params"]["model"] == "tiny,micro"
     assert "n_layers" not in experiment["model"]
+
+
+@pytest.mark.parametrize("same_text", [True, False])
+def test_a_copy_of_the_text_elsewhere_is_no_confounder(lab, same_text):
+    for seed in range(3):
+        lab.run(2.0, seed, {"data.path": "a.txt"})
+        lab.run(1.9, seed, {"data.path": "b.txt", "model.ple": True}, data_fingerprint="data" if same_text else "other")
+    report = analyse(lab.folder)
+    assert list(report.changes(report.effects[0])) == ([] if same_text else ["data.path"])

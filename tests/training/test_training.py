@@ -215,3 +215,9 @@ def test_a_newer_format_is_refused(trained_run, tmp_path):
     (folder / "config.json").write_text(json.dumps(settings | {"format_version": 99}))
     with pytest.raises(lm.UserError, match="Upgrade lm"):
         lm.load(folder)
+
+
+def test_a_score_that_worsens_on_fresh_text_is_blamed_on_the_rate(small, capsys):
+    train(*small, "optim=adamw", "optim.lr=30", "optim.warmup=8", "train.eval_every=1")
+    warnings = capsys.readouterr().err
+    assert ("Lower the learning rate" in warnings, "overfits" in warnings) == (True, False)
