@@ -7,10 +7,11 @@ from typing import Any
 
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.errors import UserError, require, require_choice, require_positive
+from lm.ideas.declare import BUILT_IN_OPTIMIZERS
 from lm.model.config import ModelConfig
 from lm.runs.folder import flatten
 
-OPTIMIZERS = ("muon", "adamw")
+OPTIMIZERS = BUILT_IN_OPTIMIZERS
 BUDGETS = "steps", "epochs", "tokens", "flops", "minutes", "tokens_per_parameter"
 BUDGET_KEYS = tuple(f"train.{name}" for name in BUDGETS)
 

@@ -14,12 +14,11 @@ from typing import Any
 from lm.console import note_once
 from lm.errors import UserError
 from lm.ideas.code import Code, read_module, read_plugin, read_source
-from lm.ideas.declare import declared
+from lm.ideas.declare import BUILT_IN_OPTIMIZERS, declared
 from lm.ideas.options import Option, bind, read_options, unread_arguments
 from lm.source import digest
 
 LIBRARY = Path(__file__).with_name("library")
-BUILT_IN_OPTIMIZERS = "muon", "adamw"
 LEADING_ARGUMENTS = {"idea": ("model",), "optimizer": ("model", "lr")}
 
 

@@ -42,6 +42,11 @@ class Findings:
     keeps_state: bool = False  # an idea changes its buffers in training
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def training_flops(self) -> int:
+        """Per token."""
+        return 3 * self.forward_flops
+
 
 def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Findings:
     """Refuses a faulty idea by name. A model without ideas is only counted."""

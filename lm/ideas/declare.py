@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from lm.errors import UserError
 
+BUILT_IN_OPTIMIZERS = "muon", "adamw"
 Function = TypeVar("Function", bound=Callable[..., Any])
 Declared = dict[tuple[str, str], FunctionType]  # by kind and name
 

@@ -55,7 +55,7 @@ class Planner:
         }
 
         steps = total_steps(config, findings, tokens_per_pass)
-        flops = 3 * findings.forward_flops * steps * config.tokens_per_step
+        flops = findings.training_flops * steps * config.tokens_per_step
         compile = should_compile(config.hardware.compile, hardware.device, flops, config.train.minutes)
         work = {key: value for key, value in settings.items() if key not in ("seed", "optim.lr", *BUDGET_KEYS)}
         timing_key = identity.run_id(work, **resolved, speed=[compile, *map(settings.get, identity.SPEED_KEYS)])

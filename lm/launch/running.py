@@ -16,12 +16,12 @@ def unsettled(jobs: list[Job]) -> list[Job]:
     return [job for job in jobs if job.folder.status() not in SETTLED]
 
 
-def job_runner(request: Request, launcher: Launcher, reuses: bool) -> Callable[[list[Job]], int]:
+def job_runner(request: Request, launcher: Launcher) -> Callable[[list[Job]], int]:
     """Returns a function that settles the jobs which it can, and says how many were new to the folder."""
 
     def run(jobs: list[Job]) -> int:
         new = unsettled(jobs)
-        elsewhere = find_elsewhere(new) if reuses else {}
+        elsewhere = {} if request.afresh else find_elsewhere(new)
         for job in new:
             if source := elsewhere.get(job.id):
                 copy_in(source, job)

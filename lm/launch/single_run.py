@@ -35,7 +35,7 @@ def train(request: Request, command: str, may_train_here: bool) -> Job:
     if ranks.leads:
         describe_texts(plan)
     if not config.run.dry:
-        choose_rates(plan, job_runner(request, read_launcher([]), reuses=not request.afresh))
+        choose_rates(plan, job_runner(request, read_launcher([])))
     [job] = plan.jobs
     if ranks.leads:
         _describe_job(job)

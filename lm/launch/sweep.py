@@ -31,10 +31,7 @@ def sweep(request: Request, command: str, show: Callable[[Report], object]) -> R
     launcher, dry = read_launcher(request.launcher_overrides), request.cells[0].config.run.dry
     if not launcher.on_cluster and (nodes := max(cell.config.hardware.nodes for cell in request.cells)) > 1:
         raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
-    plan, run = (
-        Plan(request, command, on_cluster=launcher.on_cluster),
-        job_runner(request, launcher, not request.afresh),
-    )
+    plan, run = Plan(request, command, on_cluster=launcher.on_cluster), job_runner(request, launcher)
     time_arms(plan)
     describe_texts(plan)
     if not dry:
@@ -60,7 +57,6 @@ def sweep(request: Request, command: str, show: Callable[[Report], object]) -> R
 
 def _run_until_answered(plan: Plan, run: Callable[[list[Job]], int]) -> int:
     """A repeat takes the same looks at the same scores, and so asks for the same seeds."""
-
     folder = plan.request.folder
     plan.record.write(folder)
     new_jobs = run(plan.jobs)

@@ -16,5 +16,5 @@ def total_steps(config: Config, findings: Findings, tokens_per_pass: int, second
     if train.minutes:
         return max(1, round(60 * train.minutes / seconds_per_step))
     if train.flops:
-        return max(1, round(train.flops / (3 * findings.forward_flops * per_step)))
+        return max(1, round(train.flops / (findings.training_flops * per_step)))
     return max(1, round((train.tokens_per_parameter or 0) * findings.parameters / per_step))

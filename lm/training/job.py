@@ -90,7 +90,7 @@ class Job:
 
     @property
     def flops_per_token(self) -> int:
-        return 3 * self.findings.forward_flops
+        return self.findings.training_flops
 
     @property
     def tokens(self) -> int:
