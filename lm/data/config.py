@@ -40,6 +40,7 @@ class TokenizerConfig:
     vocab_size: int = 4096  # shrinks if the text cannot fill it
     symbols: list[str] = field(default_factory=list)  # placeholders such as <url>, kept as one token
     path: str | None = None  # a SentencePiece model to use instead of training one
+    add_roles: bool = False  # gives a tokenizer that has no role tokens those of the chats in the data
 
     def __post_init__(self) -> None:
         require_choice("tokenizer.type", self.type, ("bpe", "unigram", "char"))
