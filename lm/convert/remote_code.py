@@ -31,6 +31,8 @@ def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]
         "num_hidden_layers": config.n_layers,
         "hidden_size": config.d_model,
         "num_attention_heads": config.n_heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
         "max_position_embeddings": config.context,
     }
 

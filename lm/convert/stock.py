@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from lm.model.config import ModelConfig
 from lm.model.transformer import Transformer
-from lm.ops.rotary import BASE
 
 GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
 GPT2_NAMES = {
@@ -37,7 +36,10 @@ LLAMA_NAMES = {
     "down": "down_proj",
 }
 # The fields that the code below knows. A model that changes any other gets its own code, so a new toggle is safe.
-KNOWN_FIELDS = {"arch", "n_layers", "d_model", "n_heads", "d_ff", "context", "activation", "bias", "qk_norm"}
+KNOWN_FIELDS = {
+    *("arch", "n_layers", "d_model", "n_heads", "n_kv_heads", "head_dim", "d_ff", "context"),
+    *("activation", "bias", "qk_norm", "rope_base", "norm_eps", "tied_head"),
+}
 HARMLESS_FIELDS = {"dropout", "attn_dropout", "d_ple", "ple_source"}
 
 
@@ -51,6 +53,9 @@ def obstacle(config: ModelConfig) -> str | None:
         return f"model.activation={config.ff_activation} in the {config.arch} family"
     if config.qk_norm and config.arch == "gpt2":
         return "model.qk_norm=true in the gpt2 family"
+    if config.arch == "gpt2" and config.qkv_widths != (config.d_model,) * 3:
+        name = "n_kv_heads" if config.kv_heads < config.n_heads else "head_dim"
+        return f"model.{name}={getattr(config, name)} in the gpt2 family"
     if config.qk_norm and config.linear_bias:
         return "model.qk_norm=true together with model.bias=true"
     return None
@@ -71,7 +76,7 @@ def gpt2_settings(model: Transformer) -> dict[str, Any]:
         "embd_pdrop": config.dropout,
         "resid_pdrop": config.dropout,
         "attn_pdrop": config.attention_dropout,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": config.tied_head,
     }
 
 
@@ -81,7 +86,7 @@ def gpt2_weights(model: Transformer) -> dict[str, Tensor]:
         if isinstance(module, nn.Linear):  # GPT-2 stores these transposed, and always with a bias
             weights[f"{name}.weight"] = weights[f"{name}.weight"].T
             weights.setdefault(f"{name}.bias", torch.zeros(module.out_features))
-    return {"transformer." + _translate(name, GPT2_NAMES): weight for name, weight in weights.items()}
+    return {_translate(name, "transformer", GPT2_NAMES): weight for name, weight in weights.items()}
 
 
 def llama_settings(model: Transformer) -> dict[str, Any]:
@@ -94,17 +99,17 @@ def llama_settings(model: Transformer) -> dict[str, Any]:
         "num_hidden_layers": config.n_layers,
         "hidden_size": config.d_model,
         "num_attention_heads": config.n_heads,
-        "num_key_value_heads": config.n_heads,
+        "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_size,
         "intermediate_size": config.ff_width,
         "max_position_embeddings": config.context,
         "hidden_act": "silu",
         "rms_norm_eps": model.norm.eps,
-        "rope_theta": float(BASE),
+        "rope_theta": float(config.rope_base),
         "attention_bias": config.linear_bias,
         "mlp_bias": config.linear_bias,
         "attention_dropout": config.attention_dropout,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": config.tied_head,
     }
 
 
@@ -112,9 +117,10 @@ def llama_weights(model: Transformer, *, rotate_halves: bool = True) -> dict[str
     """Our rotation turns a head's adjacent pairs. For one that pairs its two halves, q and k are reordered to suit."""
     weights: dict[str, Tensor] = {}
     for ours, weight in model.state_dict().items():
-        name = "model." + _translate(ours, LLAMA_NAMES)
+        name = _translate(ours, "model", LLAMA_NAMES)
         if ".qkv." in name:
-            weights |= {name.replace("qkv", f"{x}_proj"): part for x, part in zip("qkv", weight.chunk(3), strict=True)}
+            parts = weight.split(model.config.qkv_widths)
+            weights |= {name.replace("qkv", f"{x}_proj"): part for x, part in zip("qkv", parts, strict=True)}
         else:
             weights[name] = weight
     for name, weight in weights.items():
@@ -123,5 +129,7 @@ def llama_weights(model: Transformer, *, rotate_halves: bool = True) -> dict[str
     return weights
 
 
-def _translate(name: str, words: dict[str, str]) -> str:
-    return ".".join(words.get(word, word) for word in name.split("."))
+def _translate(name: str, body: str, words: dict[str, str]) -> str:
+    if name == "head.weight":
+        return "lm_head.weight"
+    return ".".join((body, *(words.get(word, word) for word in name.split("."))))

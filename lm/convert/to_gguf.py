@@ -12,7 +12,6 @@ from lm.data.tokenizer import SPACE_MARK, Tokenizer
 from lm.errors import UserError, import_extra
 from lm.inference.sampling import Sampling
 from lm.model.transformer import Transformer
-from lm.ops.rotary import BASE
 
 GGUF_FILE = "model.gguf"
 
@@ -59,11 +58,11 @@ def _add_shape(writer: Any, model: Transformer) -> None:
     writer.add_embedding_length(config.d_model)
     writer.add_feed_forward_length(config.ff_width)
     writer.add_head_count(config.n_heads)
-    writer.add_head_count_kv(config.n_heads)
+    writer.add_head_count_kv(config.kv_heads)
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)
     writer.add_rope_dimension_count(config.head_size)
-    writer.add_rope_freq_base(BASE)
+    writer.add_rope_freq_base(config.rope_base)
     writer.add_layer_norm_rms_eps(model.norm.eps)
 
 

@@ -49,14 +49,15 @@ def usual_treatments(model: Transformer) -> dict[Tensor, Treatment]:
     in_blocks = set(model.blocks.modules())
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     # Orthogonalised as one matrix, v's far larger gradient would take nearly all of the update from q and k.
-    fused = {part for module in model.modules() if isinstance(module, Attention) for part in module.qkv.modules()}
-    matrices: dict[Tensor, int] = {}
+    attentions = [module for module in model.modules() if isinstance(module, Attention)]
+    fused = {part: attention.widths for attention in attentions for part in attention.qkv.modules()}
+    matrices: dict[Tensor, tuple[int, ...]] = {}
     for module in model.modules():
         if isinstance(module, nn.Linear) and module.weight not in tables:
             is_head = module.out_features == model.vocab_size and module not in in_blocks
-            stacked = module in fused and module.out_features == 3 * model.config.d_model
-            matrices[module.weight] = 0 if is_head else 3 if stacked else 1
-    return {parameter: Treatment(matrices.get(parameter, 0)) for parameter in model.parameters()}
+            stacked = module in fused and module.out_features == sum(fused[module])
+            matrices[module.weight] = () if is_head else fused[module] if stacked else (module.out_features,)
+    return {parameter: Treatment(matrices.get(parameter, ())) for parameter in model.parameters()}
 
 
 @contextmanager

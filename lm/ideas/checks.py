@@ -86,7 +86,8 @@ class _Bench:
         """If the probe is shorter than the context, a narrow model on all of it: an idea may act only far back."""
         if self.length == self.config.context:
             return None
-        narrow = replace(self.config, d_model=16, n_heads=2, d_ff=None)
+        kv_heads = 1 if self.config.kv_heads < self.config.n_heads else None
+        narrow = replace(self.config, d_model=16, n_heads=2, n_kv_heads=kv_heads, head_dim=None, d_ff=None)
         bench = _Bench(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, self.config.context)
         with suppress(Exception):  # an idea may need its real width
             return None if faults.unusable_output(bench.whole) else bench
@@ -161,7 +162,13 @@ def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
             "context.earlier(x, steps) stops at the start of a document."
         )
     asked: dict[type, dict[str, object]] = {
-        Attention: {"qk_norm": config.qk_norm, "attn_dropout": config.attention_dropout},
+        Attention: {
+            "qk_norm": config.qk_norm,
+            "attn_dropout": config.attention_dropout,
+            "n_kv_heads": config.n_kv_heads,
+            "head_dim": config.head_dim,
+            "rope_base": config.rope_base != ModelConfig.rope_base,
+        },
         FeedForward: {"d_ff": config.d_ff, "activation": config.activation},
         Block: {"dropout": config.dropout},
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 class Treatment:
     """How one parameter is optimized. None is the run's own setting."""
 
-    matrices: int = 0  # how many hidden matrices are stacked in it, for Muon; 0 is for AdamW
+    matrices: tuple[int, ...] = ()  # the rows of each hidden matrix that is stacked in it, for Muon; none is for AdamW
     lr: float | None = None
     weight_decay: float | None = None
 

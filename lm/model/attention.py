@@ -27,11 +27,12 @@ class Function(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.n_heads, self.dropout_rate = config.n_heads, config.attention_dropout
-        self.qkv = Linear(config.d_model, 3 * config.d_model, config.linear_bias)
-        self.q_norm = RMSNorm(config.head_size) if config.qk_norm else None
-        self.k_norm = RMSNorm(config.head_size) if config.qk_norm else None
-        self.out = Linear(config.d_model, config.d_model, config.linear_bias)
+        self.n_heads, self.kv_heads, self.widths = config.n_heads, config.kv_heads, config.qkv_widths
+        self.dropout_rate = config.attention_dropout
+        self.qkv = Linear(config.d_model, sum(self.widths), config.linear_bias)
+        self.q_norm = RMSNorm(config.head_size, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_size, config.norm_eps) if config.qk_norm else None
+        self.out = Linear(self.widths[0], config.d_model, config.linear_bias)
         self.edits: nn.ModuleDict | None = None
 
     def edit(self, what: str, change: Callable[..., Tensor]) -> None:
@@ -42,8 +43,9 @@ class Attention(nn.Module):
         self.edits[what] = nn.ModuleList([*earlier, change if isinstance(change, nn.Module) else Function(change)])
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each (batch, heads, time, head size)."""
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+        """Queries, keys and values, each (batch, heads, time, head size). Keys and values may have fewer heads."""
+        heads = self.n_heads, self.kv_heads, self.kv_heads
+        q, k, v = self.qkv(x).unflatten(-1, (sum(heads), -1)).split(heads, dim=2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if context.rotation is not None:
@@ -60,6 +62,8 @@ class Attention(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         rate, scores = self.dropout_rate if self.training else 0.0, None
+        if (group := self.n_heads // self.kv_heads) > 1:  # after the cache, which stays small
+            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
         if self.edits and "scores" in self.edits:
             scores = self._edited("scores", q @ k.mT * q.size(-1) ** -0.5, context)
         if rate:

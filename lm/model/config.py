@@ -4,6 +4,20 @@ from dataclasses import dataclass, replace
 
 from lm.errors import require, require_choice, require_positive
 
+# Beyond any published model. They turn a slip of the finger into a message, before anything is built.
+LARGEST = {
+    "n_layers": 1_024,
+    "d_model": 32_768,
+    "n_heads": 1_024,
+    "n_kv_heads": 1_024,
+    "head_dim": 32_768,
+    "d_ff": 262_144,
+    "d_ple": 32_768,
+    "context": 1_048_576,
+    "rope_base": 10**12,
+    "norm_eps": 1,
+}
+
 
 @dataclass
 class ModelConfig:
@@ -22,23 +36,46 @@ class ModelConfig:
     d_ple: int = 64
     ple_source: str = "both"
     doc_mask: bool = False
+    n_kv_heads: int | None = None
+    head_dim: int | None = None
+    rope_base: float = 10_000.0
+    norm_eps: float | None = None
+    tied_head: bool = True
 
     def __post_init__(self) -> None:
         require_choice("model.arch", self.arch, ("llama", "gpt2"))
         require_choice("model.ple_source", self.ple_source, ("both", "table", "projection"))
         if self.activation is not None:
             require_choice("model.activation", self.activation, ("swiglu", "gelu", "gelu_tanh"))
-        require_positive("model", self, "n_layers", "d_model", "n_heads", "d_ff", "context", "d_ple")
+        require_positive("model", self, *LARGEST)
+        for name, largest in LARGEST.items():
+            require((getattr(self, name) or 0) <= largest, f"model.{name}", getattr(self, name), f"at most {largest:,}")
+        require(self.rope_base >= 1, "model.rope_base", self.rope_base, "at least 1")
         for key, rate in ("model.dropout", self.dropout), ("model.attn_dropout", self.attn_dropout):
             require(rate is None or 0 <= rate < 1, key, rate, "at least 0 and below 1")
-        width = f"model.d_model={self.d_model}"
+        self._check_heads()
+
+    def _check_heads(self) -> None:
+        width, heads = f"model.d_model={self.d_model}", f"model.n_heads={self.n_heads}"
         require(self.d_model % self.n_heads == 0, "model.n_heads", self.n_heads, f"a divisor of {width}")
-        even_heads = f"such that the head size ({width} / n_heads) is even: rotary positions turn pairs"
-        require(not self.rotary or self.head_size % 2 == 0, "model.n_heads", self.n_heads, even_heads)
+        require(self.n_heads % self.kv_heads == 0, "model.n_kv_heads", self.n_kv_heads, f"a divisor of {heads}")
+        if self.rotary and self.head_size % 2:
+            why = "even: rotary positions turn pairs"
+            require(not self.head_dim, "model.head_dim", self.head_dim, why)
+            require(False, "model.n_heads", self.n_heads, f"such that the head size ({width} / n_heads) is {why}")
 
     @property
     def head_size(self) -> int:
-        return self.d_model // self.n_heads
+        return self.head_dim or self.d_model // self.n_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        """The rows of the fused projection that make q, then k, then v."""
+        return self.n_heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
 
     @property
     def rotary(self) -> bool:

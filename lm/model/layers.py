@@ -15,15 +15,17 @@ class Linear(nn.Linear):
 
 
 class RMSNorm(nn.RMSNorm):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, eps=1e-6)
+    def __init__(self, width: int, eps: float | None = None) -> None:
+        super().__init__(width, eps=eps or 1e-6)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps).to(x.dtype)
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
-    return RMSNorm(config.d_model) if config.arch == "llama" else nn.LayerNorm(config.d_model, eps=1e-5)
+    if config.arch == "gpt2":
+        return nn.LayerNorm(config.d_model, eps=config.norm_eps or 1e-5)
+    return RMSNorm(config.d_model, config.norm_eps)
 
 
 class Head(nn.Module):

@@ -16,6 +16,7 @@ PARTS = {
     "ple.": "PLE matrices",
     "attention.": "attention",
     "feed_forward.": "feed-forward",
+    "head.": "head",
     "": "other",
 }
 
@@ -41,7 +42,8 @@ def forward_flops_per_token(model: Transformer) -> int:
     """By the formula, which knows nothing of ideas: `lm.ideas.cost` counts those."""
     config = model.config
     matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Head)]
-    return 2 * sum(matrix.numel() for matrix in matrices) + 4 * config.n_layers * config.context * config.d_model
+    attention = 4 * config.n_layers * config.context * config.n_heads * config.head_size
+    return 2 * sum(matrix.numel() for matrix in matrices) + attention
 
 
 def training_flops_per_token(model: Transformer) -> int:

@@ -34,7 +34,7 @@ class PerLayerEmbeddings(nn.Module):
         self.d_ple, width = config.d_ple, config.n_layers * config.d_ple
         self.table = nn.Embedding(vocab_size, width) if config.ple_source != "projection" else None
         self.projection = Linear(config.d_model, width, bias=False) if config.ple_source != "table" else None
-        self.norm = RMSNorm(config.d_ple)
+        self.norm = RMSNorm(config.d_ple, config.norm_eps)
 
     def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
         parts = [self.table(ids) * self.d_ple**0.5] if self.table else []
@@ -54,6 +54,8 @@ class Transformer(nn.Module):
         self.blocks: Any = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = make_norm(config)
         self.head: Any = Head(self.embedding)
+        if not config.tied_head:
+            self.head.weight = nn.Parameter(torch.zeros(vocab_size, config.d_model))
         self.additions = Additions()
         self.requests: list[tuple[list[Tensor], dict[str, Any]]] = []  # from `optimize`, until the idea has returned
 
@@ -67,7 +69,7 @@ class Transformer(nn.Module):
         """For an idea: give a parameter, or all of a module's, its own peak rate or decay, or keep it from Muon."""
         if not isinstance(part, nn.Module | nn.Parameter) or min(lr or 0, weight_decay or 0) < 0:
             raise UserError("model.optimize takes a module or an nn.Parameter, and numbers of 0 or more.")
-        asked = {"lr": lr, "weight_decay": weight_decay, "matrices": 0 if adamw else None}
+        asked = {"lr": lr, "weight_decay": weight_decay, "matrices": () if adamw else None}
         parameters: list[Tensor] = list(part.parameters()) if isinstance(part, nn.Module) else [part]
         self.requests.append((parameters, {name: value for name, value in asked.items() if value is not None}))
 
@@ -117,7 +119,8 @@ class Transformer(nn.Module):
             positions = torch.arange(start, end, device=ids.device)[None]
         context = Context(ids, positions, end, cursor=Cursor(cache) if cache else None)
         context.mask = self._attention_mask(ids, context.history(ids, dim=1), mask)
-        context.rotation = rotation_at(positions, self.config.head_size) if self.config.rotary else None
+        if self.config.rotary:
+            context.rotation = rotation_at(positions, self.config.head_size, self.config.rope_base)
         return context
 
     def _call(self, part: nn.Module, x: Tensor, context: Context) -> Tensor:

@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024): momentum whose update is orthogonalised before it is applied."""
 
 import functools
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -39,11 +40,11 @@ def _through_gram_matrix(x: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """torch.optim.Muon's update, batched over matrices of one shape and in a `dtype` that the device is quick at.
 
-    In a group with `stacked: n`, each matrix is n stacked ones, which are orthogonalised apart.
+    In a group with `stacked: (8, 2, 2)`, each matrix is a stack of ones with so many rows, each orthogonalised apart.
     """
 
     def __init__(self, params: ParamsT, lr: float, momentum: float, weight_decay: float, dtype: torch.dtype) -> None:
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "stacked": 1})
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "stacked": ()})
         self.dtype = dtype
 
     @torch.no_grad()
@@ -61,9 +62,12 @@ class Muon(torch.optim.Optimizer):
         if not state:
             state["velocities"] = torch.zeros_like(gradients)
         nesterov = gradients.lerp_(state["velocities"].lerp_(gradients, 1 - momentum), momentum).to(self.dtype)
-        nesterov = nesterov.unflatten(1, (group["stacked"], -1)).flatten(0, 1)
-        rows, columns = nesterov.shape[1:]
-        updates = orthogonalise(nesterov.mT).mT if rows > columns else orthogonalise(nesterov)
-        updates = updates.to(gradients.dtype, memory_format=torch.contiguous_format).reshape(gradients.shape)
         torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
-        torch._foreach_add_(matrices, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+        (count, height, columns), band = gradients.shape, slice(0, 0)
+        for rows, alike in itertools.groupby(group["stacked"] or [height]):
+            band = slice(band.stop, band.stop + rows * len(list(alike)))
+            parts = nesterov[:, band].reshape(-1, rows, columns)
+            updates = orthogonalise(parts.mT).mT if rows > columns else orthogonalise(parts)
+            updates = updates.to(gradients.dtype, memory_format=torch.contiguous_format).reshape(count, -1, columns)
+            targets = [matrix[band] for matrix in matrices]
+            torch._foreach_add_(targets, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)

@@ -78,8 +78,10 @@ def build_adamw(treatments: Treatments, config: OptimConfig, hardware: Hardware)
 
 
 def build_muon(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
-    rest, single, fused = ([p for p, how in treatments.items() if how.matrices == count] for count in (0, 1, 3))
-    groups: list[dict[str, Any]] = [{"params": single}, {"params": fused, "stacked": 3}]
+    rest, single = ([p for p, how in treatments.items() if len(how.matrices) == count] for count in (0, 1))
+    groups: list[dict[str, Any]] = [{"params": single}]  # checkpoints number the weights in this order
+    for rows in dict.fromkeys(how.matrices for how in treatments.values() if len(how.matrices) > 1):
+        groups.append({"params": [p for p, how in treatments.items() if how.matrices == rows], "stacked": rows})
     dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
     return [
         Muon(groups, config.lr, config.momentum, config.weight_decay, dtype),

@@ -12,6 +12,8 @@ from lm.convert.export import export
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH")
 # By default llama.cpp keeps keys and values in fp16.
 GREEDY_IN_FP32 = "--temp 0 -ctk f32 -ctv f32 -fa off -t 1 --no-warmup --no-escape --no-display-prompt --simple-io"
+UNUSUAL = {"n_heads": 4, "n_kv_heads": 2, "head_dim": 12, "rope_base": 50.0, "norm_eps": 0.01, "tied_head": False}
+CASES = [{}, {"qk_norm": True}, {"bias": True, "d_ff": 40, "doc_mask": True}, UNUSUAL, UNUSUAL | {"qk_norm": True}]
 
 
 def llama_cpp(program, folder, *arguments):
@@ -32,7 +34,7 @@ def greedy_bytes(model, ids, count):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("settings", [{}, {"qk_norm": True}, {"bias": True, "d_ff": 40, "doc_mask": True}], ids=str)
+@pytest.mark.parametrize("settings", CASES, ids=str)
 def test_llama_cpp_gives_our_greedy_text(make_model, tmp_path, settings):
     source, prompt = make_model(**settings), "The people  of 今日"
     export(source, "gguf", tmp_path / "gguf")

@@ -13,10 +13,16 @@ import lm
 from lm.convert.export import export
 
 REMOTE = "LmForCausalLM"
+UNUSUAL = {"n_heads": 4, "n_kv_heads": 2, "head_dim": 12, "rope_base": 50.0, "norm_eps": 0.01, "tied_head": False}
 CASES = [
     ({}, "LlamaForCausalLM"),
     ({"bias": True, "d_ff": 40}, "LlamaForCausalLM"),
     ({"qk_norm": True}, "Qwen3ForCausalLM"),
+    (UNUSUAL, "LlamaForCausalLM"),
+    (UNUSUAL | {"qk_norm": True}, "Qwen3ForCausalLM"),
+    (UNUSUAL | {"ple": True}, REMOTE),
+    ({"arch": "gpt2", "norm_eps": 0.01, "tied_head": False}, "GPT2LMHeadModel"),
+    ({"arch": "gpt2", "n_kv_heads": 1}, REMOTE),
     ({"arch": "gpt2"}, "GPT2LMHeadModel"),
     ({"arch": "gpt2", "bias": False, "d_ff": 40}, "GPT2LMHeadModel"),
     ({"arch": "gpt2", "activation": "gelu_tanh"}, "GPT2LMHeadModel"),

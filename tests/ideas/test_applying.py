@@ -82,7 +82,7 @@ def test_a_parameters_own_rate_and_decay(ideas):
     model = built(ideas(own=own + "model.optimize(model.blocks[1].attention.out.weight, adamw=True)"))
     groups = groups_of(model)
     assert groups[model.norm.weight] == ("AdamW", 0.5, 0.2, None)
-    assert groups[model.blocks[0].attention.qkv.weight] == ("Muon", 0.1, 0.1, 3)
+    assert groups[model.blocks[0].attention.qkv.weight] == ("Muon", 0.1, 0.1, (16, 16, 16))
     assert groups[model.blocks[1].attention.out.weight] == ("AdamW", 0.018, 0.1, None)
 
 

@@ -6,13 +6,19 @@ import torch
 from helpers import config_of, random_ids, small_model
 
 from lm.errors import UserError
+from lm.ideas.cost import forward_flops
+from lm.ideas.probe import Probe
 from lm.model import size
 from lm.model.cache import Cache
-from lm.model.config import ModelConfig
+from lm.model.config import LARGEST, ModelConfig
 from lm.model.init import fresh_model, weightless_model
 from lm.ops.loss import chunked_loss
 
-VARIANTS = [{}, {"ple": True, "qk_norm": True}, {"arch": "gpt2"}, {"arch": "gpt2", "ple": True, "doc_mask": True}]
+GROUPED = {"n_heads": 8, "n_kv_heads": 2, "head_dim": 4}
+VARIANTS = [
+    *({}, {"ple": True, "qk_norm": True}, {"arch": "gpt2"}, {"arch": "gpt2", "ple": True, "doc_mask": True}),
+    GROUPED | {"tied_head": False},
+]
 
 
 def preset(*arguments):
@@ -87,6 +93,44 @@ def test_one_ple_source_is_both_with_the_other_at_zero(source, dropped):
 def test_heads_that_do_not_fit_are_refused_at_once(d_model, n_heads):
     with pytest.raises(UserError, match=r"model\.n_heads"):
         ModelConfig(d_model=d_model, n_heads=n_heads)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *({"n_kv_heads": 3}, {"n_kv_heads": 8}, {"n_kv_heads": 0}, {"head_dim": 7}, {"rope_base": 0.5}),
+        *({"norm_eps": 0}, {"norm_eps": float("nan")}, *({name: 2 * most} for name, most in LARGEST.items())),
+    ],
+    ids=str,
+)
+def test_a_value_out_of_range_is_refused_by_its_key(setting):
+    with pytest.raises(UserError, match=f"^model.{next(iter(setting))}="):
+        ModelConfig(**setting)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_grouped_heads_are_full_heads_that_share_keys_and_values(training):
+    grouped, full, ids = small_model(**GROUPED), small_model(**GROUPED | {"n_kv_heads": 8}), random_ids(2, 12)
+    weights = grouped.state_dict()
+    for name in [name for name in weights if "qkv" in name]:
+        weights[name] = (
+            weights[name].view(12, 4, 16).repeat_interleave(torch.tensor([1] * 8 + [4] * 4), dim=0).flatten(0, 1)
+        )
+    full.load_state_dict(weights)
+    with torch.set_grad_enabled(training):
+        torch.testing.assert_close(grouped(ids), full(ids))
+
+
+def test_the_cache_holds_only_the_shared_heads():
+    cache = Cache(12)
+    small_model(**GROUPED)(random_ids(1, 5), cache=cache)
+    assert [slot.shape for slot in cache.slots[1:]] == [(1, 2, 12, 4)] * 4
+
+
+@pytest.mark.parametrize("settings", VARIANTS)
+def test_the_formula_gives_the_flops_that_torch_counts(settings):
+    model = small_model(**settings)
+    assert size.forward_flops_per_token(model) == forward_flops(Probe(model, 12))
 
 
 @pytest.mark.parametrize("settings", VARIANTS)

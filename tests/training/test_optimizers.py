@@ -61,10 +61,27 @@ def test_q_and_k_move_as_far_as_v_whatever_their_gradients():
     assert [q, k] == pytest.approx([v, v], rel=0.2)
 
 
+@pytest.mark.parametrize("heads", [{}, {"n_heads": 8, "n_kv_heads": 2, "head_dim": 4}, {"n_kv_heads": 1}], ids=str)
+def test_q_k_and_v_move_as_three_separate_matrices_would(heads):
+    model, config, generator = small_model(**heads), OptimConfig(), torch.Generator().manual_seed(0)
+    optimizer, widths = build_optimizer(model, config, CPU), model.config.qkv_widths
+    fused = [block.attention.qkv.weight for block in model.blocks]
+    apart = [torch.nn.Parameter(part.clone()) for weight in fused for part in weight.detach().split(widths)]
+    plain = Muon(apart, config.lr, config.momentum, config.weight_decay, torch.float32)
+    for _ in range(2):
+        for weight in model.parameters():
+            weight.grad = torch.randn(weight.shape, generator=generator)
+        for part, gradient in zip(apart, [part for weight in fused for part in weight.grad.split(widths)], strict=True):
+            part.grad = gradient
+        optimizer.step()
+        plain.step()
+    torch.testing.assert_close(torch.cat(fused), torch.cat(apart))
+
+
 def test_embeddings_go_to_adamw_at_its_share_of_the_rate():
-    model = small_model(ple=True)
+    model = small_model(ple=True, tied_head=False)
     muon, _, adamw, _ = build_optimizer(model, OptimConfig(lr=0.1, adamw_lr_ratio=0.5), CPU).param_groups
-    assert set(adamw["params"]) == {model.head.weight, model.ple.table.weight}
+    assert set(adamw["params"]) == {model.embedding.weight, model.head.weight, model.ple.table.weight}
     assert (muon["lr"], adamw["lr"]) == (0.1, 0.05)
 
 
