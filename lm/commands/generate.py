@@ -69,7 +69,7 @@ def _show(pieces: Iterator[str], lead: str) -> str:
 
 
 def _chat(model: "LanguageModel", args: argparse.Namespace, options: dict[str, Any]) -> None:
-    from lm.inference.language_model import chat_roles
+    from lm.data.tokenizer_base import chat_roles
 
     you, other = args.roles or chat_roles(model.tokenizer)
     messages = [{"role": "system", "content": args.system}] if args.system else []

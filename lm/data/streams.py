@@ -58,7 +58,7 @@ def write_tokens(path: Path, arrays: Iterable[np.ndarray]) -> None:
 
 def encode_passages(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     def encode(items: list[str | list[int]]) -> np.ndarray:
-        encoded = iter(tokenizer.encode_many([item for item in items if isinstance(item, str)]))
+        encoded = iter(tokenizer.encode_stretches([item for item in items if isinstance(item, str)]))
         ids = chain.from_iterable(next(encoded) if isinstance(item, str) else item for item in items)
         return np.fromiter(ids, token_type(tokenizer))
 
@@ -73,15 +73,16 @@ def encode_passages(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterat
 
 
 def _texts_and_ids(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[str | list[int]]:
-    turn_start, turn_end = cache(tokenizer.turn_start), tokenizer.turn_end()
+    document_start, turn_start = cache(tokenizer.document_start), cache(tokenizer.turn_start)
+    turn_end = tokenizer.turn_end()
     for text, role, opens_document in passages:
         if opens_document:
-            yield [tokenizer.eod_id]
+            yield document_start(role)
         if role is None:
-            yield text
+            yield tokenizer.as_written(text, None) if opens_document else text
         else:
             yield turn_start(role)
-            yield from cut([text])
+            yield from cut([tokenizer.as_written(text, role)])
             yield turn_end
 
 

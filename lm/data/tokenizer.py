@@ -1,95 +1,13 @@
-"""Text to token ids and back. Raw text never yields a control token, so it cannot forge a speaker or an ending."""
+"""Text to token ids and back: lm's own kind of tokenizer, and opening one of any kind."""
 
-import hashlib
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
-from sentencepiece import SentencePieceProcessor
+from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
-from lm.errors import UserError, import_extra, require_choice
-from lm.files import atomic
-
-END_OF_TURN = "<|end_of_turn|>"
-SPACE_MARK = "\u2581"  # how SentencePiece spells a space
-_ROLE_OPEN, _ROLE_CLOSE = "<|role:", "|>"
-
-
-def role_piece(role: str) -> str:
-    """The name of a speaker's control token. Spaces and the like are percent-escaped."""
-    escaped = "".join(c if c.isalnum() or c in "_-" else "".join(f"%{b:02X}" for b in c.encode()) for c in role)
-    return _ROLE_OPEN + escaped + _ROLE_CLOSE
-
-
-class Tokenizer(ABC):
-    kind: str
-    file_name: str
-    vocab_size: int
-    eod_id: int
-    end_of_turn_id: int | None = None
-
-    def __init__(self, serialized: bytes) -> None:
-        self.serialized = serialized
-        self.fingerprint = hashlib.sha256(serialized).hexdigest()
-        self._role_ids: dict[str, int] = {}
-
-    @abstractmethod
-    def encode_many(self, texts: list[str]) -> list[list[int]]: ...
-
-    @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
-
-    @abstractmethod
-    def token_bytes(self, id: int) -> bytes:
-        """The UTF-8 that a token stands for: perhaps part of a character, and nothing for a control token."""
-
-    @abstractmethod
-    def _piece_id(self, piece: str) -> int | None: ...
-
-    def encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"The text is not valid Unicode ({error}). Give it as UTF-8.") from error
-        return self.encode_many([text])[0]
-
-    def token_id(self, name: str) -> int:
-        """The token with this name, or the one that this text encodes to."""
-        if (id := self._piece_id(name)) is not None:
-            return id
-        if len(ids := self.encode(name)) != 1:
-            raise UserError(
-                f"{name!r} is {len(ids)} tokens, not one. To keep it whole, train with it in tokenizer.symbols."
-            )
-        return ids[0]
-
-    @property
-    def roles(self) -> list[str]:
-        """The speakers that have a token, in order of first appearance in the training text."""
-        return list(self._role_ids)
-
-    def role_id(self, role: str) -> int:
-        if role not in self._role_ids:
-            choices = f"Its roles are {', '.join(self.roles)}" if self.roles else "It was not trained on chats"
-            raise UserError(f"The tokenizer has no role {role!r}. {choices}.")
-        return self._role_ids[role]
-
-    def turn_start(self, role: str) -> list[int]:
-        """A speaker without a token is spelt out, as in a transcript."""
-        return [self._role_ids[role]] if role in self._role_ids else self.encode(f"{role}:\n")
-
-    def turn_end(self) -> list[int]:
-        return self.encode("\n\n") if self.end_of_turn_id is None else [self.end_of_turn_id]
-
-    def encode_chat(self, messages: Sequence[tuple[str, str]], next_role: str | None = None) -> list[int]:
-        """Encode (role, text) turns, then open a turn for `next_role`. Like `encode`, this adds no `eod_id`."""
-        ids = [id for role, text in messages for id in self.turn_start(role) + self.encode(text) + self.turn_end()]
-        return ids if next_role is None else ids + self.turn_start(next_role)
-
-    def save(self, folder: Path) -> None:
-        with atomic(folder / self.file_name) as draft:
-            draft.write_bytes(self.serialized)
+from lm.data.tokenizer_base import END_OF_TURN, SPACE_MARK, Tokenizer, role_of, role_piece
+from lm.data.tokenizer_published import ByteBpeTokenizer, PublishedTokenizer
+from lm.errors import UserError, require_choice
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -108,8 +26,8 @@ class SentencePieceTokenizer(Tokenizer):
             piece = self.processor.id_to_piece(id)
             if piece == END_OF_TURN:
                 self.end_of_turn_id = id
-            elif piece.startswith(_ROLE_OPEN):
-                self._role_ids[unquote(piece.removeprefix(_ROLE_OPEN).removesuffix(_ROLE_CLOSE))] = id
+            elif (role := role_of(piece)) is not None:
+                self._role_ids[role] = id
         self._space_mark_ids = [self.processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
@@ -132,49 +50,29 @@ class SentencePieceTokenizer(Tokenizer):
             return b""
         return piece.replace(SPACE_MARK, " ").encode()
 
+    def token_name(self, id: int) -> str:
+        return self.processor.id_to_piece(id)
+
+    def with_roles(self, roles: Iterable[str]) -> Tokenizer:
+        if not (new := [role_piece(role) for role in dict.fromkeys(roles) if not self.knows(role)]):
+            return self
+        proto = sentencepiece_model_pb2.ModelProto.FromString(self.serialized)  # type: ignore[attr-defined]
+        for piece in [END_OF_TURN] * (self.end_of_turn_id is None) + new:
+            if self._piece_id(piece) is not None:
+                raise UserError(f"The tokenizer already reads {piece} as text. Leave out tokenizer.add_roles.")
+            proto.pieces.add(piece=piece, type=proto.SentencePiece.CONTROL)
+        return SentencePieceTokenizer(proto.SerializeToString())
+
     def _piece_id(self, piece: str) -> int | None:
         id = self.processor.piece_to_id(piece)
         return id if self.processor.id_to_piece(id) == piece else None
 
 
-class ByteBpeTokenizer(Tokenizer):
-    """GPT-2's tokenizer, as Hugging Face stores it."""
-
-    kind = "byte_bpe"
-    file_name = "tokenizer.json"
-
-    # Pieces spell a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
-    _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
-    _TO_LATIN_1 = dict(enumerate(sorted(set(range(0x100)) - set(_VISIBLE)), start=0x100))  # noqa: RUF012
-
-    def __init__(self, serialized: bytes) -> None:
-        super().__init__(serialized)
-        self.backend = import_extra("tokenizers", "hf").Tokenizer.from_buffer(serialized)
-        self.backend.add_special_tokens(["<|endoftext|>"])
-        self.backend.encode_special_tokens = True  # that is, encode their names as plain text
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self.vocab_size = self.backend.get_vocab_size()
-        self.eod_id = self.backend.token_to_id("<|endoftext|>")
-        self._added = self.backend.get_added_tokens_decoder()
-
-    def encode_many(self, texts: list[str]) -> list[list[int]]:
-        return [self.backend.encode(text, add_special_tokens=False).ids for text in texts]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(self.token_bytes(int(id)) for id in ids).decode(errors="replace")
-
-    def token_bytes(self, id: int) -> bytes:
-        if added := self._added.get(id):
-            return b"" if added.special else added.content.encode()
-        return self.backend.id_to_token(id).translate(self._TO_LATIN_1).encode("latin-1")
-
-    def _piece_id(self, piece: str) -> int | None:
-        # Other pieces are named in the spelling above, where "é" is one byte and not the letter.
-        return next((id for id, added in self._added.items() if added.content == piece), None)
-
-
-KINDS: dict[str, type[Tokenizer]] = {"sentencepiece": SentencePieceTokenizer, "byte_bpe": ByteBpeTokenizer}
+KINDS: dict[str, type[Tokenizer]] = {
+    "sentencepiece": SentencePieceTokenizer,
+    "byte_bpe": ByteBpeTokenizer,
+    "published": PublishedTokenizer,
+}
 
 
 def load_tokenizer(folder: Path, kind: str) -> Tokenizer:
@@ -187,5 +85,5 @@ def read_tokenizer(file: Path, kind: str = "sentencepiece") -> Tokenizer:
         return KINDS[kind](file.read_bytes())
     except UserError:
         raise
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(f"{file} is not a usable {kind} tokenizer ({str(error).strip()}). Check the path.") from error

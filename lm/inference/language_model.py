@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lm.data.tokenizer import Tokenizer
+from lm.data.tokenizer_base import chat_roles
 from lm.errors import UserError
 from lm.ideas.chosen import Ideas
 from lm.inference.generation import Generation, check_ids, evaluating, generate_ids
@@ -67,12 +68,12 @@ class LanguageModel:
         return (text for _, text in self._pieces([self._encode_prompt(prompt)], options))
 
     def chat(
-        self, messages: Sequence[Mapping[str, str]], role: str | None = None, **options: Unpack[Options]
+        self, messages: Sequence[Mapping[str, Any]], role: str | None = None, **options: Unpack[Options]
     ) -> Iterator[str]:
         """Stream the next turn, spoken by `role`, after messages of the form {"role": ..., "content": ...}."""
-        turns = [(message["role"], message["content"]) for message in messages]
-        ids = self.tokenizer.encode_chat(turns, next_role=role or chat_roles(self.tokenizer)[1])
-        return (text for _, text in self._pieces([[self.tokenizer.eod_id, *ids]], options))
+        turns = [(message["role"], _text_of(message["content"])) for message in messages]
+        ids = self.tokenizer.chat_prompt(turns, role or chat_roles(self.tokenizer)[1])
+        return (text for _, text in self._pieces([ids], options))
 
     def logits(self, ids: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         """Next-token logits at every position: (time, vocabulary) for a row, (batch, time, vocabulary) for rows."""
@@ -84,18 +85,15 @@ class LanguageModel:
             return self.model.logits(self.model(torch.atleast_2d(rows))).view(*rows.shape, -1)
 
     def _encode_prompt(self, prompt: str) -> list[int]:
-        """Start as the training documents do: after an end-of-document token, and for chats, a speaker."""
-        speaker = [self.tokenizer.role_id(chat_roles(self.tokenizer)[0])] if self.tokenizer.roles else []
-        return [self.tokenizer.eod_id, *speaker, *self.tokenizer.encode(prompt)]
+        return [*self.tokenizer.prompt_start, *self.tokenizer.encode(prompt)]
 
     def _sampling(self, options: Options) -> Sampling:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"Unknown option {min(unknown)!r}. Choose from {', '.join(Options.__annotations__)}.")
-        ends = [end for end in (self.tokenizer.eod_id, self.tokenizer.end_of_turn_id) if end is not None]
         plain: dict[str, Any] = {key: value for key, value in options.items() if key in Sampling.__annotations__}
         return Sampling(
             banned_ids=self._ids(options.get("banned", ())),
-            stop_ids=self._ids(options.get("stop_tokens", ends)),
+            stop_ids=self._ids(options.get("stop_tokens", self.tokenizer.stop_ids)),
             **plain,
         )
 
@@ -128,11 +126,13 @@ def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:
     return LanguageModel(*find_model(path).load(device, ideas))
 
 
-def chat_roles(tokenizer: Tokenizer) -> tuple[str, str]:
-    """Who asks and who answers, unless the caller says otherwise."""
-    if not tokenizer.roles:
-        raise UserError("This model was not trained on chats. Give it a plain prompt.")
-    speakers = [role for role in tokenizer.roles if role != "system"] or tokenizer.roles
-    asks = next((role for role in ("user", "human") if role in speakers), speakers[0])
-    others = [role for role in speakers if role != asks] or speakers
-    return asks, next((role for role in ("assistant", "gpt") if role in others), others[0])
+def _text_of(content: Any) -> str:
+    parts = [content] if isinstance(content, str | Mapping) or not isinstance(content, Sequence) else content
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    for part, text in zip(parts, texts, strict=True):
+        if not isinstance(text, str):
+            raise UserError(
+                f"A message holds {part!r:.80}, and the model reads only text. "
+                'Give content as text, or as a list of parts such as {"type": "text", "text": "Hello"}.'
+            )
+    return "".join(texts)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from lm.errors import require
 
+LARGEST = 1e300  # an extreme penalty must leave the logits finite
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -34,17 +36,17 @@ class Sampling:
 
 def filter_logits(logits: Tensor, seen: Sequence[int], new_tokens: int, sampling: Sampling) -> Tensor:
     """Apply every control to one row of logits. Tokens that may not be drawn get -inf."""
-    logits = logits.to(torch.float64, copy=True)  # so that no temperature, however small, overflows
+    logits = logits.to(torch.float64, copy=True)
     if sampling.repetition_penalty != 1:
         repeated, penalty = list(set(seen)), sampling.repetition_penalty
         scores = logits[repeated]
-        logits[repeated] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    if sampling.temperature:
-        logits /= sampling.temperature
+        logits[repeated] = torch.where(scores > 0, scores / penalty, scores * penalty).clamp(-LARGEST, LARGEST)
     if barred := [*sampling.banned_ids, *(sampling.stop_ids if new_tokens < sampling.min_new_tokens else ())]:
         logits[barred] = -math.inf
     if not sampling.temperature:
         return logits  # the rest never removes the likeliest token
+    # With the likeliest token at 0, a tiny temperature can only overflow towards -inf.
+    logits = (logits - logits.max()) / sampling.temperature
     if sampling.top_k and sampling.top_k < len(logits):
         logits.masked_fill_(logits < logits.topk(sampling.top_k).values[-1], -math.inf)
     if sampling.top_p < 1:

@@ -2,6 +2,9 @@
 
 from dataclasses import asdict
 
+import torch
+from torch import Tensor
+
 from lm.config.schema import Config
 from lm.data.tokenizer import Tokenizer
 from lm.errors import UserError, require
@@ -21,18 +24,36 @@ def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transfo
     stored = find_model(config.train.init_from) if warm and config.train.init_from else None
     model = fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=ideas.seed)
     if stored and not stored.ideas:
-        _take_weights(model, stored)
+        _take_weights(model, stored, tokenizer)
     ideas.applied_to(model).additions.cacheable = job.findings.cacheable
     if stored and stored.ideas:
-        _take_weights(model, stored)
+        _take_weights(model, stored, tokenizer)
     return model
 
 
-def _take_weights(model: Transformer, stored: StoredModel) -> None:
+def _take_weights(model: Transformer, stored: StoredModel, tokenizer: Tokenizer) -> None:
     with stored.reading_weights() as weights:
         if model.positions:
             weights["positions.weight"] = weights["positions.weight"][: model.config.context]
+        if tokenizer.vocab_size > stored.vocab_size:
+            for name, fresh in model.state_dict().items():
+                if name in weights and weights[name].shape != fresh.shape:
+                    weights[name] = _with_new_tokens(name, weights[name], fresh.shape, tokenizer, stored.vocab_size)
         model.load_state_dict(weights)
+
+
+def _with_new_tokens(name: str, table: Tensor, shape: torch.Size, tokenizer: Tokenizer, known: int) -> Tensor:
+    """A role starts as the average token, which disturbs the model least, and a turn ends as a document does."""
+    if (len(table), shape) != (known, (tokenizer.vocab_size, *table.shape[1:])):
+        raise UserError(
+            f"{name} of train.init_from depends on the vocabulary's size without having one row for each token, "
+            "so it cannot take new ones. Leave out tokenizer.add_roles."
+        )
+    rows = (
+        table[tokenizer.eod_id] if id == tokenizer.end_of_turn_id else table.mean(0)
+        for id in range(known, tokenizer.vocab_size)
+    )
+    return torch.cat([table, torch.stack(list(rows))])
 
 
 def check_start(config: Config, ideas: Ideas, stored: StoredModel) -> None:

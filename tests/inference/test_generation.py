@@ -45,7 +45,7 @@ def test_controls_agree_with_transformers(sampling, seed):
         ]
     )
     expected = processors(torch.tensor([seen]), logits.double()[None])[0]
-    torch.testing.assert_close(filter_logits(logits, seen, 2, sampling), expected)
+    torch.testing.assert_close(filter_logits(logits, seen, 2, sampling), expected - expected.max())
 
 
 def test_draws_follow_the_probabilities():
@@ -85,9 +85,21 @@ def test_the_stop_token_is_held_back():
     assert len(generate_ids(model, [[3]], replace(GREEDY, stop_ids=[first], min_new_tokens=5))[0]) >= 5
 
 
-def test_temperature_zero_is_the_limit_of_small_ones():
+@pytest.mark.parametrize("temperature", [5e-324, 1e-320, 1, 1.7e308])
+@pytest.mark.parametrize("penalty", [5e-324, 1, 1.7e308])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_extreme_controls_still_draw_an_allowed_token(temperature, penalty, sign):
+    sampling = Sampling(temperature=temperature, repetition_penalty=penalty, top_p=0.9, min_p=1e-320, banned_ids=[0])
+    allowed = filter_logits(sign * torch.tensor([9.0, 2, 3, 4]), [0, 1, 2, 3], 0, sampling)
+    assert choose(allowed, sampling, torch.Generator().manual_seed(0)) in (1, 2, 3)
+
+
+@pytest.mark.parametrize("temperature", [1e-60, 1e-320])
+def test_temperature_zero_is_the_limit_of_small_ones(temperature):
     model = small_model()
-    assert generate_ids(model, PROMPTS, GREEDY) == generate_ids(model, PROMPTS, replace(GREEDY, temperature=1e-60))
+    assert generate_ids(model, PROMPTS, GREEDY) == generate_ids(
+        model, PROMPTS, replace(GREEDY, temperature=temperature)
+    )
 
 
 def test_an_empty_prompt_starts_a_document():
