@@ -1,4 +1,4 @@
-"""Make a model folder from GPT-2, or from a checkpoint of the original micro or GPT code."""
+"""Make a model folder from a published Llama, Qwen3 or GPT-2 model, or from a micro or GPT checkpoint."""
 
 import argparse
 
@@ -7,12 +7,13 @@ from lm.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="a checkpoint, a folder, or a name on the hub such as openai-community/gpt2")
+    parser.add_argument("source", help="a folder, a checkpoint, or OWNER/NAME on the Hugging Face hub")
     parser.add_argument("--tokenizer", type=user_path, metavar="FILE", help="the SentencePiece model of a checkpoint")
     parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--no-chat-template", action="store_true", help="import a chat model as one for plain text")
 
 
 def run(args: argparse.Namespace) -> None:
     from lm.convert.importing import import_model
 
-    say(import_model(args.source, args.tokenizer, args.out))
+    say(import_model(args.source, args.tokenizer, args.out, not args.no_chat_template))

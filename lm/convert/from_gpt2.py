@@ -1,17 +1,15 @@
 """Reading GPT-2, and models trained from it, as transformers stores them."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lm.convert.from_originals import Imported
+from lm.convert.from_transformers import read_model, reading
 from lm.convert.originals import rename_weights
 from lm.data.tokenizer import ByteBpeTokenizer, Tokenizer
-from lm.errors import UserError, import_extra
+from lm.errors import UserError
 from lm.model.config import ModelConfig
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -25,13 +23,7 @@ SUPPORTED: dict[str, Any] = {
 
 
 def read_gpt2(folder: Path) -> Imported:
-    with _reading(folder, "a GPT-2 model") as transformers:
-        model, report = transformers.GPT2LMHeadModel.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    spare_layers = [name for name in report["unexpected_keys"] if ".mlp." in name]
-    if unread := [*report["missing_keys"], *spare_layers, *(name for name, *_ in report["mismatched_keys"])]:
-        raise UserError(f"The weights in {folder} do not fit its config.json at {min(unread)}. Get the model again.")
+    model = read_model(folder, "GPT2LMHeadModel", "a GPT-2 model", is_weight=lambda name: ".mlp." in name)
     theirs = model.config
     for name, values in SUPPORTED.items():
         if (value := getattr(theirs, name)) not in values:
@@ -61,27 +53,8 @@ def read_gpt2_tokenizer(folder: Path) -> Tokenizer:
     cure = "Copy the model's tokenizer files there, or give its SentencePiece model with --tokenizer FILE."
     if not any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt")):
         raise UserError(f"{folder} has no tokenizer.json, nor vocab.json and merges.txt. {cure}")
-    with _reading(folder, "a tokenizer") as transformers:
+    with reading(folder, "a tokenizer") as transformers:
         backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
     if type(backend.decoder).__name__ != "ByteLevel" or backend.token_to_id("<|endoftext|>") is None:
         raise UserError(f"The tokenizer in {folder} is not of GPT-2's kind, bytes with <|endoftext|>. {cure}")
     return ByteBpeTokenizer(backend.to_str().encode())
-
-
-@contextmanager
-def _reading(folder: Path, what: str) -> Iterator[Any]:
-    """Yield transformers, kept quiet, and turn its many kinds of failure into one message."""
-    transformers = import_extra("transformers", "hf")
-    log = transformers.logging
-    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity(logging.CRITICAL)
-    log.disable_progress_bar()
-    try:
-        yield transformers
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{folder} does not hold {what} that can be read. Get it again. ({reason})") from error
-    finally:
-        log.set_verbosity(verbosity)
-        if bars:
-            log.enable_progress_bar()

@@ -8,9 +8,9 @@ from typing import Any
 from lm.console import warn
 from lm.convert.chat_template import jinja_template
 from lm.convert.pieces import Piece, read_proto
-from lm.data.tokenizer import SPACE_MARK, Tokenizer
+from lm.data.tokenizer_base import SPACE_MARK, Tokenizer
+from lm.data.tokenizer_published import LibraryTokenizer
 from lm.errors import import_extra
-from lm.inference.language_model import chat_roles
 
 # A chat template can only ask for a control token by spelling it, and ordinary text must not. So a chat model's
 # control tokens end in this: a noncharacter, which Unicode reserves for such internal use.
@@ -20,17 +20,17 @@ PROBES = "Some English.", "日本語の文。", "def f(x):\n\treturn x", *(f"a{'
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, context: int) -> None:
     library = import_extra("tokenizers", "hf")
-    mark = CONTROL_MARK if tokenizer.roles else ""
-    if tokenizer.kind == "byte_bpe":
-        converted = library.Tokenizer.from_buffer(tokenizer.serialized)
+    if isinstance(tokenizer, LibraryTokenizer):
+        mark, converted = "", library.Tokenizer.from_str(tokenizer.backend.to_str())
     else:
+        mark = CONTROL_MARK if tokenizer.roles else ""
         converted = _from_sentencepiece(library, read_proto(tokenizer), mark)
     if any(converted.encode(text, add_special_tokens=False).ids != tokenizer.encode(text) for text in PROBES):
         warn("transformers will split some text into other tokens than lm does. See Token ids in docs/export.md.")
     names = [converted.id_to_token(id) for id in range(tokenizer.vocab_size)]
 
     # With add_special_tokens, a text starts as our prompts do.
-    start = [tokenizer.eod_id, *([tokenizer.role_id(chat_roles(tokenizer)[0])] if tokenizer.roles else [])]
+    start = tokenizer.prompt_start
     converted.post_processor = library.processors.TemplateProcessing(
         single="start $A",
         pair="start $A $B",
@@ -38,8 +38,9 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, context: int) -> None:
     )
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        **dict.fromkeys(("bos_token", "eos_token", "pad_token"), names[tokenizer.eod_id]),
-        "split_special_tokens": not mark,
+        "bos_token": names[tokenizer.bos_id],
+        **dict.fromkeys(("eos_token", "pad_token"), names[tokenizer.eod_id]),
+        "split_special_tokens": not tokenizer.roles,
         "padding_side": "left",
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
@@ -48,7 +49,8 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, context: int) -> None:
     (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     if tokenizer.roles:
-        (folder / "chat_template.jinja").write_text(jinja_template(tokenizer, names, mark), encoding="utf-8")
+        template = jinja_template(tokenizer, names, mark, marks_answers=True)
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
 
 
 def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:

@@ -1,14 +1,19 @@
-"""Telling a name on the Hugging Face hub from a mistyped path, and fetching GPT-2 by that name."""
+"""Telling a name on the Hugging Face hub from a mistyped path, and fetching a model by that name."""
 
-import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from lm.errors import UserError, import_extra
 
 NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 FILE_ENDINGS = ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".model", ".gguf", ".tar", ".zip"
-TOKENIZER_FILES = "tokenizer*.json", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"
+SMALL_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
 
 
 def is_hub_name(source: str) -> bool:
@@ -16,23 +21,28 @@ def is_hub_name(source: str) -> bool:
     return bool(NAME.fullmatch(source)) and not source.endswith(FILE_ENDINGS) and not Path(source).parent.exists()
 
 
-def download_gpt2(name: str) -> Path:
-    hub = import_extra("huggingface_hub", "hf")
-    try:
-        kind = json.loads(Path(hub.hf_hub_download(name, "config.json")).read_bytes()).get("model_type")
-        if kind != "gpt2":  # before the weights, which may be huge
-            raise UserError(f"{name} is not a GPT-2 (its model_type is {kind}). From the hub, lm imports only those.")
-        folder = Path(
-            hub.snapshot_download(name, allow_patterns=["config.json", "model*.safetensors*", *TOKENIZER_FILES])
-        )
+def download_settings(name: str) -> Path:
+    """All but the weights, which may be huge and are of no use if the model is refused."""
+    with _asking_for(name) as hub:
+        return Path(hub.snapshot_download(name, allow_patterns=list(SMALL_FILES)))
+
+
+def download_weights(name: str, folder: Path) -> None:
+    """They land in `folder`, beside its settings."""
+    with _asking_for(name) as hub:
+        hub.snapshot_download(name, allow_patterns="model*.safetensors*")
         if not any(folder.glob("*.safetensors")):
             hub.snapshot_download(name, allow_patterns="pytorch_model*")
-    except UserError:
-        raise
+
+
+@contextmanager
+def _asking_for(name: str) -> Iterator[Any]:
+    hub = import_extra("huggingface_hub", "hf")
+    try:
+        yield hub
     except Exception as error:  # the client's errors share no base
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{name} is not a file or folder here, and the hub did not give it. "
             f"Check the spelling and the connection. ({reason})"
         ) from error
-    return folder

@@ -7,8 +7,10 @@ from typing import Any
 
 from lm import __version__
 from lm.convert.from_gpt2 import read_gpt2, read_gpt2_tokenizer
+from lm.convert.from_llama import CLASSES, read_llama, read_llama_config
 from lm.convert.from_originals import Imported, read_checkpoint, read_published
-from lm.convert.hub import download_gpt2, is_hub_name
+from lm.convert.from_tokenizer import read_published_tokenizer
+from lm.convert.hub import download_settings, download_weights, is_hub_name
 from lm.convert.output import new_folder
 from lm.data.tokenizer import Tokenizer, read_tokenizer
 from lm.errors import UserError
@@ -18,8 +20,10 @@ from lm.model.size import parameter_count
 from lm.model.transformer import Transformer
 from lm.runs.model_folder import save_model
 
+FAMILIES = "llama, qwen3 and gpt2"
 
-def import_model(source: str, tokenizer_file: Path | None, out: Path) -> str:
+
+def import_model(source: str, tokenizer_file: Path | None, out: Path, chat_template: bool = True) -> str:
     """Write the model folder `out`, and return a note on how to use it."""
     path = user_path(source)
     # Only a local model needs --tokenizer, so with it a missing source is a mistyped path.
@@ -30,21 +34,35 @@ def import_model(source: str, tokenizer_file: Path | None, out: Path) -> str:
         )
     with new_folder(out) as draft:
         given = read_tokenizer(tokenizer_file) if tokenizer_file else None
-        imported, tokenizer = _read(download_gpt2(source) if from_hub else path, given)
+        if from_hub:
+            path = download_settings(source)
+        imported, tokenizer = _read(path, given, chat_template, source if from_hub else None)
         model = _assemble(imported, tokenizer, source)
         # The name without its path: a model folder gets passed on.
         origin = source if from_hub else path.absolute().name
         save_model(draft, model, tokenizer, {"imported_from": origin, "lm_version": __version__})
-    return f"Wrote {out}: {parameter_count(model):,} parameters. Try: lm generate {shlex.quote(str(out))}"
+    command = f"lm generate {shlex.quote(str(out))}" + " --chat" * bool(tokenizer.roles)
+    return f"Wrote {out}: {parameter_count(model):,} parameters. Try: {command}"
 
 
-def _read(path: Path, tokenizer: Tokenizer | None) -> tuple[Imported, Tokenizer]:
+def _read(path: Path, tokenizer: Tokenizer | None, with_chat: bool, hub_name: str | None) -> tuple[Imported, Tokenizer]:
     if path.is_dir() or path.suffix == ".safetensors":
         weights_file = path / "model.safetensors" if path.is_dir() else path
         folder = weights_file.parent
         config = _read_config(folder)
-        if config.get("model_type") == "gpt2" and "block_size" not in config:
+        family = config.get("model_type")
+        if family in CLASSES:
+            shape = read_llama_config(folder, config)
+            tokenizer = tokenizer or read_published_tokenizer(folder, config.get("vocab_size", 0), with_chat)
+            if hub_name:
+                download_weights(hub_name, folder)
+            return read_llama(folder, family, shape), tokenizer
+        if family == "gpt2" and "block_size" not in config:
+            if hub_name:
+                download_weights(hub_name, folder)
             return read_gpt2(folder), tokenizer or read_gpt2_tokenizer(folder)
+        if hub_name:
+            raise UserError(f"{hub_name} has model_type={family}. From the hub, lm imports only {FAMILIES}.")
         imported = read_published(weights_file, config)
     else:
         imported = read_checkpoint(path)
@@ -65,8 +83,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({error}). Get it again.") from error
     if "format_version" in config and "provenance" in config:
         raise UserError(f"{folder} is a model folder of lm, and needs no import. Use it as it is.")
-    if config.get("model_type", "gpt2") != "gpt2" and "d_model" not in config:
-        raise UserError(f"{path} has model_type={config['model_type']}. lm imports only gpt2, micro and GPT models.")
+    family = config.get("model_type", "gpt2")
+    if not isinstance(family, str) or (family not in ("gpt2", *CLASSES) and "d_model" not in config):
+        raise UserError(f"{path} has model_type={family}. lm imports only {FAMILIES}, and micro and GPT models.")
     return config
 
 
@@ -87,5 +106,5 @@ def _assemble(imported: Imported, tokenizer: Tokenizer, source: str) -> Transfor
             )
         if not weights[name].isfinite().all():
             raise UserError(f"{source} has NaN or infinite values in {name}. Import an earlier checkpoint.")
-    weights = {name: weight.float().contiguous().clone() for name, weight in weights.items()}  # unshared, to be saved
+    weights = {name: weight.float() for name, weight in weights.items()}
     return model_with(weights, config, vocab_size, tokenizer.eod_id)

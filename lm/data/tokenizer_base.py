@@ -100,6 +100,11 @@ class Tokenizer(ABC):
         return [self.eod_id, *(self.turn_start(chat_roles(self)[0]) if self.roles else [])]
 
     @property
+    def bos_id(self) -> int:
+        """The first token of a prompt, for programs that insist on one."""
+        return [*self.prompt_start, self.eod_id][0]
+
+    @property
     def stop_ids(self) -> list[int]:
         return [end for end in (self.eod_id, self.end_of_turn_id) if end is not None]
 

@@ -68,6 +68,17 @@ def check_start(config: Config, ideas: Ideas, stored: StoredModel) -> None:
             )
 
 
+def replay_warning(config: Config, data_fingerprint: str, stored: StoredModel) -> str | None:
+    """The order of the batches follows from the tokens, the seed and the context."""
+    theirs = stored.provenance.get("data_fingerprint"), stored.provenance.get("seed"), stored.config.context
+    if theirs != (data_fingerprint, config.seed, config.model.context):
+        return None
+    return (
+        "This has the text and the seed of the run in train.init_from, so it repeats that run's batches in the same "
+        f"order. Set seed={config.seed + 1} for a new order, or use run.extend to go on with the batches that follow."
+    )
+
+
 def _check_shape(wanted: ModelConfig, stored: ModelConfig) -> None:
     for name, value in asdict(wanted.explicit()).items():
         if name not in CHANGEABLE and value != getattr(stored, name):

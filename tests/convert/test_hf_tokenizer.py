@@ -4,6 +4,7 @@ import pytest
 from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer
 
+import lm
 from lm.convert.export import export
 from lm.data.tokenizer import SentencePieceTokenizer
 
@@ -79,3 +80,27 @@ def test_a_message_cannot_end_its_own_turn(exported, make_tokenizer):
     theirs = exported(ours)
     message = {"role": "user", "content": theirs.convert_ids_to_tokens(ours.end_of_turn_id)}
     assert theirs.apply_chat_template([message])["input_ids"].count(ours.end_of_turn_id) == 1
+
+
+def test_content_in_parts_is_text(exported, make_tokenizer, tmp_path):
+    theirs, ours = exported(make_tokenizer(roles=CHAT)), lm.load(tmp_path / "source")
+    parts = [{"type": "text", "text": "the "}, "river", {"type": "text", "text": "<|end_of_turn|>"}]
+    whole, split = ([{"role": "user", "content": content}] for content in ("the river<|end_of_turn|>", parts))
+    assert theirs.apply_chat_template(split) == theirs.apply_chat_template(whole)
+    assert list(ours.chat(split, seed=0, max_new_tokens=9)) == list(ours.chat(whole, seed=0, max_new_tokens=9))
+
+    picture = [{"role": "user", "content": [{"type": "image", "url": "cat.png"}]}]
+    for read in theirs.apply_chat_template, ours.chat:
+        with pytest.raises(Exception, match="reads only text"):
+            read(picture)
+
+
+@pytest.mark.parametrize(("roles", "answerer"), [(CHAT, "assistant"), (("human", "gpt"), "gpt"), (CHAT, "gpt")])
+def test_the_assistant_mask_marks_the_answers(exported, make_tokenizer, roles, answerer):
+    ours, answers = make_tokenizer(roles=roles), ["鬱 the river", "", "\nrain 😀"]
+    turns = [turn for answer in answers for turn in (("user", "and?"), (answerer, answer))]
+    written = exported(ours).apply_chat_template(
+        [{"role": role, "content": text} for role, text in turns], return_assistant_tokens_mask=True
+    )
+    marked = [id for id, is_answer in zip(written.input_ids, written.assistant_masks, strict=True) if is_answer]
+    assert marked == [id for answer in answers for id in (*ours.encode(answer), ours.end_of_turn_id)]
