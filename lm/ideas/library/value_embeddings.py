@@ -17,4 +17,4 @@ class AddTable(nn.Module):
 def value_embeddings(model: lm.Model, every: int = 1) -> None:
     """Add an embedding of the token to attention's values, in every n-th layer (modded-nanogpt, record 14)."""
     for block in model.blocks[::-every]:
-        block.attention.edit("v", AddTable(model.vocab_size, model.config.d_model))
+        block.attention.edit("v", AddTable(model.vocab_size, model.config.kv_heads * model.config.head_size))
