@@ -56,6 +56,8 @@ class Command:
             f"ablation.{name}" for name, value in vars(request.question).items() if value != vars(Question())[name]
         ]:
             warn(f"A single run has no report, so {' and '.join(asked)} will do nothing. Add -m for a sweep.")
+        if request.cells[0].sources.get("run.jobs") == "the command line":
+            warn("run.jobs says how many jobs of a sweep (-m) train side by side, and does nothing for one run.")
         if request.launcher_overrides:
             warn("hydra/launcher and hydra.launcher.* say how a sweep (-m) is launched, and do nothing for one run.")
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm.config.build import Builder, absolute
+from lm.config.by_passes import Rules, rules_in_force, take_rules
 from lm.config.groups import OUR_GROUPS, Conf, OptionFile
 from lm.config.keys import AUTO, TARGET_SECTIONS, is_key, is_option_of, owner, unknown_key, within
 from lm.config.plugged import Plugged
@@ -32,6 +33,7 @@ class Composed:
     auto_rate: bool
     winners: Winners  # with the settings of ideas that are off, and of callbacks and loggers that are not there
     withheld_plugins: list[str]
+    by_passes: Rules
 
 
 class Composer:
@@ -57,12 +59,13 @@ class Composer:
             winners = self._settle(given, chosen, options, inherited)
         winners = plugged.route_optimizer({k: s for k, s in winners.items() if k not in chosen}, auto_rate)
 
-        config = self.builder.build(_active(winners))
-        config = plugged.bind(config, winners, _switches(winners))
+        active, rules = take_rules(_active(winners))
+        config = plugged.bind(self.builder.build(active), winners, _switches(winners))
         if auto_rate and (config.run.resume or config.run.extend):
             raise UserError("optim.lr=auto finds a rate for a new run, but this one has its own. Leave it out.")
         ranks = {group: setting.source.rank for group, setting in chosen.items()}
-        return Composed(config, _choices(chosen, options, winners), ranks, auto_rate, winners, plugged.withheld)
+        choices, rules = _choices(chosen, options, winners), rules_in_force(rules, config)
+        return Composed(config, choices, ranks, auto_rate, winners, plugged.withheld, rules)
 
     def _is_choice(self, setting: Setting) -> bool:
         if is_key(setting.key):
@@ -120,7 +123,7 @@ class Composer:
     def _inherited(self, winners: Winners) -> list[Setting]:
         if "train.init_from" not in winners:
             return []
-        plain = {key: setting for key, setting in _active(winners).items() if is_key(key)}
+        plain, _ = take_rules({key: setting for key, setting in _active(winners).items() if is_key(key)})
         init_from = self.builder.peek(plain, "train.init_from")
         if not init_from or self.builder.peek(plain, "run.resume") or self.builder.peek(plain, "run.extend"):
             return []

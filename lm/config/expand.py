@@ -89,7 +89,7 @@ def _cell(grid: _Grid, job: Composed, values: dict[str, Any], axis_names: dict[s
     levels = grid.levels | {name: values[key] for key, name in axis_names.items()}
     varied = {axis_names.get(key, key): values[key] for key in grid.own_keys if key in values}
     sources = {key: setting.source.name for key, setting in job.winners.items()}
-    return Cell(job.config, job.choices, levels, varied, job.auto_rate, sources, job.withheld_plugins)
+    return Cell(job.config, job.choices, levels, varied, job.auto_rate, sources, job.withheld_plugins, job.by_passes)
 
 
 def _check_auto_rate(jobs: list[Composed], swept: list[str], tuned: list[str]) -> None:

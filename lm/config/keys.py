@@ -16,7 +16,7 @@ TARGET_SECTIONS = "callbacks", "loggers"  # also groups, of which several option
 OPTIMIZER_OPTIONS = "optim.options"
 OPEN_SECTIONS = "ideas", *TARGET_SECTIONS, OPTIMIZER_OPTIONS  # the user names what is in these
 QUESTION_KEYS = "ablation.by", "ablation.metric", "ablation.margin", "ablation.ladder"
-SWEEP_KEYS = "experiment", "ablation.arms", "ablation.tuned", *QUESTION_KEYS
+SWEEP_KEYS = "experiment", "ablation.arms", "ablation.tuned", "ablation.own_ideas", *QUESTION_KEYS
 AUTO = "auto"
 
 

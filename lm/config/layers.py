@@ -11,11 +11,12 @@ from lm.config.groups import Conf
 from lm.config.hydra_settings import is_hydra_word, launcher_words, without_params_prefix
 from lm.config.keys import OPEN_SECTIONS, SECTIONS, SWEEP_KEYS, is_key, is_option_of, owner, unknown_key, within
 from lm.config.overrides import from_command_line
-from lm.config.precedence import Rank, Setting, Source, stack
-from lm.errors import UserError
+from lm.config.plugged import plugin_paths
+from lm.config.precedence import Rank, Setting, Source, Winners, stack
+from lm.errors import UserError, require
 from lm.files import user_path
 
-ARMS, TUNED = "ablation.arms", "ablation.tuned"
+ARMS, TUNED, OWN_IDEAS = "ablation.arms", "ablation.tuned", "ablation.own_ideas"
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,12 @@ def gather(words: Sequence[str], config_file: Path | None, conf: Conf) -> Layers
     launcher = launcher_words([*first.hydra, *filter(is_hydra_word, words)], conf.remarks)
 
     arms, tuned = _arms(first.arms, given, conf), first.tuned
+    arms = _with_own_ideas(arms, stack([*first.settings, *given]), conf)
     for setting in given:
         if setting.key == TUNED or (setting.key == "ablation" and setting.removes):
             tuned = [] if setting.removes else [key for keys in setting.levels for key in keys]
-    rest = [s for s in given if s.key not in ("experiment", ARMS, TUNED) and not within(s.key, ARMS)]
-    settings = {name: experiment.settings for name, experiment in experiments.items()}
+    rest = [s for s in given if s.key not in ("experiment", ARMS, TUNED, OWN_IDEAS) and not within(s.key, ARMS)]
+    settings = {name: [s for s in each.settings if s.key != OWN_IDEAS] for name, each in experiments.items()}
     afresh = any(s.source.file == config_file for s in first.settings) if config_file else False
     layers = Layers(settings, arms, rest, tuned, launcher, afresh)
     _point_out_replaced_arms(layers, conf)
@@ -113,6 +115,30 @@ def _arms(arms: Arms, given: list[Setting], conf: Conf) -> Arms:
     for setting in (setting for settings in arms.values() for setting in settings):
         if setting.key == "run.extend":
             raise UserError(f"run.extend{setting.source.where} concerns every arm. Set it outside the arms.")
+    return arms
+
+
+def _with_own_ideas(arms: Arms, winners: Winners, conf: Conf) -> Arms:
+    """`ablation.own_ideas=true` adds an arm for each idea and optimizer of the user's that nothing names yet."""
+    wanted = winners[OWN_IDEAS].levels if OWN_IDEAS in winners else [False]
+    require(wanted in ([True], [False]), OWN_IDEAS, ",".join(map(str, wanted)), "true or false")
+    if wanted == [False]:
+        return arms
+    from lm.ideas.catalog import Catalog
+
+    catalog = Catalog(plugin_paths(winners.get("plugins")))
+    own = {name: {f"ideas.{name}": True} for name, idea in catalog.ideas.items() if not idea.built_in}
+    entries = [*own.items(), *((name, {"optim": name}) for name in catalog.optimizers)]
+    arms = dict(arms or {"baseline": []})
+    for name, setting in entries:
+        [(key, value)] = setting.items()
+        if key in winners and value in winners[key].levels:
+            conf.remarks.note(
+                f"{name} is set outside the arms, so it gets none of its own. For one with options, write "
+                f"'{ARMS}.{name}=[{key}={str(value).lower() if value is True else value},...]'."
+            )
+        elif not any(key in (its := stack(arm)) and value in its[key].levels for arm in arms.values()):
+            arms |= read_arms({f"own_{name}" if name in arms else name: setting}, conf)
     return arms
 
 

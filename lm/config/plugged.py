@@ -124,6 +124,9 @@ class Plugged:
             return False
         if short in options and not source.complete:
             return True
+        if source.is_option:
+            self.remarks.note(f"optim={name} has no {short}, so {key}{source.where} is left out.")
+            return False
         cure = f"Set {OPTIMIZER_OPTIONS}.{short}" if short in options else f"Give its function an argument `{short}`"
         raise UserError(
             f"optim={name} would ignore {key}{source.where}. {cure}, or leave the key out ('~{key}' removes a file's)."

@@ -1,5 +1,6 @@
 """The flags that only print: --help, --hydra-help, --version, --cfg, --info and completion."""
 
+import functools
 import textwrap
 from dataclasses import asdict
 from typing import Any
@@ -78,6 +79,9 @@ def _job(request: Request) -> dict[str, Any]:
     cell = request.cells[0]
     content: dict[str, Any] = asdict(cell.config) | {"plugins": cell.withheld_plugins or cell.config.plugins}
     content["optim"] |= {"lr": "auto"} if cell.auto_rate else {}
+    for key, rule in cell.by_passes.items():
+        *sections, name = key.split(".")
+        functools.reduce(dict.__getitem__, sections, content)[name] = rule.text
     return content | ({"seed": "auto"} if request.question.auto_seeds else {})
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lm.config.by_passes import Rules
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.runs.sweep_record import Question
@@ -18,6 +19,7 @@ class Cell:
     auto_rate: bool = False  # optim.lr=auto: config.optim.lr is where the search starts
     sources: dict[str, str] = field(default_factory=dict)  # by key: what set it
     withheld_plugins: list[str] = field(default_factory=list)  # a stored config's, when it is only looked at
+    by_passes: Rules = field(default_factory=dict)  # the keys that the planner fits to the run's length
 
 
 @dataclass(frozen=True)

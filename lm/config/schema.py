@@ -12,6 +12,7 @@ from lm.model.config import ModelConfig
 from lm.runs.folder import flatten
 
 OPTIMIZERS = BUILT_IN_OPTIMIZERS
+MOST_SIDE_BY_SIDE = 256
 BUDGETS = "steps", "epochs", "tokens", "flops", "minutes", "tokens_per_parameter"
 BUDGET_KEYS = tuple(f"train.{name}" for name in BUDGETS)
 
@@ -106,8 +107,11 @@ class RunConfig:
     resume: str | None = None
     extend: str | None = None
     dry: bool = False
+    jobs: int | str = 1  # how many of a sweep's jobs train side by side
 
     def __post_init__(self) -> None:
+        is_count = self.jobs == "auto" or (isinstance(self.jobs, int) and 0 < self.jobs <= MOST_SIDE_BY_SIDE)
+        require(is_count, "run.jobs", self.jobs, f"auto, or from 1 to {MOST_SIDE_BY_SIDE}")
         plain = self.name.strip(". ") and not set(self.name) & set("/\\")
         require(plain, "run.name", self.name, "the name of one folder; run.root says where it goes")
 

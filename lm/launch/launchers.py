@@ -1,4 +1,4 @@
-"""Starting a sweep's jobs: one after another, or through a Hydra launcher such as joblib or submitit."""
+"""Starting a sweep's jobs: one after another, side by side, or through a Hydra launcher such as joblib or submitit."""
 
 import functools
 import os
@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,11 +24,12 @@ from omegaconf import DictConfig
 from lm.console import warn
 from lm.errors import Stopped, UserError, import_extra
 from lm.files import make_output_folder
-from lm.launch.processes import call_isolated
+from lm.launch.processes import call_isolated, keep_one_worker
 from lm.launch.ranks import rank_variables
 from lm.launch.signals import StopRequest, handling_stops
 from lm.training.job import Job
 
+BYTES_FOR_A_JOB = 2 * 2**30  # what run.jobs=auto allows for each
 PLUGINS = {"joblib": "hydra_plugins.hydra_joblib_launcher", "submitit": "hydra_plugins.hydra_submitit_launcher"}
 
 
@@ -35,17 +37,27 @@ PLUGINS = {"joblib": "hydra_plugins.hydra_joblib_launcher", "submitit": "hydra_p
 class Launcher:
     name: str
     overrides: list[str]
-    workers: int | None  # joblib's n_jobs
+    workers: int | None  # joblib's n_jobs, or run.jobs; None is as many as suit
 
     @property
     def on_cluster(self) -> bool:
         return self.name == "submitit_slurm"
 
-    def side_by_side(self, jobs: int) -> int:
-        if self.name == "basic":
-            return 1
-        workers = self.workers or jobs
-        return max(1, min(jobs, workers if workers > 0 else (os.cpu_count() or 1) + 1 + workers))
+    def side_by_side(self, jobs: list[Job]) -> int:
+        workers = self.workers or (_room_for(jobs) if self.name == "basic" else len(jobs))
+        return max(1, min(len(jobs), workers if workers > 0 else (os.cpu_count() or 1) + 1 + workers))
+
+
+def _room_for(jobs: list[Job]) -> int:
+    """A job to each core or GPU, as far as the memory goes."""
+    places = {"cpu": torch.get_num_threads(), "cuda": torch.cuda.device_count(), "mps": 1}
+
+    def room(job: Job) -> int:
+        wanted, device = job.config.hardware, job.hardware.device
+        in_memory = psutil.virtual_memory().available // BYTES_FOR_A_JOB
+        return min(places[device] // ((device == "cpu" and wanted.threads) or 1), in_memory) // wanted.devices
+
+    return min(map(room, jobs), default=1) or 1
 
 
 @contextmanager
@@ -60,7 +72,8 @@ def _own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = theirs
 
 
-def read_launcher(overrides: list[str]) -> Launcher:
+def read_launcher(overrides: list[str], jobs: int | str = 1) -> Launcher:
+    """`jobs` is run.jobs."""
     for extra, plugin in PLUGINS.items():
         if any(override.lstrip("+").startswith(f"hydra/launcher={extra}") for override in overrides):
             import_extra(plugin, extra)
@@ -72,19 +85,24 @@ def read_launcher(overrides: list[str]) -> Launcher:
             f"{str(error).splitlines()[0]} Check the hydra.* settings; the launchers are basic, joblib, "
             "submitit_local and submitit_slurm."
         ) from error
-    return Launcher(hydra.runtime.choices["hydra/launcher"], overrides, hydra.launcher.get("n_jobs"))
+    if (name := hydra.runtime.choices["hydra/launcher"]) == "basic":
+        return Launcher(name, overrides, None if jobs == "auto" else int(jobs))
+    if jobs not in (1, "auto"):
+        raise UserError(f"hydra/launcher={name} decides how many jobs run at once, so run.jobs cannot. Leave one out.")
+    return Launcher(name, overrides, hydra.launcher.get("n_jobs"))
 
 
 def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
     """Returns when every job has ended, well or not: their folders say which."""
-    if launcher.name == "basic":
+    at_once = launcher.side_by_side(jobs)
+    if launcher.name == "basic" and at_once == 1:
         for job in jobs:
             with _recording_failure(job):
                 run_isolated(job)
         return
     make_output_folder(folder)
     scratch = Path(tempfile.mkdtemp(prefix=".launch-", dir=folder)).absolute()
-    cores = None if launcher.on_cluster else max(1, torch.get_num_threads() // launcher.side_by_side(len(jobs)))
+    cores = None if launcher.on_cluster else max(1, torch.get_num_threads() // at_once)
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
     task, stop = _Task(jobs, scratch, cores, gpus, socket.gethostname(), os.getpid()), StopRequest()
 
@@ -96,7 +114,10 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
 
     with handling_stops(tell_jobs):
         try:
-            _through_hydra(task, launcher)
+            if launcher.name == "basic":
+                _side_by_side(task, at_once)
+            else:
+                _through_hydra(task, launcher)
         except Exception as error:
             if not stop.signal_number:
                 warn(f"The {launcher.name} launcher failed: {error}. Its files are in {scratch}.")
@@ -104,6 +125,13 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
     if stop.signal_number:
         raise Stopped(stop.signal_number)
+
+
+def _side_by_side(task: "_Task", at_once: int) -> None:
+    """Each thread only waits for a process."""
+    with ThreadPoolExecutor(at_once) as pool:
+        list(pool.map(task.run, task.jobs))
+    keep_one_worker()
 
 
 def _through_hydra(task: "_Task", launcher: Launcher) -> None:
@@ -164,7 +192,9 @@ class _Task:
     def __call__(self, config: DictConfig) -> None:
         if os.getpid() != self.sweep_pid:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # if one worker dies, joblib kills the rest before they save
-        job = self.jobs[config.job]
+        self.run(self.jobs[config.job])
+
+    def run(self, job: Job) -> None:
         with suppress(Stopped), _recording_failure(job), self._own_gpus(job) as environment:
             if not self._stop_signal():
                 run_isolated(job, cores=self.cores, environment=environment, stop_signal=self._stop_signal)

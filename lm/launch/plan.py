@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lm.config.by_passes import describe
 from lm.config.request import Cell, Request
 from lm.config.schema import BUDGETS
 from lm.errors import UserError
@@ -56,6 +57,13 @@ class Plan:
     def arms(self) -> list[Job]:
         """One job of each, without the ladder's."""
         return list({repr(job.origin.levels): job for job in self.jobs if not job.origin.rung}.values())
+
+    @property
+    def fits(self) -> list[str]:
+        """What was fitted to the arms' passes, in words."""
+        rules = {repr(cell.levels): cell.by_passes for cell in self.cells}
+        fits = [(rules[repr(job.origin.levels)], job.tokens / job.tokens_per_pass) for job in self.arms]
+        return list(dict.fromkeys(describe(rules, passes) for rules, passes in fits if rules))
 
     @property
     def record(self) -> SweepRecord:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lm.config.by_passes import fitted
 from lm.config.request import Cell
 from lm.config.schema import BUDGET_KEYS, Config, settings_of
 from lm.console import warn
@@ -57,13 +58,19 @@ class Planner:
         steps = total_steps(config, findings, tokens_per_pass)
         flops = findings.training_flops * steps * config.tokens_per_step
         compile = should_compile(config.hardware.compile, hardware.device, flops, config.train.minutes)
-        work = {key: value for key, value in settings.items() if key not in ("seed", "optim.lr", *BUDGET_KEYS)}
+        free = "seed", "optim.lr", *BUDGET_KEYS, *cell.by_passes
+        work = {key: value for key, value in settings.items() if key not in free}
         timing_key = identity.run_id(work, **resolved, speed=[compile, *map(settings.get, identity.SPEED_KEYS)])
         untimed = config.train.minutes and timing_key not in self.timings
         if config.train.minutes and not untimed:
             steps = resolved["steps"] = total_steps(config, findings, tokens_per_pass, self.timings[timing_key].seconds)
+        if cell.by_passes:
+            passes = steps * config.tokens_per_step / tokens_per_pass
+            config = fitted(config, cell.by_passes, passes)
+            own, settings = self._own_code(config), settings_of(config)
+            findings = self._findings(config, corpus, own)
 
-        automatic = ["optim.lr"] * cell.auto_rate + ["seed"] * self.auto_seeds
+        automatic = ["optim.lr"] * cell.auto_rate + ["seed"] * self.auto_seeds + [*cell.by_passes]
         origin = Origin(self.command, cell.choices, cell.levels, rung, automatic)
         if config.run.resume:
             folder = RunFolder(Path(config.run.resume))
@@ -139,6 +146,10 @@ class Planner:
         if config.run.extend:
             source = RunFolder(Path(config.run.extend))
             check_extension(source, config, corpus, own, steps)
+            if kept := [key for key in source.manifest().automatic if key not in ("seed", "optim.lr")]:
+                self.warn(
+                    f"{', '.join(kept)} stay as they were fitted to the shorter run. A new run would fit them anew."
+                )
             return self._once(["weights", source], lambda: file_digest(source.checkpoint("last")))
         if not config.train.init_from:
             return None

@@ -7,8 +7,8 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,15 +42,25 @@ class _Worker:
         self.connection.close()
 
 
-_idle = threading.local()  # `.worker`: kept between calls, so that only a notebook's first job waits for the imports
+_idle: list[_Worker] = []  # kept between calls, so that only a notebook's first job waits for the imports
 
 
-def start_worker() -> _Worker:
+def start_worker() -> None:
     """It imports beside the caller's own work."""
-    worker: _Worker | None = getattr(_idle, "worker", None)
-    if worker is None or worker.process.poll() is not None:
-        _idle.worker = worker = _Worker()
-    return worker
+    _idle.append(_take_worker())
+
+
+def keep_one_worker() -> None:
+    while len(_idle) > 1:
+        _idle.pop().close()
+
+
+def _take_worker() -> _Worker:
+    with suppress(IndexError):
+        while (worker := _idle.pop()).process.poll() is not None:
+            pass
+        return worker
+    return _Worker()
 
 
 def call_isolated(
@@ -67,7 +77,7 @@ def call_isolated(
     """
     environments = [{**os.environ, **own} for own in variables]
     task = Task(pickle.dumps(call), environments, str(Path.cwd()), list(sys.path), log)
-    worker, stop, told = start_worker(), StopRequest(), False
+    worker, stop, told = _take_worker(), StopRequest(), False
     try:
         with handling_stops(stop):
             worker.connection.send(task)
@@ -83,6 +93,7 @@ def call_isolated(
     except BaseException:
         worker.close()  # its jobs then save and stop
         raise
+    _idle.append(worker)
     meanwhile()
     _raise_failure(outcome, stop.signal_number)
     return outcome.value  # type: ignore[return-value]

@@ -28,7 +28,8 @@ def sweep(request: Request, command: str, show: Callable[[Report], object]) -> R
     """None for a dry run. `show` gets the report also where some jobs have failed."""
     if (ranks := current_ranks()).count > 1:
         raise UserError(f"Each of {ranks.launcher}'s processes would run the whole sweep. Start it with python alone.")
-    launcher, dry = read_launcher(request.launcher_overrides), request.cells[0].config.run.dry
+    settings = request.cells[0].config.run
+    launcher, dry = read_launcher(request.launcher_overrides, settings.jobs), settings.dry
     if not launcher.on_cluster and (nodes := max(cell.config.hardware.nodes for cell in request.cells)) > 1:
         raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
     plan, run = Plan(request, command, on_cluster=launcher.on_cluster), job_runner(request, launcher)
@@ -37,7 +38,7 @@ def sweep(request: Request, command: str, show: Callable[[Report], object]) -> R
     if not dry:
         choose_rates(plan, run)
     elsewhere = {} if request.afresh else find_elsewhere(plan.jobs)
-    _show_plan(plan, set(elsewhere))
+    _show_plan(plan, set(elsewhere), launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
     if dry and launcher.on_cluster:
         say("Dry run: every config is valid. For a time estimate, repeat it on a node, without the launcher.")
     elif dry:
@@ -71,7 +72,7 @@ def _run_until_answered(plan: Plan, run: Callable[[list[Job]], int]) -> int:
     return new_jobs
 
 
-def _show_plan(plan: Plan, elsewhere: set[str]) -> None:
+def _show_plan(plan: Plan, elsewhere: set[str], at_once: int) -> None:
     words = {"unfinished": "to run", "failed": "to try again"}
     counts = Counter(
         "finished under another name"
@@ -80,8 +81,9 @@ def _show_plan(plan: Plan, elsewhere: set[str]) -> None:
         for job in plan.jobs
     )
     to_start = " to start with" * plan.request.question.auto_seeds
+    beside = f", {at_once} at a time" * (at_once > 1)
     states = ", ".join(f"{count} {word}" for word, count in counts.items())
-    say(f"\nSweep: {len(plan.jobs)} jobs{to_start} in {plan.request.folder} ({states})")
+    say(f"\nSweep: {len(plan.jobs)} jobs{to_start} in {plan.request.folder} ({states}){beside}")
     arms: dict[str, list[Job]] = {}
     for job in plan.jobs:
         arms.setdefault(job.origin.arm_label or "one arm", []).append(job)

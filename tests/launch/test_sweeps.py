@@ -9,6 +9,7 @@ from helpers import alive, as_soon_as, kill_job, losses_of, runs_in, start, trai
 from wandb_files import read_offline_runs
 
 from lm.config.expand import expand
+from lm.errors import UserError
 from lm.launch.launchers import free_slot, read_launcher
 from lm.launch.plan import Plan
 from lm.reporting.dashboard import build_workspace, metric_names
@@ -71,7 +72,7 @@ def test_stopped_and_killed_sweeps_end_as_one_left_alone(small):
         assert "Traceback" not in output
         assert status < 0 or not alive(family)
     main(list(arguments))
-    main([*arguments, "run.root=other"])
+    main([*arguments, "run.root=other", "run.jobs=2"])
     assert [losses_of(run) for run in runs_in("runs/default")] == [losses_of(run) for run in runs_in("other/default")]
     assert report()["effects"] == report("../other/default")["effects"]
 
@@ -110,6 +111,23 @@ def test_gpu_jobs_for_slurm_are_planned_without_a_gpu(small):
     request = expand([*small, "hardware=gpu", "hardware.precision=auto", "hydra/launcher=submitit_slurm"])
     [job] = Plan(request, "", on_cluster=read_launcher(request.launcher_overrides).on_cluster).jobs
     assert (job.hardware.device, job.config.hardware.precision) == ("cuda", "bf16")
+
+
+def test_jobs_side_by_side_all_save_and_stop(small):
+    interrupt = as_soon_as(lambda: len(training_runs()) == 2, lambda: os.kill(os.getpid(), signal.SIGINT))
+    with interrupt, pytest.raises(SystemExit, match="130"):
+        main([*small, "-m", "seed=0,1,2", "train.steps=100000", "train.eval_every=100000", "run.jobs=2"])
+    assert [run.checkpoint("last").exists() for run in runs_in("runs/default")] == [True, True]
+
+
+def test_run_jobs_is_bounded_by_the_jobs_and_the_cores(small, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 4)
+    monkeypatch.setattr("lm.launch.launchers.BYTES_FOR_A_JOB", 1)
+    cases = {("auto", "seed=range(9)"): 4, ("auto", "seed=0,1"): 2, (3, "seed=range(9)"): 3}
+    for (wanted, *words), expected in (cases | {("auto", "seed=range(9)", "hardware.threads=2"): 2}).items():
+        assert read_launcher([], wanted).side_by_side(Plan(expand([*small, *words]), "").jobs) == expected
+    with pytest.raises(UserError, match="Leave one out"):
+        read_launcher(["hydra/launcher=joblib"], 2)
 
 
 def test_jobs_side_by_side_get_different_gpu_slots(tmp_path):
