@@ -17,6 +17,7 @@ from lm.config.overrides import MOST_JOBS
 from lm.config.precedence import Rank, Setting, Winners, pin, stack
 from lm.config.question import check_grid, read_question
 from lm.config.request import Cell, Request
+from lm.config.starting_model import fine_tuning_warnings
 from lm.errors import UserError
 from lm.runs.sweep_record import ARM
 
@@ -59,6 +60,9 @@ def expand(
     jobs = [job for _, job in placed]
     check_idle(layers, jobs, composer.options_seen, conf.remarks)
     _check_auto_rate(jobs, swept, layers.tuned)
+    for job in jobs:
+        for warning in fine_tuning_warnings(job.config, job.winners, job.auto_rate):
+            conf.remarks.warn(warning)
 
     keys = list(dict.fromkeys(key for grid in grids for key in grid.own_keys))
     rows = at_first_level([values_of(job, keys) for job in jobs])

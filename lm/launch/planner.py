@@ -27,7 +27,7 @@ from lm.runs.sweep_record import Timing
 from lm.training.budget import total_steps
 from lm.training.hardware import Hardware, assumed_hardware, resolve_hardware, should_compile
 from lm.training.job import Job, Origin, OwnCode, earlier_model, load_corpus, training_batches
-from lm.training.starting_model import check_start, starting_model
+from lm.training.starting_model import check_start, replay_warning, starting_model
 
 TRIALS_FOLDER = ".trials"  # reports pass over hidden folders
 Value = TypeVar("Value")
@@ -155,6 +155,8 @@ class Planner:
             return None
         stored = find_model(config.train.init_from)
         check_start(config, own.ideas, stored)
+        if warning := replay_warning(config, corpus.fingerprint, stored):
+            self.warn(warning)
         for name in edited_ideas(stored.ideas, own.ideas):
             self.warn(f"The code of the idea {name} has changed since the model of train.init_from was trained.")
         return self._once(["weights", stored.weights], lambda: file_digest(stored.weights))
