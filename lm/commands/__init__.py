@@ -1,6 +1,23 @@
 """The `lm` subcommands. Each module has `add_arguments(parser)` and `run(args)`, and imports lazily."""
 
 import argparse
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from lm.errors import UserError
+
+if TYPE_CHECKING:
+    from lm.data.config import DataConfig
+
+_FLAG_FOR = {
+    "data.text_field": "--text-field",
+    "data.template": "--template",
+    "data.encoding": "--encoding",
+    "data.quotes=true": "--quotes",
+    "data.quotes=false": "--no-quotes",
+}
 
 
 def add_plugin_flag(
@@ -9,3 +26,37 @@ def add_plugin_flag(
     parser.add_argument(
         "--plugin", dest="plugins", action="append", default=[], metavar="FILE", help=f"{help} (can be repeated)"
     )
+
+
+def add_reading_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--text-field", metavar="NAME", help="the field that holds the text, as data.text_field in training")
+    add("--template", metavar="TEXT", help=r"joins fields, such as '{title}\n{body}', as data.template")
+    add("--encoding", default="utf-8", help="such as utf-16 or cp932, as data.encoding")
+    add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells, as data.quotes")
+
+
+def data_from_flags(args: argparse.Namespace, paths: list[str]) -> "DataConfig":
+    from lm.data.config import DataConfig
+
+    path = paths[0] if len(paths) == 1 else paths
+    return DataConfig(path, None, args.text_field, args.encoding, template=args.template, quotes=args.quotes)
+
+
+def with_flags(message: str, more: dict[str, str] | None = None) -> str:
+    """A message about the data, naming the command's flags where training has keys."""
+    flags = _FLAG_FOR | (more or {})
+
+    def flag(found: re.Match[str]) -> str:
+        return flags[found[1]] + " " * bool(found[2] and flags[found[1]])
+
+    return re.sub(f"({'|'.join(map(re.escape, flags))})\\b(?:(=)(?=\\S)|=)?", flag, message)
+
+
+@contextmanager
+def advising_flags(more: dict[str, str] | None = None) -> Iterator[None]:
+    """`more` gives the flags for further keys."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(with_flags(str(error), more)) from error

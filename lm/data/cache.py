@@ -1,16 +1,26 @@
-"""Downloads and tokens are made once, and appear whole or not at all."""
+"""Downloads and tokens are made once, appear whole or not at all, and are made again if they are damaged."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from lm.console import warn
 from lm.errors import UserError
-from lm.files import atomic, user_path
+from lm.files import atomic, read_json, user_path, write_json
+
+DOWNLOADS = "downloads"
+RECORD, RECORD_VERSION = ".entry.json", 1  # its time of change is that of the entry's last use
+_ENTRY_NAME = re.compile(r"(?P<key>[0-9a-f]{32})|\.(?P<draft>[0-9a-f]{32})\.partial")
 
 
 def digest(*parts: object) -> str:
@@ -22,20 +32,101 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def cached(section: str, key: str, build: Callable[[Path], None]) -> Path:
-    """The folder for `key`. If it is missing, one process fills it with `build(folder)` while the others wait."""
-    root = user_path(os.environ.get("LM_CACHE") or user_cache_path("lm"))
-    folder = root / section / key[:32]
-    if not folder.exists():
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
-                    with atomic(folder) as draft:
-                        draft.mkdir()
-                        build(draft)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to the cache in {root} ({error}). Make room there, or set LM_CACHE to another folder."
-            ) from error
+def cache_root() -> Path:
+    return user_path(os.environ.get("LM_CACHE") or user_cache_path("lm"))
+
+
+def find_cached(section: str, key: str) -> Path | None:
+    """The folder for `key`, if it is there and whole."""
+    folder = cache_root() / section / key[:32]
+    if not _is_whole(folder):
+        return None
+    with suppress(OSError):  # a shared cache may be read-only
+        os.utime(folder / RECORD if (folder / RECORD).exists() else folder)
     return folder
+
+
+def cached(section: str, key: str, build: Callable[[Path], None], source: str = "") -> Path:
+    """The folder for `key`. If it is missing, one process fills it with `build(folder)` while the others wait."""
+    if folder := find_cached(section, key):
+        return folder
+    folder = cache_root() / section / key[:32]
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):
+                if folder.exists():
+                    warn(f"The cache entry {folder} is damaged, so it is made again.")
+                with atomic(folder) as draft:
+                    draft.mkdir()
+                    build(draft)
+                    write_json(draft / RECORD, {"source": source, "checksums": _checksums(draft)}, RECORD_VERSION)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the cache in {cache_root()} ({error}). "
+            "Make room there with `lm cache --prune`, or set LM_CACHE to another folder."
+        ) from error
+    return folder
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    kind: str  # tokens or download
+    source: str  # empty if it is not known
+    bytes: int
+    last_used: float
+    state: str  # whole, damaged, unfinished, or old: in a layout that this lm cannot check
+
+    def remove(self) -> bool:
+        """False if a job is making it right now."""
+        key = self.folder.name.removeprefix(".").removesuffix(".partial")
+        try:
+            with FileLock(self.folder.with_name(f"{key}.lock"), timeout=0):
+                if self.folder.exists():
+                    shutil.rmtree(self.folder)
+        except Timeout:
+            return False
+        return True
+
+
+def entries(tokens_section: str) -> Iterator[Entry]:
+    """Only lm's own: LM_CACHE may name a folder that holds other things too."""
+    root = cache_root()
+    for folder in sorted([*root.glob("tokens-v*/*"), *root.glob(f"{DOWNLOADS}/*")]):
+        if not (name := _ENTRY_NAME.fullmatch(folder.name)) or not folder.is_dir() or folder.is_symlink():
+            continue
+        section, record, source = folder.parent.name, folder / RECORD, ""
+        with suppress(OSError, UserError):
+            source = str(read_json(record, RECORD_VERSION).get("source", ""))
+        if name["draft"] or section not in (tokens_section, DOWNLOADS):
+            state = "unfinished" if name["draft"] else "old"
+        else:
+            state = "whole" if _is_whole(folder) else "damaged"
+        with suppress(FileNotFoundError):  # a running job has replaced it meanwhile
+            size = sum(file.stat().st_size for file in folder.iterdir())
+            used = (record if record.exists() else folder).stat().st_mtime
+            yield Entry(folder, "download" if section == DOWNLOADS else "tokens", source, size, used, state)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        if folder.parent.name == DOWNLOADS and not (folder / RECORD).exists():
+            # An earlier lm kept no checksums, and the URL may no longer give what a stored run needs.
+            return any(file.stat().st_size for file in folder.glob("[!.]*"))
+        checksums = read_json(folder / RECORD, RECORD_VERSION).get("checksums")
+        return isinstance(checksums, dict) and checksums == _checksums(folder)
+    except (OSError, UserError):
+        return False
+
+
+def _checksums(folder: Path) -> dict[str, list[int]]:
+    """The size and CRC-32 of each file. That finds damage at a fraction of SHA-256's cost."""
+    checksums = {}
+    for path in sorted(folder.glob("[!.]*")):
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+            checksums[path.name] = [file.tell(), checksum]
+    return checksums

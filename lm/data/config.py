@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lm.data.template import Template
 from lm.errors import require, require_choice, require_positive
 
 
@@ -13,12 +14,14 @@ from lm.errors import require, require_choice, require_positive
 class DataConfig:
     path: Any = None  # a file, folder, glob or URL, or a list of them; None is the State of the Union speeches
     sha256: str | None = None  # the checksum of a URL in `path`; local files are not checked
-    text_field: str | None = None  # dotted if nested; None looks for text, messages or conversations
+    text_field: str | None = None  # dotted if nested; None looks for the usual names
     encoding: str = "utf-8"
     val_path: Any = None  # None holds out a part of `path`
     val_fraction: float | None = None  # None is 5%, but at most about 300 kB
     split: str = "auto"
     max_tokens: int | None = None  # cuts the training tokens only
+    template: str | None = None  # joins fields, such as "{title}\n{body}"
+    quotes: bool | None = None  # whether quotes enclose a table's cells; None is true, but refuses doubtful ones
 
     def __post_init__(self) -> None:
         for name in ("path", "val_path"):
@@ -27,6 +30,9 @@ class DataConfig:
         is_checksum = self.sha256 is None or re.fullmatch("[0-9a-fA-F]{64}", self.sha256)
         require(is_checksum, "data.sha256", self.sha256, "64 hexadecimal digits")
         require(self.text_field != "", "data.text_field", self.text_field, "the name of a field")
+        if self.template is not None:
+            Template(self.template)
+            require(self.text_field is None, "data.text_field", self.text_field, "unset when data.template is set")
         require(_is_encoding(self.encoding), "data.encoding", self.encoding, "an encoding such as utf-16 or cp932")
         is_fraction = self.val_fraction is None or 0 < self.val_fraction < 1
         require(is_fraction, "data.val_fraction", self.val_fraction, "above 0 and below 1")

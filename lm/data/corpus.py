@@ -1,8 +1,9 @@
 """From the user's files to cached, memory-mapped tokens."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,21 +11,24 @@ import numpy as np
 
 from lm.console import warn
 from lm.data import streams
-from lm.data.cache import cached, digest, file_digest
+from lm.data.cache import cached, digest, find_cached
 from lm.data.config import DataConfig, TokenizerConfig
-from lm.data.overlap import shared_fraction
+from lm.data.first_edition import FirstReader
+from lm.data.marks import edges_within
 from lm.data.passages import Passage
 from lm.data.reader import Reader
 from lm.data.sources import Source, find_source
-from lm.data.split import split_text
+from lm.data.speakers import name_among, usual_name
+from lm.data.split import split_text, survey
 from lm.data.summary import Summary, misfits, skipped_files
+from lm.data.token_files import LAYOUT_VERSION, in_own_names, write_corpus
 from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
-from lm.data.tokenizer_training import train_tokenizer
 from lm.errors import UserError
-from lm.files import read_json, user_path, write_json
+from lm.files import read_json, user_path
 from lm.source import package_hash
 
-CACHE_VERSION = 1  # of the files' layout
+CACHE_SECTION = f"tokens-v{LAYOUT_VERSION}"
+READERS: dict[int, type[Reader]] = {reader.edition: reader for reader in (Reader, FirstReader)}  # the latest first
 LARGEST_TRIAL_SHARE = 0.1
 
 
@@ -38,6 +42,12 @@ class Corpus:
     symbols: list[str]
     summary: Summary
     warnings: list[str]
+    # Alternately where a turn that its file marks as bad begins, and the place after its end.
+    train_marked: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    val_marked: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    edition: int = Reader.edition  # of the reader
+    cache_key: str = ""
+    stamps: dict[Path, object] = field(default_factory=dict)  # of the files, as they were when it was prepared
 
     @property
     def val_bytes(self) -> int:
@@ -46,6 +56,16 @@ class Corpus:
     def describe(self) -> list[str]:
         return self.summary.lines(self.tokenizer)
 
+    def own_roles(self, names: Sequence[str]) -> list[str]:
+        """The tokenizer's names for these speakers, such as user for human. A stranger's name stays."""
+        known = self.tokenizer.roles
+        twins = [role for name in names for role in known if usual_name(role) == usual_name(name) and self.edition > 1]
+        return list(dict.fromkeys([name_among(name, known) for name in names] + twins))
+
+    def edited_files(self) -> list[Path]:
+        """Since it was prepared."""
+        return [file for file, stamp in self.stamps.items() if _stamp(file) != stamp]
+
     def for_trials(self) -> "Corpus":
         """The end of the training text in place of the validation text, to choose settings without seeing that."""
         size = max(2, min(len(self.val), int(LARGEST_TRIAL_SHARE * len(self.train))))
@@ -53,8 +73,17 @@ class Corpus:
         if len(train) < 2:
             raise UserError("The training text is too short to hold out a part of it. Add text, or set optim.lr.")
         summary = replace(self.summary, val_bytes=max(1, streams.count_text(val[1:], self.tokenizer)[1]))
-        marks = digest(self.fingerprint, size, "trial"), digest(self.fingerprint, size, "held out")
-        return Corpus(self.tokenizer, train, val, *marks, self.symbols, summary, [])
+        return replace(
+            self,
+            train=train,
+            val=val,
+            fingerprint=digest(self.fingerprint, size, "trial"),
+            val_fingerprint=digest(self.fingerprint, size, "held out"),
+            summary=summary,
+            warnings=[],
+            train_marked=edges_within(self.train_marked, 0, len(train)),
+            val_marked=edges_within(self.train_marked, len(train), len(self.train)),
+        )
 
 
 @functools.cache
@@ -63,58 +92,95 @@ def tokenizing_code() -> list[str]:
     return [package_hash(["data/*.py"]), version("sentencepiece")]
 
 
-def prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None = None) -> Corpus:
-    """Split and tokenize the text, or find that done in the cache. `existing` overrides the tokenizer settings."""
+def prepare(
+    data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None = None, fingerprint: str | None = None
+) -> Corpus:
+    """Split and tokenize the text, or find that done in the cache. `existing` overrides the tokenizer settings.
+
+    `fingerprint` is a stored run's. If an earlier edition of the reader gives those tokens, they are the result.
+    """
     if existing is None and tokenizer.path is not None:
         path = user_path(tokenizer.path)
         existing = read_tokenizer(path / SentencePieceTokenizer.file_name if path.is_dir() else path)
+    for edition in READERS if fingerprint else ():
+        with suppress(UserError):  # one edition may refuse what another reads
+            if (corpus := _prepare(data, tokenizer, existing, edition)).fingerprint == fingerprint:
+                return corpus
+    return _prepare(data, tokenizer, existing, Reader.edition)
+
+
+def find_prepared(cache_key: str, symbols: Sequence[str]) -> Corpus | None:
+    """What `prepare` made, whatever has become of the files since. None if the cache has lost it."""
+    folder = find_cached(CACHE_SECTION, cache_key) if cache_key else None
+    return _open(folder, cache_key, symbols) if folder else None
+
+
+def _prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None, edition: int) -> Corpus:
     sources = _find_sources(data)
+    stamps = {file: _stamp(file) for source in sources for file in source.files}
 
     def key() -> str:
-        settings = data.text_field, data.encoding, data.val_fraction, data.split, data.max_tokens
-        vocabulary = existing.fingerprint if existing else (tokenizer.type, tokenizer.vocab_size, [*tokenizer.symbols])
+        reading = edition, data.text_field, data.template, data.quotes, data.encoding
+        settings = *reading, data.val_fraction, data.split, data.max_tokens
+        new_vocabulary = tokenizer.type, tokenizer.vocab_size, [*tokenizer.symbols]
+        vocabulary = (existing.fingerprint, tokenizer.add_roles) if existing else new_vocabulary
         return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)
 
     def build(folder: Path) -> None:
-        _build(folder, sources, data, existing or tokenizer)
+        write_corpus(folder, [READERS[edition](source, data) for source in sources], data, tokenizer, existing)
         if key() != key_at_start:
             raise UserError(f"{sources[0].name} changed while it was being read. Run again, or train on a copy.")
 
     key_at_start = key()
-    folder = cached(f"tokens-v{CACHE_VERSION}", key_at_start, build)
-    try:
-        record = read_json(folder / "corpus.json", CACHE_VERSION)
-        if any((folder / name).stat().st_size != size for name, size in record["file_sizes"].items()):
-            raise UserError("a file has the wrong size")
-        vocabulary = existing or load_tokenizer(folder, SentencePieceTokenizer.kind)
-    except (OSError, UserError) as error:
-        raise UserError(f"The cached tokens are damaged ({error}). Delete {folder} and run again.") from error
-    for symbol in tokenizer.symbols:
-        vocabulary.token_id(symbol)  # refuses a symbol that an existing tokenizer would cut up
+    source = sources[0].name.removeprefix("data.path=")
+    corpus = _open(cached(CACHE_SECTION, key_at_start, build, source), key_at_start, tokenizer.symbols)
+    return replace(corpus, warnings=skipped_files(sources) + corpus.warnings, stamps=stamps)
+
+
+def _open(folder: Path, cache_key: str, symbols: Sequence[str]) -> Corpus:
+    record = read_json(folder / "corpus.json", LAYOUT_VERSION)
+    tokenizer = load_tokenizer(folder, record["tokenizer"])
+    for symbol in symbols:
+        tokenizer.token_id(symbol)  # refuses a symbol that an existing tokenizer would cut up
     return Corpus(
-        tokenizer=vocabulary,
-        train=streams.open_tokens(folder / "train.bin", vocabulary),
-        val=streams.open_tokens(folder / "val.bin", vocabulary),
+        tokenizer=tokenizer,
+        train=streams.open_tokens(folder / "train.bin", tokenizer),
+        val=streams.open_tokens(folder / "val.bin", tokenizer),
         fingerprint=record["fingerprint"],
         val_fingerprint=record["val_fingerprint"],
-        symbols=list(tokenizer.symbols),
+        symbols=list(symbols),
         summary=Summary(**record["summary"]),
-        warnings=skipped_files(sources) + record["warnings"],
+        warnings=record["warnings"],
+        train_marked=np.load(folder / "train_marked.npy"),
+        val_marked=np.load(folder / "val_marked.npy"),
+        edition=record["edition"],
+        cache_key=cache_key,
     )
+
+
+def _stamp(file: Path) -> object:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
     """All of `data.path`, laid out like `Corpus.val`, and its length in bytes."""
     reader, tally = Reader(find_source("data.path", data.path, data.sha256), data), streams.Tally()
-    tokens = np.concatenate(list(streams.encode_passages(tally.watch(reader.passages("Tokenizing")), tokenizer)))
-    for warning in skipped_files([reader.source]) + reader.warnings() + misfits(tokenizer, tally):
+    [found] = survey(reader)
+    passages = in_own_names(tally.watch(reader.passages("Tokenizing")), tokenizer)
+    tokens = np.concatenate(list(streams.encode_passages(passages, tokenizer)))
+    for warning in skipped_files([reader.source]) + found.warnings + misfits(tokenizer, tally):
         warn(warning)
     return tokens, tally.bytes
 
 
-def training_texts(data: DataConfig) -> Iterator[str]:
+def training_texts(data: DataConfig, edition: int = Reader.edition) -> Iterator[str]:
     """Each document of the training part, or each turn of a chat. `data.max_tokens` is not applied."""
-    return _texts(split_text(data, *_find_sources(data)).train("Reading"))
+    readers = [READERS[edition](source, data) for source in _find_sources(data)]
+    return _texts(split_text(data, *readers).train("Reading"))
 
 
 def all_texts(data: DataConfig) -> Iterator[str]:
@@ -135,47 +201,3 @@ def _texts(passages: Iterable[Passage]) -> Iterator[str]:
 def _find_sources(data: DataConfig) -> list[Source]:
     source = find_source("data.path", data.path, data.sha256)
     return [source] if data.val_path is None else [source, find_source("data.val_path", data.val_path)]
-
-
-def _build(folder: Path, sources: list[Source], data: DataConfig, wanted: Tokenizer | TokenizerConfig) -> None:
-    split = split_text(data, *sources)
-    warnings = list(split.warnings)
-    if isinstance(wanted, Tokenizer):
-        tokenizer = wanted
-    else:
-        tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, wanted)
-        tokenizer.save(folder)
-        if tokenizer.vocab_size < wanted.vocab_size and wanted.type != "char":
-            warnings.append(
-                f"The text is too small for tokenizer.vocab_size={wanted.vocab_size}: "
-                f"the vocabulary shrank to {tokenizer.vocab_size:,}."
-            )
-
-    train_file, val_file = folder / "train.bin", folder / "val.bin"
-    train_text, val_text = streams.Tally(), streams.Tally()
-    streams.write_tokens(train_file, streams.encode_passages(train_text.watch(split.train("Tokenizing")), tokenizer))
-    streams.write_tokens(val_file, streams.encode_passages(val_text.watch(split.val("Holding out")), tokenizer))
-    train, val = streams.open_tokens(train_file, tokenizer), streams.open_tokens(val_file, tokenizer)
-    if data.max_tokens is not None and data.max_tokens < len(train):
-        streams.write_tokens(folder / "cut.bin", streams.sample_documents(train, tokenizer.eod_id, data.max_tokens))
-        train = streams.open_tokens((folder / "cut.bin").replace(train_file), tokenizer)
-        train_text.documents, train_text.bytes = streams.count_text(train, tokenizer)
-
-    summary = Summary(
-        train_documents=train_text.documents,
-        train_bytes=train_text.bytes,
-        train_tokens=len(train),
-        val_documents=val_text.documents,
-        val_bytes=val_text.bytes,
-        val_tokens=len(val),
-        split_method=split.method,
-        overlap=shared_fraction(train, val, tokenizer.eod_id, val_text.bytes / len(val)),
-    )
-    record = {
-        "fingerprint": digest(tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)),
-        "val_fingerprint": val_text.hash.hexdigest(),
-        "summary": asdict(summary),
-        "warnings": warnings + misfits(tokenizer, train_text, val_text) + summary.warnings(),
-        "file_sizes": {file.name: file.stat().st_size for file in folder.iterdir()},
-    }
-    write_json(folder / "corpus.json", record, CACHE_VERSION)

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 from urllib.request import urlopen
 
 from lm.console import progress
-from lm.data.cache import cached, digest, file_digest
+from lm.data.cache import DOWNLOADS, cached, digest, file_digest
 from lm.data.formats import KNOWN_SUFFIXES, format_suffixes
 from lm.errors import UserError
 
@@ -31,7 +31,7 @@ def download(url: str, sha256: str | None) -> Path:
                 "Check the URL, or set data.sha256=null if it is meant to be another file."
             )
 
-    return next(cached("downloads", digest(url, sha256), build).glob("[!.]*"))
+    return next(cached(DOWNLOADS, digest(url, sha256), build, url).glob("[!.]*"))
 
 
 def _file_name(url: str, content_type: str) -> str:
@@ -39,8 +39,8 @@ def _file_name(url: str, content_type: str) -> str:
     if content_type == "text/html":
         raise ValueError("it is a web page, not a data file")
     name = PurePosixPath(unquote(urlsplit(url).path)).name[-60:].lstrip(".") or "download"
-    suffix, gzipped = format_suffixes(Path(name))
-    return name if suffix in KNOWN_SUFFIXES or gzipped else name + (mimetypes.guess_extension(content_type) or "")
+    suffix, compression = format_suffixes(Path(name))
+    return name if suffix in KNOWN_SUFFIXES or compression else name + (mimetypes.guess_extension(content_type) or "")
 
 
 def _blocks(reply: HTTPResponse) -> Iterator[bytes]:

@@ -1,25 +1,44 @@
 """File formats: each reader streams the records of a file, with the place where each begins."""
 
-import csv
+import bz2
+import gzip
 import json
+import lzma
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
+
+from backports import zstd
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".log")
 KNOWN_SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_RECORD_CHARACTERS = 32_000_000
 BLOCK_CHARACTERS = 1 << 20
-SEPARATORS = ",;\t|"
-HEADER_SEARCH_LINES = 20
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it, or save it as a .txt file"
 TOO_DEEP = "the record is nested too deeply (the limit is about 900 levels). Flatten it"
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    # Large dumps are often made with --long=31, which is refused by default.
+    ".zst": lambda file: zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31}),
+}
+READ_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError
 
 Records = Iterator[tuple[int, Any]]
-# Numbers stay as they were spelt, so a message of 1.50 is the same text as in a CSV file. NaN is pandas' empty cell.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+
+
+class Number(str):
+    """It stays as it was spelt, so a message of 1.50 is the same text as in a CSV file."""
+
+    __slots__ = ()
+
+
+# NaN is pandas' empty cell.
+_JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -31,15 +50,10 @@ class BadRecord(Exception):
         self.line = line
 
 
-def format_suffixes(path: Path) -> tuple[str, bool]:
-    """The suffix that names the format, and whether the file is gzipped."""
-    name = path.name.lower()
-    return Path(name.removesuffix(".gz")).suffix, name.endswith(".gz")
-
-
-def matching(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
-    """The names that are among `wanted`, but for case and padding."""
-    return [name for word in wanted for name in names if name.strip().lower() == word.strip().lower()]
+def format_suffixes(path: Path) -> tuple[str, str]:
+    """The suffix that names the format, and the one that names the compression, if any."""
+    name = Path(path.name.lower())
+    return (Path(name.stem).suffix, name.suffix) if name.suffix in DECOMPRESSORS else (name.suffix, "")
 
 
 def read_blocks(file: IO[str]) -> Iterator[str]:
@@ -47,7 +61,7 @@ def read_blocks(file: IO[str]) -> Iterator[str]:
         yield _without_nul(block)
 
 
-def _read_lines(file: IO[str]) -> Iterator[str]:
+def read_lines(file: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
         if len(line) > MAX_RECORD_CHARACTERS:
             raise BadRecord(TOO_LONG, number)
@@ -71,17 +85,20 @@ def parse_json(text: str, line: int | None = None) -> Any:
 
 
 def read_jsonl(file: IO[str]) -> Records:
-    for number, line in enumerate(_read_lines(file), start=1):
+    for number, line in enumerate(read_lines(file), start=1):
         if line := line.lstrip("\ufeff").strip():  # files joined with cat keep their BOMs
             yield number, parse_json(line, number)
 
 
-def read_json(file: IO[str]) -> Records:
-    """The items of an array, or values one after another: JSON Lines is often saved as .json."""
-    stream = _JsonStream(file)
+def read_json(file: IO[str], read_value: Callable[["JsonStream"], Records] | None = None) -> Records:
+    """The items of an array, or values one after another: JSON Lines is often saved as .json.
+
+    `read_value` reads the records of a value that is in no array.
+    """
+    stream = JsonStream(file)
     while stream.peek():
         if not stream.take("["):
-            yield stream.value()
+            yield from read_value(stream) if read_value else [stream.value()]
             continue
         while not stream.take("]"):
             yield stream.value()
@@ -89,7 +106,7 @@ def read_json(file: IO[str]) -> Records:
                 raise BadRecord("not valid JSON (Expecting ',' or ']'). Fix the file", stream.line)
 
 
-class _JsonStream:
+class JsonStream:
     """Feeds the standard decoder one value at a time, so that a large array is never held whole."""
 
     def __init__(self, file: IO[str]) -> None:
@@ -140,48 +157,15 @@ class _JsonStream:
         return bool(block)
 
 
-def read_table(file: IO[str], fields: Sequence[str]) -> Records:
-    """The header is the first row that names one of `fields`: spreadsheets put titles and `sep=` above it."""
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    lines = _read_lines(file)
-    if not (top := list(islice(lines, HEADER_SEARCH_LINES))):
-        return
-    filled = [index for index, line in enumerate(top) if line.strip(SEPARATORS + " \n")]
-    above = next((index for index in filled if matching(_header(top[index])[0], fields)), filled[0] if filled else 0)
-    columns, separator = _header(top[above])
-    if twice := [name for name in matching(columns, fields) if columns.count(name) > 1]:
-        raise BadRecord(f"two columns are named {twice[0]!r}. Rename one", above + 1)
-    yield from ((index + 1, None) for index in filled if index < above)  # to be counted as left out
-    rows = csv.reader(chain(top[above:], lines), delimiter=separator, strict=True)
-    number = above + 1
-    try:
-        columns = next(rows)
-        number = above + rows.line_num + 1
-        for row in rows:
-            if any(row[len(columns) :]):
-                raise csv.Error(f"{len(row)} cells under the {len(columns)} column names of line {above + 1}")
-            if any(cell.strip() for cell in row):
-                yield number, dict(zip(columns, row, strict=False))
-            number = above + rows.line_num + 1
-    except csv.Error as error:
-        raise BadRecord(f'a broken row ({error}). Put the cell in "quotes" and double those in it', number) from error
-
-
-def _header(line: str) -> tuple[list[str], str]:
-    """The cells and separator of a line. Only the header is sniffed: prose is full of commas and semicolons."""
-    try:
-        separator = csv.Sniffer().sniff(line[:4096], SEPARATORS).delimiter
-    except csv.Error:
-        separator = "\0"  # one column
-    return next(csv.reader([line], delimiter=separator)), separator
-
-
-def read_parquet(file: IO[bytes], fields: Sequence[str]) -> Records:
+def read_parquet(file: IO[bytes], is_wanted: Callable[[str], bool]) -> Records:
+    """The wanted columns, and those that hold text. Others, such as images, can be far larger."""
     from pyarrow import ArrowException, parquet  # slow to import
 
     try:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        columns = matching(table.schema_arrow.names, list(dict.fromkeys(fields))) or None
+        kinds = {column.name: str(column.type) for column in table.schema_arrow}
+        texts = {name for name, kind in kinds.items() if "string" in kind and "binary" not in kind}
+        columns = [name for name in kinds if is_wanted(name) or name in texts] or None
         batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
         yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1)
     except ArrowException as error:

@@ -14,6 +14,12 @@ class Passage(NamedTuple):
     opens_document: bool = False
 
 
+class MarkedTurn(Passage):
+    """One that its file marks as bad. The model reads it, and is not trained to write it."""
+
+    __slots__ = ()
+
+
 def cut(blocks: Iterable[str], size: int = PASSAGE_CHARACTERS) -> Iterator[str]:
     """Recut a text into pieces of at most `size` characters, at places that do not depend on how it arrived."""
     text = ""

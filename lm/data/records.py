@@ -1,113 +1,158 @@
-"""Finds the text or the chat in one record."""
+"""Finds the text or the chat in one record, and accounts for the rest of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lm.data.formats import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, matching, parse_json
+from lm.data import chats
+from lm.data.chats import CHAT_FIELDS, ChatReader, as_messages, is_exchange
+from lm.data.config import DataConfig
+from lm.data.fields import Fields, NoSuchField, plain_name
+from lm.data.formats import BadRecord
+from lm.data.messages import REASONING_FIELDS, is_message
+from lm.data.omissions import Omissions
 from lm.data.passages import Passage, plain_document
+from lm.data.template import Template
+from lm.data.values import as_text, clean, is_false, is_zero, unpacked
 
-CHAT_FIELDS = ("messages", "conversations", "conversation")
 DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
-ROLE_FIELDS = ("role", "from", "speaker")
-CONTENT_FIELDS = ("content", "value", "text")
+LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad
+KNOWN_FIELDS = (
+    *(*DOCUMENT_FIELDS, *LABEL_FIELDS, *REASONING_FIELDS, *chats.SYSTEM_FIELDS, *chats.TOOL_FIELDS, "history"),
+    *(*chats.QUESTION_FIELDS, *chats.DETAIL_FIELDS, *chats.ANSWER_FIELDS, *chats.CHOSEN_FIELDS, *chats.REJECTED_FIELDS),
+)
+
+Document = str | list[Passage]  # plain text, or the turns of a chat
 
 
-def top_fields(text_field: str | None) -> Sequence[str]:
-    """The fields of a record that may lead to its text."""
-    return DOCUMENT_FIELDS if text_field is None else (text_field, text_field.partition(".")[0])
+class RecordReader:
+    def __init__(self, config: DataConfig, omissions: Omissions) -> None:
+        self.omissions, self.text_field = omissions, config.text_field
+        self.template = Template(config.template) if config.template else None
+        self._asked_for = self.template.fields if self.template else [self.text_field] if self.text_field else []
+        asked_for = {plain_name(name) for dotted in self._asked_for for name in (dotted, dotted.partition(".")[0])}
+        self.wanted = asked_for.union(KNOWN_FIELDS)  # the plain names of the fields that it may read
+
+    def finds_text(self, names: Iterable[str]) -> bool:
+        """In a record with these fields."""
+        fields = Fields(dict.fromkeys(names))
+        if not self._asked_for:
+            return _has_usual_shape(fields)
+        return all(fields.present(map(plain_name, [name, name.partition(".")[0]])) for name in self._asked_for)
+
+    def passages(self, record: Any) -> Iterator[Passage]:
+        """The record's documents, usually one."""
+        fields = Fields(record if isinstance(record, dict) else {})
+        try:
+            documents = self._documents(record, fields)
+        except NoSuchField as error:
+            raise BadRecord(f"{error}. {self._cure(record)}") from error
+        if self._is_marked_bad(fields, documents):
+            return
+        for name, value in fields.unused():
+            if not (isinstance(value, str) and len(documents) == 1 and _holds(documents[0], value)):
+                self.omissions.unused(name, unpacked(value))
+        for document in documents:
+            if isinstance(document, str):
+                passages = list(plain_document([document]))
+            else:
+                passages = document and [document[0]._replace(opens_document=True), *document[1:]]
+            if not passages:
+                self.omissions.count("Left out records without text")
+            yield from passages
+
+    def _documents(self, record: Any, fields: Fields) -> list[Document]:
+        if record is None:
+            return [""]
+        if self.template:
+            turns = self.template.fill(lambda name: clean("\n".join(map(as_text, fields.follow(name)))))
+            if turns and turns[0][0] is None:
+                return [turns[0][1]]
+            return [[Passage(text, role) for role, text in turns]]
+        if not isinstance(record, dict):
+            return self._documents_in(record, "", fields)
+        if self.text_field is None:
+            return [self._usual_document(fields)]
+        values = list(fields.follow(self.text_field))
+        return [document for value in values for document in self._documents_in(value, self.text_field, fields)]
+
+    def _usual_document(self, fields: Fields) -> Document:
+        # A table that mixes shapes has the columns of them all, with some filled in each row.
+        names = fields.filled(DOCUMENT_FIELDS)
+        if len(names) > 1 or not (names or _has_usual_shape(fields)):
+            raise NoSuchField("cannot tell which field holds the text")
+        if names:
+            return self._document(fields.use(names[0]), names[0], fields)
+        if not is_exchange(fields):
+            return ""
+        chat = ChatReader(fields, self.omissions)
+        chosen = [fields.record[name] for name in fields.filled(chats.CHOSEN_FIELDS)]
+        turns = chat.answered(question := chat.question())
+        if turns and chosen and not question and not as_messages(chosen[0]):
+            return turns[0].text  # a whole transcript, whose speakers are spelt out
+        return chat.with_system(turns)
+
+    def _documents_in(self, value: Any, name: str, fields: Fields) -> list[Document]:
+        """A field may hold whole records, as in {"data": [...]}."""
+        items = value if isinstance(value, list) and name else [value]
+        are_records = all(isinstance(item, dict) and not is_message(item) for item in items)
+        if items and are_records and plain_name(name) not in CHAT_FIELDS and _has_usual_shape(Fields(items[0])):
+            read = [(inner := fields.inner(name, item), self._usual_document(inner)) for item in items]
+            return [document for inner, document in read if not self._is_marked_bad(inner, [document])]
+        return [self._document(value, name, fields)]
+
+    def _document(self, value: Any, name: str, fields: Fields) -> Document:
+        is_chat_field = plain_name(name) in CHAT_FIELDS
+        messages = unpacked(value, required=is_chat_field)
+        if isinstance(value, str) and not (is_chat_field or as_messages(messages)):
+            return clean(value)
+        if isinstance(messages, list) and not any(isinstance(message, str) for message in messages[:1]):
+            chat = ChatReader(fields, self.omissions)
+            turns = chat.messages(name, messages)
+            return chat.with_system(chat.answered(turns) if is_chat_field else turns)
+        if isinstance(value, dict | list | tuple | bytes | bool):
+            raise NoSuchField(f"found {value!r:.60}, not text or a list of messages")
+        return clean(as_text(value))
+
+    def _is_marked_bad(self, fields: Fields, documents: list[Document]) -> bool:
+        """On plain text a label names a class, such as "not spam", and 0 may do so on any row."""
+        if (label := fields.take(LABEL_FIELDS)) is None:
+            return False
+        has_answer = any(isinstance(d, list) for d in documents) or fields.present(CHAT_FIELDS) or is_exchange(fields)
+        if has_answer and is_false(label):
+            self.omissions.count("Left out rows that are marked as bad (label: false)")
+            return True
+        if is_false(label):
+            self.omissions.count("Kept texts with label: false, which marks only an answer as bad")
+        elif has_answer and is_zero(label):
+            self.omissions.count("Kept rows with label: 0, since only label: false marks an answer as bad")
+        self.omissions.unused(fields.prefix + fields.filled(LABEL_FIELDS)[0], label)
+        return False
+
+    def _cure(self, record: Any) -> str:
+        names = list(field_names(record)) if isinstance(record, dict) else []
+        if not names:
+            return "Remove the record"
+        if self.template:
+            return f"data.template can use: {', '.join(names):.500}"
+        joined = "\\n".join("{" + name + "}" for name in names[-2:])
+        return f"Set data.text_field= to one of: {', '.join(names):.500}. Or join fields: data.template='{joined:.200}'"
 
 
-def record_passages(record: Any, text_field: str | None, left_out: list[str]) -> Iterator[Passage]:
-    """The record's documents, usually one. What has no text to learn from is named in `left_out`."""
-    if isinstance(record, dict):
-        name = text_field or _usual_field(record)
-        values = _follow(record, [name] if matching(record, [name]) else name.split("."), record)
-    else:
-        name, values = "", iter([record])
-    for value in values:
-        if isinstance(value, str) and name.strip().lower() in CHAT_FIELDS and value.startswith("[{"):
-            value = parse_json(value)  # a chat in the cell of a table
-        if isinstance(value, list):
-            turns = [turn for message in value if (turn := _turn(message, left_out))]
-            passages = [Passage(text, role, index == 0) for index, (role, text) in enumerate(turns)]
-        elif value is None or isinstance(value, str):
-            passages = list(plain_document([_clean(value or "")]))
-        else:
-            raise BadRecord(f"found {value!r:.60}, not text or a list of messages. {_choose(record)}")
-        if not passages:
-            left_out.append("records without text")
-        yield from passages
-
-
-def _usual_field(record: dict[str, Any]) -> str:
-    names = matching(record, DOCUMENT_FIELDS)
-    # A table that mixes plain text and chats has both columns, with one filled in each row.
-    names = [name for name in names if record[name]] or names[:1]
-    if len(names) != 1:
-        raise BadRecord(f"cannot tell which field holds the text. {_choose(record)}")
-    return names[0]
-
-
-def _follow(value: Any, steps: list[str], record: dict[str, Any]) -> Iterator[Any]:
-    """What a dotted name leads to; through a list, that is one value for each item."""
-    if not steps or value is None:
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _follow(item, steps, record)
-    elif isinstance(value, dict) and (names := matching(value, steps[:1])):
-        yield from _follow(value[steps[0] if steps[0] in value else names[0]], steps[1:], record)
-    else:
-        raise BadRecord(f"there is no field {steps[0]!r}. {_choose(record)}")
-
-
-def _choose(record: Any) -> str:
-    choices = ", ".join(_field_names(record)) if isinstance(record, dict) else ""
-    return f"Set data.text_field= to one of: {choices:.500}" if choices else "Remove the record"
-
-
-def _field_names(record: dict[str, Any], depth: int = 4) -> Iterator[str]:
+def field_names(record: dict[str, Any], depth: int = 4) -> Iterator[str]:
     for name, value in record.items():
         inner = value[0] if isinstance(value, list) and value else value
-        if isinstance(inner, dict) and depth and not (isinstance(value, list) and matching(inner, ROLE_FIELDS)):
-            yield from (f"{name}.{rest}" for rest in _field_names(inner, depth - 1))
-        elif name:
+        if not isinstance(inner, dict) or not depth or (isinstance(value, list) and is_message(inner)):
+            yield from [name] * bool(name)
+        elif is_exchange(Fields(inner)):
             yield name
-
-
-def _turn(message: Any, left_out: list[str]) -> tuple[str, str] | None:
-    fields = message if isinstance(message, dict) else {}
-    role, content = _first(fields, ROLE_FIELDS), _first(fields, CONTENT_FIELDS)
-    has_content = content is not None or "tool_calls" in fields or matching(fields, CONTENT_FIELDS)
-    if not (isinstance(role, str) and role.strip() and has_content):
-        raise BadRecord(f"a message needs a role and content (or from and value), unlike {message!r:.80}. Fix it")
-    if fields.get("tool_calls"):
-        left_out.append("tool calls")
-    texts = []
-    for part in content if isinstance(content, list) else [content or ""]:
-        text = part.get("text") if isinstance(part, dict) else part
-        if isinstance(text, str):
-            texts.append(text)
         else:
-            left_out.append("message parts that are not text")
-    if not any(texts):
-        left_out.append("messages without text")
-        return None
-    return _clean(role.strip()), _clean("".join(texts))
+            yield from (f"{name}.{rest}" for rest in field_names(inner, depth - 1))
 
 
-def _first(message: dict[str, Any], wanted: Sequence[str]) -> Any:
-    if (usual := message.get(wanted[0])) is not None:
-        return usual
-    return next((message[name] for name in matching(message, wanted) if message[name] is not None), None)
+def _has_usual_shape(fields: Fields) -> bool:
+    return bool(fields.present(DOCUMENT_FIELDS)) or is_exchange(fields)
 
 
-def _clean(text: str) -> str:
-    """Line ends become what they are in a text file."""
-    if len(text) > MAX_RECORD_CHARACTERS:
-        raise BadRecord(TOO_LONG)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise BadRecord(f"{text[error.start]!a} is half of a character, such as a cut emoji. Remove it") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _holds(document: Document, text: str) -> bool:
+    """Many sets have a field that repeats a part of the text, such as the first question."""
+    return text in document if isinstance(document, str) else any(text in turn.text for turn in document)

@@ -1,6 +1,7 @@
 """Divides the text into a training and a validation part. Nothing here depends on the run's seed."""
 
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 from lm.data.config import DataConfig
 from lm.data.passages import Passage
 from lm.data.reader import Reader
-from lm.data.sources import Source
+from lm.data.speakers import merged_names
 from lm.errors import UserError
 
 DEFAULT_VAL_FRACTION = 0.05
@@ -29,14 +30,33 @@ class Split:
     warnings: list[str]
 
 
-def split_text(config: DataConfig, source: Source, val_source: Source | None = None) -> Split:
-    reader = Reader(source, config)
-    lengths, total_bytes = _measure(reader)
-    if val_source:
-        val_reader = Reader(val_source, config)
-        _measure(val_reader)  # refuses a broken or empty one before the long work
-        warnings = reader.warnings() + val_reader.warnings()
-        return Split(reader.passages, val_reader.passages, "data.val_path", total_bytes, warnings)
+@dataclass(frozen=True)
+class Survey:
+    lengths: np.ndarray  # the characters in each document
+    bytes: int
+    turns: Counter[str]  # by speaker
+    warnings: list[str]
+
+
+def survey(*readers: Reader) -> list[Survey]:
+    """Read each once, which refuses a broken or empty one. From then on they give each speaker one name."""
+    surveys = [_measure(reader) for reader in readers]
+    new_names = merged_names(role for found in surveys for role in found.turns) if readers[0].edition > 1 else {}
+    for reader, found in zip(readers, surveys, strict=True):
+        reader.new_names, turns = new_names, found.turns.copy()
+        found.turns.clear()
+        for role, count in turns.items():
+            found.turns[new_names.get(role, role)] += count
+    return surveys
+
+
+def split_text(config: DataConfig, *readers: Reader) -> Split:
+    """`readers` are those of data.path, and of data.val_path if it is set."""
+    surveys = survey(*readers)
+    reader, lengths, total_bytes, source = readers[0], surveys[0].lengths, surveys[0].bytes, readers[0].source
+    warnings = list(dict.fromkeys(warning for found in surveys for warning in found.warnings))
+    if len(readers) > 1:
+        return Split(reader.passages, readers[1].passages, "data.val_path", total_bytes, warnings)
 
     fraction = config.val_fraction or min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_BYTES / total_bytes)
     total = int(lengths.sum())
@@ -51,25 +71,26 @@ def split_text(config: DataConfig, source: Source, val_source: Source | None = N
         held_out = _choose_documents(lengths, fraction * total)
         if config.split == "documents" or 0.5 <= lengths[held_out].sum() / (fraction * total) <= 2:
             train, val = (partial(_documents, reader, chosen) for chosen in (~held_out, held_out))
-            return Split(train, val, "shuffled documents", total_bytes, reader.warnings())
+            return Split(train, val, "shuffled documents", total_bytes, warnings)
     boundary = min(max(int(total * (1 - fraction)), 1), total - 1)
     train, val = partial(_characters, reader, 0, boundary), partial(_characters, reader, boundary, total)
-    return Split(train, val, "the end of the text", total_bytes, reader.warnings())
+    return Split(train, val, "the end of the text", total_bytes, warnings)
 
 
 def shuffled(count: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(count)  # NumPy never changes this generator's stream
 
 
-def _measure(reader: Reader) -> tuple[np.ndarray, int]:
-    """The characters in each document, and the bytes in all."""
-    lengths, total_bytes = array("q"), 0
+def _measure(reader: Reader) -> Survey:
+    lengths, total_bytes, turns = array("q"), 0, Counter[str]()
     for passage in reader.passages("Reading"):
         if passage.opens_document:
             lengths.append(0)
         lengths[-1] += len(passage.text)
         total_bytes += len(passage.text.encode())
-    return np.frombuffer(lengths, np.int64), total_bytes
+        if passage.role is not None:
+            turns[passage.role] += 1
+    return Survey(np.frombuffer(lengths, np.int64), total_bytes, turns, reader.omissions.warnings(total_bytes))
 
 
 def _choose_documents(lengths: np.ndarray, wanted: float) -> np.ndarray:
@@ -100,7 +121,7 @@ def _documents(reader: Reader, chosen: np.ndarray, title: str) -> Iterator[Passa
 
 def _characters(reader: Reader, start: int, stop: int, title: str) -> Iterator[Passage]:
     position = 0
-    for text, role, opens_document in reader.passages(title):
-        if kept := text[max(start - position, 0) : max(stop - position, 0)]:
-            yield Passage(kept, role, opens_document or position <= start)
-        position += len(text)
+    for passage in reader.passages(title):
+        if kept := passage.text[max(start - position, 0) : max(stop - position, 0)]:
+            yield passage._replace(text=kept, opens_document=passage.opens_document or position <= start)
+        position += len(passage.text)

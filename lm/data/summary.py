@@ -59,9 +59,10 @@ def misfits(tokenizer: Tokenizer, *texts: Tally) -> list[str]:
     """Where a tokenizer does not suit text that it was not trained on."""
     warnings = []
     roles = dict.fromkeys(role for text in texts for role in text.roles)
-    if unknown := list(roles.keys() - tokenizer.roles):
+    if unknown := [role for role in roles if not tokenizer.knows(role)]:
         warnings.append(
-            f"The tokenizer has no token for these roles, so they are spelt out as text: {some(sorted(unknown))}."
+            f"The tokenizer has no token for these roles, so they are spelt out as text: {some(sorted(unknown))}. "
+            "To give tokens to those in the training text, train with tokenizer.add_roles=true."
         )
     if any(tokenizer.decode(tokenizer.encode(text.opening)) != text.opening for text in texts):
         warnings.append(

@@ -8,7 +8,7 @@ from typing import Any
 
 from lm.config.schema import Config
 from lm.data.batches import TrainingBatches
-from lm.data.corpus import Corpus, prepare
+from lm.data.corpus import Corpus, find_prepared, prepare
 from lm.ideas.catalog import Definition
 from lm.ideas.checks import Findings
 from lm.ideas.chosen import Choice, Ideas
@@ -81,6 +81,7 @@ class Job:
     timing_key: str  # equal for jobs whose steps are the same work
     folder: RunFolder
     trial: bool = False  # it is scored on a part of the training text, to choose a setting
+    cache_key: str = ""  # of its tokens
 
     @property
     def label(self) -> str:
@@ -110,12 +111,20 @@ def earlier_model(config: Config) -> Path | None:
 
 
 def load_corpus(config: Config, trial: bool = False) -> Corpus:
-    """A run that goes on from stored weights keeps their tokenizer."""
-    source = earlier_model(config)
-    corpus = prepare(config.data, config.tokenizer, find_model(source).tokenizer() if source else None)
+    """A run that goes on from stored weights keeps their tokenizer, and a stored run keeps its tokens."""
+    source, continued = earlier_model(config), config.run.resume or config.run.extend
+    run = RunFolder(Path(continued)) if continued else None
+    fingerprint = run.manifest().data_fingerprint if run and run.exists() else None
+    corpus = prepare(config.data, config.tokenizer, find_model(source).tokenizer() if source else None, fingerprint)
     return corpus.for_trials() if trial else corpus
 
 
+def planned_corpus(job: Job) -> Corpus:
+    """The tokens that the job was planned with, even if their files have been edited since."""
+    corpus = find_prepared(job.cache_key, job.config.tokenizer.symbols) or load_corpus(job.config)
+    return corpus.for_trials() if job.trial else corpus
+
+
 def training_batches(config: Config, corpus: Corpus) -> TrainingBatches:
-    ignored = config.loss.ignore_symbols, config.loss.ignore_roles
+    ignored = config.loss.ignore_symbols, corpus.own_roles(config.loss.ignore_roles)
     return TrainingBatches(corpus, config.model.context, config.train.batch_size, config.seed, *ignored)

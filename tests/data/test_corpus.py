@@ -1,10 +1,6 @@
 import gzip
 import json
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +8,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sentencepiece import SentencePieceTrainer
 
-from lm.data import streams
-from lm.data.cache import cached
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import encode_for_scoring, prepare, training_texts
 from lm.data.overlap import shared_fraction
@@ -177,48 +171,55 @@ def test_overlap_matches_a_plain_search(train, val):
     assert shared_fraction(train_tokens, val_tokens, 0, bytes_per_token=12.5) == shared / sum(map(len, val))
 
 
-def test_the_cache_follows_content(prose, write):
-    first, moved = (prepare(DataConfig(path=write(name, prose(99) + "a")), SMALL) for name in ("a.txt", "b.txt"))
-    edited = prepare(DataConfig(path=write("a.txt", prose(99) + "b")), SMALL)
-    assert first.train.filename == moved.train.filename
-    assert edited.fingerprint != first.fingerprint
+@pytest.mark.parametrize("settings", [{}, {"max_tokens": 900}, {"split": "tail"}])
+def test_the_marked_tokens_are_those_of_the_marked_turns(settings, write):
+    def message(number):
+        is_bad = number % 7 < 3
+        return {"role": "ab"[number % 2], "content": ("BAD " if is_bad else "OK ") * 5, "weight": int(not is_bad)}
+
+    chats = [{"messages": [message(3 * row + n) for n in range(3)]} for row in range(100)]
+    corpus = prepare(DataConfig(path=write("a.jsonl", chats), **settings), SMALL)
+    for part in corpus, corpus.for_trials():
+        for tokens, edges in (part.train, part.train_marked), (part.val, part.val_marked):
+            is_marked = np.searchsorted(edges, np.arange(len(tokens)), side="right") % 2 == 1
+            assert set(corpus.tokenizer.decode(tokens[is_marked])) == set("BAD ")
+            assert set(corpus.tokenizer.decode(tokens[~is_marked])) == set("OK ")
+            assert corpus.tokenizer.eod_id not in tokens[is_marked]
+    unmarked = [{"messages": [m | {"weight": 1} for m in chat["messages"]]} for chat in chats]
+    plain = prepare(DataConfig(path=write("b.jsonl", unmarked), **settings), SMALL)
+    assert plain.train.tolist() == corpus.train.tolist()
+    assert plain.fingerprint != corpus.fingerprint
 
 
-def test_a_file_edited_during_preparation_is_not_cached(prose, write, monkeypatch):
-    path, write_tokens = write("a.txt", prose(98)), streams.write_tokens
-    monkeypatch.setattr(streams, "write_tokens", lambda *args: (write_tokens(*args), write("a.txt", prose(97))))
-    with pytest.raises(UserError, match="changed while it was being read"):
-        prepare(DataConfig(path=path), SMALL)
+def test_a_speaker_has_one_token_whatever_the_files_call_them(prose, write):
+    def chats(name, *pairs):
+        rows = [[{"role": role, "content": prose(9, n)} for role in pairs[n % len(pairs)]] for n in range(20)]
+        return write(name, rows)
+
+    usual, other = ("user", "assistant"), ("human", "gpt")
+    ours, theirs = (prepare(DataConfig(path=chats(f"{pair[0]}.jsonl", pair)), SMALL) for pair in (usual, other))
+    mixed = prepare(DataConfig(path=chats("mixed.jsonl", other, usual, ("User", "GPT"))), SMALL)
+    assert mixed.fingerprint == ours.fingerprint
+    assert mixed.own_roles(["human", "user"]) == ["user"]
+    assert theirs.tokenizer.roles == ["human", "gpt"]
+    assert theirs.own_roles(["user", "nobody"]) == ["human", "nobody"]
+
+    data = DataConfig(path=chats("a.jsonl", usual))
+    tuned = prepare(data, SMALL, theirs.tokenizer)
+    assert (tuned.fingerprint, tuned.val_fingerprint) == (theirs.fingerprint, ours.val_fingerprint)
+    assert sorted(encode_for_scoring(data, theirs.tokenizer)[0]) == sorted([*theirs.train, *theirs.val])
+    held_out = prepare(replace(data, val_path=chats("b.jsonl", other)), SMALL)
+    assert held_out.val.tolist() == held_out.train.tolist()
 
 
-def test_a_damaged_or_unwritable_cache_is_named(data, tmp_path, monkeypatch):
-    monkeypatch.setenv("LM_CACHE", str(tmp_path / "cache"))
-    file = Path(prepare(data, SMALL).train.filename)
-    file.write_bytes(b"")
-    with pytest.raises(UserError, match=f"Delete {file.parent}"):
-        prepare(data, SMALL)
-    monkeypatch.setenv("LM_CACHE", data.path)
-    with pytest.raises(UserError, match="set LM_CACHE"):
-        prepare(data, SMALL)
-
-
-def test_after_a_killed_job_one_of_several_builds_the_entry_afresh():
-    script = """
-import os
-from lm.data.cache import cached
-cached("test", "key", lambda folder: ((folder / "half").touch(), os._exit(9)))
-"""
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
-    builds = []
-
-    def build(folder):
-        builds.append(folder)
-        (folder / "whole").write_bytes(bytes(1_000_000))
-
-    with ThreadPoolExecutor(4) as pool:
-        (folder,) = set(pool.map(lambda _: cached("test", "key", build), range(4)))
-    assert len(builds) == 1
-    assert [file.name for file in folder.iterdir()] == ["whole"]
+def test_a_plain_tokenizer_gains_roles_only_when_asked(data, chats, write):
+    plain, chat_data = prepare(data, SMALL).tokenizer, DataConfig(path=write("chats.jsonl", chats))
+    adding = replace(SMALL, add_roles=True)
+    assert "tokenizer.add_roles=true" in prepare(chat_data, SMALL, plain).warnings[0]
+    gained = prepare(chat_data, adding, plain)
+    assert gained.tokenizer.roles == ["user", "Dr. Ω"]
+    assert prepare(chat_data, SMALL, gained.tokenizer).fingerprint == gained.fingerprint
+    assert "does nothing" in prepare(data, adding, plain).warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -231,6 +232,7 @@ cached("test", "key", lambda folder: ((folder / "half").touch(), os._exit(9)))
         ("data", "val_fraction", 1),
         ("data", "split", "random"),
         ("data", "max_tokens", 0),
+        *(("data", "template", text) for text in ("no field", "{a", "{a}}", "{a}<|role:user|>{b}", "<|role: |>{a}")),
         ("tokenizer", "type", "word"),
         ("tokenizer", "vocab_size", 0),
         ("tokenizer", "symbols", [""]),

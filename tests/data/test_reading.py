@@ -1,8 +1,11 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -14,6 +17,7 @@ from lm.data.config import DataConfig
 from lm.data.passages import cut
 from lm.data.reader import Reader
 from lm.data.sources import find_source
+from lm.data.split import survey
 from lm.errors import UserError
 
 TEXTS = ['He said "a, b; c"', "two\nlines\tand a tab", "日本語 🙂 \u2028 it's", "1.50"]
@@ -37,7 +41,8 @@ def parquet_bytes(records):
 
 def read(path, **settings):
     reader = Reader(find_source("data.path", path), DataConfig(**settings))
-    return list(reader.passages("")), reader.warnings()
+    [found] = survey(reader)
+    return list(reader.passages("")), found.warnings
 
 
 def texts(path, **settings):
@@ -60,6 +65,14 @@ SAME_TEXT = {
     "quoted column.csv": table([row[1:] for row in ROWS], quoting=csv.QUOTE_ALL),
     "tabs.tsv.GZ": gzip.compress(table(ROWS, delimiter="\t").encode()),
     "table.parquet": parquet_bytes(RECORDS),
+    "zipped.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "zipped.csv.XZ": lzma.compress(table(ROWS).encode()),
+    "frames.jsonl.zst": b"".join(pa.compress(line, "zstd", asbytes=True) for line in JSONL.encode().splitlines(True)),
+    "table.parquet.zst": pa.compress(parquet_bytes(RECORDS), "zstd", asbytes=True),
+    "comma in header.tsv": table([("id, in full", "text"), *ROWS[1:]], delimiter="\t"),
+    "commas in header.csv": table([("id, in full, as given", "text"), *ROWS[1:]], delimiter=";"),
+    "lists.json": json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
+    **{f"{orient}.json": pd.DataFrame(RECORDS).to_json(orient=orient) for orient in ("columns", "index", "split")},
 }
 
 
@@ -74,6 +87,9 @@ SAME_CHAT = {
     "sharegpt.json": json.dumps([{"conversations": [{"from": role, "value": text} for role, text in CHAT]}]),
     "parts.jsonl": [{"Messages": [{"role": r, "content": [{"type": "text", "text": t[:2]}, t[2:]]} for r, t in CHAT]}],
     "cell.csv": table([["id", "messages"], [1, json.dumps(MESSAGES)]]),
+    "indented cell.csv": table([["id", "messages"], [1, json.dumps(MESSAGES, indent=1)]]),
+    "pandas cell.csv": pd.DataFrame([{"messages": MESSAGES}]).to_csv(),
+    "values.jsonl": [{"messages": [{"role": r, "content": [{"type": "text", "value": t}]} for r, t in CHAT]}],
     "nested.parquet": parquet_bytes([{"text": None, "messages": MESSAGES}]),
 }
 
@@ -112,14 +128,13 @@ def test_a_record_of_several_megabytes_is_read_whole(name, write):
 
 def test_what_is_left_out_is_counted_and_located(write):
     image = {"role": "user", "content": [{"type": "image_url"}, {"text": "Look"}]}
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
-    path = write("a.jsonl", [{"text": "x"}, {"text": None}, {"text": " "}, {"messages": [image, call]}])
+    empty = {"role": "assistant", "content": None, "tool_calls": None}
+    path = write("a.jsonl", [{"text": "x"}, {"text": None}, {"text": " "}, {"messages": [image, empty]}])
     passages, warnings = read(path)
     assert [passage.text for passage in passages] == ["x", "Look"]
     assert warnings == [
         f"Left out records without text: 2, the first in {path}, line 2.",
         f"Left out message parts that are not text: 1, the first in {path}, line 4.",
-        f"Left out tool calls: 1, the first in {path}, line 4.",
         f"Left out messages without text: 1, the first in {path}, line 4.",
     ]
 
@@ -142,7 +157,20 @@ BAD_FILES = {
     "object.jsonl": ([{"text": {"en": "a"}}], "object.jsonl, line 1: .*one of: text.en"),
     "both.jsonl": ([{"text": "a", "messages": MESSAGES}], "both.jsonl, line 1: .*one of: text, messages"),
     "speaker.jsonl": ([{"messages": [{"content": "a"}]}], "speaker.jsonl, line 1: a message needs a role"),
-    "columns.csv": ("question,answer\na,b\n", "columns.csv, line 2: .*data.text_field= to one of: question, answer"),
+    "columns.csv": (
+        "title,body\na,b\n",
+        "columns.csv, line 2: .*text_field= to one of: title, body.*template='{title}",
+    ),
+    "columns.json": (pd.DataFrame([{"body": "a"}]).to_json(), "columns.json, line 1: .*one of: body\\."),
+    "stray.tsv": ('id\ttext\n1\t"a\n2\tb\n\n3\tc 12"\n', "stray.tsv, line 2: a quote .* line 5.*data.quotes=false"),
+    "stray.csv": ('id,text\n1,"a\n2,c 12"\n', "stray.csv, line 2: a quote"),
+    "quoted word.tsv": ('id\ttext\n1\t"Go" she said\n', "word.tsv, line 2: a broken row.*data.quotes=false"),
+    "cut cell.csv": (table([["messages"], [json.dumps(MESSAGES, indent=1)[:-9]]]), "cell.csv, line 2: not valid JSON"),
+    "all bad.jsonl": ([{"messages": MESSAGES, "label": False}], "bad.jsonl is empty.*marked as bad"),
+    "cut.txt.bz2": (bz2.compress(b"text" * 100)[:-9], "cut.txt.bz2 cannot be read"),
+    "cut.txt.xz": (lzma.compress(b"text" * 100)[:-9], "cut.txt.xz cannot be read"),
+    "cut.txt.zst": (pa.compress(b"text" * 100, "zstd", asbytes=True)[:-3], "cut.txt.zst cannot be read"),
+    **{f"fake.txt.{kind}": ("plain text, really", f"{kind} cannot be read") for kind in ("bz2", "xz", "zst")},
     "columns.parquet": (parquet_bytes([{"q": "a", "r": "b"}]), "columns.parquet, row 1: .*one of: q, r"),
     "twice.csv": ("text,text\na,b\n", "twice.csv, line 1: two columns"),
     "comma.csv": ('id,text\n1,"a\nb"\n2,a, b\n', "comma.csv, line 4: .*3 cells"),
@@ -166,6 +194,24 @@ def test_a_bad_file_is_named_with_its_line(name, write):
 def test_a_record_past_the_limit_is_refused(name, write):
     with pytest.raises(UserError, match=f"{name}, line 1: .*over the limit"):
         read(write(name, '"' + "x" * formats.MAX_RECORD_CHARACTERS + 'x"'))
+
+
+def test_quotes_can_be_declared_as_text_or_as_quoting(write):
+    path = write("a.tsv", 'id\ttext\n1\t"a\n2\tb 12"\n')
+    assert texts(path, quotes=False) == ['"a', 'b 12"']
+    assert texts(path, quotes=True) == ["a\n2\tb 12"]
+    assert texts(write("code.tsv", 'name\ttext\nf\t"def f():\n\treturn 1"\n')) == ["def f():\n\treturn 1"]
+
+
+def test_a_table_by_columns_past_the_record_limit_is_streamed(write, monkeypatch):
+    frame = pd.DataFrame([{"id": n, "messages": [*MESSAGES, {"role": "x", "content": None}]} for n in range(30)])
+    path = write("a.json", frame.to_json(indent=1))
+    whole = read(path)
+    assert len(whole[0]) == 60
+    monkeypatch.setattr(formats, "MAX_RECORD_CHARACTERS", 400)
+    assert read(path) == whole
+    with pytest.raises(UserError, match=r'over the limit.*orient="records"'):
+        read(write("b.json", frame.to_json(orient="split")))
 
 
 json_values = st.recursive(

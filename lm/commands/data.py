@@ -1,0 +1,113 @@
+"""Show the first documents of a text as a model will get them, and count them all. Trains no model."""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from lm.commands import add_reading_flags, advising_flags, data_from_flags, with_flags
+from lm.console import say, warn
+from lm.errors import require
+
+if TYPE_CHECKING:
+    from lm.data.passages import Passage
+    from lm.data.split import Survey
+
+MORE_FLAGS = {"data.path": "", "tokenizer.vocab_size": "--vocab-size"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", nargs="+", metavar="PATH", help="files, folders, globs or URLs, as data.path in training")
+    add_reading_flags(parser)
+    add("--ignore-roles", nargs="+", default=[], metavar="ROLE", help="speakers to mask, as loss.ignore_roles")
+    add("--vocab-size", type=int, metavar="N", help="to count the tokens with, as tokenizer.vocab_size")
+    add("-n", "--documents", type=int, default=3, metavar="N", help="how many documents to show (default 3)")
+    add("--characters", type=int, default=500, metavar="N", help="how much of each text or turn to show (default 500)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from lm.data.config import TokenizerConfig
+    from lm.data.corpus import prepare
+    from lm.data.reader import Reader
+    from lm.data.sources import find_source, some
+    from lm.data.speakers import name_among
+    from lm.data.split import survey
+
+    require(args.documents >= 0, "--documents", args.documents, "0 or more")
+    require(args.characters > 0, "--characters", args.characters, "above 0")
+    with advising_flags(MORE_FLAGS):
+        data = data_from_flags(args, args.path)
+        tokenizer = TokenizerConfig() if args.vocab_size is None else TokenizerConfig(vocab_size=args.vocab_size)
+        reader = Reader(find_source("data.path", data.path), data)
+        [found] = survey(reader)
+        asked = [role for word in args.ignore_roles for role in ([word] if word in found.turns else _listed(word))]
+        masked = {name_among(role, found.turns) for role in asked}
+        speakers = f"among the speakers ({some(list(found.turns)) or 'there are none'})"
+        require(masked <= found.turns.keys(), "--ignore-roles", " ".join(asked), speakers)
+
+        # Printed afterwards, since a progress bar is up while the reader reads.
+        for line in list(_documents(reader.passages("Reading"), args.documents, args.characters, masked)):
+            say(line)
+        for line in _counts(found, masked):
+            say(line)
+        for warning in found.warnings:
+            warn(with_flags(warning))
+        corpus = prepare(data, tokenizer)
+    for line in corpus.describe():
+        say(line)
+    for warning in corpus.warnings:
+        if warning not in found.warnings:
+            warn(warning)
+
+
+def _listed(word: str) -> list[str]:
+    """As training takes them too: [user,system]."""
+    return [role.strip() for role in word.strip("[]").split(",")]
+
+
+def _documents(passages: Iterable["Passage"], count: int, characters: int, masked: set[str]) -> Iterator[str]:
+    from lm.data.passages import MarkedTurn
+
+    number = 0
+
+    def document_of(passage: "Passage") -> int:
+        nonlocal number
+        return (number := number + passage.opens_document)
+
+    for index, document in groupby(passages, document_of):
+        if index > count:
+            return
+        yield f"Document {index}"
+        start, length = "", 0
+        for passage in document:
+            if passage.role is None:
+                start, length = (start + passage.text)[:characters], length + len(passage.text)
+                continue
+            mark = (
+                " (masked: marked as bad)"
+                if isinstance(passage, MarkedTurn)
+                else " (masked)" * (passage.role in masked)
+            )
+            yield _indented(f"{passage.role}{mark}:", 2)
+            yield _excerpt(passage.text[:characters], len(passage.text))
+        if length:
+            yield _excerpt(start, length)
+        yield ""
+
+
+def _excerpt(start: str, length: int) -> str:
+    return _indented(start + f" ... ({length - len(start):,} more characters)" * (length > len(start)), 4)
+
+
+def _indented(text: str, depth: int) -> str:
+    return "\n".join(" " * depth + line for line in text.split("\n"))
+
+
+def _counts(found: "Survey", masked: set[str]) -> Iterator[str]:
+    from lm.data.sources import some
+
+    yield f"In all: {len(found.lengths):,} document{'s' * (len(found.lengths) != 1)}, {found.bytes:,} bytes of text"
+    if found.turns:
+        turns = [f"{role} {count:,}" + " (masked)" * (role in masked) for role, count in found.turns.items()]
+        yield f"Turns: {some(turns)}"
