@@ -29,7 +29,8 @@ class Run:
     def __init__(self, job: "Job") -> None:
         self._job = job
         self.folder: Path = job.folder.path.absolute()
-        self.result: dict[str, Any] = asdict(job.folder.result())
+        self._result = job.folder.result()
+        self.result: dict[str, Any] = asdict(self._result)
 
     @property
     def metrics(self) -> "DataFrame":
@@ -47,7 +48,9 @@ class Run:
         return load_with(self.folder, device, self._job.own_code.ideas)
 
     def __repr__(self) -> str:
-        return f"<Run {self.folder}: {self.result['val_bpb']:.4f} bits per byte>"
+        from lm.launch.progress import bits_per_byte
+
+        return f"<Run {self.folder}: {bits_per_byte(self._result.scores().final, self._result.masked)}>"
 
 
 def fit(*words: str) -> Run:

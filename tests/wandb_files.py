@@ -21,6 +21,7 @@ class OfflineRun:
     project: str = ""
     group: str = ""
     job_type: str = ""
+    may_resume: bool = False
     config: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
     summary: dict = field(default_factory=dict)  # as W&B shows it: each metric's last value, unless set by hand
@@ -40,7 +41,7 @@ def _read_run(path):
             case "run":
                 info = record.run
                 run.id, run.name, run.project = info.run_id, info.display_name, info.project
-                run.group, run.job_type = info.run_group, info.job_type
+                run.group, run.job_type, run.may_resume = info.run_group, info.job_type, info.resume
                 _apply(run.config, info.config.update)
             case "config":
                 _apply(run.config, record.config.update)

@@ -1,10 +1,11 @@
-"""Score a model on any text, or see how much of its training text it copies."""
+"""Score a model on any text or on standard tasks, or see how much of its training text it copies."""
 
 import argparse
 import json
 import sys
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lm
@@ -16,10 +17,16 @@ if TYPE_CHECKING:
     from lm.data.config import DataConfig
     from lm.data.corpus import Corpus
     from lm.inference.language_model import LanguageModel
+    from lm.runs.folder import RunFolder
 
-TOKENS_PER_BATCH = 4096
 SAMPLES_PER_BATCH = 16
 TOKENS_PER_SAMPLE = 200
+# The flags that only some kinds of evaluation read.
+FLAGS = {
+    "score": ("data", "stride", "ignore_roles"),
+    "memorization": ("data", "memorization"),
+    "tasks": ("tasks", "limit", "fewshot", "download"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +36,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-field", metavar="NAME", help="as data.text_field in training")
     add("--encoding", default="utf-8", help="as data.encoding in training")
     add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
+    add("--ignore-roles", nargs="+", metavar="ROLE", help="also score without these turns; default: as in training")
     add("--device", default="cpu", help="cpu (default), cuda or mps")
     add("--json", action="store_true", help="print one JSON object")
     add_plugin_flag(parser)
+    add = parser.add_argument_group("tasks of lm-evaluation-harness").add_argument
+    add("--tasks", nargs="+", metavar="TASK", help="names such as hellaswag, or .yaml task files")
+    add("--limit", type=int, metavar="N", help="use only the first N examples of each task")
+    add("--fewshot", type=int, metavar="N", help="put N solved examples before each question")
+    add("--download", action="store_true", default=None, help="let the tasks fetch their data from Hugging Face")
     add = parser.add_argument_group("memorization").add_argument
-    add("--memorization", action="store_true", help="look for sampled text in the run's training text, or in --data")
+    add(
+        "--memorization",
+        action="store_true",
+        default=None,
+        help="look for sampled text in the training text, or --data",
+    )
     add("--samples", type=int, default=64, metavar="N", help="how many texts to sample (default 64)")
     add("--min-bytes", type=int, default=50, metavar="N", help="the shortest passage that is a copy (default 50)")
     add("--seed", type=int, default=0, help="for the samples (default 0)")
@@ -42,9 +60,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     require(args.samples > 0, "--samples", args.samples, "above 0")
     require(args.min_bytes >= 8, "--min-bytes", args.min_bytes, "8 or more")
+    require(args.limit is None or args.limit > 0, "--limit", args.limit, "above 0")
+    require(args.fewshot is None or args.fewshot >= 0, "--fewshot", args.fewshot, "0 or more")
+    kind = "tasks" if args.tasks else "memorization" if args.memorization else "score"
+    for flag in (flag for flags in FLAGS.values() for flag in flags if flag not in FLAGS[kind]):
+        if getattr(args, flag) is not None:
+            why = "without --tasks" if flag in FLAGS["tasks"] else f"with --{kind}"
+            raise UserError(f"--{flag.replace('_', '-')} would do nothing {why}. Leave it out.")
     model = lm.load(args.run, args.device, args.plugins)
     with redirect_stdout(sys.stderr) if args.json else nullcontext():
-        figures = _memorization(model, args) if args.memorization else _score(model, args)
+        figures = {"score": _score, "memorization": _memorization, "tasks": _tasks}[kind](model, args)
     if args.json:
         say(json.dumps(figures))
 
@@ -55,14 +80,19 @@ def _given_data(args: argparse.Namespace) -> "DataConfig":
     return DataConfig(path=args.data, text_field=args.text_field, encoding=args.encoding)
 
 
-def _own_data(model: "LanguageModel", args: argparse.Namespace) -> tuple["DataConfig", "Corpus"]:
-    from lm.data.config import DataConfig, TokenizerConfig
-    from lm.data.corpus import prepare
+def _own_run(args: argparse.Namespace) -> "RunFolder | None":
     from lm.runs.folder import RunFolder
     from lm.runs.model_folder import find_model
 
     folder = RunFolder(find_model(args.run).weights.absolute().parents[1])
-    if not folder.exists():
+    return folder if folder.exists() or folder.checkpoint("last").is_file() else None  # the latter names what is lost
+
+
+def _own_data(model: "LanguageModel", args: argparse.Namespace) -> tuple["DataConfig", "Corpus"]:
+    from lm.data.config import DataConfig, TokenizerConfig
+    from lm.data.corpus import prepare
+
+    if not (folder := _own_run(args)):
         raise UserError(f"{args.run} is a model without its run, so its text is not known. Name the text with --data.")
     data = DataConfig(**folder.config()["data"])
     corpus = prepare(data, TokenizerConfig(), model.tokenizer)
@@ -72,8 +102,9 @@ def _own_data(model: "LanguageModel", args: argparse.Namespace) -> tuple["DataCo
 
 
 def _score(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
+    from lm.data.batches import trained_tokens
     from lm.data.corpus import encode_for_scoring
-    from lm.inference.scoring import Score, summed_loss, windows
+    from lm.inference.scoring import TOKENS_PER_BATCH, Score, summed_loss, windows
 
     context = model.model.config.context
     require(args.stride is None or 0 < args.stride <= context, "--stride", args.stride, f"from 1 to {context}")
@@ -82,15 +113,49 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
     else:
         corpus = _own_data(model, args)[1]
         tokens, size = corpus.val, corpus.val_bytes
-    parts = windows(len(tokens), context, args.stride)
+    trained = trained_tokens(tokens, model.tokenizer, *_masks(args))
+    if args.ignore_roles and not trained:
+        raise UserError(f"--ignore-roles {' '.join(args.ignore_roles)} leaves no text to score. Name fewer roles.")
+    parts, batch_size = windows(len(tokens), context, args.stride), max(1, TOKENS_PER_BATCH // context)
     with progress("Scoring", len(parts)) as update:
-        nats = summed_loss(model.model, tokens, parts, max(1, TOKENS_PER_BATCH // context), update)
-    score = Score(nats, len(tokens) - 1, size)
-    if not args.json:
-        say(f"{score.bits_per_byte:.4f} bits per byte, loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}")
-        say(f"over {score.tokens:,} tokens and {size:,} bytes, in windows of {context} every {args.stride or context}")
-    figures = {"loss": score.loss, "perplexity": score.perplexity, "bpb": score.bits_per_byte}
-    return figures | {"tokens": score.tokens, "bytes": size, "context": context, "stride": args.stride or context}
+        nats = summed_loss(model.model, tokens, parts, batch_size, update, trained.flags if trained else None)
+    scores = {"": Score(nats[0], len(tokens) - 1, size)}
+    if trained and trained.count < len(tokens) - 1:
+        scores["_trained"] = Score(nats[1], trained.count, trained.bytes)
+
+    figures: dict[str, Any] = {}
+    for suffix, score in reversed(scores.items()):
+        numbers = {"loss": score.loss, "perplexity": score.perplexity, "bpb": score.bits_per_byte}
+        figures |= {key + suffix: n for key, n in (numbers | {"tokens": score.tokens, "bytes": score.bytes}).items()}
+        if not args.json:
+            which = "" if len(scores) == 1 else "Trained tokens: " if suffix else "All tokens: "
+            say(f"{which}{numbers['bpb']:.4f} bits per byte, loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}")
+            extent = f"{score.tokens:,} tokens and {score.bytes:,} bytes"
+            say(f"over {extent}, in windows of {context} every {args.stride or context}")
+    return figures | {"context": context, "stride": args.stride or context}
+
+
+def _masks(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """The symbols and the roles: those that the run left out of its loss, unless roles are named."""
+    run = _own_run(args)
+    loss = run.config().get("loss", {}) if run else {}
+    return loss.get("ignore_symbols", []), args.ignore_roles or loss.get("ignore_roles", [])
+
+
+def _tasks(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
+    from lm.inference.harness import figures_of, run_tasks
+    from lm.reporting.factors import printable
+
+    tasks = [task for given in args.tasks for task in ([given] if Path(given).is_file() else given.split(",")) if task]
+    results = run_tasks(model, tasks, limit=args.limit, fewshot=args.fewshot, download=args.download)
+    figures = figures_of(results)
+    examples = {task: counts["effective"] for task, counts in results["n-samples"].items()}
+    for task, found in figures.items() if not args.json else ():
+        say(printable(task) + (f" ({examples[task]:,} examples)" if task in examples else ""))
+        for metric, figure in found.items():
+            shown = [f"{number:.4f}" for number in figure.values() if number is not None]
+            say(f"  {printable(metric)}: {' ± '.join(shown) or 'none'}")
+    return {"tasks": figures, "examples": examples, "fewshot": results["n-shot"]}
 
 
 def _memorization(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:

@@ -1,13 +1,57 @@
 """Training batches as a pure function of the step, so that resuming needs no state."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from lm.data.corpus import Corpus
-from lm.data.streams import positions_of
+from lm.data.streams import chunks, count_text, positions_of
+from lm.data.tokenizer import Tokenizer
+from lm.data.turns import masked_edges
 from lm.errors import UserError, require
 from lm.ops import IGNORE
+
+
+class LossMask:
+    """Which tokens of a stream are never targets: those of `loss.ignore_symbols` and `loss.ignore_roles`."""
+
+    def __init__(self, tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str]) -> None:
+        self.tokens = np.asarray(tokens)
+        self._ids = [tokenizer.token_id(symbol) for symbol in symbols]
+        self._edges = masked_edges(tokens, tokenizer, roles)
+
+    def covers(self, positions: np.ndarray) -> np.ndarray:
+        in_turn = np.searchsorted(self._edges, positions, side="right") % 2 == 1
+        return in_turn | np.isin(self.tokens[positions], self._ids)
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedTokens:
+    """The targets in a held-out stream that training would not have masked."""
+
+    flags: np.ndarray  # one for each token of the stream
+    count: int
+    bytes: int
+
+
+def trained_tokens(
+    tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str]
+) -> TrainedTokens | None:
+    """None where nothing is masked, or no text is left."""
+    if not symbols and not roles:
+        return None
+    mask = LossMask(tokens, tokenizer, symbols, roles)
+    flags = np.concatenate([~mask.covers(start + np.arange(len(chunk))) for start, chunk in chunks(tokens)])
+    flags[0] = False  # no target
+    if roles and tokens[0] != tokenizer.eod_id:  # a trial's text may begin inside a turn, whose speaker is cut off
+        openings = [
+            *masked_edges(tokens, tokenizer, tokenizer.roles)[:1],
+            *positions_of(tokens, [tokenizer.eod_id])[:1],
+        ]
+        flags[: min(openings, default=len(tokens))] = False
+    size = count_text(tokens[flags], tokenizer)[1] if flags.any() else 0
+    return TrainedTokens(flags, int(flags.sum()), size) if size else None
 
 
 class TrainingBatches:
@@ -36,8 +80,8 @@ class TrainingBatches:
         _require_among("loss.ignore_roles", ignore_roles, corpus.tokenizer.roles, "the tokenizer's roles")
         if ignore_roles and set(ignore_roles) == set(corpus.tokenizer.roles):
             raise UserError(f"loss.ignore_roles={list(ignore_roles)} leaves nothing to learn. Keep at least one role.")
-        self._ignored_ids = [corpus.tokenizer.token_id(symbol) for symbol in ignore_symbols]
-        self._ignored_edges = _turn_edges(corpus, ignore_roles)
+        masks = ignore_symbols, ignore_roles
+        self._mask = LossMask(corpus.train, corpus.tokenizer, *masks) if any(masks) else None
 
     def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets for a 0-based step."""
@@ -46,11 +90,13 @@ class TrainingBatches:
         positions = np.add.outer(starts, np.arange(self.context + 1)) % len(self.tokens)
         tokens = self.tokens[positions]
         inputs, targets = tokens[:, :-1].astype(np.int64), tokens[:, 1:].astype(np.int64)
-        for id in self._ignored_ids:
-            targets[targets == id] = IGNORE
-        if len(self._ignored_edges):
-            targets[np.searchsorted(self._ignored_edges, positions[:, 1:], side="right") % 2 == 1] = IGNORE
+        if self._mask:
+            targets[self._mask.covers(positions[:, 1:])] = IGNORE
         return inputs, targets
+
+    def is_blank(self, step: int) -> bool:
+        """Whether every target of that step is masked, so that it has no loss."""
+        return bool(self._mask and (self.batch(step)[1] == IGNORE).all())
 
     def _starts(self, pass_index: int) -> np.ndarray:
         latest_index, starts = self._latest_pass
@@ -64,13 +110,3 @@ class TrainingBatches:
 def _require_among(key: str, values: Sequence[str], choices: Sequence[str], source: str) -> None:
     listed = ", ".join(choices) or "there are none"
     require(set(values) <= set(choices), key, list(values), f"among {source} ({listed})")
-
-
-def _turn_edges(corpus: Corpus, roles: Sequence[str]) -> np.ndarray:
-    """Alternately where a turn of these roles begins, at its role token, and the place after its end-of-turn token."""
-    tokenizer = corpus.tokenizer
-    if not roles:
-        return np.empty(0, np.int64)
-    starts = positions_of(corpus.train, [tokenizer.role_id(role) for role in roles])
-    ends = np.append(positions_of(corpus.train, tokenizer.turn_end()) + 1, len(corpus.train))
-    return np.column_stack([starts, ends[np.searchsorted(ends, starts, side="right")]]).ravel()

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from lm.inference.generation import evaluating
 from lm.model.transformer import Transformer
 
 LOGIT_ROWS = 512
+TOKENS_PER_BATCH = 4096  # outside training, where the micro-batch size is used
 
 
 @dataclass(frozen=True)
@@ -59,23 +62,46 @@ def _batches(parts: list[Window], batch_size: int) -> Iterator[list[Window]]:
         yield from (alike[first : first + batch_size] for first in range(0, len(alike), batch_size))
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Training lets a GPU round fp32 products to 10 bits. A score must not depend on the device."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
 def summed_loss(
     model: Transformer,
     tokens: np.ndarray,
     parts: list[Window],
     batch_size: int,
     on_progress: Callable[[int], None] = lambda windows_done: None,
-) -> float:
-    """In nats, over the scored tokens of these windows."""
-    nats, windows_done = 0.0, 0
-    with evaluating(model):
+    flags: np.ndarray | None = None,
+) -> tuple[float, float]:
+    """In nats, over the scored tokens of these windows, and over those of them that `flags` marks in the stream."""
+    nats, flagged_nats, windows_done = 0.0, 0.0, 0
+    with evaluating(model), without_tf32():
         for batch in _batches(parts, batch_size):
             rows = np.stack([tokens[window.start : window.end + 1] for window in batch]).astype(np.int64)
             ids, scored = torch.from_numpy(rows).to(model.device), batch[0].scored
             hidden, targets = model(ids[:, :-1])[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
-            # Summed at once: small tensors kept between the large ones would fragment the heap without bound.
-            for states, wanted in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
-                nats += F.cross_entropy(model.logits(states).float(), wanted, reduction="sum").item()
+            losses = _token_losses(model, hidden, targets)
+            nats += float(losses.sum())
+            if flags is not None:
+                marked = np.concatenate([flags[window.end + 1 - scored : window.end + 1] for window in batch])
+                flagged_nats += float(losses[marked].sum())
             windows_done += len(batch)
             on_progress(windows_done)
-    return nats
+    return nats, flagged_nats
+
+
+def _token_losses(model: Transformer, hidden: Tensor, targets: Tensor) -> np.ndarray:
+    # Written in place: small tensors kept between the large ones would fragment the heap without bound.
+    losses = torch.empty(len(targets), device=targets.device)
+    for states, wanted, out in zip(*(rows.split(LOGIT_ROWS) for rows in (hidden, targets, losses)), strict=True):
+        out.copy_(F.cross_entropy(model.logits(states).float(), wanted, reduction="none"))
+    return losses.cpu().numpy().astype(np.float64)

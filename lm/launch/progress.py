@@ -3,12 +3,13 @@
 import codecs
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lm.console import duration, progress, say
 from lm.errors import UserError
+from lm.reporting.wording import ON_TRAINED
 from lm.runs import metrics
 from lm.training.job import Job
 
@@ -28,6 +29,21 @@ class Relay:
             sys.stdout.write(self.decoder.decode(file.read()))
             sys.stdout.flush()
             self.shown = file.tell()
+
+
+def bits_per_byte(score: float, masked: bool) -> str:
+    return f"{score:.4f} bits per byte{ON_TRAINED * masked}"
+
+
+def pace(row: Mapping[str, float]) -> str:
+    """Of a row of metrics.jsonl. Step 0 has none, and a step whose targets are all masked has no loss."""
+    forms = {metrics.TRAIN_LOSS: "loss {:.3f}", metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s"}
+    return "  ".join(form.format(row[name]) for name, form in forms.items() if name in row)
+
+
+def validation_line(row: Mapping[str, float], steps: int) -> str:
+    score = f"validation {bits_per_byte(metrics.score(row), metrics.VAL_BPB_TRAINED in row)}"
+    return "  ".join(filter(None, [f"step {row[metrics.STEP]}/{steps}", pace(row), score]))
 
 
 def steps_done(job: Job) -> float:
@@ -73,4 +89,5 @@ def _outcome(job: Job) -> str:
         return f"FAILED. {failure.message} Its output is in {job.folder.log}"
     result = job.folder.result()
     early = f", stopped early at step {result.steps}" * result.stopped_early
-    return f"{result.val_bpb:.4f} bits per byte, {duration(result.train_seconds + result.val_seconds)}{early}"
+    score = bits_per_byte(result.scores().final, result.masked)
+    return f"{score}, {duration(result.train_seconds + result.val_seconds)}{early}"

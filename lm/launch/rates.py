@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lm.config.request import Cell
+from lm.config.schema import settings_of
 from lm.console import say
 from lm.errors import UserError
 from lm.launch.plan import Plan, with_rate, with_seed, with_steps
+from lm.runs.folder import masking
 from lm.runs.sweep_record import RateSearch
 from lm.training.job import Job, Origin
 
@@ -43,6 +45,7 @@ def choose_rates(plan: Plan, run: Callable[[list[Job]], object]) -> None:
     seed = next(
         seed for seed in range(TRIAL_SEED, 2 * TRIAL_SEED) if all(cell.config.seed != seed for cell in plan.cells)
     )
+    trained = len({masking(settings_of(cell.config)) for cell in plan.cells}) == 1  # as the report's headline
     searches: list[Scores] = [{} for _ in arms]
     while trials := [
         (scores, power, _trial(plan, cell, job, seed, power))
@@ -51,7 +54,7 @@ def choose_rates(plan: Plan, run: Callable[[list[Job]], object]) -> None:
     ]:
         run(list({job.id: job for *_, job in trials}.values()))
         for scores, power, job in trials:
-            scores[power] = _score(job)
+            scores[power] = _score(job, trained)
     for (cell, _), scores in zip(arms, searches, strict=True):
         plan.rates[repr(cell.levels)] = _conclude(plan, cell, scores)
     plan.update()
@@ -69,9 +72,9 @@ def _trial(plan: Plan, cell: Cell, job: Job, seed: int, power: int) -> Job:
     return plan.planner.job(with_rate(like_the_job, _rate(cell, power)), trial=True)
 
 
-def _score(job: Job) -> float:
+def _score(job: Job, trained: bool) -> float:
     if job.folder.status() == "finished":
-        return job.folder.result().val_bpb
+        return job.folder.result().scores(trained).final
     failure = job.folder.failure()
     if failure and failure.diverged:
         return math.inf

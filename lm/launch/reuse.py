@@ -26,7 +26,7 @@ def find_elsewhere(jobs: Sequence[Job]) -> dict[str, RunFolder]:
 
 
 def _can_stand_for(run: RunFolder, job: Job) -> bool:
-    if run.status() != "diverged" and not (run.result() and (run.model / "model.safetensors").is_file()):
+    if run.status() != "diverged" and not (run.has_result() and run.has_model()):
         return False
     # It lacks the output of any logger or callback that it did not have. A resume may have changed its code.
     watching = {

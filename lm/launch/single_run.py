@@ -2,24 +2,29 @@
 
 import shlex
 import textwrap
+from collections.abc import Iterator
 
 from lm.config.request import Request
+from lm.config.schema import settings_of
 from lm.console import duration, say, warn
+from lm.data.batches import trained_tokens
 from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.inference.language_model import load_with
 from lm.launch.estimates import estimate
 from lm.launch.launchers import read_launcher, run_isolated
 from lm.launch.plan import Plan
-from lm.launch.progress import Relay
+from lm.launch.progress import Relay, bits_per_byte
 from lm.launch.ranks import check_launch, current_ranks
 from lm.launch.rates import choose_rates
 from lm.launch.running import job_runner
 from lm.launch.timing import time_arms
-from lm.runs.folder import Result
-from lm.training.job import Job
+from lm.runs import metrics
+from lm.runs.folder import Result, masking
+from lm.training.job import Job, training_batches
 
 MANY_PASSES = 10
+SAMPLED_STEPS, MANY_BLANK = 200, 0.05
 
 
 def train(request: Request, command: str, may_train_here: bool) -> Job:
@@ -60,6 +65,26 @@ def describe_texts(plan: Plan) -> None:
     for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.jobs):
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
         _describe_corpus(plan.planner.corpus(jobs[0].config), jobs)
+    for job in filter(_masks, plan.arms):
+        for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
+            plan.planner.warn(warning)
+
+
+def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
+    config, loss = job.config, job.config.loss
+    batches, steps = training_batches(config, corpus), min(job.steps, SAMPLED_STEPS)
+    if (blank := sum(map(batches.is_blank, range(steps))) / steps) >= MANY_BLANK:
+        masked = f"{' and '.join(loss.ignore_roles)} turns" if loss.ignore_roles else "symbols"
+        yield (
+            f"About {blank:.0%} of the steps have no token to train on: the masked {masked}, such as long questions, "
+            f"fill the context of {config.model.context} tokens. Those steps log no loss. Raise model.context so that "
+            "a question and its answer fit together, or shorten the questions."
+        )
+    if not trained_tokens(corpus.val, corpus.tokenizer, loss.ignore_symbols, loss.ignore_roles):
+        yield (
+            "All of the validation text is masked, so the score is on tokens that are not trained. "
+            "Raise data.val_fraction, or give a data.val_path that has answers."
+        )
 
 
 def _describe_corpus(corpus: Corpus, jobs: list[Job]) -> None:
@@ -86,17 +111,36 @@ def _describe_job(job: Job) -> None:
 
 
 def _show_score(job: Job, result: Result) -> None:
-    speed = f"{duration(result.train_seconds)} of training at {result.tokens_per_second:,.0f} tokens/s"
-    say(f"\nValidation: {result.val_bpb:.4f} bits per byte (loss {result.val_loss:.4f}), after {speed}")
+    scores, speed = result.scores(), f"{result.tokens_per_second:,.0f} tokens/s"
+    score = f"{bits_per_byte(scores.final, result.masked)} (loss {scores.loss:.4f})"
+    say(f"\nValidation: {score}, after {duration(result.train_seconds)} of training at {speed}")
+    if result.masked:
+        say(f"On all tokens, the masked ones included: {result.val_bpb:.4f}. The advice does not go by that.")
     if result.stopped_early:
         say(f"A callback stopped it at step {result.steps:,} of {job.steps:,}.")
-    if result.overfits and result.tokens <= job.tokens_per_pass:  # it has seen no text twice
-        warn(f"The score got worse in training: earlier it was {result.best_val_bpb:.4f}. Lower the learning rate.")
-    elif result.overfits:
+    start = _starting_score(job)
+    if start is not None:
+        say(f"Before fine-tuning: {start:.4f}")
+    if start is not None and start < scores.best:
+        warn("Fine-tuning made the model worse: no validation beat step 0. Lower optim.lr, or add text.")
+    elif scores.overfits and result.tokens <= job.tokens_per_pass:  # it has seen no text twice
+        warn(f"The score got worse in training: earlier it was {scores.best:.4f}. Lower the learning rate.")
+    elif scores.overfits and _masks(job) and not result.masked:
+        warn("The score got worse in training, but it counts the masked tokens too, so that says little.")
+    elif scores.overfits:
         warn(
-            f"The model overfits: earlier it scored {result.best_val_bpb:.4f}. Train for fewer steps, raise "
+            f"The model overfits: earlier it scored {scores.best:.4f}. Train for fewer steps, raise "
             f"model.dropout or add text, or use those earlier weights: {job.folder.checkpoint('best')}"
         )
+
+
+def _masks(job: Job) -> bool:
+    return bool(masking(settings_of(job.config)))
+
+
+def _starting_score(job: Job) -> float | None:
+    rows = job.folder.metrics() if job.config.train.init_from else []
+    return next((metrics.score(row) for row in rows if row[metrics.STEP] == 0 and metrics.VAL_BPB in row), None)
 
 
 def show_sample_and_next_steps(job: Job) -> None:

@@ -30,4 +30,4 @@ def log_summary(report: Report, folder: Path, *, mode: str, project: str, entity
         }
         run.log(tables | plots)
         content = as_json(report, page)
-        run.summary.update({key: content[key] for key in ("answer", "effects", "warnings")})
+        run.summary.update({key: content[key] for key in ("answer", "score", "effects", "effects_trained", "warnings")})

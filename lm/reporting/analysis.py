@@ -20,6 +20,7 @@ from lm.reporting.rungs import job_key
 from lm.reporting.runs import Run
 from lm.reporting.selection import Entry, Selection, select_runs
 from lm.reporting.speedups import Speedup, speedup
+from lm.runs.folder import masking
 from lm.runs.sweep_record import SEED_LOOKS, SweepRecord
 
 TEXT_PATHS = "data.path", "data.val_path", "data.sha256", "tokenizer.path"  # a copy elsewhere is the same text
@@ -31,6 +32,7 @@ class Report:
     selection: Selection
     by: str | None
     metric: str
+    trained: bool  # the scores leave out the masked tokens
     out: Path | None  # where its files go; None if they could not be written
 
     @property
@@ -70,7 +72,7 @@ class Report:
     @cached_property
     def trials(self) -> dict[Cell, list[Arm]]:
         """Each arm at every tuned level."""
-        return gather_trials(self.selection, self.metric)
+        return gather_trials(self.selection, self.metric, self.trained)
 
     @cached_property
     def arms(self) -> dict[Cell, Arm]:
@@ -111,9 +113,20 @@ class Report:
     def interactions(self) -> list[Interaction]:
         return list(Grid(self.compared, _scores(self.arms, self.ladders), self.looks).interactions(self.effects))
 
+    @property
+    def score_name(self) -> str:
+        """The field of result.json whose final or best value the verdicts are about."""
+        return "val_bpb_trained" if self.trained else "val_bpb"
+
     @cached_property
-    def on_final_scores(self) -> "Report":
-        return self if self.metric == "final" else replace(self, metric="final")
+    def masks(self) -> bool:
+        """Whether any run leaves tokens out of its loss."""
+        return any(masking(run.config) or (run.result and run.result.masked) for run in self.selection.runs)
+
+    def on_scores(self, metric: str, trained: bool) -> "Report":
+        return (
+            self if (metric, trained) == (self.metric, self.trained) else replace(self, metric=metric, trained=trained)
+        )
 
     @cached_property
     def texts(self) -> list[str]:
@@ -189,7 +202,12 @@ def analyse(
         raise UserError(f"--by {problem}")
     if by is None and question.by and not problem_with_by(selection, question.by):  # else it becomes a caution
         by = question.by
-    return Report(folder, selection, by, metric or question.metric, out=folder)
+    return Report(folder, selection, by, metric or question.metric, _all_trained_alike(selection.runs), out=folder)
+
+
+def _all_trained_alike(runs: Sequence[Run]) -> bool:
+    results = [run.result for run in runs if run.result]
+    return bool(results) and all(result.masked for result in results) and len({masking(r.config) for r in runs}) == 1
 
 
 def problem_with_by(selection: Selection, by: str) -> str | None:

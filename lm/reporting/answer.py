@@ -56,8 +56,9 @@ def answer(report: Report) -> list[str]:
         sentences.append(
             f"Cannot tell for {listing(names, 'or')}{f' at any level of {report.by}' if report.by else ''}."
         )
-    if report.metric == "best":
-        sentences[0] = f"By best score: {sentences[0]}"
+    tokens = "on the trained tokens" if report.trained else "on all tokens, masked ones included" * report.masks
+    if basis := " ".join(filter(None, ["by best score" * (report.metric == "best"), tokens])):
+        sentences[0] = f"{basis.capitalize()}: {sentences[0]}"
     return sentences
 
 

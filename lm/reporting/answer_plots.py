@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from lm.reporting.analysis import Report
 from lm.reporting.arms import Arm
 from lm.reporting.effects import DEPENDS, NEGLIGIBLE, Effect
-from lm.reporting.plot_style import INK, MUTED, Y_LABEL, legend, level_axis, look, shorten
+from lm.reporting.plot_style import INK, MUTED, legend, level_axis, look, score_label, shorten
 from lm.reporting.wording import compact
 
 COLOURS = {"helps": "#0b7a4b", "hurts": "#c0362c", "cannot tell": "#6b7686", NEGLIGIBLE: "#2b5f9e", DEPENDS: "#a86400"}
@@ -85,7 +85,8 @@ def compute_figure(report: Report) -> Figure:
             seeds = [min(point.finished) for point in points], [max(point.finished) for point in points]
             axes.vlines(x, *seeds, color=look(index)["color"], linewidth=1)
     for text, row in zip(texts, panels, strict=True):
-        row[0].set_ylabel(Y_LABEL + (f", text {report.texts.index(text) + 1}" if len(report.texts) > 1 else ""))
+        which = f", text {report.texts.index(text) + 1}" if len(report.texts) > 1 else ""
+        row[0].set_ylabel(score_label(report.trained) + which)
         for axes, name in zip(row, ["training FLOPs", "training seconds"], strict=False):
             axes.set_xscale("log", base=2)
             axes.set_xlabel(f"{name} (log scale)")

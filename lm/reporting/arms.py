@@ -15,7 +15,7 @@ from lm.reporting.runs import Run
 from lm.reporting.selection import Selection
 from lm.runs.sweep_record import Timing
 
-METRICS = {"final": "val_bpb", "best": "best_val_bpb"}  # the field of a run's result that each one compares
+METRICS = "final", "best"
 # The fields of a run's result that an arm averages, beside its final score.
 MEASURES = (
     "best_val_bpb",
@@ -33,6 +33,7 @@ class Arm:
     tuned: dict[str, Any]  # of those that are tuned
     runs: list[Run]  # one per seed, all scored on the same text
     metric: str = "final"
+    trained: bool = False  # its scores leave out the masked tokens
 
     @property
     def cell(self) -> Cell:
@@ -57,7 +58,14 @@ class Arm:
     @cached_property
     def scores(self) -> dict[int, float]:
         """Bits per byte by seed. Divergence is infinitely bad."""
-        return {run.seed: getattr(run.result, METRICS[self.metric], math.inf) for run in self.runs}
+        return {
+            run.seed: getattr(run.result.scores(self.trained), self.metric) if run.result else math.inf
+            for run in self.runs
+        }
+
+    def curve(self, run: Run) -> list[tuple[float, ...]]:
+        """Tokens, seconds and score."""
+        return run.curves.validation_trained if self.trained else run.curves.validation
 
     @property
     def finished(self) -> list[float]:
@@ -84,14 +92,14 @@ class Arm:
     def mean(self, measure: str) -> float | None:
         """Over the runs that finished."""
         values = [getattr(run.result, measure) for run in self.runs if run.result]
-        finite = list(filter(math.isfinite, values))
+        finite = [value for value in values if value is not None and math.isfinite(value)]
         return fmean(finite) if finite else None
 
     def on(self, seeds: Collection[int]) -> "Arm":
         return replace(self, runs=[run for run in self.runs if run.seed in seeds])
 
 
-def gather_trials(selection: Selection, metric: str) -> dict[Cell, list[Arm]]:
+def gather_trials(selection: Selection, metric: str, trained: bool) -> dict[Cell, list[Arm]]:
     """Each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
     places = [{level: place for place, level in enumerate(factor.levels)} for factor in factors]
@@ -104,7 +112,7 @@ def gather_trials(selection: Selection, metric: str) -> dict[Cell, list[Arm]]:
     for indices in sorted(runs):
         levels = {factor.name: factor.levels[index] for factor, index in zip(factors, indices, strict=True)}
         tuned = {name: levels.pop(name) for name in selection.tuned}
-        arm = Arm(levels, tuned, sorted(runs[indices], key=lambda run: run.seed), metric)
+        arm = Arm(levels, tuned, sorted(runs[indices], key=lambda run: run.seed), metric, trained)
         trials.setdefault(arm.cell, []).append(arm)
     return trials
 

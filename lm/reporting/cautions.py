@@ -11,6 +11,7 @@ from lm.reporting.factors import applies, is_bundle, is_number, label, printable
 from lm.reporting.runs import Run
 from lm.reporting.selection import EDITED
 from lm.reporting.wording import counted, listing
+from lm.runs.folder import masking
 
 # Under these budgets, arms are meant to see different numbers of tokens.
 COST_BUDGETS = "train.flops", "train.minutes", "train.tokens_per_parameter"
@@ -22,6 +23,7 @@ def cautions(report: Report) -> list[str]:
         _exploratory,
         _grid_edges,
         _question,
+        _masking,
         _left_out,
         _overfitting,
         _texts,
@@ -79,6 +81,23 @@ def _question(report: Report) -> Iterator[str]:
         yield f"There is no speed-up for {counted(count, 'arm')}: no ladder on the same text has finished."
 
 
+def _masking(report: Report) -> Iterator[str]:
+    if not report.masks or report.trained or not any(run.result for run in report.selection.runs):
+        return
+    if len({masking(run.config) for run in report.selection.runs}) > 1:
+        yield (
+            "The arms mask different tokens, so they are scored on all of them. That favours an arm that masks less, "
+            "even if its answers are worse. To compare the answers alone: lm eval RUN --ignore-roles user"
+        )
+    else:
+        lacking = sum(not run.result.masked for run in report.selection.runs if run.result)
+        yield (
+            f"There is no score on the trained tokens for {_runs(lacking)}, so the verdicts count the masked tokens "
+            "too, and can mislead. Either an older lm trained them, or all their validation text is masked. "
+            "Train them again."
+        )
+
+
 def _timings(report: Report) -> Iterator[str]:
     arms = report.arms.values()
     if report.effects and any(arm.runs[0].budget[0] == "train.minutes" and not arm.timing for arm in arms):
@@ -107,7 +126,8 @@ def _left_out(report: Report) -> Iterator[str]:
 
 
 def _overfitting(report: Report) -> Iterator[str]:
-    count = sum(run.result.overfits for arm in report.arms.values() for run in arm.runs if run.result)
+    results = [run.result for arm in report.arms.values() for run in arm.runs if run.result]
+    count = sum(result.scores(report.trained).overfits and result.overfits for result in results)
     if count and report.metric == "final":
         yield (
             f"{_runs(count)} scored better earlier than at the end. The verdicts are about the final scores, so they "
@@ -176,7 +196,7 @@ def _records(report: Report) -> Iterator[str]:
         if run.config.get("run.extend"):
             yield f"{run.name} is a shorter run trained further, which is not quite a run that was long from the start."
         if run.curves.damaged:
-            yield f"{run.name}/metrics.jsonl is damaged: the run counts, but its curve is not drawn."
+            yield f"{run.name}/metrics.jsonl is damaged: the run counts, but its curve is missing or cut short."
 
 
 def _runs(count: int) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from lm.config.schema import BUDGET_KEYS, OPTIMIZERS, settings_of
 from lm.files import write_text
 from lm.reporting.analysis import Report
 from lm.reporting.arms import Arm
-from lm.reporting.factors import Cell, Factor, applies, is_bundle, label, owner, show
+from lm.reporting.factors import Cell, Factor, applies, is_bundle, label, owner, shell_line, show
 from lm.reporting.runs import AUTO, hashable
 from lm.runs.folder import RunFolder
 from lm.runs.identity import INCIDENTAL_KEYS
@@ -32,7 +31,7 @@ def confirm_command(report: Report) -> str | None:
     """None where nothing was compared, or the file could not be written."""
     if report.out is None or not any(effect.pairs for effect in report.effects):
         return None
-    return shlex.join(["python", "-m", "lm.train", "-m", f"experiment={report.out / FILE_NAME}"])
+    return shell_line(["python", "-m", "lm.train", "-m", f"experiment={report.out / FILE_NAME}"])
 
 
 def write_confirmation(report: Report, out: Path) -> None:

@@ -13,11 +13,11 @@ from lm.runs.sweep_record import read_sweep_record
 
 TIMEOUT_SECONDS = 15
 
-# Each panel's title, x and y. W&B's own step restarts when a run resumes offline, so no panel uses it.
-CURVES = {
+# Each panel's title, x and y; None is the report's score. W&B's own step counts rows, so no panel uses it.
+CURVES: dict[str, list[tuple[str, str, str | None]]] = {
     "Quality": [
-        ("Bits per byte by tokens", metrics.TOKENS, metrics.VAL_BPB),
-        ("Bits per byte by training time", metrics.SECONDS, metrics.VAL_BPB),
+        ("Bits per byte by tokens", metrics.TOKENS, None),
+        ("Bits per byte by training time", metrics.SECONDS, None),
         ("Training loss", metrics.STEP, metrics.TRAIN_LOSS),
     ],
     "Stability": [
@@ -41,14 +41,15 @@ def build_workspace(folder: Path | None = None, *, project: str = "lm", entity: 
     import wandb_workspaces.workspaces as ws
 
     bands: Any = {"groupby": wr.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
+    score = metrics.VAL_BPB_TRAINED if folder and analyse(folder).trained else metrics.VAL_BPB
     panels: dict[str, list[Any]] = {
-        section: [wr.LinePlot(title=title, x=x, y=[y], **bands) for title, x, y in curves]
+        section: [wr.LinePlot(title=title, x=x, y=[y or score], **bands) for title, x, y in curves]
         for section, curves in CURVES.items()
     }
     columns: list[Any] = [
         *map(wr.Config, _factor_columns(folder)),
         wr.Config("seed"),
-        wr.SummaryMetric(metrics.VAL_BPB),
+        wr.SummaryMetric(score),
     ]
     axes = [wr.ParallelCoordinatesPlotColumn(metric=column) for column in columns]
     panels["Factors"] = [wr.ParallelCoordinatesPlot(title="From factors to bits per byte", columns=axes)]

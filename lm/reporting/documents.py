@@ -24,6 +24,7 @@ def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda image: base64.b64encode(image).decode()
+    environment.filters["printable"] = printable
     template = environment.get_template("report.html")
     return template.render(report=report, page=page, plots=plots, nothing=NOTHING)
 

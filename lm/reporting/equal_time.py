@@ -7,7 +7,6 @@ from statistics import fmean
 from lm.reporting.arms import Arm
 from lm.reporting.contrasts import TimedBudget
 from lm.reporting.ladders import Ladder
-from lm.reporting.runs import Run
 
 UNRECORDED_ERROR = 0.1  # of a timing that no sweep.json holds
 STEEPEST_POWER = 0.25  # with no curve to go by, the score is taken to fall as steps to the minus this
@@ -16,7 +15,7 @@ STEEPEST_POWER = 0.25  # with no curve to go by, the score is taken to fall as s
 def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:
     if arm.runs[0].budget[0] != "train.minutes" or arm.score is None:
         return None
-    slopes = [slope for run in arm.runs if run.result and (slope := _curve_slope(run)) is not None]
+    slopes = [slope for run in arm.runs if run.result and (slope := _curve_slope(arm.curve(run))) is not None]
     slope = _ladder_slope(ladder) if ladder and arm.runs[0].budget == ladder.baseline.runs[0].budget else None
     if slope is None:
         slope = fmean(slopes) if slopes else STEEPEST_POWER * arm.score
@@ -36,12 +35,12 @@ def _ladder_slope(ladder: Ladder) -> float | None:
     return max(slopes, default=None)
 
 
-def _curve_slope(run: Run) -> float | None:
+def _curve_slope(curve: list[tuple[float, ...]]) -> float | None:
     """The steepest line to the end from a quarter, a half or three quarters of the way.
 
     The rate is still high at those points, which makes a run's own curve steeper than a ladder's.
     """
-    *earlier, (tokens, _, score) = run.curves.validation or [(0, 0, 0)]
+    *earlier, (tokens, _, score) = curve or [(0, 0, 0)]
     earlier = [point for point in earlier if 0 < point[0] < tokens]
     if not earlier:
         return None

@@ -16,6 +16,7 @@ from lm.reporting.tables import Page
 
 FORMAT_VERSION = 1
 RESULT_COLUMNS = ("val_bpb", "val_loss", *MEASURES, "steps", "tokens", "train_seconds", "flops", "stopped_early")
+TRAINED_COLUMNS = "val_bpb_trained", "best_val_bpb_trained", "val_loss_trained"
 EFFECT_FIELDS = (
     *("factor", "baseline", "level", "difference", "low", "high", "seeds", "p_adjusted", "verdict", "negligible"),
     *("seeds_needed", "level_diverged", "baseline_diverged", "note"),
@@ -24,8 +25,9 @@ MANIFEST_COLUMNS = ("created", "code_hash", "precision", "val_fingerprint")
 
 
 def as_json(report: Report, page: Page) -> dict[str, Any]:
-    """`effects` and `effects_by` are always about final scores, which is what their readers expect."""
-    winner, final = report.winner, report.on_final_scores
+    """`effects` and `effects_by` are always about final scores on all tokens, as their readers expect."""
+    winner, final = report.winner, report.on_scores("final", trained=False)
+    best = report.metric == "best"
     content = {
         "name": report.name,
         "answer": " ".join(page.answer),
@@ -33,13 +35,14 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
         "factors": [{"name": f.name, "levels": f.levels, "tuned": f.name in report.tuned} for f in report.factors],
         "runs_folder": os.path.relpath(report.folder, report.out or report.folder),
         "metric": report.metric,
+        "score": report.score_name,
         "margin": report.margin,
         "by": report.by,
         "auto_seeds": report.record.question.auto_seeds,
-        "effects": list(map(effect_fields, final.effects)),
-        "effects_by": list(map(effect_fields, final.effects_by)),
-        "effects_best": None if final is report else list(map(effect_fields, report.effects)),
-        "effects_by_best": None if final is report else list(map(effect_fields, report.effects_by)),
+        **_effect_lists("", final),
+        **_effect_lists("_best", report.on_scores("best", trained=False) if best else None),
+        **_effect_lists("_trained", report.on_scores("final", trained=True) if report.trained else None),
+        **_effect_lists("_best_trained", report if best and report.trained else None),
         "sign_flips": [
             effect_fields(part) for effect in report.effects for flip in effect.flips for part in flip.parts
         ],
@@ -60,7 +63,12 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
         "rates": [asdict(search) for search in report.record.rates],
         "winner": winner
         and winner.result
-        and {"folder": winner.name, "val_bpb": winner.result.val_bpb, "command": page.generate_command},
+        and {
+            "folder": winner.name,
+            "val_bpb": winner.result.val_bpb,
+            "val_bpb_trained": winner.result.val_bpb_trained,
+            "command": page.generate_command,
+        },
         "confirm_command": page.confirm_command,
         "warnings": page.cautions,
         "runs": [
@@ -71,9 +79,19 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
     return _finite(content)
 
 
+def _effect_lists(suffix: str, report: Report | None) -> dict[str, Any]:
+    return {
+        name + suffix: report and list(map(effect_fields, getattr(report, name))) for name in ("effects", "effects_by")
+    }
+
+
+def _result_columns(report: Report) -> tuple[str, ...]:
+    return RESULT_COLUMNS + TRAINED_COLUMNS * report.masks
+
+
 def as_csv(report: Report) -> str:
     names = [factor.name for factor in report.factors]
-    columns = ["folder", "status", "seed", *names, *RESULT_COLUMNS, *MANIFEST_COLUMNS, "detail"]
+    columns = ["folder", "status", "seed", *names, *_result_columns(report), *MANIFEST_COLUMNS, "detail"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, columns))
@@ -87,7 +105,7 @@ def run_rows(report: Report) -> list[dict[str, Any]]:
     return [
         {"folder": entry.name, "status": entry.status, "seed": entry.seed}
         | {factor.name: entry.levels.get(factor.name) for factor in report.factors}
-        | {name: getattr(entry.run and entry.run.result, name, None) for name in RESULT_COLUMNS}
+        | {name: getattr(entry.run and entry.run.result, name, None) for name in _result_columns(report)}
         | {name: getattr(entry.run and entry.run.manifest, name, None) for name in MANIFEST_COLUMNS}
         | {"detail": entry.detail}
         for entry in report.entries
@@ -116,7 +134,8 @@ def _estimate(found: Estimate) -> dict[str, Any]:
 
 
 def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
-    final = replace(arm, metric="final")
+    final = replace(arm, metric="final", trained=False)
+    trained = replace(final, trained=True) if all(run.result.masked for run in arm.runs if run.result) else None
     worth = report.speedups.get(arm.cell) if report.arms[arm.cell] is arm else None
     return {
         "label": arm.label,
@@ -125,6 +144,9 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "diverged": arm.diverged,
         "val_bpb": final.score,
         "val_bpb_std": final.spread,
+        "val_bpb_trained": trained and trained.score,
+        "val_bpb_trained_std": trained and trained.spread,
+        "best_val_bpb_trained": trained and arm.mean("best_val_bpb_trained"),
         **{measure: arm.mean(measure) for measure in MEASURES},
         **{measure: arm.mean(measure) for measure in ("steps", "tokens", "flops")},
         "seconds": arm.seconds,

@@ -1,7 +1,9 @@
 """Working out what varies between runs, and each run's level of it."""
 
+import os
+import shlex
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,8 +116,23 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\u3000" else ascii(char)[1:-1] for char in text)
 
 
+def shell_line(words: Iterable[str]) -> str:
+    """A command that is safe to print and to paste. Plain quotes would leave a terminal's escapes live."""
+
+    def quoted(word: str) -> str:
+        if printable(word) == word:
+            return shlex.quote(word)
+        return "$'" + "".join(c if c.isalnum() or c in "/._-=" else _as_bytes(c) for c in word) + "'"
+
+    return " ".join(map(quoted, words))
+
+
+def _as_bytes(char: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
+
+
 def level_name(factor: str, level: Any) -> str:
-    return show(level) if factor == ARM else f"{factor}={show(level)}"
+    return show(level) if factor == ARM else f"{printable(factor)}={show(level)}"
 
 
 def label(levels: Mapping[str, Any]) -> str:
@@ -123,7 +140,7 @@ def label(levels: Mapping[str, Any]) -> str:
     short = {name: name.rpartition(".")[2] for name in levels}
     names = {name: last if list(short.values()).count(last) == 1 else name for name, last in short.items()}
     levels = {name: level for name, level in levels.items() if levels.get(owner(name) or "") is not False}
-    return " ".join(show(level) if name == ARM else f"{names[name]}={show(level)}" for name, level in levels.items())
+    return " ".join(show(level) if name == ARM else level_name(names[name], level) for name, level in levels.items())
 
 
 def is_number(level: Any) -> bool:

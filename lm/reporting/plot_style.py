@@ -13,7 +13,7 @@ from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from lm.reporting.factors import is_number, show
+from lm.reporting.factors import is_number, printable, show
 from lm.reporting.wording import compact
 
 INK, MUTED, RULE = "#1c2430", "#5d6878", "#e3e7ec"
@@ -22,7 +22,10 @@ MARKERS, DASHES = "osD^v", ("-", "--", ":", "-.")
 CJK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Yu Gothic", "IPAexGothic")
 WIDTH = 11
 LONGEST_LABEL = 48
-Y_LABEL = "validation bits per byte"
+
+
+def score_label(trained: bool) -> str:
+    return "bits per byte, trained tokens" if trained else "validation bits per byte"
 
 
 def level_axis(axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
@@ -31,17 +34,17 @@ def level_axis(axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
     levels = sorted(levels) if all(map(is_number, levels)) else levels
     places = {level: float(np.log(level)) if logarithmic else place for place, level in enumerate(levels)}
     axes.set_xticks(list(places.values()), [shorten(show(level), 16) for level in levels])
-    axes.set_xlabel(key)
+    axes.set_xlabel(printable(key))
     return places
 
 
-def panel_row(count: int, names: Sequence[str], **sharing: Any) -> tuple[Figure, list[Axes]]:
+def panel_row(count: int, names: Sequence[str], trained: bool, **sharing: Any) -> tuple[Figure, list[Axes]]:
     """A row of panels above a legend of the arms."""
     names = [shorten(name, LONGEST_LABEL) for name in names]
     columns = min(len(names), max(1, 130 // (8 + max(map(len, names)))))
     figure = Figure(figsize=(WIDTH, 3.5 + 0.22 * -(-len(names) // columns)))
     panels = list(figure.subplots(1, count, squeeze=False, **sharing)[0])
-    panels[0].set_ylabel(Y_LABEL)
+    panels[0].set_ylabel(score_label(trained))
     handles = [Line2D([], [], **look(index)) for index in range(len(names))]
     legend(figure, handles, names, columns)
     return figure, panels

@@ -64,7 +64,7 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
     if any(report.arms[cell].score for cell in report.ladders):
         caption = "A line is the baseline at several budgets; an arm below it saves compute. Bars span the seeds."
         yield "compute", "Score against compute", caption, compute_figure(report)
-    if any(run.curves.validation for arm in arms for run in arm.runs):
+    if any(arm.curve(run) for arm in arms for run in arm.runs):
         caption = "Lines are means, and bands span the seeds. A cross ends a run that diverged." + scope
         yield "curves", "Learning curves", caption, _curves(arms)
     if not any(arm.score for arm in arms):
@@ -80,13 +80,13 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
 
 
 def _curves(arms: Sequence[Arm]) -> Figure:
-    trained = any(run.curves.training for arm in arms for run in arm.runs)
-    figure, (by_tokens, by_time, closing, *training) = panel_row(3 + trained, [arm.label for arm in arms])
+    panels = 3 + any(run.curves.training for arm in arms for run in arm.runs)
+    figure, (by_tokens, by_time, closing, *training) = panel_row(panels, [arm.label for arm in arms], arms[0].trained)
     for axes in training:
         _training_loss(axes, arms)
     for index, arm in enumerate(arms):
         line = {"color": look(index)["color"], "linestyle": look(index)["linestyle"]}
-        curves = [(run, np.array(run.curves.validation)) for run in arm.runs if run.curves.validation]
+        curves = [(run, np.array(arm.curve(run))) for run in arm.runs if arm.curve(run)]
         for curve in (curve for run, curve in curves if run.diverged):
             for axes, column in (by_tokens, 0), (by_time, 1):
                 axes.plot(curve[:, column], curve[:, 2], marker="x", markevery=[-1], linewidth=0.8, **line)
@@ -119,14 +119,14 @@ def _training_loss(axes: Axes, arms: Sequence[Arm]) -> None:
 
 def _clip_blow_ups(arms: Sequence[Arm], panels: Sequence[Axes]) -> None:
     """One diverging curve would otherwise flatten all the others."""
-    scores = [point[2] for arm in arms for run in arm.runs if run.result for point in run.curves.validation]
+    scores = [point[2] for arm in arms for run in arm.runs if run.result for point in arm.curve(run)]
     for axes in panels:
         if scores and axes.get_ylim()[1] > 1.5 * max(scores):
             axes.set_ylim(0.95 * min(scores), 1.5 * max(scores))
 
 
 def _tuning(report: Report, arms: Sequence[Arm]) -> Figure:
-    figure, panels = panel_row(len(report.tuned), [label(arm.levels) or "all runs" for arm in arms])
+    figure, panels = panel_row(len(report.tuned), [label(arm.levels) or "all runs" for arm in arms], report.trained)
     for axes, key in zip(panels, report.tuned, strict=True):
         levels = list(dict.fromkeys(trial.tuned[key] for arm in arms for trial in report.trials[arm.cell]))
         places = level_axis(axes, key, levels)
@@ -149,7 +149,7 @@ def _tuning(report: Report, arms: Sequence[Arm]) -> Figure:
 
 
 def _costs(arms: Sequence[Arm]) -> Figure:
-    figure, panels = panel_row(len(COSTS), [arm.label for arm in arms], sharey=True)
+    figure, panels = panel_row(len(COSTS), [arm.label for arm in arms], arms[0].trained, sharey=True)
     for axes, (measure, name) in zip(panels, COSTS.items(), strict=True):
         for index, arm in enumerate(arms):
             cost = arm.seconds if measure == "seconds" else arm.mean(measure)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lm.reporting import exports
 from lm.reporting.analysis import Report
 from lm.reporting.documents import as_html
+from lm.reporting.factors import printable
 from lm.reporting.plots import draw_plots
 from lm.reporting.tables import Page, build_page
 
@@ -16,12 +17,13 @@ if TYPE_CHECKING:
 
 
 class Results:
-    """The effects are on the scores that `metric` names, as the answer is."""
+    """The effects are on the scores that `metric` and `score` name, as the answer is."""
 
     def __init__(self, report: Report) -> None:
         self._report = report
         self.folder: Path = report.folder
         self.metric: str = report.metric
+        self.score: str = report.score_name
 
     @property
     def answer(self) -> str:
@@ -72,7 +74,7 @@ class Results:
         return build_page(self._report)
 
     def __repr__(self) -> str:
-        return f"<Results of {self.folder}: {self.answer}>"
+        return f"<Results of {printable(str(self.folder))}: {self.answer}>"
 
     def _repr_html_(self) -> str:
         """In a frame of its own, where the report's style cannot reach the notebook's page."""

@@ -3,14 +3,13 @@
 import math
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lm.config.schema import BUDGET_KEYS, settings_of
-from lm.errors import UserError
 from lm.runs import metrics
 from lm.runs.folder import Failure, Manifest, Result, RunFolder
 from lm.runs.identity import acting_callbacks, arm_settings
@@ -26,6 +25,7 @@ LARGEST_VOCABULARY = 2**20
 @dataclass(frozen=True)
 class Curves:
     validation: list[tuple[float, ...]]  # tokens, seconds and bits per byte
+    validation_trained: list[tuple[float, ...]]  # the same on the trained tokens
     training: list[tuple[float, ...]]  # tokens and loss
     damaged: bool = False
 
@@ -86,10 +86,14 @@ class Run:
     def curves(self) -> Curves:
         try:
             rows = RunFolder(self.path).metrics()
-            validation = _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB)
-            return Curves(validation, _points(rows, metrics.TOKENS, metrics.TRAIN_LOSS))
+            return Curves(
+                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB),
+                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB_TRAINED),
+                _points(rows, metrics.TOKENS, metrics.TRAIN_LOSS),
+                damaged=bool(self.result) and not (rows and metrics.VAL_BPB in rows[-1]),
+            )
         except DAMAGE:
-            return Curves([], [], damaged=True)
+            return Curves([], [], [], damaged=True)
 
     @property
     def training_loss(self) -> float | None:
@@ -132,21 +136,10 @@ def _run_folders(folder: Path) -> Iterator[Path]:
 
 
 def _read_run(name: str, folder: RunFolder) -> Run:
-    stored = folder.config()
-    config: dict[str, Any] = {key: hashable(value) for key, value in settings_of(stored).items()}
-    if not isinstance(stored.get("seed"), int):
-        raise UserError(f"{folder.path / 'config.yaml'} has no seed. Restore it, or train again.")
-    manifest = folder.manifest()
-    texts = manifest.created, manifest.val_fingerprint, manifest.arm or ""
-    tables = manifest.choices, manifest.hardware, manifest.definitions
-    if not all(isinstance(text, str) for text in texts) or not all(isinstance(table, dict) for table in tables):
-        raise UserError(f"{folder.path / 'manifest.json'} is damaged. Restore it, or train again.")
+    config: dict[str, Any] = {key: hashable(value) for key, value in settings_of(folder.config()).items()}
+    manifest, outcome = folder.manifest(), folder.outcome()
+    result, failure = (outcome, None) if isinstance(outcome, Result) else (None, outcome)
     created = datetime.fromisoformat(manifest.created)
-
-    result = folder.result() if folder.status() == "finished" else None
-    failure = None if result else folder.failure()
-    if result and not all(isinstance(value, int | float) for value in astuple(result)):
-        raise UserError(f"{folder.path / 'result.json'} holds something other than numbers. Train again.")
     created = created.replace(tzinfo=created.tzinfo or UTC)
     run = Run(name, folder.path, config, manifest, created, result, failure, config["optim.lr"])
     if result and (message := _blow_up(run, result)):
@@ -156,16 +149,17 @@ def _read_run(name: str, folder: RunFolder) -> Run:
 
 def _blow_up(run: Run, result: Result) -> str | None:
     """Why a run that finished counts as diverged. Huge scores differ so widely that no test would tell them apart."""
-    if not math.isfinite(result.val_bpb):
+    if not math.isfinite(result.val_bpb + result.scores().final):
         return "The final loss is not finite."
     borrowed = run.config["tokenizer.path"] or run.config["train.init_from"]
     guessing = math.log(LARGEST_VOCABULARY if borrowed else max(2, run.config["tokenizer.vocab_size"]))
-    excess = max(result.val_loss / guessing, result.val_bpb / 8)
+    scores = result.scores()  # on masked tokens, a sound model does worse than guessing
+    excess = max(scores.loss / guessing, scores.final / 8)
     if excess <= BLOW_UP:
         return None
     if excess < WORST_OVERFIT and run.curves.training and run.curves.training[-1][1] <= BLOW_UP * guessing:
         return None  # it still fits its training text
-    return f"It blew up to {result.val_bpb:.3g} bits per byte, which is worse than guessing at random."
+    return f"It blew up to {scores.final:.3g} bits per byte, which is worse than guessing at random."
 
 
 def _points(rows: Sequence[Mapping[str, float]], *columns: str) -> list[tuple[float, ...]]:

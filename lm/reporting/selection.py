@@ -54,6 +54,11 @@ class Selection:
     rungs: list[Rung]
     record: SweepRecord  # an empty one where the folder has none
 
+    @property
+    def runs(self) -> list[Run]:
+        """Those that count, as arms or as rungs."""
+        return [entry.run for entry in self.entries if entry.run and entry.counts] + [rung.run for rung in self.rungs]
+
 
 def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baselines: Sequence[str]) -> Selection:
     if not folder.is_dir():

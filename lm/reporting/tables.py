@@ -1,6 +1,5 @@
 """The report's tables and sentences as plain text, worded once for the terminal, Markdown, HTML and W&B."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -12,10 +11,10 @@ from lm.reporting.cautions import cautions
 from lm.reporting.conditions import held_equal, scope, setup
 from lm.reporting.confirm import confirm_command
 from lm.reporting.effects import Effect
-from lm.reporting.factors import label, level_name, printable, show
+from lm.reporting.factors import label, level_name, printable, shell_line, show
 from lm.reporting.runs import Run
 from lm.reporting.selection import describe
-from lm.reporting.wording import NOTHING, Table, compact, fixed, interval, listing, signed
+from lm.reporting.wording import NOTHING, ON_TRAINED, Table, compact, fixed, interval, listing, signed
 from lm.reporting.worth import ladder_table, next_rung_command, price, speedups, worth
 from lm.runs.folder import RunFolder
 
@@ -56,11 +55,12 @@ def build_page(report: Report) -> Page:
     if (arm := report.best_arm) and (run := report.winner):
         uneven = len({tuple(each.scores) for each in report.arms.values()}) > 1
         whose = f"Lowest mean{', seed for seed' * uneven}: {_arm_name(report, arm)}. Its" if report.factors else "The"
-        winner = f"{whose} best run is seed {run.seed}, at {arm.scores[run.seed]:.4f} bits per byte."
+        score = f"{arm.scores[run.seed]:.4f} bits per byte{ON_TRAINED * report.trained}"
+        winner = f"{whose} best run is seed {run.seed}, at {score}."
         command = _generate_command(run, report.metric)
     return Page(
         scope=scope(report),
-        answer=answer(report),
+        answer=list(map(printable, answer(report))),
         held_equal=held_equal(report),
         worth=worth(report),
         cautions=cautions(report),
@@ -68,8 +68,14 @@ def build_page(report: Report) -> Page:
         generate_command=command,
         confirm_command=confirm_command(report),
         next_rung_command=next_rung_command(report),
-        tables={name: table for name, table in tables.items() if table.rows},
+        tables={name: _as_text(table) for name, table in tables.items() if table.rows},
     )
+
+
+def _as_text(table: Table) -> Table:
+    """Keys and names are the user's too, not only their values."""
+    columns, *rows = ([printable(cell) for cell in row] for row in (table.columns, *table.rows))
+    return replace(table, title=printable(table.title), columns=columns, rows=rows)
 
 
 def method(report: Report) -> str:
@@ -77,8 +83,9 @@ def method(report: Report) -> str:
     allowed += ["the error of the timing"] * any(effect.estimate.timing_error for effect in report.effects)
     allowed += [f"the {report.looks} looks of seed=auto"] * (report.looks > 1)
     return (
-        f"Differences are in {report.metric} validation bits per byte, between runs of the same seed; "
-        "negative is better. The 95% interval is where the true difference probably lies, "
+        f"Differences are in {report.metric} validation bits per byte{ON_TRAINED * report.trained}, "
+        "between runs of the same seed; negative is better. "
+        "The 95% interval is where the true difference probably lies, "
         f"allowing for {listing(allowed)}. "
         "A verdict needs p below 0.05, and p also allows for the number of questions asked."
     )
@@ -88,7 +95,7 @@ def _generate_command(run: Run, metric: str) -> str:
     best = RunFolder(run.path).checkpoint("best")
     model = best if metric == "best" and best.is_file() else run.path
     plugins = [word for plugin in run.config["plugins"] or () for word in ("--plugin", str(plugin))]
-    return shlex.join(["lm", "generate", str(model), *plugins, "--prompt", "The"])
+    return shell_line(["lm", "generate", str(model), *plugins, "--prompt", "The"])
 
 
 def _effects(report: Report, title: str, effects: Sequence[Effect], caption: str) -> Table:
@@ -118,14 +125,21 @@ def _arms(report: Report) -> Table:
     rows = []
     for arm in report.arms.values():
         losses = [run.training_loss for run in arm.runs if run.result and run.training_loss is not None]
-        final, best = _score(replace(arm, metric="final")), fixed(arm.mean("best_val_bpb"))
-        training, validation = fixed(fmean(losses) if losses else None, 3), fixed(arm.mean("val_loss"), 3)
+        final, best = _score(replace(arm, metric="final")), fixed(replace(arm, metric="best").score)
+        training = fixed(fmean(losses) if losses else None, 3)
+        validation = fixed(arm.mean("val_loss_trained" if report.trained else "val_loss"), 3)
         rows.append([_arm_name(report, arm), str(len(arm.runs)), final, best, training, validation])
+        rows[-1] += [fixed(arm.mean("val_bpb"))] * report.trained
     columns = ["Arm", "n", "Final bits/byte", "Best bits/byte", "Training loss", "Validation loss"]
     caption = (
         "Means over the n seeds, ± their typical spread (one standard deviation). Losses are in nats per token; "
         "the training loss is over the last tenth of the run, and includes any dropout."
     )
+    if report.trained:
+        columns.append("All tokens")
+        caption += (
+            ' The scores are on the trained tokens. "All tokens" is the final bits per byte with the masked ones.'
+        )
     if len({tuple(arm.scores) for arm in report.arms.values()}) > 1:
         caption += " The arms ran different seeds, so compare them by the effects and not by these means."
     return Table("Arms", columns, rows, caption)
@@ -224,7 +238,7 @@ def _changes(report: Report) -> Table:
 
 def _exceptions(report: Report) -> Table:
     rows = [
-        [printable(text) for text in (describe(entry), entry.status, entry.detail, entry.name or NOTHING)]
+        [describe(entry), entry.status, entry.detail, entry.name or NOTHING]
         for entry in sorted(report.entries, key=lambda entry: entry.status)
         if entry.status not in ("finished", "ladder") or (entry.status == "finished" and entry.detail)
     ]

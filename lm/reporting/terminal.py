@@ -1,6 +1,5 @@
 """The report in a terminal or a log."""
 
-import shlex
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from rich.text import Text
 from lm.console import console
 from lm.reporting.analysis import Report
 from lm.reporting.effects import DEPENDS, NEGLIGIBLE
-from lm.reporting.factors import printable
+from lm.reporting.factors import printable, shell_line
 from lm.reporting.tables import build_page
 from lm.reporting.wording import NOTHING, Table
 
@@ -76,7 +75,7 @@ def print_report(report: Report) -> None:
         console.print(f"Confirm on fresh seeds:\n  {page.confirm_command}")
     if report.out:
         console.print("The full report, with its tables and figures as files beside it:")
-        console.print(f"  {shlex.quote(str(report.out / 'report.html'))}")
+        console.print(f"  {shell_line([str(report.out / 'report.html')])}")
 
 
 def _print_effects(table: Table, columns: Sequence[int]) -> None:

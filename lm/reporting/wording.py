@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lm.reporting.statistics import Estimate
 
 NOTHING = "-"
+ON_TRAINED = " on the trained tokens"
 UNITS = (1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")
 
 

@@ -7,7 +7,7 @@ from statistics import fmean
 from lm.reporting.analysis import Report
 from lm.reporting.arms import Arm
 from lm.reporting.effects import Effect
-from lm.reporting.factors import show
+from lm.reporting.factors import shell_line, show
 from lm.reporting.speedups import Ratio, Speedup
 from lm.reporting.statistics import ALPHA, critical_z, estimate
 from lm.reporting.wording import NOTHING, Table, compact, counted, fixed
@@ -139,4 +139,4 @@ def next_rung_command(report: Report) -> str | None:
         words = [word for word in shlex.split(command) if not word.lstrip("+").startswith("ablation.ladder=")]
     except ValueError:
         words = []
-    return shlex.join([*words, f"ablation.ladder={show(sorted(multiples))}"])
+    return shell_line([*words, f"ablation.ladder={show(sorted(multiples))}"])

@@ -27,6 +27,8 @@ class Tally:
     peak_memory_bytes: int = 0
     stopped_early: bool = False  # by a callback
     restarted_at: int = 0  # the step from which a finished run was extended
+    best_val_bpb_trained: float = float("inf")
+    logged_step: int = 0  # of the latest row of metrics.jsonl
 
 
 def _on_cpu(value: Any) -> Any:

@@ -4,20 +4,23 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import filelock
 import yaml
 
 from lm.console import explain
 from lm.errors import Diverged, UserError
-from lm.files import make_output_folder, read_json, write_json, write_text
+from lm.files import make_output_folder, write_json, write_text
+from lm.runs.records import Damaged, Record, read_record
 
 FORMAT_VERSIONS = {"manifest.json": 2, "result.json": 1, "failure.json": 1}
 OVERFIT_MARGIN = 1.01
+MASK_KEYS = "loss.ignore_roles", "loss.ignore_symbols"
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
+START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
 
@@ -45,11 +48,23 @@ class Manifest:
     definitions: dict[str, str] = field(default_factory=dict)  # such as "ideas.NAME": the fingerprint of its code
     rung: float | None = None  # the multiple of the baseline's budget, if it was first run for a ladder
     automatic: list[str] = field(default_factory=list)  # the keys whose values lm chose, such as optim.lr
+    # step, key and the value before, where a resume changed a setting that config.yaml now shows.
+    changed_settings: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def wandb_id(self) -> str:
         """The same after a resume, and another for the same run under another name or made again."""
         return f"{self.id}-{zlib.crc32(self.created.encode()):08x}"
+
+
+class Scores(NamedTuple):
+    final: float  # in bits per byte
+    best: float
+    loss: float
+
+    @property
+    def overfits(self) -> bool:
+        return self.final > OVERFIT_MARGIN * self.best
 
 
 @dataclass(frozen=True)
@@ -69,13 +84,27 @@ class Result:
     peak_memory_bytes: int
     flops: int = 0  # of the whole run
     stopped_early: bool = False  # by a callback
+    # On the tokens that loss.ignore_* leaves in; None where nothing is masked.
+    val_loss_trained: float | None = None
+    val_bpb_trained: float | None = None
+    best_val_bpb_trained: float | None = None
+    val_bytes_trained: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flops", self.flops or self.tokens * self.flops_per_token)
 
     @property
+    def masked(self) -> bool:
+        return None not in (self.val_loss_trained, self.val_bpb_trained, self.best_val_bpb_trained)
+
+    def scores(self, trained: bool = True) -> Scores:
+        """On the trained tokens, unless there are no such scores or they are not wanted."""
+        suffix = "_trained" * (trained and self.masked)
+        return Scores(*(getattr(self, name + suffix) for name in ("val_bpb", "best_val_bpb", "val_loss")))
+
+    @property
     def overfits(self) -> bool:
-        return self.val_bpb > OVERFIT_MARGIN * self.best_val_bpb
+        return self.scores().overfits
 
 
 @dataclass(frozen=True)
@@ -110,9 +139,24 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "manifest.json").is_file() and (self.path / "config.yaml").is_file()
 
+    def has_result(self) -> bool:
+        with suppress(Damaged):
+            return (self.path / "result.json").is_file() and bool(self.result())
+        return False
+
+    def has_model(self) -> bool:
+        patterns = "config.json", "model.safetensors", "*tokenizer*"
+        with suppress(FileNotFoundError):  # it is being replaced
+            return all(any(file.stat().st_size for file in self.model.glob(pattern)) for pattern in patterns)
+        return False
+
     def status(self) -> Status:
-        if (self.path / "result.json").is_file():
-            return "finished"
+        """A run is unfinished while its last checkpoint can make good a damaged result or a lost model."""
+        can_mend = self.checkpoint("last").is_file()
+        if self.has_result():
+            return "unfinished" if can_mend and not self.has_model() else "finished"
+        if (self.path / "result.json").is_file() and not can_mend:
+            self.result()  # names the damage: to train from the start would overwrite the model
         if failure := self.failure():
             return "diverged" if failure.diverged else "failed"
         return "unfinished"
@@ -131,19 +175,43 @@ class RunFolder:
             yield
 
     def config(self) -> dict[str, Any]:
-        return read_config(self.path / "config.yaml")
+        path = self.path / "config.yaml"
+        try:
+            config = yaml.safe_load(path.read_bytes())
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing. {START_OVER}") from None
+        except yaml.YAMLError as error:
+            raise Damaged(f"{path} is damaged ({' '.join(str(error).split())}). {START_OVER}") from error
+        # The seed is written last. A file that is cut short is still YAML, and its lost keys would pass for defaults.
+        if not isinstance(config, dict) or not isinstance(config.get("seed"), int):
+            raise Damaged(f"{path} is damaged: it has no seed. {START_OVER}")
+        return config
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        write_text(self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+        seed_last = dict(sorted(config.items(), key=lambda item: item[0] == "seed"))
+        write_text(self.path / "config.yaml", yaml.safe_dump(seed_last, sort_keys=False, allow_unicode=True))
 
     def manifest(self) -> Manifest:
-        return self._read("manifest.json", Manifest)
+        return self._read("manifest.json", Manifest, START_OVER)
 
     def result(self) -> Result:
-        return self._read("result.json", Result)
+        cure = f"Make it again with run.resume={self.path}" if self.checkpoint("last").is_file() else START_OVER
+        return self._read("result.json", Result, cure)
 
     def failure(self) -> Failure | None:
-        return self._read("failure.json", Failure) if (self.path / "failure.json").is_file() else None
+        """None also where the file is damaged: another try finds the failure again."""
+        with suppress(Damaged):
+            return self._failure() if (self.path / "failure.json").is_file() else None
+        return None
+
+    def outcome(self) -> Result | Failure | None:
+        """How the run ended. Unlike `status`, this passes over no damage."""
+        if (self.path / "result.json").is_file():
+            return self.result()
+        return self._failure() if (self.path / "failure.json").is_file() else None
+
+    def _failure(self) -> Failure:
+        return self._read("failure.json", Failure, "Repeat the run's command, which tries it again.")
 
     def write(self, record: Manifest | Result | Failure) -> None:
         name = f"{type(record).__name__.lower()}.json"
@@ -159,29 +227,36 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, float]]:
         """The logged rows, without a last line that a crash cut short."""
-        path = self.path / "metrics.jsonl"
-        try:
-            return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.is_file() else []
-        except ValueError as error:
-            raise UserError(f"{path} is damaged ({error}). Remove the broken line.") from error
+        path, rows = self.path / "metrics.jsonl", []
+        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.is_file() else [], start=1):
+            try:
+                rows += [_row(line)] if line.strip() else []
+            except ValueError as error:
+                raise Damaged(f"{path} is damaged ({error}). Remove its line {number}.") from error
+        return rows
 
     def append_metrics(self, row: Mapping[str, float]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the rows after `step`, which a resumed run will log again."""
-        self.write_metrics([row for row in self.metrics() if row["step"] <= step])
+        """Drop the rows that a run which goes on from `step` will log again."""
+        self.write_metrics([row for row in self.metrics() if row["step"] <= step] if step else [])
 
     def write_metrics(self, rows: list[dict[str, float]]) -> None:
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
-    def _read(self, name: str, record: type) -> Any:
-        content = read_json(self.path / name, FORMAT_VERSIONS[name])
-        for part in fields(record):
-            if part.name not in content and part.default is MISSING and part.default_factory is MISSING:
-                raise UserError(f"{self.path / name} is damaged: it lacks '{part.name}'. Restore it, or train again.")
-        return record(**{part.name: content[part.name] for part in fields(record) if part.name in content})
+    def _read(self, name: str, kind: type[Record], cure: str) -> Record:
+        return read_record(self.path / name, FORMAT_VERSIONS[name], kind, cure)
+
+
+def _row(line: bytes) -> dict[str, float]:
+    row = json.loads(line)
+    if not isinstance(row, dict) or not isinstance(row.get("step"), int | float):
+        raise ValueError("it has no step")
+    if not all(isinstance(value, int | float | None) for value in row.values()):
+        raise ValueError("it holds something other than numbers")
+    return {name: value for name, value in row.items() if value is not None}
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -193,6 +268,11 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise UserError(f"{path} holds no config. Give the config.yaml of a run.")
     return config
+
+
+def masking(settings: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
+    """What a run leaves out of its loss. Scores on the trained tokens compare only where this agrees."""
+    return frozenset((key, name) for key in MASK_KEYS for name in settings[key] or ())
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

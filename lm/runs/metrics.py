@@ -1,9 +1,11 @@
 """The columns of metrics.jsonl, which are also the names in W&B."""
 
+from collections.abc import Mapping
+
 STEP = "step"
 TOKENS = "tokens"
 SECONDS = "train_seconds"
-TRAIN_LOSS = "train/loss"
+TRAIN_LOSS = "train/loss"  # with the z term, absent at a step whose targets are all masked
 Z_TERM = "train/z_term"
 EXTRA_LOSS = "train/extra_loss"  # only where an idea adds one
 GRAD_NORM = "train/grad_norm"
@@ -18,3 +20,11 @@ VAL_LOSS = "val/loss"
 VAL_PERPLEXITY = "val/perplexity"
 VAL_BPB = "val/bpb"
 MAX_ATTENTION_LOGIT = "val/max_attention_logit"
+# Where loss.ignore_* masks tokens: the same scores, without those.
+VAL_LOSS_TRAINED = "val/loss_trained"
+VAL_BPB_TRAINED = "val/bpb_trained"
+
+
+def score(row: Mapping[str, float]) -> float:
+    """The bits per byte that a run is judged by."""
+    return row.get(VAL_BPB_TRAINED, row[VAL_BPB])

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lm.errors import UserError
-from lm.files import make_output_folder, read_json, write_json
+from lm.files import make_output_folder, write_json
+from lm.runs.records import read_record
 
 FORMAT_VERSION = 2
 ARM = "arm"  # the axis that named arms form
@@ -69,14 +69,5 @@ class SweepRecord:
 
 def read_sweep_record(folder: Path) -> SweepRecord | None:
     path = folder / "sweep.json"
-    if not path.is_file():
-        return None
-    content = read_json(path, FORMAT_VERSION)
-    try:
-        jobs = [
-            PlannedJob(**job | {"timing": job.get("timing") and Timing(**job["timing"])}) for job in content["jobs"]
-        ]
-        question, rates = Question(**content.get("question", {})), [RateSearch(**r) for r in content.get("rates", [])]
-        return SweepRecord(content["command"], content["axes"], content["tuned"], jobs, question, rates)
-    except (AttributeError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error}). Delete it, or repeat the sweep.") from error
+    cure = "Repeat the sweep's command, which writes it again, or delete it."
+    return read_record(path, FORMAT_VERSION, SweepRecord, cure) if path.is_file() else None

@@ -15,10 +15,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lm.config.schema import settings_of
 from lm.errors import UserError, import_extra
 from lm.ideas.blame import blaming
+from lm.runs import metrics
 from lm.runs.identity import acting_callbacks
 from lm.training.job import Job
 
 KINDS = {"callbacks": Callback, "loggers": Logger}
+SCORE_FOR_CALLBACKS = "val/score"  # val/bpb_trained where there is one, and else val/bpb
+ON_ALL_TOKENS = metrics.VAL_BPB, metrics.VAL_LOSS, metrics.VAL_PERPLEXITY
 NEVER_CALLED = "on_validation_batch_start", "on_validation_batch_end"
 # These count on Lightning's epochs or loaders, or change what a step is.
 REFUSED = {
@@ -98,6 +101,12 @@ def check_attachments(job: Job) -> list[str]:
                 raise UserError(f"callbacks.{name} is a {kind.__name__}, which cannot work in lm. {cure}")
         if unused := [hook for hook in NEVER_CALLED if is_overridden(hook, callback, Callback)]:
             warnings.append(f"callbacks.{name}: lm never calls {' or '.join(unused)}. Use on_validation_end.")
+        masks = job.config.loss.ignore_roles or job.config.loss.ignore_symbols
+        if masks and (watched := getattr(callback, "monitor", None)) in ON_ALL_TOKENS:
+            warnings.append(
+                f"callbacks.{name} watches {watched}, which also scores the masked tokens and so gets worse as the "
+                f"model learns. Set callbacks.{name}.monitor={SCORE_FOR_CALLBACKS}."
+            )
         own_epochs = (
             is_overridden("on_train_epoch_end", callback, Callback)
             and f"callbacks.{name}._target_" in job.own_code.targets

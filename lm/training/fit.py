@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lm.data.corpus import Corpus
+from lm.console import warn
 from lm.errors import UserError
 from lm.files import atomic
 from lm.ideas.checks import require_no_leak
@@ -26,13 +26,14 @@ from lm.runs.identity import code_hash
 from lm.runs.model_folder import describe_model, save_model
 from lm.training.attachments import Attachments
 from lm.training.failures import with_advice
-from lm.training.job import Job, load_corpus, training_batches
+from lm.training.job import Job, load_corpus
 from lm.training.manifest import provenance, record_start
 from lm.training.module import TrainingModule
 from lm.training.ranks import Ranks
 from lm.training.recorder import Recorder
 from lm.training.starting_model import starting_model
 from lm.training.trainer import run_steps
+from lm.training.validation import Validation
 from lm.training.wandb_mirror import Mirror, mirror_of
 from lm.training.watcher import Watcher
 
@@ -64,8 +65,10 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     model = starting_model(job, corpus.tokenizer, warm=not (resumes or extended))
     module = TrainingModule(model, job)
     tally, saved = _restore(module, extended or folder, restart=bool(extended))
+    has_steps_left = tally.step < job.steps and not tally.stopped_early
     if ranks.leads:
-        record_start(job, corpus, tally.step)
+        if has_steps_left or not folder.exists():
+            record_start(job, corpus, tally.step)
         folder.clear_failure()
         if not resumes:
             with atomic(folder.checkpoint("last").parent) as draft:
@@ -73,22 +76,33 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
         if extended:
             _inherit_record(folder, extended)
         folder.rewind_metrics(tally.step)
+        _name_losses(folder, tally)
 
-    with mirror_of(job) if ranks.leads else nullcontext(Mirror()) as mirror:
-        if tally.step < job.steps and not tally.stopped_early:
+    # The result is written inside, since W&B may then wait for a network that has gone.
+    with mirror_of(job) if ranks.leads and has_steps_left else nullcontext(Mirror()) as mirror:
+        if has_steps_left:
             attachments = Attachments(job, saved.get("attachments"))
             recorder = Recorder(module, corpus, tally, ranks, mirror, watcher, attachments)
-            run_steps(module, training_batches(config, corpus), recorder, ranks, attachments, saved.get("scaler"))
+            run_steps(module, recorder.batches, recorder, ranks, attachments, saved.get("scaler"))
         if ranks.leads:
             require_no_leak(model.cpu(), ideas)
-            result = _result(job, model, corpus, tally)
+            only_the_model_is_lost = not has_steps_left and folder.has_result()
+            result = folder.result() if only_the_model_is_lost else _result(job, model, Validation(job, corpus), tally)
             outcome = {"steps": result.steps, "tokens": result.tokens, "val_bpb": result.val_bpb}
             save_model(folder.model, model, corpus.tokenizer, provenance(job) | outcome, ideas)
+            if not only_the_model_is_lost:
+                folder.write(result)
             mirror.summarise(asdict(result))
-    if ranks.leads:
-        folder.write(result)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+def _name_losses(folder: RunFolder, tally: Tally) -> None:
+    if max((row[metrics.STEP] for row in folder.metrics()), default=0) < tally.logged_step:
+        warn(f"{folder.path / 'metrics.jsonl'} has lost rows up to step {tally.logged_step}, so the curves have a gap.")
+    if (folder.path / "result.json").is_file():
+        lost = folder.model if folder.has_result() else folder.path / "result.json"
+        warn(f"{lost} is damaged or missing. It is made again from {folder.checkpoint('last')}.")
 
 
 def _restore(module: TrainingModule, folder: RunFolder, restart: bool) -> tuple[Tally, dict[str, Any]]:
@@ -119,24 +133,39 @@ def _inherit_record(folder: RunFolder, extended: RunFolder) -> None:
                 shutil.copyfile(source, draft)
 
 
-def _result(job: Job, model: Transformer, corpus: Corpus, tally: Tally) -> Result:
+def _result(job: Job, model: Transformer, validation: Validation, tally: Tally) -> Result:
     rows = job.folder.metrics()
-    return Result(
+    speeds = [row[metrics.TOKENS_PER_SECOND] for row in rows if metrics.TOKENS_PER_SECOND in row]
+    last, trained = rows[-1] if rows else {}, validation.trained
+    needed = {metrics.VAL_LOSS, metrics.VAL_BPB, *[metrics.VAL_LOSS_TRAINED, metrics.VAL_BPB_TRAINED] * bool(trained)}
+    if last.get(metrics.STEP) != tally.step or needed - last.keys():  # the row is lost, or an older lm's
+        last = validation.scores(model, Ranks())
+    tokens = tally.step * job.config.tokens_per_step
+    result = Result(
         steps=tally.step,
-        tokens=tally.step * job.config.tokens_per_step,
+        tokens=tokens,
         parameters=parameter_count(model),
         flops_per_token=job.flops_per_token,
-        val_loss=rows[-1][metrics.VAL_LOSS],
-        val_bpb=rows[-1][metrics.VAL_BPB],
+        val_loss=last[metrics.VAL_LOSS],
+        val_bpb=last[metrics.VAL_BPB],
         best_val_bpb=tally.best_val_bpb,
-        val_bytes=corpus.val_bytes,
+        val_bytes=validation.corpus.val_bytes,
         train_seconds=tally.train_seconds,
         val_seconds=tally.val_seconds,
         # The median leaves out compiling and other one-off pauses.
-        tokens_per_second=statistics.median(row[metrics.TOKENS_PER_SECOND] for row in rows),
+        tokens_per_second=statistics.median(speeds or [tokens / tally.train_seconds]),
         decode_tokens_per_second=_decoding_speed(model),
         peak_memory_bytes=tally.peak_memory_bytes,
         stopped_early=tally.stopped_early,
+    )
+    if not trained:
+        return result
+    return replace(
+        result,
+        val_loss_trained=last[metrics.VAL_LOSS_TRAINED],
+        val_bpb_trained=last[metrics.VAL_BPB_TRAINED],
+        best_val_bpb_trained=min(tally.best_val_bpb_trained, last[metrics.VAL_BPB_TRAINED]),
+        val_bytes_trained=trained.bytes,
     )
 
 

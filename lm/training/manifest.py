@@ -10,9 +10,12 @@ from importlib.metadata import version
 import torch
 
 from lm import __version__
+from lm.config.schema import settings_of
 from lm.data.corpus import Corpus
 from lm.runs.folder import Manifest
+from lm.runs.identity import INCIDENTAL_KEYS
 from lm.runs.plugin_copies import keep_copies
+from lm.runs.records import Damaged
 from lm.runs.sweep_record import ARM
 from lm.source import PACKAGE
 from lm.training.job import Job
@@ -30,14 +33,13 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
         "compiled": job.compile,
     }
     conditions = {"code_hash": job.code_hash, "hardware": hardware, "precision": job.hardware.precision}
-    if job.folder.exists():
-        manifest = job.folder.manifest()
+    if (job.folder.path / "manifest.json").is_file():
+        manifest = _update_config(job, step)
         before = (manifest.resumed_with or [asdict(manifest)])[-1]
         if any(before[key] != value for key, value in conditions.items()):
             job.folder.write(replace(manifest, resumed_with=[*manifest.resumed_with, {"step": step, **conditions}]))
         return
-    plugins = keep_copies(job.folder, job.own_code.definitions.values())
-    job.folder.write_config(asdict(replace(job.config, plugins=plugins)))
+    _write_config(job)
     job.folder.write(
         Manifest(
             id=job.id,
@@ -60,6 +62,31 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             automatic=job.origin.automatic,
         )
     )
+
+
+def _write_config(job: Job) -> None:
+    plugins = keep_copies(job.folder, job.own_code.definitions.values())
+    job.folder.write_config(asdict(replace(job.config, plugins=plugins)))
+
+
+def _update_config(job: Job, step: int) -> Manifest:
+    """config.yaml shows how the run is carried out now, and the manifest what it was before."""
+    folder, manifest = job.folder, job.folder.manifest()
+    try:
+        stored = folder.config()
+    except Damaged:  # the folder's name shows that it is this job's
+        _write_config(job)
+        return manifest
+    before, now = settings_of(stored), settings_of(job.config)
+    changed = [key for key in now if key.startswith((*INCIDENTAL_KEYS, "wandb.")) and now[key] != before[key]]
+    if changed:
+        notes = [{"step": step, "key": key, "was": before[key]} for key in changed]
+        folder.write(manifest := replace(manifest, changed_settings=manifest.changed_settings + notes))
+        for key in changed:
+            section, name = key.split(".")
+            stored.setdefault(section, {})[name] = now[key]
+        folder.write_config(stored)
+    return manifest
 
 
 def provenance(job: Job) -> dict[str, object]:

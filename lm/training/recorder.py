@@ -14,11 +14,12 @@ from lm.errors import Diverged, Stopped
 from lm.inference.language_model import LanguageModel
 from lm.runs import metrics
 from lm.runs.checkpoint import Tally, require_storable, save_checkpoint
-from lm.training.attachments import Attachments
+from lm.training.attachments import SCORE_FOR_CALLBACKS, Attachments
 from lm.training.hardware import peak_memory_bytes
-from lm.training.module import TrainingModule, micro_batch_size, micro_batches_per_step
+from lm.training.job import training_batches
+from lm.training.module import TrainingModule, micro_batches_per_step
 from lm.training.ranks import Ranks
-from lm.training.validation import max_attention_logit, validate
+from lm.training.validation import Validation
 from lm.training.wandb_mirror import Mirror
 from lm.training.watcher import Watcher
 
@@ -37,6 +38,7 @@ class Recorder(Callback):
         attachments: Attachments,
     ) -> None:
         self.job, self.module, self.corpus, self.tally = module.job, module, corpus, tally
+        self.batches, self.validation = training_batches(self.job.config, corpus), Validation(self.job, corpus)
         self.ranks, self.mirror, self.watcher, self.attachments = ranks, mirror, watcher, attachments
         self.cleanup = ExitStack()
         self.last_row = tally.step, tally.train_seconds
@@ -45,11 +47,13 @@ class Recorder(Callback):
     def on_train_start(self, *_: Any) -> None:
         # Only now, since Lightning has just set signal handlers that would stop in the middle of a step.
         self.cleanup.enter_context(self.watcher.stepping(self.tally.step))
+        if self.tally.step == 0 and self.job.config.train.init_from:
+            self._log_start()
         self.last_save = self.step_began = time.perf_counter()
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         if self.attachments.can_act:  # a callback may have changed the weights since, and the score must be theirs
-            scores = self._validate()
+            scores = self._keeping_best(self._validate())
             if self.ranks.leads:
                 *earlier, last = self.job.folder.metrics()
                 self.job.folder.write_metrics([*earlier, last | _finite(scores)])
@@ -101,6 +105,8 @@ class Recorder(Callback):
         for index, term in enumerate(terms):
             self._require_finite(term, self.tally.step - len(ours) + 1 + index // len(LOSS_TERMS))
         latest = dict(zip(LOSS_TERMS, terms[-len(LOSS_TERMS) :], strict=True))
+        if self.batches.is_blank(self.tally.step - 1):  # its 0 would pass for a perfect prediction
+            del latest[metrics.TRAIN_LOSS], latest[metrics.Z_TERM]
         return {name: term for name, term in latest.items() if name != metrics.EXTRA_LOSS or self.module.adds_loss}
 
     def _require_finite(self, value: float, step: int) -> None:
@@ -112,20 +118,29 @@ class Recorder(Callback):
                 step,
             )
 
+    def _log_start(self) -> None:
+        """What fine-tuning has to beat. It is not this run's work, so neither a best score nor a callback's."""
+        self._write({metrics.STEP: 0, metrics.TOKENS: 0, metrics.SECONDS: 0.0, **self._validate()}, {})
+
     def _log(self, trainer: Trainer, losses: dict[str, float], validates: bool) -> None:
         row = {metrics.STEP: self.tally.step, **losses, **self._measure()}
         self.attachments.show(trainer, row)
         if validates:
             with self.attachments.validating(trainer, self.module):
-                row |= self._validate()
-                self.attachments.show(trainer, row)
-        theirs = self.attachments.logged_by_callbacks(trainer)
+                row |= self._keeping_best(self._validate())
+                self.attachments.show(trainer, row | {SCORE_FOR_CALLBACKS: metrics.score(row)})
+        self._write(row, self.attachments.logged_by_callbacks(trainer))
+
+    def _write(self, row: dict[str, float], from_callbacks: dict[str, float]) -> None:
+        self.tally.logged_step = self.tally.step
         if self.ranks.leads:
-            row, whole = _finite(row), _finite(row | theirs)
+            row, whole = _finite(row), _finite(row | from_callbacks)
+            samples = metrics.VAL_BPB in row and self.job.config.wandb.samples
             self.job.folder.append_metrics(whole)
-            self.mirror.log(whole, self._sample() if validates and self.job.config.wandb.samples else None)
+            self.mirror.log(whole, self._sample() if samples else None)
             self.attachments.to_loggers(row, self.tally.step)  # Lightning passes on the callbacks' own
-            self.watcher.logged(row)
+            if metrics.TRAIN_LOSS in row:
+                self.watcher.logged(row)
 
     def _measure(self) -> dict[str, float]:
         job, tally, parts = self.job, self.tally, self.module.optimizer.parts
@@ -146,21 +161,22 @@ class Recorder(Callback):
         return row
 
     def _validate(self) -> dict[str, float]:
-        model, tally, began = self.module.model, self.tally, time.perf_counter()
-        score = validate(model, self.corpus, micro_batch_size(self.job.config, self.job.hardware.device), self.ranks)
-        self._require_finite(score.nats, tally.step)
-        attention_logit = max_attention_logit(model, self.corpus.val)
-        tally.val_seconds += time.perf_counter() - began
-        if score.bits_per_byte < tally.best_val_bpb:
-            tally.best_val_bpb = score.bits_per_byte
-            if self.ranks.leads:
-                save_checkpoint(self.job.folder.checkpoint("best"), self._weights())
-        return {
-            metrics.VAL_LOSS: score.loss,
-            metrics.VAL_PERPLEXITY: score.perplexity,
-            metrics.VAL_BPB: score.bits_per_byte,
-            metrics.MAX_ATTENTION_LOGIT: attention_logit,
-        }
+        began = time.perf_counter()
+        scores = self.validation.scores(self.module.model, self.ranks)
+        self._require_finite(scores[metrics.VAL_LOSS], self.tally.step)
+        self.tally.val_seconds += time.perf_counter() - began
+        return scores
+
+    def _keeping_best(self, scores: dict[str, float]) -> dict[str, float]:
+        tally = self.tally
+        is_best = metrics.score(scores) < (
+            tally.best_val_bpb_trained if self.validation.trained else tally.best_val_bpb
+        )
+        tally.best_val_bpb = min(tally.best_val_bpb, scores[metrics.VAL_BPB])
+        tally.best_val_bpb_trained = min(tally.best_val_bpb_trained, scores.get(metrics.VAL_BPB_TRAINED, math.inf))
+        if is_best and self.ranks.leads:
+            save_checkpoint(self.job.folder.checkpoint("best"), self._weights())
+        return scores
 
     def _sample(self) -> str:
         return LanguageModel(self.module.model, self.corpus.tokenizer).generate(max_new_tokens=64, seed=0)

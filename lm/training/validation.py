@@ -6,21 +6,44 @@ from typing import Any
 import numpy as np
 import torch
 
+from lm.data.batches import trained_tokens
 from lm.data.corpus import Corpus
 from lm.inference.generation import evaluating
-from lm.inference.scoring import Score, summed_loss, windows
+from lm.inference.scoring import Score, summed_loss, windows, without_tf32
 from lm.model.attention import Attention
 from lm.model.context import Context, ambient
 from lm.model.transformer import Transformer
+from lm.runs import metrics
+from lm.training.job import Job
+from lm.training.module import micro_batch_size
 from lm.training.ranks import Ranks
 
 PROBED_WINDOWS = 4
 
 
-def validate(model: Transformer, corpus: Corpus, batch_size: int, ranks: Ranks) -> Score:
-    ours = windows(len(corpus.val), model.config.context)[ranks.rank :: ranks.count]
-    nats, tokens = ranks.sum([summed_loss(model, corpus.val, ours, batch_size), sum(part.scored for part in ours)])
-    return Score(nats, round(tokens), corpus.val_bytes)
+class Validation:
+    def __init__(self, job: Job, corpus: Corpus) -> None:
+        self.corpus, self.batch_size = corpus, micro_batch_size(job.config, job.hardware.device)
+        loss = job.config.loss
+        self.trained = trained_tokens(corpus.val, corpus.tokenizer, loss.ignore_symbols, loss.ignore_roles)
+
+    def scores(self, model: Transformer, ranks: Ranks) -> dict[str, float]:
+        """By their names in metrics.jsonl."""
+        tokens, trained = self.corpus.val, self.trained
+        ours = windows(len(tokens), model.config.context)[ranks.rank :: ranks.count]
+        flags = trained.flags if trained else None
+        nats, trained_nats = ranks.sum(summed_loss(model, tokens, ours, self.batch_size, flags=flags))
+        score = Score(nats, len(tokens) - 1, self.corpus.val_bytes)
+        row = {
+            metrics.VAL_LOSS: score.loss,
+            metrics.VAL_PERPLEXITY: score.perplexity,
+            metrics.VAL_BPB: score.bits_per_byte,
+            metrics.MAX_ATTENTION_LOGIT: max_attention_logit(model, tokens),
+        }
+        if trained:
+            score = Score(trained_nats, trained.count, trained.bytes)
+            row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bits_per_byte}
+        return row
 
 
 def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
@@ -41,7 +64,7 @@ def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
         if isinstance(module, Attention)
     ]
     try:
-        with evaluating(model):
+        with evaluating(model), without_tf32():
             for window in windows(len(tokens), model.config.context)[:PROBED_WINDOWS]:
                 model(torch.from_numpy(tokens[None, window.start : window.end].astype(np.int64)).to(model.device))
     finally:

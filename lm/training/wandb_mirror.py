@@ -13,6 +13,8 @@ from lm.runs import metrics
 if TYPE_CHECKING:
     from lm.training.job import Job
 
+FINISH_SECONDS = 120
+
 
 @contextmanager
 def _forgiven() -> Iterator[None]:
@@ -35,12 +37,24 @@ def _start(mode: str, project: str, entity: str | None, folder: Path, **details:
         x_disable_stats=mode == "offline",
         x_disable_meta=mode == "offline",
         init_timeout=30,
+        finish_timeout=FINISH_SECONDS,
+        finish_timeout_raises=True,
     )
-    if mode == "online":
-        if not wandb.login(prompt=False):
-            raise RuntimeError("not logged in: run `wandb login`")
-        details["resume"] = "allow"
+    if mode == "online" and not wandb.login(prompt=False):
+        raise RuntimeError("not logged in: run `wandb login`")
     return wandb.init(mode=mode, project=project, entity=entity, dir=folder, settings=settings, **details)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _files_within(folder: Path) -> Iterator[None]:
+    """W&B would stage tables in the home folder. `wandb sync` needs them, and nothing would ever delete them there."""
+    unset = [name for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR") if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, str(folder.absolute() / "wandb")))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 @contextmanager
@@ -57,14 +71,16 @@ def _session(mode: str, project: str, entity: str | None, folder: Path, **detail
             with _forgiven():
                 import wandb
 
-                run.finish(exit_code)
-                wandb.teardown()  # or its helper process would outlive ours
+                try:
+                    run.finish(exit_code)
+                finally:
+                    wandb.teardown()  # or its helper process would outlive ours
 
 
 @contextmanager
 def wandb_run(*, mode: str, project: str, entity: str | None, folder: Path, **details: Any) -> Iterator[Any]:
     """Yield a run, or None where there is none. An exception in the block becomes a warning."""
-    with _session(mode, project, entity, folder, **details) as run, _forgiven():
+    with _files_within(folder), _session(mode, project, entity, folder, **details) as run, _forgiven():
         yield run
 
 
@@ -79,10 +95,10 @@ class Mirror:
                 run.log({**row, **({"sample": sample} if sample else {})})
                 self.run = run
 
-    def summarise(self, result: Mapping[str, float]) -> None:
+    def summarise(self, result: Mapping[str, float | None]) -> None:
         if self.run:
             with _forgiven():
-                self.run.summary.update(dict(result))
+                self.run.summary.update({name: value for name, value in result.items() if value is not None})
 
 
 @contextmanager
@@ -96,8 +112,9 @@ def mirror_of(job: "Job") -> Iterator[Mirror]:
     }
     details: dict[str, Any] = {"id": job.folder.manifest().wandb_id, "name": job.folder.path.name, "config": columns}
     where = config.wandb.mode, config.wandb.project, config.wandb.entity, job.folder.path
-    with _session(*where, group=config.run.name, job_type="train", **details) as run:
+    details["resume"] = "allow"  # offline too, or syncing a later sitting would replace the earlier ones
+    with _files_within(job.folder.path), _session(*where, group=config.run.name, job_type="train", **details) as run:
         if run:
-            with _forgiven():  # W&B's own step restarts on a resume
+            with _forgiven():  # W&B's own step counts rows
                 run.define_metric("*", step_metric=metrics.STEP)
         yield Mirror(run)

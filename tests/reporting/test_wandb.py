@@ -63,12 +63,16 @@ def dashboard(server, folder, logged_in=True):
 
 
 def test_the_summary_run_holds_the_tables_and_plots(lab, capfd, monkeypatch):
-    monkeypatch.setenv("WANDB_DATA_DIR", str(lab.folder.parent))
+    home = lab.folder.with_name("home")
+    for name in "HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME":
+        monkeypatch.setenv(name, str(home))
     report = analyse(lab.rates(tuned=["optim.lr"]))
     log_summary(report, lab.folder, mode="disabled", project="lm", entity=None)
     log_summary(report, lab.folder, mode="offline", project="lm", entity=None)
     assert capfd.readouterr() == ("", "")
 
+    assert not [file for file in home.rglob("*") if file.is_file()]
+    assert list(lab.folder.glob("wandb/artifacts/staging/*"))
     (run,) = read_offline_runs(lab.folder)
     assert (run.group, run.job_type, run.exit_code) == ("sweep", "report", 0)
     assert run.summary["answer"] == "model.qk_norm=true helps."

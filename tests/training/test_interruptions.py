@@ -84,7 +84,31 @@ def test_a_resume_keeps_its_wandb_id(small, in_step, capsys):
     time.sleep(1)  # W&B names its folders by the second
     before, after = read_offline_runs(train(*small, "wandb.mode=offline").path)
     assert before.id == after.id
+    assert after.may_resume  # or `wandb sync` would replace the first sitting's history
     assert [row["step"] for row in before.history + after.history] == list(range(1, 9))
+
+
+def test_the_result_is_written_before_wandb_ends_and_that_wait_is_bounded(small, monkeypatch, capsys):
+    import wandb
+
+    arguments, finish, seen = [*small, "wandb.mode=offline"], wandb.Run.finish, []
+
+    def timing_out(run, *given):
+        seen.append((job_of(*arguments).folder.status(), run.settings.finish_timeout))
+        finish(run, *given)
+        raise TimeoutError("Timed out finishing run.")
+
+    monkeypatch.setattr(wandb.Run, "finish", timing_out)
+    train(*arguments)
+    assert seen == [("finished", 120)]
+    assert "Timed out" in capsys.readouterr().err
+
+
+def test_the_stored_config_follows_a_resume_with_a_smaller_micro_batch(small, stopped):
+    before = stopped.config()
+    main([f"run.resume={stopped.path}", "train.micro_batch_size=1"])
+    assert stopped.config() == before | {"train": before["train"] | {"micro_batch_size": 1}}
+    assert stopped.manifest().changed_settings == [{"step": 5, "key": "train.micro_batch_size", "was": None}]
 
 
 def test_a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_good_checkpoint(small, in_step, capsys):

@@ -158,6 +158,13 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_tokenizer(trained_run, 
     arguments += "train.steps=1", "optim.lr=1e-6", "wandb.mode=disabled", "hardware=cpu", "hardware.precision=fp32"
     tuned = train(*arguments)
     assert tuned.result().val_bpb == pytest.approx(trained_run.result().val_bpb, abs=1e-3)
+    start, first = tuned.metrics()
+    assert (start["step"], start["tokens"], first["step"], "train/loss" in start) == (0, 0, 1, False)
+    assert start["val/bpb"] == pytest.approx(trained_run.result().val_bpb, rel=1e-6)
+    assert f"Before fine-tuning: {start['val/bpb']:.4f}" in capsys.readouterr().out
+    ruined = train(*arguments, "optim.lr=3", "optim.warmup=0")
+    assert ruined.result().best_val_bpb > ruined.metrics()[0]["val/bpb"]
+    assert "Fine-tuning made the model worse" in capsys.readouterr().err
     assert tuned.manifest().tokenizer_fingerprint == trained_run.manifest().tokenizer_fingerprint
     with pytest.raises(SystemExit):
         main([*arguments, "model.n_heads=4"])
@@ -174,13 +181,30 @@ def test_max_attention_logit_is_over_the_visible_keys_of_every_layer():
     assert max_attention_logit(model, tokens.numpy()) == pytest.approx(max(expected), rel=1e-5)
 
 
+def test_scoring_turns_tf32_off_and_back_on(small, in_step):
+    seen = set()
+
+    def note(model, _):
+        seen.add((model.training, torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32))
+
+    def watch(module):
+        in_step(8, lambda _: hook.remove())
+        hook = module.model.register_forward_pre_hook(note)
+
+    in_step(1, watch)
+    train(*small)
+    assert seen == {(True, True, True), (False, False, False)}
+
+
 def test_wandb_mirrors_the_record_and_gets_no_text(trained_run):
     [logged] = read_offline_runs(trained_run.path)
     assert logged.config["model"]["ple"] is True
     for ours, theirs in zip(trained_run.metrics(), logged.history, strict=True):
         assert {key: value for key, value in theirs.items() if not key.startswith("_")} == pytest.approx(ours)
-    names = {name for constant, name in vars(metrics).items() if constant.isupper()} - {metrics.MFU, metrics.EXTRA_LOSS}
-    assert trained_run.metrics()[-1].keys() == names
+    names = {name for constant, name in vars(metrics).items() if constant.isupper()}
+    assert names - trained_run.metrics()[-1].keys() == {
+        *(metrics.MFU, metrics.EXTRA_LOSS, metrics.VAL_LOSS_TRAINED, metrics.VAL_BPB_TRAINED)
+    }
 
 
 def test_samples_go_to_wandb_on_request(small):

@@ -1,0 +1,122 @@
+"""With masks, the score that drives every choice is the one on the tokens that are trained."""
+
+import itertools
+import json
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import SMALL, config_of, job_of, runs_in, train
+
+import lm
+from lm.cli import main as lm_command
+from lm.data.batches import trained_tokens
+from lm.launch.rates import _score as trial_score
+from lm.runs.checkpoint import load_checkpoint
+from lm.training.job import load_corpus
+
+THINGS, COLOURS = ["lamp", "river", "wagon"], ["red", "green", "blue"]
+
+
+def write_chats(path, pairs):
+    chats = ([{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs)
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats), encoding="utf-8")
+    return path
+
+
+def painting(count, seed):
+    rng = random.Random(seed)
+    picks = [(rng.choice(THINGS), rng.randrange(1000), rng.choice(COLOURS)) for _ in range(count)]
+    return [(f"Paint {thing} {number} {colour}", f"{colour} 色.") for thing, number, colour in picks]
+
+
+@pytest.fixture(scope="module")
+def masked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("masked")
+    text, held_out = (write_chats(folder / f"{n}.jsonl", painting(n, n)) for n in (200, 12))
+    sizes = "train.steps=90", "train.batch_size=8", "train.eval_every=5", "model.context=32", "model.dropout=0"
+    return [
+        *SMALL,
+        *sizes,
+        f"data.path={text}",
+        f"data.val_path={held_out}",
+        f"run.root={folder}",
+        "loss.ignore_roles=[user]",
+    ]
+
+
+@pytest.fixture(scope="module")
+def run(masked):
+    return train(*masked)
+
+
+def test_the_trained_score_is_the_plain_formula_on_the_answers(run, capsys):
+    model, ids, kept = lm.load(run.path), [], []
+    for question, answer in painting(12, 12):
+        asked, answered = (model.tokenizer.encode_chat([turn]) for turn in (("user", question), ("assistant", answer)))
+        ids += [model.tokenizer.eod_id, *asked, *answered]
+        kept += [True] + [False] * len(asked) + [True] * len(answered)
+    pairs = zip(torch.tensor(ids[:-1]).split(32), torch.tensor(ids[1:]).split(32), strict=True)
+    losses = torch.cat([F.cross_entropy(model.logits(inputs), targets, reduction="none") for inputs, targets in pairs])
+    size, result = sum(len(answer.encode()) for _, answer in painting(12, 12)), run.result()
+    assert result.val_bytes_trained == size
+    assert result.val_loss_trained == pytest.approx(losses[kept[1:]].mean().item(), rel=1e-4)
+    assert result.val_bpb_trained == pytest.approx(losses[kept[1:]].sum().item() / math.log(2) / size, rel=1e-4)
+    assert result.val_loss == pytest.approx(losses.mean().item(), rel=1e-5)
+
+    capsys.readouterr()
+    lm_command(["eval", str(run.path), "--json"])
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["bpb"], figures["bpb_trained"]) == pytest.approx((result.val_bpb, result.val_bpb_trained), rel=1e-4)
+
+
+def test_the_best_checkpoint_and_the_advice_follow_the_answers(run, masked, capsys):
+    result, rows = run.result(), [row for row in run.metrics() if "val/bpb" in row]
+    assert result.best_val_bpb == min(row["val/bpb"] for row in rows) < 0.9 * result.val_bpb  # this would mislead
+    best = min(rows, key=lambda row: row["val/bpb_trained"])
+    assert load_checkpoint(run.checkpoint("best"))["tally"]["step"] == best["step"]
+    assert result.best_val_bpb_trained == best["val/bpb_trained"]
+    model = lm.load(run.checkpoint("best"))
+    for thing, colour in itertools.product(THINGS, COLOURS):
+        reply = model.chat([{"role": "user", "content": f"Paint {thing} 7 {colour}"}], temperature=0)
+        assert "".join(reply) == f"{colour} 色."
+    capsys.readouterr()
+    train(*masked)
+    shown = capsys.readouterr()
+    assert f"{result.val_bpb_trained:.4f} bits per byte on the trained tokens" in shown.out
+    assert "overfits" not in shown.err
+
+
+def test_a_rate_trial_is_judged_on_the_answers(run, masked):
+    assert [trial_score(job_of(*masked), trained) for trained in (True, False)] == [
+        run.result().val_bpb_trained,
+        run.result().val_bpb,
+    ]
+
+
+def test_no_masked_token_counts_wherever_a_trials_text_begins(masked):
+    corpus = load_corpus(config_of(*masked))
+    whole = trained_tokens(corpus.val, corpus.tokenizer, [], ["user"]).flags
+    for start in range(1, 40):
+        cut = trained_tokens(corpus.val[start:], corpus.tokenizer, [], ["user"]).flags
+        assert not (cut & ~whole[start:]).any()
+        assert np.array_equal(cut[40:], whole[start + 40 :])
+
+
+def test_a_step_without_a_trained_token_logs_no_loss_and_is_warned_of(small, capsys):
+    rng = random.Random(0)
+    questions = [(" ".join(rng.choices(THINGS + COLOURS, k=200)), "Yes.") for _ in range(10)]
+    write_chats(Path("long.jsonl"), questions)
+    stopping = "callbacks=early_stopping", "callbacks.early_stopping.monitor=val/bpb"
+    train(*small, *stopping, "data.path=long.jsonl", "loss.ignore_roles=[user]", "train.steps=12", "train.batch_size=8")
+    losses = [row.get("train/loss") for row in runs_in("runs/default")[0].metrics()]
+    assert None in losses
+    assert 0 not in losses
+    assert any(losses)
+    warnings = capsys.readouterr().err
+    assert "fill the context of 16 tokens" in warnings
+    assert "monitor=val/score" in warnings
