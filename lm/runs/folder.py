@@ -17,7 +17,7 @@ from lm.files import make_output_folder, write_json, write_text
 from lm.runs.records import Damaged, Record, read_record
 
 FORMAT_VERSIONS = {"manifest.json": 2, "result.json": 1, "failure.json": 1}
-OVERFIT_MARGIN = 1.01
+OVERFIT_SHARE, OVERFIT_BITS = 0.01, 0.005  # near a score of 0, a share alone would be noise
 MASK_KEYS = "loss.ignore_roles", "loss.ignore_symbols"
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
@@ -64,7 +64,7 @@ class Scores(NamedTuple):
 
     @property
     def overfits(self) -> bool:
-        return self.final > OVERFIT_MARGIN * self.best
+        return self.final - self.best > max(OVERFIT_SHARE * self.best, OVERFIT_BITS)
 
 
 @dataclass(frozen=True)
