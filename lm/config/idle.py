@@ -7,12 +7,18 @@ from lm.config.precedence import Rank, Winners, displaced_by, stack
 from lm.config.remarks import Remarks
 from lm.errors import UserError
 
+IDLE_IN_FAMILY = {
+    "model.rope_base": ("gpt2", "has no rotary positions"),
+    "model.qk_norm": ("gemma", "always normalises queries and keys"),
+}
+
 
 def check_idle(layers: Layers, jobs: list[Composed], in_options: Winners, remarks: Remarks) -> None:
     _options_without_owner(jobs, remarks)
     _removals(layers, in_options, remarks)
     _switches_in_arms(layers, jobs, remarks)
     _empty_choices(layers, jobs, remarks)
+    _keys_of_other_families(jobs, remarks)
 
 
 def _entries(job: Composed) -> set[str]:
@@ -65,3 +71,11 @@ def _empty_choices(layers: Layers, jobs: list[Composed], remarks: Remarks) -> No
         choice, left = stack(layers.typed).get(section), list(getattr(jobs[0].config, section))
         if choice and not choice.swept and section not in jobs[0].choices and left:
             remarks.note(f"{section}.{left[0]} is no option of the group, so it stays. '~{section}' removes them all.")
+
+
+def _keys_of_other_families(jobs: list[Composed], remarks: Remarks) -> None:
+    for key, (family, reason) in IDLE_IN_FAMILY.items():
+        sources = [job.winners[key].source for job in jobs if key in job.winners]
+        asked = [source for source in sources if not source.complete and source.rank != Rank.STARTING_MODEL]
+        if asked and all(job.config.model.arch == family for job in jobs):
+            remarks.warn(f"{key}{asked[0].where} does nothing, since the {family} family {reason}.")

@@ -1,11 +1,12 @@
 """The architectures that transformers ships with, for the models that one of them expresses exactly."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lm.model.config import ModelConfig
+from lm.model.config import FAMILY_ACTIVATIONS, ModelConfig
 from lm.model.transformer import Transformer
 
 GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
@@ -35,10 +36,21 @@ LLAMA_NAMES = {
     "up": "up_proj",
     "down": "down_proj",
 }
+GEMMA_NAMES = LLAMA_NAMES | {
+    "attention.out_norm": "post_attention_layernorm",
+    "feed_forward_norm": "pre_feedforward_layernorm",
+    "feed_forward.out_norm": "post_feedforward_layernorm",
+    "ple.table": "embed_tokens_per_layer",
+    "ple.projection": "per_layer_model_projection",
+    "ple.norm": "per_layer_projection_norm",
+    "ple.gate": "per_layer_input_gate",
+    "ple.out": "per_layer_projection",
+    "ple.out_norm": "post_per_layer_input_norm",
+}
 # The fields that the code below knows. A model that changes any other gets its own code, so a new toggle is safe.
 KNOWN_FIELDS = {
     *("arch", "n_layers", "d_model", "n_heads", "n_kv_heads", "head_dim", "d_ff", "context"),
-    *("activation", "bias", "qk_norm", "rope_base", "norm_eps", "tied_head"),
+    *("activation", "bias", "qk_norm", "ple", "rope_base", "norm_eps", "tied_head"),
 }
 HARMLESS_FIELDS = {"dropout", "attn_dropout", "d_ple", "ple_source"}
 
@@ -49,13 +61,17 @@ def obstacle(config: ModelConfig) -> str | None:
     for name, value in vars(config).items():
         if name not in KNOWN_FIELDS | HARMLESS_FIELDS and value != getattr(plain, name):
             return f"model.{name}={str(value).lower()}"
-    if (config.ff_activation == "swiglu") != (config.arch == "llama"):
-        return f"model.activation={config.ff_activation} in the {config.arch} family"
-    if config.qk_norm and config.arch == "gpt2":
-        return "model.qk_norm=true in the gpt2 family"
-    if config.arch == "gpt2" and config.qkv_widths != (config.d_model,) * 3:
-        name = "n_kv_heads" if config.kv_heads < config.n_heads else "head_dim"
-        return f"model.{name}={getattr(config, name)} in the gpt2 family"
+    gpt2, gemma = config.arch == "gpt2", config.arch == "gemma"
+    foreign = {
+        "ple": config.ple and not gemma,
+        "activation": config.ff_activation not in (GPT2_ACTIVATIONS if gpt2 else [FAMILY_ACTIVATIONS[config.arch]]),
+        "bias": gemma and config.linear_bias,
+        "qk_norm": gpt2 and config.qk_norm,
+        "n_kv_heads": gpt2 and config.kv_heads != config.n_heads,
+        "head_dim": gpt2 and config.head_size * config.n_heads != config.d_model,
+    }
+    if name := next(filter(foreign.get, foreign), ""):
+        return f"model.{name}={str(getattr(config, name)).lower()} in the {config.arch} family"
     if config.qk_norm and config.linear_bias:
         return "model.qk_norm=true together with model.bias=true"
     return None
@@ -93,9 +109,50 @@ def llama_settings(model: Transformer) -> dict[str, Any]:
     """Qwen3 is Llama with qk-norm."""
     config = model.config
     family = "Qwen3" if config.qk_norm else "Llama"
-    return {
+    return _rotary_family_settings(model) | {
         "model_type": family.lower(),
         "architectures": [f"{family}ForCausalLM"],
+        "hidden_act": "silu",
+        "rope_theta": float(config.rope_base),
+        "mlp_bias": config.linear_bias,
+    }
+
+
+def llama_weights(model: Transformer, *, rotate_halves: bool = True) -> dict[str, Tensor]:
+    return _rotary_family_weights(model.state_dict(), model.config, LLAMA_NAMES, rotate_halves)
+
+
+def gemma_settings(model: Transformer) -> dict[str, Any]:
+    """Gemma 4, with every layer attending to the whole context."""
+    config = model.config
+    return _rotary_family_settings(model) | {
+        "model_type": "gemma4_text",
+        "architectures": ["Gemma4ForCausalLM"],
+        "hidden_activation": "gelu_pytorch_tanh",
+        "layer_types": ["full_attention"] * config.n_layers,
+        "global_head_dim": config.head_size,
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": float(config.rope_base)}},
+        "hidden_size_per_layer_input": config.d_ple if config.ple else 0,
+        "vocab_size_per_layer_input": model.vocab_size,
+    }
+
+
+def gemma_weights(model: Transformer) -> dict[str, Tensor]:
+    config, weights = model.config, model.state_dict()
+    for name in [name for name in weights if name.endswith("q_norm.weight")]:
+        weights[name] = weights[name] * config.head_size**-0.5  # Gemma does not scale its attention scores
+    if config.ple:  # it also has both sources, so one that is missing is zero
+        width = config.n_layers * config.d_ple
+        weights.setdefault("ple.table.weight", torch.zeros(model.vocab_size, width))
+        weights.setdefault("ple.projection.weight", torch.zeros(width, config.d_model))
+        weights.setdefault("ple.norm.weight", torch.ones(config.d_ple))
+    weights |= {f"blocks.{layer}.layer_scalar": torch.ones(1) for layer in range(config.n_layers)}
+    return _rotary_family_weights(weights, config, GEMMA_NAMES, rotate_halves=True)
+
+
+def _rotary_family_settings(model: Transformer) -> dict[str, Any]:
+    config = model.config
+    return {
         "num_hidden_layers": config.n_layers,
         "hidden_size": config.d_model,
         "num_attention_heads": config.n_heads,
@@ -103,33 +160,33 @@ def llama_settings(model: Transformer) -> dict[str, Any]:
         "head_dim": config.head_size,
         "intermediate_size": config.ff_width,
         "max_position_embeddings": config.context,
-        "hidden_act": "silu",
         "rms_norm_eps": model.norm.eps,
-        "rope_theta": float(config.rope_base),
         "attention_bias": config.linear_bias,
-        "mlp_bias": config.linear_bias,
         "attention_dropout": config.attention_dropout,
         "tie_word_embeddings": config.tied_head,
     }
 
 
-def llama_weights(model: Transformer, *, rotate_halves: bool = True) -> dict[str, Tensor]:
+def _rotary_family_weights(
+    ours: dict[str, Tensor], config: ModelConfig, names: dict[str, str], rotate_halves: bool
+) -> dict[str, Tensor]:
     """Our rotation turns a head's adjacent pairs. For one that pairs its two halves, q and k are reordered to suit."""
     weights: dict[str, Tensor] = {}
-    for ours, weight in model.state_dict().items():
-        name = _translate(ours, "model", LLAMA_NAMES)
+    for our_name, weight in ours.items():
+        name = _translate(our_name, "model", names)
         if ".qkv." in name:
-            parts = weight.split(model.config.qkv_widths)
+            parts = weight.split(config.qkv_widths)
             weights |= {name.replace("qkv", f"{x}_proj"): part for x, part in zip("qkv", parts, strict=True)}
         else:
             weights[name] = weight
     for name, weight in weights.items():
         if rotate_halves and name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm"):
-            weights[name] = weight.unflatten(0, (-1, model.config.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+            weights[name] = weight.unflatten(0, (-1, config.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
     return weights
 
 
 def _translate(name: str, body: str, words: dict[str, str]) -> str:
     if name == "head.weight":
         return "lm_head.weight"
-    return ".".join((body, *(words.get(word, word) for word in name.split("."))))
+    longest_first = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    return f"{body}." + re.sub(rf"\b({longest_first})\b", lambda found: words[found[0]], name)

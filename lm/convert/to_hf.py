@@ -61,6 +61,8 @@ def write_hf(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance:
         settings, weights = write_code(folder, model, ideas), model.state_dict(prefix="model.")
     elif config.arch == "gpt2":
         settings, weights = stock.gpt2_settings(model), stock.gpt2_weights(model)
+    elif config.arch == "gemma":
+        settings, weights = stock.gemma_settings(model), stock.gemma_weights(model)
     else:
         settings, weights = stock.llama_settings(model), stock.llama_weights(model)
 

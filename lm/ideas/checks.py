@@ -174,9 +174,14 @@ def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
     }
     for kind, settings in asked.items():
         keys = " and ".join(f"model.{name}" for name, value in settings.items() if value)
-        if keys and not _has(kind, probe):
+        inner_norms = config.arch == "gemma" and kind is not Block
+        if (keys or inner_norms) and not _has(kind, probe):
             who = bench.culprit(lambda early, kind=kind: not _has(kind, early))  # type: ignore[misc]
-            yield f"{who} replaces lm's {kind.__name__}, so there it must apply {keys} itself, from model.config."
+            replaces = f"{who} replaces lm's {kind.__name__}"
+            if keys:
+                yield f"{replaces}, so there it must apply {keys} itself, from model.config."
+            if inner_norms:
+                yield f"{replaces}, and with it the norms that gemma has there. Give it its own, or use llama."
 
 
 def _has(kind: type, probe: Probe) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lm.errors import require_choice
 from lm.model.config import ModelConfig
 from lm.model.context import Context
-from lm.model.layers import Linear, RMSNorm
+from lm.model.layers import Linear, RMSNorm, make_out_norm
 from lm.ops.attention import attend, attend_with
 from lm.ops.rotary import rotate
 
@@ -30,9 +30,11 @@ class Attention(nn.Module):
         self.n_heads, self.kv_heads, self.widths = config.n_heads, config.kv_heads, config.qkv_widths
         self.dropout_rate = config.attention_dropout
         self.qkv = Linear(config.d_model, sum(self.widths), config.linear_bias)
-        self.q_norm = RMSNorm(config.head_size, config.norm_eps) if config.qk_norm else None
-        self.k_norm = RMSNorm(config.head_size, config.norm_eps) if config.qk_norm else None
+        self.q_norm = RMSNorm(config.head_size, config.norm_eps) if config.normed_qk else None
+        self.k_norm = RMSNorm(config.head_size, config.norm_eps) if config.normed_qk else None
+        self.v_norm = RMSNorm(config.head_size, config.norm_eps, gain=False) if config.arch == "gemma" else None
         self.out = Linear(self.widths[0], config.d_model, config.linear_bias)
+        self.out_norm = make_out_norm(config)
         self.edits: nn.ModuleDict | None = None
 
     def edit(self, what: str, change: Callable[..., Tensor]) -> None:
@@ -48,6 +50,8 @@ class Attention(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (sum(heads), -1)).split(heads, dim=2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
+        if self.v_norm is not None:
+            v = self.v_norm(v)
         if context.rotation is not None:
             q, k = rotate(q, context.rotation), rotate(k, context.rotation)
         if self.edits:
@@ -58,7 +62,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = self.project(x, context)
         heads = self._attend(q, context.history(k, dim=2), context.history(v, dim=2), context).transpose(1, 2)
-        return self.out(self._edited("heads", heads, context).flatten(2))
+        y = self.out(self._edited("heads", heads, context).flatten(2))
+        return self.out_norm(y) if self.out_norm else y
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         rate, scores = self.dropout_rate if self.training else 0.0, None

@@ -1,5 +1,6 @@
 """One layer of the decoder, and its parts."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from lm.model.attention import Attention
 from lm.model.config import ModelConfig
 from lm.model.context import Context
-from lm.model.layers import Linear, make_norm
+from lm.model.layers import Linear, make_norm, make_out_norm
 from lm.ops.dropout import dropout
 
 
@@ -18,22 +19,24 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
 
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": F.silu, "gelu": F.gelu, "gelu_tanh": gelu_tanh}
+Activation = Callable[[Tensor], Tensor]
+GATES: dict[str, Activation] = {"swiglu": F.silu, "geglu": functools.partial(F.gelu, approximate="tanh")}
+ACTIVATIONS: dict[str, Activation] = GATES | {"gelu": F.gelu, "gelu_tanh": gelu_tanh}
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        gated = config.ff_activation == "swiglu"
+        gated = config.ff_activation in GATES
         self.activation = ACTIVATIONS[config.ff_activation]
         self.gate = Linear(config.d_model, config.ff_width, config.linear_bias) if gated else None
         self.up = Linear(config.d_model, config.ff_width, config.linear_bias)
         self.down = Linear(config.ff_width, config.d_model, config.linear_bias)
+        self.out_norm = make_out_norm(config)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+        y = self.down(self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x))
+        return self.out_norm(y) if self.out_norm else y
 
 
 class PLEBranch(nn.Module):
@@ -41,11 +44,14 @@ class PLEBranch(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        self.activation = GATES["geglu" if config.arch == "gemma" else "swiglu"]
         self.gate = Linear(config.d_model, config.d_ple, bias=False)
         self.out = Linear(config.d_ple, config.d_model, bias=False)
+        self.out_norm = make_out_norm(config)
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        return self.out(F.silu(self.gate(x)) * embedding)
+        y = self.out(self.activation(self.gate(x)) * embedding)
+        return self.out_norm(y) if self.out_norm else y
 
 
 class Block(nn.Module):

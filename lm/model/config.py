@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from lm.errors import require, require_choice, require_positive
 
+FAMILY_ACTIVATIONS = {"llama": "swiglu", "gpt2": "gelu", "gemma": "geglu"}
 # Beyond any published model. They turn a slip of the finger into a message, before anything is built.
 LARGEST = {
     "n_layers": 1_024,
@@ -43,10 +44,10 @@ class ModelConfig:
     tied_head: bool = True
 
     def __post_init__(self) -> None:
-        require_choice("model.arch", self.arch, ("llama", "gpt2"))
+        require_choice("model.arch", self.arch, FAMILY_ACTIVATIONS)
         require_choice("model.ple_source", self.ple_source, ("both", "table", "projection"))
         if self.activation is not None:
-            require_choice("model.activation", self.activation, ("swiglu", "gelu", "gelu_tanh"))
+            require_choice("model.activation", self.activation, ("swiglu", "geglu", "gelu", "gelu_tanh"))
         require_positive("model", self, *LARGEST)
         for name, largest in LARGEST.items():
             require((getattr(self, name) or 0) <= largest, f"model.{name}", getattr(self, name), f"at most {largest:,}")
@@ -79,17 +80,21 @@ class ModelConfig:
 
     @property
     def rotary(self) -> bool:
-        return self.arch == "llama"
+        return self.arch != "gpt2"
+
+    @property
+    def normed_qk(self) -> bool:
+        return self.qk_norm or self.arch == "gemma"
 
     @property
     def ff_width(self) -> int:
         if self.d_ff is not None:
             return self.d_ff
-        return -(-(8 * self.d_model // 3) // 64) * 64 if self.arch == "llama" else 4 * self.d_model
+        return 4 * self.d_model if self.arch == "gpt2" else -(-(8 * self.d_model // 3) // 64) * 64
 
     @property
     def ff_activation(self) -> str:
-        return self.activation or ("swiglu" if self.arch == "llama" else "gelu")
+        return self.activation or FAMILY_ACTIVATIONS[self.arch]
 
     @property
     def linear_bias(self) -> bool:

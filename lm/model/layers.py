@@ -15,17 +15,23 @@ class Linear(nn.Linear):
 
 
 class RMSNorm(nn.RMSNorm):
-    def __init__(self, width: int, eps: float | None = None) -> None:
-        super().__init__(width, eps=eps or 1e-6)
+    def __init__(self, width: int, eps: float | None = None, gain: bool = True) -> None:
+        super().__init__(width, eps=eps or 1e-6, elementwise_affine=gain)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps).to(x.dtype)
+        gain = self.weight.float() if self.elementwise_affine else None
+        return F.rms_norm(x.float(), self.normalized_shape, gain, self.eps).to(x.dtype)
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
     if config.arch == "gpt2":
         return nn.LayerNorm(config.d_model, eps=config.norm_eps or 1e-5)
     return RMSNorm(config.d_model, config.norm_eps)
+
+
+def make_out_norm(config: ModelConfig) -> nn.Module | None:
+    """Gemma also normalises what each part adds to the residual stream."""
+    return make_norm(config) if config.arch == "gemma" else None
 
 
 class Head(nn.Module):

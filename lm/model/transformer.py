@@ -1,4 +1,4 @@
-"""The decoder of both families: token ids in, hidden states out."""
+"""The decoder of every family: token ids in, hidden states out."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,12 +34,23 @@ class PerLayerEmbeddings(nn.Module):
         self.d_ple, width = config.d_ple, config.n_layers * config.d_ple
         self.table = nn.Embedding(vocab_size, width) if config.ple_source != "projection" else None
         self.projection = Linear(config.d_model, width, bias=False) if config.ple_source != "table" else None
-        self.norm = RMSNorm(config.d_ple, config.norm_eps)
+        self.norm = RMSNorm(config.d_ple, config.norm_eps, gain=config.arch != "gemma" or self.projection is not None)
 
     def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
         parts = [self.table(ids) * self.d_ple**0.5] if self.table else []
         parts += [self.projection(x)] if self.projection else []
         return self.norm(sum(parts[1:], parts[0]).unflatten(-1, (-1, self.d_ple))).unbind(2)
+
+
+class GemmaPerLayerEmbeddings(PerLayerEmbeddings):
+    """Normalises the projection alone, where the other families normalise the sum."""
+
+    def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
+        by_layer = -1, self.d_ple
+        parts = [self.table(ids).unflatten(-1, by_layer) * self.d_ple**0.5] if self.table else []
+        if self.projection:
+            parts.append(self.norm(self.projection(x).unflatten(-1, by_layer) * x.size(-1) ** -0.5))
+        return (sum(parts[1:], parts[0]) * 0.5**0.5).unbind(2)
 
 
 class Transformer(nn.Module):
@@ -50,7 +61,8 @@ class Transformer(nn.Module):
         self.config, self.vocab_size, self.eod_id = config, vocab_size, eod_id
         self.embedding: nn.Module = nn.Embedding(vocab_size, config.d_model)
         self.positions = None if config.rotary else nn.Embedding(config.context, config.d_model)
-        self.ple = PerLayerEmbeddings(config, vocab_size) if config.ple else None
+        per_layer = GemmaPerLayerEmbeddings if config.arch == "gemma" else PerLayerEmbeddings
+        self.ple = per_layer(config, vocab_size) if config.ple else None
         self.blocks: Any = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = make_norm(config)
         self.head: Any = Head(self.embedding)
@@ -96,6 +108,8 @@ class Transformer(nn.Module):
         context = self._context(ids, mask, positions, cache)
         context.losses, context.dropout_stream = [] if losses is None else losses, dropout_stream
         x = self._call(self.embedding, ids, context)
+        if self.config.arch == "gemma":
+            x = x * self.config.d_model**0.5
         if self.positions:
             x = x + self.positions(context.positions)
         x = dropout(x, self._noise(x, context), self.config.dropout)

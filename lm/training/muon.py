@@ -17,7 +17,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Push the singular values of a batch of wide matrices towards 1."""
     a, b, c = NEWTON_SCHULZ
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.dtype == torch.float32 and x.size(2) >= 2 * x.size(1):
+    if x.dtype == torch.float32 and not x.is_cuda and x.size(2) >= 2 * x.size(1):
         return _through_gram_matrix(x)
     for _ in range(ITERATIONS):
         gram = x @ x.mT
@@ -26,7 +26,10 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _through_gram_matrix(x: Tensor) -> Tensor:
-    """The same iteration on the small square x @ x.T, touching the long side only twice. Too delicate for bf16."""
+    """The same iteration on the small square x @ x.T, touching the long side only twice.
+
+    It needs true fp32. In bf16, or in the TF32 that CUDA multiplies in, rounding can be as large as the update.
+    """
     a, b, c = NEWTON_SCHULZ
     gram, factors = x @ x.mT, []
     for remaining in reversed(range(ITERATIONS)):

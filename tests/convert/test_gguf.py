@@ -5,6 +5,8 @@ import subprocess
 import gguf
 import pytest
 import torch
+from helpers import SMALL, train
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
 from lm.convert.export import export
@@ -13,7 +15,10 @@ needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reaso
 # By default llama.cpp keeps keys and values in fp16.
 GREEDY_IN_FP32 = "--temp 0 -ctk f32 -ctv f32 -fa off -t 1 --no-warmup --no-escape --no-display-prompt --simple-io"
 UNUSUAL = {"n_heads": 4, "n_kv_heads": 2, "head_dim": 12, "rope_base": 50.0, "norm_eps": 0.01, "tied_head": False}
-CASES = [{}, {"qk_norm": True}, {"bias": True, "d_ff": 40, "doc_mask": True}, UNUSUAL, UNUSUAL | {"qk_norm": True}]
+CASES = [
+    *({}, {"qk_norm": True}, {"bias": True, "d_ff": 40, "doc_mask": True}, UNUSUAL, UNUSUAL | {"qk_norm": True}),
+    *({"arch": "gemma", "tied_head": False}, UNUSUAL | {"arch": "gemma", "ple": True, "n_layers": 3}),
+]
 
 
 def llama_cpp(program, folder, *arguments):
@@ -41,6 +46,23 @@ def test_llama_cpp_gives_our_greedy_text(make_model, tmp_path, settings):
     ours = lm.load(source)
     text = completion(tmp_path / "gguf", "-n", "40", "-p", prompt)
     assert text.rstrip(b"\n") == greedy_bytes(ours, ours.tokenizer.encode(prompt), 40).rstrip(b"\n")
+
+
+@needs_llama_cpp
+def test_a_trained_gemma_with_ple_gives_one_text_in_all_three(corpus, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(corpus[:2] * 40), encoding="utf-8")
+    gemma = "model/arch=gemma", "model.ple=true", "model.context=32", "train.steps=40", "train.log_every=40"
+    run, prompt = train(*SMALL, *gemma, f"data.path={tmp_path / 'text.txt'}", f"run.root={tmp_path}").path, "The state"
+    for form in "hf", "gguf":
+        export(run, form, tmp_path / form)
+    ours = lm.load(run)
+    text = greedy_bytes(ours, ours.tokenizer.encode(prompt), 20)
+    assert completion(tmp_path / "gguf", "-n", "20", "-p", prompt).rstrip(b"\n") == text
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=False)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", trust_remote_code=False)
+    [ids] = theirs.generate(**tokenizer(prompt, return_tensors="pt"), do_sample=False, max_new_tokens=20)
+    assert tokenizer.decode(ids, skip_special_tokens=True) == prompt + text.decode()
 
 
 @needs_llama_cpp
@@ -78,7 +100,9 @@ def test_the_file_holds_every_weight_in_fp32(make_model, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"ple": True}, "model.ple=true"),
+        ({"ple": True}, "model.ple=true.*model/arch=gemma"),
+        ({"arch": "gemma", "n_layers": 1}, "model.n_layers=1"),
+        ({"arch": "gemma", "bias": True}, "model.bias=true"),
         ({"arch": "gpt2"}, "model.arch=gpt2"),
         ({"activation": "gelu"}, "model.activation=gelu"),
         ({"qk_norm": True, "bias": True}, "model.bias=true"),

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 import lm
 from lm.convert.export import export
 
-REMOTE = "LmForCausalLM"
+REMOTE, GEMMA = "LmForCausalLM", "Gemma4ForCausalLM"
 UNUSUAL = {"n_heads": 4, "n_kv_heads": 2, "head_dim": 12, "rope_base": 50.0, "norm_eps": 0.01, "tied_head": False}
 CASES = [
     ({}, "LlamaForCausalLM"),
@@ -26,6 +26,13 @@ CASES = [
     ({"arch": "gpt2"}, "GPT2LMHeadModel"),
     ({"arch": "gpt2", "bias": False, "d_ff": 40}, "GPT2LMHeadModel"),
     ({"arch": "gpt2", "activation": "gelu_tanh"}, "GPT2LMHeadModel"),
+    ({"arch": "gemma", "n_layers": 1}, GEMMA),
+    (UNUSUAL | {"arch": "gemma", "ple": True}, GEMMA),
+    ({"arch": "gemma", "ple": True, "ple_source": "table"}, GEMMA),
+    ({"arch": "gemma", "ple": True, "ple_source": "projection"}, GEMMA),
+    ({"arch": "gemma", "ple": True, "bias": True}, REMOTE),
+    ({"arch": "gemma", "activation": "swiglu"}, REMOTE),
+    ({"arch": "gpt2", "activation": "geglu"}, REMOTE),
     ({"ple": True}, REMOTE),
     ({"ple": True, "ple_source": "table"}, REMOTE),
     ({"ple": True, "ple_source": "projection", "qk_norm": True}, REMOTE),
@@ -68,7 +75,11 @@ def test_logits_match(both, settings, architecture):
     assert difference < 1e-4
 
 
-@pytest.mark.parametrize("settings", [{}, {"ple": True, "doc_mask": True}, {"arch": "gpt2", "ple": True}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"ple": True, "doc_mask": True}, {"arch": "gpt2", "ple": True}, {"arch": "gemma", "ple": True}],
+    ids=str,
+)
 def test_padded_batches_generate_as_we_do(both, settings):
     ours, theirs = both(**settings)
     end = ours.tokenizer.eod_id

@@ -171,6 +171,8 @@ def test_ideas_that_clash_and_settings_that_an_idea_bypasses_are_named(ideas):
     with pytest.raises(UserError, match="If own has replaced that part"):
         examined(ideas("value_residual", own=own))
     assert "must apply model.qk_norm itself" in examined(ideas(own=own), qk_norm=True).warnings[0]
+    assert "must apply model.n_kv_heads itself" in examined(ideas(own=own), n_kv_heads=1).warnings[0]
+    assert "the norms that gemma has" in examined(ideas(own=own), arch="gemma").warnings[0]
 
 
 def test_looking_into_another_document_is_pointed_out(ideas):

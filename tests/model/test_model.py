@@ -17,7 +17,7 @@ from lm.ops.loss import chunked_loss
 GROUPED = {"n_heads": 8, "n_kv_heads": 2, "head_dim": 4}
 VARIANTS = [
     *({}, {"ple": True, "qk_norm": True}, {"arch": "gpt2"}, {"arch": "gpt2", "ple": True, "doc_mask": True}),
-    GROUPED | {"tied_head": False},
+    *(GROUPED | {"tied_head": False}, {"arch": "gemma", "ple": True}),
 ]
 
 
@@ -58,7 +58,9 @@ def test_flops_follow_the_formula():
 
 
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
-@pytest.mark.parametrize("toggle", [{"ple": True}, {"qk_norm": True}, {"ple": True, "ple_source": "table"}])
+@pytest.mark.parametrize(
+    "toggle", [{"ple": True}, {"qk_norm": True}, {"ple": True, "ple_source": "table"}, {"tied_head": False}]
+)
 def test_a_toggle_leaves_the_other_initial_weights_alone(arch, toggle):
     state = torch.get_rng_state()
     plain, toggled, reseeded = (

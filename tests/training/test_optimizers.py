@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 from helpers import small_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm.config.schema import OPTIMIZERS, OptimConfig
 from lm.training.hardware import Hardware
@@ -21,6 +22,27 @@ def test_orthogonalising_applies_the_polynomial_to_the_singular_values(shape, sm
         values = a * values + b * values**3 + c * values**5
     error = orthogonalise(matrix.float()[None])[0] - (u * values) @ vt
     assert error.norm() < 0.01 * values.norm()
+
+
+class InTF32(TorchDispatchMode):
+    """The factors of a product keep 10 bits of their mantissas, as on a GPU."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default):
+            args = *args[:-2], *((x.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32) for x in args[-2:])
+        return func(*args, **kwargs or {})
+
+
+def test_orthogonalising_on_a_gpu_survives_tf32():
+    class OnGPU(torch.Tensor):
+        is_cuda = True
+
+    u, _, vt = torch.linalg.svd(torch.randn(1, 64, 256, generator=torch.Generator().manual_seed(0)), False)
+    matrix = (u * 1e-4 ** torch.linspace(0, 1, 64)) @ vt
+    exact = orthogonalise(matrix.double())
+    with InTF32():
+        on_gpu, by_shortcut = orthogonalise(matrix.as_subclass(OnGPU)), orthogonalise(matrix)
+    assert (on_gpu - exact).norm() < 0.01 * exact.norm() < (by_shortcut - exact).norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
