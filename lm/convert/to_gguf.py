@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lm.console import warn
 from lm.convert import stock
-from lm.convert.chat_template import jinja_template, ollama_template
-from lm.convert.pieces import Piece, read_proto
-from lm.data.tokenizer import SPACE_MARK, Tokenizer
+from lm.convert.chat_template import ollama_template
+from lm.convert.gguf_vocabulary import add_vocabulary
+from lm.data.tokenizer import Tokenizer
 from lm.errors import UserError, import_extra
 from lm.inference.sampling import Sampling
 from lm.model.config import ModelConfig
@@ -22,7 +22,7 @@ GGUF_FILE = "model.gguf"
 
 
 def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
-    _require_expressible(model, tokenizer)
+    _require_expressible(model.config)
     gguf = import_extra("gguf", "gguf")
     config = model.config
     arch = "gemma4" if config.arch == "gemma" else "qwen3" if config.qk_norm else "llama"
@@ -32,7 +32,7 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
     if config.arch == "gemma":
         _add_gemma_shape(writer, config)
     _add_sampling(writer, Sampling())
-    names = _add_tokenizer(writer, tokenizer)
+    names = add_vocabulary(writer, tokenizer)
     for name, weight in _tensors(model, gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)):
         writer.add_tensor(name, weight.float().contiguous().numpy())
     try:
@@ -42,10 +42,13 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
     finally:
         writer.close()
     (folder / "Modelfile").write_text(_modelfile(tokenizer, names, config.context), encoding="utf-8")
+    # Those versions run these two on an engine of their own, which assumes the published models' tokenizers.
+    if arch == "gemma4" or (arch == "qwen3" and tokenizer.kind == "sentencepiece"):
+        warn(f"Ollama before 0.30 garbles this model ({arch} with lm's tokenizer). Use llama.cpp, or a later Ollama.")
 
 
-def _require_expressible(model: Transformer, tokenizer: Tokenizer) -> None:
-    config, cure = model.config, "Export it with --to hf."
+def _require_expressible(config: ModelConfig) -> None:
+    cure = "Export it with --to hf."
     if config.ple and config.arch != "gemma":
         raise UserError(
             f"llama.cpp runs model.ple=true only in the gemma family, and this has model.arch={config.arch}. "
@@ -58,8 +61,6 @@ def _require_expressible(model: Transformer, tokenizer: Tokenizer) -> None:
     # The document mask changes nothing within one document, and generation stops at its end.
     if obstacle := stock.obstacle(replace(config, doc_mask=False)):
         raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. {cure}")
-    if tokenizer.kind != "sentencepiece":
-        raise UserError(f"GGUF export needs a SentencePiece tokenizer, and this one is {tokenizer.kind}. {cure}")
 
 
 def _add_shape(writer: Any, model: Transformer) -> None:
@@ -105,44 +106,6 @@ def _add_sampling(writer: Any, sampling: Sampling) -> None:
     writer.add_int32("general.sampling.top_k", sampling.top_k)
     writer.add_float32("general.sampling.top_p", sampling.top_p)
     writer.add_float32("general.sampling.min_p", sampling.min_p)
-
-
-def _add_tokenizer(writer: Any, tokenizer: Tokenizer) -> list[str]:
-    """Return the tokens' names."""
-    proto = read_proto(tokenizer)
-    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
-    # llama.cpp looks for symbols in the raw text, before it marks the spaces.
-    names = [p.piece.replace(SPACE_MARK, " ") if p.type == Piece.USER_DEFINED else p.piece for p in proto.pieces]
-    if trainer.model_type == trainer.UNIGRAM:
-        writer.add_tokenizer_model("t5")
-        if normalizer.precompiled_charsmap:
-            writer.add_precompiled_charsmap(normalizer.precompiled_charsmap)
-        if trainer.byte_fallback:
-            warn("llama.cpp's unigram tokenizer has no byte fallback: it reads a character with no token as <unk>.")
-    else:
-        if not trainer.byte_fallback:
-            raise UserError(
-                "llama.cpp needs byte fallback, which this model's tokenizer lacks. Export it with --to hf."
-            )
-        writer.add_tokenizer_model("llama")
-        if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
-            warn("This tokenizer normalises text and llama.cpp will not, so some prompts get other tokens there.")
-    writer.add_token_list(names)
-    writer.add_token_scores([piece.score for piece in proto.pieces])
-    writer.add_token_types([piece.type for piece in proto.pieces])
-    writer.add_add_space_prefix(normalizer.add_dummy_prefix)
-    writer.add_remove_extra_whitespaces(normalizer.remove_extra_whitespaces)
-    writer.add_unk_token_id(trainer.unk_id)
-    writer.add_bos_token_id(tokenizer.eod_id)
-    writer.add_eos_token_id(tokenizer.eod_id)
-    writer.add_pad_token_id(tokenizer.eod_id)
-    writer.add_add_bos_token(True)
-    writer.add_add_eos_token(False)
-    if tokenizer.end_of_turn_id is not None:
-        writer.add_eot_token_id(tokenizer.end_of_turn_id)
-    if tokenizer.roles:
-        writer.add_chat_template(jinja_template(tokenizer, names))
-    return names
 
 
 def _modelfile(tokenizer: Tokenizer, names: list[str], context: int) -> str:

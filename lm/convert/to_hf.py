@@ -66,13 +66,13 @@ def write_hf(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance:
     else:
         settings, weights = stock.llama_settings(model), stock.llama_weights(model)
 
-    ends = [end for end in (tokenizer.eod_id, tokenizer.end_of_turn_id) if end is not None]
-    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eod_id)
+    ids = {"bos_token_id": tokenizer.bos_id} | dict.fromkeys(("eos_token_id", "pad_token_id"), tokenizer.eod_id)
     # No pad token here: Llama would stop training that row of the embedding.
     shared = {"vocab_size": model.vocab_size, "dtype": "float32", **ids, "pad_token_id": None}
     cache = {} if model.additions.cacheable else {"use_cache": False}
     _write_json(folder / "config.json", settings | shared | cache)
-    _write_json(folder / "generation_config.json", _sampling(config.context) | ids | {"eos_token_id": ends} | cache)
+    stops = {"eos_token_id": tokenizer.stop_ids}
+    _write_json(folder / "generation_config.json", _sampling(config.context) | ids | stops | cache)
     weights = {name: weight.float().contiguous().clone() for name, weight in weights.items()}  # q, k, v share memory
     (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 

@@ -165,8 +165,8 @@ def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
         Attention: {
             "qk_norm": config.qk_norm,
             "attn_dropout": config.attention_dropout,
-            "n_kv_heads": config.n_kv_heads,
-            "head_dim": config.head_dim,
+            "n_kv_heads": config.kv_heads != config.n_heads,
+            "head_dim": config.head_size * config.n_heads != config.d_model,
             "rope_base": config.rope_base != ModelConfig.rope_base,
         },
         FeedForward: {"d_ff": config.d_ff, "activation": config.activation},

@@ -107,7 +107,7 @@ class ModelConfig:
         return self.dropout if self.arch == "gpt2" else 0.0
 
     def explicit(self) -> "ModelConfig":
-        """The same model with nothing left to its family's defaults."""
+        """The same model with its family's choices written out. None for the heads or norm_eps has a fixed meaning."""
         return replace(
             self,
             d_ff=self.ff_width,

@@ -87,6 +87,12 @@ def test_llama_cpp_gives_our_ids(make_model, make_tokenizer, tmp_path, texts, ki
     assert json.loads(ids.stdout) == [tokenizer.eod_id, *tokenizer.encode(text)]
 
 
+@pytest.mark.parametrize(("settings", "warns"), [({}, False), ({"qk_norm": True}, True), ({"arch": "gemma"}, True)])
+def test_what_an_older_ollama_garbles_gets_a_warning(make_model, tmp_path, capsys, settings, warns):
+    export(make_model(**settings), "gguf", tmp_path / "gguf")
+    assert ("Ollama before 0.30" in capsys.readouterr().err) == warns
+
+
 def test_the_file_holds_every_weight_in_fp32(make_model, tmp_path):
     source = make_model()
     export(source, "gguf", tmp_path / "gguf")

@@ -110,6 +110,14 @@ def test_it_passes_the_checks_under_both_families(ideas, names):
         assert (found.cacheable, found.warnings) == (True, [])
 
 
+@pytest.mark.parametrize("names", [["relu_squared"], COMPATIBLE], ids="+".join)
+def test_they_pass_the_checks_with_grouped_heads_in_gemma(ideas, names):
+    shape = {"n_layers": 2, "d_model": 16, "n_heads": 4, "n_kv_heads": 2, "head_dim": 12, "context": 24}
+    found = check(ModelConfig("gemma", ple=True, tied_head=False, **shape), 50, 0, ideas(*names))
+    assert found.cacheable
+    assert ["the norms that gemma has" in warning for warning in found.warnings] == [True]  # of the feed-forward
+
+
 def test_together_they_keep_documents_apart_and_decode_padded_rows_as_whole_texts(ideas):
     model, ids = perturbed(ideas(*COMPATIBLE), doc_mask=True), random_ids(1, 12)
     ids[0, 5] = model.eod_id
@@ -131,7 +139,7 @@ def test_starting_values_and_rates(ideas):
     assert weights["embedding.0.table.weight"].shape == (2500, 64)
     assert (weights["blocks.0.scale"], weights["head.0.weight"].std()) == pytest.approx((0.1, 0.001), rel=0.02)
     own_rates = {name: (how.lr, how.matrices) for name, how in treatments.items() if how.lr}
-    assert own_rates == {"embedding.0.table.weight": (0.2, 0), "head.0.weight": (0.008, 0)}
+    assert own_rates == {"embedding.0.table.weight": (0.2, ()), "head.0.weight": (0.008, ())}
 
 
 def test_the_experts_balance_loss_is_the_switch_transformers(ideas):
