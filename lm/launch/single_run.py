@@ -65,6 +65,8 @@ def describe_texts(plan: Plan) -> None:
     for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.jobs):
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
         _describe_corpus(plan.planner.corpus(jobs[0].config), jobs)
+    for fit in plan.fits:
+        say(fit)
     for job in filter(_masks, plan.arms):
         for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
             plan.planner.warn(warning)

@@ -159,18 +159,18 @@ class Report:
         """The keys, other than the factor itself and the tuned ones, that differ between its paired arms."""
         firsts = [(self.arms[base].runs[0], self.arms[changed].runs[0]) for base, changed in reversed(effect.pairs)]
         return {
-            key: (base.setting(key), changed.setting(key))
+            key: (base.value(key), changed.value(key))
             for base, changed in firsts
             for key in base.identity | changed.identity
-            if base.setting(key) != changed.setting(key)
+            if base.value(key) != changed.value(key)
             and key not in (effect.factor, *self.tuned)
             and not (key in TEXT_PATHS and base.manifest.data_fingerprint == changed.manifest.data_fingerprint)
         }
 
     def confounders(self, effect: Contrast) -> list[str]:
-        """Those of its changes that are not merely the options of something that it turns on."""
+        """Those of its changes that are not merely the options of something that it turns on, or fitted to its length."""
         firsts = [self.arms[cell].runs[0] for cell in effect.cells]
-        return [key for key in self.changes(effect) if all(applies(key, run) for run in firsts)]
+        return [key for key in self.changes(effect) if all(applies(key, r) and key not in r.fitted for r in firsts)]
 
     def _scores_on(self, seeds: Sequence[int]) -> dict[Cell, Scores]:
         """As a report would have seen them when only these seeds had run."""

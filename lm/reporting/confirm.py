@@ -181,7 +181,7 @@ def _named(rest: dict[Levels, Settings], shared: Settings, tuned: Sequence[str])
 def _settings(arm: Arm, pin_rate: bool) -> Settings:
     run = arm.runs[0]
     keys = [*(key for key in run.identity if key in run.config), *sorted(INCIDENTAL_KEYS)]
-    return {key: run.config[key] for key in keys} | ({"optim.lr": run.rate} if pin_rate else {})
+    return {key: run.config[key] for key in keys} | run.fitted | ({"optim.lr": run.rate} if pin_rate else {})
 
 
 def _typed(level: Any) -> str:

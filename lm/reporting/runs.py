@@ -16,7 +16,7 @@ from lm.runs.identity import acting_callbacks, arm_settings
 from lm.runs.sweep_record import Timing
 
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)
-AUTO = "auto"  # stands for the rate that lm chose for an arm
+AUTO = "auto"  # stands for a value that lm chose for an arm
 BLOW_UP = 1.25  # times the loss of guessing at random
 WORST_OVERFIT = 4  # likewise
 LARGEST_VOCABULARY = 2**20
@@ -40,6 +40,7 @@ class Run:
     result: Result | None
     failure: Failure | None
     rate: float  # config has AUTO in its place where lm chose it
+    fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
     timing: Timing | None = None
 
     @property
@@ -81,6 +82,10 @@ class Run:
         if key.count(".") == 1 and key.startswith(("ideas.", "callbacks.")):
             return f"{key}._target_" in self.config
         return None
+
+    def value(self, key: str) -> Any:
+        """As `setting`, but what a fitted one came to."""
+        return self.fitted.get(key, self.setting(key))
 
     @cached_property
     def curves(self) -> Curves:
@@ -141,7 +146,18 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     result, failure = (outcome, None) if isinstance(outcome, Result) else (None, outcome)
     created = datetime.fromisoformat(manifest.created)
     created = created.replace(tzinfo=created.tzinfo or UTC)
-    run = Run(name, folder.path, config, manifest, created, result, failure, config["optim.lr"])
+    fitted = {key: config[key] for key in manifest.automatic if key not in ("seed", "optim.lr")}
+    run = Run(
+        name,
+        folder.path,
+        config | dict.fromkeys(fitted, AUTO),
+        manifest,
+        created,
+        result,
+        failure,
+        config["optim.lr"],
+        fitted,
+    )
     if result and (message := _blow_up(run, result)):
         return replace(run, result=None, failure=Failure(diverged=True, step=result.steps, message=message))
     return run

@@ -144,6 +144,7 @@ def _newest(runs: Sequence[Run], levels: dict[Run, dict[str, Any]], tuned: Seque
     texts: dict[tuple[Any, ...], str] = {}
     code: dict[tuple[Any, ...], str] = {}
     rates: dict[tuple[Any, ...], float] = {}
+    fits: dict[tuple[Any, ...], dict[str, Any]] = {}
     entries = []
     for run in reversed(runs):
         trial = tuple(levels[run].values())
@@ -155,6 +156,8 @@ def _newest(runs: Sequence[Run], levels: dict[Run, dict[str, Any]], tuned: Seque
             status, detail = "superseded", f"{EDITED}: a newer run has another {' and '.join(edited)}"
         elif run.config["optim.lr"] == AUTO and rates.setdefault(trial, run.rate) != run.rate:
             status, detail = "superseded", "by a newer choice of optim.lr"
+        elif run.fitted and fits.setdefault(trial, run.fitted) != run.fitted:
+            status, detail = "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes"
         elif (rival := newest.setdefault((trial, run.seed), run)) is not run:
             status, detail = "superseded", f"by {rival.name}"
         elif texts.setdefault(arm, run.text) != run.text:

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from lm.reporting import analyse
+from lm.reporting.confirm import write_confirmation
 from lm.reporting.exports import as_json
 from lm.reporting.plots import draw_plots
 from lm.reporting.tables import build_page
@@ -105,3 +106,24 @@ def test_each_rung_counts_at_its_own_best_tuned_level(lab):
         lab.ladder(OFF | {"optim.lr": rate}, lambda steps, rate=rate: law(steps) + penalty(rate, steps), [0.5, 2])
     _, (_, ple) = outputs(lab.folder)
     assert ple["speedup_flops"]["value"] == pytest.approx(1.5, rel=0.05)
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_settings_fitted_to_the_passes_are_no_factor_and_cost_no_rung(lab, record):
+    def extra(levels):
+        dropout = 0.1 - 0.01 * levels["model.ple"] - 0.02 * levels["model.qk_norm"]
+        return {"keys": {"model.dropout": dropout}, "automatic": ["model.dropout"]}
+
+    axes = {"model.ple": [False, True], "model.qk_norm": [False, True]}
+    lab.sweep(axes, lambda at, _: 2 - 0.05 * at["model.ple"], extra=extra, record=record)
+    for seed in range(3):
+        lab.run(
+            lab.noisy(1.9, seed), seed, {"train.steps": 400, "model.dropout": 0.2}, rung=2, automatic=["model.dropout"]
+        )
+    report = analyse(lab.folder)
+    assert [factor.name for factor in report.factors] == list(axes)
+    assert len(report.selection.rungs) == 3
+    assert not any("dropout" in caution for caution in build_page(report).cautions)
+    assert report.changes(report.effects[0])["model.dropout"] == pytest.approx((0.1, 0.09))
+    write_confirmation(report, lab.folder)
+    assert "dropout: auto" not in (lab.folder / "confirm.yaml").read_text()

@@ -1,6 +1,7 @@
 """The files and the terminal, read back as their readers would."""
 
 import base64
+import codecs
 import csv
 import json
 import math
@@ -15,6 +16,7 @@ import pytest
 from markdown_it import MarkdownIt
 from omegaconf import OmegaConf
 
+import lm
 from lm.console import console
 from lm.reporting import analyse, make_report, print_report
 from lm.reporting.confirm import write_confirmation
@@ -140,6 +142,24 @@ def test_a_users_text_stays_text(lab, capsys):
     generate, confirm = (shlex.split(line) for line in lines if line.startswith(("  lm generate", "  python")))
     assert generate[:4] == ["lm", "generate", str(report.winner.path), "--prompt"]
     assert confirm[-1] == f"experiment={lab.folder / 'confirm.yaml'}"
+
+
+@pytest.mark.usefixtures("svg_only")
+def test_control_characters_in_names_keys_and_paths_reach_no_output(lab, capsys):
+    live = "\x1b[2J\x07\r\u202e'"
+    lab.folder, key = lab.folder.with_name(f"a{live}"), f"optim.options.k{live}"
+    sets = {"plain": {}, f"b{live}\0": {"data.path": f"c{live}\0", f"optim.options.j{live}": 1}}
+    results = lm.report(lab.sweep({"arm": list(sets), key: [1, 2]}, lambda *_: 2, seeds=[0, 1], sets=sets), by=key)
+    print_report(results._report)
+    printed, figures = capsys.readouterr().out, sorted(lab.folder.glob("report-figures/*.svg"))
+    files = [*figures, *(lab.folder / f"report.{kind}" for kind in ("tex", "md", "html"))]
+    outputs = printed, repr(results), results._repr_html_(), *(file.read_bytes().decode() for file in files)
+    for output in outputs:
+        assert not set(output) & set("\x1b\x07\r\u202e\0")
+    assert all(ElementTree.parse(figure) for figure in figures)
+    generate = next(line for line in printed.splitlines() if line.startswith("  lm generate"))
+    quoted = generate.split()[2]
+    assert codecs.escape_decode(quoted.removeprefix("$'").removesuffix("'"))[0].decode() == str(results.winner)
 
 
 @pytest.mark.filterwarnings("error")

@@ -88,7 +88,7 @@ def test_the_best_checkpoint_and_the_advice_follow_the_answers(run, masked, caps
     train(*masked)
     shown = capsys.readouterr()
     assert f"{result.val_bpb_trained:.4f} bits per byte on the trained tokens" in shown.out
-    assert "overfits" not in shown.err
+    assert f"earlier it scored {result.best_val_bpb:.4f}" not in shown.err
 
 
 def test_a_rate_trial_is_judged_on_the_answers(run, masked):
