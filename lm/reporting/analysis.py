@@ -168,7 +168,7 @@ class Report:
         }
 
     def confounders(self, effect: Contrast) -> list[str]:
-        """Those of its changes that are not merely the options of something that it turns on, or fitted to its length."""
+        """Those of its changes that are neither options of something that it turns on, nor fitted to the passes."""
         firsts = [self.arms[cell].runs[0] for cell in effect.cells]
         return [key for key in self.changes(effect) if all(applies(key, r) and key not in r.fitted for r in firsts)]
 

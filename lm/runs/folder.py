@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import filelock
 import yaml
+from safetensors import SafetensorError, safe_open
 
 from lm.console import explain
 from lm.errors import Diverged, UserError
@@ -145,9 +146,10 @@ class RunFolder:
         return False
 
     def has_model(self) -> bool:
-        patterns = "config.json", "model.safetensors", "*tokenizer*"
-        with suppress(FileNotFoundError):  # it is being replaced
-            return all(any(file.stat().st_size for file in self.model.glob(pattern)) for pattern in patterns)
+        """Whole, as far as that shows without loading it."""
+        with suppress(OSError, ValueError, SafetensorError), safe_open(self.model / "model.safetensors", "numpy"):
+            json.loads((self.model / "config.json").read_bytes())
+            return any(file.stat().st_size for file in self.model.glob("*tokenizer*"))
         return False
 
     def status(self) -> Status:

@@ -121,7 +121,7 @@ def test_settings_fitted_to_the_passes_are_no_factor_and_cost_no_rung(lab, recor
             lab.noisy(1.9, seed), seed, {"train.steps": 400, "model.dropout": 0.2}, rung=2, automatic=["model.dropout"]
         )
     report = analyse(lab.folder)
-    assert [factor.name for factor in report.factors] == list(axes)
+    assert {factor.name for factor in report.factors} == axes.keys()
     assert len(report.selection.rungs) == 3
     assert not any("dropout" in caution for caution in build_page(report).cautions)
     assert report.changes(report.effects[0])["model.dropout"] == pytest.approx((0.1, 0.09))

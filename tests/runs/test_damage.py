@@ -101,7 +101,7 @@ def scene(text_folder, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, chdir(home / "work"):
         patch.setenv("LM_CACHE", str(home / "work/cache"))
         patch.setattr("lm.launch.running.launch", launch_here)
-        patch.setattr("lm.launch.processes.start_worker", lambda: None)
+        patch.setattr("lm.train.start_worker", lambda: None)
         patch.setattr("lm.launch.progress.WATCH_SECONDS", 0.01)
         patch.setattr("lm.training.fit.TIMED_TOKENS", 4)
         patch.setattr("lm.launch.single_run.show_sample_and_next_steps", lambda _: None)
@@ -140,7 +140,7 @@ def test_every_command_recovers_or_names_the_file(scene, part):
             for command, printed, answer in scene.answers(path):
                 # A run that has lost how it ended cannot be told from one that has not ended.
                 unended = kind == "deleted" and "unfinished" in printed
-                if answer != scene.usual[command] and path.name not in printed and not unended:
+                if answer != scene.usual[command] and str(path.relative_to(path.parents[1])).replace(scene.stopped.name, "") not in printed and not unended:
                     faults.append(f"{path} {kind}: {command} said {printed[-300:]!r}")
     assert not faults, "\n".join(faults)
 
