@@ -1,6 +1,7 @@
 """The report for people: report.html and report.md."""
 
 import base64
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -16,6 +17,11 @@ ANSWERS = "effects_by", "effects", "speedups"  # the tables that come before the
 
 
 def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
+    return _template().render(report=report, page=page, plots=plots, nothing=NOTHING)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lm.reporting", "templates"),
         autoescape=True,
@@ -25,8 +31,7 @@ def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
     )
     environment.filters["base64"] = lambda image: base64.b64encode(image).decode()
     environment.filters["printable"] = printable
-    template = environment.get_template("report.html")
-    return template.render(report=report, page=page, plots=plots, nothing=NOTHING)
+    return environment.get_template("report.html")
 
 
 def as_markdown(report: Report, page: Page) -> str:

@@ -21,6 +21,7 @@ FORMAT_VERSIONS = {"manifest.json": 2, "result.json": 1, "failure.json": 1}
 OVERFIT_SHARE, OVERFIT_BITS = 0.01, 0.005  # near a score of 0, a share alone would be noise
 MASK_KEYS = "loss.ignore_roles", "loss.ignore_symbols"
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
+SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
 START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
@@ -179,7 +180,7 @@ class RunFolder:
     def config(self) -> dict[str, Any]:
         path = self.path / "config.yaml"
         try:
-            config = yaml.safe_load(path.read_bytes())
+            config = yaml.load(path.read_bytes(), SAFE_LOADER)
         except FileNotFoundError:
             raise Damaged(f"{path} is missing. {START_OVER}") from None
         except yaml.YAMLError as error:

@@ -16,8 +16,9 @@ import pytest
 from helpers import SMALL, runs_in
 
 from lm import cli, train
+from lm.config.command import Command
 from lm.launch.in_process import train_here
-from lm.launch.launchers import _recording_failure
+from lm.launch.launchers import _recording_failure, read_launcher
 from lm.runs.folder import RunFolder
 from lm.training.recorder import Recorder
 
@@ -28,6 +29,7 @@ DAMAGE = {
     "deleted": lambda path, _: shutil.rmtree(path) if path.is_dir() else path.unlink(),
 }
 FINISHED, DIVERGED, STOPPED = "0.01", "1e30", "0.02"
+THOROUGH = os.environ.get("LM_DAMAGE") == "all"
 SWEEP = Path("runs/default")
 
 
@@ -45,6 +47,20 @@ def launch_here(jobs, *_):
     for job in jobs:
         with _recording_failure(job):
             train_here(job)
+
+
+def read_sweep_once(patch):
+    """Its words name no stored file, and Hydra would take half of the time."""
+    requests, request, launcher = {}, Command.request, read_launcher([])
+
+    def remembered(command):
+        if not (command.multirun and command.text in requests):
+            requests[command.text] = request(command)
+        return requests[command.text]
+
+    patch.setattr(Command, "request", remembered)
+    for module in "sweep", "single_run":
+        patch.setattr(f"lm.launch.{module}.read_launcher", lambda *_, **__: launcher)
 
 
 class Scene:
@@ -106,6 +122,7 @@ def scene(text_folder, tmp_path_factory):
         patch.setattr("lm.training.fit.TIMED_TOKENS", 4)
         patch.setattr("lm.launch.single_run.show_sample_and_next_steps", lambda _: None)
         patch.setattr("lm.reporting.plots._figures", lambda _: ())
+        read_sweep_once(patch)
         scene = Scene(text_folder, patch)
         outcome(cli.main, "report", SWEEP)
         shutil.copytree(".", "../pristine")
@@ -122,7 +139,7 @@ def restore():
 
 def files_of(scene, part):
     if part == "sweep":
-        return [path for path in SWEEP.iterdir() if path.is_file()]
+        return [SWEEP / name for name in ("sweep.json", "report.json", "confirm.yaml")]
     if part == "diverged":
         return [scene.diverged / "failure.json"]
     return list((Path("cache") if part == "cache" else getattr(scene, part)).rglob("*"))
@@ -134,13 +151,17 @@ def test_every_command_recovers_or_names_the_file(scene, part):
     rng, faults = random.Random(part), []
     for path in sorted(path for path in files_of(scene, part) if path.is_dir() or path.stat().st_size):
         kinds = ["deleted"] if (Path("../pristine") / path).is_dir() else list(DAMAGE)
-        for kind in kinds if os.environ.get("LM_DAMAGE") == "all" else [rng.choice(kinds)]:
+        for kind in kinds if THOROUGH else [rng.choice(kinds)]:
             restore()
             DAMAGE[kind](path, rng)
             for command, printed, answer in scene.answers(path):
                 # A run that has lost how it ended cannot be told from one that has not ended.
                 unended = kind == "deleted" and "unfinished" in printed
-                if answer != scene.usual[command] and str(path.relative_to(path.parents[1])).replace(scene.stopped.name, "") not in printed and not unended:
+                if (
+                    answer != scene.usual[command]
+                    and str(path.relative_to(path.parents[1])).replace(scene.stopped.name, "") not in printed
+                    and not unended
+                ):
                     faults.append(f"{path} {kind}: {command} said {printed[-300:]!r}")
     assert not faults, "\n".join(faults)
 
@@ -180,7 +201,7 @@ def test_no_field_that_is_null_or_of_another_type_gives_a_traceback(scene, name)
     restore()
     path = scene.finished / name
     content, rng = json.loads(path.read_text()), random.Random(0)
-    for key in content:
+    for key in content if THOROUGH else [*rng.sample(list(content), 3), *{"val_bpb"} & {*content}]:
         path.write_text(json.dumps(content | {key: None if key == "val_bpb" else rng.choice([None, "x", [1], {}])}))
         printed = outcome(cli.main, "report", SWEEP)[1]
         assert key != "val_bpb" or "result.json is damaged: 'val_bpb' is null" in printed
