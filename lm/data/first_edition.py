@@ -35,7 +35,7 @@ class FirstReader(Reader):
     def _table(self, file: IO[str], suffix: str) -> Records:
         field = self.config.text_field
         fields = DOCUMENT_FIELDS if field is None else (field, field.partition(".")[0])
-        return read_table(file, lambda line: _header(line, fields), wanted=(), quotes=True)
+        return read_table(file, lambda line: _header(line, fields), wanted=(), quotes=True, drops_padding=False)
 
     def _record_passages(self, record: Any) -> Iterator[Passage]:
         left_out: list[str] = []

@@ -10,7 +10,7 @@ from lm.data.sources import some
 # A field holds much text from this share of the text that is read, or from this size. Less than a line never is.
 MUCH_SHARE, MUCH_BYTES, LEAST_BYTES = 0.05, 100_000, 100
 MOST_FIELDS = 1000  # some files use ids as the names of fields
-_DIGIT = re.compile(r"\d")
+_DIGIT, _LETTER = re.compile(r"\d"), re.compile(r"[A-Za-z\x80-\U0010ffff]")
 
 
 class Omissions:
@@ -55,7 +55,7 @@ def _text_bytes(value: Any) -> int:
         return sum(_text_bytes(item) for name, item in value.items() if name not in ("role", "from", "type"))
     if isinstance(value, list | tuple):
         return sum(map(_text_bytes, value))
-    if not isinstance(value, str):
+    if not (isinstance(value, str) and _LETTER.search(value)):
         return 0
     if value.isascii() and " " not in value and (_DIGIT.search(value) or value.lower() in ("true", "false")):
         return 0

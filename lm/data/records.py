@@ -89,6 +89,8 @@ class RecordReader:
         turns = chat.answered(question := chat.question())
         if turns and chosen and not question and not as_messages(chosen[0]):
             return turns[0].text  # a whole transcript, whose speakers are spelt out
+        if turns and not (question or chosen):
+            self.omissions.count("Kept answers whose question is empty")
         return chat.with_system(turns)
 
     def _documents_in(self, value: Any, name: str, fields: Fields) -> list[Document]:
@@ -111,6 +113,8 @@ class RecordReader:
             return chat.with_system(chat.answered(turns) if is_chat_field else turns)
         if isinstance(value, dict | list | tuple | bytes | bool):
             raise NoSuchField(f"found {value!r:.60}, not text or a list of messages")
+        if is_chat_field and value:
+            self.omissions.count(f"Read {name} as plain text where it holds no list of messages")
         return clean(as_text(value))
 
     def _is_marked_bad(self, fields: Fields, documents: list[Document]) -> bool:

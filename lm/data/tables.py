@@ -30,7 +30,11 @@ def find_separator(line: str, usual: str, finds_text: Callable[[list[str]], bool
 
 
 def read_table(
-    file: IO[str], header: Callable[[str], tuple[bool, str]], wanted: Collection[str], quotes: bool | None
+    file: IO[str],
+    header: Callable[[str], tuple[bool, str]],
+    wanted: Collection[str],
+    quotes: bool | None,
+    drops_padding: bool = True,
 ) -> Records:
     """The rows under the first line that `header` accepts: spreadsheets put titles and `sep=` above it."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
@@ -53,7 +57,9 @@ def read_table(
             yield line
 
     quoting = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
-    rows, number = csv.reader(remembered(), delimiter=separator, quoting=quoting, strict=True), above + 1
+    is_padded = drops_padding and len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # "id, text"
+    rows = csv.reader(remembered(), delimiter=separator, quoting=quoting, skipinitialspace=is_padded, strict=True)
+    number = above + 1
     try:
         columns = next(rows)
         number += len(row_lines)

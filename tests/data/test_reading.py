@@ -71,6 +71,7 @@ SAME_TEXT = {
     "table.parquet.zst": pa.compress(parquet_bytes(RECORDS), "zstd", asbytes=True),
     "comma in header.tsv": table([("id, in full", "text"), *ROWS[1:]], delimiter="\t"),
     "commas in header.csv": table([("id, in full, as given", "text"), *ROWS[1:]], delimiter=";"),
+    "padded.csv": "id, text\n" + "".join(f"{n}, {table([[text]])}" for n, text in ROWS[1:]),
     "lists.json": json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
     **{f"{orient}.json": pd.DataFrame(RECORDS).to_json(orient=orient) for orient in ("columns", "index", "split")},
 }

@@ -117,6 +117,12 @@ SHAPES = {
         [Q, ("assistant!", "No."), A],
         ["Masked turns that are marked as bad, so they are context and not trained on: 1 (3 bytes)"],
     ),
+    "no question": ({"prompt": "", "completion": A[1]}, [A], ["Kept answers whose question is empty: 1"]),
+    "a transcript": (
+        {"conversation": "A: Hi"},
+        [(None, "A: Hi")],
+        ["Read conversation as plain text where it holds no list of messages: 1"],
+    ),
     "good label": ({"prompt": Q[1], "completion": A[1], "label": True}, [Q, A], []),
     "a class as the label": (
         {"text": "a", "label": False},
@@ -125,7 +131,12 @@ SHAPES = {
     ),
     "a repeated field": ({"text": f"{LONG}b", "instruction": LONG, "output": "b"}, [(None, f"{LONG}b")], []),
     "unused fields": (
-        {"messages": [said(Q)[0] | {"note": LONG}], "about": {"summary": LONG * 2}, "uuid": "0123abcd" * 30},
+        {
+            "messages": [said(Q)[0] | {"note": LONG}],
+            "about": {"summary": LONG * 2},
+            "uuid": "0123abcd" * 30,
+            "at": "1 2" * 50,
+        },
         [Q],
         [
             "Text in these fields is not trained on: about (260 bytes), messages.note (130 bytes). "
