@@ -9,7 +9,7 @@ from lm.errors import require_choice
 from lm.model.config import ModelConfig
 from lm.model.context import Context
 from lm.model.layers import Linear, RMSNorm, make_out_norm
-from lm.ops.attention import attend, attend_with
+from lm.ops.attention import attend, attend_with, repeat_heads
 from lm.ops.rotary import rotate
 
 EDITABLE = "q", "k", "v", "scores", "heads"
@@ -67,9 +67,8 @@ class Attention(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         rate, scores = self.dropout_rate if self.training else 0.0, None
-        if (group := self.n_heads // self.kv_heads) > 1:  # after the cache, which stays small
-            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
         if self.edits and "scores" in self.edits:
+            k, v = repeat_heads(k, self.n_heads), repeat_heads(v, self.n_heads)
             scores = self._edited("scores", q @ k.mT * q.size(-1) ** -0.5, context)
         if rate:
             context.swap_streams()

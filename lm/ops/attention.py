@@ -23,13 +23,20 @@ def causal_mask(queries: int, keys: int, narrow: Tensor | None, device: torch.de
     return visible.unsqueeze(1)  # a 3-D mask would take SDPA off its fused kernel
 
 
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Keys or values, once for each query head that shares them."""
+    return x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), dim=1)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
-    """q, k and v are (batch, heads, time, head size); `mask` comes from `causal_mask`."""
-    queries, keys = q.size(2), k.size(2)
+    """q, k and v are (batch, heads, time, head size), k and v maybe with fewer heads; `mask` is `causal_mask`'s."""
+    heads, queries, keys = q.size(1), q.size(2), k.size(2)
+    if q.requires_grad or not q.is_cpu:  # some of a GPU's fused kernels cannot share heads
+        k, v = repeat_heads(k, heads), repeat_heads(v, heads)
     if q.device.type == "cpu" and q.requires_grad and queries == keys <= LONGEST_BLOCKED:
         return attend_in_blocks(q, k, v, mask, dropout_rate)
     is_causal = bool(mask is None and queries > 1)
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout_rate, is_causal)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_rate, is_causal, enable_gqa=k.size(1) != heads)
 
 
 def attend_with(scores: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:

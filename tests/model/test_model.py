@@ -110,8 +110,8 @@ def test_a_value_out_of_range_is_refused_by_its_key(setting):
         ModelConfig(**setting)
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_grouped_heads_are_full_heads_that_share_keys_and_values(training):
+@pytest.mark.parametrize(("training", "edited"), [(False, False), (True, False), (False, True)])
+def test_grouped_heads_are_full_heads_that_share_keys_and_values(training, edited):
     grouped, full, ids = small_model(**GROUPED), small_model(**GROUPED | {"n_kv_heads": 8}), random_ids(2, 12)
     weights = grouped.state_dict()
     for name in [name for name in weights if "qkv" in name]:
@@ -119,6 +119,8 @@ def test_grouped_heads_are_full_heads_that_share_keys_and_values(training):
             weights[name].view(12, 4, 16).repeat_interleave(torch.tensor([1] * 8 + [4] * 4), dim=0).flatten(0, 1)
         )
     full.load_state_dict(weights)
+    if edited:
+        grouped.blocks[0].attention.edit("scores", lambda scores, context: scores)
     with torch.set_grad_enabled(training):
         torch.testing.assert_close(grouped(ids), full(ids))
 
