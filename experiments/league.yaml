@@ -1,5 +1,5 @@
 # Question: what is each published idea worth on this text? Add plugins=FILE, and your own ideas join in.
-# Cost: 51 runs of tiny, about 25 minutes on 2 cores. Leave the machine idle at first, while the steps are timed.
+# Cost: 54 runs of tiny, about 25 minutes on 2 cores. Leave the machine idle at first, while the steps are timed.
 defaults:
   - override /model: tiny
 model:
@@ -18,6 +18,7 @@ ablation:
     ple: {model.ple: true}
     qk_norm: {model.qk_norm: true}
     bigram: {ideas.bigram: true}
+    bigram_rows: {ideas.bigram_rows: true}
     embedding_shortcut: {ideas.embedding_shortcut: true}
     gated_attention: {ideas.gated_attention: true}
     key_offset: {ideas.key_offset: true}

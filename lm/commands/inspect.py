@@ -71,7 +71,7 @@ def _added_flops(job: "Job", vocab_size: int) -> dict[str, int]:
 
 def _mebibytes(memory: Callable[["Job", int], int | None], job: "Job", vocab_size: int) -> float | str:
     found = memory(job, vocab_size)
-    return "depends on the text" if found is None else round(found / 2**20, 1)
+    return "not known without a run" if found is None else round(found / 2**20, 1)
 
 
 def _section(title: str, rows: dict[str, int] | dict[str, float] | dict[str, float | str]) -> None:

@@ -114,7 +114,7 @@ def dead_parameter(probe: Probe) -> str | None:
             found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if loss.requires_grad else []
         gradients = {name: gradient for name, gradient in zip(weights, found, strict=False) if gradient is not None}
         if any(gradient.is_sparse for gradient in gradients.values()):
-            return "has a sparse gradient, which the optimizers do not take. Leave out sparse=True."
+            return "has a sparse gradient, which the optimizers do not take. Leave out sparse=True, and use by_rows."
         reached = {name for name, gradient in gradients.items() if gradient.ne(0).any()}
         routed, alive = routed or bool(alive - reached), alive | reached
         if alive == weights.keys():

@@ -10,6 +10,7 @@ class Treatment:
     matrices: tuple[int, ...] = ()  # the rows of each hidden matrix that is stacked in it, for Muon; none is for AdamW
     lr: float | None = None
     weight_decay: float | None = None
+    by_rows: bool = False  # a table for RowAdagrad, whatever the run's optimizer
 
 
 @dataclass

@@ -76,12 +76,19 @@ class Transformer(nn.Module):
         return next(self.parameters()).device
 
     def optimize(
-        self, part: nn.Module | Tensor, lr: float | None = None, weight_decay: float | None = None, adamw: bool = False
+        self,
+        part: nn.Module | Tensor,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        adamw: bool = False,
+        by_rows: bool = False,
     ) -> None:
-        """For an idea: give a parameter, or all of a module's, its own peak rate or decay, or keep it from Muon."""
+        """For an idea: give a parameter, or all of a module's, its own peak rate, decay or optimizer."""
         if not isinstance(part, nn.Module | nn.Parameter) or min(lr or 0, weight_decay or 0) < 0:
             raise UserError("model.optimize takes a module or an nn.Parameter, and numbers of 0 or more.")
-        asked = {"lr": lr, "weight_decay": weight_decay, "matrices": () if adamw else None}
+        if by_rows and (not isinstance(part, nn.Embedding) or lr is None or weight_decay or adamw):
+            raise UserError("model.optimize with by_rows=True takes an nn.Embedding and its lr, and nothing else.")
+        asked = {"lr": lr, "weight_decay": weight_decay, "matrices": () if adamw else None, "by_rows": by_rows or None}
         parameters: list[Tensor] = list(part.parameters()) if isinstance(part, nn.Module) else [part]
         self.requests.append((parameters, {name: value for name, value in asked.items() if value is not None}))
 

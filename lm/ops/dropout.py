@@ -1,7 +1,8 @@
 """Dropout in two halves: draw the noise, then apply it. The first is serial, and the second can be fused."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -32,6 +33,17 @@ def swap_random_state(state: Tensor, device: torch.device) -> Tensor:
     before = random_state(device)
     (torch if device.type == "cpu" else torch.get_device_module(device)).set_rng_state(state)
     return before
+
+
+@contextmanager
+def replaying(states: Mapping[torch.device, Tensor]) -> Iterator[None]:
+    """Draw from these earlier states, and then go on as if nothing had been drawn."""
+    before = {device: swap_random_state(state, device) for device, state in states.items()}
+    try:
+        yield
+    finally:
+        for device, state in before.items():
+            swap_random_state(state, device)
 
 
 def dropout(x: Tensor, noise: Tensor | None, rate: float) -> Tensor:

@@ -44,10 +44,11 @@ def model_to_count(job: Job, vocab_size: int) -> Transformer:
 
 
 def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) -> int | None:
-    """None where the user's code needs real values, as routing tokens does."""
+    """None where the user's code needs real values, as routing tokens does, or torch trips over an unusable GPU."""
     model, own = model_to_count(job, vocab_size), bool(job.own_code.definitions)
     shapes = {name: (like.shape, like.dtype) for name, like in model.state_dict().items()}
-    with suppress(*[Exception] * own), FakeTensorMode(allow_non_fake_inputs=own), _PeakMemory() as memory:
+    expected = [Exception] * own + [RuntimeError] * (torch.backends.cuda.is_built() and job.hardware.device == "cpu")
+    with suppress(*expected), FakeTensorMode(allow_non_fake_inputs=own), _PeakMemory() as memory:
         fakes = {
             name: torch.empty(size, dtype=dtype, device=job.hardware.device) for name, (size, dtype) in shapes.items()
         }
@@ -75,6 +76,7 @@ def training_memory(job: Job, vocab_size: int) -> int | None:
 
     def two_steps(model: Transformer) -> None:  # the optimizer's state exists from the second
         module = TrainingModule(model, replace(job, compile=False, findings=replace(job.findings, draws=False)))
+        module.set_sparse(False)  # which rows a batch touches is not known without values
         ids = torch.zeros(micro_batch_size(config, device), config.model.context, dtype=torch.long, device=device)
         for parts in 1, min(2, micro_batches_per_step(config, device)):
             rehearse_step(module, [MicroBatch(ids, ids, 1.0, 0)] * parts)

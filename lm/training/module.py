@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from lm.config.schema import Config
 from lm.data.batches import TrainingBatches
 from lm.errors import UserError
+from lm.model.context import Context
 from lm.model.init import stream_seed
 from lm.model.layers import Head
 from lm.model.transformer import BlockOutput, Transformer, call_block
 from lm.ops import IGNORE
-from lm.ops.dropout import random_state, seed_noise
+from lm.ops.dropout import random_state, replaying, seed_noise
 from lm.ops.loss import chunk_kernel, chunked_loss
 from lm.training.job import Job
 from lm.training.optimizers import Combined, build_optimizer, rate_factor
@@ -68,10 +70,20 @@ class TrainingModule(LightningModule):
         self.grad_norm = torch.zeros(())
         self.run_block: Callable[..., BlockOutput] = call_block
         self.loss_kernel = chunk_kernel
+        if job.hardware.device == "cpu" and job.config.hardware.ranks == 1:  # where it has been measured to pay
+            self.set_sparse(True)
         if job.compile:
             self._compile(whole=not job.own_code.ideas)
         if job.config.train.recompute and not job.findings.keeps_state:
-            self.run_block = functools.partial(checkpoint, self.run_block, use_reentrant=False)
+            self.run_block = functools.partial(_recomputed, self.run_block)
+
+    def set_sparse(self, sparse: bool) -> None:
+        """Whether the tables that are trained by rows get a gradient for the rows of the batch alone."""
+        compiled = set(self.model.blocks.modules()) if self.job.compile else set()
+        for name, part in self.model.named_modules():
+            treatment = self.model.additions.treatments.get(f"{name}.weight")
+            if isinstance(part, nn.Embedding) and treatment and treatment.by_rows and part not in compiled:
+                part.sparse = sparse
 
     def _compile(self, whole: bool) -> None:
         """One block, whose code serves every layer. An idea may make layers unlike, or do what cannot be compiled."""
@@ -125,12 +137,10 @@ class TrainingModule(LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The gradients are whole here: accumulated, averaged over devices, and free of fp16's scale."""
         optim, weights = self.config.optim, self.optimizer.weights
-        for weight in weights:
-            if weight.grad is None:  # such as an expert that no token went to
-                weight.grad = torch.zeros_like(weight)
-        self.grad_norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])  # type: ignore[misc]
+        gradients = [_gradient_values(weight) for weight in weights]
+        self.grad_norm = torch.nn.utils.get_total_norm(gradients)
         if optim.clip:
-            torch.nn.utils.clip_grads_with_norm_(weights, optim.clip, self.grad_norm)
+            torch._foreach_mul_(gradients, (optim.clip / (self.grad_norm + 1e-6)).clamp(max=1))
         if self.config.callbacks and self.optimizer.rates != [group["lr"] for group in self.optimizer.param_groups]:
             raise UserError(
                 "A callback sets the learning rate, which lm's schedule would overwrite. Use optim.schedule."
@@ -140,6 +150,24 @@ class TrainingModule(LightningModule):
             factor *= min(1, (self.steps_done - self.restarted_at + 1) / max(1, optim.warmup))
         self.optimizer.scale_rates(factor)
         self.steps_done += 1
+
+
+def _recomputed(run_block: Callable[..., BlockOutput], block: nn.Module, x: Tensor, context: Context) -> BlockOutput:
+    """With the same random numbers the second time. torch would see to that itself, but not on MPS."""
+    contexts = nullcontext(), replaying({device: random_state(device) for device in (x.device, torch.device("cpu"))})
+    return checkpoint(
+        run_block, block, x, context, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: contexts
+    )
+
+
+def _gradient_values(weight: Tensor) -> Tensor:
+    """Its gradient's own numbers, each once, to measure and to scale."""
+    if weight.grad is None:  # such as an expert that no token went to
+        weight.grad = torch.zeros_like(weight)
+    if not weight.grad.is_sparse:
+        return weight.grad
+    weight.grad = weight.grad.coalesce()
+    return weight.grad.values()
 
 
 def _plain_matrix(head: nn.Module) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from lm.model.additions import Treatment
 from lm.model.transformer import Transformer
 from lm.training.hardware import Hardware
 from lm.training.muon import Muon
+from lm.training.row_adagrad import RowAdagrad
 
 Treatments = dict[Tensor, Treatment]
 
@@ -34,9 +35,9 @@ def rate_factor(step: int, total_steps: int, config: OptimConfig) -> float:
 class Combined(Optimizer):
     """Several optimizers as the one that Lightning's automatic optimization expects."""
 
-    def __init__(self, parts: list[Optimizer], built_in: bool) -> None:
-        super().__init__([group for part in parts for group in part.param_groups], {})
-        self.parts, self.built_in = parts, built_in
+    def __init__(self, parts: list[Optimizer], built_in: bool, for_tables: Sequence[Optimizer] = ()) -> None:
+        self.parts, self.every_part, self.built_in = parts, [*parts, *for_tables], built_in
+        super().__init__([group for part in self.every_part for group in part.param_groups], {})
         self.peak_rates = self.rates = [group["lr"] for group in self.param_groups]
 
     @property
@@ -50,18 +51,19 @@ class Combined(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        for part in self.parts:
+        for part in self.every_part:
             part.step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """Of ours, only what was learnt: the settings come from the config, and may suit another device."""
-        return {"parts": [part.state_dict()["state"] if self.built_in else part.state_dict() for part in self.parts]}
+        states = [part.state_dict() for part in self.every_part]
+        return {"parts": [state["state"] if self.built_in else state for state in states]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for part, state in zip(self.parts, state_dict["parts"], strict=True):
+        for part, state in zip(self.every_part, state_dict["parts"], strict=True):
             part.load_state_dict({**part.state_dict(), "state": state} if self.built_in else state)
-        self.param_groups = [group for part in self.parts for group in part.param_groups]  # loading replaced them
+        self.param_groups = [group for part in self.every_part for group in part.param_groups]  # they are new
         self.scale_rates(1)
 
 
@@ -97,10 +99,12 @@ def build_optimizer(model: Transformer, config: OptimConfig, hardware: Hardware,
     treatments: Treatments = {
         weight: model.additions.treatments.get(name, usual[weight]) for name, weight in trained.items()
     }
-    parts = _own_parts(own, model, config, trained) if own else BUILDERS[config.name](treatments, config, hardware)
+    rest = {weight: how for weight, how in treatments.items() if not how.by_rows}
+    parts = _own_parts(own, model, config, trained) if own else BUILDERS[config.name](rest, config, hardware)
     for part in parts:
         _give_own_groups(part, treatments, config.name)
-    return Combined(parts, built_in=not own)
+    tables = [{"params": [weight], "lr": how.lr} for weight, how in treatments.items() if how.by_rows]
+    return Combined(parts, built_in=not own, for_tables=[RowAdagrad(tables)] if tables else [])
 
 
 def _own_parts(own: Choice, model: Transformer, config: OptimConfig, trained: dict[str, Any]) -> list[Optimizer]:
@@ -127,7 +131,8 @@ def _give_own_groups(optimizer: Optimizer, treatments: Treatments, name: str) ->
         by_settings = defaultdict(list)
         for weight in group["params"]:
             how = treatments.get(weight, Treatment())
-            by_settings[how.lr, how.weight_decay].append(weight)
+            if not how.by_rows:  # a plug-in's optimizer was given those too
+                by_settings[how.lr, how.weight_decay].append(weight)
         group["params"] = by_settings.pop((None, None), [])
         for (lr, decay), weights in by_settings.items():
             if decay and "weight_decay" not in group:

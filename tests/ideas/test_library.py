@@ -65,6 +65,8 @@ def plain_logits(idea, weights, ids):
     for i in range(LAYERS):
         if idea == "bigram":
             x = x + w("scale", i) * w("table.weight")[(1_000_003 * before(ids + 1) + ids) % 250]
+        if idea == "bigram_rows":
+            x = x + w("share", i) * w("table.weight")[(1_000_003 * ids + before(ids + 1)) % 1001]
         if idea == "embedding_shortcut":
             x = w("shares", i)[0] * x + w("shares", i)[1] * x0
         h = normed(x, "attention_norm", i)

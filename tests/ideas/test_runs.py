@@ -193,7 +193,7 @@ def test_inspect_shows_an_ideas_own_parameters_and_flops(capsys):
     command(["inspect", "model=tiny", "hardware=cpu", "ideas.gated_attention=true", "ideas.short_conv=true"])
     lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
     assert {"ideas.gated_attention 1,024", "ideas.short_conv 2,048", "of that, ideas.gated_attention 6,144"} <= lines
-    assert not any("depends on the text" in line for line in lines)
+    assert not any("not known" in line for line in lines)
 
 
 OPTIMIZERS = """\
