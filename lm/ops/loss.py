@@ -1,6 +1,7 @@
 """Cross-entropy with z-loss, straight from hidden states, holding one chunk of logits at a time."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -119,8 +120,13 @@ def chunked_loss(
     """
     if divisor is None:
         divisor = (targets != IGNORE).sum().clamp(min=1)
-    shared = hidden.flatten(0, -2), head, targets.flatten(), z_loss, chunk_tokens, kernel
-    total, sums = (
-        _ChunkedLoss.apply(*shared) if isinstance(head, Tensor) else _ChunkedLossThrough.apply(*shared, *weights)
-    )
+    # The gradient is made here, before loss scaling can lift it into fp16's narrow range.
+    device = hidden.device.type
+    in_fp16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+    rows = (hidden.float() if in_fp16 else hidden).flatten(0, -2)
+    shared = rows, head, targets.flatten(), z_loss, chunk_tokens, kernel
+    with torch.autocast(device, enabled=False) if in_fp16 else nullcontext():
+        total, sums = (
+            _ChunkedLoss.apply(*shared) if isinstance(head, Tensor) else _ChunkedLossThrough.apply(*shared, *weights)
+        )
     return Loss(total / divisor, *(sums / divisor))

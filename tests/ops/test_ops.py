@@ -54,6 +54,14 @@ def test_chunked_loss_in_half_precision(dtype):
     assert_same_function(loss.total, plain_loss(hidden, head, targets, 0.01), (hidden, head), tolerance=5e-3)
 
 
+def test_under_fp16_the_gradient_of_unlikely_tokens_does_not_underflow():
+    hidden, head = torch.ones(4, 1), torch.tensor([[0.0], [-20.0]], requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        loss = chunked_loss(hidden, head, torch.zeros(4, dtype=torch.long), z_loss=0, chunk_tokens=2)
+    (65536 * loss.total).backward()
+    assert head.grad[1].item() == pytest.approx(65536 * torch.e**-20, rel=1e-3)
+
+
 def test_loss_is_zero_with_every_target_ignored():
     hidden, head = leaves((5, 6), (11, 6))
     loss = chunked_loss(hidden, head, torch.full((5,), IGNORE), z_loss=0.1, chunk_tokens=2)
