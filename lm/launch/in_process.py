@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
-import torch
-
 from lm.console import progress, say
-from lm.launch.ranks import check_launch, current_ranks
+from lm.launch.progress import pace, validation_line
+from lm.launch.ranks import check_launch, current_ranks, usable_cores
 from lm.launch.signals import StopRequest, handling_stops
 from lm.runs import metrics
 from lm.training.fit import fit
@@ -22,7 +21,7 @@ def train_here(job: Job, cores: int | None = None) -> None:
     check_launch(wanted)
     kind = "gpu" if job.hardware.device == "cuda" else job.hardware.device  # it may have been planned elsewhere
     job = replace(job, hardware=resolve_hardware(replace(wanted, device=kind, precision=job.hardware.precision)))
-    tune_process(wanted.threads or max(1, (cores or torch.get_num_threads()) // wanted.devices))
+    tune_process(wanted.threads or max(1, (cores or usable_cores()) // wanted.devices))
     fit(job, ranks, _Terminal(job.steps, ranks.leads))
 
 
@@ -45,10 +44,9 @@ class _Terminal(Watcher):
             yield
 
     def logged(self, row: Mapping[str, float]) -> None:
-        self.status = f"loss {row[metrics.TRAIN_LOSS]:.3f}  {row[metrics.TOKENS_PER_SECOND]:,.0f} tokens/s"
+        self.status = pace(row)
         if metrics.VAL_BPB in row:
-            score = f"validation {row[metrics.VAL_BPB]:.4f} bits per byte"
-            say(f"step {row[metrics.STEP]}/{self.steps}  {self.status}  {score}")
+            say(validation_line(row, self.steps))
 
     def stepped(self, step: int) -> None:
         if self.update:

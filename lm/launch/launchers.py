@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,9 +24,10 @@ from omegaconf import DictConfig
 from lm.console import warn
 from lm.errors import Stopped, UserError, import_extra
 from lm.files import make_output_folder
+from lm.launch.cluster import SCRATCH_PREFIX, wait_for_submitted
 from lm.launch.processes import call_isolated, keep_one_worker
 from lm.launch.ranks import rank_variables
-from lm.launch.signals import StopRequest, handling_stops
+from lm.launch.signals import PRE_EMPTION, StopRequest, handling_stops
 from lm.training.job import Job
 
 BYTES_FOR_A_JOB = 2 * 2**30  # what run.jobs=auto allows for each
@@ -94,6 +95,9 @@ def read_launcher(overrides: list[str], jobs: int | str = 1) -> Launcher:
 
 def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
     """Returns when every job has ended, well or not: their folders say which."""
+    wait_for_submitted(folder, launcher.name)  # by an earlier command: these jobs would be their twins
+    if not (jobs := [job for job in jobs if job.folder.status() == "unfinished"]):
+        return
     at_once = launcher.side_by_side(jobs)
     if launcher.name == "basic" and at_once == 1:
         for job in jobs:
@@ -101,7 +105,7 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
                 run_isolated(job)
         return
     make_output_folder(folder)
-    scratch = Path(tempfile.mkdtemp(prefix=".launch-", dir=folder)).absolute()
+    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=folder)).absolute()
     cores = None if launcher.on_cluster else max(1, torch.get_num_threads() // at_once)
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
     task, stop = _Task(jobs, scratch, cores, gpus, socket.gethostname(), os.getpid()), StopRequest()
@@ -121,6 +125,7 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
         except Exception as error:
             if not stop.signal_number:
                 warn(f"The {launcher.name} launcher failed: {error}. Its files are in {scratch}.")
+            wait_for_submitted(folder, launcher.name)  # Hydra stops waiting for all once one is lost
         else:
             shutil.rmtree(scratch, ignore_errors=True)
     if stop.signal_number:
@@ -192,12 +197,18 @@ class _Task:
     def __call__(self, config: DictConfig) -> None:
         if os.getpid() != self.sweep_pid:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # if one worker dies, joblib kills the rest before they save
-        self.run(self.jobs[config.job])
+        if (number := self.run(self.jobs[config.job])) in PRE_EMPTION and not self._stop_signal():
+            signal.raise_signal(number)  # the job has saved, and now submitit may put it back in the queue
 
-    def run(self, job: Job) -> None:
-        with suppress(Stopped), _recording_failure(job), self._own_gpus(job) as environment:
-            if not self._stop_signal():
-                run_isolated(job, cores=self.cores, environment=environment, stop_signal=self._stop_signal)
+    def run(self, job: Job) -> int:
+        """Returns the number of the signal that stopped it, if any."""
+        try:
+            with _recording_failure(job), self._own_gpus(job) as environment:
+                if not self._stop_signal():
+                    run_isolated(job, cores=self.cores, environment=environment, stop_signal=self._stop_signal)
+        except Stopped as stop:
+            return stop.signal_number
+        return 0
 
     def _stop_signal(self) -> int:
         if self.cores and socket.gethostname() == self.host and not psutil.pid_exists(self.sweep_pid):

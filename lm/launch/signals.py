@@ -1,6 +1,7 @@
-"""Ctrl-C and SIGTERM."""
+"""Ctrl-C, SIGTERM, and the signal with which a cluster announces the end of a job's time."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,8 @@ from typing import Any
 
 from lm.errors import Stopped
 
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+PRE_EMPTION = () if sys.platform == "win32" else (signal.SIGUSR2,)
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, *PRE_EMPTION
 
 
 class StopRequest:
