@@ -3,6 +3,7 @@
 import errno
 import functools
 import io
+import re
 import signal
 import sys
 import time
@@ -15,21 +16,32 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from lm.errors import Stopped, UserError
 
 SECONDS_BETWEEN_LINES = 10
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out: one from a user's file could else recolour the terminal or hide a line."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def say(text: str = "") -> None:
-    print(text, flush=True)
+    print(printable(text), flush=True)
+
+
+def say_aside(text: str) -> None:
+    """On stderr, since stdout may be a printed config or a sample."""
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
-    print(f"Warning: {text}", file=sys.stderr, flush=True)
+    say_aside(f"Warning: {text}")
 
 
 @functools.cache
 def note_once(text: str, kind: str = "Note") -> None:
-    print(f"{kind}: {text}", file=sys.stderr, flush=True)
+    say_aside(f"{kind}: {text}")
 
 
 def explain(error: Exception) -> str:
@@ -51,10 +63,10 @@ def user_facing() -> Iterator[None]:
         sys.stdout = io.StringIO()  # the reader has left, and flushing at exit would fail again
         sys.exit(128 + signal.SIGPIPE)
     except (UserError, OSError) as error:
-        print(f"Error: {explain(error)}", file=sys.stderr)
+        say_aside(f"Error: {explain(error)}")
         sys.exit(1)
     except Stopped as stop:
-        print(stop.message, file=sys.stderr)
+        say_aside(stop.message)
         sys.exit(128 + stop.signal_number)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,8 @@ class Command:
         """To train."""
         if self.shows:
             raise UserError(f"--{self.shows} only prints, and trains nothing. Run it in a shell: {self.text}")
+        if sys.platform == "win32":
+            raise UserError("lm trains on Linux and macOS. On Windows, run `wsl --install` and use lm inside WSL.")
         request = expand(self.words, self.config_file, config_dirs=self.config_dirs)
         if not self.multirun:
             self._check_single(request)

@@ -144,6 +144,8 @@ def read_arms(arms: dict[Any, Any], conf: Conf, file: Path | None = None) -> Arm
 
 def stored_run(config_file: Path) -> Experiment:
     """A run's own config.yaml, to repeat, resume or extend it."""
+    if config_file.is_dir():
+        config_file /= "config.yaml"
     if not config_file.is_file():
         raise UserError(f"{config_file} does not exist. Check the path: a run's folder has a config.yaml.")
     values = dotted(literal(read_config(config_file)))

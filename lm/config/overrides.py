@@ -20,7 +20,7 @@ from lm.files import user_path
 MOST_JOBS = 10_000
 PATH_KEYS = "data.path", "data.val_path", "tokenizer.path", "train.init_from", "run.resume", "run.extend"
 TEXT_KEYS = (
-    *(*PATH_KEYS, "experiment", "plugins", "data.text_field", "data.sha256"),
+    *(*PATH_KEYS, "experiment", "plugins", "data.text_field", "data.template", "data.sha256"),
     *("run.root", "run.name", "wandb.project", "wandb.entity"),
 )
 SYMBOL_KEYS = "tokenizer.symbols", "loss.ignore_symbols", "loss.ignore_roles"
@@ -68,6 +68,8 @@ def _parse(word: str, conf: Conf) -> tuple[str, list[Any]]:
     key = canonical(key.lstrip("+"))
     if key.startswith(TEXT_LIST_KEYS):
         return key, [_items(level) or ([] if level == "[]" else [_unquote(level)]) for level in _split(value)]
+    if key == "data.template":  # its commas and brackets are text
+        return key, [None if value == "null" else _unquote(value)]
     if key in TEXT_KEYS:
         return key, [value] if _is_one_name(value) else [_text(level) for level in _split(value)]
     try:
@@ -89,6 +91,8 @@ def _hydra_levels(key: str, value: str, conf: Conf) -> list[Any]:
         return pattern.filter(conf.options(key))
     if override.is_interval_sweep():
         raise UserError(f"{key}={value} has no levels to compare. List them, as in {key}=1,2.")
+    if override.is_range_sweep() and not pattern.step:  # type: ignore[union-attr]
+        raise UserError(f"{key}={value} has a step of 0, so it never ends. Give a step such as 1.")
     levels = itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1)
     return [level.value() for level in parser.parse_overrides([f"key={level}" for level in levels])]
 

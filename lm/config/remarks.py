@@ -1,8 +1,6 @@
 """What the user is told while a command is read: each thing once, however many jobs it concerns."""
 
-import sys
-
-from lm.console import warn
+from lm.console import say_aside, warn
 
 
 class Remarks:
@@ -16,5 +14,5 @@ class Remarks:
 
     def note(self, text: str) -> None:
         if text not in self._said:
-            print(f"Note: {text}", file=sys.stderr, flush=True)  # stdout may be a printed config
+            say_aside(f"Note: {text}")
         self._said.add(text)

@@ -13,6 +13,7 @@ from lm.runs.folder import flatten
 
 OPTIMIZERS = BUILT_IN_OPTIMIZERS
 MOST_SIDE_BY_SIDE = 256
+MOST_TOKENS_PER_STEP = 2**24
 BUDGETS = "steps", "epochs", "tokens", "flops", "minutes", "tokens_per_parameter"
 BUDGET_KEYS = tuple(f"train.{name}" for name in BUDGETS)
 
@@ -148,6 +149,8 @@ class Config:
         require(self.seed >= 0, "seed", self.seed, "0 or more")
         batch_size, ranks = self.train.batch_size, self.hardware.ranks
         require(batch_size % ranks == 0, "train.batch_size", batch_size, f"a multiple of the {ranks} devices")
+        most = f"at most {MOST_TOKENS_PER_STEP // self.model.context:,}, which makes 2^24 tokens a step"
+        require(self.tokens_per_step <= MOST_TOKENS_PER_STEP, "train.batch_size", batch_size, most)
 
     @property
     def tokens_per_step(self) -> int:

@@ -25,6 +25,7 @@ from lm.runs.model_folder import find_model
 from lm.runs.stored_ideas import edited_ideas
 from lm.runs.sweep_record import Timing
 from lm.training.budget import total_steps
+from lm.training.capacity import require_room
 from lm.training.hardware import Hardware, assumed_hardware, resolve_hardware, should_compile
 from lm.training.job import Job, Origin, OwnCode, earlier_model, load_corpus, training_batches
 from lm.training.starting_model import check_start, replay_warning, starting_model
@@ -45,7 +46,9 @@ class Planner:
     def job(self, cell: Cell, *, rung: float | None = None, trial: bool = False, twin: bool = False) -> Job:
         """`twin` keeps it apart from another job of the sweep that would be the same run."""
         config, hardware = self._place(cell.config)
+        self._require_room(config, hardware)  # also before the text is read, which can take minutes
         corpus, own, settings = self.corpus(config, trial), self._own_code(config), settings_of(config)
+        self._require_room(config, hardware, corpus.tokenizer.vocab_size)
         fingerprints = own.fingerprints(settings)
         findings, tokens_per_pass = self._findings(config, corpus, own), self._tokens_per_pass(config, corpus)
         resolved: dict[str, object] = {
@@ -93,6 +96,7 @@ class Planner:
             steps=steps,
             tokens_per_pass=tokens_per_pass,
             data_fingerprint=corpus.fingerprint,
+            cache_key=corpus.cache_key,
             code_hash=identity.code_hash(),
             fingerprints=fingerprints,
             id=run_id,
@@ -104,8 +108,9 @@ class Planner:
         return job
 
     def corpus(self, config: Config, trial: bool = False) -> Corpus:
-        source = [config.data, config.tokenizer, earlier_model(config), trial]
-        return self._once(["text", source], lambda: load_corpus(config, trial))
+        source = [config.data, config.tokenizer, earlier_model(config), config.run.resume, config.run.extend]
+        corpus = self._once(["text", source], lambda: load_corpus(config))
+        return self._once(["trial text", source], corpus.for_trials) if trial else corpus
 
     def catalog(self, config: Config) -> Catalog:
         return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
@@ -123,6 +128,11 @@ class Planner:
             return config, self._once(["hardware", config.hardware], lambda: resolve_hardware(config.hardware))
         hardware = assumed_hardware(config.hardware)
         return replace(config, hardware=replace(config.hardware, precision=hardware.precision)), hardware
+
+    def _require_room(self, config: Config, hardware: Hardware, *vocab_size: int) -> None:
+        if not self.on_cluster:
+            needs = config.model, config.train.recompute, hardware, vocab_size
+            self._once(["room", needs], lambda: require_room(config, hardware, *vocab_size))
 
     def _own_code(self, config: Config) -> OwnCode:
         named = config.plugins, config.ideas, config.optim.name, config.optim.options, config.callbacks, config.loggers

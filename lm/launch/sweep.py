@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from lm.config.request import Request
-from lm.console import say
+from lm.console import say, warn
+from lm.data.sources import some
 from lm.errors import UserError
 from lm.launch.estimates import estimate
 from lm.launch.launchers import read_launcher
@@ -48,6 +49,8 @@ def sweep(request: Request, command: str, show: Callable[[Report], object]) -> R
         return None
 
     new_jobs = _run_until_answered(plan, run)
+    if edited := sorted({file for job in plan.arms for file in plan.planner.corpus(job.config).edited_files()}):
+        warn(f"{some(edited)} changed during the sweep, which kept to the old text. Repeat it to train on the new.")
     failed = unsettled(plan.jobs)
     report = _report(plan, show, log_to_wandb=new_jobs > 0) if len(failed) < len(plan.jobs) else None
     if failed:

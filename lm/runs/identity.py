@@ -9,7 +9,7 @@ from lm.source import digest, package_hash
 
 TRAINING_SOURCE = (
     *("ops/*.py", "model/*.py", "training/*.py"),
-    *("ideas/apply.py", "ideas/parts.py", "data/batches.py", "inference/scoring.py"),
+    *("ideas/apply.py", "ideas/parts.py", "data/batches.py", "data/turns.py", "inference/scoring.py"),
 )
 SPEED_KEYS = "hardware.threads", "train.micro_batch_size", "train.recompute", "loss.chunk_tokens"
 # These keys change how a run is carried out or watched, and not what it computes.

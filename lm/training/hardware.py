@@ -2,13 +2,16 @@
 
 import ctypes
 import platform
+import re
 import sys
+import warnings
 from dataclasses import dataclass
 
 import psutil
 import torch
 
 from lm.config.schema import HardwareConfig
+from lm.console import note_once
 from lm.errors import UserError, require
 from lm.ops.compiler import can_compile, require_compiler
 
@@ -40,12 +43,17 @@ class Hardware:
 
     @property
     def peak_flops(self) -> float | None:
-        rates = (rate for name, rate in PEAK_FLOPS.items() if name in self.name)
+        rates = (rate for name, rate in PEAK_FLOPS.items() if re.search(rf"\b{name}\b", self.name))
         return next(rates, None) if self.precision != "fp32" else None
 
 
 def resolve_hardware(config: HardwareConfig) -> Hardware:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # the count includes unusable cards
+    fault = _gpu_fault() if config.device in ("auto", "gpu") else None
+    if fault and config.device == "gpu":
+        raise MissingDeviceError(fault)
+    if fault:
+        note_once(f"{fault} Until then lm uses the CPU.", "Warning")
+    gpus = torch.cuda.device_count() if config.device in ("auto", "gpu") and not fault else 0
     present = {"gpu": gpus, "mps": int(torch.backends.mps.is_available())}
     kind = config.device if config.device != "auto" else next((kind for kind in present if present[kind]), "cpu")
     if kind != "cpu" and not present[kind]:
@@ -59,6 +67,22 @@ def resolve_hardware(config: HardwareConfig) -> Hardware:
         bf16 = kind == "cpu" and _cpu_has_bf16()
     fastest = "bf16" if bf16 else "fp16" if device == "cuda" else "fp32"
     return Hardware(device, name, fastest if config.precision == "auto" else config.precision, bf16)
+
+
+def _gpu_fault() -> str | None:
+    """Why torch cannot use the NVIDIA card that is there."""
+    cure = "Install a build of torch for it, such as with --index-url https://download.pytorch.org/whl/cu126."
+    if not torch.cuda.device_count():  # the count includes unusable cards
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            major, minor = torch.cuda.get_device_capability()
+    except RuntimeError as error:
+        return (
+            f"torch cannot start the GPU ({str(error).splitlines()[0].split('. ')[0]}). Update its driver. Or: {cure}"
+        )
+    built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    return f"This GPU is too old for this torch. {cure}" if 10 * major + minor < min(built_for, default=0) else None
 
 
 def assumed_hardware(config: HardwareConfig) -> Hardware:

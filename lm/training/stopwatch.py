@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, Trainer
 from lm.inference.scoring import summed_loss, windows
 from lm.training.failures import with_advice
 from lm.training.hardware import synchronize, tune_process
-from lm.training.job import Job, load_corpus, training_batches
+from lm.training.job import Job, planned_corpus, training_batches
 from lm.training.module import TrainingModule, micro_batch_size
 from lm.training.ranks import Ranks
 from lm.training.starting_model import starting_model
@@ -27,7 +27,7 @@ class Stopwatch(Callback):
 
     def __init__(self, job: Job, threads: int) -> None:
         self.job, self.threads = job, job.config.hardware.threads or threads
-        self.corpus = load_corpus(job.config)
+        self.corpus = planned_corpus(job)
         self.batches = training_batches(job.config, self.corpus)
         self.module = TrainingModule(
             starting_model(job, self.corpus.tokenizer, warm=False), replace(job, steps=ENDLESS)
