@@ -111,7 +111,7 @@ def test_each_rung_counts_at_its_own_best_tuned_level(lab):
 @pytest.mark.parametrize("record", [True, False])
 def test_settings_fitted_to_the_passes_are_no_factor_and_cost_no_rung(lab, record):
     def extra(levels):
-        dropout = 0.1 - 0.01 * levels["model.ple"] - 0.02 * levels["model.qk_norm"]
+        dropout = 0.1 - 0.01 * levels["model.ple"] - 0.01 * levels["model.qk_norm"]
         return {"keys": {"model.dropout": dropout}, "automatic": ["model.dropout"]}
 
     axes = {"model.ple": [False, True], "model.qk_norm": [False, True]}
