@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lm
-from lm.commands import add_plugin_flag
+from lm.commands import add_plugin_flag, add_reading_flags, advising_flags, data_from_flags
 from lm.console import progress, say
 from lm.errors import UserError, require
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 SAMPLES_PER_BATCH = 16
 TOKENS_PER_SAMPLE = 200
+DATA_FLAG = {"data.path": "--data"}
 # The flags that only some kinds of evaluation read.
 FLAGS = {
     "score": ("data", "stride", "ignore_roles"),
@@ -33,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", help="a run, a model folder or a checkpoint")
     add("--data", nargs="+", metavar="PATH", help="files, folders, globs or URLs; default: the run's validation text")
-    add("--text-field", metavar="NAME", help="as data.text_field in training")
-    add("--encoding", default="utf-8", help="as data.encoding in training")
+    add_reading_flags(parser)
     add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
     add("--ignore-roles", nargs="+", metavar="ROLE", help="also score without these turns; default: as in training")
     add("--device", default="cpu", help="cpu (default), cuda or mps")
@@ -67,17 +67,13 @@ def run(args: argparse.Namespace) -> None:
         if getattr(args, flag) is not None:
             why = "without --tasks" if flag in FLAGS["tasks"] else f"with --{kind}"
             raise UserError(f"--{flag.replace('_', '-')} would do nothing {why}. Leave it out.")
+    if not args.data and (args.text_field or args.template or args.encoding != "utf-8" or args.quotes is not None):
+        raise UserError("--text-field, --template, --encoding and --quotes say how to read --data. Give that too.")
     model = lm.load(args.run, args.device, args.plugins)
     with redirect_stdout(sys.stderr) if args.json else nullcontext():
         figures = {"score": _score, "memorization": _memorization, "tasks": _tasks}[kind](model, args)
     if args.json:
         say(json.dumps(figures))
-
-
-def _given_data(args: argparse.Namespace) -> "DataConfig":
-    from lm.data.config import DataConfig
-
-    return DataConfig(path=args.data, text_field=args.text_field, encoding=args.encoding)
 
 
 def _own_run(args: argparse.Namespace) -> "RunFolder | None":
@@ -94,26 +90,39 @@ def _own_data(model: "LanguageModel", args: argparse.Namespace) -> tuple["DataCo
 
     if not (folder := _own_run(args)):
         raise UserError(f"{args.run} is a model without its run, so its text is not known. Name the text with --data.")
-    data = DataConfig(**folder.config()["data"])
-    corpus = prepare(data, TokenizerConfig(), model.tokenizer)
-    if corpus.fingerprint != folder.manifest().data_fingerprint:
+    data, fingerprint = DataConfig(**folder.config()["data"]), folder.manifest().data_fingerprint
+    try:
+        corpus = prepare(data, TokenizerConfig(), model.tokenizer, fingerprint)
+    except UserError as error:  # its advice is about training
+        raise UserError(
+            f"The text of {args.run} cannot be read now, so name it with --data. {_reason(error)}"
+        ) from error
+    if corpus.fingerprint != fingerprint:
         raise UserError(f"The text has changed since {args.run} was trained on it. Name the text to use with --data.")
     return data, corpus
 
 
+def _reason(error: UserError) -> str:
+    return str(error).split(". ")[0].removeprefix("data.path=").rstrip(".") + "."
+
+
 def _score(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
-    from lm.data.batches import trained_tokens
+    from lm.data.batches import trained_in_validation, trained_tokens
     from lm.data.corpus import encode_for_scoring
+    from lm.data.speakers import name_among
     from lm.inference.scoring import TOKENS_PER_BATCH, Score, summed_loss, windows
 
     context = model.model.config.context
     require(args.stride is None or 0 < args.stride <= context, "--stride", args.stride, f"from 1 to {context}")
+    symbols, roles = _masks(args)
     if args.data:
-        tokens, size = encode_for_scoring(_given_data(args), model.tokenizer)
+        with advising_flags(DATA_FLAG):
+            tokens, size, *marked = encode_for_scoring(data_from_flags(args, args.data), model.tokenizer)
+        roles = [name_among(role, model.tokenizer.roles) for role in roles]
+        trained = trained_tokens(tokens, model.tokenizer, symbols, roles, *marked)
     else:
         corpus = _own_data(model, args)[1]
-        tokens, size = corpus.val, corpus.val_bytes
-    trained = trained_tokens(tokens, model.tokenizer, *_masks(args))
+        tokens, size, trained = corpus.val, corpus.val_bytes, trained_in_validation(corpus, symbols, roles)
     if args.ignore_roles and not trained:
         raise UserError(f"--ignore-roles {' '.join(args.ignore_roles)} leaves no text to score. Name fewer roles.")
     parts, batch_size = windows(len(tokens), context, args.stride), max(1, TOKENS_PER_BATCH // context)
@@ -162,14 +171,20 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> dict[str,
     from lm.data.corpus import all_texts, training_texts
     from lm.inference.memorization import find_copies
 
-    texts = all_texts(_given_data(args)) if args.data else training_texts(_own_data(model, args)[0])
+    if args.data:
+        with advising_flags(DATA_FLAG):
+            texts = all_texts(data_from_flags(args, args.data))
+    else:
+        data, corpus = _own_data(model, args)
+        texts = training_texts(data, corpus.edition)
     samples: list[str] = []
     with progress("Sampling", args.samples) as update:
         for first in range(0, args.samples, SAMPLES_PER_BATCH):
             prompts = [""] * min(SAMPLES_PER_BATCH, args.samples - first)
             samples += model.generate(prompts, max_new_tokens=TOKENS_PER_SAMPLE, stop_tokens=[], seed=args.seed + first)
             update(len(samples))
-    found = find_copies(samples, texts, args.min_bytes)
+    with advising_flags(DATA_FLAG):
+        found = find_copies(samples, texts, args.min_bytes)
     if not args.json:
         say(
             f"{found.copied_fraction:.1%} of the sampled text is copied word for word, in passages of "

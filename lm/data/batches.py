@@ -12,18 +12,27 @@ from lm.data.turns import masked_edges
 from lm.errors import UserError, require
 from lm.ops import IGNORE
 
+Edges = Sequence[int] | np.ndarray  # alternately where a stretch begins, and the place after its end
+
 
 class LossMask:
-    """Which tokens of a stream are never targets: those of `loss.ignore_symbols` and `loss.ignore_roles`."""
+    """Which tokens of a stream are never targets: those of `loss.ignore_*`, and turns that are marked as bad."""
 
-    def __init__(self, tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str]) -> None:
+    def __init__(
+        self, tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges
+    ) -> None:
         self.tokens = np.asarray(tokens)
         self._ids = [tokenizer.token_id(symbol) for symbol in symbols]
-        self._edges = masked_edges(tokens, tokenizer, roles)
+        self._stretches = [edges for edges in (masked_edges(tokens, tokenizer, roles), marked) if len(edges)]
+
+    def __bool__(self) -> bool:
+        return bool(self._ids or self._stretches)
 
     def covers(self, positions: np.ndarray) -> np.ndarray:
-        in_turn = np.searchsorted(self._edges, positions, side="right") % 2 == 1
-        return in_turn | np.isin(self.tokens[positions], self._ids)
+        covered = np.isin(self.tokens[positions], self._ids)
+        for edges in self._stretches:
+            covered |= np.searchsorted(edges, positions, side="right") % 2 == 1
+        return covered
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +45,12 @@ class TrainedTokens:
 
 
 def trained_tokens(
-    tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str]
+    tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges = ()
 ) -> TrainedTokens | None:
     """None where nothing is masked, or no text is left."""
-    if not symbols and not roles:
+    if not (symbols or roles or len(marked)):
         return None
-    mask = LossMask(tokens, tokenizer, symbols, roles)
+    mask = LossMask(tokens, tokenizer, symbols, roles, marked)
     flags = np.concatenate([~mask.covers(start + np.arange(len(chunk))) for start, chunk in chunks(tokens)])
     flags[0] = False  # no target
     if roles and tokens[0] != tokenizer.eod_id:  # a trial's text may begin inside a turn, whose speaker is cut off
@@ -52,6 +61,10 @@ def trained_tokens(
         flags[: min(openings, default=len(tokens))] = False
     size = count_text(tokens[flags], tokenizer)[1] if flags.any() else 0
     return TrainedTokens(flags, int(flags.sum()), size) if size else None
+
+
+def trained_in_validation(corpus: Corpus, symbols: Sequence[str], roles: Sequence[str]) -> TrainedTokens | None:
+    return trained_tokens(corpus.val, corpus.tokenizer, symbols, corpus.own_roles(roles), corpus.val_marked)
 
 
 class TrainingBatches:
@@ -80,8 +93,7 @@ class TrainingBatches:
         _require_among("loss.ignore_roles", ignore_roles, corpus.tokenizer.roles, "the tokenizer's roles")
         if ignore_roles and set(ignore_roles) == set(corpus.tokenizer.roles):
             raise UserError(f"loss.ignore_roles={list(ignore_roles)} leaves nothing to learn. Keep at least one role.")
-        masks = ignore_symbols, ignore_roles
-        self._mask = LossMask(corpus.train, corpus.tokenizer, *masks) if any(masks) else None
+        self._mask = LossMask(corpus.train, corpus.tokenizer, ignore_symbols, ignore_roles, corpus.train_marked)
 
     def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets for a 0-based step."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from lm.config.request import Request
 from lm.config.schema import settings_of
 from lm.console import duration, say, warn
-from lm.data.batches import trained_tokens
+from lm.data.batches import trained_in_validation
 from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.inference.language_model import load_with
@@ -67,22 +67,24 @@ def describe_texts(plan: Plan) -> None:
         _describe_corpus(plan.planner.corpus(jobs[0].config), jobs)
     for fit in plan.fits:
         say(fit)
-    for job in filter(_masks, plan.arms):
+    for job in plan.arms:
         for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
             plan.planner.warn(warning)
 
 
 def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
     config, loss = job.config, job.config.loss
+    if not _masks(job) and not len(corpus.train_marked):
+        return
     batches, steps = training_batches(config, corpus), min(job.steps, SAMPLED_STEPS)
     if (blank := sum(map(batches.is_blank, range(steps))) / steps) >= MANY_BLANK:
-        masked = f"{' and '.join(loss.ignore_roles)} turns" if loss.ignore_roles else "symbols"
+        masked = f"{' and '.join(loss.ignore_roles)} turns" if loss.ignore_roles else "tokens"
         yield (
             f"About {blank:.0%} of the steps have no token to train on: the masked {masked}, such as long questions, "
             f"fill the context of {config.model.context} tokens. Those steps log no loss. Raise model.context so that "
             "a question and its answer fit together, or shorten the questions."
         )
-    if not trained_tokens(corpus.val, corpus.tokenizer, loss.ignore_symbols, loss.ignore_roles):
+    if _masks(job) and not trained_in_validation(corpus, loss.ignore_symbols, loss.ignore_roles):
         yield (
             "All of the validation text is masked, so the score is on tokens that are not trained. "
             "Raise data.val_fraction, or give a data.val_path that has answers."

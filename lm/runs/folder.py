@@ -13,13 +13,13 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from lm.console import explain
+from lm.data.speakers import usual_name
 from lm.errors import Diverged, UserError
 from lm.files import make_output_folder, write_json, write_text
 from lm.runs.records import Damaged, Record, read_record
 
 FORMAT_VERSIONS = {"manifest.json": 2, "result.json": 1, "failure.json": 1}
 OVERFIT_SHARE, OVERFIT_BITS = 0.01, 0.005  # near a score of 0, a share alone would be noise
-MASK_KEYS = "loss.ignore_roles", "loss.ignore_symbols"
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
 START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
@@ -275,7 +275,8 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def masking(settings: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
     """What a run leaves out of its loss. Scores on the trained tokens compare only where this agrees."""
-    return frozenset((key, name) for key in MASK_KEYS for name in settings[key] or ())
+    roles, symbols = (settings[f"loss.ignore_{kind}"] or () for kind in ("roles", "symbols"))
+    return frozenset([*(("role", usual_name(role)) for role in roles), *(("symbol", symbol) for symbol in symbols)])
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -26,7 +26,7 @@ from lm.runs.identity import code_hash
 from lm.runs.model_folder import describe_model, save_model
 from lm.training.attachments import Attachments
 from lm.training.failures import with_advice
-from lm.training.job import Job, load_corpus
+from lm.training.job import Job, planned_corpus
 from lm.training.manifest import provenance, record_start
 from lm.training.module import TrainingModule
 from lm.training.ranks import Ranks
@@ -57,7 +57,7 @@ def fit(job: Job, ranks: Ranks, watcher: Watcher) -> Result | None:
 
 
 def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
-    config, folder, ideas, corpus = job.config, job.folder, job.own_code.ideas, load_corpus(job.config, job.trial)
+    config, folder, ideas, corpus = job.config, job.folder, job.own_code.ideas, planned_corpus(job)
     if (corpus.fingerprint, code_hash()) != (job.data_fingerprint, job.code_hash):
         raise UserError("The text or lm's source was edited after this job was planned. Repeat the command.")
     resumes = folder.checkpoint("last").exists()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lm.data.batches import trained_tokens
+from lm.data.batches import trained_in_validation
 from lm.data.corpus import Corpus
 from lm.inference.generation import evaluating
 from lm.inference.scoring import Score, summed_loss, windows, without_tf32
@@ -24,8 +24,7 @@ PROBED_WINDOWS = 4
 class Validation:
     def __init__(self, job: Job, corpus: Corpus) -> None:
         self.corpus, self.batch_size = corpus, micro_batch_size(job.config, job.hardware.device)
-        loss = job.config.loss
-        self.trained = trained_tokens(corpus.val, corpus.tokenizer, loss.ignore_symbols, loss.ignore_roles)
+        self.trained = trained_in_validation(corpus, job.config.loss.ignore_symbols, job.config.loss.ignore_roles)
 
     def scores(self, model: Transformer, ranks: Ranks) -> dict[str, float]:
         """By their names in metrics.jsonl."""

@@ -94,6 +94,8 @@ def test_generate_prints_the_prompt_and_its_continuation(trained_run, model, com
         ("generate RUN --chat --prompt hi", "not trained on chats"),
         ("eval RUN --stride 99", "--stride"),
         ("eval RUN --data nowhere.txt", "nowhere.txt"),
+        ("eval RUN --text-field body", "how to read --data"),
+        ("eval RUN --limit 3", "without --tasks"),
         ("inspect model=tiny,micro", "sweep"),
         ("inspect model.plee=1", "model.ple"),
     ],
@@ -138,6 +140,17 @@ def test_windows_score_every_token_once(length, context, stride):
 def test_eval_repeats_the_runs_own_score(trained_run, command):
     figures = json.loads(command("eval", trained_run.path, "--json"))
     assert figures["bpb"] == pytest.approx(trained_run.result().val_bpb, rel=1e-5)
+
+
+@pytest.mark.parametrize("more", [[], ["--memorization", "--samples", "1"]])
+def test_eval_advises_its_flags_and_not_the_keys_of_training(trained_run, tmp_path, capsys, more):
+    files = {"a.jsonl": (b'{"one": "x y", "two": "z"}\n', "--text-field"), "b.txt": (b"caf\xe9 au lait", "--encoding")}
+    for name, (content, flag) in files.items():
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(SystemExit):
+            main(["eval", str(trained_run.path), "--data", str(tmp_path / name), *more])
+        message = capsys.readouterr().err
+        assert (flag in message, "data." in message) == (True, False)
 
 
 def test_eval_with_stride_one_gives_each_token_all_the_context(trained_run, model, tmp_path, command):

@@ -14,10 +14,10 @@ from helpers import SMALL, config_of, job_of, runs_in, train
 
 import lm
 from lm.cli import main as lm_command
-from lm.data.batches import trained_tokens
+from lm.data.batches import trained_in_validation, trained_tokens
 from lm.launch.rates import _score as trial_score
 from lm.runs.checkpoint import load_checkpoint
-from lm.training.job import load_corpus
+from lm.training.job import load_corpus, training_batches
 
 THINGS, COLOURS = ["lamp", "river", "wagon"], ["red", "green", "blue"]
 
@@ -105,6 +105,22 @@ def test_no_masked_token_counts_wherever_a_trials_text_begins(masked):
         cut = trained_tokens(corpus.val[start:], corpus.tokenizer, [], ["user"]).flags
         assert not (cut & ~whole[start:]).any()
         assert np.array_equal(cut[40:], whole[start + 40 :])
+
+
+def test_a_turn_marked_as_bad_is_neither_trained_on_nor_in_the_trained_score(small):
+    turns = [("user", "Hello", 1), ("assistant", "ZZZ", 0), ("user", "Again", 1), ("assistant", "Good", 1)]
+    chats = (
+        [{"role": role, "content": f"{text} {number}", "weight": weight} for role, text, weight in turns]
+        for number in range(10, 70)
+    )
+    Path("marked.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    config = config_of(*small, "data.path=marked.jsonl", "train.batch_size=200", "loss.ignore_roles=[human]")
+    corpus = load_corpus(config)
+    inputs, targets = training_batches(config, corpus).batch(0)
+    seen, taught = (corpus.tokenizer.decode(ids[ids >= 0]) for ids in (inputs, targets))
+    assert ("ZZZ" in seen, "ZZZ" in taught, "Hello" in taught, "Good" in taught) == (True, False, False, True)
+    share = trained_in_validation(corpus, [], []).bytes / corpus.val_bytes
+    assert share == pytest.approx(1 - len("ZZZ 10") / len("Hello 10ZZZ 10Again 10Good 10"))
 
 
 def test_a_step_without_a_trained_token_logs_no_loss_and_is_warned_of(small, capsys):
