@@ -10,7 +10,7 @@ from lm.console import duration, say, warn
 from lm.data.batches import trained_in_validation
 from lm.data.corpus import Corpus
 from lm.errors import UserError
-from lm.inference.language_model import load_with
+from lm.inference.language_model import LanguageModel, load_with
 from lm.launch.estimates import estimate
 from lm.launch.launchers import read_launcher, run_isolated
 from lm.launch.plan import Plan
@@ -21,7 +21,7 @@ from lm.launch.running import job_runner
 from lm.launch.timing import time_arms
 from lm.runs import metrics
 from lm.runs.folder import Result, masking
-from lm.training.job import Job, training_batches
+from lm.training.job import Job, planned_corpus, training_batches
 
 MANY_PASSES = 10
 SAMPLED_STEPS, MANY_BLANK = 200, 0.05
@@ -148,15 +148,31 @@ def _starting_score(job: Job) -> float | None:
 
 
 def show_sample_and_next_steps(job: Job) -> None:
-    sample = load_with(job.folder.path, "cpu", job.own_code.ideas).generate(
-        max_new_tokens=100, min_new_tokens=60, seed=0
-    )
+    model = load_with(job.folder.path, "cpu", job.own_code.ideas)
+    answer = _sample_answer(job, model)
+    sample = answer or model.generate(max_new_tokens=100, min_new_tokens=60, seed=0)
     printable = "".join(character for character in sample if character.isprintable() or character in "\n\t\u3000")
     say(f"\nSample:\n{textwrap.indent(printable.strip(), '  ')}\n")
     run = shlex.quote(str(job.folder.path))
     needed = dict.fromkeys(choice.definition.plugin for choice in job.own_code.ideas.chosen.values())
-    model = run + "".join(f" --plugin {shlex.quote(plugin)}" for plugin in needed if plugin)
-    say(f'Next:\n  lm generate {model} --prompt "Your text"\n  lm eval {model} --data FILE')
+    named = run + "".join(f" --plugin {shlex.quote(plugin)}" for plugin in needed if plugin)
+    asking = "--chat" if answer else '--prompt "Your text"'
+    say(f"Next:\n  lm generate {named} {asking}\n  lm eval {named} --data FILE")
     if job.config.wandb.mode == "offline":
         say(f"  wandb sync {run}/wandb/offline-run-*")
     say("  python -m lm.train -m model=tiny model.ple=false,true seed=0,1,2")
+
+
+def _sample_answer(job: Job, model: LanguageModel) -> str | None:
+    """To the first held-out question. A model that was never taught the questions cannot begin a chat."""
+    if not (roles := job.config.loss.ignore_roles):
+        return None
+    corpus, question = planned_corpus(job), b""
+    trained = trained_in_validation(corpus, [], roles)
+    for position, (token, is_trained) in enumerate(zip(corpus.val, trained.flags, strict=True)) if trained else ():
+        text = model.tokenizer.token_bytes(int(token))
+        if is_trained and text and question:
+            reply = model.generate(corpus.val[:position].tolist(), max_new_tokens=100, seed=0)
+            return f"> {question.decode(errors='replace').strip()[-200:]}\n{model.tokenizer.decode(reply)}"
+        question += text * (not is_trained)
+    return None

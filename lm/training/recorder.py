@@ -139,8 +139,7 @@ class Recorder(Callback):
             self.job.folder.append_metrics(whole)
             self.mirror.log(whole, self._sample() if samples else None)
             self.attachments.to_loggers(row, self.tally.step)  # Lightning passes on the callbacks' own
-            if metrics.TRAIN_LOSS in row:
-                self.watcher.logged(row)
+            self.watcher.logged(row)
 
     def _measure(self) -> dict[str, float]:
         job, tally, parts = self.job, self.tally, self.module.optimizer.parts

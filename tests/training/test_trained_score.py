@@ -88,6 +88,8 @@ def test_the_best_checkpoint_and_the_advice_follow_the_answers(run, masked, caps
     train(*masked)
     shown = capsys.readouterr()
     assert f"{result.val_bpb_trained:.4f} bits per byte on the trained tokens" in shown.out
+    question, answer = painting(12, 12)[0]
+    assert f"  > {question}\n  {answer}\n" in shown.out
     assert f"earlier it scored {result.best_val_bpb:.4f}" not in shown.err
 
 
