@@ -110,6 +110,8 @@ class RecordReader:
         if isinstance(messages, list) and not any(isinstance(message, str) for message in messages[:1]):
             chat = ChatReader(fields, self.omissions)
             turns = chat.messages(name, messages)
+            if len(fields.record) < 2:  # most chats have no other field to look through
+                return turns
             return chat.with_system(chat.answered(turns) if is_chat_field else turns)
         if isinstance(value, dict | list | tuple | bytes | bool):
             raise NoSuchField(f"found {value!r:.60}, not text or a list of messages")

@@ -11,6 +11,7 @@ from lm.data.formats import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, Number, 
 
 MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser takes a hundred times the memory
 _NOT_PYTHON = ValueError, TypeError, SyntaxError, MemoryError, RecursionError
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _OPENS_OBJECTS = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{])""")
 
 
@@ -56,7 +57,7 @@ def as_json(value: Any, nulls: bool = False) -> str:
         return "{" + ", ".join(f"{key}: {item}" for key, item in kept) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(as_json(item, nulls) for item in value) + "]"
-    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
+    return value if isinstance(value, Number) else _ENCODER.encode(value)
 
 
 def is_false(value: Any) -> bool:
