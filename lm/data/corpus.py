@@ -1,6 +1,7 @@
 """From the user's files to cached, memory-mapped tokens."""
 
 import functools
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from lm.data import streams
 from lm.data.cache import cached, digest, find_cached
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.first_edition import FirstReader
-from lm.data.marks import edges_within
+from lm.data.marks import edges_within, encode_marked
 from lm.data.passages import Passage
 from lm.data.reader import Reader
 from lm.data.sources import Source, find_source
@@ -166,15 +167,15 @@ def _stamp(file: Path) -> object:
     return status.st_size, status.st_mtime_ns
 
 
-def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
-    """All of `data.path`, laid out like `Corpus.val`, and its length in bytes."""
+def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int, np.ndarray]:
+    """All of `data.path`, laid out like `Corpus.val`; its length in bytes; and the edges of its marked turns."""
     reader, tally = Reader(find_source("data.path", data.path, data.sha256), data), streams.Tally()
     [found] = survey(reader)
-    passages = in_own_names(tally.watch(reader.passages("Tokenizing")), tokenizer)
-    tokens = np.concatenate(list(streams.encode_passages(passages, tokenizer)))
+    passages, edges = in_own_names(tally.watch(reader.passages("Tokenizing")), tokenizer), array("q")
+    tokens = np.concatenate(list(encode_marked(passages, tokenizer, edges)))
     for warning in skipped_files([reader.source]) + found.warnings + misfits(tokenizer, tally):
         warn(warning)
-    return tokens, tally.bytes
+    return tokens, tally.bytes, np.array(edges, np.int64)
 
 
 def training_texts(data: DataConfig, edition: int = Reader.edition) -> Iterator[str]:

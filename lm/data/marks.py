@@ -6,7 +6,6 @@ Edges are alternately where such a turn begins, and the place after its end.
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 
@@ -16,25 +15,20 @@ from lm.data.split import shuffled
 from lm.data.tokenizer import Tokenizer
 
 
-def write_marked(path: Path, passages: Iterable[Passage], tokenizer: Tokenizer) -> np.ndarray:
-    """Write the tokens, and return the edges."""
-    edges = array("q")
-
-    def arrays() -> Iterator[np.ndarray]:
-        done = 0
-        for is_marked, run in groupby(passages, lambda passage: isinstance(passage, MarkedTurn)):
-            for turn in run if is_marked else ():
-                edges.append(done + turn.opens_document)  # the end of the document before is still to be learnt
-                for tokens in streams.encode_passages([turn], tokenizer):
-                    done += len(tokens)
-                    yield tokens
-                edges.append(done)
-            for tokens in () if is_marked else streams.encode_passages(run, tokenizer):
+def encode_marked(passages: Iterable[Passage], tokenizer: Tokenizer, edges: "array[int]") -> Iterator[np.ndarray]:
+    """As `streams.encode_passages`, adding to `edges` as it goes."""
+    done = 0
+    for is_marked, run in groupby(passages, lambda passage: isinstance(passage, MarkedTurn)):
+        if is_marked:
+            for turn in run:
+                tokens = np.concatenate(list(streams.encode_passages([turn], tokenizer)))
+                edges.extend([done + turn.opens_document, done + len(tokens)])  # a document's end is still learnt
                 done += len(tokens)
                 yield tokens
-
-    streams.write_tokens(path, arrays())
-    return np.array(edges, np.int64)
+        else:
+            for tokens in streams.encode_passages(run, tokenizer):
+                done += len(tokens)
+                yield tokens
 
 
 def edges_within(edges: np.ndarray, start: int, stop: int) -> np.ndarray:

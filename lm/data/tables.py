@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Any
 
 from lm.data.fields import plain_name
 from lm.data.formats import MAX_RECORD_CHARACTERS, BadRecord, Records, read_lines
@@ -56,7 +56,7 @@ def read_table(
             row_lines.append(line)
             yield line
 
-    quoting = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
     is_padded = drops_padding and len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # "id, text"
     rows = csv.reader(remembered(), delimiter=separator, quoting=quoting, skipinitialspace=is_padded, strict=True)
     number = above + 1

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from lm.data import streams
 from lm.data.cache import digest, file_digest
 from lm.data.config import DataConfig, TokenizerConfig
-from lm.data.marks import edges_in_sample, write_marked
+from lm.data.marks import edges_in_sample, encode_marked
 from lm.data.overlap import shared_fraction
 from lm.data.passages import Passage
 from lm.data.reader import Reader
@@ -38,8 +39,9 @@ def write_corpus(
     tokenizer.save(folder)
 
     def write(file: Path, passages: Iterable[Passage]) -> tuple[np.ndarray, np.ndarray]:
-        marked = write_marked(file, in_own_names(passages, tokenizer) if edition > 1 else passages, tokenizer)
-        return streams.open_tokens(file, tokenizer), marked
+        named, edges = in_own_names(passages, tokenizer) if edition > 1 else passages, array("q")
+        streams.write_tokens(file, encode_marked(named, tokenizer, edges))
+        return streams.open_tokens(file, tokenizer), np.array(edges, np.int64)
 
     train_file, val_file = folder / "train.bin", folder / "val.bin"
     train_text, val_text = streams.Tally(), streams.Tally()

@@ -119,7 +119,7 @@ def test_the_same_text_saved_another_way_gives_the_same_tokens(data, texts, writ
 
 def test_chats_are_stored_as_encode_chat_lays_them_out(chats, chat_corpus, write):
     tokenizer = chat_corpus.tokenizer
-    tokens, size = encode_for_scoring(DataConfig(path=write("a.jsonl", chats)), tokenizer)
+    tokens, size, _ = encode_for_scoring(DataConfig(path=write("a.jsonl", chats)), tokenizer)
     turns = [[(message["role"], message["content"]) for message in chat["messages"]] for chat in chats]
     assert tokens.tolist() == [id for chat in turns for id in [tokenizer.eod_id, *tokenizer.encode_chat(chat)]]
     assert size == sum(len(text.encode()) for chat in turns for _, text in chat)
@@ -179,12 +179,14 @@ def test_the_marked_tokens_are_those_of_the_marked_turns(settings, write):
 
     chats = [{"messages": [message(3 * row + n) for n in range(3)]} for row in range(100)]
     corpus = prepare(DataConfig(path=write("a.jsonl", chats), **settings), SMALL)
+    texts = [encode_for_scoring(DataConfig(path=write("a.jsonl", chats)), corpus.tokenizer)[::2]]
     for part in corpus, corpus.for_trials():
-        for tokens, edges in (part.train, part.train_marked), (part.val, part.val_marked):
-            is_marked = np.searchsorted(edges, np.arange(len(tokens)), side="right") % 2 == 1
-            assert set(corpus.tokenizer.decode(tokens[is_marked])) == set("BAD ")
-            assert set(corpus.tokenizer.decode(tokens[~is_marked])) == set("OK ")
-            assert corpus.tokenizer.eod_id not in tokens[is_marked]
+        texts += [(part.train, part.train_marked), (part.val, part.val_marked)]
+    for tokens, edges in texts:
+        is_marked = np.searchsorted(edges, np.arange(len(tokens)), side="right") % 2 == 1
+        assert set(corpus.tokenizer.decode(tokens[is_marked])) == set("BAD ")
+        assert set(corpus.tokenizer.decode(tokens[~is_marked])) == set("OK ")
+        assert corpus.tokenizer.eod_id not in tokens[is_marked]
     unmarked = [{"messages": [m | {"weight": 1} for m in chat["messages"]]} for chat in chats]
     plain = prepare(DataConfig(path=write("b.jsonl", unmarked), **settings), SMALL)
     assert plain.train.tolist() == corpus.train.tolist()
