@@ -8,6 +8,7 @@ from lm.config.escaping import literal
 from lm.config.keys import dotted
 from lm.config.precedence import Rank, Winners
 from lm.config.schema import OPTIMIZERS, Config
+from lm.errors import UserError
 
 LONG_CONTEXT = 2048
 
@@ -22,6 +23,19 @@ def starting_model(init_from: str, with_ideas: bool) -> dict[str, Any]:
     values = {f"model.{name}": value for name, value in asdict(stored.config).items() if name not in left_out}
     ideas = {name: literal(idea["options"]) for name, idea in stored.ideas.items()}
     return values | (dotted(ideas, "ideas.") if with_ideas and ideas else {})
+
+
+def fine_tuning_rate(init_from: str | None) -> float:
+    """AdamW's, on the line through rates chosen by trial at 1 and at 135 million parameters."""
+    from lm.model.init import weightless_model
+    from lm.model.size import parameter_count
+    from lm.runs.model_folder import find_model
+
+    if not init_from:
+        raise UserError("optim=finetune is for a trained model. Name one with train.init_from, or use optim=adamw.")
+    stored = find_model(init_from)
+    millions = parameter_count(weightless_model(stored.config, stored.vocab_size)) / 1e6
+    return float(f"{0.003 * max(1, millions) ** (-2 / 3):.0e}")
 
 
 def fine_tuning_warnings(config: Config, winners: Winners, auto_rate: bool) -> Iterator[str]:

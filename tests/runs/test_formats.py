@@ -5,14 +5,18 @@ import shutil
 from pathlib import Path
 
 import pytest
+from helpers import small_model
 
 import lm
 from lm.reporting import make_report
 from lm.runs.folder import RunFolder
+from lm.runs.model_folder import find_model, save_model
 from lm.train import main
 
+FORMATS = Path(__file__).parents[1] / "formats"
 
-@pytest.fixture(params=sorted((Path(__file__).parents[1] / "formats").iterdir()), ids=lambda path: path.name)
+
+@pytest.fixture(params=sorted(FORMATS.iterdir()), ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     return json.loads(Path("expected.json").read_text(encoding="utf-8"))
@@ -29,3 +33,28 @@ def test_its_stopped_run_resumes_and_is_reported(stored):
     main(["run.resume=sweep/stopped"])
     assert RunFolder(Path("sweep/stopped")).result().val_bpb == pytest.approx(stored["resumed_val_bpb"], abs=1e-3)
     assert [effect.factor for effect in make_report(Path("sweep")).effects] == ["model.ple"]
+
+
+def test_an_imported_model_gives_the_same_prompt_and_logits():
+    stored = json.loads((FORMATS / "v3" / "expected.json").read_text(encoding="utf-8"))["imported"]
+    model = lm.load(FORMATS / "v3" / "imported")
+    assert model.tokenizer.chat_prompt(stored["chat"], "assistant") == stored["ids"]
+    assert model.logits(stored["ids"])[-1, :8].tolist() == pytest.approx(stored["logits"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        *({}, {"n_kv_heads": 1}, {"head_dim": 4}, {"rope_base": 500.0}, {"norm_eps": 0.1}, {"tied_head": False}),
+        *({"arch": "gemma"}, {"activation": "geglu"}),
+    ],
+    ids=str,
+)
+def test_only_a_model_that_uses_something_new_gets_the_new_format(tmp_path, new):
+    first = find_model(FORMATS / "v1" / "sweep" / "finished")
+    model = small_model(first.vocab_size, **new)
+    save_model(tmp_path / "model", model, first.tokenizer(), {})
+    written, old = (json.loads((f / "config.json").read_text()) for f in (tmp_path / "model", first.weights.parent))
+    assert written["format_version"] == (3 if new else 1)
+    assert new or written["model"].keys() == old["model"].keys()
+    assert find_model(tmp_path / "model").config == model.config.explicit()
