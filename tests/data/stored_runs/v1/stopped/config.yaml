@@ -1,0 +1,80 @@
+model:
+  arch: llama
+  n_layers: 1
+  d_model: 8
+  n_heads: 2
+  d_ff: 8
+  context: 8
+  activation: null
+  bias: null
+  dropout: 0.1
+  attn_dropout: null
+  qk_norm: false
+  ple: false
+  d_ple: 64
+  ple_source: both
+  doc_mask: false
+data:
+  path: text
+  sha256: null
+  text_field: null
+  encoding: utf-8
+  val_path: null
+  val_fraction: 0.3
+  split: auto
+  max_tokens: null
+tokenizer:
+  type: bpe
+  vocab_size: 310
+  symbols: []
+  path: null
+loss:
+  z_loss: 0.0001
+  chunk_tokens: null
+  ignore_symbols: []
+  ignore_roles:
+  - user
+optim:
+  name: muon
+  lr: 0.03
+  adamw_lr_ratio: 0.6
+  momentum: 0.75
+  betas:
+  - 0.75
+  - 0.95
+  weight_decay: 0.1
+  clip: 1.0
+  warmup: 10
+  schedule: wsd
+  decay_fraction: 0.8
+  final_lr_ratio: 0.0
+hardware:
+  device: cpu
+  devices: 1
+  nodes: 1
+  precision: fp32
+  compile: auto
+  threads: null
+train:
+  steps: 6
+  epochs: null
+  tokens: null
+  batch_size: 4
+  micro_batch_size: null
+  recompute: false
+  log_every: 10
+  eval_every: 2
+  save_every: null
+  save_minutes: 3.0
+  init_from: null
+run:
+  root: runs
+  name: default
+  resume: null
+  dry: false
+wandb:
+  mode: disabled
+  project: lm
+  entity: null
+  samples: false
+seed: 0
