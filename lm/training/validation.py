@@ -53,7 +53,7 @@ def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
         x, *given = *inputs, *named.values()
         context: Context = given[0] if given else ambient.context
         (q, k, _), mask = attention.project(x, context.fork()), context.mask
-        logits = q @ k.mT * q.size(-1) ** -0.5
+        logits = q @ k.repeat_interleave(q.size(1) // k.size(1), dim=1).mT * q.size(-1) ** -0.5
         visible = torch.ones_like(logits[0, 0], dtype=torch.bool).tril() if mask is None else mask
         peaks.append(logits.masked_fill_(~visible, -torch.inf).amax())
 
