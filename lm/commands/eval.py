@@ -117,9 +117,9 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
     symbols, roles = _masks(args)
     if args.data:
         with advising_flags(DATA_FLAG):
-            tokens, size, *marked = encode_for_scoring(data_from_flags(args, args.data), model.tokenizer)
+            tokens, size, marked = encode_for_scoring(data_from_flags(args, args.data), model.tokenizer)
         roles = [name_among(role, model.tokenizer.roles) for role in roles]
-        trained = trained_tokens(tokens, model.tokenizer, symbols, roles, *marked)
+        trained = trained_tokens(tokens, model.tokenizer, symbols, roles, marked)
     else:
         corpus = _own_data(model, args)[1]
         tokens, size, trained = corpus.val, corpus.val_bytes, trained_in_validation(corpus, symbols, roles)
@@ -153,17 +153,16 @@ def _masks(args: argparse.Namespace) -> tuple[list[str], list[str]]:
 
 def _tasks(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
     from lm.inference.harness import figures_of, run_tasks
-    from lm.reporting.factors import printable
 
     tasks = [task for given in args.tasks for task in ([given] if Path(given).is_file() else given.split(",")) if task]
     results = run_tasks(model, tasks, limit=args.limit, fewshot=args.fewshot, download=args.download)
     figures = figures_of(results)
     examples = {task: counts["effective"] for task, counts in results["n-samples"].items()}
     for task, found in figures.items() if not args.json else ():
-        say(printable(task) + (f" ({examples[task]:,} examples)" if task in examples else ""))
+        say(task + (f" ({examples[task]:,} examples)" if task in examples else ""))
         for metric, figure in found.items():
             shown = [f"{number:.4f}" for number in figure.values() if number is not None]
-            say(f"  {printable(metric)}: {' ± '.join(shown) or 'none'}")
+            say(f"  {metric}: {' ± '.join(shown) or 'none'}")
     return {"tasks": figures, "examples": examples, "fewshot": results["n-shot"]}
 
 

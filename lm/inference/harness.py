@@ -94,7 +94,7 @@ def _network(download: bool) -> Iterator[None]:
     import datasets.config
     import huggingface_hub.constants
 
-    closed = {} if download else {"HF_HUB_OFFLINE": True}
+    closed: dict[str, Any] = {} if download else {"HF_HUB_OFFLINE": True}
     for_metrics = {"HF_UPDATE_DOWNLOAD_COUNTS": "0"} | ({} if download else {"HF_EVALUATE_OFFLINE": "1"})
     with (
         patch.multiple(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, **closed),
