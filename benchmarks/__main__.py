@@ -55,6 +55,24 @@ def step(run: Race, hardware: str) -> None:
     print(f"\nMatmul ceiling in {precision}: {ceiling.rate / 1e9:,.0f} GFLOP/s. lm: {gigaflops(shape, results['lm'])}.")
 
 
+def small(run: Race, hardware: str) -> None:
+    """The presets that sweeps spend their time on. transformers has their shape, but none of swift's ideas."""
+    rows = []
+    for preset in "model=tiny train.batch_size=8", "model=swift":
+        shape = f"{preset} model.qk_norm=true model.dropout=0 hardware.compile=false {hardware}"
+        bare = " ".join([shape, "optim=adamw", *(f"ideas.{name}=false" for name in config_of(shape).ideas)])
+        entries = {
+            "transformers at its shape, plain": partial(theirs, bare, tuned=False),
+            "transformers at its shape, tuned": partial(theirs, bare, tuned=True),
+            "lm, the same model and optimizer": partial(ours, bare),
+            "lm, with the preset's optimizer and ideas": partial(ours, shape),
+        }
+        results = run(entries)
+        rivals = list(results.values())[:2]
+        rows += [[f"`{preset}`", *figures(name, laps), *map(laps.versus, rivals)] for name, laps in results.items()]
+    table(["Preset", "Training step", *COLUMNS, "Against plain", "Against tuned"], *rows)
+
+
 def gigaflops(settings: str, laps: Laps) -> str:
     config = config_of(settings)
     rate = laps.rate * training_flops_per_token(weightless_model(config.model, config.tokenizer.vocab_size))
@@ -128,7 +146,7 @@ def against(run: Race, hardware: str, checkout: str) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (step, overhead, presets, decoding, loss)}
+    parts = {part.__name__: part for part in (step, small, overhead, presets, decoding, loss)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")

@@ -1,0 +1,24 @@
+# Question: does each part of swift earn its place? Every arm leaves one out, and the last leaves out all.
+# Cost: 27 runs of a half-length swift, about 20 minutes on 2 cores.
+defaults:
+  - override /model: swift
+train:
+  tokens: 580000
+  eval_every: 1000
+run:
+  jobs: auto
+ablation:
+  arms:
+    swift: {}
+    no_bigram_rows: {ideas.bigram_rows: false}
+    no_embedding_shortcut: {ideas.embedding_shortcut: false}
+    no_key_offset: {ideas.key_offset: false}
+    no_short_conv: {ideas.short_conv: false}
+    no_untied_head: {ideas.untied_head: false}
+    no_value_embeddings: {ideas.value_embeddings: false}
+    no_qk_norm: {model.qk_norm: false}
+    shape_alone: [~ideas, model.qk_norm=false]
+hydra:
+  sweeper:
+    params:
+      seed: 0,1,2
