@@ -1,5 +1,5 @@
-# For train.init_from: AdamW at a rate that keeps what the model has learnt.
+# For train.init_from: AdamW at a rate that is lower the larger that model is.
 name: adamw
-lr: 0.0003
+lr: ${fine_tuning_rate:}
 betas: [0.9, 0.95]
 weight_decay: 0.0

@@ -14,6 +14,7 @@ from lm.config.keys import DEFAULTS
 from lm.config.overrides import PATH_KEYS
 from lm.config.precedence import Winners
 from lm.config.schema import Config
+from lm.config.starting_model import fine_tuning_rate
 from lm.errors import UserError
 from lm.files import user_path
 from lm.model.config import ModelConfig
@@ -51,6 +52,7 @@ class Builder:
 
     def _draft(self, winners: Winners) -> DictConfig:
         OmegaConf.register_new_resolver("d_ff_matching_ple", self._d_ff_matching_ple, replace=True)
+        OmegaConf.register_new_resolver("fine_tuning_rate", self._fine_tuning_rate, replace=True)
         draft = copy.deepcopy(self._blank)
         if any(setting.is_budget for setting in winners.values()):
             draft.train.steps = None
@@ -82,6 +84,13 @@ class Builder:
             return counts[0] - counts[1]
 
         return plain.ff_width + round(added_by(ple=True) / added_by(d_ff=plain.ff_width + 1))
+
+    def _fine_tuning_rate(self, *, _root_: DictConfig) -> float:
+        try:
+            return fine_tuning_rate(_root_.train.init_from)
+        except UserError as error:
+            self._failure = error
+            raise
 
     def _vocabulary(self, root: DictConfig) -> int:
         """The size that the text gives, which can be smaller than the one asked for."""

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -50,6 +51,18 @@ def test_what_seldom_suits_fine_tuning_gets_a_warning(tuning, capsys, words, war
 def test_repeating_the_sources_batches_gets_a_warning(tuning, text_folder, capsys, words, replays):
     job_of(*tuning, f"data.path={text_folder}", *words)
     assert ("repeats that run's batches" in capsys.readouterr().err) == replays
+
+
+def test_the_recipes_rate_falls_with_the_models_size(tuning, trained_run, tmp_path):
+    assert config_of(*tuning, "optim=finetune").optim.lr == 0.003
+    assert config_of(*tuning, "optim=finetune", "optim.lr=0.02").optim.lr == 0.02
+    large = shutil.copytree(trained_run.model, tmp_path / "large") / "config.json"
+    settings = json.loads(large.read_text())
+    settings["model"] |= {"n_layers": 12, "d_model": 1024, "d_ff": 2304, "ple": False}
+    large.write_text(json.dumps(settings))
+    assert config_of(f"train.init_from={large.parent}", "optim=finetune").optim.lr == 0.0001
+    with pytest.raises(lm.UserError, match=r"Name one with train\.init_from"):
+        config_of("optim=finetune")
 
 
 def test_new_roles_leave_the_model_as_it_was_on_plain_text(tuning, chats, trained_run):
