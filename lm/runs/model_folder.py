@@ -3,6 +3,7 @@
 A run's checkpoints/ has the same settings and tokenizer, so a checkpoint opens as a model too.
 """
 
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -100,7 +101,12 @@ class StoredModel:
                     f"{path} does not fit the model that its ideas now make. Use the plug-in as it was in training, "
                     "of which the run keeps a copy in its plugins folder."
                 ) from error
-            raise UserError(f"{path} is missing, damaged or another model's. Restore it from a copy.") from error
+            run = RunFolder(path.parent.parent)
+            can_mend = path.parent == run.model and run.checkpoint("last").is_file()
+            cure = (
+                f"Delete {run.model} and make it again with {_resume(run)}" if can_mend else "Restore it from a copy."
+            )
+            raise UserError(f"{path} is missing, damaged or another model's. {cure}") from error
 
     def load(self, device: str = "cpu", ideas: Ideas | None = None) -> tuple[Transformer, Tokenizer]:
         try:
@@ -128,11 +134,16 @@ def find_model(path: str | Path) -> StoredModel:
         if weights.with_name("config.json").is_file():
             return _read_settings(weights)
     if run.exists():
-        meanwhile = f", or use {run.checkpoint('last')}" if run.checkpoint("last").exists() else ""
-        raise UserError(f"{path} has no model yet: the run is {run.status()}. Repeat its command{meanwhile}.")
+        last = run.checkpoint("last")
+        cure = f"Use {last}, or finish it with {_resume(run)}" if last.exists() else "Repeat its command."
+        raise UserError(f"{path} has no model yet: the run is {run.status()}. {cure}")
     inside = sorted(path.glob("*/model/config.json"), key=lambda file: file.stat().st_mtime)
     hint = f"Choose one of the runs in it, such as {inside[-1].parents[1]}" if inside else "Check the path."
     raise UserError(f"{path} is not a run or a model folder. {hint}")
+
+
+def _resume(run: RunFolder) -> str:
+    return "python -m lm.train " + shlex.quote(f"run.resume={run.path}")
 
 
 def _read_settings(weights: Path) -> StoredModel:

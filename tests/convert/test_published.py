@@ -10,6 +10,7 @@ import pytest
 import tokenizers as tk
 import torch
 import transformers as hf
+from helpers import train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -301,3 +302,16 @@ def test_a_damaged_file_gets_a_message(source, tmp_path, file):
     (source / file).write_bytes((source / file).read_bytes()[:60])
     with pytest.raises(lm.UserError, match="Get it again"):
         import_model(str(source), None, tmp_path / "out")
+
+
+def test_an_imported_model_is_fine_tuned_on_its_answers(smol, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    import_model(str(smol), None, tmp_path / "ours")
+    chats = [[{"from": "human", "value": f"river {n}"}, {"from": "gpt", "value": "the harvest"}] for n in range(40)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"conversations": chat}) for chat in chats))
+    words = "train.init_from=ours", "data.path=chats.jsonl", "loss.ignore_roles=[human]", "optim=adamw", "optim.lr=0.02"
+    run = train(*words, "model.context=96", "train.steps=25", "optim.warmup=2", "hardware=cpu", "wandb.mode=disabled")
+    assert "spelt out" not in capsys.readouterr().err
+    assert run.config()["model"]["dropout"] == 0
+    assert run.result().val_bytes_trained % len("the harvest") == 0
+    assert "".join(lm.load(run.path).chat(messages([("user", "river 7")]), temperature=0)) == "the harvest"
