@@ -102,7 +102,7 @@ class PublishedTokenizer(LibraryTokenizer):
         self.vocab_size, self.eod_id = max(self.vocab_size, record["rows"]), record["eod_id"]
         self._prompt_start, self._stop_ids = list(record["prompt_start"]), list(record["stop_ids"])
         self.chat = ChatFormat(**record["chat"]) if record["chat"] else None
-        self.end_of_turn_id = self.chat and self.backend.token_to_id(self.chat.end_of_turn)
+        self.end_of_turn_id = self.backend.token_to_id(self.chat.end_of_turn) if self.chat else None
         self.leading_space = " " if super().decode(self.encode("a")) == " a" else ""  # put before every text
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -211,7 +211,7 @@ class PublishedTokenizer(LibraryTokenizer):
     def _without_leading_space(self) -> Any:
         if not self.leading_space:
             return self.backend
-        off = {
+        off: dict[str, dict[str, Any]] = {
             "Prepend": {"prepend": ""},
             "Metaspace": {"prepend_scheme": "never"},
             "ByteLevel": {"add_prefix_space": False},
