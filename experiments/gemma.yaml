@@ -1,5 +1,5 @@
 # Question: llama.cpp runs PLE only in the gemma family. Does that family learn as well as llama, with and without PLE?
-# Cost: 12 runs of tiny, about 5 minutes on 2 cores.
+# Cost: 12 runs of tiny, of 120 steps each.
 defaults:
   - override /model: tiny
 model:

@@ -67,7 +67,7 @@ class Transformer(nn.Module):
         self.norm = make_norm(config)
         self.head: Any = Head(self.embedding)
         if not config.tied_head:
-            self.head.weight = nn.Parameter(torch.zeros(vocab_size, config.d_model))
+            self.head.weight = nn.Parameter(torch.zeros(vocab_size, config.d_model))  # type: ignore[misc]
         self.additions = Additions()
         self.requests: list[tuple[list[Tensor], dict[str, Any]]] = []  # from `optimize`, until the idea has returned
 
