@@ -20,7 +20,9 @@ def run_tasks(
 ) -> dict[str, Any]:
     """The harness's own results. A task is one of its names, or a YAML file."""
     harness = import_extra("lm_eval", "harness")
-    with _network(download):
+    # lm shows neither, and finding them takes seconds and prints git's complaints.
+    unused: dict[str, Any] = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *_: None)
+    with _network(download), patch.multiple("lm_eval.evaluator", create=True, **unused):
         from lm.inference.harness_model import HarnessModel
 
         adapter, (specs, manager) = HarnessModel(model), _find(tasks)
