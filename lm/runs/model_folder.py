@@ -133,6 +133,8 @@ def find_model(path: str | Path) -> StoredModel:
     for weights in [path] if path.suffix == ".ckpt" else [folder / "model.safetensors" for folder in (run.model, path)]:
         if weights.with_name("config.json").is_file():
             return _read_settings(weights)
+    if path.suffix == ".ckpt" and path.is_file():
+        raise UserError(f"{path.with_name('config.json')} is missing, and {path.name} needs it. Restore it.")
     if run.exists():
         last = run.checkpoint("last")
         cure = f"Use {last}, or finish it with {_resume(run)}" if last.exists() else "Repeat its command."

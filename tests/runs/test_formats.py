@@ -58,3 +58,9 @@ def test_only_a_model_that_uses_something_new_gets_the_new_format(tmp_path, new)
     assert written["format_version"] == (3 if new else 1)
     assert new or written["model"].keys() == old["model"].keys()
     assert find_model(tmp_path / "model").config == model.config.explicit()
+
+
+def test_a_checkpoint_without_its_settings_names_them(tmp_path):
+    shutil.copy(FORMATS / "v1" / "sweep" / "finished" / "checkpoints" / "last.ckpt", tmp_path)
+    with pytest.raises(lm.UserError, match=r"config\.json is missing"):
+        find_model(tmp_path / "last.ckpt")
