@@ -127,18 +127,16 @@ def _with_own_ideas(arms: Arms, winners: Winners, conf: Conf) -> Arms:
     from lm.ideas.catalog import Catalog
 
     catalog = Catalog(plugin_paths(winners.get("plugins")))
-    own = {name: {f"ideas.{name}": True} for name, idea in catalog.ideas.items() if not idea.built_in}
-    entries = [*own.items(), *((name, {"optim": name}) for name in catalog.optimizers)]
+    ideas = [(name, f"ideas.{name}", True) for name, idea in catalog.ideas.items() if not idea.built_in]
     arms = dict(arms or {"baseline": []})
-    for name, setting in entries:
-        [(key, value)] = setting.items()
+    for name, key, value in [*ideas, *((name, "optim", name) for name in catalog.optimizers)]:
         if key in winners and value in winners[key].levels:
             conf.remarks.note(
                 f"{name} is set outside the arms, so it gets none of its own. For one with options, write "
-                f"'{ARMS}.{name}=[{key}={str(value).lower() if value is True else value},...]'."
+                f"'{ARMS}.{name}=[{key}={'true' if value is True else value},...]'."
             )
         elif not any(key in (its := stack(arm)) and value in its[key].levels for arm in arms.values()):
-            arms |= read_arms({f"own_{name}" if name in arms else name: setting}, conf)
+            arms |= read_arms({f"own_{name}" if name in arms else name: {key: value}}, conf)
     return arms
 
 
