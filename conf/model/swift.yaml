@@ -13,8 +13,6 @@ model:
 ideas:
   bigram_rows:
     dropout: ${by_passes:0@1,0.5@2,0.8@4,0.95@16}
-  embedding_shortcut: true
-  key_offset: true
   short_conv: true
   untied_head: true
   value_embeddings: true
@@ -27,5 +25,5 @@ optim:
   betas: [0.8, 0.995]
   weight_decay: ${by_passes:0.05@1,0.3@4,0.5@16}
 train:
-  tokens: 1160000
+  tokens: 1500000
   batch_size: 8
