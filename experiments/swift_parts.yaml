@@ -1,7 +1,12 @@
-# Question: does each part of swift earn its place? Every arm leaves one out, and the last leaves out all.
+# Question: which of seven candidates earn a place in swift? Every arm leaves one out, and the last leaves out all.
 # Cost: 27 runs of a half-length swift, about 20 minutes on 2 cores.
 defaults:
   - override /model: swift
+model:
+  qk_norm: true
+ideas:
+  embedding_shortcut: true
+  key_offset: true
 train:
   tokens: 580000
   eval_every: 1000
@@ -9,7 +14,7 @@ run:
   jobs: auto
 ablation:
   arms:
-    swift: {}
+    all: {}
     no_bigram_rows: {ideas.bigram_rows: false}
     no_embedding_shortcut: {ideas.embedding_shortcut: false}
     no_key_offset: {ideas.key_offset: false}

@@ -8,7 +8,7 @@ model:
   d_ff: 128
   context: 128
   ple: false
-  qk_norm: true
+  qk_norm: false
   dropout: ${by_passes:0@1,0.1@4,0.2@16}
 ideas:
   bigram_rows:
