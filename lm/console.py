@@ -21,18 +21,18 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def printable(text: str) -> str:
+def harmless(text: str) -> str:
     """With control characters spelt out: one from a user's file could else recolour the terminal or hide a line."""
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str = "") -> None:
-    print(printable(text), flush=True)
+    print(harmless(text), flush=True)
 
 
 def say_aside(text: str) -> None:
     """On stderr, since stdout may be a printed config or a sample."""
-    print(printable(text), file=sys.stderr, flush=True)
+    print(harmless(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:

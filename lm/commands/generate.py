@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import lm
 from lm.commands import add_plugin_flag
-from lm.console import say, warn
+from lm.console import harmless, say, warn
 
 if TYPE_CHECKING:
     from lm.inference.language_model import LanguageModel
@@ -55,14 +55,19 @@ def run(args: argparse.Namespace) -> None:
     elif len(prompts) == 1:
         _show(model.stream(prompts[0], **options), lead=prompts[0])
     else:
-        say("\n---\n".join(map(str.__add__, prompts, model.generate(prompts, **options))))
+        _write("\n---\n".join(map(str.__add__, prompts, model.generate(prompts, **options))) + "\n")
+
+
+def _write(text: str) -> None:
+    """A pipe gets the model's text exactly. A terminal would obey its control characters."""
+    print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def _show(pieces: Iterator[str], lead: str) -> str:
     text = next(pieces, "")  # a bad option is refused before anything is printed
-    print(lead + text, end="", flush=True)
+    _write(lead + text)
     for piece in pieces:
-        print(piece, end="", flush=True)
+        _write(piece)
         text += piece
     say()
     return text
