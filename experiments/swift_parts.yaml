@@ -1,8 +1,11 @@
 # Question: which of seven candidates earn a place in swift? Every arm leaves one out, and the last leaves out all.
-# Cost: 27 runs of a half-length swift, about 20 minutes on 2 cores.
+# Cost: 27 runs of a narrower, half-length swift, about 20 minutes on 2 cores.
 defaults:
   - override /model: swift
 model:
+  d_model: 64
+  n_heads: 2
+  d_ff: 128
   qk_norm: true
 ideas:
   embedding_shortcut: true

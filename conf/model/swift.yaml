@@ -3,9 +3,9 @@
 model:
   arch: llama
   n_layers: 2
-  d_model: 64
-  n_heads: 2
-  d_ff: 128
+  d_model: 96
+  n_heads: 3
+  d_ff: 192
   context: 128
   ple: false
   qk_norm: false
@@ -25,5 +25,5 @@ optim:
   betas: [0.8, 0.995]
   weight_decay: ${by_passes:0.05@1,0.3@4,0.5@16}
 train:
-  tokens: 1500000
+  tokens: 1146880  # as many as the default 560 steps of micro
   batch_size: 8
