@@ -6,7 +6,12 @@ from helpers import config_of
 from lm.config.expand import expand
 from lm.errors import UserError
 
-STOPPING = {"_target_": "lightning.pytorch.callbacks.EarlyStopping", "monitor": "val/bpb", "mode": "min", "patience": 3}
+STOPPING = {
+    "_target_": "lightning.pytorch.callbacks.EarlyStopping",
+    "monitor": "val/score",
+    "mode": "min",
+    "patience": 3,
+}
 
 
 def test_ready_options_are_chosen_alone_or_in_a_list():

@@ -44,9 +44,10 @@ def test_the_default_groups_add_nothing_to_the_schema():
 
 
 @pytest.mark.parametrize("choice", [f"{group}={option}" for group in GROUPS for option in Conf().options(group)])
-def test_every_option_composes(choice):
+def test_every_option_composes(choice, request):
     group, option = choice.split("=")
-    assert expand([choice]).cells[0].choices[group] == option
+    needs = [f"train.init_from={request.getfixturevalue('trained_run').path}"] if option == "finetune" else []
+    assert expand([choice, *needs]).cells[0].choices[group] == option
 
 
 @pytest.mark.parametrize("name", experiment_files())
