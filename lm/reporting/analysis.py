@@ -85,7 +85,13 @@ class Report:
 
     @cached_property
     def speedups(self) -> dict[Cell, Speedup]:
-        return {cell: speedup(self.arms[cell], ladder, self.looks) for cell, ladder in self.ladders.items()}
+        """Ladder by ladder: its baseline, and then the arms from the largest speed-up down."""
+        found = {cell: speedup(self.arms[cell], ladder, self.looks) for cell, ladder in self.ladders.items()}
+        order = {ladder: place for place, ladder in enumerate(dict.fromkeys(self.ladders.values()))}
+        ranked = sorted(
+            found, key=lambda cell: (order[self.ladders[cell]], -found[cell].rank, self.arms[cell].score or 0)
+        )
+        return {cell: found[cell] for cell in ranked}
 
     @cached_property
     def findings(self) -> Findings:

@@ -1,15 +1,18 @@
-"""The figures that stand beside the answer: effects, effects by level, and score against compute."""
+"""The figures that stand beside the answer: effects, effects by level, speed-ups, and score against compute."""
 
 from collections import defaultdict
+from dataclasses import astuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from lm.reporting.analysis import Report
 from lm.reporting.arms import Arm
 from lm.reporting.effects import DEPENDS, NEGLIGIBLE, Effect
 from lm.reporting.plot_style import INK, MUTED, legend, level_axis, look, score_label, shorten
+from lm.reporting.speedups import Ratio
 from lm.reporting.wording import compact
 
 COLOURS = {"helps": "#0b7a4b", "hurts": "#c0362c", "cannot tell": "#6b7686", NEGLIGIBLE: "#2b5f9e", DEPENDS: "#a86400"}
@@ -60,6 +63,39 @@ def by_level_figure(report: Report) -> Figure:
         axes.set(ylabel="bits per byte\n← better  |  worse →", xmargin=0.08)
     legend(figure, [Line2D([], [], **line) for line in looks.values()], [shorten(name, 32) for name in looks], 2)
     return figure
+
+
+def speedups_figure(report: Report) -> Figure:
+    """The ranking, in FLOPs and beside it in seconds."""
+    rivals = {cell: found for cell, found in report.speedups.items() if found.flops and found.place != "baseline"}
+    columns = {"FLOPs": [found.flops for found in rivals.values()]}
+    if any(found.seconds for found in rivals.values()):
+        columns["seconds"] = [found.seconds for found in rivals.values()]
+    ends = [end for ratios in columns.values() for ratio in ratios if ratio for end in astuple(ratio) if end]
+    span = min([0.9, *ends]) / 1.1, max([1.1, *ends]) * 1.1
+    figure = Figure(figsize=(2 + 4 * len(columns), 1 + 0.26 * len(rivals)))
+    panels = figure.subplots(1, len(columns), squeeze=False)[0]
+    for axes, (unit, ratios) in zip(panels, columns.items(), strict=True):
+        axes.axvline(1, color=INK, linewidth=1)
+        for row, ratio in enumerate(ratios):
+            if ratio:
+                _draw_ratio(axes, row, ratio, span)
+        axes.set(xscale="log", xlim=span, ylim=(len(rivals) - 0.5, -0.5), yticks=[])
+        axes.set_xlabel(f"← costs more  |  speed-up in {unit}  |  saves →")
+        axes.xaxis.set_major_locator(LogLocator(2, (1, 1.25, 1.5) if span[1] / span[0] < 10 else (1,)))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+        axes.xaxis.set_minor_locator(NullLocator())
+    panels[0].set_yticks(range(len(rivals)), [shorten(report.arms[cell].label, 36) for cell in rivals], color=INK)
+    return figure
+
+
+def _draw_ratio(axes: Axes, row: int, ratio: Ratio, span: tuple[float, float]) -> None:
+    """An open end runs to the edge, and an arm that is off the ladder is an arrow at its bound."""
+    low, high = ratio.low or span[0], ratio.high or span[1]
+    colour = COLOURS["helps" if low > 1 else "hurts" if high < 1 else "cannot tell"]
+    axes.plot([low, high], [row, row], color=colour, linewidth=3, alpha=0.55, solid_capstyle="butt")
+    if place := ratio.value or ratio.low or ratio.high:
+        axes.plot(place, row, "o" if ratio.value else ">" if ratio.low else "<", color=colour, markersize=6)
 
 
 def compute_figure(report: Report) -> Figure:

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lm.reporting.analysis import Report
-from lm.reporting.answer_plots import by_level_figure, compute_figure, effects_figure
+from lm.reporting.answer_plots import by_level_figure, compute_figure, effects_figure, speedups_figure
 from lm.reporting.arms import Arm
 from lm.reporting.factors import label
 from lm.reporting.plot_style import compact_x, level_axis, look, panel_row, plot_style
@@ -22,7 +22,7 @@ COSTS = {
     "seconds": "training seconds",
     "decode_tokens_per_second": "CPU decoding tokens/s",
 }
-FIGURES = "effects_by", "effects", "compute", "curves", "tuning", "cost"
+FIGURES = "effects_by", "effects", "speedups", "compute", "curves", "tuning", "cost"
 TRAINING_POINTS = 40  # the training loss is averaged over this many stretches, since one batch's is noisy
 
 Format = Literal["svg", "png", "pdf"]
@@ -61,6 +61,9 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
         yield "effects_by", "Effects by level", f"Bars are 95% intervals.{band}", by_level_figure(report)
     if any(effect.estimate.seeds for effect in report.effects):
         yield "effects", "Effects", f"Bars are 95% intervals.{band}", effects_figure(report)
+    if sum(found.flops is not None and found.place != "baseline" for found in report.speedups.values()) > 1:
+        caption = "Bars are 95% intervals. An arrow is a bound: that arm is off the ladder."
+        yield "speedups", "Speed-ups", caption, speedups_figure(report)
     if any(report.arms[cell].score for cell in report.ladders):
         caption = "A line is the baseline at several budgets; an arm below it saves compute. Bars span the seeds."
         yield "compute", "Score against compute", caption, compute_figure(report)

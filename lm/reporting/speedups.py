@@ -32,6 +32,13 @@ class Speedup:
     seeds: int = 0
     last_rung: float | None = None  # the highest multiple up to which the baseline improves
 
+    @property
+    def rank(self) -> float:
+        """Higher comes first. Off the ladder, an arm counts as its bound."""
+        if self.place == "baseline":
+            return math.inf
+        return (self.flops.value or self.flops.low or self.flops.high or 0) if self.flops else 0
+
 
 def speedup(arm: Arm, ladder: Ladder, looks: int = 1) -> Speedup:
     if arm is ladder.baseline:

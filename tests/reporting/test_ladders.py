@@ -46,6 +46,18 @@ def test_a_speed_up_is_read_off_the_ladder_in_flops_and_in_timed_seconds(lab):
     assert "training FLOPs" in draw_plots(analyse(lab.folder), "svg")["compute"].image.decode()
 
 
+def test_arms_are_ranked_by_their_speed_up(lab):
+    worth = {"baseline": 1, "poor": 0.7, "great": 3, "awful": 0.2, "good": 1.4, "greatest": 5}
+    sets = {name: {f"ideas.{name}": True} for name in worth} | {"baseline": {}}
+    lab.sweep({"arm": list(worth)}, lambda at, _: law(200 * worth[at["arm"]]), sets=sets)
+    page, _ = outputs(lab.ladder({"arm": "baseline"}, law, (0.5, 2)))
+    ranking = ["greatest", "great", "good", "poor", "awful"]
+    assert [row[0] for row in page.tables["speedups"].rows] == ["baseline", *ranking]
+    assert page.worth[0].startswith("greatest: ")
+    drawn = draw_plots(analyse(lab.folder), "svg")["speedups"].image.decode()
+    assert sorted(ranking, key=lambda name: drawn.index(f">{name}<")) == ranking
+
+
 @pytest.mark.parametrize(
     ("worth", "ratio", "words", "ladder"),
     [
