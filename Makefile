@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup train ablation test test-gpu lint format bench bench-gpu constraints
+.PHONY: setup train ablation test test-slow test-gpu lint format bench bench-gpu constraints
 
 setup: $(READY)
 
@@ -18,7 +18,10 @@ ablation: $(READY)
 	$(BIN)/python -m lm.train -m experiment=toggles $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not gpu' $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not gpu and not slow' $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -57,3 +57,14 @@ def test_the_printed_config_keeps_the_rule(capsys):
 def test_a_rule_that_cannot_hold_is_refused(words, message):
     with pytest.raises(UserError, match=message):
         config_of(*words)
+
+
+@pytest.mark.parametrize("preset", ["swift", "swift_gpu"])
+def test_swift_holds_back_only_on_repeated_text(small, preset):
+    def held_back(passes):
+        config = job_of(*small, f"model={preset}", "~train.steps", f"train.epochs={passes}").config
+        return config.model.dropout, config.ideas["bigram_rows"]["dropout"], config.optim.weight_decay
+
+    once, often = held_back(0.9), held_back(8)
+    assert once[:2] == (0, 0)
+    assert all(before < after for before, after in zip(once, often, strict=True))

@@ -116,6 +116,7 @@ def test_the_loss_through_any_head_is_the_plain_one(ideas):
 
 
 @pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_compiled_ideas_give_the_eager_loss_and_gradients(ideas):
     chosen = ideas(busy=BUSY)
     compiled, eager = (step_of(chosen, compile, dropout=0.1)[2] for compile in (True, False))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -39,18 +40,26 @@ def test_nothing_is_submitted_while_the_queue_is_unknown(squeue, tmp_path):
         cluster.wait_for_submitted(tmp_path, "submitit_slurm")
 
 
-def test_a_lost_job_does_not_end_the_wait_and_a_pre_empted_one_saves(small, capsys):
+@pytest.mark.slow
+def test_a_lost_job_does_not_end_the_wait_and_a_pre_empted_one_goes_on_from_where_it_was(small, capsys):
     def submitted(seed):
         [run] = [run for run in runs_in("runs/default") if run.config()["seed"] == seed]
         files = Path("runs/default").glob(".launch-*/.submitit/*/*_submitted.pkl")
         controllers = [psutil.Process(pid) for pid in sorted(int(file.parent.name) for file in files)]
         return run, controllers[seed]
 
-    def lose_one_and_pre_empt_the_other():
-        (_, lost), (_, other) = submitted(0), submitted(1)
-        for process in *lost.children(recursive=True), lost:
+    def lose(controller):
+        for process in controller, *controller.children(recursive=True):
             process.kill()
+
+    def lose_one_and_pre_empt_the_other():
+        (_, lost), (run, other) = submitted(0), submitted(1)
+        lose(lost)
         other.children()[0].send_signal(signal.SIGUSR2)
+        deadline = time.monotonic() + 120
+        while "Resuming" not in run.log.read_text(encoding="utf-8") and time.monotonic() < deadline:
+            time.sleep(0.1)
+        lose(other)  # submitit has put it back in the queue, and it would never end
 
     def both_train():
         return len([run for run in runs_in("runs/default") if run.metrics()]) == 2
@@ -60,5 +69,4 @@ def test_a_lost_job_does_not_end_the_wait_and_a_pre_empted_one_saves(small, caps
         main([*small, "-m", "seed=0,1", *endless, "hydra/launcher=submitit_local"])
     assert "2 of 2 jobs failed" in capsys.readouterr().err
     assert [run.checkpoint("last").exists() for run in runs_in("runs/default")] == [False, True]
-    logs = "".join(file.read_text(encoding="utf-8") for file in Path("runs/default").rglob("*_log.*"))
-    assert "Caught signal SIGUSR2" in logs
+    assert "Resuming from step" in runs_in("runs/default")[1].log.read_text(encoding="utf-8")

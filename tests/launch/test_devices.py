@@ -1,8 +1,11 @@
 """More than one device, with real CPU ranks on loopback."""
 
 import os
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -43,7 +46,7 @@ def test_one_and_two_ranks_agree_as_jobs_of_a_sweep(small, tmp_path):
         assert_agree(first, other)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "srun"])
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("srun", marks=pytest.mark.slow)])
 def test_two_nodes_agree_with_one_also_on_a_single_window(small, tmp_path, launcher):
     arguments = validation_of(1, small, tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -68,6 +71,34 @@ def test_two_nodes_agree_with_one_also_on_a_single_window(small, tmp_path, launc
     assert_agree(job_of(*arguments, "hardware.nodes=2").folder, train(*arguments))
 
 
+# Two private networks, joined by one virtual cable. Both vanish with the shell. Its arguments are torchrun's.
+TWO_NETWORKS = """
+unshare --net sleep 600 & far=$!
+trap 'kill $far' EXIT
+while [ "$(readlink /proc/$far/ns/net)" = "$(readlink /proc/$$/ns/net)" ]; do sleep 0.1; done
+ip link add cable type veth peer name cable netns $far
+plug() { $2 ip link set lo up; $2 ip address add $1/24 dev cable; $2 ip link set cable up; }
+plug 192.0.2.1; plug 192.0.2.2 "nsenter --target $far --net"
+torchrun="$PYTHON -m torch.distributed.run --nnodes=2 --nproc-per-node=1 --master-addr=192.0.2.1"
+nsenter --target $far --net $torchrun --node-rank=1 "$@" & second=$!
+$torchrun --node-rank=0 "$@"
+wait $second
+"""
+
+
+@pytest.mark.slow
+def test_two_nodes_on_separate_networks_agree_with_one(small, tmp_path):
+    private = "unshare", "--map-root-user", "--net"
+    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("needs network namespaces, and iproute2")
+    arguments = validation_of(7, small, tmp_path)
+    script = "bash", "-ec", TWO_NETWORKS, "bash", "-m", "lm.train", *arguments, "hardware.nodes=2"
+    variables = os.environ | {"PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "cable"}
+    subprocess.run([*private, *script], env=variables, check=True, timeout=240)
+    assert_agree(job_of(*arguments, "hardware.nodes=2").folder, train(*arguments))
+
+
+@pytest.mark.slow
 def test_two_ranks_stop_together_and_resume_exactly(small):
     arguments = *small, "hardware.devices=2", "train.micro_batch_size=1", "train.steps=60"
     run, process = job_of(*arguments).folder, start(*arguments)

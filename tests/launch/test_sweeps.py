@@ -57,6 +57,7 @@ def test_a_sweep_ends_in_a_verdict_and_grows_by_its_new_jobs_only(small, text_fo
     assert train(*small, "model.ple=true", "seed=1", "run.name=alone").result().val_bpb == scores[True, 1]
 
 
+@pytest.mark.slow
 def test_stopped_and_killed_sweeps_end_as_one_left_alone(small):
     arguments = *small, *GRID, "train.steps=60", "train.save_every=5"
     for send, status in (
@@ -137,6 +138,7 @@ def test_jobs_side_by_side_get_different_gpu_slots(tmp_path):
         assert again == 0
 
 
+@pytest.mark.slow
 def test_submitit_runs_the_jobs(small):
     launcher = "hydra/launcher=submitit_local", "hydra.job.chdir=true"
     process = start(*small, "-m", "seed=0,1", *launcher, "run.name=実験 (1)")
@@ -145,6 +147,7 @@ def test_submitit_runs_the_jobs(small):
     assert losses_of(runs_in("runs/実験 (1)")[1]) == losses_of(train(*small, "seed=1"))
 
 
+@pytest.mark.slow
 def test_joblib_runs_jobs_side_by_side_and_stops_them_all(small):
     arguments = *small, "-m", "seed=0,1,2", "train.steps=100000", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
     process = start(*arguments, "train.eval_every=100000")
