@@ -20,13 +20,14 @@ MOST_SENTENCES = 3
 def price(report: Report, effect: Effect) -> str:
     """Such as "+2 parameters, training speed -8%". Sizes are exact; a speed is left out if it may be noise."""
     results = [(base.result, changed.result) for base, changed in report.paired_runs(effect)]
+    alpha = ALPHA / len(report.effects)  # or a long table would name some speed by luck
     parts = []
     for measure, words in (SIZES | SPEEDS).items():
         pairs = [(getattr(base, measure, 0), getattr(changed, measure, 0)) for base, changed in results]
         pairs = [(base, changed) for base, changed in pairs if 0 < base * changed < math.inf]
         found = estimate([changed / base - 1 for base, changed in pairs])
-        change, real = found.difference or 0, measure in SIZES or (found.p is not None and found.p < ALPHA)
-        if measure == "tokens_per_second" and (timed := _timed_speed(report, effect)):
+        change, real = found.difference or 0, measure in SIZES or (found.p is not None and found.p < alpha)
+        if measure == "tokens_per_second" and (timed := _timed_speed(report, effect, alpha)):
             change, real = timed
         if real and abs(change) >= 0.01:
             parts.append(f"{words} {change:+.0%}")
@@ -35,7 +36,7 @@ def price(report: Report, effect: Effect) -> str:
     return ", ".join(parts)
 
 
-def _timed_speed(report: Report, effect: Effect) -> tuple[float, bool] | None:
+def _timed_speed(report: Report, effect: Effect, alpha: float) -> tuple[float, bool] | None:
     """The change in tokens per second from steps timed in turns, and whether it stands out from their error."""
     changes, errors = [], []
     for base, changed in ([report.arms[cell] for cell in pair] for pair in effect.pairs):
@@ -44,7 +45,7 @@ def _timed_speed(report: Report, effect: Effect) -> tuple[float, bool] | None:
             return None
         changes.append(math.log(speeds[1] / speeds[0]))
         errors.append(math.hypot(base.timing.error, changed.timing.error))
-    return (math.expm1(fmean(changes)), abs(fmean(changes)) > critical_z(ALPHA) * fmean(errors)) if changes else None
+    return (math.expm1(fmean(changes)), abs(fmean(changes)) > critical_z(alpha) * fmean(errors)) if changes else None
 
 
 def worth(report: Report) -> list[str]:

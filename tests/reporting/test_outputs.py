@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 from omegaconf import OmegaConf
+from scipy.stats import ttest_1samp
 
 import lm
 from lm.console import console
@@ -117,6 +118,19 @@ def test_timing_noise_is_not_given_as_a_price(lab):
         run.write(replace(run.result(), decode_tokens_per_second=speed))
     report = analyse(lab.folder)
     assert price(report, report.effects[0]) == "parameters +60%, training speed -9%"
+
+
+@pytest.mark.parametrize(("arms", "named"), [(1, True), (10, False)])
+def test_a_speed_needs_more_evidence_among_many_arms(lab, arms, named):
+    speeds = [600, 700, 650]
+    assert 0.005 < ttest_1samp(speeds, 900).pvalue < 0.05
+    for seed, speed in enumerate(speeds):
+        lab.run(2.0, seed)
+        for layers in range(arms):
+            run = lab.run(1.9, seed, {"model.n_layers": 10 + layers})
+            run.write(replace(run.result(), decode_tokens_per_second=speed))
+    report = analyse(lab.folder)
+    assert [("decoding speed" in price(report, effect)) for effect in report.effects] == [named] * arms
 
 
 @pytest.mark.filterwarnings("error")
