@@ -92,7 +92,7 @@ def speedups_figure(report: Report) -> Figure:
 def _draw_ratio(axes: Axes, row: int, ratio: Ratio, span: tuple[float, float]) -> None:
     """An open end runs to the edge, and an arm that is off the ladder is an arrow at its bound."""
     low, high = ratio.low or span[0], ratio.high or span[1]
-    colour = COLOURS["helps" if low > 1 else "hurts" if high < 1 else "cannot tell"]
+    colour = look(1)["color"]  # not a verdict's: these intervals do not allow for the number of arms
     axes.plot([low, high], [row, row], color=colour, linewidth=3, alpha=0.55, solid_capstyle="butt")
     if place := ratio.value or ratio.low or ratio.high:
         axes.plot(place, row, "o" if ratio.value else ">" if ratio.low else "<", color=colour, markersize=6)
