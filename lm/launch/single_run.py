@@ -119,7 +119,7 @@ def _show_score(job: Job, result: Result) -> None:
     score = f"{bits_per_byte(scores.final, result.masked)} (loss {scores.loss:.4f})"
     say(f"\nValidation: {score}, after {duration(result.train_seconds)} of training at {speed}")
     if result.masked:
-        say(f"On all tokens, the masked ones included: {result.val_bpb:.4f}. The advice does not go by that.")
+        say(f"On all tokens, the masked ones included: {result.val_bpb:.4f}. lm judges the run by the first score.")
     if result.stopped_early:
         say(f"A callback stopped it at step {result.steps:,} of {job.steps:,}.")
     start = _starting_score(job)
