@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lm.inference.generation import evaluating
 from lm.model.transformer import Transformer
+from lm.ops.onednn import quick_linear_maps
 
 LOGIT_ROWS = 512
 TOKENS_PER_BATCH = 4096  # outside training, where the micro-batch size is used
@@ -84,7 +85,7 @@ def summed_loss(
 ) -> tuple[float, float]:
     """In nats, over the scored tokens of these windows, and over those of them that `flags` marks in the stream."""
     nats, flagged_nats, windows_done = 0.0, 0.0, 0
-    with evaluating(model), without_tf32():
+    with evaluating(model), without_tf32(), quick_linear_maps(model.device):
         for batch in _batches(parts, batch_size):
             rows = np.stack([tokens[window.start : window.end + 1] for window in batch]).astype(np.int64)
             ids, scored = torch.from_numpy(rows).to(model.device), batch[0].scored

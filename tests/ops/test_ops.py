@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.loss_memory import peak_tensor_bytes
 from lm.ops import IGNORE
@@ -12,6 +13,7 @@ from lm.ops.attention import attend, causal_mask
 from lm.ops.dropout import draw_noise, dropout
 from lm.ops.linear import linear
 from lm.ops.loss import chunked_loss
+from lm.ops.onednn import quick_linear_maps
 from lm.ops.rotary import rotate, rotation_at
 
 CPU = torch.device("cpu")
@@ -133,3 +135,19 @@ def test_linear_is_the_plain_formula(monkeypatch, path, rows, outputs):
     with torch.no_grad():
         torch.testing.assert_close(linear(x, weight), x @ weight.T)
         torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(("rows", "taken"), [((64,), True), ((2, 96), True), ((63,), False), ((0,), False)])
+def test_linear_maps_through_onednn_are_the_plain_formula(monkeypatch, rows, taken):
+    monkeypatch.setattr("lm.ops.onednn.IS_FASTER", True)
+    x, weight, bias = leaves((*rows, 5), (13, 5), (13,))
+    with quick_linear_maps(CPU):
+        assert_same_function(F.linear(x, weight), x @ weight.T, (x, weight))
+        with torch.no_grad(), FlopCounterMode(display=False) as usual_products:
+            results = F.linear(x, weight), F.linear(x, weight, bias)
+        with torch.no_grad():
+            torch.testing.assert_close(F.linear(x.double(), weight.double()), x.double() @ weight.double().T)
+            torch.testing.assert_close(F.linear(x, weight[0]), x @ weight[0])
+    torch.testing.assert_close(results, (x @ weight.T, x @ weight.T + bias))
+    assert usual_products.get_total_flops() == (0 if taken else 4 * x.numel() * 13)
