@@ -1,5 +1,6 @@
 import gc
 import os
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,13 @@ settings.load_profile("seeded")
 # Tests run side by side, on shapes too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(50_000)  # each full collection walks through all of torch and transformers
+
+
+def pytest_configure(config):
+    """transformers imports an export's code from a folder that it fixes when it is first imported."""
+    modules = TemporaryDirectory()
+    config.add_cleanup(modules.cleanup)
+    os.environ["HF_MODULES_CACHE"] = modules.name
 
 
 @pytest.fixture(scope="session", autouse=True)

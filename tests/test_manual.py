@@ -44,7 +44,7 @@ def shell(small, monkeypatch):
             case [] | ["source", ".venv/bin/activate"]:
                 pass
             case ["make", target]:
-                asking = "make", "--dry-run", "--no-print-directory", "--old-file=.venv/.ready", target
+                asking = "make", "--dry-run", "--no-print-directory", "--old-file=.venv/.ready", target, "ARGS="
                 recipe = subprocess.run(asking, cwd=ROOT, check=True, capture_output=True, text=True).stdout
                 if "lm.train" in recipe:
                     run(recipe)

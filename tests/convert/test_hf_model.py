@@ -47,9 +47,8 @@ CASES = [
 
 
 @pytest.fixture
-def both(make_model, tmp_path, monkeypatch):
+def both(make_model, tmp_path):
     """Our model, and its export as transformers loads it."""
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
 
     def make(trust=True, **settings):
         source = make_model(**settings)

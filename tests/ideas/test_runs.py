@@ -164,8 +164,7 @@ def test_fine_tuning_adds_ideas_to_a_plain_model_and_keeps_those_of_another(trai
 
 
 @pytest.mark.parametrize("cacheable", [True, False])
-def test_an_export_carries_the_ideas_along(small, plugin, tmp_path, monkeypatch, capsys, cacheable):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
+def test_an_export_carries_the_ideas_along(small, plugin, tmp_path, capsys, cacheable):
     (tmp_path / "sizes.py").write_text("SCALE = 0.5")
     fixed = "from sizes import SCALE\nmodel.norm.register_buffer('fixed', torch.rand(32), persistent=False)\n"
     fixed += "shift = torch.rand(32)\n"
