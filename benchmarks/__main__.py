@@ -60,7 +60,7 @@ def small(run: Race, hardware: str) -> None:
     rows = []
     for preset in "model=tiny train.batch_size=8", "model=swift":
         shape = f"{preset} model.qk_norm=true model.dropout=0 hardware.compile=false {hardware}"
-        bare = " ".join([shape, "optim=adamw", *(f"ideas.{name}=false" for name in config_of(shape).ideas)])
+        bare = f"{shape} optim=adamw" + " ~ideas" * bool(config_of(shape).ideas)
         entries = {
             "transformers at its shape, plain": partial(theirs, bare, tuned=False),
             "transformers at its shape, tuned": partial(theirs, bare, tuned=True),
