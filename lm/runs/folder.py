@@ -1,6 +1,7 @@
 """The run folder: where its files are, and reading them back. Needs no torch."""
 
 import json
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -52,6 +53,7 @@ class Manifest:
     automatic: list[str] = field(default_factory=list)  # the keys whose values lm chose, such as optim.lr
     # step, key and the value before, where a resume changed a setting that config.yaml now shows.
     changed_settings: list[dict[str, Any]] = field(default_factory=list)
+    overlap: float | None = None  # the share of the validation text that also occurs in the training text
 
     @property
     def wandb_id(self) -> str:
@@ -67,6 +69,17 @@ class Scores(NamedTuple):
     @property
     def overfits(self) -> bool:
         return self.final - self.best > max(OVERFIT_SHARE * self.best, OVERFIT_BITS)
+
+
+@dataclass(frozen=True)
+class TextPart:
+    """The validation tokens that the same masks would leave out, and their loss."""
+
+    masks: list[list[str]]  # each of these would, as `masking` names it
+    tokens: int
+    bytes: int
+    nats: float  # at the end
+    best_nats: float  # of the weights in model/
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,8 @@ class Result:
     val_bpb_trained: float | None = None
     best_val_bpb_trained: float | None = None
     val_bytes_trained: int | None = None
+    best_step: int | None = None  # that of the weights in model/; None where an earlier lm kept the last ones there
+    val_parts: list[TextPart] = field(default_factory=list)  # without the turns that are marked as bad
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flops", self.flops or self.tokens * self.flops_per_token)
@@ -103,6 +118,14 @@ class Result:
         """On the trained tokens, unless there are no such scores or they are not wanted."""
         suffix = "_trained" * (trained and self.masked)
         return Scores(*(getattr(self, name + suffix) for name in ("val_bpb", "best_val_bpb", "val_loss")))
+
+    def scores_without(self, masks: frozenset[tuple[str, str]]) -> Scores | None:
+        """On the tokens that those masks leave in, whatever this run masked. None if it has no such record or text."""
+        kept = [part for part in self.val_parts if masks.isdisjoint(map(tuple, part.masks))]
+        if not (size := sum(part.bytes for part in kept)):
+            return None
+        nats, best_nats = sum(part.nats for part in kept), sum(part.best_nats for part in kept)
+        return Scores(nats / math.log(2) / size, best_nats / math.log(2) / size, nats / sum(p.tokens for p in kept))
 
     @property
     def overfits(self) -> bool:

@@ -86,6 +86,14 @@ class StoredModel:
             raise UserError(f"The tokenizer in {self.weights.parent} is not that of its model. Restore that one.")
         return tokenizer
 
+    @property
+    def masked_roles(self) -> list[str]:
+        """The speakers whose turns it was not taught to write. Only its run knows them for an earlier lm's model."""
+        run = RunFolder(self.weights.absolute().parents[1])
+        if "masked_roles" in self.provenance or not run.exists():
+            return self.provenance.get("masked_roles", [])
+        return run.config()["loss"]["ignore_roles"]
+
     def find_ideas(self, plugins: Sequence[str | Path] = ()) -> Ideas:
         """Among lm's own, the running script's and `plugins`. Never among the files beside the model."""
         return find_ideas(self.ideas, self.ideas_seed, plugins, RunFolder(self.weights.parent.parent))

@@ -72,7 +72,7 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
         folder.clear_failure()
         if not resumes:
             with atomic(folder.checkpoint("last").parent) as draft:
-                describe_model(draft, model, corpus.tokenizer, provenance(job), ideas)
+                describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), ideas)
         if extended:
             _inherit_record(folder, extended)
         folder.rewind_metrics(tally.step)
@@ -89,7 +89,7 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
             only_the_model_is_lost = not has_steps_left and folder.has_result()
             result = folder.result() if only_the_model_is_lost else _result(job, model, Validation(job, corpus), tally)
             outcome = {"steps": result.steps, "tokens": result.tokens, "val_bpb": result.val_bpb}
-            save_model(folder.model, model, corpus.tokenizer, provenance(job) | outcome, ideas)
+            save_model(folder.model, model, corpus.tokenizer, provenance(job, corpus) | outcome, ideas)
             if not only_the_model_is_lost:
                 folder.write(result)
             mirror.summarise(asdict(result))

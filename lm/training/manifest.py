@@ -60,6 +60,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             definitions=job.fingerprints,
             rung=job.origin.rung,
             automatic=job.origin.automatic,
+            overlap=corpus.summary.overlap,
         )
     )
 
@@ -89,7 +90,7 @@ def _update_config(job: Job, step: int) -> Manifest:
     return manifest
 
 
-def provenance(job: Job) -> dict[str, object]:
+def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
     """No paths or commands: a model folder gets passed on, and they would name the user's files."""
     manifest = job.folder.manifest()
     return {
@@ -101,6 +102,7 @@ def provenance(job: Job) -> dict[str, object]:
         "fine_tuned": bool(job.config.train.init_from),
         "optimizer": job.config.optim.name,
         "seed": job.config.seed,
+        "masked_roles": corpus.own_roles(job.config.loss.ignore_roles),
     }
 
 

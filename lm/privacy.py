@@ -1,0 +1,109 @@
+"""Keeping credentials out of all that lm stores, and private paths out of what is made to be shared.
+
+A credential gives way to a tag, such as hidden-1a2b3c4d, as soon as it is read. Its value lives only in this
+process's environment, which jobs inherit, and comes back only where it is used.
+"""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lm.errors import UserError
+
+TAG = re.compile(r"hidden-([0-9a-f]{8})")
+# Any other part of a query may be what opens the file.
+PUBLIC_PARAMETERS = "as", "dl", "download", "format", "output", "raw", "ref", "revision"
+SECRET_NAME = r"(?:\w*(?:api_?key|access_?key|password|secret|(?:access|api|auth|hf)_?token)\w*)"
+
+_URL = re.compile(r"""\b[a-z][a-z0-9+]*://(?:(?!,\w+://)[^\s'"])*[^\s'",\]]""", re.IGNORECASE)
+_LOGIN = re.compile(r"(?<=://)[^/?#]+(?=@)")
+_SECRET_SETTING = re.compile(rf"""(\b{SECRET_NAME}['"]?[=:] ?['"]?)([^\s'",\]}}]+)""", re.IGNORECASE)
+# A folder's name may have spaces, but does not run on into the next setting or sentence.
+_FOLDERS = re.compile(r"""(?<![^\s=,\['"(])~?/(?:(?:(?!\.\w*\]? |: )[^/=,'"\n])*[^/=,'"\s]/)+""")
+
+
+def without_credentials(value: Any) -> Any:
+    """Of text, or of settings at any depth: a URL's login and query, and the values of keys such as api_key."""
+    return _each_text(value, _hide)
+
+
+def with_credentials(value: Any) -> Any:
+    """The reverse, for the code that needs them."""
+    return _each_text(value, lambda text, _: TAG.sub(_recall, text))
+
+
+def shareable(value: Any) -> Any:
+    """Also without private paths: one in the working folder is relative to it, and any other is its last name."""
+    return _each_text(value, lambda text, name: _without_folders(_hide(text, name)))
+
+
+def _each_text(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _each_text(item, change, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_each_text(item, change, name) for item in value)
+    return change(value, name) if isinstance(value, str) else value
+
+
+def _hide(text: str, name: str) -> str:
+    if re.fullmatch(SECRET_NAME, name.rpartition(".")[2], re.IGNORECASE):
+        return _tag(text)
+    text = _URL.sub(lambda url: _public_url(url[0]), text)
+    return _SECRET_SETTING.sub(lambda setting: setting[1] + _tag(setting[2]), text)
+
+
+def _public_url(url: str) -> str:
+    address, *query = re.split(r"([?#])", url, maxsplit=1)
+    address = _LOGIN.sub(lambda login: _tag(login[0]), address, count=1)
+    if not query:
+        return address
+    mark, parameters = query
+    return address + mark + "&".join(map(_public_parameter, parameters.split("&")))
+
+
+def _public_parameter(parameter: str) -> str:
+    name, _, value = parameter.partition("=")
+    if not value.strip("="):  # a bare key, perhaps with base64's padding
+        return _tag(parameter)
+    return parameter if name in PUBLIC_PARAMETERS else f"{name}={_tag(value)}"
+
+
+def _tag(secret: str) -> str:
+    if not secret or TAG.fullmatch(secret):
+        return secret
+    os.environ[_variable(digits := _slow_digest(secret))] = secret
+    return f"hidden-{digits}"
+
+
+@functools.cache
+def _slow_digest(secret: str) -> str:
+    """Slow and short, so that a tag is of little use for guessing a password."""
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"lm", 100_000, dklen=4).hex()
+
+
+def _variable(digits: str) -> str:
+    return f"LM_HIDDEN_{digits.upper()}"
+
+
+def _recall(tag: re.Match[str]) -> str:
+    variable = _variable(tag[1])
+    if variable not in os.environ:
+        raise UserError(
+            f"lm stores no credentials, so it does not know what {tag[0]} stands for in {tag.string}. "
+            f"Give that setting again in full, or put the hidden part in the variable {variable}."
+        )
+    return os.environ[variable]
+
+
+def _without_folders(text: str) -> str:
+    working_folder = str(Path.cwd())
+    if text == working_folder:
+        return "."
+    text = re.sub(rf"(?<![\w/.]){re.escape(working_folder)}/", "", text)
+    if text.startswith(("/", "~/")) and not re.search(r"[.:] ", text):  # a path alone, whatever is in its names
+        return f"…/{Path(text).name}"
+    return _FOLDERS.sub("…/", text)
