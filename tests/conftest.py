@@ -39,7 +39,7 @@ def small(text_folder, tmp_path, monkeypatch):
     from helpers import SMALL
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lm.training.fit.TIMED_TOKENS", 12)
+    monkeypatch.setattr("lm.training.finish.TIMED_TOKENS", 12)
     monkeypatch.setattr("lm.reporting.writing.FIGURE_FORMATS", ["svg"])  # PDFs take a second a report
     return [*SMALL, f"data.path={text_folder}"]
 

@@ -91,7 +91,6 @@ def flags() -> argparse.ArgumentParser:
     add("-sc", "--shell-completion", metavar="install=SHELL", help="print the code for completion in bash, zsh or fish")
     add("--hydra-help", action="store_true", help="show what lm does with Hydra's own settings, and stop")
     add("--version", action="store_true", help="show lm's version, and stop")
-    add("--co", "--con", "--conf", "--confi", dest="config", type=user_path, help=hidden)  # else ambiguous
     add("-r", "--run", action="store_true", help=hidden)
     add("-cn", "--config-name", help=hidden)
     add("-cp", "--config-path", help=hidden)

@@ -44,12 +44,10 @@ class TrainedTokens:
     bytes: int
 
 
-def trained_tokens(
+def trained_flags(
     tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges = ()
-) -> TrainedTokens | None:
-    """None where nothing is masked, or no text is left."""
-    if not (symbols or roles or len(marked)):
-        return None
+) -> np.ndarray:
+    """For each token of a held-out stream, whether it is a target that training would not have masked."""
     mask = LossMask(tokens, tokenizer, symbols, roles, marked)
     flags = np.concatenate([~mask.covers(start + np.arange(len(chunk))) for start, chunk in chunks(tokens)])
     flags[0] = False  # no target
@@ -59,6 +57,16 @@ def trained_tokens(
             *positions_of(tokens, [tokenizer.eod_id])[:1],
         ]
         flags[: min(openings, default=len(tokens))] = False
+    return flags
+
+
+def trained_tokens(
+    tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges = ()
+) -> TrainedTokens | None:
+    """None where nothing is masked, or no text is left."""
+    if not (symbols or roles or len(marked)):
+        return None
+    flags = trained_flags(tokens, tokenizer, symbols, roles, marked)
     size = count_text(tokens[flags], tokenizer)[1] if flags.any() else 0
     return TrainedTokens(flags, int(flags.sum()), size) if size else None
 

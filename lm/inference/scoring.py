@@ -75,6 +75,29 @@ def without_tf32() -> Iterator[None]:
         matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
+def losses_by_token(
+    model: Transformer,
+    tokens: np.ndarray,
+    parts: list[Window],
+    batch_size: int,
+    on_progress: Callable[[int], None] = lambda windows_done: None,
+) -> np.ndarray:
+    """In nats, for each token of the stream. It is 0 for those that these windows do not score."""
+    nats = np.zeros(len(tokens))
+    windows_done = 0
+    with evaluating(model), without_tf32(), quick_linear_maps(model.device):
+        for batch in _batches(parts, batch_size):
+            rows = np.stack([tokens[window.start : window.end + 1] for window in batch]).astype(np.int64)
+            ids = torch.from_numpy(rows).to(model.device)
+            scored = batch[0].scored
+            hidden = model(ids[:, :-1])[:, -scored:].flatten(0, 1)
+            positions = np.add.outer([window.end + 1 for window in batch], np.arange(-scored, 0))
+            nats[positions.ravel()] = _token_losses(model, hidden, ids[:, -scored:].flatten())
+            windows_done += len(batch)
+            on_progress(windows_done)
+    return nats
+
+
 def summed_loss(
     model: Transformer,
     tokens: np.ndarray,
@@ -84,20 +107,8 @@ def summed_loss(
     flags: np.ndarray | None = None,
 ) -> tuple[float, float]:
     """In nats, over the scored tokens of these windows, and over those of them that `flags` marks in the stream."""
-    nats, flagged_nats, windows_done = 0.0, 0.0, 0
-    with evaluating(model), without_tf32(), quick_linear_maps(model.device):
-        for batch in _batches(parts, batch_size):
-            rows = np.stack([tokens[window.start : window.end + 1] for window in batch]).astype(np.int64)
-            ids, scored = torch.from_numpy(rows).to(model.device), batch[0].scored
-            hidden, targets = model(ids[:, :-1])[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
-            losses = _token_losses(model, hidden, targets)
-            nats += float(losses.sum())
-            if flags is not None:
-                marked = np.concatenate([flags[window.end + 1 - scored : window.end + 1] for window in batch])
-                flagged_nats += float(losses[marked].sum())
-            windows_done += len(batch)
-            on_progress(windows_done)
-    return nats, flagged_nats
+    nats = losses_by_token(model, tokens, parts, batch_size, on_progress)
+    return float(nats.sum()), 0.0 if flags is None else float(nats[flags].sum())
 
 
 def _token_losses(model: Transformer, hidden: Tensor, targets: Tensor) -> np.ndarray:

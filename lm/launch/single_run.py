@@ -122,20 +122,19 @@ def _show_score(job: Job, result: Result) -> None:
         say(f"On all tokens, the masked ones included: {result.val_bpb:.4f}. lm judges the run by the first score.")
     if result.stopped_early:
         say(f"A callback stopped it at step {result.steps:,} of {job.steps:,}.")
+    if result.best_step not in (None, result.steps):
+        say(f"The model that lm keeps is from step {result.best_step:,}, which scored best: {scores.best:.4f}.")
     start = _starting_score(job)
     if start is not None:
         say(f"Before fine-tuning: {start:.4f}")
     if start is not None and start < scores.best:
         warn("Fine-tuning made the model worse: no validation beat step 0. Lower optim.lr, or add text.")
     elif scores.overfits and result.tokens <= job.tokens_per_pass:  # it has seen no text twice
-        warn(f"The score got worse in training: earlier it was {scores.best:.4f}. Lower the learning rate.")
+        warn("The score got worse in training. Lower the learning rate.")
     elif scores.overfits and _masks(job) and not result.masked:
         warn("The score got worse in training, but it counts the masked tokens too, so that says little.")
     elif scores.overfits:
-        warn(
-            f"The model overfits: earlier it scored {scores.best:.4f}. Train for fewer steps, raise "
-            f"model.dropout or add text, or use those earlier weights: {job.folder.checkpoint('best')}"
-        )
+        warn("The model overfits. For a better one, train for fewer steps, raise model.dropout or add text.")
 
 
 def _masks(job: Job) -> bool:

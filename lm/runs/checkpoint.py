@@ -3,7 +3,7 @@
 import io
 import pickle
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from lm.errors import UserError
 from lm.files import atomic, check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Tally:
     restarted_at: int = 0  # the step from which a finished run was extended
     best_val_bpb_trained: float = float("inf")
     logged_step: int = 0  # of the latest row of metrics.jsonl
+    part_nats: list[float] = field(default_factory=list)  # the latest validation's loss on each part of the text
 
 
 def _on_cpu(value: Any) -> Any:

@@ -19,7 +19,7 @@ from lm.errors import Diverged, UserError
 from lm.files import make_output_folder, write_json, write_text
 from lm.runs.records import Damaged, Record, read_record
 
-FORMAT_VERSIONS = {"manifest.json": 2, "result.json": 1, "failure.json": 1}
+FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 1}
 OVERFIT_SHARE, OVERFIT_BITS = 0.01, 0.005  # near a score of 0, a share alone would be noise
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
@@ -122,6 +122,9 @@ class Result:
     def scores_without(self, masks: frozenset[tuple[str, str]]) -> Scores | None:
         """On the tokens that those masks leave in, whatever this run masked. None if it has no such record or text."""
         kept = [part for part in self.val_parts if masks.isdisjoint(map(tuple, part.masks))]
+        known = {tuple(mask) for part in self.val_parts for mask in part.masks}
+        if any(mask[0] == "symbol" for mask in masks - known):  # its tokenizer cuts that one up
+            return None
         if not (size := sum(part.bytes for part in kept)):
             return None
         nats, best_nats = sum(part.nats for part in kept), sum(part.best_nats for part in kept)

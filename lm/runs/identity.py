@@ -9,14 +9,11 @@ from lm.source import digest, package_hash
 
 TRAINING_SOURCE = (
     *("ops/*.py", "model/*.py", "training/*.py"),
-    *("ideas/apply.py", "ideas/parts.py", "data/batches.py", "data/turns.py", "inference/scoring.py"),
+    *("ideas/apply.py", "ideas/parts.py", "data/batches.py", "data/turns.py", "data/parts.py", "inference/scoring.py"),
 )
 SPEED_KEYS = "hardware.threads", "train.micro_batch_size", "train.recompute", "loss.chunk_tokens"
 # These keys change how a run is carried out or watched, and not what it computes.
-INCIDENTAL_KEYS = (
-    *(*SPEED_KEYS, "hardware.compile"),
-    *("train.log_every", "train.eval_every", "train.save_every", "train.save_minutes"),
-)
+INCIDENTAL_KEYS = *SPEED_KEYS, "hardware.compile", "train.log_every", "train.save_every", "train.save_minutes"
 INCIDENTAL = *INCIDENTAL_KEYS, "run.", "wandb.", "loggers.", "plugins"
 # These count through what they come to: the files' content, and the resolved hardware.
 INDIRECT = "data.path", "data.val_path", "data.sha256", "tokenizer.path", "train.init_from", "hardware."
@@ -28,7 +25,7 @@ WATCHERS = {
         for name in ("DeviceStatsMonitor", "LearningRateMonitor", "ModelCheckpoint", "ModelSummary", "RichModelSummary")
     ),
 }
-CALLBACK_INTERVALS = "train.eval_every", "train.log_every"  # a callback acts on what these let it see
+CALLBACK_INTERVAL = "train.log_every"  # a callback acts on what this lets it see
 
 
 def acting_callbacks(settings: Mapping[str, Any]) -> list[str]:
@@ -40,7 +37,7 @@ def acting_callbacks(settings: Mapping[str, Any]) -> list[str]:
 def arm_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those that can change the result."""
     acting = tuple(f"{name}." for name in acting_callbacks(settings))
-    also = acting + CALLBACK_INTERVALS if acting else ()
+    also = (*acting, CALLBACK_INTERVAL) if acting else ()
     return {
         key: value
         for key, value in settings.items()
@@ -56,7 +53,7 @@ def defining_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
     """A key that makes them two runs."""
     ours, theirs = defining_settings(one), defining_settings(other)
-    keys = sorted(ours | theirs, key=lambda key: key in CALLBACK_INTERVALS)
+    keys = sorted(ours | theirs, key=lambda key: key == CALLBACK_INTERVAL)
     return next((key for key in keys if ours.get(key) != theirs.get(key)), None)
 
 

@@ -26,36 +26,18 @@ from lm.runs.checkpoint import load_checkpoint
 from lm.runs.folder import RunFolder
 from lm.runs.stored_ideas import IDEA_KEYS, describe_ideas, edited_ideas, find_ideas
 
-FORMAT_VERSION = 3  # a model is written in the oldest format that holds it, which an older lm can load
-# What formats 1 and 2 know. Format 2 added ideas.
-EARLY_KEYS = (
-    *("arch", "n_layers", "d_model", "n_heads", "d_ff", "context", "activation", "bias", "dropout", "attn_dropout"),
-    *("qk_norm", "ple", "d_ple", "ple_source", "doc_mask"),
-)
-EARLY_VALUES = {"llama", "gpt2", "swiglu", "gelu", "gelu_tanh", "sentencepiece", "byte_bpe"}
+FORMAT_VERSION = 4
 
 
 def describe_model(
     folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any], ideas: Ideas = NO_IDEAS
 ) -> None:
-    """Write all but the weights. `provenance` says where those came from, for people to read."""
-    config = model.config.explicit()
-    shape, version = asdict(config), FORMAT_VERSION
-    early = {key: shape[key] for key in EARLY_KEYS}
-    if {config.arch, config.activation, tokenizer.kind} <= EARLY_VALUES and _describes(early, config):
-        shape, version = early, 2 if ideas else 1
-    settings = {"model": shape, "vocab_size": model.vocab_size, "tokenizer": tokenizer.kind}
+    """Write all but the weights. `provenance` says where those came from."""
+    settings = {"model": asdict(model.config.explicit()), "vocab_size": model.vocab_size, "tokenizer": tokenizer.kind}
     if ideas:
         settings |= {"ideas": describe_ideas(ideas), "ideas_seed": ideas.seed, "cacheable": model.additions.cacheable}
-    write_json(folder / "config.json", settings | {"provenance": provenance}, version)
+    write_json(folder / "config.json", settings | {"provenance": provenance}, FORMAT_VERSION)
     tokenizer.save(folder)
-
-
-def _describes(settings: dict[str, Any], config: ModelConfig) -> bool:
-    try:
-        return ModelConfig(**settings).explicit() == config
-    except UserError:  # valid only with the later keys
-        return False
 
 
 def save_model(

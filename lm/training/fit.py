@@ -1,9 +1,6 @@
 """Carry out a job in this process: from wherever it stands to its result."""
 
-import itertools
 import shutil
-import statistics
-import time
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,18 +11,14 @@ import torch
 from lm.console import warn
 from lm.errors import UserError
 from lm.files import atomic
-from lm.ideas.checks import require_no_leak
-from lm.inference.generation import Generation
-from lm.inference.sampling import Sampling
-from lm.model.size import parameter_count
-from lm.model.transformer import Transformer
 from lm.runs import metrics
 from lm.runs.checkpoint import Tally, load_checkpoint
 from lm.runs.folder import Result, RunFolder
 from lm.runs.identity import code_hash
-from lm.runs.model_folder import describe_model, save_model
+from lm.runs.model_folder import describe_model
 from lm.training.attachments import Attachments
 from lm.training.failures import with_advice
+from lm.training.finish import finish
 from lm.training.job import Job, planned_corpus
 from lm.training.manifest import provenance, record_start
 from lm.training.module import TrainingModule
@@ -33,11 +26,8 @@ from lm.training.ranks import Ranks
 from lm.training.recorder import Recorder
 from lm.training.starting_model import starting_model
 from lm.training.trainer import run_steps
-from lm.training.validation import Validation
 from lm.training.wandb_mirror import Mirror, mirror_of
 from lm.training.watcher import Watcher
-
-TIMED_TOKENS = 100
 
 code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, whatever is edited meanwhile
 
@@ -85,13 +75,7 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
             recorder = Recorder(module, corpus, tally, ranks, mirror, watcher, attachments)
             run_steps(module, recorder.batches, recorder, ranks, attachments, saved.get("scaler"))
         if ranks.leads:
-            require_no_leak(model.cpu(), ideas)
-            only_the_model_is_lost = not has_steps_left and folder.has_result()
-            result = folder.result() if only_the_model_is_lost else _result(job, model, Validation(job, corpus), tally)
-            outcome = {"steps": result.steps, "tokens": result.tokens, "val_bpb": result.val_bpb}
-            save_model(folder.model, model, corpus.tokenizer, provenance(job, corpus) | outcome, ideas)
-            if not only_the_model_is_lost:
-                folder.write(result)
+            result = finish(job, model, corpus, tally, has_trained=has_steps_left)
             mirror.summarise(asdict(result))
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
@@ -131,46 +115,3 @@ def _inherit_record(folder: RunFolder, extended: RunFolder) -> None:
         if source.exists():
             with atomic(folder.path / source.relative_to(extended.path)) as draft:
                 shutil.copyfile(source, draft)
-
-
-def _result(job: Job, model: Transformer, validation: Validation, tally: Tally) -> Result:
-    rows = job.folder.metrics()
-    speeds = [row[metrics.TOKENS_PER_SECOND] for row in rows if metrics.TOKENS_PER_SECOND in row]
-    last, trained = rows[-1] if rows else {}, validation.trained
-    needed = {metrics.VAL_LOSS, metrics.VAL_BPB, *[metrics.VAL_LOSS_TRAINED, metrics.VAL_BPB_TRAINED] * bool(trained)}
-    if last.get(metrics.STEP) != tally.step or needed - last.keys():  # the row is lost, or an older lm's
-        last = validation.scores(model, Ranks())
-    tokens = tally.step * job.config.tokens_per_step
-    result = Result(
-        steps=tally.step,
-        tokens=tokens,
-        parameters=parameter_count(model),
-        flops_per_token=job.flops_per_token,
-        val_loss=last[metrics.VAL_LOSS],
-        val_bpb=last[metrics.VAL_BPB],
-        best_val_bpb=tally.best_val_bpb,
-        val_bytes=validation.corpus.val_bytes,
-        train_seconds=tally.train_seconds,
-        val_seconds=tally.val_seconds,
-        # The median leaves out compiling and other one-off pauses.
-        tokens_per_second=statistics.median(speeds or [tokens / tally.train_seconds]),
-        decode_tokens_per_second=_decoding_speed(model),
-        peak_memory_bytes=tally.peak_memory_bytes,
-        stopped_early=tally.stopped_early,
-    )
-    if not trained:
-        return result
-    return replace(
-        result,
-        val_loss_trained=last[metrics.VAL_LOSS_TRAINED],
-        val_bpb_trained=last[metrics.VAL_BPB_TRAINED],
-        best_val_bpb_trained=min(tally.best_val_bpb_trained, last[metrics.VAL_BPB_TRAINED]),
-        val_bytes_trained=trained.bytes,
-    )
-
-
-def _decoding_speed(model: Transformer) -> float:
-    generation = Generation(model.eval(), [[]], Sampling(max_new_tokens=TIMED_TOKENS, temperature=0))
-    moments = [time.perf_counter() for _ in generation]
-    seconds = [later - earlier for earlier, later in itertools.pairwise(moments)]
-    return 1 / statistics.quantiles(seconds, n=10)[0]  # other work on the machine only ever adds time

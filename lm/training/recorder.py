@@ -161,7 +161,7 @@ class Recorder(Callback):
 
     def _validate(self) -> dict[str, float]:
         began = time.perf_counter()
-        scores = self.validation.scores(self.module.model, self.ranks)
+        scores, self.tally.part_nats = self.validation.of(self.module.model, self.ranks)
         self._require_finite(scores[metrics.VAL_LOSS], self.tally.step)
         self.tally.val_seconds += time.perf_counter() - began
         return scores

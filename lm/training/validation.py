@@ -1,15 +1,16 @@
 """Scoring the model in training, in fp32, with the windows dealt out among the devices."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lm.data.batches import trained_in_validation
 from lm.data.corpus import Corpus
+from lm.data.parts import validation_parts
 from lm.inference.generation import evaluating
-from lm.inference.scoring import Score, summed_loss, windows, without_tf32
+from lm.inference.scoring import Score, losses_by_token, windows, without_tf32
 from lm.model.attention import Attention
 from lm.model.context import Context, ambient
 from lm.model.transformer import Transformer
@@ -21,17 +22,24 @@ from lm.training.ranks import Ranks
 PROBED_WINDOWS = 4
 
 
+class Validated(NamedTuple):
+    scores: dict[str, float]  # by their names in metrics.jsonl
+    part_nats: list[float]
+
+
 class Validation:
     def __init__(self, job: Job, corpus: Corpus) -> None:
-        self.corpus, self.batch_size = corpus, micro_batch_size(job.config, job.hardware.device)
+        self.corpus = corpus
+        self.batch_size = micro_batch_size(job.config, job.hardware.device)
         self.trained = trained_in_validation(corpus, job.config.loss.ignore_symbols, job.config.loss.ignore_roles)
+        self.parts = validation_parts(corpus)
 
-    def scores(self, model: Transformer, ranks: Ranks) -> dict[str, float]:
-        """By their names in metrics.jsonl."""
+    def of(self, model: Transformer, ranks: Ranks) -> Validated:
         tokens, trained = self.corpus.val, self.trained
         ours = windows(len(tokens), model.config.context)[ranks.rank :: ranks.count]
-        flags = trained.flags if trained else None
-        nats, trained_nats = ranks.sum(summed_loss(model, tokens, ours, self.batch_size, flags=flags))
+        losses = losses_by_token(model, tokens, ours, self.batch_size)
+        sums = losses.sum(), losses[trained.flags].sum() if trained else 0, *self.parts.totals(losses)
+        nats, trained_nats, *part_nats = ranks.sum([float(total) for total in sums])
         score = Score(nats, len(tokens) - 1, self.corpus.val_bytes)
         row = {
             metrics.VAL_LOSS: score.loss,
@@ -42,7 +50,7 @@ class Validation:
         if trained:
             score = Score(trained_nats, trained.count, trained.bytes)
             row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bits_per_byte}
-        return row
+        return Validated(row, part_nats)
 
 
 def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:

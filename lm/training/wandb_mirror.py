@@ -95,10 +95,11 @@ class Mirror:
                 run.log({**row, **({"sample": sample} if sample else {})})
                 self.run = run
 
-    def summarise(self, result: Mapping[str, float | None]) -> None:
+    def summarise(self, result: Mapping[str, Any]) -> None:
         if self.run:
             with _forgiven():
-                self.run.summary.update({name: value for name, value in result.items() if value is not None})
+                numbers = {name: value for name, value in result.items() if isinstance(value, int | float)}
+                self.run.summary.update(numbers)
 
 
 @contextmanager

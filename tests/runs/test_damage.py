@@ -119,7 +119,7 @@ def scene(text_folder, tmp_path_factory):
         patch.setattr("lm.launch.running.launch", launch_here)
         patch.setattr("lm.train.start_worker", lambda: None)
         patch.setattr("lm.launch.progress.WATCH_SECONDS", 0.01)
-        patch.setattr("lm.training.fit.TIMED_TOKENS", 4)
+        patch.setattr("lm.training.finish.TIMED_TOKENS", 4)
         patch.setattr("lm.launch.single_run.show_sample_and_next_steps", lambda _: None)
         patch.setattr("lm.reporting.plots._figures", lambda _: ())
         read_sweep_once(patch)

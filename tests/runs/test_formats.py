@@ -5,12 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import small_model
 
 import lm
 from lm.reporting import make_report
 from lm.runs.folder import RunFolder
-from lm.runs.model_folder import find_model, save_model
+from lm.runs.model_folder import find_model
 from lm.train import main
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -40,24 +39,6 @@ def test_an_imported_model_gives_the_same_prompt_and_logits():
     model = lm.load(FORMATS / "v3" / "imported")
     assert model.tokenizer.chat_prompt(stored["chat"], "assistant") == stored["ids"]
     assert model.logits(stored["ids"])[-1, :8].tolist() == pytest.approx(stored["logits"], abs=1e-4)
-
-
-@pytest.mark.parametrize(
-    "new",
-    [
-        *({}, {"n_kv_heads": 1}, {"head_dim": 4}, {"rope_base": 500.0}, {"norm_eps": 0.1}, {"tied_head": False}),
-        *({"arch": "gemma"}, {"activation": "geglu"}),
-    ],
-    ids=str,
-)
-def test_only_a_model_that_uses_something_new_gets_the_new_format(tmp_path, new):
-    first = find_model(FORMATS / "v1" / "sweep" / "finished")
-    model = small_model(first.vocab_size, **new)
-    save_model(tmp_path / "model", model, first.tokenizer(), {})
-    written, old = (json.loads((f / "config.json").read_text()) for f in (tmp_path / "model", first.weights.parent))
-    assert written["format_version"] == (3 if new else 1)
-    assert new or written["model"].keys() == old["model"].keys()
-    assert find_model(tmp_path / "model").config == model.config.explicit()
 
 
 def test_a_checkpoint_without_its_settings_names_them(tmp_path):

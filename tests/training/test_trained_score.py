@@ -55,7 +55,7 @@ def run(masked):
 
 
 def test_the_trained_score_is_the_plain_formula_on_the_answers(run, capsys):
-    model, ids, kept = lm.load(run.path), [], []
+    model, ids, kept = lm.load(run.checkpoint("last")), [], []
     for question, answer in painting(12, 12):
         asked, answered = (model.tokenizer.encode_chat([turn]) for turn in (("user", question), ("assistant", answer)))
         ids += [model.tokenizer.eod_id, *asked, *answered]
@@ -69,7 +69,7 @@ def test_the_trained_score_is_the_plain_formula_on_the_answers(run, capsys):
     assert result.val_loss == pytest.approx(losses.mean().item(), rel=1e-5)
 
     capsys.readouterr()
-    lm_command(["eval", str(run.path), "--json"])
+    lm_command(["eval", str(run.checkpoint("last")), "--json"])
     figures = json.loads(capsys.readouterr().out)
     assert (figures["bpb"], figures["bpb_trained"]) == pytest.approx((result.val_bpb, result.val_bpb_trained), rel=1e-4)
 
@@ -90,7 +90,7 @@ def test_the_best_checkpoint_and_the_advice_follow_the_answers(run, masked, caps
     assert f"{result.val_bpb_trained:.4f} bits per byte on the trained tokens" in shown.out
     question, answer = painting(12, 12)[0]
     assert f"  > {question}\n  {answer}\n" in shown.out
-    assert f"earlier it scored {result.best_val_bpb:.4f}" not in shown.err
+    assert f"scored best: {result.best_val_bpb_trained:.4f}" in shown.out
 
 
 def test_a_rate_trial_is_judged_on_the_answers(run, masked):
@@ -138,3 +138,18 @@ def test_a_step_without_a_trained_token_logs_no_loss_and_is_warned_of(small, cap
     warnings = capsys.readouterr().err
     assert "fill the context of 16 tokens" in warnings
     assert "monitor=val/score" in warnings
+
+
+def test_a_run_can_be_scored_afterwards_as_if_it_had_masked_otherwise(masked, run, capsys):
+    result, asked = run.result(), frozenset({("role", "user")})
+    assert result.scores_without(asked) == pytest.approx(result.scores())
+    assert result.scores_without(frozenset()).final == pytest.approx(result.val_bpb)
+    assert result.scores_without(frozenset({("symbol", "<url>")})) is None
+
+    unmasked = train(*masked, "loss.ignore_roles=[]", "train.steps=4", "tokenizer.symbols=[Paint,色]")
+    symbol = train(*masked, "train.steps=4", "tokenizer.symbols=[Paint,色]", "loss.ignore_symbols=[色]").result()
+    assert symbol.scores_without(asked | {("symbol", "色")}) == pytest.approx(symbol.scores())
+    capsys.readouterr()
+    lm_command(["eval", str(unmasked.path), "--ignore-roles", "user", "--json"])
+    on_answers = json.loads(capsys.readouterr().out)["bpb_trained"]
+    assert unmasked.result().scores_without(asked).best == pytest.approx(on_answers)
