@@ -17,11 +17,11 @@ from lm.errors import UserError
 TAG = re.compile(r"hidden-([0-9a-f]{8})")
 # Any other part of a query may be what opens the file.
 PUBLIC_PARAMETERS = "as", "dl", "download", "format", "output", "raw", "ref", "revision"
-SECRET_NAME = r"(?:\w*(?:api_?key|access_?key|password|secret|(?:access|api|auth|hf)_?token)\w*)"
+SECRET_NAME = r"(?:\w*(?:(?:api|access|secret)_?key|password|secret|(?:access|api|auth|hf)_?token))"
 
 _URL = re.compile(r"""\b[a-z][a-z0-9+]*://(?:(?!,\w+://)[^\s'"])*[^\s'",\]]""", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/?#]+(?=@)")
-_SECRET_SETTING = re.compile(rf"""(\b{SECRET_NAME}['"]?[=:] ?['"]?)([^\s'",\]}}]+)""", re.IGNORECASE)
+_SECRET_SETTING = re.compile(rf"""((?<=[.{{,]) ?{SECRET_NAME}['"]?[=:] ?['"]?)([^\s'",\]}}]+)""", re.IGNORECASE)
 # A folder's name may have spaces, but does not run on into the next setting or sentence.
 _FOLDERS = re.compile(r"""(?<![^\s=,\['"(])~?/(?:(?:(?!\.\w*\]? |: )[^/=,'"\n])*[^/=,'"\s]/)+""")
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from lm.errors import UserError
+from lm.privacy import without_credentials
 
 if TYPE_CHECKING:
     from lm.data.config import DataConfig
@@ -39,7 +40,7 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
 def data_from_flags(args: argparse.Namespace, paths: list[str]) -> "DataConfig":
     from lm.data.config import DataConfig
 
-    path = paths[0] if len(paths) == 1 else paths
+    path = without_credentials(paths[0] if len(paths) == 1 else paths)
     return DataConfig(path, None, args.text_field, args.encoding, template=args.template, quotes=args.quotes)
 
 

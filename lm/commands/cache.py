@@ -5,6 +5,7 @@ import time
 
 from lm.console import say
 from lm.errors import UserError, require
+from lm.privacy import without_credentials
 
 DEFAULT_DAYS = 30
 SECONDS_PER_DAY = 86_400
@@ -37,9 +38,8 @@ def run(args: argparse.Namespace) -> None:
         say(f"{'Last used':<10}  {'Size':>9}  {'Kind':<8}  {'State':<10}  Made from")
     for entry in shown:
         day = time.strftime("%Y-%m-%d", time.localtime(entry.last_used))
-        say(
-            f"{day}  {decimal(entry.bytes):>9}  {entry.kind:<8}  {entry.state:<10}  {entry.source or entry.folder.name}"
-        )
+        source = without_credentials(entry.source) or entry.folder.name
+        say(f"{day}  {decimal(entry.bytes):>9}  {entry.kind:<8}  {entry.state:<10}  {source}")
     total = f"{len(shown):,} {'entry' if len(shown) == 1 else 'entries'}, {decimal(sum(e.bytes for e in shown))}"
     if args.prune:
         say(f"Removed {total}, from {cache_root()}. {len(found) - len(shown):,} left.")

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from lm.commands import add_reading_flags, advising_flags, data_from_flags, with_flags
@@ -67,15 +66,9 @@ def _listed(word: str) -> list[str]:
 
 
 def _documents(passages: Iterable["Passage"], count: int, characters: int, masked: set[str]) -> Iterator[str]:
-    from lm.data.passages import MarkedTurn
+    from lm.data.passages import MarkedTurn, by_document
 
-    number = 0
-
-    def document_of(passage: "Passage") -> int:
-        nonlocal number
-        return (number := number + passage.opens_document)
-
-    for index, document in groupby(passages, document_of):
+    for index, document in enumerate(by_document(passages), start=1):
         if index > count:
             return
         yield f"Document {index}"
@@ -107,7 +100,8 @@ def _indented(text: str, depth: int) -> str:
 def _counts(found: "Survey", masked: set[str]) -> Iterator[str]:
     from lm.data.sources import some
 
-    yield f"In all: {len(found.lengths):,} document{'s' * (len(found.lengths) != 1)}, {found.bytes:,} bytes of text"
+    count = len(found.documents.keys)
+    yield f"In all: {count:,} document{'s' * (count != 1)}, {found.bytes:,} bytes of text"
     if found.turns:
         turns = [f"{role} {count:,}" + " (masked)" * (role in masked) for role, count in found.turns.items()]
         yield f"Turns: {some(turns)}"

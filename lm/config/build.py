@@ -11,13 +11,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lm.config.keys import DEFAULTS
-from lm.config.overrides import PATH_KEYS
 from lm.config.precedence import Winners
 from lm.config.schema import Config
 from lm.config.starting_model import fine_tuning_rate
 from lm.errors import UserError
 from lm.files import user_path
 from lm.model.config import ModelConfig
+from lm.privacy import without_credentials
+from lm.runs.stored_config import PATH_KEYS
 
 
 class Builder:
@@ -121,6 +122,6 @@ def absolute(path: Any) -> Any:
     if isinstance(path, list):
         return [absolute(item) for item in path]
     if not path or re.match(r"\w+://", path):
-        return path
+        return without_credentials(path)
     is_pattern = glob.has_magic(path) and not user_path(path).exists()
     return str(Path(glob.escape(str(Path.cwd())), user_path(path)) if is_pattern else user_path(path).absolute())

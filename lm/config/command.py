@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from lm.config.expand import expand
+from lm.config.precedence import Rank
 from lm.config.request import Request
 from lm.console import warn
 from lm.errors import UserError
 from lm.files import user_path
+from lm.privacy import without_credentials
 from lm.runs.sweep_record import Question
 
 PROGRAM = "python -m lm.train"
@@ -32,7 +34,7 @@ class Command:
 
     @property
     def text(self) -> str:
-        return f"{PROGRAM} {shlex.join(self.argv)}".strip()
+        return f"{PROGRAM} {shlex.join(without_credentials(self.argv))}".strip()
 
     def preview(self) -> Request:
         """To look at only: no plug-in that a stored config names is run."""
@@ -59,7 +61,7 @@ class Command:
             f"ablation.{name}" for name, value in vars(request.question).items() if value != vars(Question())[name]
         ]:
             warn(f"A single run has no report, so {' and '.join(asked)} will do nothing. Add -m for a sweep.")
-        if request.cells[0].sources.get("run.jobs") == "the command line":
+        if (source := request.cells[0].sources.get("run.jobs")) and source.rank == Rank.COMMAND_LINE:
             warn("run.jobs says how many jobs of a sweep (-m) train side by side, and does nothing for one run.")
         if request.launcher_overrides:
             warn("hydra/launcher and hydra.launcher.* say how a sweep (-m) is launched, and do nothing for one run.")

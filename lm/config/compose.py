@@ -1,6 +1,6 @@
 """One job's config: the options of its groups, the starting model and its own settings, put together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lm.config.build import Builder, absolute
@@ -13,14 +13,16 @@ from lm.config.precedence import (
     Setting,
     Source,
     Winners,
+    is_given,
     over_options,
     settings_from,
     stack,
     without_auto,
 )
 from lm.config.schema import Config
-from lm.config.starting_model import starting_model
+from lm.config.starting_model import START_KEYS, starting_model, with_fine_tuning_optimizer
 from lm.errors import UserError
+from lm.privacy import without_credentials
 
 Options = dict[str, list[OptionFile]]  # by group
 
@@ -55,12 +57,21 @@ class Composer:
         options = self._options(chosen, plugged)
         winners = self._settle(given, chosen, options)
         plugged = self._plugged(winners)
-        if inherited := self._inherited(winners):
-            winners = self._settle(given, chosen, options, inherited)
+        if init_from := self._new_start(winners):
+            if not winners["train.init_from"].source.complete:  # a stored config describes another start
+                given = [setting for setting in given if not (setting.source.complete and setting.key in START_KEYS)]
+            winners = self._settle(given, chosen, options, _inherited(winners, init_from))
+            is_chosen = any(file.group == "optim" for group in chosen for file in options[group])
+            if not (is_chosen or is_given(winners, "optim.name")):
+                options["optim"] = self.conf.compose("optim", "finetune")
+                winners = with_fine_tuning_optimizer(winners, init_from, options["optim"][-1].values)
+            elif not plugged.has_optimizer(winners["optim.name"].value if "optim.name" in winners else None):
+                winners = with_fine_tuning_optimizer(winners, init_from, None)
         winners = plugged.route_optimizer({k: s for k, s in winners.items() if k not in chosen}, auto_rate)
 
         active, rules = take_rules(_active(winners))
         config = plugged.bind(self.builder.build(active), winners, _switches(winners))
+        config = _without_credentials(config)
         if auto_rate and (config.run.resume or config.run.extend):
             raise UserError("optim.lr=auto finds a rate for a new run, but this one has its own. Leave it out.")
         ranks = {group: setting.source.rank for group, setting in chosen.items()}
@@ -113,23 +124,35 @@ class Composer:
             rank = Rank.CHOSEN_OPTION if group in chosen else Rank.DEFAULT_OPTION
             for file in files:
                 is_ours = not file.path or file.path.is_relative_to(self.conf.ours)
-                source = Source(f"{file.group}={file.name}" if is_ours else str(file.path), rank, file.path)
+                source = Source(
+                    f"{file.group}={file.name}" if is_ours else str(file.path), rank, file.path, is_default=is_ours
+                )
                 below += settings_from(file.values, source)
                 if group in chosen and chosen[group].source.rank > Rank.EXPERIMENT:
                     claimed |= {*file.values, *(["optim.lr"] if "optim.name" in file.values else [])}
         self.options_seen |= {setting.key: setting for setting in below}
         return over_options(given, below, claimed)
 
-    def _inherited(self, winners: Winners) -> list[Setting]:
+    def _new_start(self, winners: Winners) -> str | None:
+        """train.init_from, unless the run has started before."""
         if "train.init_from" not in winners:
-            return []
+            return None
         plain, _ = take_rules({key: setting for key, setting in _active(winners).items() if is_key(key)})
         init_from = self.builder.peek(plain, "train.init_from")
         if not init_from or self.builder.peek(plain, "run.resume") or self.builder.peek(plain, "run.extend"):
-            return []
-        lists_its_ideas = any(setting.source.complete for setting in winners.values())
-        source = Source(f"train.init_from={init_from}", Rank.STARTING_MODEL, stored=True)
-        return settings_from(starting_model(absolute(init_from), with_ideas=not lists_its_ideas), source)
+            return None
+        return absolute(init_from)
+
+
+def _inherited(winners: Winners, init_from: str) -> list[Setting]:
+    lists_its_ideas = any(setting.source.complete for setting in winners.values())
+    source = Source(f"train.init_from={init_from}", Rank.STARTING_MODEL, stored=True, is_default=True)
+    return settings_from(starting_model(init_from, with_ideas=not lists_its_ideas), source)
+
+
+def _without_credentials(config: Config) -> Config:
+    sections = {name: without_credentials(getattr(config, name)) for name in ("ideas", *TARGET_SECTIONS)}
+    return replace(config, optim=replace(config.optim, options=without_credentials(config.optim.options)), **sections)
 
 
 def _names(choice: Setting) -> list[Any]:

@@ -17,7 +17,7 @@ from lm.config.overrides import MOST_JOBS
 from lm.config.precedence import Rank, Setting, Winners, pin, stack
 from lm.config.question import check_grid, read_question
 from lm.config.request import Cell, Request
-from lm.config.starting_model import fine_tuning_warnings
+from lm.config.starting_model import require_text
 from lm.errors import UserError
 from lm.runs.sweep_record import ARM
 
@@ -60,9 +60,8 @@ def expand(
     jobs = [job for _, job in placed]
     check_idle(layers, jobs, composer.options_seen, conf.remarks)
     _check_auto_rate(jobs, swept, layers.tuned)
-    for job in jobs:
-        for warning in fine_tuning_warnings(job.config, job.winners, job.auto_rate):
-            conf.remarks.warn(warning)
+    for job in jobs if training else ():
+        require_text(job.config, job.winners)
 
     keys = list(dict.fromkeys(key for grid in grids for key in grid.own_keys))
     rows = at_first_level([values_of(job, keys) for job in jobs])
@@ -92,7 +91,7 @@ def _grid(layers: Layers, experiment: str, arm: str) -> _Grid:
 def _cell(grid: _Grid, job: Composed, values: dict[str, Any], axis_names: dict[str, str]) -> Cell:
     levels = grid.levels | {name: values[key] for key, name in axis_names.items()}
     varied = {axis_names.get(key, key): values[key] for key in grid.own_keys if key in values}
-    sources = {key: setting.source.name for key, setting in job.winners.items()}
+    sources = {key: setting.source for key, setting in job.winners.items()}
     return Cell(job.config, job.choices, levels, varied, job.auto_rate, sources, job.withheld_plugins, job.by_passes)
 
 

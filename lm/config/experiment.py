@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lm.config import bundled
 from lm.config.escaping import literal
 from lm.config.groups import Conf
@@ -17,7 +15,8 @@ from lm.config.precedence import Rank, Setting, Source, settings_from
 from lm.config.yaml_files import read_yaml, without_suffix, yaml_files
 from lm.errors import UserError
 from lm.files import user_path
-from lm.runs.folder import RunFolder, flatten, read_config
+from lm.runs.folder import RunFolder, read_config
+from lm.runs.stored_config import as_stored, flatten, was_written_by_lm
 
 Arms = dict[str, list[Setting]]
 # No one writes all of these by hand. They are named, since an older run lacks the keys that came after it.
@@ -84,15 +83,13 @@ def load_experiment(name: str, conf: Conf, included_by: tuple[Path, ...] = ()) -
 
 def _read(path: Path, conf: Conf) -> tuple[Experiment, list[str]]:
     """The file's own part, and the experiments that it builds on."""
-    text, body = read_yaml(path)
+    body = literal(RunFolder(path.parent).config()) if _is_in_a_run(path) else read_yaml(path)[1]
     if not body:
         conf.remarks.warn(f"{path} sets nothing.")
     parents, choices = _defaults(body.pop("defaults", None) or [], path, conf)
     hydra, ablation = body.pop("hydra", None) or {}, body.pop("ablation", None) or {}
     axes = (hydra.get("sweeper") or {}).pop("params", None) or {}
     arms = ablation.pop("arms", None) or {}
-    if arms:  # the names are read as plain text, since YAML takes an arm called `off` for False
-        arms = dict(zip(yaml.load(text, yaml.BaseLoader)["ablation"]["arms"], arms.values(), strict=False))
     tuned = ablation.pop("tuned", None) or []
 
     values = dotted({**body, "ablation": ablation})
@@ -148,7 +145,8 @@ def stored_run(config_file: Path) -> Experiment:
         config_file /= "config.yaml"
     if not config_file.is_file():
         raise UserError(f"{config_file} does not exist. Check the path: a run's folder has a config.yaml.")
-    values = dotted(literal(read_config(config_file)))
+    content = RunFolder(config_file.parent).config() if _is_in_a_run(config_file) else read_config(config_file)
+    values = dotted(literal(as_stored(content) if was_written_by_lm(content) else content))
     # These say how that run was started, and not what it is.
     values.pop("run.resume", None)
     if _is_in_a_run(config_file):

@@ -3,14 +3,11 @@
 from lm.config.compose import Composed
 from lm.config.keys import TARGET_SECTIONS, is_option_of, owner, within
 from lm.config.layers import Layers
-from lm.config.precedence import Rank, Winners, displaced_by, stack
+from lm.config.precedence import Rank, Winners, displaced_by, is_given, stack
 from lm.config.remarks import Remarks
+from lm.config.starting_model import has_own_value
+from lm.config.unused import TOKENIZER_KEYS, unused_keys
 from lm.errors import UserError
-
-IDLE_IN_FAMILY = {
-    "model.rope_base": ("gpt2", "has no rotary positions"),
-    "model.qk_norm": ("gemma", "always normalises queries and keys"),
-}
 
 
 def check_idle(layers: Layers, jobs: list[Composed], in_options: Winners, remarks: Remarks) -> None:
@@ -18,7 +15,7 @@ def check_idle(layers: Layers, jobs: list[Composed], in_options: Winners, remark
     _removals(layers, in_options, remarks)
     _switches_in_arms(layers, jobs, remarks)
     _empty_choices(layers, jobs, remarks)
-    _keys_of_other_families(jobs, remarks)
+    _unused_keys(jobs, remarks)
 
 
 def _entries(job: Composed) -> set[str]:
@@ -73,9 +70,20 @@ def _empty_choices(layers: Layers, jobs: list[Composed], remarks: Remarks) -> No
             remarks.note(f"{section}.{left[0]} is no option of the group, so it stays. '~{section}' removes them all.")
 
 
-def _keys_of_other_families(jobs: list[Composed], remarks: Remarks) -> None:
-    for key, (family, reason) in IDLE_IN_FAMILY.items():
-        sources = [job.winners[key].source for job in jobs if key in job.winners]
-        asked = [source for source in sources if not source.complete and source.rank != Rank.STARTING_MODEL]
-        if asked and all(job.config.model.arch == family for job in jobs):
-            remarks.warn(f"{key}{asked[0].where} does nothing, since the {family} family {reason}.")
+def _unused_keys(jobs: list[Composed], remarks: Remarks) -> None:
+    """An axis is for the planner to refuse, which also knows what the text makes of it."""
+    unused = [unused_keys(job.config) for job in jobs]
+    for key in sorted(set(unused[0]).intersection(*unused)):
+        for job in jobs:
+            if not is_given(job.winners, key) or (setting := job.winners[key]).swept or setting.source.complete:
+                continue
+            problem = f"{key}{setting.source.where} does nothing, since {unused[0][key]}."
+            if key not in TOKENIZER_KEYS:
+                remarks.warn(problem)
+            elif not _describes_the_tokenizer(job, key.removeprefix("tokenizer.")):
+                raise UserError(f"{problem} Leave the key out ('~{key}' removes a file's).")
+
+
+def _describes_the_tokenizer(job: Composed, name: str) -> bool:
+    value, init_from = getattr(job.config.tokenizer, name), job.config.train.init_from
+    return value is None or (init_from is not None and has_own_value(init_from, name, value))

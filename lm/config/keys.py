@@ -7,7 +7,8 @@ from typing import Any
 
 from lm.config.schema import Config
 from lm.errors import UserError
-from lm.runs.folder import GROUPS, flatten
+from lm.runs.folder import GROUPS
+from lm.runs.stored_config import flatten
 
 DEFAULTS = flatten(asdict(Config()))
 KEYS = tuple(DEFAULTS)

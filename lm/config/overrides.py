@@ -16,9 +16,9 @@ from lm.config.keys import OPEN_SECTIONS, canonical, dotted, is_option_of, withi
 from lm.config.precedence import REMOVE, Setting, Source, settings_from
 from lm.errors import UserError
 from lm.files import user_path
+from lm.runs.stored_config import PATH_KEYS
 
 MOST_JOBS = 10_000
-PATH_KEYS = "data.path", "data.val_path", "tokenizer.path", "train.init_from", "run.resume", "run.extend"
 TEXT_KEYS = (
     *(*PATH_KEYS, "experiment", "plugins", "data.text_field", "data.template", "data.sha256"),
     *("run.root", "run.name", "wandb.project", "wandb.entity"),

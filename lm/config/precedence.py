@@ -32,6 +32,7 @@ class Source:
     file: Path | None = None
     stored: bool = False  # it came with a run or a model, so its plug-ins run only in order to train
     complete: bool = False  # it lists every key, whether or not anyone set it
+    is_default: bool = False  # its values are lm's, and not the user's
 
     @property
     def is_option(self) -> bool:
@@ -72,6 +73,10 @@ class Setting:
 
 
 Winners = dict[str, Setting]  # by key, the weakest first
+
+
+def is_given(winners: Winners, key: str) -> bool:
+    return key in winners and not winners[key].source.is_default
 
 
 def settings_from(values: Mapping[str, Any], source: Source) -> list[Setting]:

@@ -114,7 +114,7 @@ def _info(command: Command) -> str:
     cell = request.cells[0]
     by_source: dict[str, list[str]] = {}
     for key, source in cell.sources.items():
-        by_source.setdefault(source, []).append(key)
+        by_source.setdefault(source.name, []).append(key)
     origins = [f"{source}: {', '.join(keys)}" for source, keys in by_source.items()]
     folders = [folder for folder in (*conf.folders, *experiment_folders(conf)) if folder.is_dir()]
     plugins = [*cell.config.plugins, *(f"{name} (from the stored config; not run)" for name in cell.withheld_plugins)]

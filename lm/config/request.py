@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.config.by_passes import Rules
+from lm.config.precedence import Source
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.runs.sweep_record import Question
@@ -17,9 +18,13 @@ class Cell:
     levels: dict[str, Any]  # on every axis but the seed
     varied: dict[str, Any]  # what its own arm and axes set
     auto_rate: bool = False  # optim.lr=auto: config.optim.lr is where the search starts
-    sources: dict[str, str] = field(default_factory=dict)  # by key: what set it
+    sources: dict[str, Source] = field(default_factory=dict)  # by key: what set it
     withheld_plugins: list[str] = field(default_factory=list)  # a stored config's, when it is only looked at
     by_passes: Rules = field(default_factory=dict)  # the keys that the planner fits to the run's length
+
+    def gives(self, key: str) -> bool:
+        """Whether the user has set it, in words or in a file, so that lm may not choose."""
+        return key in self.sources and not self.sources[key].is_default
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from lm.data.config import DataConfig, TokenizerConfig
 from lm.errors import UserError, require, require_choice, require_positive
 from lm.ideas.declare import BUILT_IN_OPTIMIZERS
 from lm.model.config import ModelConfig
-from lm.runs.folder import flatten
+from lm.runs.stored_config import flatten
 
 OPTIMIZERS = BUILT_IN_OPTIMIZERS
 MOST_SIDE_BY_SIDE = 256
@@ -86,6 +86,7 @@ class TrainConfig:
     minutes: float | None = None
     tokens_per_parameter: float | None = None
     batch_size: int = 4
+    batch_order: int = 0  # with the seed, it picks the order of the text
     micro_batch_size: int | None = None  # None: what suits the device
     recompute: bool = False
     log_every: int = 10
@@ -96,6 +97,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         require_positive("train", self, *BUDGETS, "batch_size", "micro_batch_size")
+        require(0 <= self.batch_order < 2**32, "train.batch_order", self.batch_order, "0 or more, and below 2^32")
         require_positive("train", self, "log_every", "eval_every", "save_every", "save_minutes")
         if sum(getattr(self, name) is not None for name in BUDGETS) != 1:
             raise UserError(f"A run has one budget. Set exactly one of {', '.join(BUDGET_KEYS)}.")
@@ -158,7 +160,7 @@ class Config:
 
 
 def settings_of(config: Config | Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key. One that a stored config lacks is at its default, and `ideas.NAME` is true where that is on."""
+    """By dotted key, with `ideas.NAME` true where that is on."""
     nested = asdict(config) if isinstance(config, Config) else config
     ideas = {f"ideas.{name}": True for name in nested.get("ideas") or {}}
     return flatten(asdict(Config())) | ideas | flatten(nested)

@@ -90,7 +90,9 @@ class TrainingBatches:
         seed: int,
         ignore_symbols: Sequence[str] = (),
         ignore_roles: Sequence[str] = (),
+        order: int = 0,
     ) -> None:
+        self.order = order
         self.tokens = np.asarray(corpus.train)
         self.context, self.batch_size, self.seed = context, batch_size, seed
         self.windows_per_pass = -(-len(self.tokens) // context)
@@ -121,7 +123,7 @@ class TrainingBatches:
     def _starts(self, pass_index: int) -> np.ndarray:
         latest_index, starts = self._latest_pass
         if latest_index != pass_index:
-            random = np.random.default_rng([self.seed % 2**64, pass_index])
+            random = np.random.default_rng([self.seed % 2**64, pass_index, self.order])
             starts = random.integers(self.context) + self.context * random.permutation(self.windows_per_pass)
             self._latest_pass = (pass_index, starts)
         return starts

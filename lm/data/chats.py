@@ -33,17 +33,17 @@ def as_messages(value: Any) -> list[Any] | None:
 
 
 class ChatReader:
-    def __init__(self, fields: Fields, omissions: Omissions) -> None:
-        self.fields, self.omissions = fields, omissions
+    def __init__(self, fields: Fields, omissions: Omissions, edition: int) -> None:
+        self.fields, self.omissions, self.edition = fields, omissions, edition
 
     def messages(self, name: str, messages: list[Any]) -> list[Passage]:
         """The turns of a list in the field `name`."""
         turns: list[Passage] = []
         for message in messages:
             if isinstance(message, dict) and not is_message(message) and is_exchange(Fields(message)):
-                inner = ChatReader(self.fields.inner(name, message), self.omissions)
+                inner = ChatReader(self.fields.inner(name, message), self.omissions, self.edition)
                 turns += inner.with_system(inner.answered(inner.question()))
-            elif turn := read_message(message, name, self.fields, self.omissions):
+            elif turn := read_message(message, name, self.fields, self.omissions, self.edition):
                 turns.append(turn)
         return turns
 

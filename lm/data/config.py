@@ -17,11 +17,12 @@ class DataConfig:
     text_field: str | None = None  # dotted if nested; None looks for the usual names
     encoding: str = "utf-8"
     val_path: Any = None  # None holds out a part of `path`
-    val_fraction: float | None = None  # None is 5%, but at most about 300 kB
+    val_fraction: float | None = None  # None is 5%, but at least about 5 kB and at most about 300 kB
     split: str = "auto"
     max_tokens: int | None = None  # cuts the training tokens only
     template: str | None = None  # joins fields, such as "{title}\n{body}"
     quotes: bool | None = None  # whether quotes enclose a table's cells; None is true, but refuses doubtful ones
+    hold_out_by: str | None = None  # content or position; None is content, except for the speeches
 
     def __post_init__(self) -> None:
         for name in ("path", "val_path"):
@@ -37,7 +38,12 @@ class DataConfig:
         is_fraction = self.val_fraction is None or 0 < self.val_fraction < 1
         require(is_fraction, "data.val_fraction", self.val_fraction, "above 0 and below 1")
         require_choice("data.split", self.split, ("auto", "documents", "tail"))
+        require_choice("data.hold_out_by", self.holds_out_by, ("content", "position"))
         require_positive("data", self, "max_tokens")
+
+    @property
+    def holds_out_by(self) -> str:
+        return self.hold_out_by or ("position" if self.path is None else "content")
 
 
 @dataclass
@@ -46,7 +52,7 @@ class TokenizerConfig:
     vocab_size: int = 4096  # shrinks if the text cannot fill it
     symbols: list[str] = field(default_factory=list)  # placeholders such as <url>, kept as one token
     path: str | None = None  # a SentencePiece model to use instead of training one
-    add_roles: bool = False  # gives a tokenizer that has no role tokens those of the chats in the data
+    add_roles: bool = True  # gives an existing tokenizer a token for each speaker that it lacks
 
     def __post_init__(self) -> None:
         require_choice("tokenizer.type", self.type, ("bpe", "unigram", "char"))

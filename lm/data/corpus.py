@@ -14,14 +14,15 @@ from lm.console import warn
 from lm.data import streams
 from lm.data.cache import cached, digest, find_cached
 from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.documents import NO_HISTORY, History
 from lm.data.first_edition import FirstReader
 from lm.data.marks import edges_within, encode_marked
 from lm.data.passages import Passage
-from lm.data.reader import Reader
+from lm.data.reader import Reader, SecondReader
 from lm.data.sources import Source, find_source
 from lm.data.speakers import name_among, usual_name
 from lm.data.split import split_text, survey
-from lm.data.summary import Summary, misfits, skipped_files
+from lm.data.summary import LOSSY, Summary, loses_text, skipped_files, unknown_roles
 from lm.data.token_files import LAYOUT_VERSION, in_own_names, write_corpus
 from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
 from lm.errors import UserError
@@ -29,7 +30,7 @@ from lm.files import read_json, user_path
 from lm.source import package_hash
 
 CACHE_SECTION = f"tokens-v{LAYOUT_VERSION}"
-READERS: dict[int, type[Reader]] = {reader.edition: reader for reader in (Reader, FirstReader)}  # the latest first
+READERS: dict[int, type[Reader]] = {reader.edition: reader for reader in (Reader, SecondReader, FirstReader)}
 LARGEST_TRIAL_SHARE = 0.1
 
 
@@ -48,6 +49,7 @@ class Corpus:
     val_marked: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     edition: int = Reader.edition  # of the reader
     cache_key: str = ""
+    folder: Path = Path()  # in the cache
     stamps: dict[Path, object] = field(default_factory=dict)  # of the files, as they were when it was prepared
 
     @property
@@ -94,20 +96,25 @@ def tokenizing_code() -> list[str]:
 
 
 def prepare(
-    data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None = None, fingerprint: str | None = None
+    data: DataConfig,
+    tokenizer: TokenizerConfig,
+    existing: Tokenizer | None = None,
+    fingerprint: str | None = None,
+    earlier: History = NO_HISTORY,
 ) -> Corpus:
     """Split and tokenize the text, or find that done in the cache. `existing` overrides the tokenizer settings.
 
     `fingerprint` is a stored run's. If an earlier edition of the reader gives those tokens, they are the result.
+    `earlier` is what the starting model has met, so that it is not scored on its training text.
     """
     if existing is None and tokenizer.path is not None:
         path = user_path(tokenizer.path)
         existing = read_tokenizer(path / SentencePieceTokenizer.file_name if path.is_dir() else path)
     for edition in READERS if fingerprint else ():
         with suppress(UserError):  # one edition may refuse what another reads
-            if (corpus := _prepare(data, tokenizer, existing, edition)).fingerprint == fingerprint:
+            if (corpus := _prepare(data, tokenizer, existing, earlier, edition)).fingerprint == fingerprint:
                 return corpus
-    return _prepare(data, tokenizer, existing, Reader.edition)
+    return _prepare(data, tokenizer, existing, earlier, Reader.edition)
 
 
 def find_prepared(cache_key: str, symbols: Sequence[str]) -> Corpus | None:
@@ -116,19 +123,22 @@ def find_prepared(cache_key: str, symbols: Sequence[str]) -> Corpus | None:
     return _open(folder, cache_key, symbols) if folder else None
 
 
-def _prepare(data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None, edition: int) -> Corpus:
-    sources = _find_sources(data)
+def _prepare(
+    data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None, earlier: History, edition: int
+) -> Corpus:
+    sources = find_sources(data)
     stamps = {file: _stamp(file) for source in sources for file in source.files}
 
     def key() -> str:
         reading = edition, data.text_field, data.template, data.quotes, data.encoding
-        settings = *reading, data.val_fraction, data.split, data.max_tokens
+        settings = *reading, data.val_fraction, data.split, data.holds_out_by, data.max_tokens, earlier.fingerprint
         new_vocabulary = tokenizer.type, tokenizer.vocab_size, [*tokenizer.symbols]
         vocabulary = (existing.fingerprint, tokenizer.add_roles) if existing else new_vocabulary
         return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)
 
     def build(folder: Path) -> None:
-        write_corpus(folder, [READERS[edition](source, data) for source in sources], data, tokenizer, existing)
+        readers = [READERS[edition](source, data) for source in sources]
+        write_corpus(folder, readers, data, tokenizer, existing, earlier)
         if key() != key_at_start:
             raise UserError(f"{sources[0].name} changed while it was being read. Run again, or train on a copy.")
 
@@ -156,6 +166,7 @@ def _open(folder: Path, cache_key: str, symbols: Sequence[str]) -> Corpus:
         val_marked=np.load(folder / "val_marked.npy"),
         edition=record["edition"],
         cache_key=cache_key,
+        folder=folder,
     )
 
 
@@ -173,20 +184,22 @@ def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarr
     [found] = survey(reader)
     passages, edges = in_own_names(tally.watch(reader.passages("Tokenizing")), tokenizer), array("q")
     tokens = np.concatenate(list(encode_marked(passages, tokenizer, edges)))
-    for warning in skipped_files([reader.source]) + found.warnings + misfits(tokenizer, tally):
+    for warning in skipped_files([reader.source]) + found.warnings + unknown_roles(tokenizer, tally):
         warn(warning)
+    if loses_text(tokenizer, (passage.text for passage in reader.passages("Checking"))):
+        warn(LOSSY)
     return tokens, tally.bytes, np.array(edges, np.int64)
 
 
 def training_texts(data: DataConfig, edition: int = Reader.edition) -> Iterator[str]:
     """Each document of the training part, or each turn of a chat. `data.max_tokens` is not applied."""
-    readers = [READERS[edition](source, data) for source in _find_sources(data)]
-    return _texts(split_text(data, *readers).train("Reading"))
+    readers = [READERS[edition](source, data) for source in find_sources(data)]
+    return _texts(split_text(data, readers).train("Reading"))
 
 
 def all_texts(data: DataConfig) -> Iterator[str]:
     """The same, with no part held out."""
-    return _texts(Reader(_find_sources(data)[0], data).passages("Reading"))
+    return _texts(Reader(find_sources(data)[0], data).passages("Reading"))
 
 
 def _texts(passages: Iterable[Passage]) -> Iterator[str]:
@@ -199,6 +212,6 @@ def _texts(passages: Iterable[Passage]) -> Iterator[str]:
     yield "".join(pieces)
 
 
-def _find_sources(data: DataConfig) -> list[Source]:
+def find_sources(data: DataConfig) -> list[Source]:
     source = find_source("data.path", data.path, data.sha256)
     return [source] if data.val_path is None else [source, find_source("data.val_path", data.val_path)]

@@ -10,8 +10,8 @@ from itertools import groupby
 import numpy as np
 
 from lm.data import streams
+from lm.data.held_out import shuffled
 from lm.data.passages import MarkedTurn, Passage
-from lm.data.split import shuffled
 from lm.data.tokenizer import Tokenizer
 
 

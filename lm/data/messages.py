@@ -6,14 +6,16 @@ from lm.data.fields import Fields, plain_name
 from lm.data.formats import BadRecord
 from lm.data.omissions import Omissions
 from lm.data.passages import MarkedTurn, Passage
-from lm.data.values import as_json, as_text, clean, is_false, is_zero, unpacked
+from lm.data.values import as_json, as_text, clean, is_false, is_partial_weight, is_zero, unpacked
 
 ROLE_FIELDS = ("role", "from", "speaker")
 CONTENT_FIELDS = ("content", "value", "text", "parts")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CALL_FIELDS = ("tool_calls", "function_call")
 SAID_FIELDS = CONTENT_FIELDS + REASONING_FIELDS + CALL_FIELDS
-TRAINED_FIELDS = ("weight", "train", "training", "loss", "label")  # false or 0 marks the turn as bad
+# By the reader's edition: false or 0 in one of these marks the turn as bad.
+_MARK_FIELDS = ("weight", "train", "training", "loss", "label")
+MARK_FIELDS = {2: _MARK_FIELDS, 3: (*_MARK_FIELDS, "loss_weight", "loss_mask", "loss_scale", "trainable")}
 TEXT_PART_FIELDS = ("text", "value", "content")
 CALL_PARTS = ("tool_use", "tool_call", "function_call")
 _USUAL_MESSAGES = {("role", "content"), ("from", "value")}
@@ -23,7 +25,7 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(plain_name(name) in ROLE_FIELDS for name in value)
 
 
-def read_message(message: Any, field: str, record: Fields, omissions: Omissions) -> Passage | None:
+def read_message(message: Any, field: str, record: Fields, omissions: Omissions, edition: int) -> Passage | None:
     """`message` is in the record's `field`. None if it has no text."""
     if isinstance(message, dict) and tuple(message) in _USUAL_MESSAGES:  # nearly all are, and this is much faster
         role, text = message.values()
@@ -39,10 +41,12 @@ def read_message(message: Any, field: str, record: Fields, omissions: Omissions)
     if not (text := "\n".join(filter(None, [text, *map(_call, calls)]))):
         omissions.count("Left out messages without text")
         return None
-    marks = [fields.use(name) for name in fields.filled(TRAINED_FIELDS)]
+    marks = [fields.use(name) for name in fields.filled(MARK_FIELDS[edition])]
     if any(is_false(mark) or is_zero(mark) for mark in marks):
         omissions.count("Masked turns that are marked as bad, so they are context and not trained on", text)
         return MarkedTurn(clean(text), clean(role.strip()))
+    if any(map(is_partial_weight, marks)):
+        omissions.count("Gave full weight to turns with another, since lm only tells 0 from the rest")
     return Passage(clean(text), clean(role.strip()))
 
 

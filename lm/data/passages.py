@@ -1,6 +1,7 @@
 """The unit that text streams in, so that no document has to fit in memory."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 PASSAGE_CHARACTERS = 16_384
@@ -18,6 +19,17 @@ class MarkedTurn(Passage):
     """One that its file marks as bad. The model reads it, and is not trained to write it."""
 
     __slots__ = ()
+
+
+def by_document(passages: Iterable[Passage]) -> Iterator[Iterator[Passage]]:
+    count = 0
+
+    def number(passage: Passage) -> int:
+        nonlocal count
+        count += passage.opens_document
+        return count
+
+    return (document for _, document in groupby(passages, number))
 
 
 def cut(blocks: Iterable[str], size: int = PASSAGE_CHARACTERS) -> Iterator[str]:

@@ -34,7 +34,7 @@ CHARACTERS_BETWEEN_UPDATES = 100_000
 
 class Reader:
     # A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
-    edition = 2
+    edition = 3
 
     def __init__(self, source: Source, config: DataConfig) -> None:
         self.source, self.config = source, config
@@ -44,7 +44,7 @@ class Reader:
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
         self.omissions = Omissions()
-        self._records = RecordReader(self.config, self.omissions)
+        self._records = RecordReader(self.config, self.omissions, self.edition)
         bytes_done = characters = reported = 0
         with progress(title, sum(path.stat().st_size for path in self.source.files)) as update:
             for path in self.source.files:
@@ -105,7 +105,14 @@ class Reader:
         def header(line: str) -> tuple[bool, str]:
             return find_separator(line, "\t" if suffix == ".tsv" else ",", self._records.finds_text)
 
-        return read_table(file, header, self._records.wanted, self.config.quotes)
+        doubts_one_column = suffix == ".tsv" and self.edition > 2
+        return read_table(file, header, self._records.wanted, self.config.quotes, doubts_one_column=doubts_one_column)
 
     def _record_passages(self, record: Any) -> Iterator[Passage]:
         return self._records.passages(record)
+
+
+class SecondReader(Reader):
+    """For stored runs: it knows fewer marks of a bad turn, and takes the quotes in any one-column table as such."""
+
+    edition = 2

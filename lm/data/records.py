@@ -12,12 +12,21 @@ from lm.data.messages import REASONING_FIELDS, is_message
 from lm.data.omissions import Omissions
 from lm.data.passages import Passage, plain_document
 from lm.data.template import Template
-from lm.data.values import as_text, clean, is_false, is_zero, unpacked
+from lm.data.values import as_text, clean, is_false, is_partial_weight, is_zero, unpacked
 
 DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
 LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad
+WEIGHT_FIELD = "loss_weight"
 KNOWN_FIELDS = (
-    *(*DOCUMENT_FIELDS, *LABEL_FIELDS, *REASONING_FIELDS, *chats.SYSTEM_FIELDS, *chats.TOOL_FIELDS, "history"),
+    *(
+        *DOCUMENT_FIELDS,
+        *LABEL_FIELDS,
+        WEIGHT_FIELD,
+        *REASONING_FIELDS,
+        *chats.SYSTEM_FIELDS,
+        *chats.TOOL_FIELDS,
+        "history",
+    ),
     *(*chats.QUESTION_FIELDS, *chats.DETAIL_FIELDS, *chats.ANSWER_FIELDS, *chats.CHOSEN_FIELDS, *chats.REJECTED_FIELDS),
 )
 
@@ -25,7 +34,8 @@ Document = str | list[Passage]  # plain text, or the turns of a chat
 
 
 class RecordReader:
-    def __init__(self, config: DataConfig, omissions: Omissions) -> None:
+    def __init__(self, config: DataConfig, omissions: Omissions, edition: int) -> None:
+        self.edition = edition
         self.omissions, self.text_field = omissions, config.text_field
         self.template = Template(config.template) if config.template else None
         self._asked_for = self.template.fields if self.template else [self.text_field] if self.text_field else []
@@ -84,7 +94,7 @@ class RecordReader:
             return self._document(fields.use(names[0]), names[0], fields)
         if not is_exchange(fields):
             return ""
-        chat = ChatReader(fields, self.omissions)
+        chat = ChatReader(fields, self.omissions, self.edition)
         chosen = [fields.record[name] for name in fields.filled(chats.CHOSEN_FIELDS)]
         turns = chat.answered(question := chat.question())
         if turns and chosen and not question and not as_messages(chosen[0]):
@@ -108,7 +118,7 @@ class RecordReader:
         if isinstance(value, str) and not (is_chat_field or as_messages(messages)):
             return clean(value)
         if isinstance(messages, list) and not any(isinstance(message, str) for message in messages[:1]):
-            chat = ChatReader(fields, self.omissions)
+            chat = ChatReader(fields, self.omissions, self.edition)
             turns = chat.messages(name, messages)
             if len(fields.record) < 2:  # most chats have no other field to look through
                 return turns
@@ -121,6 +131,12 @@ class RecordReader:
 
     def _is_marked_bad(self, fields: Fields, documents: list[Document]) -> bool:
         """On plain text a label names a class, such as "not spam", and 0 may do so on any row."""
+        weight = fields.take([WEIGHT_FIELD]) if self.edition > 2 else None
+        if is_zero(weight):
+            self.omissions.count("Left out rows whose loss_weight is 0")
+            return True
+        if is_partial_weight(weight):
+            self.omissions.count("Gave full weight to rows with another, since lm only tells 0 from the rest")
         if (label := fields.take(LABEL_FIELDS)) is None:
             return False
         has_answer = any(isinstance(d, list) for d in documents) or fields.present(CHAT_FIELDS) or is_exchange(fields)

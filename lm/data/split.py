@@ -1,6 +1,5 @@
 """Divides the text into a training and a validation part. Nothing here depends on the run's seed."""
 
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,14 +8,12 @@ from functools import partial
 import numpy as np
 
 from lm.data.config import DataConfig
-from lm.data.passages import Passage
+from lm.data.documents import NO_HISTORY, History, Ledger
+from lm.data.held_out import by_content, by_position
+from lm.data.passages import Passage, by_document
 from lm.data.reader import Reader
 from lm.data.speakers import merged_names
 from lm.errors import UserError
-
-DEFAULT_VAL_FRACTION = 0.05
-DEFAULT_VAL_BYTES = 300_000
-FEW_DOCUMENTS = 10
 
 Part = Callable[[str], Iterator[Passage]]  # reads the part afresh, under a progress bar with this title
 
@@ -32,7 +29,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Survey:
-    lengths: np.ndarray  # the characters in each document
+    documents: Ledger
     bytes: int
     turns: Counter[str]  # by speaker
     warnings: list[str]
@@ -50,78 +47,85 @@ def survey(*readers: Reader) -> list[Survey]:
     return surveys
 
 
-def split_text(config: DataConfig, *readers: Reader) -> Split:
-    """`readers` are those of data.path, and of data.val_path if it is set."""
+def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_HISTORY) -> Split:
+    """`readers` are those of data.path, and of data.val_path if it is set. `earlier` is the starting model's."""
     surveys = survey(*readers)
-    reader, lengths, total_bytes, source = readers[0], surveys[0].lengths, surveys[0].bytes, readers[0].source
     warnings = list(dict.fromkeys(warning for found in surveys for warning in found.warnings))
-    if len(readers) > 1:
-        return Split(reader.passages, readers[1].passages, "data.val_path", total_bytes, warnings)
+    reader, documents, total_bytes = readers[-1], surveys[-1].documents, surveys[0].bytes
+    if config.val_path is None:
+        cuts = _past_what_was_trained(reader, documents, _cuts(reader, surveys[0], config, earlier), earlier)
+        train = partial(training_side, reader, cuts)
+        return Split(train, partial(validation_side, reader, cuts), _method(cuts, documents), total_bytes, warnings)
 
-    fraction = config.val_fraction or min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_BYTES / total_bytes)
-    total = int(lengths.sum())
-    if total < 2:
-        raise UserError(f"{source.name} is one character, which leaves the validation part empty. Add text.")
-    if config.split == "documents" and len(lengths) < 2:
-        raise UserError(
-            f"{source.name} is one document, so data.split=documents leaves the validation part empty. "
-            "Set data.split=tail, or give data.val_path."
+    cuts = _past_what_was_trained(reader, documents, np.zeros_like(documents.lengths), earlier)
+    if cuts.any():
+        warnings.append(
+            f"The model of train.init_from was trained on {np.count_nonzero(cuts):,} of the documents in "
+            "data.val_path, or on their start. That text is left out of the score."
         )
-    if config.split == "documents" or (config.split == "auto" and len(lengths) >= FEW_DOCUMENTS):
-        held_out = _choose_documents(lengths, fraction * total)
-        if config.split == "documents" or 0.5 <= lengths[held_out].sum() / (fraction * total) <= 2:
-            train, val = (partial(_documents, reader, chosen) for chosen in (~held_out, held_out))
-            return Split(train, val, "shuffled documents", total_bytes, warnings)
-    boundary = min(max(int(total * (1 - fraction)), 1), total - 1)
-    train, val = partial(_characters, reader, 0, boundary), partial(_characters, reader, boundary, total)
-    return Split(train, val, "the end of the text", total_bytes, warnings)
+    return Split(readers[0].passages, partial(validation_side, reader, cuts), "data.val_path", total_bytes, warnings)
 
 
-def shuffled(count: int) -> np.ndarray:
-    return np.random.RandomState(0).permutation(count)  # NumPy never changes this generator's stream
+def training_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
+    for cut, document in zip(cuts, by_document(reader.passages(title)), strict=False):
+        left = int(cut)
+        for passage in document:
+            if left > 0:
+                yield passage if len(passage.text) <= left else passage._replace(text=passage.text[:left])
+            left -= len(passage.text)
+
+
+def validation_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
+    for cut, document in zip(cuts, by_document(reader.passages(title)), strict=False):
+        left = int(cut)
+        for passage in document:
+            if left < len(passage.text):
+                yield passage if left < 0 else passage._replace(text=passage.text[left:], opens_document=True)
+            left -= len(passage.text)
 
 
 def _measure(reader: Reader) -> Survey:
-    lengths, total_bytes, turns = array("q"), 0, Counter[str]()
-    for passage in reader.passages("Reading"):
-        if passage.opens_document:
-            lengths.append(0)
-        lengths[-1] += len(passage.text)
-        total_bytes += len(passage.text.encode())
-        if passage.role is not None:
-            turns[passage.role] += 1
-    return Survey(np.frombuffer(lengths, np.int64), total_bytes, turns, reader.omissions.warnings(total_bytes))
+    documents = Ledger()
+    passages = documents.watch(reader.passages("Reading"))
+    turns = Counter(passage.role for passage in passages if passage.role is not None)
+    total_bytes = int(documents.sizes.sum())
+    return Survey(documents, total_bytes, turns, reader.omissions.warnings(total_bytes))
 
 
-def _choose_documents(lengths: np.ndarray, wanted: float) -> np.ndarray:
-    """Take shuffled documents that bring the length nearer to `wanted`: at least one, and never all."""
-    chosen = np.zeros(len(lengths), bool)
-    missing = wanted
-    for index in shuffled(len(lengths)):
-        if lengths[index] < 2 * missing:
-            chosen[index] = True
-            missing -= lengths[index]
-            if missing < 0.01 * wanted:
-                break
-    if chosen.all():
-        chosen[lengths.argmin()] = False
-    elif not chosen.any():
-        chosen[lengths.argmin()] = True
-    return chosen
+def _cuts(reader: Reader, found: Survey, config: DataConfig, earlier: History) -> np.ndarray:
+    lengths = found.documents.lengths
+    if config.holds_out_by == "content":
+        cuts = by_content(found.documents, config, earlier)
+    else:
+        cuts = by_position(lengths, found.bytes, config)
+    if cuts.any() and ((cuts < lengths).any() or earlier):
+        return cuts
+    if config.split == "documents":
+        raise UserError(
+            f"{reader.source.name} is one document, so data.split=documents leaves the validation part empty. "
+            "Set data.split=tail, or give data.val_path."
+        )
+    raise UserError(f"{reader.source.name} is one character, which leaves the validation part empty. Add text.")
 
 
-def _documents(reader: Reader, chosen: np.ndarray, title: str) -> Iterator[Passage]:
-    verdicts, keep = iter(chosen), False
-    for passage in reader.passages(title):
-        if passage.opens_document:
-            keep = next(verdicts, False)
-        if keep:
-            yield passage
+def _past_what_was_trained(reader: Reader, documents: Ledger, cuts: np.ndarray, earlier: History) -> np.ndarray:
+    if not earlier:
+        return cuts
+    cuts = cuts.copy()
+    is_scored = cuts < documents.lengths
+    for index, document in zip(range(len(cuts)), by_document(reader.passages("Comparing")), strict=False):
+        if is_scored[index]:
+            cuts[index] = max(cuts[index], earlier.trained_start(passage.text for passage in document))
+    if (cuts == documents.lengths).all():
+        raise UserError(
+            f"The model of train.init_from may have been trained on all of {reader.source.name}, so none of it can "
+            "give an honest score. Give text that is new to it as data.val_path."
+        )
+    return cuts
 
 
-def _characters(reader: Reader, start: int, stop: int, title: str) -> Iterator[Passage]:
-    position = 0
-    for passage in reader.passages(title):
-        if kept := passage.text[max(start - position, 0) : max(stop - position, 0)]:
-            yield passage._replace(text=kept, opens_document=passage.opens_document or position <= start)
-        position += len(passage.text)
+def _method(cuts: np.ndarray, documents: Ledger) -> str:
+    if not ((cuts > 0) & (cuts < documents.lengths)).any():
+        return "whole documents"
+    is_tail = not cuts[np.argmax(cuts < documents.lengths) + 1 :].any()
+    return "the end of the text" if is_tail else "the ends of long documents"

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from lm.data.passages import Passage, cut
-from lm.data.split import shuffled
+from lm.data.held_out import shuffled
+from lm.data.passages import MarkedTurn, Passage, cut
 from lm.data.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 500_000
 CHUNK_TOKENS = 1 << 20
-OPENING_CHARACTERS = 20_000
 
 
 @dataclass
@@ -24,8 +23,7 @@ class Tally:
 
     documents: int = 0
     bytes: int = 0
-    opening: str = ""
-    roles: dict[str, None] = field(default_factory=dict)
+    roles: dict[str, bool] = field(default_factory=dict)  # whether any of their turns is not marked as bad
     hash: "hashlib._Hash" = field(default_factory=hashlib.sha256)
 
     def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
@@ -33,11 +31,10 @@ class Tally:
             encoded = passage.text.encode()
             self.documents += passage.opens_document
             self.bytes += len(encoded)
-            self.opening += passage.text[: OPENING_CHARACTERS - len(self.opening)]
             # 0xFD to 0xFF never occur in UTF-8, so text cannot pass for structure.
             self.hash.update(b"\xff" * passage.opens_document)
             if passage.role is not None:
-                self.roles.setdefault(passage.role)
+                self.roles[passage.role] = self.roles.get(passage.role) or not isinstance(passage, MarkedTurn)
                 self.hash.update(b"\xfe" + passage.role.encode() + b"\xfd")
             self.hash.update(encoded)
             yield passage

@@ -1,13 +1,18 @@
 """What to tell the user about their text before training."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lm.data.sources import Source, some
 from lm.data.streams import Tally
 from lm.data.tokenizer import Tokenizer
 
+LOSSY = (
+    "The tokenizer loses some of this text (line breaks, spaces or rare characters), so the model cannot "
+    "learn that part, and bits per byte looks better than it is."
+)
 HIGH_OVERLAP = 0.2
-SMALL_VAL_BYTES = 5_000
+SMALL_VAL_BYTES = 4_500
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Summary:
     val_tokens: int
     split_method: str
     overlap: float
+    loses_text: bool  # the tokenizer does
+    marked_roles: list[str]  # whose turns are all marked as bad
 
     def lines(self, tokenizer: Tokenizer) -> list[str]:
         def sizes(documents: int, text_bytes: int, tokens: int) -> str:
@@ -40,8 +47,10 @@ class Summary:
         if self.overlap >= HIGH_OVERLAP:
             warnings.append(
                 f"{self.overlap:.0%} of the validation text also occurs in the training text, so the score rewards "
-                "memorizing. Remove duplicates, or give fresh text as data.val_path."
+                "memorizing. Remove near copies, or give fresh text as data.val_path."
             )
+        if self.loses_text:
+            warnings.append(LOSSY)
         if self.val_bytes < SMALL_VAL_BYTES:
             warnings.append(
                 f"The validation text is only {self.val_bytes:,} bytes, so the score is noisy. "
@@ -55,18 +64,11 @@ def skipped_files(sources: list[Source]) -> list[str]:
     return [f"Skipped files of no known format: {len(skipped):,} ({some(skipped)})."] if skipped else []
 
 
-def misfits(tokenizer: Tokenizer, *texts: Tally) -> list[str]:
-    """Where a tokenizer does not suit text that it was not trained on."""
-    warnings = []
-    roles = dict.fromkeys(role for text in texts for role in text.roles)
-    if unknown := [role for role in roles if not tokenizer.knows(role)]:
-        warnings.append(
-            f"The tokenizer has no token for these roles, so they are spelt out as text: {some(sorted(unknown))}. "
-            "To give tokens to those in the training text, train with tokenizer.add_roles=true."
-        )
-    if any(tokenizer.decode(tokenizer.encode(text.opening)) != text.opening for text in texts):
-        warnings.append(
-            "The tokenizer loses some of this text (line breaks, spaces or rare characters), so the model cannot "
-            "learn that part, and bits per byte looks better than it is."
-        )
-    return warnings
+def unknown_roles(tokenizer: Tokenizer, *texts: Tally) -> list[str]:
+    unknown = sorted({role for text in texts for role in text.roles if not tokenizer.knows(role)})
+    warning = f"The tokenizer has no token for these roles, so they are spelt out as text: {some(unknown)}."
+    return [warning] if unknown else []
+
+
+def loses_text(tokenizer: Tokenizer, texts: Iterable[str]) -> bool:
+    return any(tokenizer.decode(tokenizer.encode(text)) != text for text in texts)

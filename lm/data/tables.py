@@ -35,6 +35,7 @@ def read_table(
     wanted: Collection[str],
     quotes: bool | None,
     drops_padding: bool = True,
+    doubts_one_column: bool = False,
 ) -> Records:
     """The rows under the first line that `header` accepts: spreadsheets put titles and `sep=` above it."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
@@ -67,7 +68,8 @@ def read_table(
         for row in rows:
             if any(row[len(columns) :]):
                 raise csv.Error(f"{len(row)} cells under the {len(columns)} column names of line {above + 1}")
-            if quotes is None and len(row_lines) > 1 and _look_like_rows(row_lines, separator):
+            is_doubtful = doubts_one_column and len(columns) == 1  # any line could be a row
+            if quotes is None and len(row_lines) > 1 and (is_doubtful or _look_like_rows(row_lines, separator)):
                 raise BadRecord(
                     f'a quote (") opens here and closes on line {number + len(row_lines) - 1}, which would merge lines '
                     f"that look like rows. {QUOTES_AS_TEXT}. If they are one cell, set data.quotes=true",

@@ -12,18 +12,21 @@ import numpy as np
 from lm.data import streams
 from lm.data.cache import digest, file_digest
 from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.documents import History, Ledger
 from lm.data.marks import edges_in_sample, encode_marked
 from lm.data.overlap import shared_fraction
 from lm.data.passages import Passage
 from lm.data.reader import Reader
 from lm.data.speakers import name_among
 from lm.data.split import Split, split_text
-from lm.data.summary import Summary, misfits
+from lm.data.summary import Summary, loses_text, unknown_roles
 from lm.data.tokenizer import Tokenizer
 from lm.data.tokenizer_training import train_tokenizer
 from lm.files import write_json
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
+HISTORY_FILE = "documents.npz"
+INHERITED_FILE = "inherited_documents.npz"
 EARLIER_READING = (
     "This run keeps the tokens that it started with, which an earlier lm made. A new run would read the text "
     "more completely, as `lm data` shows."
@@ -31,9 +34,14 @@ EARLIER_READING = (
 
 
 def write_corpus(
-    folder: Path, readers: list[Reader], data: DataConfig, wanted: TokenizerConfig, existing: Tokenizer | None
+    folder: Path,
+    readers: list[Reader],
+    data: DataConfig,
+    wanted: TokenizerConfig,
+    existing: Tokenizer | None,
+    earlier: History,
 ) -> None:
-    split, edition = split_text(data, *readers), readers[0].edition
+    split, edition = split_text(data, readers, earlier), readers[0].edition
     warnings = [EARLIER_READING] * (edition < Reader.edition) + split.warnings
     tokenizer = _tokenizer_for(split, wanted, existing, warnings)
     tokenizer.save(folder)
@@ -45,8 +53,12 @@ def write_corpus(
 
     train_file, val_file = folder / "train.bin", folder / "val.bin"
     train_text, val_text = streams.Tally(), streams.Tally()
-    train, train_marked = write(train_file, train_text.watch(split.train("Tokenizing")))
-    val, val_marked = write(val_file, val_text.watch(split.val("Holding out")))
+    train_documents, val_documents = Ledger(), Ledger()
+    train, train_marked = write(train_file, train_documents.watch(train_text.watch(split.train("Tokenizing"))))
+    val, val_marked = write(val_file, val_documents.watch(val_text.watch(split.val("Holding out"))))
+    History.of(train_documents, val_documents).save(folder / HISTORY_FILE)
+    if earlier:
+        earlier.save(folder / INHERITED_FILE)
     if data.max_tokens is not None and data.max_tokens < len(train):
         train_marked = edges_in_sample(train_marked, train, tokenizer.eod_id, data.max_tokens)
         streams.write_tokens(folder / "cut.bin", streams.sample_documents(train, tokenizer.eod_id, data.max_tokens))
@@ -64,6 +76,8 @@ def write_corpus(
         val_tokens=len(val),
         split_method=split.method,
         overlap=shared_fraction(train, val, tokenizer.eod_id, val_text.bytes / len(val)),
+        loses_text=bool(existing) and loses_text(tokenizer, (passage.text for passage in split.val("Checking"))),
+        marked_roles=[name_among(role, tokenizer.roles) for role, trained in train_text.roles.items() if not trained],
     )
     marks = [hashlib.sha256(edges.astype("<i8").tobytes()).hexdigest() for edges in (train_marked, val_marked)]
     marks *= len(train_marked) + len(val_marked) > 0  # without any, the fingerprint is that of stored runs
@@ -73,7 +87,7 @@ def write_corpus(
         "fingerprint": digest(tokenizer.fingerprint, file_digest(train_file), file_digest(val_file), *marks),
         "val_fingerprint": val_text.hash.hexdigest(),
         "summary": asdict(summary),
-        "warnings": warnings + misfits(tokenizer, train_text, val_text) + summary.warnings(),
+        "warnings": warnings + unknown_roles(tokenizer, train_text, val_text) + summary.warnings(),
     }
     write_json(folder / "corpus.json", record, LAYOUT_VERSION)
 
@@ -88,10 +102,8 @@ def in_own_names(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[
 
 def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | None, warnings: list[str]) -> Tokenizer:
     if existing and wanted.add_roles:
-        roles = dict.fromkeys(passage.role for passage in split.train("Finding speakers") if passage.role is not None)
-        if not roles:
-            warnings.append("tokenizer.add_roles=true does nothing, since the training text has no chats.")
-        return existing.with_roles(roles)
+        passages = split.train("Finding speakers")
+        return existing.with_roles(dict.fromkeys(passage.role for passage in passages if passage.role is not None))
     if existing:
         return existing
     tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, wanted)

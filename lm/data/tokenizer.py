@@ -59,7 +59,7 @@ class SentencePieceTokenizer(Tokenizer):
         proto = sentencepiece_model_pb2.ModelProto.FromString(self.serialized)  # type: ignore[attr-defined]
         for piece in [END_OF_TURN] * (self.end_of_turn_id is None) + new:
             if self._piece_id(piece) is not None:
-                raise UserError(f"The tokenizer already reads {piece} as text. Leave out tokenizer.add_roles.")
+                raise UserError(f"The tokenizer already reads {piece} as text. Set tokenizer.add_roles=false.")
             proto.pieces.add(piece=piece, type=proto.SentencePiece.CONTROL)
         return SentencePieceTokenizer(proto.SerializeToString())
 

@@ -66,3 +66,10 @@ def is_false(value: Any) -> bool:
 
 def is_zero(value: Any) -> bool:
     return isinstance(value, str | int | float) and re.fullmatch(r"0+([.,]0*)?", str(value).strip()) is not None
+
+
+def is_partial_weight(value: Any) -> bool:
+    try:
+        return float(value) not in (0, 1)
+    except (TypeError, ValueError):
+        return False

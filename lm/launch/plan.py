@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from lm.config.by_passes import describe
+from lm.config.precedence import Rank, Source
 from lm.config.request import Cell, Request
-from lm.config.schema import BUDGETS
 from lm.errors import UserError
+from lm.launch.axes import require_effect
 from lm.launch.planner import Planner
+from lm.launch.short_runs import with_budget
 from lm.runs.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
 from lm.training.hardware import MissingDeviceError
 from lm.training.job import Job
@@ -24,6 +26,7 @@ class Plan:
             self.cells = [with_seed(cell, seed) for seed in range(SEED_LOOKS[0]) for cell in request.cells]
         self.rates: dict[str, RateSearch] = {}  # by arm
         self.update()
+        require_effect(request, self.arms)
         self.unused_plugins: set[str] = set()
         self._check_plugins_are_used()
 
@@ -114,5 +117,5 @@ def with_rate(cell: Cell, rate: float) -> Cell:
 
 
 def with_steps(cell: Cell, steps: int) -> Cell:
-    budget: dict[str, Any] = dict.fromkeys(BUDGETS) | {"steps": steps}
-    return replace(cell, config=replace(cell.config, train=replace(cell.config.train, **budget)))
+    sources = cell.sources | {"train.steps": Source("the sweep", Rank.AXIS)}
+    return replace(cell, config=with_budget(cell.config, steps=steps), sources=sources)

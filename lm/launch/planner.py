@@ -10,14 +10,17 @@ from typing import Any, TypeVar
 from lm.config.by_passes import fitted
 from lm.config.request import Cell
 from lm.config.schema import BUDGET_KEYS, Config, settings_of
-from lm.console import warn
+from lm.config.starting_model import LONGEST_CONTEXT
+from lm.console import say_aside, warn
 from lm.data.cache import file_digest
 from lm.data.corpus import Corpus
+from lm.errors import UserError
 from lm.ideas.catalog import Catalog
 from lm.ideas.checks import Findings, examine
 from lm.ideas.patches import require_unpatched
 from lm.launch.continuing import check_extension, check_resume
 from lm.launch.own_code import find_own_code
+from lm.launch.short_runs import FEW_PASSES, with_few_passes, with_short_warmup
 from lm.ops.compiler import can_compile
 from lm.runs import identity
 from lm.runs.folder import RunFolder
@@ -28,7 +31,7 @@ from lm.training.budget import total_steps
 from lm.training.capacity import require_room
 from lm.training.hardware import Hardware, assumed_hardware, resolve_hardware, should_compile
 from lm.training.job import Job, Origin, OwnCode, earlier_model, load_corpus, training_batches
-from lm.training.starting_model import check_start, replay_warning, starting_model
+from lm.training.starting_model import check_start, starting_model
 
 TRIALS_FOLDER = ".trials"  # reports pass over hidden folders
 Value = TypeVar("Value")
@@ -47,7 +50,7 @@ class Planner:
         """`twin` keeps it apart from another job of the sweep that would be the same run."""
         config, hardware = self._place(cell.config)
         self._require_room(config, hardware)  # also before the text is read, which can take minutes
-        corpus, own, settings = self.corpus(config, trial), self._own_code(config), settings_of(config)
+        corpus, own, settings = self._corpus_for(cell, trial), self._own_code(config), settings_of(config)
         self._require_room(config, hardware, corpus.tokenizer.vocab_size)
         fingerprints = own.fingerprints(settings)
         findings, tokens_per_pass = self._findings(config, corpus, own), self._tokens_per_pass(config, corpus)
@@ -59,9 +62,13 @@ class Planner:
         }
 
         steps = total_steps(config, findings, tokens_per_pass)
+        if (shorter := with_few_passes(config, cell, steps * config.tokens_per_step / tokens_per_pass)) is not config:
+            self.note(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
+            config, settings = shorter, settings_of(shorter)
+            steps = total_steps(config, findings, tokens_per_pass)
         flops = findings.training_flops * steps * config.tokens_per_step
         compile = should_compile(config.hardware.compile, hardware.device, flops, config.train.minutes)
-        free = "seed", "optim.lr", *BUDGET_KEYS, *cell.by_passes
+        free = "seed", "optim.lr", "optim.warmup", "train.eval_every", *BUDGET_KEYS, *cell.by_passes
         work = {key: value for key, value in settings.items() if key not in free}
         timing_key = identity.run_id(work, **resolved, speed=[compile, *map(settings.get, identity.SPEED_KEYS)])
         untimed = config.train.minutes and timing_key not in self.timings
@@ -74,6 +81,9 @@ class Planner:
             findings = self._findings(config, corpus, own)
 
         automatic = ["optim.lr"] * cell.auto_rate + ["seed"] * self.auto_seeds + [*cell.by_passes]
+        if not untimed and (shorter := self._with_fitting_warmup(config, cell, steps)) is not config:
+            config, settings = shorter, settings_of(shorter)
+            automatic.append("optim.warmup")
         origin = Origin(self.command, cell.choices, cell.levels, rung, automatic)
         if config.run.resume:
             folder = RunFolder(Path(config.run.resume))
@@ -107,10 +117,33 @@ class Planner:
         self._check_own_code(job, corpus)
         return job
 
-    def corpus(self, config: Config, trial: bool = False) -> Corpus:
+    def corpus(self, config: Config, fingerprint: str | None = None) -> Corpus:
         source = [config.data, config.tokenizer, earlier_model(config), config.run.resume, config.run.extend]
-        corpus = self._once(["text", source], lambda: load_corpus(config))
-        return self._once(["trial text", source], corpus.for_trials) if trial else corpus
+        return self._once(["text", source], lambda: load_corpus(config, fingerprint))
+
+    def _corpus_for(self, cell: Cell, trial: bool) -> Corpus:
+        corpus = self.corpus(cell.config, _repeated_text(cell))
+        tokenizer = cell.config.tokenizer.path
+        if corpus.summary.loses_text and tokenizer and not cell.sources["tokenizer.path"].stored:
+            raise UserError(
+                f"tokenizer.path={tokenizer} loses some of this text (line breaks, spaces or rare characters), which "
+                "would flatter the score. Leave it out, and lm trains one that loses nothing."
+            )
+        return self._once(["trial text", corpus.cache_key, corpus.symbols], corpus.for_trials) if trial else corpus
+
+    def _with_fitting_warmup(self, config: Config, cell: Cell, steps: int) -> Config:
+        shorter, warmup = with_short_warmup(config, cell, steps), config.optim.warmup
+        if shorter is not config:
+            self.note(f"A run of {steps} steps warms up for {shorter.optim.warmup}, in place of {warmup}.")
+        elif warmup > steps:
+            self.warn(
+                f"optim.warmup={warmup} is longer than the run's {steps} steps, so the rate never reaches optim.lr. "
+                "Lower it, or train for longer."
+            )
+        return shorter
+
+    def note(self, text: str) -> None:
+        self._once(["note", text], lambda: say_aside(f"Note: {text}"))
 
     def catalog(self, config: Config) -> Catalog:
         return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
@@ -165,8 +198,11 @@ class Planner:
             return None
         stored = find_model(config.train.init_from)
         check_start(config, own.ideas, stored)
-        if warning := replay_warning(config, corpus.fingerprint, stored):
-            self.warn(warning)
+        if config.model.context == LONGEST_CONTEXT < stored.config.context:
+            self.note(
+                f"Training with a context of {LONGEST_CONTEXT:,} tokens, not that model's {stored.config.context:,}, "
+                "saves time and memory. Set model.context for another."
+            )
         for name in edited_ideas(stored.ideas, own.ideas):
             self.warn(f"The code of the idea {name} has changed since the model of train.init_from was trained.")
         return self._once(["weights", stored.weights], lambda: file_digest(stored.weights))
@@ -202,6 +238,13 @@ class Planner:
         label = words.encode()[:100].decode(errors="ignore")
         name = f"{label.strip('-')}-seed{config.seed}-{run_id}".lstrip("-.")
         return RunFolder(existing.setdefault(run_id, parent / name))
+
+
+def _repeated_text(cell: Cell) -> str | None:
+    """The fingerprint of the tokens, where the text is named by a run's own config."""
+    source = cell.sources.get("data.path")
+    run = RunFolder(source.file.parent) if source and source.stored and source.file else None
+    return run.manifest().data_fingerprint if run and run.exists() else None
 
 
 def _folders_by_id(parent: Path) -> dict[str, Path]:

@@ -42,13 +42,14 @@ class ModelConfig:
     rope_base: float = 10_000.0
     norm_eps: float | None = None
     tied_head: bool = True
+    first_vocab_size: int | None = None  # before fine-tuning added speakers; None is the present one
 
     def __post_init__(self) -> None:
         require_choice("model.arch", self.arch, FAMILY_ACTIVATIONS)
         require_choice("model.ple_source", self.ple_source, ("both", "table", "projection"))
         if self.activation is not None:
             require_choice("model.activation", self.activation, ("swiglu", "geglu", "gelu", "gelu_tanh"))
-        require_positive("model", self, *LARGEST)
+        require_positive("model", self, *LARGEST, "first_vocab_size")
         for name, largest in LARGEST.items():
             require((getattr(self, name) or 0) <= largest, f"model.{name}", getattr(self, name), f"at most {largest:,}")
         require(self.rope_base >= 1, "model.rope_base", self.rope_base, "at least 1")

@@ -18,6 +18,7 @@ from lm.data.speakers import usual_name
 from lm.errors import Diverged, UserError
 from lm.files import make_output_folder, write_json, write_text
 from lm.runs.records import Damaged, Record, read_record
+from lm.runs.stored_config import as_stored, following_its_run
 
 FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 1}
 OVERFIT_SHARE, OVERFIT_BITS = 0.01, 0.005  # near a score of 0, a share alone would be noise
@@ -54,6 +55,7 @@ class Manifest:
     # step, key and the value before, where a resume changed a setting that config.yaml now shows.
     changed_settings: list[dict[str, Any]] = field(default_factory=list)
     overlap: float | None = None  # the share of the validation text that also occurs in the training text
+    folder: str | None = None  # where it was made, which shows where its files went if it has moved
 
     @property
     def wandb_id(self) -> str:
@@ -204,6 +206,7 @@ class RunFolder:
             yield
 
     def config(self) -> dict[str, Any]:
+        """With every key, and with paths that follow a moved project."""
         path = self.path / "config.yaml"
         try:
             config = yaml.load(path.read_bytes(), SAFE_LOADER)
@@ -214,7 +217,12 @@ class RunFolder:
         # The seed is written last. A file that is cut short is still YAML, and its lost keys would pass for defaults.
         if not isinstance(config, dict) or not isinstance(config.get("seed"), int):
             raise Damaged(f"{path} is damaged: it has no seed. {START_OVER}")
-        return config
+        return following_its_run(as_stored(config), self._first_place, self.path)
+
+    def _first_place(self) -> str | None:
+        with suppress(Damaged):
+            return self.manifest().folder
+        return None
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         seed_last = dict(sorted(config.items(), key=lambda item: item[0] == "seed"))
@@ -303,11 +311,3 @@ def masking(settings: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
     """What a run leaves out of its loss. Scores on the trained tokens compare only where this agrees."""
     roles, symbols = (settings[f"loss.ignore_{kind}"] or () for kind in ("roles", "symbols"))
     return frozenset([*(("role", usual_name(role)) for role in roles), *(("symbol", symbol) for symbol in symbols)])
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"model": {"ple": True}} as {"model.ple": True}."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat

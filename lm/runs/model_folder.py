@@ -69,12 +69,17 @@ class StoredModel:
         return tokenizer
 
     @property
+    def run(self) -> RunFolder | None:
+        """The one that it lies in."""
+        run = RunFolder(self.weights.absolute().parents[1])
+        return run if run.exists() else None
+
+    @property
     def masked_roles(self) -> list[str]:
         """The speakers whose turns it was not taught to write. Only its run knows them for an earlier lm's model."""
-        run = RunFolder(self.weights.absolute().parents[1])
-        if "masked_roles" in self.provenance or not run.exists():
+        if "masked_roles" in self.provenance or not self.run:
             return self.provenance.get("masked_roles", [])
-        return run.config()["loss"]["ignore_roles"]
+        return self.run.config()["loss"]["ignore_roles"]
 
     def find_ideas(self, plugins: Sequence[str | Path] = ()) -> Ideas:
         """Among lm's own, the running script's and `plugins`. Never among the files beside the model."""

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lm.config.schema import settings_of
 from lm.errors import UserError, import_extra
 from lm.ideas.blame import blaming
+from lm.privacy import shareable, with_credentials
 from lm.runs import metrics
 from lm.runs.identity import acting_callbacks
 from lm.training.job import Job
@@ -45,7 +46,7 @@ class Attachments(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         for logger in self.loggers:
-            logger.log_hyperparams(settings_of(self.job.config))
+            logger.log_hyperparams(shareable(settings_of(self.job.config)))
         if saved := self.saved:
             for name in self.callbacks.keys() & saved["callbacks"].keys():
                 self.callbacks[name].load_state_dict(saved["callbacks"][name])
@@ -156,7 +157,7 @@ def _partial(job: Job, key: str, entry: Mapping[str, Any]) -> functools.partial[
 
 def _argument(job: Job, key: str, value: Any) -> Any:
     if not isinstance(value, Mapping):
-        return value
+        return with_credentials(value)
     if "_target_" not in value:
         return {name: _argument(job, f"{key}.{name}", item) for name, item in value.items()}
     make = _partial(job, key, value)

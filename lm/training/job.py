@@ -9,12 +9,15 @@ from typing import Any
 from lm.config.schema import Config
 from lm.data.batches import TrainingBatches
 from lm.data.corpus import Corpus, find_prepared, prepare
+from lm.data.documents import NO_HISTORY
 from lm.ideas.catalog import Definition
 from lm.ideas.checks import Findings
 from lm.ideas.chosen import Choice, Ideas
 from lm.runs.folder import RunFolder
 from lm.runs.identity import arm_settings
 from lm.runs.model_folder import find_model
+from lm.runs.sweep_record import ARM
+from lm.runs.texts import history_of, inherited
 from lm.training.hardware import Hardware
 
 
@@ -31,10 +34,10 @@ class Origin:
     @property
     def arm_label(self) -> str:
         """Such as "ple=true qk_norm=false"."""
-        shown = {key: _short(level) for key, level in self.levels.items()} | (
-            {"budget": f"{self.rung:g}x"} if self.rung else {}
+        levels = self.levels | ({"budget": f"{self.rung:g}x"} if self.rung else {})
+        return " ".join(
+            level if key == ARM else f"{key.split('.')[-1]}={_short(level)}" for key, level in levels.items()
         )
-        return " ".join(level if key == "arm" else f"{key.split('.')[-1]}={level}" for key, level in shown.items())
 
 
 def _short(level: object) -> str:
@@ -110,21 +113,30 @@ def earlier_model(config: Config) -> Path | None:
     return Path(config.train.init_from) if config.train.init_from else None
 
 
-def load_corpus(config: Config, trial: bool = False) -> Corpus:
+def load_corpus(config: Config, fingerprint: str | None = None) -> Corpus:
     """A run that goes on from stored weights keeps their tokenizer, and a stored run keeps its tokens."""
-    source, continued = earlier_model(config), config.run.resume or config.run.extend
-    run = RunFolder(Path(continued)) if continued else None
-    fingerprint = run.manifest().data_fingerprint if run and run.exists() else None
-    corpus = prepare(config.data, config.tokenizer, find_model(source).tokenizer() if source else None, fingerprint)
-    return corpus.for_trials() if trial else corpus
+    earlier = NO_HISTORY
+    if continued := config.run.resume or config.run.extend:
+        run = RunFolder(Path(continued))
+        earlier = inherited(run)
+        fingerprint = run.manifest().data_fingerprint if run.exists() else None
+    elif config.train.init_from and heeds_ancestors(config):
+        earlier = history_of(config.train.init_from, exactly=config.data.val_path is not None)
+    tokenizer = find_model(source).tokenizer() if (source := earlier_model(config)) else None
+    return prepare(config.data, config.tokenizer, tokenizer, fingerprint, earlier)
+
+
+def heeds_ancestors(config: Config) -> bool:
+    return bool(config.train.init_from) and config.data.hold_out_by != "position"
 
 
 def planned_corpus(job: Job) -> Corpus:
     """The tokens that the job was planned with, even if their files have been edited since."""
-    corpus = find_prepared(job.cache_key, job.config.tokenizer.symbols) or load_corpus(job.config)
+    corpus = find_prepared(job.cache_key, job.config.tokenizer.symbols) or load_corpus(job.config, job.data_fingerprint)
     return corpus.for_trials() if job.trial else corpus
 
 
 def training_batches(config: Config, corpus: Corpus) -> TrainingBatches:
+    train = config.train
     ignored = config.loss.ignore_symbols, corpus.own_roles(config.loss.ignore_roles)
-    return TrainingBatches(corpus, config.model.context, config.train.batch_size, config.seed, *ignored)
+    return TrainingBatches(corpus, config.model.context, train.batch_size, config.seed, *ignored, train.batch_order)

@@ -17,8 +17,9 @@ from lm.runs.identity import INCIDENTAL_KEYS
 from lm.runs.plugin_copies import keep_copies
 from lm.runs.records import Damaged
 from lm.runs.sweep_record import ARM
+from lm.runs.texts import keep_history
 from lm.source import PACKAGE
-from lm.training.job import Job
+from lm.training.job import Job, heeds_ancestors
 
 PACKAGES = "torch", "lightning", "hydra-core", "omegaconf", "sentencepiece", "numpy", "wandb"
 
@@ -39,6 +40,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
         if any(before[key] != value for key, value in conditions.items()):
             job.folder.write(replace(manifest, resumed_with=[*manifest.resumed_with, {"step": step, **conditions}]))
         return
+    keep_history(job.folder, corpus, with_inherited=heeds_ancestors(job.config))
     _write_config(job)
     job.folder.write(
         Manifest(
@@ -61,6 +63,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             rung=job.origin.rung,
             automatic=job.origin.automatic,
             overlap=corpus.summary.overlap,
+            folder=str(job.folder.path.absolute()),
         )
     )
 
@@ -102,7 +105,8 @@ def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
         "fine_tuned": bool(job.config.train.init_from),
         "optimizer": job.config.optim.name,
         "seed": job.config.seed,
-        "masked_roles": corpus.own_roles(job.config.loss.ignore_roles),
+        "batch_order": job.config.train.batch_order,
+        "masked_roles": corpus.own_roles([*job.config.loss.ignore_roles, *corpus.summary.marked_roles]),
     }
 
 

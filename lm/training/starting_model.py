@@ -15,7 +15,7 @@ from lm.model.transformer import Transformer
 from lm.runs.model_folder import StoredModel, find_model
 from lm.training.job import Job
 
-CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context"
+CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "first_vocab_size"
 
 
 def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transformer:
@@ -47,7 +47,8 @@ def _with_new_tokens(name: str, table: Tensor, shape: torch.Size, tokenizer: Tok
     if (len(table), shape) != (known, (tokenizer.vocab_size, *table.shape[1:])):
         raise UserError(
             f"{name} of train.init_from depends on the vocabulary's size without having one row for each token, "
-            "so it cannot take new ones. Leave out tokenizer.add_roles."
+            "so it cannot take new speakers. In its idea, size it by `model.config.first_vocab_size or "
+            "model.vocab_size`. Or set tokenizer.add_roles=false, which spells their names out."
         )
     rows = (
         table[tokenizer.eod_id] if id == tokenizer.end_of_turn_id else table.mean(0)
@@ -66,17 +67,6 @@ def check_start(config: Config, ideas: Ideas, stored: StoredModel) -> None:
                 f"ideas.{name} is not as it was when the weights of train.init_from were trained. Leave out ideas.*, "
                 "which come from that model, and name the plug-ins that it used in plugins=."
             )
-
-
-def replay_warning(config: Config, data_fingerprint: str, stored: StoredModel) -> str | None:
-    """The order of the batches follows from the tokens, the seed and the context."""
-    theirs = stored.provenance.get("data_fingerprint"), stored.provenance.get("seed"), stored.config.context
-    if theirs != (data_fingerprint, config.seed, config.model.context):
-        return None
-    return (
-        "This has the text and the seed of the run in train.init_from, so it repeats that run's batches in the same "
-        f"order. Set seed={config.seed + 1} for a new order, or use run.extend to go on with the batches that follow."
-    )
 
 
 def _check_shape(wanted: ModelConfig, stored: ModelConfig) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lm.console import warn
+from lm.privacy import shareable
 from lm.runs import metrics
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def _start(mode: str, project: str, entity: str | None, folder: Path, **details:
         save_code=False,
         x_save_requirements=False,
         x_disable_stats=mode == "offline",
-        x_disable_meta=mode == "offline",
+        x_disable_meta=True,  # the command line, and the paths of the program
         init_timeout=30,
         finish_timeout=FINISH_SECONDS,
         finish_timeout_raises=True,
@@ -111,7 +112,11 @@ def mirror_of(job: "Job") -> Iterator[Mirror]:
         "arm": origin.arm_label or origin.choices.get("model", "default"),
         "factors": {key.replace(".", "_"): level for key, level in origin.levels.items()},
     }
-    details: dict[str, Any] = {"id": job.folder.manifest().wandb_id, "name": job.folder.path.name, "config": columns}
+    details: dict[str, Any] = {
+        "id": job.folder.manifest().wandb_id,
+        "name": job.folder.path.name,
+        "config": shareable(columns),
+    }
     where = config.wandb.mode, config.wandb.project, config.wandb.entity, job.folder.path
     details["resume"] = "allow"  # offline too, or syncing a later sitting would replace the earlier ones
     with _files_within(job.folder.path), _session(*where, group=config.run.name, job_type="train", **details) as run:

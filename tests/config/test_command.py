@@ -177,7 +177,7 @@ def test_flags_that_print(capsys, write):
 
 def test_a_printed_config_can_be_trained_from(capsys, write):
     write("printed.yaml", shown(capsys, "--cfg job model=tiny optim.lr=auto seed=auto"))
-    request = request_of("-m --conf printed.yaml")
+    request = request_of("-m --config printed.yaml")
     assert (request.cells[0].auto_rate, request.question.auto_seeds) == (True, True)
 
 

@@ -46,7 +46,9 @@ def test_the_default_groups_add_nothing_to_the_schema():
 @pytest.mark.parametrize("choice", [f"{group}={option}" for group in GROUPS for option in Conf().options(group)])
 def test_every_option_composes(choice, request):
     group, option = choice.split("=")
-    needs = [f"train.init_from={request.getfixturevalue('trained_run').path}"] if option == "finetune" else []
+    needs = (
+        [f"train.init_from={request.getfixturevalue('trained_run').path}", "data=sotu"] if option == "finetune" else []
+    )
     assert expand([choice, *needs]).cells[0].choices[group] == option
 
 
@@ -155,7 +157,7 @@ def test_more_text_as_typed(experiment):
     assert config_of("data.path=a,b.txt").data.path == str(Path("a,b.txt").absolute())
     assert config_of("data.path='c,d.txt'").data.path == str(Path("c,d.txt").absolute())
     assert config_of("data.path=~/chat.jsonl").data.path == str(Path.home() / "chat.jsonl")
-    assert config_of("data.path=https://example.org/a.txt?x=1,2").data.path == "https://example.org/a.txt?x=1,2"
+    assert config_of("data.path=https://example.org/a.txt?ref=1,2").data.path == "https://example.org/a.txt?ref=1,2"
     symbols = config_of("tokenizer.symbols=[<url>, [NAME], '<a,b>', ${x}]").tokenizer.symbols
     assert symbols == ["<url>", "[NAME]", "<a,b>", "${x}"]
     assert config_of("run.name=実験 (1)", "train.tokens=2e6").run.name == "実験 (1)"

@@ -212,11 +212,11 @@ def test_a_starting_model_passes_on_its_ideas_and_no_plugin(write, stored):
     }
     settings |= {"ideas_seed": 0, "cacheable": True}
     write("m/config.json", json.dumps(settings | {"tokenizer": "sentencepiece", "ideas": ideas}))
-    config = config_of(MINE, "train.init_from=m", "ideas.bare=true")
+    config = config_of(MINE, "train.init_from=m", "data=sotu", "ideas.bare=true")
     assert (config.model.n_layers, config.ideas) == (3, {"bare": {}, "gate": {"start": 2, "where": "${x}"}})
     with pytest.raises(UserError, match="plugins=FILE"):
-        config_of("train.init_from=m")
-    assert expand([], stored(MINE, "train.init_from=m", "ideas.gate=false")).cells[0].config.ideas == {}
+        config_of("train.init_from=m", "data=sotu")
+    assert expand([], stored(MINE, "train.init_from=m", "data=sotu", "ideas.gate=false")).cells[0].config.ideas == {}
 
 
 def test_an_option_that_turns_an_idea_on_in_the_baseline_too_is_pointed_out(write, capsys):

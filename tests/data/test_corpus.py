@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceTrainer
 
 from lm.data.config import DataConfig, TokenizerConfig
-from lm.data.corpus import encode_for_scoring, prepare, training_texts
+from lm.data.corpus import encode_for_scoring, prepare
 from lm.data.overlap import shared_fraction
+from lm.data.reader import Reader
+from lm.data.sources import find_source
+from lm.data.split import split_text
 from lm.errors import UserError
 
 SMALL = TokenizerConfig(vocab_size=500)
@@ -35,14 +38,15 @@ def data(texts, write):
     return DataConfig(path=write("a.jsonl", [{"text": text} for text in texts]))
 
 
-def test_documents_are_shuffled_whole_into_two_parts(data, texts):
+def test_documents_are_dealt_whole_into_two_parts(data, texts):
     corpus = prepare(data, SMALL)
     train, val = parts(corpus)
     assert sorted(train + val) == sorted(texts)
     assert val != texts[-len(val) :]
-    assert corpus.val_bytes == len("".join(val)) == pytest.approx(0.05 * len("".join(texts)), rel=0.1)
-    assert list(training_texts(data)) == train
-    assert corpus.describe()[0].endswith(f"190 documents, {len(''.join(train)):,} bytes, {len(corpus.train):,} tokens")
+    assert corpus.val_bytes == len("".join(val)) == pytest.approx(5_000, rel=0.05)
+    assert corpus.describe()[0].endswith(
+        f"{len(train)} documents, {len(''.join(train)):,} bytes, {len(corpus.train):,} tokens"
+    )
     assert corpus.train.dtype == np.uint16
     assert not corpus.train.flags.writeable
 
@@ -53,12 +57,12 @@ def test_one_long_line_is_split_as_nanogpt_does_and_tokenized_as_a_whole(prose, 
     corpus, boundary = prepare(data, SMALL), int(len(text) * 0.9)
     assert parts(corpus) == ([text[:boundary]], [text[boundary:]])
     assert corpus.train[1:].tolist() == corpus.tokenizer.encode(text[:boundary])
-    assert list(training_texts(data)) == [text[:boundary]]
 
 
 def test_the_default_validation_text_is_capped(write):
-    (text,) = training_texts(DataConfig(path=write("a.txt", "x" * 10_000_000)))
-    assert len(text) == 9_700_000
+    data = DataConfig(path=write("a.txt", "x" * 10_000_000))
+    split = split_text(data, [Reader(find_source("data.path", data.path), data)])
+    assert sum(len(passage.text) for passage in split.train("")) == 9_700_000
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
@@ -68,7 +72,7 @@ def test_the_default_validation_text_is_capped(write):
     split=st.sampled_from(["auto", "documents", "tail"]),
 )
 def test_neither_part_is_ever_empty_and_nothing_is_lost(lengths, fraction, split, write, chat_corpus):
-    path = write("a.jsonl", [{"text": "é" * length} for length in lengths])
+    path = write("a.jsonl", [{"text": chr(0x430 + n) * length} for n, length in enumerate(lengths)])
     corpus = prepare(DataConfig(path=path, val_fraction=fraction, split=split), SMALL, chat_corpus.tokenizer)
     train, val = parts(corpus)
     assert all(train + val)
@@ -131,7 +135,7 @@ def test_a_foreign_tokenizer_is_used_and_its_faults_are_told(chats, prose, write
         SentencePieceTrainer.train(
             sentence_iterator=iter([prose(300)]), model_writer=file, vocab_size=50, minloglevel=2
         )
-    data, stock = DataConfig(path=write("a.jsonl", chats)), TokenizerConfig(path=file.name)
+    data, stock = DataConfig(path=write("a.jsonl", chats)), TokenizerConfig(path=file.name, add_roles=False)
     corpus = prepare(data, stock)
     assert corpus.tokenizer.vocab_size == 50
     assert "spelt out as text: Dr. Ω, user" in corpus.warnings[0]
@@ -149,11 +153,13 @@ def test_ids_past_65535_are_stored_whole(write):
 
 
 def test_warnings_survive_the_cache(prose, write, tmp_path):
-    write("a.jsonl", [{"text": prose(5, seed % 3)} for seed in range(60)])
+    write("a.jsonl", [{"text": f"{prose(20)} {seed}"} for seed in range(60)])
     write("photo.png", "x")
     first, second = (prepare(DataConfig(path=str(tmp_path)), TokenizerConfig()).warnings for _ in range(2))
     assert first == second
-    for warning, expected in zip(first, ["photo.png", "vocabulary shrank", "100% of the", "noisy"], strict=True):
+    for warning, expected in zip(
+        first, ["photo.png", "vocabulary shrank", "% of the validation", "noisy"], strict=True
+    ):
         assert expected in warning
 
 
@@ -214,14 +220,27 @@ def test_a_speaker_has_one_token_whatever_the_files_call_them(prose, write):
     assert held_out.val.tolist() == held_out.train.tolist()
 
 
-def test_a_plain_tokenizer_gains_roles_only_when_asked(data, chats, write):
+def test_a_plain_tokenizer_gains_roles_unless_told_not_to(data, chats, write):
     plain, chat_data = prepare(data, SMALL).tokenizer, DataConfig(path=write("chats.jsonl", chats))
-    adding = replace(SMALL, add_roles=True)
-    assert "tokenizer.add_roles=true" in prepare(chat_data, SMALL, plain).warnings[0]
-    gained = prepare(chat_data, adding, plain)
+    assert "spelt out as text" in prepare(chat_data, replace(SMALL, add_roles=False), plain).warnings[0]
+    gained = prepare(chat_data, SMALL, plain)
     assert gained.tokenizer.roles == ["user", "Dr. Ω"]
     assert prepare(chat_data, SMALL, gained.tokenizer).fingerprint == gained.fingerprint
-    assert "does nothing" in prepare(data, adding, plain).warnings[0]
+
+
+def test_a_loss_weight_of_zero_masks_a_turn_or_leaves_out_a_row_and_any_other_is_named(write):
+    def chat(number, weight=1.0):
+        turns = ("user", "QQQ", 0.0), ("assistant", "BBB", 0), ("assistant", f"{number}", 0.5)
+        messages = [{"role": role, "content": text, "loss_weight": mark} for role, text, mark in turns]
+        return {"messages": messages, "loss_weight": weight}
+
+    corpus = prepare(DataConfig(path=write("a.jsonl", [*map(chat, range(20)), chat("ZZZ", 0)])), SMALL)
+    is_marked = np.searchsorted(corpus.train_marked, np.arange(len(corpus.train)), side="right") % 2 == 1
+    assert set(corpus.tokenizer.decode(corpus.train[is_marked])) == set("QB")
+    assert corpus.tokenizer.decode(corpus.train[~is_marked]).isdigit()
+    assert corpus.summary.marked_roles == ["user"]
+    for said in "marked as bad", "Gave full weight to turns", "Left out rows whose loss_weight is 0: 1":
+        assert said in " ".join(corpus.warnings)
 
 
 @pytest.mark.parametrize(

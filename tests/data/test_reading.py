@@ -165,6 +165,7 @@ BAD_FILES = {
     "columns.json": (pd.DataFrame([{"body": "a"}]).to_json(), "columns.json, line 1: .*one of: body\\."),
     "stray.tsv": ('id\ttext\n1\t"a\n2\tb\n\n3\tc 12"\n', "stray.tsv, line 2: a quote .* line 5.*data.quotes=false"),
     "stray.csv": ('id,text\n1,"a\n2,c 12"\n', "stray.csv, line 2: a quote"),
+    "one column.tsv": ('text\n"Go, he said\nIt is 6"\n', "column.tsv, line 2: a quote .* line 3.*data.quotes=false"),
     "quoted word.tsv": ('id\ttext\n1\t"Go" she said\n', "word.tsv, line 2: a broken row.*data.quotes=false"),
     "cut cell.csv": (table([["messages"], [json.dumps(MESSAGES, indent=1)[:-9]]]), "cell.csv, line 2: not valid JSON"),
     "all bad.jsonl": ([{"messages": MESSAGES, "label": False}], "bad.jsonl is empty.*marked as bad"),

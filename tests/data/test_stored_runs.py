@@ -1,7 +1,7 @@
-"""Jobs and stored runs keep their tokens. The runs in stored_runs/ are of formats 1 and 2, and are never made again.
+"""Jobs and stored runs keep their tokens. The runs in stored_runs/ are of formats 1 to 3, and are never made again.
 
 Their text is read in another way today: it has four names for two speakers, marks, tool calls and a compressed file,
-and that of v2 also has a table that is now refused.
+or a loss_weight. Those of v2 and v3 also have a table that is now refused.
 """
 
 import json
@@ -13,14 +13,16 @@ from helpers import config_of, job_of
 
 import lm
 from lm import cli
+from lm.config.expand import expand
 from lm.launch.in_process import train_here
+from lm.launch.planner import Planner
 from lm.ops import IGNORE
 from lm.runs.folder import RunFolder
 from lm.train import main
 from lm.training.job import load_corpus, planned_corpus, training_batches
 
 
-@pytest.fixture(params=["v1", "v2"])
+@pytest.fixture(params=["v1", "v2", "v3"])
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.setenv("LM_CACHE", str(tmp_path / "empty cache"))
     monkeypatch.setattr("lm.training.finish.TIMED_TOKENS", 12)
@@ -34,14 +36,15 @@ def test_a_stored_chat_run_is_resumed_and_scored_on_its_own_tokens(expected, cap
     assert RunFolder(Path("stopped")).result().val_bpb == pytest.approx(expected["resumed_val_bpb"], abs=1e-4)
 
     shutil.rmtree("../empty cache")
-    cli.main(["eval", "stopped", "--json"])
+    cli.main(["eval", "stopped/checkpoints/last.ckpt", "--json"])
     figures = json.loads(capsys.readouterr().out)
     assert (figures["tokens"], figures["bytes"]) == (expected["tokens"], expected["bytes"])
     assert figures["bpb"] == pytest.approx(expected["resumed_val_bpb"], abs=1e-4)
 
     fingerprint = RunFolder(Path("stopped")).manifest().data_fingerprint
     assert job_of("run.extend=stopped", "train.steps=9").data_fingerprint == fingerprint
-    assert lm.load("stopped").tokenizer.roles == ["user", "assistant", "human", "gpt"]
+    assert Planner().job(expand([], Path("stopped")).cells[0]).data_fingerprint == fingerprint
+    assert lm.load("stopped").tokenizer.roles[:2] == ["user", "assistant"]
 
 
 def test_a_stored_run_finds_its_tokens_without_a_checkpoint_but_not_in_other_text(expected):

@@ -45,7 +45,7 @@ def test_tokens_are_made_again_when_their_code_changes(small, edit_lm):
     before = folder()
     edit_lm("data/split.py", '"""Divides', '"""Splits')
     assert folder() == before
-    edit_lm("data/split.py", "FEW_DOCUMENTS = 10", "FEW_DOCUMENTS = 11")
+    edit_lm("data/held_out.py", "FEW_DOCUMENTS = 10", "FEW_DOCUMENTS = 11")
     assert folder() != before
 
 

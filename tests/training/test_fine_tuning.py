@@ -8,7 +8,8 @@ from transformers import AutoTokenizer
 
 import lm
 from lm.convert.export import export
-from lm.training.job import load_corpus
+from lm.ideas.catalog import Catalog
+from lm.training.job import load_corpus, training_batches
 from lm.training.starting_model import starting_model
 
 
@@ -27,46 +28,59 @@ def chats(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "warning"),
+    ("words", "optimizer", "rate"),
     [
-        ("data=sotu", "optim=finetune"),
-        ("data=sotu optim=adamw", "optim=finetune"),
-        ("optim=finetune", "State of the Union"),
-        ("data=sotu optim=finetune tokenizer.vocab_size=4096", "tokenizer.vocab_size=4096 does nothing"),
-        ("data=sotu optim=finetune tokenizer.type=char", "tokenizer.type=char does nothing"),
-        ("data=sotu optim=finetune tokenizer.path=other.model", "other.model does nothing"),
-        ("data=sotu optim=finetune", None),
-        ("data.path=more.txt optim.lr=0.03", None),
-        ("data.path=more.txt optim.lr=auto model.context=4096", None),
+        ("", "adamw", 0.003),
+        ("optim=finetune", "adamw", 0.003),
+        ("optim.lr=0.02", "adamw", 0.02),
+        ("optim=muon", "muon", 0.03),
+        ("tokenizer.vocab_size=340 tokenizer.type=bpe", "adamw", 0.003),
     ],
 )
-def test_what_seldom_suits_fine_tuning_gets_a_warning(tuning, capsys, words, warning):
-    config_of(*tuning, *words.split())
-    said = capsys.readouterr().err
-    assert said.count("Warning") == bool(warning)
-    assert (warning or "") in said
+def test_the_optimizer_is_the_one_for_fine_tuning(tuning, capsys, words, optimizer, rate):
+    optim = config_of(*tuning, "data=sotu", *words.split()).optim
+    assert (optim.name, optim.lr) == (optimizer, rate)
+    assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize(("words", "replays"), [([], True), (["seed=1"], False), (["model.context=8"], False)])
-def test_repeating_the_sources_batches_gets_a_warning(tuning, text_folder, capsys, words, replays):
-    job_of(*tuning, f"data.path={text_folder}", *words)
-    assert ("repeats that run's batches" in capsys.readouterr().err) == replays
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "does not bring its own text"),
+        ("data=sotu tokenizer.vocab_size=4096", "tokenizer.vocab_size does nothing"),
+        ("data=sotu tokenizer.type=char", "tokenizer.type does nothing"),
+        ("data=sotu tokenizer.path=other.model", "tokenizer.path does nothing"),
+    ],
+)
+def test_what_would_be_replaced_or_ignored_is_refused(tuning, words, message):
+    with pytest.raises(lm.UserError, match=message):
+        config_of(*tuning, *words.split())
 
 
-def test_the_recipes_rate_falls_with_the_models_size(tuning, trained_run, tmp_path):
-    assert config_of(*tuning, "optim=finetune").optim.lr == 0.003
-    assert config_of(*tuning, "optim=finetune", "optim.lr=0.02").optim.lr == 0.02
+def test_each_generation_gets_the_text_in_a_new_order(tuning, trained_run, text_folder):
+    child = train(*tuning, f"data.path={text_folder}", "train.steps=1")
+    starts = [f"run.resume={trained_run.path}"], tuning, [f"train.init_from={child.path}"]
+    configs = [config_of(*start, f"data.path={text_folder}") for start in starts]
+    corpora = list(map(load_corpus, configs))
+    assert len({corpus.fingerprint for corpus in corpora}) == 1
+    assert len({training_batches(config, corpora[0]).batch(0)[0].tobytes() for config in configs}) == 3
+
+
+def test_a_large_model_gets_a_lower_rate_and_a_shorter_context(trained_run, tmp_path):
     large = shutil.copytree(trained_run.model, tmp_path / "large") / "config.json"
     settings = json.loads(large.read_text())
-    settings["model"] |= {"n_layers": 12, "d_model": 1024, "d_ff": 2304, "ple": False}
+    settings["model"] |= {"n_layers": 12, "d_model": 1024, "d_ff": 2304, "ple": False, "context": 8192}
     large.write_text(json.dumps(settings))
-    assert config_of(f"train.init_from={large.parent}", "optim=finetune").optim.lr == 0.0001
+    words = f"train.init_from={large.parent}", "data=sotu"
+    assert (config_of(*words).optim.lr, config_of(*words).model.context) == (0.0001, 2048)
+    assert config_of(*words, "optim=muon").optim.lr == 0.0011
+    assert config_of(*words, "model.context=8192").model.context == 8192
     with pytest.raises(lm.UserError, match=r"Name one with train\.init_from"):
         config_of("optim=finetune")
 
 
 def test_new_roles_leave_the_model_as_it_was_on_plain_text(tuning, chats, trained_run):
-    job, before = job_of(*tuning, chats, "tokenizer.add_roles=true"), lm.load(trained_run.path)
+    job, before = job_of(*tuning, chats), lm.load(trained_run.path)
     tokenizer = load_corpus(job.config).tokenizer
     model, ids = starting_model(job, tokenizer).eval(), before.tokenizer.encode("the cat sees 海")
     assert (tokenizer.roles, tokenizer.encode("the cat sees 海")) == (["user", "assistant"], ids)
@@ -75,7 +89,6 @@ def test_new_roles_leave_the_model_as_it_was_on_plain_text(tuning, chats, traine
 
 def test_a_plain_model_learns_to_chat(tuning, chats, tmp_path):
     words = (
-        "tokenizer.add_roles=true",
         "loss.ignore_roles=[user]",
         "optim.lr=0.01",
         "train.steps=40",
@@ -89,14 +102,18 @@ def test_a_plain_model_learns_to_chat(tuning, chats, tmp_path):
     assert exported.input_ids == model.tokenizer.chat_prompt([("user", "the cat 7")], "assistant")
 
 
-def test_without_add_roles_they_are_spelt_out_and_the_warning_names_the_key(tuning, chats):
-    corpus = load_corpus(config_of(*tuning, chats))
+def test_without_add_roles_they_are_spelt_out(tuning, chats):
+    corpus = load_corpus(config_of(*tuning, chats, "tokenizer.add_roles=false"))
     assert "assistant:\nlikes bread\n\n" in corpus.tokenizer.decode(corpus.train)
-    assert any("tokenizer.add_roles=true" in warning for warning in corpus.warnings)
 
 
-def test_an_idea_whose_table_cannot_take_new_tokens_is_refused(small, chats):
-    source = train(*small, "ideas.bigram=true", "train.steps=1")
-    job = job_of(f"train.init_from={source.path}", chats, "tokenizer.add_roles=true")
-    with pytest.raises(lm.UserError, match=r"table\.weight .* Leave out tokenizer\.add_roles"):
-        starting_model(job, load_corpus(job.config).tokenizer)
+@pytest.mark.parametrize("left_out", ["mixture_of_experts", "relu_squared"])  # each replaces the feed-forward
+def test_every_built_in_idea_takes_new_speakers_and_keeps_what_it_knew(small, chats, left_out):
+    names = Catalog([]).ideas.keys() - {left_out}
+    source = train(*small, *(f"ideas.{name}=true" for name in names), "train.steps=3")
+    words = *small, f"train.init_from={source.path}", chats, "train.steps=1", "optim.lr=1e-9"
+    before, after = lm.load(source.path), lm.load(train(*words).path)
+    ids = before.tokenizer.encode("the cat sees 海")
+    assert after.tokenizer.roles == ["user", "assistant"]
+    start = starting_model(job_of(*words), after.tokenizer).eval()
+    torch.testing.assert_close(start.logits(start(torch.tensor([ids])))[0, :, :-3], before.logits(ids))

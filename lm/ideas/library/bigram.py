@@ -31,6 +31,7 @@ class AddBigrams(nn.Module):
 @lm.idea
 def bigram(model: lm.Model, rows_per_token: int = 5, lr: float = 0.2) -> None:
     """Add an embedding of this token and the one before to every layer's input (modded-nanogpt, record 62)."""
-    lookup = WithBigrams(model.embedding, rows_per_token * model.vocab_size, model.config.d_model)
+    tokens = model.config.first_vocab_size or model.vocab_size  # in a table of another size, every pair would move
+    lookup = WithBigrams(model.embedding, rows_per_token * tokens, model.config.d_model)
     model.embedding, model.blocks = lookup, nn.ModuleList(map(AddBigrams, model.blocks))
     model.optimize(lookup.table, lr=lr)

@@ -30,7 +30,8 @@ class AddRows(nn.Module):
 @lm.idea
 def bigram_rows(model: lm.Model, rows_per_token: int = 20, lr: float = 1.5, dropout: float = 0.0) -> None:
     """As bigram, with a larger table of which a step updates only the rows that it used."""
-    zeros = torch.zeros(rows_per_token * model.vocab_size + 1, model.config.d_model)
+    tokens = model.config.first_vocab_size or model.vocab_size
+    zeros = torch.zeros(rows_per_token * tokens + 1, model.config.d_model)
     table = nn.Embedding.from_pretrained(zeros, freeze=False)
     model.embedding, model.blocks = LookUp(model.embedding, table, dropout), nn.ModuleList(map(AddRows, model.blocks))
     model.optimize(table, lr=lr, by_rows=True)

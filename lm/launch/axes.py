@@ -1,0 +1,67 @@
+"""Refusing a sweep that would compare a run with itself, and call the change too small to matter."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from lm.config.precedence import Rank
+from lm.config.request import Request
+from lm.config.schema import BUDGET_KEYS, settings_of
+from lm.config.unused import unused_keys
+from lm.errors import UserError
+from lm.ideas.options import as_typed
+from lm.runs.sweep_record import ARM
+from lm.training.job import Job
+
+Pair = tuple[Job, Job]  # they differ on one axis, where the first has the baseline's level
+
+
+def require_effect(request: Request, arms: Sequence[Job]) -> None:
+    by_levels = {repr(job.origin.levels): job for job in arms}
+    for axis, (baseline, *others) in request.axes.items():
+        for level in others:
+            if axis == ARM and _written(request, level) == _written(request, baseline) is not None:
+                continue  # the same arm twice, as a check of lm itself
+            changed = [job for job in arms if repr(job.origin.levels[axis]) == repr(level)]
+            partners = [by_levels.get(repr(job.origin.levels | {axis: baseline})) for job in changed]
+            pairs = [(partner, job) for partner, job in zip(partners, changed, strict=True) if partner]
+            if pairs and all(_what_it_does(one) == _what_it_does(other) for one, other in pairs):
+                _refuse(axis, baseline, level, pairs[0])
+
+
+def _written(request: Request, arm: str) -> dict[str, Any] | None:
+    """What a named arm sets. None if the command line has replaced any of it."""
+    cell = next(cell for cell in request.cells if cell.levels[ARM] == arm)
+    own = {key: value for key, value in cell.varied.items() if key not in (*cell.levels, "seed")}
+    is_replaced = any(cell.sources[key].rank != Rank.ARM for key in own.keys() & cell.sources.keys())
+    return None if is_replaced else own
+
+
+def _what_it_does(job: Job) -> dict[str, Any]:
+    """Its settings, with those that count only through what they come to replaced by that."""
+    config = job.config
+    model = replace(config.model.explicit(), n_kv_heads=config.model.kv_heads, head_dim=config.model.head_size)
+    settings = settings_of(replace(config, model=model))
+    settings["loss.ignore_roles"] = set(config.loss.ignore_roles)
+    settings["loss.ignore_symbols"] = set(config.loss.ignore_symbols)
+    settled = {*unused_keys(config), *(key for key in settings if key.startswith(("data.", "tokenizer.")))}
+    if not config.train.minutes:  # whose steps are not known yet
+        settled.update(BUDGET_KEYS)
+    kept = {key: value for key, value in settings.items() if key not in settled}
+    return kept | {"text": job.data_fingerprint, "steps": job.steps, "code": job.fingerprints}
+
+
+def _refuse(axis: str, baseline: Any, level: Any, pair: Pair) -> None:
+    one, other = (settings_of(job.config) for job in pair)
+    differing = [key for key in one if one[key] != other.get(key)]
+    unused = unused_keys(pair[1].config)
+    reason = next((f", since {unused[key]}" for key in differing if key in unused), "")
+    if axis == ARM:
+        raise UserError(
+            f"The arm {level} would train the very same runs as {baseline}{reason}. "
+            f"Change its settings, or remove it with '~ablation.arms.{level}'."
+        )
+    raise UserError(
+        f"{axis}={as_typed(level)} would train the very same runs as {axis}={as_typed(baseline)}{reason}. "
+        "Change that, or leave the level out."
+    )
