@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lm.model.context import Context
     from lm.model.transformer import Transformer as Model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Context", "Model", "UserError", "fit", "idea", "load", "optimizer", "report", "sweep"]
 
 # Imported on first use, so that `import lm` and the commands that need no torch stay quick.
