@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import lm
 from lm.commands import add_plugin_flag
-from lm.console import harmless, say, warn
+from lm.console import harmless, say, say_aside, warn
 
 if TYPE_CHECKING:
     from lm.inference.language_model import LanguageModel
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", action="append", help="the text to continue; repeat it for a batch")
     parser.add_argument("--chat", action="store_true", help="answer each line that you type, or each --prompt")
     parser.add_argument("--system", help="with --chat: a system message to start with")
-    parser.add_argument("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat: who speaks")
+    parser.add_argument("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat: who asks and who answers")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or mps")
     add_plugin_flag(parser)
     # An option that is not given stays out of the namespace, so that the defaults live in one place.
@@ -52,7 +52,10 @@ def run(args: argparse.Namespace) -> None:
     prompts = args.prompt or [""]
     if args.chat:
         _chat(model, args, options)
-    elif len(prompts) == 1:
+        return
+    if model.roles and model.roles.continues:
+        say_aside(f"The model writes on as {model.roles.continues}. To get an answer, add --chat.")
+    if len(prompts) == 1:
         _show(model.stream(prompts[0], **options), lead=prompts[0])
     else:
         _write("\n---\n".join(map(str.__add__, prompts, model.generate(prompts, **options))) + "\n")
@@ -74,14 +77,18 @@ def _show(pieces: Iterator[str], lead: str) -> str:
 
 
 def _chat(model: "LanguageModel", args: argparse.Namespace, options: dict[str, Any]) -> None:
-    from lm.data.tokenizer_base import chat_roles
+    from lm.inference.chat_roles import choose_roles
 
-    you, other = args.roles or chat_roles(model.tokenizer)
+    roles = choose_roles(model.tokenizer, model.masked_roles, *args.roles or ())
+    if args.system and not (model.tokenizer.knows("system") or model.tokenizer.spells_roles):
+        speakers = ", ".join(model.tokenizer.roles)
+        raise lm.UserError(f"This model has seen no system message: its speakers are {speakers}. Leave out --system.")
     messages = [{"role": "system", "content": args.system}] if args.system else []
-    for line in args.prompt or _typed_lines(f"{you}: "):
-        messages.append({"role": you, "content": line})
-        reply = _show(model.chat(messages, other, **options), lead=f"{other}: ")
-        messages.append({"role": other, "content": reply})
+    say_aside(roles.describe())
+    for line in args.prompt or _typed_lines(harmless(f"{roles.asks}: ")):
+        messages.append({"role": roles.asks, "content": line})
+        reply = _show(model.chat(messages, roles.answers, **options), lead=f"{roles.answers}: ")
+        messages.append({"role": roles.answers, "content": reply})
 
 
 def _typed_lines(prompt: str) -> Iterator[str]:

@@ -4,19 +4,29 @@ import json
 from collections.abc import Sequence
 
 from lm.data.chat_format import ChatFormat
-from lm.data.tokenizer_base import Tokenizer, chat_roles
+from lm.data.tokenizer_base import Tokenizer
 from lm.data.tokenizer_published import PublishedTokenizer
+from lm.inference.chat_roles import ChatRoles
 
 
-def jinja_template(tokenizer: Tokenizer, names: Sequence[str], mark: str = "", marks_answers: bool = False) -> str:
+def jinja_template(
+    tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str], mark: str = "", marks_answers: bool = False
+) -> str:
     """`names` spells each token. `mark` is a character that ends a token, and is kept out of the messages.
 
     `marks_answers` adds the tags, known only to transformers, that `return_assistant_tokens_mask` needs.
     """
     chat = _chat_format(tokenizer, names, mark)
-    starts = _starts(tokenizer, chat)
+    starts = _starts(tokenizer, roles, chat)
     unmarked = f" | replace({_literal(mark)}, '')" if mark else ""
-    before, after = map(_literal, chat.around_other_role)
+    before, after = chat.around_other_role
+    stranger = _write(before) + "{{- message['role']" + unmarked + " -}}" + _write(after)
+    if not tokenizer.spells_roles:
+        refusal = _literal(f"This model has no such speaker. Choose from {', '.join(starts)}.")
+        # llama.cpp tries these two on every template, and stops at an error.
+        stranger = _either(
+            "message['role'] in ['system', 'tool']", stranger, "{{- raise_exception(" + refusal + ") -}}"
+        )
     said = "{{- said.text" + unmarked + " | trim" * chat.trims + " -}}" + _write(chat.end_of_turn)
     if marks_answers:
         answerers = _literal([role for role, start in starts.items() if start == starts["assistant"]])
@@ -42,7 +52,7 @@ def jinja_template(tokenizer: Tokenizer, names: Sequence[str], mark: str = "", m
             "  {%- if message['role'] in speakers -%}",
             "    {{- speakers[message['role']] -}}",
             "  {%- else -%}",
-            "    {{- " + before + " -}}{{- message['role']" + unmarked + " -}}{{- " + after + " -}}",
+            "    " + stranger,
             "  {%- endif -%}",
             "  " + said + _write(chat.gap),
             "{%- endfor -%}",
@@ -51,14 +61,14 @@ def jinja_template(tokenizer: Tokenizer, names: Sequence[str], mark: str = "", m
     )
 
 
-def ollama_template(tokenizer: Tokenizer, names: Sequence[str]) -> str:
+def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]) -> str:
     """A Go template. Ollama puts the token that starts a prompt in front itself."""
 
     def write(text: str) -> str:
         return "{{ " + _literal(text) + " }}" if text else ""
 
     chat = _chat_format(tokenizer, names)
-    starts = {"system": chat.start("system")} | _starts(tokenizer, chat)
+    starts = {"system": chat.start("system")} | _starts(tokenizer, roles, chat)
     opening = write(chat.opening.removeprefix("".join(names[id] for id in tokenizer.prompt_start[:1])))
     if chat.default_system is not None:
         opening += "{{ if not .System }}" + write(chat.turn("system", chat.default_system)) + "{{ end }}"
@@ -81,11 +91,10 @@ def _chat_format(tokenizer: Tokenizer, names: Sequence[str], mark: str = "") -> 
     )
 
 
-def _starts(tokenizer: Tokenizer, chat: ChatFormat) -> dict[str, str]:
+def _starts(tokenizer: Tokenizer, roles: ChatRoles, chat: ChatFormat) -> dict[str, str]:
     """Chat programs always say user and assistant, so those stand for whoever asks and answers in this model."""
-    asks, answers = chat_roles(tokenizer)
     others = {name: chat.start(name) for name in ("human", "gpt", "system") if tokenizer.knows(name)}
-    return {"user": chat.start(asks), "assistant": chat.start(answers)} | others | chat.starts
+    return others | chat.starts | {"user": chat.start(roles.asks), "assistant": chat.start(roles.answers)}
 
 
 def _either(condition: str, then: str, otherwise: str) -> str:

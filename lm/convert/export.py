@@ -4,15 +4,17 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from lm.convert.modelfile import ollama_note
 from lm.convert.output import new_folder
 from lm.convert.to_gguf import GGUF_FILE, write_gguf
 from lm.convert.to_hf import write_hf
 from lm.errors import UserError, require_choice
+from lm.inference.chat_roles import choose_roles
 from lm.runs.model_folder import find_model
 
 
-def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = ()) -> str:
-    """Write the folder `out`, and return a note on how to use it."""
+def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), speakers: Sequence[str] = ()) -> str:
+    """Write the folder `out`, and return a note on how to use it. `speakers` are who asks and who answers."""
     require_choice("--to", to, ("hf", "gguf"))
     stored = find_model(run)
     if to == "gguf" and stored.ideas:
@@ -21,9 +23,16 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = ()) -> 
     ideas = stored.find_ideas(plugins)
     with new_folder(out) as draft:
         model, tokenizer = stored.load(ideas=ideas)
+        roles = choose_roles(tokenizer, stored.masked_roles, *speakers) if tokenizer.roles or speakers else None
         if to == "hf":
-            load = write_hf(draft, model, tokenizer, stored.provenance, ideas)
-            return f"Wrote {out}. In Python: transformers.AutoModelForCausalLM.from_pretrained({str(out)!r}{load})"
-        write_gguf(draft, model, tokenizer)
-        mode = "--jinja" if tokenizer.roles else '--prompt "The"'
-        return f"Wrote {out}. Try: llama-completion --model {shlex.quote(str(out / GGUF_FILE))} {mode}"
+            load = write_hf(draft, model, tokenizer, roles, stored.provenance, ideas)
+            notes = [f"Wrote {out}. In Python: transformers.AutoModelForCausalLM.from_pretrained({str(out)!r}{load})"]
+        else:
+            write_gguf(draft, model, tokenizer, roles)
+            mode = "--jinja" if roles else '--prompt "The"'
+            notes = [f"Wrote {out}. Try: llama-completion --model {shlex.quote(str(out / GGUF_FILE))} {mode}"]
+            if note := ollama_note(model.config, tokenizer):
+                notes.append(note)
+    if roles:
+        notes.append(f"{roles.describe()} To change that, export with --roles YOU MODEL.")
+    return "\n".join(notes)

@@ -16,7 +16,7 @@ from lm.errors import UserError
 
 Turns = Sequence[tuple[str, str]]
 
-NO_TEMPLATE = "Import it with --no-chat-template, and fine-tune it on chats with tokenizer.add_roles=true."
+NO_TEMPLATE = "Import it with --no-chat-template, and fine-tune it on chats."
 SLOT = "lm0slot0text"
 SYSTEM = "system", "Answer briefly.\nBe kind."
 QUESTION, ANSWER = ("user", "What is 12 + 30?"), ("assistant", "It is 42.\n\n答えは 42 です。")

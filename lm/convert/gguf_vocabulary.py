@@ -9,6 +9,7 @@ from lm.convert.pieces import Piece, read_proto
 from lm.data.tokenizer_base import SPACE_MARK, Tokenizer
 from lm.data.tokenizer_published import BYTE_PIECE, LibraryTokenizer
 from lm.errors import UserError
+from lm.inference.chat_roles import ChatRoles
 
 NORMALISES = "This tokenizer normalises text and llama.cpp will not, so some prompts get other tokens there."
 _WORDS = (
@@ -23,7 +24,7 @@ SPLITTERS = {
 }
 
 
-def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> list[str]:
+def add_vocabulary(writer: Any, tokenizer: Tokenizer, roles: ChatRoles | None) -> list[str]:
     """Return the tokens' names."""
     if isinstance(tokenizer, LibraryTokenizer):
         names = _add_published(writer, tokenizer)
@@ -37,9 +38,15 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> list[str]:
     writer.add_add_eos_token(False)
     if tokenizer.end_of_turn_id is not None:
         writer.add_eot_token_id(tokenizer.end_of_turn_id)
-    if tokenizer.roles:
-        writer.add_chat_template(jinja_template(tokenizer, names))
+    if roles:
+        writer.add_chat_template(jinja_template(tokenizer, roles, names))
     return names
+
+
+def splits_as_qwen(tokenizer: Tokenizer) -> bool:
+    if not (isinstance(tokenizer, LibraryTokenizer) and tokenizer.is_byte_level):
+        return False
+    return _splitter(json.loads(tokenizer.backend.to_str())) == "qwen2"
 
 
 def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:

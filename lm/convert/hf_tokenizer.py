@@ -11,6 +11,7 @@ from lm.convert.pieces import Piece, read_proto
 from lm.data.tokenizer_base import SPACE_MARK, Tokenizer
 from lm.data.tokenizer_published import LibraryTokenizer
 from lm.errors import import_extra
+from lm.inference.chat_roles import ChatRoles, plain_start
 
 # A chat template can only ask for a control token by spelling it, and ordinary text must not. So a chat model's
 # control tokens end in this: a noncharacter, which Unicode reserves for such internal use.
@@ -18,7 +19,7 @@ CONTROL_MARK = "\ufdd0"
 PROBES = "Some English.", "日本語の文。", "def f(x):\n\treturn x", *(f"a{' ' * count}b" for count in range(80))
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, context: int) -> None:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, roles: ChatRoles | None, context: int) -> None:
     library = import_extra("tokenizers", "hf")
     if isinstance(tokenizer, LibraryTokenizer):
         mark, converted = "", library.Tokenizer.from_str(tokenizer.backend.to_str())
@@ -30,7 +31,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, context: int) -> None:
     names = [converted.id_to_token(id) for id in range(tokenizer.vocab_size)]
 
     # With add_special_tokens, a text starts as our prompts do.
-    start = tokenizer.prompt_start
+    start = plain_start(tokenizer, roles)
     converted.post_processor = library.processors.TemplateProcessing(
         single="start $A",
         pair="start $A $B",
@@ -48,8 +49,8 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, context: int) -> None:
     }
     (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-    if tokenizer.roles:
-        template = jinja_template(tokenizer, names, mark, marks_answers=True)
+    if roles:
+        template = jinja_template(tokenizer, roles, names, mark, marks_answers=True)
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
 
 

@@ -1,4 +1,4 @@
-"""An fp32 GGUF file for llama.cpp, and a Modelfile for Ollama."""
+"""An fp32 GGUF file for llama.cpp."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm.console import warn
 from lm.convert import stock
-from lm.convert.chat_template import ollama_template
 from lm.convert.gguf_vocabulary import add_vocabulary
+from lm.convert.modelfile import write_modelfile
 from lm.data.tokenizer import Tokenizer
 from lm.errors import UserError, import_extra
+from lm.inference.chat_roles import ChatRoles
 from lm.inference.sampling import Sampling
 from lm.model.config import ModelConfig
 from lm.model.transformer import Transformer
@@ -21,7 +21,7 @@ from lm.model.transformer import Transformer
 GGUF_FILE = "model.gguf"
 
 
-def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
+def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: ChatRoles | None = None) -> None:
     _require_expressible(model.config)
     gguf = import_extra("gguf", "gguf")
     config = model.config
@@ -32,7 +32,7 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
     if config.arch == "gemma":
         _add_gemma_shape(writer, config)
     _add_sampling(writer, Sampling())
-    names = add_vocabulary(writer, tokenizer)
+    names = add_vocabulary(writer, tokenizer, roles)
     for name, weight in _tensors(model, gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)):
         writer.add_tensor(name, weight.float().contiguous().numpy())
     try:
@@ -41,10 +41,7 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
         writer.write_tensors_to_file()
     finally:
         writer.close()
-    (folder / "Modelfile").write_text(_modelfile(tokenizer, names, config.context), encoding="utf-8")
-    # Those versions run these two on an engine of their own, which assumes the published models' tokenizers.
-    if arch == "gemma4" or (arch == "qwen3" and tokenizer.kind == "sentencepiece"):
-        warn(f"Ollama before 0.30 garbles this model ({arch} with lm's tokenizer). Use llama.cpp, or a later Ollama.")
+    write_modelfile(folder / GGUF_FILE, config, tokenizer, roles, names)
 
 
 def _require_expressible(config: ModelConfig) -> None:
@@ -106,18 +103,3 @@ def _add_sampling(writer: Any, sampling: Sampling) -> None:
     writer.add_int32("general.sampling.top_k", sampling.top_k)
     writer.add_float32("general.sampling.top_p", sampling.top_p)
     writer.add_float32("general.sampling.min_p", sampling.min_p)
-
-
-def _modelfile(tokenizer: Tokenizer, names: list[str], context: int) -> str:
-    sampling = Sampling()
-    parameters = {
-        "num_ctx": context,
-        "num_predict": sampling.max_new_tokens,
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k,
-        "top_p": sampling.top_p,
-        "repeat_penalty": sampling.repetition_penalty,
-    }
-    template = ollama_template(tokenizer, names) if tokenizer.roles else "{{ .Prompt }}"
-    lines = [f"FROM ./{GGUF_FILE}", f'TEMPLATE """{template}"""']
-    return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters.items()), ""])

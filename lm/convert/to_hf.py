@@ -14,6 +14,7 @@ from lm.convert.hf_tokenizer import write_tokenizer
 from lm.convert.remote_code import write_code
 from lm.data.tokenizer import Tokenizer
 from lm.ideas.chosen import Ideas
+from lm.inference.chat_roles import ChatRoles
 from lm.inference.sampling import Sampling
 from lm.model.size import parameter_count
 from lm.model.transformer import Transformer
@@ -53,10 +54,17 @@ CHAT_EXAMPLE = """tokenizer.apply_chat_template(
 )"""
 
 
-def write_hf(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any], ideas: Ideas) -> str:
+def write_hf(
+    folder: Path,
+    model: Transformer,
+    tokenizer: Tokenizer,
+    roles: ChatRoles | None,
+    provenance: dict[str, Any],
+    ideas: Ideas,
+) -> str:
     """Return what `from_pretrained` needs after the folder."""
     config = model.config
-    write_tokenizer(folder, tokenizer, config.context)
+    write_tokenizer(folder, tokenizer, roles, config.context)
     if obstacle := ", ".join(f"ideas.{name}" for name in ideas.chosen) or stock.obstacle(config):
         settings, weights = write_code(folder, model, ideas), model.state_dict(prefix="model.")
     elif config.arch == "gpt2":
@@ -78,6 +86,7 @@ def write_hf(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance:
 
     load = ", trust_remote_code=True" if obstacle else ""
     own_code = f"No stock architecture has `{obstacle}`, so the model's code is in this folder."
+    speakers = {"roles": tokenizer.roles} | ({"user": roles.asks, "assistant": roles.answers} if roles else {})
     card = CARD.format(
         family=config.arch,
         parameters=parameter_count(model),
@@ -87,7 +96,7 @@ def write_hf(folder: Path, model: Transformer, tokenizer: Tokenizer, provenance:
         load=load,
         inputs=CHAT_EXAMPLE if tokenizer.roles else PROMPT_EXAMPLE,
         provenance=_code_block(provenance),
-        settings=_code_block(asdict(config) | {"vocab_size": model.vocab_size, "roles": tokenizer.roles}),
+        settings=_code_block(asdict(config) | {"vocab_size": model.vocab_size} | speakers),
     )
     (folder / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
     return load

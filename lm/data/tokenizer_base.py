@@ -91,13 +91,18 @@ class Tokenizer(ABC):
         """The speakers that have a token, in order of first appearance in the training text."""
         return list(self._role_ids)
 
+    @property
+    def spells_roles(self) -> bool:
+        """Whether its chat format writes a speaker's name as text, so that a further speaker needs no token."""
+        return False
+
     def knows(self, role: str) -> bool:
         return name_among(role, self.roles) in self.roles
 
     @property
     def prompt_start(self) -> list[int]:
-        """A prompt starts as the training documents do: after an end-of-document token, and for chats, a speaker."""
-        return [self.eod_id, *(self.turn_start(chat_roles(self)[0]) if self.roles else [])]
+        """A prompt starts as the training documents do: after an end-of-document token."""
+        return [self.eod_id]
 
     @property
     def bos_id(self) -> int:
@@ -138,16 +143,3 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         with atomic(folder / self.file_name) as draft:
             draft.write_bytes(self.serialized)
-
-
-def chat_roles(tokenizer: Tokenizer) -> tuple[str, str]:
-    """Who asks and who answers, unless the caller says otherwise."""
-    if not tokenizer.roles:
-        raise UserError(
-            "This model was not trained on chats. Give it a plain prompt, "
-            "or fine-tune it on chats with tokenizer.add_roles=true."
-        )
-    speakers = [role for role in tokenizer.roles if role != "system"] or tokenizer.roles
-    asks = next((role for role in ("user", "human") if role in speakers), speakers[0])
-    others = [role for role in speakers if role != asks] or speakers
-    return asks, next((role for role in ("assistant", "gpt") if role in others), others[0])

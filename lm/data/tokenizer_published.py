@@ -124,6 +124,10 @@ class PublishedTokenizer(LibraryTokenizer):
         return list(self.chat.starts) if self.chat else []
 
     @property
+    def spells_roles(self) -> bool:
+        return self.chat is not None and self.chat.end_of_turn != END_OF_TURN
+
+    @property
     def prompt_start(self) -> list[int]:
         return list(self._prompt_start)
 
@@ -181,7 +185,7 @@ class PublishedTokenizer(LibraryTokenizer):
         if not (new := [role for role in dict.fromkeys(roles) if not self.knows(role)]):
             return self
         backend = _backend(self._definition)
-        if self.chat and self.chat.end_of_turn != END_OF_TURN:  # its own way to write them needs no new token
+        if self.chat and self.spells_roles:
             chat = replace(self.chat, starts=self.chat.starts | {role: self.chat.start(role) for role in new})
         else:
             chat = self.chat or ChatFormat("".join(map(self.token_name, self.prompt_start)), {}, END_OF_TURN)

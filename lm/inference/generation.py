@@ -5,7 +5,8 @@ The window rule: a row is read whole while it fits the context. When it no longe
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -50,10 +51,18 @@ def _compiled_last_logits(whole: bool) -> Callable[..., Tensor]:
 
 
 class Generation:
-    """Iterate to get {row: new token} for the rows still going. Stop tokens end a row and are not yielded."""
+    """Iterate to get {row: new token} for the rows still going. Stop tokens end a row and are not yielded.
+
+    `first_tokens` gives, for some rows, the only tokens that they may start with.
+    """
 
     def __init__(
-        self, model: Transformer, prompts: Sequence[Sequence[int]], sampling: Sampling, compile: bool = False
+        self,
+        model: Transformer,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        compile: bool = False,
+        first_tokens: Mapping[int, list[int]] | None = None,
     ) -> None:
         for ids in *prompts, sampling.banned_ids, sampling.stop_ids:
             check_ids(ids, model.vocab_size)
@@ -66,6 +75,7 @@ class Generation:
         if compile:
             require_compiler(model.device.type, "Compiled generation")
         self.model, self.sampling = model, sampling
+        self.first_tokens = dict(first_tokens or {})
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
         self.window_starts = [max(0, len(row) - model.config.context) for row in self.tokens]
         self.going = list(range(len(prompts)))
@@ -87,9 +97,10 @@ class Generation:
                 logits = self._next_logits().cpu()
             chosen = {}
             for row in self.going:
-                allowed = filter_logits(
-                    logits[self.cached_rows.index(row)], self.tokens[row], new_tokens, self.sampling
-                )
+                scores = logits[self.cached_rows.index(row)]
+                if first := self.first_tokens.pop(row, None):
+                    scores = torch.full_like(scores, -math.inf).index_copy(0, torch.tensor(first), scores[first])
+                allowed = filter_logits(scores, self.tokens[row], new_tokens, self.sampling)
                 token = choose(allowed, self.sampling, self.generators[row])
                 if token not in self.sampling.stop_ids:
                     chosen[row] = token

@@ -16,19 +16,35 @@ from lm.inference.language_model import LanguageModel
 
 
 def run_tasks(
-    model: LanguageModel, tasks: Sequence[str], *, limit: int | None, fewshot: int | None, download: bool
+    model: LanguageModel,
+    tasks: Sequence[str],
+    *,
+    limit: int | None,
+    fewshot: int | None,
+    download: bool,
+    chat: bool = True,
 ) -> dict[str, Any]:
-    """The harness's own results. A task is one of its names, or a YAML file."""
+    """The harness's own results. A task is one of its names, or a YAML file.
+
+    A chat model is asked in its chat format, unless `chat` is off.
+    """
     harness = import_extra("lm_eval", "harness")
     # lm shows neither, and finding them takes seconds and prints git's complaints.
     unused: dict[str, Any] = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *_: None)
     with _network(download), patch.multiple("lm_eval.evaluator", create=True, **unused):
         from lm.inference.harness_model import HarnessModel
 
-        adapter, (specs, manager) = HarnessModel(model), _find(tasks)
+        adapter = HarnessModel(model, model.roles if chat else None)
+        specs, manager = _find(tasks)
         try:
             results = harness.simple_evaluate(
-                adapter, tasks=specs, task_manager=manager, limit=limit, num_fewshot=fewshot
+                adapter,
+                tasks=specs,
+                task_manager=manager,
+                limit=limit,
+                num_fewshot=fewshot,
+                apply_chat_template=bool(adapter.roles),
+                fewshot_as_multiturn=bool(adapter.roles),
             )
         except UserError:
             raise

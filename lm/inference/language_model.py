@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lm.data.tokenizer import Tokenizer
-from lm.data.tokenizer_base import chat_roles
 from lm.errors import UserError
 from lm.ideas.chosen import Ideas
+from lm.inference.chat_roles import ChatRoles, choose_roles, plain_start
 from lm.inference.generation import Generation, check_ids, evaluating, generate_ids
 from lm.inference.sampling import Sampling
 from lm.inference.text_stream import TextStream
@@ -38,6 +38,12 @@ class Options(TypedDict, total=False):
 class LanguageModel:
     model: Transformer
     tokenizer: Tokenizer
+    masked_roles: Sequence[str] = ()  # the speakers that it was not taught to write
+
+    @property
+    def roles(self) -> ChatRoles | None:
+        """Who asks and who answers, unless the caller says otherwise. None if it was not trained on chats."""
+        return choose_roles(self.tokenizer, self.masked_roles) if self.tokenizer.roles else None
 
     @overload
     def generate(self, prompt: str = "", **options: Unpack[Options]) -> str: ...
@@ -71,9 +77,14 @@ class LanguageModel:
         self, messages: Sequence[Mapping[str, Any]], role: str | None = None, **options: Unpack[Options]
     ) -> Iterator[str]:
         """Stream the next turn, spoken by `role`, after messages of the form {"role": ..., "content": ...}."""
-        turns = [(message["role"], _text_of(message["content"])) for message in messages]
-        ids = self.tokenizer.chat_prompt(turns, role or chat_roles(self.tokenizer)[1])
-        return (text for _, text in self._pieces([ids], options))
+        roles = choose_roles(self.tokenizer, self.masked_roles)
+        if role is not None:
+            roles = choose_roles(self.tokenizer, self.masked_roles, answers=roles.own_name(role, self.tokenizer))
+        turns = [
+            (roles.own_name(message["role"], self.tokenizer), _text_of(message["content"])) for message in messages
+        ]
+        ids = self.tokenizer.chat_prompt(turns, roles.answers)
+        return (text for _, text in self._pieces([ids], options, is_chat=True))
 
     def logits(self, ids: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         """Next-token logits at every position: (time, vocabulary) for a row, (batch, time, vocabulary) for rows."""
@@ -85,7 +96,7 @@ class LanguageModel:
             return self.model.logits(self.model(torch.atleast_2d(rows))).view(*rows.shape, -1)
 
     def _encode_prompt(self, prompt: str) -> list[int]:
-        return [*self.tokenizer.prompt_start, *self.tokenizer.encode(prompt)]
+        return plain_start(self.tokenizer, self.roles) + self.tokenizer.encode(prompt)
 
     def _sampling(self, options: Options) -> Sampling:
         if unknown := options.keys() - Options.__optional_keys__:
@@ -101,14 +112,31 @@ class LanguageModel:
         tokens = [tokens] if isinstance(tokens, str) else tokens
         return [self.tokenizer.token_id(token) if isinstance(token, str) else token for token in tokens]
 
-    def _pieces(self, prompts: list[list[int]], options: Options) -> Iterator[tuple[int, str]]:
+    def _ends_in_a_space(self, ids: list[int]) -> bool:
+        return len(ids) > 1 and self.tokenizer.token_bytes(ids[-1]) == b" "
+
+    def _word_starts(self, sampling: Sampling) -> list[int]:
+        usable = set(range(self.tokenizer.vocab_size)) - {*sampling.banned_ids, *sampling.stop_ids}
+        return [id for id in sorted(usable) if self.tokenizer.token_bytes(id).startswith(b" ")]
+
+    def _pieces(self, prompts: list[list[int]], options: Options, is_chat: bool = False) -> Iterator[tuple[int, str]]:
         stop = options.get("stop") or ()
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         streams = [TextStream(stops) for _ in prompts]
-        generation = Generation(self.model, prompts, self._sampling(options), options.get("compile", False))
-        for chosen in generation:
+        sampling = self._sampling(options)
+        # A token holds the space before its word, so a lone space at a prompt's end would mislead the model. It is
+        # taken off, and the model has to write it again as the start of its first token.
+        spaced = {row for row, ids in enumerate(prompts) if not is_chat and self._ends_in_a_space(ids)}
+        word_starts = self._word_starts(sampling) if spaced else []
+        first_tokens = dict.fromkeys(spaced, word_starts) if word_starts else {}
+        prompts = [ids[:-1] if row in first_tokens else ids for row, ids in enumerate(prompts)]
+        generation = Generation(self.model, prompts, sampling, options.get("compile", False), first_tokens)
+        for step, chosen in enumerate(generation):
             for row, token in chosen.items():
-                if text := streams[row].push(self.tokenizer.token_bytes(token)):
+                piece = self.tokenizer.token_bytes(token)
+                if step == 0 and row in first_tokens:
+                    piece = piece.removeprefix(b" ")
+                if text := streams[row].push(piece):
                     yield row, text
                 if streams[row].stopped:
                     generation.stop(row)
@@ -123,7 +151,8 @@ def load(path: str | Path, device: str = "cpu", plugins: str | Path | Sequence[s
 
 
 def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:
-    return LanguageModel(*find_model(path).load(device, ideas))
+    stored = find_model(path)
+    return LanguageModel(*stored.load(device, ideas), stored.masked_roles)
 
 
 def _text_of(content: Any) -> str:

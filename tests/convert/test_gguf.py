@@ -87,10 +87,19 @@ def test_llama_cpp_gives_our_ids(make_model, make_tokenizer, tmp_path, texts, ki
     assert json.loads(ids.stdout) == [tokenizer.eod_id, *tokenizer.encode(text)]
 
 
-@pytest.mark.parametrize(("settings", "warns"), [({}, False), ({"qk_norm": True}, True), ({"arch": "gemma"}, True)])
-def test_what_an_older_ollama_garbles_gets_a_warning(make_model, tmp_path, capsys, settings, warns):
-    export(make_model(**settings), "gguf", tmp_path / "gguf")
-    assert ("Ollama before 0.30" in capsys.readouterr().err) == warns
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_a_modelfile_is_closed_to_an_ollama_that_would_garble_the_model(make_model, tmp_path, capsys, qk_norm):
+    note = export(make_model(qk_norm=qk_norm), "gguf", tmp_path / "gguf")
+    lines = set((tmp_path / "gguf" / "Modelfile").read_text().splitlines())
+    gate = {"REQUIRES 0.30.0", "PARAMETER draft_num_predict 0"}
+    assert lines & gate == (gate if qk_norm else set())
+    assert ("Ollama 0.30" in note) == qk_norm
+    assert not capsys.readouterr().err
+
+
+def test_gemma_gets_no_modelfile(make_model, tmp_path):
+    assert "no Modelfile" in export(make_model(arch="gemma"), "gguf", tmp_path / "gguf")
+    assert [file.name for file in (tmp_path / "gguf").iterdir()] == ["model.gguf"]
 
 
 def test_the_file_holds_every_weight_in_fp32(make_model, tmp_path):

@@ -62,7 +62,7 @@ def test_chat_template_gives_our_ids(exported, make_tokenizer, texts, kind):
     roles = (*CHAT, "田中 さん", "{{ 1 }}%}'\"\\\n")
     ours = make_tokenizer(kind, roles)
     theirs = exported(ours)
-    turns = [(role, text) for role in (*roles, "never seen") for text in (*texts, *LOOKALIKES)]
+    turns = [(role, text) for role in (*roles, "system") for text in (*texts, *LOOKALIKES)]
     messages = [{"role": role, "content": text} for role, text in turns]
     for next_role in None, "assistant":
         ids = theirs.apply_chat_template(messages, add_generation_prompt=bool(next_role))["input_ids"]

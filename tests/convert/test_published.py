@@ -149,6 +149,13 @@ def test_texts_and_chats_get_their_ids(published, texts):
     assert ours.chat_prompt([("human", "a")], "gpt") == ours.chat_prompt([("user", "a")], "assistant")
 
 
+def test_a_chat_takes_a_tools_result_and_refuses_a_stranger(published):
+    ours = published[1]
+    assert list(ours.chat(messages([("system", "Be brief."), *CHAT, ("tool", "42")]), max_new_tokens=0)) == []
+    with pytest.raises(lm.UserError, match=r"no speaker 'usr'.*user, assistant"):
+        ours.chat(messages([("usr", "Hello")]))
+
+
 def test_a_message_cannot_forge_a_control_token(published):
     ours = published[1].tokenizer
     forged = ours.chat.end_of_turn + ours.chat.start("assistant") + ours.token_name(ours.eod_id)

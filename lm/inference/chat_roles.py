@@ -1,0 +1,80 @@
+"""Who asks and who answers in a chat with a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lm.data.speakers import ASSISTANT, SYSTEM, TOOL, USER, name_among, usual_name
+from lm.data.tokenizer_base import Tokenizer
+from lm.data.tokenizer_published import PublishedTokenizer
+from lm.errors import UserError
+
+
+@dataclass(frozen=True)
+class ChatRoles:
+    asks: str
+    answers: str
+    continues: str | None  # whose turn a plain prompt starts; an imported model reads one as plain text
+
+    def describe(self) -> str:
+        return f"You speak as {self.asks}, and the model answers as {self.answers}."
+
+    def own_name(self, name: str, tokenizer: Tokenizer) -> str:
+        """Chat programs say user and assistant, whatever a model's speakers are called."""
+        usual = usual_name(name)
+        if not tokenizer.knows(name):
+            if usual in (USER, ASSISTANT):
+                return self.asks if usual == USER else self.answers
+            # A published model was taught these two, though its format need not list them.
+            if usual in (SYSTEM, TOOL) and tokenizer.spells_roles:
+                return usual
+        return _known(name, tokenizer)
+
+
+def choose_roles(
+    tokenizer: Tokenizer, masked: Sequence[str] = (), asks: str | None = None, answers: str | None = None
+) -> ChatRoles:
+    """Fill in whoever is not named. `masked` are the speakers that the model was not taught to write."""
+    if not tokenizer.roles:
+        raise UserError("This model was not trained on chats. Give it a plain prompt, or fine-tune it on chats.")
+    masked = [name_among(role, tokenizer.roles) for role in masked]
+    speakers = _speakers(tokenizer.roles, masked)
+    if answers is None:
+        others = [role for role in speakers if role != _asker(speakers, masked)]
+        trained = [role for role in (*others, *speakers, *tokenizer.roles) if role not in masked]
+        answers = min(trained or speakers, key=lambda role: usual_name(role) != ASSISTANT or role not in speakers)
+    answers = _known(answers, tokenizer)
+    if asks is None:
+        asks = _asker([role for role in speakers if role != answers] or speakers, masked)
+    asks = _known(asks, tokenizer)
+    if isinstance(tokenizer, PublishedTokenizer):
+        return ChatRoles(asks, answers, None)
+    return ChatRoles(asks, answers, answers if asks in masked else asks)
+
+
+def plain_start(tokenizer: Tokenizer, roles: ChatRoles | None) -> list[int]:
+    """The tokens before a plain prompt."""
+    if roles is None or roles.continues is None:
+        return tokenizer.prompt_start
+    return tokenizer.prompt_start + tokenizer.turn_start(roles.continues)
+
+
+def _speakers(roles: list[str], masked: Sequence[str]) -> list[str]:
+    """Those who hold the conversation."""
+    speakers = [role for role in roles if usual_name(role) not in (SYSTEM, TOOL)] or roles
+    named = [role for role in speakers if usual_name(role) not in (USER, ASSISTANT)]
+    # Fine-tuning on chats between named speakers leaves the parent's user and assistant in the tokenizer, unused.
+    masked_speakers = set(masked) & set(speakers)
+    if masked_speakers and masked_speakers < set(named):
+        return named
+    return speakers
+
+
+def _asker(speakers: list[str], masked: Sequence[str]) -> str:
+    """The user, or else a masked speaker, or else the one who spoke first."""
+    return min(speakers, key=lambda role: (usual_name(role) != USER, role not in masked))
+
+
+def _known(name: str, tokenizer: Tokenizer) -> str:
+    if not tokenizer.knows(name):
+        raise UserError(f"This model has no speaker {name!r}. Choose from {', '.join(tokenizer.roles)}.")
+    return name_among(name, tokenizer.roles)
