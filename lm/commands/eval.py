@@ -16,17 +16,19 @@ from lm.errors import UserError, require
 if TYPE_CHECKING:
     from lm.data.config import DataConfig
     from lm.data.corpus import Corpus
+    from lm.inference.extraction import Extraction
     from lm.inference.language_model import LanguageModel
+    from lm.inference.rare_passages import Passage
     from lm.runs.folder import RunFolder
 
-SAMPLES_PER_BATCH = 16
-TOKENS_PER_SAMPLE = 200
+MINUTES = 5
+PASSAGES_SHOWN = 200
 DATA_FLAG = {"data.path": "--data"}
 # The flags that only some kinds of evaluation read.
 FLAGS = {
     "score": ("data", "stride", "ignore_roles"),
-    "memorization": ("data", "memorization"),
-    "tasks": ("tasks", "limit", "fewshot", "download"),
+    "memorization": ("data", "memorization", "minutes"),
+    "tasks": ("tasks", "limit", "fewshot", "download", "no_chat_template"),
 }
 
 
@@ -45,27 +47,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=int, metavar="N", help="use only the first N examples of each task")
     add("--fewshot", type=int, metavar="N", help="put N solved examples before each question")
     add("--download", action="store_true", default=None, help="let the tasks fetch their data from Hugging Face")
+    add("--no-chat-template", action="store_true", default=None, help="give a chat model the prompts as plain text")
     add = parser.add_argument_group("memorization").add_argument
     add(
         "--memorization",
         action="store_true",
         default=None,
-        help="look for sampled text in the training text, or --data",
+        help="list what the model writes word for word of its training text, or of --data",
     )
-    add("--samples", type=int, default=64, metavar="N", help="how many texts to sample (default 64)")
-    add("--min-bytes", type=int, default=50, metavar="N", help="the shortest passage that is a copy (default 50)")
-    add("--seed", type=int, default=0, help="for the samples (default 0)")
+    add("--minutes", type=float, metavar="M", help=f"how long to search the text (default {MINUTES})")
+    add("--samples", type=int, default=64, metavar="N", help="how many texts to generate (default 64)")
+    add("--min-bytes", type=int, default=50, metavar="N", help="the shortest copy to count in those (default 50)")
+    add("--seed", type=int, default=0, help="for the samples, and the order of the search (default 0)")
 
 
 def run(args: argparse.Namespace) -> None:
     require(args.samples > 0, "--samples", args.samples, "above 0")
     require(args.min_bytes >= 8, "--min-bytes", args.min_bytes, "8 or more")
+    require(args.minutes is None or args.minutes > 0, "--minutes", args.minutes, "above 0")
     require(args.limit is None or args.limit > 0, "--limit", args.limit, "above 0")
     require(args.fewshot is None or args.fewshot >= 0, "--fewshot", args.fewshot, "0 or more")
     kind = "tasks" if args.tasks else "memorization" if args.memorization else "score"
     for flag in (flag for flags in FLAGS.values() for flag in flags if flag not in FLAGS[kind]):
         if getattr(args, flag) is not None:
-            why = "without --tasks" if flag in FLAGS["tasks"] else f"with --{kind}"
+            needed = "tasks" if flag in FLAGS["tasks"] else "memorization"
+            why = f"without --{needed}" if needed == "tasks" or kind == "score" else f"with --{kind}"
             raise UserError(f"--{flag.replace('_', '-')} would do nothing {why}. Leave it out.")
     if not args.data and (args.text_field or args.template or args.encoding != "utf-8" or args.quotes is not None):
         raise UserError("--text-field, --template, --encoding and --quotes say how to read --data. Give that too.")
@@ -114,7 +120,7 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
 
     context = model.model.config.context
     require(args.stride is None or 0 < args.stride <= context, "--stride", args.stride, f"from 1 to {context}")
-    symbols, roles = _masks(args)
+    symbols, roles = _masks(model, args)
     if args.data:
         with advising_flags(DATA_FLAG):
             tokens, size, marked = encode_for_scoring(data_from_flags(args, args.data), model.tokenizer)
@@ -144,18 +150,21 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
     return figures | {"context": context, "stride": args.stride or context}
 
 
-def _masks(args: argparse.Namespace) -> tuple[list[str], list[str]]:
-    """The symbols and the roles: those that the run left out of its loss, unless roles are named."""
+def _masks(model: "LanguageModel", args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """The symbols and the roles: those that training left out of its loss, unless roles are named."""
     run = _own_run(args)
     loss = run.config().get("loss", {}) if run else {}
-    return loss.get("ignore_symbols", []), args.ignore_roles or loss.get("ignore_roles", [])
+    return loss.get("ignore_symbols", []), args.ignore_roles or loss.get("ignore_roles", list(model.masked_roles))
 
 
 def _tasks(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
     from lm.inference.harness import figures_of, run_tasks
 
     tasks = [task for given in args.tasks for task in ([given] if Path(given).is_file() else given.split(",")) if task]
-    results = run_tasks(model, tasks, limit=args.limit, fewshot=args.fewshot, download=args.download)
+    roles = None if args.no_chat_template else model.roles
+    results = run_tasks(model, tasks, limit=args.limit, fewshot=args.fewshot, download=args.download, chat=bool(roles))
+    if roles and not args.json:
+        say(f"In the model's chat format: {roles.asks} asks, and {roles.answers} answers.")
     figures = figures_of(results)
     examples = {task: counts["effective"] for task, counts in results["n-samples"].items()}
     for task, found in figures.items() if not args.json else ():
@@ -163,34 +172,73 @@ def _tasks(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
         for metric, figure in found.items():
             shown = [f"{number:.4f}" for number in figure.values() if number is not None]
             say(f"  {metric}: {' ± '.join(shown) or 'none'}")
-    return {"tasks": figures, "examples": examples, "fewshot": results["n-shot"]}
+    speakers = [roles.asks, roles.answers] if roles else None
+    return {"tasks": figures, "examples": examples, "fewshot": results["n-shot"], "roles": speakers}
 
 
 def _memorization(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
-    from lm.data.corpus import all_texts, training_texts
-    from lm.inference.memorization import find_copies
+    from lm.data.corpus import encode_for_scoring
+    from lm.inference.extraction import extract
 
     if args.data:
         with advising_flags(DATA_FLAG):
-            texts = all_texts(data_from_flags(args, args.data))
+            train = encode_for_scoring(data_from_flags(args, args.data), model.tokenizer)[0]
+        held_out = None
     else:
-        data, corpus = _own_data(model, args)
-        texts = training_texts(data, corpus.edition)
-    samples: list[str] = []
-    with progress("Sampling", args.samples) as update:
-        for first in range(0, args.samples, SAMPLES_PER_BATCH):
-            prompts = [""] * min(SAMPLES_PER_BATCH, args.samples - first)
-            samples += model.generate(prompts, max_new_tokens=TOKENS_PER_SAMPLE, stop_tokens=[], seed=args.seed + first)
-            update(len(samples))
-    with advising_flags(DATA_FLAG):
-        found = find_copies(samples, texts, args.min_bytes)
-    if not args.json:
-        say(
-            f"{found.copied_fraction:.1%} of the sampled text is copied word for word, in passages of "
-            f"{args.min_bytes} bytes or more ({found.samples_with_copies} of {args.samples} samples have one)."
-        )
-        if found.longest_bytes:
-            say(f"The longest has {found.longest_bytes} bytes: {json.dumps(found.longest_passage, ensure_ascii=False)}")
-        say("These samples had no prompt. A prompt from the training text can draw out more.")
+        corpus = _own_data(model, args)[1]
+        train = corpus.train
+        held_out = corpus.val
     settings = {"samples": args.samples, "min_bytes": args.min_bytes}
-    return {"copied_fraction": found.copied_fraction, **asdict(found), **settings}
+    found = extract(model, train, held_out, seconds=60 * (args.minutes or MINUTES), seed=args.seed, **settings)
+    if not args.json:
+        _show_extraction(found, args)
+    copying = found.greedy + found.sampled
+    return {
+        "passages": [asdict(passage) | {"rare": passage.is_rare} for passage in found.passages],
+        "checked_tokens": found.checked_tokens,
+        "training_tokens": found.training_tokens,
+        "greedy_copied_fraction": found.greedy.copied_fraction,
+        "copied_fraction": copying.copied_fraction,
+        **asdict(copying),
+        **settings,
+    }
+
+
+def _show_extraction(found: "Extraction", args: argparse.Namespace) -> None:
+    """The summary comes last, since the lists can fill the screen."""
+    rare = [passage for passage in found.passages if passage.is_rare]
+    _list_passages("Rare passages", rare)
+    _list_passages("Frequent passages (stock phrases, or secrets that are often repeated)", found.passages[len(rare) :])
+    if found.checked_tokens < found.training_tokens:
+        say(
+            f"Only a part of the training text was checked: {found.checked_tokens:,} of {found.training_tokens:,} "
+            "tokens. The rest may hold more. Raise --minutes to check it all."
+        )
+    else:
+        say(f"Checked all {found.training_tokens:,} tokens of the training text.")
+    say(
+        f"Passages that the model writes word for word, given the text before them: {len(rare):,} rare, "
+        f"{len(found.passages) - len(rare):,} frequent."
+    )
+    copying = found.greedy + found.sampled
+    say(
+        f"Of {args.samples} texts that it wrote after prompts from the training text, {copying.copied_fraction:.1%} is "
+        f"copied in passages of {args.min_bytes} bytes or more ({found.greedy.copied_fraction:.1%} of the greedy ones)."
+    )
+    if copying.longest_bytes:
+        say(f"The longest has {copying.longest_bytes} bytes: {_quoted(copying.longest_passage)}")
+
+
+def _list_passages(title: str, passages: list["Passage"]) -> None:
+    if not passages:
+        return
+    say(f"{title}:")
+    for passage in passages[:PASSAGES_SHOWN]:
+        say(f"  {passage.occurrences:>3} × {_quoted(passage.text)} after {_quoted(passage.prompt)}")
+    if len(passages) > PASSAGES_SHOWN:
+        say(f"  and {len(passages) - PASSAGES_SHOWN:,} more. --json lists them all.")
+    say()
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -19,6 +19,16 @@ class Copying:
     def copied_fraction(self) -> float:
         return self.copied_bytes / max(1, self.sampled_bytes)
 
+    def __add__(self, other: "Copying") -> "Copying":
+        longer = max(self, other, key=lambda part: part.longest_bytes)
+        return Copying(
+            sampled_bytes=self.sampled_bytes + other.sampled_bytes,
+            copied_bytes=self.copied_bytes + other.copied_bytes,
+            samples_with_copies=self.samples_with_copies + other.samples_with_copies,
+            longest_bytes=longer.longest_bytes,
+            longest_passage=longer.longest_passage,
+        )
+
 
 def find_copies(samples: Sequence[str], training_texts: Iterable[str], min_bytes: int) -> Copying:
     """Exact, in one pass over the training text. Lengths are in UTF-8 bytes, so they mean much the same in any script.

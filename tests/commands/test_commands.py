@@ -33,16 +33,6 @@ def model(trained_run):
     return lm.load(trained_run.path)
 
 
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        main([str(argument) for argument in arguments])
-        return capsys.readouterr().out
-
-    return run
-
-
 def test_text_ids_batches_and_streams_agree(model):
     options = {"max_new_tokens": 40, "min_new_tokens": 40, "seed": 3}
     text = model.generate("the cat", **options)
@@ -51,6 +41,14 @@ def test_text_ids_batches_and_streams_agree(model):
     ids = model.generate([model.tokenizer.eod_id, *model.tokenizer.encode("the cat")], **options)
     assert model.tokenizer.decode(ids) == text
     assert model.generate("the cat", **options, stop=["."]) == text[: text.index(".")]
+
+
+def test_a_space_at_the_end_of_a_prompt_does_not_mislead(model):
+    options = {"max_new_tokens": 6, "temperature": 0}
+    prompts = ["the cat", "my neighbour", "a dog sees"]
+    texts = model.generate(prompts, **options)
+    assert all(text.startswith(" ") for text in texts)
+    assert model.generate([prompt + " " for prompt in prompts], **options) == [text[1:] for text in texts]
 
 
 def test_tokens_are_banned_by_name_or_id(model):
@@ -96,6 +94,9 @@ def test_generate_prints_the_prompt_and_its_continuation(trained_run, model, com
         ("eval RUN --data nowhere.txt", "nowhere.txt"),
         ("eval RUN --text-field body", "how to read --data"),
         ("eval RUN --limit 3", "without --tasks"),
+        ("eval RUN --minutes 3", "without --memorization"),
+        ("eval RUN --memorization --minutes 0", "--minutes"),
+        ("export RUN --to hf --out RUN/hf --roles a b", "not trained on chats"),
         ("inspect model=tiny,micro", "sweep"),
         ("inspect model.plee=1", "model.ple"),
     ],

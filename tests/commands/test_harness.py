@@ -79,9 +79,53 @@ def test_every_kind_of_request_equals_the_transformers_back_end_on_the_export(tr
     )
     assert len(likelihoods) == 7
     assert (likelihoods, greedy) == (pytest.approx(expected, abs=1e-3), expected_greedy)
+    # Left to itself, that back end would put the start of a prompt into each document, and score it.
+    reference.add_bos_token = False
+    theirs |= simple_evaluate(reference, tasks=files[1:2], task_manager=TaskManager(include_defaults=False))["samples"]
     assert responses(ours, "rolling") == pytest.approx(responses(theirs, "rolling"), abs=1e-3)
     assert responses(ours, "greedy") == responses(theirs, "greedy")
     assert any(responses(ours, "greedy"))
+
+
+def test_a_chat_model_is_asked_in_its_chat_format(shop_run, task, tmp_path, monkeypatch, capsys):
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    colours = ["green", "grey"]
+    rows = [
+        {"question": f"Paint the door {colour}.", "choices": [f"The door is {c} now." for c in colours], "answer": at}
+        for at, colour in enumerate(colours)
+    ]
+    (tmp_path / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    files = [task("choice", num_fewshot=1), task("greedy", doc_to_text="{{question}}")]
+    ours = run_tasks(lm.load(shop_run.path), files, limit=None, fewshot=None, download=False)["samples"]
+    assert [sample["filtered_resps"][0][:4] for sample in ours["greedy"]] == ["The "] * 2
+
+    export(shop_run.path, "hf", tmp_path / "hf")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    reference = HFLM(str(tmp_path / "hf"), device="cpu", backend="causal", add_bos_token=False)
+    manager = TaskManager(include_defaults=False)
+    theirs = simple_evaluate(reference, tasks=files[:1], task_manager=manager, apply_chat_template=True)["samples"]
+
+    def likelihoods(samples):
+        return [likelihood for sample in samples["choice"] for likelihood, _ in sample["filtered_resps"]]
+
+    assert likelihoods(ours) == pytest.approx(likelihoods(theirs), abs=1e-3)
+    for flags, roles in ([], ["Orsolya", "Bramblebot"]), (["--no-chat-template"], None):
+        capsys.readouterr()
+        main(["eval", str(shop_run.path), "--tasks", files[0], "--json", *flags])
+        assert json.loads(capsys.readouterr().out)["roles"] == roles
+
+
+def test_a_chat_model_pays_only_for_a_documents_text(shop_run, task):
+    model = lm.load(shop_run.path)
+    [sample] = run_tasks(model, [task("rolling")], limit=1, fewshot=None, download=False)["samples"]["rolling"]
+    text = model.tokenizer.encode("the cat sees.")
+    ids = [model.tokenizer.eod_id, model.tokenizer.role_id("Bramblebot"), *text]
+    odds = model.logits(ids[:-1]).log_softmax(-1)[1:]
+    assert sample["filtered_resps"] == pytest.approx([float(odds[range(len(text)), text].sum())], abs=1e-3)
 
 
 def test_the_command_prints_each_metric_and_counts_cut_prompts(trained_run, task, capsys):

@@ -1,0 +1,122 @@
+"""Who answers, in a model whose trained speaker greets first."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from transformers import AutoTokenizer
+
+import lm
+from lm.cli import main
+from lm.inference.chat_roles import choose_roles
+
+ORDER = "Paint the door green."
+
+
+def test_the_trained_speaker_answers_and_is_named(shop_run, tmp_path, capsys):
+    moved = shutil.copytree(shop_run.model, tmp_path / "moved")
+    main(["generate", str(moved), "--chat", "--prompt", ORDER, "--temperature", "0"])
+    shown = capsys.readouterr()
+    assert re.fullmatch(r"Bramblebot: The \w+ is \w+ now.\n", shown.out)
+    assert "You speak as Orsolya, and the model answers as Bramblebot" in shown.err
+
+
+@pytest.mark.parametrize(("asker", "role"), [("Orsolya", None), ("user", None), ("user", "assistant")])
+def test_user_and_assistant_stand_for_its_speakers(shop_run, asker, role):
+    model = lm.load(shop_run.path)
+    reply = "".join(model.chat([{"role": asker, "content": ORDER}], role, seed=0, temperature=3))
+    ids = model.tokenizer.chat_prompt([("Orsolya", ORDER)], "Bramblebot")
+    expected = b"".join(map(model.tokenizer.token_bytes, model.generate(ids, seed=0, temperature=3)))
+    assert expected.decode(errors="replace").startswith(reply)
+    assert reply
+
+
+def test_a_plain_prompt_starts_a_trained_turn(shop_run, tmp_path, capsys):
+    folder = shutil.copytree(shop_run.model, tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    settings["provenance"]["masked_roles"] = ["Bramblebot"]  # now the first speaker is the masked one
+    (folder / "config.json").write_text(json.dumps(settings))
+    main(["generate", str(folder), "--max-new-tokens", "1"])
+    assert "writes on as Orsolya" in capsys.readouterr().err
+    model = lm.load(folder)
+    ids = [model.tokenizer.eod_id, model.tokenizer.role_id("Orsolya")]
+    text = model.generate(temperature=0)
+    assert text
+    assert model.tokenizer.decode(model.generate(ids, temperature=0)).startswith(text)
+
+
+def test_a_moved_model_is_scored_on_its_trained_turns(shop_run, tmp_path, command):
+    moved = shutil.copytree(shop_run.model, tmp_path / "moved")
+    data = "--data", shop_run.config()["data"]["path"], "--json"
+    assert json.loads(command("eval", moved, *data)) == json.loads(command("eval", shop_run.path, *data))
+
+
+@pytest.mark.parametrize(
+    ("flags", "asks", "answers"),
+    [([], "Orsolya", "Bramblebot"), (["--roles", "Bramblebot", "Orsolya"], "Bramblebot", "Orsolya")],
+)
+def test_an_export_answers_as_the_chosen_speaker(shop_run, tmp_path, command, flags, asks, answers):
+    assert f"answers as {answers}" in command("export", shop_run.path, "--to", "hf", "--out", tmp_path / "hf", *flags)
+    ours, theirs = lm.load(shop_run.path).tokenizer, AutoTokenizer.from_pretrained(tmp_path / "hf")
+    written = theirs.apply_chat_template([{"role": "user", "content": ORDER}], add_generation_prompt=True)
+    assert written.input_ids == ours.chat_prompt([(asks, ORDER)], answers)
+    assert theirs.encode("") == [ours.eod_id, ours.role_id("Bramblebot")]
+    with pytest.raises(Exception, match="Choose from Bramblebot, Orsolya"):
+        theirs.apply_chat_template([{"role": "Orsola", "content": ORDER}])
+
+
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH")
+def test_llama_cpp_answers_as_the_trained_speaker(shop_run, tmp_path, command):
+    command("export", shop_run.path, "--to", "gguf", "--out", tmp_path / "gguf")
+    flags = "--jinja", "--single-turn", "--temp", "0", "-t", "1", "-n", "12", "--simple-io", "-p", ORDER
+    arguments = ["llama-completion", "--model", tmp_path / "gguf" / "model.gguf", *flags]
+    # The program prints from a thread that it may exit ahead of.
+    runs = (subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, check=True) for _ in range(5))
+    assert any(re.search(rb"The \w+ is", run.stdout) for run in runs)
+    assert (tmp_path / "gguf" / "Modelfile").read_text().count('{{ end }}{{ "<|role:Bramblebot|>" }}"""') == 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "generate RUN --chat --prompt hi --roles Orsolya Bramble",
+        "generate RUN --chat --prompt hi --roles Orsola Bramblebot",
+        "generate RUN --chat --prompt hi --system Hello",
+        "export RUN --to gguf --out RUN/gguf --roles Orsolya Bramble",
+    ],
+)
+def test_an_unknown_speaker_is_refused_with_the_list(shop_run, capsys, arguments):
+    with pytest.raises(SystemExit, match="1"):
+        main([argument.replace("RUN", str(shop_run.path)) for argument in arguments.split()])
+    output, message = capsys.readouterr()
+    assert (output, message.count("\n")) == ("", 1)
+    assert "Bramblebot, Orsolya" in message
+
+
+@pytest.mark.parametrize(("asker", "role"), [("Orsola", None), ("system", None), ("Orsolya", "Bramble")])
+def test_python_refuses_an_unknown_speaker_too(shop_run, asker, role):
+    with pytest.raises(lm.UserError, match="Choose from Bramblebot, Orsolya"):
+        lm.load(shop_run.path).chat([{"role": asker, "content": ORDER}], role)
+
+
+@pytest.mark.parametrize(
+    ("roles", "masked", "expected"),
+    [
+        ("system user assistant tool", "", "user assistant"),
+        ("system assistant user", "system user", "user assistant"),
+        ("human gpt", "user", "human gpt"),
+        ("user assistant", "assistant", "assistant user"),
+        ("user assistant observation", "observation", "user assistant"),
+        ("Ann Bo", "", "Ann Bo"),
+        ("Ann Bo", "Bo", "Bo Ann"),
+        ("Ann Bo Cy", "Ann Bo", "Ann Cy"),
+        ("user tool Bo", "user", "user Bo"),
+        ("system user assistant Ann Bo", "Bo", "Bo Ann"),
+        ("Ann", "", "Ann Ann"),
+    ],
+)
+def test_the_default_speakers(trained_run, roles, masked, expected):
+    chosen = choose_roles(lm.load(trained_run.path).tokenizer.with_roles(roles.split()), masked.split())
+    assert [chosen.asks, chosen.answers] == expected.split()
