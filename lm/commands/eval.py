@@ -14,7 +14,6 @@ from lm.console import progress, say
 from lm.errors import UserError, require
 
 if TYPE_CHECKING:
-    from lm.data.config import DataConfig
     from lm.data.corpus import Corpus
     from lm.inference.extraction import Extraction
     from lm.inference.language_model import LanguageModel
@@ -90,22 +89,23 @@ def _own_run(args: argparse.Namespace) -> "RunFolder | None":
     return folder if folder.exists() or folder.checkpoint("last").is_file() else None  # the latter names what is lost
 
 
-def _own_data(model: "LanguageModel", args: argparse.Namespace) -> tuple["DataConfig", "Corpus"]:
-    from lm.data.config import DataConfig, TokenizerConfig
-    from lm.data.corpus import prepare
+def _own_corpus(model: "LanguageModel", args: argparse.Namespace) -> "Corpus":
+    from lm.runs.records import Damaged
+    from lm.runs.texts import corpus_of
 
-    if not (folder := _own_run(args)):
+    if not (run := _own_run(args)):
         raise UserError(f"{args.run} is a model without its run, so its text is not known. Name the text with --data.")
-    data, fingerprint = DataConfig(**folder.config()["data"]), folder.manifest().data_fingerprint
     try:
-        corpus = prepare(data, TokenizerConfig(), model.tokenizer, fingerprint)
+        corpus = corpus_of(run, model.tokenizer)
+    except Damaged:
+        raise
     except UserError as error:  # its advice is about training
         raise UserError(
             f"The text of {args.run} cannot be read now, so name it with --data. {_reason(error)}"
         ) from error
-    if corpus.fingerprint != fingerprint:
+    if corpus.fingerprint != run.manifest().data_fingerprint:
         raise UserError(f"The text has changed since {args.run} was trained on it. Name the text to use with --data.")
-    return data, corpus
+    return corpus
 
 
 def _reason(error: UserError) -> str:
@@ -127,7 +127,7 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
         roles = [name_among(role, model.tokenizer.roles) for role in roles]
         trained = trained_tokens(tokens, model.tokenizer, symbols, roles, marked)
     else:
-        corpus = _own_data(model, args)[1]
+        corpus = _own_corpus(model, args)
         tokens, size, trained = corpus.val, corpus.val_bytes, trained_in_validation(corpus, symbols, roles)
     if args.ignore_roles and not trained:
         raise UserError(f"--ignore-roles {' '.join(args.ignore_roles)} leaves no text to score. Name fewer roles.")
@@ -154,7 +154,7 @@ def _masks(model: "LanguageModel", args: argparse.Namespace) -> tuple[list[str],
     """The symbols and the roles: those that training left out of its loss, unless roles are named."""
     run = _own_run(args)
     loss = run.config().get("loss", {}) if run else {}
-    return loss.get("ignore_symbols", []), args.ignore_roles or loss.get("ignore_roles", list(model.masked_roles))
+    return loss.get("ignore_symbols", []), args.ignore_roles or loss.get("ignore_roles", list(model.cast.masked))
 
 
 def _tasks(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
@@ -185,7 +185,7 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> dict[str,
             train = encode_for_scoring(data_from_flags(args, args.data), model.tokenizer)[0]
         held_out = None
     else:
-        corpus = _own_data(model, args)[1]
+        corpus = _own_corpus(model, args)
         train = corpus.train
         held_out = corpus.val
     settings = {"samples": args.samples, "min_bytes": args.min_bytes}

@@ -23,7 +23,7 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
     ideas = stored.find_ideas(plugins)
     with new_folder(out) as draft:
         model, tokenizer = stored.load(ideas=ideas)
-        roles = choose_roles(tokenizer, stored.masked_roles, *speakers) if tokenizer.roles or speakers else None
+        roles = choose_roles(tokenizer, stored.cast, *speakers) if tokenizer.roles or speakers else None
         if to == "hf":
             load = write_hf(draft, model, tokenizer, roles, stored.provenance, ideas)
             notes = [f"Wrote {out}. In Python: transformers.AutoModelForCausalLM.from_pretrained({str(out)!r}{load})"]

@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
@@ -17,11 +17,10 @@ from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.documents import NO_HISTORY, History
 from lm.data.first_edition import FirstReader
 from lm.data.marks import edges_within, encode_marked
-from lm.data.passages import Passage
 from lm.data.reader import Reader, SecondReader
 from lm.data.sources import Source, find_source
-from lm.data.speakers import name_among, usual_name
-from lm.data.split import split_text, survey
+from lm.data.speakers import Cast, name_among, usual_name
+from lm.data.split import survey
 from lm.data.summary import LOSSY, Summary, loses_text, skipped_files, unknown_roles
 from lm.data.token_files import LAYOUT_VERSION, in_own_names, write_corpus
 from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
@@ -64,6 +63,9 @@ class Corpus:
         known = self.tokenizer.roles
         twins = [role for name in names for role in known if usual_name(role) == usual_name(name) and self.edition > 1]
         return list(dict.fromkeys([name_among(name, known) for name in names] + twins))
+
+    def cast(self, ignored_roles: Sequence[str]) -> Cast:
+        return Cast(self.own_roles(self.summary.roles), self.own_roles([*ignored_roles, *self.summary.marked_roles]))
 
     def edited_files(self) -> list[Path]:
         """Since it was prepared."""
@@ -126,7 +128,7 @@ def find_prepared(cache_key: str, symbols: Sequence[str]) -> Corpus | None:
 def _prepare(
     data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None, earlier: History, edition: int
 ) -> Corpus:
-    sources = find_sources(data)
+    sources = _find_sources(data)
     stamps = {file: _stamp(file) for source in sources for file in source.files}
 
     def key() -> str:
@@ -191,27 +193,6 @@ def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarr
     return tokens, tally.bytes, np.array(edges, np.int64)
 
 
-def training_texts(data: DataConfig, edition: int = Reader.edition) -> Iterator[str]:
-    """Each document of the training part, or each turn of a chat. `data.max_tokens` is not applied."""
-    readers = [READERS[edition](source, data) for source in find_sources(data)]
-    return _texts(split_text(data, readers).train("Reading"))
-
-
-def all_texts(data: DataConfig) -> Iterator[str]:
-    """The same, with no part held out."""
-    return _texts(Reader(find_sources(data)[0], data).passages("Reading"))
-
-
-def _texts(passages: Iterable[Passage]) -> Iterator[str]:
-    pieces: list[str] = []
-    for passage in passages:
-        if pieces and (passage.opens_document or passage.role is not None):
-            yield "".join(pieces)
-            pieces = []
-        pieces.append(passage.text)
-    yield "".join(pieces)
-
-
-def find_sources(data: DataConfig) -> list[Source]:
+def _find_sources(data: DataConfig) -> list[Source]:
     source = find_source("data.path", data.path, data.sha256)
     return [source] if data.val_path is None else [source, find_source("data.val_path", data.val_path)]

@@ -1,9 +1,20 @@
 """Chat formats have several names for the same speakers."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 USER, ASSISTANT, SYSTEM, TOOL = "user", "assistant", "system", "tool"
 _USUAL = {"human": USER, "gpt": ASSISTANT} | {name: name for name in (USER, ASSISTANT, SYSTEM, TOOL)}
+
+
+class Cast(NamedTuple):
+    """The speakers of the text that a model was last trained on."""
+
+    present: Sequence[str] = ()  # none if that is not known
+    masked: Sequence[str] = ()  # it was not taught to write their turns
+
+
+ANYONE = Cast()
 
 
 def usual_name(role: str) -> str:

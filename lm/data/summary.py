@@ -26,6 +26,7 @@ class Summary:
     split_method: str
     overlap: float
     loses_text: bool  # the tokenizer does
+    roles: list[str]  # in the training text
     marked_roles: list[str]  # whose turns are all marked as bad
 
     def lines(self, tokenizer: Tokenizer) -> list[str]:

@@ -77,7 +77,8 @@ def write_corpus(
         split_method=split.method,
         overlap=shared_fraction(train, val, tokenizer.eod_id, val_text.bytes / len(val)),
         loses_text=bool(existing) and loses_text(tokenizer, (passage.text for passage in split.val("Checking"))),
-        marked_roles=[name_among(role, tokenizer.roles) for role, trained in train_text.roles.items() if not trained],
+        roles=list(train_text.roles),
+        marked_roles=[role for role, trained in train_text.roles.items() if not trained],
     )
     marks = [hashlib.sha256(edges.astype("<i8").tobytes()).hexdigest() for edges in (train_marked, val_marked)]
     marks *= len(train_marked) + len(val_marked) > 0  # without any, the fingerprint is that of stored runs

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lm.data.speakers import ASSISTANT, SYSTEM, TOOL, USER, name_among, usual_name
+from lm.data.speakers import ANYONE, ASSISTANT, SYSTEM, TOOL, USER, Cast, name_among, usual_name
 from lm.data.tokenizer_base import Tokenizer
 from lm.data.tokenizer_published import PublishedTokenizer
 from lm.errors import UserError
@@ -31,13 +31,14 @@ class ChatRoles:
 
 
 def choose_roles(
-    tokenizer: Tokenizer, masked: Sequence[str] = (), asks: str | None = None, answers: str | None = None
+    tokenizer: Tokenizer, cast: Cast = ANYONE, asks: str | None = None, answers: str | None = None
 ) -> ChatRoles:
-    """Fill in whoever is not named. `masked` are the speakers that the model was not taught to write."""
+    """Fill in whoever is not named."""
     if not tokenizer.roles:
         raise UserError("This model was not trained on chats. Give it a plain prompt, or fine-tune it on chats.")
-    masked = [name_among(role, tokenizer.roles) for role in masked]
-    speakers = _speakers(tokenizer.roles, masked)
+    masked = [name_among(role, tokenizer.roles) for role in cast.masked]
+    present = [role for role in tokenizer.roles if role in cast.present]  # fine-tuning leaves the parent's, unused
+    speakers = _speakers(present if len(present) > 1 else tokenizer.roles)
     if answers is None:
         others = [role for role in speakers if role != _asker(speakers, masked)]
         trained = [role for role in (*others, *speakers, *tokenizer.roles) if role not in masked]
@@ -58,15 +59,9 @@ def plain_start(tokenizer: Tokenizer, roles: ChatRoles | None) -> list[int]:
     return tokenizer.prompt_start + tokenizer.turn_start(roles.continues)
 
 
-def _speakers(roles: list[str], masked: Sequence[str]) -> list[str]:
+def _speakers(roles: list[str]) -> list[str]:
     """Those who hold the conversation."""
-    speakers = [role for role in roles if usual_name(role) not in (SYSTEM, TOOL)] or roles
-    named = [role for role in speakers if usual_name(role) not in (USER, ASSISTANT)]
-    # Fine-tuning on chats between named speakers leaves the parent's user and assistant in the tokenizer, unused.
-    masked_speakers = set(masked) & set(speakers)
-    if masked_speakers and masked_speakers < set(named):
-        return named
-    return speakers
+    return [role for role in roles if usual_name(role) not in (SYSTEM, TOOL)] or roles
 
 
 def _asker(speakers: list[str], masked: Sequence[str]) -> str:

@@ -83,7 +83,7 @@ def _prompt_ends(model: LanguageModel, blocks: Blocks, count: int, seed: int) ->
     places = np.concatenate([np.arange(start, min(start + BLOCK_TOKENS, stop)) for start in starts])
     turns = [np.empty(0, np.int64)]
     for role in model.tokenizer.roles:
-        if role not in model.masked_roles:
+        if role not in model.cast.masked:
             opening = model.tokenizer.turn_start(role)
             ends = places[places >= len(opening)]
             for back, id in enumerate(reversed(opening), start=1):

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
+from lm.data.speakers import ANYONE, Cast
 from lm.data.tokenizer import Tokenizer
 from lm.errors import UserError
 from lm.ideas.chosen import Ideas
@@ -38,12 +39,12 @@ class Options(TypedDict, total=False):
 class LanguageModel:
     model: Transformer
     tokenizer: Tokenizer
-    masked_roles: Sequence[str] = ()  # the speakers that it was not taught to write
+    cast: Cast = ANYONE
 
     @property
     def roles(self) -> ChatRoles | None:
         """Who asks and who answers, unless the caller says otherwise. None if it was not trained on chats."""
-        return choose_roles(self.tokenizer, self.masked_roles) if self.tokenizer.roles else None
+        return choose_roles(self.tokenizer, self.cast) if self.tokenizer.roles else None
 
     @overload
     def generate(self, prompt: str = "", **options: Unpack[Options]) -> str: ...
@@ -77,9 +78,9 @@ class LanguageModel:
         self, messages: Sequence[Mapping[str, Any]], role: str | None = None, **options: Unpack[Options]
     ) -> Iterator[str]:
         """Stream the next turn, spoken by `role`, after messages of the form {"role": ..., "content": ...}."""
-        roles = choose_roles(self.tokenizer, self.masked_roles)
+        roles = choose_roles(self.tokenizer, self.cast)
         if role is not None:
-            roles = choose_roles(self.tokenizer, self.masked_roles, answers=roles.own_name(role, self.tokenizer))
+            roles = choose_roles(self.tokenizer, self.cast, answers=roles.own_name(role, self.tokenizer))
         turns = [
             (roles.own_name(message["role"], self.tokenizer), _text_of(message["content"])) for message in messages
         ]
@@ -152,7 +153,7 @@ def load(path: str | Path, device: str = "cpu", plugins: str | Path | Sequence[s
 
 def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:
     stored = find_model(path)
-    return LanguageModel(*stored.load(device, ideas), stored.masked_roles)
+    return LanguageModel(*stored.load(device, ideas), stored.cast)
 
 
 def _text_of(content: Any) -> str:

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from lm.data.speakers import Cast
 from lm.data.tokenizer import Tokenizer, load_tokenizer
 from lm.errors import UserError
 from lm.files import atomic, read_json, user_path, write_json
@@ -75,11 +76,10 @@ class StoredModel:
         return run if run.exists() else None
 
     @property
-    def masked_roles(self) -> list[str]:
-        """The speakers whose turns it was not taught to write. Only its run knows them for an earlier lm's model."""
-        if "masked_roles" in self.provenance or not self.run:
-            return self.provenance.get("masked_roles", [])
-        return self.run.config()["loss"]["ignore_roles"]
+    def cast(self) -> Cast:
+        if "masked_roles" not in self.provenance and self.run:  # lm 0.2 noted them only there
+            return Cast(masked=self.run.config()["loss"]["ignore_roles"])
+        return Cast(self.provenance.get("roles", []), self.provenance.get("masked_roles", []))
 
     def find_ideas(self, plugins: Sequence[str | Path] = ()) -> Ideas:
         """Among lm's own, the running script's and `plugins`. Never among the files beside the model."""

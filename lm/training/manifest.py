@@ -96,6 +96,7 @@ def _update_config(job: Job, step: int) -> Manifest:
 def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
     """No paths or commands: a model folder gets passed on, and they would name the user's files."""
     manifest = job.folder.manifest()
+    cast = corpus.cast(job.config.loss.ignore_roles)
     return {
         "run": job.id,
         "created": manifest.created,
@@ -106,7 +107,8 @@ def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
         "optimizer": job.config.optim.name,
         "seed": job.config.seed,
         "batch_order": job.config.train.batch_order,
-        "masked_roles": corpus.own_roles([*job.config.loss.ignore_roles, *corpus.summary.marked_roles]),
+        "roles": cast.present,
+        "masked_roles": cast.masked,
     }
 
 

@@ -178,7 +178,8 @@ class Recorder(Callback):
         return scores
 
     def _sample(self) -> str:
-        return LanguageModel(self.module.model, self.corpus.tokenizer).generate(max_new_tokens=64, seed=0)
+        cast = self.corpus.cast(self.job.config.loss.ignore_roles)
+        return LanguageModel(self.module.model, self.corpus.tokenizer, cast).generate(max_new_tokens=64, seed=0)
 
     def _weights(self) -> dict[str, Any]:
         return {"tally": asdict(self.tally), "model": self.module.model.state_dict()}

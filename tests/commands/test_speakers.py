@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 import lm
 from lm.cli import main
+from lm.data.speakers import Cast
 from lm.inference.chat_roles import choose_roles
 
 ORDER = "Paint the door green."
@@ -113,10 +114,15 @@ def test_python_refuses_an_unknown_speaker_too(shop_run, asker, role):
         ("Ann Bo", "Bo", "Bo Ann"),
         ("Ann Bo Cy", "Ann Bo", "Ann Cy"),
         ("user tool Bo", "user", "user Bo"),
-        ("system user assistant Ann Bo", "Bo", "Bo Ann"),
         ("Ann", "", "Ann Ann"),
     ],
 )
 def test_the_default_speakers(trained_run, roles, masked, expected):
-    chosen = choose_roles(lm.load(trained_run.path).tokenizer.with_roles(roles.split()), masked.split())
+    chosen = choose_roles(lm.load(trained_run.path).tokenizer.with_roles(roles.split()), Cast((), masked.split()))
     assert [chosen.asks, chosen.answers] == expected.split()
+
+
+def test_the_speakers_that_fine_tuning_has_left_behind_do_not_answer(trained_run):
+    tokenizer = lm.load(trained_run.path).tokenizer.with_roles(["user", "assistant", "Ann", "Bo"])
+    chosen = choose_roles(tokenizer, Cast(["Ann", "Bo"]))
+    assert (chosen.asks, chosen.answers) == ("Ann", "Bo")
