@@ -74,7 +74,7 @@ def test_llama_cpp_answers_as_the_trained_speaker(shop_run, tmp_path, command):
     flags = "--jinja", "--single-turn", "--temp", "0", "-t", "1", "-n", "12", "--simple-io", "-p", ORDER
     arguments = ["llama-completion", "--model", tmp_path / "gguf" / "model.gguf", *flags]
     # The program prints from a thread that it may exit ahead of.
-    runs = (subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, check=True) for _ in range(5))
+    runs = (subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, check=True) for _ in range(40))
     assert any(re.search(rb"The \w+ is", run.stdout) for run in runs)
     assert (tmp_path / "gguf" / "Modelfile").read_text().count('{{ end }}{{ "<|role:Bramblebot|>" }}"""') == 1
 

@@ -72,7 +72,8 @@ def test_a_signal_that_also_kills_the_compiler_is_a_plain_stop(small, in_step, c
 
 def test_saving_by_time(small, in_step, capsys):
     in_step(4, lambda _: torch.empty(2**60, dtype=torch.uint8))
-    message = failure([*small, "train.eval_every=100", "train.save_minutes=1e-9"], capsys)
+    small = [*small, "train.eval_every=100"]
+    message = failure([*small, "train.save_minutes=1e-9"], capsys)
     assert "train.micro_batch_size" in message
     assert load_checkpoint(job_of(*small).folder.checkpoint("last"))["tally"]["step"] == 3
     assert train(*small).failure() is None
@@ -117,7 +118,7 @@ def test_a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_good_checkp
     message = failure(arguments, capsys)
     assert "step 6" in message
     assert "optim.lr" in message
-    kept = load_checkpoint(job_of(*small).folder.checkpoint("last"))
+    kept = load_checkpoint(job_of(*arguments).folder.checkpoint("last"))
     assert kept["tally"]["step"] == 4
     assert all(weight.isfinite().all() for weight in kept["model"].values())
     assert "tried before" in failure(arguments, capsys)

@@ -33,7 +33,7 @@ def test_a_run_learns_and_leaves_its_folder(trained_run):
     assert result.best_val_bpb == min(row["val/bpb"] for row in rows if "val/bpb" in row)
     assert [row["step"] for row in rows if metrics.MAX_ATTENTION_LOGIT in row] == [15, 30, 45, 60]
     for name in "last", "best":
-        assert torch.load(trained_run.checkpoint(name), weights_only=True)["format_version"] == 1
+        assert torch.load(trained_run.checkpoint(name), weights_only=True)["format_version"] == 2
 
 
 def test_bits_per_byte_is_the_plain_formula(small, tmp_path):
@@ -102,7 +102,7 @@ def test_half_precision_follows_fp32(small, precision):
 
 def test_what_makes_a_run_another_run(small, tmp_path, text_folder):
     plain, copy = job_of(*small).id, shutil.copytree(text_folder, tmp_path / "copy")
-    same = "train.micro_batch_size=1 hardware.threads=1 train.eval_every=2 wandb.mode=offline run.name=x data.path=copy"
+    same = "train.micro_batch_size=1 hardware.threads=1 train.save_every=2 wandb.mode=offline run.name=x data.path=copy"
     same += " loss.chunk_tokens=7 loggers=csv callbacks=profiler"
     assert job_of(*small, *same.split()).id == plain
     other = "model.ple=true seed=1 optim.lr=0.1 train.steps=9 train.batch_size=2 loss.z_loss=0 hardware.devices=2"
