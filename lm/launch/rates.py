@@ -9,6 +9,7 @@ from lm.config.schema import settings_of
 from lm.console import say
 from lm.errors import UserError
 from lm.launch.plan import Plan, with_rate, with_seed, with_steps
+from lm.reporting.masks import Masks, shared_scores
 from lm.runs.folder import masking
 from lm.runs.sweep_record import RateSearch
 from lm.training.job import Job, Origin
@@ -45,7 +46,7 @@ def choose_rates(plan: Plan, run: Callable[[list[Job]], object]) -> None:
     seed = next(
         seed for seed in range(TRIAL_SEED, 2 * TRIAL_SEED) if all(cell.config.seed != seed for cell in plan.cells)
     )
-    trained = len({masking(settings_of(cell.config)) for cell in plan.cells}) == 1  # as the report's headline
+    left_out = frozenset().union(*(masking(settings_of(cell.config)) for cell in plan.cells))  # as in the report
     searches: list[Scores] = [{} for _ in arms]
     while trials := [
         (scores, power, _trial(plan, cell, job, seed, power))
@@ -54,7 +55,7 @@ def choose_rates(plan: Plan, run: Callable[[list[Job]], object]) -> None:
     ]:
         run(list({job.id: job for *_, job in trials}.values()))
         for scores, power, job in trials:
-            scores[power] = _score(job, trained)
+            scores[power] = _score(job, left_out)
     for (cell, _), scores in zip(arms, searches, strict=True):
         plan.rates[repr(cell.levels)] = _conclude(plan, cell, scores)
     plan.update()
@@ -72,9 +73,14 @@ def _trial(plan: Plan, cell: Cell, job: Job, seed: int, power: int) -> Job:
     return plan.planner.job(with_rate(like_the_job, _rate(cell, power)), trial=True)
 
 
-def _score(job: Job, trained: bool) -> float:
+def _score(job: Job, left_out: Masks) -> float:
     if job.folder.status() == "finished":
-        return job.folder.result().scores(trained).final
+        if scores := shared_scores(job.folder.result(), masking(settings_of(job.config)), left_out):
+            return scores.final
+        raise UserError(
+            "optim.lr=auto has nothing to score its trials on: the arms mask all of the text that it holds out. "
+            "Set a rate, or mask less with loss.ignore_roles and loss.ignore_symbols."
+        )
     failure = job.folder.failure()
     if failure and failure.diverged:
         return math.inf

@@ -6,6 +6,7 @@ from pathlib import Path
 from lm.reporting import Report
 from lm.reporting.exports import as_json
 from lm.reporting.plots import draw_plots
+from lm.reporting.sharing import for_sharing
 from lm.reporting.tables import build_page
 from lm.training.wandb_mirror import wandb_run
 
@@ -19,6 +20,7 @@ def log_summary(report: Report, folder: Path, *, mode: str, project: str, entity
         import wandb
         from PIL import Image
 
+        report = for_sharing(report)
         page = build_page(report)
         tables = {
             f"report/{key}": wandb.Table(columns=list(table.columns), data=[*table.rows])
@@ -30,4 +32,4 @@ def log_summary(report: Report, folder: Path, *, mode: str, project: str, entity
         }
         run.log(tables | plots)
         content = as_json(report, page)
-        run.summary.update({key: content[key] for key in ("answer", "score", "effects", "effects_trained", "warnings")})
+        run.summary.update({key: content[key] for key in ("answer", "score", "effects", "effects_by", "warnings")})

@@ -20,6 +20,7 @@ from lm.reporting.rungs import job_key
 from lm.reporting.runs import Run
 from lm.reporting.selection import Entry, Selection, select_runs
 from lm.reporting.speedups import Speedup, speedup
+from lm.reporting.winner import Winner, best_weights
 from lm.runs.folder import masking
 from lm.runs.sweep_record import SEED_LOOKS, SweepRecord
 
@@ -32,8 +33,8 @@ class Report:
     selection: Selection
     by: str | None
     metric: str
-    trained: bool  # the scores leave out the masked tokens
     out: Path | None  # where its files go; None if they could not be written
+    shared: bool = False  # it is for others to see, and names no private path
 
     @property
     def name(self) -> str:
@@ -72,7 +73,7 @@ class Report:
     @cached_property
     def trials(self) -> dict[Cell, list[Arm]]:
         """Each arm at every tuned level."""
-        return gather_trials(self.selection, self.metric, self.trained)
+        return gather_trials(self.selection, self.metric)
 
     @cached_property
     def arms(self) -> dict[Cell, Arm]:
@@ -125,14 +126,13 @@ class Report:
         return "val_bpb_trained" if self.trained else "val_bpb"
 
     @cached_property
-    def masks(self) -> bool:
-        """Whether any run leaves tokens out of its loss."""
+    def trained(self) -> bool:
+        """Whether any run leaves tokens out of its loss. Then the scores leave them out too."""
         return any(masking(run.config) or (run.result and run.result.masked) for run in self.selection.runs)
 
-    def on_scores(self, metric: str, trained: bool) -> "Report":
-        return (
-            self if (metric, trained) == (self.metric, self.trained) else replace(self, metric=metric, trained=trained)
-        )
+    @property
+    def masks_differ(self) -> bool:
+        return any(run.masks_less for run in self.selection.runs)
 
     @cached_property
     def texts(self) -> list[str]:
@@ -142,17 +142,18 @@ class Report:
 
     @cached_property
     def best_arm(self) -> Arm | None:
-        """On the main text. An arm cannot win if it diverged on any seed, or lost a verdict on it and one rival."""
-        rivals = {cell: arm for cell, arm in self.arms.items() if arm.text == self.texts[0] and not arm.diverged}
+        """On the main text. An arm cannot win if it diverged or crashed, or lost a verdict on it and one rival."""
+        rivals = {cell: arm for cell, arm in self.arms.items() if arm.text == self.texts[0] and not arm.lost}
+        if not all(arm.scores for arm in rivals.values()):
+            return None
         duels = [e for e in self.effects + self.effects_by if len(e.pairs) == 1 and e.verdict != "cannot tell"]
         beaten = {e.pairs[0][e.verdict == "hurts"] for e in duels if e.cells <= rivals.keys()}
         unbeaten = [arm for cell, arm in rivals.items() if cell not in beaten]
         return best(unbeaten or list(rivals.values())) if rivals else None
 
-    @property
-    def winner(self) -> Run | None:
-        arm = self.best_arm
-        return min(arm.runs, key=lambda run: arm.scores[run.seed]) if arm else None
+    @cached_property
+    def winner(self) -> Winner | None:
+        return best_weights(self.best_arm.runs) if self.best_arm else None
 
     def paired_runs(self, effect: Contrast) -> list[tuple[Run, Run]]:
         pairs = []
@@ -208,12 +209,7 @@ def analyse(
         raise UserError(f"--by {problem}")
     if by is None and question.by and not problem_with_by(selection, question.by):  # else it becomes a caution
         by = question.by
-    return Report(folder, selection, by, metric or question.metric, _all_trained_alike(selection.runs), out=folder)
-
-
-def _all_trained_alike(runs: Sequence[Run]) -> bool:
-    results = [run.result for run in runs if run.result]
-    return bool(results) and all(result.masked for result in results) and len({masking(r.config) for r in runs}) == 1
+    return Report(folder, selection, by, metric or question.metric, out=folder)
 
 
 def problem_with_by(selection: Selection, by: str) -> str | None:
@@ -237,4 +233,9 @@ def open_arms(folder: Path) -> list[dict[str, Any]]:
 
 
 def _scores(arms: Mapping[Cell, Arm], ladders: Mapping[Cell, Ladder]) -> dict[Cell, Scores]:
-    return {cell: Scores(arm.text, arm.scores, timed_budget(arm, ladders.get(cell))) for cell, arm in arms.items()}
+    scores = {}
+    for cell, arm in arms.items():
+        crashes = {run.seed: run.failure.message for run in arm.runs if run.failure and run.crashed}
+        timed = timed_budget(arm, ladders.get(cell))
+        scores[cell] = Scores(arm.text, arm.scores, timed, crashes, unscored=bool(arm.unscored))
+    return scores

@@ -19,7 +19,7 @@ VERBS = {
 
 
 def answer(report: Report) -> list[str]:
-    if not report.arms:
+    if all(run.crashed for arm in report.arms.values() for run in arm.runs):
         return ["No run has finished, so there is nothing to compare."]
     if not report.effects:
         if report.tuned and report.best_arm:
@@ -29,7 +29,8 @@ def answer(report: Report) -> list[str]:
     levels = defaultdict(list)
     for part in report.effects_by:
         levels[part.factor, part.level].append(part)
-    flipping, varying, uniform = [], [], defaultdict(list)
+    flipping, varying, on_average = [], [], []
+    uniform = defaultdict(list)
     # The largest come first, since a long list is cut short.
     largest = sorted(report.effects, key=lambda effect: -abs(effect.estimate.difference or 0))
     for effect in (
@@ -42,6 +43,8 @@ def answer(report: Report) -> list[str]:
             varying.append(_by_level(parts))
         else:
             uniform[(parts or [effect])[0].outcome].append(_name(effect))
+            if parts and effect.outcome not in (parts[0].outcome, "cannot tell"):
+                on_average.append(f"{_name(effect)} {VERBS[effect.outcome][0]}")
 
     sentences = (flipping + varying)[:MOST_SPELLED_OUT]
     if left := len(flipping[MOST_SPELLED_OUT:]):
@@ -56,10 +59,26 @@ def answer(report: Report) -> list[str]:
         sentences.append(
             f"Cannot tell for {listing(names, 'or')}{f' at any level of {report.by}' if report.by else ''}."
         )
-    tokens = "on the trained tokens" if report.trained else "on all tokens, masked ones included" * report.masks
-    if basis := " ".join(filter(None, ["by best score" * (report.metric == "best"), tokens])):
+    if on_average:
+        sentences.append(f"On average over {report.by}, {listing(on_average)}.")
+    if basis := _basis(report):
         sentences[0] = f"{basis.capitalize()}: {sentences[0]}"
     return sentences
+
+
+def _basis(report: Report) -> str:
+    words = []
+    if report.metric == "best":
+        words.append("by best score")
+    if report.trained:
+        words.append(on_tokens(report))
+    return " ".join(words)
+
+
+def on_tokens(report: Report) -> str:
+    if report.masks_differ:
+        return "on the tokens that all arms train on"
+    return "on the trained tokens" if report.trained else ""
 
 
 def _name(effect: Effect) -> str:

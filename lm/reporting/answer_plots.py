@@ -30,9 +30,11 @@ def effects_figure(report: Report) -> Figure:
             axes.plot([found.low, found.high], [row, row], color=colour, linewidth=3, alpha=0.55, solid_capstyle="butt")
         if found.difference is not None:
             axes.plot(found.difference, row, "o", color=colour, markersize=6)
-        elif effect.level_diverged or effect.baseline_diverged:
-            worse = bool(effect.level_diverged)
-            words, side = ("diverged", "left") if worse else ("baseline diverged", "right")
+        elif effect.level_lost or effect.baseline_lost:
+            worse = bool(effect.level_lost)
+            losses = effect.level_losses if worse else effect.baseline_losses
+            fate = "diverged" if losses[0].crash is None else "crashed"
+            words, side = (fate, "left") if worse else (f"baseline {fate}", "right")
             axes.annotate(words, (0, row), (8 if worse else -8, -3), textcoords="offset points", color=colour, ha=side)
     reach = max(map(abs, axes.get_xlim()))
     axes.set(xlim=(-reach, reach), ylim=(len(report.effects) - 0.5, -0.5))
@@ -122,7 +124,7 @@ def compute_figure(report: Report) -> Figure:
             axes.vlines(x, *seeds, color=look(index)["color"], linewidth=1)
     for text, row in zip(texts, panels, strict=True):
         which = f", text {report.texts.index(text) + 1}" if len(report.texts) > 1 else ""
-        row[0].set_ylabel(score_label(report.trained) + which)
+        row[0].set_ylabel(score_label(report) + which)
         for axes, name in zip(row, ["training FLOPs", "training seconds"], strict=False):
             axes.set_xscale("log", base=2)
             axes.set_xlabel(f"{name} (log scale)")

@@ -33,7 +33,6 @@ class Arm:
     tuned: dict[str, Any]  # of those that are tuned
     runs: list[Run]  # one per seed, all scored on the same text
     metric: str = "final"
-    trained: bool = False  # its scores leave out the masked tokens
 
     @property
     def cell(self) -> Cell:
@@ -52,20 +51,33 @@ class Arm:
         return sum(run.diverged for run in self.runs)
 
     @property
+    def crashed(self) -> int:
+        return sum(run.crashed for run in self.runs)
+
+    @property
+    def lost(self) -> int:
+        return sum(run.lost for run in self.runs)
+
+    @property
+    def unscored(self) -> int:
+        """The runs that finished, but have no score on the tokens that all arms train on."""
+        return len(self.runs) - len(self.scores)
+
+    @property
     def stopped_early(self) -> int:
         return sum(run.result.stopped_early for run in self.runs if run.result)
 
     @cached_property
     def scores(self) -> dict[int, float]:
-        """Bits per byte by seed. Divergence is infinitely bad."""
-        return {
-            run.seed: getattr(run.result.scores(self.trained), self.metric) if run.result else math.inf
-            for run in self.runs
-        }
+        """Bits per byte by seed. A divergence or a crash is infinitely bad."""
+        scored = (run for run in self.runs if run.scores or run.lost)
+        return {run.seed: getattr(run.scores, self.metric) if run.scores else math.inf for run in scored}
 
     def curve(self, run: Run) -> list[tuple[float, ...]]:
-        """Tokens, seconds and score."""
-        return run.curves.validation_trained if self.trained else run.curves.validation
+        """Tokens, seconds and score. Empty if the run logged its scores on other tokens than it is compared on."""
+        if run.masks_less or not (run.scores or run.lost):
+            return []
+        return run.curves.validation_trained or run.curves.validation
 
     @property
     def finished(self) -> list[float]:
@@ -99,7 +111,7 @@ class Arm:
         return replace(self, runs=[run for run in self.runs if run.seed in seeds])
 
 
-def gather_trials(selection: Selection, metric: str, trained: bool) -> dict[Cell, list[Arm]]:
+def gather_trials(selection: Selection, metric: str) -> dict[Cell, list[Arm]]:
     """Each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
     places = [{level: place for place, level in enumerate(factor.levels)} for factor in factors]
@@ -112,15 +124,17 @@ def gather_trials(selection: Selection, metric: str, trained: bool) -> dict[Cell
     for indices in sorted(runs):
         levels = {factor.name: factor.levels[index] for factor, index in zip(factors, indices, strict=True)}
         tuned = {name: levels.pop(name) for name in selection.tuned}
-        arm = Arm(levels, tuned, sorted(runs[indices], key=lambda run: run.seed), metric, trained)
+        arm = Arm(levels, tuned, sorted(runs[indices], key=lambda run: run.seed), metric)
         trials.setdefault(arm.cell, []).append(arm)
     return trials
 
 
 def best(arms: Sequence[Arm]) -> Arm:
-    """The lowest score, seed for seed, among those that diverged least often."""
-    least = min(arm.diverged / len(arm.runs) for arm in arms)
-    rivals = [arm for arm in arms if arm.diverged / len(arm.runs) == least]
+    """The lowest score, seed for seed, among those that diverged or crashed least often."""
+    if not (scored := [arm for arm in arms if arm.scores]):
+        return arms[0]
+    least = min(arm.lost / len(arm.scores) for arm in scored)
+    rivals = [arm for arm in scored if arm.lost / len(arm.scores) == least]
     return rivals[0] if len(rivals) == 1 or least == 1 else rivals[int(np.argmin(means_without_luck(rivals)))]
 
 

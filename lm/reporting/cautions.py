@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from lm.data.summary import HIGH_OVERLAP
 from lm.reporting.analysis import Report, problem_with_by
 from lm.reporting.effects import Effect
 from lm.reporting.equal_time import UNRECORDED_ERROR
@@ -11,7 +12,6 @@ from lm.reporting.factors import applies, is_bundle, is_number, label, printable
 from lm.reporting.runs import Run
 from lm.reporting.selection import EDITED
 from lm.reporting.wording import counted, listing
-from lm.runs.folder import masking
 
 # Under these budgets, arms are meant to see different numbers of tokens.
 COST_BUDGETS = "train.flops", "train.minutes", "train.tokens_per_parameter"
@@ -20,6 +20,7 @@ ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
 
 def cautions(report: Report) -> list[str]:
     checks = (
+        _overlap,
         _exploratory,
         _grid_edges,
         _question,
@@ -33,6 +34,16 @@ def cautions(report: Report) -> list[str]:
         _records,
     )
     return [printable(caution) for check in checks for caution in check(report)]
+
+
+def _overlap(report: Report) -> Iterator[str]:
+    overlap = max((run.manifest.overlap or 0 for run in report.selection.runs), default=0)
+    if overlap >= HIGH_OVERLAP:
+        yield (
+            f"{overlap:.0%} of the validation text also occurs in the training text. So the scores are too good, and "
+            "the verdicts favour whatever learns text by heart. Remove the near copies, or give fresh text as "
+            "data.val_path."
+        )
 
 
 def _exploratory(report: Report) -> Iterator[str]:
@@ -71,30 +82,31 @@ def _question(report: Report) -> Iterator[str]:
         yield f"{listing(names)} come to the very same runs, which count once, as {names[-1]}."
     if report.findings.open_cells:
         yield "This seed=auto sweep still has open questions. Repeat its command to run the next seeds."
-    chosen = any("seed" in run.manifest.automatic for arm in report.arms.values() for run in arm.runs)
-    if chosen and not question.auto_seeds:
+    planned = {
+        job.folder for job in report.record.jobs
+    }  # a copy that this sweep asked for is no seed chosen by looking
+    unplanned = [run for arm in report.arms.values() for run in arm.runs if run.name not in planned]
+    if any("seed" in run.manifest.automatic for run in unplanned):
         yield (
-            "Some runs come from a seed=auto sweep whose sweep.json is gone, so these verdicts do not allow for its "
-            "looks at the scores. Repeat that sweep's command."
+            "Some runs come from a seed=auto sweep, and these verdicts do not allow for its looks at the scores. "
+            "Repeat that sweep's command to get its own report."
         )
     if question.ladder and report.arms and (count := len(report.arms) - len(report.ladders)):
         yield f"There is no speed-up for {counted(count, 'arm')}: no ladder on the same text has finished."
 
 
 def _masking(report: Report) -> Iterator[str]:
-    if not report.masks or report.trained or not any(run.result for run in report.selection.runs):
-        return
-    if len({masking(run.config) for run in report.selection.runs}) > 1:
+    unscored = [run for run in report.selection.runs if run.result and not run.scores]
+    if older := sum(not run.result.val_parts for run in unscored if run.result):
         yield (
-            "The arms mask different tokens, so they are scored on all of them. That favours an arm that masks less, "
-            "even if its answers are worse. To compare the answers alone: lm eval RUN --ignore-roles user"
+            f"An earlier lm stored {_runs(older)} with no score on the tokens that all arms train on, and a score on "
+            "all tokens would mislead. Repeat the sweep's command to train them again."
         )
-    else:
-        lacking = sum(not run.result.masked for run in report.selection.runs if run.result)
+    if others := len(unscored) - older:
         yield (
-            f"There is no score on the trained tokens for {_runs(lacking)}, so the verdicts count the masked tokens "
-            "too, and can mislead. Either an older lm trained them, or all their validation text is masked. "
-            "Train them again."
+            f"There is no score on the tokens that all arms train on for {_runs(others)}. Either the arms together "
+            "mask all of the validation text, or one masks a symbol that another lacks in tokenizer.symbols. "
+            "Compare fewer masks at once, with the same symbols."
         )
 
 
@@ -115,6 +127,8 @@ def _left_out(report: Report) -> Iterator[str]:
     counts = Counter(entry.status for entry in report.entries)
     if counts["diverged"]:
         yield f"{_runs(counts['diverged'])} diverged. An arm that diverged cannot win."
+    if counts["crashed"]:
+        yield f"{_runs(counts['crashed'])} crashed. An arm that crashed cannot win. A repeat of the sweep tries again."
     if absent := counts["missing"] + counts["skipped"]:
         yield f"The sweep lacks {_runs(absent)} that it planned, so some comparisons have fewer pairs."
     if edited := sum(entry.detail.startswith(EDITED) for entry in report.entries):
@@ -126,8 +140,8 @@ def _left_out(report: Report) -> Iterator[str]:
 
 
 def _overfitting(report: Report) -> Iterator[str]:
-    results = [run.result for arm in report.arms.values() for run in arm.runs if run.result]
-    count = sum(result.scores(report.trained).overfits and result.overfits for result in results)
+    runs = [run for arm in report.arms.values() for run in arm.runs]
+    count = sum(run.scores.overfits for run in runs if run.scores)
     if count and report.metric == "final":
         yield (
             f"{_runs(count)} scored better earlier than at the end. The verdicts are about the final scores, so they "
@@ -146,7 +160,7 @@ def _texts(report: Report) -> Iterator[str]:
 def _unlike_pairs(report: Report) -> Iterator[str]:
     affected = defaultdict(list)
     for effect in report.effects:
-        pairs = report.paired_runs(effect)
+        pairs = [pair for pair in report.paired_runs(effect) if not any(run.crashed for run in pair)]
         for aspect in dict.fromkeys(aspect for pair in pairs for aspect in _differences(*pair, effect)):
             affected[aspect].append(effect.name)
     for aspect, names in affected.items():

@@ -55,6 +55,7 @@ def setup(report: Report) -> Table:
     sizes = {run.text: run.result.val_bytes for arm in report.arms.values() for run in arm.runs if run.result}
     aspects: dict[str, Callable[[Run], str]] = {
         "Text": lambda run: _text(run, sizes.get(run.text)),
+        "Overlap": _overlap,
         "Tokenizer": _tokenizer,
         "Model": _shape,
         "Optimizer": _optimizer,
@@ -68,7 +69,9 @@ def setup(report: Report) -> Table:
         seeds = sorted({run.seed for arm in report.arms.values() for run in arm.runs})
         rows.append(["Seeds", ", ".join(map(str, seeds)) + " (seed=auto)" * report.record.question.auto_seeds])
         planned = {job.folder for job in report.record.jobs}
-        commands = [report.record.command if run.name in planned else str(run.manifest.command) for run in runs]
+        commands = [str(run.manifest.command) for run in runs if run.name not in planned]
+        if len(commands) < len(runs):
+            commands = report.record.commands + commands
         rows.append(["Command", _distinct(commands)])
     return Table("Setup", ["What", "Value"], rows, words=(0, 1))
 
@@ -90,6 +93,12 @@ def _text(run: Run, val_bytes: int | None) -> str:
     text += "" if cut is None else f", cut to {show(cut)} tokens"
     size = f"{compact(val_bytes)} bytes" if val_bytes else "a part"
     return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {show(held_out)}'}"
+
+
+def _overlap(run: Run) -> str:
+    if run.manifest.overlap is None:
+        return "not recorded by the earlier lm that trained it"
+    return f"{run.manifest.overlap:.1%} of the validation text also occurs in the training text"
 
 
 def _tokenizer(run: Run) -> str:

@@ -11,10 +11,12 @@ import yaml
 from lm.config.escaping import literal
 from lm.config.schema import BUDGET_KEYS, OPTIMIZERS, settings_of
 from lm.files import write_text
+from lm.privacy import shareable, without_credentials
 from lm.reporting.analysis import Report
 from lm.reporting.arms import Arm
 from lm.reporting.factors import Cell, Factor, applies, is_bundle, label, owner, shell_line, show
 from lm.reporting.runs import AUTO, hashable
+from lm.reporting.sharing import from_here, typed_path
 from lm.runs.folder import RunFolder
 from lm.runs.identity import INCIDENTAL_KEYS
 from lm.runs.sweep_record import ARM
@@ -31,12 +33,12 @@ def confirm_command(report: Report) -> str | None:
     """None where nothing was compared, or the file could not be written."""
     if report.out is None or not any(effect.pairs for effect in report.effects):
         return None
-    return shell_line(["python", "-m", "lm.train", "-m", f"experiment={report.out / FILE_NAME}"])
+    return shell_line(["python", "-m", "lm.train", "-m", f"experiment={typed_path(report, report.out) / FILE_NAME}"])
 
 
 def write_confirmation(report: Report, out: Path) -> None:
     if confirm_command(report):
-        experiment = _experiment(report)
+        experiment = from_here(without_credentials(_experiment(report)))
         lost = report.by and "by" not in experiment.get("ablation", {})
         remark = "# No one grid gives these arms, so each is compared with the first, not level by level.\n"
         text = yaml.safe_dump(literal(experiment), sort_keys=False, allow_unicode=True)
@@ -60,7 +62,7 @@ def _experiment(report: Report) -> dict[str, Any]:
     }
     if ablation := {key: value for key, value in ablation.items() if value is not None}:
         config["ablation"] = ablation
-    params = {axis.name: ",".join(map(_typed, axis.levels)) for axis in axes}
+    params = {axis.name: ",".join(map(_typed, from_here(axis.levels))) for axis in axes}
     first = 1 + max(entry.seed for entry in report.entries if entry.seed is not None)
     count = max(FEWEST_SEEDS, *(len(arm.runs) for arm in arms))
     params["seed"] = ",".join(map(str, range(first, first + count)))
@@ -69,7 +71,7 @@ def _experiment(report: Report) -> dict[str, Any]:
 
 def _base_config(report: Report, arms: Sequence[Arm], shared: Settings) -> dict[str, Any]:
     """The first arm's stored config, with `shared` in place of what makes it that arm."""
-    config = RunFolder(arms[0].runs[0].path).config()
+    config = next(folder for run in arms[0].runs if (folder := RunFolder(run.path)).exists()).config()
     del config["seed"]
     for key in _settings(arms[0], pin_rate=True).keys() - shared.keys():
         *sections, last = key.split(".")
@@ -169,7 +171,9 @@ def _grid_size(axes: Sequence[Factor]) -> int:
 def _named(rest: dict[Levels, Settings], shared: Settings, tuned: Sequence[str]) -> dict[str, Settings]:
     named: dict[str, Settings] = {}
     for levels, settings in rest.items():
-        name = re.sub(r"[^\w-]+", "_", label(dict(levels))).strip("_") or "arm"
+        name = re.sub(r"[^\w-]+", "_", label(shareable(dict(levels)))).strip("_") or "arm"
+        if [factor for factor, _ in levels] == [ARM]:
+            name = levels[0][1]
         while name in named:
             name += "_"
         own = {key: value for key, value in settings.items() if key in tuned or shared.get(key, ...) != value}

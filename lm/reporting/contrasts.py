@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
@@ -25,8 +25,19 @@ class TimedBudget:
 @dataclass(frozen=True)
 class Scores:
     text: str  # the fingerprint of what they were scored on
-    by_seed: Mapping[int, float]  # bits per byte; infinite where the run diverged
+    by_seed: Mapping[int, float]  # bits per byte; infinite where the run diverged or crashed
     timed: TimedBudget | None = None
+    crashes: Mapping[int, str] = field(default_factory=dict)  # by seed: the message
+    unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A run that has no score."""
+
+    seed: int
+    crash: str | None  # the message; None where it diverged
+    shared: bool  # its partner has no score either
 
 
 @dataclass(frozen=True)
@@ -41,10 +52,10 @@ class Contrast:
     pairs: list[Pair]
     other_text: bool  # some such arms were scored on different text, and are not in `pairs`
     estimate: Estimate  # from the pairs of runs that both finished
-    level_diverged: list[int]  # the seed of each run that diverged where its partner did not
-    baseline_diverged: list[int]
-    both_diverged: list[int]
-    paired_seeds: set[int]  # diverged or not
+    unscored: bool
+    level_losses: list[Loss]
+    baseline_losses: list[Loss]
+    paired_seeds: set[int]  # lost or not
     replicated: bool  # false if every seed gave the very same scores
 
     @property
@@ -54,6 +65,15 @@ class Contrast:
     @property
     def cells(self) -> set[Cell]:
         return {cell for pair in self.pairs for cell in pair}
+
+    @property
+    def level_lost(self) -> set[int]:
+        """The seeds on which a run diverged or crashed, and its partner did not."""
+        return {loss.seed for loss in self.level_losses if not loss.shared}
+
+    @property
+    def baseline_lost(self) -> set[int]:
+        return {loss.seed for loss in self.baseline_losses if not loss.shared}
 
 
 @dataclass(frozen=True)
@@ -117,14 +137,14 @@ class Grid:
     ) -> Contrast:
         pairs = [pair for pair in matched if self._comparable(pair)]
         scores = [(self.arms[base].by_seed, self.arms[changed].by_seed) for base, changed in pairs]
-        diverged = [(_diverged(base), _diverged(changed)) for base, changed in scores]
+        sides = [(self.arms[base], self.arms[changed]) for base, changed in pairs]
         return Contrast(
             *(factor, baseline, level, by, at, pairs),
             other_text=len(pairs) < len(matched),
             estimate=self._average_within_seeds(pairs, (-1, 1)),
-            level_diverged=[seed for base, changed in diverged for seed in changed - base],
-            baseline_diverged=[seed for base, changed in diverged for seed in base - changed],
-            both_diverged=[seed for base, changed in diverged for seed in base & changed],
+            unscored=any(side.unscored for pair in sides for side in pair),
+            level_losses=[loss for base, changed in sides for loss in _losses(changed, base)],
+            baseline_losses=[loss for base, changed in sides for loss in _losses(base, changed)],
             paired_seeds={seed for base, changed in scores for seed in base.keys() & changed.keys()},
             replicated=any(len(set(side.values()) - {math.inf}) > 1 for pair in scores for side in pair),
         )
@@ -161,5 +181,6 @@ def _at(cell: Cell, axis: int, level: Any) -> Cell:
     return (*cell[:axis], level, *cell[axis + 1 :])
 
 
-def _diverged(scores: Mapping[int, float]) -> set[int]:
-    return {seed for seed, score in scores.items() if score == math.inf}
+def _losses(side: Scores, partner: Scores) -> list[Loss]:
+    seeds = [seed for seed, score in side.by_seed.items() if score == math.inf]
+    return [Loss(seed, side.crashes.get(seed), partner.by_seed.get(seed) == math.inf) for seed in seeds]

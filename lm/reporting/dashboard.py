@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from lm.console import say
 from lm.errors import UserError, import_extra
 from lm.reporting import analyse
 from lm.reporting.factors import is_bundle
@@ -41,18 +42,15 @@ def build_workspace(folder: Path | None = None, *, project: str = "lm", entity: 
     import wandb_workspaces.workspaces as ws
 
     bands: Any = {"groupby": wr.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
-    score = metrics.VAL_BPB_TRAINED if folder and analyse(folder).trained else metrics.VAL_BPB
+    score = _logged_score(folder)
     panels: dict[str, list[Any]] = {
-        section: [wr.LinePlot(title=title, x=x, y=[y or score], **bands) for title, x, y in curves]
+        section: [wr.LinePlot(title=title, x=x, y=[drawn], **bands) for title, x, y in curves if (drawn := y or score)]
         for section, curves in CURVES.items()
     }
-    columns: list[Any] = [
-        *map(wr.Config, _factor_columns(folder)),
-        wr.Config("seed"),
-        wr.SummaryMetric(score),
-    ]
-    axes = [wr.ParallelCoordinatesPlotColumn(metric=column) for column in columns]
-    panels["Factors"] = [wr.ParallelCoordinatesPlot(title="From factors to bits per byte", columns=axes)]
+    columns: list[Any] = [*map(wr.Config, _factor_columns(folder)), wr.Config("seed")]
+    if score:
+        axes = [wr.ParallelCoordinatesPlotColumn(metric=column) for column in (*columns, wr.SummaryMetric(score))]
+        panels["Factors"] = [wr.ParallelCoordinatesPlot(title="From factors to bits per byte", columns=axes)]
 
     sweep = folder.resolve().name if folder else None
     filters = "Metric('JobType') == 'train'" + (f" and Metric('Group') == {_literal(sweep)}" if sweep else "")
@@ -108,6 +106,18 @@ def save_workspace(workspace: Any) -> str:
             f"Check the connection and `wandb login`, and that project {workspace.project} exists: "
             "`wandb sync` creates it from offline runs."
         ) from error
+
+
+def _logged_score(folder: Path | None) -> str | None:
+    """The metric that the report's verdicts are about. None where the runs log no such thing."""
+    report = analyse(folder) if folder else None
+    if not (report and report.trained):
+        return metrics.VAL_BPB
+    if report.masks_differ or any(arm.unscored for arm in report.arms.values()):
+        say("No panel shows the score, since these runs log none on the tokens that all arms train on. See the report.")
+        return None
+    has_masked_text = any(run.curves.validation_trained for run in report.selection.runs)
+    return metrics.VAL_BPB_TRAINED if has_masked_text else metrics.VAL_BPB
 
 
 def _factor_columns(folder: Path | None) -> list[str]:

@@ -1,6 +1,7 @@
 """From one comparison and its corrected p-value to a verdict, with the reason in words."""
 
 import math
+import textwrap
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,6 +13,8 @@ DEFAULT_MARGIN = 0.005
 
 Verdict = Literal["helps", "hurts", "cannot tell"]
 NEGLIGIBLE, DEPENDS = "too small to matter", "depends"
+UNSCORED = "runs lack a score on the tokens that all arms train on"
+LONGEST_MESSAGE = 120  # of a crash, in a note
 
 
 @dataclass(frozen=True)
@@ -46,18 +49,18 @@ def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: floa
     if p_adjusted is not None and p_adjusted < ALPHA:
         decisive.add("helps" if (found.difference or 0) < 0 else "hurts")
     evidence = set(decisive)
-    divergence: dict[Verdict, list[int]] = {"hurts": contrast.level_diverged, "helps": contrast.baseline_diverged}
-    for side, seeds in divergence.items():
+    lost: dict[Verdict, set[int]] = {"hurts": contrast.level_lost, "helps": contrast.baseline_lost}
+    for side, seeds in lost.items():
         if seeds:
             evidence.add(side)
-        if len(contrast.paired_seeds) > 1 and contrast.paired_seeds <= set(seeds):
+        if len(contrast.paired_seeds) > 1 and contrast.paired_seeds <= seeds:
             decisive.add(side)
     verdict: Verdict = decisive.pop() if decisive and len(evidence) == 1 else "cannot tell"
 
-    measured = p_adjusted is not None and not any(divergence.values())
+    measured = p_adjusted is not None and not any(lost.values())
     negligible = measured and max(abs(found.low or 0), abs(found.high or 0)) < margin
     hopeless = measured and _lost_in_timing(contrast, margin)
-    needed, notes = None, [_divergence_note(contrast)]
+    needed, notes = None, [_losses_note(contrast)]
     if verdict == "cannot tell" and not evidence and not negligible:
         needed = seeds_needed(found, tests) if p_adjusted is not None else None
         notes.append(_why_undecided(contrast, needed, tests, margin))
@@ -65,8 +68,9 @@ def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: floa
         real = "" if verdict == "cannot tell" else f"it {verdict}, but "
         notes.append(real + ("no difference on any seed" if found.low == found.high == 0 else f"within ±{margin:g}"))
     # Where each seed lost a run on both sides, or there is no pair, there is nothing to sharpen.
-    barren = not found.seeds and not any(divergence.values())
-    settled = verdict != "cannot tell" or negligible or hopeless or barren
+    barren = not found.seeds and not any(lost.values())
+    crashed = any(loss.crash is not None for loss in contrast.level_losses + contrast.baseline_losses)
+    settled = verdict != "cannot tell" or negligible or hopeless or barren or crashed
     return Effect(
         **vars(contrast),
         p_adjusted=p_adjusted,
@@ -86,14 +90,21 @@ def _lost_in_timing(contrast: Contrast, margin: float) -> bool:
     return blur > max(margin, abs(found.difference or 0) + from_seeds)
 
 
-def _divergence_note(contrast: Contrast) -> str:
+def _losses_note(contrast: Contrast) -> str:
     sides = {
-        "it": contrast.level_diverged,
-        "the baseline": contrast.baseline_diverged,
-        "both": contrast.both_diverged,
+        "it": [loss for loss in contrast.level_losses if not loss.shared],
+        "the baseline": [loss for loss in contrast.baseline_losses if not loss.shared],
+        "both": [loss for loss in contrast.level_losses + contrast.baseline_losses if loss.shared],
     }
-    total = len(contrast.paired_seeds.union(*sides.values()))
-    parts = [f"{side} diverged on {len(set(seeds))} of {total} seeds" for side, seeds in sides.items() if seeds]
+    total = len(contrast.paired_seeds | {loss.seed for losses in sides.values() for loss in losses})
+    parts = []
+    for side, losses in sides.items():
+        if not losses:
+            continue
+        fate = " or ".join(sorted({"diverged" if loss.crash is None else "crashed" for loss in losses}))
+        crash = next((loss.crash for loss in losses if loss.crash), None)
+        why = f" ({textwrap.shorten(crash, LONGEST_MESSAGE, placeholder=' …')})" if crash else ""
+        parts.append(f"{side} {fate} on {len({loss.seed for loss in losses})} of {total} seeds{why}")
     if parts and contrast.estimate.seeds:
         parts.append("the difference covers only pairs that finished")
     return "; ".join(parts)
@@ -103,6 +114,8 @@ def _why_undecided(contrast: Contrast, needed: int | None, tests: int, margin: f
     found = contrast.estimate
     if not contrast.pairs:
         return "scored on different text" if contrast.other_text else "no two arms with results differ in this alone"
+    if contrast.unscored and found.seeds < 2:
+        return UNSCORED
     if found.seeds == 0:
         return "no seed finished on both sides"
     if found.seeds == 1:

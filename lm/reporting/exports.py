@@ -5,44 +5,42 @@ import io
 import math
 import os
 from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from lm.reporting.analysis import Report
 from lm.reporting.arms import MEASURES, Arm
 from lm.reporting.effects import Effect
 from lm.reporting.factors import is_number, show
+from lm.reporting.runs import Run
 from lm.reporting.statistics import Estimate
 from lm.reporting.tables import Page
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULT_COLUMNS = ("val_bpb", "val_loss", *MEASURES, "steps", "tokens", "train_seconds", "flops", "stopped_early")
-TRAINED_COLUMNS = "val_bpb_trained", "best_val_bpb_trained", "val_loss_trained"
+TRAINED_COLUMNS = "val_bpb_trained", "best_val_bpb_trained", "val_loss_trained"  # in the order of a run's scores
 EFFECT_FIELDS = (
-    *("factor", "baseline", "level", "difference", "low", "high", "seeds", "p_adjusted", "verdict", "negligible"),
-    *("seeds_needed", "level_diverged", "baseline_diverged", "note"),
+    *("factor", "baseline", "level", "difference", "low", "high", "seeds", "p_adjusted", "verdict", "seeds_needed"),
+    *("level_diverged", "baseline_diverged", "level_crashed", "baseline_crashed", "note"),
 )
 MANIFEST_COLUMNS = ("created", "code_hash", "precision", "val_fingerprint")
 
 
 def as_json(report: Report, page: Page) -> dict[str, Any]:
-    """`effects` and `effects_by` are always about final scores on all tokens, as their readers expect."""
-    winner, final = report.winner, report.on_scores("final", trained=False)
-    best = report.metric == "best"
     content = {
         "name": report.name,
         "answer": " ".join(page.answer),
         "exploratory": bool(report.tuned),
         "factors": [{"name": f.name, "levels": f.levels, "tuned": f.name in report.tuned} for f in report.factors],
-        "runs_folder": os.path.relpath(report.folder, report.out or report.folder),
+        "runs_folder": _runs_folder(report),
         "metric": report.metric,
         "score": report.score_name,
         "margin": report.margin,
         "by": report.by,
         "auto_seeds": report.record.question.auto_seeds,
-        **_effect_lists("", final),
-        **_effect_lists("_best", report.on_scores("best", trained=False) if best else None),
-        **_effect_lists("_trained", report.on_scores("final", trained=True) if report.trained else None),
-        **_effect_lists("_best_trained", report if best and report.trained else None),
+        "effects": list(map(effect_fields, report.effects)),
+        "effects_by": list(map(effect_fields, report.effects_by)),
         "sign_flips": [
             effect_fields(part) for effect in report.effects for flip in effect.flips for part in flip.parts
         ],
@@ -52,7 +50,7 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
                 "levels": [found.first.level, found.second.level],
                 **_estimate(found.estimate),
             }
-            for found in final.interactions
+            for found in report.interactions
         ],
         "arms": [arm_fields(report, arm) for arm in report.arms.values()],
         "tuning": [arm_fields(report, arm) for tried in report.trials.values() for arm in tried if report.tuned],
@@ -61,14 +59,7 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
             for ladder in dict.fromkeys(report.ladders.values())
         ],
         "rates": [asdict(search) for search in report.record.rates],
-        "winner": winner
-        and winner.result
-        and {
-            "folder": winner.name,
-            "val_bpb": winner.result.val_bpb,
-            "val_bpb_trained": winner.result.val_bpb_trained,
-            "command": page.generate_command,
-        },
+        "winner": _winner(report, page),
         "confirm_command": page.confirm_command,
         "warnings": page.cautions,
         "runs": [
@@ -79,19 +70,31 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
     return _finite(content)
 
 
-def _effect_lists(suffix: str, report: Report | None) -> dict[str, Any]:
+def _runs_folder(report: Report) -> str | None:
+    """None where the way there would name private folders."""
+    ends = [path.resolve() for path in (report.folder, report.out or report.folder)]
+    way = os.path.relpath(*ends)
+    is_direct = len([part for part in Path(way).parts if part != ".."]) <= 1
+    return way if is_direct or all(end.is_relative_to(Path.cwd()) for end in ends) else None
+
+
+def _winner(report: Report, page: Page) -> dict[str, Any] | None:
+    if not (winner := report.winner):
+        return None
     return {
-        name + suffix: report and list(map(effect_fields, getattr(report, name))) for name in ("effects", "effects_by")
+        "folder": winner.run.name,
+        "model": (winner.run.name / winner.weights).as_posix(),
+        "step": winner.step,
+        "val_bpb": None if report.trained else winner.score,
+        "val_bpb_trained": winner.score if report.trained else None,
+        "command": page.generate_command,
     }
-
-
-def _result_columns(report: Report) -> tuple[str, ...]:
-    return RESULT_COLUMNS + TRAINED_COLUMNS * report.masks
 
 
 def as_csv(report: Report) -> str:
     names = [factor.name for factor in report.factors]
-    columns = ["folder", "status", "seed", *names, *_result_columns(report), *MANIFEST_COLUMNS, "detail"]
+    trained = TRAINED_COLUMNS if report.trained else ()
+    columns = ["folder", "status", "seed", *names, *RESULT_COLUMNS, *trained, *MANIFEST_COLUMNS, "detail"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, columns))
@@ -105,11 +108,16 @@ def run_rows(report: Report) -> list[dict[str, Any]]:
     return [
         {"folder": entry.name, "status": entry.status, "seed": entry.seed}
         | {factor.name: entry.levels.get(factor.name) for factor in report.factors}
-        | {name: getattr(entry.run and entry.run.result, name, None) for name in _result_columns(report)}
+        | {name: getattr(entry.run and entry.run.result, name, None) for name in RESULT_COLUMNS}
+        | (_trained_scores(entry.run) if report.trained else {})
         | {name: getattr(entry.run and entry.run.manifest, name, None) for name in MANIFEST_COLUMNS}
         | {"detail": entry.detail}
         for entry in report.entries
     ]
+
+
+def _trained_scores(run: Run | None) -> dict[str, float | None]:
+    return dict(zip(TRAINED_COLUMNS, run.scores, strict=True)) if run and run.scores else dict.fromkeys(TRAINED_COLUMNS)
 
 
 def effect_fields(effect: Effect) -> dict[str, Any]:
@@ -120,11 +128,12 @@ def effect_fields(effect: Effect) -> dict[str, Any]:
         "level": effect.level,
         **_estimate(effect.estimate),
         "p_adjusted": effect.p_adjusted,
-        "verdict": effect.verdict,
-        "negligible": effect.negligible,
+        "verdict": effect.outcome,
         "seeds_needed": effect.seeds_needed,
-        "level_diverged": len(effect.level_diverged) + len(effect.both_diverged),
-        "baseline_diverged": len(effect.baseline_diverged) + len(effect.both_diverged),
+        "level_diverged": sum(loss.crash is None for loss in effect.level_losses),
+        "baseline_diverged": sum(loss.crash is None for loss in effect.baseline_losses),
+        "level_crashed": sum(loss.crash is not None for loss in effect.level_losses),
+        "baseline_crashed": sum(loss.crash is not None for loss in effect.baseline_losses),
         "note": effect.note,
     }
 
@@ -134,19 +143,20 @@ def _estimate(found: Estimate) -> dict[str, Any]:
 
 
 def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
-    final = replace(arm, metric="final", trained=False)
-    trained = replace(final, trained=True) if all(run.result.masked for run in arm.runs if run.result) else None
+    on_all_tokens = [run.result.val_bpb for run in arm.runs if run.result]
+    final = replace(arm, metric="final")
     worth = report.speedups.get(arm.cell) if report.arms[arm.cell] is arm else None
     return {
         "label": arm.label,
         "levels": arm.levels | arm.tuned,
         "n": len(arm.runs),
         "diverged": arm.diverged,
-        "val_bpb": final.score,
-        "val_bpb_std": final.spread,
-        "val_bpb_trained": trained and trained.score,
-        "val_bpb_trained_std": trained and trained.spread,
-        "best_val_bpb_trained": trained and arm.mean("best_val_bpb_trained"),
+        "crashed": arm.crashed,
+        "val_bpb": fmean(on_all_tokens) if on_all_tokens else None,
+        "val_bpb_std": stdev(on_all_tokens) if len(on_all_tokens) > 1 else None,
+        "val_bpb_trained": final.score if report.trained else None,
+        "val_bpb_trained_std": final.spread if report.trained else None,
+        "best_val_bpb_trained": replace(arm, metric="best").score if report.trained else None,
         **{measure: arm.mean(measure) for measure in MEASURES},
         **{measure: arm.mean(measure) for measure in ("steps", "tokens", "flops")},
         "seconds": arm.seconds,

@@ -13,6 +13,7 @@ from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from lm.reporting.analysis import Report
 from lm.reporting.factors import is_number, printable, show
 from lm.reporting.wording import compact
 
@@ -24,8 +25,10 @@ WIDTH = 11
 LONGEST_LABEL = 48
 
 
-def score_label(trained: bool) -> str:
-    return "bits per byte, trained tokens" if trained else "validation bits per byte"
+def score_label(report: Report) -> str:
+    if report.masks_differ:
+        return "bits per byte, tokens that all arms train on"
+    return "bits per byte, trained tokens" if report.trained else "validation bits per byte"
 
 
 def level_axis(axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
@@ -38,13 +41,13 @@ def level_axis(axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
     return places
 
 
-def panel_row(count: int, names: Sequence[str], trained: bool, **sharing: Any) -> tuple[Figure, list[Axes]]:
+def panel_row(count: int, names: Sequence[str], report: Report, **sharing: Any) -> tuple[Figure, list[Axes]]:
     """A row of panels above a legend of the arms."""
     names = [shorten(name, LONGEST_LABEL) for name in names]
     columns = min(len(names), max(1, 130 // (8 + max(map(len, names)))))
     figure = Figure(figsize=(WIDTH, 3.5 + 0.22 * -(-len(names) // columns)))
     panels = list(figure.subplots(1, count, squeeze=False, **sharing)[0])
-    panels[0].set_ylabel(score_label(trained))
+    panels[0].set_ylabel(score_label(report))
     handles = [Line2D([], [], **look(index)) for index in range(len(names))]
     legend(figure, handles, names, columns)
     return figure, panels

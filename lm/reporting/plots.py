@@ -67,33 +67,33 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
     if any(report.arms[cell].score for cell in report.ladders):
         caption = "A line is the baseline at several budgets; an arm below it saves compute. Bars span the seeds."
         yield "compute", "Score against compute", caption, compute_figure(report)
-    if any(arm.curve(run) for arm in arms for run in arm.runs):
-        caption = "Lines are means, and bands span the seeds. A cross ends a run that diverged." + scope
-        yield "curves", "Learning curves", caption, _curves(arms)
+    if not report.masks_differ and any(arm.curve(run) for arm in arms for run in arm.runs):
+        caption = "Lines are means, and bands span the seeds. A cross ends a run that diverged or crashed." + scope
+        yield "curves", "Learning curves", caption, _curves(report, arms)
     if not any(arm.score for arm in arms):
         return
     if report.tuned:
-        caption = (
-            "A wide, flat valley is an arm that is easy to tune. Crosses at the top diverged on some seed." + scope
-        )
+        caption = "A wide, flat valley is an arm that is easy to tune. A cross at the top lacks a score." + scope
         yield "tuning", "Loss against the tuned level", caption, _tuning(report, arms)
     if len(arms) > 1:
-        caption = "Lower is better; bars span the seeds. Hollow points leave out seeds that diverged." + scope
-        yield "cost", "Loss against cost", caption, _costs(arms)
+        caption = (
+            "Lower is better; bars span the seeds. Hollow points leave out seeds that diverged or crashed." + scope
+        )
+        yield "cost", "Loss against cost", caption, _costs(report, arms)
 
 
-def _curves(arms: Sequence[Arm]) -> Figure:
+def _curves(report: Report, arms: Sequence[Arm]) -> Figure:
     panels = 3 + any(run.curves.training for arm in arms for run in arm.runs)
-    figure, (by_tokens, by_time, closing, *training) = panel_row(panels, [arm.label for arm in arms], arms[0].trained)
+    figure, (by_tokens, by_time, closing, *training) = panel_row(panels, [arm.label for arm in arms], report)
     for axes in training:
         _training_loss(axes, arms)
     for index, arm in enumerate(arms):
         line = {"color": look(index)["color"], "linestyle": look(index)["linestyle"]}
         curves = [(run, np.array(arm.curve(run))) for run in arm.runs if arm.curve(run)]
-        for curve in (curve for run, curve in curves if run.diverged):
+        for curve in (curve for run, curve in curves if run.lost):
             for axes, column in (by_tokens, 0), (by_time, 1):
                 axes.plot(curve[:, column], curve[:, 2], marker="x", markevery=[-1], linewidth=0.8, **line)
-        if not (finished := [curve for run, curve in curves if not run.diverged]):
+        if not (finished := [curve for run, curve in curves if not run.lost]):
             continue
         # Seeds need not have been validated at the same steps.
         tokens = max(finished, key=len)[:, 0]
@@ -129,7 +129,7 @@ def _clip_blow_ups(arms: Sequence[Arm], panels: Sequence[Axes]) -> None:
 
 
 def _tuning(report: Report, arms: Sequence[Arm]) -> Figure:
-    figure, panels = panel_row(len(report.tuned), [label(arm.levels) or "all runs" for arm in arms], report.trained)
+    figure, panels = panel_row(len(report.tuned), [label(arm.levels) or "all runs" for arm in arms], report)
     for axes, key in zip(panels, report.tuned, strict=True):
         levels = list(dict.fromkeys(trial.tuned[key] for arm in arms for trial in report.trials[arm.cell]))
         places = level_axis(axes, key, levels)
@@ -138,7 +138,7 @@ def _tuning(report: Report, arms: Sequence[Arm]) -> Figure:
             tried = [trial for trial in report.trials[arm.cell] if trial.tuned | {key: arm.tuned[key]} == arm.tuned]
             tried.sort(key=lambda trial: places[trial.tuned[key]])
             x = np.array([places[trial.tuned[key]] for trial in tried])
-            scores = [[np.nan] if trial.diverged else trial.finished for trial in tried]
+            scores = [[np.nan] if trial.lost or not trial.finished else trial.finished for trial in tried]
             means, colour = np.array([np.mean(seeds) for seeds in scores]), look(index)["color"]
             axes.plot(x, means, **look(index))
             axes.fill_between(x, list(map(min, scores)), list(map(max, scores)), color=colour, alpha=0.18, linewidth=0)
@@ -151,15 +151,15 @@ def _tuning(report: Report, arms: Sequence[Arm]) -> Figure:
     return figure
 
 
-def _costs(arms: Sequence[Arm]) -> Figure:
-    figure, panels = panel_row(len(COSTS), [arm.label for arm in arms], arms[0].trained, sharey=True)
+def _costs(report: Report, arms: Sequence[Arm]) -> Figure:
+    figure, panels = panel_row(len(COSTS), [arm.label for arm in arms], report, sharey=True)
     for axes, (measure, name) in zip(panels, COSTS.items(), strict=True):
         for index, arm in enumerate(arms):
             cost = arm.seconds if measure == "seconds" else arm.mean(measure)
             if cost is not None and arm.score is not None:
                 scores = arm.finished
                 axes.plot([cost, cost], [min(scores), max(scores)], color=look(index)["color"], linewidth=1)
-                axes.plot(cost, arm.score, **look(index), markerfacecolor="white" if arm.diverged else None)
+                axes.plot(cost, arm.score, **look(index), markerfacecolor="white" if arm.lost else None)
         # From zero, so that a cost of 1% does not look like a doubling.
         axes.set_xlim(0, 1.08 * axes.get_xlim()[1])
         compact_x(axes, name)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lm.reporting.contrasts import Contrast, Grid, Scores
-from lm.reporting.effects import Effect, Flip, judge
+from lm.reporting.effects import UNSCORED, Effect, Flip, judge
 from lm.reporting.factors import Cell, Factor
 from lm.reporting.statistics import holm
 from lm.runs.sweep_record import SEED_LOOKS
@@ -77,7 +77,7 @@ def _waiting(contrast: Contrast) -> Effect:
         verdict="cannot tell",
         negligible=False,
         seeds_needed=None,
-        note=note,
+        note=UNSCORED if contrast.unscored else note,
         settled=False,
     )
 
@@ -118,10 +118,10 @@ def _unasked(grid: Grid, whole: Effect, by: str | None, chances: int) -> list[Fl
 
 
 def _leans(part: Contrast, side: int) -> bool:
-    """Whether its interval, or a divergence, points that way before any correction. Side 1 is worse."""
+    """Whether its interval, or a lost run, points that way before any correction. Side 1 is worse."""
     near_end = part.estimate.low if side > 0 else part.estimate.high
-    diverged = part.level_diverged if side > 0 else part.baseline_diverged
-    return bool(diverged) or (near_end is not None and side * near_end > 0)
+    lost = part.level_lost if side > 0 else part.baseline_lost
+    return bool(lost) or (near_end is not None and side * near_end > 0)
 
 
 def _with_flips(effect: Effect, candidates: Sequence[Flip]) -> Effect:

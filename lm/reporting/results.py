@@ -10,6 +10,7 @@ from lm.reporting.analysis import Report
 from lm.reporting.documents import as_html
 from lm.reporting.factors import printable
 from lm.reporting.plots import draw_plots
+from lm.reporting.sharing import for_sharing
 from lm.reporting.tables import Page, build_page
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Results:
 
     @property
     def winner(self) -> Path | None:
-        """The folder of the best run."""
+        """The best weights of the best arm, for `lm.load`."""
         return self._report.winner.path if self._report.winner else None
 
     @cached_property
@@ -78,7 +79,8 @@ class Results:
 
     def _repr_html_(self) -> str:
         """In a frame of its own, where the report's style cannot reach the notebook's page."""
-        page = html.escape(as_html(self._report, self._page, draw_plots(self._report, "svg")))
+        shared = for_sharing(self._report)  # a notebook gets passed on with its output
+        page = html.escape(as_html(shared, build_page(shared), draw_plots(shared, "svg")))
         return f'<iframe title="lm report" sandbox style="width:100%;height:800px;border:0" srcdoc="{page}"></iframe>'
 
 

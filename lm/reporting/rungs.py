@@ -39,7 +39,7 @@ def _by_plan(
 ) -> Iterator[Rung]:
     baselines = {job_key(jobs[run]): levels for run, levels in counted.items() if run in jobs}
     for job, run in planned:
-        if job.rung and run.scored and job_key(job) in baselines:
+        if job.rung and (run.result or run.diverged) and job_key(job) in baselines:
             yield Rung(baselines[job_key(job)], job.rung, run)
 
 

@@ -5,13 +5,14 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from lm.config.schema import BUDGET_KEYS, settings_of
+from lm.privacy import without_credentials
 from lm.runs import metrics
-from lm.runs.folder import Failure, Manifest, Result, RunFolder
+from lm.runs.folder import Failure, Manifest, Result, RunFolder, Scores
 from lm.runs.identity import acting_callbacks, arm_settings
 from lm.runs.sweep_record import Timing
 
@@ -20,6 +21,8 @@ AUTO = "auto"  # stands for a value that lm chose for an arm
 BLOW_UP = 1.25  # times the loss of guessing at random
 WORST_OVERFIT = 4  # likewise
 LARGEST_VOCABULARY = 2**20
+# How the failures begin that say nothing about an arm: someone stopped the job, or edited what it was planned with.
+INTERRUPTIONS = "The training process got SIG", "The text or lm's source was edited"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,27 @@ class Curves:
     validation_trained: list[tuple[float, ...]]  # the same on the trained tokens
     training: list[tuple[float, ...]]  # tokens and loss
     damaged: bool = False
+
+
+@dataclass(frozen=True)
+class Log:
+    """A run's metrics.jsonl. It is read when it is first needed, and once for all the copies of its Run."""
+
+    folder: RunFolder
+    finished: bool
+
+    @cached_property
+    def curves(self) -> Curves:
+        try:
+            rows = self.folder.metrics()
+            return Curves(
+                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB),
+                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB_TRAINED),
+                _points(rows, metrics.TOKENS, metrics.TRAIN_LOSS),
+                damaged=self.finished and not (rows and metrics.VAL_BPB in rows[-1]),
+            )
+        except DAMAGE:
+            return Curves([], [], [], damaged=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +65,10 @@ class Run:
     failure: Failure | None
     rate: float  # config has AUTO in its place where lm chose it
     fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
+    log: Log
     timing: Timing | None = None
+    scores: Scores | None = None  # on the tokens that all arms train on, if it has any; `masks` fills these in
+    masks_less: bool = False  # than the arms together, so its curves are on other tokens than its scores
 
     @property
     def seed(self) -> int:
@@ -52,8 +79,17 @@ class Run:
         return self.result is None and self.failure is not None and self.failure.diverged
 
     @property
-    def scored(self) -> bool:
-        return self.result is not None or self.diverged
+    def crashed(self) -> bool:
+        return self.result is None and is_crash(self.failure)
+
+    @property
+    def lost(self) -> bool:
+        """It has no score, which counts against its arm."""
+        return self.diverged or self.crashed
+
+    @property
+    def ended(self) -> bool:
+        return self.result is not None or self.lost
 
     @property
     def text(self) -> str:
@@ -87,18 +123,9 @@ class Run:
         """As `setting`, but what a fitted one came to."""
         return self.fitted.get(key, self.setting(key))
 
-    @cached_property
+    @property
     def curves(self) -> Curves:
-        try:
-            rows = RunFolder(self.path).metrics()
-            return Curves(
-                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB),
-                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB_TRAINED),
-                _points(rows, metrics.TOKENS, metrics.TRAIN_LOSS),
-                damaged=bool(self.result) and not (rows and metrics.VAL_BPB in rows[-1]),
-            )
-        except DAMAGE:
-            return Curves([], [], [], damaged=True)
+        return self.log.curves
 
     @property
     def training_loss(self) -> float | None:
@@ -118,6 +145,10 @@ def read_runs(folder: Path) -> tuple[list[Run], dict[str, str]]:
         except DAMAGE as error:
             damaged[name] = " ".join(str(error).split())
     return sorted(runs, key=lambda run: (run.created, run.name)), damaged
+
+
+def is_crash(failure: Failure | None) -> bool:
+    return failure is not None and not failure.diverged and not failure.message.startswith(INTERRUPTIONS)
 
 
 def hashable(value: Any) -> Hashable:
@@ -141,9 +172,11 @@ def _run_folders(folder: Path) -> Iterator[Path]:
 
 
 def _read_run(name: str, folder: RunFolder) -> Run:
-    config: dict[str, Any] = {key: hashable(value) for key, value in settings_of(folder.config()).items()}
+    config: dict[str, Any] = {key: _level(key, value) for key, value in settings_of(folder.config()).items()}
     manifest, outcome = folder.manifest(), folder.outcome()
     result, failure = (outcome, None) if isinstance(outcome, Result) else (None, outcome)
+    manifest = replace(_from_the_last_start(manifest), command=_hidden("command", manifest.command))
+    failure = failure and replace(failure, message=without_credentials(failure.message))
     created = datetime.fromisoformat(manifest.created)
     created = created.replace(tzinfo=created.tzinfo or UTC)
     fitted = {key: config[key] for key in manifest.automatic if key not in ("seed", "optim.lr")}
@@ -157,10 +190,33 @@ def _read_run(name: str, folder: RunFolder) -> Run:
         failure,
         config["optim.lr"],
         fitted,
+        Log(folder, finished=result is not None),
     )
     if result and (message := _blow_up(run, result)):
         return replace(run, result=None, failure=Failure(diverged=True, step=result.steps, message=message))
     return run
+
+
+def _from_the_last_start(manifest: Manifest) -> Manifest:
+    """A run that was tried again from step 0 owes nothing to the earlier tries."""
+    for index, change in reversed(list(enumerate(manifest.resumed_with))):
+        if change["step"] == 0:
+            conditions = {name: change[name] for name in ("code_hash", "hardware", "precision")}
+            return replace(manifest, **conditions, resumed_with=manifest.resumed_with[index + 1 :])
+    return manifest
+
+
+def _level(key: str, value: Any) -> Hashable:
+    """An earlier lm stored credentials."""
+    level = hashable(value)
+    if isinstance(level, tuple):
+        return tuple(_level(key, item) for item in level)
+    return _hidden(key, level) if isinstance(level, str) else level
+
+
+@cache
+def _hidden(key: str, text: str) -> str:
+    return without_credentials({key: text})[key]
 
 
 def _blow_up(run: Run, result: Result) -> str | None:

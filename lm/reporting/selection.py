@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lm.errors import UserError
+from lm.privacy import without_credentials
 from lm.reporting.factors import Factor, applies, find_factors, label, settings, with_baseline
-from lm.reporting.rungs import Rung, place_rungs
-from lm.reporting.runs import AUTO, DAMAGE, Run, read_runs
+from lm.reporting.masks import on_shared_tokens
+from lm.reporting.rungs import Rung, job_key, place_rungs
+from lm.reporting.runs import AUTO, DAMAGE, Log, Run, is_crash, read_runs
 from lm.runs.folder import Failure, RunFolder
 from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 Status = Literal[
     "finished",
     "diverged",
+    "crashed",
     "ladder",
     "missing",
     "skipped",
@@ -43,7 +46,7 @@ class Entry:
 
     @property
     def counts(self) -> bool:
-        return self.status in ("finished", "diverged")
+        return self.status in ("finished", "diverged", "crashed")
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,12 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
 
     planned_only |= record.question.auto_seeds  # its verdicts hold only for the seeds that it chose
 
-    runs = _as_planned(runs, record)
+    runs = _as_planned([*runs, *_early_crashes(folder, runs, record)], record)
     by_name = {run.name: run for run in runs}
     planned = [(job, by_name[job.folder]) for job in record.jobs if job.folder in by_name]
     jobs = {run: job for job, run in planned if job.rung is None}
     in_plan = {run for _, run in planned}
-    others = [run for run in runs if run not in in_plan and run.scored and not planned_only]
+    others = [run for run in runs if run not in in_plan and _has_outcome(run) and not planned_only]
     arms = {*jobs, *(run for run in others if run.manifest.rung is None)}
     placed = [run for run in runs if run in arms]
     named = [*record.axes, *(name for job in record.jobs for name in job.levels)]
@@ -94,25 +97,61 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
             raise UserError(f"{key} cannot be tuned: it does not vary between the runs in {folder}. {cure}")
     tuned = [name for name in names if name in record.tuned or name in tuned]
 
-    entries = _newest([run for run in placed if run.scored], levels, tuned)
+    entries = _newest([run for run in placed if run.ended], levels, tuned)
     for job in record.jobs:
         begun = by_name.get(job.folder or "")
-        if job.folder not in damaged and not (begun and begun.scored):
+        if job.folder not in damaged and not (begun and _has_outcome(begun, job)):
             entries.append(_missing(job, begun, folder))
     counted = {entry.run: entry for entry in entries if entry.run and entry.counts}
     old_rungs = [run for run in others if run not in arms]
     rungs = place_rungs(planned, old_rungs, {run: entry.levels for run, entry in counted.items()}, jobs)
     on_ladder, idle = {rung.run: rung for rung in rungs}, {*old_rungs, *in_plan}
     rivals = {(settings(run, axes), run.seed): entry for run, entry in counted.items()}
+    missing = {entry.run for entry in entries if entry.status == "missing"}
     for run in runs:
-        if run in arms or (run in in_plan and not run.scored):
+        if run in arms or run in missing:
             continue
         if run in idle:
             entries.append(_rung(run, on_ladder.get(run)))
         else:
             entries.append(_outsider(run, rivals.get((settings(run, axes), run.seed)), folder, record))
     entries += [Entry(name, {}, None, "damaged", problem) for name, problem in damaged.items()]
-    return Selection(factors, tuned, entries, rungs, record)
+    return _with_scores(Selection(factors, tuned, entries, rungs, record))
+
+
+def _has_outcome(run: Run, job: PlannedJob | None = None) -> bool:
+    """A rung that crashed only leaves its ladder shorter."""
+    is_rung = job.rung if job else run.manifest.rung
+    return run.ended and not (is_rung and run.crashed)
+
+
+def _with_scores(selection: Selection) -> Selection:
+    scored = on_shared_tokens(selection.runs)
+    entries = [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in selection.entries]
+    rungs = [replace(rung, run=scored[rung.run]) for rung in selection.rungs]
+    return replace(selection, entries=entries, rungs=rungs)
+
+
+def _early_crashes(folder: Path, runs: Sequence[Run], record: SweepRecord) -> list[Run]:
+    """Of one that crashed while it started, an earlier lm kept only the failure. Another seed says what it was."""
+    by_name = {run.name: run for run in runs}
+    others = {job_key(job): by_name[job.folder] for job in record.jobs if job.folder in by_name and not job.rung}
+    crashes = []
+    for job in record.jobs:
+        if job.folder is None or job.folder in by_name or job.rung or job_key(job) not in others:
+            continue
+        place, other = RunFolder(folder / job.folder), others[job_key(job)]
+        if not (place.path / "manifest.json").exists() and is_crash(failure := _failure_in(place)):
+            crash = replace(other, result=None, failure=failure, log=Log(place, finished=False))
+            crashes.append(replace(crash, name=job.folder, path=place.path, config=other.config | {"seed": job.seed}))
+    return crashes
+
+
+def _failure_in(folder: RunFolder) -> Failure | None:
+    with suppress(*DAMAGE):
+        failure = folder.failure()
+        return failure and replace(failure, message=without_credentials(failure.message))
+    return None
 
 
 def _as_planned(runs: Sequence[Run], record: SweepRecord) -> list[Run]:
@@ -150,8 +189,8 @@ def _newest(runs: Sequence[Run], levels: dict[Run, dict[str, Any]], tuned: Seque
         trial = tuple(levels[run].values())
         arm = tuple(level for name, level in levels[run].items() if name not in tuned)
         edited = [name for name, mark in run.manifest.definitions.items() if code.setdefault((arm, name), mark) != mark]
-        status: Status = "diverged" if run.diverged else "finished"
-        detail = _what_happened(run.failure) if run.diverged else ""
+        status: Status = "diverged" if run.diverged else "crashed" if run.crashed else "finished"
+        detail = _what_happened(run.failure) if run.lost else ""
         if edited:
             status, detail = "superseded", f"{EDITED}: a newer run has another {' and '.join(edited)}"
         elif run.config["optim.lr"] == AUTO and rates.setdefault(trial, run.rate) != run.rate:
@@ -178,9 +217,7 @@ def _rung(run: Run, rung: Rung | None) -> Entry:
 def _missing(job: PlannedJob, run: Run | None, folder: Path) -> Entry:
     if job.folder is None:
         return Entry(None, job.levels, job.seed, "skipped", job.skipped or "")
-    failure = None
-    with suppress(*DAMAGE):  # a job can fail before it writes the files that make it a run
-        failure = RunFolder(folder / job.folder).failure()
+    failure = _failure_in(RunFolder(folder / job.folder))
     detail = _what_happened(failure) if run or failure else "not started"
     if job.rung:
         detail = f"the rung at {job.rung:g} times the budget: {detail}"
@@ -188,7 +225,7 @@ def _missing(job: PlannedJob, run: Run | None, folder: Path) -> Entry:
 
 
 def _outsider(run: Run, rival: Entry | None, folder: Path, record: SweepRecord) -> Entry:
-    if not run.scored:
+    if not _has_outcome(run):
         return Entry(run.name, {}, run.seed, "incomplete", _what_happened(run.failure), run)
     if rival:
         return Entry(run.name, rival.levels, run.seed, "superseded", f"by {rival.name}", run)
@@ -202,7 +239,7 @@ def _what_happened(failure: Failure | None) -> str:
     if failure is None:
         return "unfinished"
     when = "" if failure.step is None else f" at step {failure.step}"
-    return f"{'diverged' if failure.diverged else 'failed'}{when}: {' '.join(str(failure.message).split())}"
+    return f"{'diverged' if failure.diverged else 'failed'}{when}: {' '.join(failure.message.split())}"
 
 
 def describe(entry: Entry) -> str:

@@ -45,11 +45,11 @@ def speedup(arm: Arm, ladder: Ladder, looks: int = 1) -> Speedup:
         return Speedup("baseline", Ratio(1, 1, 1), Ratio(1, 1, 1) if arm.timing else None, len(arm.runs))
     paired = set(arm.scores) & set(ladder.baseline.scores)
     rungs = {multiple: rung for multiple, rung in ladder.rungs.items() if paired & set(rung.scores)}
-    rungs = {multiple: rung for multiple, rung in rungs.items() if multiple >= 1 or not rung.diverged}
+    rungs = {multiple: rung for multiple, rung in rungs.items() if multiple >= 1 or not rung.lost}
     seeds = sorted(paired.intersection(*(rung.scores for rung in rungs.values())))
     # A short budget can round to the same number of steps as its neighbour's.
     rungs = dict({rung.mean("flops"): (multiple, rung) for multiple, rung in rungs.items()}.values())
-    if arm.diverged or ladder.baseline.diverged or not seeds or len(rungs) < 2:
+    if arm.lost or ladder.baseline.lost or not seeds or len(rungs) < 2:
         return Speedup("unknown")
 
     scores = np.array([[rung.scores[seed] for rung in rungs.values()] for seed in seeds])

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from lm.reporting.analysis import Report
-from lm.reporting.answer import answer
+from lm.reporting.answer import answer, on_tokens
 from lm.reporting.arms import Arm
 from lm.reporting.cautions import cautions
 from lm.reporting.conditions import held_equal, scope, setup
 from lm.reporting.confirm import confirm_command
 from lm.reporting.effects import Effect
 from lm.reporting.factors import label, level_name, printable, shell_line, show
-from lm.reporting.runs import Run
 from lm.reporting.selection import describe
-from lm.reporting.wording import NOTHING, ON_TRAINED, Table, compact, fixed, interval, listing, signed
+from lm.reporting.sharing import from_here, typed_path
+from lm.reporting.winner import Winner
+from lm.reporting.wording import NOTHING, Table, compact, fixed, interval, listing, signed
 from lm.reporting.worth import ladder_table, next_rung_command, price, speedups, worth
-from lm.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,14 @@ def build_page(report: Report) -> Page:
         "changes": _changes(report),
         "exceptions": _exceptions(report),
     }
-    winner = command = None
-    if (arm := report.best_arm) and (run := report.winner):
-        uneven = len({tuple(each.scores) for each in report.arms.values()}) > 1
-        whose = f"Lowest mean{', seed for seed' * uneven}: {_arm_name(report, arm)}. Its" if report.factors else "The"
-        score = f"{arm.scores[run.seed]:.4f} bits per byte{ON_TRAINED * report.trained}"
-        winner = f"{whose} best run is seed {run.seed}, at {score}."
-        command = _generate_command(run, report.metric)
     return Page(
         scope=scope(report),
         answer=list(map(printable, answer(report))),
         held_equal=held_equal(report),
         worth=worth(report),
         cautions=cautions(report),
-        winner=winner,
-        generate_command=command,
+        winner=_about_the_winner(report),
+        generate_command=_generate_command(report, report.winner) if report.winner else None,
         confirm_command=confirm_command(report),
         next_rung_command=next_rung_command(report),
         tables={name: _as_text(table) for name, table in tables.items() if table.rows},
@@ -83,7 +76,7 @@ def method(report: Report) -> str:
     allowed += ["the error of the timing"] * any(effect.estimate.timing_error for effect in report.effects)
     allowed += [f"the {report.looks} looks of seed=auto"] * (report.looks > 1)
     return (
-        f"Differences are in {report.metric} validation bits per byte{ON_TRAINED * report.trained}, "
+        f"Differences are in {report.metric} validation {_unit(report)}, "
         "between runs of the same seed; negative is better. "
         "The 95% interval is where the true difference probably lies, "
         f"allowing for {listing(allowed)}. "
@@ -91,10 +84,29 @@ def method(report: Report) -> str:
     )
 
 
-def _generate_command(run: Run, metric: str) -> str:
-    best = RunFolder(run.path).checkpoint("best")
-    model = best if metric == "best" and best.is_file() else run.path
-    plugins = [word for plugin in run.config["plugins"] or () for word in ("--plugin", str(plugin))]
+def _unit(report: Report) -> str:
+    return f"bits per byte {on_tokens(report)}".strip()
+
+
+def _about_the_winner(report: Report) -> str | None:
+    if not (report.best_arm and (winner := report.winner)):
+        return None
+    uneven = len({tuple(arm.scores) for arm in report.arms.values()}) > 1
+    ranking = "Lowest mean, seed for seed" if uneven else "Lowest mean"
+    whose = f"{ranking}: {_arm_name(report, report.best_arm)}. Its" if report.factors else "The"
+    when = ""
+    if winner.run.result and winner.step != winner.run.result.steps:
+        when = (
+            ", with earlier weights than its last"
+            if winner.step is None
+            else f", with the weights of step {winner.step:,}"
+        )
+    return f"{whose} best run is seed {winner.run.seed}, at {winner.score:.4f} {_unit(report)}{when}."
+
+
+def _generate_command(report: Report, winner: Winner) -> str:
+    model = typed_path(report, report.folder) / winner.run.name / winner.weights
+    plugins = [word for plugin in from_here(winner.run.config["plugins"] or ()) for word in ("--plugin", str(plugin))]
     return shell_line(["lm", "generate", str(model), *plugins, "--prompt", "The"])
 
 
@@ -127,7 +139,7 @@ def _arms(report: Report) -> Table:
         losses = [run.training_loss for run in arm.runs if run.result and run.training_loss is not None]
         final, best = _score(replace(arm, metric="final")), fixed(replace(arm, metric="best").score)
         training = fixed(fmean(losses) if losses else None, 3)
-        validation = fixed(arm.mean("val_loss_trained" if report.trained else "val_loss"), 3)
+        validation = fixed(replace(arm, metric="loss").score, 3)
         rows.append([_arm_name(report, arm), str(len(arm.runs)), final, best, training, validation])
         rows[-1] += [fixed(arm.mean("val_bpb"))] * report.trained
     columns = ["Arm", "n", "Final bits/byte", "Best bits/byte", "Training loss", "Validation loss"]
@@ -137,9 +149,7 @@ def _arms(report: Report) -> Table:
     )
     if report.trained:
         columns.append("All tokens")
-        caption += (
-            ' The scores are on the trained tokens. "All tokens" is the final bits per byte with the masked ones.'
-        )
+        caption += f' The scores are {on_tokens(report)}. "All tokens" is the final bits per byte with the masked ones.'
     if len({tuple(arm.scores) for arm in report.arms.values()}) > 1:
         caption += " The arms ran different seeds, so compare them by the effects and not by these means."
     return Table("Arms", columns, rows, caption)
@@ -170,14 +180,11 @@ def _arm_name(report: Report, arm: Arm) -> str:
 
 
 def _score(arm: Arm) -> str:
+    fates = {"diverged": arm.diverged, "crashed": arm.crashed, "unscored": arm.unscored}
     if arm.score is None:
-        return "diverged"
+        return " or ".join(fate for fate, count in fates.items() if count)
     spread = "" if arm.spread is None else f" ± {arm.spread:.4f}"
-    marks = [
-        f" ({count} {fate})"
-        for fate, count in [("diverged", arm.diverged), ("stopped early", arm.stopped_early)]
-        if count
-    ]
+    marks = [f" ({count} {fate})" for fate, count in (fates | {"stopped early": arm.stopped_early}).items() if count]
     return f"{arm.score:.4f}{spread}{''.join(marks)}"
 
 
@@ -243,7 +250,7 @@ def _exceptions(report: Report) -> Table:
         if entry.status not in ("finished", "ladder") or (entry.status == "finished" and entry.detail)
     ]
     return Table(
-        "Runs that diverged, stopped early or do not count",
+        "Runs that diverged, crashed, stopped early or do not count",
         ["Run", "Status", "Why", "Folder"],
         rows,
         words=(0, 1, 2, 3),

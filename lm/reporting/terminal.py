@@ -14,6 +14,7 @@ from lm.console import console
 from lm.reporting.analysis import Report
 from lm.reporting.effects import DEPENDS, NEGLIGIBLE
 from lm.reporting.factors import printable, shell_line
+from lm.reporting.sharing import typed_path
 from lm.reporting.tables import build_page
 from lm.reporting.wording import NOTHING, Table
 
@@ -75,7 +76,7 @@ def print_report(report: Report) -> None:
         console.print(f"Confirm on fresh seeds:\n  {page.confirm_command}")
     if report.out:
         console.print("The full report, with its tables and figures as files beside it:")
-        console.print(f"  {shell_line([str(report.out / 'report.html')])}")
+        console.print(f"  {shell_line([str(typed_path(report, report.out) / 'report.html')])}")
 
 
 def _print_effects(table: Table, columns: Sequence[int]) -> None:

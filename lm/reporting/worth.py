@@ -87,7 +87,7 @@ def _remark(found: Speedup) -> str:
         "below": "worse than the shortest run of the baseline",
         "stalled": "no figure: as far as the seeds show, the baseline has stopped improving "
         f"at {found.last_rung or 1:g} times its budget",
-        "unknown": "no figure: a run diverged, or the ladder lacks its seeds",
+        "unknown": "no figure: a run diverged or crashed, or the ladder lacks its seeds",
     }[found.place]
 
 
@@ -135,7 +135,10 @@ def next_rung_command(report: Report) -> str | None:
     multiples |= {2 * max(multiples)} if "above" in places else set()
     multiples |= {min(multiples) / 2} if "below" in places else set()
     newest = max((rung.run for rung in report.selection.rungs), key=lambda run: run.created)
-    command = report.record.command if report.record.question.ladder else newest.manifest.command
+    command = newest.manifest.command
+    if report.record.question.ladder:  # the latest command may only have added an arm
+        commands = report.record.commands
+        command = next((each for each in reversed(commands) if "ablation.ladder=" in each), commands[0])
     try:
         words = [word for word in shlex.split(command) if not word.lstrip("+").startswith("ablation.ladder=")]
     except ValueError:

@@ -9,6 +9,7 @@ from lm.reporting.documents import as_html, as_markdown
 from lm.reporting.exports import FORMAT_VERSION, as_csv, as_json
 from lm.reporting.latex import as_latex
 from lm.reporting.plots import FIGURES, Format, draw_in_formats
+from lm.reporting.sharing import for_sharing
 from lm.reporting.tables import build_page
 
 FIGURE_FOLDER = "report-figures"
@@ -18,6 +19,11 @@ FIGURE_FORMATS: list[Format] = ["svg", "pdf"]
 def write_report(report: Report, out: Path) -> None:
     if not out.exists():  # one that is there may hold the user's text, which the mark would hide
         make_output_folder(out)
+    write_confirmation(report, out)
+    _write_shared(for_sharing(report), out)
+
+
+def _write_shared(report: Report, out: Path) -> None:
     page = build_page(report)
     write_json(out / "report.json", as_json(report, page), FORMAT_VERSION)
     write_text(out / "runs.csv", as_csv(report))
@@ -34,4 +40,3 @@ def write_report(report: Report, out: Path) -> None:
                     draft.write_bytes(plots[name].image)
             else:
                 path.unlink(missing_ok=True)  # an earlier report's would pass for this one's
-    write_confirmation(report, out)

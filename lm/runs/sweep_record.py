@@ -1,10 +1,11 @@
-"""sweep.json: what the latest sweep in a folder set out to run, so that a report can tell what is missing."""
+"""sweep.json: what the sweeps of a folder set out to run, so that a report can tell what is missing."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lm.files import make_output_folder, write_json
+from lm.privacy import without_credentials
 from lm.runs.records import read_record
 
 FORMAT_VERSION = 2
@@ -55,12 +56,18 @@ class PlannedJob:
 
 @dataclass(frozen=True)
 class SweepRecord:
-    command: str
+    command: str  # the latest
     axes: dict[str, list[Any]]  # a key, a group or ARM -> its levels, the baseline first; never the seed
     tuned: list[str]
     jobs: list[PlannedJob]
     question: Question = field(default_factory=Question)
     rates: list[RateSearch] = field(default_factory=list)
+    earlier_commands: list[str] = field(default_factory=list)  # that planned some of the jobs
+    asked_name: str | None = None  # the sweep's run.name, where the folder of that name held another question
+
+    @property
+    def commands(self) -> list[str]:
+        return [*self.earlier_commands, self.command]
 
     def write(self, folder: Path) -> None:
         make_output_folder(folder)
@@ -68,6 +75,16 @@ class SweepRecord:
 
 
 def read_sweep_record(folder: Path) -> SweepRecord | None:
+    """Without the credentials that an earlier lm stored in it."""
     path = folder / "sweep.json"
+    if not path.is_file():
+        return None
     cure = "Repeat the sweep's command, which writes it again, or delete it."
-    return read_record(path, FORMAT_VERSION, SweepRecord, cure) if path.is_file() else None
+    record = read_record(path, FORMAT_VERSION, SweepRecord, cure)
+    return replace(
+        record,
+        command=without_credentials(record.command),
+        axes=without_credentials(record.axes),
+        jobs=[replace(job, levels=without_credentials(job.levels)) for job in record.jobs],
+        rates=[replace(search, levels=without_credentials(search.levels)) for search in record.rates],
+    )

@@ -40,7 +40,7 @@ def test_a_grid_gives_back_what_was_planted(lab, record):
     differences = {effect.factor: effect.estimate.difference for effect in report.effects}
     assert differences == pytest.approx({"model.ple": -0.027, "model.qk_norm": 0, "model.dropout": 0.021}, abs=0.002)
     assert (len(report.arms), len(report.interactions), warnings(report)) == (8, 3, "")
-    assert (report.winner.config["model.ple"], report.winner.config["model.dropout"]) == (True, 0)
+    assert (report.winner.run.config["model.ple"], report.winner.run.config["model.dropout"]) == (True, 0)
 
 
 @pytest.mark.parametrize(("record", "baseline"), [(True, True), (False, False)])
@@ -118,7 +118,7 @@ def test_an_earlier_sweep_at_another_budget_is_not_mixed_in(lab):
 def test_the_newest_run_counts_unless_the_sweep_declares_the_difference(lab):
     lab.run(3.0, 0, code_hash="old")
     newest = lab.run(2.0, 0, {"hardware.compile": True})
-    lab.run("failed", 0)
+    lab.run("unfinished", 0)
     report = analyse(lab.folder)
     assert (report.factors, report.winner.path) == ([], newest.path)
     assert left_out(report) == [("incomplete", 0), ("superseded", 0)]
@@ -130,7 +130,7 @@ def test_the_newest_run_counts_unless_the_sweep_declares_the_difference(lab):
 def test_jobs_without_a_result_are_listed(lab):
     fates = {1: "absent", 2: "failed", 3: "unfinished", 4: "skipped"}
     report = analyse(lab.sweep(PLE, lambda at, seed: fates.get(seed, 1.9) if at["model.ple"] else 2, seeds=range(5)))
-    assert left_out(report) == [("missing", 1), ("missing", 2), ("missing", 3), ("skipped", 4)]
+    assert left_out(report) == [("crashed", 2), ("missing", 1), ("missing", 3), ("skipped", 4)]
     assert (report.effects[0].estimate.seeds, report.effects[0].verdict) == (1, "cannot tell")
 
 
@@ -138,6 +138,36 @@ def test_a_job_that_failed_before_it_became_a_run_gives_its_reason(lab):
     lab.sweep(PLE, lambda at, _: "absent" if at["model.ple"] else 2, seeds=[0])
     RunFolder(lab.folder / "absent").write(Failure(diverged=False, step=None, message="The text was edited."))
     assert analyse(lab.folder).entries[-1].detail == "failed: The text was edited."
+
+
+@pytest.mark.parametrize("record", [True, False])
+@pytest.mark.parametrize(("crashes", "verdict"), [(2, "cannot tell"), (5, "hurts")])
+def test_a_crash_counts_against_its_arm(lab, record, crashes, verdict):
+    def score(at, seed):
+        return "failed" if at["model.ple"] and seed < crashes else ple_helps(at, seed)
+
+    report = analyse(lab.sweep(PLE, score, seeds=range(5), record=record))
+    assert verdicts(report) == {"model.ple=true": verdict}
+    assert report.effects[0].note.startswith(f"it crashed on {crashes} of 5 seeds (Out of memory.)")
+    assert report.best_arm.levels == {"model.ple": False}
+
+
+def test_a_crash_counts_where_an_earlier_lm_kept_only_its_failure(lab):
+    def score(at, seed):
+        return "absent" if at["model.ple"] and seed == 4 else ple_helps(at, seed)
+
+    lab.sweep(PLE, score, seeds=range(5))
+    assert verdicts(analyse(lab.folder)) == {"model.ple=true": "helps"}
+    RunFolder(lab.folder / "absent").write(Failure(diverged=False, step=None, message="KeyError: 4"))
+    assert analyse(lab.folder).effects[0].note.startswith("it crashed on 1 of 5 seeds (KeyError: 4)")
+    assert verdicts(analyse(lab.folder)) == {"model.ple=true": "cannot tell"}
+
+
+def test_a_run_that_began_anew_was_not_resumed(lab):
+    lab.run(2.0)
+    anew = {"step": 0, "code_hash": "code", "precision": "fp32", "hardware": lab.run(2.0, 1).manifest().hardware}
+    lab.run(1.9, 0, {"model.ple": True}, hardware={"device": "cpu", "threads": 9}, resumed_with=[anew])
+    assert warnings(analyse(lab.folder)) == ""
 
 
 def test_an_arm_that_diverged_once_cannot_win(lab):
@@ -157,7 +187,7 @@ def test_runs_on_different_text_are_not_compared(lab):
     assert verdicts(report) == {"model.ple=true": "helps", "data.path=easy.txt": "cannot tell"}
     assert report.effects[1].estimate.difference is None
     assert left_out(report) == [("other text", 7)]
-    assert report.winner.text == "text"
+    assert report.winner.run.text == "text"
 
 
 @pytest.mark.parametrize(

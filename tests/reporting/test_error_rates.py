@@ -74,7 +74,7 @@ def arm_at(rng, luck, steps, *, timing=None, budget="train.steps", worth=1.0):
             (share * steps, 0, bpb + power_law(share * steps) - power_law(steps)) for share in (0.25, 0.5, 0.75, 1)
         ]
         fields = {"result": result, "timing": timing, "budget": (budget, 1), "curves": Curves(curve, [], [])}
-        runs.append(SimpleNamespace(seed=seed, diverged=False, **fields))
+        runs.append(SimpleNamespace(seed=seed, lost=False, scores=result.scores(), masks_less=False, **fields))
     return Arm({}, {}, runs)
 
 

@@ -1,6 +1,7 @@
 """Which score a report goes by when runs mask tokens."""
 
 import json
+import math
 
 import pytest
 
@@ -8,6 +9,9 @@ import lm
 from lm.reporting import analyse, open_arms
 from lm.reporting.answer import answer
 from lm.reporting.cautions import cautions
+from lm.reporting.dashboard import build_workspace, metric_names
+from lm.runs import metrics
+from lm.runs.folder import TextPart
 
 PLE, ROLES = "model.ple", "loss.ignore_roles"
 
@@ -24,14 +28,14 @@ def masked_sweep(lab, roles=lambda levels: ["user"], has_score=lambda levels: Tr
     return lab.sweep({PLE: [False, True]}, lambda at, _: worst + at[PLE], extra=extra, **question)
 
 
-def test_the_headline_follows_the_trained_tokens_and_effects_keep_their_meaning(lab, svg_only):
+def test_the_headline_and_the_effects_follow_the_trained_tokens(lab, svg_only):
     results = lm.report(masked_sweep(lab))
     assert (results.answer, results.score) == ("On the trained tokens: model.ple=true helps.", "val_bpb_trained")
     content = json.loads((lab.folder / "report.json").read_text())
     assert content["score"] == "val_bpb_trained"
-    (on_all,), (on_trained,) = content["effects"], content["effects_trained"]
-    assert (on_all["verdict"], on_trained["verdict"], results.effects.verdict[0]) == ("hurts", "helps", "helps")
-    assert (on_all["difference"], on_trained["difference"]) == pytest.approx((1, -0.3), abs=0.01)
+    (effect,) = content["effects"]
+    assert (effect["verdict"], results.effects.verdict[0]) == ("helps", "helps")
+    assert effect["difference"] == pytest.approx(-0.3, abs=0.01)
     assert [arm["val_bpb"] for arm in content["arms"]] == pytest.approx([12, 13], abs=0.01)
     assert [arm["val_bpb_trained"] for arm in content["arms"]] == pytest.approx([0.5, 0.2], abs=0.01)
     assert content["winner"]["val_bpb_trained"] == pytest.approx(0.2, abs=0.01)
@@ -39,16 +43,65 @@ def test_the_headline_follows_the_trained_tokens_and_effects_keep_their_meaning(
 
 
 @pytest.mark.parametrize(
-    ("unlike", "caution"),
+    "unlike",
     [
-        ({"roles": lambda at: ["user", "system"][: 1 + at[PLE]]}, "The arms mask different tokens"),
-        ({"has_score": lambda at: at[PLE]}, "no score on the trained tokens for 3 runs"),
+        {"roles": lambda at: ["user", "system"][: 1 + at[PLE]]},
+        {"has_score": lambda at: at[PLE]},
+        {"has_score": lambda at: False, "auto_seeds": True},
     ],
 )
-def test_it_falls_back_to_all_tokens_and_says_so(lab, unlike, caution):
-    report = analyse(masked_sweep(lab, **unlike))
-    assert answer(report) == ["On all tokens, masked ones included: model.ple=true hurts."]
-    assert any(caution in text for text in cautions(report))
+def test_runs_without_a_score_on_the_shared_tokens_get_no_verdict(lab, svg_only, unlike):
+    results = lm.report(masked_sweep(lab, **unlike))
+    assert results.answer.endswith("Cannot tell for model.ple=true.")
+    assert results.effects.note[0] == "runs lack a score on the tokens that all arms train on"
+    assert (results.effects.difference[0], results.winner) == (None, None)
+    assert [text[:20] for text in results.warnings if "tokens that all" in text] == ["An earlier lm stored"]
+
+
+def part(bits, *masks):
+    return TextPart([list(mask) for mask in masks], 50, 100, 100 * bits * math.log(2), 100 * bits * math.log(2))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")
+def test_arms_that_mask_differently_are_compared_on_what_they_all_train_on(lab, svg_only):
+    def extra(at):
+        """Masking makes the questions far worse, and the answers a little better."""
+        masks = bool(at[ROLES])
+        answers = lab.noisy(2.6 - 0.1 * masks, 0)
+        result = {"val_parts": [part(2 + masks, ("role", "user")), part(answers, ("role", "assistant"))]}
+        trained = {"val_bpb_trained": answers, "best_val_bpb_trained": answers, "val_loss_trained": answers}
+        return {"result": result | trained if masks else result}
+
+    results = lm.report(lab.sweep({ROLES: [[], ["user"]]}, lambda at, _: 2.3 + 0.45 * len(at[ROLES]), extra=extra))
+    assert results.answer == "On the tokens that all arms train on: loss.ignore_roles=[user] helps."
+    assert (results.effects.difference[0], results.warnings) == (pytest.approx(-0.1, abs=0.01), [])
+    assert list(results.arms.val_bpb_trained) == pytest.approx([2.6, 2.5], abs=0.01)
+    assert not (lab.folder / "report-figures" / "curves.svg").exists()
+    assert not {metrics.VAL_BPB, metrics.VAL_BPB_TRAINED} & metric_names(build_workspace(lab.folder))
+
+
+@pytest.mark.parametrize(
+    "arms",
+    [
+        {
+            "questions": ({ROLES: ["assistant"]}, [part(2, ("role", "user")), part(3, ("role", "assistant"))]),
+            "answers": ({ROLES: ["user"]}, [part(3, ("role", "user")), part(2, ("role", "assistant"))]),
+        },
+        {
+            "in_pieces": ({}, [part(2)]),
+            "as_a_symbol": ({"loss.ignore_symbols": ["<url>"]}, [part(1), part(3, ("symbol", "<url>"))]),
+        },
+    ],
+)
+def test_arms_with_no_tokens_in_common_get_no_verdict(lab, arms):
+    sets = {name: keys for name, (keys, _) in arms.items()}
+    lab.sweep(
+        {"arm": list(arms)}, lambda *_: 2, sets=sets, extra=lambda at: {"result": {"val_parts": arms[at["arm"]][1]}}
+    )
+    report = analyse(lab.folder)
+    assert (report.effects[0].estimate.difference, report.winner) == (None, None)
+    assert "Cannot tell" in answer(report)[0]
+    assert "There is no score on the tokens that all arms train on" in cautions(report)[0]
 
 
 def test_auto_seeds_go_on_while_the_trained_score_is_undecided(lab):

@@ -76,7 +76,7 @@ assert not {"torch", "lightning", "hydra", "wandb", "pandas"} & set(sys.modules)
     expected = {"factor": "model.qk_norm", "baseline": False, "level": True, "seeds": 3, "verdict": "helps"}
     assert expected.items() <= effect.items()
     assert effect["low"] < effect["difference"] < effect["high"] < 0 < effect["p_adjusted"] < 0.05
-    assert (report["format_version"], report["exploratory"]) == (1, True)
+    assert (report["format_version"], report["exploratory"]) == (2, True)
 
     rows = read_csv(lab.folder)
     scores = [float(row["val_bpb"]) for row in rows if (row["model.qk_norm"], row["optim.lr"]) == ("true", "0.1")]

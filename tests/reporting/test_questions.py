@@ -32,7 +32,7 @@ def content(folder, **options):
 def test_a_sign_that_flips_is_the_headline_without_being_asked(lab):
     found = content(lab.sweep(BY_STEPS, flipping))
     assert found["answer"].startswith("The sign flips: model.ple=true helps at train.steps=200, and hurts at 800.")
-    assert (found["effects"][0]["verdict"], found["effects"][0]["negligible"]) == ("cannot tell", False)
+    assert found["effects"][0]["verdict"] == "depends"
     assert [(part["at"], part["verdict"]) for part in found["sign_flips"]] == [(200, "helps"), (800, "hurts")]
 
 
@@ -59,6 +59,64 @@ def test_by_gives_paired_tests_at_each_level_even_on_different_texts(lab):
     assert (page.answer, page.cautions) == (["model.ple=true helps at every level of data.path."], [])
 
 
+def test_the_answer_names_an_average_that_its_levels_cannot_tell(lab):
+    def score(at, seed):
+        luck = 0.1 * (seed - 1) * (1 if at["train.steps"] == 800 else -1)
+        return 2 + at["model.ple"] * (luck - 0.05)
+
+    found = content(lab.sweep(BY_STEPS, score, by="train.steps"))
+    assert [each["verdict"] for each in found["effects"][:1] + found["effects_by"]] == ["helps", *["cannot tell"] * 2]
+    assert found["answer"].endswith("On average over train.steps, model.ple=true helps.")
+
+
+def test_interactions_are_on_the_answers_score(lab):
+    def extra(at):
+        return {"result": {"best_val_bpb": 1.5 - 0.2 * (at["model.ple"] and at["train.steps"] == 800)}}
+
+    found = content(lab.sweep(BY_STEPS, lambda *_: 2, extra=extra, metric="best"))
+    assert found["interactions"][0]["difference"] == pytest.approx(-0.2)
+
+
+def test_a_copy_from_a_seed_auto_sweep_is_a_seed_like_any_other(lab):
+    lab.sweep(PLE, lambda *_: 2, extra=lambda at: {"automatic": [] if at["model.ple"] else ["seed"]})
+    assert content(lab.folder)["warnings"] == []
+    (lab.folder / "sweep.json").unlink()
+    assert "come from a seed=auto sweep" in content(lab.folder)["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("overlap", "shown", "cautions"), [(None, "not recorded", 0), (0.01, "1.0%", 0), (0.6, "60.0%", 1)]
+)
+def test_the_overlap_is_stated_and_a_large_one_is_a_caution(lab, overlap, shown, cautions):
+    page = build_page(analyse(lab.sweep(PLE, lambda *_: 2, extra=lambda _: {"overlap": overlap})))
+    assert dict(page.tables["setup"].rows)["Overlap"].startswith(shown)
+    assert [caution[:26] for caution in page.cautions] == ["60% of the validation text"] * cautions
+
+
+@pytest.mark.parametrize(
+    ("best_step", "checkpoint", "seed", "model", "words"),
+    [
+        (50, False, 1, "", "1.5000 bits per byte, with the weights of step 50."),
+        (None, True, 1, "checkpoints/best.ckpt", "1.5000 bits per byte, with earlier weights than its last."),
+        (None, False, 0, "", "2.0000 bits per byte."),
+    ],
+)
+def test_the_winner_is_the_best_weights_that_were_kept(lab, best_step, checkpoint, seed, model, words):
+    runs = [
+        lab.run(2.0, 0, result={"best_val_bpb": 1.9, "best_step": best_step}),
+        lab.run(3.0, 1, result={"best_val_bpb": 1.5, "best_step": best_step}),
+    ]
+    for run in runs if checkpoint else ():
+        run.checkpoint("best").parent.mkdir()
+        run.checkpoint("best").touch()
+    report = analyse(lab.folder)
+    page = build_page(report)
+    assert Results(report).winner == runs[seed].path / model
+    assert page.winner == f"The best run is seed {seed}, at {words}"
+    assert page.generate_command.split()[2] == str(runs[seed].path / model)
+    assert as_json(report, page)["winner"]["val_bpb"] == float(words[:6])
+
+
 def test_a_bad_question_names_the_cure(lab):
     lab.sweep(BY_STEPS, flipping, by="model.dropout")
     assert "ablation.by=model.dropout does not vary" in content(lab.folder)["warnings"][0]
@@ -70,7 +128,7 @@ def test_a_bad_question_names_the_cure(lab):
         analyse(lab.folder, metric="last")
 
 
-def test_best_scores_lead_the_answer_while_effects_stay_final(lab):
+def test_best_scores_lead_the_answer_and_the_effects(lab):
     lab.sweep(PLE, lambda at, _: 2.4 + 0.1 * at["model.ple"], metric="best")
     for entry in analyse(lab.folder).entries:
         result = json.loads((entry.run.path / "result.json").read_text())
@@ -78,15 +136,15 @@ def test_best_scores_lead_the_answer_while_effects_stay_final(lab):
         (entry.run.path / "result.json").write_text(json.dumps(result))
     found = content(lab.folder)
     assert (found["answer"], found["metric"]) == ("By best score: model.ple=true helps.", "best")
-    assert (found["effects"][0]["verdict"], found["effects_best"][0]["verdict"]) == ("hurts", "helps")
-    assert found["winner"]["val_bpb"] == pytest.approx(2.5, abs=0.02)
-    assert content(lab.folder, metric="final")["effects"] == found["effects"]
+    assert [key for key in found if key.startswith("effects")] == ["effects", "effects_by"]
+    assert found["effects"][0]["verdict"] == "helps"
+    assert content(lab.folder, metric="final")["effects"][0]["verdict"] == "hurts"
 
 
 @pytest.mark.parametrize(("margin", "negligible"), [(0.01, True), (0, False)])
 def test_an_interval_within_the_margin_is_too_small_to_matter(lab, margin, negligible):
     found = content(lab.sweep(PLE, lambda *_: 2, seeds=range(5), margin=margin))
-    assert (found["effects"][0]["verdict"], found["effects"][0]["negligible"]) == ("cannot tell", negligible)
+    assert found["effects"][0]["verdict"] == ("too small to matter" if negligible else "cannot tell")
     assert ("too small" in found["answer"]) == negligible
 
 
@@ -155,7 +213,7 @@ def test_seed_auto_spends_seeds_on_open_questions_and_keeps_closed_answers(lab):
     files, early = set(folder.rglob("*")), content(folder)["effects"]
     assert open_arms(folder) == [{"arm": "base"}, {"arm": "noisy"}]
     assert set(folder.rglob("*")) == files
-    assert [(each["verdict"], each["negligible"]) for each in early[:2]] == [("helps", False), ("cannot tell", True)]
+    assert [each["verdict"] for each in early[:2]] == ["helps", "too small to matter"]
 
     run([3, 4], ["base", "noisy", "clear"])
     assert open_arms(folder) == [{"arm": "base"}, {"arm": "noisy"}]
@@ -183,12 +241,13 @@ def test_seed_auto_gives_no_verdict_before_its_first_look(lab):
 
 
 @pytest.mark.usefixtures("svg_only")
-def test_out_leaves_the_sweep_alone_and_python_gets_the_same_answer(lab, tmp_path):
+def test_out_leaves_the_sweep_alone_and_python_gets_the_same_answer(lab, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     files = set(lab.sweep(BY_STEPS, flipping).rglob("*"))
     results = Results(make_report(lab.folder, by="train.steps", out=tmp_path / "paper"))
     assert set(lab.folder.rglob("*")) == files
     stored = json.loads((tmp_path / "paper" / "report.json").read_text("utf-8"))
-    assert stored["confirm_command"].endswith("paper/confirm.yaml")
+    assert stored["confirm_command"].endswith(" experiment=paper/confirm.yaml")
     assert (tmp_path / "paper" / stored["runs_folder"] / stored["winner"]["folder"]).samefile(results.winner)
     assert "train.steps" in (tmp_path / "paper" / "report-figures" / "effects_by.svg").read_text("utf-8")
 

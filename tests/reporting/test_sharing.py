@@ -1,0 +1,105 @@
+"""What is made to be shared holds no credential and no private path, and a project can move."""
+
+import json
+import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from wandb_files import read_offline_runs
+
+from lm.config.expand import expand
+from lm.launch.summary_run import log_summary
+from lm.reporting import analyse, make_report
+from lm.reporting.confirm import write_confirmation
+from lm.reporting.results import Results
+from lm.reporting.tables import build_page
+from lm.runs.folder import Failure, RunFolder
+
+URL = "https://example.invalid/c.txt?token=SECRET123"
+TEXTS = ["/home/alice/one/text.txt", "/home/alice/two/text.txt", URL]
+
+
+@pytest.fixture
+def private_sweep(lab):
+    """As an earlier lm stored it, with the credential in a folder's name too."""
+    command = f"python -m lm.train -m {shlex.quote('data.path=' + ','.join(TEXTS))}"
+    origin = {"command": command, "keys": {"plugins": ["/home/alice/idea.py"]}}
+    lab.sweep({"model.ple": [False, True], "data.path": TEXTS}, lambda at, _: 2, extra=lambda _: origin)
+    jobs = []
+    for job in lab.record.jobs:
+        if job.levels["data.path"] == URL:
+            name = f"path_c.txt-token-SECRET123-seed{job.seed}-{job.folder.partition('-')[0]}"
+            (lab.folder / job.folder).rename(lab.folder / name)
+            job = replace(job, folder=name)
+        jobs.append(job)
+    (lab.folder / jobs[0].folder / "result.json").unlink()
+    RunFolder(lab.folder / jobs[0].folder).write(Failure(False, None, f"Cannot read {TEXTS[0]} or {URL}"))
+    (lab.folder / jobs[1].folder / "manifest.json").write_text("{")
+    return lab.amend(command=command, jobs=jobs)
+
+
+def assert_clean(content, folder, name):
+    for private in "SECRET123", "alice", str(folder.parent):
+        assert private.encode() not in content, f"{name} holds {private}"
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_no_file_holds_a_credential_or_a_private_path(private_sweep, svg_only, record):
+    if not record:
+        (private_sweep / "sweep.json").unlink()
+    report = make_report(private_sweep, by="data.path")
+    for file in (
+        *private_sweep.glob("report.*"),
+        *private_sweep.glob("report-figures/*.svg"),
+        private_sweep / "runs.csv",
+    ):
+        assert_clean(file.read_bytes(), private_sweep, file.name)
+    assert "SECRET123" not in (private_sweep / "confirm.yaml").read_text()
+    assert TEXTS[0] in (private_sweep / "confirm.yaml").read_text()
+
+    content = json.loads((private_sweep / "report.json").read_text())
+    levels = next(factor["levels"] for factor in content["factors"] if factor["name"] == "data.path")
+    assert levels[:2] == ["…/text.txt", "…/text.txt (2)"]
+    assert [each["difference"] for each in content["effects_by"]] == list(Results(report).effects_by.difference)
+
+
+def test_the_summary_run_holds_none_either(private_sweep):
+    log_summary(analyse(private_sweep), private_sweep, mode="offline", project="lm", entity=None)
+    (run,) = read_offline_runs(private_sweep)
+    assert_clean(json.dumps(run.summary["warnings"] + run.summary["effects"]).encode(), private_sweep, "the summary")
+    tables = list(run.path.parent.rglob("*.table.json"))
+    assert tables
+    for table in tables:
+        assert_clean(table.read_bytes(), private_sweep, table.name)
+
+
+def test_the_commands_and_the_confirmation_hold_in_a_moved_project(lab, tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    project.mkdir()
+    monkeypatch.chdir(project)
+    for name in "a.txt", "words":
+        Path(name).write_text("text")
+    Path("mine.py").write_text("import lm\n@lm.idea\ndef mine(model): pass\n")
+    lab.folder = project / "runs" / "sweep"
+    texts = [str(project / name) for name in ("a.txt", "words")]
+    own = {"keys": {"plugins": [str(project / "mine.py")], "ideas.mine": True}}
+    report = analyse(lab.sweep({"model.ple": [False, True], "data.path": texts}, lambda *_: 2, extra=lambda _: own))
+    write_confirmation(report, lab.folder)
+    page = build_page(report)
+
+    moved = shutil.move(project, tmp_path / "moved")
+    monkeypatch.chdir(moved)
+    _, _, model, _, plugin, *_ = shlex.split(page.generate_command)
+    assert (RunFolder(Path(model)).exists(), plugin) == (True, "mine.py")
+    cells = expand(shlex.split(page.confirm_command)[-1:]).cells
+    assert {cell.config.data.path for cell in cells} == {str(moved / name) for name in ("a.txt", "words")}
+
+
+def test_an_arm_keeps_its_name_in_the_report_and_in_the_confirmation(lab):
+    sets = {"off": {}, "w/ ple": {"model.ple": True}, "lr/2": {"optim.lr": 0.01}, "/v1.5": {"model.d_ff": 64}}
+    report = analyse(lab.sweep({"arm": list(sets)}, lambda *_: 2, sets=sets))
+    assert [arm.label for arm in report.arms.values()] == list(sets)
+    write_confirmation(report, lab.folder)
+    assert expand([f"experiment={lab.folder / 'confirm.yaml'}"]).axes == {"arm": list(sets)}
