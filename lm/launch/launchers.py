@@ -25,6 +25,7 @@ from lm.console import warn
 from lm.errors import Stopped, UserError, import_extra
 from lm.files import make_output_folder
 from lm.launch.cluster import SCRATCH_PREFIX, wait_for_submitted
+from lm.launch.crashes import recording_failure
 from lm.launch.processes import call_isolated, keep_one_worker
 from lm.launch.ranks import rank_variables
 from lm.launch.signals import PRE_EMPTION, StopRequest, handling_stops
@@ -160,7 +161,8 @@ def run_isolated(
     """In a process of its own for each device, with the output in the job's log."""
     variables = [{**(environment or {}), **own} for own in rank_variables(job.config.hardware.devices)]
     call = functools.partial(_train, job, cores)
-    call_isolated(call, variables=variables, log=job.folder.log, stop_signal=stop_signal, meanwhile=meanwhile)
+    with recording_failure(job):
+        call_isolated(call, variables=variables, log=job.folder.log, stop_signal=stop_signal, meanwhile=meanwhile)
 
 
 def _train(job: Job, cores: int | None) -> None:
@@ -171,16 +173,12 @@ def _train(job: Job, cores: int | None) -> None:
 
 @contextmanager
 def _recording_failure(job: Job) -> Iterator[None]:
-    """A job that was killed cannot record that itself."""
+    """In a warning, where its folder could not take it. The other jobs go on."""
     try:
         yield
     except UserError as error:
-        if job.folder.status() == "unfinished":
-            try:
-                with job.folder.locked():
-                    job.folder.note_failure(error)
-            except (UserError, OSError):
-                warn(f"{job.label}: {error}")
+        if not job.folder.failure():
+            warn(f"{job.label}: {error}")
 
 
 @dataclass(frozen=True)

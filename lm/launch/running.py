@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from lm.config.request import Request
 from lm.console import say
+from lm.launch.crashes import trying_again
 from lm.launch.launchers import Launcher, launch
 from lm.launch.progress import watching
 from lm.launch.reuse import copy_in, find_elsewhere
@@ -27,9 +28,7 @@ def job_runner(request: Request, launcher: Launcher) -> Callable[[list[Job]], in
                 copy_in(source, job)
                 say(f"{job.label}: copied from {source.path}")
         if waiting := unsettled(new):
-            for job in waiting:
-                job.folder.clear_failure()
-            with watching(waiting):
+            with trying_again(waiting), watching(waiting):
                 launch(waiting, launcher, request.folder)
         return len(new)
 

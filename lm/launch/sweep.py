@@ -10,7 +10,8 @@ from lm.console import say, warn
 from lm.data.sources import some
 from lm.errors import UserError
 from lm.launch.estimates import estimate
-from lm.launch.launchers import read_launcher
+from lm.launch.folders import Home, at_home
+from lm.launch.launchers import Launcher, read_launcher
 from lm.launch.plan import Plan
 from lm.launch.processes import call_isolated
 from lm.launch.ranks import current_ranks
@@ -21,6 +22,7 @@ from lm.launch.single_run import describe_texts
 from lm.launch.summary_run import log_summary
 from lm.launch.timing import time_arms
 from lm.reporting import Report, make_report, open_arms
+from lm.reporting.runs import is_crash
 from lm.runs.sweep_record import SEED_LOOKS
 from lm.training.job import Job, Origin
 
@@ -29,11 +31,18 @@ def sweep(request: Request, command: str, show: Callable[[Report], object]) -> R
     """None for a dry run. `show` gets the report also where some jobs have failed."""
     if (ranks := current_ranks()).count > 1:
         raise UserError(f"Each of {ranks.launcher}'s processes would run the whole sweep. Start it with python alone.")
-    settings = request.cells[0].config.run
-    launcher, dry = read_launcher(request.launcher_overrides, settings.jobs), settings.dry
+    launcher = read_launcher(request.launcher_overrides, request.cells[0].config.run.jobs)
     if not launcher.on_cluster and (nodes := max(cell.config.hardware.nodes for cell in request.cells)) > 1:
         raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
-    plan, run = Plan(request, command, on_cluster=launcher.on_cluster), job_runner(request, launcher)
+    plan = Plan(request, command, on_cluster=launcher.on_cluster)
+    with at_home(plan) as home:
+        return _carry_out(plan, home, launcher, show)
+
+
+def _carry_out(plan: Plan, home: Home, launcher: Launcher, show: Callable[[Report], object]) -> Report | None:
+    request = plan.request
+    dry = request.cells[0].config.run.dry
+    run = job_runner(request, launcher)
     time_arms(plan)
     describe_texts(plan)
     if not dry:
@@ -48,30 +57,29 @@ def sweep(request: Request, command: str, show: Callable[[Report], object]) -> R
     if dry:
         return None
 
-    new_jobs = _run_until_answered(plan, run)
+    new_jobs = _run_until_answered(plan, home, run)
     if edited := sorted({file for job in plan.arms for file in plan.planner.corpus(job.config).edited_files()}):
         warn(f"{some(edited)} changed during the sweep, which kept to the old text. Repeat it to train on the new.")
     failed = unsettled(plan.jobs)
-    report = _report(plan, show, log_to_wandb=new_jobs > 0) if len(failed) < len(plan.jobs) else None
+    report = _report(plan, home, show, log_to_wandb=new_jobs > 0) if len(failed) < len(plan.jobs) else None
     if failed:
         first = f" The first: {failure.message}" if (failure := failed[0].folder.failure()) else ""
         raise UserError(f"{len(failed)} of {len(plan.jobs)} jobs failed. Repeat the command to try them again.{first}")
     return report
 
 
-def _run_until_answered(plan: Plan, run: Callable[[list[Job]], int]) -> int:
+def _run_until_answered(plan: Plan, home: Home, run: Callable[[list[Job]], int]) -> int:
     """A repeat takes the same looks at the same scores, and so asks for the same seeds."""
-    folder = plan.request.folder
-    plan.record.write(folder)
+    home.write_record(plan)
     new_jobs = run(plan.jobs)
     for done, wanted in itertools.pairwise(SEED_LOOKS) if plan.request.question.auto_seeds else ():
-        plan.record.write(folder)  # again, in case another sweep has used the folder since
-        if unsettled(plan.jobs) or not (arms := open_arms(folder)):
+        have_ended = all(is_crash(job.folder.failure()) for job in unsettled(plan.jobs))
+        if not have_ended or not (arms := open_arms(home.folder)):
             break
         say(f"\nAfter {done} seeds a question is still open, so {len(arms)} arms go on to {wanted}.")
         plan.add_seeds(arms, range(done, wanted))
-        plan.record.write(folder)
-        new_jobs += run(plan.jobs)
+        home.write_record(plan)
+        new_jobs += run([job for job in plan.jobs if job.config.seed >= done])
     return new_jobs
 
 
@@ -98,9 +106,9 @@ def _show_plan(plan: Plan, elsewhere: set[str], at_once: int) -> None:
     say()
 
 
-def _report(plan: Plan, show: Callable[[Report], object], log_to_wandb: bool) -> Report:
+def _report(plan: Plan, home: Home, show: Callable[[Report], object], log_to_wandb: bool) -> Report:
     folder, wandb = plan.request.folder, plan.jobs[0].config.wandb
-    plan.record.write(folder)
+    home.write_record(plan)
     report = make_report(folder, planned_only=True)
     say()
     show(report)

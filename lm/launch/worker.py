@@ -27,6 +27,7 @@ from lm.launch.signals import STOP_SIGNALS, handling_stops, stop_at_once
 FORKS = sys.platform == "linux"  # elsewhere forking is not safe
 PRELOADED = "lm.launch.in_process", "lm.launch.launchers", "wandb", "torch._dynamo"
 GRACE_SECONDS = 30  # for the other ranks to end by themselves, once one has failed
+SILENT_EXIT = "The training process ended with no result. Look for exit() or os._exit() in your ideas and callbacks."
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def _supervise(task: Task, owner: Connection) -> Outcome:
             children[-1].start()
         outcomes = _wait(children, owner, reader)
     status = next((child.exitcode for child in children if child.exitcode), 0)
+    if not status and len(outcomes) < len(children):
+        outcomes.append(Outcome(error=UserError(SILENT_EXIT)))
     first = next((outcome for outcome in outcomes if outcome.error), outcomes[0] if outcomes else Outcome())
     return Outcome(first.value, first.error, status)
 
@@ -93,12 +96,17 @@ def _wait(children: list[BaseProcess], owner: Connection, reader: Connection) ->
             listening = []
             for child in alive:
                 os.kill(child.pid or 0, number)
-        if deadline is None and any(child.exitcode for child in children):
+        if deadline is None and not reader.poll() and _has_failed(children, outcomes):
             deadline = time.monotonic() + GRACE_SECONDS
         if deadline and time.monotonic() > deadline:
             for child in alive:
                 child.kill()
     return outcomes
+
+
+def _has_failed(children: list[BaseProcess], outcomes: list[Outcome]) -> bool:
+    statuses = [child.exitcode for child in children if child.exitcode is not None]
+    return any(statuses) or len(statuses) > len(outcomes)
 
 
 def _child(task: Task, environment: dict[str, str], outcome: Connection, owner: Connection | None) -> None:

@@ -85,6 +85,7 @@ def test_a_killed_job_is_shown_and_tried_again_and_a_diverged_one_is_not(small, 
     output = "".join(capsys.readouterr())
     assert output.index("FAILED") < output.index("diverged at step") < output.index("[3/3]")
     assert "1 of 3 jobs failed" in output
+    assert [run["status"] for run in report()["runs"]] == ["crashed", "diverged", "finished"]
     main(list(arguments))
     assert "1 to try again, 1 already diverged, 1 already finished" in capsys.readouterr().out
     assert sorted(run.status() for run in runs_in("runs/default")) == ["diverged", "finished", "finished"]
