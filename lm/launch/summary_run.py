@@ -26,6 +26,8 @@ def log_summary(report: Report, folder: Path, *, mode: str, project: str, entity
             f"report/{key}": wandb.Table(columns=list(table.columns), data=[*table.rows])
             for key, table in page.tables.items()
         }
+        for key, table in tables.items():
+            table.bind_to_run(run, key, 0)  # else W&B also makes it an artifact, and records that by its absolute path
         plots = {
             f"report/{key}_plot": wandb.Image(Image.open(io.BytesIO(plot.image)), caption=plot.caption)
             for key, plot in draw_plots(report, "png").items()

@@ -58,6 +58,22 @@ def test_runs_without_a_score_on_the_shared_tokens_get_no_verdict(lab, svg_only,
     assert [text[:20] for text in results.warnings if "tokens that all" in text] == ["An earlier lm stored"]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fate", [2, "failed"])
+def test_a_tuned_sweep_with_a_ladder_is_reported_though_one_arm_has_no_score(lab, svg_only, fate):
+    trained = {"val_bpb_trained": 1, "best_val_bpb_trained": 1, "val_loss_trained": 1}
+
+    def extra(at):
+        return {"keys": {ROLES: ["user"]}, "result": trained if at[PLE] else {}}
+
+    axes = {PLE: [False, True], "optim.lr": [0.01, 0.02]}
+    lab.sweep(axes, lambda at, _: 2 if at[PLE] else fate, extra=extra, tuned=["optim.lr"])
+    lab.ladder({PLE: False, "optim.lr": 0.01}, lambda _: 2, [2], keys={ROLES: ["user"]})
+    results = lm.report(lab.folder)
+    assert results.effects.verdict[0] == ("helps" if fate == "failed" else "cannot tell")
+    assert results.arms.speedup_flops[1:].isna().all()
+
+
 def part(bits, *masks):
     return TextPart([list(mask) for mask in masks], 50, 100, 100 * bits * math.log(2), 100 * bits * math.log(2))
 

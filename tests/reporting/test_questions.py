@@ -235,6 +235,12 @@ def test_seed_auto_by_level_extends_only_the_open_level(lab):
     assert open_arms(lab.folder) == [{"model.ple": ple, "train.steps": 800} for ple in (False, True)]
 
 
+def test_seed_auto_spends_no_more_seeds_on_an_arm_that_crashed(lab):
+    lab.sweep(PLE, lambda at, seed: "failed" if at["model.ple"] and seed == 2 else 2 - at["model.ple"], auto_seeds=True)
+    [effect] = content(lab.folder)["effects"]
+    assert (effect["verdict"], effect["level_crashed"], open_arms(lab.folder)) == ("cannot tell", 1, [])
+
+
 def test_seed_auto_gives_no_verdict_before_its_first_look(lab):
     lab.sweep(PLE, lambda at, seed: "absent" if seed == 2 else 2 - at["model.ple"], auto_seeds=True)
     assert (content(lab.folder)["effects"][0]["verdict"], open_arms(lab.folder)) == ("cannot tell", [])

@@ -68,11 +68,10 @@ def test_no_file_holds_a_credential_or_a_private_path(private_sweep, svg_only, r
 def test_the_summary_run_holds_none_either(private_sweep):
     log_summary(analyse(private_sweep), private_sweep, mode="offline", project="lm", entity=None)
     (run,) = read_offline_runs(private_sweep)
-    assert_clean(json.dumps(run.summary["warnings"] + run.summary["effects"]).encode(), private_sweep, "the summary")
     tables = list(run.path.parent.rglob("*.table.json"))
     assert tables
-    for table in tables:
-        assert_clean(table.read_bytes(), private_sweep, table.name)
+    for file in run.path, *tables:
+        assert_clean(file.read_bytes(), private_sweep, file.name)
 
 
 def test_the_commands_and_the_confirmation_hold_in_a_moved_project(lab, tmp_path, monkeypatch):

@@ -72,7 +72,6 @@ def test_the_summary_run_holds_the_tables_and_plots(lab, capfd, monkeypatch):
     assert capfd.readouterr() == ("", "")
 
     assert not [file for file in home.rglob("*") if file.is_file()]
-    assert list(lab.folder.glob("wandb/artifacts/staging/*"))
     (run,) = read_offline_runs(lab.folder)
     assert (run.group, run.job_type, run.exit_code) == ("sweep", "report", 0)
     assert run.summary["answer"] == "model.qk_norm=true helps."
