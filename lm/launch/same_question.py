@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lm.config.precedence import Rank
 from lm.config.request import Cell
 from lm.config.schema import BUDGET_KEYS, settings_of
 from lm.launch.plan import Plan
@@ -17,7 +18,6 @@ from lm.runs.sweep_record import ARM, SEED_LOOKS, Question, SweepRecord
 from lm.training.job import Job
 
 TEXT = "text"  # stands for the data.* keys, since a copy of a text elsewhere is the same text
-TYPED = "the command line"
 
 
 def other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
@@ -96,16 +96,17 @@ def _differences(stored: _StoredArm, cell: Cell, job: Job) -> dict[str, Any]:
     # An edit of the code can change its options' defaults.
     edited = [name for name, mark in job.fingerprints.items() if stored.definitions.get(name, mark) != mark]
     options = tuple("optim.options." if name == "optim" else f"{name}." for name in edited)
-    fitted = cell.by_passes.keys() & stored.automatic
+    # What lm fits to a run's length is not known until the steps have been timed.
+    fitted = {key for key in stored.automatic if key in cell.by_passes or not cell.gives(key)} - {"optim.lr"}
     keys = [key for key in settings | stored.settings if key not in fitted and not key.startswith(options)]
-    keys.sort(key=lambda key: cell.sources.get(key) != TYPED)  # what the user typed names a folder best
+    keys.sort(key=lambda key: not _is_typed(cell, key))  # what the user typed names a folder best
     return {key: settings.get(key) for key in keys if settings.get(key) != stored.settings.get(key)}
 
 
 def _shared_differences(stored: list[_StoredArm], record: SweepRecord, cell: Cell, job: Job) -> dict[str, Any]:
     """Those of a new arm that cannot be put down to its being another arm."""
     first = stored[0].settings
-    own = {*record.axes, *cell.varied}
+    own = {*record.axes, *cell.varied, *(key for key in job.origin.automatic if key != "optim.lr")}
     varying = {key for arm in stored for key in arm.settings | first if arm.settings.get(key) != first.get(key)}
     if own.intersection(BUDGET_KEYS):
         own.update(BUDGET_KEYS)
@@ -115,14 +116,18 @@ def _shared_differences(stored: list[_StoredArm], record: SweepRecord, cell: Cel
 
     def is_its_own(key: str) -> bool:
         follows = key in varying or owner(key) in own or key.partition(".")[0] in sections
-        return key in own or (follows and cell.sources.get(key) != TYPED)
+        return key in own or (follows and not _is_typed(cell, key))
 
     return {key: value for key, value in _differences(stored[0], cell, job).items() if not is_its_own(key)}
 
 
+def _is_typed(cell: Cell, key: str) -> bool:
+    return key in cell.sources and cell.sources[key].rank == Rank.COMMAND_LINE
+
+
 def _names(command: str, cell: Cell, axis: str) -> bool:
     """Whether the command gives that axis a level, and does not merely leave it at its default."""
-    return cell.sources.get(axis) == TYPED or (axis in cell.choices and f" {axis}=" in f" {command}")
+    return _is_typed(cell, axis) or (axis in cell.choices and f" {axis}=" in f" {command}")
 
 
 def levels_on(cell: Cell, axes: Mapping[str, list[Any]]) -> dict[str, Any]:

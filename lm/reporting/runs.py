@@ -108,7 +108,8 @@ class Run:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """The settings that make it the arm it is."""
-        settings = {key: value for key, value in arm_settings(self.config).items() if key != "seed"}
+        apart = "seed", "data.hold_out_by"  # the second counts through the validation text that it gives
+        settings = {key: value for key, value in arm_settings(self.config).items() if key not in apart}
         return settings | dict.fromkeys(acting_callbacks(self.config), True)
 
     def setting(self, key: str) -> Any:

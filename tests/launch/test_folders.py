@@ -79,6 +79,11 @@ def test_more_seeds_or_arms_add_to_the_folder(ask, first, second, expected):
     assert jobs() == expected
 
 
+def test_a_warm_up_that_lm_shortened_makes_no_other_question(ask, small):
+    small.remove("optim.warmup=2")
+    assert [ask("train.steps=4,8"), ask("train.steps=12"), ask("train.steps=4,8")] == ["default"] * 3
+
+
 def test_an_edited_idea_replaces_its_own_runs_and_no_others(ask):
     Path("mine.py").write_text(IDEA.format(0.1))
     ask("plugins=mine.py ideas.mine=false,true seed=0,1")

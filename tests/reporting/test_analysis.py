@@ -163,6 +163,12 @@ def test_a_crash_counts_where_an_earlier_lm_kept_only_its_failure(lab):
     assert verdicts(analyse(lab.folder)) == {"model.ple=true": "cannot tell"}
 
 
+def test_two_ways_to_hold_out_the_same_text_are_one_arm(lab):
+    lab.run(2.0, 0, {"data.hold_out_by": "position"})
+    lab.run(2.0, 1, {"data.hold_out_by": "content"})
+    assert analyse(lab.folder).factors == []
+
+
 def test_a_run_that_began_anew_was_not_resumed(lab):
     lab.run(2.0)
     anew = {"step": 0, "code_hash": "code", "precision": "fp32", "hardware": lab.run(2.0, 1).manifest().hardware}
