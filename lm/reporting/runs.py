@@ -5,7 +5,7 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -173,10 +173,10 @@ def _run_folders(folder: Path) -> Iterator[Path]:
 
 
 def _read_run(name: str, folder: RunFolder) -> Run:
-    config: dict[str, Any] = {key: _level(key, value) for key, value in settings_of(folder.config()).items()}
+    config: dict[str, Any] = {key: hashable(value) for key, value in settings_of(folder.config()).items()}
     manifest, outcome = folder.manifest(), folder.outcome()
     result, failure = (outcome, None) if isinstance(outcome, Result) else (None, outcome)
-    manifest = replace(_from_the_last_start(manifest), command=_hidden("command", manifest.command))
+    manifest = replace(_from_the_last_start(manifest), command=without_credentials(manifest.command))
     failure = failure and replace(failure, message=without_credentials(failure.message))
     created = datetime.fromisoformat(manifest.created)
     created = created.replace(tzinfo=created.tzinfo or UTC)
@@ -205,19 +205,6 @@ def _from_the_last_start(manifest: Manifest) -> Manifest:
             conditions = {name: change[name] for name in ("code_hash", "hardware", "precision")}
             return replace(manifest, **conditions, resumed_with=manifest.resumed_with[index + 1 :])
     return manifest
-
-
-def _level(key: str, value: Any) -> Hashable:
-    """An earlier lm stored credentials."""
-    level = hashable(value)
-    if isinstance(level, tuple):
-        return tuple(_level(key, item) for item in level)
-    return _hidden(key, level) if isinstance(level, str) else level
-
-
-@cache
-def _hidden(key: str, text: str) -> str:
-    return without_credentials({key: text})[key]
 
 
 def _blow_up(run: Run, result: Result) -> str | None:
