@@ -17,7 +17,7 @@ from lm.runs.identity import arm_settings
 from lm.runs.sweep_record import ARM, SEED_LOOKS, Question, SweepRecord
 from lm.training.job import Job
 
-TEXT = "text"  # stands for the data.* keys, since a copy of a text elsewhere is the same text
+TEXT = "text"  # stands for the data.* and tokenizer.* keys, which count through the tokens that they give
 
 
 def other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
@@ -83,7 +83,7 @@ def _stored_arms(folder: Path, record: SweepRecord) -> dict[str, _StoredArm]:
 
 def _compared(settings: Mapping[str, Any], text: str, device: str, precision: str, auto_rate: bool) -> dict[str, Any]:
     """What the settings came to."""
-    by_content = "data.", "tokenizer.path", "seed"
+    by_content = "data.", "tokenizer.", "seed"
     compared = {key: hashable(value) for key, value in arm_settings(settings).items() if not key.startswith(by_content)}
     compared |= {"hardware.device": device, "hardware.precision": precision, TEXT: text}
     return compared | {"optim.lr": AUTO} if auto_rate else compared

@@ -105,10 +105,16 @@ class Run:
         """What the budget came to, even if the run ended sooner."""
         return self.manifest.steps or self.config["train.steps"] or (self.result.steps if self.result else 0)
 
+    @property
+    def borrows_tokenizer(self) -> bool:
+        return bool(self.config["tokenizer.path"] or self.config["train.init_from"])
+
     @cached_property
     def identity(self) -> dict[str, Any]:
         """The settings that make it the arm it is."""
-        apart = "seed", "data.hold_out_by"  # the second counts through the validation text that it gives
+        apart = ["seed", "data.hold_out_by"]  # the second counts through the validation text that it gives
+        if not self.borrows_tokenizer:
+            apart.append("tokenizer.add_roles")  # a new tokenizer has them all
         settings = {key: value for key, value in arm_settings(self.config).items() if key not in apart}
         return settings | dict.fromkeys(acting_callbacks(self.config), True)
 
@@ -211,8 +217,7 @@ def _blow_up(run: Run, result: Result) -> str | None:
     """Why a run that finished counts as diverged. Huge scores differ so widely that no test would tell them apart."""
     if not math.isfinite(result.val_bpb + result.scores().final):
         return "The final loss is not finite."
-    borrowed = run.config["tokenizer.path"] or run.config["train.init_from"]
-    guessing = math.log(LARGEST_VOCABULARY if borrowed else max(2, run.config["tokenizer.vocab_size"]))
+    guessing = math.log(LARGEST_VOCABULARY if run.borrows_tokenizer else max(2, run.config["tokenizer.vocab_size"]))
     scores = result.scores()  # on masked tokens, a sound model does worse than guessing
     excess = max(scores.loss / guessing, scores.final / 8)
     if excess <= BLOW_UP:

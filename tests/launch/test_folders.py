@@ -71,6 +71,7 @@ def test_another_question_gets_a_folder_of_its_own_and_finds_it_again(ask, capsy
         ("optim=muon,adamw", "optim=adamw seed=1", [("muon", 0), ("adamw", 0), ("adamw", 1)]),
         (ARMS, "ablation.arms.wide=[model.d_ff=256]", [("plain", 0), ("ple", 0), ("wide", 0)]),
         (ARMS, "ablation.arms.base=[] ablation.arms.qk=[model.qk_norm=true]", [("base", 0), ("qk", 0), ("ple", 0)]),
+        (f"{PLE} tokenizer.add_roles=false", PLE, [(False, 0), (True, 0)]),  # as under a release's defaults
         (PLE, "model.ple=false,true seed=auto", [(ple, seed) for seed in range(3) for ple in (False, True)]),
     ],
 )

@@ -163,9 +163,9 @@ def test_a_crash_counts_where_an_earlier_lm_kept_only_its_failure(lab):
     assert verdicts(analyse(lab.folder)) == {"model.ple=true": "cannot tell"}
 
 
-def test_two_ways_to_hold_out_the_same_text_are_one_arm(lab):
-    lab.run(2.0, 0, {"data.hold_out_by": "position"})
-    lab.run(2.0, 1, {"data.hold_out_by": "content"})
+def test_defaults_that_changed_since_a_release_without_changing_the_run_are_no_factors(lab):
+    lab.run(2.0, 0, {"data.hold_out_by": "position", "tokenizer.add_roles": False})
+    lab.run(2.0, 1, {"data.hold_out_by": "content", "tokenizer.add_roles": True})
     assert analyse(lab.folder).factors == []
 
 

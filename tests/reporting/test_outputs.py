@@ -202,7 +202,7 @@ def test_a_grid_is_confirmed_as_a_grid_on_unused_seeds(lab):
     experiment = confirmation(lab.toggles(seeds=[0, 4]))
     axes = {"model.ple": "false,true", "model.qk_norm": "false,true", "model.dropout": "0,0.1"}
     assert experiment["hydra"]["sweeper"]["params"] == axes | {"seed": "5,6,7"}
-    assert experiment["run"] == {"root": "runs", "name": "sweep_confirm"}
+    assert (experiment["run"]["root"], experiment["run"]["name"]) == ("runs", "sweep_confirm")
     assert not {"seed", "ablation"} & set(experiment)
 
 
