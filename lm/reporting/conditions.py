@@ -53,9 +53,11 @@ def held_equal(report: Report) -> str | None:
 def setup(report: Report) -> Table:
     runs = [arm.runs[0] for arm in report.arms.values()]
     sizes = {run.text: run.result.val_bytes for arm in report.arms.values() for run in arm.runs if run.result}
+    manifests = [run.manifest for run in report.selection.runs if run.manifest.overlap is not None]
+    overlaps = {manifest.data_fingerprint: manifest.overlap for manifest in manifests}
     aspects: dict[str, Callable[[Run], str]] = {
         "Text": lambda run: _text(run, sizes.get(run.text)),
-        "Overlap": _overlap,
+        "Overlap": lambda run: _overlap(overlaps.get(run.manifest.data_fingerprint)),
         "Tokenizer": _tokenizer,
         "Model": _shape,
         "Optimizer": _optimizer,
@@ -95,10 +97,10 @@ def _text(run: Run, val_bytes: int | None) -> str:
     return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {show(held_out)}'}"
 
 
-def _overlap(run: Run) -> str:
-    if run.manifest.overlap is None:
+def _overlap(share: float | None) -> str:
+    if share is None:
         return "not recorded by the earlier lm that trained it"
-    return f"{run.manifest.overlap:.1%} of the validation text also occurs in the training text"
+    return f"{share:.1%} of the validation text also occurs in the training text"
 
 
 def _tokenizer(run: Run) -> str:
