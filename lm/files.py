@@ -1,5 +1,6 @@
 """Paths, writes that a crash or a full disk cannot leave half done, and versioned JSON."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -16,6 +17,11 @@ OUTPUT_MARK = ".lm-output"
 def user_path(text: str | Path) -> Path:
     """With ~ as the home folder. Path.expanduser would raise on a name such as ~draft.txt."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def make_output_folder(folder: Path) -> None:

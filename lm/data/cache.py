@@ -27,11 +27,6 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def cache_root() -> Path:
     return user_path(os.environ.get("LM_CACHE") or user_cache_path("lm"))
 

@@ -12,9 +12,10 @@ from urllib.parse import quote, unquote, urlsplit
 from urllib.request import Request, urlopen
 
 from lm.console import progress
-from lm.data.cache import DOWNLOADS, cached, digest, file_digest, find_cached
+from lm.data.cache import DOWNLOADS, cached, digest, find_cached
 from lm.data.formats import KNOWN_SUFFIXES, format_suffixes
 from lm.errors import UserError
+from lm.files import file_digest
 from lm.privacy import with_credentials, without_credentials
 
 TIMEOUT_SECONDS = 30

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
 
-from lm.data.cache import digest, file_digest
+from lm.data.cache import digest
 from lm.data.download import download
 from lm.data.formats import KNOWN_SUFFIXES, format_suffixes
 from lm.errors import UserError, require
-from lm.files import OUTPUT_MARK, user_path
+from lm.files import OUTPUT_MARK, file_digest, user_path
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lm.data import streams
-from lm.data.cache import digest, file_digest
+from lm.data.cache import digest
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.documents import History, Ledger
 from lm.data.marks import edges_in_sample, encode_marked
@@ -22,7 +22,7 @@ from lm.data.split import Split, split_text
 from lm.data.summary import Summary, loses_text, unknown_roles
 from lm.data.tokenizer import Tokenizer
 from lm.data.tokenizer_training import train_tokenizer
-from lm.files import write_json
+from lm.files import file_digest, write_json
 
 LAYOUT_VERSION = 3
 HISTORY_FILE = "documents.npz"

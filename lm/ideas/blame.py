@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import re
 import sys
 import sysconfig
 import traceback
@@ -14,6 +15,7 @@ from lm.errors import UserError
 from lm.source import PACKAGE
 
 MOST_FRAMES = 4
+PRIVATE_PACKAGE = "lm_plugin_"  # with a number, the package that a plug-in runs in
 
 
 class Excerpt(NamedTuple):
@@ -61,7 +63,14 @@ def blaming(who: str, cure: str = "", only_own_lines: bool = False) -> Iterator[
             raise
         what = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         where = "".join(map(_show, frames[-MOST_FRAMES:]))
-        raise PluginError(f"{who} failed. {what}{where}" + (f"\n{cure}" if cure and not frames else "")) from error
+        raise PluginError(
+            f"{who} failed. {plain_names(what)}{where}" + (f"\n{cure}" if cure and not frames else "")
+        ) from error
+
+
+def plain_names(text: str) -> str:
+    """With a plug-in's modules called what the user calls them."""
+    return re.sub(rf"{PRIVATE_PACKAGE}\d+\.", "", text)
 
 
 def _is_users(file: str) -> bool:

@@ -19,9 +19,10 @@ from typing import Any
 import cloudpickle
 
 from lm.errors import UserError
-from lm.ideas.blame import Excerpt
+from lm.ideas.blame import Excerpt, plain_names
 from lm.ideas.code import Code, Module, read_file, with_helpers
 from lm.ideas.declare import source_lines
+from lm.ideas.loading import loaded
 from lm.source import digest
 
 PICKLED = '''\
@@ -43,8 +44,8 @@ def capture(live: Any, kind: str | None) -> Code:
     for attempt in _from_its_file, _from_its_source:
         with suppress(Exception):  # whatever is wrong with a copy, the next kind may do
             code = attempt(live)
-            loaded = code.load()
-            if _Shape(loaded.declared[kind, name] if kind else getattr(loaded.module, name)).parts == wanted.parts:
+            package = loaded(code)
+            if _Shape(package.declared[kind, name] if kind else getattr(package.module, name)).parts == wanted.parts:
                 return code
     try:
         payload = cloudpickle.dumps(live)
@@ -168,7 +169,7 @@ class _Shape:
             return sorted(map(repr, map(self._of, value)))
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
-            return value.__name__
+            return plain_names(value.__name__)
         if _is_own(value, self.home):
             return (
                 value.__name__ if id(value) in self.seen else self._definition(self.seen.setdefault(id(value), value))
@@ -177,7 +178,7 @@ class _Shape:
             return self._of(getattr(value, "fget", None) or getattr(value, "__func__", None))
         if isinstance(value, FunctionType | type) or inspect.isbuiltin(value):
             self.modules.update({str(value.__module__)} & sys.modules.keys())
-            return f"{value.__module__}.{value.__qualname__}"
+            return plain_names(f"{value.__module__}.{value.__qualname__}")
         if hasattr(value, "tolist"):
             return [str(getattr(value, "dtype", "")), digest(repr(value.tolist()))]
         if getattr(value, "__dict__", None) and id(value) not in self.seen:

@@ -15,7 +15,9 @@ from lm.console import note_once
 from lm.errors import UserError
 from lm.ideas.code import Code, read_module, read_plugin, read_source
 from lm.ideas.declare import BUILT_IN_OPTIMIZERS, declared
+from lm.ideas.loading import loaded
 from lm.ideas.options import Option, bind, read_options, unread_arguments
+from lm.privacy import with_credentials
 from lm.source import digest
 
 LIBRARY = Path(__file__).with_name("library")
@@ -34,10 +36,10 @@ class Definition:
 
     @property
     def function(self) -> Callable[..., Any]:
-        loaded = self.code.load()
+        package = loaded(self.code)
         if self.kind == "target":
-            return operator.attrgetter(self.name)(loaded.module)
-        return loaded.declared[self.kind, self.name]
+            return operator.attrgetter(self.name)(package.module)
+        return package.declared[self.kind, self.name]
 
     @property
     def pickled(self) -> str | None:
@@ -63,6 +65,10 @@ class Definition:
         return read_options(self.function, skip=len(leading))
 
     @property
+    def unread_options(self) -> set[str]:
+        return unread_arguments(self.function) & self.options.keys()
+
+    @property
     def default_lr(self) -> float | None:
         defaults = [parameter.default for parameter in inspect.signature(self.function).parameters.values()]
         return next((float(default) for default in defaults[1:2] if isinstance(default, int | float)), None)
@@ -72,7 +78,7 @@ class Definition:
         takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
         options, prefix = self.options, f"ideas.{self.name}." if self.kind == "idea" else "optim."
         bound = bind(options, given, prefix, takes_any)
-        for name in unread_arguments(self.function) & options.keys() & given.keys():
+        for name in self.unread_options & given.keys():
             if options[name].passed(bound[name]) != options[name].default:
                 note_once(f"{prefix}{name} does nothing: {self.name} never reads that argument.", "Warning")
         return bound
@@ -80,7 +86,7 @@ class Definition:
     def with_options(self, values: Mapping[str, Any]) -> Callable[..., Any]:
         options = self.options
         passed = {name: options[name].passed(value) if name in options else value for name, value in values.items()}
-        return functools.partial(self.function, **passed)
+        return functools.partial(self.function, **with_credentials(passed))
 
 
 class Catalog:
@@ -91,7 +97,7 @@ class Catalog:
         self._given: dict[tuple[str, str], Definition] = {}
         self._captured: dict[tuple[str, str], Definition] = {}
         for plugin, code in self.plugins.items():
-            for kind, name in code.load().declared:
+            for kind, name in loaded(code).declared:
                 new = Definition(kind, name, code, plugin)
                 if (old := self._given.setdefault((kind, name), new)).fingerprint != new.fingerprint:
                     raise UserError(f"{old.plugin} and {plugin} both define the {kind} {name}. Rename one of them.")
@@ -152,7 +158,7 @@ class Catalog:
         if own or name in built_in:
             return own
         known = [*self._names(kind), *built_in]
-        undecorated = [plugin for plugin, code in self.plugins.items() if hasattr(code.load().module, name)]
+        undecorated = [plugin for plugin, code in self.plugins.items() if hasattr(loaded(code).module, name)]
         if undecorated:
             hint = f"Put @lm.{kind} on that function in {undecorated[0]}."
         elif similar := difflib.get_close_matches(name, known, n=1, cutoff=0.75):

@@ -1,7 +1,6 @@
 """A plug-in's source, read once. What is hashed, run in each process and kept with a run is this one snapshot."""
 
 import ast
-import functools
 import importlib
 import importlib.abc
 import importlib.util
@@ -9,14 +8,11 @@ import sys
 import tokenize
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 
 from lm.errors import UserError
 from lm.files import user_path
-from lm.ideas.blame import Excerpt, blaming, is_library, remember
-from lm.ideas.declare import Declared, collecting
+from lm.ideas.blame import Excerpt, is_library
 from lm.ideas.fingerprint import reachable_outline
 from lm.source import digest, outline
 
@@ -64,19 +60,13 @@ class Module:
 
 
 @dataclass(frozen=True)
-class Loaded:
-    module: ModuleType
-    declared: Declared
-
-
-@dataclass(frozen=True)
 class Code:
     main: Module
     helpers: tuple[Module, ...] = ()  # the user's own modules that it imports
 
-    def load(self) -> Loaded:
-        """Runs it, once in each process."""
-        return _load(self)
+    def constants(self) -> list[object]:
+        nodes = (node for module in (self.main, *self.helpers) for node in ast.walk(module.tree()))
+        return [node.value for node in nodes if isinstance(node, ast.Constant)]
 
     def fingerprint(self, symbol: str) -> str:
         """Of all that `symbol` can reach, so that an edit to another idea in the file does not count."""
@@ -119,6 +109,15 @@ def read_module(name: str, installed: bool) -> Code | None:
     return with_helpers(main, [root])
 
 
+def read_helper(name: str, importer: Module) -> Code | None:
+    """A module of the user's that `importer` asks for as it runs. None if it is a library's."""
+    root = Path(importer.file).absolute().parents[len(importer.relative_path.parts) - 1]
+    in_own_package = name.startswith(f"{importer.name.partition('.')[0]}.")
+    beside = [root] if in_own_package or not is_library(root) else []
+    module = None if _is_standard(name) else _find(name, [*beside, *_own_folders()])
+    return module and with_helpers(module, beside)
+
+
 def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
     found: dict[str, Module | None] = {main.name: main}
     waiting, own_folders = [main.name, *main.imports()], _own_folders()
@@ -126,7 +125,7 @@ def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
         name = waiting.pop()
         top, parent = name.partition(".")[0], name.rpartition(".")[0]
         waiting += [parent] if parent else []
-        if name in found or top in sys.stdlib_module_names or top in ("lm", "torch"):
+        if name in found or _is_standard(name):
             continue
         own_package = top == main.name.partition(".")[0]
         roots = [*(folder for folder in folders if own_package or not is_library(folder)), *own_folders]
@@ -138,6 +137,10 @@ def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
                 "Each run would keep a copy. Import less, or install that package with pip."
             )
     return Code(main, tuple(module for _, module in sorted(found.items()) if module and module is not main))
+
+
+def _is_standard(name: str) -> bool:
+    return name.partition(".")[0] in (*sys.stdlib_module_names, "lm", "torch")
 
 
 def _own_folders() -> list[Path]:
@@ -158,40 +161,3 @@ def read_source(name: str, path: Path) -> Module:
             return Module(name, str(path), file.read())
     except (SyntaxError, UnicodeError) as error:
         raise UserError(f"{path} is not Python source saved as UTF-8 ({error}). Save it as that.") from error
-
-
-class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Serves the snapshot's modules, whatever has become of their files."""
-
-    def __init__(self, modules: dict[str, Module]) -> None:
-        self.modules = modules
-        self.packages = {name.rsplit(".", up)[0] for name in modules for up in range(1, name.count(".") + 1)}
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if module := self.modules.get(name):
-            folders = [str(Path(module.file).parent)] if module.is_package else None
-            return importlib.util.spec_from_file_location(
-                name, module.file, loader=self, submodule_search_locations=folders
-            )
-        return ModuleSpec(name, None, is_package=True) if name in self.packages else None  # it has no __init__.py
-
-    def exec_module(self, module: ModuleType) -> None:
-        source = self.modules[module.__name__]
-        remember(source.file, source.text, source.excerpts)
-        exec(compile(source.text, source.file, "exec", dont_inherit=True), vars(module))
-
-
-@functools.cache
-def _load(code: Code) -> Loaded:
-    # Under a name of its own, a file called random.py or test.py hides nothing.
-    name = code.main.name if "." in code.main.name or code.main.is_package else f"lm_plugin_{digest(repr(code))}"
-    importer = _Importer({module.name: module for module in code.helpers} | {name: code.main})
-    hidden = {name: sys.modules.pop(name) for name in {*importer.modules, *importer.packages} & sys.modules.keys()}
-    sys.meta_path.insert(0, importer)
-    try:
-        with collecting() as declared, blaming(f"The plug-in {code.main.file}"):
-            return Loaded(importlib.import_module(name), declared)
-    finally:
-        sys.modules.update(hidden)
-        sys.meta_path.remove(importer)
-        sys.meta_path.append(importer)  # for imports inside its functions

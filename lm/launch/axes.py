@@ -37,6 +37,15 @@ def _written(request: Request, arm: str) -> dict[str, Any] | None:
     return None if is_replaced else own
 
 
+def _unused(job: Job) -> dict[str, str]:
+    unused = unused_keys(job.config)
+    for key, definition in job.own_code.definitions.items():
+        section = "optim.options" if definition.kind == "optimizer" else key
+        for option in definition.unread_options if definition.kind != "target" else ():
+            unused[f"{section}.{option}"] = f"{definition.name} never reads that argument"
+    return unused
+
+
 def _what_it_does(job: Job) -> dict[str, Any]:
     """Its settings, with those that count only through what they come to replaced by that."""
     config = job.config
@@ -44,7 +53,7 @@ def _what_it_does(job: Job) -> dict[str, Any]:
     settings = settings_of(replace(config, model=model))
     settings["loss.ignore_roles"] = set(config.loss.ignore_roles)
     settings["loss.ignore_symbols"] = set(config.loss.ignore_symbols)
-    settled = {*unused_keys(config), *(key for key in settings if key.startswith(("data.", "tokenizer.")))}
+    settled = {*_unused(job), *(key for key in settings if key.startswith(("data.", "tokenizer.")))}
     if not config.train.minutes:  # whose steps are not known yet
         settled.update(BUDGET_KEYS)
     kept = {key: value for key, value in settings.items() if key not in settled}
@@ -54,7 +63,7 @@ def _what_it_does(job: Job) -> dict[str, Any]:
 def _refuse(axis: str, baseline: Any, level: Any, pair: Pair) -> None:
     one, other = (settings_of(job.config) for job in pair)
     differing = [key for key in one if one[key] != other.get(key)]
-    unused = unused_keys(pair[1].config)
+    unused = _unused(pair[1])
     reason = next((f", since {unused[key]}" for key in differing if key in unused), "")
     if axis == ARM:
         raise UserError(

@@ -8,7 +8,7 @@ from lm.config.schema import BUDGET_KEYS, Config, settings_of
 from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.ideas.options import as_typed
-from lm.runs.folder import RunFolder
+from lm.runs.folder import FILE, RunFolder
 from lm.runs.identity import first_difference
 from lm.runs.model_folder import find_model
 from lm.runs.plugin_copies import find_copy
@@ -27,7 +27,14 @@ def check_resume(run: RunFolder, config: Config, corpus: Corpus, own: OwnCode, m
     manifest, fingerprints = run.manifest(), own.fingerprints(wanted)
     if manifest.data_fingerprint != corpus.fingerprint:
         raise UserError(f"The text is not the one {run.path} was started on. Restore it, or point data.path at a copy.")
-    for key in sorted(manifest.definitions.keys() | fingerprints.keys()):
+    for key in sorted(manifest.definitions.keys() | fingerprints.keys(), key=lambda key: key.startswith(FILE)):
+        if key.startswith(FILE):
+            if manifest.definitions.get(key) not in (None, fingerprints.get(key)):  # lm 0.2 noted no files
+                raise UserError(
+                    f"The {key}, which your code reads, is not what {run.path} was started with. Restore it, or "
+                    "start a new run from its weights with train.init_from."
+                )
+            continue
         definition = own.definitions.get(key)
         lms_own = definition and definition.built_in and _was_built_in(run, key)  # which may change, like all of lm
         if manifest.definitions.get(key) != fingerprints.get(key) and not lms_own:

@@ -1,9 +1,20 @@
 """The ideas, the optimizer and the `_target_`s that a config names."""
 
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
 from lm.config.schema import OPTIMIZERS, Config, settings_of
+from lm.data.tokenizer import Tokenizer
 from lm.ideas.catalog import Catalog
 from lm.ideas.chosen import Choice, Ideas
+from lm.ideas.loading import files_read
+from lm.ideas.probe import Probe
+from lm.model.init import fresh_model
 from lm.training.job import OwnCode
+
+TRIAL_TOKENS = 8
 
 
 def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
@@ -18,3 +29,23 @@ def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
     }
     targets = {key: own for key, path in named.items() if (own := catalog.target(path))}
     return OwnCode(ideas, Choice(definition, config.optim.options) if definition else None, targets)
+
+
+def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, str]:
+    """Those that the user's code reads when it is tried."""
+    codes = [definition.code for definition in own.acting(settings_of(config)).values() if not definition.built_in]
+    if not codes:
+        return {}
+
+    def trial() -> None:
+        ideas = replace(own.ideas, seed=0)
+        model = ideas.applied_to(fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=0))
+        probe = Probe(model, min(config.model.context, TRIAL_TOKENS))
+        for training in False, True:
+            probe.run(probe.ids(0), training)
+        if own.optimizer:
+            own.optimizer(model, config.optim.lr)
+
+    options = [value for options in (*config.ideas.values(), config.optim.options) for value in options.values()]
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        return files_read(codes, options, trial)

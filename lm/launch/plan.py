@@ -9,6 +9,7 @@ from lm.config.by_passes import describe
 from lm.config.precedence import Rank, Source
 from lm.config.request import Cell, Request
 from lm.errors import UserError
+from lm.ideas.loading import loaded
 from lm.launch.axes import require_effect
 from lm.launch.planner import Planner
 from lm.launch.short_runs import with_budget
@@ -99,7 +100,7 @@ class Plan:
                     continue
                 self.unused_plugins.add(plugin)
                 keys = [
-                    f"ideas.{name}=true" if kind == "idea" else f"optim={name}" for kind, name in code.load().declared
+                    f"ideas.{name}=true" if kind == "idea" else f"optim={name}" for kind, name in loaded(code).declared
                 ]
                 if not keys:
                     raise UserError(

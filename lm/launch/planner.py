@@ -12,14 +12,14 @@ from lm.config.request import Cell
 from lm.config.schema import BUDGET_KEYS, Config, settings_of
 from lm.config.starting_model import LONGEST_CONTEXT
 from lm.console import say_aside, warn
-from lm.data.cache import file_digest
 from lm.data.corpus import Corpus
 from lm.errors import UserError
+from lm.files import file_digest
 from lm.ideas.catalog import Catalog
 from lm.ideas.checks import Findings, examine
 from lm.ideas.patches import require_unpatched
 from lm.launch.continuing import check_extension, check_resume
-from lm.launch.own_code import find_own_code
+from lm.launch.own_code import files_of, find_own_code
 from lm.launch.short_runs import FEW_PASSES, with_few_passes, with_short_warmup
 from lm.ops.compiler import can_compile
 from lm.runs import identity
@@ -52,8 +52,10 @@ class Planner:
         self._require_room(config, hardware)  # also before the text is read, which can take minutes
         corpus, own, settings = self._corpus_for(cell, trial), self._own_code(config), settings_of(config)
         self._require_room(config, hardware, corpus.tokenizer.vocab_size)
-        fingerprints = own.fingerprints(settings)
         findings, tokens_per_pass = self._findings(config, corpus, own), self._tokens_per_pass(config, corpus)
+        reading = ["files", own.fingerprints(settings), config.ideas, config.optim.options, config.model]
+        own = replace(own, files=self._once(reading, lambda: files_of(own, config, corpus.tokenizer)))
+        fingerprints = own.fingerprints(settings)
         resolved: dict[str, object] = {
             "text": corpus.fingerprint,
             "hardware": [hardware.device, config.hardware.ranks, hardware.precision],
@@ -77,7 +79,7 @@ class Planner:
         if cell.by_passes:
             passes = steps * config.tokens_per_step / tokens_per_pass
             config = fitted(config, cell.by_passes, passes)
-            own, settings = self._own_code(config), settings_of(config)
+            own, settings = replace(self._own_code(config), files=own.files), settings_of(config)
             findings = self._findings(config, corpus, own)
 
         automatic = ["optim.lr"] * cell.auto_rate + ["seed"] * self.auto_seeds + [*cell.by_passes]

@@ -12,6 +12,7 @@ from lm.reporting.factors import applies, is_bundle, is_number, label, printable
 from lm.reporting.runs import Run
 from lm.reporting.selection import EDITED
 from lm.reporting.wording import counted, listing
+from lm.runs.folder import FILE
 
 # Under these budgets, arms are meant to see different numbers of tokens.
 COST_BUDGETS = "train.flops", "train.minutes", "train.tokens_per_parameter"
@@ -176,7 +177,10 @@ def _differences(base: Run, changed: Run, effect: Effect) -> list[str]:
     for name in one.definitions.keys() & other.definitions.keys():
         if is_bundle(name) and is_bundle(effect.factor):
             continue  # two optimizers, say
-        aspects[f"the code of {name}"] = one.definitions[name], other.definitions[name]
+        aspects[f"the {name}" if name.startswith(FILE) else f"the code of {name}"] = (
+            one.definitions[name],
+            other.definitions[name],
+        )
     if "hardware.precision" not in meant:
         aspects["precision"] = one.precision, other.precision
     if "hardware" not in sections:

@@ -22,7 +22,7 @@ BLOW_UP = 1.25  # times the loss of guessing at random
 WORST_OVERFIT = 4  # likewise
 LARGEST_VOCABULARY = 2**20
 # How the failures begin that say nothing about an arm: someone stopped the job, or edited what it was planned with.
-INTERRUPTIONS = "The training process got SIG", "The text or lm's source was edited"
+INTERRUPTIONS = "The training process got SIG", "The text or lm's source was edited", "A file that your code reads"
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 1}
 OVERFIT_SHARE, OVERFIT_BITS = 0.01, 0.005  # near a score of 0, a share alone would be noise
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
+FILE = "file "  # among a manifest's definitions, this and a name stand for a file that the user's code reads
 START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]

@@ -14,12 +14,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from lm.console import warn
 from lm.data.speakers import Cast
 from lm.data.tokenizer import Tokenizer, load_tokenizer
 from lm.errors import UserError
 from lm.files import atomic, read_json, user_path, write_json
 from lm.ideas.checks import suits_the_cache
 from lm.ideas.chosen import NO_IDEAS, Ideas
+from lm.ideas.loading import files_read
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, model_with
 from lm.model.transformer import Transformer
@@ -111,7 +113,8 @@ class StoredModel:
         tokenizer, ideas = self.tokenizer(), self.find_ideas() if ideas is None else ideas
         shape = self.config, self.vocab_size, tokenizer.eod_id
         if ideas:
-            model = ideas.applied_to(fresh_model(*shape, seed=ideas.seed))
+            model = fresh_model(*shape, seed=ideas.seed)
+            self._apply(ideas, model)
             with self.reading_weights() as weights:
                 model.load_state_dict(weights)
             model.additions.cacheable = suits_the_cache(model) if edited_ideas(self.ideas, ideas) else self.cacheable
@@ -119,6 +122,13 @@ class StoredModel:
             with self.reading_weights() as weights:
                 model = model_with(weights, *shape)
         return model.to(device).eval(), tokenizer
+
+    def _apply(self, ideas: Ideas, model: Transformer) -> None:
+        codes = [choice.definition.code for choice in ideas.chosen.values()]
+        options = [value for choice in ideas.chosen.values() for value in choice.options.values()]
+        for path, content in files_read(codes, options, lambda: ideas.applied_to(model)).items():
+            if content not in self.provenance.get("files_read", [content]):
+                warn(f"{path}, which an idea reads, has changed since this model was trained. Restore it.")
 
 
 def find_model(path: str | Path) -> StoredModel:

@@ -10,7 +10,7 @@ import torch
 
 from lm.console import warn
 from lm.errors import UserError
-from lm.files import atomic
+from lm.files import atomic, file_digest
 from lm.runs import metrics
 from lm.runs.checkpoint import Tally, load_checkpoint
 from lm.runs.folder import Result, RunFolder
@@ -50,6 +50,11 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     config, folder, ideas, corpus = job.config, job.folder, job.own_code.ideas, planned_corpus(job)
     if (corpus.fingerprint, code_hash()) != (job.data_fingerprint, job.code_hash):
         raise UserError("The text or lm's source was edited after this job was planned. Repeat the command.")
+    for path, content in job.own_code.files.items():
+        if not path.is_file() or file_digest(path) != content:
+            raise UserError(
+                f"A file that your code reads was edited after this job was planned: {path}. Repeat the command."
+            )
     resumes = folder.checkpoint("last").exists()
     extended = RunFolder(Path(config.run.extend)) if config.run.extend and not resumes else None
     model = starting_model(job, corpus.tokenizer, warm=not (resumes or extended))

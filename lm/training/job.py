@@ -13,11 +13,12 @@ from lm.data.documents import NO_HISTORY
 from lm.ideas.catalog import Definition
 from lm.ideas.checks import Findings
 from lm.ideas.chosen import Choice, Ideas
-from lm.runs.folder import RunFolder
+from lm.runs.folder import FILE, RunFolder
 from lm.runs.identity import arm_settings
 from lm.runs.model_folder import find_model
 from lm.runs.sweep_record import ARM
 from lm.runs.texts import history_of, inherited
+from lm.source import digest
 from lm.training.hardware import Hardware
 
 
@@ -53,6 +54,7 @@ class OwnCode:
     ideas: Ideas
     optimizer: Choice | None = None
     targets: dict[str, Definition] = field(default_factory=dict)  # by the key of each `_target_` that is the user's
+    files: dict[Path, str] = field(default_factory=dict)  # the digest of each that all these read
 
     @property
     def definitions(self) -> dict[str, Definition]:
@@ -60,11 +62,16 @@ class OwnCode:
         return ideas | ({"optim": self.optimizer.definition} if self.optimizer else {}) | self.targets
 
     def fingerprints(self, settings: Mapping[str, Any]) -> dict[str, str]:
-        """Of the code that can change the result, which a logger's cannot."""
-        acting = arm_settings(settings)
-        return {
-            key: own.fingerprint for key, own in self.definitions.items() if key not in self.targets or key in acting
-        }
+        """Of the code that can change the result, and of its files wherever they lie."""
+        fingerprints = {key: own.fingerprint for key, own in self.acting(settings).items()}
+        for name in sorted({path.name for path in self.files}):
+            fingerprints[FILE + name] = digest(sorted(self.files[path] for path in self.files if path.name == name))
+        return fingerprints
+
+    def acting(self, settings: Mapping[str, Any]) -> dict[str, Definition]:
+        """What can change the result, which a logger cannot."""
+        keys = arm_settings(settings)
+        return {key: own for key, own in self.definitions.items() if key not in self.targets or key in keys}
 
 
 @dataclass(frozen=True)

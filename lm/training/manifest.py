@@ -107,6 +107,7 @@ def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
         "optimizer": job.config.optim.name,
         "seed": job.config.seed,
         "batch_order": job.config.train.batch_order,
+        "files_read": sorted(job.own_code.files.values()),
         "roles": cast.present,
         "masked_roles": cast.masked,
     }

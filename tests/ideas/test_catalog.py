@@ -13,6 +13,7 @@ import lm
 from lm.cli import main
 from lm.ideas.catalog import Catalog
 from lm.ideas.code import read_file
+from lm.ideas.loading import loaded
 from lm.ideas.options import bind, read_options
 
 SOURCE = '''\
@@ -77,7 +78,7 @@ def test_the_users_other_files_count_and_are_read_afresh(fingerprint, tmp_path):
     assert fingerprint(helper="def double(x):\n    return 2 * x  # twice\n") == first
     assert fingerprint(helper="def double(x):\n    return 3 * x\n") != first
     new = Catalog([tmp_path / "mine.py"]).idea("gain")
-    assert [pickle.loads(pickle.dumps(idea)).code.load().module.helper.double(1) for idea in (old, new)] == [2, 3]
+    assert [loaded(pickle.loads(pickle.dumps(idea)).code).module.helper.double(1) for idea in (old, new)] == [2, 3]
 
 
 def test_a_library_elsewhere_on_the_path_is_not_the_users_code(tmp_path, monkeypatch):
