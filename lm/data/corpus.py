@@ -26,7 +26,7 @@ from lm.data.token_files import LAYOUT_VERSION, in_own_names, write_corpus
 from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
 from lm.errors import UserError
 from lm.files import read_json, user_path
-from lm.source import package_hash
+from lm.source import code_behind
 
 CACHE_SECTION = f"tokens-v{LAYOUT_VERSION}"
 READERS: dict[int, type[Reader]] = {reader.edition: reader for reader in (Reader, SecondReader, FirstReader)}
@@ -94,7 +94,7 @@ class Corpus:
 @functools.cache
 def tokenizing_code() -> list[str]:
     """When any of it changes, the tokens are made again."""
-    return [package_hash(["data/*.py"]), version("sentencepiece")]
+    return [code_behind([f"{__name__}.prepare"], stops=["progress", "warn"]), version("sentencepiece")]
 
 
 def prepare(

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-from lm.source import digest, package_hash
+from lm.source import code_behind, digest
 
-TRAINING_SOURCE = (
-    *("ops/*.py", "model/*.py", "training/*.py"),
-    *("ideas/apply.py", "ideas/parts.py", "data/batches.py", "data/turns.py", "data/parts.py", "inference/scoring.py"),
+# A result follows from whatever these can reach.
+TRAINING_CODE = "lm.launch.in_process.train_here", "lm.training.budget.total_steps", "lm.ideas.checks.examine"
+BESIDE_THE_RESULT = (
+    *("load_corpus", "find_prepared", "Reader"),  # these count through the fingerprint of the tokens
+    *("Catalog", "Code"),  # and these through that of the user's code
+    *("RunFolder", "record_start", "provenance", "mirror_of", "_Terminal", "LanguageModel"),  # these keep and show
+    *("_decoding_speed", "with_advice", "blaming", "warn", "note_once", "code_hash"),
 )
 SPEED_KEYS = "hardware.threads", "train.micro_batch_size", "train.recompute", "loss.chunk_tokens"
 # These keys change how a run is carried out or watched, and not what it computes.
@@ -60,7 +64,8 @@ def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | 
 @functools.cache
 def code_hash() -> str:
     """Of the source that training runs: lm's, and the release of torch."""
-    return digest([package_hash(TRAINING_SOURCE), version("torch").partition("+")[0]])
+    source = code_behind(TRAINING_CODE, BESIDE_THE_RESULT, with_messages=False)
+    return digest([source, version("torch").partition("+")[0]])
 
 
 def run_id(settings: Mapping[str, Any], **resolved: object) -> str:
