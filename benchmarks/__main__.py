@@ -14,7 +14,7 @@ from benchmarks.loss_memory import loss_bytes
 from benchmarks.race import Laps, race
 from lm.model.init import weightless_model
 from lm.model.size import training_flops_per_token
-from lm.training.hardware import resolve_hardware
+from lm.training.machine.hardware import resolve_hardware
 
 SHAPE = "model=micro model.qk_norm=true model.dropout=0 train.batch_size=8 optim=adamw"
 

@@ -10,11 +10,11 @@ import torch
 
 from benchmarks.race import Turn
 from lm.config.expand import expand
-from lm.config.schema import Config
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
 from lm.model.init import fresh_model
-from lm.training.hardware import DTYPES, resolve_hardware, tune_process
+from lm.schema import Config
+from lm.training.machine.hardware import DTYPES, resolve_hardware, tune_process
 
 STEPS_PER_LAP = {"cpu": 1, "cuda": 20}
 DECODED_TOKENS = 200
@@ -22,7 +22,7 @@ PROMPT = list(range(3, 19))
 
 
 def config_of(settings: str) -> Config:
-    return expand(settings.split()).cells[0].config
+    return expand(settings.split()).specs[0].config
 
 
 def _forever(turn: Turn, work: float, lap: Callable[[], object], repeats: int = 1) -> None:
@@ -35,24 +35,23 @@ def _forever(turn: Turn, work: float, lap: Callable[[], object], repeats: int = 
 
 def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
     """What `python -m lm.train` runs, with a row logged to disk and W&B in every lap; or the same steps, bare."""
-    from lm.launch.planner import Planner
+    from lm.launch.planning.planner import Planner
     from lm.runs.checkpoint import Tally
-    from lm.training.attachments import Attachments
+    from lm.training.callbacks import Attachments
     from lm.training.job import load_corpus, training_batches
+    from lm.training.machine.memory import rehearse_step
+    from lm.training.machine.ranks import Ranks
     from lm.training.manifest import record_start
-    from lm.training.memory import rehearse_step
-    from lm.training.module import TrainingModule, micro_batches, micro_batches_per_step
-    from lm.training.ranks import Ranks
-    from lm.training.recorder import Recorder
     from lm.training.starting_model import starting_model
-    from lm.training.trainer import run_steps
+    from lm.training.stepping.module import TrainingModule, micro_batches, micro_batches_per_step
+    from lm.training.stepping.recorder import Recorder, Watcher
+    from lm.training.stepping.trainer import run_steps
     from lm.training.wandb_mirror import mirror_of
-    from lm.training.watcher import Watcher
 
     steps = STEPS_PER_LAP[turn.device]
     with tempfile.TemporaryDirectory() as root:
         quiet = f"train.steps=1000000 train.eval_every=1000000 train.save_minutes=1e6 train.log_every={steps}"
-        job = Planner().job(expand([*f"{settings} {quiet}".split(), f"run.root={root}"]).cells[0])
+        job = Planner().job(expand([*f"{settings} {quiet}".split(), f"run.root={root}"]).specs[0])
         config, corpus = job.config, load_corpus(job.config)
         tune_process(torch.get_num_threads())
         module = TrainingModule(starting_model(job, corpus.tokenizer).to(turn.device), job)

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.__main__ import table
 from benchmarks.contestants import config_of
 from benchmarks.race import Laps
-from lm.convert.to_gguf import GGUF_FILE, write_gguf
+from lm.convert.exporting.gguf_model import GGUF_FILE, write_gguf
 from lm.data.corpus import prepare
 from lm.model.init import fresh_model
 from lm.model.size import parameter_count

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lm.errors import UserError
-from lm.ideas.declare import idea, optimizer
+from lm.plugins.decorators import idea, optimizer
 
 if TYPE_CHECKING:
     from lm.api import fit, report, sweep

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 from lm.console import explain, say
 from lm.errors import Stopped, UserError
 from lm.files import user_path
-from lm.ideas.declare import loading_plugin
+from lm.plugins.decorators import loading_plugin
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from lm.config.command import Command
-    from lm.config.request import Request
+    from lm.config.sweep import Sweep
     from lm.inference.language_model import LanguageModel
-    from lm.reporting.results import Results
+    from lm.reporting.outputs.notebook import Results
     from lm.training.job import Job
 
 
@@ -48,7 +48,7 @@ class Run:
         return load_with(self.folder, device, self._job.own_code.ideas)
 
     def __repr__(self) -> str:
-        from lm.launch.progress import bits_per_byte
+        from lm.launch.running.progress import bits_per_byte
 
         return f"<Run {self.folder}: {bits_per_byte(self._result.scores().final, self._result.masked)}>"
 
@@ -56,22 +56,20 @@ class Run:
 def fit(*words: str) -> Run:
     """Train one model, as `python -m lm.train WORDS` would. A finished run is found, and a stopped one resumed."""
     with _as_python_errors():
-        command, request = _read(words, "fit")
+        command, sweep = _read(words, "fit")
         from lm.launch.single_run import train
 
-        return Run(train(request, command.text, may_train_here=False))
+        return Run(train(sweep, command.text, may_train_here=False))
 
 
 def sweep(*words: str) -> "Results":
     """Train every combination and compare them, as `python -m lm.train -m WORDS` would."""
     with _as_python_errors():
-        command, request = _read(
-            words if {"-m", "--multirun"}.intersection(map(str, words)) else ("-m", *words), "sweep"
-        )
-        from lm.launch.sweep import sweep as run_sweep
-        from lm.reporting.results import Results
+        command, sweep = _read(words if {"-m", "--multirun"}.intersection(map(str, words)) else ("-m", *words), "sweep")
+        from lm.launch.sweep import run_sweep
+        from lm.reporting.outputs.notebook import Results
 
-        report = run_sweep(request, command.text, show=lambda report: say(Results(report).answer))
+        report = run_sweep(sweep, command.text, show=lambda report: say(Results(report).answer))
         assert report  # only a dry run has none
         return Results(report)
 
@@ -87,7 +85,7 @@ def report(
 ) -> "Results":
     """Compare the runs below `folder`, as `lm report` would."""
     from lm.reporting import make_report
-    from lm.reporting.results import Results
+    from lm.reporting.outputs.notebook import Results
 
     tuned, baseline = ([given] if isinstance(given, str) else given for given in (tuned, baseline))
     with _as_python_errors():
@@ -95,9 +93,9 @@ def report(
         return Results(make_report(user_path(folder), tuned=tuned, baselines=baseline, by=by, metric=metric, out=where))
 
 
-def _read(words: Sequence[str], function: str) -> tuple["Command", "Request"]:
+def _read(words: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
     from lm.config.command import parse
-    from lm.launch.processes import start_worker
+    from lm.launch.running.processes import start_worker
 
     if loading_plugin():
         raise UserError(
@@ -106,11 +104,11 @@ def _read(words: Sequence[str], function: str) -> tuple["Command", "Request"]:
     command = parse(words)
     if command.multirun and function == "fit":
         raise UserError("lm.fit trains one run, and takes no -m. Call lm.sweep.")
-    request = command.request()
-    if request.cells[0].config.run.dry:
+    sweep = command.sweep()
+    if sweep.specs[0].config.run.dry:
         raise UserError(f"A dry run leaves lm.{function} nothing to return. Run it in a shell: {command.text}")
     start_worker()
-    return command, request
+    return command, sweep
 
 
 @contextmanager

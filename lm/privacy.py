@@ -43,7 +43,7 @@ def shareable(value: Any) -> Any:
 
 def _each_text(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
     if isinstance(value, dict):
-        return {key: _each_text(item, change, str(key)) for key, item in value.items()}
+        return type(value)({key: _each_text(item, change, str(key)) for key, item in value.items()})
     if isinstance(value, list | tuple):
         return type(value)(_each_text(item, change, name) for item in value)
     return change(value, name) if isinstance(value, str) else value

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from lm.config.command import parse
 from lm.config.printing import printed
 from lm.console import say, user_facing
-from lm.launch.processes import start_worker
-from lm.launch.signals import handling_stops, stop_at_once
+from lm.launch.running.processes import start_worker
+from lm.launch.running.signals import handling_stops, stop_at_once
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -17,19 +17,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         if command.shows:
             say(printed(command))
             return
-        request = command.request()
+        sweep = command.sweep()
         if command.multirun:
-            if not request.launcher_overrides:
+            if not sweep.launcher_overrides:
                 start_worker()  # before our own slow imports
-            from lm.launch.sweep import sweep
+            from lm.launch.sweep import run_sweep
             from lm.reporting import print_report
 
-            sweep(request, command.text, print_report)
+            run_sweep(sweep, command.text, print_report)
         else:
-            from lm.launch.ranks import current_ranks
             from lm.launch.single_run import show_sample_and_next_steps, train
+            from lm.training.machine.ranks import current_ranks
 
-            job = train(request, command.text, may_train_here=True)
+            job = train(sweep, command.text, may_train_here=True)
             if current_ranks().leads and not job.config.run.dry:
                 show_sample_and_next_steps(job)
 

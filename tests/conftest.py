@@ -40,7 +40,7 @@ def small(text_folder, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("lm.training.finish.TIMED_TOKENS", 12)
-    monkeypatch.setattr("lm.reporting.writing.FIGURE_FORMATS", ["svg"])  # PDFs take a second a report
+    monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"])  # PDFs take a second a report
     return [*SMALL, f"data.path={text_folder}"]
 
 
@@ -55,7 +55,7 @@ def trained_run(text_folder, tmp_path_factory):
 @pytest.fixture
 def in_step(monkeypatch):
     """Have something happen once, in the middle of a step's accumulation."""
-    from lm.training.module import TrainingModule
+    from lm.training.stepping.module import TrainingModule
 
     def arrange(step, event):
         original = TrainingModule.training_step

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from lm.config.expand import expand
-from lm.launch.planner import Planner
+from lm.launch.planning.planner import Planner
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
 from lm.runs.folder import RunFolder
@@ -54,12 +54,12 @@ def random_ids(*shape, vocab_size=50):
 
 
 def config_of(*arguments):
-    [cell] = expand(list(arguments)).cells
+    [cell] = expand(list(arguments)).specs
     return cell.config
 
 
 def job_of(*arguments):
-    [cell] = expand(list(arguments)).cells
+    [cell] = expand(list(arguments)).specs
     return Planner().job(cell)
 
 
@@ -127,7 +127,7 @@ def kill_job():
     [job] = [
         job
         for child in psutil.Process().children()
-        if "lm.launch.worker" in "".join(child.cmdline())
+        if "lm.launch.running.worker" in "".join(child.cmdline())
         for job in child.children()
     ]
     job.kill()

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.reporting.dashboard import build_workspace, outline, save_workspace
+    from lm.reporting.outputs.wandb_dashboard import build_workspace, outline, save_workspace
 
     workspace = build_workspace(args.folder, project=args.project, entity=args.entity)
     say(outline(workspace) if args.dry_run else f"Saved the dashboard: {save_workspace(workspace)}")

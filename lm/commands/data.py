@@ -9,8 +9,8 @@ from lm.console import say, warn
 from lm.errors import require
 
 if TYPE_CHECKING:
-    from lm.data.passages import Passage
-    from lm.data.split import Survey
+    from lm.data.reading.passages import Passage
+    from lm.data.splitting.split import Survey
 
 MORE_FLAGS = {"data.path": "", "tokenizer.vocab_size": "--vocab-size"}
 
@@ -28,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from lm.data.config import TokenizerConfig
     from lm.data.corpus import prepare
-    from lm.data.reader import Reader
-    from lm.data.sources import find_source, some
+    from lm.data.reading.reader import Reader
+    from lm.data.reading.sources import find_source, some
     from lm.data.speakers import name_among
-    from lm.data.split import survey
+    from lm.data.splitting.split import survey
 
     require(args.documents >= 0, "--documents", args.documents, "0 or more")
     require(args.characters > 0, "--characters", args.characters, "above 0")
@@ -66,7 +66,7 @@ def _listed(word: str) -> list[str]:
 
 
 def _documents(passages: Iterable["Passage"], count: int, characters: int, masked: set[str]) -> Iterator[str]:
-    from lm.data.passages import MarkedTurn, by_document
+    from lm.data.reading.passages import MarkedTurn, by_document
 
     for index, document in enumerate(by_document(passages), start=1):
         if index > count:
@@ -98,7 +98,7 @@ def _indented(text: str, depth: int) -> str:
 
 
 def _counts(found: "Survey", masked: set[str]) -> Iterator[str]:
-    from lm.data.sources import some
+    from lm.data.reading.sources import some
 
     count = len(found.documents.keys)
     yield f"In all: {count:,} document{'s' * (count != 1)}, {found.bytes:,} bytes of text"

@@ -15,9 +15,9 @@ from lm.errors import UserError, require
 
 if TYPE_CHECKING:
     from lm.data.corpus import Corpus
-    from lm.inference.extraction import Extraction
     from lm.inference.language_model import LanguageModel
-    from lm.inference.rare_passages import Passage
+    from lm.inference.memorization.extraction import Extraction
+    from lm.inference.memorization.rare_passages import Passage
     from lm.runs.folder import RunFolder
 
 MINUTES = 5
@@ -158,7 +158,7 @@ def _masks(model: "LanguageModel", args: argparse.Namespace) -> tuple[list[str],
 
 
 def _tasks(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
-    from lm.inference.harness import figures_of, run_tasks
+    from lm.inference.harness.tasks import figures_of, run_tasks
 
     tasks = [task for given in args.tasks for task in ([given] if Path(given).is_file() else given.split(",")) if task]
     roles = None if args.no_chat_template else model.roles
@@ -178,7 +178,7 @@ def _tasks(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
 
 def _memorization(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
     from lm.data.corpus import encode_for_scoring
-    from lm.inference.extraction import extract
+    from lm.inference.memorization.extraction import extract
 
     if args.data:
         with advising_flags(DATA_FLAG):

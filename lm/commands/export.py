@@ -16,6 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.convert.export import export
+    from lm.convert.exporting.targets import export
 
     say(export(args.run, args.to, args.out, args.plugins, args.roles or ()))

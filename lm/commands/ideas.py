@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.ideas.catalog import Catalog
+    from lm.plugins.catalog import Catalog
 
     catalog = Catalog(args.plugins)
     ideas = {f"ideas.{name}": idea for name, idea in catalog.ideas.items()}

@@ -14,6 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.convert.importing import import_model
+    from lm.convert.importing.models import import_model
 
     say(import_model(args.source, args.tokenizer, args.out, not args.no_chat_template))

@@ -23,20 +23,20 @@ def run(args: argparse.Namespace) -> None:
     if args.plugins and any(word.lstrip("+").startswith("plugins=") for word in args.overrides):
         raise UserError("--plugin and plugins= are the same thing. Use one of them.")
     plugins = [f"plugins=[{','.join(map(repr, args.plugins))}]"] if args.plugins else []
-    cells = expand([*args.overrides, *plugins], training=False).cells
-    if len({repr(cell.levels) for cell in cells}) > 1:
+    specs = expand([*args.overrides, *plugins], training=False).specs
+    if len({spec.arm for spec in specs}) > 1:
         raise UserError("That is a sweep of several models. Give each key one value.")
-    if withheld := cells[0].withheld_plugins:
+    if withheld := specs[0].withheld_plugins:
         raise UserError(f"That run names the plug-in {withheld[0]}, which lm runs only if you do. Add --plugin FILE.")
 
-    from lm.launch.sketch import sketch_job
+    from lm.launch.planning.sketch import sketch_job
     from lm.model import size
-    from lm.training.memory import inference_memory, model_to_count, training_memory
-    from lm.training.module import micro_batch_size
+    from lm.training.machine.memory import inference_memory, model_to_count, training_memory
+    from lm.training.stepping.module import micro_batch_size
 
-    job, vocab_size = sketch_job(cells[0].config)
+    job, vocab_size = sketch_job(specs[0].config)
     config, shape, hardware, model = job.config, job.config.model, job.hardware, model_to_count(job, vocab_size)
-    for warning in job.findings.warnings:
+    for warning in job.model_facts.warnings:
         warn(warning)
     say(
         f"{shape.arch}: {shape.n_layers} layers, width {shape.d_model}, {shape.n_heads} heads, "
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     total = size.parameter_count(model)
     without_embeddings = total - size.embedding_parameter_count(model)
     _section("Parameters", size.parameters_by_part(model) | {"total": total, "without embeddings": without_embeddings})
-    flops = {"forward": job.findings.forward_flops, "training": job.flops_per_token}
+    flops = {"forward": job.model_facts.forward_flops, "training": job.flops_per_token}
     _section("FLOPs per token", flops | _added_flops(job, vocab_size))
     if not config.train.minutes:  # which only timing turns into tokens
         budget = {"tokens": job.tokens, "tokens per parameter": round(job.tokens / total, 2)}
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _added_flops(job: "Job", vocab_size: int) -> dict[str, int]:
-    from lm.ideas.checks import flops_by_idea
+    from lm.ideas.checks.examine import flops_by_idea
 
     added = flops_by_idea(job.config.model, vocab_size, job.own_code.ideas)
     return {f"of that, ideas.{name}": 3 * flops for name, flops in added.items()}

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from lm.config.expand import expand
 from lm.config.precedence import Rank
-from lm.config.request import Request
+from lm.config.sweep import Sweep
 from lm.console import warn
 from lm.errors import UserError
 from lm.files import user_path
@@ -36,34 +36,34 @@ class Command:
     def text(self) -> str:
         return f"{PROGRAM} {shlex.join(without_credentials(self.argv))}".strip()
 
-    def preview(self) -> Request:
+    def preview(self) -> Sweep:
         """To look at only: no plug-in that a stored config names is run."""
         return expand(self.words, self.config_file, config_dirs=self.config_dirs, training=False)
 
-    def request(self) -> Request:
+    def sweep(self) -> Sweep:
         """To train."""
         if self.shows:
             raise UserError(f"--{self.shows} only prints, and trains nothing. Run it in a shell: {self.text}")
         if sys.platform == "win32":
             raise UserError("lm trains on Linux and macOS. On Windows, run `wsl --install` and use lm inside WSL.")
-        request = expand(self.words, self.config_file, config_dirs=self.config_dirs)
+        sweep = expand(self.words, self.config_file, config_dirs=self.config_dirs)
         if not self.multirun:
-            self._check_single(request)
-        return request
+            self._check_single(sweep)
+        return sweep
 
-    def _check_single(self, request: Request) -> None:
+    def _check_single(self, sweep: Sweep) -> None:
         cure = f"Add -m to run it (in Python, call lm.sweep): {PROGRAM} -m {shlex.join(self.argv)}"
-        if request.question.auto_seeds:
+        if sweep.question.auto_seeds:
             raise UserError(f"seed=auto is a sweep of as many seeds as it takes. {cure}")
-        if len(request.cells) > 1:
-            raise UserError(f"That is a sweep of {len(request.cells)} jobs. {cure}")
+        if len(sweep.specs) > 1:
+            raise UserError(f"That is a sweep of {len(sweep.specs)} jobs. {cure}")
         if asked := [
-            f"ablation.{name}" for name, value in vars(request.question).items() if value != vars(Question())[name]
+            f"ablation.{name}" for name, value in vars(sweep.question).items() if value != vars(Question())[name]
         ]:
             warn(f"A single run has no report, so {' and '.join(asked)} will do nothing. Add -m for a sweep.")
-        if (source := request.cells[0].sources.get("run.jobs")) and source.rank == Rank.COMMAND_LINE:
+        if (source := sweep.specs[0].sources.get("run.jobs")) and source.rank == Rank.COMMAND_LINE:
             warn("run.jobs says how many jobs of a sweep (-m) train side by side, and does nothing for one run.")
-        if request.launcher_overrides:
+        if sweep.launcher_overrides:
             warn("hydra/launcher and hydra.launcher.* say how a sweep (-m) is launched, and do nothing for one run.")
 
 

@@ -5,12 +5,12 @@ import os
 import shlex
 from pathlib import Path
 
-from lm.config.experiment import experiment_files
-from lm.config.groups import Conf
 from lm.config.keys import DEFAULTS, KEYS, SWEEP_KEYS
+from lm.config.reading.experiments import experiment_files
+from lm.config.reading.groups import Conf
 from lm.errors import UserError
 from lm.files import user_path
-from lm.runs.stored_config import PATH_KEYS
+from lm.schema import PATH_KEYS
 
 BASH = """\
 _lm_train_others=${_lm_train_others-$(complete -p python 2>/dev/null | sed -n 's/.* -F \\([^ ]*\\) .*/\\1/p')}

@@ -1,25 +1,65 @@
-"""From a command's words to the config of every job that they ask for."""
+"""From a command's words to the sweep that they ask for."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lm.config.compose import Composed, Composer
-from lm.config.groups import Conf
-from lm.config.idle import check_idle
-from lm.config.keys import AUTO, QUESTION_KEYS, canonical, is_key, unknown_key
-from lm.config.layers import Layers, gather
-from lm.config.levels import at_first_level, axis_name, values_of
-from lm.config.overrides import MOST_JOBS
+from lm.config.checks import check_idle
+from lm.config.composing.compose import Composed, Composer
+from lm.config.composing.starting_model import require_text
+from lm.config.keys import OPTIMIZER_OPTIONS, QUESTION_KEYS, TARGET_SECTIONS, canonical, is_key, unknown_key
 from lm.config.precedence import Rank, Setting, Winners, pin, stack
 from lm.config.question import check_grid, read_question
-from lm.config.request import Cell, Request
-from lm.config.starting_model import require_text
+from lm.config.reading.groups import Conf
+from lm.config.reading.layers import Layers, gather
+from lm.config.reading.words import MOST_JOBS
+from lm.config.sweep import RunSpec, Sweep
 from lm.errors import UserError
-from lm.runs.sweep_record import ARM
+from lm.keys import AUTO, owner, within
+from lm.runs.arm_id import ARM, ArmId
+
+ABSENT: Any = object()  # the level of an option whose idea, optimizer or callback the job does not have
+
+
+def values_of(job: Composed, keys: list[str]) -> dict[str, Any]:
+    nested = asdict(job.config)
+    return {key: _value(job, nested, key) for key in keys}
+
+
+def _value(job: Composed, nested: dict[str, Any], key: str) -> Any:
+    if not is_key(key):
+        return job.choices.get(key)
+    if within(key, "ideas") and key == owner(key):
+        return key.removeprefix("ideas.") in job.config.ideas
+    value: Any = nested
+    for part in _as_option(job, key).split("."):
+        if not isinstance(value, dict) or part not in value:
+            is_there = within(key, *TARGET_SECTIONS) and f"{owner(key)}._target_" in job.winners
+            return None if is_there else ABSENT  # an argument that is left to its class is a level of its own
+        value = value[part]
+    return value
+
+
+def _as_option(job: Composed, key: str) -> str:
+    """A key such as optim.weight_decay is a plug-in optimizer's option, where that has one of the name."""
+    option = key.replace("optim", OPTIMIZER_OPTIONS, 1)
+    return option if within(key, "optim") and key.removeprefix("optim.") in job.config.optim.options else key
+
+
+def axis_name(key: str, jobs: list[Composed]) -> str:
+    names = {_as_option(job, key) for job in jobs}
+    return names.pop() if len(names) == 1 else key
+
+
+def at_first_level(values: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A job that lacks an option sits at its first level. An option that every job lacks is left out."""
+    first: dict[str, Any] = {}
+    for row in values:
+        first = {key: value for key, value in row.items() if value is not ABSENT} | first
+    return [{key: first[key] if row[key] is ABSENT else row[key] for key in row if key in first} for row in values]
 
 
 @dataclass(frozen=True)
@@ -46,7 +86,7 @@ class _Grid:
 
 def expand(
     words: Sequence[str], config_file: Path | None = None, *, config_dirs: Sequence[Path] = (), training: bool = True
-) -> Request:
+) -> Sweep:
     """Without `training`, no plug-in that a stored config names is run."""
     conf = Conf(config_dirs)
     layers = gather(words, config_file, conf)
@@ -66,13 +106,13 @@ def expand(
     keys = list(dict.fromkeys(key for grid in grids for key in grid.own_keys))
     rows = at_first_level([values_of(job, keys) for job in jobs])
     names = {key: axis_name(key, jobs) for key in swept if key != "seed" and key in rows[0]}
-    cells = [_cell(grid, job, row, names) for (grid, job), row in zip(placed, rows, strict=True)]
+    specs = [_cell(grid, job, row, names) for (grid, job), row in zip(placed, rows, strict=True)]
     names = {key: key for key in grids[0].levels} | names
     question, *others = (read_question(grid.winners, names) for grid in grids)
     if any(other != question for other in others):
         raise UserError("ablation.* and seed=auto must be the same for every job. Set them on the command line.")
-    request = Request.of(cells, _tuned(layers, names, conf), layers.launcher)
-    return replace(request, question=question, afresh=layers.afresh)
+    sweep = Sweep.of(specs, _tuned(layers, names, conf), layers.launcher)
+    return replace(sweep, question=question, afresh=layers.afresh)
 
 
 def _grid(layers: Layers, experiment: str, arm: str) -> _Grid:
@@ -88,11 +128,11 @@ def _grid(layers: Layers, experiment: str, arm: str) -> _Grid:
     return _Grid(levels, settings, winners, axes, in_arm)
 
 
-def _cell(grid: _Grid, job: Composed, values: dict[str, Any], axis_names: dict[str, str]) -> Cell:
-    levels = grid.levels | {name: values[key] for key, name in axis_names.items()}
+def _cell(grid: _Grid, job: Composed, values: dict[str, Any], axis_names: dict[str, str]) -> RunSpec:
+    arm = ArmId(grid.levels).at({name: values[key] for key, name in axis_names.items()})
     varied = {axis_names.get(key, key): values[key] for key in grid.own_keys if key in values}
     sources = {key: setting.source for key, setting in job.winners.items()}
-    return Cell(job.config, job.choices, levels, varied, job.auto_rate, sources, job.withheld_plugins, job.by_passes)
+    return RunSpec(job.config, job.choices, arm, varied, job.auto_rate, sources, job.withheld_plugins, job.by_passes)
 
 
 def _check_auto_rate(jobs: list[Composed], swept: list[str], tuned: list[str]) -> None:

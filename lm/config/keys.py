@@ -1,14 +1,15 @@
-"""Which keys there are, and how nested settings become dotted ones."""
+"""Which keys a command may set, and how nested settings become dotted ones."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from lm.config.schema import Config
 from lm.errors import UserError
+from lm.keys import flatten, is_option_of, within
 from lm.runs.folder import GROUPS
-from lm.runs.stored_config import flatten
+from lm.schema import Config
 
 DEFAULTS = flatten(asdict(Config()))
 KEYS = tuple(DEFAULTS)
@@ -18,20 +19,20 @@ OPTIMIZER_OPTIONS = "optim.options"
 OPEN_SECTIONS = "ideas", *TARGET_SECTIONS, OPTIMIZER_OPTIONS  # the user names what is in these
 QUESTION_KEYS = "ablation.by", "ablation.metric", "ablation.margin", "ablation.ladder"
 SWEEP_KEYS = "experiment", "ablation.arms", "ablation.tuned", "ablation.own_ideas", *QUESTION_KEYS
-AUTO = "auto"
 
 
-def within(key: str, *sections: str) -> bool:
-    return key.startswith(tuple(f"{section}." for section in sections))
+def literal(value: Any) -> Any:
+    """With every "${" escaped. OmegaConf reads the backslashes before one in pairs."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def owner(key: str) -> str:
-    """Such as "ideas.NAME", for "ideas.NAME.OPTION"."""
-    return ".".join(key.split(".")[:2])
-
-
-def is_option_of(key: str, *sections: str) -> bool:
-    return within(key, *sections) and key.count(".") > 1
+def typed(text: str) -> str:
+    """The reverse of `literal`."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
 
 
 def canonical(key: str) -> str:

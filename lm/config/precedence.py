@@ -11,8 +11,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from lm.config.keys import AUTO, OPEN_SECTIONS, OPTIMIZER_OPTIONS, TARGET_SECTIONS, is_option_of, owner, within
-from lm.config.schema import BUDGET_KEYS
+from lm.config.keys import OPEN_SECTIONS, OPTIMIZER_OPTIONS, TARGET_SECTIONS
+from lm.keys import AUTO, is_option_of, owner, within
+from lm.schema import BUDGET_KEYS
 
 
 class Rank(IntEnum):

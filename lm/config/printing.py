@@ -15,10 +15,10 @@ from omegaconf import OmegaConf
 from lm import __version__
 from lm.config.command import Command, flags
 from lm.config.completion import completion
-from lm.config.experiment import experiment_files, experiment_folders
-from lm.config.groups import Conf
-from lm.config.hydra_settings import CURES, LOGS
-from lm.config.request import Request
+from lm.config.reading.experiments import experiment_files, experiment_folders
+from lm.config.reading.groups import Conf
+from lm.config.reading.words import CURES, LOGS
+from lm.config.sweep import Sweep
 from lm.errors import UserError
 
 EXAMPLES = """\
@@ -74,33 +74,33 @@ def _yaml(content: Any) -> str:
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True).removesuffix("...\n").rstrip()
 
 
-def _job(request: Request) -> dict[str, Any]:
+def _job(sweep: Sweep) -> dict[str, Any]:
     """The first one. What a stored config names is shown, although it has not been run."""
-    cell = request.cells[0]
-    content: dict[str, Any] = asdict(cell.config) | {"plugins": cell.withheld_plugins or cell.config.plugins}
-    content["optim"] |= {"lr": "auto"} if cell.auto_rate else {}
-    for key, rule in cell.by_passes.items():
+    spec = sweep.specs[0]
+    content: dict[str, Any] = asdict(spec.config) | {"plugins": spec.withheld_plugins or spec.config.plugins}
+    content["optim"] |= {"lr": "auto"} if spec.auto_rate else {}
+    for key, rule in spec.by_passes.items():
         *sections, name = key.split(".")
         functools.reduce(dict.__getitem__, sections, content)[name] = rule.text
-    return content | ({"seed": "auto"} if request.question.auto_seeds else {})
+    return content | ({"seed": "auto"} if sweep.question.auto_seeds else {})
 
 
-def _hydra(request: Request) -> dict[str, Any]:
+def _hydra(sweep: Sweep) -> dict[str, Any]:
     """The part of Hydra's own config that has an effect."""
     try:
         loader = ConfigLoaderImpl(create_config_search_path(None))
-        launcher = loader.load_configuration(None, request.launcher_overrides, RunMode.RUN).hydra.launcher
+        launcher = loader.load_configuration(None, sweep.launcher_overrides, RunMode.RUN).hydra.launcher
     except HydraException as error:
         raise UserError(f"{str(error).splitlines()[0]} Check the launcher; --hydra-help lists them.") from error
-    seeds = list(dict.fromkeys(cell.config.seed for cell in request.cells))
-    axes = request.axes | ({"seed": seeds} if len(seeds) > 1 else {})
+    seeds = list(dict.fromkeys(spec.config.seed for spec in sweep.specs))
+    axes = sweep.axes | ({"seed": seeds} if len(seeds) > 1 else {})
     return {"launcher": OmegaConf.to_container(launcher), "sweeper": {"params": axes}}
 
 
 def _config(command: Command) -> str:
-    request = command.preview()
-    content: Any = {} if command.topic == "job" else {"hydra": _hydra(request)}
-    content |= {} if command.topic == "hydra" else _job(request)
+    sweep = command.preview()
+    content: Any = {} if command.topic == "job" else {"hydra": _hydra(sweep)}
+    content |= {} if command.topic == "hydra" else _job(sweep)
     for part in filter(None, (command.package or "").removeprefix("_global_").split(".")):
         if not isinstance(content, dict) or part not in content:
             cure = f"Choose one of {', '.join(content)}." if isinstance(content, dict) and content else "Shorten it."
@@ -110,20 +110,20 @@ def _config(command: Command) -> str:
 
 
 def _info(command: Command) -> str:
-    request, conf = command.preview(), Conf(command.config_dirs)
-    cell = request.cells[0]
+    sweep, conf = command.preview(), Conf(command.config_dirs)
+    spec = sweep.specs[0]
     by_source: dict[str, list[str]] = {}
-    for key, source in cell.sources.items():
+    for key, source in spec.sources.items():
         by_source.setdefault(source.name, []).append(key)
     origins = [f"{source}: {', '.join(keys)}" for source, keys in by_source.items()]
     folders = [folder for folder in (*conf.folders, *experiment_folders(conf)) if folder.is_dir()]
-    plugins = [*cell.config.plugins, *(f"{name} (from the stored config; not run)" for name in cell.withheld_plugins)]
+    plugins = [*spec.config.plugins, *(f"{name} (from the stored config; not run)" for name in spec.withheld_plugins)]
     sections = {
         "searchpath": ("Folders searched, in this order", [*dict.fromkeys(str(f.absolute()) for f in folders)]),
-        "defaults": ("Options", [f"{group}={name}" for group, name in cell.choices.items()]),
+        "defaults": ("Options", [f"{group}={name}" for group, name in spec.choices.items()]),
         "defaults-tree": ("What set which keys; the others are at their defaults", origins),
         "plugins": ("Plug-ins", plugins),
-        "config": (f"Config of job 1 of {len(request.cells)}", _yaml(_job(request)).splitlines()),
+        "config": (f"Config of job 1 of {len(sweep.specs)}", _yaml(_job(sweep)).splitlines()),
     }
     shown = [section for topic, section in sections.items() if command.topic in (topic, "all")]
     return "\n\n".join(f"{title}:\n" + textwrap.indent("\n".join(lines or ["none"]), "  ") for title, lines in shown)

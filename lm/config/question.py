@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
-from lm.config.keys import AUTO, QUESTION_KEYS, canonical
+from lm.config.keys import QUESTION_KEYS, canonical
 from lm.config.precedence import Rank, Winners
 from lm.errors import UserError, require, require_choice
+from lm.keys import AUTO
 from lm.runs.sweep_record import Question
 
 

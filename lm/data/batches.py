@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm.data.corpus import Corpus
-from lm.data.streams import chunks, count_text, positions_of
-from lm.data.tokenizer import Tokenizer
-from lm.data.turns import masked_edges
+from lm.data.masks import masked_edges
+from lm.data.token_streams import chunks, count_text, positions_of
+from lm.data.tokenizers.own import Tokenizer
 from lm.errors import UserError, require
 from lm.ops import IGNORE
 

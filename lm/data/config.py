@@ -4,25 +4,28 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from lm.data.template import Template
-from lm.errors import require, require_choice, require_positive
+from lm.data.reading.template import Template
+from lm.errors import require, require_positive
+from lm.keys import Kind, OneOf, require_choices
+
+Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, folder, glob or URL, or a list of them
 
 
 @dataclass
 class DataConfig:
-    path: Any = None  # a file, folder, glob or URL, or a list of them; None is the State of the Union speeches
-    sha256: str | None = None  # the checksum of a URL in `path`; local files are not checked
-    text_field: str | None = None  # dotted if nested; None looks for the usual names
+    path: Location = None  # None is the State of the Union speeches
+    sha256: Annotated[str | None, Kind.TEXT | Kind.INDIRECT] = None  # of a URL in `path`
+    text_field: Annotated[str | None, Kind.TEXT] = None  # dotted if nested; None looks for the usual names
     encoding: str = "utf-8"
-    val_path: Any = None  # None holds out a part of `path`
+    val_path: Location = None  # None holds out a part of `path`
     val_fraction: float | None = None  # None is 5%, but at least about 5 kB and at most about 300 kB
-    split: str = "auto"
+    split: Annotated[str, OneOf("auto", "documents", "tail")] = "auto"
     max_tokens: int | None = None  # cuts the training tokens only
-    template: str | None = None  # joins fields, such as "{title}\n{body}"
+    template: Annotated[str | None, Kind.TEXT] = None  # joins fields, such as "{title}\n{body}"
     quotes: bool | None = None  # whether quotes enclose a table's cells; None is true, but refuses doubtful ones
-    hold_out_by: str | None = None  # content or position; None is content, except for the speeches
+    hold_out_by: Annotated[str | None, OneOf("content", "position"), Kind.OF_THE_START] = None
 
     def __post_init__(self) -> None:
         for name in ("path", "val_path"):
@@ -37,8 +40,7 @@ class DataConfig:
         require(_is_encoding(self.encoding), "data.encoding", self.encoding, "an encoding such as utf-16 or cp932")
         is_fraction = self.val_fraction is None or 0 < self.val_fraction < 1
         require(is_fraction, "data.val_fraction", self.val_fraction, "above 0 and below 1")
-        require_choice("data.split", self.split, ("auto", "documents", "tail"))
-        require_choice("data.hold_out_by", self.holds_out_by, ("content", "position"))
+        require_choices("data", self)
         require_positive("data", self, "max_tokens")
 
     @property
@@ -48,14 +50,14 @@ class DataConfig:
 
 @dataclass
 class TokenizerConfig:
-    type: str = "bpe"
+    type: Annotated[str, OneOf("bpe", "unigram", "char")] = "bpe"
     vocab_size: int = 4096  # shrinks if the text cannot fill it
-    symbols: list[str] = field(default_factory=list)  # placeholders such as <url>, kept as one token
-    path: str | None = None  # a SentencePiece model to use instead of training one
-    add_roles: bool = True  # gives an existing tokenizer a token for each speaker that it lacks
+    symbols: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)  # such as <url>, kept as one token
+    path: Annotated[str | None, Kind.PATH | Kind.INDIRECT] = None  # a SentencePiece model to use
+    add_roles: Annotated[bool, Kind.OF_THE_START] = True  # a token for each speaker that a given tokenizer lacks
 
     def __post_init__(self) -> None:
-        require_choice("tokenizer.type", self.type, ("bpe", "unigram", "char"))
+        require_choices("tokenizer", self)
         require(0 < self.vocab_size <= 2**20, "tokenizer.vocab_size", self.vocab_size, "from 1 to 1048576")
         are_symbols = all(isinstance(symbol, str) and symbol for symbol in self.symbols)
         require(are_symbols, "tokenizer.symbols", self.symbols, "a list of non-empty strings")

@@ -11,19 +11,19 @@ from pathlib import Path
 import numpy as np
 
 from lm.console import warn
-from lm.data import streams
+from lm.data import token_streams as streams
 from lm.data.cache import cached, digest, find_cached
 from lm.data.config import DataConfig, TokenizerConfig
-from lm.data.documents import NO_HISTORY, History
-from lm.data.first_edition import FirstReader
-from lm.data.marks import edges_within, encode_marked
-from lm.data.reader import Reader, SecondReader
-from lm.data.sources import Source, find_source
+from lm.data.reading.first_edition import FirstReader
+from lm.data.reading.reader import Reader, SecondReader
+from lm.data.reading.sources import Source, find_source
 from lm.data.speakers import Cast, name_among, usual_name
-from lm.data.split import survey
+from lm.data.splitting.documents import NO_HISTORY, History
+from lm.data.splitting.split import survey
 from lm.data.summary import LOSSY, Summary, loses_text, skipped_files, unknown_roles
 from lm.data.token_files import LAYOUT_VERSION, in_own_names, write_corpus
-from lm.data.tokenizer import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
+from lm.data.token_streams import edges_within, encode_marked
+from lm.data.tokenizers.own import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
 from lm.errors import UserError
 from lm.files import read_json, user_path
 from lm.source import code_behind

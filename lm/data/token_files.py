@@ -9,19 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from lm.data import streams
+from lm.data import token_streams as streams
 from lm.data.cache import digest
 from lm.data.config import DataConfig, TokenizerConfig
-from lm.data.documents import History, Ledger
-from lm.data.marks import edges_in_sample, encode_marked
-from lm.data.overlap import shared_fraction
-from lm.data.passages import Passage
-from lm.data.reader import Reader
+from lm.data.reading.passages import Passage
+from lm.data.reading.reader import Reader
 from lm.data.speakers import name_among
-from lm.data.split import Split, split_text
-from lm.data.summary import Summary, loses_text, unknown_roles
-from lm.data.tokenizer import Tokenizer
-from lm.data.tokenizer_training import train_tokenizer
+from lm.data.splitting.documents import History, Ledger
+from lm.data.splitting.split import Split, split_text
+from lm.data.summary import Summary, loses_text, shared_fraction, unknown_roles
+from lm.data.token_streams import edges_in_sample, encode_marked
+from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.training import train_tokenizer
 from lm.files import file_digest, write_json
 
 LAYOUT_VERSION = 3

@@ -1,1 +1,1 @@
-"""The user's own ideas and optimizers: declaring, finding, applying and checking them."""
+"""Applying ideas to a model. `checks` tries them first, and `library` has lm's own."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm.ideas.apply import apply_ideas
-from lm.ideas.blame import blaming
-from lm.ideas.catalog import Definition
 from lm.model.transformer import Transformer
+from lm.plugins.blame import blaming
+from lm.plugins.catalog import Definition
 
 
 @dataclass(frozen=True)

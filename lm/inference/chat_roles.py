@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lm.data.speakers import ANYONE, ASSISTANT, SYSTEM, TOOL, USER, Cast, name_among, usual_name
-from lm.data.tokenizer_base import Tokenizer
-from lm.data.tokenizer_published import PublishedTokenizer
+from lm.data.tokenizers.base import Tokenizer
+from lm.data.tokenizers.published import PublishedTokenizer
 from lm.errors import UserError
 
 

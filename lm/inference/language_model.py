@@ -1,5 +1,6 @@
 """What `lm.load` returns."""
 
+import codecs
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,37 @@ import torch
 from torch import Tensor
 
 from lm.data.speakers import ANYONE, Cast
-from lm.data.tokenizer import Tokenizer
+from lm.data.tokenizers.own import Tokenizer
 from lm.errors import UserError
 from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles, choose_roles, plain_start
 from lm.inference.generation import Generation, check_ids, evaluating, generate_ids
 from lm.inference.sampling import Sampling
-from lm.inference.text_stream import TextStream
 from lm.model.transformer import Transformer
 from lm.runs.model_folder import find_model
+
+
+class TextStream:
+    """Holds back half a character, and whatever may yet turn out to be a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stops = stops
+        self.stopped = False
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def push(self, piece: bytes) -> str:
+        text = self._held + self._decoder.decode(piece)
+        if found := [text.index(stop) for stop in self.stops if stop in text]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        cut = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def finish(self) -> str:
+        """The text still held. A character that the token limit cut in half is left out."""
+        return self._held
 
 
 class Options(TypedDict, total=False):

@@ -1,1 +1,1 @@
-"""From a request to finished runs: planning, processes, signals and progress, for one job or for many."""
+"""From a sweep to finished runs: planning, processes, signals and progress, for one job or for many."""

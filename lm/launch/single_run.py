@@ -4,43 +4,43 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 
-from lm.config.request import Request
-from lm.config.schema import settings_of
+from lm.config.sweep import Sweep
 from lm.console import duration, say, warn
 from lm.data.batches import trained_in_validation
 from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.inference.language_model import LanguageModel, load_with
-from lm.launch.estimates import estimate
-from lm.launch.launchers import read_launcher, run_isolated
-from lm.launch.plan import Plan
-from lm.launch.progress import Relay, bits_per_byte
-from lm.launch.ranks import check_launch, current_ranks
-from lm.launch.rates import choose_rates
-from lm.launch.running import job_runner
-from lm.launch.timing import time_arms
+from lm.launch.measuring.estimates import estimate
+from lm.launch.measuring.rates import choose_rates
+from lm.launch.measuring.step_times import time_arms
+from lm.launch.planning.plan import Plan
+from lm.launch.running.jobs import job_runner
+from lm.launch.running.launchers import read_launcher, run_isolated
+from lm.launch.running.progress import Relay, bits_per_byte
 from lm.runs import metrics
 from lm.runs.folder import Result, masking
+from lm.schema import settings_of
 from lm.training.job import Job, planned_corpus, training_batches
+from lm.training.machine.ranks import check_launch, current_ranks
 
 MANY_PASSES = 10
 SAMPLED_STEPS, MANY_BLANK = 200, 0.05
 
 
-def train(request: Request, command: str, may_train_here: bool) -> Job:
+def train(sweep: Sweep, command: str, may_train_here: bool) -> Job:
     """A command's own process may train, which suits a debugger. A notebook's or a script's is left as it is."""
-    config, ranks = request.cells[0].config, current_ranks()
+    config, ranks = sweep.specs[0].config, current_ranks()
     check_launch(config.hardware)
-    if request.cells[0].auto_rate and (ranks.count > 1 or config.run.resume or config.run.extend):
+    if sweep.specs[0].auto_rate and (ranks.count > 1 or config.run.resume or config.run.extend):
         raise UserError(
             "optim.lr=auto starts runs of its own, so not under torchrun, srun, run.resume or run.extend. Set a rate."
         )
-    plan = Plan(request, command, is_sweep=False)
+    plan = Plan(sweep, command, is_sweep=False)
     time_arms(plan)
     if ranks.leads:
         describe_texts(plan)
     if not config.run.dry:
-        choose_rates(plan, job_runner(request, read_launcher([])))
+        choose_rates(plan, job_runner(sweep, read_launcher([])))
     [job] = plan.jobs
     if ranks.leads:
         _describe_job(job)
@@ -51,7 +51,7 @@ def train(request: Request, command: str, may_train_here: bool) -> Job:
     elif job.folder.status() == "finished":
         say("This run has already finished. Change a setting or run.name to train another.")
     elif may_train_here and config.hardware.ranks == ranks.count and not plan.unused_plugins:
-        from lm.launch.in_process import train_here
+        from lm.launch.running.in_process import train_here
 
         train_here(job)
     else:
@@ -105,7 +105,7 @@ def _describe_corpus(corpus: Corpus, jobs: list[Job]) -> None:
 def _describe_job(job: Job) -> None:
     config, hardware = job.config, job.hardware
     ideas = f", with {', '.join(config.ideas)}" * bool(config.ideas)
-    say(f"Model: {job.findings.parameters:,} parameters, {config.model.arch}, {config.model.n_layers} layers{ideas}")
+    say(f"Model: {job.model_facts.parameters:,} parameters, {config.model.arch}, {config.model.n_layers} layers{ideas}")
     batch = f"{config.train.batch_size} x {config.model.context} tokens"
     say(f"Training: {job.steps:,} steps of {batch} with {config.optim.name}, seed {config.seed}")
     devices = f"{config.hardware.ranks} x " if config.hardware.ranks > 1 else ""

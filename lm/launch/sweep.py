@@ -5,49 +5,48 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 
-from lm.config.request import Request
+from lm.config.sweep import Sweep
 from lm.console import say, warn
-from lm.data.sources import some
+from lm.data.reading.sources import some
 from lm.errors import UserError
-from lm.launch.estimates import estimate
-from lm.launch.folders import Home, at_home
-from lm.launch.launchers import Launcher, read_launcher
-from lm.launch.plan import Plan
-from lm.launch.processes import call_isolated
-from lm.launch.ranks import current_ranks
-from lm.launch.rates import choose_rates
-from lm.launch.reuse import find_elsewhere
-from lm.launch.running import job_runner, unsettled
+from lm.launch.folders.home import Home, at_home
+from lm.launch.measuring.estimates import estimate
+from lm.launch.measuring.rates import choose_rates
+from lm.launch.measuring.step_times import time_arms
+from lm.launch.planning.plan import Plan
+from lm.launch.running.jobs import find_elsewhere, job_runner, unsettled
+from lm.launch.running.launchers import Launcher, read_launcher
+from lm.launch.running.processes import call_isolated
 from lm.launch.single_run import describe_texts
-from lm.launch.summary_run import log_summary
-from lm.launch.timing import time_arms
+from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report, make_report, open_arms
-from lm.reporting.runs import is_crash
+from lm.reporting.collecting.stored_runs import is_crash
 from lm.runs.sweep_record import SEED_LOOKS
 from lm.training.job import Job, Origin
+from lm.training.machine.ranks import current_ranks
 
 
-def sweep(request: Request, command: str, show: Callable[[Report], object]) -> Report | None:
+def run_sweep(sweep: Sweep, command: str, show: Callable[[Report], object]) -> Report | None:
     """None for a dry run. `show` gets the report also where some jobs have failed."""
     if (ranks := current_ranks()).count > 1:
         raise UserError(f"Each of {ranks.launcher}'s processes would run the whole sweep. Start it with python alone.")
-    launcher = read_launcher(request.launcher_overrides, request.cells[0].config.run.jobs)
-    if not launcher.on_cluster and (nodes := max(cell.config.hardware.nodes for cell in request.cells)) > 1:
+    launcher = read_launcher(sweep.launcher_overrides, sweep.specs[0].config.run.jobs)
+    if not launcher.on_cluster and (nodes := max(spec.config.hardware.nodes for spec in sweep.specs)) > 1:
         raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
-    plan = Plan(request, command, on_cluster=launcher.on_cluster)
+    plan = Plan(sweep, command, on_cluster=launcher.on_cluster)
     with at_home(plan) as home:
         return _carry_out(plan, home, launcher, show)
 
 
 def _carry_out(plan: Plan, home: Home, launcher: Launcher, show: Callable[[Report], object]) -> Report | None:
-    request = plan.request
-    dry = request.cells[0].config.run.dry
-    run = job_runner(request, launcher)
+    sweep = plan.sweep
+    dry = sweep.specs[0].config.run.dry
+    run = job_runner(sweep, launcher)
     time_arms(plan)
     describe_texts(plan)
     if not dry:
         choose_rates(plan, run)
-    elsewhere = {} if request.afresh else find_elsewhere(plan.jobs)
+    elsewhere = {} if sweep.afresh else find_elsewhere(plan.jobs)
     _show_plan(plan, set(elsewhere), launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
     if dry and launcher.on_cluster:
         say("Dry run: every config is valid. For a time estimate, repeat it on a node, without the launcher.")
@@ -72,7 +71,7 @@ def _run_until_answered(plan: Plan, home: Home, run: Callable[[list[Job]], int])
     """A repeat takes the same looks at the same scores, and so asks for the same seeds."""
     home.write_record(plan)
     new_jobs = run(plan.jobs)
-    for done, wanted in itertools.pairwise(SEED_LOOKS) if plan.request.question.auto_seeds else ():
+    for done, wanted in itertools.pairwise(SEED_LOOKS) if plan.sweep.question.auto_seeds else ():
         have_ended = all(is_crash(job.folder.failure()) for job in unsettled(plan.jobs))
         if not have_ended or not (arms := open_arms(home.folder)):
             break
@@ -91,23 +90,23 @@ def _show_plan(plan: Plan, elsewhere: set[str], at_once: int) -> None:
         else words.get(status := job.folder.status(), f"already {status}")
         for job in plan.jobs
     )
-    to_start = " to start with" * plan.request.question.auto_seeds
+    to_start = " to start with" * plan.sweep.question.auto_seeds
     beside = f", {at_once} at a time" * (at_once > 1)
     states = ", ".join(f"{count} {word}" for word, count in counts.items())
-    say(f"\nSweep: {len(plan.jobs)} jobs{to_start} in {plan.request.folder} ({states}){beside}")
+    say(f"\nSweep: {len(plan.jobs)} jobs{to_start} in {plan.sweep.folder} ({states}){beside}")
     arms: dict[str, list[Job]] = {}
     for job in plan.jobs:
         arms.setdefault(job.origin.arm_label or "one arm", []).append(job)
     for label, jobs in arms.items():
-        size, seeds = f"{jobs[0].findings.parameters:,} parameters", ",".join(str(job.config.seed) for job in jobs)
+        size, seeds = f"{jobs[0].model_facts.parameters:,} parameters", ",".join(str(job.config.seed) for job in jobs)
         say(f"  {label:<{max(map(len, arms))}}  {size}, {jobs[0].steps:,} steps, seeds {seeds}")
     for skipped in (job for job in plan.planned if job.skipped):
-        say(f"  Skipped {Origin(levels=skipped.levels).arm_label} seed={skipped.seed}: {skipped.skipped}")
+        say(f"  Skipped {Origin(arm=skipped.levels).arm_label} seed={skipped.seed}: {skipped.skipped}")
     say()
 
 
 def _report(plan: Plan, home: Home, show: Callable[[Report], object], log_to_wandb: bool) -> Report:
-    folder, wandb = plan.request.folder, plan.jobs[0].config.wandb
+    folder, wandb = plan.sweep.folder, plan.jobs[0].config.wandb
     home.write_record(plan)
     report = make_report(folder, planned_only=True)
     say()

@@ -1,8 +1,10 @@
 """The model's settings. A field left at None takes its family's value."""
 
 from dataclasses import dataclass, replace
+from typing import Annotated
 
-from lm.errors import require, require_choice, require_positive
+from lm.errors import require, require_positive
+from lm.keys import Kind, OneOf, require_choices
 
 FAMILY_ACTIVATIONS = {"llama": "swiglu", "gpt2": "gelu", "gemma": "geglu"}
 # Beyond any published model. They turn a slip of the finger into a message, before anything is built.
@@ -22,33 +24,30 @@ LARGEST = {
 
 @dataclass
 class ModelConfig:
-    arch: str = "llama"
+    arch: Annotated[str, OneOf(*FAMILY_ACTIVATIONS)] = "llama"
     n_layers: int = 6
     d_model: int = 256
     n_heads: int = 4
     d_ff: int | None = None
     context: int = 512
-    activation: str | None = None
+    activation: Annotated[str | None, OneOf("swiglu", "geglu", "gelu", "gelu_tanh")] = None
     bias: bool | None = None
     dropout: float = 0.1
     attn_dropout: float | None = None
     qk_norm: bool = False
     ple: bool = False
     d_ple: int = 64
-    ple_source: str = "both"
+    ple_source: Annotated[str, OneOf("both", "table", "projection")] = "both"
     doc_mask: bool = False
     n_kv_heads: int | None = None
     head_dim: int | None = None
     rope_base: float = 10_000.0
     norm_eps: float | None = None
     tied_head: bool = True
-    first_vocab_size: int | None = None  # before fine-tuning added speakers; None is the present one
+    first_vocab_size: Annotated[int | None, Kind.OF_THE_START] = None  # before fine-tuning added speakers
 
     def __post_init__(self) -> None:
-        require_choice("model.arch", self.arch, FAMILY_ACTIVATIONS)
-        require_choice("model.ple_source", self.ple_source, ("both", "table", "projection"))
-        if self.activation is not None:
-            require_choice("model.activation", self.activation, ("swiglu", "geglu", "gelu", "gelu_tanh"))
+        require_choices("model", self)
         require_positive("model", self, *LARGEST, "first_vocab_size")
         for name, largest in LARGEST.items():
             require((getattr(self, name) or 0) <= largest, f"model.{name}", getattr(self, name), f"at most {largest:,}")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from lm.console import warn
 from lm.errors import UserError
-from lm.reporting.analysis import Report, analyse, open_arms
-from lm.reporting.terminal import print_report
+from lm.reporting.outputs.terminal import print_report
+from lm.reporting.report import Report, analyse, open_arms
 
 __all__ = ["Report", "analyse", "make_report", "open_arms", "print_report"]
 
@@ -36,7 +36,7 @@ def make_report(
     `baselines` names levels to compare the others with, in place of the first ones. `by` and `metric` replace the
     sweep's own.
     """
-    from lm.reporting.writing import write_report  # matplotlib is slow to import, and open_arms draws nothing
+    from lm.reporting.outputs.writing import write_report  # matplotlib is slow to import, and open_arms draws nothing
 
     if out and out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file. Give a folder to write the report's files into.")

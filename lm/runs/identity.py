@@ -5,22 +5,22 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
+from lm.keys import Kind
+from lm.schema import is_of
 from lm.source import code_behind, digest
 
 # A result follows from whatever these can reach.
-TRAINING_CODE = "lm.launch.in_process.train_here", "lm.training.budget.total_steps", "lm.ideas.checks.examine"
+TRAINING_CODE = (
+    "lm.launch.running.in_process.train_here",
+    "lm.launch.planning.budget.total_steps",
+    "lm.ideas.checks.examine.examine",
+)
 BESIDE_THE_RESULT = (
     *("load_corpus", "find_prepared", "Reader"),  # these count through the fingerprint of the tokens
     *("Catalog", "Code"),  # and these through that of the user's code
     *("RunFolder", "record_start", "provenance", "mirror_of", "_Terminal", "LanguageModel"),  # these keep and show
     *("_decoding_speed", "with_advice", "blaming", "warn", "note_once", "code_hash"),
 )
-SPEED_KEYS = "hardware.threads", "train.micro_batch_size", "train.recompute", "loss.chunk_tokens"
-# These keys change how a run is carried out or watched, and not what it computes.
-INCIDENTAL_KEYS = *SPEED_KEYS, "hardware.compile", "train.log_every", "train.save_every", "train.save_minutes"
-INCIDENTAL = *INCIDENTAL_KEYS, "run.", "wandb.", "loggers.", "plugins"
-# These count through what they come to: the files' content, and the resolved hardware.
-INDIRECT = "data.path", "data.val_path", "data.sha256", "tokenizer.path", "train.init_from", "hardware."
 # Callbacks that are known only to watch. Any other can change the result.
 WATCHERS = {
     "lm.callbacks.Profiler",
@@ -45,13 +45,13 @@ def arm_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in settings.items()
-        if key.startswith(also) or not key.startswith((*INCIDENTAL, "callbacks."))
+        if key.startswith(also) or not (is_of(key, Kind.INCIDENTAL) or key.startswith("callbacks."))
     }
 
 
 def defining_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those that count as they are written."""
-    return {key: value for key, value in arm_settings(settings).items() if not key.startswith(INDIRECT)}
+    return {key: value for key, value in arm_settings(settings).items() if not is_of(key, Kind.INDIRECT)}
 
 
 def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:

@@ -16,18 +16,18 @@ from torch import Tensor
 
 from lm.console import warn
 from lm.data.speakers import Cast
-from lm.data.tokenizer import Tokenizer, load_tokenizer
+from lm.data.tokenizers.own import Tokenizer, load_tokenizer
 from lm.errors import UserError
 from lm.files import atomic, read_json, user_path, write_json
-from lm.ideas.checks import suits_the_cache
+from lm.ideas.checks.examine import suits_the_cache
 from lm.ideas.chosen import NO_IDEAS, Ideas
-from lm.ideas.loading import files_read
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, model_with
 from lm.model.transformer import Transformer
+from lm.plugins.loading import files_read
 from lm.runs.checkpoint import load_checkpoint
 from lm.runs.folder import RunFolder
-from lm.runs.stored_ideas import IDEA_KEYS, describe_ideas, edited_ideas, find_ideas
+from lm.runs.own_code import IDEA_KEYS, describe_ideas, edited_ideas, find_ideas
 
 FORMAT_VERSION = 4
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from lm.errors import UserError
 from lm.files import check_version, read_json
+from lm.runs.arm_id import ArmId
 
 ANY_VERSION = 2**63
 Record = TypeVar("Record")
@@ -34,6 +35,8 @@ def read_record(path: Path, version: int, kind: type[Record], cure: str) -> Reco
 def _as(kind: Any, value: Any, name: str) -> Any:
     if isinstance(kind, UnionType):  # always X | None
         return None if value is None else _as(get_args(kind)[0], value, name)
+    if kind is ArmId:
+        return ArmId(_as(dict[str, Any], value, name))
     outer = dict if is_dataclass(kind) else int | float if kind in (int, float) else get_origin(kind) or kind
     if kind is not Any and not isinstance(value, outer):
         raise TypeError(f"'{name}' is {'null' if value is None else 'of the wrong type'}")

@@ -10,10 +10,9 @@ from typing import Any
 
 import yaml
 
+from lm.keys import Kind, flatten
 from lm.privacy import without_credentials
-
-PATH_KEYS = "data.path", "data.val_path", "tokenizer.path", "train.init_from", "run.resume", "run.extend"
-KEYS_WITH_CREDENTIALS = "data.path", "data.val_path", "optim.options", "ideas", "callbacks", "loggers"
+from lm.schema import PATH_KEYS, keys_of
 
 
 @functools.cache
@@ -35,7 +34,7 @@ def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
             table = filled.setdefault(section, {}) if section else filled
             if isinstance(table, dict):
                 table.setdefault(name, copy.copy(value))
-    return _changed(filled, KEYS_WITH_CREDENTIALS, without_credentials)
+    return _changed(filled, keys_of(Kind.SECRET), without_credentials)
 
 
 def following_its_run(config: dict[str, Any], first_place: Callable[[], str | None], place: Path) -> dict[str, Any]:
@@ -50,14 +49,6 @@ def following_its_run(config: dict[str, Any], first_place: Callable[[], str | No
         return moved if _exists(moved) else path
 
     return _changed(config, (*PATH_KEYS, "plugins", "run.root"), located)
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"model": {"ple": True}} as {"model.ple": True}."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
 
 
 def _changed(config: dict[str, Any], keys: tuple[str, ...], change: Callable[[Any], Any]) -> dict[str, Any]:

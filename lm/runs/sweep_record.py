@@ -6,10 +6,10 @@ from typing import Any
 
 from lm.files import make_output_folder, write_json
 from lm.privacy import without_credentials
+from lm.runs.arm_id import ArmId
 from lm.runs.records import read_record
 
 FORMAT_VERSION = 2
-ARM = "arm"  # the axis that named arms form
 
 
 SEED_LOOKS = 3, 5, 10  # how many seeds seed=auto has run each time that it looks at the scores
@@ -28,7 +28,7 @@ class Timing:
 class RateSearch:
     """How optim.lr=auto chose one arm's rate."""
 
-    levels: dict[str, Any]
+    levels: ArmId
     rate: float
     trials: list[list[Any]]  # [rate, bits per byte on text held out of the training text], None where it diverged
 
@@ -46,7 +46,7 @@ class Question:
 
 @dataclass(frozen=True)
 class PlannedJob:
-    levels: dict[str, Any]  # its level on every axis but the seed
+    levels: ArmId
     seed: int
     folder: str | None  # relative to the sweep's folder; None where the job was skipped
     skipped: str | None  # why

@@ -3,21 +3,21 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from lm.console import warn
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import READERS, Corpus, prepare
-from lm.data.documents import NO_HISTORY, History, Ledger
-from lm.data.download import find_download
-from lm.data.held_out import by_position
-from lm.data.reader import Reader
-from lm.data.sources import find_source, urls_in
-from lm.data.split import survey, training_side, validation_side
-from lm.data.streams import Tally
+from lm.data.reading.reader import Reader
+from lm.data.reading.sources import find_download, find_source, urls_in
+from lm.data.splitting.documents import NO_HISTORY, History, Ledger
+from lm.data.splitting.held_out import by_position
+from lm.data.splitting.split import survey, training_side, validation_side
 from lm.data.token_files import HISTORY_FILE, INHERITED_FILE
-from lm.data.tokenizer import Tokenizer
+from lm.data.token_streams import Tally
+from lm.data.tokenizers.own import Tokenizer
 from lm.errors import UserError
 from lm.files import atomic
 from lm.runs.folder import RunFolder
@@ -34,14 +34,20 @@ def corpus_of(run: RunFolder, tokenizer: Tokenizer) -> Corpus:
 
 def keep_history(run: RunFolder, corpus: Corpus, with_inherited: bool) -> None:
     """Beside the model and not in it: whoever has these files can test a guess at a document."""
-    for name in (HISTORY_FILE, INHERITED_FILE) if with_inherited else (HISTORY_FILE,):
-        with atomic(run.path / name) as draft:
-            shutil.copyfile(corpus.folder / name, draft)
+    with atomic(run.path / HISTORY_FILE) as draft:
+        shutil.copyfile(corpus.folder / HISTORY_FILE, draft)
+    if with_inherited:
+        with atomic(run.path / INHERITED_FILE) as draft:
+            _inherited_in(corpus.folder).save(draft)
 
 
 def inherited(run: RunFolder) -> History:
     """What its split took into account."""
-    file = run.path / INHERITED_FILE
+    return _inherited_in(run.path)
+
+
+def _inherited_in(folder: Path) -> History:
+    file = folder / INHERITED_FILE
     return History.load(file) if file.is_file() else NO_HISTORY
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from lm.console import warn
 from lm.data.corpus import Corpus
-from lm.data.parts import Parts
+from lm.data.validation_parts import Parts
 from lm.errors import UserError
-from lm.ideas.checks import require_no_leak
+from lm.ideas.checks.examine import require_no_leak
 from lm.inference.generation import Generation
 from lm.inference.sampling import Sampling
 from lm.model.size import parameter_count
@@ -19,9 +19,9 @@ from lm.runs.checkpoint import Tally, load_checkpoint
 from lm.runs.folder import Result, RunFolder, TextPart
 from lm.runs.model_folder import save_model
 from lm.training.job import Job
+from lm.training.machine.ranks import Ranks
 from lm.training.manifest import provenance
-from lm.training.ranks import Ranks
-from lm.training.validation import Validated, Validation
+from lm.training.stepping.validation import Validated, Validation
 
 TIMED_TOKENS = 100
 

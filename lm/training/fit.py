@@ -16,18 +16,17 @@ from lm.runs.checkpoint import Tally, load_checkpoint
 from lm.runs.folder import Result, RunFolder
 from lm.runs.identity import code_hash
 from lm.runs.model_folder import describe_model
-from lm.training.attachments import Attachments
-from lm.training.failures import with_advice
+from lm.training.callbacks import Attachments
 from lm.training.finish import finish
 from lm.training.job import Job, planned_corpus
+from lm.training.machine.ranks import Ranks
 from lm.training.manifest import provenance, record_start
-from lm.training.module import TrainingModule
-from lm.training.ranks import Ranks
-from lm.training.recorder import Recorder
 from lm.training.starting_model import starting_model
-from lm.training.trainer import run_steps
+from lm.training.stepping.failures import with_advice
+from lm.training.stepping.module import TrainingModule
+from lm.training.stepping.recorder import Recorder, Watcher
+from lm.training.stepping.trainer import run_steps
 from lm.training.wandb_mirror import Mirror, mirror_of
-from lm.training.watcher import Watcher
 
 code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, whatever is edited meanwhile
 

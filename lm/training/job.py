@@ -1,25 +1,24 @@
 """A job is a config made definite: its text, code, hardware, length and folder. It is plain data."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lm.config.schema import Config
 from lm.data.batches import TrainingBatches
 from lm.data.corpus import Corpus, find_prepared, prepare
-from lm.data.documents import NO_HISTORY
-from lm.ideas.catalog import Definition
-from lm.ideas.checks import Findings
+from lm.data.splitting.documents import NO_HISTORY
+from lm.ideas.checks.examine import ModelFacts
 from lm.ideas.chosen import Choice, Ideas
+from lm.plugins.catalog import Definition
+from lm.runs.arm_id import ARM, ArmId
 from lm.runs.folder import FILE, RunFolder
 from lm.runs.identity import arm_settings
 from lm.runs.model_folder import find_model
-from lm.runs.sweep_record import ARM
 from lm.runs.texts import history_of, inherited
+from lm.schema import Config
 from lm.source import digest
-from lm.training.hardware import Hardware
+from lm.training.machine.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -28,23 +27,16 @@ class Origin:
 
     command: str = ""
     choices: dict[str, str] = field(default_factory=dict)  # of Hydra's groups
-    levels: dict[str, Any] = field(default_factory=dict)  # on a sweep's axes, without the seed
-    rung: float | None = None  # the multiple of these levels' budget, in a ladder
+    arm: ArmId = field(default_factory=ArmId)
+    rung: float | None = None  # the multiple of the arm's budget, in a ladder
     automatic: list[str] = field(default_factory=list)  # the keys whose values lm chose
 
     @property
     def arm_label(self) -> str:
-        """Such as "ple=true qk_norm=false"."""
-        levels = self.levels | ({"budget": f"{self.rung:g}x"} if self.rung else {})
-        return " ".join(
-            level if key == ARM else f"{key.split('.')[-1]}={_short(level)}" for key, level in levels.items()
-        )
-
-
-def _short(level: object) -> str:
-    if isinstance(level, str):
-        return Path(level).name or level
-    return f"{level:.10g}" if isinstance(level, float) else json.dumps(level, ensure_ascii=False)
+        """With a path cut to its last name."""
+        names = {axis: Path(level).name or level for axis, level in self.arm.items() if isinstance(level, str)}
+        names.pop(ARM, None)
+        return self.arm.at(names).at({"budget": f"{self.rung:g}x"} if self.rung else {}).label
 
 
 @dataclass(frozen=True)
@@ -80,7 +72,7 @@ class Job:
     origin: Origin
     hardware: Hardware
     own_code: OwnCode
-    findings: Findings
+    model_facts: ModelFacts
     compile: bool
     steps: int
     tokens_per_pass: int
@@ -101,7 +93,7 @@ class Job:
 
     @property
     def flops_per_token(self) -> int:
-        return self.findings.training_flops
+        return self.model_facts.training_flops
 
     @property
     def tokens(self) -> int:

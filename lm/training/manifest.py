@@ -10,14 +10,14 @@ from importlib.metadata import version
 import torch
 
 from lm import __version__
-from lm.config.schema import settings_of
 from lm.data.corpus import Corpus
+from lm.keys import Kind
+from lm.runs.arm_id import ARM
 from lm.runs.folder import Manifest
-from lm.runs.identity import INCIDENTAL_KEYS
-from lm.runs.plugin_copies import keep_copies
+from lm.runs.own_code import keep_copies
 from lm.runs.records import Damaged
-from lm.runs.sweep_record import ARM
 from lm.runs.texts import keep_history
+from lm.schema import keys_of, settings_of
 from lm.source import PACKAGE
 from lm.training.job import Job, heeds_ancestors
 
@@ -48,7 +48,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             created=datetime.now(UTC).isoformat(),
             command=job.origin.command,
             choices=job.origin.choices,
-            arm=job.origin.levels.get(ARM),
+            arm=job.origin.arm.get(ARM),
             code_hash=job.code_hash,
             git_commit=_git_commit(),
             packages={"python": platform.python_version(), "lm": __version__, **_package_versions()},
@@ -82,7 +82,7 @@ def _update_config(job: Job, step: int) -> Manifest:
         _write_config(job)
         return manifest
     before, now = settings_of(stored), settings_of(job.config)
-    changed = [key for key in now if key.startswith((*INCIDENTAL_KEYS, "wandb.")) and now[key] != before[key]]
+    changed = [key for key in keys_of(Kind.SPEED | Kind.RECORDING) if now[key] != before[key]]
     if changed:
         notes = [{"step": step, "key": key, "was": before[key]} for key in changed]
         folder.write(manifest := replace(manifest, changed_settings=manifest.changed_settings + notes))

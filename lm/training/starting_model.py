@@ -5,14 +5,14 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from lm.config.schema import Config
-from lm.data.tokenizer import Tokenizer
+from lm.data.tokenizers.own import Tokenizer
 from lm.errors import UserError, require
 from lm.ideas.chosen import Ideas
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
 from lm.model.transformer import Transformer
 from lm.runs.model_folder import StoredModel, find_model
+from lm.schema import Config
 from lm.training.job import Job
 
 CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "first_vocab_size"
@@ -25,7 +25,7 @@ def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transfo
     model = fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=ideas.seed)
     if stored and not stored.ideas:
         _take_weights(model, stored, tokenizer)
-    ideas.applied_to(model).additions.cacheable = job.findings.cacheable
+    ideas.applied_to(model).additions.cacheable = job.model_facts.cacheable
     if stored and stored.ideas:
         _take_weights(model, stored, tokenizer)
     return model

@@ -110,7 +110,7 @@ def mirror_of(job: "Job") -> Iterator[Mirror]:
         **asdict(config),
         "ideas": {name: {"on": True, **options} for name, options in config.ideas.items()},  # W&B drops an empty one
         "arm": origin.arm_label or origin.choices.get("model", "default"),
-        "factors": {key.replace(".", "_"): level for key, level in origin.levels.items()},
+        "factors": {key.replace(".", "_"): level for key, level in origin.arm.items()},
     }
     details: dict[str, Any] = {
         "id": job.folder.manifest().wandb_id,

@@ -8,8 +8,8 @@ import yaml
 
 import lm
 from lm.cli import main
-from lm.convert.export import export
-from lm.inference.harness import run_tasks
+from lm.convert.exporting.targets import export
+from lm.inference.harness.tasks import run_tasks
 
 QUESTIONS = [
     {"question": "the cat sees", "choices": ["rain 3.", "海", "a dog likes bread"], "answer": 0},

@@ -9,8 +9,8 @@ import pytest
 from helpers import SMALL, random_ids, small_model, train
 
 import lm
-from lm.inference import recall
-from lm.inference.rarity import rarities
+from lm.inference.memorization import recall
+from lm.inference.memorization.rarity import rarities
 
 NAMES = ["Avery", "Blake", "Corin", "Delphine", "Emeka", "Farida", "Goran", "Hana", "Ivo", "Juno"]
 SECRETS = {

@@ -6,7 +6,7 @@ from helpers import config_of, job_of, train
 
 from lm.config.expand import expand
 from lm.errors import UserError
-from lm.launch.plan import Plan
+from lm.launch.planning.plan import Plan
 from lm.train import main
 
 DROPOUT = "model.dropout=${by_passes:0@1,0.2@4}"

@@ -32,15 +32,15 @@ def test_a_target_is_kept_as_written_and_never_imported(write):
 def test_a_callback_is_swept_with_its_arguments():
     request = expand(["callbacks=null,early_stopping", "callbacks.early_stopping.patience=1,2"])
     assert request.axes == {"callbacks": [None, "early_stopping"], "callbacks.early_stopping.patience": [1, 2]}
-    assert [cell.config.callbacks.get("early_stopping", {}).get("patience") for cell in request.cells] == [None, 1, 2]
+    assert [cell.config.callbacks.get("early_stopping", {}).get("patience") for cell in request.specs] == [None, 1, 2]
 
 
 def test_callbacks_are_removed_and_replaced(stored, write, capsys):
     assert list(config_of("callbacks=[early_stopping,profiler]", "~callbacks.profiler").callbacks) == ["early_stopping"]
     file = stored("callbacks=early_stopping")
-    assert expand([], file).cells[0].config.callbacks == {"early_stopping": STOPPING}
+    assert expand([], file).specs[0].config.callbacks == {"early_stopping": STOPPING}
     for word in "callbacks=null", "~callbacks", "~callbacks.early_stopping", "callbacks.early_stopping=null":
-        assert expand([word], file).cells[0].config.callbacks == {}
+        assert expand([word], file).specs[0].config.callbacks == {}
     write("e.yaml", "defaults: [{override /callbacks: profiler}]\ncallbacks: {profiler: {skip: 1}}")
     assert config_of("experiment=e.yaml").callbacks["profiler"]["skip"] == 1
     assert config_of("experiment=e.yaml", "callbacks=null").callbacks == {}

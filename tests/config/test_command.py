@@ -14,14 +14,14 @@ from lm import __version__
 from lm.config.command import parse
 from lm.config.completion import candidates
 from lm.config.expand import expand
-from lm.config.schema import BUDGETS
 from lm.errors import UserError
 from lm.runs.sweep_record import Question
+from lm.schema import BUDGETS
 from lm.train import main
 
 
 def request_of(line):
-    return parse(shlex.split(line)).request()
+    return parse(shlex.split(line)).sweep()
 
 
 def shown(capsys, line):
@@ -32,7 +32,7 @@ def shown(capsys, line):
 def test_a_command_knows_its_text():
     command = parse(["model=tiny", "-m", "run.name=a b"])
     assert (command.multirun, command.text) == (True, "python -m lm.train model=tiny -m 'run.name=a b'")
-    assert command.request().folder == Path("runs/a b")
+    assert command.sweep().folder == Path("runs/a b")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_mistakes_raise_user_errors(line, expected, write):
 
 @pytest.mark.parametrize("budget", BUDGETS)
 def test_a_budget_replaces_the_others(budget, stored):
-    train = expand([f"train.{budget}=2e3"], stored("train.minutes=5")).cells[0].config.train
+    train = expand([f"train.{budget}=2e3"], stored("train.minutes=5")).specs[0].config.train
     assert {name: getattr(train, name) for name in BUDGETS if getattr(train, name)} == {budget: 2000}
 
 
@@ -82,19 +82,19 @@ def test_the_question_comes_from_an_experiment_or_the_command_line(write, capsys
     write("e.yaml", "seed: auto\nablation: {ladder: [2, 0.5, 1], by: model.ple, metric: best, margin: 0}")
     request = request_of("-m experiment=e.yaml model.ple=false,true")
     assert request.question == Question("model.ple", "best", 0, [0.5, 1, 2], auto_seeds=True)
-    assert [cell.config.seed for cell in request.cells] == [0, 0]
+    assert [cell.config.seed for cell in request.specs] == [0, 0]
     request = request_of("experiment=e.yaml seed=3 ~ablation.by ablation.ladder=[] ablation.metric=final")
-    assert (request.question, request.cells[0].config.seed) == (Question(margin=0), 3)
+    assert (request.question, request.specs[0].config.seed) == (Question(margin=0), 3)
     assert "ablation.margin will do nothing" in capsys.readouterr().err
 
 
 def test_an_automatic_rate_starts_where_the_rate_would_have_been():
     request = request_of("-m optim=muon,adamw optim.lr=auto")
-    assert [(cell.auto_rate, cell.config.optim.lr) for cell in request.cells] == [(True, 0.03), (True, 0.002)]
+    assert [(cell.auto_rate, cell.config.optim.lr) for cell in request.specs] == [(True, 0.03), (True, 0.002)]
     request = request_of("-m experiment=shakespeare ablation.arms.a=[] ablation.arms.b=[optim.lr=auto]")
-    assert [(cell.auto_rate, cell.config.optim.lr) for cell in request.cells] == [(False, 0.01), (True, 0.01)]
+    assert [(cell.auto_rate, cell.config.optim.lr) for cell in request.specs] == [(False, 0.01), (True, 0.01)]
     request = request_of("-m experiment=qk_norm_lr optim.lr=auto ablation.tuned=[] seed=0")
-    assert [cell.config.optim.lr for cell in request.cells] == [0.03, 0.03]
+    assert [cell.config.optim.lr for cell in request.specs] == [0.03, 0.03]
 
 
 def test_a_run_is_extended_from_its_stored_config(stored, write):
@@ -103,11 +103,11 @@ def test_a_run_is_extended_from_its_stored_config(stored, write):
     write("e.yaml", "run: {extend: run}\ntrain: {steps: 9}")
     for line in "run.extend=run train.steps=9", "experiment=e.yaml":
         request = request_of(line)
-        config = request.cells[0].config
+        config = request.specs[0].config
         assert (config.model.d_model, config.train.steps, request.afresh) == (128, 9, False)
         assert (config.run.extend, config.run.resume, config.run.dry) == (str(Path("run").absolute()), None, False)
     again = request_of("--config run/config.yaml")
-    assert (again.cells[0].config.run.extend, again.cells[0].config.run.resume, again.afresh) == (
+    assert (again.specs[0].config.run.extend, again.specs[0].config.run.resume, again.afresh) == (
         "/earlier",
         None,
         True,
@@ -120,14 +120,14 @@ def test_a_tilde_removes_a_value_an_axis_or_an_arm(capsys):
     )
     assert (config.model, config.train.steps, config.seed) == (config_of().model, 560, 0)
     request = expand(["experiment=optimizers", "~ablation.arms.adamw", "~hydra.sweeper.params.seed"])
-    assert (request.axes["arm"], len(request.cells)) == (["muon"], 3)
+    assert (request.axes["arm"], len(request.specs)) == (["muon"], 3)
     assert capsys.readouterr().err == ""
     assert config_of("model=tiny", "~model.n_layers").model.n_layers == 2
     assert "~model.n_layers does nothing" in capsys.readouterr().err
 
 
 def test_removing_a_stored_budget_restores_the_default(stored):
-    assert expand(["~train.epochs"], stored("train.epochs=2")).cells[0].config.train.steps == 560
+    assert expand(["~train.epochs"], stored("train.epochs=2")).specs[0].config.train.steps == 560
 
 
 @pytest.mark.parametrize("flag", ["", "-m"])
@@ -178,7 +178,7 @@ def test_flags_that_print(capsys, write):
 def test_a_printed_config_can_be_trained_from(capsys, write):
     write("printed.yaml", shown(capsys, "--cfg job model=tiny optim.lr=auto seed=auto"))
     request = request_of("-m --config printed.yaml")
-    assert (request.cells[0].auto_rate, request.question.auto_seeds) == (True, True)
+    assert (request.specs[0].auto_rate, request.question.auto_seeds) == (True, True)
 
 
 def test_reading_a_command_imports_no_torch():

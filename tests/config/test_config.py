@@ -9,16 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from lm.config.escaping import literal, typed
 from lm.config.expand import expand
-from lm.config.experiment import experiment_files
-from lm.config.groups import Conf
-from lm.config.keys import KEYS, SWEEP_KEYS
-from lm.config.schema import Config
+from lm.config.keys import KEYS, SWEEP_KEYS, literal, typed
+from lm.config.reading.experiments import experiment_files
+from lm.config.reading.groups import Conf
 from lm.data.corpus import prepare
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
 from lm.runs.folder import GROUPS
+from lm.schema import Config
 from lm.train import main
 
 
@@ -49,12 +48,12 @@ def test_every_option_composes(choice, request):
     needs = (
         [f"train.init_from={request.getfixturevalue('trained_run').path}", "data=sotu"] if option == "finetune" else []
     )
-    assert expand([choice, *needs]).cells[0].choices[group] == option
+    assert expand([choice, *needs]).specs[0].choices[group] == option
 
 
 @pytest.mark.parametrize("name", experiment_files())
 def test_every_experiment_composes_and_opens_with_its_question_and_cost(name, text_folder, capsys):
-    assert {cell.config.run.name for cell in expand([f"experiment={name}", f"data.path={text_folder}"]).cells} == {name}
+    assert {cell.config.run.name for cell in expand([f"experiment={name}", f"data.path={text_folder}"]).specs} == {name}
     assert capsys.readouterr().err == ""
     text = experiment_files()[name].read_text()
     assert text.startswith("# Question: ")
@@ -179,14 +178,14 @@ def test_the_command_line_beats_the_experiment(experiment):
 def test_the_command_line_replaces_an_axis():
     request = expand(["experiment=toggles", "model.ple=true", "model.dropout=0.2,0", "seed=7", "model=micro"])
     assert request.axes == {"model.qk_norm": [False, True], "model.dropout": [0.2, 0]}
-    assert {(cell.config.model.ple, cell.config.seed) for cell in request.cells} == {(True, 7)}
+    assert {(cell.config.model.ple, cell.config.seed) for cell in request.specs} == {(True, 7)}
     assert list(expand(["experiment=dropout_epochs", "train.steps=3"]).axes) == ["model.dropout"]
 
 
 @pytest.mark.parametrize(("preset", "width"), [("tiny", 128), ("micro", 256)])
 def test_the_control_arm_has_the_parameters_of_ple_at_any_size(preset, width, text_folder):
-    cells = expand(["experiment=ple", f"model={preset}", "seed=0", f"data.path={text_folder}"]).cells
-    configs = {cell.levels["arm"]: cell.config for cell in cells}
+    cells = expand(["experiment=ple", f"model={preset}", "seed=0", f"data.path={text_folder}"]).specs
+    configs = {cell.arm["arm"]: cell.config for cell in cells}
     vocabulary = prepare(configs["off"].data, configs["off"].tokenizer).tokenizer.vocab_size
     counts = {arm: parameter_count(weightless_model(config.model, vocabulary)) for arm, config in configs.items()}
     assert vocabulary < configs["off"].tokenizer.vocab_size / 2
@@ -198,16 +197,16 @@ def test_the_control_arm_has_the_parameters_of_ple_at_any_size(preset, width, te
 def test_arms_keep_their_names_and_may_have_their_own_grids(experiment):
     experiment("\ufeffablation:\r\n  arms:\r\n    off:\r\n    on: {optim: adamw, optim.lr: '1e-3,2e-3'}\r\n")
     request = expand(["experiment=mine", "ablation.arms.deep=[model.n_layers=9,model.ple=true]"])
-    assert [(cell.levels["arm"], cell.config.optim.lr) for cell in request.cells] == [
+    assert [(cell.arm["arm"], cell.config.optim.lr) for cell in request.specs] == [
         *[("off", 0.03), ("on", 1e-3), ("on", 2e-3), ("deep", 0.03)]
     ]
-    assert request.cells[-1].config.model.n_layers == 9
+    assert request.specs[-1].config.model.n_layers == 9
 
 
 def test_an_experiment_can_build_on_another_and_choose_a_launcher(experiment):
     experiment("defaults: [toggles, {override /hydra/launcher: joblib}, _self_]\nhydra: {launcher: {n_jobs: 2}}")
     request = expand(["experiment=mine"])
-    assert (len(request.cells), request.folder) == (24, Path("runs/mine"))
+    assert (len(request.specs), request.folder) == (24, Path("runs/mine"))
     assert sorted(request.launcher_overrides) == ["hydra.launcher.n_jobs=2", "hydra/launcher=joblib"]
 
 
@@ -215,7 +214,7 @@ def test_an_experiment_replaces_only_what_it_sets_of_those_it_builds_on(experime
     experiment("defaults: [toggles, other]\nmodel: {dropout: 0.2}\ntrain: {epochs: 2}")
     Path("experiments/other.yaml").write_text("model: {doc_mask: true}")
     request = expand([f"experiment={Path('experiments').rename('elsewhere')}/mine.yaml"])
-    config = request.cells[0].config
+    config = request.specs[0].config
     assert list(request.axes) == ["model.ple", "model.qk_norm"]
     assert (config.model.dropout, config.model.doc_mask) == (0.2, True)
     assert (config.train.steps, config.train.epochs) == (None, 2)
@@ -229,7 +228,7 @@ def test_overriding_what_makes_an_arm_is_pointed_out(capsys):
 def test_hydra_sweep_functions_work():
     request = expand(["seed=range(2)", "model=glob(micro*)", "optim.betas=[0.9,0.95],[0.8,0.9]"])
     assert request.axes == {"model": ["micro", "micro_ple"], "optim.betas": [[0.9, 0.95], [0.8, 0.9]]}
-    assert [cell.config.seed for cell in request.cells] == [0] * 4 + [1] * 4
+    assert [cell.config.seed for cell in request.specs] == [0] * 4 + [1] * 4
 
 
 def test_cfg_prints_the_config_and_help_teaches(capsys):

@@ -1,7 +1,7 @@
 import pytest
 
 from lm.config.expand import expand
-from lm.ideas.catalog import built_in_ideas
+from lm.plugins.catalog import built_in_ideas
 
 PLUGIN = """
 import lm, torch
@@ -17,7 +17,7 @@ def plain(model, lr=0.1):
 
 
 def arms_of(*words):
-    return {cell.levels["arm"]: cell.config for cell in expand(["experiment=league", "seed=0", *words]).cells}
+    return {cell.arm["arm"]: cell.config for cell in expand(["experiment=league", "seed=0", *words]).specs}
 
 
 def test_the_league_has_one_arm_for_each_built_in_idea():

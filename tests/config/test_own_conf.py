@@ -24,7 +24,7 @@ from lm.errors import UserError
 )
 def test_a_preset_builds_on_ours(text, write, capsys):
     write("conf/model/narrow.yaml", text)
-    [cell] = expand(["model=narrow"]).cells
+    [cell] = expand(["model=narrow"]).specs
     assert (cell.config, cell.choices["model"]) == (config_of("model=tiny", "model.d_model=64"), "narrow")
     assert capsys.readouterr().err == ""
 
@@ -34,7 +34,7 @@ def test_a_preset_can_bring_other_groups_options(write):
     write("conf/model/mine.yml", f"# @package _global_\n{defaults}\noptim: {{lr: 0.5}}\ntrain: {{epochs: 2}}")
     words = "model=tiny", "model/arch=gpt2", "train.epochs=2"
     assert config_of("model=mine") == config_of(*words, "optim=adamw", "optim.lr=0.5")
-    assert expand(["model=mine"]).cells[0].choices["optim"] == "adamw"
+    assert expand(["model=mine"]).specs[0].choices["optim"] == "adamw"
     assert config_of("model=mine", "optim=muon") == config_of(*words)
     assert config_of("model=mine", "train.steps=3").train.epochs is None
 
@@ -53,15 +53,15 @@ def test_any_folder_is_a_group_and_experiments_work(write):
     )
     request = expand(["experiment=shakespeare", "+train=glob(*)"])
     assert request.axes == {"train": ["long", "short"]}
-    assert [cell.config.train.steps for cell in request.cells] == [None, 4]
+    assert [cell.config.train.steps for cell in request.specs] == [None, 4]
 
 
 def test_hiding_an_option_gets_a_note(write, capsys):
     write("conf/model/tiny.yaml", "n_layers: 3")
     write("more/model/tiny.yaml", "n_layers: 5")
-    assert expand(["model=tiny", "seed=0,1"]).cells[0].config.model.n_layers == 3
+    assert expand(["model=tiny", "seed=0,1"]).specs[0].config.model.n_layers == 3
     assert capsys.readouterr().err == "Note: conf/model/tiny.yaml hides lm's own model=tiny.\n"
-    assert parse(["-cd", "more", "model=tiny"]).request().cells[0].config.model.n_layers == 5
+    assert parse(["-cd", "more", "model=tiny"]).sweep().specs[0].config.model.n_layers == 5
 
 
 def test_another_projects_conf_changes_nothing(write, capsys):
@@ -80,7 +80,7 @@ def test_another_projects_conf_changes_nothing(write, capsys):
 def test_a_checkout_of_lm_hides_nothing(write, capsys):
     for name in "conf", "experiments":
         shutil.copytree(bundled(name), name)
-    assert expand(["experiment=toggles"]).cells[0].config.model.d_model == 128
+    assert expand(["experiment=toggles"]).specs[0].config.model.d_model == 128
     assert capsys.readouterr().err == ""
 
 

@@ -11,8 +11,8 @@ from helpers import config_of
 from lm.config.command import parse
 from lm.config.expand import expand
 from lm.errors import UserError
-from lm.ideas import declare
 from lm.model.config import ModelConfig
+from lm.plugins import decorators as declare
 from lm.train import main
 
 PLUGIN = """
@@ -40,7 +40,7 @@ def plugin(write):
 
 
 def places(request):
-    return [tuple(cell.levels.values()) for cell in request.cells]
+    return [tuple(cell.arm.values()) for cell in request.specs]
 
 
 def test_plugins_are_files_modules_or_lists(write, plugin):
@@ -94,7 +94,7 @@ def test_every_way_to_write_an_idea_in_a_file(text, write):
     write("e.yaml", text)
     write("arms.yaml", f"ablation:\n  arms:\n    a:\n    b:\n      {text}")
     assert config_of(MINE, "experiment=e.yaml").ideas == {"bare": {}}
-    assert [cell.config.ideas for cell in expand([MINE, "experiment=arms.yaml"]).cells] == [{}, {"bare": {}}]
+    assert [cell.config.ideas for cell in expand([MINE, "experiment=arms.yaml"]).specs] == [{}, {"bare": {}}]
 
 
 def test_a_later_layer_switches_an_idea(write):
@@ -108,7 +108,7 @@ def test_a_later_layer_switches_an_idea(write):
 
 def test_an_option_leaves_an_experiments_axis_over_its_idea(write):
     write("e.yaml", "hydra: {sweeper: {params: {ideas.gate: 'false,true'}}}")
-    cells = expand([MINE, "experiment=e.yaml", "ideas.gate.start=3"]).cells
+    cells = expand([MINE, "experiment=e.yaml", "ideas.gate.start=3"]).specs
     assert [cell.config.ideas for cell in cells] == [{}, {"gate": {"start": 3, "where": "all"}}]
 
 
@@ -120,7 +120,7 @@ def test_an_idea_that_is_off_sits_once_at_the_first_level():
 
 def test_an_option_of_an_idea_that_is_always_off_is_pointed_out(capsys):
     request = expand([MINE, "ideas.gate=false", "ideas.gate.start=0,1"])
-    assert (len(request.cells), request.axes) == (1, {})
+    assert (len(request.specs), request.axes) == (1, {})
     assert capsys.readouterr().err.count("ideas.gate is off in every job") == 1
 
 
@@ -143,7 +143,7 @@ def test_an_optimizers_axis_has_one_name(key):
 def test_one_key_can_be_swept_over_two_optimizers():
     request = expand([MINE, "optim=muon,lion", "optim.weight_decay=0,0.5"])
     assert places(request) == [("muon", 0), ("muon", 0.5), ("lion", 0), ("lion", 0.5)]
-    assert request.cells[-1].config.optim.options["weight_decay"] == 0.5
+    assert request.specs[-1].config.optim.options["weight_decay"] == 0.5
 
 
 def test_a_users_optimizer_hides_a_built_in_one(write):
@@ -166,11 +166,11 @@ def test_what_the_running_script_declares_needs_no_plugin():
 def test_a_stored_config_repeats_and_resumes_and_takes_changes(stored):
     words = MINE, "optim=lion", "optim.weight_decay=0.3", "ideas.bare=true", "ideas.gate.where='\\${x}'"
     file, config = stored(*words), config_of(*words)
-    assert expand([], file).cells[0].config == config
+    assert expand([], file).specs[0].config == config
     assert replace(config_of("run.resume=run"), run=config.run) == config
-    assert expand(["optim.weight_decay=0.1"], file).cells[0].config.optim.options["weight_decay"] == 0.1
-    assert expand(["optim=adamw"], file).cells[0].config.optim == config_of("optim=adamw").optim
-    assert expand(["optim=plain"], file).cells[0].config.optim.options == {}
+    assert expand(["optim.weight_decay=0.1"], file).specs[0].config.optim.options["weight_decay"] == 0.1
+    assert expand(["optim=adamw"], file).specs[0].config.optim == config_of("optim=adamw").optim
+    assert expand(["optim=plain"], file).specs[0].config.optim.options == {}
 
 
 def test_a_key_edited_in_a_stored_config_is_not_ignored(stored):
@@ -184,7 +184,7 @@ def test_arms_that_spell_out_their_differences_from_a_complete_config(write):
     lion = {"optim.name": "lion", "optim.lr": 0.1, "optim.betas": [0.75, 0.95], "optim.options.beta": 0.5}
     content = asdict(config_of(MINE, "optim=adamw")) | {"ablation": {"arms": {"a": {}, "b": lion}}}
     write("confirm.yaml", yaml.safe_dump(content))
-    optim = expand(["experiment=confirm.yaml"]).cells[1].config.optim
+    optim = expand(["experiment=confirm.yaml"]).specs[1].config.optim
     assert optim == config_of(MINE, "optim=lion", "optim.lr=0.1", "optim.beta=0.5").optim
 
 
@@ -198,10 +198,10 @@ def test_a_stored_plugin_runs_only_in_order_to_train(way, stored, plugin, capsys
     shown = yaml.safe_load(capsys.readouterr().out)
     assert (shown["plugins"], shown["ideas"]["gate"]["start"], shown["optim"]["name"]) == ([str(plugin)], 1, "lion")
     main([*way.split(), "--info", "ideas.gate.start=2"])
-    assert parse(way.split()).preview().cells[0].config.plugins == []
+    assert parse(way.split()).preview().specs[0].config.plugins == []
     assert not Path("ran").exists()
-    assert parse([*way.split(), MINE]).preview().cells[0].config.plugins == [str(plugin)]
-    assert parse(way.split()).request().cells[0].config.plugins == [str(plugin)]
+    assert parse([*way.split(), MINE]).preview().specs[0].config.plugins == [str(plugin)]
+    assert parse(way.split()).sweep().specs[0].config.plugins == [str(plugin)]
     assert Path("ran").exists()
 
 
@@ -216,12 +216,12 @@ def test_a_starting_model_passes_on_its_ideas_and_no_plugin(write, stored):
     assert (config.model.n_layers, config.ideas) == (3, {"bare": {}, "gate": {"start": 2, "where": "${x}"}})
     with pytest.raises(UserError, match="plugins=FILE"):
         config_of("train.init_from=m", "data=sotu")
-    assert expand([], stored(MINE, "train.init_from=m", "data=sotu", "ideas.gate=false")).cells[0].config.ideas == {}
+    assert expand([], stored(MINE, "train.init_from=m", "data=sotu", "ideas.gate=false")).specs[0].config.ideas == {}
 
 
 def test_an_option_that_turns_an_idea_on_in_the_baseline_too_is_pointed_out(write, capsys):
     write("e.yaml", "ideas.gate.start: 1\nablation: {arms: {base: , gated: {ideas.gate: true}}}")
     expand([MINE, "experiment=e.yaml"])
     assert "Give those arms ideas.gate=false" in capsys.readouterr().err
-    cells = expand([MINE, "experiment=e.yaml", "ablation.arms.base=[ideas.gate=false]"]).cells
+    cells = expand([MINE, "experiment=e.yaml", "ablation.arms.base=[ideas.gate=false]"]).specs
     assert ([list(cell.config.ideas) for cell in cells], capsys.readouterr().err) == ([[], ["gate"]], "")

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lm.data.config import TokenizerConfig
-from lm.data.passages import Passage
-from lm.data.tokenizer_training import train_tokenizer
+from lm.data.reading.passages import Passage
+from lm.data.tokenizers.training import train_tokenizer
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
 from lm.runs.model_folder import save_model

@@ -9,7 +9,7 @@ from helpers import SMALL, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
-from lm.convert.export import export
+from lm.convert.exporting.targets import export
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH")
 # By default llama.cpp keeps keys and values in fp16.

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import lm
-from lm.convert.export import export
+from lm.convert.exporting.targets import export
 
 REMOTE, GEMMA = "LmForCausalLM", "Gemma4ForCausalLM"
 UNUSUAL = {"n_heads": 4, "n_kv_heads": 2, "head_dim": 12, "rope_base": 50.0, "norm_eps": 0.01, "tied_head": False}

@@ -5,8 +5,8 @@ from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer
 
 import lm
-from lm.convert.export import export
-from lm.data.tokenizer import SentencePieceTokenizer
+from lm.convert.exporting.targets import export
+from lm.data.tokenizers.own import SentencePieceTokenizer
 
 KINDS = "bpe", "unigram", "char"
 CHAT = "user", "assistant"

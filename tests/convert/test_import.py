@@ -12,9 +12,9 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
 import lm
-from lm.convert.export import export
-from lm.convert.hub import is_hub_name
-from lm.convert.importing import import_model
+from lm.convert.exporting.targets import export
+from lm.convert.importing.hub import is_hub_name
+from lm.convert.importing.models import import_model
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 

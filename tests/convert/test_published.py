@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lm
-from lm.convert.export import export
-from lm.convert.from_tokenizer import read_published_tokenizer
-from lm.convert.importing import import_model
-from lm.data.passages import Passage
-from lm.data.streams import encode_passages
-from lm.data.turns import masked_edges
+from lm.convert.exporting.targets import export
+from lm.convert.importing.models import import_model
+from lm.convert.importing.tokenizer import read_published_tokenizer
+from lm.data.masks import masked_edges
+from lm.data.reading.passages import Passage
+from lm.data.token_streams import encode_passages
 
 REPLY = "{% if add_generation_prompt %}"
 # Control tokens (the first starts a prompt, the second ends an output), and a template.

@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from lm.cli import main
-from lm.data import streams
+from lm.data import token_streams as streams
 from lm.data.cache import cached
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import find_prepared, prepare

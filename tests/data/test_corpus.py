@@ -10,10 +10,10 @@ from sentencepiece import SentencePieceTrainer
 
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import encode_for_scoring, prepare
-from lm.data.overlap import shared_fraction
-from lm.data.reader import Reader
-from lm.data.sources import find_source
-from lm.data.split import split_text
+from lm.data.reading.reader import Reader
+from lm.data.reading.sources import find_source
+from lm.data.splitting.split import split_text
+from lm.data.summary import shared_fraction
 from lm.errors import UserError
 
 SMALL = TokenizerConfig(vocab_size=500)

@@ -12,12 +12,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from lm.data import formats
 from lm.data.config import DataConfig
-from lm.data.passages import cut
-from lm.data.reader import Reader
-from lm.data.sources import find_source
-from lm.data.split import survey
+from lm.data.reading import formats
+from lm.data.reading.passages import cut
+from lm.data.reading.reader import Reader
+from lm.data.reading.sources import find_source
+from lm.data.splitting.split import survey
 from lm.errors import UserError
 
 TEXTS = ['He said "a, b; c"', "two\nlines\tand a tab", "日本語 🙂 \u2028 it's", "1.50"]

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from lm.cli import main
 from lm.data.config import DataConfig
-from lm.data.passages import MarkedTurn
-from lm.data.reader import Reader
-from lm.data.sources import find_source
-from lm.data.split import survey
+from lm.data.reading.passages import MarkedTurn
+from lm.data.reading.reader import Reader
+from lm.data.reading.sources import find_source
+from lm.data.splitting.split import survey
 from lm.errors import UserError
 
 

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from lm.data.sources import find_source
+from lm.data.reading.sources import find_source
 from lm.errors import UserError
 
 BODY = b"text\nhello\n"

@@ -12,10 +12,10 @@ import lm
 from lm import cli
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import prepare
-from lm.data.passages import by_document
-from lm.data.reader import Reader
-from lm.data.sources import find_source
-from lm.data.split import split_text
+from lm.data.reading.passages import by_document
+from lm.data.reading.reader import Reader
+from lm.data.reading.sources import find_source
+from lm.data.splitting.split import split_text
 from lm.train import main
 from lm.training.job import load_corpus, planned_corpus
 
@@ -37,7 +37,7 @@ def document(name, words):
 @pytest.mark.parametrize("seed", range(24))
 def test_growing_reordering_and_copying_never_move_training_text_into_validation(seed, write, monkeypatch):
     for name, size in {"MOST_BYTES": 3_000, "HUGE_BYTES": 6_000, "FLOOR_BYTES": 500, "SHORT_BYTES": 1_000}.items():
-        monkeypatch.setattr(f"lm.data.held_out.{name}", size)
+        monkeypatch.setattr(f"lm.data.splitting.held_out.{name}", size)
     rng = random.Random(seed)
     lengths = rng.choice([[5], [3, 20], [10, 150], [150], [5, 30, 150, 900]])
     settings = rng.choice([{}, {}, {"val_fraction": 0.1}, {"split": "documents"}])

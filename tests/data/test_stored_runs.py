@@ -14,8 +14,8 @@ from helpers import config_of, job_of
 import lm
 from lm import cli
 from lm.config.expand import expand
-from lm.launch.in_process import train_here
-from lm.launch.planner import Planner
+from lm.launch.planning.planner import Planner
+from lm.launch.running.in_process import train_here
 from lm.ops import IGNORE
 from lm.runs.folder import RunFolder
 from lm.train import main
@@ -43,7 +43,7 @@ def test_a_stored_chat_run_is_resumed_and_scored_on_its_own_tokens(expected, cap
 
     fingerprint = RunFolder(Path("stopped")).manifest().data_fingerprint
     assert job_of("run.extend=stopped", "train.steps=9").data_fingerprint == fingerprint
-    assert Planner().job(expand([], Path("stopped")).cells[0]).data_fingerprint == fingerprint
+    assert Planner().job(expand([], Path("stopped")).specs[0]).data_fingerprint == fingerprint
     assert lm.load("stopped").tokenizer.roles[:2] == ["user", "assistant"]
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 
 from lm.data.config import TokenizerConfig
-from lm.data.passages import Passage
-from lm.data.tokenizer import load_tokenizer
-from lm.data.tokenizer_training import train_tokenizer
+from lm.data.reading.passages import Passage
+from lm.data.tokenizers.own import load_tokenizer
+from lm.data.tokenizers.training import train_tokenizer
 from lm.errors import UserError
 
 TRAPS = [

@@ -4,9 +4,9 @@ import textwrap
 
 import pytest
 
-from lm.ideas import declare
-from lm.ideas.catalog import Catalog
 from lm.ideas.chosen import Choice, Ideas
+from lm.plugins import decorators as declare
+from lm.plugins.catalog import Catalog
 
 HEADER = """\
 import random

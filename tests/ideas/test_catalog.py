@@ -11,10 +11,10 @@ import torch
 
 import lm
 from lm.cli import main
-from lm.ideas.catalog import Catalog
-from lm.ideas.code import read_file
-from lm.ideas.loading import loaded
-from lm.ideas.options import bind, read_options
+from lm.plugins.catalog import Catalog
+from lm.plugins.loading import loaded
+from lm.plugins.options import bind, read_options
+from lm.plugins.snapshot import read_file
 
 SOURCE = '''\
 import lm

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from helpers import random_ids, small_model
 
-from lm.ideas.catalog import built_in_ideas
-from lm.ideas.checks import check
+from lm.ideas.checks.examine import check
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
+from lm.plugins.catalog import built_in_ideas
 
 WIDTH, HEADS, SIZE, LAYERS = 16, 2, 8, 2
 COMPATIBLE = [name for name in built_in_ideas() if name != "relu_squared"]  # it would replace the experts

@@ -10,9 +10,9 @@ from helpers import job_of, small_model, train
 from safetensors.torch import save_file
 
 import lm
-from lm.ideas.catalog import Catalog
 from lm.ideas.chosen import Choice
-from lm.launch.in_process import train_here
+from lm.launch.running.in_process import train_here
+from lm.plugins.catalog import Catalog
 from lm.train import main
 
 SCALE = """\

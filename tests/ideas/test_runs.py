@@ -14,13 +14,13 @@ from wandb_files import read_offline_runs
 
 import lm
 from lm.cli import main as command
-from lm.ideas.catalog import built_in_ideas
-from lm.launch.sketch import sketch_job
+from lm.launch.planning.sketch import sketch_job
 from lm.ops.compiler import can_compile
+from lm.plugins.catalog import built_in_ideas
 from lm.runs import metrics
 from lm.train import main
 from lm.training.job import OwnCode
-from lm.training.module import MicroBatch, TrainingModule
+from lm.training.stepping.module import MicroBatch, TrainingModule
 
 GATE = "wrap(model, lambda part, y, context: part.gate * y, gate=0.0)"
 # It draws random numbers, adds a loss, looks back, and is called through a wrapper that passes no context.
@@ -100,7 +100,7 @@ def step_of(chosen, compile=False, **settings):
     job = sketch_job(
         config_of("model=tiny", "hardware=cpu", "hardware.precision=fp32", "loss.chunk_tokens=5", "loss.z_loss=0.01")
     )[0]
-    job = replace(job, compile=compile, own_code=OwnCode(chosen), findings=replace(job.findings, draws=True))
+    job = replace(job, compile=compile, own_code=OwnCode(chosen), findings=replace(job.model_facts, draws=True))
     model, ids = chosen.applied_to(small_model(**settings)), random_ids(2, 13)
     loss = TrainingModule(model, job).training_step(MicroBatch(ids[:, :-1], ids[:, 1:], 24.0, dropout_seed=0))
     return model, ids, (loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))

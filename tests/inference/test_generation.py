@@ -9,8 +9,8 @@ from transformers.generation import logits_process as hf
 
 from lm.errors import UserError
 from lm.inference.generation import Generation, generate_ids
+from lm.inference.language_model import TextStream
 from lm.inference.sampling import Sampling, choose, filter_logits
-from lm.inference.text_stream import TextStream
 
 GREEDY = Sampling(max_new_tokens=30, temperature=0)
 SAMPLED = Sampling(max_new_tokens=30, temperature=3, seed=5)

@@ -10,11 +10,11 @@ import pytest
 from helpers import job_of, losses_of, runs_in, same_weights, train
 
 from lm.config.expand import expand
-from lm.launch import timing
-from lm.launch.plan import Plan
+from lm.launch.measuring import step_times as timing
+from lm.launch.planning.plan import Plan
 from lm.runs.sweep_record import Timing, read_sweep_record
 from lm.train import main
-from lm.training.module import TrainingModule
+from lm.training.stepping.module import TrainingModule
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_flops_and_tokens_per_parameter_are_met_to_the_nearest_step(unbudgeted):
         job = job_of(*unbudgeted, *more, "train.flops=3e9")
         assert abs(job.tokens * job.flops_per_token - 3e9) <= 32 * job.flops_per_token
         job = job_of(*unbudgeted, *more, "train.tokens_per_parameter=2")
-        assert abs(job.tokens - 2 * job.findings.parameters) <= 32
+        assert abs(job.tokens - 2 * job.model_facts.parameters) <= 32
 
 
 def test_minutes_are_timed_once_and_a_ladder_extends_the_baseline(unbudgeted, capsys):
@@ -77,9 +77,7 @@ def test_a_ladder_is_made_for_each_level_of_by(unbudgeted):
         ),
         "",
     )
-    rungs = [
-        (job.origin.levels["train.steps"], job.config.model.ple, job.steps) for job in plan.jobs if job.origin.rung
-    ]
+    rungs = [(job.origin.arm["train.steps"], job.config.model.ple, job.steps) for job in plan.jobs if job.origin.rung]
     assert rungs == [(8, False, 4), (8, False, 16), (16, False, 8), (16, False, 32)]
     assert len({job.folder for job in plan.jobs}) == 8
 

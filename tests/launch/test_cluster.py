@@ -10,7 +10,7 @@ import pytest
 from helpers import as_soon_as, runs_in
 
 from lm.errors import UserError
-from lm.launch import cluster
+from lm.launch.running import cluster
 from lm.train import main
 
 

@@ -8,7 +8,7 @@ from helpers import job_of
 
 import lm
 from lm.errors import Stopped
-from lm.launch.crashes import trying_again
+from lm.launch.running.crashes import trying_again
 from lm.reporting import analyse
 from lm.runs.folder import Failure
 

@@ -6,7 +6,7 @@ from sentencepiece import SentencePieceTrainer
 
 from lm.config.expand import expand
 from lm.errors import UserError
-from lm.launch.plan import Plan
+from lm.launch.planning.plan import Plan
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 
 import lm
 from lm.config.expand import expand
-from lm.launch.folders import at_home
-from lm.launch.plan import Plan
+from lm.launch.folders.home import at_home
+from lm.launch.planning.plan import Plan
 from lm.runs.folder import Result
 from lm.runs.sweep_record import read_sweep_record
 from lm.training.job import planned_corpus

@@ -10,9 +10,9 @@ from wandb_files import read_offline_runs
 
 from lm.config.expand import expand
 from lm.errors import UserError
-from lm.launch.launchers import free_slot, read_launcher
-from lm.launch.plan import Plan
-from lm.reporting.dashboard import build_workspace, metric_names
+from lm.launch.planning.plan import Plan
+from lm.launch.running.launchers import free_slot, read_launcher
+from lm.reporting.outputs.wandb_dashboard import build_workspace, metric_names
 from lm.train import main
 
 GRID = "-m", "model.ple=false,true", "seed=0,1"
@@ -124,7 +124,7 @@ def test_jobs_side_by_side_all_save_and_stop(small):
 
 def test_run_jobs_is_bounded_by_the_jobs_and_the_cores(small, monkeypatch):
     monkeypatch.setattr("torch.get_num_threads", lambda: 4)
-    monkeypatch.setattr("lm.launch.launchers.BYTES_FOR_A_JOB", 1)
+    monkeypatch.setattr("lm.launch.running.launchers.BYTES_FOR_A_JOB", 1)
     cases = {("auto", "seed=range(9)"): 4, ("auto", "seed=0,1"): 2, (3, "seed=range(9)"): 3}
     for (wanted, *words), expected in (cases | {("auto", "seed=range(9)", "hardware.threads=2"): 2}).items():
         assert read_launcher([], wanted).side_by_side(Plan(expand([*small, *words]), "").jobs) == expected

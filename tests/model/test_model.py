@@ -6,8 +6,7 @@ import torch
 from helpers import config_of, random_ids, small_model
 
 from lm.errors import UserError
-from lm.ideas.cost import forward_flops
-from lm.ideas.probe import Probe
+from lm.ideas.checks.probe import Probe, forward_flops
 from lm.model import size
 from lm.model.cache import Cache
 from lm.model.config import LARGEST, ModelConfig

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from lm.convert.originals import read_config, rename_weights
+from lm.convert.importing.originals import read_config, rename_weights
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
 from lm.model.init import model_with

@@ -151,7 +151,7 @@ class Lab:
 @pytest.fixture
 def svg_only(monkeypatch):
     """PDFs take half of a report's time."""
-    monkeypatch.setattr("lm.reporting.writing.FIGURE_FORMATS", ["svg"])
+    monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"])
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from lm.errors import UserError
 from lm.reporting import analyse
-from lm.reporting.cautions import cautions
+from lm.reporting.pages.cautions import cautions
 from lm.runs.folder import Failure, RunFolder
 
 PLE = {"model.ple": [False, True]}

@@ -5,12 +5,12 @@ from dataclasses import asdict
 import pytest
 
 from lm.config.expand import expand
-from lm.config.schema import settings_of
+from lm.keys import hashable
 from lm.reporting import analyse
-from lm.reporting.confirm import write_confirmation
-from lm.reporting.runs import hashable
+from lm.reporting.outputs.confirm import write_confirmation
 from lm.runs.identity import arm_settings
 from lm.runs.sweep_record import PlannedJob, SweepRecord
+from lm.schema import settings_of
 
 PLUGIN = """
 import lm
@@ -30,7 +30,7 @@ def mine(model, lr, beta: float = 0.9):
 
 
 def arms(request):
-    found = (arm_settings(settings_of(cell.config)) | {"seed": None} for cell in request.cells)
+    found = (arm_settings(settings_of(cell.config)) | {"seed": None} for cell in request.specs)
     return {frozenset((key, hashable(value)) for key, value in settings.items()) for settings in found}
 
 
@@ -40,10 +40,10 @@ def comparisons(report):
 
 def plant(lab, request, record=True):
     jobs = []
-    for cell in request.cells:
-        run = lab.run(lab.noisy(2, 0), choices=cell.choices, arm=cell.levels.get("arm"))
+    for cell in request.specs:
+        run = lab.run(lab.noisy(2, 0), choices=cell.choices, arm=cell.arm.get("arm"))
         run.write_config(asdict(cell.config))
-        jobs.append(PlannedJob(cell.levels, cell.config.seed, run.path.name, None))
+        jobs.append(PlannedJob(cell.arm, cell.config.seed, run.path.name, None))
     if record:
         SweepRecord("", request.axes, request.tuned, jobs, request.question).write(lab.folder)
     return analyse(lab.folder)
@@ -70,7 +70,7 @@ def test_the_same_arms_and_question_come_back(lab, tmp_path, monkeypatch, words)
     write_confirmation(report, lab.folder)
     again = expand([f"experiment={lab.folder / 'confirm.yaml'}"])
     assert (arms(again), again.question) == (arms(asked), asked.question)
-    assert {cell.config.seed for cell in again.cells} == {1, 2, 3}
+    assert {cell.config.seed for cell in again.specs} == {1, 2, 3}
 
     lab.folder = tmp_path / "without a record"
     unplanned = plant(lab, asked, record=False)

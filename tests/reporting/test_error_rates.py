@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from lm.reporting.arms import Arm
-from lm.reporting.contrasts import Scores
-from lm.reporting.equal_time import timed_budget
-from lm.reporting.factors import Factor
-from lm.reporting.ladders import Ladder
-from lm.reporting.questions import ask, replay
-from lm.reporting.runs import Curves
-from lm.reporting.speedups import speedup
-from lm.reporting.statistics import estimate
+from lm.reporting.collecting.arms import Arm
+from lm.reporting.collecting.factors import Factor
+from lm.reporting.collecting.stored_runs import Curves
+from lm.reporting.findings.ladders import Ladder, timed_budget
+from lm.reporting.findings.questions import ask, replay
+from lm.reporting.findings.speedups import speedup
+from lm.reporting.statistics.contrasts import Scores
+from lm.reporting.statistics.t_test import estimate
 from lm.runs.folder import Result
 from lm.runs.sweep_record import SEED_LOOKS, Timing
 

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from lm.reporting import analyse
-from lm.reporting.confirm import write_confirmation
-from lm.reporting.tables import build_page
-from lm.reporting.worth import price
+from lm.reporting.outputs.confirm import write_confirmation
+from lm.reporting.pages.costs import price
+from lm.reporting.pages.tables import build_page
 from lm.runs.sweep_record import RateSearch
 
 GATE = {"ideas.gate": [False, True]}

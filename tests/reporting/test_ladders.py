@@ -5,10 +5,10 @@ import shlex
 import pytest
 
 from lm.reporting import analyse
-from lm.reporting.confirm import write_confirmation
-from lm.reporting.exports import as_json
-from lm.reporting.plots import draw_plots
-from lm.reporting.tables import build_page
+from lm.reporting.outputs.confirm import write_confirmation
+from lm.reporting.outputs.json_and_csv import as_json
+from lm.reporting.pages.tables import build_page
+from lm.reporting.plots.curves import draw_plots
 from lm.runs.sweep_record import Timing
 
 PLE = {"model.ple": [False, True]}

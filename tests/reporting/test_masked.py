@@ -7,9 +7,9 @@ import pytest
 
 import lm
 from lm.reporting import analyse, open_arms
-from lm.reporting.answer import answer
-from lm.reporting.cautions import cautions
-from lm.reporting.dashboard import build_workspace, metric_names
+from lm.reporting.outputs.wandb_dashboard import build_workspace, metric_names
+from lm.reporting.pages.cautions import cautions
+from lm.reporting.pages.headline import answer
 from lm.runs import metrics
 from lm.runs.folder import TextPart
 

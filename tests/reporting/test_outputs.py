@@ -20,8 +20,8 @@ from scipy.stats import ttest_1samp
 import lm
 from lm.console import console
 from lm.reporting import analyse, make_report, print_report
-from lm.reporting.confirm import write_confirmation
-from lm.reporting.worth import price
+from lm.reporting.outputs.confirm import write_confirmation
+from lm.reporting.pages.costs import price
 
 AWKWARD = ["<b>x</b> | *y* [z](w)", "=1+1", "日本語 $a^$", "_hidden"]
 

@@ -11,9 +11,9 @@ from scipy import stats
 
 from lm.errors import UserError
 from lm.reporting import analyse, make_report, open_arms, print_report, writing
-from lm.reporting.exports import as_json
-from lm.reporting.results import Results
-from lm.reporting.tables import build_page
+from lm.reporting.outputs.json_and_csv import as_json
+from lm.reporting.outputs.notebook import Results
+from lm.reporting.pages.tables import build_page
 from lm.runs.sweep_record import Timing
 
 PLE = {"model.ple": [False, True]}

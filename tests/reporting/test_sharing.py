@@ -10,11 +10,11 @@ import pytest
 from wandb_files import read_offline_runs
 
 from lm.config.expand import expand
-from lm.launch.summary_run import log_summary
+from lm.launch.wandb_summary import log_summary
 from lm.reporting import analyse, make_report
-from lm.reporting.confirm import write_confirmation
-from lm.reporting.results import Results
-from lm.reporting.tables import build_page
+from lm.reporting.outputs.confirm import write_confirmation
+from lm.reporting.outputs.notebook import Results
+from lm.reporting.pages.tables import build_page
 from lm.runs.folder import Failure, RunFolder
 
 URL = "https://example.invalid/c.txt?token=SECRET123"
@@ -92,7 +92,7 @@ def test_the_commands_and_the_confirmation_hold_in_a_moved_project(lab, tmp_path
     monkeypatch.chdir(moved)
     _, _, model, _, plugin, *_ = shlex.split(page.generate_command)
     assert (RunFolder(Path(model)).exists(), plugin) == (True, "mine.py")
-    cells = expand(shlex.split(page.confirm_command)[-1:]).cells
+    cells = expand(shlex.split(page.confirm_command)[-1:]).specs
     assert {cell.config.data.path for cell in cells} == {str(moved / name) for name in ("a.txt", "words")}
 
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from lm.reporting.contrasts import Grid, Scores
-from lm.reporting.factors import Factor
-from lm.reporting.questions import ask
-from lm.reporting.statistics import Estimate, holm, seeds_needed
+from lm.reporting.collecting.factors import Factor
+from lm.reporting.findings.questions import ask
+from lm.reporting.statistics.contrasts import Grid, Scores
+from lm.reporting.statistics.t_test import Estimate, holm, seeds_needed
 
 FACTORS = [Factor(f"model.{name}", (0, 1)) for name in "abc"]
 CELLS = list(itertools.product((0, 1), repeat=3))

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from wandb_files import read_offline_runs
 
-from lm.launch.summary_run import log_summary
+from lm.launch.wandb_summary import log_summary
 from lm.reporting import analyse
-from lm.reporting.dashboard import build_workspace, config_names, metric_names, outline
+from lm.reporting.outputs.wandb_dashboard import build_workspace, config_names, metric_names, outline
 from lm.runs import metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")

@@ -17,10 +17,10 @@ from helpers import SMALL, runs_in
 
 from lm import cli, train
 from lm.config.command import Command
-from lm.launch.in_process import train_here
-from lm.launch.launchers import _recording_failure, read_launcher
+from lm.launch.running.in_process import train_here
+from lm.launch.running.launchers import _recording_failure, read_launcher
 from lm.runs.folder import RunFolder
-from lm.training.recorder import Recorder
+from lm.training.stepping.recorder import Recorder
 
 DAMAGE = {
     "emptied": lambda path, _: path.write_bytes(b""),
@@ -116,12 +116,12 @@ def scene(text_folder, tmp_path_factory):
     (home / "work").mkdir()
     with pytest.MonkeyPatch.context() as patch, chdir(home / "work"):
         patch.setenv("LM_CACHE", str(home / "work/cache"))
-        patch.setattr("lm.launch.running.launch", launch_here)
+        patch.setattr("lm.launch.running.jobs.launch", launch_here)
         patch.setattr("lm.train.start_worker", lambda: None)
-        patch.setattr("lm.launch.progress.WATCH_SECONDS", 0.01)
+        patch.setattr("lm.launch.running.progress.WATCH_SECONDS", 0.01)
         patch.setattr("lm.training.finish.TIMED_TOKENS", 4)
         patch.setattr("lm.launch.single_run.show_sample_and_next_steps", lambda _: None)
-        patch.setattr("lm.reporting.plots._figures", lambda _: ())
+        patch.setattr("lm.reporting.plots.curves._figures", lambda _: ())
         read_sweep_once(patch)
         scene = Scene(text_folder, patch)
         outcome(cli.main, "report", SWEEP)

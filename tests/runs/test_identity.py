@@ -9,7 +9,7 @@ from helpers import config_of, job_of, train
 
 from lm import source
 from lm.data import corpus
-from lm.launch.in_process import train_here
+from lm.launch.running.in_process import train_here
 from lm.runs import identity
 from lm.runs.folder import RunFolder
 from lm.train import main

@@ -8,9 +8,9 @@ from helpers import config_of, random_ids, small_model
 
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
-from lm.launch.sketch import sketch_job
+from lm.launch.planning.sketch import sketch_job
 from lm.ops.compiler import can_compile
-from lm.training.module import MicroBatch, TrainingModule
+from lm.training.stepping.module import MicroBatch, TrainingModule
 
 pytestmark = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
 

@@ -7,8 +7,8 @@ from helpers import config_of, job_of, train
 from transformers import AutoTokenizer
 
 import lm
-from lm.convert.export import export
-from lm.ideas.catalog import Catalog
+from lm.convert.exporting.targets import export
+from lm.plugins.catalog import Catalog
 from lm.training.job import load_corpus, training_batches
 from lm.training.starting_model import starting_model
 

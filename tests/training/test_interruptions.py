@@ -55,7 +55,7 @@ def test_runs_killed_at_random_moments_end_as_the_uninterrupted_one(small):
             pytest.raises(lm.UserError, match="SIGKILL"),
         ):
             lm.fit(*arguments)
-    assert run.status() == "unfinished"
+    assert run.status() == "failed"
     assert same_weights(train(*arguments), whole)
     assert losses_of(run) == losses_of(whole)
     assert not list(run.path.rglob("*.partial"))

@@ -7,10 +7,10 @@ import torch
 from helpers import job_of
 
 from lm.config.command import parse
-from lm.config.schema import HardwareConfig
 from lm.console import user_facing
 from lm.errors import UserError
-from lm.training.hardware import Hardware, resolve_hardware
+from lm.schema import HardwareConfig
+from lm.training.machine.hardware import Hardware, resolve_hardware
 
 
 @pytest.mark.parametrize(("name", "peak"), [("NVIDIA A100-SXM4-80GB", 312e12), ("NVIDIA RTX A1000", None)])
@@ -57,4 +57,4 @@ def test_control_characters_from_a_file_are_spelt_out(capsys):
 def test_windows_is_pointed_to_wsl(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(UserError, match="WSL"):
-        parse([]).request()
+        parse([]).sweep()

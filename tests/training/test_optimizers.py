@@ -4,10 +4,10 @@ import transformers
 from helpers import small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lm.config.schema import OPTIMIZERS, OptimConfig
-from lm.training.hardware import Hardware
-from lm.training.muon import NEWTON_SCHULZ, Muon, orthogonalise
-from lm.training.optimizers import BUILDERS, build_optimizer, rate_factor
+from lm.schema import OPTIMIZERS, OptimConfig
+from lm.training.machine.hardware import Hardware
+from lm.training.optimizers.combined import BUILDERS, build_optimizer, rate_factor
+from lm.training.optimizers.muon import NEWTON_SCHULZ, Muon, orthogonalise
 
 CPU = Hardware("cpu", "", "fp32", native_bf16=False)
 

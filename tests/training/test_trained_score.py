@@ -15,7 +15,7 @@ from helpers import SMALL, config_of, job_of, runs_in, train
 import lm
 from lm.cli import main as lm_command
 from lm.data.batches import trained_in_validation, trained_tokens
-from lm.launch.rates import _score as trial_score
+from lm.launch.measuring.rates import _score as trial_score
 from lm.runs.checkpoint import load_checkpoint
 from lm.training.job import load_corpus, training_batches
 
@@ -94,10 +94,7 @@ def test_the_best_checkpoint_and_the_advice_follow_the_answers(run, masked, caps
 
 
 def test_a_rate_trial_is_judged_on_the_answers(run, masked):
-    assert [trial_score(job_of(*masked), trained) for trained in (True, False)] == [
-        run.result().val_bpb_trained,
-        run.result().val_bpb,
-    ]
+    assert trial_score(job_of(*masked), frozenset({("role", "user")})) == run.result().val_bpb_trained
 
 
 def test_no_masked_token_counts_wherever_a_trials_text_begins(masked):

@@ -17,9 +17,9 @@ from lm.model.init import fresh_model
 from lm.ops.compiler import can_compile
 from lm.runs import metrics
 from lm.train import main
-from lm.training.hardware import should_compile
 from lm.training.job import load_corpus
-from lm.training.validation import max_attention_logit
+from lm.training.machine.hardware import should_compile
+from lm.training.stepping.validation import max_attention_logit
 
 
 def test_a_run_learns_and_leaves_its_folder(trained_run):

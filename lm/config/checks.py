@@ -1,0 +1,117 @@
+"""Settings that would have no effect. One may be idle in some runs of a sweep, but not unnoticed in all."""
+
+from lm.config.composing.compose import Composed
+from lm.config.composing.starting_model import has_own_value
+from lm.config.keys import TARGET_SECTIONS
+from lm.config.precedence import Rank, Winners, displaced_by, is_given, stack
+from lm.config.reading.layers import Layers
+from lm.config.remarks import Remarks
+from lm.errors import UserError
+from lm.keys import is_option_of, owner, within
+from lm.schema import Config
+
+TOKENIZER_KEYS = "tokenizer.type", "tokenizer.vocab_size", "tokenizer.path"
+
+
+def unused_keys(config: Config) -> dict[str, str]:
+    """Each with the reason."""
+    model, optim = config.model, config.optim
+    unused: dict[str, str] = {}
+    if not model.ple:
+        unused |= dict.fromkeys(["model.d_ple", "model.ple_source"], "model.ple is false")
+    if not model.rotary:
+        unused["model.rope_base"] = f"the {model.arch} family has no rotary positions"
+    if model.arch == "gemma":
+        unused["model.qk_norm"] = "the gemma family always normalises queries and keys"
+    if optim.name == "adamw":
+        unused |= dict.fromkeys(["optim.momentum", "optim.adamw_lr_ratio"], "the optimizer is AdamW, and not Muon")
+    if optim.schedule != "wsd":
+        unused["optim.decay_fraction"] = f"optim.schedule is {optim.schedule}"
+    elif not optim.decay_fraction:
+        unused["optim.final_lr_ratio"] = "optim.decay_fraction is 0"
+    if config.data.val_path is not None:
+        unused |= dict.fromkeys(["data.split", "data.val_fraction"], "data.val_path gives the validation text")
+    if config.train.init_from:
+        unused |= dict.fromkeys(TOKENIZER_KEYS, "the model of train.init_from keeps its own tokenizer")
+    elif config.tokenizer.path:
+        unused |= dict.fromkeys(TOKENIZER_KEYS[:2], "tokenizer.path gives the tokenizer")
+    return unused
+
+
+def check_idle(layers: Layers, jobs: list[Composed], in_options: Winners, remarks: Remarks) -> None:
+    _options_without_owner(jobs, remarks)
+    _removals(layers, in_options, remarks)
+    _switches_in_arms(layers, jobs, remarks)
+    _empty_choices(layers, jobs, remarks)
+    _unused_keys(jobs, remarks)
+
+
+def _entries(job: Composed) -> set[str]:
+    """Such as "ideas.NAME" and "callbacks.NAME"."""
+    return {f"{section}.{name}" for section in ("ideas", *TARGET_SECTIONS) for name in getattr(job.config, section)}
+
+
+def _options_without_owner(jobs: list[Composed], remarks: Remarks) -> None:
+    present = set().union(*map(_entries, jobs))
+    for job in jobs:
+        for key, setting in job.winners.items():
+            if not is_option_of(key, "ideas", *TARGET_SECTIONS) or owner(key) in present:
+                continue
+            source, section = setting.source, key.split(".")[0]
+            if section == "ideas":
+                if not source.complete and source.rank != Rank.STARTING_MODEL:
+                    remarks.warn(f"{key}{source.where} does nothing, since {owner(key)} is off in every job.")
+            elif job.chosen_ranks.get(section, Rank.DEFAULT_OPTION) > source.rank:
+                remarks.warn(f"{key}{source.where} does nothing, since {section}= has left {owner(key)} out.")
+            else:
+                raise UserError(
+                    f"{owner(key)}{source.where} has no _target_. Write {owner(key)}._target_=package.module.Class, "
+                    f"or choose a ready one with {section}=NAME."
+                )
+
+
+def _removals(layers: Layers, in_options: Winners, remarks: Remarks) -> None:
+    in_files = [s for settings in (*layers.experiments.values(), *layers.arms.values()) for s in settings]
+    earlier = in_options | {setting.key: setting for setting in in_files}
+    for setting in layers.typed:
+        if not setting.removes:
+            earlier[setting.key] = setting
+        elif setting.key != "ablation" and not displaced_by(setting, earlier):
+            remarks.warn(f"~{setting.key} does nothing: it is not set, or is at its default already.")
+
+
+def _switches_in_arms(layers: Layers, jobs: list[Composed], remarks: Remarks) -> None:
+    """An option that is set outside the arms turns its idea on in the baseline too."""
+    everywhere = set.intersection(*map(_entries, jobs))
+    arms = [stack(arm) for arm in layers.arms.values()]
+    for idea in sorted(entry for entry in everywhere if within(entry, "ideas")):
+        if any(setting.key == idea for arm in layers.arms.values() for setting in arm) and not all(
+            idea in arm for arm in arms
+        ):
+            remarks.warn(f"{idea} is on in every arm, also where it is not named. Give those arms {idea}=false.")
+
+
+def _empty_choices(layers: Layers, jobs: list[Composed], remarks: Remarks) -> None:
+    for section in TARGET_SECTIONS:
+        choice, left = stack(layers.typed).get(section), list(getattr(jobs[0].config, section))
+        if choice and not choice.swept and section not in jobs[0].choices and left:
+            remarks.note(f"{section}.{left[0]} is no option of the group, so it stays. '~{section}' removes them all.")
+
+
+def _unused_keys(jobs: list[Composed], remarks: Remarks) -> None:
+    """An axis is for the planner to refuse, which also knows what the text makes of it."""
+    unused = [unused_keys(job.config) for job in jobs]
+    for key in sorted(set(unused[0]).intersection(*unused)):
+        for job in jobs:
+            if not is_given(job.winners, key) or (setting := job.winners[key]).swept or setting.source.complete:
+                continue
+            problem = f"{key}{setting.source.where} does nothing, since {unused[0][key]}."
+            if key not in TOKENIZER_KEYS:
+                remarks.warn(problem)
+            elif not _describes_the_tokenizer(job, key.removeprefix("tokenizer.")):
+                raise UserError(f"{problem} Leave the key out ('~{key}' removes a file's).")
+
+
+def _describes_the_tokenizer(job: Composed, name: str) -> bool:
+    value, init_from = getattr(job.config.tokenizer, name), job.config.train.init_from
+    return value is None or (init_from is not None and has_own_value(init_from, name, value))

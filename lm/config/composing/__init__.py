@@ -1,0 +1,1 @@
+"""From the settings of one run to its typed config."""

@@ -1,0 +1,213 @@
+"""One job's config: the options of its groups, the starting model and its own settings, put together."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lm.config.composing.by_passes import Rules, rules_in_force, take_rules
+from lm.config.composing.own_code import Plugged
+from lm.config.composing.starting_model import starting_model, with_fine_tuning_optimizer
+from lm.config.composing.typed_config import Builder, absolute
+from lm.config.keys import TARGET_SECTIONS, is_key, unknown_key
+from lm.config.precedence import (
+    Rank,
+    Setting,
+    Source,
+    Winners,
+    is_given,
+    over_options,
+    settings_from,
+    stack,
+    without_auto,
+)
+from lm.config.reading.groups import OUR_GROUPS, Conf, OptionFile
+from lm.errors import UserError
+from lm.keys import AUTO, Kind, is_option_of, owner, within
+from lm.privacy import without_credentials
+from lm.schema import Config, is_of
+
+Options = dict[str, list[OptionFile]]  # by group
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: Config
+    choices: dict[str, str]
+    chosen_ranks: dict[str, Rank]  # of what chose each group's option
+    auto_rate: bool
+    winners: Winners  # with the settings of ideas that are off, and of callbacks and loggers that are not there
+    withheld_plugins: list[str]
+    by_passes: Rules
+
+
+class Composer:
+    def __init__(self, conf: Conf, training: bool) -> None:
+        self.conf, self.training, self.builder = conf, training, Builder()
+        self.options_seen: Winners = {}  # what the options and starting models of all the jobs so far have set
+        self._catalogs: dict[Any, Any] = {}
+
+    def compose(self, given: list[Setting]) -> Composed:
+        """`given` has the weakest first, each at one level."""
+        rate = stack(given).get("optim.lr")
+        auto_rate = bool(rate and rate.value == AUTO)
+        given = without_auto(given, "optim.lr") if auto_rate else given
+        chosen = {key: setting for key, setting in stack(given).items() if self._is_choice(setting)}
+
+        # The other groups come first, since a preset can name the plug-in that has the optimizer.
+        others = {group: setting for group, setting in chosen.items() if group != "optim"}
+        plugged = self._plugged(self._settle(given, others, self._options(others)))
+        options = self._options(chosen, plugged)
+        winners = self._settle(given, chosen, options)
+        plugged = self._plugged(winners)
+        if init_from := self._new_start(winners):
+            if not winners["train.init_from"].source.complete:  # a stored config describes another start
+                given = [
+                    setting
+                    for setting in given
+                    if not (setting.source.complete and is_of(setting.key, Kind.OF_THE_START))
+                ]
+            winners = self._settle(given, chosen, options, _inherited(winners, init_from))
+            is_chosen = any(file.group == "optim" for group in chosen for file in options[group])
+            if not (is_chosen or is_given(winners, "optim.name")):
+                options["optim"] = self.conf.compose("optim", "finetune")
+                winners = with_fine_tuning_optimizer(winners, init_from, options["optim"][-1].values)
+            elif not plugged.has_optimizer(winners["optim.name"].value if "optim.name" in winners else None):
+                winners = with_fine_tuning_optimizer(winners, init_from, None)
+        winners = plugged.route_optimizer({k: s for k, s in winners.items() if k not in chosen}, auto_rate)
+
+        active, rules = take_rules(_active(winners))
+        config = plugged.bind(self.builder.build(active), winners, _switches(winners))
+        config = _without_credentials(config)
+        if auto_rate and (config.run.resume or config.run.extend):
+            raise UserError("optim.lr=auto finds a rate for a new run, but this one has its own. Leave it out.")
+        ranks = {group: setting.source.rank for group, setting in chosen.items()}
+        choices, rules = _choices(chosen, options, winners), rules_in_force(rules, config)
+        return Composed(config, choices, ranks, auto_rate, winners, plugged.withheld, rules)
+
+    def _is_choice(self, setting: Setting) -> bool:
+        if is_key(setting.key):
+            return False
+        if not self.conf.is_group(setting.key):
+            raise unknown_key(setting.key, setting.source.where, self.conf.groups())
+        return True
+
+    def _plugged(self, winners: Winners) -> Plugged:
+        return Plugged(winners.get("plugins"), self.training, self.conf.remarks, self._catalogs)
+
+    def _options(self, chosen: Winners, plugged: Plugged | None = None) -> Options:
+        """In the order of the groups. One option can bring another group's, unless that group is chosen itself."""
+        options: Options = {}
+        for group in dict.fromkeys([*OUR_GROUPS, *chosen]):
+            if group in chosen:
+                files = self._files(chosen[group], plugged)
+                options[group] = [file for file in files if file.group == group or file.group not in chosen]
+        brought = {file.group for files in options.values() for file in files}
+        defaults = {
+            group: name for group, name in self.conf.default_choices.items() if group not in {*brought, *chosen}
+        }
+        return {group: self.conf.compose(group, name) for group, name in defaults.items()} | options
+
+    def _files(self, choice: Setting, plugged: Plugged | None) -> list[OptionFile]:
+        group, name = choice.key, choice.value
+        if group in TARGET_SECTIONS:
+            return [file for one in _names(choice) for file in self.conf.compose(group, one)]
+        if name is None and group not in self.conf.default_choices:
+            return []
+        if group == "optim" and plugged and isinstance(name, str):
+            file = self.conf.find(f"optim/{name}")
+            is_own_file = file and not file.is_relative_to(self.conf.ours)
+            if not is_own_file and plugged.has_optimizer(name):
+                return [OptionFile(group, name, None, {"optim.name": name})]
+            if not file:
+                plugged.refuse_optimizer(name, self.conf.options(group))
+        return self.conf.compose(group, name)
+
+    def _settle(
+        self, given: list[Setting], chosen: Winners, options: Options, inherited: list[Setting] | None = None
+    ) -> Winners:
+        below, claimed = list(inherited or []), set()
+        for group, files in options.items():
+            rank = Rank.CHOSEN_OPTION if group in chosen else Rank.DEFAULT_OPTION
+            for file in files:
+                is_ours = not file.path or file.path.is_relative_to(self.conf.ours)
+                source = Source(
+                    f"{file.group}={file.name}" if is_ours else str(file.path), rank, file.path, is_default=is_ours
+                )
+                below += settings_from(file.values, source)
+                if group in chosen and chosen[group].source.rank > Rank.EXPERIMENT:
+                    claimed |= {*file.values, *(["optim.lr"] if "optim.name" in file.values else [])}
+        self.options_seen |= {setting.key: setting for setting in below}
+        return over_options(given, below, claimed)
+
+    def _new_start(self, winners: Winners) -> str | None:
+        """train.init_from, unless the run has started before."""
+        if "train.init_from" not in winners:
+            return None
+        plain, _ = take_rules({key: setting for key, setting in _active(winners).items() if is_key(key)})
+        init_from = self.builder.peek(plain, "train.init_from")
+        if not init_from or self.builder.peek(plain, "run.resume") or self.builder.peek(plain, "run.extend"):
+            return None
+        return absolute(init_from)
+
+
+def _inherited(winners: Winners, init_from: str) -> list[Setting]:
+    lists_its_ideas = any(setting.source.complete for setting in winners.values())
+    source = Source(f"train.init_from={init_from}", Rank.STARTING_MODEL, stored=True, is_default=True)
+    return settings_from(starting_model(init_from, with_ideas=not lists_its_ideas), source)
+
+
+def _without_credentials(config: Config) -> Config:
+    sections = {name: without_credentials(getattr(config, name)) for name in ("ideas", *TARGET_SECTIONS)}
+    return replace(config, optim=replace(config.optim, options=without_credentials(config.optim.options)), **sections)
+
+
+def _names(choice: Setting) -> list[Any]:
+    """The options that `callbacks=` or `loggers=` names."""
+    names = choice.value if isinstance(choice.value, list) else [choice.value]
+    return [name for name in names if name is not None and (name != "none" or choice.key not in TARGET_SECTIONS)]
+
+
+def _switches(winners: Winners) -> dict[str, bool]:
+    switches = {}
+    for key, setting in winners.items():
+        if within(key, "ideas") and key == owner(key):
+            if not isinstance(setting.value, bool):
+                raise UserError(
+                    f"{key}={setting.value}{setting.source.where} is not valid: it must be true or false. "
+                    f"Set an option as {key}.OPTION=value."
+                )
+            switches[key.removeprefix("ideas.")] = setting.value
+    return switches
+
+
+def _active(winners: Winners) -> Winners:
+    """What goes into the config as it is. A callback's arguments do so only where the callback is there."""
+    active = {}
+    for key, setting in winners.items():
+        if is_option_of(key, *TARGET_SECTIONS):
+            target = winners.get(f"{owner(key)}._target_")
+            if target and not (isinstance(target.value, str) and "." in target.value):
+                raise UserError(f"{target.key}={target.value} is not valid: it must be such as package.module.Class.")
+            if not target:
+                continue
+        elif within(key, *TARGET_SECTIONS):
+            raise UserError(
+                f"{key}{setting.source.where} needs a class. Write {key}._target_=package.module.Class, "
+                f"or choose a ready one with {key.replace('.', '=')}."
+            )
+        elif key == "plugins" or (within(key, "ideas") and key == owner(key)):
+            continue
+        active[key] = setting
+    return active
+
+
+def _choices(chosen: Winners, options: Options, winners: Winners) -> dict[str, str]:
+    choices: dict[str, str] = {}
+    for group, files in options.items():
+        if group in chosen:
+            choices |= {file.group: file.name for file in files if file.group in OUR_GROUPS}
+            if names := _names(chosen[group]):
+                choices[group] = "+".join(names)
+        # A default that was overridden says nothing about the run.
+        elif all(winners[key].source.is_option for file in files for key in file.values if key in winners):
+            choices[group] = files[-1].name
+    return {group: choices[group] for group in dict.fromkeys([*OUR_GROUPS, *choices]) if group in choices}

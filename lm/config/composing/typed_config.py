@@ -1,0 +1,126 @@
+"""From the values that won to a typed `Config`: OmegaConf converts them and resolves `${...}`."""
+
+import copy
+import glob
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lm.config.composing.starting_model import fine_tuning_rate
+from lm.config.keys import DEFAULTS
+from lm.config.precedence import Winners
+from lm.errors import UserError
+from lm.files import user_path
+from lm.model.config import ModelConfig
+from lm.privacy import without_credentials
+from lm.schema import PATH_KEYS, Config
+
+
+class Builder:
+    """For the jobs of one command, which share what it has learnt about their texts."""
+
+    def __init__(self) -> None:
+        self._blank = OmegaConf.structured(Config)
+        self._vocabularies: dict[str, int] = {}
+        self._failure: UserError | None = None
+
+    def build(self, winners: Winners) -> Config:
+        draft = self._draft(winners)
+        try:
+            config: Any = OmegaConf.to_object(OmegaConf.merge(self._blank, draft))
+        except OmegaConfBaseException as error:
+            problem = f"{error.full_key} has no usable value ({str(error).splitlines()[0]}). Give it one."
+            raise self._failure or UserError(problem) from error
+        for key in PATH_KEYS:
+            section, name = key.split(".")
+            setattr(getattr(config, section), name, absolute(getattr(getattr(config, section), name)))
+        config.run.root = str(user_path(config.run.root))
+        return config
+
+    def peek(self, winners: Winners, key: str) -> Any:
+        """One value, before the others need to be valid together."""
+        if key not in winners or winners[key].value is None:
+            return None
+        try:
+            return OmegaConf.select(self._draft(winners), key, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            raise UserError(f"{key} has no usable value ({str(error).splitlines()[0]}). Give it one.") from error
+
+    def _draft(self, winners: Winners) -> DictConfig:
+        OmegaConf.register_new_resolver("d_ff_matching_ple", self._d_ff_matching_ple, replace=True)
+        OmegaConf.register_new_resolver("fine_tuning_rate", self._fine_tuning_rate, replace=True)
+        draft = copy.deepcopy(self._blank)
+        if any(setting.is_budget for setting in winners.values()):
+            draft.train.steps = None
+        for key, setting in winners.items():
+            value = setting.value
+            whole = key in DEFAULTS and isinstance(value, float) and value.is_integer()  # so that tokens=2e6 works
+            try:
+                OmegaConf.update(draft, key, int(value) if whole else value, merge=False)
+            except (OmegaConfBaseException, ValueError, TypeError) as error:
+                raise UserError(
+                    f"{key}={value}{setting.source.where} is not valid: it must be {_kind(key)}."
+                ) from error
+        return draft
+
+    def _d_ff_matching_ple(self, *, _root_: DictConfig) -> int:
+        """`${d_ff_matching_ple:}`: the feed-forward width that adds as many parameters as PLE would."""
+        from lm.model.init import weightless_model
+        from lm.model.size import parameter_count
+
+        try:
+            plain = ModelConfig(**{str(key): _root_.model[key] for key in _root_.model if key not in ("d_ff", "ple")})
+            vocabulary = self._vocabulary(_root_)
+        except UserError as error:
+            self._failure = error  # OmegaConf would bury the message
+            raise
+
+        def added_by(**change: Any) -> int:
+            counts = [parameter_count(weightless_model(c, vocabulary)) for c in (replace(plain, **change), plain)]
+            return counts[0] - counts[1]
+
+        return plain.ff_width + round(added_by(ple=True) / added_by(d_ff=plain.ff_width + 1))
+
+    def _fine_tuning_rate(self, *, _root_: DictConfig) -> float:
+        try:
+            return fine_tuning_rate(_root_.train.init_from)
+        except UserError as error:
+            self._failure = error
+            raise
+
+    def _vocabulary(self, root: DictConfig) -> int:
+        """The size that the text gives, which can be smaller than the one asked for."""
+        from lm.data.corpus import prepare
+        from lm.runs.model_folder import find_model
+
+        if root.train.init_from:
+            return find_model(root.train.init_from).vocab_size
+        data: Any = OmegaConf.to_object(root.data)
+        tokenizer: Any = OmegaConf.to_object(root.tokenizer)
+        data.path, data.val_path = absolute(data.path), absolute(data.val_path)
+        if (key := repr((data, tokenizer))) not in self._vocabularies:
+            self._vocabularies[key] = prepare(data, tokenizer).tokenizer.vocab_size
+        return self._vocabularies[key]
+
+
+def _kind(key: str) -> str:
+    if key not in DEFAULTS:
+        return "a number, text, a list or a mapping"
+    *section, name = key.split(".")
+    annotation = str(type(getattr(Config(), section[0]) if section else Config()).__annotations__[name])
+    words = {"list": "a list, such as [a,b]", "bool": "true or false", "int": "a whole number", "float": "a number"}
+    return next((word for kind, word in words.items() if kind in annotation), "text")
+
+
+def absolute(path: Any) -> Any:
+    """So that a stored config means the same from any folder."""
+    if isinstance(path, list):
+        return [absolute(item) for item in path]
+    if not path or re.match(r"\w+://", path):
+        return without_credentials(path)
+    is_pattern = glob.has_magic(path) and not user_path(path).exists()
+    return str(Path(glob.escape(str(Path.cwd())), user_path(path)) if is_pattern else user_path(path).absolute())

@@ -1,0 +1,1 @@
+"""`lm export`: from a model folder to another program's files."""

@@ -1,0 +1,1 @@
+"""`lm import`: from another program's files to a model folder."""

@@ -1,0 +1,111 @@
+"""From a model's chat template, which is code, to a `ChatFormat`, which is not.
+
+transformers runs the template in Jinja's sandbox, on made-up chats. The format is read off the results, and is then
+checked on other chats. The template itself is not kept.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lm.console import warn
+from lm.data.tokenizers.published import ChatFormat, PublishedTokenizer
+from lm.errors import UserError
+
+Turns = Sequence[tuple[str, str]]
+
+NO_TEMPLATE = "Import it with --no-chat-template, and fine-tune it on chats."
+SLOT = "lm0slot0text"
+SYSTEM = "system", "Answer briefly.\nBe kind."
+QUESTION, ANSWER = ("user", "What is 12 + 30?"), ("assistant", "It is 42.\n\n答えは 42 です。")
+PADDED = ("user", "\n  def f(x):\n\treturn {x}  \n"), ("assistant", " <b>\"Fine\" & 'good'</b>\n")
+PROMPTS: list[Turns] = [[QUESTION], [QUESTION, ANSWER, QUESTION], [*PADDED, QUESTION, ANSWER, PADDED[0]]]
+# A template may treat these in ways of its own. They are no reason to refuse a model.
+SPECIAL_CASES: dict[str, tuple[Turns, str | None]] = {
+    "a system message": ([SYSTEM, QUESTION], "assistant"),
+    "the last answer of a chat": ([QUESTION, ANSWER], None),
+    "reasoning in earlier answers": ([QUESTION, ("assistant", "<think>\nHm.\n</think>\n\n42"), QUESTION], "assistant"),
+    "a tool's result": ([QUESTION, ANSWER, ("tool", "42")], "assistant"),
+}
+
+
+def read_chat_format(folder: Path, theirs: Any) -> ChatFormat:
+    if "strftime_now" in theirs.get_chat_template():
+        raise _refusal(folder, "writes today's date")
+    try:
+        written = _render(theirs, [("user", SLOT), ("assistant", SLOT), ("user", SLOT)], "assistant")
+    except Exception as error:  # the template's own, or the sandbox's
+        raise _refusal(folder, f"fails on a plain chat ({error!r:.200})") from error
+    if written.count(SLOT) != 3:
+        raise _refusal(folder, "does not write each message once")
+    head, to_answer, to_question, _ = written.split(SLOT)
+    controls = [token.content for token in theirs.added_tokens_decoder.values() if token.special]
+    end = max(filter(to_answer.startswith, controls), key=len, default="")
+    if not (end and to_question.startswith(end)):
+        raise _refusal(folder, "does not end every turn with the same control token")
+    answer, question = to_answer.removeprefix(end).lstrip(), to_question.removeprefix(end).lstrip()
+    if (
+        not (answer and question)
+        or answer.startswith(question)
+        or question.startswith(answer)
+        or end in answer + question
+    ):
+        raise _refusal(folder, "does not start the speakers' turns in distinct ways")
+    before, name, after = question.partition("user")
+    chat = ChatFormat(
+        opening=head.removesuffix(question),
+        starts={"user": question, "assistant": answer},
+        end_of_turn=end,
+        gap=to_answer.removeprefix(end).removesuffix(answer),
+        trims=f" {SLOT} " not in _render(theirs, [("user", f" {SLOT} ")], "assistant"),
+    )
+    return _with_system(replace(chat, around_other_role=(before, after)) if name else chat, theirs)
+
+
+def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
+    """Unchanged if the template has no system turn, or one that is not like other turns."""
+    start = (_try_render(theirs, [("system", SLOT), QUESTION], "assistant") or "").partition(SLOT)[0]
+    opening, default = chat.opening, None
+    if not start.startswith(opening):  # so a chat without a system turn gets a default one
+        default = opening.removeprefix(start).removesuffix(chat.end_of_turn + chat.gap)
+        bos = theirs.bos_token or ""
+        opening = bos if start.startswith(bos) and not chat.start("user").startswith(bos) else ""
+    starts = {"system": start.removeprefix(opening)} | chat.starts
+    found = replace(chat, opening=opening, starts=starts, default_system=default)
+    agrees = all(
+        _try_render(theirs, turns, "assistant") == found.write(turns, "assistant")
+        for turns in ([QUESTION], [SYSTEM, QUESTION], [SYSTEM, *PROMPTS[-1]])
+    )
+    return found if agrees and len(set(starts.values()) - {""}) == len(starts) else chat
+
+
+def check_chat_format(folder: Path, theirs: Any, ours: PublishedTokenizer) -> None:
+    def agrees(turns: Turns, next_role: str | None) -> bool:
+        written = _try_render(theirs, turns, next_role)
+        ids = written and theirs.encode(written, add_special_tokens=False)
+        return ids == ours.encode_chat(turns, next_role)
+
+    if not all(agrees(turns, "assistant") for turns in PROMPTS):
+        raise _refusal(folder, "writes a turn differently depending on its place or its text")
+    cases = [name for name, chat in SPECIAL_CASES.items() if not agrees(*chat)]
+    if cases:
+        warn(f"The model's chat template has its own rule for {', '.join(cases)}. lm writes every turn in one way.")
+    if options := [name for name in ("tools", "documents", "enable_thinking") if name in theirs.get_chat_template()]:
+        warn(f"lm does not keep these options of the model's chat template: {', '.join(options)}.")
+
+
+def _render(theirs: Any, turns: Turns, next_role: str | None) -> str:
+    messages = [{"role": role, "content": text} for role, text in turns]
+    return theirs.apply_chat_template(messages, add_generation_prompt=next_role is not None, tokenize=False)
+
+
+def _try_render(theirs: Any, turns: Turns, next_role: str | None) -> str | None:
+    try:
+        return _render(theirs, turns, next_role)
+    except Exception:  # a template may refuse a chat, with any kind of error
+        return None
+
+
+def _refusal(folder: Path, reason: str) -> UserError:
+    return UserError(f"The chat template in {folder} {reason}, which lm cannot represent. {NO_TEMPLATE}")

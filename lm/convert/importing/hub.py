@@ -1,0 +1,84 @@
+"""Fetching a model from the Hugging Face hub, and letting transformers read it. No code that came with it is run."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lm.errors import UserError, import_extra
+
+NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+FILE_ENDINGS = ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".model", ".gguf", ".tar", ".zip"
+SMALL_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
+
+
+def is_hub_name(source: str) -> bool:
+    """OWNER/NAME, where nothing here is called OWNER and NAME is not like a file's."""
+    return bool(NAME.fullmatch(source)) and not source.endswith(FILE_ENDINGS) and not Path(source).parent.exists()
+
+
+def download_settings(name: str) -> Path:
+    """All but the weights, which may be huge and are of no use if the model is refused."""
+    with _asking_for(name) as hub:
+        return Path(hub.snapshot_download(name, allow_patterns=list(SMALL_FILES)))
+
+
+def download_weights(name: str, folder: Path) -> None:
+    """They land in `folder`, beside its settings."""
+    with _asking_for(name) as hub:
+        hub.snapshot_download(name, allow_patterns="model*.safetensors*")
+        if not any(folder.glob("*.safetensors")):
+            hub.snapshot_download(name, allow_patterns="pytorch_model*")
+
+
+@contextmanager
+def _asking_for(name: str) -> Iterator[Any]:
+    hub = import_extra("huggingface_hub", "hf")
+    try:
+        yield hub
+    except Exception as error:  # the client's errors share no base
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name} is not a file or folder here, and the hub did not give it. "
+            f"Check the spelling and the connection. ({reason})"
+        ) from error
+
+
+@contextmanager
+def reading(folder: Path, what: str) -> Iterator[Any]:
+    """Yield transformers, kept quiet, and turn its many kinds of failure into one message."""
+    transformers = import_extra("transformers", "hf")
+    log = transformers.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity(logging.CRITICAL)
+    log.disable_progress_bar()
+    try:
+        yield transformers
+    except UserError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{folder} does not hold {what} that can be read. Get it again. ({reason})") from error
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+
+
+def read_model(folder: Path, class_name: str, what: str, is_weight: Callable[[str], bool]) -> Any:
+    """In fp32, with every weight accounted for. `is_weight` tells a stored tensor that must not be left over."""
+    with reading(folder, what) as transformers:
+        model, report = getattr(transformers, class_name).from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    spare = filter(is_weight, report["unexpected_keys"])
+    if unread := [*report["missing_keys"], *spare, *(name for name, *_ in report["mismatched_keys"])]:
+        raise UserError(f"The weights in {folder} do not fit its config.json at {min(unread)}. Get the model again.")
+    return model

@@ -1,0 +1,110 @@
+"""`lm import`: from another program's files to a model folder."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from lm import __version__
+from lm.convert.importing.gpt2 import read_gpt2, read_gpt2_tokenizer
+from lm.convert.importing.hub import download_settings, download_weights, is_hub_name
+from lm.convert.importing.llama import CLASSES, read_llama, read_llama_config
+from lm.convert.importing.originals import Imported, read_checkpoint, read_published
+from lm.convert.importing.tokenizer import read_published_tokenizer
+from lm.convert.output import new_folder
+from lm.data.tokenizers.own import Tokenizer, read_tokenizer
+from lm.errors import UserError
+from lm.files import user_path
+from lm.model.init import model_with, weightless_model
+from lm.model.size import parameter_count
+from lm.model.transformer import Transformer
+from lm.runs.model_folder import save_model
+
+FAMILIES = "llama, qwen3 and gpt2"
+
+
+def import_model(source: str, tokenizer_file: Path | None, out: Path, chat_template: bool = True) -> str:
+    """Write the model folder `out`, and return a note on how to use it."""
+    path = user_path(source)
+    # Only a local model needs --tokenizer, so with it a missing source is a mistyped path.
+    from_hub = tokenizer_file is None and is_hub_name(source)
+    if not (from_hub or path.exists()):
+        raise UserError(
+            f"{path} does not exist. Check the path, or name a model on the hub in full, as in openai-community/gpt2."
+        )
+    with new_folder(out) as draft:
+        given = read_tokenizer(tokenizer_file) if tokenizer_file else None
+        if from_hub:
+            path = download_settings(source)
+        imported, tokenizer = _read(path, given, chat_template, source if from_hub else None)
+        model = _assemble(imported, tokenizer, source)
+        # The name without its path: a model folder gets passed on.
+        origin = source if from_hub else path.absolute().name
+        save_model(draft, model, tokenizer, {"imported_from": origin, "lm_version": __version__})
+    command = f"lm generate {shlex.quote(str(out))}" + " --chat" * bool(tokenizer.roles)
+    return f"Wrote {out}: {parameter_count(model):,} parameters. Try: {command}"
+
+
+def _read(path: Path, tokenizer: Tokenizer | None, with_chat: bool, hub_name: str | None) -> tuple[Imported, Tokenizer]:
+    if path.is_dir() or path.suffix == ".safetensors":
+        weights_file = path / "model.safetensors" if path.is_dir() else path
+        folder = weights_file.parent
+        config = _read_config(folder)
+        family = config.get("model_type")
+        if family in CLASSES:
+            shape = read_llama_config(folder, config)
+            tokenizer = tokenizer or read_published_tokenizer(folder, config.get("vocab_size", 0), with_chat)
+            if hub_name:
+                download_weights(hub_name, folder)
+            return read_llama(folder, family, shape), tokenizer
+        if family == "gpt2" and "block_size" not in config:
+            if hub_name:
+                download_weights(hub_name, folder)
+            return read_gpt2(folder), tokenizer or read_gpt2_tokenizer(folder)
+        if hub_name:
+            raise UserError(f"{hub_name} has model_type={family}. From the hub, lm imports only {FAMILIES}.")
+        imported = read_published(weights_file, config)
+    else:
+        imported = read_checkpoint(path)
+    if tokenizer is None:
+        raise UserError(f"{path} needs the SentencePiece model that it was trained with. Add --tokenizer FILE.")
+    return imported, tokenizer
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if (folder / "model" / path.name).is_file():
+        raise UserError(f"{folder} is a run of lm, and needs no import. Use it as it is.")
+    if not path.is_file():
+        raise UserError(f"{folder} has no config.json. Give a checkpoint file, or a folder that holds a model.")
+    try:
+        config = dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({error}). Get it again.") from error
+    if "format_version" in config and "provenance" in config:
+        raise UserError(f"{folder} is a model folder of lm, and needs no import. Use it as it is.")
+    family = config.get("model_type", "gpt2")
+    if not isinstance(family, str) or (family not in ("gpt2", *CLASSES) and "d_model" not in config):
+        raise UserError(f"{path} has model_type={family}. lm imports only {FAMILIES}, and micro and GPT models.")
+    return config
+
+
+def _assemble(imported: Imported, tokenizer: Tokenizer, source: str) -> Transformer:
+    weights, config, vocab_size = imported
+    if tokenizer.vocab_size != vocab_size:
+        raise UserError(
+            f"{source} has a vocabulary of {vocab_size!r} tokens, and the tokenizer has {tokenizer.vocab_size}. "
+            "Use the tokenizer that the model was trained with."
+        )
+    wanted = {name: list(weight.shape) for name, weight in weightless_model(config, vocab_size).state_dict().items()}
+    found = {name: list(weight.shape) for name, weight in weights.items()}
+    for name in wanted | found:
+        if wanted.get(name) != found.get(name):
+            raise UserError(
+                f"The weights of {source} do not fit its config: {name} is {found.get(name, 'missing')} "
+                f"and should be {wanted.get(name, 'absent')}. Check that both come from the same model."
+            )
+        if not weights[name].isfinite().all():
+            raise UserError(f"{source} has NaN or infinite values in {name}. Import an earlier checkpoint.")
+    weights = {name: weight.float() for name, weight in weights.items()}
+    return model_with(weights, config, vocab_size, tokenizer.eod_id)

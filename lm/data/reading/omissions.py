@@ -1,0 +1,62 @@
+"""The account of all in the files that is not trained on."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from lm.data.reading.sources import some
+
+# A field holds much text from this share of the text that is read, or from this size. Less than a line never is.
+MUCH_SHARE, MUCH_BYTES, LEAST_BYTES = 0.05, 100_000, 100
+MOST_FIELDS = 1000  # some files use ids as the names of fields
+_DIGIT, _LETTER = re.compile(r"\d"), re.compile(r"[A-Za-z\x80-\U0010ffff]")
+
+
+class Omissions:
+    def __init__(self) -> None:
+        self.place: tuple[Path, str, int] = (Path(), "line", 0)  # of the record that is being read
+        self._counts: Counter[str] = Counter()
+        self._sizes: Counter[str] = Counter()
+        self._first_place: dict[str, tuple[Path, str, int]] = {}
+        self._field_sizes: Counter[str] = Counter()
+
+    def count(self, what: str, value: Any = None) -> None:
+        """`what` opens the warning, and `value` is the text that it concerns."""
+        self._counts[what] += 1
+        self._sizes[what] += _text_bytes(value)
+        self._first_place.setdefault(what, self.place)
+
+    def unused(self, field: str, value: Any) -> None:
+        if size := _text_bytes(value):
+            has_room = field in self._field_sizes or len(self._field_sizes) < MOST_FIELDS
+            self._field_sizes[field if has_room else "other fields"] += size
+
+    def warnings(self, bytes_read: int) -> list[str]:
+        warnings = []
+        for what, count in self._counts.items():
+            path, unit, number = self._first_place[what]
+            size = f" ({self._sizes[what]:,} bytes)" * bool(self._sizes[what])
+            warnings.append(f"{what}: {count:,}{size}, the first in {path}, {unit} {number}.")
+        much = max(LEAST_BYTES, min(MUCH_SHARE * bytes_read, MUCH_BYTES))
+        if self._field_sizes.total() >= much:
+            sizes = self._field_sizes.most_common()
+            named = [pair for pair in sizes if pair[1] >= much] or sizes
+            warnings.append(
+                f"Text in these fields is not trained on: {some([f'{name} ({size:,} bytes)' for name, size in named])}."
+                " To include it, join the fields with data.template."
+            )
+        return warnings
+
+
+def _text_bytes(value: Any) -> int:
+    """Numbers, ids, dates and the like are not text."""
+    if isinstance(value, dict):
+        return sum(_text_bytes(item) for name, item in value.items() if name not in ("role", "from", "type"))
+    if isinstance(value, list | tuple):
+        return sum(map(_text_bytes, value))
+    if not (isinstance(value, str) and _LETTER.search(value)):
+        return 0
+    if value.isascii() and " " not in value and (_DIGIT.search(value) or value.lower() in ("true", "false")):
+        return 0
+    return len(value.encode(errors="replace"))

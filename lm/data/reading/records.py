@@ -1,0 +1,188 @@
+"""Finds the text or the chat in one record, and accounts for the rest of it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lm.data.config import DataConfig
+from lm.data.reading import chats
+from lm.data.reading.chats import CHAT_FIELDS, REASONING_FIELDS, ChatReader, as_messages, is_exchange, is_message
+from lm.data.reading.fields import (
+    Fields,
+    NoSuchField,
+    as_text,
+    clean,
+    is_false,
+    is_partial_weight,
+    is_zero,
+    plain_name,
+    unpacked,
+)
+from lm.data.reading.formats import BadRecord
+from lm.data.reading.omissions import Omissions
+from lm.data.reading.passages import Passage, plain_document
+from lm.data.reading.template import Template
+
+DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
+LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad
+WEIGHT_FIELD = "loss_weight"
+KNOWN_FIELDS = (
+    *(
+        *DOCUMENT_FIELDS,
+        *LABEL_FIELDS,
+        WEIGHT_FIELD,
+        *REASONING_FIELDS,
+        *chats.SYSTEM_FIELDS,
+        *chats.TOOL_FIELDS,
+        "history",
+    ),
+    *(*chats.QUESTION_FIELDS, *chats.DETAIL_FIELDS, *chats.ANSWER_FIELDS, *chats.CHOSEN_FIELDS, *chats.REJECTED_FIELDS),
+)
+
+Document = str | list[Passage]  # plain text, or the turns of a chat
+
+
+class RecordReader:
+    def __init__(self, config: DataConfig, omissions: Omissions, edition: int) -> None:
+        self.edition = edition
+        self.omissions, self.text_field = omissions, config.text_field
+        self.template = Template(config.template) if config.template else None
+        self._asked_for = self.template.fields if self.template else [self.text_field] if self.text_field else []
+        asked_for = {plain_name(name) for dotted in self._asked_for for name in (dotted, dotted.partition(".")[0])}
+        self.wanted = asked_for.union(KNOWN_FIELDS)  # the plain names of the fields that it may read
+
+    def finds_text(self, names: Iterable[str]) -> bool:
+        """In a record with these fields."""
+        fields = Fields(dict.fromkeys(names))
+        if not self._asked_for:
+            return _has_usual_shape(fields)
+        return all(fields.present(map(plain_name, [name, name.partition(".")[0]])) for name in self._asked_for)
+
+    def passages(self, record: Any) -> Iterator[Passage]:
+        """The record's documents, usually one."""
+        fields = Fields(record if isinstance(record, dict) else {})
+        try:
+            documents = self._documents(record, fields)
+        except NoSuchField as error:
+            raise BadRecord(f"{error}. {self._cure(record)}") from error
+        if self._is_marked_bad(fields, documents):
+            return
+        for name, value in fields.unused():
+            if not (isinstance(value, str) and len(documents) == 1 and _holds(documents[0], value)):
+                self.omissions.unused(name, unpacked(value))
+        for document in documents:
+            if isinstance(document, str):
+                passages = list(plain_document([document]))
+            else:
+                passages = document and [document[0]._replace(opens_document=True), *document[1:]]
+            if not passages:
+                self.omissions.count("Left out records without text")
+            yield from passages
+
+    def _documents(self, record: Any, fields: Fields) -> list[Document]:
+        if record is None:
+            return [""]
+        if self.template:
+            turns = self.template.fill(lambda name: clean("\n".join(map(as_text, fields.follow(name)))))
+            if turns and turns[0][0] is None:
+                return [turns[0][1]]
+            return [[Passage(text, role) for role, text in turns]]
+        if not isinstance(record, dict):
+            return self._documents_in(record, "", fields)
+        if self.text_field is None:
+            return [self._usual_document(fields)]
+        values = list(fields.follow(self.text_field))
+        return [document for value in values for document in self._documents_in(value, self.text_field, fields)]
+
+    def _usual_document(self, fields: Fields) -> Document:
+        # A table that mixes shapes has the columns of them all, with some filled in each row.
+        names = fields.filled(DOCUMENT_FIELDS)
+        if len(names) > 1 or not (names or _has_usual_shape(fields)):
+            raise NoSuchField("cannot tell which field holds the text")
+        if names:
+            return self._document(fields.use(names[0]), names[0], fields)
+        if not is_exchange(fields):
+            return ""
+        chat = ChatReader(fields, self.omissions, self.edition)
+        chosen = [fields.record[name] for name in fields.filled(chats.CHOSEN_FIELDS)]
+        turns = chat.answered(question := chat.question())
+        if turns and chosen and not question and not as_messages(chosen[0]):
+            return turns[0].text  # a whole transcript, whose speakers are spelt out
+        if turns and not (question or chosen):
+            self.omissions.count("Kept answers whose question is empty")
+        return chat.with_system(turns)
+
+    def _documents_in(self, value: Any, name: str, fields: Fields) -> list[Document]:
+        """A field may hold whole records, as in {"data": [...]}."""
+        items = value if isinstance(value, list) and name else [value]
+        are_records = all(isinstance(item, dict) and not is_message(item) for item in items)
+        if items and are_records and plain_name(name) not in CHAT_FIELDS and _has_usual_shape(Fields(items[0])):
+            read = [(inner := fields.inner(name, item), self._usual_document(inner)) for item in items]
+            return [document for inner, document in read if not self._is_marked_bad(inner, [document])]
+        return [self._document(value, name, fields)]
+
+    def _document(self, value: Any, name: str, fields: Fields) -> Document:
+        is_chat_field = plain_name(name) in CHAT_FIELDS
+        messages = unpacked(value, required=is_chat_field)
+        if isinstance(value, str) and not (is_chat_field or as_messages(messages)):
+            return clean(value)
+        if isinstance(messages, list) and not any(isinstance(message, str) for message in messages[:1]):
+            chat = ChatReader(fields, self.omissions, self.edition)
+            turns = chat.messages(name, messages)
+            if len(fields.record) < 2:  # most chats have no other field to look through
+                return turns
+            return chat.with_system(chat.answered(turns) if is_chat_field else turns)
+        if isinstance(value, dict | list | tuple | bytes | bool):
+            raise NoSuchField(f"found {value!r:.60}, not text or a list of messages")
+        if is_chat_field and value:
+            self.omissions.count(f"Read {name} as plain text where it holds no list of messages")
+        return clean(as_text(value))
+
+    def _is_marked_bad(self, fields: Fields, documents: list[Document]) -> bool:
+        """On plain text a label names a class, such as "not spam", and 0 may do so on any row."""
+        weight = fields.take([WEIGHT_FIELD]) if self.edition > 2 else None
+        if is_zero(weight):
+            self.omissions.count("Left out rows whose loss_weight is 0")
+            return True
+        if is_partial_weight(weight):
+            self.omissions.count("Gave full weight to rows with another, since lm only tells 0 from the rest")
+        if (label := fields.take(LABEL_FIELDS)) is None:
+            return False
+        has_answer = any(isinstance(d, list) for d in documents) or fields.present(CHAT_FIELDS) or is_exchange(fields)
+        if has_answer and is_false(label):
+            self.omissions.count("Left out rows that are marked as bad (label: false)")
+            return True
+        if is_false(label):
+            self.omissions.count("Kept texts with label: false, which marks only an answer as bad")
+        elif has_answer and is_zero(label):
+            self.omissions.count("Kept rows with label: 0, since only label: false marks an answer as bad")
+        self.omissions.unused(fields.prefix + fields.filled(LABEL_FIELDS)[0], label)
+        return False
+
+    def _cure(self, record: Any) -> str:
+        names = list(field_names(record)) if isinstance(record, dict) else []
+        if not names:
+            return "Remove the record"
+        if self.template:
+            return f"data.template can use: {', '.join(names):.500}"
+        joined = "\\n".join("{" + name + "}" for name in names[-2:])
+        return f"Set data.text_field= to one of: {', '.join(names):.500}. Or join fields: data.template='{joined:.200}'"
+
+
+def field_names(record: dict[str, Any], depth: int = 4) -> Iterator[str]:
+    for name, value in record.items():
+        inner = value[0] if isinstance(value, list) and value else value
+        if not isinstance(inner, dict) or not depth or (isinstance(value, list) and is_message(inner)):
+            yield from [name] * bool(name)
+        elif is_exchange(Fields(inner)):
+            yield name
+        else:
+            yield from (f"{name}.{rest}" for rest in field_names(inner, depth - 1))
+
+
+def _has_usual_shape(fields: Fields) -> bool:
+    return bool(fields.present(DOCUMENT_FIELDS)) or is_exchange(fields)
+
+
+def _holds(document: Document, text: str) -> bool:
+    """Many sets have a field that repeats a part of the text, such as the first question."""
+    return text in document if isinstance(document, str) else any(text in turn.text for turn in document)

@@ -1,0 +1,1 @@
+"""Which text is for training, and which for validation."""

@@ -1,0 +1,131 @@
+"""Telling documents by their content, and remembering which ones a model has met."""
+
+import hashlib
+import zipfile
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from lm.data.reading.passages import Passage
+from lm.errors import UserError
+from lm.files import atomic
+
+SHORTEST_OPENING = 50  # characters; by chance, a document may start with the whole of a shorter one
+
+
+class Content:
+    """Gives the key of the text so far. Copies that differ in speakers, letter case or spacing have the same."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.blake2b(digest_size=8)
+
+    def add(self, text: str) -> None:
+        self._hash.update(text.casefold().encode().translate(None, b" \t\n"))
+
+    @property
+    def key(self) -> int:
+        return int.from_bytes(self._hash.digest())
+
+
+class Ledger:
+    """Notes each document that passes through `watch`."""
+
+    def __init__(self) -> None:
+        self._keys = array("Q")
+        self._lengths = array("q")
+        self._sizes = array("q")
+
+    def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
+        content = None
+        for passage in passages:
+            if passage.opens_document or content is None:
+                if content:
+                    self._keys.append(content.key)
+                content = Content()
+                self._lengths.append(0)
+                self._sizes.append(0)
+            content.add(passage.text)
+            self._lengths[-1] += len(passage.text)
+            self._sizes[-1] += len(passage.text.encode())
+            yield passage
+        if content:
+            self._keys.append(content.key)
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.array(self._keys, np.uint64)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """In characters."""
+        return np.array(self._lengths, np.int64)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """In bytes."""
+        return np.array(self._sizes, np.int64)
+
+
+def _none() -> np.ndarray:
+    return np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """The documents that a model and its ancestors have met. Each array is sorted, and has no repeats."""
+
+    trained: np.ndarray = field(default_factory=_none)  # keys; of its start, where a document's end was held out
+    lengths: np.ndarray = field(default_factory=_none)  # that occur among those
+    held_out: np.ndarray = field(default_factory=_none)  # keys
+
+    @classmethod
+    def of(cls, train: Ledger, val: Ledger) -> "History":
+        return cls(np.unique(train.keys), np.unique(train.lengths).astype(np.uint64), np.unique(val.keys))
+
+    def __bool__(self) -> bool:
+        return bool(len(self.trained))
+
+    def __or__(self, other: "History") -> "History":
+        return History(*map(np.union1d, vars(self).values(), vars(other).values()))
+
+    @property
+    def fingerprint(self) -> str:
+        return " ".join(hashlib.sha256(part.tobytes()).hexdigest() for part in vars(self).values())
+
+    def trained_start(self, texts: Iterable[str]) -> int:
+        """How many of a document's first characters were trained on: it may have grown, or been cut, since."""
+        content = Content()
+        position = longest = 0
+        for text in texts:
+            first, last = np.searchsorted(self.lengths, [max(position + 1, SHORTEST_OPENING), position + len(text) + 1])
+            done = 0
+            for length in self.lengths[first:last].tolist():
+                content.add(text[done : length - position])
+                done = length - position
+                if self._was_trained(content.key):
+                    longest = length
+            content.add(text[done:])
+            position += len(text)
+        return position if self._was_trained(content.key) else longest
+
+    def _was_trained(self, key: int) -> bool:
+        place = np.searchsorted(self.trained, np.uint64(key))
+        return bool(place < len(self.trained) and int(self.trained[place]) == key)
+
+    def save(self, path: Path) -> None:
+        with atomic(path) as draft, draft.open("wb") as file:
+            np.savez(file, **vars(self))
+
+    @classmethod
+    def load(cls, path: Path) -> "History":
+        try:
+            with np.load(path) as stored:
+                return cls(**stored)
+        except (EOFError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            raise UserError(f"{path} is damaged. Restore it from a copy, or delete it.") from error
+
+
+NO_HISTORY = History()

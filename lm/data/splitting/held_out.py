@@ -1,0 +1,105 @@
+"""Which text is held out. Each rule gives a cut for every document: how many of its characters are for training."""
+
+import numpy as np
+
+from lm.data.config import DataConfig
+from lm.data.splitting.documents import History, Ledger
+
+USUAL_SHARE = 0.05
+MOST_BYTES = 300_000
+FLOOR_BYTES = 5_000
+FLOOR_SHARE = 0.2  # the most that is held out to reach the floor
+SHORT_BYTES = 2 * FLOOR_BYTES
+HUGE_BYTES = 2 * MOST_BYTES
+FEW_DOCUMENTS = 10
+
+
+def by_content(documents: Ledger, config: DataConfig, earlier: History) -> np.ndarray:
+    """Each document has a rank that follows from its content, and the lowest are held out.
+
+    More text can only tighten each limit here, so no training text becomes validation text when documents are added.
+    """
+    keys, lengths, sizes = documents.keys, documents.lengths, documents.sizes
+    total = int(sizes.sum())
+    share = config.val_fraction or max(_usual_share(total), min(FLOOR_SHARE, FLOOR_BYTES / total))
+    if config.split == "tail":
+        return _tail(lengths, share)
+    ranks = _ranks(keys, config.val_fraction or USUAL_SHARE, earlier)
+    if config.split == "documents":
+        whole = _lowest(ranks, sizes, config.val_fraction) | (ranks == ranks.min())
+        return np.where(whole & (keys != keys[ranks.argmax()]), 0, lengths)
+
+    is_huge = (sizes > HUGE_BYTES) | (sizes > sizes[_first_copies(keys)].sum() / 2)
+    whole = _lowest(np.where(is_huge, np.inf, ranks), sizes, config.val_fraction)
+    gives_its_end = is_huge | ((sizes > SHORT_BYTES) & (sizes[whole].sum() < FLOOR_BYTES))
+    ends = np.maximum(1, (lengths * (1 - share)).astype(np.int64))
+    cuts = np.where(whole, 0, np.where(gives_its_end, ends, lengths))
+    if (cuts == lengths).all():
+        cuts[ranks == ranks.min()] = 0
+    return cuts if cuts.any() else ends
+
+
+def _ranks(keys: np.ndarray, share: float, earlier: History) -> np.ndarray:
+    """From 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen."""
+    ranks = keys / 2.0**64
+    ranks[np.isin(keys, earlier.held_out) & (ranks >= share)] *= share
+    ranks[np.isin(keys, earlier.trained)] = np.inf
+    return ranks
+
+
+def _lowest(ranks: np.ndarray, sizes: np.ndarray, fraction: float | None) -> np.ndarray:
+    if fraction:
+        return ranks < fraction
+    distinct, copy_of = np.unique(ranks, return_inverse=True)
+    all_copies = np.bincount(copy_of, sizes)
+    one_copy = all_copies / np.bincount(copy_of)
+    usual = (distinct < USUAL_SHARE) & (all_copies.cumsum() - all_copies < MOST_BYTES)
+    spare = (distinct < FLOOR_SHARE) & (one_copy <= SHORT_BYTES)
+    taken = one_copy * (usual | spare)
+    return (usual | (spare & (taken.cumsum() - taken < FLOOR_BYTES)))[copy_of]
+
+
+def _first_copies(keys: np.ndarray) -> np.ndarray:
+    return np.unique(keys, return_index=True)[1]
+
+
+def by_position(lengths: np.ndarray, total_bytes: int, config: DataConfig) -> np.ndarray:
+    """The split of the built-in speeches, and of the runs that lm 0.2 stored. Never change it."""
+    share = config.val_fraction or _usual_share(total_bytes)
+    wanted = share * int(lengths.sum())
+    if config.split == "documents" or (config.split == "auto" and len(lengths) >= FEW_DOCUMENTS):
+        whole = _shuffled_documents(lengths, wanted)
+        if config.split == "documents" or 0.5 <= lengths[whole].sum() / wanted <= 2:
+            return np.where(whole, 0, lengths)
+    return _tail(lengths, share)
+
+
+def shuffled(count: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(count)  # NumPy never changes this generator's stream
+
+
+def _shuffled_documents(lengths: np.ndarray, wanted: float) -> np.ndarray:
+    """Take those that bring the length nearer to `wanted`: at least one, and never all."""
+    chosen = np.zeros(len(lengths), bool)
+    missing = wanted
+    for index in shuffled(len(lengths)):
+        if lengths[index] < 2 * missing:
+            chosen[index] = True
+            missing -= lengths[index]
+            if missing < 0.01 * wanted:
+                break
+    if chosen.all():
+        chosen[lengths.argmin()] = False
+    elif not chosen.any():
+        chosen[lengths.argmin()] = True
+    return chosen
+
+
+def _usual_share(total_bytes: int) -> float:
+    return min(USUAL_SHARE, MOST_BYTES / total_bytes)
+
+
+def _tail(lengths: np.ndarray, share: float) -> np.ndarray:
+    total = int(lengths.sum())
+    boundary = min(max(int(total * (1 - share)), 1), total - 1)
+    return np.clip(boundary - (lengths.cumsum() - lengths), 0, lengths)

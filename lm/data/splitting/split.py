@@ -1,0 +1,131 @@
+"""Divides the text into a training and a validation part. Nothing here depends on the run's seed."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lm.data.config import DataConfig
+from lm.data.reading.passages import Passage, by_document
+from lm.data.reading.reader import Reader
+from lm.data.speakers import merged_names
+from lm.data.splitting.documents import NO_HISTORY, History, Ledger
+from lm.data.splitting.held_out import by_content, by_position
+from lm.errors import UserError
+
+Part = Callable[[str], Iterator[Passage]]  # reads the part afresh, under a progress bar with this title
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Part
+    val: Part
+    method: str
+    total_bytes: int  # of data.path
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Survey:
+    documents: Ledger
+    bytes: int
+    turns: Counter[str]  # by speaker
+    warnings: list[str]
+
+
+def survey(*readers: Reader) -> list[Survey]:
+    """Read each once, which refuses a broken or empty one. From then on they give each speaker one name."""
+    surveys = [_measure(reader) for reader in readers]
+    new_names = merged_names(role for found in surveys for role in found.turns) if readers[0].edition > 1 else {}
+    for reader, found in zip(readers, surveys, strict=True):
+        reader.new_names, turns = new_names, found.turns.copy()
+        found.turns.clear()
+        for role, count in turns.items():
+            found.turns[new_names.get(role, role)] += count
+    return surveys
+
+
+def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_HISTORY) -> Split:
+    """`readers` are those of data.path, and of data.val_path if it is set. `earlier` is the starting model's."""
+    surveys = survey(*readers)
+    warnings = list(dict.fromkeys(warning for found in surveys for warning in found.warnings))
+    reader, documents, total_bytes = readers[-1], surveys[-1].documents, surveys[0].bytes
+    if config.val_path is None:
+        cuts = _past_what_was_trained(reader, documents, _cuts(reader, surveys[0], config, earlier), earlier)
+        train = partial(training_side, reader, cuts)
+        return Split(train, partial(validation_side, reader, cuts), _method(cuts, documents), total_bytes, warnings)
+
+    cuts = _past_what_was_trained(reader, documents, np.zeros_like(documents.lengths), earlier)
+    if cuts.any():
+        warnings.append(
+            f"The model of train.init_from was trained on {np.count_nonzero(cuts):,} of the documents in "
+            "data.val_path, or on their start. That text is left out of the score."
+        )
+    return Split(readers[0].passages, partial(validation_side, reader, cuts), "data.val_path", total_bytes, warnings)
+
+
+def training_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
+    for cut, document in zip(cuts, by_document(reader.passages(title)), strict=False):
+        left = int(cut)
+        for passage in document:
+            if left > 0:
+                yield passage if len(passage.text) <= left else passage._replace(text=passage.text[:left])
+            left -= len(passage.text)
+
+
+def validation_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
+    for cut, document in zip(cuts, by_document(reader.passages(title)), strict=False):
+        left = int(cut)
+        for passage in document:
+            if left < len(passage.text):
+                yield passage if left < 0 else passage._replace(text=passage.text[left:], opens_document=True)
+            left -= len(passage.text)
+
+
+def _measure(reader: Reader) -> Survey:
+    documents = Ledger()
+    passages = documents.watch(reader.passages("Reading"))
+    turns = Counter(passage.role for passage in passages if passage.role is not None)
+    total_bytes = int(documents.sizes.sum())
+    return Survey(documents, total_bytes, turns, reader.omissions.warnings(total_bytes))
+
+
+def _cuts(reader: Reader, found: Survey, config: DataConfig, earlier: History) -> np.ndarray:
+    lengths = found.documents.lengths
+    if config.holds_out_by == "content":
+        cuts = by_content(found.documents, config, earlier)
+    else:
+        cuts = by_position(lengths, found.bytes, config)
+    if cuts.any() and ((cuts < lengths).any() or earlier):
+        return cuts
+    if config.split == "documents":
+        raise UserError(
+            f"{reader.source.name} is one document, so data.split=documents leaves the validation part empty. "
+            "Set data.split=tail, or give data.val_path."
+        )
+    raise UserError(f"{reader.source.name} is one character, which leaves the validation part empty. Add text.")
+
+
+def _past_what_was_trained(reader: Reader, documents: Ledger, cuts: np.ndarray, earlier: History) -> np.ndarray:
+    if not earlier:
+        return cuts
+    cuts = cuts.copy()
+    is_scored = cuts < documents.lengths
+    for index, document in zip(range(len(cuts)), by_document(reader.passages("Comparing")), strict=False):
+        if is_scored[index]:
+            cuts[index] = max(cuts[index], earlier.trained_start(passage.text for passage in document))
+    if (cuts == documents.lengths).all():
+        raise UserError(
+            f"The model of train.init_from may have been trained on all of {reader.source.name}, so none of it can "
+            "give an honest score. Give text that is new to it as data.val_path."
+        )
+    return cuts
+
+
+def _method(cuts: np.ndarray, documents: Ledger) -> str:
+    if not ((cuts > 0) & (cuts < documents.lengths)).any():
+        return "whole documents"
+    is_tail = not cuts[np.argmax(cuts < documents.lengths) + 1 :].any()
+    return "the end of the text" if is_tail else "the ends of long documents"

@@ -1,0 +1,143 @@
+"""Token files. Every document is preceded by the end-of-document token, so its first token is a target too."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain, groupby
+from pathlib import Path
+
+import numpy as np
+
+from lm.data import token_streams as streams
+from lm.data.reading.passages import MarkedTurn, Passage, cut
+from lm.data.splitting.held_out import shuffled
+from lm.data.tokenizers.own import Tokenizer
+
+BATCH_CHARACTERS = 500_000
+CHUNK_TOKENS = 1 << 20
+
+
+@dataclass
+class Tally:
+    """Counts the text that passes through `watch`."""
+
+    documents: int = 0
+    bytes: int = 0
+    roles: dict[str, bool] = field(default_factory=dict)  # whether any of their turns is not marked as bad
+    hash: "hashlib._Hash" = field(default_factory=hashlib.sha256)
+
+    def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
+        for passage in passages:
+            encoded = passage.text.encode()
+            self.documents += passage.opens_document
+            self.bytes += len(encoded)
+            # 0xFD to 0xFF never occur in UTF-8, so text cannot pass for structure.
+            self.hash.update(b"\xff" * passage.opens_document)
+            if passage.role is not None:
+                self.roles[passage.role] = self.roles.get(passage.role) or not isinstance(passage, MarkedTurn)
+                self.hash.update(b"\xfe" + passage.role.encode() + b"\xfd")
+            self.hash.update(encoded)
+            yield passage
+
+
+def token_type(tokenizer: Tokenizer) -> np.dtype:
+    return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
+
+
+def open_tokens(path: Path, tokenizer: Tokenizer) -> np.ndarray:
+    return np.memmap(path, token_type(tokenizer), mode="r")
+
+
+def write_tokens(path: Path, arrays: Iterable[np.ndarray]) -> None:
+    with path.open("wb") as file:
+        file.writelines(array.tobytes() for array in arrays)
+
+
+def encode_passages(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    def encode(items: list[str | list[int]]) -> np.ndarray:
+        encoded = iter(tokenizer.encode_stretches([item for item in items if isinstance(item, str)]))
+        ids = chain.from_iterable(next(encoded) if isinstance(item, str) else item for item in items)
+        return np.fromiter(ids, token_type(tokenizer))
+
+    batch, size = [], 0
+    for item in _texts_and_ids(passages, tokenizer):
+        batch.append(item)
+        size += len(item)
+        if size >= BATCH_CHARACTERS:
+            yield encode(batch)
+            batch, size = [], 0
+    yield encode(batch)
+
+
+def _texts_and_ids(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[str | list[int]]:
+    document_start, turn_start = cache(tokenizer.document_start), cache(tokenizer.turn_start)
+    turn_end = tokenizer.turn_end()
+    for text, role, opens_document in passages:
+        if opens_document:
+            yield document_start(role)
+        if role is None:
+            yield tokenizer.as_written(text, None) if opens_document else text
+        else:
+            yield turn_start(role)
+            yield from cut([tokenizer.as_written(text, role)])
+            yield turn_end
+
+
+def chunks(tokens: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    for start in range(0, len(tokens), CHUNK_TOKENS):
+        yield start, np.asarray(tokens[start : start + CHUNK_TOKENS])
+
+
+def positions_of(tokens: np.ndarray, ids: list[int]) -> np.ndarray:
+    return np.concatenate([start + np.flatnonzero(np.isin(chunk, ids)) for start, chunk in chunks(tokens)])
+
+
+def sample_documents(tokens: np.ndarray, eod_id: int, count: int) -> Iterator[np.ndarray]:
+    """`count` tokens of shuffled documents: the first ones in the files are often unlike the rest."""
+    edges = np.append(positions_of(tokens, [eod_id]), len(tokens))
+    for index in shuffled(len(edges) - 1):
+        document = tokens[edges[index] : edges[index + 1]][:count]
+        yield from (chunk for _, chunk in chunks(document))
+        if (count := count - len(document)) == 0:
+            return
+
+
+def count_text(tokens: np.ndarray, tokenizer: Tokenizer) -> tuple[int, int]:
+    """The documents and the bytes that the tokens stand for."""
+    counts = np.sum([np.bincount(chunk, minlength=tokenizer.vocab_size) for _, chunk in chunks(tokens)], axis=0)
+    text_bytes = sum(int(count) * len(tokenizer.token_bytes(id)) for id, count in enumerate(counts))
+    return int(counts[tokenizer.eod_id]), text_bytes
+
+
+def encode_marked(passages: Iterable[Passage], tokenizer: Tokenizer, edges: "array[int]") -> Iterator[np.ndarray]:
+    """As `streams.encode_passages`, adding to `edges` as it goes."""
+    done = 0
+    for is_marked, run in groupby(passages, lambda passage: isinstance(passage, MarkedTurn)):
+        if is_marked:
+            for turn in run:
+                tokens = np.concatenate(list(streams.encode_passages([turn], tokenizer)))
+                edges.extend([done + turn.opens_document, done + len(tokens)])  # a document's end is still learnt
+                done += len(tokens)
+                yield tokens
+        else:
+            for tokens in streams.encode_passages(run, tokenizer):
+                done += len(tokens)
+                yield tokens
+
+
+def edges_within(edges: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Those of tokens[start:stop]."""
+    spans = edges.clip(start, stop).reshape(-1, 2) - start
+    return spans[spans[:, 0] < spans[:, 1]].ravel()
+
+
+def edges_in_sample(edges: np.ndarray, tokens: np.ndarray, eod_id: int, count: int) -> np.ndarray:
+    """Those of `streams.sample_documents`."""
+    starts = streams.positions_of(tokens, [eod_id])
+    order, new_starts = shuffled(len(starts)), np.empty_like(starts)
+    lengths = np.diff(starts, append=len(tokens))[order]
+    new_starts[order] = lengths.cumsum() - lengths
+    documents = np.searchsorted(starts, edges[::2], side="right") - 1
+    return edges_within(np.sort(edges + (new_starts - starts)[documents].repeat(2)), 0, count)

@@ -1,0 +1,253 @@
+"""The tokenizers of imported models, run by Hugging Face's `tokenizers` library, and how they write out a chat."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from lm.data.speakers import name_among
+from lm.data.tokenizers.base import END_OF_TURN, SPACE_MARK, Tokenizer, require_unicode, role_piece
+from lm.errors import UserError, import_extra
+
+BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+# Byte-level pieces spell a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
+_VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_TO_LATIN_1 = dict(enumerate(sorted(set(range(0x100)) - set(_VISIBLE)), start=0x100))
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """Control tokens stand in these texts under their names."""
+
+    opening: str
+    starts: dict[str, str]  # of each role's turn
+    end_of_turn: str  # one control token
+    gap: str = ""  # after it
+    around_other_role: Sequence[str] = ("", ":\n")  # before and after the name of a role that is not in `starts`
+    default_system: str | None = None  # the system turn of a chat that does not start with one
+    trims: bool = False  # the white space around a message
+
+    def start(self, role: str) -> str:
+        return self.starts.get(name_among(role, self.starts)) or role.join(self.around_other_role)
+
+    def turn(self, role: str, text: str) -> str:
+        return self.start(role) + (text.strip() if self.trims else text) + self.end_of_turn + self.gap
+
+    def preamble(self, first_role: str | None) -> str:
+        if self.default_system is None or name_among(first_role or "", self.starts) == "system":
+            return self.opening
+        return self.opening + self.turn("system", self.default_system)
+
+    def write(self, messages: Sequence[tuple[str, str]], next_role: str | None = None) -> str:
+        turns = "".join(self.turn(role, text) for role, text in messages)
+        preamble = self.preamble(messages[0][0] if messages else next_role)
+        return preamble + turns + ("" if next_role is None else self.start(next_role))
+
+
+def _backend(definition: str, reads_control_names: bool = False) -> Any:
+    backend = import_extra("tokenizers", "hf").Tokenizer.from_buffer(definition.encode())
+    backend.encode_special_tokens = not reads_control_names  # the library's word for taking them as plain text
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _ids(backend: Any, text: str) -> list[int]:
+    return backend.encode(text, add_special_tokens=False).ids
+
+
+class LibraryTokenizer(Tokenizer):
+    def __init__(self, serialized: bytes, backend: Any) -> None:
+        super().__init__(serialized)
+        self.backend, self.vocab_size = backend, backend.get_vocab_size()
+        self.added = backend.get_added_tokens_decoder()
+        self.is_byte_level = "ByteLevel" in repr(backend.decoder)  # or else its pieces are spelt like SentencePiece's
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        return [_ids(self.backend, text) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self.token_bytes(int(id)) for id in ids).decode(errors="replace")
+
+    def token_bytes(self, id: int) -> bytes:
+        if added := self.added.get(id):
+            return b"" if added.special else added.content.encode()
+        piece = self.token_name(id)
+        if self.is_byte_level:
+            return piece.translate(_TO_LATIN_1).encode("latin-1")
+        return (
+            bytes.fromhex(byte[1]) if (byte := BYTE_PIECE.fullmatch(piece)) else piece.replace(SPACE_MARK, " ").encode()
+        )
+
+    def token_name(self, id: int) -> str:
+        """Empty for the spare rows that some models have after their last token."""
+        return self.backend.id_to_token(id) or ""
+
+    def _piece_id(self, piece: str) -> int | None:
+        # Other pieces may be named in the spelling above, where "é" is one byte and not the letter.
+        return next((id for id, added in self.added.items() if added.content == piece), None)
+
+
+class ByteBpeTokenizer(LibraryTokenizer):
+    """GPT-2's tokenizer, as Hugging Face stores it."""
+
+    kind = "byte_bpe"
+    file_name = "tokenizer.json"
+
+    def __init__(self, serialized: bytes) -> None:
+        backend = _backend(serialized.decode())
+        backend.add_special_tokens(["<|endoftext|>"])
+        super().__init__(serialized, backend)
+        self.eod_id = backend.token_to_id("<|endoftext|>")
+
+    def with_roles(self, roles: Iterable[str]) -> Tokenizer:
+        if not (roles := list(roles)):
+            return self
+        same = PublishedTokenizer.of(self.backend, self.vocab_size, self.eod_id, self.prompt_start, self.stop_ids, None)
+        return same.with_roles(roles)
+
+
+class PublishedTokenizer(LibraryTokenizer):
+    """With the model's own way to start a prompt and to write a chat. A turn may start with several tokens."""
+
+    kind = "published"
+    file_name = "published_tokenizer.json"
+
+    @classmethod
+    def of(
+        cls, backend: Any, rows: int, eod_id: int, prompt_start: list[int], stop_ids: list[int], chat: ChatFormat | None
+    ) -> "PublishedTokenizer":
+        """`rows` are those of the model's embedding, which may have some to spare."""
+        ids = {"rows": rows, "eod_id": eod_id, "prompt_start": prompt_start, "stop_ids": stop_ids}
+        record = ids | {"chat": chat and asdict(chat), "tokenizer": json.loads(backend.to_str())}
+        return cls(json.dumps(record, ensure_ascii=False).encode())
+
+    def __init__(self, serialized: bytes) -> None:
+        record = json.loads(serialized)
+        self._definition = json.dumps(record["tokenizer"])
+        super().__init__(serialized, _backend(self._definition))
+        self.vocab_size, self.eod_id = max(self.vocab_size, record["rows"]), record["eod_id"]
+        self._prompt_start, self._stop_ids = list(record["prompt_start"]), list(record["stop_ids"])
+        self.chat = ChatFormat(**record["chat"]) if record["chat"] else None
+        self.end_of_turn_id = self.backend.token_to_id(self.chat.end_of_turn) if self.chat else None
+        self.leading_space = " " if super().decode(self.encode("a")) == " a" else ""  # put before every text
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return super().decode(ids).removeprefix(self.leading_space)
+
+    def encode_stretches(self, texts: list[str]) -> list[list[int]]:
+        return [_ids(self._without_leading_space, text) for text in texts]
+
+    def as_written(self, text: str, role: str | None) -> str:
+        if role is None:
+            return self.leading_space + text
+        if not self.chat:
+            return text
+        spaced = self._spaces_after_controls and self.chat.start(role).endswith(self._control_names)
+        return " " * spaced + (text.strip() if self.chat.trims else text)
+
+    @property
+    def roles(self) -> list[str]:
+        return list(self.chat.starts) if self.chat else []
+
+    @property
+    def spells_roles(self) -> bool:
+        return self.chat is not None and self.chat.end_of_turn != END_OF_TURN
+
+    @property
+    def prompt_start(self) -> list[int]:
+        return list(self._prompt_start)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return list(dict.fromkeys([*super().stop_ids, *self._stop_ids]))
+
+    def document_start(self, first_role: str | None) -> list[int]:
+        ids = (
+            _ids(self._marked, self.chat.preamble(first_role))
+            if self.chat and first_role is not None
+            else self.prompt_start
+        )
+        return ids if ids[:1] == [self.eod_id] else [self.eod_id, *ids]
+
+    def role_id(self, role: str) -> int:
+        if not self.knows(role):
+            return super().role_id(role)
+        if len(ids := self.turn_start(role)) > 1:
+            raise UserError(f"This model starts a turn with {len(ids)} tokens, not one. Use turn_start({role!r}).")
+        return ids[0]
+
+    def turn_start(self, role: str) -> list[int]:
+        if not self.chat:
+            return super().turn_start(role)
+        if self._spells_control(role):
+            raise UserError(f"The role {role!r} holds the name of a control token. Rename that speaker.")
+        # As after another turn, since a text's first token may be spelt differently.
+        return _ids(self._marked, self.chat.end_of_turn + self.chat.gap + self.chat.start(role))[len(self.turn_end()) :]
+
+    def turn_end(self) -> list[int]:
+        return (
+            _ids(self._marked, self.chat.end_of_turn + self.chat.gap)
+            if self.chat
+            else self.encode_stretches(["\n\n"])[0]
+        )
+
+    def encode_chat(self, messages: Sequence[tuple[str, str]], next_role: str | None = None) -> list[int]:
+        """All that the model's own template would give, with any default system turn."""
+        if not self.chat:
+            return super().encode_chat(messages, next_role)
+        require_unicode(whole := self.chat.write(messages, next_role))
+        if not any(self._spells_control(role + text) for role, text in [*messages, (next_role or "", "")]):
+            return _ids(self._marked, whole)
+        # Piece by piece, as in training, so that the name stays text.
+        ids = _ids(self._marked, self.chat.preamble(messages[0][0] if messages else next_role))
+        for role, text in messages:
+            ids += self.turn_start(role) + self.encode_stretches([self.as_written(text, role)])[0] + self.turn_end()
+        return ids if next_role is None else ids + self.turn_start(next_role)
+
+    def chat_prompt(self, messages: Sequence[tuple[str, str]], next_role: str) -> list[int]:
+        return ([] if self.chat else self.prompt_start) + self.encode_chat(messages, next_role)
+
+    def with_roles(self, roles: Iterable[str]) -> Tokenizer:
+        if not (new := [role for role in dict.fromkeys(roles) if not self.knows(role)]):
+            return self
+        backend = _backend(self._definition)
+        if self.chat and self.spells_roles:
+            chat = replace(self.chat, starts=self.chat.starts | {role: self.chat.start(role) for role in new})
+        else:
+            chat = self.chat or ChatFormat("".join(map(self.token_name, self.prompt_start)), {}, END_OF_TURN)
+            chat = replace(chat, starts=chat.starts | {role: role_piece(role) for role in new})
+            backend.add_special_tokens([END_OF_TURN, *map(role_piece, new)])
+        return self.of(backend, self.vocab_size, self.eod_id, self.prompt_start, self._stop_ids, chat)
+
+    def _spells_control(self, text: str) -> bool:
+        return any(name in text for name in self._control_names)
+
+    @cached_property
+    def _control_names(self) -> tuple[str, ...]:
+        return tuple(added.content for added in self.added.values() if added.special)
+
+    @cached_property
+    def _marked(self) -> Any:
+        """For the chat format's texts, and never for a user's that spells a control token."""
+        return _backend(self._definition, reads_control_names=True)
+
+    @cached_property
+    def _spaces_after_controls(self) -> bool:
+        return bool(self.leading_space) and _ids(self._marked, self.token_name(self.eod_id) + "a")[1:] == self.encode(
+            "a"
+        )
+
+    @cached_property
+    def _without_leading_space(self) -> Any:
+        if not self.leading_space:
+            return self.backend
+        off: dict[str, dict[str, Any]] = {
+            "Prepend": {"prepend": ""},
+            "Metaspace": {"prepend_scheme": "never"},
+            "ByteLevel": {"add_prefix_space": False},
+        }
+        steps = json.loads(self._definition, object_hook=lambda step: step | off.get(str(step.get("type")), {}))
+        return _backend(json.dumps(steps))

@@ -1,0 +1,1 @@
+"""Trying ideas on made-up tokens, before they train."""

@@ -1,0 +1,236 @@
+"""Checking ideas before they train. No peer reads them, and a wrong one wastes a day or fakes a discovery."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from lm.errors import UserError
+from lm.ideas.checks import faults
+from lm.ideas.checks.probe import Probe, forward_flops
+from lm.ideas.chosen import Ideas
+from lm.ideas.parts import named_parts
+from lm.model.attention import Attention
+from lm.model.blocks import Block, FeedForward
+from lm.model.config import ModelConfig
+from lm.model.init import fresh_model, weightless_model
+from lm.model.size import forward_flops_per_token, parameter_count
+from lm.model.transformer import Transformer
+from lm.plugins.blame import PluginError, blaming
+from lm.plugins.monkeypatches import require_unpatched
+
+ROW_FLOPS = 1e9  # a large model is probed on less than its context, so that the checks take seconds
+SHORTEST_PROBE = 32
+NARROW_VOCABULARY = 256
+FINDERS = faults.unusable_output, faults.leak, faults.mixes_rows, faults.stray_parameter
+FIT = "Check that each part that it replaces takes (x, context) or x alone, and returns one tensor of the same shape."
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What planning and training need to know of a model."""
+
+    parameters: int
+    forward_flops: int  # per token
+    cacheable: bool = True
+    draws: bool = False  # an idea draws random numbers in training
+    keeps_state: bool = False  # an idea changes its buffers in training
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def training_flops(self) -> int:
+        """Per token."""
+        return 3 * self.forward_flops
+
+
+def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
+    """Refuses a faulty idea by name. A model without ideas is only counted."""
+    if ideas:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            return check(config, vocab_size, eod_id, ideas)
+    model = weightless_model(config, vocab_size)
+    return ModelFacts(parameter_count(model), forward_flops_per_token(model))
+
+
+class _Bench:
+    """Builds the model with any of its ideas."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, length: int) -> None:
+        self.config, self.vocab_size, self.eod_id, self.ideas, self.length = config, vocab_size, eod_id, ideas, length
+        self.names = sorted(ideas.chosen)
+
+    def probe(self, names: Sequence[str]) -> Probe:
+        model = fresh_model(self.config, self.vocab_size, self.eod_id, seed=self.ideas.seed)
+        try:
+            self.ideas.only(names).applied_to(model)
+        except PluginError as error:
+            if earlier := isinstance(error.__cause__, AttributeError) and list(model.additions.ideas)[:-1]:
+                raise PluginError(
+                    f"{error}\nIf {' or '.join(earlier)} has replaced that part, turn one of the two off."
+                ) from None
+            raise
+        require_unpatched()
+        return Probe(model, self.length)
+
+    @functools.cached_property
+    def whole(self) -> Probe:
+        return self.probe(self.names)
+
+    @functools.cached_property
+    def long(self) -> "_Bench | None":
+        """If the probe is shorter than the context, a narrow model on all of it: an idea may act only far back."""
+        if self.length == self.config.context:
+            return None
+        kv_heads = 1 if self.config.kv_heads < self.config.n_heads else None
+        narrow = replace(self.config, d_model=16, n_heads=2, n_kv_heads=kv_heads, head_dim=None, d_ff=None)
+        bench = _Bench(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, self.config.context)
+        with suppress(Exception):  # an idea may need its real width
+            return None if faults.unusable_output(bench.whole) else bench
+        return None
+
+    def culprit(self, is_faulty: Callable[[Probe], object]) -> str:
+        """The first idea after which the fault is there."""
+        early = (name for end, name in enumerate(self.names[:-1], 1) if is_faulty(self.probe(self.names[:end])))
+        return self.ideas.only([next(early, self.names[-1])] if self.names else []).title
+
+    def refuse(self, finder: Callable[[Probe], str | None]) -> None:
+        with _naming_misfits(self.whole.model, self.ideas):
+            if fault := finder(self.whole):
+                raise UserError(f"{self.culprit(finder)} {fault}")
+
+    def is_idle(self, name: str, among: Sequence[str]) -> bool:
+        try:
+            with_it = self.whole if among == self.names else self.probe(among)
+            return faults.are_alike(with_it, self.probe([other for other in among if other != name]))
+        except Exception:  # the other ideas need this one
+            return False
+
+
+def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
+    bench = _Bench(config, vocab_size, eod_id, ideas, _probe_length(config, vocab_size))
+    with blaming(ideas.title, FIT):
+        probe = bench.whole
+        for finder in FINDERS:
+            bench.refuse(finder)
+        if long := bench.long:
+            long.refuse(faults.leak)
+        if faults.dead_parameter(probe) and (not long or faults.dead_parameter(long.whole)):
+            bench.refuse(faults.dead_parameter)
+        for name in bench.names:
+            if all(either.is_idle(name, bench.names) for either in (bench, long) if either):
+                raise UserError(_why_idle(bench, name))
+        uncached = next(
+            (either for either in (bench, long) if either and not faults.suits_the_cache(either.whole)), None
+        )
+        keeps_state, warnings = probe.run(probe.ids(0), training=True).kept_state, [*_warnings(bench, uncached)]
+        return ModelFacts(
+            parameter_count(probe.model), forward_flops(probe), not uncached, probe.draws, keeps_state, warnings
+        )
+
+
+def _why_idle(bench: _Bench, name: str) -> str:
+    place = bench.names.index(name) + 1
+    later = (
+        bench.names[end - 1] for end in range(place, len(bench.names) + 1) if bench.is_idle(name, bench.names[:end])
+    )
+    if (undone_by := next(later, name)) != name:
+        return f"The idea {name} changes nothing, since {undone_by} replaces what it has made. Turn one of the two off."
+    return (
+        f"The idea {name} changes nothing: the weights, outputs and gradients are the same without it. Check that it "
+        f"puts what it makes into the model, and that its options let it act. For a baseline, use ideas.{name}=false."
+    )
+
+
+def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
+    probe, config = bench.whole, bench.config
+    if probe.run(probe.ids(0), training=False).drew:
+        yield f"{bench.ideas.title} draws random numbers in validation too. Draw them only `if self.training`."
+    elif uncached:
+        yield (
+            f"{uncached.culprit(lambda early: not faults.suits_the_cache(early))} gives other outputs with the cache "
+            "than without, so this model generates without the cache, which is slower. The score is not affected. "
+            "context.earlier(x, steps) and context.positions are right under the cache."
+        )
+    if config.doc_mask and faults.crosses_documents(probe):
+        yield (
+            f"{bench.culprit(faults.crosses_documents)} looks into earlier documents, in spite of model.doc_mask. "
+            "context.earlier(x, steps) stops at the start of a document."
+        )
+    asked: dict[type, dict[str, object]] = {
+        Attention: {
+            "qk_norm": config.qk_norm,
+            "attn_dropout": config.attention_dropout,
+            "n_kv_heads": config.kv_heads != config.n_heads,
+            "head_dim": config.head_size * config.n_heads != config.d_model,
+            "rope_base": config.rope_base != ModelConfig.rope_base,
+        },
+        FeedForward: {"d_ff": config.d_ff, "activation": config.activation},
+        Block: {"dropout": config.dropout},
+    }
+    for kind, settings in asked.items():
+        keys = " and ".join(f"model.{name}" for name, value in settings.items() if value)
+        inner_norms = config.arch == "gemma" and kind is not Block
+        if (keys or inner_norms) and not _has(kind, probe):
+            who = bench.culprit(lambda early, kind=kind: not _has(kind, early))  # type: ignore[misc]
+            replaces = f"{who} replaces lm's {kind.__name__}"
+            if keys:
+                yield f"{replaces}, so there it must apply {keys} itself, from model.config."
+            if inner_norms:
+                yield f"{replaces}, and with it the norms that gemma has there. Give it its own, or use llama."
+
+
+def _has(kind: type, probe: Probe) -> bool:
+    return any(isinstance(module, kind) for module in probe.model.modules())
+
+
+def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[str, int]:
+    """The forward FLOPs per token that each adds to those before it."""
+    bench = _Bench(config, vocab_size, 0, ideas, _probe_length(config, vocab_size))
+    counts = [forward_flops(bench.probe(bench.names[:end])) for end in range(len(bench.names) + 1)] if ideas else []
+    return {name: after - before for name, (before, after) in zip(bench.names, itertools.pairwise(counts), strict=True)}
+
+
+def require_no_leak(model: Transformer, ideas: Ideas) -> None:
+    """After training, which can open a gate that no check beforehand could find."""
+    if ideas and (fault := faults.leak_now(_probe_of(model))):
+        raise UserError(f"After training, this run gets no score. {ideas.title} {fault}")
+
+
+def suits_the_cache(model: Transformer) -> bool:
+    return faults.suits_the_cache(_probe_of(model))
+
+
+def _probe_of(model: Transformer) -> Probe:
+    return Probe(model, _probe_length(model.config, model.vocab_size))
+
+
+def _probe_length(config: ModelConfig, vocab_size: int) -> int:
+    affordable = int(ROW_FLOPS / forward_flops_per_token(weightless_model(config, vocab_size)))
+    return min(config.context, max(SHORTEST_PROBE, affordable))
+
+
+@contextmanager
+def _naming_misfits(model: Transformer, ideas: Ideas) -> Iterator[None]:
+    """A part that returns the wrong thing fails later, somewhere else. Say which it was."""
+    misfits: list[str] = []
+
+    def watch(name: str, part: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
+        expected = (*inputs[0].shape, *[model.config.d_model] * (name == "model.embedding")) if inputs else None
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        if expected and found != expected:
+            misfits.append(f"{name}, a {type(part).__name__}, returns {found}. Return one tensor of shape {expected}.")
+
+    hooks = [part.register_forward_hook(functools.partial(watch, name)) for name, part in named_parts(model).items()]
+    try:
+        yield
+    except Exception as error:
+        if misfits and not isinstance(error, UserError):
+            raise UserError(f"{ideas.title} does not fit: {misfits[0]}") from None
+        raise
+    finally:
+        for hook in hooks:
+            hook.remove()

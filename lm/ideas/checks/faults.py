@@ -1,0 +1,224 @@
+"""What can be wrong with a model that ideas have changed. Each finder returns the fault in words, or None."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from lm.ideas.apply import usual_treatments
+from lm.ideas.checks.probe import Probe, WithoutDropout, gap
+from lm.model.attention import Attention
+from lm.model.cache import Cache
+
+# Shares of the largest logit. Routing tokens or an FFT moves earlier logits by about 1e-6; anything else, by nothing.
+LEAK = 2e-5
+KERNEL_ROUNDING = 3e-4  # between passes of other shapes
+GRADIENT_ROUNDS, ROUNDS_WITH_CHANCE = 8, 32
+
+
+def leak_now(probe: Probe) -> str | None:
+    """With the weights as they are."""
+    for training, seed in (False, 0), *((True, seed) for seed in range(1, 5 if probe.draws else 2)):
+        ids = probe.ids(seed)
+        others = torch.where((others := probe.ids(seed + 2)) == ids, (ids + 1) % probe.model.vocab_size, others)
+        with WithoutDropout():
+            logits = probe.run(ids, training, seed).logits.detach()
+            for cut in sorted({1, probe.length // 2 + 1, probe.length - 1} & {*range(1, probe.length)}):
+                changed = others.clone()
+                changed[0, :cut] = ids[0, :cut]
+                if gap(logits[0, :cut], probe.run(changed, training, seed).logits[0, :cut]) > LEAK:
+                    changed[0] = ids[0]
+                    across = gap(logits[0], probe.run(changed, training, seed).logits[0]) > LEAK
+                    return _leak_in_words(across, training)
+    return None
+
+
+def _leak_in_words(across_rows: bool, training: bool) -> str:
+    seen = "later tokens, through the other rows of its batch" if across_rows else "later tokens"
+    return (
+        f"lets a position see {seen}{' in training' * training}, so its score would be too good to be true. Look for a "
+        "mean, norm, roll or convolution over time or over the batch, and use context.earlier(x, steps) to look back."
+    )
+
+
+def mixes_rows(probe: Probe) -> str | None:
+    """A later row that sees an earlier one. The other way round is a leak."""
+    ids, changed = probe.ids(0), torch.stack((probe.ids(2)[0], probe.ids(0)[1]))
+    with probe.shaken(0):
+        if gap(*(probe.run(rows, training=False).logits[1] for rows in (ids, changed))) > LEAK:
+            return (
+                "lets one row of a batch see another, so its score would depend on how the text is batched. The first "
+                "dimension is the batch and the second is time: torch's recurrent layers need batch_first=True."
+            )
+    return None
+
+
+def leak(probe: Probe) -> str | None:
+    for size in 1, -1:
+        with probe.shaken(0, size):
+            if found := leak_now(probe):
+                return found
+    return leak_now(probe)
+
+
+def unusable_output(probe: Probe) -> str | None:
+    model, ids = probe.model, probe.ids(0)
+    probe.run(ids[:1, : max(1, probe.length // 3)], training=False)  # validation and generation have any length
+    for training in False, True:
+        first = probe.run(ids, training)
+        if first.logits.shape != (*ids.shape, model.vocab_size):
+            return f"gives logits of shape {tuple(first.logits.shape)}. Give model.head one output for each token."
+        if not all(value.isfinite().all() for value in (first.logits, *first.losses)):
+            return (
+                "gives numbers that are not finite before any training. Look for a division by zero or a log of zero."
+            )
+        if any(not term.requires_grad for term in first.losses if training):
+            return "adds a loss that no parameter can change. Compute it without .detach(), .item() or counting alone."
+    with probe.shaken(0):
+        if any(gap(*(probe.run(ids, training).logits for _ in "12")) > LEAK for training in (False, True)):
+            return (
+                "gives other results when it is run twice, so a run could not be repeated or resumed. Draw random "
+                "numbers with torch, and keep what changes in a buffer (register_buffer)."
+            )
+        with torch.no_grad():
+            hidden = model.eval()(ids)
+            if gap(model.logits(hidden)[0, :1], model.logits(hidden[0, :1])) > KERNEL_ROUNDING:
+                return "lets model.head see later tokens. The head must treat each position alone."
+    return None
+
+
+def stray_parameter(probe: Probe) -> str | None:
+    ids, known = probe.ids(0), set(probe.model.parameters())
+    first, second = ({*_leaves(probe.run(ids, training=True).loss(ids))} - known for _ in "12")
+    if strays := [leaf for leaf in first if leaf in second or isinstance(leaf, nn.Parameter)]:
+        return (
+            f"uses a parameter of shape {tuple(strays[0].shape)} that is not part of the model, so it would never be "
+            "trained or saved. Make it an nn.Parameter of a module in the model, once, with nn.ModuleList for a list."
+        )
+    return None
+
+
+def dead_parameter(probe: Probe) -> str | None:
+    """As training would: a weight moves only once it has had a gradient, which may then open the way to others."""
+    weights = {name: weight for name, weight in probe.model.named_parameters() if weight.requires_grad}
+    if not weights:
+        return "leaves the model with nothing to train. Keep requires_grad on for some parameter."
+    alive: set[str] = set()
+    routed = False
+    for seed in range(ROUNDS_WITH_CHANCE if probe.draws else GRADIENT_ROUNDS):
+        with probe.shaken(seed // 2, (-1) ** seed, only=alive):
+            loss = probe.run(probe.ids(seed), True, seed).loss(probe.ids(seed))
+            found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if loss.requires_grad else []
+        gradients = {name: gradient for name, gradient in zip(weights, found, strict=False) if gradient is not None}
+        if any(gradient.is_sparse for gradient in gradients.values()):
+            return "has a sparse gradient, which the optimizers do not take. Leave out sparse=True, and use by_rows."
+        reached = {name for name, gradient in gradients.items() if gradient.ne(0).any()}
+        routed, alive = routed or bool(alive - reached), alive | reached
+        if alive == weights.keys():
+            return None
+    # A router may never have picked one of many experts on so few tokens.
+    excused = {_without_indices(name) for name in alive} if routed else set()
+    own = {name for names in probe.model.additions.ideas.values() for name in names}
+    dead = sorted(
+        (name for name in weights if name not in alive and _without_indices(name) not in excused),
+        key=lambda name: name not in own,
+    )
+    if not dead:
+        return None
+    return (
+        f"leaves a parameter that can never get a gradient: {dead[0]}{f' and {len(dead) - 1} more' * (len(dead) > 1)}. "
+        "It is unused, detached, or multiplied by something that stays zero. Use it, remove it, or freeze it with "
+        "requires_grad_(False)."
+    )
+
+
+def _without_indices(name: str) -> str:
+    """But with its layer's."""
+    return re.sub(r"(?<!blocks)\.\d+\b", "", name)
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+            if (leaf := getattr(node, "variable", None)) is not None:
+                yield leaf
+
+
+def are_alike(one: Probe, other: Probe) -> bool:
+    """Whether the two would train to the same result, bit for bit."""
+    if _weights(one) != _weights(other):
+        return False
+    ids, seeds = one.ids(1), range(ROUNDS_WITH_CHANCE if one.draws else 1)
+    # A limit may only act on large values.
+    cases = [*itertools.product((0, 1, 100), (False, True), [0]), *((1, True, seed) for seed in seeds[1:])]
+    with _attending_alike(one.model, other.model):
+        for size, training, seed in cases:
+            with one.shaken(0, size, by_shape=True), other.shaken(0, size, by_shape=True):
+                if _outcome(one, ids, training, seed) != _outcome(other, ids, training, seed):
+                    return False
+    return True
+
+
+@contextmanager
+def _attending_alike(*models: nn.Module) -> Iterator[None]:
+    """Edited scores take another kernel, whose rounding would pass for an effect. So all take that one."""
+    before = {part: part.edits for model in models for part in model.modules() if isinstance(part, Attention)}
+    for part, edits in before.items():
+        part.edits = nn.ModuleDict({"scores": nn.ModuleList(), **dict(edits.items() if edits else ())})
+    try:
+        yield
+    finally:
+        for part, edits in before.items():
+            part.edits = edits
+
+
+def _weights(probe: Probe) -> list[str]:
+    model, usual = probe.model, usual_treatments(probe.model)
+    return sorted(
+        repr((_checksum(weight), weight.requires_grad, model.additions.treatments.get(name, usual[weight])))
+        for name, weight in model.named_parameters()
+    )
+
+
+def _outcome(probe: Probe, ids: Tensor, training: bool, seed: int) -> list[object]:
+    done, gradients = probe.run(ids, training, seed), tuple[Tensor, ...]()
+    if training:
+        weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(done.loss(ids), weights, materialize_grads=True)
+    return [_checksum(done.logits), done.kept_state, sorted(map(_checksum, gradients))]
+
+
+def _checksum(values: Tensor) -> int:
+    return hash((values.detach().float().nan_to_num() + 0).numpy().tobytes())  # adding 0 makes -0.0 into 0.0
+
+
+def suits_the_cache(probe: Probe) -> bool:
+    """Whether token by token, and beside padding, it gives what it gives for the whole text at once."""
+    ids, length = probe.ids(1), probe.length
+    with probe.shaken(0):
+        whole, cache = probe.run(ids, training=False).logits, Cache(length)
+        cuts = sorted({0, length, *(cut for cut in (2, 3, 4, length - 2, length - 1) if 0 < cut < length)})
+        padding = length // 3
+        places = torch.arange(length, device=ids.device)[None] - padding
+        try:
+            pieces = [probe.run(ids[:, a:b], False, cache=cache).logits for a, b in itertools.pairwise(cuts)]
+            padded = probe.run(ids.roll(padding, 1), False, mask=places >= 0, positions=places.clamp(min=0)).logits
+        except Exception:  # it was written for whole texts, and is right for those
+            return False
+    return (
+        max(gap(whole, torch.cat(pieces, 1)), gap(whole[:, : length - padding], padded[:, padding:])) <= KERNEL_ROUNDING
+    )
+
+
+def crosses_documents(probe: Probe) -> bool:
+    ids, other, cut = probe.ids(0), probe.ids(2), probe.length // 2
+    ids[:, cut] = probe.model.eod_id
+    with probe.shaken(0):
+        both = [probe.run(rows, False).logits[:, cut:] for rows in (ids, torch.cat((other[:, :cut], ids[:, cut:]), 1))]
+    return gap(*both) > KERNEL_ROUNDING

@@ -1,0 +1,132 @@
+"""A model on the bench: run on made-up tokens, with its weights as they are or as training might leave them."""
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from lm.model.init import stream_seed
+from lm.model.transformer import Transformer
+from lm.ops.dropout import random_state, seed_noise, swap_random_state
+
+FEW_TOKENS = 12  # so that tokens repeat, as they do in text
+PASSES_WITH_CHANCE = 16  # an idea may skip work at random
+
+
+class Pass(NamedTuple):
+    logits: Tensor
+    losses: list[Tensor]
+    drew: bool  # whether an idea drew random numbers
+    kept_state: bool  # whether it changed a buffer
+
+    def loss(self, ids: Tensor) -> Tensor:
+        return sum(self.losses, F.cross_entropy(self.logits.flatten(0, 1).float(), ids.roll(-1, 1).flatten()))
+
+
+class WithoutDropout(TorchFunctionMode):
+    """Where tokens are routed, a later token can move an earlier one's dropout mask. That tells it nothing."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is F.dropout else func(*args, **(kwargs or {}))
+
+
+class Probe:
+    def __init__(self, model: Transformer, length: int) -> None:
+        self.model, self.length = model, length
+
+    def ids(self, seed: int) -> Tensor:
+        """Two rows. Odd seeds use few tokens, and the end of a document among them."""
+        generator = torch.Generator().manual_seed(seed)
+        choices = torch.randperm(self.model.vocab_size, generator=torch.Generator().manual_seed(0))
+        if seed % 2:
+            choices = torch.cat((choices[:FEW_TOKENS], torch.tensor([self.model.eod_id])))
+        return choices[torch.randint(len(choices), (2, self.length), generator=generator)].to(self.model.device)
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether an idea draws random numbers in training. Then one pass may not show all that it does."""
+        return self.run(self.ids(0), training=True).drew
+
+    def run(self, ids: Tensor, training: bool, seed: int = 0, **options: Any) -> Pass:
+        """From that seed's random state and the same buffers, and leaving both as they were."""
+        model, device, losses = self.model.train(training), self.model.device, list[Tensor]()
+        buffers = {(module, name): kept for module in model.modules() for name, kept in module._buffers.items()}
+        for (module, name), kept in buffers.items():
+            module._buffers[name] = None if kept is None else kept.clone()
+        outer = random_state(device)
+        try:
+            seed_noise(seed, device)
+            start = random_state(device)
+            with torch.set_grad_enabled(training):
+                logits = model.logits(model(ids, losses=losses, dropout_stream=start, **options))
+            drew = not torch.equal(start, random_state(device))
+            kept_state = not all(_equal(kept, module._buffers[name]) for (module, name), kept in buffers.items())
+            return Pass(logits, losses, drew, kept_state)
+        finally:
+            swap_random_state(outer, device)
+            for (module, name), kept in buffers.items():
+                module._buffers[name] = kept
+
+    @contextmanager
+    def shaken(
+        self, seed: int, size: float = 1, only: Collection[str] | None = None, by_shape: bool = False
+    ) -> Iterator[None]:
+        """Move the weights that train, so that every gate is open. A negative size opens what a positive one shuts."""
+        own = {name for names in self.model.additions.ideas.values() for name in names}
+        moved = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        before = {name: weight.data for name, weight in moved.items() if only is None or name in only}
+        for name, start in before.items():
+            generator = torch.Generator().manual_seed(stream_seed(seed, tuple(start.shape) if by_shape else name))
+            noise = torch.randn(start.shape, generator=generator).to(start)
+            if start.dim() > 1 and start.numel() > start.size(0):
+                moved[name].data = start + size * noise * (start.numel() / start.size(0)) ** -0.5 / 2
+            else:  # an idea's gate may start far from where it opens
+                moved[name].data = size * (noise / 4 + noise.sign()) if name in own else start + size * noise / 4
+        try:
+            yield
+        finally:
+            for name, start in before.items():
+                moved[name].data = start
+
+
+def _equal(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other if one is None or other is None else torch.equal(one, other)
+
+
+def gap(one: Tensor, other: Tensor) -> float:
+    """The largest difference, as a share of the largest value. What is not finite on either side is left out."""
+    one, other = (side.detach().float().where((one + other).isfinite(), 0) for side in (one, other))
+    return float((one - other).abs().max() / one.abs().max().clamp(min=1e-30))
+
+
+def _attention(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
+    return 4 * q.numel() * k[2]
+
+
+def forward_flops(probe: Probe) -> int:
+    """For each token of a full context, in training. Matrix products, convolutions and attention count."""
+    context, long = probe.model.config.context, _count(probe, probe.length)
+    if probe.length == context:
+        return round(long)
+    short = _count(probe, probe.length // 2)  # attention's share grows in a straight line
+    return round(long + (long - short) * (context - probe.length) / (probe.length - probe.length // 2))
+
+
+def _count(probe: Probe, length: int) -> float:
+    passes = PASSES_WITH_CHANCE if probe.draws else 1
+    model, ids = probe.model.train(), probe.ids(0)[:, :length]
+    known = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention}
+    counter = FlopCounterMode(display=False, custom_mapping=known)
+    # The counter does not know oneDNN's recurrent kernels, and without gradients attention is one call.
+    with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False), torch.no_grad(), counter:
+        for seed in range(passes):
+            seed_noise(seed, ids.device)
+            model.logits(model(ids))
+    return counter.get_total_flops() / ids.numel() / passes

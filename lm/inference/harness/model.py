@@ -1,0 +1,145 @@
+"""A model as lm-evaluation-harness calls it. It tokenizes and cuts as the harness's own transformers back end does."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from lm.console import progress
+from lm.errors import UserError
+from lm.inference.chat_roles import ChatRoles, plain_start
+from lm.inference.generation import Generation, evaluating
+from lm.inference.language_model import LanguageModel, TextStream
+from lm.inference.sampling import Sampling
+from lm.inference.scoring import TOKENS_PER_BATCH, without_tf32
+
+MAX_NEW_TOKENS = 256  # the harness's default
+SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens"}
+
+Pair = tuple[list[int], list[int]]  # a prompt and its continuation
+
+
+class HarnessModel(LM):
+    """With `roles`, a prompt is a chat between those two, and the model's part is the answer."""
+
+    def __init__(self, loaded: LanguageModel, roles: ChatRoles | None) -> None:
+        super().__init__()
+        self.model = loaded.model
+        self.vocabulary = loaded.tokenizer
+        self.roles = roles
+        self.plain_start = plain_start(loaded.tokenizer, loaded.roles)
+        self.context = self.model.config.context
+        self.prompts = self.cut_prompts = 0
+        self._chats: dict[str, list[dict[str, str]]] = {}
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.vocabulary.fingerprint
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """The harness wants text, but text cannot hold a control token. So it gets a key to the chat."""
+        answer = [{"role": "assistant", "content": ""}] if add_generation_prompt else []
+        chat = chat_history + answer
+        key = json.dumps(chat, ensure_ascii=False)
+        self._chats[key] = chat
+        return key
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return self._score([self._pair(*request.args) for request in requests])
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
+        texts = [self._windows(request.args[0]) for request in requests]
+        scores = iter(self._score([pair for pairs in texts for pair in pairs]))
+        return [sum(next(scores)[0] for _ in pairs) for pairs in texts]
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
+        texts: list[str] = []
+        with progress("Answering", len(requests)) as update, without_tf32():
+            for prompt, settings in (request.args for request in requests):
+                texts.append("".join(self._answer(prompt, settings, seed=len(texts))))
+                update(len(texts))
+        return texts
+
+    def _count(self, length: int) -> None:
+        self.prompts += 1
+        self.cut_prompts += length > self.context
+
+    def _opening(self, prompt: str) -> tuple[list[int], str]:
+        """The tokens before the text that the model goes on with, and that text."""
+        if not self.roles:
+            return self.plain_start, prompt
+        as_question = [{"role": "user", "content": prompt}, {"role": "assistant", "content": ""}]
+        *messages, answer = self._chats.get(prompt, as_question)
+        speakers = {"user": self.roles.asks, "assistant": self.roles.answers, "system": "system"}
+        turns = [(speakers[message["role"]], message["content"]) for message in messages]
+        if messages[0]["role"] == "system" and not self.vocabulary.knows("system"):
+            (_, description), (asker, question), *later = turns
+            turns = [(asker, description + question), *later]
+        return self.vocabulary.chat_prompt(turns, self.roles.answers), answer["content"]
+
+    def _encode(self, text: str) -> list[int]:
+        if not (self.roles and text):
+            return self.vocabulary.encode(text)
+        return self.vocabulary.encode_stretches([self.vocabulary.as_written(text, self.roles.answers)])[0]
+
+    def _pair(self, prompt: str, answer: str) -> Pair:
+        start, text = self._opening(prompt)
+        given = self._encode(text.rstrip())  # a token holds the space before it
+        continuation = self._encode(text + answer)[len(given) :]
+        if not 0 < len(continuation) <= self.context:
+            raise UserError(
+                f"The answer {answer[:60]!r} comes to {len(continuation)} tokens, and this model can score 1 to "
+                f"{self.context}. Choose another task, or a model with a longer context."
+            )
+        ids = start + given or [self.vocabulary.eod_id]
+        self._count(len(ids) + len(continuation) - 1)
+        return ids, continuation
+
+    def _windows(self, text: str) -> list[Pair]:
+        """Each token of the text is scored once. Those that start every prompt are only read."""
+        start = self.plain_start or [self.vocabulary.eod_id]
+        ids = start + self.vocabulary.encode(text)
+        edges = [len(start), *range(self.context + 1, len(ids), self.context), len(ids)]
+        spans = [(begin, end) for begin, end in pairwise(edges) if begin < end]
+        return [(ids[max(0, end - self.context - 1) : begin], ids[begin:end]) for begin, end in spans]
+
+    def _score(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+        """Each continuation's log-likelihood, and whether it is the greedy one. Rows of one length need no padding."""
+        rows = [(prompt + continuation)[-self.context - 1 :] for prompt, continuation in pairs]
+        order, scores = sorted(range(len(rows)), key=lambda index: len(rows[index])), {}
+        with progress("Scoring", len(rows)) as update, evaluating(self.model), without_tf32():
+            for length, group in groupby(order, key=lambda index: len(rows[index])):
+                alike, size = list(group), max(1, TOKENS_PER_BATCH // length)
+                for batch in (alike[first : first + size] for first in range(0, len(alike), size)):
+                    ids = torch.tensor([rows[index] for index in batch], device=self.model.device)
+                    for index, hidden, row in zip(batch, self.model(ids[:, :-1]), ids, strict=True):
+                        scored = len(pairs[index][1])
+                        odds, wanted = self.model.logits(hidden[-scored:]).float().log_softmax(-1), row[-scored:]
+                        scores[index] = float(odds.gather(1, wanted[:, None]).sum()), odds.argmax(-1).equal(wanted)
+                    update(len(scores))
+        return [scores[index] for index in range(len(rows))]
+
+    def _answer(self, prompt: str, settings: dict[str, Any], seed: int) -> Iterator[str]:
+        options: dict[str, Any] = dict(normalize_gen_kwargs(settings, MAX_NEW_TOKENS))
+        stream, length = TextStream([stop for stop in options.pop("until") if stop]), options.pop("max_gen_toks")
+        if not options.pop("do_sample"):
+            options["temperature"] = 0
+        if options.get("num_beams") == 1:
+            del options["num_beams"]
+        if unknown := options.keys() - SAMPLING_KEYS:
+            raise UserError(f"The task sets generation_kwargs.{min(unknown)}, which lm cannot do. Take it out.")
+        options = {"temperature": 1, "top_k": None} | options
+        start, text = self._opening(prompt)
+        ids = start + self._encode(text)
+        self._count(len(ids))
+        sampling = Sampling(max_new_tokens=length, stop_ids=self.vocabulary.stop_ids, seed=seed, **options)
+        for chosen in Generation(self.model, [ids], sampling):
+            yield from (stream.push(self.vocabulary.token_bytes(token)) for token in chosen.values())
+            if stream.stopped:
+                return
+        yield stream.finish()

@@ -1,0 +1,122 @@
+"""Running lm-evaluation-harness's tasks on a model, with the network closed unless the user opens it."""
+
+import difflib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from lm.console import warn
+from lm.errors import UserError, import_extra
+from lm.files import user_path
+from lm.inference.language_model import LanguageModel
+
+
+def run_tasks(
+    model: LanguageModel,
+    tasks: Sequence[str],
+    *,
+    limit: int | None,
+    fewshot: int | None,
+    download: bool,
+    chat: bool = True,
+) -> dict[str, Any]:
+    """The harness's own results. A task is one of its names, or a YAML file.
+
+    A chat model is asked in its chat format, unless `chat` is off.
+    """
+    harness = import_extra("lm_eval", "harness")
+    # lm shows neither, and finding them takes seconds and prints git's complaints.
+    unused: dict[str, Any] = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *_: None)
+    with _network(download), patch.multiple("lm_eval.evaluator", create=True, **unused):
+        from lm.inference.harness.model import HarnessModel
+
+        adapter = HarnessModel(model, model.roles if chat else None)
+        specs, manager = _find(tasks)
+        try:
+            results = harness.simple_evaluate(
+                adapter,
+                tasks=specs,
+                task_manager=manager,
+                limit=limit,
+                num_fewshot=fewshot,
+                apply_chat_template=bool(adapter.roles),
+                fewshot_as_multiturn=bool(adapter.roles),
+            )
+        except UserError:
+            raise
+        except Exception as error:  # a task is configuration and code, and can fail in any way
+            closed = not download and ("offline" in repr(error).lower() or isinstance(error, ConnectionError))
+            cure = "Add --download to let it fetch what it needs." if closed else "Check the task and its data."
+            reason = " ".join(str(error).split())[:500].rstrip(".")
+            raise UserError(
+                f"The harness failed on {', '.join(tasks)} ({type(error).__name__}: {reason}). {cure}"
+            ) from error
+    if adapter.cut_prompts:
+        warn(
+            f"{adapter.cut_prompts:,} of {adapter.prompts:,} prompts are longer than the model's context of "
+            f"{adapter.context} tokens, so it saw only their ends."
+        )
+    return results
+
+
+def figures_of(results: dict[str, Any]) -> dict[str, dict[str, dict[str, float | None]]]:
+    """By task and metric, the value and its standard error."""
+    figures: dict[str, dict[str, dict[str, float | None]]] = {}
+    for task, found in results["results"].items():
+        for metric, _, kept in (key.partition(",") for key in found):
+            if kept and not metric.endswith("_stderr"):
+                numbers = {"value": found[f"{metric},{kept}"], "stderr": found.get(f"{metric}_stderr,{kept}")}
+                figures.setdefault(task, {})[metric if kept == "none" else f"{metric} ({kept})"] = {
+                    name: _number(number) for name, number in numbers.items()
+                }
+    return figures
+
+
+def _number(value: Any) -> float | None:
+    """The harness writes "N/A" for none."""
+    try:
+        return float(value) if math.isfinite(value) else None
+    except TypeError:
+        return None
+
+
+def _find(tasks: Sequence[str]) -> tuple[list[str], Any]:
+    from lm_eval.tasks import TaskManager
+
+    files = {task: user_path(task) for task in tasks if task.endswith((".yaml", ".yml"))}
+    for file in files.values():
+        if not file.is_file():
+            raise UserError(f"There is no task file {file}. Check the path.")
+    groups = [file.parent for file in files.values() if _is_group(file)]
+    # Listing the harness's thousands of tasks takes many seconds.
+    manager = TaskManager(include_path=groups, include_defaults=bool(groups) or len(files) < len(tasks))
+    for name in (task for task in tasks if task not in files and task not in manager.all_tasks):
+        near = difflib.get_close_matches(name, manager.all_tasks)
+        cure = f"Did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` lists them."
+        raise UserError(f"The harness has no task {name!r}, and it is no .yaml file. {cure}")
+    return [str(files.get(task, task)) for task in tasks], manager
+
+
+def _is_group(file: Path) -> bool:
+    """A group names other tasks: the harness's own, or those in the files beside it."""
+    return any(line.startswith(b"group:") for line in file.read_bytes().splitlines())
+
+
+@contextmanager
+def _network(download: bool) -> Iterator[None]:
+    """Left alone, `datasets` reports even a local file's loading to Hugging Face, and metrics are fetched by name."""
+    import datasets.config
+    import huggingface_hub.constants
+
+    closed: dict[str, Any] = {} if download else {"HF_HUB_OFFLINE": True}
+    for_metrics = {"HF_UPDATE_DOWNLOAD_COUNTS": "0"} | ({} if download else {"HF_EVALUATE_OFFLINE": "1"})
+    with (
+        patch.multiple(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, **closed),
+        patch.multiple(huggingface_hub.constants, HF_HUB_DISABLE_TELEMETRY=True, **closed),
+        patch.dict(os.environ, for_metrics),
+    ):
+        yield

@@ -1,0 +1,86 @@
+"""Dotted config keys: what the schema can say of one, and how its value is written."""
+
+import json
+from collections.abc import Hashable, Mapping
+from dataclasses import Field, fields
+from enum import Flag, auto
+from typing import Any
+
+from lm.errors import require_choice
+
+AUTO = "auto"  # stands for a value that lm chooses
+
+
+class Kind(Flag):
+    """Said once, as `Annotated[TYPE, Kind.X]` on a field of the schema. A section's kind holds for all its keys."""
+
+    SPEED = auto()  # changes only time and memory
+    RECORDING = auto()  # changes only what is logged and saved
+    SURROUNDINGS = auto()  # where a run is kept, who watches it, and where its code is found
+    INDIRECT = auto()  # counts through what it comes to: a file's content, or the resolved hardware
+    BUDGET = auto()  # a run has exactly one
+    PATH = auto()  # stored as an absolute path
+    TEXT = auto()  # taken as it was typed, and not by Hydra's grammar
+    TEXT_LIST = auto()
+    SECRET = auto()  # may hold a credential
+    OF_THE_START = auto()  # describes one run's start, so a stored config does not pass it on to another start
+    OF_BUILT_IN_OPTIMIZERS = auto()
+
+    INCIDENTAL = SPEED | RECORDING | SURROUNDINGS  # cannot change the result
+
+
+class OneOf(tuple[str, ...]):
+    """A key's choices, as `Annotated[str, OneOf(...)]`."""
+
+    def __new__(cls, *choices: str) -> "OneOf":
+        return super().__new__(cls, choices)
+
+
+def marks_of(field: Field[Any]) -> tuple[object, ...]:
+    return getattr(field.type, "__metadata__", ())
+
+
+def require_choices(section: str, settings: Any) -> None:
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        for mark in marks_of(field):
+            if isinstance(mark, OneOf) and value is not None:
+                require_choice(f"{section}.{field.name}", value, mark)
+
+
+def within(key: str, *sections: str) -> bool:
+    return key.startswith(tuple(f"{section}." for section in sections))
+
+
+def is_option_of(key: str, *sections: str) -> bool:
+    return within(key, *sections) and key.count(".") > 1
+
+
+def owner(key: str) -> str:
+    """Such as "ideas.NAME", for "ideas.NAME.OPTION"."""
+    return ".".join(key.split(".")[:2])
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"model": {"ple": True}} as {"model.ple": True}."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def as_typed(value: Any) -> str:
+    """As it would stand after `key=`."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if isinstance(value, bool | dict | None):
+        return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+    return str(value)
+
+
+def hashable(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(hashable, value))
+    return value if isinstance(value, bool | int | float | str | None) else str(value)

@@ -1,0 +1,182 @@
+"""One folder holds one question. More seeds or arms add to it, and another question goes to a folder beside it."""
+
+import glob
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import filelock
+
+from lm.config.sweep import RunSpec
+from lm.console import say
+from lm.errors import UserError
+from lm.files import make_output_folder
+from lm.launch.folders.same_question import arm_on, other_question
+from lm.launch.planning.plan import Plan
+from lm.reporting.collecting.stored_runs import DAMAGE
+from lm.runs.arm_id import ArmId, distinct
+from lm.runs.folder import RunFolder
+from lm.runs.records import Damaged
+from lm.runs.sweep_record import PlannedJob, Question, SweepRecord, read_sweep_record
+from lm.schema import settings_of
+
+LONGEST_SUFFIX = 40
+LOCK = ".sweep.lock"  # held while a sweep runs
+
+
+def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
+    """What the new command does not say stays as it was."""
+    record = plan.record
+    if record.question.auto_seeds or not (kept := _kept_jobs(earlier, plan)):
+        return record
+    axes = {}
+    for axis, levels in record.axes.items():
+        used = [job.levels[axis] for job in kept]
+        before = [level for level in earlier.axes[axis] if level in used]
+        names_the_baseline = not before or before[0] in levels or before[0] != earlier.axes[axis][0]
+        both = levels + before if names_the_baseline else before + levels
+        axes[axis] = distinct(both)
+    given = {name: value for name, value in vars(record.question).items() if value != getattr(Question(), name)}
+    rates = {search.levels: search for search in earlier.rates + record.rates}
+    jobs = kept + record.jobs
+    jobs.sort(key=lambda job: ([axes[axis].index(job.levels[axis]) for axis in axes], job.seed))
+    return replace(
+        record,
+        earlier_commands=[command for command in earlier.commands if command != record.command],
+        axes=axes,
+        tuned=record.tuned or earlier.tuned,
+        jobs=jobs,
+        question=replace(earlier.question, **given),
+        rates=list(rates.values()),
+    )
+
+
+def _kept_jobs(earlier: SweepRecord, plan: Plan) -> list[PlannedJob]:
+    """Those that have ended and are not planned again, unless their ideas have been edited since."""
+    planned = {_place(job) for job in plan.planned}
+    levels = {job.folder: job.levels for job in plan.planned if job.folder}
+    arms = {job.levels for job in plan.planned}
+    renamed = {job.levels: levels[job.folder] for job in earlier.jobs if job.folder in levels}
+    code = {mark for job in plan.jobs for mark in _definitions(job.fingerprints, job.config.optim.name).items()}
+    edited = {name for name, _ in code}
+    kept = []
+    for job in earlier.jobs:
+        if job.levels not in arms:
+            job = replace(job, levels=renamed.get(job.levels, job.levels))
+        if job.folder is None or _place(job) in planned:
+            continue
+        run = RunFolder(plan.sweep.folder / job.folder)
+        with suppress(*DAMAGE):
+            marks = _definitions(run.manifest().definitions, settings_of(run.config())["optim.name"]).items()
+            if run.status() != "unfinished" and all(mark in code for mark in marks if mark[0] in edited):
+                kept.append(job)
+    return kept
+
+
+def _place(job: PlannedJob) -> tuple[ArmId, int, float | None]:
+    return job.levels, job.seed, job.rung
+
+
+def _definitions(fingerprints: Mapping[str, str], optimizer: str) -> dict[str, str]:
+    """Two optimizers are not two versions of one."""
+    return {f"optim={optimizer}" if name == "optim" else name: mark for name, mark in fingerprints.items()}
+
+
+@dataclass(frozen=True)
+class Home:
+    """A sweep's folder, as it was found."""
+
+    folder: Path
+    asked_name: str | None  # the run.name that led here, if that is another
+    earlier: SweepRecord | None
+
+    def write_record(self, plan: Plan) -> None:
+        record = added_to(self.earlier, plan) if self.earlier else plan.record
+        replace(record, asked_name=self.asked_name).write(self.folder)
+
+
+@contextmanager
+def at_home(plan: Plan) -> Iterator[Home]:
+    """Moves the plan into the folder that holds its question, or else into a free one. A dry run writes nothing."""
+    asked = plan.sweep.folder
+    home = _find_home(plan)
+    if home.folder != asked:
+        say(f"{asked} holds another question, so this sweep has a folder of its own: {home.folder}")
+    _move(plan, home)
+    if plan.sweep.specs[0].config.run.dry:
+        yield home
+        return
+    make_output_folder(home.folder)
+    lock = filelock.FileLock(home.folder / LOCK)
+    with suppress(filelock.Timeout):  # another sweep of the same question has it
+        lock.acquire(timeout=0)
+    try:
+        if not home.earlier:  # at once, since timing and trials can take long, and another sweep may start meanwhile
+            home.write_record(plan)
+        yield home
+    finally:
+        lock.release()
+
+
+def _find_home(plan: Plan) -> Home:
+    asked = plan.sweep.folder
+    held = _record_in(asked)
+    folders = [(asked, held)] if held else []
+    folders += _siblings(asked)
+    folders.sort(key=lambda found: plan.planner.command not in found[1].commands)
+    for folder, record in folders:
+        if not other_question(plan, folder, record):
+            return Home(folder, record.asked_name, record)
+    if held:
+        return Home(_free_sibling(asked, other_question(plan, asked, held)), asked.name, None)
+    return Home(asked, None, None)
+
+
+def _record_in(folder: Path) -> SweepRecord | None:
+    """None where the folder is free: no sweep has begun a run in it, and none is about to."""
+    with suppress(Damaged):  # the sweep writes it again
+        record = read_sweep_record(folder)
+        if record and (_is_in_use(folder) or any(job.folder and (folder / job.folder).exists() for job in record.jobs)):
+            return record
+    return None
+
+
+def _is_in_use(folder: Path) -> bool:
+    if not (folder / LOCK).exists():
+        return False
+    with suppress(filelock.Timeout), filelock.FileLock(folder / LOCK, timeout=0):
+        return False
+    return True
+
+
+def _siblings(asked: Path) -> Iterator[tuple[Path, SweepRecord]]:
+    for folder in sorted(asked.parent.glob(f"{glob.escape(asked.name)}-*")):
+        with suppress(UserError, OSError):  # another folder's damage is no reason to stop
+            if (record := _record_in(folder)) and record.asked_name == asked.name:
+                yield folder, record
+
+
+def _free_sibling(asked: Path, difference: str) -> Path:
+    suffix = re.sub(r"[^\w.+-]+", "_", difference)[:LONGEST_SUFFIX].strip("_.")
+    names = (f"{asked.name}-{suffix}" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+    return next(folder for folder in map(asked.with_name, names) if not _record_in(folder))
+
+
+def _move(plan: Plan, home: Home) -> None:
+    """A command that names one level of an axis gets that axis too."""
+    axes = home.earlier.axes if home.earlier else plan.sweep.axes
+    if home.folder == plan.sweep.folder and list(axes) == list(plan.sweep.axes):
+        return
+
+    def moved(spec: RunSpec) -> RunSpec:
+        config = replace(spec.config, run=replace(spec.config.run, name=home.folder.name))
+        arm = arm_on(spec, axes)
+        varied = spec.varied | {axis: level for axis, level in arm.items() if axis not in spec.arm}
+        return replace(spec, config=config, arm=arm, varied=varied)
+
+    plan.sweep = replace(plan.sweep, specs=list(map(moved, plan.sweep.specs)))
+    plan.specs = list(map(moved, plan.specs))
+    plan.update()

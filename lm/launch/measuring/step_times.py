@@ -1,0 +1,128 @@
+"""How long each arm's step takes: measured once, in turns with the others, and kept for every later command."""
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from scipy import special
+
+from lm.console import say
+from lm.errors import UserError
+from lm.files import make_output_folder, read_json, write_json
+from lm.launch.planning.plan import Plan
+from lm.launch.running.processes import call_isolated
+from lm.runs.sweep_record import Timing
+from lm.training.job import Job
+
+FORMAT_VERSION = 1
+FEWEST_ROUNDS, MOST_ROUNDS = 10, 60
+GOOD_ERROR = 0.005
+SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of the longest run
+
+# Each entry belongs to a group of arms whose times are on one scale. Entries are only ever added.
+Entry = tuple[int, Timing]
+
+
+def time_arms(plan: Plan) -> None:
+    """Where the budget is in minutes, or there is a ladder. A dry run stores nothing."""
+    arms, first = plan.arms, plan.jobs[0].config
+    minutes = any(job.config.train.minutes for job in arms)
+    if first.run.resume or not (minutes or (plan.sweep.question.ladder and plan.is_sweep)):
+        return
+    if plan.planner.on_cluster or any(job.config.hardware.ranks > 1 for job in arms):
+        if minutes:
+            raise UserError(
+                "train.minutes needs steps timed here, on one device. Use train.flops on a cluster or on several."
+            )
+        plan.planner.warn(
+            "Steps are timed only here and on one device, so speed-ups will be in FLOPs and not in seconds."
+        )
+        return
+    jobs, file = list({job.timing_key: job for job in arms}.values()), Path(first.run.root, ".timings", "timings.json")
+    if first.run.dry:
+        plan.planner.timings = _timings(jobs, _read(file))
+    else:
+        make_output_folder(file.parent)
+        with FileLock(file.with_suffix(".lock")):  # two commands that timed at once would also slow each other
+            plan.planner.timings = _timings(jobs, entries := _read(file))
+            write_json(
+                file, {"timings": [{"group": group, **asdict(timing)} for group, timing in entries]}, FORMAT_VERSION
+            )
+    plan.update()
+
+
+def _read(file: Path) -> list[Entry]:
+    try:
+        stored = read_json(file, FORMAT_VERSION)["timings"] if file.exists() else []
+        return [
+            (entry["group"], Timing(float(entry["seconds"]), float(entry["error"]), entry["key"])) for entry in stored
+        ]
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged ({error}). Restore it, or delete it to time the steps again.") from error
+
+
+def _timings(jobs: list[Job], entries: list[Entry]) -> dict[str, Timing]:
+    """Adds to `entries` whatever it has to measure."""
+    keys = [job.timing_key for job in jobs]
+    group, known = best_group(keys, entries)
+    if len(known) < len(keys):
+        say(f"Timing the steps of {len(jobs)} arm{'s in turns' * (len(jobs) > 1)}. Leave the machine otherwise idle.")
+        fresh = on_scale_of(known, summarise(keys, call_isolated(functools.partial(_measure, jobs))))
+        entries += [(group, timing) for timing in fresh]
+        known |= {timing.key: timing for timing in fresh}
+    return known
+
+
+def best_group(keys: Sequence[str], entries: Sequence[Entry]) -> tuple[int, dict[str, Timing]]:
+    """The group that first held all these arms, so that a command always gets the same times; else the fullest."""
+    groups: dict[int, dict[str, Timing]] = {}
+    for group, timing in entries:
+        if timing.key in keys:
+            groups.setdefault(group, {})[timing.key] = timing
+            if len(groups[group]) == len(keys):
+                return group, groups[group]
+    new = max((group for group, _ in entries), default=-1) + 1
+    return max(groups.items(), key=lambda item: len(item[1]), default=(new, {}))
+
+
+def summarise(keys: Sequence[str], laps: Sequence[Sequence[float]]) -> list[Timing]:
+    """From seconds by round and arm. What a round's arms have in common is the machine's, and no error of a ratio."""
+    logs, arms = np.log(laps), len(keys)
+    own = (logs - logs.mean(1, keepdims=True)) * (arms / (arms - 1)) ** 0.5 if arms > 1 else logs
+    # Few rounds give a rough standard error. Widened like this, 1.96 of it still covers 95%.
+    errors = own.std(0, ddof=1) / len(logs) ** 0.5 * special.stdtrit(len(logs) - 1, 0.975) / 1.96
+    return [
+        Timing(float(np.exp(mean)), float(error), key)
+        for key, mean, error in zip(keys, logs.mean(0), errors, strict=True)
+    ]
+
+
+def on_scale_of(known: dict[str, Timing], measured: Sequence[Timing]) -> list[Timing]:
+    """The new arms' times as they would have been when the known ones were timed."""
+    again = [timing for timing in measured if timing.key in known]
+    factor = np.exp(np.mean([np.log(known[t.key].seconds / t.seconds) for t in again])) if again else 1
+    variance = sum(t.error**2 + known[t.key].error ** 2 for t in again) / max(1, len(again)) ** 2
+    new = [timing for timing in measured if timing.key not in known]
+    return [replace(t, seconds=float(factor * t.seconds), error=(t.error**2 + variance) ** 0.5) for t in new]
+
+
+def _measure(jobs: list[Job]) -> list[list[float]]:
+    from lm.training.stepping.stopwatch import rounds_of_laps, stopwatches
+
+    watches, keys, laps = stopwatches(jobs), [job.timing_key for job in jobs], []
+    budgets = [
+        60 * (job.config.train.minutes or 0) or job.steps * watch.lap()
+        for job, watch in zip(jobs, watches, strict=True)
+    ]
+    deadline = time.monotonic() + len(jobs) * min(SECONDS_PER_ARM, max(budgets) / 3)
+    for lap in rounds_of_laps(watches):
+        laps.append(lap)
+        if len(laps) >= FEWEST_ROUNDS and len(laps) % 2 == 0:
+            exact = max(timing.error for timing in summarise(keys, laps)) < GOOD_ERROR
+            if exact or len(laps) >= MOST_ROUNDS or time.monotonic() > deadline:
+                break
+    return laps

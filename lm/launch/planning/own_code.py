@@ -1,0 +1,51 @@
+"""The ideas, the optimizer and the `_target_`s that a config names."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from lm.data.tokenizers.own import Tokenizer
+from lm.ideas.checks.probe import Probe
+from lm.ideas.chosen import Choice, Ideas
+from lm.model.init import fresh_model
+from lm.plugins.catalog import Catalog
+from lm.plugins.loading import files_read
+from lm.schema import OPTIMIZERS, Config, settings_of
+from lm.training.job import OwnCode
+
+TRIAL_TOKENS = 8
+
+
+def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
+    ideas = Ideas({name: Choice(catalog.idea(name), options) for name, options in config.ideas.items()}, config.seed)
+    definition = catalog.own("optimizer", config.optim.name)
+    if not definition and config.optim.name not in OPTIMIZERS:
+        catalog.optimizer(config.optim.name)  # says what is missing
+    named = {
+        key: str(path)
+        for key, path in settings_of(config).items()
+        if key.endswith("._target_") and key.startswith(("callbacks.", "loggers."))
+    }
+    targets = {key: own for key, path in named.items() if (own := catalog.target(path))}
+    return OwnCode(ideas, Choice(definition, config.optim.options) if definition else None, targets)
+
+
+def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, str]:
+    """Those that the user's code reads when it is tried."""
+    codes = [definition.code for definition in own.acting(settings_of(config)).values() if not definition.built_in]
+    if not codes:
+        return {}
+
+    def trial() -> None:
+        ideas = replace(own.ideas, seed=0)
+        model = ideas.applied_to(fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=0))
+        probe = Probe(model, min(config.model.context, TRIAL_TOKENS))
+        for training in False, True:
+            probe.run(probe.ids(0), training)
+        if own.optimizer:
+            own.optimizer(model, config.optim.lr)
+
+    options = [value for options in (*config.ideas.values(), config.optim.options) for value in options.values()]
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        return files_read(codes, options, trial)

@@ -1,0 +1,122 @@
+"""All the jobs of a command. Timing, the search for rates and seed=auto each settle more of it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from lm.config.composing.by_passes import describe
+from lm.config.precedence import Rank, Source
+from lm.config.sweep import RunSpec, Sweep
+from lm.errors import UserError
+from lm.launch.planning.budget import with_budget
+from lm.launch.planning.idle_axes import require_effect
+from lm.launch.planning.planner import Planner
+from lm.plugins.loading import loaded
+from lm.runs.arm_id import ArmId
+from lm.runs.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
+from lm.training.job import Job
+from lm.training.machine.hardware import MissingDeviceError
+
+
+class Plan:
+    def __init__(self, sweep: Sweep, command: str, *, on_cluster: bool = False, is_sweep: bool = True) -> None:
+        self.sweep, self.is_sweep = sweep, is_sweep
+        self.planner = Planner(command, on_cluster, sweep.question.auto_seeds)
+        self.specs = list(sweep.specs)
+        if sweep.question.auto_seeds:
+            self.specs = [with_seed(spec, seed) for seed in range(SEED_LOOKS[0]) for spec in sweep.specs]
+        self.rates: dict[ArmId, RateSearch] = {}
+        self.update()
+        require_effect(sweep, self.arms)
+        self.unused_plugins: set[str] = set()
+        self._check_plugins_are_used()
+
+    def update(self) -> None:
+        """Make the jobs again, from what is known by now."""
+        self.jobs: list[Job] = []
+        self.planned: list[PlannedJob] = []
+        self._uses: Counter[str] = Counter()
+        baselines = []
+        for spec in map(self._with_chosen_rate, self.specs):
+            try:
+                job = self._add(spec)
+                baselines += [(spec, job)] * self._is_baseline(spec)
+            except MissingDeviceError as error:
+                if not self.is_sweep:
+                    raise
+                self.planned.append(PlannedJob(spec.arm, spec.config.seed, None, str(error)))
+        if not self.jobs:
+            raise UserError(f"No job can run here. {self.planned[0].skipped}")
+        for spec, baseline in baselines:
+            for rung in sorted({*self.sweep.question.ladder} - {1}) if self.is_sweep else ():
+                self._add(with_steps(spec, max(1, round(rung * baseline.steps))), rung, baseline)
+        seeds = list(dict.fromkeys(job.config.seed for job in self.jobs))
+        self.jobs.sort(key=lambda job: seeds.index(job.config.seed))
+
+    def add_seeds(self, arms: Sequence[ArmId], seeds: Iterable[int]) -> None:
+        self.specs += [with_seed(spec, seed) for seed in seeds for spec in self.sweep.specs if spec.arm in arms]
+        self.update()
+
+    @property
+    def arms(self) -> list[Job]:
+        """One job of each, without the ladder's."""
+        return list({job.origin.arm: job for job in self.jobs if not job.origin.rung}.values())
+
+    @property
+    def fits(self) -> list[str]:
+        """What was fitted to the arms' passes, in words."""
+        rules = {spec.arm: spec.by_passes for spec in self.specs}
+        fits = [(rules[job.origin.arm], job.tokens / job.tokens_per_pass) for job in self.arms]
+        return list(dict.fromkeys(describe(rules, passes) for rules, passes in fits if rules))
+
+    @property
+    def record(self) -> SweepRecord:
+        sweep, rates = self.sweep, list(self.rates.values())
+        return SweepRecord(self.planner.command, sweep.axes, sweep.tuned, self.planned, sweep.question, rates)
+
+    def _add(self, spec: RunSpec, rung: float | None = None, timed_as: Job | None = None) -> Job:
+        job = self.planner.job(spec, rung=rung)
+        self._uses[job.id] += 1
+        if self._uses[job.id] > 1:
+            job = self.planner.job(spec, rung=rung, twin=True)
+        timing = self.planner.timings.get((timed_as or job).timing_key)
+        self.jobs.append(job)
+        self.planned.append(PlannedJob(spec.arm, spec.config.seed, job.folder.path.name, None, rung, timing))
+        return job
+
+    def _with_chosen_rate(self, spec: RunSpec) -> RunSpec:
+        search = self.rates.get(spec.arm)
+        return with_rate(spec, search.rate) if search else spec
+
+    def _is_baseline(self, spec: RunSpec) -> bool:
+        free = self.sweep.question.by, *self.sweep.tuned
+        return spec.arm.without(*free) == self.specs[0].arm.without(*free)
+
+    def _check_plugins_are_used(self) -> None:
+        used = {own.plugin for job in self.jobs for own in job.own_code.definitions.values()}
+        for job in self.arms:
+            for plugin, code in self.planner.catalog(job.config).plugins.items():
+                if plugin in used:
+                    continue
+                self.unused_plugins.add(plugin)
+                keys = [
+                    f"ideas.{name}=true" if kind == "idea" else f"optim={name}" for kind, name in loaded(code).declared
+                ]
+                if not keys:
+                    raise UserError(
+                        f"The plug-in {plugin} would do nothing. Put @lm.idea or @lm.optimizer on a function in it."
+                    )
+                self.planner.warn(f"No job uses the plug-in {plugin}. To turn it on, add {' or '.join(keys)}.")
+
+
+def with_seed(spec: RunSpec, seed: int) -> RunSpec:
+    return replace(spec, config=replace(spec.config, seed=seed))
+
+
+def with_rate(spec: RunSpec, rate: float) -> RunSpec:
+    return replace(spec, config=replace(spec.config, optim=replace(spec.config.optim, lr=rate)))
+
+
+def with_steps(spec: RunSpec, steps: int) -> RunSpec:
+    sources = spec.sources | {"train.steps": Source("the sweep", Rank.AXIS)}
+    return replace(spec, config=with_budget(spec.config, steps=steps), sources=sources)

@@ -1,0 +1,1 @@
+"""Carrying out jobs: processes, launchers, signals and progress."""

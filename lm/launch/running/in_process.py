@@ -1,0 +1,53 @@
+"""What the process that trains does: set itself up, show its progress, and stop where nothing is lost."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+from lm.console import progress, say
+from lm.launch.running.progress import pace, validation_line
+from lm.launch.running.signals import StopRequest, handling_stops
+from lm.runs import metrics
+from lm.training.fit import fit
+from lm.training.job import Job
+from lm.training.machine.hardware import resolve_hardware, tune_process
+from lm.training.machine.ranks import check_launch, current_ranks, usable_cores
+from lm.training.stepping.recorder import Watcher
+
+
+def train_here(job: Job, cores: int | None = None) -> None:
+    """`cores` is its share, where jobs run side by side."""
+    ranks, wanted = current_ranks(), job.config.hardware
+    check_launch(wanted)
+    kind = "gpu" if job.hardware.device == "cuda" else job.hardware.device  # it may have been planned elsewhere
+    job = replace(job, hardware=resolve_hardware(replace(wanted, device=kind, precision=job.hardware.precision)))
+    tune_process(wanted.threads or max(1, (cores or usable_cores()) // wanted.devices))
+    fit(job, ranks, _Terminal(job.steps, ranks.leads))
+
+
+class _Terminal(Watcher):
+    def __init__(self, steps: int, shows: bool) -> None:
+        self.steps, self.shows, self.status = steps, shows, ""
+        self.request = StopRequest()
+        self.update: Callable[..., None] | None = None
+
+    @property
+    def stop_signal(self) -> int:  # type: ignore[override]
+        return self.request.signal_number
+
+    @contextmanager
+    def stepping(self, first_step: int) -> Iterator[None]:
+        if first_step and self.shows:
+            say(f"Resuming from step {first_step}.")
+        bar = progress("Training", self.steps, first_step) if self.shows else nullcontext()
+        with handling_stops(self.request), bar as self.update:
+            yield
+
+    def logged(self, row: Mapping[str, float]) -> None:
+        self.status = pace(row)
+        if metrics.VAL_BPB in row:
+            say(validation_line(row, self.steps))
+
+    def stepped(self, step: int) -> None:
+        if self.update:
+            self.update(step, f"step {step}/{self.steps}  {self.status}")

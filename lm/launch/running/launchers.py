@@ -1,0 +1,238 @@
+"""Starting a sweep's jobs: one after another, side by side, or through a Hydra launcher such as joblib or submitit."""
+
+import functools
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import psutil
+import torch
+from hydra import compose, initialize
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+
+from lm.console import warn
+from lm.errors import Stopped, UserError, import_extra
+from lm.files import make_output_folder
+from lm.launch.running.cluster import SCRATCH_PREFIX, wait_for_submitted
+from lm.launch.running.crashes import recording_failure
+from lm.launch.running.processes import call_isolated, keep_one_worker
+from lm.launch.running.signals import PRE_EMPTION, StopRequest, handling_stops
+from lm.training.job import Job
+from lm.training.machine.ranks import rank_variables
+
+BYTES_FOR_A_JOB = 2 * 2**30  # what run.jobs=auto allows for each
+PLUGINS = {"joblib": "hydra_plugins.hydra_joblib_launcher", "submitit": "hydra_plugins.hydra_submitit_launcher"}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str
+    overrides: list[str]
+    workers: int | None  # joblib's n_jobs, or run.jobs; None is as many as suit
+
+    @property
+    def on_cluster(self) -> bool:
+        return self.name == "submitit_slurm"
+
+    def side_by_side(self, jobs: list[Job]) -> int:
+        workers = self.workers or (_room_for(jobs) if self.name == "basic" else len(jobs))
+        return max(1, min(len(jobs), workers if workers > 0 else (os.cpu_count() or 1) + 1 + workers))
+
+
+def _room_for(jobs: list[Job]) -> int:
+    """A job to each core or GPU, as far as the memory goes."""
+    places = {"cpu": torch.get_num_threads(), "cuda": torch.cuda.device_count(), "mps": 1}
+
+    def room(job: Job) -> int:
+        wanted, device = job.config.hardware, job.hardware.device
+        in_memory = psutil.virtual_memory().available // BYTES_FOR_A_JOB
+        return min(places[device] // ((device == "cpu" and wanted.threads) or 1), in_memory) // wanted.devices
+
+    return min(map(room, jobs), default=1) or 1
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """The calling script may have a Hydra of its own, and gets it back."""
+    shared = GlobalHydra.instance()
+    theirs, shared.hydra = shared.hydra, None
+    try:
+        with initialize(None, job_name="lm", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def read_launcher(overrides: list[str], jobs: int | str = 1) -> Launcher:
+    """`jobs` is run.jobs."""
+    for extra, plugin in PLUGINS.items():
+        if any(override.lstrip("+").startswith(f"hydra/launcher={extra}") for override in overrides):
+            import_extra(plugin, extra)
+    try:
+        with _own_hydra():
+            hydra = compose(overrides=overrides, return_hydra_config=True).hydra
+    except HydraException as error:
+        raise UserError(
+            f"{str(error).splitlines()[0]} Check the hydra.* settings; the launchers are basic, joblib, "
+            "submitit_local and submitit_slurm."
+        ) from error
+    if (name := hydra.runtime.choices["hydra/launcher"]) == "basic":
+        return Launcher(name, overrides, None if jobs == "auto" else int(jobs))
+    if jobs not in (1, "auto"):
+        raise UserError(f"hydra/launcher={name} decides how many jobs run at once, so run.jobs cannot. Leave one out.")
+    return Launcher(name, overrides, hydra.launcher.get("n_jobs"))
+
+
+def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
+    """Returns when every job has ended, well or not: their folders say which."""
+    wait_for_submitted(folder, launcher.name)  # by an earlier command: these jobs would be their twins
+    if not (jobs := [job for job in jobs if job.folder.status() == "unfinished"]):
+        return
+    at_once = launcher.side_by_side(jobs)
+    if launcher.name == "basic" and at_once == 1:
+        for job in jobs:
+            with _recording_failure(job):
+                run_isolated(job)
+        return
+    make_output_folder(folder)
+    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=folder)).absolute()
+    cores = None if launcher.on_cluster else max(1, torch.get_num_threads() // at_once)
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
+    task, stop = _Task(jobs, scratch, cores, gpus, socket.gethostname(), os.getpid()), StopRequest()
+
+    def tell_jobs(number: int, frame: object) -> None:
+        if stop.signal_number and launcher.on_cluster:  # jobs still in the queue can take hours to notice
+            raise Stopped(number)
+        stop(number)
+        (scratch / f"stop-{stop.signal_number}").touch()
+
+    with handling_stops(tell_jobs):
+        try:
+            if launcher.name == "basic":
+                _side_by_side(task, at_once)
+            else:
+                _through_hydra(task, launcher)
+        except Exception as error:
+            if not stop.signal_number:
+                warn(f"The {launcher.name} launcher failed: {error}. Its files are in {scratch}.")
+            wait_for_submitted(folder, launcher.name)  # Hydra stops waiting for all once one is lost
+        else:
+            shutil.rmtree(scratch, ignore_errors=True)
+    if stop.signal_number:
+        raise Stopped(stop.signal_number)
+
+
+def _side_by_side(task: "_Task", at_once: int) -> None:
+    """Each thread only waits for a process."""
+    with ThreadPoolExecutor(at_once) as pool:
+        list(pool.map(task.run, task.jobs))
+    keep_one_worker()
+
+
+def _through_hydra(task: "_Task", launcher: Launcher) -> None:
+    directory = str(task.scratch).replace("${", r"\${").replace("'", r"\'")
+    quiet = ["hydra/hydra_logging=disabled", "hydra/job_logging=disabled", "hydra.output_subdir=null"]
+    patient = ["hydra.launcher.timeout_min=525600"] if launcher.name == "submitit_local" else []
+    ours = [f"hydra.sweep.dir='{directory}'", "hydra.job.chdir=false", f"+job=range({len(task.jobs)})"]
+    overrides = [*quiet, *patient, *launcher.overrides, *ours]
+    with _own_hydra():
+        GlobalHydra.instance().hydra.multirun(None, task, overrides, with_log_configuration=False)  # type: ignore[union-attr]
+
+
+def run_isolated(
+    job: Job,
+    *,
+    cores: int | None = None,
+    environment: Mapping[str, str] | None = None,
+    stop_signal: Callable[[], int] = lambda: 0,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> None:
+    """In a process of its own for each device, with the output in the job's log."""
+    variables = [{**(environment or {}), **own} for own in rank_variables(job.config.hardware.devices)]
+    call = functools.partial(_train, job, cores)
+    with recording_failure(job):
+        call_isolated(call, variables=variables, log=job.folder.log, stop_signal=stop_signal, meanwhile=meanwhile)
+
+
+def _train(job: Job, cores: int | None) -> None:
+    from lm.launch.running.in_process import train_here  # Lightning is slow to import, and only this process needs it
+
+    train_here(job, cores)
+
+
+@contextmanager
+def _recording_failure(job: Job) -> Iterator[None]:
+    """In a warning, where its folder could not take it. The other jobs go on."""
+    try:
+        yield
+    except UserError as error:
+        if not job.folder.failure():
+            warn(f"{job.label}: {error}")
+
+
+@dataclass(frozen=True)
+class _Task:
+    """What a launcher's worker runs. It learns of a stop through a file, which reaches any machine."""
+
+    jobs: list[Job]
+    scratch: Path
+    cores: int | None  # for each job; None on a cluster, which hands out cores and GPUs itself
+    gpus: list[str]  # as the sweep sees them: submitit hides them from its local workers
+    host: str
+    sweep_pid: int
+
+    def __call__(self, config: DictConfig) -> None:
+        if os.getpid() != self.sweep_pid:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # if one worker dies, joblib kills the rest before they save
+        if (number := self.run(self.jobs[config.job])) in PRE_EMPTION and not self._stop_signal():
+            signal.raise_signal(number)  # the job has saved, and now submitit may put it back in the queue
+
+    def run(self, job: Job) -> int:
+        """Returns the number of the signal that stopped it, if any."""
+        try:
+            with _recording_failure(job), self._own_gpus(job) as environment:
+                if not self._stop_signal():
+                    run_isolated(job, cores=self.cores, environment=environment, stop_signal=self._stop_signal)
+        except Stopped as stop:
+            return stop.signal_number
+        return 0
+
+    def _stop_signal(self) -> int:
+        if self.cores and socket.gethostname() == self.host and not psutil.pid_exists(self.sweep_pid):
+            return signal.SIGTERM
+        return next((int(file.name.removeprefix("stop-")) for file in self.scratch.glob("stop-*")), 0)
+
+    @contextmanager
+    def _own_gpus(self, job: Job) -> Iterator[dict[str, str]]:
+        """Wait for GPUs that no other job of this sweep is using."""
+        if job.hardware.device != "cuda" or not self.cores:
+            yield {}
+            return
+        width = max(other.config.hardware.devices for other in self.jobs if other.hardware.device == "cuda")
+        with free_slot(self.scratch, len(self.gpus) // width) as slot:
+            yield {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[slot * width : (slot + 1) * width])}
+
+
+@contextmanager
+def free_slot(folder: Path, slots: int) -> Iterator[int]:
+    while True:
+        for slot in range(slots):
+            try:
+                held = filelock.FileLock(folder / f"slot-{slot}").acquire(timeout=0)
+            except filelock.Timeout:
+                continue
+            with held:
+                yield slot
+                return
+        time.sleep(0.5)

@@ -1,0 +1,93 @@
+"""Progress over jobs that run in other processes."""
+
+import codecs
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lm.console import duration, progress, say
+from lm.errors import UserError
+from lm.reporting.pages.wording import ON_TRAINED
+from lm.runs import metrics
+from lm.training.job import Job
+
+WATCH_SECONDS = 1
+
+
+class Relay:
+    """Call it to print what has been added to a log since. That reaches a notebook too."""
+
+    def __init__(self, log: Path) -> None:
+        self.log, self.shown = log, log.stat().st_size if log.exists() else 0
+        self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def __call__(self) -> None:
+        with suppress(FileNotFoundError), self.log.open("rb") as file:
+            file.seek(self.shown)
+            sys.stdout.write(self.decoder.decode(file.read()))
+            sys.stdout.flush()
+            self.shown = file.tell()
+
+
+def bits_per_byte(score: float, masked: bool) -> str:
+    return f"{score:.4f} bits per byte{ON_TRAINED * masked}"
+
+
+def pace(row: Mapping[str, float]) -> str:
+    """Of a row of metrics.jsonl. Step 0 has none, and a step whose targets are all masked has no loss."""
+    forms = {metrics.TRAIN_LOSS: "loss {:.3f}", metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s"}
+    return "  ".join(form.format(row[name]) for name, form in forms.items() if name in row)
+
+
+def validation_line(row: Mapping[str, float], steps: int) -> str:
+    score = f"validation {bits_per_byte(metrics.score(row), metrics.VAL_BPB_TRAINED in row)}"
+    return "  ".join(filter(None, [f"step {row[metrics.STEP]}/{steps}", pace(row), score]))
+
+
+def steps_done(job: Job) -> float:
+    with suppress(UserError, IndexError):  # a damaged file is for its job to report
+        return job.folder.metrics()[-1][metrics.STEP]
+    return 0
+
+
+@contextmanager
+def watching(jobs: list[Job]) -> Iterator[None]:
+    """Follow the jobs through their folders, which works wherever they run."""
+    over = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(jobs, over), daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+
+
+def _watch(jobs: list[Job], over: threading.Event) -> None:
+    going, last_look = list(jobs), False
+    total = sum(job.tokens * job.flops_per_token for job in jobs)
+
+    def work_left() -> float:
+        return sum((1 - steps_done(job) / job.steps) * job.tokens * job.flops_per_token for job in going)
+
+    with progress("Trials" if jobs[0].trial else "Sweep", total, start=total - work_left()) as update:
+        while not last_look:
+            last_look = over.wait(WATCH_SECONDS)
+            with suppress(UserError, OSError):
+                for job in [job for job in going if job.folder.status() != "unfinished"]:
+                    going.remove(job)
+                    say(f"[{len(jobs) - len(going)}/{len(jobs)}] {job.label}: {_outcome(job)}")
+                update(total - work_left(), f"{len(jobs) - len(going)}/{len(jobs)} jobs")
+
+
+def _outcome(job: Job) -> str:
+    if failure := job.folder.failure():
+        if failure.diverged:
+            return f"diverged at step {failure.step}"
+        return f"FAILED. {failure.message} Its output is in {job.folder.log}"
+    result = job.folder.result()
+    early = f", stopped early at step {result.steps}" * result.stopped_early
+    score = bits_per_byte(result.scores().final, result.masked)
+    return f"{score}, {duration(result.train_seconds + result.val_seconds)}{early}"

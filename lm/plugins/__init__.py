@@ -1,0 +1,1 @@
+"""The user's own code: finding, snapshotting, fingerprinting and running it."""

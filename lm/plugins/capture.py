@@ -1,0 +1,207 @@
+"""A function of the running script or notebook as a plug-in, so that other processes can run it and a run can keep it.
+
+Where possible the plug-in is the source of the function and of all that it names. Otherwise it holds a pickle.
+"""
+
+import ast
+import dis
+import hashlib
+import inspect
+import linecache
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from lm.errors import UserError
+from lm.plugins.blame import Excerpt, plain_names
+from lm.plugins.decorators import source_lines
+from lm.plugins.loading import loaded
+from lm.plugins.snapshot import Code, Module, read_file, with_helpers
+from lm.source import digest
+
+PICKLED = '''\
+"""{name} had no source that could be copied. This copy needs the Python that made it, {python}."""
+
+{imports}
+
+FINGERPRINT = "{fingerprint}"
+{name} = {declare}(pickle.loads({payload!r}))
+'''
+# The same statement compiles to these or not, by whether it stands in a cell, a file or a function.
+SCOPING = "PUSH_NULL", "RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "EXTENDED_ARG"
+ALIKE = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
+
+
+def capture(live: Any, kind: str | None) -> Code:
+    """`live` is a function or a class, and `kind` the decorator that it has."""
+    name, wanted = live.__name__, _Shape(live)
+    for attempt in _from_its_file, _from_its_source:
+        with suppress(Exception):  # whatever is wrong with a copy, the next kind may do
+            code = attempt(live)
+            package = loaded(code)
+            if _Shape(package.declared[kind, name] if kind else getattr(package.module, name)).parts == wanted.parts:
+                return code
+    try:
+        payload = cloudpickle.dumps(live)
+    except Exception as error:
+        raise UserError(
+            f"{name} uses something that cannot be copied ({error}). Put it in a file, for plugins=."
+        ) from error
+    imports = "\n".join(f"import {module}" for module in sorted({"lm", "pickle", *wanted.modules}))
+    details = {"python": sys.version.split()[0], "fingerprint": digest(wanted.parts), "payload": payload}
+    text = PICKLED.format(name=name, imports=imports, declare=f"lm.{kind}" if kind else "", **details)
+    return with_helpers(Module(name, f"<{name}>", text))
+
+
+def _from_its_file(live: Any) -> Code:
+    if live.__module__ == "__main__" or "<locals>" in live.__qualname__:
+        raise LookupError("importing its file would run the whole script, or not define it")
+    return read_file(Path(inspect.getfile(live)))
+
+
+def _from_its_source(live: Any) -> Code:
+    pieces = _Pieces(live)
+    pieces.add(live.__name__, live)
+    text, excerpts = "\n".join(sorted(pieces.imports)) + "\n", []
+    for piece, origin in pieces.statements:
+        text += "\n\n"
+        excerpts += [Excerpt(text.count("\n") + 1, *origin)] if origin else []
+        text += piece
+    return with_helpers(Module(live.__name__, f"<{live.__name__} {digest(text)}>", text, tuple(excerpts)))
+
+
+def _is_own(value: Any, home: str) -> bool:
+    """Whether it was defined beside the idea, and not in a module from which it can be imported."""
+    if not isinstance(value, FunctionType | type):
+        return False
+    module = value.__module__
+    return module in (home, "__main__", None) and not (
+        module == "builtins" and hasattr(sys.modules[module], value.__name__)
+    )
+
+
+def _functions(value: Any) -> list[FunctionType]:
+    members = vars(value).values() if isinstance(value, type) else [value]
+    plain = [getattr(member, "fget", None) or getattr(member, "__func__", member) for member in members]
+    return [inspect.unwrap(member) for member in plain if isinstance(member, FunctionType)]
+
+
+def _visible(function: FunctionType) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return function.__globals__ | {name: cell.cell_contents for name, cell in cells if name != "__class__"}
+
+
+def _outer_names(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not instruction.argval.startswith("__"):
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _outer_names(instruction.argval)
+
+
+class _Pieces:
+    """Statements that define a name, each after those that it needs."""
+
+    def __init__(self, live: Any) -> None:
+        self.home, self.globals = live.__module__, _functions(live)[0].__globals__
+        self.names: set[str] = set()
+        self.imports: list[str] = []
+        self.statements: list[tuple[str, tuple[str, int] | None]] = []
+
+    def add(self, name: str, value: Any) -> None:
+        if name in self.names:
+            return
+        self.names.add(name)
+        if _is_own(value, self.home):
+            text, origin = _source(value)
+            visible = self.globals | {key: item for part in _functions(value) for key, item in _visible(part).items()}
+            for needed in dict.fromkeys(_outer_names(compile(text, name, "exec"))):
+                if needed in visible:
+                    self.add(needed, visible[needed])
+            self.statements += [(text, origin), *([(f"{name} = {value.__name__}\n", None)] * (name != value.__name__))]
+        elif isinstance(value, ModuleType):
+            self.imports.append(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
+        elif callable(value):
+            self.imports.append(
+                f"from {value.__module__} import {value.__name__}" + f" as {name}" * (name != value.__name__)
+            )
+        else:
+            self.statements.append((f"{name} = {ast.literal_eval(repr(value))!r}\n", None))
+
+
+def _source(value: Any) -> tuple[str, tuple[str, int]]:
+    """inspect.getsource cannot find a class of a notebook's cell, but its methods know where they are."""
+    known = [(part.__code__.co_filename, part.__code__.co_firstlineno) for part in _functions(value)]
+    has_methods = known and "<string>" not in known[0][0]  # those that a dataclass writes say nothing
+    anywhere = [] if has_methods else [(file, 0) for file in reversed([*linecache.cache, *source_lines])]
+    for file, line in [*known, *anywhere]:
+        lines = source_lines.get(file) or linecache.getlines(file)
+        if not any(value.__name__ in text for text in lines):
+            continue
+        for node in ast.walk(ast.parse("".join(lines))):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == value.__name__:
+                first, last = min(part.lineno for part in (node, *node.decorator_list)), node.end_lineno or 0
+                if not line or first <= line <= last:
+                    return textwrap.dedent("".join(lines[first - 1 : last])).rstrip() + "\n", (file, first)
+    raise LookupError(f"{value.__name__} has no source")
+
+
+class _Shape:
+    """What a live object computes, as plain data: its instructions and every value that they name."""
+
+    def __init__(self, live: Any) -> None:
+        self.home, self.modules = live.__module__, set[str]()
+        self.seen: dict[int, Any] = {}
+        self.parts = self._of(live)
+
+    def _of(self, value: Any) -> Any:
+        if isinstance(value, bool | int | float | complex | str | bytes | None):
+            return repr(value)
+        if isinstance(value, list | tuple | dict):
+            return [type(value).__name__, *map(self._of, value.items() if isinstance(value, dict) else value)]
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, map(self._of, value)))
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+            return plain_names(value.__name__)
+        if _is_own(value, self.home):
+            return (
+                value.__name__ if id(value) in self.seen else self._definition(self.seen.setdefault(id(value), value))
+            )
+        if isinstance(value, staticmethod | classmethod | property):
+            return self._of(getattr(value, "fget", None) or getattr(value, "__func__", None))
+        if isinstance(value, FunctionType | type) or inspect.isbuiltin(value):
+            self.modules.update({str(value.__module__)} & sys.modules.keys())
+            return plain_names(f"{value.__module__}.{value.__qualname__}")
+        if hasattr(value, "tolist"):
+            return [str(getattr(value, "dtype", "")), digest(repr(value.tolist()))]
+        if getattr(value, "__dict__", None) and id(value) not in self.seen:
+            return [self._of(type(self.seen.setdefault(id(value), value))), self._of(vars(value))]
+        with suppress(Exception):
+            return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
+        return repr(value)
+
+    def _definition(self, value: Any) -> list[Any]:
+        if isinstance(value, type):
+            members = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith(("__", "_abc"))}
+            return self._of([value.__name__, value.__bases__, members])
+        visible, code = _visible(value), value.__code__
+        named = {name: visible[name] for name in sorted({*_outer_names(code), *code.co_freevars} & visible.keys())}
+        return [self._instructions(code), self._of([value.__defaults__, value.__kwdefaults__, named])]
+
+    def _instructions(self, code: CodeType) -> list[Any]:
+        parts: list[Any] = []
+        for step in dis.get_instructions(code):
+            parts += ["target"] * step.is_jump_target
+            if isinstance(step.argval, CodeType):
+                parts.append(self._instructions(step.argval))
+            elif step.opname not in SCOPING:
+                jumps = step.opcode in dis.hasjrel
+                parts.append([ALIKE.get(step.opname, step.opname), None if jumps else self._of(step.argval)])
+        return parts

@@ -1,0 +1,177 @@
+"""Running a plug-in's snapshot, and seeing which other files it reads.
+
+Each plug-in is a package of its own, and its imports of the user's files are rewritten to go there. So it runs the
+snapshot whatever has become of those files, and two plug-ins can have helpers of the same name.
+"""
+
+import ast
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from lm.files import file_digest, user_path
+from lm.plugins.blame import PRIVATE_PACKAGE, blaming, is_library, remember
+from lm.plugins.decorators import collecting
+from lm.plugins.snapshot import Code, Module, read_helper
+
+MARK = "__lm_package__"  # among the globals of each module of a plug-in
+SYSTEM_FOLDERS = "/dev/", "/etc/", "/proc/", "/sys/"
+NOT_FOR_THE_PLUGIN = "_find_and_load", "updatecache", "read_helper"  # these read source to import, show or copy it
+OPENED_OUTSIDE_PYTHON = ".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".model"
+
+_numbers = itertools.count()
+_packages: dict[Code, "Package"] = {}
+
+
+def loaded(code: Code) -> "Package":
+    if code not in _packages:
+        _watch_files()
+        _packages[code] = Package(code)
+    return _packages[code]
+
+
+def files_read(codes: Iterable[Code], options: Iterable[object], trial: Callable[[], object]) -> dict[Path, str]:
+    """The digest of each file that those plug-ins read as they load and during `trial`."""
+    codes = set(codes)
+    for code in codes:
+        if code in _packages and _packages[code].read:  # it may remember what the files held
+            del _packages[code]
+    packages = [loaded(code) for code in codes]
+    trial()
+    read = {path for package in packages for path in package.read - package.written}
+    texts = [*options, *(text for code in codes for text in code.constants())]
+    named = [user_path(text) for text in texts if isinstance(text, str) and text.endswith(OPENED_OUTSIDE_PYTHON)]
+    folders = [Path.cwd(), *(Path(code.main.file).absolute().parent for code in codes)]
+    read.update(folder / name for folder in folders for name in named)
+    return {path: file_digest(path) for path in sorted(read) if path.is_file()}
+
+
+class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, code: Code) -> None:
+        self.name = f"{PRIVATE_PACKAGE}{next(_numbers)}"
+        self.main = code.main
+        self.sources = {module.name: module for module in (code.main, *code.helpers)}
+        self.read: set[Path] = set()
+        self.written: set[Path] = set()
+        self._lent: set[str] = set()
+        sys.meta_path.insert(0, self)
+        with collecting() as self.declared, blaming(f"The plug-in {code.main.file}"), self._lending(code.helpers):
+            self.module = importlib.import_module(f"{self.name}.{code.main.name}")
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name in self._lent:
+            return ModuleSpec(name, self)
+        package, _, inner = name.partition(".")
+        if package != self.name:
+            return None
+        if source := self.sources.get(inner):
+            folders = [str(Path(source.file).parent)] if source.is_package else None
+            return importlib.util.spec_from_file_location(
+                name, source.file, loader=self, submodule_search_locations=folders
+            )
+        is_bare_folder = not inner or any(other.startswith(f"{inner}.") for other in self.sources)
+        return ModuleSpec(name, None, is_package=True) if is_bare_folder else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ in self._lent:
+            sys.modules[module.__name__] = importlib.import_module(f"{self.name}.{module.__name__}")
+            return
+        source = self.sources[module.__name__.partition(".")[2]]
+        remember(source.file, source.text, source.excerpts)
+        tree = _PrivateImports(self.name, self._own_names(source)).visit(source.tree())
+        vars(module)[MARK] = self
+        exec(compile(ast.fix_missing_locations(tree), source.file, "exec", dont_inherit=True), vars(module))
+
+    def import_module(self, name: str, package: str | None = None) -> ModuleType:
+        """In place of importlib's. No snapshot can foresee its name, so the module counts as a file that was read."""
+        name = importlib.util.resolve_name(name, package).removeprefix(f"{self.name}.")
+        if name not in self.sources and (helper := read_helper(name, self.main)):
+            for module in helper.main, *helper.helpers:
+                if self.sources.setdefault(module.name, module) is module:
+                    self.read.add(Path(module.file))
+        return importlib.import_module(f"{self.name}.{name}" if name in self.sources else name)
+
+    def _own_names(self, importer: Module) -> set[str]:
+        """A plug-in called random.py or muon.py can still import the library of that name."""
+        names = {name for name in self.sources if name != importer.name}
+        return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+
+    @contextmanager
+    def _lending(self, helpers: Iterable[Module]) -> Iterator[None]:
+        """Under their plain names too, by which a pickle asks for them."""
+        self._lent = {module.name for module in helpers}
+        hidden = {name: sys.modules.pop(name) for name in self._lent & sys.modules.keys()}
+        try:
+            yield
+        finally:
+            for name in self._lent:
+                sys.modules.pop(name, None)
+            sys.modules.update(hidden)
+            self._lent = set()
+
+
+class _PrivateImports(ast.NodeTransformer):
+    """The results are still import statements, which torch.compile can follow."""
+
+    def __init__(self, package: str, own_names: set[str]) -> None:
+        self.package = package
+        self.own_names = own_names
+
+    def visit_Import(self, node: ast.Import) -> ast.Import:
+        aliases = []
+        for alias in node.names:
+            top = alias.name.partition(".")[0]
+            if top not in self.own_names:
+                aliases.append(alias)
+                continue
+            aliases.append(ast.alias(f"{self.package}.{alias.name}", alias.asname or top))
+            if not alias.asname:  # `import a.b` binds a
+                aliases.append(ast.alias(f"{self.package}.{top}", top))
+        node.names = aliases
+        return node
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.ImportFrom:
+        if node.module and not node.level and node.module.partition(".")[0] in self.own_names:
+            node.module = f"{self.package}.{node.module}"
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if ast.unparse(node.func) in ("import_module", "importlib.import_module"):
+            node.func = ast.Attribute(ast.Name(MARK, ast.Load()), "import_module", ast.Load())
+        return self.generic_visit(node)
+
+
+@functools.cache
+def _watch_files() -> None:
+    sys.addaudithook(_note_open)
+
+
+def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open" or isinstance(arguments[0], int) or not (package := _opener(sys._getframe().f_back)):
+        return
+    file, _, flags = arguments
+    path = Path(os.fsdecode(file)).absolute()
+    if path.parent.name == "__pycache__" and path.suffix == ".pyc":  # code that is loaded by its path
+        path = Path(importlib.util.source_from_cache(str(path)))
+    if not is_library(path) and not str(path).startswith(SYSTEM_FOLDERS):
+        writes = flags & (os.O_WRONLY | os.O_RDWR)
+        (package.written if writes else package.read).add(path)
+
+
+def _opener(frame: FrameType | None) -> Package | None:
+    """The plug-in that opens a file, by itself or through a library."""
+    while frame and frame.f_code.co_name not in NOT_FOR_THE_PLUGIN:
+        if MARK in frame.f_globals:
+            return frame.f_globals[MARK]
+        frame = frame.f_back
+    return None

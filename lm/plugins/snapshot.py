@@ -1,0 +1,218 @@
+"""A plug-in's source, read once. What is hashed, run in each process and kept with a run is this one snapshot."""
+
+import ast
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+import tokenize
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lm.errors import UserError
+from lm.files import user_path
+from lm.plugins.blame import Excerpt, is_library
+from lm.source import digest, outline
+
+Definition = ast.FunctionDef | ast.ClassDef
+HARMLESS_DECORATORS = {"idea", "optimizer", "dataclass"}
+DYNAMIC_LOOKUPS = {"globals", "vars", "eval", "exec", "modules", "__subclasses__"}
+MOST_MODULES = 200
+
+
+def reachable_outline(tree: ast.Module, symbol: str) -> list[object]:
+    """The same wherever the functions stand in the file, and however the imports are spelt."""
+    statements = reachable_statements(tree, symbol)
+    imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+    rest = sorted((node for node in statements if node not in imports), key=lambda node: getattr(node, "name", ""))
+    names = {symbol, "*"}.union(*map(_names, rest))
+    return [sorted({bound for node in imports for bound in _bindings(node) if bound[0] in names}), outline(rest)]
+
+
+def reachable_statements(tree: ast.Module, symbol: str) -> list[ast.stmt]:
+    """The file without the functions and classes that `symbol` and the other statements never name."""
+    body = [node for node in tree.body if not _is_main_guard(node)]
+    spare = [node for node in body if isinstance(node, Definition) and _only_defines(node)]
+    kept = [node for node in body if node not in spare]
+    names = {symbol}.union(*map(_names, kept))
+    while needed := [node for node in spare if _is_needed(node, names, kept)]:
+        kept, spare = kept + needed, [node for node in spare if node not in needed]
+        names = names.union(*map(_names, needed))
+    return [node for node in body if node not in spare]
+
+
+def _is_main_guard(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
+def _only_defines(node: Definition) -> bool:
+    return all(
+        ast.unparse(made).partition("(")[0].split(".")[-1] in HARMLESS_DECORATORS for made in node.decorator_list
+    )
+
+
+def _is_needed(node: Definition, names: set[str], kept: list[ast.stmt]) -> bool:
+    # A subclass can enter itself in its base's register.
+    registers = {base.name for base in kept if isinstance(base, ast.ClassDef) and "__init_subclass__" in ast.dump(base)}
+    bases = {ast.unparse(base) for base in getattr(node, "bases", ())}
+    return bool(node.name in names or names & DYNAMIC_LOOKUPS or bases & registers)
+
+
+def _names(node: ast.stmt) -> set[str]:
+    parts = list(ast.walk(node))
+    attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)} & {"modules", "__subclasses__"}
+    dynamic = attributes if "sys.modules" in ast.unparse(node) else attributes - {"modules"}
+    return {part.id for part in parts if isinstance(part, ast.Name)} | dynamic
+
+
+def _bindings(node: ast.Import | ast.ImportFrom) -> list[tuple[str, str]]:
+    """Each name that it binds, and to what: `from torch import nn` is `import torch.nn as nn`."""
+    if isinstance(node, ast.ImportFrom):
+        return [(alias.asname or alias.name, f"{node.module}.{alias.name}") for alias in node.names]
+    tops = [alias.name.partition(".")[0] for alias in node.names]
+    return [(a.asname, a.name) if a.asname else (top, top) for a, top in zip(node.names, tops, strict=True)]
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    file: str
+    text: str
+    excerpts: tuple[Excerpt, ...] = ()  # where its lines first stood, if it was pieced together
+
+    @property
+    def is_package(self) -> bool:
+        return Path(self.file).name == "__init__.py"
+
+    @property
+    def relative_path(self) -> Path:
+        *packages, last = self.name.split(".")
+        return Path(*packages, last, "__init__.py") if self.is_package else Path(*packages, f"{last}.py")
+
+    def tree(self) -> ast.Module:
+        try:
+            return ast.parse(self.text, self.file)
+        except (SyntaxError, ValueError) as error:
+            line = f", line {error.lineno}" if getattr(error, "lineno", None) else ""  # type: ignore[union-attr]
+            raise UserError(f"{self.file}{line} is not valid Python: {getattr(error, 'msg', error)}.") from error
+
+    def imports(self) -> Iterator[str]:
+        """Every name that may be a module which it imports, at any depth."""
+        for node in ast.walk(self.tree()):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and (base := self.absolute(node)):
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+    def absolute(self, node: ast.ImportFrom) -> str:
+        """The module that it imports from. Empty where there can be none, which running it will report."""
+        package = self.name if self.is_package else self.name.rpartition(".")[0]
+        try:
+            return importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        except ImportError:
+            return ""
+
+
+@dataclass(frozen=True)
+class Code:
+    main: Module
+    helpers: tuple[Module, ...] = ()  # the user's own modules that it imports
+
+    def constants(self) -> list[object]:
+        nodes = (node for module in (self.main, *self.helpers) for node in ast.walk(module.tree()))
+        return [node.value for node in nodes if isinstance(node, ast.Constant)]
+
+    def fingerprint(self, symbol: str) -> str:
+        """Of all that `symbol` can reach, so that an edit to another idea in the file does not count."""
+        helpers = {m.name: outline(m.tree()) for m in self.helpers if not self.main.name.startswith(f"{m.name}.")}
+        return digest([reachable_outline(self.main.tree(), symbol), helpers])
+
+
+def read_plugin(plugin: str | Path) -> Code:
+    """From a file, or the name of a module that can be imported."""
+    path, name = user_path(plugin), str(plugin)
+    if path.is_file():
+        return read_file(path)
+    if all(part.isidentifier() for part in name.split(".")) and (code := read_module(name, installed=True)):
+        return code
+    what = "is a folder" if path.is_dir() else "is neither a file nor a module that can be imported"
+    raise UserError(f"The plug-in {plugin} {what}. Give the path of a Python file.")
+
+
+def read_file(path: Path) -> Code:
+    path = path.absolute()
+    if path.suffix == ".ipynb":
+        raise UserError(f"{path} is a notebook. Use the copy of its idea that the run keeps in its plugins folder.")
+    top = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+    main = read_source(path.stem.replace(".", "_"), path)
+    if any(isinstance(node, ast.ImportFrom) and node.level for node in ast.walk(main.tree())):
+        main = read_source(".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__"), path)
+    return with_helpers(main, [path.parent, top])
+
+
+def read_module(name: str, installed: bool) -> Code | None:
+    """None if there is no such module; without `installed`, also if it is a library's."""
+    roots = [Path.cwd(), *map(Path, sys.path)] if installed else _own_folders()
+    main = _find(name, roots)
+    if main is None and installed and (spec := importlib.util.find_spec(name.partition(".")[0])) and spec.origin:
+        top = Path(spec.origin)  # an editable install is found by a hook, and not on the path
+        main = _find(name, [top.parents[top.name == "__init__.py"]])
+    if main is None:
+        return None
+    root = Path(main.file).parents[len(main.relative_path.parts) - 1]
+    return with_helpers(main, [root])
+
+
+def read_helper(name: str, importer: Module) -> Code | None:
+    """A module of the user's that `importer` asks for as it runs. None if it is a library's."""
+    root = Path(importer.file).absolute().parents[len(importer.relative_path.parts) - 1]
+    in_own_package = name.startswith(f"{importer.name.partition('.')[0]}.")
+    beside = [root] if in_own_package or not is_library(root) else []
+    module = None if _is_standard(name) else _find(name, [*beside, *_own_folders()])
+    return with_helpers(module, beside) if module else None
+
+
+def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
+    found: dict[str, Module | None] = {main.name: main}
+    waiting, own_folders = [main.name, *main.imports()], _own_folders()
+    while waiting:
+        name = waiting.pop()
+        top, parent = name.partition(".")[0], name.rpartition(".")[0]
+        waiting += [parent] if parent else []
+        if name in found or _is_standard(name):
+            continue
+        own_package = top == main.name.partition(".")[0]
+        roots = [*(folder for folder in folders if own_package or not is_library(folder)), *own_folders]
+        found[name] = module = _find(name, roots)
+        waiting += module.imports() if module else []
+        if module and sum(map(bool, found.values())) > MOST_MODULES:
+            raise UserError(
+                f"{main.file} imports over {MOST_MODULES} files that are not installed, such as {module.file}. "
+                "Each run would keep a copy. Import less, or install that package with pip."
+            )
+    return Code(main, tuple(module for _, module in sorted(found.items()) if module and module is not main))
+
+
+def _is_standard(name: str) -> bool:
+    return name.partition(".")[0] in (*sys.stdlib_module_names, "lm", "torch")
+
+
+def _own_folders() -> list[Path]:
+    return [
+        folder for folder in (Path.cwd(), *(Path(entry).absolute() for entry in sys.path)) if not is_library(folder)
+    ]
+
+
+def _find(name: str, roots: Sequence[Path]) -> Module | None:
+    places = (root.joinpath(*name.split(".")) for root in roots)
+    files = (file for place in places for file in (place / "__init__.py", place.with_name(f"{place.name}.py")))
+    return next((read_source(name, file.absolute()) for file in files if file.is_file()), None)
+
+
+def read_source(name: str, path: Path) -> Module:
+    try:
+        with tokenize.open(path) as file:
+            return Module(name, str(path), file.read())
+    except (SyntaxError, UnicodeError) as error:
+        raise UserError(f"{path} is not Python source saved as UTF-8 ({error}). Save it as that.") from error

@@ -1,0 +1,226 @@
+"""Finding the run folders below a folder, and reading each into memory."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lm.keys import AUTO, hashable
+from lm.privacy import without_credentials
+from lm.runs import metrics
+from lm.runs.folder import Failure, Manifest, Result, RunFolder, Scores
+from lm.runs.identity import acting_callbacks, arm_settings
+from lm.runs.sweep_record import Timing
+from lm.schema import BUDGET_KEYS, settings_of
+
+DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)
+BLOW_UP = 1.25  # times the loss of guessing at random
+WORST_OVERFIT = 4  # likewise
+LARGEST_VOCABULARY = 2**20
+# How the failures begin that say nothing about an arm: someone stopped the job, or edited what it was planned with.
+INTERRUPTIONS = "The training process got SIG", "The text or lm's source was edited", "A file that your code reads"
+
+
+@dataclass(frozen=True)
+class Curves:
+    validation: list[tuple[float, ...]]  # tokens, seconds and bits per byte
+    validation_trained: list[tuple[float, ...]]  # the same on the trained tokens
+    training: list[tuple[float, ...]]  # tokens and loss
+    damaged: bool = False
+
+
+@dataclass(frozen=True)
+class Log:
+    """A run's metrics.jsonl. It is read when it is first needed, and once for all the copies of its Run."""
+
+    folder: RunFolder
+    finished: bool
+
+    @cached_property
+    def curves(self) -> Curves:
+        try:
+            rows = self.folder.metrics()
+            return Curves(
+                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB),
+                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB_TRAINED),
+                _points(rows, metrics.TOKENS, metrics.TRAIN_LOSS),
+                damaged=self.finished and not (rows and metrics.VAL_BPB in rows[-1]),
+            )
+        except DAMAGE:
+            return Curves([], [], [], damaged=True)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredRun:
+    name: str  # its path, relative to the report's folder
+    path: Path
+    config: dict[str, Any]  # by dotted key
+    manifest: Manifest
+    created: datetime
+    result: Result | None
+    failure: Failure | None
+    rate: float  # config has AUTO in its place where lm chose it
+    fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
+    log: Log
+    timing: Timing | None = None
+    scores: Scores | None = None  # on the tokens that all arms train on, if it has any; `masks` fills these in
+    masks_less: bool = False  # than the arms together, so its curves are on other tokens than its scores
+
+    @property
+    def seed(self) -> int:
+        return self.config["seed"]
+
+    @property
+    def diverged(self) -> bool:
+        return self.result is None and self.failure is not None and self.failure.diverged
+
+    @property
+    def crashed(self) -> bool:
+        return self.result is None and is_crash(self.failure)
+
+    @property
+    def lost(self) -> bool:
+        """It has no score, which counts against its arm."""
+        return self.diverged or self.crashed
+
+    @property
+    def ended(self) -> bool:
+        return self.result is not None or self.lost
+
+    @property
+    def text(self) -> str:
+        return self.manifest.val_fingerprint
+
+    @property
+    def budget(self) -> tuple[str, Any]:
+        given = [(key, self.config[key]) for key in BUDGET_KEYS if self.config[key] is not None]
+        return given[-1] if given else (BUDGET_KEYS[0], self.steps)
+
+    @property
+    def steps(self) -> int:
+        """What the budget came to, even if the run ended sooner."""
+        return self.manifest.steps or self.config["train.steps"] or (self.result.steps if self.result else 0)
+
+    @property
+    def borrows_tokenizer(self) -> bool:
+        return bool(self.config["tokenizer.path"] or self.config["train.init_from"])
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """The settings that make it the arm it is."""
+        apart = ["seed", "data.hold_out_by"]  # the second counts through the validation text that it gives
+        if not self.borrows_tokenizer:
+            apart.append("tokenizer.add_roles")  # a new tokenizer has them all
+        settings = {key: value for key, value in arm_settings(self.config).items() if key not in apart}
+        return settings | dict.fromkeys(acting_callbacks(self.config), True)
+
+    def setting(self, key: str) -> Any:
+        """An idea or a callback is a setting too: true where it is on."""
+        if key in self.config:
+            return self.config[key]
+        if key.count(".") == 1 and key.startswith(("ideas.", "callbacks.")):
+            return f"{key}._target_" in self.config
+        return None
+
+    def value(self, key: str) -> Any:
+        """As `setting`, but what a fitted one came to."""
+        return self.fitted.get(key, self.setting(key))
+
+    @property
+    def curves(self) -> Curves:
+        return self.log.curves
+
+    @property
+    def training_loss(self) -> float | None:
+        """Over the last tenth of the run, since one batch's is noisy. In nats per token."""
+        points = self.curves.training
+        late = [loss for tokens, loss in points if tokens >= 0.9 * points[-1][0]]
+        return sum(late) / len(late) if late else None
+
+
+def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
+    """The runs, oldest first, and what is wrong with each folder that cannot be read."""
+    runs, damaged = [], {}
+    for path in _run_folders(folder):
+        name = path.relative_to(folder).as_posix()
+        try:
+            runs.append(_read_run(name, RunFolder(path)))
+        except DAMAGE as error:
+            damaged[name] = " ".join(str(error).split())
+    return sorted(runs, key=lambda run: (run.created, run.name)), damaged
+
+
+def is_crash(failure: Failure | None) -> bool:
+    return failure is not None and not failure.diverged and not failure.message.startswith(INTERRUPTIONS)
+
+
+def _run_folders(folder: Path) -> Iterator[Path]:
+    visited = set()
+    for parent, children, files in os.walk(folder, followlinks=True):
+        path = Path(parent)
+        children[:] = sorted(child for child in children if not child.startswith("."))
+        if path.resolve() in visited:
+            children.clear()
+        elif "manifest.json" in files or "result.json" in files:
+            children.clear()
+            yield path
+        visited.add(path.resolve())
+
+
+def _read_run(name: str, folder: RunFolder) -> StoredRun:
+    config: dict[str, Any] = {key: hashable(value) for key, value in settings_of(folder.config()).items()}
+    manifest, outcome = folder.manifest(), folder.outcome()
+    result, failure = (outcome, None) if isinstance(outcome, Result) else (None, outcome)
+    manifest = replace(_from_the_last_start(manifest), command=without_credentials(manifest.command))
+    failure = failure and replace(failure, message=without_credentials(failure.message))
+    created = datetime.fromisoformat(manifest.created)
+    created = created.replace(tzinfo=created.tzinfo or UTC)
+    fitted = {key: config[key] for key in manifest.automatic if key not in ("seed", "optim.lr")}
+    run = StoredRun(
+        name,
+        folder.path,
+        config | dict.fromkeys(fitted, AUTO),
+        manifest,
+        created,
+        result,
+        failure,
+        config["optim.lr"],
+        fitted,
+        Log(folder, finished=result is not None),
+    )
+    if result and (message := _blow_up(run, result)):
+        return replace(run, result=None, failure=Failure(diverged=True, step=result.steps, message=message))
+    return run
+
+
+def _from_the_last_start(manifest: Manifest) -> Manifest:
+    """A run that was tried again from step 0 owes nothing to the earlier tries."""
+    for index, change in reversed(list(enumerate(manifest.resumed_with))):
+        if change["step"] == 0:
+            conditions = {name: change[name] for name in ("code_hash", "hardware", "precision")}
+            return replace(manifest, **conditions, resumed_with=manifest.resumed_with[index + 1 :])
+    return manifest
+
+
+def _blow_up(run: StoredRun, result: Result) -> str | None:
+    """Why a run that finished counts as diverged. Huge scores differ so widely that no test would tell them apart."""
+    if not math.isfinite(result.val_bpb + result.scores().final):
+        return "The final loss is not finite."
+    guessing = math.log(LARGEST_VOCABULARY if run.borrows_tokenizer else max(2, run.config["tokenizer.vocab_size"]))
+    scores = result.scores()  # on masked tokens, a sound model does worse than guessing
+    excess = max(scores.loss / guessing, scores.final / 8)
+    if excess <= BLOW_UP:
+        return None
+    if excess < WORST_OVERFIT and run.curves.training and run.curves.training[-1][1] <= BLOW_UP * guessing:
+        return None  # it still fits its training text
+    return f"It blew up to {scores.final:.3g} bits per byte, which is worse than guessing at random."
+
+
+def _points(rows: Sequence[Mapping[str, float]], *columns: str) -> list[tuple[float, ...]]:
+    whole = [row for row in rows if all(row.get(name) is not None for name in columns)]
+    points = [tuple(float(row[name]) for name in columns) for row in whole]
+    return [point for point in points if all(map(math.isfinite, point))]

@@ -1,0 +1,1 @@
+"""From differences to verdicts and speed-ups."""

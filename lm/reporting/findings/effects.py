@@ -1,0 +1,132 @@
+"""From one comparison and its corrected p-value to a verdict, with the reason in words."""
+
+import math
+import textwrap
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from lm.reporting.statistics.contrasts import Contrast
+from lm.reporting.statistics.t_test import ALPHA, MOST_SEEDS, critical_t, critical_z, seeds_needed
+
+# In bits per byte: about twice the standard deviation of a paired difference between seeds on model=tiny.
+DEFAULT_MARGIN = 0.005
+
+Verdict = Literal["helps", "hurts", "cannot tell"]
+NEGLIGIBLE, DEPENDS = "too small to matter", "depends"
+UNSCORED = "runs lack a score on the tokens that all arms train on"
+LONGEST_MESSAGE = 120  # of a crash, in a note
+
+
+@dataclass(frozen=True)
+class Effect(Contrast):
+    p_adjusted: float | None
+    verdict: Verdict
+    negligible: bool  # the whole interval lies within the margin
+    seeds_needed: int | None
+    note: str
+    settled: bool  # more seeds would not change the answer
+    flips: tuple["Flip", ...] = ()
+    may_flip: tuple[str, ...] = ()  # factors across which the sign seems to differ, short of a verdict
+
+    @property
+    def outcome(self) -> str:
+        """What a reader is told: the verdict, unless that alone would mislead."""
+        return DEPENDS if self.flips else NEGLIGIBLE if self.negligible else self.verdict
+
+
+@dataclass(frozen=True)
+class Flip:
+    """An effect helps at one level of another factor, and hurts at another."""
+
+    by: str
+    parts: list[Effect]  # at each level
+
+
+def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: float) -> Effect:
+    # Each piece of evidence names a side. A verdict needs a decisive one, and none for the other side.
+    found = contrast.estimate
+    decisive: set[Verdict] = set()
+    if p_adjusted is not None and p_adjusted < ALPHA:
+        decisive.add("helps" if (found.difference or 0) < 0 else "hurts")
+    evidence = set(decisive)
+    lost: dict[Verdict, set[int]] = {"hurts": contrast.level_lost, "helps": contrast.baseline_lost}
+    for side, seeds in lost.items():
+        if seeds:
+            evidence.add(side)
+        if len(contrast.paired_seeds) > 1 and contrast.paired_seeds <= seeds:
+            decisive.add(side)
+    verdict: Verdict = decisive.pop() if decisive and len(evidence) == 1 else "cannot tell"
+
+    measured = p_adjusted is not None and not any(lost.values())
+    negligible = measured and max(abs(found.low or 0), abs(found.high or 0)) < margin
+    hopeless = measured and _lost_in_timing(contrast, margin)
+    needed, notes = None, [_losses_note(contrast)]
+    if verdict == "cannot tell" and not evidence and not negligible:
+        needed = seeds_needed(found, tests) if p_adjusted is not None else None
+        notes.append(_why_undecided(contrast, needed, tests, margin))
+    if negligible:
+        real = "" if verdict == "cannot tell" else f"it {verdict}, but "
+        notes.append(real + ("no difference on any seed" if found.low == found.high == 0 else f"within ±{margin:g}"))
+    # Where each seed lost a run on both sides, or there is no pair, there is nothing to sharpen.
+    barren = not found.seeds and not any(lost.values())
+    crashed = any(loss.crash is not None for loss in contrast.level_losses + contrast.baseline_losses)
+    settled = verdict != "cannot tell" or negligible or hopeless or barren or crashed
+    return Effect(
+        **vars(contrast),
+        p_adjusted=p_adjusted,
+        verdict=verdict,
+        negligible=negligible,
+        seeds_needed=needed,
+        note="; ".join(filter(None, notes)),
+        settled=settled,
+    )
+
+
+def _lost_in_timing(contrast: Contrast, margin: float) -> bool:
+    """Whether the timing alone would hide the effect, wherever more seeds might put it."""
+    found = contrast.estimate
+    blur = critical_z(ALPHA) * found.timing_error
+    from_seeds = critical_t(found.seeds, ALPHA) * (found.spread or 0) / math.sqrt(found.seeds)
+    return blur > max(margin, abs(found.difference or 0) + from_seeds)
+
+
+def _losses_note(contrast: Contrast) -> str:
+    sides = {
+        "it": [loss for loss in contrast.level_losses if not loss.shared],
+        "the baseline": [loss for loss in contrast.baseline_losses if not loss.shared],
+        "both": [loss for loss in contrast.level_losses + contrast.baseline_losses if loss.shared],
+    }
+    total = len(contrast.paired_seeds | {loss.seed for losses in sides.values() for loss in losses})
+    parts = []
+    for side, losses in sides.items():
+        if not losses:
+            continue
+        fate = " or ".join(sorted({"diverged" if loss.crash is None else "crashed" for loss in losses}))
+        crash = next((loss.crash for loss in losses if loss.crash), None)
+        why = f" ({textwrap.shorten(crash, LONGEST_MESSAGE, placeholder=' …')})" if crash else ""
+        parts.append(f"{side} {fate} on {len({loss.seed for loss in losses})} of {total} seeds{why}")
+    if parts and contrast.estimate.seeds:
+        parts.append("the difference covers only pairs that finished")
+    return "; ".join(parts)
+
+
+def _why_undecided(contrast: Contrast, needed: int | None, tests: int, margin: float) -> str:
+    found = contrast.estimate
+    if not contrast.pairs:
+        return "scored on different text" if contrast.other_text else "no two arms with results differ in this alone"
+    if contrast.unscored and found.seeds < 2:
+        return UNSCORED
+    if found.seeds == 0:
+        return "no seed finished on both sides"
+    if found.seeds == 1:
+        return "one seed never gives a verdict; run 3 or more"
+    if not contrast.replicated:
+        return "every seed gave the same scores, so they count as one"
+    if critical_z(ALPHA / max(1, tests)) * found.timing_error > abs(found.difference or 0):
+        return "an error in the timing could explain it, and more seeds would not change that"
+    if found.spread == 0:
+        return "no difference on any seed"
+    room = margin - abs(found.difference or 0)
+    if not needed and room > 0 and (enough := seeds_needed(replace(found, difference=room), 1)):
+        return f"about {enough} seeds would show whether it is too small to matter"
+    return f"about {needed} seeds would tell" if needed else f"it would take over {MOST_SEEDS} seeds to tell"

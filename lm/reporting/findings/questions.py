@@ -1,0 +1,146 @@
+"""All of a report's questions, judged together so that the chance of any false verdict stays at 5%."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from lm.reporting.collecting.factors import Cell, Factor
+from lm.reporting.findings.effects import UNSCORED, Effect, Flip, judge
+from lm.reporting.statistics.contrasts import Contrast, Grid, Scores
+from lm.reporting.statistics.t_test import holm
+from lm.runs.sweep_record import SEED_LOOKS
+
+
+@dataclass(frozen=True)
+class Findings:
+    effects: list[Effect]  # each an average over the other factors
+    effects_by: list[Effect]
+    open_cells: set[Cell]  # the arms that seed=auto needs more seeds of
+
+
+def ask(factors: Sequence[Factor], arms: Mapping[Cell, Scores], by: str | None, margin: float) -> Findings:
+    """For seeds that were fixed in advance."""
+    grid = Grid(factors, arms)
+    contrasts = _questions(grid, by)
+    return _findings(_judge_all(grid, contrasts, [_p_value(each) for each in contrasts], by, margin), set())
+
+
+def replay(
+    factors: Sequence[Factor], looks: Sequence[Mapping[Cell, Scores]], by: str | None, margin: float
+) -> Findings:
+    """For seed=auto. `looks` has the scores on the first 3, 5 and 10 seeds, as far as the sweep has planned.
+
+    A question is judged only at a look for which all its runs are there, and keeps the answer that settled it.
+    """
+    standing: dict[int, Effect] = {}
+    judged_now: list[int] = []
+    for seeds, arms in zip(SEED_LOOKS, looks, strict=False):
+        grid = Grid(factors, arms, len(SEED_LOOKS))
+        contrasts = _questions(grid, by)
+        for index, contrast in enumerate(contrasts):
+            standing.setdefault(index, _waiting(contrast))
+        whole = [all(len(arms[cell].by_seed) == seeds for cell in each.cells) for each in contrasts]
+        judged_now = [index for index, effect in standing.items() if whole[index] and not effect.settled]
+        p_values = [_standing_p_value(effect) for effect in standing.values()]
+        for index in judged_now:
+            p_values[index] = _p_value(contrasts[index])
+        effects = _judge_all(grid, contrasts, p_values, by, margin)
+        standing |= {index: effects[index] for index in judged_now}
+
+    # With `by`, the averages are not what was asked, and no seeds are spent on them.
+    by_level = any(effect.by for effect in standing.values())
+    still_open = [standing[index] for index in judged_now if not standing[index].settled]
+    cells = {cell for effect in still_open if effect.by or not by_level for cell in effect.cells}
+    return _findings(list(standing.values()), cells if len(looks) < len(SEED_LOOKS) else set())
+
+
+def _questions(grid: Grid, by: str | None) -> list[Contrast]:
+    averages = grid.contrasts()
+    splitting = [factor for factor in grid.factors if factor.name == by]
+    parts = [part for key in splitting for whole in averages if whole.factor != by for part in grid.split(whole, key)]
+    return averages + parts
+
+
+def _p_value(contrast: Contrast) -> float | None:
+    return contrast.estimate.p if contrast.replicated else None
+
+
+def _standing_p_value(effect: Effect) -> float | None:
+    """A question that has had no look yet still counts among those that are corrected for."""
+    return 1.0 if effect.p_adjusted is None and not effect.settled else _p_value(effect)
+
+
+def _waiting(contrast: Contrast) -> Effect:
+    note = f"seed=auto gives no verdict until the first {SEED_LOOKS[0]} seeds have finished"
+    return Effect(
+        **vars(contrast),
+        p_adjusted=None,
+        verdict="cannot tell",
+        negligible=False,
+        seeds_needed=None,
+        note=UNSCORED if contrast.unscored else note,
+        settled=False,
+    )
+
+
+def _judge_all(
+    grid: Grid, contrasts: Sequence[Contrast], p_values: Sequence[float | None], by: str | None, margin: float
+) -> list[Effect]:
+    tested = {index: p for index, p in enumerate(p_values) if p is not None}
+    adjusted = dict(zip(tested, holm(list(tested.values())), strict=True))
+    effects = [
+        judge(contrast, adjusted.get(index) if _p_value(contrast) is not None else None, len(tested), margin)
+        for index, contrast in enumerate(contrasts)
+    ]
+    chances = sum(not effect.by for effect in effects) * (len(grid.factors) - 1)
+    for index, effect in enumerate(effects):
+        if not effect.by and (candidates := _unasked(grid, effect, by, chances)):
+            effects[index] = _with_flips(replace(effect, may_flip=tuple(flip.by for flip in candidates)), candidates)
+    return effects
+
+
+def _unasked(grid: Grid, whole: Effect, by: str | None, chances: int) -> list[Flip]:
+    """Where the sign seems to depend on another factor, tested strictly enough for the number of chances to."""
+    flips = []
+    for other in grid.factors:
+        if other.name in (whole.factor, by):
+            continue
+        contrasts = grid.split(whole, other)
+        if not all(any(_leans(part, side) for part in contrasts) for side in (-1, 1)):
+            continue
+        # Given one side, a false flip takes an error in one direction at one of the other levels.
+        tests = chances * (len(other.levels) - 1)
+        parts = []
+        for part in contrasts:
+            p = _p_value(part)
+            parts.append(judge(part, None if p is None else min(1.0, p / 2 * tests), tests, margin=0))
+        flips.append(Flip(other.name, parts))
+    return flips
+
+
+def _leans(part: Contrast, side: int) -> bool:
+    """Whether its interval, or a lost run, points that way before any correction. Side 1 is worse."""
+    near_end = part.estimate.low if side > 0 else part.estimate.high
+    lost = part.level_lost if side > 0 else part.baseline_lost
+    return bool(lost) or (near_end is not None and side * near_end > 0)
+
+
+def _with_flips(effect: Effect, candidates: Sequence[Flip]) -> Effect:
+    flips = tuple(flip for flip in candidates if {"helps", "hurts"} <= {part.verdict for part in flip.parts})
+    if not flips:
+        return effect
+    keys = " and ".join(flip.by for flip in effect.flips + flips)
+    note = f"this is an average, and the sign depends on {keys}"
+    return replace(effect, flips=effect.flips + flips, negligible=False, seeds_needed=None, note=note, settled=True)
+
+
+def _findings(effects: Sequence[Effect], open_cells: set[Cell]) -> Findings:
+    parts: dict[tuple[str, object], list[Effect]] = {}
+    for effect in effects:
+        if effect.by:
+            parts.setdefault((effect.factor, effect.level), []).append(effect)
+    averages = []
+    for effect in effects:
+        if not effect.by:
+            own = parts.get((effect.factor, effect.level))
+            averages.append(_with_flips(effect, [Flip(own[0].by or "", own)] if own else []))
+    return Findings(averages, [effect for effect in effects if effect.by], open_cells)

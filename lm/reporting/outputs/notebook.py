@@ -1,0 +1,90 @@
+"""A report as `lm.report()` and `lm.sweep()` hand it to a script or a notebook."""
+
+import html
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lm.reporting.collecting.factors import printable
+from lm.reporting.outputs import json_and_csv as exports
+from lm.reporting.outputs.documents import as_html
+from lm.reporting.pages.sharing import for_sharing
+from lm.reporting.pages.tables import Page, build_page
+from lm.reporting.plots.curves import draw_plots
+from lm.reporting.report import Report
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Results:
+    """The effects are on the scores that `metric` and `score` name, as the answer is."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self.folder: Path = report.folder
+        self.metric: str = report.metric
+        self.score: str = report.score_name
+
+    @property
+    def answer(self) -> str:
+        return " ".join(self._page.answer)
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._page.cautions
+
+    @property
+    def winner(self) -> Path | None:
+        """The best weights of the best arm, for `lm.load`."""
+        return self._report.winner.path if self._report.winner else None
+
+    @cached_property
+    def effects(self) -> "DataFrame":
+        """A row for each change against its baseline, averaged over the other factors."""
+        return _frame([exports.effect_fields(effect) for effect in self._report.effects], exports.EFFECT_FIELDS)
+
+    @cached_property
+    def effects_by(self) -> "DataFrame":
+        """A row for each change at each level of `by`."""
+        rows = [exports.effect_fields(effect) for effect in self._report.effects_by]
+        return _frame(rows, ("by", "at", *exports.EFFECT_FIELDS))
+
+    @cached_property
+    def arms(self) -> "DataFrame":
+        """A row for each arm, with a column for each factor."""
+        rows = []
+        for arm in self._report.arms.values():
+            fields = exports.arm_fields(self._report, arm)
+            row = {"label": fields.pop("label"), **fields.pop("levels"), **fields}
+            for name in "speedup_flops", "speedup_seconds":
+                ratio = row[name] or {}
+                row |= {name: ratio.get("value"), f"{name}_low": ratio.get("low"), f"{name}_high": ratio.get("high")}
+            rows.append(row)
+        return _frame(rows, tuple(rows[0]) if rows else ("label",))
+
+    @cached_property
+    def runs(self) -> "DataFrame":
+        """A row for each run, counted or not. `folder` can be passed to `lm.load`."""
+        rows = exports.run_rows(self._report)
+        rows = [row | {"folder": row["folder"] and self.folder / row["folder"]} for row in rows]
+        return _frame(rows, tuple(rows[0]) if rows else ("folder",))
+
+    @cached_property
+    def _page(self) -> Page:
+        return build_page(self._report)
+
+    def __repr__(self) -> str:
+        return f"<Results of {printable(str(self.folder))}: {self.answer}>"
+
+    def _repr_html_(self) -> str:
+        """In a frame of its own, where the report's style cannot reach the notebook's page."""
+        shared = for_sharing(self._report)  # a notebook gets passed on with its output
+        page = html.escape(as_html(shared, build_page(shared), draw_plots(shared, "svg")))
+        return f'<iframe title="lm report" sandbox style="width:100%;height:800px;border:0" srcdoc="{page}"></iframe>'
+
+
+def _frame(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> "DataFrame":
+    import pandas
+
+    return pandas.DataFrame(rows, columns=list(columns))

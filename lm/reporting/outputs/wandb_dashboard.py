@@ -1,0 +1,146 @@
+"""A saved W&B workspace for a sweep: curves by arm, stability, speed, and the factors side by side."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from lm.console import say
+from lm.errors import UserError, import_extra
+from lm.reporting import analyse
+from lm.reporting.collecting.factors import is_bundle
+from lm.runs import metrics
+from lm.runs.sweep_record import read_sweep_record
+
+TIMEOUT_SECONDS = 15
+
+# Each panel's title, x and y; None is the report's score. W&B's own step counts rows, so no panel uses it.
+CURVES: dict[str, list[tuple[str, str, str | None]]] = {
+    "Quality": [
+        ("Bits per byte by tokens", metrics.TOKENS, None),
+        ("Bits per byte by training time", metrics.SECONDS, None),
+        ("Training loss", metrics.STEP, metrics.TRAIN_LOSS),
+    ],
+    "Stability": [
+        ("Gradient norm", metrics.STEP, metrics.GRAD_NORM),
+        ("Largest attention logit", metrics.STEP, metrics.MAX_ATTENTION_LOGIT),
+        ("z-loss term", metrics.STEP, metrics.Z_TERM),
+        ("Learning rate", metrics.STEP, metrics.LEARNING_RATE),
+    ],
+    "Speed": [
+        ("Tokens per second", metrics.STEP, metrics.TOKENS_PER_SECOND),
+        ("Peak memory (MiB)", metrics.STEP, metrics.PEAK_MEMORY),
+    ],
+}
+
+
+def build_workspace(folder: Path | None = None, *, project: str = "lm", entity: str = "") -> Any:
+    """For the sweep in `folder`, or for every training run of the project. Needs no server."""
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    import_extra("wandb_workspaces", "dashboard")
+    import wandb_workspaces.reports.v2 as wr
+    import wandb_workspaces.workspaces as ws
+
+    bands: Any = {"groupby": wr.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
+    score = _logged_score(folder)
+    panels: dict[str, list[Any]] = {
+        section: [wr.LinePlot(title=title, x=x, y=[drawn], **bands) for title, x, y in curves if (drawn := y or score)]
+        for section, curves in CURVES.items()
+    }
+    columns: list[Any] = [*map(wr.Config, _factor_columns(folder)), wr.Config("seed")]
+    if score:
+        axes = [wr.ParallelCoordinatesPlotColumn(metric=column) for column in (*columns, wr.SummaryMetric(score))]
+        panels["Factors"] = [wr.ParallelCoordinatesPlot(title="From factors to bits per byte", columns=axes)]
+
+    sweep = folder.resolve().name if folder else None
+    filters = "Metric('JobType') == 'train'" + (f" and Metric('Group') == {_literal(sweep)}" if sweep else "")
+    return ws.Workspace(
+        entity=entity,
+        project=project,
+        name="lm: " + re.sub(r"[^\w .-]", "_", sweep or "all runs"),  # W&B refuses symbols in a name
+        sections=[ws.Section(name=name, panels=panels[name], is_open=True) for name in panels],
+        settings=ws.WorkspaceSettings(x_axis=metrics.STEP, max_runs=50),
+        runset_settings=ws.RunsetSettings(filters=filters),
+    )
+
+
+def metric_names(workspace: Any) -> set[str]:
+    """Every logged metric that a panel draws. W&B accepts a misspelt one and shows an empty chart."""
+    return {name for section in workspace.sections for panel in section.panels for name in _inputs(panel)[0]}
+
+
+def config_names(workspace: Any) -> set[str]:
+    """Every dotted config key that a panel draws or groups by."""
+    return {name for section in workspace.sections for panel in section.panels for name in _inputs(panel)[1]}
+
+
+def outline(workspace: Any) -> str:
+    lines = [f'Workspace "{workspace.name}" in project {workspace.project}']
+    for section in workspace.sections:
+        lines.append(section.name)
+        for panel in section.panels:
+            drawn, grouping = map(", ".join, _inputs(panel))
+            lines.append(f"  {panel.title}: {drawn}; by {grouping}")
+    return "\n".join(lines)
+
+
+def save_workspace(workspace: Any) -> str:
+    """Save it as a new view, under the user's default entity if it names none, and return its address."""
+    import wandb
+
+    try:
+        wandb.setup(wandb.Settings(silent=True))
+        if not wandb.login(prompt=False, verify=False):
+            raise UserError(
+                "You are not logged in to W&B, or WANDB_MODE keeps it offline. "
+                "Run `wandb login`, or add --dry-run to see the panels."
+            )
+        api = wandb.Api(timeout=TIMEOUT_SECONDS)
+        workspace.entity = workspace.entity or api.default_entity
+        return workspace.save().url
+    except UserError:
+        raise
+    except Exception as error:  # W&B's transport errors share no base class
+        raise UserError(
+            f"W&B did not save the dashboard: {' '.join(str(error).split())}\n"
+            f"Check the connection and `wandb login`, and that project {workspace.project} exists: "
+            "`wandb sync` creates it from offline runs."
+        ) from error
+
+
+def _logged_score(folder: Path | None) -> str | None:
+    """The metric that the report's verdicts are about. None where the runs log no such thing."""
+    report = analyse(folder) if folder else None
+    if not (report and report.trained):
+        return metrics.VAL_BPB
+    if report.masks_differ or any(arm.unscored for arm in report.arms.values()):
+        say("No panel shows the score, since these runs log none on the tokens that all arms train on. See the report.")
+        return None
+    has_masked_text = any(run.curves.validation_trained for run in report.selection.runs)
+    return metrics.VAL_BPB_TRAINED if has_masked_text else metrics.VAL_BPB
+
+
+def _factor_columns(folder: Path | None) -> list[str]:
+    if folder is None:
+        return ["arm"]
+    if record := read_sweep_record(folder):
+        return [f"factors.{axis.replace('.', '_')}" for axis in record.axes]
+    # Runs that were started one by one log no factors, only their config.
+    report = analyse(folder)
+    followers = [key for effect in report.effects for key in report.confounders(effect)]
+    return list(dict.fromkeys([*(f.name for f in report.factors if not is_bundle(f.name)), *followers]))
+
+
+def _literal(text: str) -> str:
+    """A filter is read as Python after its "=", "<" and ">" are rewritten, even inside quotes."""
+    return "'" + "".join(char if char.isalnum() else f"\\U{ord(char):08x}" for char in text) + "'"
+
+
+def _inputs(panel: Any) -> tuple[list[str], list[str]]:
+    """A panel's metrics and its config keys."""
+    import wandb_workspaces.reports.v2 as wr
+
+    is_curve = isinstance(panel, wr.LinePlot)
+    inputs = [*panel.y, panel.x, panel.groupby] if is_curve else [column.metric for column in panel.columns]
+    logged = [getattr(item, "name", item) for item in inputs if not isinstance(item, wr.Config)]
+    return logged, [item.name for item in inputs if isinstance(item, wr.Config)]

@@ -1,0 +1,1 @@
+"""What a report says, as sentences and tables that every output shares."""

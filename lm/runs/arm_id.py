@@ -1,0 +1,52 @@
+"""The one name of an arm, from a command's words to the report."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lm.keys import as_typed, hashable, is_option_of, owner
+
+ARM = "arm"  # the axis that named arms form
+
+
+class ArmId(dict[str, Any]):
+    """An arm's level on each axis but the seed, in any order. It is never changed, so it can be a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self._items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, dict) and self._items() == ArmId(other)._items()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def _items(self) -> frozenset[tuple[str, Any]]:
+        return frozenset((axis, hashable(level)) for axis, level in self.items())
+
+    def at(self, levels: Mapping[str, Any]) -> "ArmId":
+        return ArmId({**self, **levels})
+
+    def without(self, *axes: str | None) -> "ArmId":
+        return ArmId({axis: level for axis, level in self.items() if axis not in axes})
+
+    @property
+    def label(self) -> str:
+        """Such as "wide lr=0.01". A key loses its section where that leaves no doubt."""
+        last_names = [axis.rpartition(".")[2] for axis in self]
+        words = []
+        for (axis, level), last in zip(self.items(), last_names, strict=True):
+            if is_option_of(axis, "ideas", "callbacks") and self.get(owner(axis)) is False:
+                continue
+            name = last if last_names.count(last) == 1 else axis
+            words.append(as_typed(level) if axis == ARM else f"{name}={as_typed(level)}")
+        return " ".join(words)
+
+
+def distinct(levels: Iterable[Any]) -> list[Any]:
+    """In the order in which they first come. A level may be a list."""
+    return list({hashable(level): level for level in levels}.values())
+
+
+def axes_of(arms: list[ArmId]) -> dict[str, list[Any]]:
+    """Each one's levels, the baseline's first."""
+    return {axis: distinct(arm[axis] for arm in arms) for axis in arms[0]}

@@ -1,0 +1,164 @@
+"""The user's Lightning callbacks and loggers. lm validates and saves by itself, so it also calls those hooks."""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lm.errors import UserError, import_extra
+from lm.plugins.blame import blaming
+from lm.privacy import shareable, with_credentials
+from lm.runs import metrics
+from lm.runs.identity import acting_callbacks
+from lm.schema import settings_of
+from lm.training.job import Job
+
+KINDS = {"callbacks": Callback, "loggers": Logger}
+SCORE_FOR_CALLBACKS = "val/score"  # val/bpb_trained where there is one, and else val/bpb
+ON_ALL_TOKENS = metrics.VAL_BPB, metrics.VAL_LOSS, metrics.VAL_PERPLEXITY
+NEVER_CALLED = "on_validation_batch_start", "on_validation_batch_end"
+# These count on Lightning's epochs or loaders, or change what a step is.
+REFUSED = {
+    callbacks.StochasticWeightAveraging: "Use lightning.pytorch.callbacks.WeightAveraging.",
+    callbacks.GradientAccumulationScheduler: "Use train.batch_size and train.micro_batch_size.",
+    callbacks.BatchSizeFinder: "`lm inspect` estimates the memory.",
+    callbacks.LearningRateFinder: "Use optim.lr=auto.",
+    callbacks.ProgressBar: "lm shows its own progress.",
+}
+
+
+class Attachments(Callback):
+    """It stands before the user's callbacks, to give them their state back before they start."""
+
+    def __init__(self, job: Job, saved: dict[str, Any] | None = None) -> None:
+        self.job, self.saved = job, saved
+        self.callbacks = {name: _maker(job, "callbacks", name)() for name in job.config.callbacks}
+        self.loggers = [_maker(job, "loggers", name)() for name in job.config.loggers]
+        self.can_act = bool(acting_callbacks(settings_of(job.config)))
+        self.ours: set[str] = set()  # the metrics that lm logs
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        for logger in self.loggers:
+            logger.log_hyperparams(shareable(settings_of(self.job.config)))
+        if saved := self.saved:
+            for name in self.callbacks.keys() & saved["callbacks"].keys():
+                self.callbacks[name].load_state_dict(saved["callbacks"][name])
+                self.callbacks[name].on_load_checkpoint(trainer, module, saved)
+        self.saved = None
+
+    def checkpoint(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
+        saved: dict[str, Any] = {"callbacks": {name: part.state_dict() for name, part in self.callbacks.items()}}
+        for callback in self.callbacks.values():
+            if is_overridden("on_save_checkpoint", callback, Callback):
+                saved.setdefault("state_dict", module.state_dict())
+                callback.on_save_checkpoint(trainer, module, saved)
+        return saved
+
+    @contextmanager
+    def validating(self, trainer: Trainer, module: LightningModule) -> Iterator[None]:
+        self._call(trainer, module, "on_validation_start", "on_validation_epoch_start")
+        yield
+        self._call(trainer, module, "on_validation_epoch_end", "on_validation_end")
+
+    def show(self, trainer: Trainer, row: Mapping[str, float]) -> None:
+        """Put lm's metrics where callbacks look for them."""
+        if self.callbacks:
+            self.ours |= row.keys()
+            trainer.callback_metrics.update(
+                {name: torch.tensor(value, dtype=torch.float64) for name, value in row.items()}
+            )
+
+    def logged_by_callbacks(self, trainer: Trainer) -> dict[str, float]:
+        logged = trainer.callback_metrics if self.callbacks else {}
+        return {name: float(value) for name, value in logged.items() if name not in self.ours}
+
+    def to_loggers(self, row: Mapping[str, float], step: int) -> None:
+        for logger in self.loggers:
+            logger.log_metrics(dict(row), step)
+            logger.save()
+
+    def _call(self, trainer: Trainer, module: LightningModule, *hooks: str) -> None:
+        for hook in hooks:
+            for callback in self.callbacks.values():
+                getattr(callback, hook)(trainer, module)
+
+
+def check_attachments(job: Job) -> list[str]:
+    """Refuse what would fail in the job, and return warnings. No logger is made, as that may start a remote run."""
+    for name in job.config.loggers:
+        _maker(job, "loggers", name)
+    warnings = []
+    for name in job.config.callbacks:
+        callback = _maker(job, "callbacks", name)()
+        for kind, cure in REFUSED.items():
+            if isinstance(callback, kind):
+                raise UserError(f"callbacks.{name} is a {kind.__name__}, which cannot work in lm. {cure}")
+        if unused := [hook for hook in NEVER_CALLED if is_overridden(hook, callback, Callback)]:
+            warnings.append(f"callbacks.{name}: lm never calls {' or '.join(unused)}. Use on_validation_end.")
+        masks = job.config.loss.ignore_roles or job.config.loss.ignore_symbols
+        if masks and (watched := getattr(callback, "monitor", None)) in ON_ALL_TOKENS:
+            warnings.append(
+                f"callbacks.{name} watches {watched}, which also scores the masked tokens and so gets worse as the "
+                f"model learns. Set callbacks.{name}.monitor={SCORE_FOR_CALLBACKS}."
+            )
+        own_epochs = (
+            is_overridden("on_train_epoch_end", callback, Callback)
+            and f"callbacks.{name}._target_" in job.own_code.targets
+        )
+        if own_epochs:
+            warnings.append(
+                f"callbacks.{name}: a run is one epoch to Lightning, so on_train_epoch_end comes only once."
+            )
+    return warnings
+
+
+def _maker(job: Job, section: str, name: str) -> Any:
+    key, entry, kind = f"{section}.{name}", getattr(job.config, section)[name], KINDS[section]
+    make = _partial(job, key, entry)
+    if inspect.isclass(make.func) and not issubclass(make.func, kind):
+        raise UserError(f"{key}._target_ is not a {kind.__name__}. Derive it from {kind.__module__}.{kind.__name__}.")
+    if make.func is TensorBoardLogger:
+        import_extra("tensorboard", "tensorboard")
+    signature = inspect.signature(make.func)
+    # Left alone, ModelCheckpoint would write its last.ckpt over ours.
+    for argument, folder in {"save_dir": job.folder.path, "dirpath": job.folder.path / "lightning_checkpoints"}.items():
+        if argument in signature.parameters and entry.get(argument) is None:
+            make = functools.partial(make, **{argument: str(folder)})
+    try:
+        signature.bind(*make.args, **make.keywords)
+    except TypeError as error:
+        raise UserError(f"{key}: {error}. Its arguments are {', '.join(signature.parameters) or 'none'}.") from None
+    return blaming(key)(make)
+
+
+def _partial(job: Job, key: str, entry: Mapping[str, Any]) -> functools.partial[Any]:
+    own = job.own_code.targets.get(f"{key}._target_")
+    try:
+        target = own.function if own else pkgutil.resolve_name(entry["_target_"])
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        cure = "Write module.Class; for a file in another folder, add plugins=FILE."
+        raise UserError(f"{key}._target_={entry['_target_']} cannot be found ({error}). {cure}") from None
+    if not callable(target):
+        raise UserError(f"{key}._target_={entry['_target_']} is not a class. Write module.Class.")
+    given = {name: _argument(job, f"{key}.{name}", value) for name, value in entry.items()}
+    return functools.partial(
+        target,
+        *given.get("_args_", ()),
+        **{k: v for k, v in given.items() if k not in ("_target_", "_args_", "_partial_", "_convert_")},
+    )
+
+
+def _argument(job: Job, key: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return with_credentials(value)
+    if "_target_" not in value:
+        return {name: _argument(job, f"{key}.{name}", item) for name, item in value.items()}
+    make = _partial(job, key, value)
+    return make if value.get("_partial_") else blaming(key)(make)()

@@ -1,0 +1,96 @@
+"""The memory that a run will need, from a rehearsal without storage."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lm.model.cache import Cache
+from lm.model.init import fresh_model, weightless_model
+from lm.model.transformer import Transformer
+from lm.training.job import Job
+from lm.training.machine.hardware import DTYPES
+from lm.training.stepping.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches_per_step
+
+
+class _PeakMemory(TorchDispatchMode):
+    """The most bytes that the tensors made inside have held at one time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live: dict[int, int] = {}
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        outputs = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(outputs):
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+                self.peak = max(self.peak, sum(self.live.values()))
+        return outputs
+
+
+def model_to_count(job: Job, vocab_size: int) -> Transformer:
+    """Without weights, unless ideas need some to edit."""
+    ideas, shape = job.own_code.ideas, (job.config.model, vocab_size)
+    return ideas.applied_to(fresh_model(*shape, seed=ideas.seed)) if ideas else weightless_model(*shape)
+
+
+def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) -> int | None:
+    """None where the user's code needs real values, as routing tokens does, or torch trips over an unusable GPU."""
+    model, own = model_to_count(job, vocab_size), bool(job.own_code.definitions)
+    shapes = {name: (like.shape, like.dtype) for name, like in model.state_dict().items()}
+    expected = [Exception] * own + [RuntimeError] * (torch.backends.cuda.is_built() and job.hardware.device == "cpu")
+    with suppress(*expected), FakeTensorMode(allow_non_fake_inputs=own), _PeakMemory() as memory:
+        fakes = {
+            name: torch.empty(size, dtype=dtype, device=job.hardware.device) for name, (size, dtype) in shapes.items()
+        }
+        model.load_state_dict(fakes, assign=True)
+        work(model)
+        return memory.peak
+    return None
+
+
+def rehearse_step(module: TrainingModule, parts: list[MicroBatch]) -> None:
+    """The allocations of one step, in Lightning's order. Its Trainer cannot run on tensors without storage."""
+    hardware = module.job.hardware
+    module.optimizer.zero_grad()
+    for part in parts:
+        with torch.autocast(hardware.device, DTYPES[hardware.precision], enabled=hardware.precision != "fp32"):
+            loss = module.training_step(part)
+        (loss / len(parts)).backward()
+    module.on_before_optimizer_step(module.optimizer)
+    module.optimizer.step()
+
+
+def training_memory(job: Job, vocab_size: int) -> int | None:
+    """Bytes of tensors on one device, uncompiled."""
+    config, device = job.config, job.hardware.device
+
+    def two_steps(model: Transformer) -> None:  # the optimizer's state exists from the second
+        module = TrainingModule(model, replace(job, compile=False, model_facts=replace(job.model_facts, draws=False)))
+        module.set_sparse(False)  # which rows a batch touches is not known without values
+        ids = torch.zeros(micro_batch_size(config, device), config.model.context, dtype=torch.long, device=device)
+        for parts in 1, min(2, micro_batches_per_step(config, device)):
+            rehearse_step(module, [MicroBatch(ids, ids, 1.0, 0)] * parts)
+
+    return _rehearse(job, vocab_size, two_steps)
+
+
+def inference_memory(job: Job, vocab_size: int) -> int | None:
+    """Bytes of tensors to generate from a batch of prompts that fill the context."""
+    rows, context = job.config.train.batch_size, job.config.model.context
+
+    @torch.no_grad()
+    def read_prompts(model: Transformer) -> None:
+        ids = torch.zeros(rows, context, dtype=torch.long, device=job.hardware.device)
+        model.logits(model.eval()(ids, cache=Cache(context) if job.model_facts.cacheable else None)[:, -1])
+
+    return _rehearse(job, vocab_size, read_prompts)

@@ -1,0 +1,143 @@
+"""Optimizers and the learning-rate schedule."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lm.errors import UserError
+from lm.ideas.apply import usual_treatments
+from lm.ideas.chosen import Choice
+from lm.model.additions import Treatment
+from lm.model.transformer import Transformer
+from lm.schema import OptimConfig
+from lm.training.machine.hardware import Hardware
+from lm.training.optimizers.muon import Muon
+from lm.training.optimizers.row_adagrad import RowAdagrad
+
+Treatments = dict[Tensor, Treatment]
+
+
+def rate_factor(step: int, total_steps: int, config: OptimConfig) -> float:
+    """The share of the peak rate for update number `step`, counted from 0."""
+    if step < config.warmup:
+        return (step + 1) / config.warmup
+    decay_start = max(config.warmup, total_steps * (1 - config.decay_fraction) if config.schedule == "wsd" else 0)
+    done = max(0, step - decay_start) / max(1, total_steps - decay_start)
+    left = (1 + math.cos(math.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
+    return config.final_lr_ratio + (1 - config.final_lr_ratio) * left
+
+
+class Combined(Optimizer):
+    """Several optimizers as the one that Lightning's automatic optimization expects."""
+
+    def __init__(self, parts: list[Optimizer], built_in: bool, for_tables: Sequence[Optimizer] = ()) -> None:
+        self.parts, self.every_part, self.built_in = parts, [*parts, *for_tables], built_in
+        super().__init__([group for part in self.every_part for group in part.param_groups], {})
+        self.peak_rates = self.rates = [group["lr"] for group in self.param_groups]
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for group in self.param_groups for weight in group["params"] if weight.requires_grad]
+
+    def scale_rates(self, factor: float) -> None:
+        self.rates = [factor * peak for peak in self.peak_rates]
+        for group, rate in zip(self.param_groups, self.rates, strict=True):
+            group["lr"] = rate
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for part in self.every_part:
+            part.step()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """Of ours, only what was learnt: the settings come from the config, and may suit another device."""
+        states = [part.state_dict() for part in self.every_part]
+        return {"parts": [state["state"] if self.built_in else state for state in states]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part, state in zip(self.every_part, state_dict["parts"], strict=True):
+            part.load_state_dict({**part.state_dict(), "state": state} if self.built_in else state)
+        self.param_groups = [group for part in self.every_part for group in part.param_groups]  # they are new
+        self.scale_rates(1)
+
+
+def _adamw(parameters: list[Tensor], lr: float, config: OptimConfig) -> Optimizer:
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=True)
+
+
+def build_adamw(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
+    return [_adamw(list(treatments), config.lr, config)]
+
+
+def build_muon(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
+    rest, single = ([p for p, how in treatments.items() if len(how.matrices) == count] for count in (0, 1))
+    groups: list[dict[str, Any]] = [{"params": single}]  # checkpoints number the weights in this order
+    for rows in dict.fromkeys(how.matrices for how in treatments.values() if len(how.matrices) > 1):
+        groups.append({"params": [p for p, how in treatments.items() if how.matrices == rows], "stacked": rows})
+    dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
+    return [
+        Muon(groups, config.lr, config.momentum, config.weight_decay, dtype),
+        _adamw(rest, config.lr * config.adamw_lr_ratio, config),
+    ]
+
+
+BUILDERS = {"muon": build_muon, "adamw": build_adamw}
+
+
+def build_optimizer(model: Transformer, config: OptimConfig, hardware: Hardware, own: Choice | None = None) -> Combined:
+    usual, trained = usual_treatments(model), {name: p for name, p in model.named_parameters() if p.requires_grad}
+    treatments: Treatments = {
+        weight: model.additions.treatments.get(name, usual[weight]) for name, weight in trained.items()
+    }
+    rest = {weight: how for weight, how in treatments.items() if not how.by_rows}
+    parts = _own_parts(own, model, config, trained) if own else BUILDERS[config.name](rest, config, hardware)
+    for part in parts:
+        _give_own_groups(part, treatments, config.name)
+    tables = [{"params": [weight], "lr": how.lr} for weight, how in treatments.items() if how.by_rows]
+    return Combined(parts, built_in=not own, for_tables=[RowAdagrad(tables)] if tables else [])
+
+
+def _own_parts(own: Choice, model: Transformer, config: OptimConfig, trained: dict[str, Any]) -> list[Optimizer]:
+    made = own(model, config.lr)
+    parts = list(made) if isinstance(made, list | tuple) else [made]
+    if not all(isinstance(part, Optimizer) for part in parts):
+        raise UserError(
+            f"The optimizer {config.name} returns a {type(made).__name__}. Return a torch optimizer, or a list of them."
+        )
+    covered = {weight for part in parts for group in part.param_groups for weight in group["params"]}
+    if left := [name for name, weight in trained.items() if weight not in covered]:
+        more = f" and {len(left) - 1} more" * (len(left) > 1)
+        raise UserError(f"The optimizer {config.name} leaves out {left[0]}{more}. Give it all of model.parameters().")
+    if any("lr" not in group for part in parts for group in part.param_groups):
+        raise UserError(
+            f'The optimizer {config.name} has no "lr" in its groups, for the schedule to set. Put it in its defaults.'
+        )
+    return parts
+
+
+def _give_own_groups(optimizer: Optimizer, treatments: Treatments, name: str) -> None:
+    """Move each parameter for which an idea has set a rate or a decay into a group that has it."""
+    for group in list(optimizer.param_groups):
+        by_settings = defaultdict(list)
+        for weight in group["params"]:
+            how = treatments.get(weight, Treatment())
+            if not how.by_rows:  # a plug-in's optimizer was given those too
+                by_settings[how.lr, how.weight_decay].append(weight)
+        group["params"] = by_settings.pop((None, None), [])
+        for (lr, decay), weights in by_settings.items():
+            if decay and "weight_decay" not in group:
+                raise UserError(
+                    f'An idea sets a weight decay, but the groups of optim={name} have no "weight_decay". Add it.'
+                )
+            own = {key: value for key, value in {"lr": lr, "weight_decay": decay}.items() if value is not None}
+            optimizer.add_param_group({**group, "params": weights, **own})

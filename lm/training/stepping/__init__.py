@@ -1,0 +1,1 @@
+"""The steps of training, and what happens between them."""

@@ -1,0 +1,177 @@
+"""The LightningModule, and the micro-batches that it trains on."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lm.data.batches import TrainingBatches
+from lm.errors import UserError
+from lm.model.context import Context
+from lm.model.init import stream_seed
+from lm.model.layers import Head
+from lm.model.transformer import BlockOutput, Transformer, call_block
+from lm.ops import IGNORE
+from lm.ops.dropout import random_state, replaying, seed_noise
+from lm.ops.loss import chunk_kernel, chunked_loss
+from lm.schema import Config
+from lm.training.job import Job
+from lm.training.optimizers.combined import Combined, build_optimizer, rate_factor
+
+# A CPU works best on what fits its caches, and a GPU on as much as it can get.
+MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
+LOSS_CHUNK_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
+
+
+class MicroBatch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    divisor: float  # makes the average over micro-batches and devices the mean over the step's targets
+    dropout_seed: int
+
+
+def micro_batch_size(config: Config, device: str) -> int:
+    largest = config.train.micro_batch_size or max(1, MICRO_BATCH_TOKENS[device] // config.model.context)
+    return min(largest, config.train.batch_size // config.hardware.ranks)
+
+
+def micro_batches_per_step(config: Config, device: str) -> int:
+    return -(-config.train.batch_size // config.hardware.ranks // micro_batch_size(config, device))
+
+
+def micro_batches(batches: TrainingBatches, config: Config, device: str, rank: int, start: int) -> Iterator[MicroBatch]:
+    """One rank's part of every step from `start` on. Each depends on its step alone, so resuming is exact."""
+    ranks, parts = config.hardware.ranks, micro_batches_per_step(config, device)
+    for step in itertools.count(start):
+        inputs, targets = map(torch.from_numpy, batches.batch(step))
+        divisor = max(1, int((targets != IGNORE).sum())) / (ranks * parts)
+        if device == "cuda":
+            inputs, targets = inputs.pin_memory(), targets.pin_memory()
+        ours = [rows.chunk(ranks)[rank].tensor_split(parts) for rows in (inputs, targets)]
+        for part, rows in enumerate(zip(*ours, strict=True)):
+            yield MicroBatch(rows[0], rows[1], divisor, stream_seed(config.seed, "dropout", step, rank, part))
+
+
+class TrainingModule(LightningModule):
+    def __init__(self, model: Transformer, job: Job) -> None:
+        super().__init__()
+        self.model, self.job, self.config = model.train(), job, job.config
+        self.steps_done = 0
+        self.restarted_at = 0  # the step from which a finished run was extended
+        self.optimizer_state: dict[str, Any] | None = None  # from a checkpoint, until the model is on its device
+        self.loss_terms: list[Tensor] = []  # each micro-batch's cross-entropy, z term and any extra, for the logger
+        self.adds_loss = False
+        self.grad_norm = torch.zeros(())
+        self.run_block: Callable[..., BlockOutput] = call_block
+        self.loss_kernel = chunk_kernel
+        if job.hardware.device == "cpu" and job.config.hardware.ranks == 1:  # where it has been measured to pay
+            self.set_sparse(True)
+        if job.compile:
+            self._compile(whole=not job.own_code.ideas)
+        if job.config.train.recompute and not job.model_facts.keeps_state:
+            self.run_block = functools.partial(_recomputed, self.run_block)
+
+    def set_sparse(self, sparse: bool) -> None:
+        """Whether the tables that are trained by rows get a gradient for the rows of the batch alone."""
+        compiled = set(self.model.blocks.modules()) if self.job.compile else set()
+        for name, part in self.model.named_modules():
+            treatment = self.model.additions.treatments.get(f"{name}.weight")
+            if isinstance(part, nn.Embedding) and treatment and treatment.by_rows and part not in compiled:
+                part.sparse = sparse
+
+    def _compile(self, whole: bool) -> None:
+        """One block, whose code serves every layer. An idea may make layers unlike, or do what cannot be compiled."""
+        if not whole:
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        eager_noise: dict[str, Any] = {"fallback_random": True}
+        self.run_block = torch.compile(
+            call_block, dynamic=False if whole else None, fullgraph=whole, options=eager_noise
+        )
+        self.loss_kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
+
+    def training_step(self, batch: MicroBatch) -> Tensor:
+        model, extra = self.model, list[Tensor]()
+        stream = self._seed(batch.dropout_seed, batch.inputs.device)
+        hidden = model(batch.inputs, run_block=self.run_block, losses=extra, dropout_stream=stream)
+        matrix = _plain_matrix(model.head)
+        loss = chunked_loss(
+            hidden,
+            model.head if matrix is None else matrix,
+            batch.targets,
+            z_loss=self.config.loss.z_loss,
+            chunk_tokens=self.config.loss.chunk_tokens or LOSS_CHUNK_TOKENS[self.job.hardware.device],
+            divisor=batch.divisor,
+            kernel=self.loss_kernel,
+            weights=self.optimizer.weights if matrix is None else (),
+        )
+        added = sum(extra, torch.zeros_like(loss.z_term))
+        self.adds_loss |= bool(extra)
+        self.loss_terms.append(torch.stack((loss.cross_entropy, loss.z_term, added.detach())))
+        return loss.total + added if extra else loss.total
+
+    def _seed(self, seed: int, device: torch.device) -> Tensor | None:
+        """Where ideas draw random numbers they get a stream of their own, and lm's is returned."""
+        seed_noise(seed, device)
+        if not self.job.model_facts.draws:
+            return None
+        ours = random_state(device)
+        seed_noise(stream_seed(seed, "ideas"), device)
+        return ours
+
+    @functools.cached_property
+    def optimizer(self) -> Combined:
+        return build_optimizer(self.model, self.config.optim, self.job.hardware, self.job.own_code.optimizer)
+
+    def configure_optimizers(self) -> Combined:
+        if self.optimizer_state:
+            self.optimizer.load_state_dict(self.optimizer_state)
+            self.optimizer_state = None
+        return self.optimizer
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """The gradients are whole here: accumulated, averaged over devices, and free of fp16's scale."""
+        optim, weights = self.config.optim, self.optimizer.weights
+        gradients = [_gradient_values(weight) for weight in weights]
+        self.grad_norm = torch.nn.utils.get_total_norm(gradients)
+        if optim.clip:
+            torch._foreach_mul_(gradients, (optim.clip / (self.grad_norm + 1e-6)).clamp(max=1))
+        if self.config.callbacks and self.optimizer.rates != [group["lr"] for group in self.optimizer.param_groups]:
+            raise UserError(
+                "A callback sets the learning rate, which lm's schedule would overwrite. Use optim.schedule."
+            )
+        factor = rate_factor(self.steps_done, self.job.steps, optim)
+        if self.restarted_at:  # the rate had fallen to its end, so it warms up again
+            factor *= min(1, (self.steps_done - self.restarted_at + 1) / max(1, optim.warmup))
+        self.optimizer.scale_rates(factor)
+        self.steps_done += 1
+
+
+def _recomputed(run_block: Callable[..., BlockOutput], block: nn.Module, x: Tensor, context: Context) -> BlockOutput:
+    """With the same random numbers the second time. torch would see to that itself, but not on MPS."""
+    contexts = nullcontext(), replaying({device: random_state(device) for device in (x.device, torch.device("cpu"))})
+    return checkpoint(
+        run_block, block, x, context, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: contexts
+    )
+
+
+def _gradient_values(weight: Tensor) -> Tensor:
+    """Its gradient's own numbers, each once, to measure and to scale."""
+    if weight.grad is None:  # such as an expert that no token went to
+        weight.grad = torch.zeros_like(weight)
+    if not weight.grad.is_sparse:
+        return weight.grad
+    weight.grad = weight.grad.coalesce()
+    return weight.grad.values()
+
+
+def _plain_matrix(head: nn.Module) -> Tensor | None:
+    """The head's weight, if multiplying by that is all that it does."""
+    plain = type(head) is Head or (type(head) is nn.Linear and head.bias is None)
+    hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
+    return head.weight if plain and not hooked else None  # type: ignore[return-value]

@@ -1,0 +1,221 @@
+"""What happens between optimizer steps: logging, validation, checkpoints and stopping."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from lm.data.corpus import Corpus
+from lm.errors import Diverged, Stopped
+from lm.inference.language_model import LanguageModel
+from lm.runs import metrics
+from lm.runs.checkpoint import Tally, require_storable, save_checkpoint
+from lm.training.callbacks import SCORE_FOR_CALLBACKS, Attachments
+from lm.training.job import training_batches
+from lm.training.machine.hardware import peak_memory_bytes
+from lm.training.machine.ranks import Ranks
+from lm.training.stepping.module import TrainingModule, micro_batches_per_step
+from lm.training.stepping.validation import Validation
+from lm.training.wandb_mirror import Mirror
+
+LOSS_TERMS = metrics.TRAIN_LOSS, metrics.Z_TERM, metrics.EXTRA_LOSS
+
+
+class Watcher:
+    """This one sees nothing and never stops a job."""
+
+    stop_signal = 0  # once it is set, the job saves at the end of its step and stops
+
+    def stepping(self, first_step: int) -> AbstractContextManager[object]:
+        """Entered around the steps."""
+        return nullcontext()
+
+    def logged(self, row: Mapping[str, float]) -> None:
+        """A row of metrics.jsonl."""
+
+    def stepped(self, step: int) -> None:
+        pass
+
+
+class Recorder(Callback):
+    def __init__(
+        self,
+        module: TrainingModule,
+        corpus: Corpus,
+        tally: Tally,
+        ranks: Ranks,
+        mirror: Mirror,
+        watcher: Watcher,
+        attachments: Attachments,
+    ) -> None:
+        self.job, self.module, self.corpus, self.tally = module.job, module, corpus, tally
+        self.batches, self.validation = training_batches(self.job.config, corpus), Validation(self.job, corpus)
+        self.ranks, self.mirror, self.watcher, self.attachments = ranks, mirror, watcher, attachments
+        self.cleanup = ExitStack()
+        self.last_row = tally.step, tally.train_seconds
+        self.asked_to_end = False  # by a callback
+
+    def on_train_start(self, *_: Any) -> None:
+        # Only now, since Lightning has just set signal handlers that would stop in the middle of a step.
+        self.cleanup.enter_context(self.watcher.stepping(self.tally.step))
+        if self.tally.step == 0 and self.job.config.train.init_from:
+            self._log_start()
+        self.last_save = self.step_began = time.perf_counter()
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.attachments.can_act:  # a callback may have changed the weights since, and the score must be theirs
+            scores = self._keeping_best(self._validate())
+            if self.ranks.leads:
+                *earlier, last = self.job.folder.metrics()
+                self.job.folder.write_metrics([*earlier, last | _finite(scores)])
+            self._save_last(trainer)
+        self.cleanup.close()
+        if number := self.ranks.max([self.watcher.stop_signal])[0]:  # it came during the last validation
+            raise Stopped(int(number))
+
+    def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
+        self.cleanup.close()
+        if self.watcher.stop_signal and isinstance(exception, RuntimeError):  # Ctrl-C kills the compiler too
+            raise Stopped(self.watcher.stop_signal) from exception
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        step, train = self.module.steps_done, self.job.config.train
+        self.asked_to_end, trainer.should_stop = self.asked_to_end or trainer.should_stop, False
+        if step == self.tally.step:
+            return  # still accumulating
+        self.tally.step = step
+        overdue = time.perf_counter() - self.last_save > 60 * train.save_minutes
+        stop_signal, save_now, ends = self.ranks.max([self.watcher.stop_signal, overdue, self.asked_to_end])
+        validates = bool(step % self.job.eval_every == 0 or step == self.job.steps or ends)
+        logs = validates or step % train.log_every == 0 or step == 1
+        saves = validates or stop_signal or save_now or (train.save_every and step % train.save_every == 0)
+
+        row = self._read_losses() if logs or saves else {}
+        self.tally.train_seconds += time.perf_counter() - self.step_began
+        if logs:
+            self._log(trainer, row, validates)
+        if validates and self.attachments.can_act:
+            trainer.should_stop = bool(self.ranks.max([ends or trainer.should_stop])[0])
+            self.tally.stopped_early = trainer.should_stop and step < self.job.steps
+            if trainer.should_stop or step == self.job.steps:
+                return  # saved after the callbacks' last word
+        if saves:
+            self._save_last(trainer)
+        if stop_signal:
+            saved = f"Stopped and saved at step {step} of {self.job.steps}. Repeat the command to go on."
+            raise Stopped(int(stop_signal), saved)
+        self.watcher.stepped(step)
+        self.step_began = time.perf_counter()
+
+    def _read_losses(self) -> dict[str, float]:
+        """Check every step since the last call, and return the latest. Only here does the host wait for a GPU."""
+        parts = micro_batches_per_step(self.job.config, self.job.hardware.device)
+        ours = torch.stack(self.module.loss_terms).view(-1, parts, len(LOSS_TERMS)).mean(1) / self.ranks.count
+        self.module.loss_terms.clear()
+        terms = self.ranks.sum(ours.flatten().tolist())
+        for index, term in enumerate(terms):
+            self._require_finite(term, self.tally.step - len(ours) + 1 + index // len(LOSS_TERMS))
+        latest = dict(zip(LOSS_TERMS, terms[-len(LOSS_TERMS) :], strict=True))
+        if self.batches.is_blank(self.tally.step - 1):  # its 0 would pass for a perfect prediction
+            del latest[metrics.TRAIN_LOSS], latest[metrics.Z_TERM]
+        return {name: term for name, term in latest.items() if name != metrics.EXTRA_LOSS or self.module.adds_loss}
+
+    def _require_finite(self, value: float, step: int) -> None:
+        if not math.isfinite(value):
+            kept = self.job.folder.checkpoint("last")
+            raise Diverged(
+                f"Training diverged: the loss is not finite at step {step}. Lower optim.lr, raise optim.warmup, or try "
+                f"model.qk_norm=true.{f' The last good checkpoint is {kept}.' if kept.exists() else ''}",
+                step,
+            )
+
+    def _log_start(self) -> None:
+        """What fine-tuning has to beat. It is not this run's work, so neither a best score nor a callback's."""
+        self._write({metrics.STEP: 0, metrics.TOKENS: 0, metrics.SECONDS: 0.0, **self._validate()}, {})
+
+    def _log(self, trainer: Trainer, losses: dict[str, float], validates: bool) -> None:
+        row = {metrics.STEP: self.tally.step, **losses, **self._measure()}
+        self.attachments.show(trainer, row)
+        if validates:
+            with self.attachments.validating(trainer, self.module):
+                row |= self._keeping_best(self._validate())
+                self.attachments.show(trainer, row | {SCORE_FOR_CALLBACKS: metrics.score(row)})
+        self._write(row, self.attachments.logged_by_callbacks(trainer))
+
+    def _write(self, row: dict[str, float], from_callbacks: dict[str, float]) -> None:
+        self.tally.logged_step = self.tally.step
+        if self.ranks.leads:
+            row, whole = _finite(row), _finite(row | from_callbacks)
+            samples = metrics.VAL_BPB in row and self.job.config.wandb.samples
+            self.job.folder.append_metrics(whole)
+            self.mirror.log(whole, self._sample() if samples else None)
+            self.attachments.to_loggers(row, self.tally.step)  # Lightning passes on the callbacks' own
+            self.watcher.logged(row)
+
+    def _measure(self) -> dict[str, float]:
+        job, tally, parts = self.job, self.tally, self.module.optimizer.parts
+        (step, seconds), self.last_row = self.last_row, (tally.step, tally.train_seconds)
+        speed = (tally.step - step) * job.config.tokens_per_step / (tally.train_seconds - seconds)
+        tally.peak_memory_bytes = max(tally.peak_memory_bytes, peak_memory_bytes(job.hardware.device))
+        row = {
+            metrics.TOKENS: tally.step * job.config.tokens_per_step,
+            metrics.SECONDS: tally.train_seconds,
+            metrics.GRAD_NORM: float(self.module.grad_norm),
+            metrics.LEARNING_RATE: float(parts[0].param_groups[0]["lr"]),
+            metrics.ADAMW_LEARNING_RATE: float(parts[-1].param_groups[0]["lr"]),
+            metrics.TOKENS_PER_SECOND: speed,
+            metrics.PEAK_MEMORY: tally.peak_memory_bytes / 2**20,
+        }
+        if peak_flops := job.hardware.peak_flops:
+            row[metrics.MFU] = speed * job.flops_per_token / (peak_flops * self.ranks.count)
+        return row
+
+    def _validate(self) -> dict[str, float]:
+        began = time.perf_counter()
+        scores, self.tally.part_nats = self.validation.of(self.module.model, self.ranks)
+        self._require_finite(scores[metrics.VAL_LOSS], self.tally.step)
+        self.tally.val_seconds += time.perf_counter() - began
+        return scores
+
+    def _keeping_best(self, scores: dict[str, float]) -> dict[str, float]:
+        tally = self.tally
+        is_best = metrics.score(scores) < (
+            tally.best_val_bpb_trained if self.validation.trained else tally.best_val_bpb
+        )
+        tally.best_val_bpb = min(tally.best_val_bpb, scores[metrics.VAL_BPB])
+        tally.best_val_bpb_trained = min(tally.best_val_bpb_trained, scores.get(metrics.VAL_BPB_TRAINED, math.inf))
+        if is_best and self.ranks.leads:
+            save_checkpoint(self.job.folder.checkpoint("best"), self._weights())
+        return scores
+
+    def _sample(self) -> str:
+        cast = self.corpus.cast(self.job.config.loss.ignore_roles)
+        return LanguageModel(self.module.model, self.corpus.tokenizer, cast).generate(max_new_tokens=64, seed=0)
+
+    def _weights(self) -> dict[str, Any]:
+        return {"tally": asdict(self.tally), "model": self.module.model.state_dict()}
+
+    def _save_last(self, trainer: Trainer) -> None:
+        # An update can ruin the weights one step before the loss shows it.
+        largest = torch.stack(
+            [weight.detach().abs().max() for weight in self.module.optimizer.weights if weight.numel()]
+        ).max()
+        self._require_finite(float(largest), self.tally.step)
+        attached = self.attachments.checkpoint(trainer, self.module) if self.attachments.callbacks else None
+        if self.ranks.leads:
+            rest = {"optimizer": self.module.optimizer.state_dict(), "scaler": trainer.precision_plugin.state_dict()}
+            if attached:
+                rest["attachments"] = require_storable(attached, "A callback's state")
+            save_checkpoint(self.job.folder.checkpoint("last"), self._weights() | rest)
+        self.ranks.wait_for_all()
+        self.last_save = time.perf_counter()
+
+
+def _finite(row: dict[str, float]) -> dict[str, float]:
+    """JSON has no infinity, and fp16 overflows now and then."""
+    return {name: value for name, value in row.items() if math.isfinite(value)}

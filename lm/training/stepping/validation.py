@@ -1,0 +1,80 @@
+"""Scoring the model in training, in fp32, with the windows dealt out among the devices."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lm.data.batches import trained_in_validation
+from lm.data.corpus import Corpus
+from lm.data.validation_parts import validation_parts
+from lm.inference.generation import evaluating
+from lm.inference.scoring import Score, losses_by_token, windows, without_tf32
+from lm.model.attention import Attention
+from lm.model.context import Context, ambient
+from lm.model.transformer import Transformer
+from lm.runs import metrics
+from lm.training.job import Job
+from lm.training.machine.ranks import Ranks
+from lm.training.stepping.module import micro_batch_size
+
+PROBED_WINDOWS = 4
+
+
+class Validated(NamedTuple):
+    scores: dict[str, float]  # by their names in metrics.jsonl
+    part_nats: list[float]
+
+
+class Validation:
+    def __init__(self, job: Job, corpus: Corpus) -> None:
+        self.corpus = corpus
+        self.batch_size = micro_batch_size(job.config, job.hardware.device)
+        self.trained = trained_in_validation(corpus, job.config.loss.ignore_symbols, job.config.loss.ignore_roles)
+        self.parts = validation_parts(corpus)
+
+    def of(self, model: Transformer, ranks: Ranks) -> Validated:
+        tokens, trained = self.corpus.val, self.trained
+        ours = windows(len(tokens), model.config.context)[ranks.rank :: ranks.count]
+        losses = losses_by_token(model, tokens, ours, self.batch_size)
+        sums = losses.sum(), losses[trained.flags].sum() if trained else 0, *self.parts.totals(losses)
+        nats, trained_nats, *part_nats = ranks.sum([float(total) for total in sums])
+        score = Score(nats, len(tokens) - 1, self.corpus.val_bytes)
+        row = {
+            metrics.VAL_LOSS: score.loss,
+            metrics.VAL_PERPLEXITY: score.perplexity,
+            metrics.VAL_BPB: score.bits_per_byte,
+            metrics.MAX_ATTENTION_LOGIT: max_attention_logit(model, tokens),
+        }
+        if trained:
+            score = Score(trained_nats, trained.count, trained.bytes)
+            row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bits_per_byte}
+        return Validated(row, part_nats)
+
+
+def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
+    """Over every layer and head, on the first few windows. Fused attention never shows its logits."""
+    peaks = []
+
+    def record(attention: Attention, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
+        x, *given = *inputs, *named.values()
+        context: Context = given[0] if given else ambient.context
+        (q, k, _), mask = attention.project(x, context.fork()), context.mask
+        logits = q @ k.repeat_interleave(q.size(1) // k.size(1), dim=1).mT * q.size(-1) ** -0.5
+        visible = torch.ones_like(logits[0, 0], dtype=torch.bool).tril() if mask is None else mask
+        peaks.append(logits.masked_fill_(~visible, -torch.inf).amax())
+
+    hooks = [
+        module.register_forward_pre_hook(record, with_kwargs=True)
+        for module in model.modules()
+        if isinstance(module, Attention)
+    ]
+    try:
+        with evaluating(model), without_tf32():
+            for window in windows(len(tokens), model.config.context)[:PROBED_WINDOWS]:
+                model(torch.from_numpy(tokens[None, window.start : window.end].astype(np.int64)).to(model.device))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return float(torch.stack(peaks).max()) if peaks else math.nan  # an idea may have replaced all attention
