@@ -37,8 +37,7 @@ def keep_history(run: RunFolder, corpus: Corpus, with_inherited: bool) -> None:
     with atomic(run.path / HISTORY_FILE) as draft:
         shutil.copyfile(corpus.folder / HISTORY_FILE, draft)
     if with_inherited:
-        with atomic(run.path / INHERITED_FILE) as draft:
-            _inherited_in(corpus.folder).save(draft)
+        _inherited_in(corpus.folder).save(run.path / INHERITED_FILE)
 
 
 def inherited(run: RunFolder) -> History:

@@ -12,7 +12,7 @@ from lm.config.command import parse
 from lm.config.expand import expand
 from lm.errors import UserError
 from lm.model.config import ModelConfig
-from lm.plugins import decorators as declare
+from lm.plugins import decorators
 from lm.train import main
 
 PLUGIN = """
@@ -157,8 +157,8 @@ def muon(model, lr=0.25, nesterov=True): ...
 
 def test_what_the_running_script_declares_needs_no_plugin():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(declare, "_registers", [{}])
-        declare.optimizer(muon)
+        patch.setattr(decorators, "_registers", [{}])
+        decorators.optimizer(muon)
         optim = config_of().optim
     assert (optim.lr, optim.options) == (0.25, {"nesterov": True})
 

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from lm.ideas.chosen import Choice, Ideas
-from lm.plugins import decorators as declare
+from lm.plugins import decorators
 from lm.plugins.catalog import Catalog
 
 HEADER = """\
@@ -66,6 +66,6 @@ def ideas(plugin):
 
 @pytest.fixture(autouse=True)
 def no_ideas_left_behind(monkeypatch):
-    monkeypatch.setattr(declare, "_registers", [{}])
+    monkeypatch.setattr(decorators, "_registers", [{}])
     monkeypatch.setattr(linecache, "cache", {})
-    declare.source_lines.clear()
+    decorators.source_lines.clear()

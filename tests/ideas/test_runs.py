@@ -100,7 +100,7 @@ def step_of(chosen, compile=False, **settings):
     job = sketch_job(
         config_of("model=tiny", "hardware=cpu", "hardware.precision=fp32", "loss.chunk_tokens=5", "loss.z_loss=0.01")
     )[0]
-    job = replace(job, compile=compile, own_code=OwnCode(chosen), findings=replace(job.model_facts, draws=True))
+    job = replace(job, compile=compile, own_code=OwnCode(chosen), model_facts=replace(job.model_facts, draws=True))
     model, ids = chosen.applied_to(small_model(**settings)), random_ids(2, 13)
     loss = TrainingModule(model, job).training_step(MicroBatch(ids[:, :-1], ids[:, 1:], 24.0, dropout_seed=0))
     return model, ids, (loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))

@@ -10,7 +10,8 @@ import pytest
 from scipy import stats
 
 from lm.errors import UserError
-from lm.reporting import analyse, make_report, open_arms, print_report, writing
+from lm.reporting import analyse, make_report, open_arms, print_report
+from lm.reporting.outputs import writing
 from lm.reporting.outputs.json_and_csv import as_json
 from lm.reporting.outputs.notebook import Results
 from lm.reporting.pages.tables import build_page

@@ -34,10 +34,10 @@ def edit_lm(tmp_path, monkeypatch):
 def test_lms_code_counts_and_its_comments_do_not(small, edit_lm):
     before = job_of(*small).id
     edit_lm("model/blocks.py", '"""One layer', '# A comment.\n"""A single layer')
-    edit_lm("reporting/tables.py", "def ", "def renamed_")
-    edit_lm("training/recorder.py", "Training diverged", "The run has diverged")
+    edit_lm("reporting/pages/tables.py", "def ", "def renamed_")
+    edit_lm("training/stepping/recorder.py", "Training diverged", "The run has diverged")
     edit_lm("training/fit.py", "so the curves have a gap", "and {folder} has a gap")
-    edit_lm("data/tables.py", "HEADER_SEARCH_LINES = 20", "HEADER_SEARCH_LINES = 21")
+    edit_lm("data/reading/tables.py", "HEADER_SEARCH_LINES = 20", "HEADER_SEARCH_LINES = 21")
     assert job_of(*small).id == before
     edit_lm("model/blocks.py", "0.044715", "0.05")
     assert job_of(*small).id != before
@@ -91,9 +91,9 @@ def test_tokens_are_made_again_when_their_code_changes(small, edit_lm):
         return corpus.prepare(config.data, config.tokenizer).train.filename
 
     before = folder()
-    edit_lm("data/split.py", '"""Divides', '"""Splits')
+    edit_lm("data/splitting/split.py", '"""Divides', '"""Splits')
     assert folder() == before
-    edit_lm("data/held_out.py", "FEW_DOCUMENTS = 10", "FEW_DOCUMENTS = 11")
+    edit_lm("data/splitting/held_out.py", "FEW_DOCUMENTS = 10", "FEW_DOCUMENTS = 11")
     assert folder() != before
 
 

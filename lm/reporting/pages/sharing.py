@@ -13,7 +13,7 @@ from lm.reporting.collecting.factors import Factor
 from lm.reporting.collecting.selection import Entry
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.report import Report
-from lm.runs.arm_id import ARM
+from lm.runs.arm_id import ARM, ArmId
 from lm.runs.sweep_record import SweepRecord
 
 
@@ -62,7 +62,8 @@ class _Cleaner:
             factors=factors,
             entries=list(map(self.entry, selection.entries)),
             rungs=[
-                replace(rung, levels=self.settings(rung.levels), run=self.run(rung.run)) for rung in selection.rungs
+                replace(rung, levels=ArmId(self.settings(rung.levels)), run=self.run(rung.run))
+                for rung in selection.rungs
             ],
             record=self.record(selection.record),
         )
@@ -72,7 +73,7 @@ class _Cleaner:
         return replace(
             entry,
             name=entry.name and self.folder(entry.name),
-            levels=self.settings(entry.levels),
+            levels=ArmId(self.settings(entry.levels)),
             detail=self.text(entry.detail),
             run=entry.run and self.run(entry.run),
         )
@@ -88,7 +89,7 @@ class _Cleaner:
 
     def record(self, record: SweepRecord) -> SweepRecord:
         jobs = [
-            replace(job, levels=self.settings(job.levels), folder=job.folder and self.folder(job.folder))
+            replace(job, levels=ArmId(self.settings(job.levels)), folder=job.folder and self.folder(job.folder))
             for job in record.jobs
         ]
         return replace(
@@ -97,7 +98,7 @@ class _Cleaner:
             earlier_commands=list(map(self.text, record.earlier_commands)),
             axes=self.settings(record.axes),
             jobs=jobs,
-            rates=[replace(search, levels=self.settings(search.levels)) for search in record.rates],
+            rates=[replace(search, levels=ArmId(self.settings(search.levels))) for search in record.rates],
         )
 
     def settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
