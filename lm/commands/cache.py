@@ -21,17 +21,15 @@ def run(args: argparse.Namespace) -> None:
     from rich.filesize import decimal
 
     from lm.data.cache import cache_root, entries
-    from lm.data.corpus import CACHE_SECTION
 
     if args.days is not None and not args.prune:
         raise UserError("--days says what --prune removes. Add --prune, or leave it out.")
     days = DEFAULT_DAYS if args.days is None else args.days
     require(days >= 0, "--days", days, "0 or more")
-    found = sorted(entries(CACHE_SECTION), key=lambda entry: -entry.last_used)
+    found = sorted(entries(), key=lambda entry: -entry.last_used)
     oldest = time.time() - days * SECONDS_PER_DAY
-    stale = [
-        entry for entry in found if entry.state in ("damaged", "unfinished") or not days or entry.last_used < oldest
-    ]
+    broken = "damaged", "unfinished"
+    stale = [entry for entry in found if entry.state in broken or not days or entry.last_used < oldest]
     shown = [entry for entry in stale if entry.remove()] if args.prune else found
 
     if shown:

@@ -1,16 +1,13 @@
 """Show the first documents of a text as a model will get them, and count them all. Trains no model."""
 
 import argparse
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Container, Iterable, Iterator
 
 from lm.commands import add_reading_flags, advising_flags, data_from_flags, with_flags
 from lm.console import say, warn
+from lm.data.reading.passages import MarkedTurn, Passage, by_document
+from lm.data.speakers import name_among
 from lm.errors import require
-
-if TYPE_CHECKING:
-    from lm.data.reading.passages import Passage
-    from lm.data.splitting.split import Survey
 
 MORE_FLAGS = {"data.path": "", "tokenizer.vocab_size": "--vocab-size"}
 
@@ -30,8 +27,8 @@ def run(args: argparse.Namespace) -> None:
     from lm.data.corpus import prepare
     from lm.data.reading.reader import Reader
     from lm.data.reading.sources import find_source, some
-    from lm.data.speakers import name_among
     from lm.data.splitting.split import survey
+    from lm.data.summary import count_of_documents
 
     require(args.documents >= 0, "--documents", args.documents, "0 or more")
     require(args.characters > 0, "--characters", args.characters, "above 0")
@@ -40,16 +37,18 @@ def run(args: argparse.Namespace) -> None:
         tokenizer = TokenizerConfig() if args.vocab_size is None else TokenizerConfig(vocab_size=args.vocab_size)
         reader = Reader(find_source("data.path", data.path), data)
         [found] = survey(reader)
-        asked = [role for word in args.ignore_roles for role in ([word] if word in found.turns else _listed(word))]
-        masked = {name_among(role, found.turns) for role in asked}
-        speakers = f"among the speakers ({some(list(found.turns)) or 'there are none'})"
-        require(masked <= found.turns.keys(), "--ignore-roles", " ".join(asked), speakers)
+        documents = found.documents
+        asked = [role for word in args.ignore_roles for role in _roles_in(word, documents.turns)]
+        masked = {name_among(role, documents.turns) for role in asked}
+        speakers = f"among the speakers ({some(list(documents.turns)) or 'there are none'})"
+        require(masked <= documents.turns.keys(), "--ignore-roles", " ".join(asked), speakers)
 
         # Printed afterwards, since a progress bar is up while the reader reads.
         for line in list(_documents(reader.passages("Reading"), args.documents, args.characters, masked)):
             say(line)
-        for line in _counts(found, masked):
-            say(line)
+        say(f"In all: {count_of_documents(len(documents.keys))}, {documents.bytes:,} bytes of text")
+        if turns := [f"{role} {count:,}{_mask_note(role, masked)}" for role, count in documents.turns.items()]:
+            say(f"Turns: {some(turns)}")
         for warning in found.warnings:
             warn(with_flags(warning))
         corpus = prepare(data, tokenizer)
@@ -60,48 +59,39 @@ def run(args: argparse.Namespace) -> None:
             warn(warning)
 
 
-def _listed(word: str) -> list[str]:
-    """As training takes them too: [user,system]."""
-    return [role.strip() for role in word.strip("[]").split(",")]
+def _roles_in(word: str, speakers: Container[str]) -> list[str]:
+    """A speaker, or a list as training takes it: [user,system]."""
+    return [word] if word in speakers else [role.strip() for role in word.strip("[]").split(",")]
 
 
-def _documents(passages: Iterable["Passage"], count: int, characters: int, masked: set[str]) -> Iterator[str]:
-    from lm.data.reading.passages import MarkedTurn, by_document
-
+def _documents(passages: Iterable[Passage], count: int, characters: int, masked: set[str]) -> Iterator[str]:
     for index, document in enumerate(by_document(passages), start=1):
         if index > count:
             return
         yield f"Document {index}"
-        start, length = "", 0
+        start = ""
+        length = 0
         for passage in document:
             if passage.role is None:
-                start, length = (start + passage.text)[:characters], length + len(passage.text)
+                start = (start + passage.text)[:characters]
+                length += len(passage.text)
                 continue
-            mark = (
-                " (masked: marked as bad)"
-                if isinstance(passage, MarkedTurn)
-                else " (masked)" * (passage.role in masked)
-            )
-            yield _indented(f"{passage.role}{mark}:", 2)
+            note = " (masked: marked as bad)" if isinstance(passage, MarkedTurn) else _mask_note(passage.role, masked)
+            yield _indented(f"{passage.role}{note}:", 2)
             yield _excerpt(passage.text[:characters], len(passage.text))
         if length:
             yield _excerpt(start, length)
         yield ""
 
 
+def _mask_note(role: str, masked: set[str]) -> str:
+    return " (masked)" if role in masked else ""
+
+
 def _excerpt(start: str, length: int) -> str:
-    return _indented(start + f" ... ({length - len(start):,} more characters)" * (length > len(start)), 4)
+    more = f" ... ({length - len(start):,} more characters)" if length > len(start) else ""
+    return _indented(start + more, 4)
 
 
 def _indented(text: str, depth: int) -> str:
     return "\n".join(" " * depth + line for line in text.split("\n"))
-
-
-def _counts(found: "Survey", masked: set[str]) -> Iterator[str]:
-    from lm.data.reading.sources import some
-
-    count = len(found.documents.keys)
-    yield f"In all: {count:,} document{'s' * (count != 1)}, {found.bytes:,} bytes of text"
-    if found.turns:
-        turns = [f"{role} {count:,}" + " (masked)" * (role in masked) for role, count in found.turns.items()]
-        yield f"Turns: {some(turns)}"

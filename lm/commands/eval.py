@@ -113,8 +113,8 @@ def _reason(error: UserError) -> str:
 
 
 def _score(model: "LanguageModel", args: argparse.Namespace) -> dict[str, Any]:
-    from lm.data.batches import trained_in_validation, trained_tokens
     from lm.data.corpus import encode_for_scoring
+    from lm.data.masks import trained_in_validation, trained_tokens
     from lm.data.speakers import name_among
     from lm.inference.scoring import TOKENS_PER_BATCH, Score, summed_loss, windows
 

@@ -18,9 +18,12 @@ from lm.console import warn
 from lm.errors import UserError
 from lm.files import atomic, read_json, user_path, write_json
 
+TOKENS_VERSION = 3
+TOKENS = f"tokens-v{TOKENS_VERSION}"
 DOWNLOADS = "downloads"
-RECORD, RECORD_VERSION = ".entry.json", 1  # its time of change is that of the entry's last use
-_ENTRY_NAME = re.compile(r"(?P<key>[0-9a-f]{32})|\.(?P<draft>[0-9a-f]{32})\.partial")
+RECORD = ".entry.json"
+RECORD_VERSION = 1
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.partial")
 
 
 def digest(*parts: object) -> str:
@@ -37,7 +40,7 @@ def find_cached(section: str, key: str) -> Path | None:
     if not _is_whole(folder):
         return None
     with suppress(OSError):  # a shared cache may be read-only
-        os.utime(folder / RECORD if (folder / RECORD).exists() else folder)
+        os.utime(_clock(folder))
     return folder
 
 
@@ -65,7 +68,9 @@ def cached(section: str, key: str, build: Callable[[Path], None], source: str = 
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
+    """A folder of the cache, as `lm cache` lists it."""
+
     folder: Path
     kind: str  # tokens or download
     source: str  # empty if it is not known
@@ -85,23 +90,32 @@ class Entry:
         return True
 
 
-def entries(tokens_section: str) -> Iterator[Entry]:
+def entries() -> Iterator[CacheEntry]:
     """Only lm's own: LM_CACHE may name a folder that holds other things too."""
     root = cache_root()
     for folder in sorted([*root.glob("tokens-v*/*"), *root.glob(f"{DOWNLOADS}/*")]):
-        if not (name := _ENTRY_NAME.fullmatch(folder.name)) or not folder.is_dir() or folder.is_symlink():
+        if not _ENTRY_NAME.fullmatch(folder.name) or not folder.is_dir() or folder.is_symlink():
             continue
-        section, record, source = folder.parent.name, folder / RECORD, ""
+        kind = "download" if folder.parent.name == DOWNLOADS else "tokens"
+        source = ""
         with suppress(OSError, UserError):
-            source = str(read_json(record, RECORD_VERSION).get("source", ""))
-        if name["draft"] or section not in (tokens_section, DOWNLOADS):
-            state = "unfinished" if name["draft"] else "old"
-        else:
-            state = "whole" if _is_whole(folder) else "damaged"
+            source = str(read_json(folder / RECORD, RECORD_VERSION).get("source", ""))
         with suppress(FileNotFoundError):  # a running job has replaced it meanwhile
             size = sum(file.stat().st_size for file in folder.iterdir())
-            used = (record if record.exists() else folder).stat().st_mtime
-            yield Entry(folder, "download" if section == DOWNLOADS else "tokens", source, size, used, state)
+            yield CacheEntry(folder, kind, source, size, last_used=_clock(folder).stat().st_mtime, state=_state(folder))
+
+
+def _clock(folder: Path) -> Path:
+    """What bears the time of the entry's last use."""
+    return folder / RECORD if (folder / RECORD).exists() else folder
+
+
+def _state(folder: Path) -> str:
+    if folder.suffix == ".partial":
+        return "unfinished"
+    if folder.parent.name not in (TOKENS, DOWNLOADS):
+        return "old"
+    return "whole" if _is_whole(folder) else "damaged"
 
 
 def _is_whole(folder: Path) -> bool:

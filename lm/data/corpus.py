@@ -1,10 +1,11 @@
-"""From the user's files to cached, memory-mapped tokens."""
+"""A corpus: the user's text, split and tokenized once into a folder of the cache, and memory-mapped from there."""
 
 import functools
+import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,29 +13,35 @@ import numpy as np
 
 from lm.console import warn
 from lm.data import token_streams as streams
-from lm.data.cache import cached, digest, find_cached
+from lm.data.cache import TOKENS, TOKENS_VERSION, cached, digest, find_cached
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.reading.first_edition import FirstReader
+from lm.data.reading.passages import Passage
 from lm.data.reading.reader import Reader, SecondReader
-from lm.data.reading.sources import Source, find_source
+from lm.data.reading.sources import find_source
 from lm.data.speakers import Cast, name_among, usual_name
-from lm.data.splitting.documents import NO_HISTORY, History
-from lm.data.splitting.split import survey
-from lm.data.summary import LOSSY, Summary, loses_text, skipped_files, unknown_roles
-from lm.data.token_files import LAYOUT_VERSION, in_own_names, write_corpus
-from lm.data.token_streams import edges_within, encode_marked
-from lm.data.tokenizers.own import SentencePieceTokenizer, Tokenizer, load_tokenizer, read_tokenizer
+from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Ledger
+from lm.data.splitting.split import Split, split_text, survey
+from lm.data.summary import LOSSY, Summary, loses_text, shared_fraction, skipped_files, unknown_roles
+from lm.data.tokenizers.base import Tokenizer
+from lm.data.tokenizers.own import SentencePieceTokenizer, load_tokenizer, read_tokenizer
+from lm.data.tokenizers.training import train_tokenizer
 from lm.errors import UserError
-from lm.files import read_json, user_path
+from lm.files import file_digest, read_json, user_path, write_json
 from lm.source import code_behind
 
-CACHE_SECTION = f"tokens-v{LAYOUT_VERSION}"
 READERS: dict[int, type[Reader]] = {reader.edition: reader for reader in (Reader, SecondReader, FirstReader)}
 LARGEST_TRIAL_SHARE = 0.1
+EARLIER_READING = (
+    "This run keeps the tokens that it started with, which an earlier lm made. A new run would read the text "
+    "more completely, as `lm data` shows."
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
+    """The training and validation tokens of a text, with their tokenizer."""
+
     tokenizer: Tokenizer
     train: np.ndarray
     val: np.ndarray
@@ -43,12 +50,11 @@ class Corpus:
     symbols: list[str]
     summary: Summary
     warnings: list[str]
-    # Alternately where a turn that its file marks as bad begins, and the place after its end.
-    train_marked: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    val_marked: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    edition: int = Reader.edition  # of the reader
-    cache_key: str = ""
-    folder: Path = Path()  # in the cache
+    train_marked: np.ndarray  # the edges of the turns that their file marks as bad
+    val_marked: np.ndarray
+    edition: int  # of the reader
+    cache_key: str
+    folder: Path  # in the cache
     stamps: dict[Path, object] = field(default_factory=dict)  # of the files, as they were when it was prepared
 
     @property
@@ -61,8 +67,10 @@ class Corpus:
     def own_roles(self, names: Sequence[str]) -> list[str]:
         """The tokenizer's names for these speakers, such as user for human. A stranger's name stays."""
         known = self.tokenizer.roles
-        twins = [role for name in names for role in known if usual_name(role) == usual_name(name) and self.edition > 1]
-        return list(dict.fromkeys([name_among(name, known) for name in names] + twins))
+        roles = [name_among(name, known) for name in names]
+        if self.edition > 1:
+            roles += [role for name in names for role in known if usual_name(role) == usual_name(name)]
+        return list(dict.fromkeys(roles))
 
     def cast(self, ignored_roles: Sequence[str]) -> Cast:
         return Cast(self.own_roles(self.summary.roles), self.own_roles([*ignored_roles, *self.summary.marked_roles]))
@@ -86,8 +94,8 @@ class Corpus:
             val_fingerprint=digest(self.fingerprint, size, "held out"),
             summary=summary,
             warnings=[],
-            train_marked=edges_within(self.train_marked, 0, len(train)),
-            val_marked=edges_within(self.train_marked, len(train), len(self.train)),
+            train_marked=streams.edges_within(self.train_marked, 0, len(train)),
+            val_marked=streams.edges_within(self.train_marked, len(train), len(self.train)),
         )
 
 
@@ -112,46 +120,135 @@ def prepare(
     if existing is None and tokenizer.path is not None:
         path = user_path(tokenizer.path)
         existing = read_tokenizer(path / SentencePieceTokenizer.file_name if path.is_dir() else path)
-    for edition in READERS if fingerprint else ():
-        with suppress(UserError):  # one edition may refuse what another reads
-            if (corpus := _prepare(data, tokenizer, existing, earlier, edition)).fingerprint == fingerprint:
-                return corpus
+    if fingerprint:
+        for edition in READERS:
+            with suppress(UserError):  # one edition may refuse what another reads
+                if (corpus := _prepare(data, tokenizer, existing, earlier, edition)).fingerprint == fingerprint:
+                    return corpus
     return _prepare(data, tokenizer, existing, earlier, Reader.edition)
 
 
 def find_prepared(cache_key: str, symbols: Sequence[str]) -> Corpus | None:
     """What `prepare` made, whatever has become of the files since. None if the cache has lost it."""
-    folder = find_cached(CACHE_SECTION, cache_key) if cache_key else None
+    folder = find_cached(TOKENS, cache_key) if cache_key else None
     return _open(folder, cache_key, symbols) if folder else None
 
 
+def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int, np.ndarray]:
+    """All of `data.path`, laid out like `Corpus.val`; its length in bytes; and the edges of its marked turns."""
+    reader = Reader(find_source("data.path", data.path, data.sha256), data)
+    [found] = survey(reader)
+    passages = streams.in_own_names(reader.passages("Tokenizing"), tokenizer)
+    edges = array("q")
+    tokens = np.concatenate(list(streams.encode_marked(passages, tokenizer, edges)))
+    for warning in skipped_files([reader.source]) + found.warnings + unknown_roles(tokenizer, found.documents):
+        warn(warning)
+    if loses_text(tokenizer, reader.passages("Checking")):
+        warn(LOSSY)
+    return tokens, found.documents.bytes, np.array(edges, np.int64)
+
+
 def _prepare(
-    data: DataConfig, tokenizer: TokenizerConfig, existing: Tokenizer | None, earlier: History, edition: int
+    data: DataConfig, wanted: TokenizerConfig, existing: Tokenizer | None, earlier: History, edition: int
 ) -> Corpus:
-    sources = _find_sources(data)
+    sources = [find_source("data.path", data.path, data.sha256)]
+    if data.val_path is not None:
+        sources.append(find_source("data.val_path", data.val_path))
     stamps = {file: _stamp(file) for source in sources for file in source.files}
 
     def key() -> str:
         reading = edition, data.text_field, data.template, data.quotes, data.encoding
         settings = *reading, data.val_fraction, data.split, data.holds_out_by, data.max_tokens, earlier.fingerprint
-        new_vocabulary = tokenizer.type, tokenizer.vocab_size, [*tokenizer.symbols]
-        vocabulary = (existing.fingerprint, tokenizer.add_roles) if existing else new_vocabulary
+        new_vocabulary = wanted.type, wanted.vocab_size, [*wanted.symbols]
+        vocabulary = (existing.fingerprint, wanted.add_roles) if existing else new_vocabulary
         return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)
 
     def build(folder: Path) -> None:
-        readers = [READERS[edition](source, data) for source in sources]
-        write_corpus(folder, readers, data, tokenizer, existing, earlier)
+        split = split_text(data, [READERS[edition](source, data) for source in sources], earlier)
+        tokenizer = _tokenizer_for(split, wanted, existing)
+        _write(folder, split, tokenizer, edition, data.max_tokens, may_lose_text=existing is not None)
+        if earlier:
+            earlier.save(folder / INHERITED_FILE)
         if key() != key_at_start:
             raise UserError(f"{sources[0].name} changed while it was being read. Run again, or train on a copy.")
 
     key_at_start = key()
-    source = sources[0].name.removeprefix("data.path=")
-    corpus = _open(cached(CACHE_SECTION, key_at_start, build, source), key_at_start, tokenizer.symbols)
+    folder = cached(TOKENS, key_at_start, build, source=sources[0].name.removeprefix("data.path="))
+    corpus = _open(folder, key_at_start, wanted.symbols)
     return replace(corpus, warnings=skipped_files(sources) + corpus.warnings, stamps=stamps)
 
 
+def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | None) -> Tokenizer:
+    """It may add to the split's warnings."""
+    if existing and wanted.add_roles:
+        passages = split.train("Finding speakers")
+        return existing.with_roles(dict.fromkeys(passage.role for passage in passages if passage.role is not None))
+    if existing:
+        return existing
+    tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, wanted)
+    if tokenizer.vocab_size < wanted.vocab_size and wanted.type != "char":
+        split.warnings.append(
+            f"The text is too small for tokenizer.vocab_size={wanted.vocab_size}: "
+            f"the vocabulary shrank to {tokenizer.vocab_size:,}."
+        )
+    return tokenizer
+
+
+def _write(
+    folder: Path, split: Split, tokenizer: Tokenizer, edition: int, max_tokens: int | None, may_lose_text: bool
+) -> None:
+    def write(file: Path, passages: Iterable[Passage]) -> tuple[np.ndarray, np.ndarray]:
+        if edition > 1:
+            passages = streams.in_own_names(passages, tokenizer)
+        edges = array("q")
+        streams.write_tokens(file, streams.encode_marked(passages, tokenizer, edges))
+        return streams.open_tokens(file, tokenizer), np.array(edges, np.int64)
+
+    train_file, val_file = folder / "train.bin", folder / "val.bin"
+    train_text, val_text = Ledger(), Ledger()
+    train, train_marked = write(train_file, train_text.watch(split.train("Tokenizing")))
+    val, val_marked = write(val_file, val_text.watch(split.val("Holding out")))
+    train_documents, train_bytes = len(train_text.keys), train_text.bytes
+    if max_tokens is not None and max_tokens < len(train):
+        train_marked = streams.edges_in_sample(train_marked, train, tokenizer.eod_id, max_tokens)
+        streams.write_tokens(folder / "cut.bin", streams.sample_documents(train, tokenizer.eod_id, max_tokens))
+        train = streams.open_tokens((folder / "cut.bin").replace(train_file), tokenizer)
+        train_documents, train_bytes = streams.count_text(train, tokenizer)
+    tokenizer.save(folder)
+    History.of(train_text, val_text).save(folder / HISTORY_FILE)
+    np.save(folder / "train_marked.npy", train_marked)
+    np.save(folder / "val_marked.npy", val_marked)
+
+    summary = Summary(
+        train_documents=train_documents,
+        train_bytes=train_bytes,
+        train_tokens=len(train),
+        val_documents=len(val_text.keys),
+        val_bytes=val_text.bytes,
+        val_tokens=len(val),
+        split_method=split.method,
+        overlap=shared_fraction(train, val, tokenizer.eod_id, val_text.bytes / len(val)),
+        loses_text=may_lose_text and loses_text(tokenizer, split.val("Checking")),
+        roles=list(train_text.turns),
+        marked_roles=[role for role in train_text.turns if role not in train_text.trained_roles],
+    )
+    contents = [tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)]
+    if len(train_marked) or len(val_marked):  # without any, the fingerprint is that of stored runs
+        contents += [hashlib.sha256(edges.astype("<i8").tobytes()).hexdigest() for edges in (train_marked, val_marked)]
+    warnings = split.warnings + unknown_roles(tokenizer, train_text, val_text) + summary.warnings()
+    record = {
+        "edition": edition,
+        "tokenizer": tokenizer.kind,
+        "fingerprint": digest(*contents),
+        "val_fingerprint": val_text.hash.hexdigest(),
+        "summary": asdict(summary),
+        "warnings": warnings if edition == Reader.edition else [EARLIER_READING, *warnings],
+    }
+    write_json(folder / "corpus.json", record, TOKENS_VERSION)
+
+
 def _open(folder: Path, cache_key: str, symbols: Sequence[str]) -> Corpus:
-    record = read_json(folder / "corpus.json", LAYOUT_VERSION)
+    record = read_json(folder / "corpus.json", TOKENS_VERSION)
     tokenizer = load_tokenizer(folder, record["tokenizer"])
     for symbol in symbols:
         tokenizer.token_id(symbol)  # refuses a symbol that an existing tokenizer would cut up
@@ -178,21 +275,3 @@ def _stamp(file: Path) -> object:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
-
-
-def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int, np.ndarray]:
-    """All of `data.path`, laid out like `Corpus.val`; its length in bytes; and the edges of its marked turns."""
-    reader, tally = Reader(find_source("data.path", data.path, data.sha256), data), streams.Tally()
-    [found] = survey(reader)
-    passages, edges = in_own_names(tally.watch(reader.passages("Tokenizing")), tokenizer), array("q")
-    tokens = np.concatenate(list(encode_marked(passages, tokenizer, edges)))
-    for warning in skipped_files([reader.source]) + found.warnings + unknown_roles(tokenizer, tally):
-        warn(warning)
-    if loses_text(tokenizer, (passage.text for passage in reader.passages("Checking"))):
-        warn(LOSSY)
-    return tokens, tally.bytes, np.array(edges, np.int64)
-
-
-def _find_sources(data: DataConfig) -> list[Source]:
-    source = find_source("data.path", data.path, data.sha256)
-    return [source] if data.val_path is None else [source, find_source("data.val_path", data.val_path)]

@@ -1,18 +1,43 @@
-"""Finds the turns of a chat in its tokens, to mask them."""
+"""Which tokens are masked, so that they are read but not trained on, and what that leaves of held-out text."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from lm.data.token_streams import positions_of
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.corpus import Corpus
+from lm.data.speakers import usual_name
+from lm.data.token_streams import chunks, count_text, positions_of
+from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
 
+Edges = Sequence[int] | np.ndarray  # alternately where a stretch begins, and the place after its end
 Spans = tuple[np.ndarray, np.ndarray]  # first positions, and those after the last
+Mask = tuple[str, str]  # "role" or "symbol", and its name
+
+
+class LossMask:
+    """Which tokens of a stream are never targets: those of `loss.ignore_*`, and turns that are marked as bad."""
+
+    def __init__(
+        self, tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges
+    ) -> None:
+        self.tokens = np.asarray(tokens)
+        self._ids = [tokenizer.token_id(symbol) for symbol in symbols]
+        self._stretches = [edges for edges in (masked_edges(tokens, tokenizer, roles), marked) if len(edges)]
+
+    def __bool__(self) -> bool:
+        return bool(self._ids or self._stretches)
+
+    def covers(self, positions: np.ndarray) -> np.ndarray:
+        covered = np.isin(self.tokens[positions], self._ids)
+        for edges in self._stretches:
+            covered |= np.searchsorted(edges, positions, side="right") % 2 == 1
+        return covered
 
 
 def masked_edges(tokens: np.ndarray, tokenizer: Tokenizer, roles: Sequence[str]) -> np.ndarray:
-    """Alternately where a masked stretch begins, and the place after its end.
+    """The edges of the turns of a chat, found in its tokens.
 
     A turn of these roles is masked from its role token to its end-of-turn token. So is all that an imported model's
     chat format puts around the other turns, which leaves their text and their end-of-turn tokens.
@@ -30,13 +55,15 @@ def _published_spans(
     tokens: np.ndarray, tokenizer: Tokenizer, roles: Sequence[str], turn_ends: np.ndarray
 ) -> Iterator[Spans]:
     """A role's name is ordinary text here, so it counts only after the control token that ends a turn or a document."""
-    documents, after_turns = positions_of(tokens, [tokenizer.eod_id]), turn_ends + len(tokenizer.turn_end()) - 1
+    documents = positions_of(tokens, [tokenizer.eod_id])
+    after_turns = turn_ends + len(tokenizer.turn_end()) - 1
     yield turn_ends, after_turns
     ends_of_chats = np.intersect1d(documents, after_turns)
     yield ends_of_chats, ends_of_chats + 1
 
     for role in tokenizer.roles:
-        preamble, start = tokenizer.document_start(role), tokenizer.turn_start(role)
+        preamble = tokenizer.document_start(role)
+        start = tokenizer.turn_start(role)
         chats = _followed_by(tokens, documents, preamble + start)
         yield chats + 1, chats + len(preamble)
         starts = np.append(chats + len(preamble), _followed_by(tokens, after_turns, start))
@@ -60,3 +87,78 @@ def _merged(spans: list[Spans], length: int) -> np.ndarray:
     apart = starts[1:] > ends[:-1]
     edges = np.column_stack([np.append(starts[:1], starts[1:][apart]), np.append(ends[:-1][apart], ends[-1:])])
     return edges[edges[:, 0] < edges[:, 1]].ravel()
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedTokens:
+    """The targets in a held-out stream that training would not have masked."""
+
+    flags: np.ndarray  # one for each token of the stream
+    count: int
+    bytes: int
+
+
+def _trained_flags(
+    tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges = ()
+) -> np.ndarray:
+    """For each token of a held-out stream, whether it is a target that training would not have masked."""
+    mask = LossMask(tokens, tokenizer, symbols, roles, marked)
+    flags = np.concatenate([~mask.covers(start + np.arange(len(chunk))) for start, chunk in chunks(tokens)])
+    flags[0] = False  # no target
+    if roles and tokens[0] != tokenizer.eod_id:  # a trial's text may begin inside a turn, whose speaker is cut off
+        first_turn = masked_edges(tokens, tokenizer, tokenizer.roles)[:1]
+        first_document = positions_of(tokens, [tokenizer.eod_id])[:1]
+        flags[: min([*first_turn, *first_document, len(tokens)])] = False
+    return flags
+
+
+def trained_tokens(
+    tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges = ()
+) -> TrainedTokens | None:
+    """None where nothing is masked, or no text is left."""
+    if not (symbols or roles or len(marked)):
+        return None
+    flags = _trained_flags(tokens, tokenizer, symbols, roles, marked)
+    size = count_text(tokens[flags], tokenizer)[1] if flags.any() else 0
+    return TrainedTokens(flags, int(flags.sum()), size) if size else None
+
+
+def trained_in_validation(corpus: Corpus, symbols: Sequence[str], roles: Sequence[str]) -> TrainedTokens | None:
+    return trained_tokens(corpus.val, corpus.tokenizer, symbols, corpus.own_roles(roles), corpus.val_marked)
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """The validation text, divided where masks differ, so that runs which mask differently can be compared."""
+
+    labels: np.ndarray  # each token's part
+    masks: list[list[Mask]]  # for each part
+    counted: np.ndarray  # for each token, whether it is a target and not marked as bad
+    sizes: np.ndarray  # each token's bytes
+
+    def totals(self, values: np.ndarray | int) -> list[float]:
+        """By part, of a value for each token."""
+        return np.bincount(self.labels, values * self.counted, len(self.masks)).tolist()
+
+
+def validation_parts(corpus: Corpus) -> Parts:
+    labels = np.zeros(len(corpus.val), np.int64)
+    masks: list[list[Mask]] = [[]]
+    for mask, covered in _masked_tokens(corpus):
+        divided, pieces = np.unique(labels[covered], return_inverse=True)
+        labels[covered] = len(masks) + pieces
+        # A mask that covers nothing here still gets a part, which shows that it was looked for.
+        masks += [[*masks[part], mask] for part in divided] or [[mask]]
+    ids, places = np.unique(corpus.val, return_inverse=True)
+    sizes = np.array([len(corpus.tokenizer.token_bytes(int(id))) for id in ids])[places]
+    return Parts(labels, masks, _trained_flags(corpus.val, corpus.tokenizer, [], [], corpus.val_marked), sizes)
+
+
+def _masked_tokens(corpus: Corpus) -> Iterator[tuple[Mask, np.ndarray]]:
+    tokenizer = corpus.tokenizer
+    present = set(np.unique(corpus.val).tolist())
+    for role in tokenizer.roles:
+        if present.issuperset(tokenizer.turn_start(role)):
+            yield ("role", usual_name(role)), ~_trained_flags(corpus.val, tokenizer, [], [role])
+    for symbol in corpus.symbols:
+        yield ("symbol", symbol), corpus.val == tokenizer.token_id(symbol)

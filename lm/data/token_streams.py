@@ -1,45 +1,23 @@
-"""Token files. Every document is preceded by the end-of-document token, so its first token is a target too."""
+"""Streams of tokens. Every document is preceded by the end-of-document token, so its first token is a target too.
 
-import hashlib
+The edges of a stream are alternately where a turn that is marked as bad begins, and the place after its end.
+"""
+
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
 
-from lm.data import token_streams as streams
 from lm.data.reading.passages import MarkedTurn, Passage, cut
+from lm.data.speakers import name_among
 from lm.data.splitting.held_out import shuffled
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 
 BATCH_CHARACTERS = 500_000
 CHUNK_TOKENS = 1 << 20
-
-
-@dataclass
-class Tally:
-    """Counts the text that passes through `watch`."""
-
-    documents: int = 0
-    bytes: int = 0
-    roles: dict[str, bool] = field(default_factory=dict)  # whether any of their turns is not marked as bad
-    hash: "hashlib._Hash" = field(default_factory=hashlib.sha256)
-
-    def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
-        for passage in passages:
-            encoded = passage.text.encode()
-            self.documents += passage.opens_document
-            self.bytes += len(encoded)
-            # 0xFD to 0xFF never occur in UTF-8, so text cannot pass for structure.
-            self.hash.update(b"\xff" * passage.opens_document)
-            if passage.role is not None:
-                self.roles[passage.role] = self.roles.get(passage.role) or not isinstance(passage, MarkedTurn)
-                self.hash.update(b"\xfe" + passage.role.encode() + b"\xfd")
-            self.hash.update(encoded)
-            yield passage
 
 
 def token_type(tokenizer: Tokenizer) -> np.dtype:
@@ -55,24 +33,51 @@ def write_tokens(path: Path, arrays: Iterable[np.ndarray]) -> None:
         file.writelines(array.tobytes() for array in arrays)
 
 
+def in_own_names(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[Passage]:
+    """With each speaker called what the tokenizer calls them."""
+    own_name = cache(partial(name_among, known=tokenizer.roles))
+    for passage in passages:
+        name = passage.role and own_name(passage.role)
+        yield passage if name == passage.role else passage._replace(role=name)
+
+
+def encode_marked(passages: Iterable[Passage], tokenizer: Tokenizer, edges: "array[int]") -> Iterator[np.ndarray]:
+    """As `encode_passages`, adding to `edges` as it goes."""
+    done = 0
+    for is_marked, run in groupby(passages, lambda passage: isinstance(passage, MarkedTurn)):
+        if is_marked:
+            for turn in run:
+                tokens = np.concatenate(list(encode_passages([turn], tokenizer)))
+                edges.extend([done + turn.opens_document, done + len(tokens)])  # a document's end is still learnt
+                done += len(tokens)
+                yield tokens
+        else:
+            for tokens in encode_passages(run, tokenizer):
+                done += len(tokens)
+                yield tokens
+
+
 def encode_passages(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     def encode(items: list[str | list[int]]) -> np.ndarray:
         encoded = iter(tokenizer.encode_stretches([item for item in items if isinstance(item, str)]))
         ids = chain.from_iterable(next(encoded) if isinstance(item, str) else item for item in items)
         return np.fromiter(ids, token_type(tokenizer))
 
-    batch, size = [], 0
+    batch = []
+    size = 0
     for item in _texts_and_ids(passages, tokenizer):
         batch.append(item)
         size += len(item)
         if size >= BATCH_CHARACTERS:
             yield encode(batch)
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield encode(batch)
 
 
 def _texts_and_ids(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[str | list[int]]:
-    document_start, turn_start = cache(tokenizer.document_start), cache(tokenizer.turn_start)
+    document_start = cache(tokenizer.document_start)
+    turn_start = cache(tokenizer.turn_start)
     turn_end = tokenizer.turn_end()
     for text, role, opens_document in passages:
         if opens_document:
@@ -94,37 +99,11 @@ def positions_of(tokens: np.ndarray, ids: list[int]) -> np.ndarray:
     return np.concatenate([start + np.flatnonzero(np.isin(chunk, ids)) for start, chunk in chunks(tokens)])
 
 
-def sample_documents(tokens: np.ndarray, eod_id: int, count: int) -> Iterator[np.ndarray]:
-    """`count` tokens of shuffled documents: the first ones in the files are often unlike the rest."""
-    edges = np.append(positions_of(tokens, [eod_id]), len(tokens))
-    for index in shuffled(len(edges) - 1):
-        document = tokens[edges[index] : edges[index + 1]][:count]
-        yield from (chunk for _, chunk in chunks(document))
-        if (count := count - len(document)) == 0:
-            return
-
-
 def count_text(tokens: np.ndarray, tokenizer: Tokenizer) -> tuple[int, int]:
     """The documents and the bytes that the tokens stand for."""
     counts = np.sum([np.bincount(chunk, minlength=tokenizer.vocab_size) for _, chunk in chunks(tokens)], axis=0)
     text_bytes = sum(int(count) * len(tokenizer.token_bytes(id)) for id, count in enumerate(counts))
     return int(counts[tokenizer.eod_id]), text_bytes
-
-
-def encode_marked(passages: Iterable[Passage], tokenizer: Tokenizer, edges: "array[int]") -> Iterator[np.ndarray]:
-    """As `streams.encode_passages`, adding to `edges` as it goes."""
-    done = 0
-    for is_marked, run in groupby(passages, lambda passage: isinstance(passage, MarkedTurn)):
-        if is_marked:
-            for turn in run:
-                tokens = np.concatenate(list(streams.encode_passages([turn], tokenizer)))
-                edges.extend([done + turn.opens_document, done + len(tokens)])  # a document's end is still learnt
-                done += len(tokens)
-                yield tokens
-        else:
-            for tokens in streams.encode_passages(run, tokenizer):
-                done += len(tokens)
-                yield tokens
 
 
 def edges_within(edges: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -133,11 +112,21 @@ def edges_within(edges: np.ndarray, start: int, stop: int) -> np.ndarray:
     return spans[spans[:, 0] < spans[:, 1]].ravel()
 
 
+def sample_documents(tokens: np.ndarray, eod_id: int, count: int) -> Iterator[np.ndarray]:
+    """`count` tokens of shuffled documents: the first ones in the files are often unlike the rest."""
+    starts = np.append(positions_of(tokens, [eod_id]), len(tokens))
+    for index in shuffled(len(starts) - 1):
+        document = tokens[starts[index] : starts[index + 1]][:count]
+        yield from (chunk for _, chunk in chunks(document))
+        if (count := count - len(document)) == 0:
+            return
+
+
 def edges_in_sample(edges: np.ndarray, tokens: np.ndarray, eod_id: int, count: int) -> np.ndarray:
-    """Those of `streams.sample_documents`."""
-    starts = streams.positions_of(tokens, [eod_id])
-    order, new_starts = shuffled(len(starts)), np.empty_like(starts)
+    """Those of `sample_documents`."""
+    starts = positions_of(tokens, [eod_id])
+    order = shuffled(len(starts))
     lengths = np.diff(starts, append=len(tokens))[order]
-    new_starts[order] = lengths.cumsum() - lengths
+    new_starts = (lengths.cumsum() - lengths)[order.argsort()]
     documents = np.searchsorted(starts, edges[::2], side="right") - 1
     return edges_within(np.sort(edges + (new_starts - starts)[documents].repeat(2)), 0, count)

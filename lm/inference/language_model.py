@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lm.data.speakers import ANYONE, Cast
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles, choose_roles, plain_start

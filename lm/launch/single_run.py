@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from lm.config.sweep import Sweep
 from lm.console import duration, say, warn
-from lm.data.batches import trained_in_validation
 from lm.data.corpus import Corpus
+from lm.data.masks import trained_in_validation
 from lm.errors import UserError
 from lm.inference.language_model import LanguageModel, load_with
 from lm.launch.measuring.estimates import estimate

@@ -12,12 +12,10 @@ from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import READERS, Corpus, prepare
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_download, find_source, urls_in
-from lm.data.splitting.documents import NO_HISTORY, History, Ledger
+from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Ledger
 from lm.data.splitting.held_out import by_position
 from lm.data.splitting.split import survey, training_side, validation_side
-from lm.data.token_files import HISTORY_FILE, INHERITED_FILE
-from lm.data.token_streams import Tally
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.files import atomic
 from lm.runs.folder import RunFolder
@@ -113,9 +111,9 @@ def _replayed_split(run: RunFolder, data: DataConfig, reader: Reader, documents:
 
 
 def _read_split(reader: Reader, cuts: np.ndarray) -> tuple[History, str]:
-    train, val, val_text = Ledger(), Ledger(), Tally()
+    train, val = Ledger(), Ledger()
     for _ in train.watch(training_side(reader, cuts, "Comparing")):
         pass
-    for _ in val.watch(val_text.watch(validation_side(reader, cuts, "Comparing"))):
+    for _ in val.watch(validation_side(reader, cuts, "Comparing")):
         pass
-    return History.of(train, val), val_text.hash.hexdigest()
+    return History.of(train, val), val.hash.hexdigest()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lm.console import warn
 from lm.data.corpus import Corpus
-from lm.data.validation_parts import Parts
+from lm.data.masks import Parts
 from lm.errors import UserError
 from lm.ideas.checks.examine import require_no_leak
 from lm.inference.generation import Generation

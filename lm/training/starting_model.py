@@ -5,7 +5,7 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError, require
 from lm.ideas.chosen import Ideas
 from lm.model.config import ModelConfig

@@ -14,7 +14,7 @@ from helpers import SMALL, config_of, job_of, runs_in, train
 
 import lm
 from lm.cli import main as lm_command
-from lm.data.batches import trained_in_validation, trained_tokens
+from lm.data.masks import trained_in_validation, trained_tokens
 from lm.launch.measuring.rates import _score as trial_score
 from lm.runs.checkpoint import load_checkpoint
 from lm.training.job import load_corpus, training_batches

@@ -11,7 +11,7 @@ from torch import Tensor
 from lm.convert import architectures as stock
 from lm.convert.exporting.gguf_tokenizer import add_vocabulary
 from lm.convert.exporting.modelfile import write_modelfile
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError, import_extra
 from lm.inference.chat_roles import ChatRoles
 from lm.inference.sampling import Sampling

@@ -12,7 +12,7 @@ from lm import __version__
 from lm.convert import architectures as stock
 from lm.convert.exporting.hf_tokenizer import write_tokenizer
 from lm.convert.exporting.remote_code import write_code
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles
 from lm.inference.sampling import Sampling

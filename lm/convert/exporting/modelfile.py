@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lm.convert.exporting.chat_template import ollama_template
 from lm.convert.exporting.gguf_tokenizer import splits_as_qwen
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 from lm.inference.chat_roles import ChatRoles
 from lm.inference.sampling import Sampling
 from lm.model.config import ModelConfig

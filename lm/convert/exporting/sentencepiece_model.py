@@ -5,7 +5,7 @@ from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
 
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 
 
 class Piece(IntEnum):

@@ -13,7 +13,7 @@ from lm.data.reading.fields import clean
 from lm.data.reading.formats import BadRecord, Records, format_suffixes, parse_json, read_json
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.reader import Reader
-from lm.data.reading.sources import Source
+from lm.data.reading.sources import TextSource
 from lm.data.reading.tables import SEPARATORS, cells, read_table
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -25,7 +25,7 @@ CONTENT_FIELDS = ("content", "value", "text")
 class FirstReader(Reader):
     edition = 1
 
-    def __init__(self, source: Source, config: DataConfig) -> None:
+    def __init__(self, source: TextSource, config: DataConfig) -> None:
         files = [file for file in source.files if format_suffixes(file)[1] in ("", ".gz")]
         super().__init__(replace(source, files=files), config)
 

@@ -24,7 +24,7 @@ from lm.data.reading.formats import (
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.records import RecordReader
-from lm.data.reading.sources import Source
+from lm.data.reading.sources import TextSource
 from lm.data.reading.tables import find_separator, read_rows, read_table
 from lm.errors import UserError
 
@@ -35,7 +35,7 @@ class Reader:
     # A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
     edition = 3
 
-    def __init__(self, source: Source, config: DataConfig) -> None:
+    def __init__(self, source: TextSource, config: DataConfig) -> None:
         self.source, self.config = source, config
         self.new_names: dict[str, str] = {}  # of speakers
         self.omissions = Omissions()  # of the last reading

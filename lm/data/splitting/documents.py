@@ -3,16 +3,19 @@
 import hashlib
 import zipfile
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from lm.data.reading.passages import Passage
+from lm.data.reading.passages import MarkedTurn, Passage, by_document
 from lm.errors import UserError
 from lm.files import atomic
 
+HISTORY_FILE = "documents.npz"
+INHERITED_FILE = "inherited_documents.npz"
 SHORTEST_OPENING = 50  # characters; by chance, a document may start with the whole of a shorter one
 
 
@@ -31,28 +34,38 @@ class Content:
 
 
 class Ledger:
-    """Notes each document that passes through `watch`."""
+    """Notes the documents and turns that pass through `watch`."""
 
     def __init__(self) -> None:
+        self.bytes = 0
+        self.turns: Counter[str] = Counter()  # by speaker, in order of first appearance
+        self.trained_roles: set[str] = set()  # those with a turn that is not marked as bad
+        self.hash = hashlib.sha256()  # of the exact text, with its documents and speakers
         self._keys = array("Q")
         self._lengths = array("q")
         self._sizes = array("q")
 
     def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
-        content = None
-        for passage in passages:
-            if passage.opens_document or content is None:
-                if content:
-                    self._keys.append(content.key)
-                content = Content()
-                self._lengths.append(0)
-                self._sizes.append(0)
-            content.add(passage.text)
-            self._lengths[-1] += len(passage.text)
-            self._sizes[-1] += len(passage.text.encode())
-            yield passage
-        if content:
+        for document in by_document(passages):
+            content = Content()
+            length = size = 0
+            self.hash.update(b"\xff")  # 0xFD to 0xFF never occur in UTF-8, so text cannot pass for structure
+            for passage in document:
+                if passage.role is not None:
+                    self.turns[passage.role] += 1
+                    self.hash.update(b"\xfe" + passage.role.encode() + b"\xfd")
+                    if not isinstance(passage, MarkedTurn):
+                        self.trained_roles.add(passage.role)
+                encoded = passage.text.encode()
+                self.hash.update(encoded)
+                content.add(passage.text)
+                length += len(passage.text)
+                size += len(encoded)
+                yield passage
+            self.bytes += size
             self._keys.append(content.key)
+            self._lengths.append(length)
+            self._sizes.append(size)
 
     @property
     def keys(self) -> np.ndarray:
@@ -69,17 +82,13 @@ class Ledger:
         return np.array(self._sizes, np.int64)
 
 
-def _none() -> np.ndarray:
-    return np.empty(0, np.uint64)
-
-
 @dataclass(frozen=True, eq=False)
 class History:
     """The documents that a model and its ancestors have met. Each array is sorted, and has no repeats."""
 
-    trained: np.ndarray = field(default_factory=_none)  # keys; of its start, where a document's end was held out
-    lengths: np.ndarray = field(default_factory=_none)  # that occur among those
-    held_out: np.ndarray = field(default_factory=_none)  # keys
+    trained: np.ndarray  # keys; of its start, where a document's end was held out
+    lengths: np.ndarray  # that occur among those
+    held_out: np.ndarray  # keys
 
     @classmethod
     def of(cls, train: Ledger, val: Ledger) -> "History":
@@ -128,4 +137,4 @@ class History:
             raise UserError(f"{path} is damaged. Restore it from a copy, or delete it.") from error
 
 
-NO_HISTORY = History()
+NO_HISTORY = History.of(Ledger(), Ledger())

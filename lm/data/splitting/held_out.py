@@ -20,8 +20,7 @@ def by_content(documents: Ledger, config: DataConfig, earlier: History) -> np.nd
     More text can only tighten each limit here, so no training text becomes validation text when documents are added.
     """
     keys, lengths, sizes = documents.keys, documents.lengths, documents.sizes
-    total = int(sizes.sum())
-    share = config.val_fraction or max(_usual_share(total), min(FLOOR_SHARE, FLOOR_BYTES / total))
+    share = config.val_fraction or max(_usual_share(documents.bytes), min(FLOOR_SHARE, FLOOR_BYTES / documents.bytes))
     if config.split == "tail":
         return _tail(lengths, share)
     ranks = _ranks(keys, config.val_fraction or USUAL_SHARE, earlier)
@@ -29,7 +28,8 @@ def by_content(documents: Ledger, config: DataConfig, earlier: History) -> np.nd
         whole = _lowest(ranks, sizes, config.val_fraction) | (ranks == ranks.min())
         return np.where(whole & (keys != keys[ranks.argmax()]), 0, lengths)
 
-    is_huge = (sizes > HUGE_BYTES) | (sizes > sizes[_first_copies(keys)].sum() / 2)
+    first_copies = np.unique(keys, return_index=True)[1]
+    is_huge = (sizes > HUGE_BYTES) | (sizes > sizes[first_copies].sum() / 2)
     whole = _lowest(np.where(is_huge, np.inf, ranks), sizes, config.val_fraction)
     gives_its_end = is_huge | ((sizes > SHORT_BYTES) & (sizes[whole].sum() < FLOOR_BYTES))
     ends = np.maximum(1, (lengths * (1 - share)).astype(np.int64))
@@ -57,10 +57,6 @@ def _lowest(ranks: np.ndarray, sizes: np.ndarray, fraction: float | None) -> np.
     spare = (distinct < FLOOR_SHARE) & (one_copy <= SHORT_BYTES)
     taken = one_copy * (usual | spare)
     return (usual | (spare & (taken.cumsum() - taken < FLOOR_BYTES)))[copy_of]
-
-
-def _first_copies(keys: np.ndarray) -> np.ndarray:
-    return np.unique(keys, return_index=True)[1]
 
 
 def by_position(lengths: np.ndarray, total_bytes: int, config: DataConfig) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Divides the text into a training and a validation part. Nothing here depends on the run's seed."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,8 @@ Part = Callable[[str], Iterator[Passage]]  # reads the part afresh, under a prog
 
 @dataclass(frozen=True)
 class Split:
+    """The two parts of a text, and how they were chosen."""
+
     train: Part
     val: Part
     method: str
@@ -29,21 +31,27 @@ class Split:
 
 @dataclass(frozen=True)
 class Survey:
+    """What a first reading found."""
+
     documents: Ledger
-    bytes: int
-    turns: Counter[str]  # by speaker
     warnings: list[str]
 
 
 def survey(*readers: Reader) -> list[Survey]:
     """Read each once, which refuses a broken or empty one. From then on they give each speaker one name."""
-    surveys = [_measure(reader) for reader in readers]
-    new_names = merged_names(role for found in surveys for role in found.turns) if readers[0].edition > 1 else {}
-    for reader, found in zip(readers, surveys, strict=True):
-        reader.new_names, turns = new_names, found.turns.copy()
-        found.turns.clear()
-        for role, count in turns.items():
-            found.turns[new_names.get(role, role)] += count
+    ledgers = [Ledger() for _ in readers]
+    for reader, documents in zip(readers, ledgers, strict=True):
+        deque(documents.watch(reader.passages("Reading")), maxlen=0)
+    roles = [role for documents in ledgers for role in documents.turns]
+    surveys = []
+    for reader, documents in zip(readers, ledgers, strict=True):
+        if reader.edition > 1:
+            reader.new_names = merged_names(roles)
+        turns: Counter[str] = Counter()
+        for role, count in documents.turns.items():
+            turns[reader.new_names.get(role, role)] += count
+        documents.turns = turns
+        surveys.append(Survey(documents, reader.omissions.warnings(documents.bytes)))
     return surveys
 
 
@@ -51,19 +59,21 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     """`readers` are those of data.path, and of data.val_path if it is set. `earlier` is the starting model's."""
     surveys = survey(*readers)
     warnings = list(dict.fromkeys(warning for found in surveys for warning in found.warnings))
-    reader, documents, total_bytes = readers[-1], surveys[-1].documents, surveys[0].bytes
+    reader, documents = readers[-1], surveys[-1].documents  # which give the validation part
     if config.val_path is None:
-        cuts = _past_what_was_trained(reader, documents, _cuts(reader, surveys[0], config, earlier), earlier)
-        train = partial(training_side, reader, cuts)
-        return Split(train, partial(validation_side, reader, cuts), _method(cuts, documents), total_bytes, warnings)
-
-    cuts = _past_what_was_trained(reader, documents, np.zeros_like(documents.lengths), earlier)
-    if cuts.any():
-        warnings.append(
-            f"The model of train.init_from was trained on {np.count_nonzero(cuts):,} of the documents in "
-            "data.val_path, or on their start. That text is left out of the score."
-        )
-    return Split(readers[0].passages, partial(validation_side, reader, cuts), "data.val_path", total_bytes, warnings)
+        cuts = _past_what_was_trained(reader, documents, _cuts(reader, documents, config, earlier), earlier)
+        train: Part = partial(training_side, reader, cuts)
+        method = _method(cuts, documents)
+    else:
+        cuts = _past_what_was_trained(reader, documents, np.zeros_like(documents.lengths), earlier)
+        train = readers[0].passages
+        method = "data.val_path"
+        if cuts.any():
+            warnings.append(
+                f"The model of train.init_from was trained on {np.count_nonzero(cuts):,} of the documents in "
+                "data.val_path, or on their start. That text is left out of the score."
+            )
+    return Split(train, partial(validation_side, reader, cuts), method, surveys[0].documents.bytes, warnings)
 
 
 def training_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
@@ -84,20 +94,12 @@ def validation_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Pa
             left -= len(passage.text)
 
 
-def _measure(reader: Reader) -> Survey:
-    documents = Ledger()
-    passages = documents.watch(reader.passages("Reading"))
-    turns = Counter(passage.role for passage in passages if passage.role is not None)
-    total_bytes = int(documents.sizes.sum())
-    return Survey(documents, total_bytes, turns, reader.omissions.warnings(total_bytes))
-
-
-def _cuts(reader: Reader, found: Survey, config: DataConfig, earlier: History) -> np.ndarray:
-    lengths = found.documents.lengths
+def _cuts(reader: Reader, documents: Ledger, config: DataConfig, earlier: History) -> np.ndarray:
+    lengths = documents.lengths
     if config.holds_out_by == "content":
-        cuts = by_content(found.documents, config, earlier)
+        cuts = by_content(documents, config, earlier)
     else:
-        cuts = by_position(lengths, found.bytes, config)
+        cuts = by_position(lengths, documents.bytes, config)
     if cuts.any() and ((cuts < lengths).any() or earlier):
         return cuts
     if config.split == "documents":

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 from lm.inference.generation import evaluating
 from lm.inference.scoring import LOGIT_ROWS, TOKENS_PER_BATCH, windows, without_tf32
 from lm.model.transformer import Transformer

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lm.data.tokenizers.own import Tokenizer
+from lm.data.tokenizers.base import Tokenizer
 from lm.ideas.checks.probe import Probe
 from lm.ideas.chosen import Choice, Ideas
 from lm.model.init import fresh_model

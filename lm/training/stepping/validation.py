@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lm.data.batches import trained_in_validation
 from lm.data.corpus import Corpus
-from lm.data.validation_parts import validation_parts
+from lm.data.masks import trained_in_validation, validation_parts
 from lm.inference.generation import evaluating
 from lm.inference.scoring import Score, losses_by_token, windows, without_tf32
 from lm.model.attention import Attention
