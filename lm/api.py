@@ -105,7 +105,7 @@ def _read(words: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
     if command.multirun and function == "fit":
         raise UserError("lm.fit trains one run, and takes no -m. Call lm.sweep.")
     sweep = command.sweep()
-    if sweep.specs[0].config.run.dry:
+    if sweep.run.dry:
         raise UserError(f"A dry run leaves lm.{function} nothing to return. Run it in a shell: {command.text}")
     start_worker()
     return command, sweep

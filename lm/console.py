@@ -44,6 +44,19 @@ def note_once(text: str, kind: str = "Note") -> None:
     say_aside(f"{kind}: {text}")
 
 
+class Remarks:
+    """What the user is told about one command: each thing once, however many runs it concerns."""
+
+    def __init__(self) -> None:
+        self._say = functools.cache(say_aside)
+
+    def warn(self, text: str) -> None:
+        self._say(f"Warning: {text}")
+
+    def note(self, text: str) -> None:
+        self._say(f"Note: {text}")
+
+
 def explain(error: Exception) -> str:
     if not isinstance(error, OSError):
         return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

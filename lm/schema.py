@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Annotated, Any
 
 from lm.data.config import DataConfig, TokenizerConfig
@@ -11,6 +11,8 @@ from lm.errors import UserError, require, require_positive
 from lm.keys import Kind, OneOf, flatten, marks_of, require_choices
 from lm.model.config import ModelConfig
 from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
+
+Settings = dict[str, Any]  # a config by dotted key
 
 OPTIMIZERS = BUILT_IN_OPTIMIZERS
 MOST_SIDE_BY_SIDE = 256
@@ -158,6 +160,10 @@ class Config:
     def tokens_per_step(self) -> int:
         return self.train.batch_size * self.model.context
 
+    def with_budget(self, **budget: Any) -> "Config":
+        budgets: dict[str, Any] = dict.fromkeys(BUDGETS) | budget
+        return replace(self, train=replace(self.train, **budgets))
+
 
 Marks = tuple[object, ...]
 
@@ -190,8 +196,8 @@ BUDGETS = tuple(key.removeprefix("train.") for key in BUDGET_KEYS)
 PATH_KEYS = keys_of(Kind.PATH)
 
 
-def settings_of(config: Config | Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key, with `ideas.NAME` true where that is on."""
+def settings_of(config: Config | Mapping[str, Any]) -> Settings:
+    """With `ideas.NAME` true where that is on."""
     nested = asdict(config) if isinstance(config, Config) else config
     ideas = {f"ideas.{name}": True for name in nested.get("ideas") or {}}
     return flatten(asdict(Config())) | ideas | flatten(nested)

@@ -1,8 +1,4 @@
-"""The one way from words to typed configs.
-
-`command` reads the flags, `overrides` the words, `experiment` and `groups` the files. `precedence` says which setting
-beats which, `expand` crosses the axes, and `compose` types each job's config.
-"""
+"""The one way from a command's words to its sweep. `expand` shows the order."""
 
 from pathlib import Path
 

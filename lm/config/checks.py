@@ -2,15 +2,17 @@
 
 from lm.config.composing.compose import Composed
 from lm.config.composing.starting_model import has_own_value
-from lm.config.keys import TARGET_SECTIONS
-from lm.config.precedence import Rank, Winners, displaced_by, is_given, stack
+from lm.config.keys import OPEN_SECTIONS, SECTIONS, SWEEP_KEYS, TARGET_SECTIONS, is_key, unknown_key
+from lm.config.precedence import Rank, Setting, Winners, displaced_by, is_given, latest
+from lm.config.reading.groups import Conf
 from lm.config.reading.layers import Layers
-from lm.config.remarks import Remarks
+from lm.console import Remarks
 from lm.errors import UserError
 from lm.keys import is_option_of, owner, within
 from lm.schema import Config
 
 TOKENIZER_KEYS = "tokenizer.type", "tokenizer.vocab_size", "tokenizer.path"
+REMOVABLE = *SECTIONS, *OPEN_SECTIONS, *SWEEP_KEYS, "ablation"
 
 
 def unused_keys(config: Config) -> dict[str, str]:
@@ -38,30 +40,47 @@ def unused_keys(config: Config) -> dict[str, str]:
     return unused
 
 
-def check_idle(layers: Layers, jobs: list[Composed], in_options: Winners, remarks: Remarks) -> None:
-    _options_without_owner(jobs, remarks)
-    _removals(layers, in_options, remarks)
-    _switches_in_arms(layers, jobs, remarks)
-    _empty_choices(layers, jobs, remarks)
-    _unused_keys(jobs, remarks)
+def check_idle(layers: Layers, runs: list[Composed], in_options: Winners, conf: Conf) -> None:
+    remarks = conf.remarks
+    _replaced_arms(layers, remarks)
+    _options_without_owner(runs, remarks)
+    _removals(layers, in_options, conf)
+    _switches_in_arms(layers, runs, remarks)
+    _empty_choices(layers, runs, remarks)
+    _unused_keys(runs, remarks)
 
 
-def _entries(job: Composed) -> set[str]:
+def _entries(run: Composed) -> set[str]:
     """Such as "ideas.NAME" and "callbacks.NAME"."""
-    return {f"{section}.{name}" for section in ("ideas", *TARGET_SECTIONS) for name in getattr(job.config, section)}
+    return {f"{section}.{name}" for section in ("ideas", *TARGET_SECTIONS) for name in getattr(run.config, section)}
 
 
-def _options_without_owner(jobs: list[Composed], remarks: Remarks) -> None:
-    present = set().union(*map(_entries, jobs))
-    for job in jobs:
-        for key, setting in job.winners.items():
+def _names(arm: list[Setting], key: str) -> bool:
+    """An option names its idea too."""
+    return any(s.key == key or (is_option_of(s.key, "ideas") and owner(s.key) == key) for s in arm if not s.removes)
+
+
+def _replaced_arms(layers: Layers, remarks: Remarks) -> None:
+    for setting in layers.typed:
+        keys = [setting.key, owner(setting.key)] if is_option_of(setting.key, "ideas") else [setting.key]
+        for key in keys:
+            if beaten := [name for name, arm in layers.arms.items() if _names(arm, key)]:
+                remarks.warn(
+                    f"The command line replaces {key} in the arms {', '.join(beaten)}: their names may mislead."
+                )
+
+
+def _options_without_owner(runs: list[Composed], remarks: Remarks) -> None:
+    present = set().union(*map(_entries, runs))
+    for run in runs:
+        for key, setting in run.winners.items():
             if not is_option_of(key, "ideas", *TARGET_SECTIONS) or owner(key) in present:
                 continue
             source, section = setting.source, key.split(".")[0]
             if section == "ideas":
                 if not source.complete and source.rank != Rank.STARTING_MODEL:
                     remarks.warn(f"{key}{source.where} does nothing, since {owner(key)} is off in every job.")
-            elif job.chosen_ranks.get(section, Rank.DEFAULT_OPTION) > source.rank:
+            elif run.chosen_ranks.get(section, Rank.DEFAULT_OPTION) > source.rank:
                 remarks.warn(f"{key}{source.where} does nothing, since {section}= has left {owner(key)} out.")
             else:
                 raise UserError(
@@ -70,48 +89,49 @@ def _options_without_owner(jobs: list[Composed], remarks: Remarks) -> None:
                 )
 
 
-def _removals(layers: Layers, in_options: Winners, remarks: Remarks) -> None:
+def _removals(layers: Layers, in_options: Winners, conf: Conf) -> None:
     in_files = [s for settings in (*layers.experiments.values(), *layers.arms.values()) for s in settings]
     earlier = in_options | {setting.key: setting for setting in in_files}
     for setting in layers.typed:
         if not setting.removes:
             earlier[setting.key] = setting
+        elif not (is_key(setting.key) or conf.is_group(setting.key) or setting.key in REMOVABLE):
+            raise unknown_key(setting.key)
         elif setting.key != "ablation" and not displaced_by(setting, earlier):
-            remarks.warn(f"~{setting.key} does nothing: it is not set, or is at its default already.")
+            conf.remarks.warn(f"~{setting.key} does nothing: it is not set, or is at its default already.")
 
 
-def _switches_in_arms(layers: Layers, jobs: list[Composed], remarks: Remarks) -> None:
+def _switches_in_arms(layers: Layers, runs: list[Composed], remarks: Remarks) -> None:
     """An option that is set outside the arms turns its idea on in the baseline too."""
-    everywhere = set.intersection(*map(_entries, jobs))
-    arms = [stack(arm) for arm in layers.arms.values()]
+    everywhere = set.intersection(*map(_entries, runs))
     for idea in sorted(entry for entry in everywhere if within(entry, "ideas")):
-        if any(setting.key == idea for arm in layers.arms.values() for setting in arm) and not all(
-            idea in arm for arm in arms
-        ):
+        is_switched = any(latest(arm, idea) for arm in layers.arms.values())
+        if is_switched and not all(_names(arm, idea) for arm in layers.arms.values()):
             remarks.warn(f"{idea} is on in every arm, also where it is not named. Give those arms {idea}=false.")
 
 
-def _empty_choices(layers: Layers, jobs: list[Composed], remarks: Remarks) -> None:
+def _empty_choices(layers: Layers, runs: list[Composed], remarks: Remarks) -> None:
     for section in TARGET_SECTIONS:
-        choice, left = stack(layers.typed).get(section), list(getattr(jobs[0].config, section))
-        if choice and not choice.swept and section not in jobs[0].choices and left:
+        choice = latest(layers.typed, section)
+        left = list(getattr(runs[0].config, section))
+        if choice and not choice.swept and section not in runs[0].choices and left:
             remarks.note(f"{section}.{left[0]} is no option of the group, so it stays. '~{section}' removes them all.")
 
 
-def _unused_keys(jobs: list[Composed], remarks: Remarks) -> None:
+def _unused_keys(runs: list[Composed], remarks: Remarks) -> None:
     """An axis is for the planner to refuse, which also knows what the text makes of it."""
-    unused = [unused_keys(job.config) for job in jobs]
+    unused = [unused_keys(run.config) for run in runs]
     for key in sorted(set(unused[0]).intersection(*unused)):
-        for job in jobs:
-            if not is_given(job.winners, key) or (setting := job.winners[key]).swept or setting.source.complete:
+        for run in runs:
+            if not is_given(run.winners, key) or (setting := run.winners[key]).swept or setting.source.complete:
                 continue
             problem = f"{key}{setting.source.where} does nothing, since {unused[0][key]}."
             if key not in TOKENIZER_KEYS:
                 remarks.warn(problem)
-            elif not _describes_the_tokenizer(job, key.removeprefix("tokenizer.")):
+            elif not _describes_the_tokenizer(run, key.removeprefix("tokenizer.")):
                 raise UserError(f"{problem} Leave the key out ('~{key}' removes a file's).")
 
 
-def _describes_the_tokenizer(job: Composed, name: str) -> bool:
-    value, init_from = getattr(job.config.tokenizer, name), job.config.train.init_from
+def _describes_the_tokenizer(run: Composed, name: str) -> bool:
+    value, init_from = getattr(run.config.tokenizer, name), run.config.train.init_from
     return value is None or (init_from is not None and has_own_value(init_from, name, value))

@@ -15,7 +15,6 @@ from lm.console import warn
 from lm.errors import UserError
 from lm.files import user_path
 from lm.privacy import without_credentials
-from lm.runs.sweep_record import Question
 
 PROGRAM = "python -m lm.train"
 INFO_TOPICS = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
@@ -23,6 +22,8 @@ INFO_TOPICS = "all", "config", "defaults", "defaults-tree", "plugins", "searchpa
 
 @dataclass(frozen=True)
 class Command:
+    """The flags, read, and the words, as they were typed."""
+
     argv: list[str]
     words: list[str]  # the settings, without the flags
     multirun: bool
@@ -57,9 +58,7 @@ class Command:
             raise UserError(f"seed=auto is a sweep of as many seeds as it takes. {cure}")
         if len(sweep.specs) > 1:
             raise UserError(f"That is a sweep of {len(sweep.specs)} jobs. {cure}")
-        if asked := [
-            f"ablation.{name}" for name, value in vars(sweep.question).items() if value != vars(Question())[name]
-        ]:
+        if asked := [f"ablation.{name}" for name in sweep.question.given]:
             warn(f"A single run has no report, so {' and '.join(asked)} will do nothing. Add -m for a sweep.")
         if (source := sweep.specs[0].sources.get("run.jobs")) and source.rank == Rank.COMMAND_LINE:
             warn("run.jobs says how many jobs of a sweep (-m) train side by side, and does nothing for one run.")
@@ -93,10 +92,8 @@ def flags() -> argparse.ArgumentParser:
     add("-sc", "--shell-completion", metavar="install=SHELL", help="print the code for completion in bash, zsh or fish")
     add("--hydra-help", action="store_true", help="show what lm does with Hydra's own settings, and stop")
     add("--version", action="store_true", help="show lm's version, and stop")
-    add("-r", "--run", action="store_true", help=hidden)
     add("-cn", "--config-name", help=hidden)
     add("-cp", "--config-path", help=hidden)
-    add("--experimental-rerun", help=hidden)
     return parser
 
 
@@ -111,8 +108,6 @@ def parse(argv: Sequence[str]) -> Command:
     ]
     args = flags().parse_intermixed_args(spelled)
     _refuse_other_primary_configs(args)
-    if args.run and args.multirun:
-        raise UserError("--run asks for one run, and -m for a sweep. Leave one of them out.")
     if args.info and args.info not in INFO_TOPICS:
         raise UserError(f"--info {args.info} is not valid: it must be one of {', '.join(INFO_TOPICS)}.")
     printing = "help", "hydra_help", "version", "shell_completion", "cfg", "info"
@@ -140,5 +135,3 @@ def _refuse_other_primary_configs(args: argparse.Namespace) -> None:
         raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write experiment={file}.")
     if args.config_path:
         raise UserError(f"lm has no --config-path. To add your options to lm's, write --config-dir {args.config_path}.")
-    if args.experimental_rerun:
-        raise UserError("lm has no --experimental-rerun. Repeat a run with --config RUN/config.yaml.")

@@ -2,15 +2,20 @@
 
 import itertools
 import os
+import re
 import shlex
 from pathlib import Path
 
+from lm.config.command import flags
 from lm.config.keys import DEFAULTS, KEYS, SWEEP_KEYS
+from lm.config.launcher import LAUNCHERS
+from lm.config.question import METRICS
 from lm.config.reading.experiments import experiment_files
 from lm.config.reading.groups import Conf
 from lm.errors import UserError
 from lm.files import user_path
-from lm.schema import PATH_KEYS
+from lm.keys import AUTO, OneOf
+from lm.schema import MARKS, PATH_KEYS
 
 BASH = """\
 _lm_train_others=${_lm_train_others-$(complete -p python 2>/dev/null | sed -n 's/.* -F \\([^ ]*\\) .*/\\1/p')}
@@ -58,14 +63,7 @@ SCRIPTS = {
         "fish": "function __lm_train; end",
     },
 }
-FLAGS = "--multirun", "--cfg", "--config", "--config-dir", "--package", "--resolve", "--info", "--help", "--version"
-VALUES = {
-    "model.arch": ["llama", "gpt2"],
-    "seed": ["auto"],
-    "optim.lr": ["auto"],
-    "ablation.metric": ["final", "best"],
-    "hydra/launcher": ["basic", "joblib", "submitit_local", "submitit_slurm"],
-}
+VALUES = {"seed": [AUTO], "optim.lr": [AUTO], "ablation.metric": METRICS, "hydra/launcher": LAUNCHERS}
 
 
 def completion(order: str) -> str:
@@ -88,7 +86,7 @@ def candidates(line: str) -> list[str]:
     if earlier[-1:] in (["--cfg"], ["-c"]):
         return [topic for topic in ("job", "hydra", "all") if topic.startswith(word)]
     if word.startswith("-"):
-        return [flag for flag in FLAGS if flag.startswith(word)]
+        return sorted({flag for flag in re.findall(r"--[\w-]+", flags().format_help()) if flag.startswith(word)})
     folders = [user_path(b) for a, b in itertools.pairwise(earlier) if a in ("--config-dir", "-cd")]
     conf = Conf([folder for folder in folders if folder.is_dir()])
     key, equals, value = word.lstrip("+~").partition("=")
@@ -114,7 +112,8 @@ def _values(key: str, start: str, conf: Conf) -> list[str]:
     if conf.is_group(key):
         return conf.options(key)
     is_switch = isinstance(DEFAULTS.get(key), bool) or (key.startswith("ideas.") and key.count(".") == 1)
-    return ["false", "true"] if is_switch else VALUES.get(key, [])
+    choices = [choice for mark in MARKS.get(key, ()) if isinstance(mark, OneOf) for choice in mark]
+    return ["false", "true"] if is_switch else [*choices, *VALUES.get(key, ())]
 
 
 def _paths(start: str) -> list[str]:

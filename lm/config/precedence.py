@@ -5,7 +5,7 @@ builds on. A group's option stands below every plain value, except that an optio
 command line beats an experiment's plain values for the keys that it sets.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -28,6 +28,8 @@ class Rank(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """Where a setting comes from."""
+
     name: str
     rank: Rank
     file: Path | None = None
@@ -50,6 +52,8 @@ REMOVE: Any = type("Remove", (), {"__repr__": lambda self: "~"})()  # the value 
 
 @dataclass(frozen=True, eq=False)
 class Setting:
+    """One `key=value`, or `key=a,b`, from the command line or a file."""
+
     key: str
     levels: list[Any]  # more than one makes the key an axis of a sweep
     source: Source
@@ -82,6 +86,14 @@ def is_given(winners: Winners, key: str) -> bool:
 
 def settings_from(values: Mapping[str, Any], source: Source) -> list[Setting]:
     return [Setting(key, [value], source) for key, value in values.items()]
+
+
+def latest(settings: Sequence[Setting], key: str) -> Setting | None:
+    """For the few keys that say what else there is to read, before there is anything to stack."""
+    for setting in reversed(settings):
+        if setting.key == key or (setting.removes and within(key, setting.key)):
+            return None if setting.removes else setting
+    return None
 
 
 def stack(settings: Iterable[Setting]) -> Winners:
@@ -137,7 +149,7 @@ def over_options(given: list[Setting], below: list[Setting], claimed: set[str]) 
     """`below` is what the options and the starting model set; `claimed`, the keys where they beat an experiment."""
     if claimed.intersection(BUDGET_KEYS):
         claimed = claimed.union(BUDGET_KEYS)
-    beaten = {key for key, winner in stack(given).items() if key in claimed and winner.source.rank == Rank.EXPERIMENT}
+    beaten = {key for key in claimed if (last := latest(given, key)) and last.source.rank == Rank.EXPERIMENT}
     winners = stack([*sorted(below, key=lambda s: s.source.rank), *(s for s in given if s.key not in beaten)])
     # An optimizer's options go with it when another one is chosen.
     final = {key: winners[key].value for key in ("optim", "optim.name") if key in winners}

@@ -6,15 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from lm import __version__
 from lm.config.command import Command, flags
 from lm.config.completion import completion
+from lm.config.launcher import hydra_config
 from lm.config.reading.experiments import experiment_files, experiment_folders
 from lm.config.reading.groups import Conf
 from lm.config.reading.words import CURES, LOGS
@@ -87,11 +84,7 @@ def _job(sweep: Sweep) -> dict[str, Any]:
 
 def _hydra(sweep: Sweep) -> dict[str, Any]:
     """The part of Hydra's own config that has an effect."""
-    try:
-        loader = ConfigLoaderImpl(create_config_search_path(None))
-        launcher = loader.load_configuration(None, sweep.launcher_overrides, RunMode.RUN).hydra.launcher
-    except HydraException as error:
-        raise UserError(f"{str(error).splitlines()[0]} Check the launcher; --hydra-help lists them.") from error
+    launcher = hydra_config(sweep.launcher_overrides).launcher
     seeds = list(dict.fromkeys(spec.config.seed for spec in sweep.specs))
     axes = sweep.axes | ({"seed": seeds} if len(seeds) > 1 else {})
     return {"launcher": OmegaConf.to_container(launcher), "sweeper": {"params": axes}}

@@ -10,6 +10,8 @@ from lm.errors import UserError, require, require_choice
 from lm.keys import AUTO
 from lm.runs.sweep_record import Question
 
+METRICS = "final", "best"
+
 
 def read_question(winners: Winners, axes: Mapping[str, str]) -> Question:
     """`axes` gives the name of each axis, by the key that was swept."""
@@ -24,7 +26,7 @@ def read_question(winners: Winners, axes: Mapping[str, str]) -> Question:
                 values[key.removeprefix("ablation.")] = setting.value
 
     metric, margin, ladder = values.get("metric", "final"), values.get("margin"), values.get("ladder", [])
-    require_choice("ablation.metric", metric, ("final", "best"))
+    require_choice("ablation.metric", metric, METRICS)
     is_margin = margin is None or (_is_number(margin) and margin >= 0)
     require(is_margin, "ablation.margin", margin, "0 or more, in bits per byte")
     rungs = ladder if isinstance(ladder, list) else [ladder]

@@ -19,7 +19,6 @@ from lm.launch.running.launchers import read_launcher, run_isolated
 from lm.launch.running.progress import Relay, bits_per_byte
 from lm.runs import metrics
 from lm.runs.folder import Result, masking
-from lm.schema import settings_of
 from lm.training.job import Job, planned_corpus, training_batches
 from lm.training.machine.ranks import check_launch, current_ranks
 
@@ -69,7 +68,7 @@ def describe_texts(plan: Plan) -> None:
         say(fit)
     for job in plan.arms:
         for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
-            plan.planner.warn(warning)
+            plan.remarks.warn(warning)
 
 
 def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
@@ -94,7 +93,7 @@ def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
 def _describe_corpus(corpus: Corpus, jobs: list[Job]) -> None:
     for line in corpus.describe():
         say(line)
-    passes = sorted(job.tokens / job.tokens_per_pass for job in jobs)
+    passes = sorted(job.passes for job in jobs)
     say(f"Passes over the training text: {' to '.join(dict.fromkeys(f'{n:,.2f}' for n in (passes[0], passes[-1])))}")
     for warning in corpus.warnings:
         warn(warning)
@@ -138,7 +137,7 @@ def _show_score(job: Job, result: Result) -> None:
 
 
 def _masks(job: Job) -> bool:
-    return bool(masking(settings_of(job.config)))
+    return bool(masking(job.settings))
 
 
 def _starting_score(job: Job) -> float | None:

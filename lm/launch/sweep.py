@@ -30,7 +30,7 @@ def run_sweep(sweep: Sweep, command: str, show: Callable[[Report], object]) -> R
     """None for a dry run. `show` gets the report also where some jobs have failed."""
     if (ranks := current_ranks()).count > 1:
         raise UserError(f"Each of {ranks.launcher}'s processes would run the whole sweep. Start it with python alone.")
-    launcher = read_launcher(sweep.launcher_overrides, sweep.specs[0].config.run.jobs)
+    launcher = read_launcher(sweep.launcher_overrides, sweep.run.jobs)
     if not launcher.on_cluster and (nodes := max(spec.config.hardware.nodes for spec in sweep.specs)) > 1:
         raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
     plan = Plan(sweep, command, on_cluster=launcher.on_cluster)
@@ -40,7 +40,7 @@ def run_sweep(sweep: Sweep, command: str, show: Callable[[Report], object]) -> R
 
 def _carry_out(plan: Plan, home: Home, launcher: Launcher, show: Callable[[Report], object]) -> Report | None:
     sweep = plan.sweep
-    dry = sweep.specs[0].config.run.dry
+    dry = sweep.run.dry
     run = job_runner(sweep, launcher)
     time_arms(plan)
     describe_texts(plan)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ OVERFIT_SHARE, OVERFIT_BITS = 0.01, 0.005  # near a score of 0, a share alone wo
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
 FILE = "file "  # among a manifest's definitions, this and a name stand for a file that the user's code reads
+TRIALS_FOLDER = ".trials"  # reports pass over hidden folders
 START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
@@ -286,6 +288,16 @@ class RunFolder:
 
     def _read(self, name: str, kind: type[Record], cure: str) -> Record:
         return read_record(self.path / name, FORMAT_VERSIONS[name], kind, cure)
+
+
+def folder_name(label: str, seed: int, run_id: str) -> str:
+    words = re.sub(r"[^\w.+-]+", "-", label.replace("=", "_"))
+    short = words.encode()[:100].decode(errors="ignore")
+    return f"{short.strip('-')}-seed{seed}-{run_id}".lstrip("-.")
+
+
+def folders_by_id(parent: Path) -> dict[str, Path]:
+    return {path.name.rpartition("-")[2]: path for path in sorted(parent.glob("*-*"), reverse=True)}
 
 
 def _row(line: bytes) -> dict[str, float]:

@@ -1,12 +1,10 @@
 """What makes a run the run that it is. Equal runs get the same folder, and only they can be resumed or reused."""
 
 import functools
-from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
 
 from lm.keys import Kind
-from lm.schema import is_of
+from lm.schema import Settings, is_of
 from lm.source import code_behind, digest
 
 # A result follows from whatever these can reach.
@@ -32,13 +30,13 @@ WATCHERS = {
 CALLBACK_INTERVAL = "train.log_every"  # a callback acts on what this lets it see
 
 
-def acting_callbacks(settings: Mapping[str, Any]) -> list[str]:
+def acting_callbacks(settings: Settings) -> list[str]:
     """Such as ["callbacks.early_stopping"], from settings by dotted key."""
     named = dict.fromkeys(".".join(key.split(".")[:2]) for key in settings if key.startswith("callbacks."))
     return [name for name in named if settings.get(f"{name}._target_") not in WATCHERS]
 
 
-def arm_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def arm_settings(settings: Settings) -> Settings:
     """Those that can change the result."""
     acting = tuple(f"{name}." for name in acting_callbacks(settings))
     also = (*acting, CALLBACK_INTERVAL) if acting else ()
@@ -49,12 +47,12 @@ def arm_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def defining_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def defining_settings(settings: Settings) -> Settings:
     """Those that count as they are written."""
     return {key: value for key, value in arm_settings(settings).items() if not is_of(key, Kind.INDIRECT)}
 
 
-def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+def first_difference(one: Settings, other: Settings) -> str | None:
     """A key that makes them two runs."""
     ours, theirs = defining_settings(one), defining_settings(other)
     keys = sorted(ours | theirs, key=lambda key: key == CALLBACK_INTERVAL)
@@ -68,6 +66,6 @@ def code_hash() -> str:
     return digest([source, version("torch").partition("+")[0]])
 
 
-def run_id(settings: Mapping[str, Any], **resolved: object) -> str:
+def run_id(settings: Settings, **resolved: object) -> str:
     """`resolved` is what the settings came to: the text, the hardware, the starting weights and the user's code."""
     return digest([defining_settings(settings), code_hash(), {name: part for name, part in resolved.items() if part}])

@@ -43,6 +43,11 @@ class Question:
     ladder: list[float] = field(default_factory=list)
     auto_seeds: bool = False
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """What is not at its default."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Question(), name)}
+
 
 @dataclass(frozen=True)
 class PlannedJob:

@@ -1,22 +1,22 @@
 """A job is a config made definite: its text, code, hardware, length and folder. It is plain data."""
 
-from collections.abc import Mapping
+import functools
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from lm.data.batches import TrainingBatches
 from lm.data.corpus import Corpus, find_prepared, prepare
 from lm.data.splitting.documents import NO_HISTORY
 from lm.ideas.checks.examine import ModelFacts
-from lm.ideas.chosen import Choice, Ideas
+from lm.ideas.chosen import NO_IDEAS, Choice, Ideas
 from lm.plugins.catalog import Definition
 from lm.runs.arm_id import ARM, ArmId
 from lm.runs.folder import FILE, RunFolder
 from lm.runs.identity import arm_settings
 from lm.runs.model_folder import find_model
 from lm.runs.texts import history_of, inherited
-from lm.schema import Config
+from lm.schema import Config, Settings, settings_of
 from lm.source import digest
 from lm.training.machine.hardware import Hardware
 
@@ -43,7 +43,7 @@ class Origin:
 class OwnCode:
     """What a job runs beside lm's core."""
 
-    ideas: Ideas
+    ideas: Ideas = NO_IDEAS
     optimizer: Choice | None = None
     targets: dict[str, Definition] = field(default_factory=dict)  # by the key of each `_target_` that is the user's
     files: dict[Path, str] = field(default_factory=dict)  # the digest of each that all these read
@@ -53,14 +53,14 @@ class OwnCode:
         ideas = {f"ideas.{name}": choice.definition for name, choice in self.ideas.chosen.items()}
         return ideas | ({"optim": self.optimizer.definition} if self.optimizer else {}) | self.targets
 
-    def fingerprints(self, settings: Mapping[str, Any]) -> dict[str, str]:
+    def fingerprints(self, settings: Settings) -> dict[str, str]:
         """Of the code that can change the result, and of its files wherever they lie."""
         fingerprints = {key: own.fingerprint for key, own in self.acting(settings).items()}
         for name in sorted({path.name for path in self.files}):
             fingerprints[FILE + name] = digest(sorted(self.files[path] for path in self.files if path.name == name))
         return fingerprints
 
-    def acting(self, settings: Mapping[str, Any]) -> dict[str, Definition]:
+    def acting(self, settings: Settings) -> dict[str, Definition]:
         """What can change the result, which a logger cannot."""
         keys = arm_settings(settings)
         return {key: own for key, own in self.definitions.items() if key not in self.targets or key in keys}
@@ -68,28 +68,44 @@ class OwnCode:
 
 @dataclass(frozen=True)
 class Job:
+    """All that it takes to carry out one run, in any process. The planner's stages fill in the fields in this order."""
+
     config: Config
-    origin: Origin
     hardware: Hardware
-    own_code: OwnCode
-    model_facts: ModelFacts
-    compile: bool
-    steps: int
-    tokens_per_pass: int
-    data_fingerprint: str
-    code_hash: str
-    fingerprints: dict[str, str]  # of the own code that can change the result
-    id: str
-    timing_key: str  # equal for jobs whose steps are the same work
-    folder: RunFolder
+    origin: Origin = field(default_factory=Origin)
     trial: bool = False  # it is scored on a part of the training text, to choose a setting
+
+    data_fingerprint: str = ""
     cache_key: str = ""  # of its tokens
+    tokens_per_pass: int = 0
+
+    own_code: OwnCode = field(default_factory=OwnCode)
+    model_facts: ModelFacts = field(default_factory=lambda: ModelFacts(0, 0))
+
+    steps: int = 0
+    compile: bool = False
+    timing_key: str = ""  # equal for jobs whose steps are the same work
+
+    code_hash: str = ""
+    id: str = ""
+    folder: RunFolder = field(default_factory=lambda: RunFolder(Path()))
 
     @property
     def label(self) -> str:
-        return f"{self.origin.arm_label} " * bool(self.origin.arm_label) + (
-            f"lr={self.config.optim.lr:g}" if self.trial else f"seed={self.config.seed}"
-        )
+        last = f"lr={self.config.optim.lr:g}" if self.trial else f"seed={self.config.seed}"
+        return f"{self.origin.arm_label} {last}".lstrip()
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return settings_of(self.config)
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return self.own_code.fingerprints(self.settings)
+
+    @property
+    def passes(self) -> float:
+        return self.tokens / self.tokens_per_pass
 
     @property
     def flops_per_token(self) -> int:
@@ -101,7 +117,7 @@ class Job:
 
     @property
     def eval_every(self) -> int:
-        return self.config.train.eval_every or min(-(-self.steps // 4), 1000)
+        return self.config.train.eval_every or min(math.ceil(self.steps / 4), 1000)
 
 
 def earlier_model(config: Config) -> Path | None:

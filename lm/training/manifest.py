@@ -81,7 +81,7 @@ def _update_config(job: Job, step: int) -> Manifest:
     except Damaged:  # the folder's name shows that it is this job's
         _write_config(job)
         return manifest
-    before, now = settings_of(stored), settings_of(job.config)
+    before, now = settings_of(stored), job.settings
     changed = [key for key in keys_of(Kind.SPEED | Kind.RECORDING) if now[key] != before[key]]
     if changed:
         notes = [{"step": step, "key": key, "was": before[key]} for key in changed]

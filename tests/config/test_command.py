@@ -198,6 +198,7 @@ def test_reading_a_command_imports_no_torch():
         ("loggers=[csv,t", ["loggers=[csv,tensorboard"]),
         ("experiment=tog", ["experiment=toggles"]),
         ("data.path=more/m", ["data.path=more/model/"]),
+        ("model.arch=g", ["model.arch=gpt2", "model.arch=gemma"]),
         ("--mu", ["--multirun"]),
     ],
 )

@@ -14,9 +14,9 @@ from lm.config.precedence import (
     Source,
     Winners,
     is_given,
+    latest,
     over_options,
     settings_from,
-    stack,
     without_auto,
 )
 from lm.config.reading.groups import OUR_GROUPS, Conf, OptionFile
@@ -30,6 +30,8 @@ Options = dict[str, list[OptionFile]]  # by group
 
 @dataclass(frozen=True)
 class Composed:
+    """One run's config, and how it came about."""
+
     config: Config
     choices: dict[str, str]
     chosen_ranks: dict[str, Rank]  # of what chose each group's option
@@ -40,6 +42,8 @@ class Composed:
 
 
 class Composer:
+    """For the runs of one command, which share its conf folders and plug-ins."""
+
     def __init__(self, conf: Conf, training: bool) -> None:
         self.conf, self.training, self.builder = conf, training, Builder()
         self.options_seen: Winners = {}  # what the options and starting models of all the jobs so far have set
@@ -47,24 +51,21 @@ class Composer:
 
     def compose(self, given: list[Setting]) -> Composed:
         """`given` has the weakest first, each at one level."""
-        rate = stack(given).get("optim.lr")
+        rate = latest(given, "optim.lr")
         auto_rate = bool(rate and rate.value == AUTO)
         given = without_auto(given, "optim.lr") if auto_rate else given
-        chosen = {key: setting for key, setting in stack(given).items() if self._is_choice(setting)}
+        chosen = self._chosen(given)
 
-        # The other groups come first, since a preset can name the plug-in that has the optimizer.
+        # Plug-ins and a starting model bring settings of their own, and any option may name them. The optimizer comes
+        # last, since it may be a plug-in's.
         others = {group: setting for group, setting in chosen.items() if group != "optim"}
-        plugged = self._plugged(self._settle(given, others, self._options(others)))
+        plugged = self._plugged(self._settle(given, others, self._options(others))) if "optim" in chosen else None
         options = self._options(chosen, plugged)
         winners = self._settle(given, chosen, options)
         plugged = self._plugged(winners)
         if init_from := self._new_start(winners):
             if not winners["train.init_from"].source.complete:  # a stored config describes another start
-                given = [
-                    setting
-                    for setting in given
-                    if not (setting.source.complete and is_of(setting.key, Kind.OF_THE_START))
-                ]
+                given = [s for s in given if not (s.source.complete and is_of(s.key, Kind.OF_THE_START))]
             winners = self._settle(given, chosen, options, _inherited(winners, init_from))
             is_chosen = any(file.group == "optim" for group in chosen for file in options[group])
             if not (is_chosen or is_given(winners, "optim.name")):
@@ -83,12 +84,13 @@ class Composer:
         choices, rules = _choices(chosen, options, winners), rules_in_force(rules, config)
         return Composed(config, choices, ranks, auto_rate, winners, plugged.withheld, rules)
 
-    def _is_choice(self, setting: Setting) -> bool:
-        if is_key(setting.key):
-            return False
-        if not self.conf.is_group(setting.key):
-            raise unknown_key(setting.key, setting.source.where, self.conf.groups())
-        return True
+    def _chosen(self, given: list[Setting]) -> Winners:
+        """The settings that choose a group's option. A group keeps the place where it was last chosen."""
+        others = [setting for setting in given if not is_key(setting.key) and setting is latest(given, setting.key)]
+        for setting in others:
+            if not self.conf.is_group(setting.key):
+                raise unknown_key(setting.key, setting.source.where, self.conf.groups())
+        return {setting.key: setting for setting in others}
 
     def _plugged(self, winners: Winners) -> Plugged:
         return Plugged(winners.get("plugins"), self.training, self.conf.remarks, self._catalogs)

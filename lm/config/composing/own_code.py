@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lm.config.keys import DEFAULTS, OPTIMIZER_OPTIONS, unknown_key
 from lm.config.precedence import Rank, Setting, Source, Winners
-from lm.config.remarks import Remarks
+from lm.console import Remarks
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import Kind, within

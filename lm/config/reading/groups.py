@@ -20,8 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled
 from lm.config.keys import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
-from lm.config.remarks import Remarks
-from lm.console import explain
+from lm.console import Remarks, explain
 from lm.errors import UserError
 from lm.runs.folder import GROUPS
 from lm.schema import OPTIMIZERS

@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from lm.config.composing.own_code import plugin_paths
-from lm.config.keys import OPEN_SECTIONS, SECTIONS, SWEEP_KEYS, is_key, typed, unknown_key
-from lm.config.precedence import Rank, Setting, Source, Winners, stack
+from lm.config.keys import typed
+from lm.config.precedence import Rank, Setting, Source, latest
 from lm.config.reading.experiments import Arms, Experiment, load_experiment, read_arms, stored_run
 from lm.config.reading.groups import Conf
 from lm.config.reading.words import from_command_line, is_hydra_word, launcher_words, without_params_prefix
 from lm.errors import UserError, require
 from lm.files import user_path
-from lm.keys import is_option_of, owner, within
+from lm.keys import as_typed, within
 
 ARMS, TUNED, OWN_IDEAS = "ablation.arms", "ablation.tuned", "ablation.own_ideas"
 
 
 @dataclass(frozen=True)
 class Layers:
+    """All the settings of a command, by where they stand."""
+
     experiments: dict[str, list[Setting]]  # by name; several are the levels of an axis
     arms: Arms
     typed: list[Setting]
@@ -32,7 +34,7 @@ def gather(words: Sequence[str], config_file: Path | None, conf: Conf) -> Layers
     words = [without_params_prefix(word) for word in words]
     source = Source("the command line", Rank.COMMAND_LINE)
     given = from_command_line([word for word in words if not is_hydra_word(word)], source, conf)
-    if "optim.name" in stack(given):
+    if latest(given, "optim.name"):
         raise UserError("optim.name alone would keep another optimizer's learning rate. Write optim=NAME.")
     _point_out_primary_configs(conf)
     experiments = _experiments(given, config_file, conf)
@@ -41,26 +43,21 @@ def gather(words: Sequence[str], config_file: Path | None, conf: Conf) -> Layers
         conf.remarks.warn("Only the first experiment's hydra settings count, since a sweep has one launcher.")
     launcher = launcher_words([*first.hydra, *filter(is_hydra_word, words)], conf.remarks)
 
-    arms, tuned = _arms(first.arms, given, conf), first.tuned
-    arms = _with_own_ideas(arms, stack([*first.settings, *given]), conf)
+    tuned = first.tuned
+    arms = _with_own_ideas(_arms(first.arms, given, conf), [*first.settings, *given], conf)
     for setting in given:
         if setting.key == TUNED or (setting.key == "ablation" and setting.removes):
             tuned = [] if setting.removes else [key for keys in setting.levels for key in keys]
     rest = [s for s in given if s.key not in ("experiment", ARMS, TUNED, OWN_IDEAS) and not within(s.key, ARMS)]
     settings = {name: [s for s in each.settings if s.key != OWN_IDEAS] for name, each in experiments.items()}
-    afresh = any(s.source.file == config_file for s in first.settings) if config_file else False
-    layers = Layers(settings, arms, rest, tuned, launcher, afresh)
-    _point_out_replaced_arms(layers, conf)
-    _check_removals(rest, conf)
-    return layers
+    afresh = bool(config_file) and any(s.source.file == config_file for s in first.settings)
+    return Layers(settings, arms, rest, tuned, launcher, afresh)
 
 
 def _experiments(given: list[Setting], config_file: Path | None, conf: Conf) -> dict[str, Experiment]:
-    winners = stack(given)
-    names = [typed(str(name)) for name in (winners["experiment"].levels if "experiment" in winners else []) if name]
-    continued = {
-        key: winners[key].value for key in ("run.resume", "run.extend") if key in winners and winners[key].value
-    }
+    named = latest(given, "experiment")
+    names = [typed(str(name)) for name in named.levels if name] if named else []
+    continued = {key: run.value for key in ("run.resume", "run.extend") if (run := latest(given, key)) and run.value}
     if len(continued) > 1:
         raise UserError("run.resume continues a run, and run.extend starts a longer one from it. Give one of them.")
     for key, run in continued.items():
@@ -76,10 +73,10 @@ def _experiments(given: list[Setting], config_file: Path | None, conf: Conf) -> 
     experiments = {name: load_experiment(name, conf) for name in names}
     for name, experiment in experiments.items():
         if len(experiments) > 1:
-            if experiment.arms or any(s.source.rank == Rank.AXIS for s in stack(experiment.settings).values()):
+            if experiment.arms or any(s.source.rank == Rank.AXIS for s in experiment.settings):
                 raise UserError(f"experiment={name} is a sweep of its own, and cannot be a level of one. Run it alone.")
             experiment.settings = [setting for setting in experiment.settings if setting.key != "run.name"]
-        extended = stack([*experiment.settings, *given]).get("run.extend")
+        extended = latest([*experiment.settings, *given], "run.extend")
         if extended and extended.value and not extended.source.complete:
             experiments[name] = _stored(extended.value).then(experiment)
     return experiments or {"": Experiment()}
@@ -117,42 +114,33 @@ def _arms(arms: Arms, given: list[Setting], conf: Conf) -> Arms:
     return arms
 
 
-def _with_own_ideas(arms: Arms, winners: Winners, conf: Conf) -> Arms:
+def _with_own_ideas(arms: Arms, outside: list[Setting], conf: Conf) -> Arms:
     """`ablation.own_ideas=true` adds an arm for each idea and optimizer of the user's that nothing names yet."""
-    wanted = winners[OWN_IDEAS].levels if OWN_IDEAS in winners else [False]
+    wanted = setting.levels if (setting := latest(outside, OWN_IDEAS)) else [False]
     require(wanted in ([True], [False]), OWN_IDEAS, ",".join(map(str, wanted)), "true or false")
     if wanted == [False]:
         return arms
     from lm.plugins.catalog import Catalog
 
-    catalog = Catalog(plugin_paths(winners.get("plugins")))
+    catalog = Catalog(plugin_paths(latest(outside, "plugins")))
     ideas = [(name, f"ideas.{name}", True) for name, idea in catalog.ideas.items() if not idea.built_in]
     arms = dict(arms or {"baseline": []})
     for name, key, value in [*ideas, *((name, "optim", name) for name in catalog.optimizers)]:
-        if key in winners and value in winners[key].levels:
+        if _chooses(outside, key, value):
             conf.remarks.note(
                 f"{name} is set outside the arms, so it gets none of its own. For one with options, write "
-                f"'{ARMS}.{name}=[{key}={'true' if value is True else value},...]'."
+                f"'{ARMS}.{name}=[{key}={as_typed(value)},...]'."
             )
-        elif not any(key in (its := stack(arm)) and value in its[key].levels for arm in arms.values()):
+        elif not any(_chooses(arm, key, value) for arm in arms.values()):
             arms |= read_arms({f"own_{name}" if name in arms else name: {key: value}}, conf)
     return arms
 
 
-def _point_out_replaced_arms(layers: Layers, conf: Conf) -> None:
-    for setting in layers.typed:
-        keys = [setting.key, owner(setting.key)] if is_option_of(setting.key, "ideas") else [setting.key]
-        for key in keys:
-            if beaten := [name for name, arm in layers.arms.items() if key in stack(arm)]:
-                conf.remarks.warn(
-                    f"The command line replaces {key} in the arms {', '.join(beaten)}: their names may mislead."
-                )
-
-
-def _check_removals(settings: list[Setting], conf: Conf) -> None:
-    for key in (setting.key for setting in settings if setting.removes):
-        if not (is_key(key) or conf.is_group(key) or key in (*SECTIONS, *OPEN_SECTIONS, *SWEEP_KEYS, "ablation")):
-            raise unknown_key(key)
+def _chooses(settings: list[Setting], key: str, value: object) -> bool:
+    """An idea is also chosen by any of its options."""
+    last = latest(settings, key)
+    has_options = value is True and any(within(setting.key, key) and not setting.removes for setting in settings)
+    return has_options or bool(last and value in last.levels)
 
 
 def _point_out_primary_configs(conf: Conf) -> None:

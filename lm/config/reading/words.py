@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from lm.config.keys import OPEN_SECTIONS, canonical, dotted, literal
 from lm.config.precedence import REMOVE, Setting, Source, settings_from
 from lm.config.reading.groups import Conf
-from lm.config.remarks import Remarks
+from lm.console import Remarks
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import Kind, is_option_of, within

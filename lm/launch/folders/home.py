@@ -20,7 +20,7 @@ from lm.reporting.collecting.stored_runs import DAMAGE
 from lm.runs.arm_id import ArmId, distinct
 from lm.runs.folder import RunFolder
 from lm.runs.records import Damaged
-from lm.runs.sweep_record import PlannedJob, Question, SweepRecord, read_sweep_record
+from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 from lm.schema import settings_of
 
 LONGEST_SUFFIX = 40
@@ -39,7 +39,6 @@ def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
         names_the_baseline = not before or before[0] in levels or before[0] != earlier.axes[axis][0]
         both = levels + before if names_the_baseline else before + levels
         axes[axis] = distinct(both)
-    given = {name: value for name, value in vars(record.question).items() if value != getattr(Question(), name)}
     rates = {search.levels: search for search in earlier.rates + record.rates}
     jobs = kept + record.jobs
     jobs.sort(key=lambda job: ([axes[axis].index(job.levels[axis]) for axis in axes], job.seed))
@@ -49,7 +48,7 @@ def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
         axes=axes,
         tuned=record.tuned or earlier.tuned,
         jobs=jobs,
-        question=replace(earlier.question, **given),
+        question=replace(earlier.question, **record.question.given),
         rates=list(rates.values()),
     )
 
@@ -106,7 +105,7 @@ def at_home(plan: Plan) -> Iterator[Home]:
     if home.folder != asked:
         say(f"{asked} holds another question, so this sweep has a folder of its own: {home.folder}")
     _move(plan, home)
-    if plan.sweep.specs[0].config.run.dry:
+    if plan.sweep.run.dry:
         yield home
         return
     make_output_folder(home.folder)

@@ -15,7 +15,7 @@ from lm.runs.arm_id import ARM, ArmId
 from lm.runs.folder import GROUPS, RunFolder
 from lm.runs.identity import arm_settings
 from lm.runs.sweep_record import SEED_LOOKS, Question, SweepRecord
-from lm.schema import BUDGET_KEYS, settings_of
+from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.training.job import Job
 
 TEXT = "text"  # stands for the data.* and tokenizer.* keys, which count through the tokens that they give
@@ -60,7 +60,7 @@ def _other_design(question: Question, record: SweepRecord, arms: list[ArmId]) ->
 
 @dataclass(frozen=True)
 class _StoredArm:
-    settings: dict[str, Any]
+    settings: Settings
     automatic: list[str]
     definitions: dict[str, str]
 
@@ -82,7 +82,7 @@ def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, _StoredArm]:
     return arms
 
 
-def _compared(settings: Mapping[str, Any], text: str, device: str, precision: str, auto_rate: bool) -> dict[str, Any]:
+def _compared(settings: Settings, text: str, device: str, precision: str, auto_rate: bool) -> Settings:
     """What the settings came to."""
     by_content = "data.", "tokenizer.", "seed"
     compared = {key: hashable(value) for key, value in arm_settings(settings).items() if not key.startswith(by_content)}
@@ -90,10 +90,10 @@ def _compared(settings: Mapping[str, Any], text: str, device: str, precision: st
     return compared | {"optim.lr": AUTO} if auto_rate else compared
 
 
-def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> dict[str, Any]:
+def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
     """The job's side of them."""
     hardware = job.hardware.device, job.hardware.precision
-    settings = _compared(settings_of(job.config), job.data_fingerprint, *hardware, spec.auto_rate)
+    settings = _compared(job.settings, job.data_fingerprint, *hardware, spec.auto_rate)
     # An edit of the code can change its options' defaults.
     edited = [name for name, mark in job.fingerprints.items() if stored.definitions.get(name, mark) != mark]
     options = tuple("optim.options." if name == "optim" else f"{name}." for name in edited)
@@ -104,7 +104,7 @@ def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> dict[str, Any]:
     return {key: settings.get(key) for key in keys if settings.get(key) != stored.settings.get(key)}
 
 
-def _shared_differences(stored: list[_StoredArm], record: SweepRecord, spec: RunSpec, job: Job) -> dict[str, Any]:
+def _shared_differences(stored: list[_StoredArm], record: SweepRecord, spec: RunSpec, job: Job) -> Settings:
     """Those of a new arm that cannot be put down to its being another arm."""
     first = stored[0].settings
     own = {*record.axes, *spec.varied, *(key for key in job.origin.automatic if key != "optim.lr")}

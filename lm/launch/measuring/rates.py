@@ -7,7 +7,7 @@ from dataclasses import replace
 from lm.config.sweep import RunSpec
 from lm.console import say
 from lm.errors import UserError
-from lm.launch.planning.plan import Plan, with_rate, with_seed, with_steps
+from lm.launch.planning.plan import Plan
 from lm.reporting.collecting.shared_tokens import Masks, shared_scores
 from lm.runs.folder import masking
 from lm.runs.sweep_record import RateSearch
@@ -17,10 +17,12 @@ from lm.training.job import Job, Origin
 FIRST_TRIALS, MOST_TRIALS = 3, 12
 TRIAL_SEED = 1_000_000
 
-Scores = dict[int, float]  # by the power of two that the starting rate is multiplied by; infinite where it diverged
+TrialScores = dict[
+    int, float
+]  # by the power of two that the starting rate is multiplied by; infinite where it diverged
 
 
-def next_powers(scores: Scores) -> list[int]:
+def next_powers(scores: TrialScores) -> list[int]:
     """None once the best has a worse rate on each side. Where all have diverged, the way is down."""
     if not scores:
         return [-1, 0, 1]
@@ -28,7 +30,7 @@ def next_powers(scores: Scores) -> list[int]:
     return [power for power in (best - 1, best + 1) if power not in scores and len(scores) < MOST_TRIALS]
 
 
-def best_power(scores: Scores) -> int:
+def best_power(scores: TrialScores) -> int:
     return min(scores, key=lambda power: (scores[power], power if scores[power] == math.inf else abs(power)))
 
 
@@ -47,7 +49,7 @@ def choose_rates(plan: Plan, run: Callable[[list[Job]], object]) -> None:
         seed for seed in range(TRIAL_SEED, 2 * TRIAL_SEED) if all(spec.config.seed != seed for spec in plan.specs)
     )
     left_out = frozenset().union(*(masking(settings_of(spec.config)) for spec in plan.specs))  # as in the report
-    searches: list[Scores] = [{} for _ in arms]
+    searches: list[TrialScores] = [{} for _ in arms]
     while trials := [
         (scores, power, _trial(plan, spec, job, seed, power))
         for (spec, job), scores in zip(arms, searches, strict=True)
@@ -69,13 +71,13 @@ def _rate(spec: RunSpec, power: int) -> float:
 def _trial(plan: Plan, spec: RunSpec, job: Job, seed: int, power: int) -> Job:
     """As long as the real run. Its folder and W&B would only be clutter."""
     config = replace(spec.config, wandb=replace(spec.config.wandb, mode="disabled"), loggers={})
-    like_the_job = with_steps(with_seed(replace(spec, config=config, auto_rate=False), seed), job.steps)
-    return plan.planner.job(with_rate(like_the_job, _rate(spec, power)), trial=True)
+    like_the_job = replace(spec, config=config, auto_rate=False).with_seed(seed).with_steps(job.steps)
+    return plan.planner.job(like_the_job.with_rate(_rate(spec, power)), trial=True)
 
 
 def _score(job: Job, left_out: Masks) -> float:
     if job.folder.status() == "finished":
-        if scores := shared_scores(job.folder.result(), masking(settings_of(job.config)), left_out):
+        if scores := shared_scores(job.folder.result(), masking(job.settings), left_out):
             return scores.final
         raise UserError(
             "optim.lr=auto has nothing to score its trials on: the arms mask all of the text that it holds out. "
@@ -89,7 +91,7 @@ def _score(job: Job, left_out: Masks) -> float:
     )
 
 
-def _conclude(plan: Plan, spec: RunSpec, scores: Scores) -> RateSearch:
+def _conclude(plan: Plan, spec: RunSpec, scores: TrialScores) -> RateSearch:
     best, whose = best_power(scores), Origin(arm=spec.arm).arm_label
     rate, whose = _rate(spec, best), f" for {whose}" * bool(whose)
     if scores[best] == math.inf:
@@ -97,7 +99,7 @@ def _conclude(plan: Plan, spec: RunSpec, scores: Scores) -> RateSearch:
             f"Every rate down to {rate:g} diverged{whose}, so the rate is not the cause. Check the other settings."
         )
     if best in (min(scores), max(scores)):
-        plan.planner.warn(
+        plan.remarks.warn(
             f"After {len(scores)} trials, the best rate{whose} is still the last one tried. Set optim.lr by hand."
         )
     tried = sorted(scores)

@@ -38,7 +38,7 @@ def time_arms(plan: Plan) -> None:
             raise UserError(
                 "train.minutes needs steps timed here, on one device. Use train.flops on a cluster or on several."
             )
-        plan.planner.warn(
+        plan.remarks.warn(
             "Steps are timed only here and on one device, so speed-ups will be in FLOPs and not in seconds."
         )
         return

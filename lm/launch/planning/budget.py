@@ -2,44 +2,53 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from lm.config.sweep import RunSpec
-from lm.ideas.checks.examine import ModelFacts
-from lm.schema import BUDGET_KEYS, BUDGETS, Config
+from lm.console import Remarks
+from lm.schema import BUDGET_KEYS
+from lm.training.job import Job
 
 FEW_PASSES = 4
 WARMUP_SHARE = 0.25
 
 
-def total_steps(
-    config: Config, model_facts: ModelFacts, tokens_per_pass: int, seconds_per_step: float = math.inf
-) -> int:
+def total_steps(job: Job, seconds_per_step: float = math.inf) -> int:
     """Tokens and passes are rounded up. A cost is met to the nearest step; untimed, minutes are one step."""
-    train, per_step = config.train, config.tokens_per_step
-    if train.steps:
-        return train.steps
-    if train.tokens or train.epochs:
-        return math.ceil((train.tokens or (train.epochs or 0) * tokens_per_pass) / per_step)
+    train = job.config.train
+    per_step = job.config.tokens_per_step
+    if train.tokens:
+        return math.ceil(train.tokens / per_step)
+    if train.epochs:
+        return math.ceil(train.epochs * job.tokens_per_pass / per_step)
     if train.minutes:
         return max(1, round(60 * train.minutes / seconds_per_step))
     if train.flops:
-        return max(1, round(train.flops / (model_facts.training_flops * per_step)))
-    return max(1, round((train.tokens_per_parameter or 0) * model_facts.parameters / per_step))
+        return max(1, round(train.flops / (job.flops_per_token * per_step)))
+    if train.tokens_per_parameter:
+        return max(1, round(train.tokens_per_parameter * job.model_facts.parameters / per_step))
+    assert train.steps
+    return train.steps
 
 
-def with_budget(config: Config, **budget: Any) -> Config:
-    budgets: dict[str, Any] = dict.fromkeys(BUDGETS) | budget
-    return replace(config, train=replace(config.train, **budgets))
+def with_length(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
+    job = replace(job, steps=total_steps(job))
+    if round(job.passes) <= FEW_PASSES or any(map(spec.gives, BUDGET_KEYS)):
+        return job
+    remarks.note(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
+    job = replace(job, config=job.config.with_budget(epochs=float(FEW_PASSES)))
+    return replace(job, steps=total_steps(job))
 
 
-def with_few_passes(config: Config, spec: RunSpec, passes: float) -> Config:
-    if round(passes) <= FEW_PASSES or any(map(spec.gives, BUDGET_KEYS)):
-        return config
-    return with_budget(config, epochs=float(FEW_PASSES))
-
-
-def with_short_warmup(config: Config, spec: RunSpec, steps: int) -> Config:
-    if config.optim.warmup < steps or spec.gives("optim.warmup"):
-        return config
-    return replace(config, optim=replace(config.optim, warmup=int(WARMUP_SHARE * steps)))
+def with_fitting_warmup(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
+    optim = job.config.optim
+    if optim.warmup >= job.steps and not spec.gives("optim.warmup"):
+        shorter = replace(optim, warmup=int(WARMUP_SHARE * job.steps))
+        remarks.note(f"A run of {job.steps} steps warms up for {shorter.warmup}, in place of {optim.warmup}.")
+        origin = replace(job.origin, automatic=[*job.origin.automatic, "optim.warmup"])
+        return replace(job, config=replace(job.config, optim=shorter), origin=origin)
+    if optim.warmup > job.steps:
+        remarks.warn(
+            f"optim.warmup={optim.warmup} is longer than the run's {job.steps} steps, so the rate never reaches "
+            "optim.lr. Lower it, or train for longer."
+        )
+    return job

@@ -61,7 +61,7 @@ def _what_it_does(job: Job) -> dict[str, Any]:
 
 
 def _refuse(axis: str, baseline: Any, level: Any, pair: Pair) -> None:
-    one, other = (settings_of(job.config) for job in pair)
+    one, other = (job.settings for job in pair)
     differing = [key for key in one if one[key] != other.get(key)]
     unused = _unused(pair[1])
     reason = next((f", since {unused[key]}" for key in differing if key in unused), "")

@@ -1,6 +1,5 @@
-"""The ideas, the optimizer and the `_target_`s that a config names."""
+"""The ideas, the optimizer and the `_target_`s that a config names, and the files that they read."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,7 +17,8 @@ TRIAL_TOKENS = 8
 
 
 def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
-    ideas = Ideas({name: Choice(catalog.idea(name), options) for name, options in config.ideas.items()}, config.seed)
+    """With the ideas on seed 0, so that a budget in FLOPs comes to the same steps for every seed."""
+    ideas = Ideas({name: Choice(catalog.idea(name), options) for name, options in config.ideas.items()}, seed=0)
     definition = catalog.own("optimizer", config.optim.name)
     if not definition and config.optim.name not in OPTIMIZERS:
         catalog.optimizer(config.optim.name)  # says what is missing
@@ -38,8 +38,7 @@ def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, s
         return {}
 
     def trial() -> None:
-        ideas = replace(own.ideas, seed=0)
-        model = ideas.applied_to(fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=0))
+        model = own.ideas.applied_to(fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=0))
         probe = Probe(model, min(config.model.context, TRIAL_TOKENS))
         for training in False, True:
             probe.run(probe.ids(0), training)

@@ -2,13 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from lm.config.composing.by_passes import describe
-from lm.config.precedence import Rank, Source
 from lm.config.sweep import RunSpec, Sweep
 from lm.errors import UserError
-from lm.launch.planning.budget import with_budget
 from lm.launch.planning.idle_axes import require_effect
 from lm.launch.planning.planner import Planner
 from lm.plugins.loading import loaded
@@ -19,12 +16,15 @@ from lm.training.machine.hardware import MissingDeviceError
 
 
 class Plan:
+    """The jobs of a sweep, made again whenever more is known."""
+
     def __init__(self, sweep: Sweep, command: str, *, on_cluster: bool = False, is_sweep: bool = True) -> None:
         self.sweep, self.is_sweep = sweep, is_sweep
-        self.planner = Planner(command, on_cluster, sweep.question.auto_seeds)
+        self.planner = Planner(command, on_cluster)
+        self.remarks = self.planner.remarks
         self.specs = list(sweep.specs)
         if sweep.question.auto_seeds:
-            self.specs = [with_seed(spec, seed) for seed in range(SEED_LOOKS[0]) for spec in sweep.specs]
+            self.specs = [spec.with_seed(seed) for seed in range(SEED_LOOKS[0]) for spec in sweep.specs]
         self.rates: dict[ArmId, RateSearch] = {}
         self.update()
         require_effect(sweep, self.arms)
@@ -40,7 +40,8 @@ class Plan:
         for spec in map(self._with_chosen_rate, self.specs):
             try:
                 job = self._add(spec)
-                baselines += [(spec, job)] * self._is_baseline(spec)
+                if self.is_sweep and self._is_baseline(spec):
+                    baselines.append((spec, job))
             except MissingDeviceError as error:
                 if not self.is_sweep:
                     raise
@@ -48,13 +49,13 @@ class Plan:
         if not self.jobs:
             raise UserError(f"No job can run here. {self.planned[0].skipped}")
         for spec, baseline in baselines:
-            for rung in sorted({*self.sweep.question.ladder} - {1}) if self.is_sweep else ():
-                self._add(with_steps(spec, max(1, round(rung * baseline.steps))), rung, baseline)
+            for rung in sorted({*self.sweep.question.ladder} - {1}):
+                self._add(spec.with_steps(max(1, round(rung * baseline.steps))), rung, baseline)
         seeds = list(dict.fromkeys(job.config.seed for job in self.jobs))
         self.jobs.sort(key=lambda job: seeds.index(job.config.seed))
 
     def add_seeds(self, arms: Sequence[ArmId], seeds: Iterable[int]) -> None:
-        self.specs += [with_seed(spec, seed) for seed in seeds for spec in self.sweep.specs if spec.arm in arms]
+        self.specs += [spec.with_seed(seed) for seed in seeds for spec in self.sweep.specs if spec.arm in arms]
         self.update()
 
     @property
@@ -66,7 +67,7 @@ class Plan:
     def fits(self) -> list[str]:
         """What was fitted to the arms' passes, in words."""
         rules = {spec.arm: spec.by_passes for spec in self.specs}
-        fits = [(rules[job.origin.arm], job.tokens / job.tokens_per_pass) for job in self.arms]
+        fits = [(rules[job.origin.arm], job.passes) for job in self.arms]
         return list(dict.fromkeys(describe(rules, passes) for rules, passes in fits if rules))
 
     @property
@@ -86,7 +87,7 @@ class Plan:
 
     def _with_chosen_rate(self, spec: RunSpec) -> RunSpec:
         search = self.rates.get(spec.arm)
-        return with_rate(spec, search.rate) if search else spec
+        return spec.with_rate(search.rate) if search else spec
 
     def _is_baseline(self, spec: RunSpec) -> bool:
         free = self.sweep.question.by, *self.sweep.tuned
@@ -106,17 +107,4 @@ class Plan:
                     raise UserError(
                         f"The plug-in {plugin} would do nothing. Put @lm.idea or @lm.optimizer on a function in it."
                     )
-                self.planner.warn(f"No job uses the plug-in {plugin}. To turn it on, add {' or '.join(keys)}.")
-
-
-def with_seed(spec: RunSpec, seed: int) -> RunSpec:
-    return replace(spec, config=replace(spec.config, seed=seed))
-
-
-def with_rate(spec: RunSpec, rate: float) -> RunSpec:
-    return replace(spec, config=replace(spec.config, optim=replace(spec.config.optim, lr=rate)))
-
-
-def with_steps(spec: RunSpec, steps: int) -> RunSpec:
-    sources = spec.sources | {"train.steps": Source("the sweep", Rank.AXIS)}
-    return replace(spec, config=with_budget(spec.config, steps=steps), sources=sources)
+                self.remarks.warn(f"No job uses the plug-in {plugin}. To turn it on, add {' or '.join(keys)}.")

@@ -9,11 +9,10 @@ from lm.config.sweep import Sweep
 from lm.console import say
 from lm.errors import UserError
 from lm.files import atomic
-from lm.launch.planning.planner import TRIALS_FOLDER
 from lm.launch.running.crashes import trying_again
 from lm.launch.running.launchers import Launcher, launch
 from lm.launch.running.progress import watching
-from lm.runs.folder import RunFolder
+from lm.runs.folder import TRIALS_FOLDER, RunFolder
 from lm.schema import settings_of
 from lm.training.job import Job
 
@@ -36,9 +35,7 @@ def _can_stand_for(run: RunFolder, job: Job) -> bool:
     if run.status() != "diverged" and not (run.has_result() and run.has_model()):
         return False
     # It lacks the output of any logger or callback that it did not have. A resume may have changed its code.
-    watching = {
-        key: value for key, value in settings_of(job.config).items() if key.startswith(("callbacks.", "loggers."))
-    }
+    watching = {key: value for key, value in job.settings.items() if key.startswith(("callbacks.", "loggers."))}
     stored = settings_of(run.config())
     same_code = all(change["code_hash"] == job.code_hash for change in run.manifest().resumed_with)
     return same_code and all(stored.get(key) == value for key, value in watching.items())

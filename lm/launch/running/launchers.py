@@ -16,13 +16,12 @@ from pathlib import Path
 import filelock
 import psutil
 import torch
-from hydra import compose, initialize
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
 from omegaconf import DictConfig
 
+from lm.config.launcher import hydra_config, own_hydra
 from lm.console import warn
-from lm.errors import Stopped, UserError, import_extra
+from lm.errors import Stopped, UserError
 from lm.files import make_output_folder
 from lm.launch.running.cluster import SCRATCH_PREFIX, wait_for_submitted
 from lm.launch.running.crashes import recording_failure
@@ -32,7 +31,6 @@ from lm.training.job import Job
 from lm.training.machine.ranks import rank_variables
 
 BYTES_FOR_A_JOB = 2 * 2**30  # what run.jobs=auto allows for each
-PLUGINS = {"joblib": "hydra_plugins.hydra_joblib_launcher", "submitit": "hydra_plugins.hydra_submitit_launcher"}
 
 
 @dataclass(frozen=True)
@@ -62,31 +60,9 @@ def _room_for(jobs: list[Job]) -> int:
     return min(map(room, jobs), default=1) or 1
 
 
-@contextmanager
-def _own_hydra() -> Iterator[None]:
-    """The calling script may have a Hydra of its own, and gets it back."""
-    shared = GlobalHydra.instance()
-    theirs, shared.hydra = shared.hydra, None
-    try:
-        with initialize(None, job_name="lm", version_base="1.3"):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = theirs
-
-
 def read_launcher(overrides: list[str], jobs: int | str = 1) -> Launcher:
     """`jobs` is run.jobs."""
-    for extra, plugin in PLUGINS.items():
-        if any(override.lstrip("+").startswith(f"hydra/launcher={extra}") for override in overrides):
-            import_extra(plugin, extra)
-    try:
-        with _own_hydra():
-            hydra = compose(overrides=overrides, return_hydra_config=True).hydra
-    except HydraException as error:
-        raise UserError(
-            f"{str(error).splitlines()[0]} Check the hydra.* settings; the launchers are basic, joblib, "
-            "submitit_local and submitit_slurm."
-        ) from error
+    hydra = hydra_config(overrides)
     if (name := hydra.runtime.choices["hydra/launcher"]) == "basic":
         return Launcher(name, overrides, None if jobs == "auto" else int(jobs))
     if jobs not in (1, "auto"):
@@ -146,7 +122,7 @@ def _through_hydra(task: "_Task", launcher: Launcher) -> None:
     patient = ["hydra.launcher.timeout_min=525600"] if launcher.name == "submitit_local" else []
     ours = [f"hydra.sweep.dir='{directory}'", "hydra.job.chdir=false", f"+job=range({len(task.jobs)})"]
     overrides = [*quiet, *patient, *launcher.overrides, *ours]
-    with _own_hydra():
+    with own_hydra():
         GlobalHydra.instance().hydra.multirun(None, task, overrides, with_log_configuration=False)  # type: ignore[union-attr]
 
 

@@ -1,0 +1,101 @@
+"""What must hold for a job to go on from stored weights: by run.resume, run.extend or train.init_from."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from lm.config.composing.starting_model import LONGEST_CONTEXT
+from lm.console import Remarks
+from lm.errors import UserError
+from lm.keys import as_typed
+from lm.runs.folder import FILE, RunFolder
+from lm.runs.identity import first_difference
+from lm.runs.model_folder import find_model
+from lm.runs.own_code import edited_ideas, find_copy
+from lm.schema import BUDGET_KEYS, Settings, settings_of
+from lm.training.job import Job
+from lm.training.starting_model import check_start
+
+
+def starting_weights(job: Job, is_untimed: bool, remarks: Remarks) -> Path | None:
+    """The file that a new run starts from, once it has been checked."""
+    if job.config.run.extend:
+        run = RunFolder(Path(job.config.run.extend))
+        _check_extension(run, job, is_untimed)
+        if kept := [key for key in run.manifest().automatic if key not in ("seed", "optim.lr")]:
+            remarks.warn(
+                f"{', '.join(kept)} stay as they were fitted to the shorter run. A new run would fit them anew."
+            )
+        return run.checkpoint("last")
+    if not job.config.train.init_from:
+        return None
+    stored = find_model(job.config.train.init_from)
+    check_start(job.config, job.own_code.ideas, stored)
+    if job.config.model.context == LONGEST_CONTEXT < stored.config.context:
+        remarks.note(
+            f"Training with a context of {LONGEST_CONTEXT:,} tokens, not that model's {stored.config.context:,}, "
+            "saves time and memory. Set model.context for another."
+        )
+    for name in edited_ideas(stored.ideas, job.own_code.ideas):
+        remarks.warn(f"The code of the idea {name} has changed since the model of train.init_from was trained.")
+    return stored.weights
+
+
+def check_resume(run: RunFolder, job: Job, may_change: Sequence[str] = ()) -> None:
+    stored = settings_of(run.config())
+    if key := first_difference(stored | {key: job.settings[key] for key in may_change}, job.settings):
+        raise UserError(
+            f"{run.path} was started with {key}={_value(stored, key)}, and cannot go on with "
+            f"{_value(job.settings, key)}. Leave that out, or start a new run from its weights with train.init_from."
+        )
+    if run.manifest().data_fingerprint != job.data_fingerprint:
+        raise UserError(f"The text is not the one {run.path} was started on. Restore it, or point data.path at a copy.")
+    before = run.manifest().definitions
+    changed = [key for key in sorted(before | job.fingerprints) if before.get(key) != job.fingerprints.get(key)]
+    for key in changed:
+        if not key.startswith(FILE) and not _is_built_in(run, job, key):
+            name = key.removesuffix("._target_")
+            raise UserError(f"The code of {name} is not what {run.path} was started with. {_cure(run, job, key)}")
+    for key in changed:
+        if key.startswith(FILE) and key in before:  # lm 0.2 noted no files
+            raise UserError(
+                f"The {key}, which your code reads, is not what {run.path} was started with. Restore it, or "
+                "start a new run from its weights with train.init_from."
+            )
+
+
+def _check_extension(run: RunFolder, job: Job, is_untimed: bool) -> None:
+    if run.status() != "finished":
+        raise UserError(
+            f"run.extend needs a finished run, and {run.path} is {run.status()}. Finish it with run.resume."
+        )
+    if not run.checkpoint("last").exists():
+        raise UserError(
+            f"{run.checkpoint('last')} is missing. Restore it, or start from the weights with train.init_from."
+        )
+    check_resume(run, job, may_change=BUDGET_KEYS)
+    if not is_untimed and job.steps <= (done := run.result().steps):
+        raise UserError(
+            f"{run.path} has had {done:,} steps, and this budget comes to {job.steps:,}. "
+            f"The budget is for the whole run, so give a larger one, such as train.steps={2 * done}."
+        )
+
+
+def _value(settings: Settings, key: str) -> str:
+    return as_typed(settings.get(key, False if key.startswith("ideas.") else None))
+
+
+def _is_built_in(run: RunFolder, job: Job, key: str) -> bool:
+    """Both then and now. Such an idea may change, like all of lm."""
+    definition = job.own_code.definitions.get(key)
+    if not (definition and definition.built_in):
+        return False
+    last = run.checkpoint("last")
+    return not last.exists() or bool(find_model(last).ideas.get(definition.name, {}).get("built_in"))
+
+
+def _cure(run: RunFolder, job: Job, key: str) -> str:
+    definition = job.own_code.definitions.get(key)
+    if definition and (copy := find_copy(run, definition.code.main.relative_path.as_posix())):
+        return f"Go on with the run's own copy: plugins={shlex.quote(str(copy))}"
+    return "Use the plug-ins that it had."
