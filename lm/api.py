@@ -57,9 +57,9 @@ def fit(*words: str) -> Run:
     """Train one model, as `python -m lm.train WORDS` would. A finished run is found, and a stopped one resumed."""
     with _as_python_errors():
         command, sweep = _read(words, "fit")
-        from lm.launch.single_run import train
+        from lm.launch.single_run import run_one
 
-        return Run(train(sweep, command.text, may_train_here=False))
+        return Run(run_one(sweep, command.text, may_train_here=False))
 
 
 def sweep(*words: str) -> "Results":

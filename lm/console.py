@@ -102,7 +102,8 @@ def progress(title: str, total: float, start: float = 0) -> Iterator[Callable[..
             yield lambda done, detail="": bar.update(task, completed=done, description=detail)
         return
 
-    last_line, first_move = time.monotonic(), None
+    last_line = time.monotonic()
+    first_move = None
 
     def update(done: float, detail: str = "") -> None:
         nonlocal last_line, first_move
@@ -110,7 +111,8 @@ def progress(title: str, total: float, start: float = 0) -> Iterator[Callable[..
         if first_move is None:  # the pace counts from here, leaving out start-up and compiling
             first_move = (now, done) if done > start else None
         elif now - max(last_line, first_move[0]) >= SECONDS_BETWEEN_LINES and first_move[1] < done < total:
-            last_line, left = now, (now - first_move[0]) * (total - done) / (done - first_move[1])
+            last_line = now
+            left = (now - first_move[0]) * (total - done) / (done - first_move[1])
             say("  ".join(filter(None, [f"{title} {done / total:4.0%}", detail, f"{duration(left)} left"])))
 
     yield update

@@ -23,7 +23,8 @@ class Stopped(BaseException):
 
     def __init__(self, signal_number: int, message: str = "Stopped. Repeat the command to go on.") -> None:
         super().__init__(signal_number, message)
-        self.signal_number, self.message = signal_number, message
+        self.signal_number = signal_number
+        self.message = message
 
 
 def require(holds: object, key: str, value: object, expected: str) -> None:

@@ -151,7 +151,8 @@ class Config:
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed", self.seed, "0 or more")
-        batch_size, ranks = self.train.batch_size, self.hardware.ranks
+        batch_size = self.train.batch_size
+        ranks = self.hardware.ranks
         require(batch_size % ranks == 0, "train.batch_size", batch_size, f"a multiple of the {ranks} devices")
         most = f"at most {MOST_TOKENS_PER_STEP // self.model.context:,}, which makes 2^24 tokens a step"
         require(self.tokens_per_step <= MOST_TOKENS_PER_STEP, "train.batch_size", batch_size, most)

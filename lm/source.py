@@ -61,7 +61,8 @@ def reachable(roots: Collection[str], stops: Collection[str]) -> dict[Place, tup
         module_name, _, name = waiting.pop().rpartition(".")
         module = read(module_name)
         wanted = [module.imports[name]] if name in module.imports else []
-        for node in [*module.definitions.get(name, ()), *module.actions] if name not in stops else ():
+        statements = [] if name in stops else [*module.definitions.get(name, ()), *module.actions]
+        for node in statements:
             if (module.file, node.lineno) not in reached:
                 named = module.named_in(node)
                 libraries = sorted(name for name in named if not name.startswith("lm."))

@@ -26,10 +26,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             run_sweep(sweep, command.text, print_report)
         else:
-            from lm.launch.single_run import show_sample_and_next_steps, train
+            from lm.launch.single_run import run_one, show_sample_and_next_steps
             from lm.training.machine.ranks import current_ranks
 
-            job = train(sweep, command.text, may_train_here=True)
+            job = run_one(sweep, command.text, may_train_here=True)
             if current_ranks().leads and not job.config.run.dry:
                 show_sample_and_next_steps(job)
 

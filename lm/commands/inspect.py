@@ -35,14 +35,16 @@ def run(args: argparse.Namespace) -> None:
     from lm.training.stepping.module import micro_batch_size
 
     job, vocab_size = sketch_job(specs[0].config)
-    config, shape, hardware, model = job.config, job.config.model, job.hardware, model_to_count(job, vocab_size)
+    config = job.config
+    shape = job.config.model
+    hardware = job.hardware
+    model = model_to_count(job, vocab_size)
     for warning in job.model_facts.warnings:
         warn(warning)
+    ideas = f", with {', '.join(config.ideas)}" if config.ideas else ""
     say(
         f"{shape.arch}: {shape.n_layers} layers, width {shape.d_model}, {shape.n_heads} heads, "
-        f"feed-forward {shape.ff_width}, context {shape.context}, vocabulary {vocab_size:,}"
-        + f", with {', '.join(config.ideas)}"
-        * bool(config.ideas)
+        f"feed-forward {shape.ff_width}, context {shape.context}, vocabulary {vocab_size:,}{ideas}"
     )
     total = size.parameter_count(model)
     without_embeddings = total - size.embedding_parameter_count(model)

@@ -17,7 +17,8 @@ REMOVABLE = *SECTIONS, *OPEN_SECTIONS, *SWEEP_KEYS, "ablation"
 
 def unused_keys(config: Config) -> dict[str, str]:
     """Each with the reason."""
-    model, optim = config.model, config.optim
+    model = config.model
+    optim = config.optim
     unused: dict[str, str] = {}
     if not model.ple:
         unused |= dict.fromkeys(["model.d_ple", "model.ple_source"], "model.ple is false")
@@ -76,7 +77,8 @@ def _options_without_owner(runs: list[Composed], remarks: Remarks) -> None:
         for key, setting in run.winners.items():
             if not is_option_of(key, "ideas", *TARGET_SECTIONS) or owner(key) in present:
                 continue
-            source, section = setting.source, key.split(".")[0]
+            source = setting.source
+            section = key.split(".")[0]
             if section == "ideas":
                 if not source.complete and source.rank != Rank.STARTING_MODEL:
                     remarks.warn(f"{key}{source.where} does nothing, since {owner(key)} is off in every job.")
@@ -133,5 +135,6 @@ def _unused_keys(runs: list[Composed], remarks: Remarks) -> None:
 
 
 def _describes_the_tokenizer(run: Composed, name: str) -> bool:
-    value, init_from = getattr(run.config.tokenizer, name), run.config.train.init_from
+    value = getattr(run.config.tokenizer, name)
+    init_from = run.config.train.init_from
     return value is None or (init_from is not None and has_own_value(init_from, name, value))

@@ -79,7 +79,8 @@ def flags() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
     )
-    add, hidden = parser.add_argument, argparse.SUPPRESS
+    add = parser.add_argument
+    hidden = argparse.SUPPRESS
     add("words", nargs="*", metavar="key=value", help="a group's option, or any key's value; ~key removes one")
     add("-h", "--help", action="store_true", help="show this, and stop")
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")

@@ -103,7 +103,8 @@ def _config(command: Command) -> str:
 
 
 def _info(command: Command) -> str:
-    sweep, conf = command.preview(), Conf(command.config_dirs)
+    sweep = command.preview()
+    conf = Conf(command.config_dirs)
     spec = sweep.specs[0]
     by_source: dict[str, list[str]] = {}
     for key, source in spec.sources.items():

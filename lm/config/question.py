@@ -25,7 +25,9 @@ def read_question(winners: Winners, axes: Mapping[str, str]) -> Question:
             if setting.value is not None:
                 values[key.removeprefix("ablation.")] = setting.value
 
-    metric, margin, ladder = values.get("metric", "final"), values.get("margin"), values.get("ladder", [])
+    metric = values.get("metric", "final")
+    margin = values.get("margin")
+    ladder = values.get("ladder", [])
     require_choice("ablation.metric", metric, METRICS)
     is_margin = margin is None or (_is_number(margin) and margin >= 0)
     require(is_margin, "ablation.margin", margin, "0 or more, in bits per byte")

@@ -1,1 +1,1 @@
-"""From a sweep to finished runs: planning, processes, signals and progress, for one job or for many."""
+"""From a sweep to finished runs. `single_run` and `sweep` show the order."""

@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Callable
 
 from lm.config.sweep import Sweep
 from lm.console import say, warn
 from lm.data.reading.sources import some
 from lm.errors import UserError
+from lm.launch.describing import describe_plan, describe_texts
 from lm.launch.folders.home import Home, at_home
 from lm.launch.measuring.estimates import estimate
 from lm.launch.measuring.rates import choose_rates
@@ -17,12 +17,11 @@ from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import find_elsewhere, job_runner, unsettled
 from lm.launch.running.launchers import Launcher, read_launcher
 from lm.launch.running.processes import call_isolated
-from lm.launch.single_run import describe_texts
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report, make_report, open_arms
 from lm.reporting.collecting.stored_runs import is_crash
 from lm.runs.sweep_record import SEED_LOOKS
-from lm.training.job import Job, Origin
+from lm.training.job import Job
 from lm.training.machine.ranks import current_ranks
 
 
@@ -47,7 +46,7 @@ def _carry_out(plan: Plan, home: Home, launcher: Launcher, show: Callable[[Repor
     if not dry:
         choose_rates(plan, run)
     elsewhere = {} if sweep.afresh else find_elsewhere(plan.jobs)
-    _show_plan(plan, set(elsewhere), launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
+    describe_plan(plan, set(elsewhere), launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
     if dry and launcher.on_cluster:
         say("Dry run: every config is valid. For a time estimate, repeat it on a node, without the launcher.")
     elif dry:
@@ -71,7 +70,9 @@ def _run_until_answered(plan: Plan, home: Home, run: Callable[[list[Job]], int])
     """A repeat takes the same looks at the same scores, and so asks for the same seeds."""
     home.write_record(plan)
     new_jobs = run(plan.jobs)
-    for done, wanted in itertools.pairwise(SEED_LOOKS) if plan.sweep.question.auto_seeds else ():
+    if not plan.sweep.question.auto_seeds:
+        return new_jobs
+    for done, wanted in itertools.pairwise(SEED_LOOKS):
         have_ended = all(is_crash(job.folder.failure()) for job in unsettled(plan.jobs))
         if not have_ended or not (arms := open_arms(home.folder)):
             break
@@ -82,31 +83,9 @@ def _run_until_answered(plan: Plan, home: Home, run: Callable[[list[Job]], int])
     return new_jobs
 
 
-def _show_plan(plan: Plan, elsewhere: set[str], at_once: int) -> None:
-    words = {"unfinished": "to run", "failed": "to try again"}
-    counts = Counter(
-        "finished under another name"
-        if job.id in elsewhere
-        else words.get(status := job.folder.status(), f"already {status}")
-        for job in plan.jobs
-    )
-    to_start = " to start with" * plan.sweep.question.auto_seeds
-    beside = f", {at_once} at a time" * (at_once > 1)
-    states = ", ".join(f"{count} {word}" for word, count in counts.items())
-    say(f"\nSweep: {len(plan.jobs)} jobs{to_start} in {plan.sweep.folder} ({states}){beside}")
-    arms: dict[str, list[Job]] = {}
-    for job in plan.jobs:
-        arms.setdefault(job.origin.arm_label or "one arm", []).append(job)
-    for label, jobs in arms.items():
-        size, seeds = f"{jobs[0].model_facts.parameters:,} parameters", ",".join(str(job.config.seed) for job in jobs)
-        say(f"  {label:<{max(map(len, arms))}}  {size}, {jobs[0].steps:,} steps, seeds {seeds}")
-    for skipped in (job for job in plan.planned if job.skipped):
-        say(f"  Skipped {Origin(arm=skipped.levels).arm_label} seed={skipped.seed}: {skipped.skipped}")
-    say()
-
-
 def _report(plan: Plan, home: Home, show: Callable[[Report], object], log_to_wandb: bool) -> Report:
-    folder, wandb = plan.sweep.folder, plan.jobs[0].config.wandb
+    folder = plan.sweep.folder
+    wandb = plan.jobs[0].config.wandb
     home.write_record(plan)
     report = make_report(folder, planned_only=True)
     say()

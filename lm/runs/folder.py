@@ -22,7 +22,8 @@ from lm.runs.records import Damaged, Record, read_record
 from lm.runs.stored_config import as_stored, following_its_run
 
 FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 1}
-OVERFIT_SHARE, OVERFIT_BITS = 0.01, 0.005  # near a score of 0, a share alone would be noise
+OVERFIT_SHARE = 0.01
+OVERFIT_BITS = 0.005  # near a score of 0, a share alone would be noise
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
 FILE = "file "  # among a manifest's definitions, this and a name stand for a file that the user's code reads
@@ -121,7 +122,7 @@ class Result:
 
     def scores(self, trained: bool = True) -> Scores:
         """On the trained tokens, unless there are no such scores or they are not wanted."""
-        suffix = "_trained" * (trained and self.masked)
+        suffix = "_trained" if trained and self.masked else ""
         return Scores(*(getattr(self, name + suffix) for name in ("val_bpb", "best_val_bpb", "val_loss")))
 
     def scores_without(self, masks: frozenset[tuple[str, str]]) -> Scores | None:
@@ -132,7 +133,8 @@ class Result:
             return None
         if not (size := sum(part.bytes for part in kept)):
             return None
-        nats, best_nats = sum(part.nats for part in kept), sum(part.best_nats for part in kept)
+        nats = sum(part.nats for part in kept)
+        best_nats = sum(part.best_nats for part in kept)
         return Scores(nats / math.log(2) / size, best_nats / math.log(2) / size, nats / sum(p.tokens for p in kept))
 
     @property
@@ -267,7 +269,8 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, float]]:
         """The logged rows, without a last line that a crash cut short."""
-        path, rows = self.path / "metrics.jsonl", []
+        path = self.path / "metrics.jsonl"
+        rows = []
         for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.is_file() else [], start=1):
             try:
                 rows += [_row(line)] if line.strip() else []

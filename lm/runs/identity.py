@@ -54,7 +54,8 @@ def defining_settings(settings: Settings) -> Settings:
 
 def first_difference(one: Settings, other: Settings) -> str | None:
     """A key that makes them two runs."""
-    ours, theirs = defining_settings(one), defining_settings(other)
+    ours = defining_settings(one)
+    theirs = defining_settings(other)
     keys = sorted(ours | theirs, key=lambda key: key == CALLBACK_INTERVAL)
     return next((key for key in keys if ours.get(key) != theirs.get(key)), None)
 

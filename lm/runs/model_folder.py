@@ -110,7 +110,8 @@ class StoredModel:
             torch.zeros(1, device=device)
         except (AssertionError, ImportError, RuntimeError) as error:
             raise UserError(f"There is no device '{device}' here. Use cpu, or cuda or mps if you have one.") from error
-        tokenizer, ideas = self.tokenizer(), self.find_ideas() if ideas is None else ideas
+        tokenizer = self.tokenizer()
+        ideas = self.find_ideas() if ideas is None else ideas
         shape = self.config, self.vocab_size, tokenizer.eod_id
         if ideas:
             model = fresh_model(*shape, seed=ideas.seed)

@@ -49,7 +49,8 @@ def describe_ideas(ideas: Ideas) -> dict[str, dict[str, Any]]:
 
 
 def find_ideas(stored: Stored, seed: int, plugins: Sequence[str | Path], run: RunFolder) -> Ideas:
-    catalog, chosen = Catalog(plugins), {}
+    catalog = Catalog(plugins)
+    chosen = {}
     for name, idea in stored.items():
         definition = built_in_idea(name) if idea["built_in"] else catalog.own("idea", name)
         if definition is None:

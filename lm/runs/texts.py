@@ -99,7 +99,8 @@ def _readings(data: DataConfig) -> Iterator[tuple[Reader, Ledger]]:
 
 def _replayed_split(run: RunFolder, data: DataConfig, reader: Reader, documents: Ledger) -> History | None:
     """A run of lm 0.2 kept no history. Its validation text shows how many of today's documents it had."""
-    lengths, sizes = documents.lengths, documents.sizes
+    lengths = documents.lengths
+    sizes = documents.sizes
     val_bytes = run.result().val_bytes if run.has_result() else None
     for count in range(len(lengths), 0, -1)[: 1 + MOST_COMPARISONS // len(lengths)]:
         cuts = by_position(lengths[:count], int(sizes[:count].sum()), data)
@@ -111,7 +112,8 @@ def _replayed_split(run: RunFolder, data: DataConfig, reader: Reader, documents:
 
 
 def _read_split(reader: Reader, cuts: np.ndarray) -> tuple[History, str]:
-    train, val = Ledger(), Ledger()
+    train = Ledger()
+    val = Ledger()
     for _ in train.watch(training_side(reader, cuts, "Comparing")):
         pass
     for _ in val.watch(validation_side(reader, cuts, "Comparing")):

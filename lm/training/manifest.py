@@ -75,13 +75,15 @@ def _write_config(job: Job) -> None:
 
 def _update_config(job: Job, step: int) -> Manifest:
     """config.yaml shows how the run is carried out now, and the manifest what it was before."""
-    folder, manifest = job.folder, job.folder.manifest()
+    folder = job.folder
+    manifest = job.folder.manifest()
     try:
         stored = folder.config()
     except Damaged:  # the folder's name shows that it is this job's
         _write_config(job)
         return manifest
-    before, now = settings_of(stored), job.settings
+    before = settings_of(stored)
+    now = job.settings
     changed = [key for key in keys_of(Kind.SPEED | Kind.RECORDING) if now[key] != before[key]]
     if changed:
         notes = [{"step": step, "key": key, "was": before[key]} for key in changed]

@@ -45,7 +45,9 @@ class Composer:
     """For the runs of one command, which share its conf folders and plug-ins."""
 
     def __init__(self, conf: Conf, training: bool) -> None:
-        self.conf, self.training, self.builder = conf, training, Builder()
+        self.conf = conf
+        self.training = training
+        self.builder = Builder()
         self.options_seen: Winners = {}  # what the options and starting models of all the jobs so far have set
         self._catalogs: dict[Any, Any] = {}
 
@@ -81,8 +83,9 @@ class Composer:
         if auto_rate and (config.run.resume or config.run.extend):
             raise UserError("optim.lr=auto finds a rate for a new run, but this one has its own. Leave it out.")
         ranks = {group: setting.source.rank for group, setting in chosen.items()}
-        choices, rules = _choices(chosen, options, winners), rules_in_force(rules, config)
-        return Composed(config, choices, ranks, auto_rate, winners, plugged.withheld, rules)
+        choices = _choices(chosen, options, winners)
+        rules = rules_in_force(rules, config)
+        return Composed(config, choices, ranks, auto_rate, winners, plugged.withheld, by_passes=rules)
 
     def _chosen(self, given: list[Setting]) -> Winners:
         """The settings that choose a group's option. A group keeps the place where it was last chosen."""
@@ -109,7 +112,8 @@ class Composer:
         return {group: self.conf.compose(group, name) for group, name in defaults.items()} | options
 
     def _files(self, choice: Setting, plugged: Plugged | None) -> list[OptionFile]:
-        group, name = choice.key, choice.value
+        group = choice.key
+        name = choice.value
         if group in TARGET_SECTIONS:
             return [file for one in _names(choice) for file in self.conf.compose(group, one)]
         if name is None and group not in self.conf.default_choices:
@@ -126,7 +130,8 @@ class Composer:
     def _settle(
         self, given: list[Setting], chosen: Winners, options: Options, inherited: list[Setting] | None = None
     ) -> Winners:
-        below, claimed = list(inherited or []), set()
+        below = list(inherited or [])
+        claimed = set()
         for group, files in options.items():
             rank = Rank.CHOSEN_OPTION if group in chosen else Rank.DEFAULT_OPTION
             for file in files:

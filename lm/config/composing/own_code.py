@@ -53,7 +53,9 @@ class Plugged:
     """One job's plug-ins. Those of a stored config are withheld unless the user has asked to train from it."""
 
     def __init__(self, setting: Setting | None, training: bool, remarks: Remarks, catalogs: dict[Any, Any]) -> None:
-        self.training, self.remarks, self._catalogs = training, remarks, catalogs
+        self.training = training
+        self.remarks = remarks
+        self._catalogs = catalogs
         named = plugin_paths(setting)
         self.withheld = named if setting and setting.source.stored and not training else []
         self.paths = [] if self.withheld else named
@@ -96,7 +98,8 @@ class Plugged:
             for option in options:
                 raise unknown_key(option.key.replace(OPTIMIZER_OPTIONS, "optim"), f"{option.source.where} for {name}")
             return winners
-        definition, routed = self.catalog().optimizer(name), {}
+        definition = self.catalog().optimizer(name)
+        routed = {}
         for key, setting in winners.items():
             if is_of(key, Kind.OF_BUILT_IN_OPTIMIZERS):
                 if not self._goes_to_option(setting, winners, name, definition.options):
@@ -111,8 +114,10 @@ class Plugged:
         return routed
 
     def _goes_to_option(self, setting: Setting, winners: Winners, name: str, options: dict[str, Any]) -> bool:
-        key, source = setting.key, setting.source
-        short, untouched = key.removeprefix("optim."), setting.value == DEFAULTS[key]
+        key = setting.key
+        source = setting.source
+        short = key.removeprefix("optim.")
+        untouched = setting.value == DEFAULTS[key]
         explicit = winners.get(f"{OPTIMIZER_OPTIONS}.{short}")
         if source.complete and (untouched or source is not winners["optim.name"].source):
             if not untouched:

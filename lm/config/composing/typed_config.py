@@ -101,7 +101,8 @@ class Builder:
             return find_model(root.train.init_from).vocab_size
         data: Any = OmegaConf.to_object(root.data)
         tokenizer: Any = OmegaConf.to_object(root.tokenizer)
-        data.path, data.val_path = absolute(data.path), absolute(data.val_path)
+        data.path = absolute(data.path)
+        data.val_path = absolute(data.val_path)
         if (key := repr((data, tokenizer))) not in self._vocabularies:
             self._vocabularies[key] = prepare(data, tokenizer).tokenizer.vocab_size
         return self._vocabularies[key]

@@ -32,8 +32,8 @@ class Experiment:
     hydra: list[str] = field(default_factory=list)  # as words
 
     def then(self, later: "Experiment") -> "Experiment":
-        together = self.settings + later.settings, self.arms | later.arms
-        return Experiment(*together, later.tuned or self.tuned, self.hydra + later.hydra)
+        settings = self.settings + later.settings
+        return Experiment(settings, self.arms | later.arms, later.tuned or self.tuned, self.hydra + later.hydra)
 
 
 def experiment_folders(conf: Conf) -> list[Path]:
@@ -85,7 +85,8 @@ def _read(path: Path, conf: Conf) -> tuple[Experiment, list[str]]:
     if not body:
         conf.remarks.warn(f"{path} sets nothing.")
     parents, choices = _defaults(body.pop("defaults", None) or [], path, conf)
-    hydra, ablation = body.pop("hydra", None) or {}, body.pop("ablation", None) or {}
+    hydra = body.pop("hydra", None) or {}
+    ablation = body.pop("ablation", None) or {}
     axes = (hydra.get("sweeper") or {}).pop("params", None) or {}
     arms = ablation.pop("arms", None) or {}
     tuned = ablation.pop("tuned", None) or []
@@ -111,7 +112,8 @@ def _read(path: Path, conf: Conf) -> tuple[Experiment, list[str]]:
 
 def _defaults(entries: list[Any], path: Path, conf: Conf) -> tuple[list[str], dict[str, Any]]:
     """The experiments that a defaults list names, and its choices of groups, which count as `group=option` does."""
-    parents, choices = [], {}
+    parents = []
+    choices = {}
     for entry in [entries] if isinstance(entries, str) else entries:
         if isinstance(entry, str):
             group, _, name = entry.removeprefix("/").rpartition("/")
@@ -122,7 +124,9 @@ def _defaults(entries: list[Any], path: Path, conf: Conf) -> tuple[list[str], di
                 parents += [entry] if entry != "_self_" else []
             else:
                 entry = {group: without_suffix(name)}
-        for phrase, name in {}.items() if isinstance(entry, str) else entry.items():
+        if isinstance(entry, str):
+            continue
+        for phrase, name in entry.items():
             *keywords, group = phrase.split()
             group = group.lstrip("/")
             if group == "experiment":

@@ -51,7 +51,8 @@ def _with_names_as_text(text: str, root: yaml.Node | None) -> str:
     """YAML takes arms called `off` and `no` for False, and so for one arm."""
     names = [name for name, _ in _entries(_below(_below(root, "ablation"), "arms")) if name.tag != MERGE_TAG]
     for name in names:
-        name.tag, name.style = "tag:yaml.org,2002:str", '"'
+        name.tag = "tag:yaml.org,2002:str"
+        name.style = '"'
     return yaml.serialize(root) if root and names else text
 
 
@@ -87,7 +88,8 @@ class Conf:
         for folder in config_dirs:
             if not folder.is_dir():
                 raise UserError(f"--config-dir {folder} is not a folder. Give the one that holds model/ and the like.")
-        self.remarks, self.ours = remarks or Remarks(), bundled("conf")
+        self.remarks = remarks or Remarks()
+        self.ours = bundled("conf")
         self.own_folders = [f for f in (*config_dirs, LOCAL) if f.is_dir() and not f.samefile(self.ours)]
         defaults = [entry for entry in read_yaml(self.ours / "config.yaml")[1]["defaults"] if isinstance(entry, dict)]
         self.default_choices = {group: name for entry in defaults for group, name in entry.items() if name}
@@ -206,7 +208,8 @@ def _package(text: str, content: dict[Any, Any], group: str, name: str) -> str:
     """Where a file's keys go: where its `# @package` line says, or else where they fit."""
     if declared := re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE):
         return declared[1].replace("_group_", group.replace("/", ".")).removeprefix("_global_").lstrip(".")
-    section, keys = group.split("/")[0], {str(key).split(".")[0] for key in content} - {"defaults"}
+    section = group.split("/")[0]
+    keys = {str(key).split(".")[0] for key in content} - {"defaults"}
     if section not in SECTIONS or (keys and keys <= set(SECTIONS)):
         return ""
     return f"{section}.{name}" if section in TARGET_SECTIONS and "_target_" in content else section

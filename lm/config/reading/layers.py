@@ -15,7 +15,9 @@ from lm.errors import UserError, require
 from lm.files import user_path
 from lm.keys import as_typed, within
 
-ARMS, TUNED, OWN_IDEAS = "ablation.arms", "ablation.tuned", "ablation.own_ideas"
+ARMS = "ablation.arms"
+TUNED = "ablation.tuned"
+OWN_IDEAS = "ablation.own_ideas"
 
 
 @dataclass(frozen=True)

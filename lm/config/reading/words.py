@@ -56,7 +56,8 @@ def without_params_prefix(word: str) -> str:
 
 def launcher_words(words: Iterable[str], remarks: Remarks) -> list[str]:
     """Those that choose or set up the launcher. Any other gets a warning."""
-    words, kept = list(words), []
+    words = list(words)
+    kept = []
     launched = any(re.match(r"\+*hydra/launcher=(?!basic$)", word) for word in words)
     for word in words:
         key, _, value = word.lstrip("+~").partition("=")
@@ -159,7 +160,8 @@ def _unquote(text: str) -> str:
 
 def _split(text: str) -> list[str]:
     """At the commas outside brackets and quotes. Only a quote that opens an item counts, so it's stays plain."""
-    parts, depth = [""], 0
+    parts = [""]
+    depth = 0
     for token in re.findall(r"""(?:^|(?<=[,\[]))\s*(?:'[^']*'|"[^"]*")|.""", text, re.DOTALL):
         depth += (token == "[") - (token == "]")
         if token == "," and depth <= 0:

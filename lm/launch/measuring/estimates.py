@@ -1,6 +1,7 @@
 """run.dry=true: how long a plan would take, from a few uncompiled steps of each arm on one device."""
 
 import functools
+import math
 from dataclasses import replace
 
 from lm.console import duration
@@ -23,14 +24,15 @@ def estimate(plan: Plan, waiting: list[Job]) -> str:
     def seconds(job: Job) -> float:
         step, validation = speeds[job.timing_key]
         training = 60 * job.config.train.minutes if job.config.train.minutes else job.steps * step
-        return training + -(-job.steps // job.eval_every) * validation
+        return training + math.ceil(job.steps / job.eval_every) * validation
 
     trial = sum(map(seconds, searched))
     shortest = sum(seconds(job) * (1 - steps_done(job) / job.steps) for job in waiting) + FIRST_TRIALS * trial
     if not searched and not auto_seeds:
         return f"about {duration(shortest)}"
-    more_seeds = sum(map(seconds, plan.jobs)) * (SEED_LOOKS[-1] / SEED_LOOKS[0] - 1) * auto_seeds
-    longest = shortest + (MOST_TRIALS - FIRST_TRIALS) * trial + more_seeds
+    longest = shortest + (MOST_TRIALS - FIRST_TRIALS) * trial
+    if auto_seeds:
+        longest += sum(map(seconds, plan.jobs)) * (SEED_LOOKS[-1] / SEED_LOOKS[0] - 1)
     return f"about {duration(shortest)} at the shortest and {duration(longest)} at the longest"
 
 

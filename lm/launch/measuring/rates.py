@@ -14,7 +14,8 @@ from lm.runs.sweep_record import RateSearch
 from lm.schema import settings_of
 from lm.training.job import Job, Origin
 
-FIRST_TRIALS, MOST_TRIALS = 3, 12
+FIRST_TRIALS = 3
+MOST_TRIALS = 12
 TRIAL_SEED = 1_000_000
 
 TrialScores = dict[
@@ -92,8 +93,9 @@ def _score(job: Job, left_out: Masks) -> float:
 
 
 def _conclude(plan: Plan, spec: RunSpec, scores: TrialScores) -> RateSearch:
-    best, whose = best_power(scores), Origin(arm=spec.arm).arm_label
-    rate, whose = _rate(spec, best), f" for {whose}" * bool(whose)
+    best = best_power(scores)
+    rate = _rate(spec, best)
+    whose = f" for {Origin(arm=spec.arm).arm_label}" if spec.arm else ""
     if scores[best] == math.inf:
         raise UserError(
             f"Every rate down to {rate:g} diverged{whose}, so the rate is not the cause. Check the other settings."

@@ -19,7 +19,8 @@ from lm.runs.sweep_record import Timing
 from lm.training.job import Job
 
 FORMAT_VERSION = 1
-FEWEST_ROUNDS, MOST_ROUNDS = 10, 60
+FEWEST_ROUNDS = 10
+MOST_ROUNDS = 60
 GOOD_ERROR = 0.005
 SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of the longest run
 
@@ -29,9 +30,10 @@ Entry = tuple[int, Timing]
 
 def time_arms(plan: Plan) -> None:
     """Where the budget is in minutes, or there is a ladder. A dry run stores nothing."""
-    arms, first = plan.arms, plan.jobs[0].config
+    arms = plan.arms
+    run = plan.sweep.run
     minutes = any(job.config.train.minutes for job in arms)
-    if first.run.resume or not (minutes or (plan.sweep.question.ladder and plan.is_sweep)):
+    if run.resume or not (minutes or (plan.sweep.question.ladder and plan.is_sweep)):
         return
     if plan.planner.on_cluster or any(job.config.hardware.ranks > 1 for job in arms):
         if minutes:
@@ -42,8 +44,9 @@ def time_arms(plan: Plan) -> None:
             "Steps are timed only here and on one device, so speed-ups will be in FLOPs and not in seconds."
         )
         return
-    jobs, file = list({job.timing_key: job for job in arms}.values()), Path(first.run.root, ".timings", "timings.json")
-    if first.run.dry:
+    jobs = list({job.timing_key: job for job in arms}.values())
+    file = Path(run.root, ".timings", "timings.json")
+    if run.dry:
         plan.planner.timings = _timings(jobs, _read(file))
     else:
         make_output_folder(file.parent)
@@ -70,7 +73,8 @@ def _timings(jobs: list[Job], entries: list[Entry]) -> dict[str, Timing]:
     keys = [job.timing_key for job in jobs]
     group, known = best_group(keys, entries)
     if len(known) < len(keys):
-        say(f"Timing the steps of {len(jobs)} arm{'s in turns' * (len(jobs) > 1)}. Leave the machine otherwise idle.")
+        arms = f"{len(jobs)} arms in turns" if len(jobs) > 1 else "1 arm"
+        say(f"Timing the steps of {arms}. Leave the machine otherwise idle.")
         fresh = on_scale_of(known, summarise(keys, call_isolated(functools.partial(_measure, jobs))))
         entries += [(group, timing) for timing in fresh]
         known |= {timing.key: timing for timing in fresh}
@@ -91,7 +95,8 @@ def best_group(keys: Sequence[str], entries: Sequence[Entry]) -> tuple[int, dict
 
 def summarise(keys: Sequence[str], laps: Sequence[Sequence[float]]) -> list[Timing]:
     """From seconds by round and arm. What a round's arms have in common is the machine's, and no error of a ratio."""
-    logs, arms = np.log(laps), len(keys)
+    logs = np.log(laps)
+    arms = len(keys)
     own = (logs - logs.mean(1, keepdims=True)) * (arms / (arms - 1)) ** 0.5 if arms > 1 else logs
     # Few rounds give a rough standard error. Widened like this, 1.96 of it still covers 95%.
     errors = own.std(0, ddof=1) / len(logs) ** 0.5 * special.stdtrit(len(logs) - 1, 0.975) / 1.96
@@ -113,7 +118,9 @@ def on_scale_of(known: dict[str, Timing], measured: Sequence[Timing]) -> list[Ti
 def _measure(jobs: list[Job]) -> list[list[float]]:
     from lm.training.stepping.stopwatch import rounds_of_laps, stopwatches
 
-    watches, keys, laps = stopwatches(jobs), [job.timing_key for job in jobs], []
+    watches = stopwatches(jobs)
+    keys = [job.timing_key for job in jobs]
+    laps = []
     budgets = [
         60 * (job.config.train.minutes or 0) or job.steps * watch.lap()
         for job, watch in zip(jobs, watches, strict=True)

@@ -39,10 +39,12 @@ def _written(sweep: Sweep, arm: str) -> dict[str, Any] | None:
 
 def _unused(job: Job) -> dict[str, str]:
     unused = unused_keys(job.config)
-    for key, definition in job.own_code.definitions.items():
-        section = "optim.options" if definition.kind == "optimizer" else key
-        for option in definition.unread_options if definition.kind != "target" else ():
-            unused[f"{section}.{option}"] = f"{definition.name} never reads that argument"
+    sections = {f"ideas.{name}": choice for name, choice in job.own_code.ideas.chosen.items()}
+    if job.own_code.optimizer:
+        sections["optim.options"] = job.own_code.optimizer
+    for section, choice in sections.items():
+        for option in choice.definition.unread_options:
+            unused[f"{section}.{option}"] = f"{choice.definition.name} never reads that argument"
     return unused
 
 

@@ -19,7 +19,8 @@ class Plan:
     """The jobs of a sweep, made again whenever more is known."""
 
     def __init__(self, sweep: Sweep, command: str, *, on_cluster: bool = False, is_sweep: bool = True) -> None:
-        self.sweep, self.is_sweep = sweep, is_sweep
+        self.sweep = sweep
+        self.is_sweep = is_sweep
         self.planner = Planner(command, on_cluster)
         self.remarks = self.planner.remarks
         self.specs = list(sweep.specs)
@@ -72,7 +73,8 @@ class Plan:
 
     @property
     def record(self) -> SweepRecord:
-        sweep, rates = self.sweep, list(self.rates.values())
+        sweep = self.sweep
+        rates = list(self.rates.values())
         return SweepRecord(self.planner.command, sweep.axes, sweep.tuned, self.planned, sweep.question, rates)
 
     def _add(self, spec: RunSpec, rung: float | None = None, timed_as: Job | None = None) -> Job:

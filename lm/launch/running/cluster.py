@@ -20,7 +20,8 @@ def wait_for_submitted(folder: Path, launcher: str) -> None:
     if launcher not in POLL_SECONDS:
         return
     files = folder.glob(f"{SCRATCH_PREFIX}*/.submitit/*/*_submitted.pkl")
-    going, announced = {file.parent.name for file in files}, False
+    going = {file.parent.name for file in files}
+    announced = False
     while going and (going := _in_queue(going) if launcher == "submitit_slurm" else _running(going, folder)):
         if not announced:
             say(f"Waiting for the jobs that are still queued or running: {', '.join(sorted(going))}")

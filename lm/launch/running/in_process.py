@@ -17,7 +17,8 @@ from lm.training.stepping.recorder import Watcher
 
 def train_here(job: Job, cores: int | None = None) -> None:
     """`cores` is its share, where jobs run side by side."""
-    ranks, wanted = current_ranks(), job.config.hardware
+    ranks = current_ranks()
+    wanted = job.config.hardware
     check_launch(wanted)
     kind = "gpu" if job.hardware.device == "cuda" else job.hardware.device  # it may have been planned elsewhere
     job = replace(job, hardware=resolve_hardware(replace(wanted, device=kind, precision=job.hardware.precision)))
@@ -27,7 +28,9 @@ def train_here(job: Job, cores: int | None = None) -> None:
 
 class _Terminal(Watcher):
     def __init__(self, steps: int, shows: bool) -> None:
-        self.steps, self.shows, self.status = steps, shows, ""
+        self.steps = steps
+        self.shows = shows
+        self.status = ""
         self.request = StopRequest()
         self.update: Callable[..., None] | None = None
 

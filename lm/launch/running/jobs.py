@@ -21,9 +21,12 @@ SETTLED = "finished", "diverged"
 
 def find_elsewhere(jobs: Sequence[Job]) -> dict[str, RunFolder]:
     """By id, for those of the jobs that have not been started here."""
-    wanted, found = {job.id: job for job in jobs if not job.folder.path.exists()}, {}
-    root = Path(jobs[0].config.run.root) if wanted else None
-    for path in sorted([*root.glob("*/*-*"), *root.glob(f"*/{TRIALS_FOLDER}/*-*")]) if root else ():
+    wanted = {job.id: job for job in jobs if not job.folder.path.exists()}
+    found: dict[str, RunFolder] = {}
+    if not wanted:
+        return found
+    root = Path(jobs[0].config.run.root)
+    for path in sorted([*root.glob("*/*-*"), *root.glob(f"*/{TRIALS_FOLDER}/*-*")]):
         job = wanted.get(path.name.rpartition("-")[2])
         with suppress(UserError, OSError):  # another folder's damage is no reason to stop
             if job and job.id not in found and _can_stand_for(RunFolder(path), job):

@@ -53,7 +53,8 @@ def _room_for(jobs: list[Job]) -> int:
     places = {"cpu": torch.get_num_threads(), "cuda": torch.cuda.device_count(), "mps": 1}
 
     def room(job: Job) -> int:
-        wanted, device = job.config.hardware, job.hardware.device
+        wanted = job.config.hardware
+        device = job.hardware.device
         in_memory = psutil.virtual_memory().available // BYTES_FOR_A_JOB
         return min(places[device] // ((device == "cpu" and wanted.threads) or 1), in_memory) // wanted.devices
 
@@ -85,7 +86,8 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
     scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=folder)).absolute()
     cores = None if launcher.on_cluster else max(1, torch.get_num_threads() // at_once)
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
-    task, stop = _Task(jobs, scratch, cores, gpus, socket.gethostname(), os.getpid()), StopRequest()
+    task = _Task(jobs, scratch, cores, gpus, socket.gethostname(), os.getpid())
+    stop = StopRequest()
 
     def tell_jobs(number: int, frame: object) -> None:
         if stop.signal_number and launcher.on_cluster:  # jobs still in the queue can take hours to notice

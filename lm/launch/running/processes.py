@@ -75,7 +75,9 @@ def call_isolated(
     """
     environments = [{**os.environ, **own} for own in variables]
     task = Task(pickle.dumps(call), environments, str(Path.cwd()), list(sys.path), log)
-    worker, stop, told = _take_worker(), StopRequest(), False
+    worker = _take_worker()
+    stop = StopRequest()
+    told = False
     try:
         with handling_stops(stop):
             worker.connection.send(task)
@@ -98,7 +100,8 @@ def call_isolated(
 
 
 def _raise_failure(outcome: Outcome, our_signal: int) -> None:
-    error, status = outcome.error, outcome.status
+    error = outcome.error
+    status = outcome.status
     if our_signal:
         raise error if isinstance(error, Stopped) else Stopped(our_signal)
     if isinstance(error, Stopped):  # that signal was for this job alone

@@ -20,7 +20,8 @@ class Relay:
     """Call it to print what has been added to a log since. That reaches a notebook too."""
 
     def __init__(self, log: Path) -> None:
-        self.log, self.shown = log, log.stat().st_size if log.exists() else 0
+        self.log = log
+        self.shown = log.stat().st_size if log.exists() else 0
         self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def __call__(self) -> None:
@@ -32,7 +33,7 @@ class Relay:
 
 
 def bits_per_byte(score: float, masked: bool) -> str:
-    return f"{score:.4f} bits per byte{ON_TRAINED * masked}"
+    return f"{score:.4f} bits per byte{ON_TRAINED if masked else ''}"
 
 
 def pace(row: Mapping[str, float]) -> str:
@@ -66,7 +67,8 @@ def watching(jobs: list[Job]) -> Iterator[None]:
 
 
 def _watch(jobs: list[Job], over: threading.Event) -> None:
-    going, last_look = list(jobs), False
+    going = list(jobs)
+    last_look = False
     total = sum(job.tokens * job.flops_per_token for job in jobs)
 
     def work_left() -> float:
@@ -88,6 +90,6 @@ def _outcome(job: Job) -> str:
             return f"diverged at step {failure.step}"
         return f"FAILED. {failure.message} Its output is in {job.folder.log}"
     result = job.folder.result()
-    early = f", stopped early at step {result.steps}" * result.stopped_early
+    early = f", stopped early at step {result.steps}" if result.stopped_early else ""
     score = bits_per_byte(result.scores().final, result.masked)
     return f"{score}, {duration(result.train_seconds + result.val_seconds)}{early}"

@@ -52,8 +52,9 @@ def serve(descriptor: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     gc.disable()  # the libraries make a million objects that all stay, and every copy would walk through them again
-    for name in PRELOADED if FORKS else ():
-        importlib.import_module(name)
+    if FORKS:
+        for name in PRELOADED:
+            importlib.import_module(name)
     gc.freeze()
     gc.enable()
     try:
@@ -83,7 +84,9 @@ def _supervise(task: Task, owner: Connection) -> Outcome:
 
 
 def _wait(children: list[BaseProcess], owner: Connection, reader: Connection) -> list[Outcome]:
-    outcomes, deadline, listening = [], None, [owner]
+    outcomes = []
+    deadline = None
+    listening = [owner]
     while (alive := [child for child in children if child.is_alive()]) or reader.poll():
         ready = multiprocessing.connection.wait([reader, *listening, *(child.sentinel for child in alive)], 1)
         if reader in ready:

@@ -1,0 +1,95 @@
+"""What the user is told before training: the text, and the job or the plan."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from lm.console import say, warn
+from lm.data.corpus import Corpus
+from lm.data.masks import trained_in_validation
+from lm.launch.planning.plan import Plan
+from lm.runs.folder import masking
+from lm.training.job import Job, Origin, training_batches
+
+MANY_PASSES = 10
+SAMPLED_STEPS = 200
+MANY_BLANK = 0.05
+
+
+def describe_texts(plan: Plan) -> None:
+    for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.jobs):
+        jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
+        _describe_corpus(plan.planner.corpus(jobs[0].config), jobs)
+    for fit in plan.fits:
+        say(fit)
+    for job in plan.arms:
+        for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
+            plan.remarks.warn(warning)
+
+
+def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
+    config = job.config
+    loss = job.config.loss
+    if not masking(job.settings) and not len(corpus.train_marked):
+        return
+    batches = training_batches(config, corpus)
+    steps = min(job.steps, SAMPLED_STEPS)
+    if (blank := sum(map(batches.is_blank, range(steps))) / steps) >= MANY_BLANK:
+        masked = f"{' and '.join(loss.ignore_roles)} turns" if loss.ignore_roles else "tokens"
+        yield (
+            f"About {blank:.0%} of the steps have no token to train on: the masked {masked}, such as long questions, "
+            f"fill the context of {config.model.context} tokens. Those steps log no loss. Raise model.context so that "
+            "a question and its answer fit together, or shorten the questions."
+        )
+    if masking(job.settings) and not trained_in_validation(corpus, loss.ignore_symbols, loss.ignore_roles):
+        yield (
+            "All of the validation text is masked, so the score is on tokens that are not trained. "
+            "Raise data.val_fraction, or give a data.val_path that has answers."
+        )
+
+
+def _describe_corpus(corpus: Corpus, jobs: list[Job]) -> None:
+    for line in corpus.describe():
+        say(line)
+    passes = sorted(job.passes for job in jobs)
+    say(f"Passes over the training text: {' to '.join(dict.fromkeys(f'{n:,.2f}' for n in (passes[0], passes[-1])))}")
+    for warning in corpus.warnings:
+        warn(warning)
+    if passes[-1] > MANY_PASSES:
+        warn(f"In {passes[-1]:,.0f} passes a model may learn the text by heart. Add text, or set train.epochs lower.")
+
+
+def describe_job(job: Job) -> None:
+    config = job.config
+    hardware = job.hardware
+    ideas = f", with {', '.join(config.ideas)}" if config.ideas else ""
+    say(f"Model: {job.model_facts.parameters:,} parameters, {config.model.arch}, {config.model.n_layers} layers{ideas}")
+    batch = f"{config.train.batch_size} x {config.model.context} tokens"
+    say(f"Training: {job.steps:,} steps of {batch} with {config.optim.name}, seed {config.seed}")
+    devices = f"{config.hardware.ranks} x " if config.hardware.ranks > 1 else ""
+    compiled = ", compiled (the first step takes a while)" if job.compile else ""
+    say(f"Hardware: {devices}{hardware.device} ({hardware.name}), {hardware.precision}{compiled}")
+    say(f"Run: {job.folder.path}\n")
+
+
+def describe_plan(plan: Plan, elsewhere: set[str], at_once: int) -> None:
+    words = {"unfinished": "to run", "failed": "to try again"}
+    counts = Counter(
+        "finished under another name"
+        if job.id in elsewhere
+        else words.get(status := job.folder.status(), f"already {status}")
+        for job in plan.jobs
+    )
+    to_start = " to start with" if plan.sweep.question.auto_seeds else ""
+    beside = f", {at_once} at a time" if at_once > 1 else ""
+    states = ", ".join(f"{count} {word}" for word, count in counts.items())
+    say(f"\nSweep: {len(plan.jobs)} jobs{to_start} in {plan.sweep.folder} ({states}){beside}")
+    arms: dict[str, list[Job]] = {}
+    for job in plan.jobs:
+        arms.setdefault(job.origin.arm_label or "one arm", []).append(job)
+    for label, jobs in arms.items():
+        size = f"{jobs[0].model_facts.parameters:,} parameters"
+        seeds = ",".join(str(job.config.seed) for job in jobs)
+        say(f"  {label:<{max(map(len, arms))}}  {size}, {jobs[0].steps:,} steps, seeds {seeds}")
+    for skipped in (job for job in plan.planned if job.skipped):
+        say(f"  Skipped {Origin(arm=skipped.levels).arm_label} seed={skipped.seed}: {skipped.skipped}")
+    say()
