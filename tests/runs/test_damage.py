@@ -51,14 +51,14 @@ def launch_here(jobs, *_):
 
 def read_sweep_once(patch):
     """Its words name no stored file, and Hydra would take half of the time."""
-    requests, request, launcher = {}, Command.request, read_launcher([])
+    requests, request, launcher = {}, Command.sweep, read_launcher([])
 
     def remembered(command):
         if not (command.multirun and command.text in requests):
             requests[command.text] = request(command)
         return requests[command.text]
 
-    patch.setattr(Command, "request", remembered)
+    patch.setattr(Command, "sweep", remembered)
     for module in "sweep", "single_run":
         patch.setattr(f"lm.launch.{module}.read_launcher", lambda *_, **__: launcher)
 
