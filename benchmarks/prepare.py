@@ -90,7 +90,8 @@ OPENERS: dict[str, Callable[..., Any]] = {".zst": zstd.open, ".bz2": bz2.open, "
 
 
 def lines(shape: str) -> Iterator[str]:
-    (suffix, make), text = SHAPES[shape], paragraphs().__next__
+    suffix, make = SHAPES[shape]
+    text = paragraphs().__next__
     yield {"csv": "id,messages\n", "json": '{"text": {"0": ""'}.get(suffix, "")
     for number in count(1):
         record = make(text)
@@ -108,13 +109,15 @@ def write_corpus(path: Path, shape: str, size: float) -> None:
         for line in lines(shape):
             if (size := size - file.write(line.encode())) <= 0:
                 break
-        file.write(b"}}" * (path.suffix == ".json"))
+        if path.suffix == ".json":
+            file.write(b"}}")
 
 
 def measure(path: Path, shape: str) -> tuple[int, float, float, float]:
     """The tokens, the seconds of a first and of a second time, and the peak MB."""
     os.environ["LM_CACHE"] = str(path.parent / "cache")
-    data, seconds = DataConfig(path=str(path), template="{title}\n{body}" if shape == "template" else None), []
+    data = DataConfig(path=str(path), template="{title}\n{body}" if shape == "template" else None)
+    seconds = []
     for _ in ("first", "cached"):
         start = time.perf_counter()
         corpus = prepare(data, TokenizerConfig())
@@ -129,7 +132,8 @@ def main() -> None:
     parser.add_argument("--formats", choices=SHAPES, nargs="+", default=list(SHAPES))
     arguments = parser.parse_args()
     rows = ["| Format | MB | Tokens | Seconds | Seconds when cached | Peak MB |", "|---|---|---|---|---|---|"]
-    growth, sizes = [], sorted(arguments.megabytes)
+    sizes = sorted(arguments.megabytes)
+    growth = []
     for shape in arguments.formats:
         figures = []
         for megabytes in sizes:
@@ -142,9 +146,8 @@ def main() -> None:
             print(rows[-1], file=sys.stderr, flush=True)
             figures.append((first, peak))
         times, memory = np.divide(figures[-1], figures[0])
-        growth.append(
-            f"{shape}: {sizes[-1] / sizes[0]:g}x the file takes {times:.1f}x the time, {memory:.1f}x the memory"
-        )
+        size = sizes[-1] / sizes[0]
+        growth.append(f"{shape}: {size:g}x the file takes {times:.1f}x the time, {memory:.1f}x the memory")
     print("\n".join([*rows, "", *growth] if len(sizes) > 1 else rows))
 
 

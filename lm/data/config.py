@@ -15,6 +15,8 @@ Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, fo
 
 @dataclass
 class DataConfig:
+    """Where the text is, how to read it, and what to hold out."""
+
     path: Location = None  # None is the State of the Union speeches
     sha256: Annotated[str | None, Kind.TEXT | Kind.INDIRECT] = None  # of a URL in `path`
     text_field: Annotated[str | None, Kind.TEXT] = None  # dotted if nested; None looks for the usual names
@@ -50,6 +52,8 @@ class DataConfig:
 
 @dataclass
 class TokenizerConfig:
+    """The tokenizer to train, or the one to use."""
+
     type: Annotated[str, OneOf("bpe", "unigram", "char")] = "bpe"
     vocab_size: int = 4096  # shrinks if the text cannot fill it
     symbols: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)  # such as <url>, kept as one token

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from lm.data.config import DataConfig
-from lm.data.reading import formats
+from lm.data.reading import parsing
 from lm.data.reading.passages import cut
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
@@ -195,7 +195,7 @@ def test_a_bad_file_is_named_with_its_line(name, write):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_a_record_past_the_limit_is_refused(name, write):
     with pytest.raises(UserError, match=f"{name}, line 1: .*over the limit"):
-        read(write(name, '"' + "x" * formats.MAX_RECORD_CHARACTERS + 'x"'))
+        read(write(name, '"' + "x" * parsing.MAX_RECORD_CHARACTERS + 'x"'))
 
 
 def test_quotes_can_be_declared_as_text_or_as_quoting(write):
@@ -210,7 +210,7 @@ def test_a_table_by_columns_past_the_record_limit_is_streamed(write, monkeypatch
     path = write("a.json", frame.to_json(indent=1))
     whole = read(path)
     assert len(whole[0]) == 60
-    monkeypatch.setattr(formats, "MAX_RECORD_CHARACTERS", 400)
+    monkeypatch.setattr(parsing, "MAX_RECORD_CHARACTERS", 400)
     assert read(path) == whole
     with pytest.raises(UserError, match=r'over the limit.*orient="records"'):
         read(write("b.json", frame.to_json(orient="split")))
@@ -226,9 +226,9 @@ json_values = st.recursive(
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=50)
 @given(values=st.lists(json_values), block=st.integers(1, 30), indent=st.sampled_from([None, 2]))
 def test_streamed_json_matches_the_standard_reader(values, block, indent, monkeypatch):
-    monkeypatch.setattr(formats, "BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(parsing, "BLOCK_CHARACTERS", block)
     file = io.StringIO(json.dumps(values, indent=indent))
-    assert [value for _, value in formats.read_json(file)] == values
+    assert [value for _, value in parsing.read_json(file)] == values
 
 
 @given(blocks=st.lists(st.text("ab \n")), size=st.integers(2, 12))

@@ -1,20 +1,12 @@
 """Puts a chat together from the fields of a record: messages, a question and an answer, or a preference pair."""
 
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
-from lm.data.reading.fields import (
-    Fields,
-    as_json,
-    as_text,
-    clean,
-    is_false,
-    is_partial_weight,
-    is_zero,
-    plain_name,
-    unpacked,
-)
-from lm.data.reading.formats import BadRecord
+from lm.data.reading.fields import Fields, as_json, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions
+from lm.data.reading.parsing import BadRecord
 from lm.data.reading.passages import MarkedTurn, Passage
 from lm.data.speakers import ASSISTANT, SYSTEM, USER, usual_name
 
@@ -37,71 +29,176 @@ CHOSEN_FIELDS = ("chosen", "chosen_response")
 REJECTED_FIELDS = ("rejected", "rejected_response")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 TOOL_FIELDS = ("tools", "functions")
+EXCHANGE_FIELDS = QUESTION_FIELDS + DETAIL_FIELDS + ANSWER_FIELDS + CHOSEN_FIELDS + REJECTED_FIELDS
+# All that ChatReader may look for in a record.
+RECORD_FIELDS = (*EXCHANGE_FIELDS, *REASONING_FIELDS, *SYSTEM_FIELDS, *TOOL_FIELDS, "history")
 
 
 def is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(plain_name(name) in ROLE_FIELDS for name in value)
 
 
-def read_message(message: Any, field: str, record: Fields, omissions: Omissions, edition: int) -> Passage | None:
-    """`message` is in the record's `field`. None if it has no text."""
-    if isinstance(message, dict) and tuple(message) in _USUAL_MESSAGES:  # nearly all are, and this is much faster
-        role, text = message.values()
-        if isinstance(role, str) and isinstance(text, str) and role.strip() and text:
-            return Passage(clean(text), clean(role.strip()))
-    fields = record.inner(field, message if isinstance(message, dict) else {})
-    role = fields.take(ROLE_FIELDS)
-    role = str(role) if type(role) is int else role
-    if not (isinstance(role, str) and role.strip() and fields.present(SAID_FIELDS)):
-        raise BadRecord(f"a message needs a role and content (or from and value), unlike {message!r:.80}. Fix it")
-    text = with_reasoning(fields.take(REASONING_FIELDS), _content(fields, CONTENT_FIELDS, omissions))
-    calls = [call for name in fields.filled(CALL_FIELDS) for call in _listed(unpacked(fields.use(name)))]
-    if not (text := "\n".join(filter(None, [text, *map(_call, calls)]))):
-        omissions.count("Left out messages without text")
-        return None
-    marks = [fields.use(name) for name in fields.filled(MARK_FIELDS[edition])]
-    if any(is_false(mark) or is_zero(mark) for mark in marks):
-        omissions.count("Masked turns that are marked as bad, so they are context and not trained on", text)
-        return MarkedTurn(clean(text), clean(role.strip()))
-    if any(map(is_partial_weight, marks)):
-        omissions.count("Gave full weight to turns with another, since lm only tells 0 from the rest")
-    return Passage(clean(text), clean(role.strip()))
+def is_exchange(fields: Fields) -> bool:
+    """Whether it has the fields of a question with its answer, or of a preference pair."""
+    return bool(fields.present(CHOSEN_FIELDS) or (fields.present(QUESTION_FIELDS) and fields.present(ANSWER_FIELDS)))
 
 
-def with_reasoning(reasoning: Any, answer: str) -> str:
+def as_messages(value: Any) -> list[Any] | None:
+    """None unless it is a message or a list of them, perhaps in the cell of a table."""
+    messages = _listed(unpacked(value))
+    is_chat = messages and is_message(messages[0]) and Fields(messages[0]).present(SAID_FIELDS)
+    return messages if is_chat else None
+
+
+def is_false(value: Any) -> bool:
+    return value is False or (isinstance(value, str) and value.strip().lower() == "false")
+
+
+def is_zero(value: Any) -> bool:
+    return isinstance(value, str | int | float) and re.fullmatch(r"0+([.,]0*)?", str(value).strip()) is not None
+
+
+def is_partial_weight(value: Any) -> bool:
+    try:
+        return float(value) not in (0, 1)
+    except (TypeError, ValueError):
+        return False
+
+
+@dataclass
+class ChatReader:
+    """Takes the turns of a chat from one record."""
+
+    fields: Fields
+    omissions: Omissions
+    edition: int
+
+    def messages(self, name: str, messages: list[Any]) -> list[Passage]:
+        """The turns of a list in the field `name`."""
+        turns: list[Passage] = []
+        for message in messages:
+            if isinstance(message, dict) and not is_message(message) and is_exchange(Fields(message)):
+                inner = replace(self, fields=self.fields.inner(name, message))
+                turns += inner.with_system(inner.answered(inner.question()))
+            elif turn := self._message(message, name):
+                turns.append(turn)
+        return turns
+
+    def question(self) -> list[Passage]:
+        """With the turns that came before it."""
+        turns = self._history()
+        if not (names := self.fields.filled(QUESTION_FIELDS)):
+            return turns
+        value = self.fields.use(names[0])
+        if messages := as_messages(value):
+            return turns + self.messages(names[0], messages)
+        details = (self.fields.take([name]) for name in DETAIL_FIELDS)
+        return turns + _turn(USER, "\n\n".join(filter(None, map(as_text, [value, *details]))))
+
+    def answered(self, turns: list[Passage]) -> list[Passage]:
+        """With the answer that the record holds in a field of its own."""
+        if (rejected := self.fields.take(REJECTED_FIELDS)) is not None:
+            self.omissions.count("Left out rejected answers", unpacked(rejected))
+        ends_in_answer = bool(turns) and usual_name(turns[-1].role or "") == ASSISTANT
+        wanted = CHOSEN_FIELDS if ends_in_answer else CHOSEN_FIELDS + ANSWER_FIELDS
+        if not (names := self.fields.filled(wanted)):
+            if turns and not ends_in_answer and self.fields.present(wanted):
+                self.omissions.count("Left out messages without text")
+            return turns
+        value = self.fields.use(names[0])
+        if messages := as_messages(value):
+            return _joined(turns, self.messages(names[0], messages))
+        reasoning = None if rejected else self.fields.take(REASONING_FIELDS)  # beside a pair, it is usually the judge's
+        return _joined(turns, _turn(ASSISTANT, _with_reasoning(reasoning, as_text(value))))
+
+    def with_system(self, turns: list[Passage]) -> list[Passage]:
+        """With the record's system prompt and its list of tools in a first turn."""
+        if not (turns and self.fields.present(SYSTEM_FIELDS + TOOL_FIELDS)):
+            return turns
+        prompt = clean(as_text(self.fields.take(SYSTEM_FIELDS)))
+        tools = clean(_tool_list(self.fields.take(TOOL_FIELDS)))
+        if usual_name(turns[0].role or "") != SYSTEM:
+            turns = [Passage("", SYSTEM), *turns]
+        own = turns[0].text
+        text = "\n\n".join(filter(None, [own, tools] if prompt in own else [prompt, own, tools]))
+        return [turns[0]._replace(text=text), *turns[1:]] if text else turns[1:]
+
+    def _history(self) -> list[Passage]:
+        """Messages, or pairs of a question and its answer. Any other history is left unused."""
+        for name in self.fields.filled(["history"]):
+            history = unpacked(self.fields.record[name])
+            if messages := as_messages(history):
+                self.fields.use(name)
+                return self.messages(name, messages)
+            if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+                self.fields.use(name)
+                said = (side for pair in history for side in zip((USER, ASSISTANT), pair, strict=True))
+                return [turn for role, text in said for turn in _turn(role, as_text(text))]
+        return []
+
+    def _message(self, message: Any, field: str) -> Passage | None:
+        """`message` is in the record's `field`. None if it has no text."""
+        if isinstance(message, dict) and tuple(message) in _USUAL_MESSAGES:  # nearly all are, and this is much faster
+            role, text = message.values()
+            if isinstance(role, str) and isinstance(text, str) and role.strip() and text:
+                return Passage(clean(text), clean(role.strip()))
+        fields = self.fields.inner(field, message if isinstance(message, dict) else {})
+        role = fields.take(ROLE_FIELDS)
+        role = str(role) if type(role) is int else role
+        if not (isinstance(role, str) and role.strip() and fields.present(SAID_FIELDS)):
+            raise BadRecord(f"a message needs a role and content (or from and value), unlike {message!r:.80}. Fix it")
+        text = _with_reasoning(fields.take(REASONING_FIELDS), self._content(fields, CONTENT_FIELDS))
+        calls = [call for name in fields.filled(CALL_FIELDS) for call in _listed(unpacked(fields.use(name)))]
+        if not (text := "\n".join(filter(None, [text, *map(_call, calls)]))):
+            self.omissions.count("Left out messages without text")
+            return None
+        marks = [fields.use(name) for name in fields.filled(MARK_FIELDS[self.edition])]
+        if any(is_false(mark) or is_zero(mark) for mark in marks):
+            self.omissions.count("Masked turns that are marked as bad, so they are context and not trained on", text)
+            return MarkedTurn(clean(text), clean(role.strip()))
+        if any(map(is_partial_weight, marks)):
+            self.omissions.count("Gave full weight to turns with another, since lm only tells 0 from the rest")
+        return Passage(clean(text), clean(role.strip()))
+
+    def _content(self, fields: Fields, names: tuple[str, ...]) -> str:
+        if not (filled := fields.filled(names)):
+            return ""
+        text = ""
+        for part in _listed(fields.use(filled[0])):
+            if isinstance(part, dict):
+                piece = self._part(fields.inner(filled[0], part))
+                text += f"\n{piece}" if text and piece.startswith("<tool_call>") else piece
+            else:
+                text += as_text(part)
+        return text
+
+    def _part(self, part: Fields) -> str:
+        kind = plain_name(part.take(["type"]) or "")
+        if kind in REASONING_FIELDS:
+            return _with_reasoning(part.take(REASONING_FIELDS + CONTENT_FIELDS), "")
+        if kind in CALL_PARTS:
+            whole = {name: part.use(name) for name in part.record if plain_name(name) != "type"}
+            return _call(unpacked(Fields(whole).take(CONTENT_FIELDS + CALL_PARTS) or whole))
+        only_text = not kind and len(part.present(TEXT_PART_FIELDS)) == len(part.record)
+        if kind == "tool_result" or kind.endswith("text") or part.filled(["text"]) or only_text:
+            return self._content(part, TEXT_PART_FIELDS)
+        if not kind and not any(map(_is_media, part.record)):  # such as the object that a tool returned
+            return as_json({name: part.use(name) for name in part.record})
+        self.omissions.count("Left out message parts that are not text")
+        return ""
+
+
+def _turn(role: str, text: str) -> list[Passage]:
+    return [Passage(clean(text), role)] if text else []
+
+
+def _with_reasoning(reasoning: Any, answer: str) -> str:
     return f"<think>\n{as_text(reasoning)}\n</think>\n\n{answer}" if reasoning else answer
 
 
-def tool_list(tools: Any) -> str:
+def _tool_list(tools: Any) -> str:
     lines = [tool if isinstance(tool, str) else as_json(tool) for tool in map(unpacked, _listed(unpacked(tools)))]
     return "\n".join(["<tools>", *lines, "</tools>"]) if lines else ""
-
-
-def _content(fields: Fields, names: tuple[str, ...], omissions: Omissions) -> str:
-    if not (filled := fields.filled(names)):
-        return ""
-    text = ""
-    for part in _listed(fields.use(filled[0])):
-        inner = fields.inner(filled[0], part) if isinstance(part, dict) else None
-        piece = _part(inner, omissions) if inner else as_text(part)
-        text += "\n" * (bool(text) and inner is not None and piece.startswith("<tool_call>")) + piece
-    return text
-
-
-def _part(part: Fields, omissions: Omissions) -> str:
-    kind = plain_name(part.take(["type"]) or "")
-    if kind in REASONING_FIELDS:
-        return with_reasoning(part.take(REASONING_FIELDS + CONTENT_FIELDS), "")
-    if kind in CALL_PARTS:
-        whole = {name: part.use(name) for name in part.record if plain_name(name) != "type"}
-        return _call(unpacked(Fields(whole).take(CONTENT_FIELDS + CALL_PARTS) or whole))
-    only_text = not kind and len(part.present(TEXT_PART_FIELDS)) == len(part.record)
-    if kind == "tool_result" or kind.endswith("text") or part.filled(["text"]) or only_text:
-        return _content(part, TEXT_PART_FIELDS, omissions)
-    if not kind and not any(map(_is_media, part.record)):  # such as the object that a tool returned
-        return as_json({name: part.use(name) for name in part.record})
-    omissions.count("Left out message parts that are not text")
-    return ""
 
 
 def _is_media(name: object) -> bool:
@@ -116,101 +213,17 @@ def _call(call: Any) -> str:
         for name in fields.present(["id", "call_id", "type"]):
             fields.use(name)
         given = fields.present(["arguments", "input", "args"])
-        name, arguments = fields.take(["name"]), fields.use(given[0]) if given else None
-        whole = {"name": name, "arguments": unpacked(arguments), **dict(fields.unused())}
+        arguments = fields.use(given[0]) if given else None
+        whole = {"name": fields.take(["name"]), "arguments": unpacked(arguments), **dict(fields.unused())}
         # Arguments that came as text have only the nulls that were meant.
         call = as_json({key: part for key, part in whole.items() if part is not None}, isinstance(arguments, str))
     return f"<tool_call>\n{as_text(call)}\n</tool_call>"
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def is_exchange(fields: Fields) -> bool:
-    """Whether it has the fields of a question with its answer, or of a preference pair."""
-    return bool(fields.present(CHOSEN_FIELDS) or (fields.present(QUESTION_FIELDS) and fields.present(ANSWER_FIELDS)))
-
-
-def as_messages(value: Any) -> list[Any] | None:
-    """None unless it is a message or a list of them, perhaps in the cell of a table."""
-    value = unpacked(value)
-    messages = value if isinstance(value, list) else [value]
-    is_chat = messages and is_message(messages[0]) and Fields(messages[0]).present(SAID_FIELDS)
-    return messages if is_chat else None
-
-
-class ChatReader:
-    def __init__(self, fields: Fields, omissions: Omissions, edition: int) -> None:
-        self.fields, self.omissions, self.edition = fields, omissions, edition
-
-    def messages(self, name: str, messages: list[Any]) -> list[Passage]:
-        """The turns of a list in the field `name`."""
-        turns: list[Passage] = []
-        for message in messages:
-            if isinstance(message, dict) and not is_message(message) and is_exchange(Fields(message)):
-                inner = ChatReader(self.fields.inner(name, message), self.omissions, self.edition)
-                turns += inner.with_system(inner.answered(inner.question()))
-            elif turn := read_message(message, name, self.fields, self.omissions, self.edition):
-                turns.append(turn)
-        return turns
-
-    def question(self) -> list[Passage]:
-        """With the turns that came before it."""
-        turns = self._history()
-        if not (names := self.fields.filled(QUESTION_FIELDS)):
-            return turns
-        value = self.fields.use(names[0])
-        if messages := as_messages(value):
-            return turns + self.messages(names[0], messages)
-        details = (self.fields.take([name]) for name in DETAIL_FIELDS)
-        return turns + self._turn(USER, "\n\n".join(filter(None, map(as_text, [value, *details]))))
-
-    def answered(self, turns: list[Passage]) -> list[Passage]:
-        """With the answer that the record holds in a field of its own."""
-        if (rejected := self.fields.take(REJECTED_FIELDS)) is not None:
-            self.omissions.count("Left out rejected answers", unpacked(rejected))
-        ends_in_answer = bool(turns) and usual_name(turns[-1].role or "") == ASSISTANT
-        wanted = CHOSEN_FIELDS if ends_in_answer else CHOSEN_FIELDS + ANSWER_FIELDS
-        if not (names := self.fields.filled(wanted)):
-            if turns and not ends_in_answer and self.fields.present(wanted):
-                self.omissions.count("Left out messages without text")
-            return turns
-        value = self.fields.use(names[0])
-        if not (messages := as_messages(value)):
-            # Beside a preference pair, reasoning is usually the judge's.
-            reasoning = None if rejected else self.fields.take(REASONING_FIELDS)
-            answer = self._turn(ASSISTANT, with_reasoning(reasoning, as_text(value)))
-        else:
-            answer = self.messages(names[0], messages)
-        return _joined(turns, answer)
-
-    def with_system(self, turns: list[Passage]) -> list[Passage]:
-        """With the record's system prompt and its list of tools in a first turn."""
-        if not (turns and self.fields.present(SYSTEM_FIELDS + TOOL_FIELDS)):
-            return turns
-        prompt, tools = clean(as_text(self.fields.take(SYSTEM_FIELDS))), clean(tool_list(self.fields.take(TOOL_FIELDS)))
-        if usual_name(turns[0].role or "") != SYSTEM:
-            turns = [Passage("", SYSTEM), *turns]
-        own = turns[0].text
-        text = "\n\n".join(filter(None, [prompt * (prompt not in own), own, tools]))
-        return [turns[0]._replace(text=text), *turns[1:]] if text else turns[1:]
-
-    def _history(self) -> list[Passage]:
-        """Messages, or pairs of a question and its answer. Any other history is left unused."""
-        for name in self.fields.filled(["history"]):
-            history = unpacked(self.fields.record[name])
-            if messages := as_messages(history):
-                self.fields.use(name)
-                return self.messages(name, messages)
-            if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-                self.fields.use(name)
-                said = (side for pair in history for side in zip((USER, ASSISTANT), pair, strict=True))
-                return [turn for role, text in said for turn in self._turn(role, as_text(text))]
+    if value is None:
         return []
-
-    def _turn(self, role: str, text: str) -> list[Passage]:
-        return [Passage(clean(text), role)] if text else []
+    return value if isinstance(value, list) else [value]
 
 
 def _joined(start: list[Passage], end: list[Passage]) -> list[Passage]:
@@ -218,7 +231,5 @@ def _joined(start: list[Passage], end: list[Passage]) -> list[Passage]:
     ours, theirs = ([(usual_name(turn.role or ""), turn.text) for turn in turns] for turns in (start, end))
     if set(ours) <= set(theirs):
         return end
-    shared = next(
-        size for size in range(min(len(ours), len(theirs)), -1, -1) if ours[len(ours) - size :] == theirs[:size]
-    )
+    shared = max(size for size in range(min(len(ours), len(theirs)) + 1) if ours[len(ours) - size :] == theirs[:size])
     return start + end[shared:]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lm.data.reading.formats import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, Number, parse_json
+from lm.data.reading.parsing import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, Number, parse_json
 
 MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser takes a hundred times the memory
 _NOT_PYTHON = ValueError, TypeError, SyntaxError, MemoryError, RecursionError
@@ -62,29 +62,17 @@ def as_json(value: Any, nulls: bool = False) -> str:
     return value if isinstance(value, Number) else _ENCODER.encode(value)
 
 
-def is_false(value: Any) -> bool:
-    return value is False or (isinstance(value, str) and value.strip().lower() == "false")
-
-
-def is_zero(value: Any) -> bool:
-    return isinstance(value, str | int | float) and re.fullmatch(r"0+([.,]0*)?", str(value).strip()) is not None
-
-
-def is_partial_weight(value: Any) -> bool:
-    try:
-        return float(value) not in (0, 1)
-    except (TypeError, ValueError):
-        return False
-
-
 def plain_name(name: object) -> str:
     """Case and padding do not count."""
     return str(name).strip().lower()
 
 
 class Fields:
+    """Those of one record or object. `prefix` is its dotted name in the whole record."""
+
     def __init__(self, record: dict[str, Any], prefix: str = "") -> None:
-        self.record, self.prefix = record, prefix
+        self.record = record
+        self.prefix = prefix
         self._spellings = _spellings(tuple(record))
         self._used: set[str] = set()
         self._inner: dict[int, Fields] = {}

@@ -6,11 +6,12 @@ Never correct it.
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
 from lm.data.config import DataConfig
 from lm.data.reading.fields import clean
-from lm.data.reading.formats import BadRecord, Records, format_suffixes, parse_json, read_json
+from lm.data.reading.formats import FORMATS, Format, OpenFile, format_suffixes
+from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import TextSource
@@ -22,20 +23,23 @@ ROLE_FIELDS = ("role", "from", "speaker")
 CONTENT_FIELDS = ("content", "value", "text")
 
 
+def _json(file: OpenFile) -> Records:
+    return read_json(file.text)
+
+
+def _table(file: OpenFile) -> Records:
+    field = file.config.text_field
+    fields = DOCUMENT_FIELDS if field is None else (field, field.partition(".")[0])
+    return read_table(file.text, lambda line: _header(line, fields), wanted=(), quotes=True, drops_padding=False)
+
+
 class FirstReader(Reader):
     edition = 1
+    formats = FORMATS | {".json": Format(_json), ".csv": Format(_table), ".tsv": Format(_table)}
 
     def __init__(self, source: TextSource, config: DataConfig) -> None:
         files = [file for file in source.files if format_suffixes(file)[1] in ("", ".gz")]
         super().__init__(replace(source, files=files), config)
-
-    def _json(self, file: IO[str]) -> Records:
-        return read_json(file)
-
-    def _table(self, file: IO[str], suffix: str) -> Records:
-        field = self.config.text_field
-        fields = DOCUMENT_FIELDS if field is None else (field, field.partition(".")[0])
-        return read_table(file, lambda line: _header(line, fields), wanted=(), quotes=True, drops_padding=False)
 
     def _record_passages(self, record: Any) -> Iterator[Passage]:
         left_out: list[str] = []

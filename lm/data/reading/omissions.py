@@ -8,12 +8,17 @@ from typing import Any
 from lm.data.reading.sources import some
 
 # A field holds much text from this share of the text that is read, or from this size. Less than a line never is.
-MUCH_SHARE, MUCH_BYTES, LEAST_BYTES = 0.05, 100_000, 100
+MUCH_SHARE = 0.05
+MUCH_BYTES = 100_000
+LEAST_BYTES = 100
 MOST_FIELDS = 1000  # some files use ids as the names of fields
-_DIGIT, _LETTER = re.compile(r"\d"), re.compile(r"[A-Za-z\x80-\U0010ffff]")
+_DIGIT = re.compile(r"\d")
+_LETTER = re.compile(r"[A-Za-z\x80-\U0010ffff]")
 
 
 class Omissions:
+    """Counts what one reading leaves out or changes, for its warnings."""
+
     def __init__(self) -> None:
         self.place: tuple[Path, str, int] = (Path(), "line", 0)  # of the record that is being read
         self._counts: Counter[str] = Counter()
@@ -36,7 +41,7 @@ class Omissions:
         warnings = []
         for what, count in self._counts.items():
             path, unit, number = self._first_place[what]
-            size = f" ({self._sizes[what]:,} bytes)" * bool(self._sizes[what])
+            size = f" ({self._sizes[what]:,} bytes)" if self._sizes[what] else ""
             warnings.append(f"{what}: {count:,}{size}, the first in {path}, {unit} {number}.")
         much = max(LEAST_BYTES, min(MUCH_SHARE * bytes_read, MUCH_BYTES))
         if self._field_sizes.total() >= much:

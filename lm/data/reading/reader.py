@@ -4,39 +4,31 @@ import codecs
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from lm.console import progress
 from lm.data.config import DataConfig
-from lm.data.reading.fields import plain_name
-from lm.data.reading.formats import (
-    DECOMPRESSORS,
-    READ_ERRORS,
-    TOO_DEEP,
-    BadRecord,
-    Records,
-    format_suffixes,
-    read_blocks,
-    read_json,
-    read_jsonl,
-    read_parquet,
-)
+from lm.data.reading.formats import DECOMPRESSORS, FORMATS, READ_ERRORS, OpenFile, format_suffixes
 from lm.data.reading.omissions import Omissions
+from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records, read_blocks
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.records import RecordReader
 from lm.data.reading.sources import TextSource
-from lm.data.reading.tables import find_separator, read_rows, read_table
 from lm.errors import UserError
 
 CHARACTERS_BETWEEN_UPDATES = 100_000
 
 
 class Reader:
+    """Reads one source, as often as it is asked."""
+
     # A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
     edition = 3
+    formats = FORMATS
 
     def __init__(self, source: TextSource, config: DataConfig) -> None:
-        self.source, self.config = source, config
+        self.source = source
+        self.config = config
         self.new_names: dict[str, str] = {}  # of speakers
         self.omissions = Omissions()  # of the last reading
 
@@ -66,19 +58,15 @@ class Reader:
         encoding = "utf-8-sig" if codecs.lookup(self.config.encoding).name == "utf-8" else self.config.encoding
         text = io.TextIOWrapper(binary, encoding)
         try:
-            if suffix in (".jsonl", ".ndjson"):
-                yield from self._read_records(read_jsonl(text), path)
-            elif suffix == ".json":
-                yield from self._read_records(self._json(text), path)
-            elif suffix in (".csv", ".tsv"):
-                yield from self._read_records(self._table(text, suffix), path)
-            elif suffix == ".parquet":
-                rows = read_parquet(binary, lambda name: plain_name(name) in self._records.wanted)
-                yield from self._read_records(rows, path, unit="row")
+            if format := self.formats.get(suffix):
+                records = self._records
+                opened = OpenFile(binary, text, self.config, self.edition, records.wanted, records.finds_text)
+                yield from self._read_records(format.read(opened), path, format.unit)
             else:
                 yield from plain_document(read_blocks(text))
         except BadRecord as error:
-            raise UserError(f"{path}{f', line {error.line}' if error.line else ''}: {error}.") from error
+            place = f"{path}, line {error.line}" if error.line else path
+            raise UserError(f"{place}: {error}.") from error
         except UnicodeError as error:
             raise UserError(
                 f"{path} is not {self.config.encoding} text ({getattr(error, 'reason', error)}). If it is text, name "
@@ -87,7 +75,7 @@ class Reader:
         except READ_ERRORS as error:
             raise UserError(f"{path} cannot be read ({error}). Check that it is whole and rightly named.") from error
 
-    def _read_records(self, records: Records, path: Path, unit: str = "line") -> Iterator[Passage]:
+    def _read_records(self, records: Records, path: Path, unit: str) -> Iterator[Passage]:
         for number, record in records:
             self.omissions.place = path, unit, number
             try:
@@ -96,16 +84,6 @@ class Reader:
                 raise UserError(f"{path}, {unit} {number}: {error}.") from error
             except RecursionError as error:
                 raise UserError(f"{path}, {unit} {number}: {TOO_DEEP}.") from error
-
-    def _json(self, file: IO[str]) -> Records:
-        return read_json(file, read_rows)
-
-    def _table(self, file: IO[str], suffix: str) -> Records:
-        def header(line: str) -> tuple[bool, str]:
-            return find_separator(line, "\t" if suffix == ".tsv" else ",", self._records.finds_text)
-
-        doubts_one_column = suffix == ".tsv" and self.edition > 2
-        return read_table(file, header, self._records.wanted, self.config.quotes, doubts_one_column=doubts_one_column)
 
     def _record_passages(self, record: Any) -> Iterator[Passage]:
         return self._records.passages(record)

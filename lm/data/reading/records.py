@@ -5,48 +5,31 @@ from typing import Any
 
 from lm.data.config import DataConfig
 from lm.data.reading import chats
-from lm.data.reading.chats import CHAT_FIELDS, REASONING_FIELDS, ChatReader, as_messages, is_exchange, is_message
-from lm.data.reading.fields import (
-    Fields,
-    NoSuchField,
-    as_text,
-    clean,
-    is_false,
-    is_partial_weight,
-    is_zero,
-    plain_name,
-    unpacked,
-)
-from lm.data.reading.formats import BadRecord
+from lm.data.reading.chats import CHAT_FIELDS, ChatReader, as_messages, is_exchange, is_false, is_message, is_zero
+from lm.data.reading.fields import Fields, NoSuchField, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions
+from lm.data.reading.parsing import BadRecord
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.template import Template
 
 DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
 LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad
 WEIGHT_FIELD = "loss_weight"
-KNOWN_FIELDS = (
-    *(
-        *DOCUMENT_FIELDS,
-        *LABEL_FIELDS,
-        WEIGHT_FIELD,
-        *REASONING_FIELDS,
-        *chats.SYSTEM_FIELDS,
-        *chats.TOOL_FIELDS,
-        "history",
-    ),
-    *(*chats.QUESTION_FIELDS, *chats.DETAIL_FIELDS, *chats.ANSWER_FIELDS, *chats.CHOSEN_FIELDS, *chats.REJECTED_FIELDS),
-)
+KNOWN_FIELDS = (*DOCUMENT_FIELDS, *LABEL_FIELDS, WEIGHT_FIELD, *chats.RECORD_FIELDS)
 
 Document = str | list[Passage]  # plain text, or the turns of a chat
 
 
 class RecordReader:
+    """Reads the fields that the settings ask for, or else the usual ones."""
+
     def __init__(self, config: DataConfig, omissions: Omissions, edition: int) -> None:
         self.edition = edition
-        self.omissions, self.text_field = omissions, config.text_field
+        self.omissions = omissions
+        self.text_field = config.text_field
         self.template = Template(config.template) if config.template else None
-        self._asked_for = self.template.fields if self.template else [self.text_field] if self.text_field else []
+        named = [self.text_field] if self.text_field else []
+        self._asked_for = self.template.fields if self.template else named
         asked_for = {plain_name(name) for dotted in self._asked_for for name in (dotted, dotted.partition(".")[0])}
         self.wanted = asked_for.union(KNOWN_FIELDS)  # the plain names of the fields that it may read
 
@@ -116,7 +99,8 @@ class RecordReader:
         items = value if isinstance(value, list) and name else [value]
         are_records = all(isinstance(item, dict) and not is_message(item) for item in items)
         if items and are_records and plain_name(name) not in CHAT_FIELDS and _has_usual_shape(Fields(items[0])):
-            read = [(inner := fields.inner(name, item), self._usual_document(inner)) for item in items]
+            records = [fields.inner(name, item) for item in items]
+            read = [(inner, self._usual_document(inner)) for inner in records]
             return [document for inner, document in read if not self._is_marked_bad(inner, [document])]
         return [self._document(value, name, fields)]
 
@@ -143,7 +127,7 @@ class RecordReader:
         if is_zero(weight):
             self.omissions.count("Left out rows whose loss_weight is 0")
             return True
-        if is_partial_weight(weight):
+        if chats.is_partial_weight(weight):
             self.omissions.count("Gave full weight to rows with another, since lm only tells 0 from the rest")
         if (label := fields.take(LABEL_FIELDS)) is None:
             return False
@@ -159,7 +143,7 @@ class RecordReader:
         return False
 
     def _cure(self, record: Any) -> str:
-        names = list(field_names(record)) if isinstance(record, dict) else []
+        names = list(_field_names(record)) if isinstance(record, dict) else []
         if not names:
             return "Remove the record"
         if self.template:
@@ -168,15 +152,16 @@ class RecordReader:
         return f"Set data.text_field= to one of: {', '.join(names):.500}. Or join fields: data.template='{joined:.200}'"
 
 
-def field_names(record: dict[str, Any], depth: int = 4) -> Iterator[str]:
+def _field_names(record: dict[str, Any], depth: int = 4) -> Iterator[str]:
     for name, value in record.items():
         inner = value[0] if isinstance(value, list) and value else value
         if not isinstance(inner, dict) or not depth or (isinstance(value, list) and is_message(inner)):
-            yield from [name] * bool(name)
+            if name:
+                yield name
         elif is_exchange(Fields(inner)):
             yield name
         else:
-            yield from (f"{name}.{rest}" for rest in field_names(inner, depth - 1))
+            yield from (f"{name}.{rest}" for rest in _field_names(inner, depth - 1))
 
 
 def _has_usual_shape(fields: Fields) -> bool:

@@ -8,16 +8,9 @@ from itertools import chain, islice, zip_longest
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from lm.data.reading import parsing
 from lm.data.reading.fields import as_json, plain_name
-from lm.data.reading.formats import (
-    MAX_RECORD_CHARACTERS,
-    TOO_LONG,
-    BadRecord,
-    JsonStream,
-    Records,
-    parse_json,
-    read_lines,
-)
+from lm.data.reading.parsing import TOO_LONG, BadRecord, JsonStream, Records, parse_json, read_lines
 
 SEPARATORS = ",;\t|"
 ONE_COLUMN = "\0"
@@ -51,7 +44,7 @@ def read_table(
     doubts_one_column: bool = False,
 ) -> Records:
     """The rows under the first line that `header` accepts: spreadsheets put titles and `sep=` above it."""
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    csv.field_size_limit(parsing.MAX_RECORD_CHARACTERS)
     lines = read_lines(file)
     if not (top := list(islice(lines, HEADER_SEARCH_LINES))):
         return
@@ -94,20 +87,21 @@ def read_table(
             row_lines.clear()
     except csv.Error as error:
         cure = 'Put the cell in "quotes" and double those in it'
-        is_about_quotes = quotes is not False and any('"' in line for line in row_lines)
-        problem = f"a broken row ({error}). {cure}" + f". {QUOTES_AS_TEXT}" * is_about_quotes
-        raise BadRecord(problem, number) from error
+        if quotes is not False and any('"' in line for line in row_lines):
+            cure += f". {QUOTES_AS_TEXT}"
+        raise BadRecord(f"a broken row ({error}). {cure}", number) from error
 
 
 def _look_like_rows(lines: list[str], separator: str) -> bool:
     """Whether most lines of one row have cells like its first line's. Commas prove less than tabs."""
 
-    def shape(line: str) -> list[str]:
+    def shape(line: str) -> list[tuple[bool, bool]]:
+        """For each cell, whether it is filled and whether it is a number."""
         parts = (cell.strip() for cell in line.split(separator))
-        return ["number" if cell.isdigit() else "text" if cell else "" for cell in parts]
+        return [(bool(cell), cell.isdigit()) for cell in parts]
 
     first, *rest = (shape(line) for line in lines if line.strip())
-    is_telling = len(first) > 1 and (separator == "\t" or "number" in first)
+    is_telling = len(first) > 1 and (separator == "\t" or any(is_number for _, is_number in first))
     return is_telling and 2 * rest.count(first) > len(rest)
 
 
@@ -147,7 +141,8 @@ def _fit(rows: list[Any], length: int) -> bool:
 
 def _large_columns(stream: JsonStream) -> Records:
     """Each column goes to a temporary file, from which they can be read side by side."""
-    line, columns = stream.line, dict[str, IO[str]]()
+    line = stream.line
+    columns: dict[str, IO[str]] = {}
     with ExitStack() as files:
         for name in _keys(stream):
             columns[name] = column = files.enter_context(TemporaryFile("w+", encoding="utf-8", errors="surrogatepass"))

@@ -12,13 +12,18 @@ from lm.files import atomic
 
 END_OF_TURN = "<|end_of_turn|>"
 SPACE_MARK = "\u2581"  # how SentencePiece spells a space
-_ROLE_OPEN, _ROLE_CLOSE = "<|role:", "|>"
+_ROLE_OPEN = "<|role:"
+_ROLE_CLOSE = "|>"
 
 
 def role_piece(role: str) -> str:
     """The name of a speaker's control token. Spaces and the like are percent-escaped."""
     escaped = "".join(c if c.isalnum() or c in "_-" else "".join(f"%{b:02X}" for b in c.encode()) for c in role)
     return _ROLE_OPEN + escaped + _ROLE_CLOSE
+
+
+def role_of(piece: str) -> str | None:
+    return unquote(piece.removeprefix(_ROLE_OPEN).removesuffix(_ROLE_CLOSE)) if piece.startswith(_ROLE_OPEN) else None
 
 
 def require_unicode(text: str) -> None:
@@ -28,11 +33,9 @@ def require_unicode(text: str) -> None:
         raise UserError(f"The text is not valid Unicode ({error}). Give it as UTF-8.") from error
 
 
-def role_of(piece: str) -> str | None:
-    return unquote(piece.removeprefix(_ROLE_OPEN).removesuffix(_ROLE_CLOSE)) if piece.startswith(_ROLE_OPEN) else None
-
-
 class Tokenizer(ABC):
+    """Turns text and chats into token ids, and back."""
+
     kind: str
     file_name: str
     vocab_size: int

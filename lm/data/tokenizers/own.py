@@ -9,8 +9,13 @@ from lm.data.tokenizers.base import END_OF_TURN, SPACE_MARK, Tokenizer, role_of,
 from lm.data.tokenizers.published import ByteBpeTokenizer, PublishedTokenizer
 from lm.errors import UserError, require_choice
 
+ModelProto = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
+Piece = ModelProto.SentencePiece  # names the kinds of piece, such as Piece.CONTROL; GGUF numbers them alike
+
 
 class SentencePieceTokenizer(Tokenizer):
+    """The kind that lm trains. Any other SentencePiece model works too."""
+
     kind = "sentencepiece"
     file_name = "tokenizer.model"
 
@@ -56,11 +61,13 @@ class SentencePieceTokenizer(Tokenizer):
     def with_roles(self, roles: Iterable[str]) -> Tokenizer:
         if not (new := [role_piece(role) for role in dict.fromkeys(roles) if not self.knows(role)]):
             return self
-        proto = sentencepiece_model_pb2.ModelProto.FromString(self.serialized)  # type: ignore[attr-defined]
-        for piece in [END_OF_TURN] * (self.end_of_turn_id is None) + new:
+        proto = ModelProto.FromString(self.serialized)
+        if self.end_of_turn_id is None:
+            new.insert(0, END_OF_TURN)
+        for piece in new:
             if self._piece_id(piece) is not None:
                 raise UserError(f"The tokenizer already reads {piece} as text. Set tokenizer.add_roles=false.")
-            proto.pieces.add(piece=piece, type=proto.SentencePiece.CONTROL)
+            proto.pieces.add(piece=piece, type=Piece.CONTROL)
         return SentencePieceTokenizer(proto.SerializeToString())
 
     def _piece_id(self, piece: str) -> int | None:
@@ -69,9 +76,7 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 KINDS: dict[str, type[Tokenizer]] = {
-    "sentencepiece": SentencePieceTokenizer,
-    "byte_bpe": ByteBpeTokenizer,
-    "published": PublishedTokenizer,
+    cls.kind: cls for cls in (SentencePieceTokenizer, ByteBpeTokenizer, PublishedTokenizer)
 }
 
 

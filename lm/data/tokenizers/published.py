@@ -32,8 +32,11 @@ class ChatFormat:
     def start(self, role: str) -> str:
         return self.starts.get(name_among(role, self.starts)) or role.join(self.around_other_role)
 
+    def trimmed(self, text: str) -> str:
+        return text.strip() if self.trims else text
+
     def turn(self, role: str, text: str) -> str:
-        return self.start(role) + (text.strip() if self.trims else text) + self.end_of_turn + self.gap
+        return self.start(role) + self.trimmed(text) + self.end_of_turn + self.gap
 
     def preamble(self, first_role: str | None) -> str:
         if self.default_system is None or name_among(first_role or "", self.starts) == "system":
@@ -59,9 +62,12 @@ def _ids(backend: Any, text: str) -> list[int]:
 
 
 class LibraryTokenizer(Tokenizer):
+    """One that the `tokenizers` library runs."""
+
     def __init__(self, serialized: bytes, backend: Any) -> None:
         super().__init__(serialized)
-        self.backend, self.vocab_size = backend, backend.get_vocab_size()
+        self.backend = backend
+        self.vocab_size = backend.get_vocab_size()
         self.added = backend.get_added_tokens_decoder()
         self.is_byte_level = "ByteLevel" in repr(backend.decoder)  # or else its pieces are spelt like SentencePiece's
 
@@ -77,9 +83,9 @@ class LibraryTokenizer(Tokenizer):
         piece = self.token_name(id)
         if self.is_byte_level:
             return piece.translate(_TO_LATIN_1).encode("latin-1")
-        return (
-            bytes.fromhex(byte[1]) if (byte := BYTE_PIECE.fullmatch(piece)) else piece.replace(SPACE_MARK, " ").encode()
-        )
+        if byte := BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace(SPACE_MARK, " ").encode()
 
     def token_name(self, id: int) -> str:
         """Empty for the spare rows that some models have after their last token."""
@@ -128,8 +134,10 @@ class PublishedTokenizer(LibraryTokenizer):
         record = json.loads(serialized)
         self._definition = json.dumps(record["tokenizer"])
         super().__init__(serialized, _backend(self._definition))
-        self.vocab_size, self.eod_id = max(self.vocab_size, record["rows"]), record["eod_id"]
-        self._prompt_start, self._stop_ids = list(record["prompt_start"]), list(record["stop_ids"])
+        self.vocab_size = max(self.vocab_size, record["rows"])
+        self.eod_id = record["eod_id"]
+        self._prompt_start = record["prompt_start"]
+        self._stop_ids = record["stop_ids"]
         self.chat = ChatFormat(**record["chat"]) if record["chat"] else None
         self.end_of_turn_id = self.backend.token_to_id(self.chat.end_of_turn) if self.chat else None
         self.leading_space = " " if super().decode(self.encode("a")) == " a" else ""  # put before every text
@@ -146,7 +154,7 @@ class PublishedTokenizer(LibraryTokenizer):
         if not self.chat:
             return text
         spaced = self._spaces_after_controls and self.chat.start(role).endswith(self._control_names)
-        return " " * spaced + (text.strip() if self.chat.trims else text)
+        return " " + self.chat.trimmed(text) if spaced else self.chat.trimmed(text)
 
     @property
     def roles(self) -> list[str]:
@@ -165,11 +173,9 @@ class PublishedTokenizer(LibraryTokenizer):
         return list(dict.fromkeys([*super().stop_ids, *self._stop_ids]))
 
     def document_start(self, first_role: str | None) -> list[int]:
-        ids = (
-            _ids(self._marked, self.chat.preamble(first_role))
-            if self.chat and first_role is not None
-            else self.prompt_start
-        )
+        ids = self.prompt_start
+        if self.chat and first_role is not None:
+            ids = _ids(self._marked, self.chat.preamble(first_role))
         return ids if ids[:1] == [self.eod_id] else [self.eod_id, *ids]
 
     def role_id(self, role: str) -> int:
@@ -188,11 +194,9 @@ class PublishedTokenizer(LibraryTokenizer):
         return _ids(self._marked, self.chat.end_of_turn + self.chat.gap + self.chat.start(role))[len(self.turn_end()) :]
 
     def turn_end(self) -> list[int]:
-        return (
-            _ids(self._marked, self.chat.end_of_turn + self.chat.gap)
-            if self.chat
-            else self.encode_stretches(["\n\n"])[0]
-        )
+        if not self.chat:
+            return self.encode_stretches(["\n\n"])[0]
+        return _ids(self._marked, self.chat.end_of_turn + self.chat.gap)
 
     def encode_chat(self, messages: Sequence[tuple[str, str]], next_role: str | None = None) -> list[int]:
         """All that the model's own template would give, with any default system turn."""
@@ -236,9 +240,8 @@ class PublishedTokenizer(LibraryTokenizer):
 
     @cached_property
     def _spaces_after_controls(self) -> bool:
-        return bool(self.leading_space) and _ids(self._marked, self.token_name(self.eod_id) + "a")[1:] == self.encode(
-            "a"
-        )
+        after_control = _ids(self._marked, self.token_name(self.eod_id) + "a")[1:]
+        return bool(self.leading_space) and after_control == self.encode("a")
 
     @cached_property
     def _without_leading_space(self) -> Any:

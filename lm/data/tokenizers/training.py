@@ -4,12 +4,13 @@ import io
 import re
 from collections.abc import Iterable
 
-from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
+from sentencepiece import SentencePieceTrainer
 
 from lm.console import progress
 from lm.data.config import TokenizerConfig
 from lm.data.reading.passages import Passage, cut
-from lm.data.tokenizers.own import END_OF_TURN, SPACE_MARK, SentencePieceTokenizer, role_piece
+from lm.data.tokenizers.base import END_OF_TURN, SPACE_MARK, role_piece
+from lm.data.tokenizers.own import ModelProto, SentencePieceTokenizer
 from lm.errors import UserError, require
 
 SAMPLE_BYTES = 8_000_000
@@ -77,7 +78,7 @@ def _train(sentences: list[str], model_type: str, size: int, controls: list[str]
 
 def _with_coarse_scores(model: bytes) -> bytes:
     """Sixteenths add up exactly in fp32 and fp64 alike, so other libraries break ties as SentencePiece does."""
-    proto = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+    proto = ModelProto.FromString(model)
     for piece in proto.pieces:
         piece.score = round(piece.score * 16) / 16
     return proto.SerializeToString()

@@ -1,0 +1,132 @@
+"""What the readers of all formats build on: lines and JSON values, streamed within limits."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+MAX_RECORD_CHARACTERS = 32_000_000
+BLOCK_CHARACTERS = 1 << 20
+TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it, or save it as a .txt file"
+TOO_DEEP = "the record is nested too deeply (the limit is about 900 levels). Flatten it"
+
+Records = Iterator[tuple[int, Any]]  # each after the number of the line or row where it begins
+
+
+class Number(str):
+    """It stays as it was spelt, so a message of 1.50 is the same text as in a CSV file."""
+
+    __slots__ = ()
+
+
+# NaN is pandas' empty cell.
+_JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
+_NOT_BLANK = re.compile(r"\S")
+
+
+class BadRecord(Exception):
+    """What is wrong and the cure; whoever catches it adds the file."""
+
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+def read_blocks(file: IO[str]) -> Iterator[str]:
+    while block := file.read(BLOCK_CHARACTERS):
+        yield _without_nul(block)
+
+
+def read_lines(file: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise BadRecord(TOO_LONG, number)
+        yield _without_nul(line)
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise UnicodeError("it holds NUL bytes")
+    return text
+
+
+def parse_json(text: str, line: int | None = None) -> Any:
+    try:
+        return _JSON.decode(text)
+    except json.JSONDecodeError as error:
+        cure = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else "Fix the line"
+        raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {cure}", line) from error
+    except RecursionError as error:
+        raise BadRecord(TOO_DEEP, line) from error
+
+
+def read_json(file: IO[str], read_value: Callable[["JsonStream"], Records] | None = None) -> Records:
+    """The items of an array, or values one after another: JSON Lines is often saved as .json.
+
+    `read_value` reads the records of a value that is in no array.
+    """
+    stream = JsonStream(file)
+    while stream.peek():
+        if not stream.take("["):
+            yield from read_value(stream) if read_value else [stream.value()]
+            continue
+        while not stream.take("]"):
+            yield stream.value()
+            if not stream.take(",") and stream.peek() != "]":
+                raise BadRecord("not valid JSON (Expecting ',' or ']'). Fix the file", stream.line)
+
+
+class JsonStream:
+    """Feeds the standard decoder one value at a time, so that a large array is never held whole."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self.file = file
+        self.text = ""
+        self.position = 0
+        self.line = 1
+
+    def peek(self) -> str:
+        while not (found := _NOT_BLANK.search(self.text, self.position)):
+            self._advance(len(self.text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        if found:
+            self.position += 1
+        return found
+
+    def value(self) -> tuple[int, Any]:
+        self.peek()
+        line = self.line
+        while True:
+            try:
+                value, end = _JSON.raw_decode(self.text, self.position)
+            except json.JSONDecodeError as error:
+                error_line = line + self.text.count("\n", self.position, error.pos)
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if not (cut_short and self._read_more()):
+                    raise BadRecord(f"not valid JSON ({error.msg}). Fix the file", error_line) from error
+            except RecursionError as error:
+                raise BadRecord(TOO_DEEP, line) from error
+            else:
+                if end < len(self.text) or not self._read_more():
+                    self._advance(end)
+                    return line, value
+
+    def _advance(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _read_more(self) -> bool:
+        rest = self.text[self.position :]
+        if len(rest) > MAX_RECORD_CHARACTERS:
+            raise BadRecord(TOO_LONG, self.line)
+        size = min(max(BLOCK_CHARACTERS, len(rest)), MAX_RECORD_CHARACTERS + 1 - len(rest))
+        if block := self.file.read(size):
+            self.text = rest + _without_nul(block)
+            self.position = 0
+        return bool(block)
