@@ -1,6 +1,7 @@
 """The architectures that transformers ships with, for the models that one of them expresses exactly."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,6 +55,8 @@ KNOWN_FIELDS = {
 }
 HARMLESS_FIELDS = {"dropout", "attn_dropout", "d_ple", "ple_source"}
 
+Stock = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights, as transformers names them
+
 
 def obstacle(config: ModelConfig) -> str | None:
     """The setting that no stock architecture has, if there is one."""
@@ -77,9 +80,9 @@ def obstacle(config: ModelConfig) -> str | None:
     return None
 
 
-def gpt2_settings(model: Transformer) -> dict[str, Any]:
+def as_gpt2(model: Transformer) -> Stock:
     config = model.config
-    return {
+    settings = {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
         "n_layer": config.n_layers,
@@ -94,38 +97,35 @@ def gpt2_settings(model: Transformer) -> dict[str, Any]:
         "attn_pdrop": config.attention_dropout,
         "tie_word_embeddings": config.tied_head,
     }
-
-
-def gpt2_weights(model: Transformer) -> dict[str, Tensor]:
     weights = model.state_dict()
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear):  # GPT-2 stores these transposed, and always with a bias
             weights[f"{name}.weight"] = weights[f"{name}.weight"].T
             weights.setdefault(f"{name}.bias", torch.zeros(module.out_features))
-    return {_translate(name, "transformer", GPT2_NAMES): weight for name, weight in weights.items()}
+    return settings, {_translate(name, "transformer", GPT2_NAMES): weight for name, weight in weights.items()}
 
 
-def llama_settings(model: Transformer) -> dict[str, Any]:
-    """Qwen3 is Llama with qk-norm."""
+def llama_family(config: ModelConfig) -> str:
+    return "Qwen3" if config.qk_norm else "Llama"
+
+
+def as_llama(model: Transformer, *, rotate_halves: bool = True) -> Stock:
     config = model.config
-    family = "Qwen3" if config.qk_norm else "Llama"
-    return _rotary_family_settings(model) | {
+    family = llama_family(config)
+    settings = _rotary_family_settings(model) | {
         "model_type": family.lower(),
         "architectures": [f"{family}ForCausalLM"],
         "hidden_act": "silu",
         "rope_theta": float(config.rope_base),
         "mlp_bias": config.linear_bias,
     }
+    return settings, _rotary_family_weights(model.state_dict(), config, LLAMA_NAMES, rotate_halves)
 
 
-def llama_weights(model: Transformer, *, rotate_halves: bool = True) -> dict[str, Tensor]:
-    return _rotary_family_weights(model.state_dict(), model.config, LLAMA_NAMES, rotate_halves)
-
-
-def gemma_settings(model: Transformer) -> dict[str, Any]:
+def as_gemma(model: Transformer) -> Stock:
     """Gemma 4, with every layer attending to the whole context."""
     config = model.config
-    return _rotary_family_settings(model) | {
+    settings = _rotary_family_settings(model) | {
         "model_type": "gemma4_text",
         "architectures": ["Gemma4ForCausalLM"],
         "hidden_activation": "gelu_pytorch_tanh",
@@ -135,10 +135,7 @@ def gemma_settings(model: Transformer) -> dict[str, Any]:
         "hidden_size_per_layer_input": config.d_ple if config.ple else 0,
         "vocab_size_per_layer_input": model.vocab_size,
     }
-
-
-def gemma_weights(model: Transformer) -> dict[str, Tensor]:
-    config, weights = model.config, model.state_dict()
+    weights = model.state_dict()
     for name in [name for name in weights if name.endswith("q_norm.weight")]:
         weights[name] = weights[name] * config.head_size**-0.5  # Gemma does not scale its attention scores
     if config.ple:  # it also has both sources, so one that is missing is zero
@@ -147,19 +144,27 @@ def gemma_weights(model: Transformer) -> dict[str, Tensor]:
         weights.setdefault("ple.projection.weight", torch.zeros(width, config.d_model))
         weights.setdefault("ple.norm.weight", torch.ones(config.d_ple))
     weights |= {f"blocks.{layer}.layer_scalar": torch.ones(1) for layer in range(config.n_layers)}
-    return _rotary_family_weights(weights, config, GEMMA_NAMES, rotate_halves=True)
+    return settings, _rotary_family_weights(weights, config, GEMMA_NAMES, rotate_halves=True)
 
 
-def _rotary_family_settings(model: Transformer) -> dict[str, Any]:
-    config = model.config
+FAMILIES: dict[str, Callable[[Transformer], Stock]] = {"gpt2": as_gpt2, "llama": as_llama, "gemma": as_gemma}
+
+
+def shape_settings(config: ModelConfig) -> dict[str, Any]:
     return {
         "num_hidden_layers": config.n_layers,
         "hidden_size": config.d_model,
         "num_attention_heads": config.n_heads,
         "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_size,
-        "intermediate_size": config.ff_width,
         "max_position_embeddings": config.context,
+    }
+
+
+def _rotary_family_settings(model: Transformer) -> dict[str, Any]:
+    config = model.config
+    return shape_settings(config) | {
+        "intermediate_size": config.ff_width,
         "rms_norm_eps": model.norm.eps,
         "attention_bias": config.linear_bias,
         "attention_dropout": config.attention_dropout,

@@ -2,10 +2,34 @@
 
 import json
 from collections.abc import Sequence
+from string import Template
 
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import ChatFormat, PublishedTokenizer
 from lm.inference.chat_roles import ChatRoles
+
+JINJA = Template("""\
+{%- set speakers = $speakers -%}
+$preamble
+{%- for message in messages -%}
+  {%- set said = namespace(text='') -%}
+  {%- if message['content'] is string -%}
+    {%- set said.text = message['content'] -%}
+  {%- elif message['content'] -%}
+    {%- for part in message['content'] -%}
+      {%- set text = part if part is string else part['text'] -%}
+      {%- if text is not string -%}{{- raise_exception('This model reads only text.') -}}{%- endif -%}
+      {%- set said.text = said.text + text -%}
+    {%- endfor -%}
+  {%- endif -%}
+  {%- if message['role'] in speakers -%}
+    {{- speakers[message['role']] -}}
+  {%- else -%}
+    $stranger
+  {%- endif -%}
+  $said
+{%- endfor -%}
+{%- if add_generation_prompt -%}$prompt{%- endif -%}""")
 
 
 def jinja_template(
@@ -21,43 +45,21 @@ def jinja_template(
     before, after = chat.around_other_role
     stranger = _write(before) + "{{- message['role']" + unmarked + " -}}" + _write(after)
     if not tokenizer.spells_roles:
-        refusal = _literal(f"This model has no such speaker. Choose from {', '.join(starts)}.")
+        message = _literal(f"This model has no such speaker. Choose from {', '.join(starts)}.")
+        refusal = "{{- raise_exception(" + message + ") -}}"
         # llama.cpp tries these two on every template, and stops at an error.
-        stranger = _either(
-            "message['role'] in ['system', 'tool']", stranger, "{{- raise_exception(" + refusal + ") -}}"
-        )
-    said = "{{- said.text" + unmarked + " | trim" * chat.trims + " -}}" + _write(chat.end_of_turn)
+        stranger = _either("message['role'] in ['system', 'tool']", stranger, refusal)
+    trimmed = " | trim" if chat.trims else ""
+    said = "{{- said.text" + unmarked + trimmed + " -}}" + _write(chat.end_of_turn)
     if marks_answers:
         answerers = _literal([role for role, start in starts.items() if start == starts["assistant"]])
         said = _either(f"message['role'] in {answerers}", "{%- generation -%}" + said + "{%- endgeneration -%}", said)
     preamble = _write(chat.opening)
     if chat.default_system is not None:
         preamble = _either("messages and messages[0]['role'] == 'system'", preamble, _write(chat.preamble(None)))
-    return "\n".join(
-        [
-            "{%- set speakers = " + _literal(starts) + " -%}",
-            preamble,
-            "{%- for message in messages -%}",
-            "  {%- set said = namespace(text='') -%}",
-            "  {%- if message['content'] is string -%}",
-            "    {%- set said.text = message['content'] -%}",
-            "  {%- elif message['content'] -%}",
-            "    {%- for part in message['content'] -%}",
-            "      {%- set text = part if part is string else part['text'] -%}",
-            "      {%- if text is not string -%}{{- raise_exception('This model reads only text.') -}}{%- endif -%}",
-            "      {%- set said.text = said.text + text -%}",
-            "    {%- endfor -%}",
-            "  {%- endif -%}",
-            "  {%- if message['role'] in speakers -%}",
-            "    {{- speakers[message['role']] -}}",
-            "  {%- else -%}",
-            "    " + stranger,
-            "  {%- endif -%}",
-            "  " + said + _write(chat.gap),
-            "{%- endfor -%}",
-            "{%- if add_generation_prompt -%}" + _write(starts["assistant"]) + "{%- endif -%}",
-        ]
-    )
+    said += _write(chat.gap)
+    prompt = _write(starts["assistant"])
+    return JINJA.substitute(speakers=_literal(starts), preamble=preamble, stranger=stranger, said=said, prompt=prompt)
 
 
 def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
-"""An fp32 GGUF file for llama.cpp."""
+"""An fp32 GGUF file for llama.cpp, with a Modelfile that no version of Ollama which would garble it accepts."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lm.convert import architectures as stock
-from lm.convert.exporting.gguf_tokenizer import add_vocabulary
-from lm.convert.exporting.modelfile import write_modelfile
+from lm.convert.exporting.chat_template import ollama_template
+from lm.convert.exporting.gguf_tokenizer import add_vocabulary, splits_as_qwen
+from lm.convert.exporting.targets import Export
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError, import_extra
 from lm.inference.chat_roles import ChatRoles
@@ -19,13 +21,28 @@ from lm.model.config import ModelConfig
 from lm.model.transformer import Transformer
 
 GGUF_FILE = "model.gguf"
+# Ollama stores REQUIRES and never checks it, but it does refuse a parameter that it does not know. This one came with
+# 0.30.0, and does nothing without a draft model.
+ONLY_FROM_0_30 = [
+    "REQUIRES 0.30.0",
+    "# Earlier versions garble this model. They do not know the next parameter, and so stop here. Upgrade Ollama.",
+    "PARAMETER draft_num_predict 0",
+]
 
 
-def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: ChatRoles | None = None) -> None:
+def write(export: Export) -> list[str]:
+    names = write_gguf(export.draft, export.model, export.tokenizer, export.roles)
+    mode = "--jinja" if export.roles else '--prompt "The"'
+    usage = f"Wrote {export.out}. Try: llama-completion --model {shlex.quote(str(export.out / GGUF_FILE))} {mode}"
+    return [usage, *_write_modelfile(export, names)]
+
+
+def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: ChatRoles | None = None) -> list[str]:
+    """Return the tokens' names."""
     _require_expressible(model.config)
     gguf = import_extra("gguf", "gguf")
     config = model.config
-    arch = "gemma4" if config.arch == "gemma" else "qwen3" if config.qk_norm else "llama"
+    arch = "gemma4" if config.arch == "gemma" else stock.llama_family(config).lower()
     writer = gguf.GGUFWriter(folder / GGUF_FILE, arch)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     _add_shape(writer, model)
@@ -41,7 +58,7 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
         writer.write_tensors_to_file()
     finally:
         writer.close()
-    write_modelfile(folder / GGUF_FILE, config, tokenizer, roles, names)
+    return names
 
 
 def _require_expressible(config: ModelConfig) -> None:
@@ -90,12 +107,13 @@ def _add_gemma_shape(writer: Any, config: ModelConfig) -> None:
 def _tensors(model: Transformer, names: Any) -> Iterator[tuple[str, Tensor]]:
     config = model.config
     if config.arch == "gemma":
-        weights = {name: weight for name, weight in stock.gemma_weights(model).items() if "layer_scalar" not in name}
+        _, weights = stock.as_gemma(model)
         yield "rope_freqs.weight", torch.ones(config.head_size // 2)
     else:  # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3
-        weights = stock.llama_weights(model, rotate_halves=config.qk_norm)
+        _, weights = stock.as_llama(model, rotate_halves=config.qk_norm)
     for name, weight in weights.items():
-        yield names.get_name(name, (".weight", ".bias")), weight
+        if "layer_scalar" not in name:
+            yield names.get_name(name, (".weight", ".bias")), weight
 
 
 def _add_sampling(writer: Any, sampling: Sampling) -> None:
@@ -103,3 +121,29 @@ def _add_sampling(writer: Any, sampling: Sampling) -> None:
     writer.add_int32("general.sampling.top_k", sampling.top_k)
     writer.add_float32("general.sampling.top_p", sampling.top_p)
     writer.add_float32("general.sampling.min_p", sampling.min_p)
+
+
+def _write_modelfile(export: Export, names: Sequence[str]) -> list[str]:
+    """Return what an Ollama user must know."""
+    config = export.model.config
+    if config.arch == "gemma":  # it writes the published Gemma's chat format for all such, whatever their TEMPLATE
+        return ["There is no Modelfile, since Ollama cannot run lm's gemma family."]
+    sampling = Sampling()
+    parameters = {
+        "num_ctx": config.context,
+        "num_predict": sampling.max_new_tokens,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "repeat_penalty": sampling.repetition_penalty,
+    }
+    template = ollama_template(export.tokenizer, export.roles, names) if export.roles else "{{ .Prompt }}"
+    lines = [f"FROM ./{GGUF_FILE}", f'TEMPLATE """{template}"""']
+    lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
+    notes = []
+    # Earlier versions run Qwen3's architecture on an engine of their own, which assumes Qwen3's tokenizer.
+    if config.qk_norm and not splits_as_qwen(export.tokenizer):
+        lines += ONLY_FROM_0_30
+        notes.append("The Modelfile needs Ollama 0.30 or later. Earlier versions refuse it with 'unknown parameter'.")
+    (export.draft / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return notes

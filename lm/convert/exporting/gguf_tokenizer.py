@@ -5,8 +5,8 @@ from typing import Any
 
 from lm.console import warn
 from lm.convert.exporting.chat_template import jinja_template
-from lm.convert.exporting.sentencepiece_model import Piece, read_proto
 from lm.data.tokenizers.base import SPACE_MARK, Tokenizer
+from lm.data.tokenizers.own import ModelProto, Piece
 from lm.data.tokenizers.published import BYTE_PIECE, LibraryTokenizer
 from lm.errors import UserError
 from lm.inference.chat_roles import ChatRoles
@@ -50,7 +50,7 @@ def splits_as_qwen(tokenizer: Tokenizer) -> bool:
 
 
 def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:
-    proto = read_proto(tokenizer)
+    proto = ModelProto.FromString(tokenizer.serialized)
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
     # llama.cpp looks for symbols in the raw text, before it marks the spaces.
     names = [p.piece.replace(SPACE_MARK, " ") if p.type == Piece.USER_DEFINED else p.piece for p in proto.pieces]
@@ -60,11 +60,9 @@ def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:
             writer.add_precompiled_charsmap(normalizer.precompiled_charsmap)
         if trainer.byte_fallback:
             warn("llama.cpp's unigram tokenizer has no byte fallback: it reads a character with no token as <unk>.")
+    elif not trainer.byte_fallback:
+        raise UserError("llama.cpp needs byte fallback, which this model's tokenizer lacks. Export it with --to hf.")
     else:
-        if not trainer.byte_fallback:
-            raise UserError(
-                "llama.cpp needs byte fallback, which this model's tokenizer lacks. Export it with --to hf."
-            )
         writer.add_tokenizer_model("llama")
         if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
             warn(NORMALISES)
@@ -78,7 +76,8 @@ def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:
 
 def _add_published(writer: Any, tokenizer: LibraryTokenizer) -> list[str]:
     definition = json.loads(tokenizer.backend.to_str())
-    names, merges = [*map(tokenizer.token_name, range(tokenizer.vocab_size))], definition["model"]["merges"]
+    names = [tokenizer.token_name(id) for id in range(tokenizer.vocab_size)]
+    merges = definition["model"]["merges"]
     if tokenizer.is_byte_level:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitter(definition))
@@ -91,7 +90,7 @@ def _add_published(writer: Any, tokenizer: LibraryTokenizer) -> list[str]:
         writer.add_token_scores([-float(ranks.get(name, len(merges))) for name in names])
         writer.add_add_space_prefix(tokenizer.token_bytes(tokenizer.encode("a")[0]).startswith(b" "))
 
-    def kind(id: int, name: str) -> Piece:
+    def kind(id: int, name: str) -> int:
         if not tokenizer.is_byte_level and BYTE_PIECE.fullmatch(name):
             return Piece.BYTE
         if added := tokenizer.added.get(id):
@@ -103,11 +102,13 @@ def _add_published(writer: Any, tokenizer: LibraryTokenizer) -> list[str]:
 
 
 def _splitter(definition: dict[str, Any]) -> str:
-    whole, steps = definition["pre_tokenizer"] or {}, []
+    whole = definition["pre_tokenizer"] or {}
+    steps = []
     for step in whole.get("pretokenizers", [whole]):
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False}:
-                steps += ["GPT-2's words"] * step["use_regex"]
+                if step["use_regex"]:
+                    steps.append("GPT-2's words")
             case {"type": "Digits", "individual_digits": True}:
                 steps.append("single digits")
             case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:

@@ -12,12 +12,9 @@ from lm import __version__
 from lm.convert import architectures as stock
 from lm.convert.exporting.hf_tokenizer import write_tokenizer
 from lm.convert.exporting.remote_code import write_code
-from lm.data.tokenizers.base import Tokenizer
-from lm.ideas.chosen import Ideas
-from lm.inference.chat_roles import ChatRoles
+from lm.convert.exporting.targets import Export
 from lm.inference.sampling import Sampling
 from lm.model.size import parameter_count
-from lm.model.transformer import Transformer
 
 CARD = """\
 ---
@@ -54,52 +51,49 @@ CHAT_EXAMPLE = """tokenizer.apply_chat_template(
 )"""
 
 
-def write_hf(
-    folder: Path,
-    model: Transformer,
-    tokenizer: Tokenizer,
-    roles: ChatRoles | None,
-    provenance: dict[str, Any],
-    ideas: Ideas,
-) -> str:
-    """Return what `from_pretrained` needs after the folder."""
-    config = model.config
-    write_tokenizer(folder, tokenizer, roles, config.context)
-    if obstacle := ", ".join(f"ideas.{name}" for name in ideas.chosen) or stock.obstacle(config):
-        settings, weights = write_code(folder, model, ideas), model.state_dict(prefix="model.")
-    elif config.arch == "gpt2":
-        settings, weights = stock.gpt2_settings(model), stock.gpt2_weights(model)
-    elif config.arch == "gemma":
-        settings, weights = stock.gemma_settings(model), stock.gemma_weights(model)
+def write(export: Export) -> list[str]:
+    model, tokenizer = export.model, export.tokenizer
+    write_tokenizer(export.draft, tokenizer, export.roles, model.config.context)
+    if obstacle := ", ".join(f"ideas.{name}" for name in export.ideas.chosen) or stock.obstacle(model.config):
+        settings = write_code(export.draft, model, export.ideas)
+        weights = model.state_dict(prefix="model.")
+        form = f"No stock architecture has `{obstacle}`, so the model's code is in this folder."
     else:
-        settings, weights = stock.llama_settings(model), stock.llama_weights(model)
+        settings, weights = stock.FAMILIES[model.config.arch](model)
+        form = f"It loads as `{settings['architectures'][0]}`."
 
-    ids = {"bos_token_id": tokenizer.bos_id} | dict.fromkeys(("eos_token_id", "pad_token_id"), tokenizer.eod_id)
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eod_id, "pad_token_id": tokenizer.eod_id}
     # No pad token here: Llama would stop training that row of the embedding.
     shared = {"vocab_size": model.vocab_size, "dtype": "float32", **ids, "pad_token_id": None}
     cache = {} if model.additions.cacheable else {"use_cache": False}
-    _write_json(folder / "config.json", settings | shared | cache)
+    _write_json(export.draft / "config.json", settings | shared | cache)
     stops = {"eos_token_id": tokenizer.stop_ids}
-    _write_json(folder / "generation_config.json", _sampling(config.context) | ids | stops | cache)
+    _write_json(export.draft / "generation_config.json", _sampling(model.config.context) | ids | stops | cache)
     weights = {name: weight.float().contiguous().clone() for name, weight in weights.items()}  # q, k, v share memory
-    (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
+    (export.draft / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 
     load = ", trust_remote_code=True" if obstacle else ""
-    own_code = f"No stock architecture has `{obstacle}`, so the model's code is in this folder."
-    speakers = {"roles": tokenizer.roles} | ({"user": roles.asks, "assistant": roles.answers} if roles else {})
-    card = CARD.format(
+    (export.draft / "README.md").write_text(_card(export, form, load), encoding="utf-8", errors="backslashreplace")
+    usage = f"transformers.AutoModelForCausalLM.from_pretrained({str(export.out)!r}{load})"
+    return [f"Wrote {export.out}. In Python: {usage}"]
+
+
+def _card(export: Export, form: str, load: str) -> str:
+    config = export.model.config
+    settings = asdict(config) | {"vocab_size": export.model.vocab_size, "roles": export.tokenizer.roles}
+    if export.roles:
+        settings |= {"user": export.roles.asks, "assistant": export.roles.answers}
+    return CARD.format(
         family=config.arch,
-        parameters=parameter_count(model),
+        parameters=parameter_count(export.model),
         version=__version__,
-        form=own_code if obstacle else f"It loads as `{settings['architectures'][0]}`.",
+        form=form,
         context=config.context,
         load=load,
-        inputs=CHAT_EXAMPLE if tokenizer.roles else PROMPT_EXAMPLE,
-        provenance=_code_block(provenance),
-        settings=_code_block(asdict(config) | {"vocab_size": model.vocab_size} | speakers),
+        inputs=CHAT_EXAMPLE if export.tokenizer.roles else PROMPT_EXAMPLE,
+        provenance=_code_block(export.provenance),
+        settings=_code_block(settings),
     )
-    (folder / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
-    return load
 
 
 def _sampling(context: int) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from lm.console import warn
 from lm.convert.exporting.chat_template import jinja_template
-from lm.convert.exporting.sentencepiece_model import Piece, read_proto
 from lm.data.tokenizers.base import SPACE_MARK, Tokenizer
+from lm.data.tokenizers.own import ModelProto, Piece
 from lm.data.tokenizers.published import LibraryTokenizer
 from lm.errors import import_extra
 from lm.inference.chat_roles import ChatRoles, plain_start
@@ -22,10 +22,11 @@ PROBES = "Some English.", "日本語の文。", "def f(x):\n\treturn x", *(f"a{'
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, roles: ChatRoles | None, context: int) -> None:
     library = import_extra("tokenizers", "hf")
     if isinstance(tokenizer, LibraryTokenizer):
-        mark, converted = "", library.Tokenizer.from_str(tokenizer.backend.to_str())
+        mark = ""
+        converted = library.Tokenizer.from_str(tokenizer.backend.to_str())
     else:
         mark = CONTROL_MARK if tokenizer.roles else ""
-        converted = _from_sentencepiece(library, read_proto(tokenizer), mark)
+        converted = _from_sentencepiece(library, ModelProto.FromString(tokenizer.serialized), mark)
     if any(converted.encode(text, add_special_tokens=False).ids != tokenizer.encode(text) for text in PROBES):
         warn("transformers will split some text into other tokens than lm does. See Token ids in docs/export.md.")
     names = [converted.id_to_token(id) for id in range(tokenizer.vocab_size)]
@@ -61,17 +62,17 @@ def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
         for piece in proto.pieces
     ]
 
-    def named(*kinds: Piece) -> list[str]:
+    def named(*kinds: int) -> list[str]:
         return [name for name, piece in zip(names, proto.pieces, strict=True) if piece.type in kinds]
 
-    controls, symbols = named(Piece.CONTROL, Piece.UNKNOWN), named(Piece.USER_DEFINED)
+    controls = named(Piece.CONTROL, Piece.UNKNOWN)
     split, regex = library.pre_tokenizers.Split, library.Regex
     splits = [split(mark, "removed")] if mark else []
     if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
         model = _unigram(library, proto, names)
     else:
         model = _bpe(library, proto, names)
-        if symbols:
+        if symbols := named(Piece.USER_DEFINED):
             splits.append(split(regex("|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))), "isolated"))
     splits.append(split(regex(_name_openings([*controls, *named(Piece.BYTE)])), "merged_with_previous"))
 

@@ -27,7 +27,8 @@ class CacheView:
     def __init__(self, cache: Cache) -> None:
         if not isinstance(cache, DynamicCache):
             raise ValueError("This model needs the default cache. Leave out cache_implementation.")
-        self.cache, self.length = cache, cache.get_seq_length()
+        self.cache = cache
+        self.length = cache.get_seq_length()
 
     def extend(self, slot: int, new: Tensor, dim: int) -> Tensor:
         self.cache.layers.extend(DynamicLayer() for _ in range(slot + 1 - len(self.cache.layers)))

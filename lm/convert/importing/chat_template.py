@@ -18,7 +18,8 @@ Turns = Sequence[tuple[str, str]]
 NO_TEMPLATE = "Import it with --no-chat-template, and fine-tune it on chats."
 SLOT = "lm0slot0text"
 SYSTEM = "system", "Answer briefly.\nBe kind."
-QUESTION, ANSWER = ("user", "What is 12 + 30?"), ("assistant", "It is 42.\n\n答えは 42 です。")
+QUESTION = "user", "What is 12 + 30?"
+ANSWER = "assistant", "It is 42.\n\n答えは 42 です。"
 PADDED = ("user", "\n  def f(x):\n\treturn {x}  \n"), ("assistant", " <b>\"Fine\" & 'good'</b>\n")
 PROMPTS: list[Turns] = [[QUESTION], [QUESTION, ANSWER, QUESTION], [*PADDED, QUESTION, ANSWER, PADDED[0]]]
 # A template may treat these in ways of its own. They are no reason to refuse a model.
@@ -45,12 +46,7 @@ def read_chat_format(folder: Path, theirs: Any) -> ChatFormat:
     if not (end and to_question.startswith(end)):
         raise _refusal(folder, "does not end every turn with the same control token")
     answer, question = to_answer.removeprefix(end).lstrip(), to_question.removeprefix(end).lstrip()
-    if (
-        not (answer and question)
-        or answer.startswith(question)
-        or question.startswith(answer)
-        or end in answer + question
-    ):
+    if answer.startswith(question) or question.startswith(answer) or end in answer + question:
         raise _refusal(folder, "does not start the speakers' turns in distinct ways")
     before, name, after = question.partition("user")
     chat = ChatFormat(
@@ -66,7 +62,8 @@ def read_chat_format(folder: Path, theirs: Any) -> ChatFormat:
 def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
     """Unchanged if the template has no system turn, or one that is not like other turns."""
     start = (_try_render(theirs, [("system", SLOT), QUESTION], "assistant") or "").partition(SLOT)[0]
-    opening, default = chat.opening, None
+    opening = chat.opening
+    default = None
     if not start.startswith(opening):  # so a chat without a system turn gets a default one
         default = opening.removeprefix(start).removesuffix(chat.end_of_turn + chat.gap)
         bos = theirs.bos_token or ""
@@ -88,8 +85,7 @@ def check_chat_format(folder: Path, theirs: Any, ours: PublishedTokenizer) -> No
 
     if not all(agrees(turns, "assistant") for turns in PROMPTS):
         raise _refusal(folder, "writes a turn differently depending on its place or its text")
-    cases = [name for name, chat in SPECIAL_CASES.items() if not agrees(*chat)]
-    if cases:
+    if cases := [name for name, chat in SPECIAL_CASES.items() if not agrees(*chat)]:
         warn(f"The model's chat template has its own rule for {', '.join(cases)}. lm writes every turn in one way.")
     if options := [name for name in ("tools", "documents", "enable_thinking") if name in theirs.get_chat_template()]:
         warn(f"lm does not keep these options of the model's chat template: {', '.join(options)}.")

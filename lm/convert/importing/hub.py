@@ -2,12 +2,10 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from lm.errors import UserError, import_extra
 
@@ -70,15 +68,3 @@ def reading(folder: Path, what: str) -> Iterator[Any]:
         log.set_verbosity(verbosity)
         if bars:
             log.enable_progress_bar()
-
-
-def read_model(folder: Path, class_name: str, what: str, is_weight: Callable[[str], bool]) -> Any:
-    """In fp32, with every weight accounted for. `is_weight` tells a stored tensor that must not be left over."""
-    with reading(folder, what) as transformers:
-        model, report = getattr(transformers, class_name).from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    spare = filter(is_weight, report["unexpected_keys"])
-    if unread := [*report["missing_keys"], *spare, *(name for name, *_ in report["mismatched_keys"])]:
-        raise UserError(f"The weights in {folder} do not fit its config.json at {min(unread)}. Get the model again.")
-    return model

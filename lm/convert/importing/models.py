@@ -1,4 +1,4 @@
-"""`lm import`: from another program's files to a model folder."""
+"""Tells what kind of model a source holds, reads it, checks it and saves it as a model folder."""
 
 import json
 import shlex
@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from lm import __version__
-from lm.convert.importing.gpt2 import read_gpt2, read_gpt2_tokenizer
+from lm.convert.importing.families import LLAMA_CLASSES, read_gpt2, read_llama, read_llama_config
 from lm.convert.importing.hub import download_settings, download_weights, is_hub_name
-from lm.convert.importing.llama import CLASSES, read_llama, read_llama_config
-from lm.convert.importing.originals import Imported, read_checkpoint, read_published
-from lm.convert.importing.tokenizer import read_published_tokenizer
-from lm.convert.output import new_folder
-from lm.data.tokenizers.own import Tokenizer, read_tokenizer
+from lm.convert.importing.originals import Imported, read_checkpoint, read_safetensors
+from lm.convert.importing.tokenizer import read_gpt2_tokenizer, read_published_tokenizer
+from lm.data.tokenizers.base import Tokenizer
+from lm.data.tokenizers.own import read_tokenizer
 from lm.errors import UserError
-from lm.files import user_path
+from lm.files import new_folder, user_path
 from lm.model.init import model_with, weightless_model
 from lm.model.size import parameter_count
 from lm.model.transformer import Transformer
@@ -41,8 +40,8 @@ def import_model(source: str, tokenizer_file: Path | None, out: Path, chat_templ
         # The name without its path: a model folder gets passed on.
         origin = source if from_hub else path.absolute().name
         save_model(draft, model, tokenizer, {"imported_from": origin, "lm_version": __version__})
-    command = f"lm generate {shlex.quote(str(out))}" + " --chat" * bool(tokenizer.roles)
-    return f"Wrote {out}: {parameter_count(model):,} parameters. Try: {command}"
+    mode = " --chat" if tokenizer.roles else ""
+    return f"Wrote {out}: {parameter_count(model):,} parameters. Try: lm generate {shlex.quote(str(out))}{mode}"
 
 
 def _read(path: Path, tokenizer: Tokenizer | None, with_chat: bool, hub_name: str | None) -> tuple[Imported, Tokenizer]:
@@ -51,7 +50,7 @@ def _read(path: Path, tokenizer: Tokenizer | None, with_chat: bool, hub_name: st
         folder = weights_file.parent
         config = _read_config(folder)
         family = config.get("model_type")
-        if family in CLASSES:
+        if family in LLAMA_CLASSES:
             shape = read_llama_config(folder, config)
             tokenizer = tokenizer or read_published_tokenizer(folder, config.get("vocab_size", 0), with_chat)
             if hub_name:
@@ -63,7 +62,7 @@ def _read(path: Path, tokenizer: Tokenizer | None, with_chat: bool, hub_name: st
             return read_gpt2(folder), tokenizer or read_gpt2_tokenizer(folder)
         if hub_name:
             raise UserError(f"{hub_name} has model_type={family}. From the hub, lm imports only {FAMILIES}.")
-        imported = read_published(weights_file, config)
+        imported = read_safetensors(weights_file, config)
     else:
         imported = read_checkpoint(path)
     if tokenizer is None:
@@ -84,7 +83,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
     if "format_version" in config and "provenance" in config:
         raise UserError(f"{folder} is a model folder of lm, and needs no import. Use it as it is.")
     family = config.get("model_type", "gpt2")
-    if not isinstance(family, str) or (family not in ("gpt2", *CLASSES) and "d_model" not in config):
+    if not isinstance(family, str) or (family not in ("gpt2", *LLAMA_CLASSES) and "d_model" not in config):
         raise UserError(f"{path} has model_type={family}. lm imports only {FAMILIES}, and micro and GPT models.")
     return config
 

@@ -89,7 +89,8 @@ def read_checkpoint(path: Path) -> Imported:
             ) from error
         raise UserError(f"{path} is damaged, or was not written by torch.save. Check the path.") from error
     fields = checkpoint if isinstance(checkpoint, Mapping) else {}
-    weights, config = fields.get("model", fields.get("model_state_dict")), fields.get("config")
+    weights = fields.get("model", fields.get("model_state_dict"))
+    config = fields.get("config")
     if not (_are_weights(weights) and isinstance(config, Mapping)):
         raise UserError(
             f"{path} is not a checkpoint of the original micro or GPT code, "
@@ -98,7 +99,7 @@ def read_checkpoint(path: Path) -> Imported:
     return _translate(weights, config, path)
 
 
-def read_published(path: Path, config: Mapping[str, Any]) -> Imported:
+def read_safetensors(path: Path, config: Mapping[str, Any]) -> Imported:
     """`path` is the safetensors file, and `config` the config.json beside it."""
     try:
         weights = safetensors.torch.load_file(path)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lm.convert.importing.chat_template import NO_TEMPLATE, check_chat_format, read_chat_format
 from lm.convert.importing.hub import reading
-from lm.data.tokenizers.published import PublishedTokenizer
+from lm.data.tokenizers.published import ByteBpeTokenizer, PublishedTokenizer
 from lm.errors import UserError
 
 PROBE = "Some English,  12 numbers and\n\t日本語."
@@ -20,7 +20,8 @@ def read_published_tokenizer(folder: Path, rows: int, with_chat: bool) -> Publis
         as_published = (folder / "tokenizer.json").is_file()
         loader = transformers.PreTrainedTokenizerFast if as_published else transformers.AutoTokenizer
         theirs = loader.from_pretrained(folder, trust_remote_code=False)
-        backend, ends = theirs.backend_tokenizer, _end_ids(folder, theirs)
+        backend = theirs.backend_tokenizer
+        ends = _end_ids(folder, theirs)
         _require_known_kind(folder, backend)
         marked = theirs(PROBE, return_special_tokens_mask=True)
         start = marked["input_ids"][: marked["special_tokens_mask"].index(0)]
@@ -34,13 +35,24 @@ def read_published_tokenizer(folder: Path, rows: int, with_chat: bool) -> Publis
     return tokenizer
 
 
+def read_gpt2_tokenizer(folder: Path) -> ByteBpeTokenizer:
+    cure = "Copy the model's tokenizer files there, or give its SentencePiece model with --tokenizer FILE."
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt")):
+        raise UserError(f"{folder} has no tokenizer.json, nor vocab.json and merges.txt. {cure}")
+    with reading(folder, "a tokenizer") as transformers:
+        backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+    if type(backend.decoder).__name__ != "ByteLevel" or backend.token_to_id("<|endoftext|>") is None:
+        raise UserError(f"The tokenizer in {folder} is not of GPT-2's kind, bytes with <|endoftext|>. {cure}")
+    return ByteBpeTokenizer(backend.to_str().encode())
+
+
 def _require_known_kind(folder: Path, backend: Any) -> None:
     kind = type(backend.model).__name__
-    if kind != "BPE" or not ("ByteLevel" in repr(backend.decoder) or backend.model.byte_fallback):
-        raise UserError(
-            f"The tokenizer in {folder} is {kind}{' without bytes' * (kind == 'BPE')}. "
-            "lm reads only BPE, on bytes or with byte fallback. Choose another model."
-        )
+    if kind == "BPE" and not ("ByteLevel" in repr(backend.decoder) or backend.model.byte_fallback):
+        kind = "BPE without bytes"
+    if kind != "BPE":
+        cure = "lm reads only BPE, on bytes or with byte fallback. Choose another model."
+        raise UserError(f"The tokenizer in {folder} is {kind}. {cure}")
 
 
 def _end_ids(folder: Path, theirs: Any) -> list[int]:

@@ -16,7 +16,7 @@ from lm.convert.exporting.targets import export
 from lm.convert.importing.hub import is_hub_name
 from lm.convert.importing.models import import_model
 
-REFERENCE = Path(__file__).parents[1] / "reference"
+REFERENCE = Path(__file__).parents[2] / "reference"
 
 
 @pytest.fixture(autouse=True)
