@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from lm.data.reading.template import Template
+from lm.data.reading.fields import Template
 from lm.errors import require, require_positive
 from lm.keys import Kind, OneOf, require_choices
 

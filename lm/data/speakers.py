@@ -3,7 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-USER, ASSISTANT, SYSTEM, TOOL = "user", "assistant", "system", "tool"
+USER = "user"
+ASSISTANT = "assistant"
+SYSTEM = "system"
+TOOL = "tool"
 _USUAL = {"human": USER, "gpt": ASSISTANT} | {name: name for name in (USER, ASSISTANT, SYSTEM, TOOL)}
 
 

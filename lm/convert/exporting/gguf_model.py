@@ -21,6 +21,7 @@ from lm.model.config import ModelConfig
 from lm.model.transformer import Transformer
 
 GGUF_FILE = "model.gguf"
+SAMPLING = Sampling()  # lm's defaults become those of the export
 # Ollama stores REQUIRES and never checks it, but it does refuse a parameter that it does not know. This one came with
 # 0.30.0, and does nothing without a draft model.
 ONLY_FROM_0_30 = [
@@ -48,7 +49,10 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     _add_shape(writer, model)
     if config.arch == "gemma":
         _add_gemma_shape(writer, config)
-    _add_sampling(writer, Sampling())
+    writer.add_float32("general.sampling.temp", SAMPLING.temperature)
+    writer.add_int32("general.sampling.top_k", SAMPLING.top_k)
+    writer.add_float32("general.sampling.top_p", SAMPLING.top_p)
+    writer.add_float32("general.sampling.min_p", SAMPLING.min_p)
     names = add_vocabulary(writer, tokenizer, roles)
     for name, weight in _tensors(model, gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)):
         writer.add_tensor(name, weight.float().contiguous().numpy())
@@ -116,26 +120,18 @@ def _tensors(model: Transformer, names: Any) -> Iterator[tuple[str, Tensor]]:
             yield names.get_name(name, (".weight", ".bias")), weight
 
 
-def _add_sampling(writer: Any, sampling: Sampling) -> None:
-    writer.add_float32("general.sampling.temp", sampling.temperature)
-    writer.add_int32("general.sampling.top_k", sampling.top_k)
-    writer.add_float32("general.sampling.top_p", sampling.top_p)
-    writer.add_float32("general.sampling.min_p", sampling.min_p)
-
-
 def _write_modelfile(export: Export, names: Sequence[str]) -> list[str]:
     """Return what an Ollama user must know."""
     config = export.model.config
     if config.arch == "gemma":  # it writes the published Gemma's chat format for all such, whatever their TEMPLATE
         return ["There is no Modelfile, since Ollama cannot run lm's gemma family."]
-    sampling = Sampling()
     parameters = {
         "num_ctx": config.context,
-        "num_predict": sampling.max_new_tokens,
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k,
-        "top_p": sampling.top_p,
-        "repeat_penalty": sampling.repetition_penalty,
+        "num_predict": SAMPLING.max_new_tokens,
+        "temperature": SAMPLING.temperature,
+        "top_k": SAMPLING.top_k,
+        "top_p": SAMPLING.top_p,
+        "repeat_penalty": SAMPLING.repetition_penalty,
     }
     template = ollama_template(export.tokenizer, export.roles, names) if export.roles else "{{ .Prompt }}"
     lines = [f"FROM ./{GGUF_FILE}", f'TEMPLATE """{template}"""']

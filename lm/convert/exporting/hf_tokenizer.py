@@ -66,15 +66,16 @@ def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
         return [name for name, piece in zip(names, proto.pieces, strict=True) if piece.type in kinds]
 
     controls = named(Piece.CONTROL, Piece.UNKNOWN)
-    split, regex = library.pre_tokenizers.Split, library.Regex
+    split = library.pre_tokenizers.Split
     splits = [split(mark, "removed")] if mark else []
     if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
         model = _unigram(library, proto, names)
     else:
         model = _bpe(library, proto, names)
         if symbols := named(Piece.USER_DEFINED):
-            splits.append(split(regex("|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))), "isolated"))
-    splits.append(split(regex(_name_openings([*controls, *named(Piece.BYTE)])), "merged_with_previous"))
+            longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+            splits.append(split(library.Regex(longest_first), "isolated"))
+    splits.append(split(library.Regex(_name_openings([*controls, *named(Piece.BYTE)])), "merged_with_previous"))
 
     converted = library.Tokenizer(model)
     converted.normalizer = _normalizer(library, proto.normalizer_spec)
@@ -125,10 +126,10 @@ def _bpe(library: Any, proto: Any, names: list[str]) -> Any:
 
 def _normalizer(library: Any, spec: Any) -> Any:
     """Ours change nothing, but a tokenizer from elsewhere may."""
-    normalizers, regex = library.normalizers, library.Regex
+    normalizers = library.normalizers
     steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
-        steps += [normalizers.Replace(regex(" {2,}"), " "), normalizers.Replace(regex(r"\A | \z"), "")]
+        steps += [normalizers.Replace(library.Regex(" {2,}"), " "), normalizers.Replace(library.Regex(r"\A | \z"), "")]
     if spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(" "))
     return normalizers.Sequence(steps)

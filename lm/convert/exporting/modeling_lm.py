@@ -44,15 +44,15 @@ def _decoder(config: LmConfig) -> Transformer:
         return Transformer(*shape)
     ideas = {}
     for name, idea in config.lm_ideas.items():
-        options = {
-            key: tuple(value) if key in idea["tuples"] and value else value for key, value in idea["options"].items()
-        }
-        ideas[name] = functools.partial(IDEAS[idea["function"]], **options)
+        tuples = {key: tuple(value) for key, value in idea["options"].items() if key in idea["tuples"] and value}
+        ideas[name] = functools.partial(IDEAS[idea["function"]], **(idea["options"] | tuples))
     with torch.device("cpu"):  # an idea edits real weights, and transformers builds without any
         return apply_ideas(fresh_model(*shape, seed=config.lm_ideas_seed), ideas, config.lm_ideas_seed)
 
 
 class LmForCausalLM(PreTrainedModel, GenerationMixin):
+    """What AutoModelForCausalLM loads."""
+
     config_class = LmConfig
     base_model_prefix = "model"
     _supports_sdpa = True

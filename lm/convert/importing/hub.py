@@ -54,7 +54,8 @@ def reading(folder: Path, what: str) -> Iterator[Any]:
     """Yield transformers, kept quiet, and turn its many kinds of failure into one message."""
     transformers = import_extra("transformers", "hf")
     log = transformers.logging
-    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    verbosity = log.get_verbosity()
+    bars = log.is_progress_bar_enabled()
     log.set_verbosity(logging.CRITICAL)
     log.disable_progress_bar()
     try:

@@ -1,20 +1,23 @@
-"""The fields of a record. They remember whether they were used, and mean the same in any file format."""
+"""The fields of a record, which mean the same in any file format, and `data.template`, which joins several."""
 
 import ast
 import functools
 import json
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from lm.data.reading.parsing import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, Number, parse_json
+from lm.errors import require
 
 MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser takes a hundred times the memory
 _NOT_PYTHON = ValueError, TypeError, SyntaxError, MemoryError, RecursionError
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _OPENS_OBJECTS = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{])""")
+_TEMPLATE_PIECE = re.compile(r"\{\{|\}\}|\\[nt\\]|\{(?P<field>[^{}]+)\}|<\|role:(?P<role>[^|]+)\|>|.", re.DOTALL)
+_ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 
 
 def clean(text: str) -> str:
@@ -68,7 +71,7 @@ def plain_name(name: object) -> str:
 
 
 class Fields:
-    """Those of one record or object. `prefix` is its dotted name in the whole record."""
+    """Those of one object, which remember whether they were used. `prefix` is its dotted name in the record."""
 
     def __init__(self, record: dict[str, Any], prefix: str = "") -> None:
         self.record = record
@@ -136,3 +139,41 @@ def _spellings(names: Sequence[str]) -> dict[str, list[str]]:
     for name in sorted(names, key=lambda name: name != plain_name(name)):
         spellings.setdefault(plain_name(name), []).append(name)
     return spellings
+
+
+class _FieldName(str):
+    """The name of a field, among the literal pieces of a template."""
+
+
+class Template:
+    """Joins fields into a text or a chat. A value that spells a field or a role stays text."""
+
+    def __init__(self, text: str) -> None:
+        def check(holds: object, expected: str) -> None:
+            require(holds, "data.template", text, expected)
+
+        self._turns: list[tuple[str | None, list[str]]] = [(None, [])]
+        for piece in _TEMPLATE_PIECE.finditer(text):
+            check(piece[0] not in ("{", "}"), "text with fields in braces; write a brace itself as {{ or }}")
+            if piece["role"]:
+                self._turns.append((piece["role"].strip(), []))
+            else:
+                literal = _ESCAPES.get(piece[0], piece[0])
+                self._turns[-1][1].append(_FieldName(piece["field"]) if piece["field"] else literal)
+        if len(self._turns) > 1:
+            check(not self._turns.pop(0)[1], "a chat that starts with a speaker, such as <|role:user|>")
+            check(all(role for role, _ in self._turns), "a chat whose speakers have names")
+        self.fields = [piece for _, pieces in self._turns for piece in pieces if isinstance(piece, _FieldName)]
+        check(self.fields, r"text with at least one field in braces, such as '{title}\n{body}'")
+
+    def fill(self, value_of: Callable[[str], str]) -> list[tuple[str | None, str]]:
+        """The role and text of each turn, without those whose fields are all empty. Plain text has no role."""
+        values = {name: value_of(name) for name in self.fields}
+        if not any(value.strip() for value in values.values()):
+            return []
+        turns = []
+        for role, pieces in self._turns:
+            own = [values[piece] for piece in pieces if isinstance(piece, _FieldName)]
+            if any(own) or (pieces and not own):
+                turns.append((role, "".join(values[p] if isinstance(p, _FieldName) else p for p in pieces)))
+        return turns

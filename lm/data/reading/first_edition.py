@@ -6,11 +6,13 @@ Never correct it.
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lm.data.config import DataConfig
 from lm.data.reading.fields import clean
 from lm.data.reading.formats import FORMATS, Format, OpenFile, format_suffixes
+from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.reader import Reader
@@ -28,12 +30,13 @@ def _json(file: OpenFile) -> Records:
 
 
 def _table(file: OpenFile) -> Records:
-    field = file.config.text_field
-    fields = DOCUMENT_FIELDS if field is None else (field, field.partition(".")[0])
-    return read_table(file.text, lambda line: _header(line, fields), wanted=(), quotes=True, drops_padding=False)
+    header = partial(_header, field=file.config.text_field)
+    return read_table(file.text, header, wanted=(), quotes=True, drops_padding=False)
 
 
 class FirstReader(Reader):
+    """The reader of lm's first stored runs."""
+
     edition = 1
     formats = FORMATS | {".json": Format(_json), ".csv": Format(_table), ".tsv": Format(_table)}
 
@@ -42,13 +45,11 @@ class FirstReader(Reader):
         super().__init__(replace(source, files=files), config)
 
     def _record_passages(self, record: Any) -> Iterator[Passage]:
-        left_out: list[str] = []
-        yield from _record_passages(record, self.config.text_field, left_out)
-        for what in left_out:
-            self.omissions.count(f"Left out {what}")
+        return _record_passages(record, self.config.text_field, self.omissions)
 
 
-def _header(line: str, fields: Sequence[str]) -> tuple[bool, str]:
+def _header(line: str, field: str | None) -> tuple[bool, str]:
+    fields = DOCUMENT_FIELDS if field is None else (field, field.partition(".")[0])
     try:
         separator = csv.Sniffer().sniff(line[:4096], SEPARATORS).delimiter
     except csv.Error:
@@ -60,25 +61,26 @@ def _matching(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
     return [name for word in wanted for name in names if name.strip().lower() == word.strip().lower()]
 
 
-def _record_passages(record: Any, text_field: str | None, left_out: list[str]) -> Iterator[Passage]:
-    """The record's documents, usually one. What has no text to learn from is named in `left_out`."""
+def _record_passages(record: Any, text_field: str | None, omissions: Omissions) -> Iterator[Passage]:
+    """The record's documents, usually one."""
     if isinstance(record, dict):
         name = text_field or _usual_field(record)
         values = _follow(record, [name] if _matching(record, [name]) else name.split("."))
     else:
-        name, values = "", iter([record])
+        name = ""
+        values = iter([record])
     for value in values:
         if isinstance(value, str) and name.strip().lower() in CHAT_FIELDS and value.startswith("[{"):
             value = parse_json(value)  # a chat in the cell of a table
         if isinstance(value, list):
-            turns = [turn for message in value if (turn := _turn(message, left_out))]
+            turns = [turn for message in value if (turn := _turn(message, omissions))]
             passages = [Passage(text, role, index == 0) for index, (role, text) in enumerate(turns)]
         elif value is None or isinstance(value, str):
             passages = list(plain_document([clean(value or "")]))
         else:
             raise BadRecord("not text or a list of messages")
         if not passages:
-            left_out.append("records without text")
+            omissions.count("Left out records without text")
         yield from passages
 
 
@@ -104,23 +106,25 @@ def _follow(value: Any, steps: list[str]) -> Iterator[Any]:
         raise BadRecord(f"there is no field {steps[0]!r}")
 
 
-def _turn(message: Any, left_out: list[str]) -> tuple[str, str] | None:
+def _turn(message: Any, omissions: Omissions) -> tuple[str, str] | None:
     fields = message if isinstance(message, dict) else {}
-    role, content = _first(fields, ROLE_FIELDS), _first(fields, CONTENT_FIELDS)
+    role = _first(fields, ROLE_FIELDS)
+    content = _first(fields, CONTENT_FIELDS)
     has_content = content is not None or "tool_calls" in fields or _matching(fields, CONTENT_FIELDS)
     if not (isinstance(role, str) and role.strip() and has_content):
         raise BadRecord("a message needs a role and content")
     if fields.get("tool_calls"):
-        left_out.append("tool calls")
+        omissions.count("Left out tool calls")
     texts = []
-    for part in content if isinstance(content, list) else [content or ""]:
+    parts = content if isinstance(content, list) else [content or ""]
+    for part in parts:
         text = part.get("text") if isinstance(part, dict) else part
         if isinstance(text, str):
             texts.append(text)
         else:
-            left_out.append("message parts that are not text")
+            omissions.count("Left out message parts that are not text")
     if not any(texts):
-        left_out.append("messages without text")
+        omissions.count("Left out messages without text")
         return None
     return clean(role.strip()), clean("".join(texts))
 

@@ -6,11 +6,10 @@ from typing import Any
 from lm.data.config import DataConfig
 from lm.data.reading import chats
 from lm.data.reading.chats import CHAT_FIELDS, ChatReader, as_messages, is_exchange, is_false, is_message, is_zero
-from lm.data.reading.fields import Fields, NoSuchField, as_text, clean, plain_name, unpacked
+from lm.data.reading.fields import Fields, NoSuchField, Template, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord
 from lm.data.reading.passages import Passage, plain_document
-from lm.data.reading.template import Template
 
 DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
 LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad

@@ -34,18 +34,19 @@ class Content:
 
 
 class Ledger:
-    """Notes the documents and turns that pass through `watch`."""
+    """Notes the documents and turns that pass through `watch`. It is whole once they all have."""
 
     def __init__(self) -> None:
         self.bytes = 0
         self.turns: Counter[str] = Counter()  # by speaker, in order of first appearance
         self.trained_roles: set[str] = set()  # those with a turn that is not marked as bad
         self.hash = hashlib.sha256()  # of the exact text, with its documents and speakers
-        self._keys = array("Q")
-        self._lengths = array("q")
-        self._sizes = array("q")
+        self.keys = np.empty(0, np.uint64)  # of each document's content
+        self.lengths = np.empty(0, np.int64)  # in characters
+        self.sizes = np.empty(0, np.int64)  # in bytes
 
     def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
+        keys, lengths, sizes = array("Q"), array("q"), array("q")
         for document in by_document(passages):
             content = Content()
             length = size = 0
@@ -62,24 +63,13 @@ class Ledger:
                 length += len(passage.text)
                 size += len(encoded)
                 yield passage
-            self.bytes += size
-            self._keys.append(content.key)
-            self._lengths.append(length)
-            self._sizes.append(size)
-
-    @property
-    def keys(self) -> np.ndarray:
-        return np.array(self._keys, np.uint64)
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """In characters."""
-        return np.array(self._lengths, np.int64)
-
-    @property
-    def sizes(self) -> np.ndarray:
-        """In bytes."""
-        return np.array(self._sizes, np.int64)
+            keys.append(content.key)
+            lengths.append(length)
+            sizes.append(size)
+        self.keys = np.array(keys, np.uint64)
+        self.lengths = np.array(lengths, np.int64)
+        self.sizes = np.array(sizes, np.int64)
+        self.bytes = sum(sizes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -124,7 +124,9 @@ class Tokenizer(ABC):
         if not self.knows(role):
             choices = f"Its roles are {', '.join(self.roles)}" if self.roles else "It was not trained on chats"
             raise UserError(f"The tokenizer has no role {role!r}. {choices}.")
-        return self._role_ids[name_among(role, self.roles)]
+        if len(ids := self.turn_start(name_among(role, self.roles))) > 1:
+            raise UserError(f"This model starts a turn with {len(ids)} tokens, not one. Use turn_start({role!r}).")
+        return ids[0]
 
     def turn_start(self, role: str) -> list[int]:
         """A speaker without a token is spelt out, as in a transcript."""

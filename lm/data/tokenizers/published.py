@@ -178,13 +178,6 @@ class PublishedTokenizer(LibraryTokenizer):
             ids = _ids(self._marked, self.chat.preamble(first_role))
         return ids if ids[:1] == [self.eod_id] else [self.eod_id, *ids]
 
-    def role_id(self, role: str) -> int:
-        if not self.knows(role):
-            return super().role_id(role)
-        if len(ids := self.turn_start(role)) > 1:
-            raise UserError(f"This model starts a turn with {len(ids)} tokens, not one. Use turn_start({role!r}).")
-        return ids[0]
-
     def turn_start(self, role: str) -> list[int]:
         if not self.chat:
             return super().turn_start(role)
