@@ -12,11 +12,12 @@ import torch
 from benchmarks.contestants import config_of, matmuls, our_decoding, ours, their_decoding, theirs
 from benchmarks.loss_memory import loss_bytes
 from benchmarks.race import Laps, race
-from lm.model.init import weightless_model
-from lm.model.size import training_flops_per_token
+from lm.ideas.checks.examine import examine
+from lm.ideas.chosen import NO_IDEAS
 from lm.training.machine.hardware import resolve_hardware
 
 SHAPE = "model=micro model.qk_norm=true model.dropout=0 train.batch_size=8 optim=adamw"
+COLUMNS = ["Tokens/s", "Peak MiB", "First lap, s"]
 
 Race = Callable[..., dict[str, Laps]]
 
@@ -30,11 +31,9 @@ def figures(name: str, laps: Laps) -> list[str]:
     return [name, f"{laps.rate:,.0f}", f"{laps.peak_memory_bytes / 2**20:,.0f}", f"{laps.first_seconds:.1f}"]
 
 
-COLUMNS = ["Tokens/s", "Peak MiB", "First lap, s"]
-
-
 def step(run: Race, hardware: str) -> None:
-    shape, precision = f"{SHAPE} {hardware}", resolve_hardware(config_of(hardware).hardware).precision
+    shape = f"{SHAPE} {hardware}"
+    precision = resolve_hardware(config_of(hardware).hardware).precision
     entries = {
         "transformers, plain": partial(theirs, shape, tuned=False),
         "transformers, tuned": partial(theirs, shape, tuned=True),
@@ -49,7 +48,8 @@ def step(run: Race, hardware: str) -> None:
     if precision != "fp32":
         entries["lm, fp32"] = partial(ours, f"{shape} hardware.precision=fp32")
     results = run(entries | {"ceiling": partial(matmuls, precision)})
-    ceiling, rivals = results.pop("ceiling"), list(results.values())[:3]
+    ceiling = results.pop("ceiling")
+    rivals = list(results.values())[:3]
     rows = [[*figures(name, laps), *map(laps.versus, rivals)] for name, laps in results.items()]
     table(["Training step", *COLUMNS, "Against plain", "Against tuned", "Against lm"], *rows)
     print(f"\nMatmul ceiling in {precision}: {ceiling.rate / 1e9:,.0f} GFLOP/s. lm: {gigaflops(shape, results['lm'])}.")
@@ -60,7 +60,7 @@ def small(run: Race, hardware: str) -> None:
     rows = []
     for preset in "model=tiny train.batch_size=8", "model=swift":
         shape = f"{preset} model.qk_norm=true model.dropout=0 hardware.compile=false {hardware}"
-        bare = f"{shape} optim=adamw" + " ~ideas" * bool(config_of(shape).ideas)
+        bare = f"{shape} optim=adamw ~ideas" if config_of(shape).ideas else f"{shape} optim=adamw"
         entries = {
             "transformers at its shape, plain": partial(theirs, bare, tuned=False),
             "transformers at its shape, tuned": partial(theirs, bare, tuned=True),
@@ -75,7 +75,7 @@ def small(run: Race, hardware: str) -> None:
 
 def gigaflops(settings: str, laps: Laps) -> str:
     config = config_of(settings)
-    rate = laps.rate * training_flops_per_token(weightless_model(config.model, config.tokenizer.vocab_size))
+    rate = laps.rate * examine(config.model, config.tokenizer.vocab_size, 0, NO_IDEAS).training_flops
     peak = resolve_hardware(config.hardware).peak_flops
     return f"{rate / 1e9:,.0f} GFLOP/s" + (f", {rate / peak:.0%} MFU" if peak else "")
 
@@ -84,7 +84,8 @@ def overhead(run: Race, hardware: str) -> None:
     """At full size this is lost in the noise, so the model is as narrow as can be, with as many tensors and tokens."""
     shape = f"{SHAPE} {hardware} model.d_model=2 model.n_heads=1 model.d_ff=2 hardware.compile=false"
     results = run({"lm": partial(ours, shape), "bare": partial(ours, shape, lightning=False)})
-    tokens, rates = config_of(shape).tokens_per_step, zip(results["lm"].rates, results["bare"].rates, strict=True)
+    tokens = config_of(shape).tokens_per_step
+    rates = zip(results["lm"].rates, results["bare"].rates, strict=True)
     low, middle, high = statistics.quantiles(1000 * tokens * (1 / whole - 1 / bare) for whole, bare in rates)
     print(f"\nLightning, logging and data loading add {middle:.0f} ms to a step ({low:.0f} to {high:.0f}).")
 
@@ -96,11 +97,8 @@ def presets(run: Race, hardware: str) -> None:
     else:
         shapes += ["model=gpt_small train.batch_size=1"]
     settings = {shape: f"{shape} model.dropout=0 {hardware}" for shape in shapes}
-    results = run({f"`{shape}`": partial(ours, full) for shape, full in settings.items()})
-    rows = [
-        [*figures(*result), gigaflops(full, result[1])]
-        for result, full in zip(results.items(), settings.values(), strict=True)
-    ]
+    results = run({shape: partial(ours, full) for shape, full in settings.items()})
+    rows = [[*figures(f"`{shape}`", laps), gigaflops(settings[shape], laps)] for shape, laps in results.items()]
     table(["Preset, no dropout", *COLUMNS, "Model FLOPs"], *rows)
 
 
@@ -127,21 +125,10 @@ def loss(run: Race, hardware: str) -> None:
 def against(run: Race, hardware: str, checkout: str) -> None:
     """The same steps here and in another checkout of lm."""
     rows = []
-    for shape in (
-        "model=tiny train.batch_size=8 hardware.compile=false",
-        "model=micro_ple hardware.compile=false",
-        "model=micro_ple",
-    ):
-        results = run(
-            dict.fromkeys(("here", "there"), partial(ours, f"{shape} {hardware}")), checkouts={"there": checkout}
-        )
-        rows.append(
-            [
-                f"`{shape}`",
-                *(f"{laps.rate:,.0f}" for laps in results.values()),
-                results["here"].versus(results["there"]),
-            ]
-        )
+    for shape in "tiny train.batch_size=8 hardware.compile=false", "micro_ple hardware.compile=false", "micro_ple":
+        contestant = partial(ours, f"model={shape} {hardware}")
+        here, there = run({"here": contestant, "there": contestant}, checkouts={"there": checkout}).values()
+        rows.append([f"`model={shape}`", f"{here.rate:,.0f}", f"{there.rate:,.0f}", here.versus(there)])
     table(["Training step", "Tokens/s here", "Tokens/s there", "Here against there"], *rows)
 
 
@@ -156,7 +143,8 @@ def main() -> None:
     if args.against:
         if not Path(args.against, "benchmarks").is_dir():
             parser.error(f"{args.against} is not a checkout of lm")
-        parts["against"], args.only = partial(against, checkout=str(Path(args.against).absolute())), ["against"]
+        parts["against"] = partial(against, checkout=str(Path(args.against).absolute()))
+        args.only = ["against"]
     hardware = resolve_hardware(config_of(f"hardware={args.device}").hardware)
     print(f"{hardware.name}, {torch.get_num_threads()} threads, {hardware.precision}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as compile_cache:

@@ -1,6 +1,6 @@
 """Two whole training commands, each with an empty root and cold caches. One is paused while the other runs.
 
-python -m benchmarks.commands --against ../before model=micro_ple model=swift --turns 8 2
+python -m benchmarks.commands --turns 10 2 model=micro_ple model=swift
 """
 
 import argparse
@@ -19,13 +19,15 @@ CHECKOUT = Path(__file__).parents[1]
 
 
 class Command:
-    def __init__(self, settings: str, checkout: Path, folder: Path) -> None:
+    def __init__(self, settings: str, folder: Path) -> None:
         folder.mkdir()
         caches = {name: str(folder / name) for name in ("LM_CACHE", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
         words = [sys.executable, "-P", "-m", "lm.train", *shlex.split(settings), f"run.root={folder}/runs"]
-        self.settings, self.seconds, self.log = settings, 0.0, folder / "log"
+        self.settings = settings
+        self.seconds = 0.0
+        self.log = folder / "log"
         with self.log.open("w") as log:
-            environment = os.environ | caches | {"PYTHONPATH": str(checkout.absolute())}
+            environment = os.environ | caches | {"PYTHONPATH": str(CHECKOUT)}
             self.process = psutil.Popen(words, env=environment, stdout=log, stderr=log)
         self.tell_all(psutil.Process.suspend)
 
@@ -49,12 +51,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("before", help="the settings of the first command")
     parser.add_argument("after", help="those of the second")
-    parser.add_argument("--against", type=Path, default=CHECKOUT, help="the checkout that runs the first")
     parser.add_argument("--turns", type=float, nargs=2, default=[5, 5], help="seconds, best such that both end at once")
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        before = Command(args.before, args.against, Path(scratch, "before"))
-        after = Command(args.after, CHECKOUT, Path(scratch, "after"))
+        before = Command(args.before, Path(scratch, "before"))
+        after = Command(args.after, Path(scratch, "after"))
         try:
             while before.process.returncode is None or after.process.returncode is None:
                 for command, seconds in zip((before, after), args.turns, strict=True):

@@ -10,11 +10,14 @@ import torch
 
 from benchmarks.race import Turn
 from lm.config.expand import expand
+from lm.convert.architectures import as_llama
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
-from lm.model.init import fresh_model
+from lm.model.init import fresh_model, weightless_model
 from lm.schema import Config
+from lm.training.job import Job, planned_corpus, training_batches
 from lm.training.machine.hardware import DTYPES, resolve_hardware, tune_process
+from lm.training.starting_model import starting_model
 
 STEPS_PER_LAP = {"cpu": 1, "cuda": 20}
 DECODED_TOKENS = 200
@@ -35,66 +38,51 @@ def _forever(turn: Turn, work: float, lap: Callable[[], object], repeats: int = 
 
 def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
     """What `python -m lm.train` runs, with a row logged to disk and W&B in every lap; or the same steps, bare."""
-    from lm.launch.planning.planner import Planner
-    from lm.runs.checkpoint import Tally
-    from lm.training.callbacks import Attachments
-    from lm.training.job import load_corpus, training_batches
-    from lm.training.machine.memory import rehearse_step
+    from lm.launch.planning.planner import Planner  # the other contestants' memory must not hold Lightning
+    from lm.training.fit import fit
     from lm.training.machine.ranks import Ranks
-    from lm.training.manifest import record_start
-    from lm.training.starting_model import starting_model
-    from lm.training.stepping.module import TrainingModule, micro_batches, micro_batches_per_step
-    from lm.training.stepping.recorder import Recorder, Watcher
-    from lm.training.stepping.trainer import run_steps
-    from lm.training.wandb_mirror import mirror_of
+    from lm.training.stepping.recorder import Watcher
 
     steps = STEPS_PER_LAP[turn.device]
+
+    class Laps(Watcher):
+        def stepping(self, first_step: int) -> AbstractContextManager[object]:
+            return nullcontext(turn.start())
+
+        def stepped(self, step: int) -> None:
+            if step % steps == 0:
+                turn(steps * job.config.tokens_per_step)
+
     with tempfile.TemporaryDirectory() as root:
         quiet = f"train.steps=1000000 train.eval_every=1000000 train.save_minutes=1e6 train.log_every={steps}"
         job = Planner().job(expand([*f"{settings} {quiet}".split(), f"run.root={root}"]).specs[0])
-        config, corpus = job.config, load_corpus(job.config)
         tune_process(torch.get_num_threads())
-        module = TrainingModule(starting_model(job, corpus.tokenizer).to(turn.device), job)
-        batches = training_batches(config, corpus)
-        if not lightning:
-            first = islice(
-                micro_batches(batches, config, turn.device, 0, 0), micro_batches_per_step(config, turn.device)
-            )
-            parts = [module.transfer_batch_to_device(part, module.model.device, 0) for part in first]
-            _forever(turn, config.tokens_per_step, lambda: rehearse_step(module, parts), steps)
+        if lightning:
+            fit(job, Ranks(), Laps())
+        else:
+            _forever(turn, job.config.tokens_per_step, _bare_step(job), steps)
 
-        class Laps(Watcher):
-            def stepping(self, first_step: int) -> AbstractContextManager[object]:
-                return nullcontext(turn.start())
 
-            def stepped(self, step: int) -> None:
-                if step % steps == 0:
-                    turn(steps * config.tokens_per_step)
+def _bare_step(job: Job) -> Callable[[], None]:
+    from lm.training.machine.memory import rehearse_step
+    from lm.training.stepping.module import TrainingModule, micro_batches, micro_batches_per_step
 
-        record_start(job, corpus, 0)
-        with mirror_of(job) as mirror:
-            run_steps(
-                module, batches, Recorder(module, corpus, Tally(), Ranks(), mirror, Laps(), Attachments(job)), Ranks()
-            )
+    device = job.hardware.device
+    corpus = planned_corpus(job)
+    module = TrainingModule(starting_model(job, corpus.tokenizer).to(device), job)
+    batches = micro_batches(training_batches(job.config, corpus), job.config, device, rank=0, start=0)
+    first = islice(batches, micro_batches_per_step(job.config, device))
+    parts = [module.transfer_batch_to_device(part, module.model.device, 0) for part in first]
+    return lambda: rehearse_step(module, parts)
 
 
 def _qwen3(config: Config) -> Any:
     """transformers' equal of the llama family with qk-norm."""
     import transformers
 
-    shape = config.model
-    settings = transformers.Qwen3Config(
-        vocab_size=config.tokenizer.vocab_size,
-        hidden_size=shape.d_model,
-        intermediate_size=shape.ff_width,
-        num_hidden_layers=shape.n_layers,
-        num_attention_heads=shape.n_heads,
-        num_key_value_heads=shape.n_heads,
-        head_dim=shape.head_size,
-        max_position_embeddings=shape.context,
-        tie_word_embeddings=True,
-    )
-    return transformers.Qwen3ForCausalLM(settings)
+    vocab_size = config.tokenizer.vocab_size
+    settings, _ = as_llama(weightless_model(config.model, vocab_size))
+    return transformers.Qwen3ForCausalLM(transformers.AutoConfig.for_model(**settings, vocab_size=vocab_size))
 
 
 def theirs(settings: str, turn: Turn, *, tuned: bool) -> None:
@@ -102,13 +90,12 @@ def theirs(settings: str, turn: Turn, *, tuned: bool) -> None:
     config = config_of(settings)
     precision = resolve_hardware(config.hardware).precision if tuned else "fp32"
     model = _qwen3(config).to(turn.device)
+    shape = config.train.batch_size, config.model.context
     forward = torch.compile(model) if tuned else model
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, fused=tuned or None)
 
     def step() -> None:
-        ids = torch.randint(
-            config.tokenizer.vocab_size, (config.train.batch_size, config.model.context), device=turn.device
-        )
+        ids = torch.randint(config.tokenizer.vocab_size, shape, device=turn.device)
         with torch.autocast(turn.device, DTYPES[precision], enabled=precision != "fp32"):
             loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
@@ -133,6 +120,7 @@ def our_decoding(settings: str, turn: Turn, *, compile: bool) -> None:
 
 
 def their_decoding(settings: str, turn: Turn) -> None:
-    model, ids = _qwen3(config_of(settings)).to(turn.device).eval(), torch.tensor([PROMPT], device=turn.device)
+    model = _qwen3(config_of(settings)).to(turn.device).eval()
+    ids = torch.tensor([PROMPT], device=turn.device)
     options = {"max_new_tokens": DECODED_TOKENS, "do_sample": False, "attention_mask": torch.ones_like(ids)}
     _forever(turn, DECODED_TOKENS, lambda: model.generate(ids, **options))

@@ -5,7 +5,6 @@ import bz2
 import json
 import lzma
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from backports import zstd
 
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import prepare
+from lm.training.machine.host import peak_resident_bytes
 
 WORDS = 50_000
 WORDS_PER_PARAGRAPH = 40
@@ -122,8 +122,7 @@ def measure(path: Path, shape: str) -> tuple[int, float, float, float]:
         start = time.perf_counter()
         corpus = prepare(data, TokenizerConfig())
         seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return len(corpus.train), seconds[0], seconds[1], peak / 1e6
+    return len(corpus.train), seconds[0], seconds[1], peak_resident_bytes() / 1e6
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Timing on a noisy machine: every contestant has a process of its own, and they take turns."""
 
 import multiprocessing
+import operator
 import os
 import statistics
 import sys
@@ -18,7 +19,8 @@ class Turn:
     """A contestant calls this after each lap, with the work it did. It returns when the next lap may start."""
 
     def __init__(self, pipe: Connection, device: str) -> None:
-        self.pipe, self.device = pipe, device
+        self.pipe = pipe
+        self.device = device
         self.start()
 
     def start(self) -> None:
@@ -44,9 +46,7 @@ class Laps:
 
     def versus(self, other: "Laps") -> str:
         """The median and quartiles of the ratio within each round, which cancels the machine's drift."""
-        low, middle, high = statistics.quantiles(
-            ours / theirs for ours, theirs in zip(self.rates, other.rates, strict=True)
-        )
+        low, middle, high = statistics.quantiles(map(operator.truediv, self.rates, other.rates))
         return f"{middle:.2f}x ({low:.2f} to {high:.2f})"
 
 
@@ -63,12 +63,13 @@ def race(
     checkouts: Mapping[str, str] | None = None,
 ) -> dict[str, Laps]:
     """A contestant in `checkouts` runs the code of that other checkout of lm."""
-    context, pipes, processes, results = multiprocessing.get_context("spawn"), {}, [], {}
+    context = multiprocessing.get_context("spawn")
+    pipes, processes, results = {}, {}, {}
     for name, contestant in contestants.items():
         pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=_enter, args=(contestant, theirs, device, compile_cache), daemon=True))
+        processes[name] = context.Process(target=_enter, args=(contestant, theirs, device, compile_cache), daemon=True)
         sys.path.insert(0, (checkouts or {}).get(name, sys.path[0]))  # a new process takes its path from ours
-        processes[-1].start()
+        processes[name].start()
         del sys.path[0]
         theirs.close()
         results[name] = Laps(first_seconds=pipes[name].recv()[1])
@@ -78,7 +79,7 @@ def race(
             work, seconds, results[name].peak_memory_bytes = pipes[name].recv()
             if number >= 0:
                 results[name].rates.append(work / seconds)
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(False)
+    for name, process in processes.items():
+        pipes[name].send(False)
         process.join()
     return results

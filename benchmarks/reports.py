@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lm.runs.sweep_record import Timing
+from lm.training.machine.host import peak_resident_bytes
 from tests.reporting.conftest import TOGGLES, Lab
 
 RUNGS = 0.5, 2
@@ -57,7 +58,7 @@ def measure(folder: Path) -> tuple[float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("lm report failed.")
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return time.perf_counter() - start, peak_resident_bytes(usage) / 1e6
 
 
 def main() -> None:

@@ -16,7 +16,8 @@ class Profiler(Callback):
     def __init__(self, skip: int = 3, steps: int = 5) -> None:
         require(skip >= 0, "skip", skip, "0 or more")
         require(steps > 0, "steps", steps, "above 0")
-        self.first, self.steps = skip, steps
+        self.first = skip
+        self.steps = steps
         self.running: profiler.profile | None = None
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
@@ -35,10 +36,10 @@ class Profiler(Callback):
         self.on_train_end(trainer)
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
-        finished, self.running = self.running, None
-        if finished:
+        if finished := self.running:
+            self.running = None
             finished.stop()
-            folder, on_cpu = Path(trainer.default_root_dir, "profile"), trainer.strategy.root_device.type == "cpu"
-            order = "self_cpu_time_total" if on_cpu else "self_device_time_total"
+            folder = Path(trainer.default_root_dir, "profile")
+            order = "self_cpu_time_total" if trainer.strategy.root_device.type == "cpu" else "self_device_time_total"
             write_text(folder / "summary.txt", finished.key_averages().table(sort_by=order, row_limit=30))
             finished.export_chrome_trace(str(folder / "trace.json"))

@@ -49,7 +49,8 @@ def with_flags(message: str, more: dict[str, str] | None = None) -> str:
     flags = _FLAG_FOR | (more or {})
 
     def flag(found: re.Match[str]) -> str:
-        return flags[found[1]] + " " * bool(found[2] and flags[found[1]])
+        name = flags[found[1]]
+        return f"{name} " if name and found[2] else name  # the space stands for the = before a value
 
     return re.sub(f"({'|'.join(map(re.escape, flags))})\\b(?:(=)(?=\\S)|=)?", flag, message)
 

@@ -1,35 +1,52 @@
-"""Applying ideas to a built model. An export to transformers carries this file along."""
+"""Applying ideas to a built model, and making the parts that they put in fit. An export carries this file along."""
 
+import functools
+import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
-from lm.ideas.parts import accept_any_call, seeing_through_wrappers
 from lm.model.additions import Treatment
-from lm.model.attention import Attention
+from lm.model.attention import Attention, Function
+from lm.model.blocks import Block, FeedForward
+from lm.model.context import Context, ambient
 from lm.model.init import stream_seed
 from lm.model.layers import Head
 from lm.model.transformer import Transformer
+
+BLOCK_PARTS = "attention_norm", "attention", "feed_forward_norm", "feed_forward"
+# By the end of a part's name: what lm had put there.
+WRAPPED: dict[str, tuple[type, ...]] = {
+    "]": (Block,),
+    ".attention": (Attention,),
+    ".feed_forward": (FeedForward,),
+    ".embedding": (nn.Embedding,),
+    ".head": (Head,),
+    "norm": (nn.RMSNorm, nn.LayerNorm),
+}
 
 
 def apply_ideas(model: Transformer, ideas: Mapping[str, Callable[[Transformer], object]], seed: int) -> Transformer:
     """In the order of their names. Each draws from a stream of its own, and what it makes is kept as it made it."""
     if not ideas:
         return model
-    config, treatments = model.config, usual_treatments(model)
+    config = model.config
+    treatments = usual_treatments(model)
     makers: dict[Tensor, str | None] = dict.fromkeys(model.parameters())
     accept_any_call(model)
     for name in sorted(ideas):
-        model.config, model.additions.ideas[name] = replace(config), []
+        model.config = replace(config)
+        model.additions.ideas[name] = []
         with _own_stream(stream_seed(seed, "idea", name)), seeing_through_wrappers(model):
             returned = ideas[name](model)
-        _require_in_place(name, model, returned, config_kept=vars(model.config) == vars(config))
+        _require_in_place(f"The idea {name}", model, returned, config_kept=vars(model.config) == vars(config))
         _tie_head(name, model)
         accept_any_call(model)
         makers = dict.fromkeys(model.parameters(), name) | makers
@@ -44,6 +61,12 @@ def apply_ideas(model: Transformer, ideas: Mapping[str, Callable[[Transformer], 
     return model
 
 
+def treatments_of(model: Transformer) -> dict[Tensor, Treatment]:
+    """With what its ideas have asked for."""
+    usual = usual_treatments(model)
+    return {weight: model.additions.treatments.get(name, usual[weight]) for name, weight in model.named_parameters()}
+
+
 def usual_treatments(model: Transformer) -> dict[Tensor, Treatment]:
     """Muon is for the matrices of linear layers, except those between tokens and vectors."""
     in_blocks = set(model.blocks.modules())
@@ -56,55 +79,46 @@ def usual_treatments(model: Transformer) -> dict[Tensor, Treatment]:
         if isinstance(module, nn.Linear) and module.weight not in tables:
             is_head = module.out_features == model.vocab_size and module not in in_blocks
             stacked = module in fused and module.out_features == sum(fused[module])
-            matrices[module.weight] = () if is_head else fused[module] if stacked else (module.out_features,)
+            if not is_head:
+                matrices[module.weight] = fused[module] if stacked else (module.out_features,)
     return {parameter: Treatment(matrices.get(parameter, ())) for parameter in model.parameters()}
 
 
 @contextmanager
 def _own_stream(seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+    with ExitStack() as restore, torch.random.fork_rng(devices=[]):
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
-def _require_in_place(name: str, model: Transformer, returned: object, config_kept: bool) -> None:
+def _require_in_place(title: str, model: Transformer, returned: object, config_kept: bool) -> None:
     if isinstance(returned, nn.Module) and returned is not model:
-        raise UserError(f"The idea {name} returns a module, which would not be used. Put it into the model instead.")
+        raise UserError(f"{title} returns a module, which would not be used. Put it into the model instead.")
     if not config_kept:
-        raise UserError(
-            f"The idea {name} changes model.config, but the model is already built. Set that model.* key instead."
-        )
+        raise UserError(f"{title} changes model.config, but the model is already built. Set that model.* key instead.")
     if not isinstance(model.blocks, nn.ModuleList | nn.Sequential):
-        raise UserError(
-            f"The idea {name} leaves model.blocks as something other than a list. Make it an nn.ModuleList."
-        )
+        raise UserError(f"{title} leaves model.blocks as something other than a list. Make it an nn.ModuleList.")
     if not isinstance(model.head, nn.Module):
-        raise UserError(f"The idea {name} leaves model.head empty. Give it a module from hidden states to logits.")
+        raise UserError(f"{title} leaves model.head empty. Give it a module from hidden states to logits.")
 
 
 def _tie_head(name: str, model: Transformer) -> None:
     """A head that is tied follows the embedding to its new table."""
-    present, shape = set(model.modules()), (model.vocab_size, model.config.d_model)
+    present = set(model.modules())
+    shape = model.vocab_size, model.config.d_model
     for head in present:
         if isinstance(head, Head) and not present.issuperset(head.tied_to):
-            tables = [
-                part
-                for part in model.embedding.modules()
-                if getattr(getattr(part, "weight", None), "shape", None) == shape
-            ]
-            if len(tables) != 1:
+            weights = {part: getattr(part, "weight", None) for part in model.embedding.modules()}
+            head.tied_to = tuple(part for part, weight in weights.items() if getattr(weight, "shape", None) == shape)
+            if len(head.tied_to) != 1:
                 raise UserError(
                     f"The idea {name} removes the embedding table that the head shares. Give the model a head of its "
                     "own: model.head = nn.Linear(model.config.d_model, model.vocab_size, bias=False)."
                 )
-            head.tied_to = (tables[0],)
 
 
 def _take_requests(name: str, model: Transformer, treatments: dict[Tensor, Treatment]) -> None:
@@ -117,3 +131,97 @@ def _take_requests(name: str, model: Transformer, treatments: dict[Tensor, Treat
             )
         treatments |= {parameter: replace(treatments[parameter], **changes) for parameter in parameters}
     model.requests.clear()
+
+
+def named_parts(model: Transformer) -> dict[str, nn.Module]:
+    """Those that are called with a tensor and the context."""
+    parts = {"model.embedding": model.embedding, "model.norm": model.norm}
+    parts |= {f"model.blocks[{layer}]": block for layer, block in enumerate(model.blocks)}
+    for path, module in model.named_modules():
+        if isinstance(module, Block):
+            parts |= {f"{path}.{name}": getattr(module, name) for name in BLOCK_PARTS}
+        if isinstance(module, Attention) and module.edits:
+            for what, changes in module.edits.items():
+                parts |= {f"{path}.edits.{what}.{index}": change for index, change in enumerate(changes.children())}
+    return parts
+
+
+def accept_any_call(model: Transformer) -> None:
+    """Let each part be called as `part(x)` and as `part(x, context)`, whichever its own `forward` takes."""
+    in_sequences = [part for module in model.modules() if isinstance(module, nn.Sequential) for part in module]
+    for part in *named_parts(model).values(), *(part for part in in_sequences if _takes_context(part.forward, skip=0)):
+        if isinstance(part, Function) and not _takes_context(part.function, skip=0):
+            part.function = functools.partial(_without_context, part.function)
+        if not isinstance(part, _AnyCall):
+            part.__class__ = _with_any_call(cast(Any, type(part)))  # unlike a wrapper, it keeps the weights' names
+
+
+class _AnyCall:
+    """Marks a class whose `forward` takes the context or not."""
+
+
+@functools.cache
+def _with_any_call(kind: Any) -> type:
+    takes_context = _takes_context(kind.forward, skip=1)
+
+    def forward(self: nn.Module, x: Tensor, context: Context | None = None) -> Tensor:
+        if context is None:
+            context = getattr(ambient, "context", None)
+        else:
+            ambient.context = context
+        return kind.forward(self, x, context) if takes_context else kind.forward(self, x)
+
+    return type(kind.__name__, (kind, _AnyCall), {"forward": forward, "__module__": kind.__module__})
+
+
+def _takes_context(function: Callable[..., Any], skip: int) -> bool:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[skip:]
+    except ValueError:  # torch's own functions have no signature
+        return False
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters[:2]):
+        return True
+    second = [parameter for parameter in parameters[1:2] if parameter.kind is not parameter.VAR_KEYWORD]
+    return any(parameter.default is parameter.empty or parameter.name in ("context", "ctx") for parameter in second)
+
+
+def _without_context(function: Callable[..., Tensor], x: Tensor, context: Context) -> Tensor:
+    return function(x)
+
+
+@contextmanager
+def seeing_through_wrappers(model: Transformer) -> Iterator[None]:
+    """Inside, a wrapper that an earlier idea made answers for the part in it: `block.attention.out` is still there."""
+    for name, part in (named_parts(model) | {"model.head": model.head}).items():
+        kinds = next((kinds for ending, kinds in WRAPPED.items() if name.endswith(ending)), ())
+        path = next((path for path, inner in part.named_modules() if isinstance(inner, kinds)), None)
+        if path and not isinstance(part, _SeeThrough):
+            own = {"inner_path": path, "plain_class": type(part), "__module__": type(part).__module__}
+            part.__class__ = type(type(part).__name__, (_SeeThrough, type(part)), own)
+    try:
+        yield
+    finally:
+        for module in model.modules():  # also the copies that the idea has made
+            if isinstance(module, _SeeThrough):
+                module.__class__ = module.plain_class
+
+
+class _SeeThrough(nn.Module):
+    inner_path: str
+    plain_class: Any
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == self.inner_path.partition(".")[0]:
+                raise
+            return getattr(self.get_submodule(self.inner_path), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = self.get_submodule(self.inner_path)
+        own = any(name in names for names in (vars(self), self._modules, self._parameters, self._buffers))
+        if hasattr(inner, name) and not own and name != "__class__":
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)

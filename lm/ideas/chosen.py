@@ -1,6 +1,5 @@
 """The ideas and the optimizer that one run or model uses, with their options."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,8 @@ from lm.plugins.catalog import Definition
 
 @dataclass(frozen=True)
 class Choice:
+    """An idea or an optimizer with its options, ready to be called."""
+
     definition: Definition
     options: dict[str, Any]
 
@@ -37,17 +38,13 @@ class Ideas:
     def only(self, names: Iterable[str]) -> "Ideas":
         return Ideas({name: self.chosen[name] for name in names}, self.seed)
 
-    @functools.cached_property
+    @property
     def title(self) -> str:
         """To start a sentence with."""
-        names = sorted(self.chosen)
-        return (
-            f"The idea {names[0]}"
-            if len(names) == 1
-            else f"One of the ideas {', '.join(names)}"
-            if names
-            else "The model"
-        )
+        names = ", ".join(sorted(self.chosen))
+        if len(self.chosen) > 1:
+            return f"One of the ideas {names}"
+        return f"The idea {names}" if names else "The model"
 
 
 NO_IDEAS = Ideas({}, 0)

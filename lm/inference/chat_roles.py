@@ -11,6 +11,8 @@ from lm.errors import UserError
 
 @dataclass(frozen=True)
 class ChatRoles:
+    """The two speakers of a chat."""
+
     asks: str
     answers: str
     continues: str | None  # whose turn a plain prompt starts; an imported model reads one as plain text

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,10 +40,8 @@ def check_ids(ids: Sequence[int], vocab_size: int) -> None:
             raise UserError(f"Token id {token} is not in the vocabulary. Use ids from 0 to {vocab_size - 1}.")
 
 
-def _last_logits(
-    model: Transformer, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None
-) -> Tensor:
-    return model.logits(model(ids, mask=mask, positions=positions, cache=cache)[:, -1])
+def _last_logits(model: Transformer, ids: Tensor, **options: Any) -> Tensor:
+    return model.logits(model(ids, **options)[:, -1])
 
 
 @functools.cache
@@ -66,15 +65,15 @@ class Generation:
     ) -> None:
         for ids in *prompts, sampling.banned_ids, sampling.stop_ids:
             check_ids(ids, model.vocab_size)
-        if len({*sampling.banned_ids, *(sampling.stop_ids if sampling.min_new_tokens else ())}) == model.vocab_size:
+        if len(set(sampling.barred_ids(new_tokens=0))) == model.vocab_size:
             raise UserError("Every token is banned or held back, so there is nothing to generate. Ban fewer.")
-        if compile and not model.additions.cacheable:
-            raise UserError(
-                "Compiled generation needs the cache, which this model's ideas rule out. Leave out compile."
-            )
         if compile:
+            if not model.additions.cacheable:
+                why = "Compiled generation needs the cache, which this model's ideas rule out."
+                raise UserError(f"{why} Leave out compile.")
             require_compiler(model.device.type, "Compiled generation")
-        self.model, self.sampling = model, sampling
+        self.model = model
+        self.sampling = sampling
         self.first_tokens = dict(first_tokens or {})
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
         self.window_starts = [max(0, len(row) - model.config.context) for row in self.tokens]
@@ -114,7 +113,7 @@ class Generation:
         if self.cache is None or self.cache.length == self.model.config.context:
             return self._read_windows()
         ids = torch.tensor([self.tokens[row][-1:] for row in self.cached_rows], device=self.model.device)
-        return self.step(self.model, ids, *self._skip_padding(self.cache.length, 1), self.cache)
+        return self.step(self.model, ids, cache=self.cache, **self._skip_padding(self.cache.length, 1))
 
     def _windows(self) -> list[list[int]]:
         context = self.model.config.context
@@ -127,32 +126,31 @@ class Generation:
         """With no cache and no padding: the slow way, which is right for any model."""
         self.cached_rows = self.going
         rows = (torch.tensor([window], device=self.model.device) for window in self._windows())
-        return torch.cat([_last_logits(self.model, ids, None, None, None) for ids in rows])
+        return torch.cat([_last_logits(self.model, ids) for ids in rows])
 
     def _read_windows(self) -> Tensor:
         """Start a new cache from each row's own window, so that a row comes out as it would alone."""
-        context, device, windows = self.model.config.context, self.model.device, self._windows()
+        device = self.model.device
+        windows = self._windows()
         width = max(map(len, windows))
         padding = [width - len(window) for window in windows]
         self.padding = torch.tensor(padding, device=device)[:, None] if any(padding) else None
-        self.cached_rows, self.cache = self.going, Cache(context)
+        self.cached_rows = self.going
+        self.cache = Cache(self.model.config.context)
         ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
-        return _last_logits(self.model, ids, *self._skip_padding(0, width), self.cache)
+        return _last_logits(self.model, ids, cache=self.cache, **self._skip_padding(0, width))
 
-    def _skip_padding(self, start: int, count: int) -> tuple[Tensor | None, Tensor | None]:
+    def _skip_padding(self, start: int, count: int) -> dict[str, Tensor]:
         """The mask and positions of `count` tokens from `start`, for rows padded on the left."""
         if self.padding is None:
-            return None, None
+            return {}
         positions = torch.arange(start + count, device=self.padding.device) - self.padding
-        return positions >= 0, positions[:, start:].clamp(min=0)
+        return {"mask": positions >= 0, "positions": positions[:, start:].clamp(min=0)}
 
 
 def generate_ids(
     model: Transformer, prompts: Sequence[Sequence[int]], sampling: Sampling, compile: bool = False
 ) -> list[list[int]]:
     """The new tokens after each prompt."""
-    rows: list[list[int]] = [[] for _ in prompts]
-    for chosen in Generation(model, prompts, sampling, compile):
-        for row, token in chosen.items():
-            rows[row].append(token)
-    return rows
+    steps = list(Generation(model, prompts, sampling, compile))
+    return [[chosen[row] for chosen in steps if row in chosen] for row in range(len(prompts))]

@@ -32,7 +32,8 @@ class TextStream:
     def push(self, piece: bytes) -> str:
         text = self._held + self._decoder.decode(piece)
         if found := [text.index(stop) for stop in self.stops if stop in text]:
-            self.stopped, self._held = True, ""
+            self.stopped = True
+            self._held = ""
             return text[: min(found)]
         cut = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
         self._held = text[cut:]
@@ -60,6 +61,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, repr=False)
 class LanguageModel:
+    """A trained model with its tokenizer, and the speakers that it was trained on."""
+
     model: Transformer
     tokenizer: Tokenizer
     cast: Cast = ANYONE
@@ -104,11 +107,12 @@ class LanguageModel:
         roles = choose_roles(self.tokenizer, self.cast)
         if role is not None:
             roles = choose_roles(self.tokenizer, self.cast, answers=roles.own_name(role, self.tokenizer))
-        turns = [
-            (roles.own_name(message["role"], self.tokenizer), _text_of(message["content"])) for message in messages
-        ]
-        ids = self.tokenizer.chat_prompt(turns, roles.answers)
-        return (text for _, text in self._pieces([ids], options, is_chat=True))
+        turns = [(roles.own_name(turn["role"], self.tokenizer), _text_of(turn["content"])) for turn in messages]
+        return self.text_after(self.tokenizer.chat_prompt(turns, roles.answers), **options)
+
+    def text_after(self, ids: list[int], **options: Unpack[Options]) -> Iterator[str]:
+        """Stream what follows exactly these tokens."""
+        return (text for _, text in self._pieces([ids], options, as_given=True))
 
     def logits(self, ids: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         """Next-token logits at every position: (time, vocabulary) for a row, (batch, time, vocabulary) for rows."""
@@ -136,21 +140,19 @@ class LanguageModel:
         tokens = [tokens] if isinstance(tokens, str) else tokens
         return [self.tokenizer.token_id(token) if isinstance(token, str) else token for token in tokens]
 
-    def _ends_in_a_space(self, ids: list[int]) -> bool:
-        return len(ids) > 1 and self.tokenizer.token_bytes(ids[-1]) == b" "
-
     def _word_starts(self, sampling: Sampling) -> list[int]:
         usable = set(range(self.tokenizer.vocab_size)) - {*sampling.banned_ids, *sampling.stop_ids}
         return [id for id in sorted(usable) if self.tokenizer.token_bytes(id).startswith(b" ")]
 
-    def _pieces(self, prompts: list[list[int]], options: Options, is_chat: bool = False) -> Iterator[tuple[int, str]]:
+    def _pieces(self, prompts: list[list[int]], options: Options, as_given: bool = False) -> Iterator[tuple[int, str]]:
         stop = options.get("stop") or ()
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         streams = [TextStream(stops) for _ in prompts]
         sampling = self._sampling(options)
         # A token holds the space before its word, so a lone space at a prompt's end would mislead the model. It is
         # taken off, and the model has to write it again as the start of its first token.
-        spaced = {row for row, ids in enumerate(prompts) if not is_chat and self._ends_in_a_space(ids)}
+        last = {row: self.tokenizer.token_bytes(ids[-1]) for row, ids in enumerate(prompts) if len(ids) > 1}
+        spaced = [row for row, piece in last.items() if piece == b" " and not as_given]
         word_starts = self._word_starts(sampling) if spaced else []
         first_tokens = dict.fromkeys(spaced, word_starts) if word_starts else {}
         prompts = [ids[:-1] if row in first_tokens else ids for row, ids in enumerate(prompts)]
@@ -169,9 +171,8 @@ class LanguageModel:
 
 def load(path: str | Path, device: str = "cpu", plugins: str | Path | Sequence[str | Path] = ()) -> LanguageModel:
     """Open the model of a run, a model folder or a checkpoint. `plugins` are the files whose ideas it may run."""
-    return load_with(
-        path, device, find_model(path).find_ideas([plugins] if isinstance(plugins, str | Path) else plugins)
-    )
+    files = [plugins] if isinstance(plugins, str | Path) else plugins
+    return load_with(path, device, find_model(path).find_ideas(files))
 
 
 def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:

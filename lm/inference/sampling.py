@@ -14,6 +14,8 @@ LARGEST = 1e300  # an extreme penalty must leave the logits finite
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and when to stop."""
+
     max_new_tokens: int = 200
     min_new_tokens: int = 0
     temperature: float = 0.9  # 0 is greedy
@@ -33,15 +35,19 @@ class Sampling:
         require(0 < self.repetition_penalty < math.inf, "repetition_penalty", self.repetition_penalty, "above 0")
         require(abs(self.seed or 0) < 2**62, "seed", self.seed, "below 2**62")
 
+    def barred_ids(self, new_tokens: int) -> list[int]:
+        return [*self.banned_ids, *self.stop_ids] if new_tokens < self.min_new_tokens else [*self.banned_ids]
+
 
 def filter_logits(logits: Tensor, seen: Sequence[int], new_tokens: int, sampling: Sampling) -> Tensor:
     """Apply every control to one row of logits. Tokens that may not be drawn get -inf."""
     logits = logits.to(torch.float64, copy=True)
     if sampling.repetition_penalty != 1:
-        repeated, penalty = list(set(seen)), sampling.repetition_penalty
+        repeated = list(set(seen))
+        penalty = sampling.repetition_penalty
         scores = logits[repeated]
         logits[repeated] = torch.where(scores > 0, scores / penalty, scores * penalty).clamp(-LARGEST, LARGEST)
-    if barred := [*sampling.banned_ids, *(sampling.stop_ids if new_tokens < sampling.min_new_tokens else ())]:
+    if barred := sampling.barred_ids(new_tokens):
         logits[barred] = -math.inf
     if not sampling.temperature:
         return logits  # the rest never removes the likeliest token

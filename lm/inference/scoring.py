@@ -1,10 +1,11 @@
 """The loss of a stream of tokens, with each token after the first scored exactly once."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,14 +14,17 @@ from torch import Tensor
 
 from lm.inference.generation import evaluating
 from lm.model.transformer import Transformer
-from lm.ops.onednn import quick_linear_maps
+from lm.ops.linear import quick_linear_maps
 
 LOGIT_ROWS = 512
 TOKENS_PER_BATCH = 4096  # outside training, where the micro-batch size is used
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Score:
+    """The summed loss of some tokens, and how much text they spell."""
+
     nats: float
     tokens: int
     bytes: int
@@ -48,7 +52,9 @@ class Window:
 
 
 def windows(stream_length: int, context: int, stride: int | None = None) -> list[Window]:
-    last, done, found = stream_length - 1, 0, []
+    last = stream_length - 1
+    done = 0
+    found = []
     for start in range(0, last, stride or context):
         end = min(start + context, last)
         if end > done:
@@ -57,58 +63,62 @@ def windows(stream_length: int, context: int, stride: int | None = None) -> list
     return found
 
 
-def _batches(parts: list[Window], batch_size: int) -> Iterator[list[Window]]:
-    for _, group in groupby(parts, key=lambda window: (window.end - window.start, window.scored)):
+def alike_batches(
+    items: Iterable[Item], shape: Callable[[Item], tuple[int, ...]], size: int = 0
+) -> Iterator[list[Item]]:
+    """Neighbours of one shape, whose first number is the length. Those need no padding."""
+    for (length, *_), group in groupby(items, key=shape):
         alike = list(group)
-        yield from (alike[first : first + batch_size] for first in range(0, len(alike), batch_size))
+        most = size or max(1, TOKENS_PER_BATCH // length)
+        yield from (alike[first : first + most] for first in range(0, len(alike), most))
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
+def exactly(model: Transformer) -> Iterator[None]:
     """Training lets a GPU round fp32 products to 10 bits. A score must not depend on the device."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32
     matmul.allow_tf32 = cudnn.allow_tf32 = False
     try:
-        yield
+        with evaluating(model):
+            yield
     finally:
         matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def ids_in(batch: list[Window], tokens: np.ndarray, device: torch.device) -> Tensor:
+    """Each window's inputs, and the token after them."""
+    rows = np.stack([tokens[window.start : window.end + 1] for window in batch])
+    return torch.from_numpy(rows.astype(np.int64)).to(device)
+
+
+def predictions(
+    model: Transformer, tokens: np.ndarray, parts: list[Window], batch_size: int = 0
+) -> Iterator[tuple[list[Window], Tensor, Tensor]]:
+    """Each batch of windows, with the hidden state and the target of every token that it scores."""
+    for batch in alike_batches(parts, lambda window: (window.end - window.start, window.scored), batch_size):
+        ids = ids_in(batch, tokens, model.device)
+        scored = batch[0].scored
+        yield batch, model(ids[:, :-1])[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
 
 
 def losses_by_token(
     model: Transformer,
     tokens: np.ndarray,
     parts: list[Window],
-    batch_size: int,
+    batch_size: int = 0,
     on_progress: Callable[[int], None] = lambda windows_done: None,
 ) -> np.ndarray:
     """In nats, for each token of the stream. It is 0 for those that these windows do not score."""
     nats = np.zeros(len(tokens))
     windows_done = 0
-    with evaluating(model), without_tf32(), quick_linear_maps(model.device):
-        for batch in _batches(parts, batch_size):
-            rows = np.stack([tokens[window.start : window.end + 1] for window in batch]).astype(np.int64)
-            ids = torch.from_numpy(rows).to(model.device)
-            scored = batch[0].scored
-            hidden = model(ids[:, :-1])[:, -scored:].flatten(0, 1)
-            positions = np.add.outer([window.end + 1 for window in batch], np.arange(-scored, 0))
-            nats[positions.ravel()] = _token_losses(model, hidden, ids[:, -scored:].flatten())
+    with exactly(model), quick_linear_maps(model.device):
+        for batch, hidden, targets in predictions(model, tokens, parts, batch_size):
+            positions = np.add.outer([window.end + 1 for window in batch], np.arange(-batch[0].scored, 0))
+            nats[positions.ravel()] = _token_losses(model, hidden, targets)
             windows_done += len(batch)
             on_progress(windows_done)
     return nats
-
-
-def summed_loss(
-    model: Transformer,
-    tokens: np.ndarray,
-    parts: list[Window],
-    batch_size: int,
-    on_progress: Callable[[int], None] = lambda windows_done: None,
-    flags: np.ndarray | None = None,
-) -> tuple[float, float]:
-    """In nats, over the scored tokens of these windows, and over those of them that `flags` marks in the stream."""
-    nats = losses_by_token(model, tokens, parts, batch_size, on_progress)
-    return float(nats.sum()), 0.0 if flags is None else float(nats[flags].sum())
 
 
 def _token_losses(model: Transformer, hidden: Tensor, targets: Tensor) -> np.ndarray:

@@ -66,7 +66,8 @@ class Attention(nn.Module):
         return self.out_norm(y) if self.out_norm else y
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        rate, scores = self.dropout_rate if self.training else 0.0, None
+        rate = self.dropout_rate if self.training else 0.0
+        scores = None
         if self.edits and "scores" in self.edits:
             k, v = repeat_heads(k, self.n_heads), repeat_heads(v, self.n_heads)
             scores = self._edited("scores", q @ k.mT * q.size(-1) ** -0.5, context)

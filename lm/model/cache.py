@@ -7,7 +7,8 @@ class Cache:
     """Room for `capacity` tokens. A slot holds one tensor's history: the ids, a layer's keys, an idea's values."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
+        self.capacity = capacity
+        self.length = 0
         self.slots: list[Tensor] = []
 
     def extend(self, slot: int, new: Tensor, dim: int) -> Tensor:
@@ -22,7 +23,8 @@ class Cursor:
     """Deals out the slots in the order of the calls, which is the same in every pass, whatever an idea has added."""
 
     def __init__(self, cache: Cache) -> None:
-        self.cache, self.slot = cache, -1
+        self.cache = cache
+        self.slot = -1
 
     def extend(self, new: Tensor, dim: int) -> Tensor:
         self.slot += 1

@@ -39,7 +39,8 @@ class Context:
                 f"context.earlier takes a tensor that starts with (batch, time) = {tuple(self.ids.shape)}, and got "
                 f"{tuple(x.shape)}. Put time second."
             )
-        time, first = x.size(1), self.length - x.size(1) - steps
+        time = x.size(1)
+        first = self.length - time - steps
         known = self.history(x, dim=1)[:, max(0, first) : max(0, first + time)]
         if self.mask is not None and known.size(1):
             visible = self.mask[:, 0].diagonal(first, 1, 2)[:, : known.size(1)]
@@ -68,7 +69,15 @@ class Context:
 
     def fork(self) -> "Context":
         """A copy to write to, so that a block that is computed again starts from what it had the first time."""
-        return Context(
-            *(self.ids, self.positions, self.length, dict(self.shared), None, self.mask, self.rotation),
-            *(self.cursor, self.noise, self.ple, [], self.dropout_stream),
+        return Context(  # spelt out, since dataclasses.replace is several times slower
+            ids=self.ids,
+            positions=self.positions,
+            length=self.length,
+            shared=dict(self.shared),
+            mask=self.mask,
+            rotation=self.rotation,
+            cursor=self.cursor,
+            noise=self.noise,
+            ple=self.ple,
+            dropout_stream=self.dropout_stream,
         )

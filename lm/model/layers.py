@@ -49,7 +49,8 @@ class Head(nn.Module):
         if name != "weight":
             super().__setattr__(name, value)
         elif isinstance(value, nn.Parameter):
-            self._parameters["weight"], self.tied_to = value, ()
+            self._parameters["weight"] = value
+            self.tied_to = ()
         else:
             raise TypeError("the head's weight must be an nn.Parameter")
 

@@ -44,7 +44,3 @@ def forward_flops_per_token(model: Transformer) -> int:
     matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Head)]
     attention = 4 * config.n_layers * config.context * config.n_heads * config.head_size
     return 2 * sum(matrix.numel() for matrix in matrices) + attention
-
-
-def training_flops_per_token(model: Transformer) -> int:
-    return 3 * forward_flops_per_token(model)

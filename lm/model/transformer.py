@@ -31,7 +31,8 @@ class PerLayerEmbeddings(nn.Module):
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
-        self.d_ple, width = config.d_ple, config.n_layers * config.d_ple
+        self.d_ple = config.d_ple
+        width = config.n_layers * config.d_ple
         self.table = nn.Embedding(vocab_size, width) if config.ple_source != "projection" else None
         self.projection = Linear(config.d_model, width, bias=False) if config.ple_source != "table" else None
         self.norm = RMSNorm(config.d_ple, config.norm_eps, gain=config.arch != "gemma" or self.projection is not None)
@@ -113,7 +114,8 @@ class Transformer(nn.Module):
         terms, and `dropout_stream` is the random state for lm's dropout, where ideas draw from the current one.
         """
         context = self._context(ids, mask, positions, cache)
-        context.losses, context.dropout_stream = [] if losses is None else losses, dropout_stream
+        context.losses = [] if losses is None else losses
+        context.dropout_stream = dropout_stream
         x = self._call(self.embedding, ids, context)
         if self.config.arch == "gemma":
             x = x * self.config.d_model**0.5
@@ -122,7 +124,8 @@ class Transformer(nn.Module):
         x = dropout(x, self._noise(x, context), self.config.dropout)
         ple = self.ple(ids, x) if self.ple else [None]
         for layer, block in enumerate(self.blocks):
-            context.noise, context.ple = (self._noise(x, context), self._noise(x, context)), ple[layer % len(ple)]
+            context.noise = self._noise(x, context), self._noise(x, context)
+            context.ple = ple[layer % len(ple)]
             # A fork, since a block that is computed again later is handed the same object.
             x, context.shared, added, context.dropout_stream = run_block(block, x, context.fork())
             context.losses.extend(added)
@@ -147,7 +150,8 @@ class Transformer(nn.Module):
     def _call(self, part: nn.Module, x: Tensor, context: Context) -> Tensor:
         if not self.additions.ideas:
             return part(x)
-        x, ambient.context = part(x, context), None
+        x = part(x, context)
+        ambient.context = None
         return x
 
     def _attention_mask(self, ids: Tensor, all_ids: Tensor, mask: Tensor | None) -> Tensor | None:

@@ -28,6 +28,14 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
     return x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), dim=1)
 
 
+def hide_unseen(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Scores (..., queries, keys), with -inf for each key that its query may not see."""
+    queries, keys = scores.shape[-2:]
+    if mask is None:
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=scores.device).tril(keys - queries)
+    return scores.masked_fill(~mask, -torch.inf)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
     """q, k and v are (batch, heads, time, head size), k and v maybe with fewer heads; `mask` is `causal_mask`'s."""
     heads, queries, keys = q.size(1), q.size(2), k.size(2)
@@ -41,10 +49,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: f
 
 def attend_with(scores: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
     """From scores (batch, heads, queries, keys) that were made elsewhere, and are not yet masked."""
-    queries, keys = scores.shape[2:]
-    if mask is None:
-        mask = torch.ones(queries, keys, dtype=torch.bool, device=v.device).tril(keys - queries)
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(v.dtype)
+    weights = hide_unseen(scores, mask).softmax(-1).to(v.dtype)
     return dropout(weights, draw_noise(weights.shape, v.device) if dropout_rate else None, dropout_rate) @ v
 
 
@@ -55,7 +60,8 @@ def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropo
         mask = torch.ones(length, length, dtype=torch.bool).tril()
     bias = torch.where(mask, 0.0, -torch.inf).to(q.dtype)
     q, k, v = (q * q.size(-1) ** -0.5).contiguous(), k.contiguous(), v.contiguous()
-    outputs, end = [], 0
+    outputs = []
+    end = 0
     for block in q.split(QUERY_BLOCK, dim=2):
         start, end = end, end + block.size(2)
         weights = (block @ k[:, :, :end].mT + bias[..., start:end, :end]).softmax(-1)

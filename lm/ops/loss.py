@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lm.ops import IGNORE
 
-Head = Callable[[Tensor], Tensor]
+HeadFunction = Callable[[Tensor], Tensor]
 ChunkKernel = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
+ChunkTerms = Callable[[Tensor, slice], Tensor]  # adds up the loss of some rows' logits, and returns its gradient
 
 
-class Loss(NamedTuple):
+class LossTerms(NamedTuple):
     total: Tensor  # the only one of the three with a gradient
     cross_entropy: Tensor
     z_term: Tensor
@@ -36,76 +37,59 @@ def chunk_kernel(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor
     return sums, gradient.to(logits.dtype)
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float, chunk: int, kernel: ChunkKernel
-    ) -> tuple[Tensor, Tensor]:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
-        sums = hidden.new_zeros(2, dtype=torch.float32)
-        hidden_grad, head_grad = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32)
-        hidden, head = hidden.to(dtype), head.to(dtype)
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-            chunk_sums, logits_grad = kernel(hidden[rows] @ head.T, targets[rows], z_loss)
-            sums += chunk_sums
-            hidden_grad[rows] = logits_grad @ head
-            if dtype == head_grad.dtype:
-                head_grad.addmm_(logits_grad.T, hidden[rows])
-            else:
-                head_grad += logits_grad.T @ hidden[rows]
-            del logits_grad  # or it would live on beside the next chunk
-        ctx.save_for_backward(hidden_grad, head_grad)
-        ctx.mark_non_differentiable(sums)
-        return sums.sum(), sums
-
-    @staticmethod
-    def backward(ctx: Any, total_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, head_grad = ctx.saved_tensors
-        return hidden_grad * total_grad, head_grad * total_grad, None, None, None, None
+def _with_matrix(hidden: Tensor, head: Tensor, chunks: list[slice], terms: ChunkTerms) -> list[Tensor | None]:
+    """The gradients of the hidden states and of the head."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+    hidden_grad = torch.empty_like(hidden)
+    head_grad = torch.zeros_like(head, dtype=torch.float32)
+    hidden, head = hidden.to(dtype), head.to(dtype)
+    for rows in chunks:
+        logits_grad = terms(hidden[rows] @ head.T, rows)
+        hidden_grad[rows] = logits_grad @ head
+        if dtype == head_grad.dtype:
+            head_grad.addmm_(logits_grad.T, hidden[rows])
+        else:
+            head_grad += logits_grad.T @ hidden[rows]
+        del logits_grad  # or it would live on beside the next chunk
+    return [hidden_grad, head_grad]
 
 
-class _ChunkedLossThrough(torch.autograd.Function):
+def _through_function(
+    hidden: Tensor, head: HeadFunction, weights: Sequence[Tensor], chunks: list[slice], terms: ChunkTerms
+) -> list[Tensor | None]:
     """The same for any head that treats each row alone: autograd runs through it once for each chunk."""
+    hidden_grad = torch.empty_like(hidden)
+    totals: dict[int, Tensor] = {}
+    for rows in chunks:
+        with torch.enable_grad():
+            states = hidden[rows].detach().requires_grad_()
+            logits = head(states)
+        # A copy: the kernel overwrites it, and the head's last step may need its own output.
+        logits_grad = terms(logits.detach().clone(), rows)
+        hidden_grad[rows], *grads = torch.autograd.grad(logits, [states, *weights], logits_grad, allow_unused=True)
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                totals[index] = totals[index] + grad if index in totals else grad
+    return [hidden_grad, *map(totals.get, range(len(weights)))]
+
+
+class _WithGradients(torch.autograd.Function):
+    """Hands autograd a loss whose gradients, one for each of `inputs`, are already known."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Head,
-        targets: Tensor,
-        z_loss: float,
-        chunk: int,
-        kernel: ChunkKernel,
-        *weights: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        sums, hidden_grad = hidden.new_zeros(2, dtype=torch.float32), torch.empty_like(hidden)
-        ctx.weight_grads = [None] * len(weights)
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-            with torch.enable_grad():
-                states = hidden[rows].detach().requires_grad_()
-                logits = head(states)
-            # A copy: the kernel overwrites it, and the head's last step may need its own output.
-            chunk_sums, logits_grad = kernel(logits.detach().clone(), targets[rows], z_loss)
-            sums += chunk_sums
-            hidden_grad[rows], *grads = torch.autograd.grad(logits, [states, *weights], logits_grad, allow_unused=True)
-            pairs = zip(ctx.weight_grads, grads, strict=True)
-            ctx.weight_grads = [new if old is None else old if new is None else old + new for old, new in pairs]
-        ctx.save_for_backward(hidden_grad)
-        ctx.mark_non_differentiable(sums)
-        return sums.sum(), sums
+    def forward(ctx: Any, sums: Tensor, gradients: list[Tensor | None], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return sums.sum()
 
     @staticmethod
-    def backward(ctx: Any, total_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        weight_grads = [None if grad is None else grad * total_grad for grad in ctx.weight_grads]
-        return ctx.saved_tensors[0] * total_grad, None, None, None, None, None, *weight_grads
+    def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(None if grad is None else grad * total_grad for grad in ctx.saved_tensors)
 
 
 def chunked_loss(
     hidden: Tensor,
-    head: Tensor | Head,
+    head: Tensor | HeadFunction,
     targets: Tensor,
     *,
     z_loss: float,
@@ -113,7 +97,7 @@ def chunked_loss(
     divisor: float | Tensor | None = None,
     kernel: ChunkKernel = chunk_kernel,
     weights: Sequence[Tensor] = (),
-) -> Loss:
+) -> LossTerms:
     """The mean loss over the targets that are not IGNORE, or its sum over `divisor` for a part of a larger batch.
 
     `head` is a matrix, or a function from hidden states to logits that may use any of `weights`.
@@ -123,10 +107,20 @@ def chunked_loss(
     # The gradient is made here, before loss scaling can lift it into fp16's narrow range.
     device = hidden.device.type
     in_fp16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
-    rows = (hidden.float() if in_fp16 else hidden).flatten(0, -2)
-    shared = rows, head, targets.flatten(), z_loss, chunk_tokens, kernel
-    with torch.autocast(device, enabled=False) if in_fp16 else nullcontext():
-        total, sums = (
-            _ChunkedLoss.apply(*shared) if isinstance(head, Tensor) else _ChunkedLossThrough.apply(*shared, *weights)
-        )
-    return Loss(total / divisor, *(sums / divisor))
+    hidden = (hidden.float() if in_fp16 else hidden).flatten(0, -2)
+    targets = targets.flatten()
+    chunks = [slice(start, start + chunk_tokens) for start in range(0, len(hidden), chunk_tokens)]
+    sums = hidden.new_zeros(2, dtype=torch.float32)
+
+    def terms(logits: Tensor, rows: slice) -> Tensor:
+        chunk_sums, logits_grad = kernel(logits, targets[rows], z_loss)
+        sums.add_(chunk_sums)
+        return logits_grad
+
+    with torch.no_grad(), torch.autocast(device, enabled=False) if in_fp16 else nullcontext():
+        if isinstance(head, Tensor):
+            weights = [head]
+            gradients = _with_matrix(hidden, head, chunks, terms)
+        else:
+            gradients = _through_function(hidden, head, weights, chunks, terms)
+    return LossTerms(_WithGradients.apply(sums, gradients, hidden, *weights) / divisor, *(sums / divisor))

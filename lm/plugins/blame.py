@@ -1,7 +1,8 @@
-"""An exception in the user's code, shown at the user's own file and line and without lm's."""
+"""Telling the user's code from a library's, to show an exception at their own line and to refuse a monkeypatch."""
 
 import functools
 import importlib.util
+import inspect
 import re
 import sys
 import sysconfig
@@ -9,13 +10,17 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from lm.errors import UserError
 from lm.source import PACKAGE
 
 MOST_FRAMES = 4
 PRIVATE_PACKAGE = "lm_plugin_"  # with a number, the package that a plug-in runs in
+
+
+MATHEMATICS = "lm.model.", "lm.ops.", "lm.training.optimizers."
 
 
 class Excerpt(NamedTuple):
@@ -25,7 +30,7 @@ class Excerpt(NamedTuple):
 
 
 class PluginError(UserError):
-    pass
+    """Its message already shows where the user's code failed."""
 
 
 _sources: dict[str, tuple[list[str], Sequence[Excerpt]]] = {}
@@ -62,10 +67,8 @@ def blaming(who: str, cure: str = "", only_own_lines: bool = False) -> Iterator[
         if not frames and (only_own_lines or isinstance(error, UserError)):
             raise
         what = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        where = "".join(map(_show, frames[-MOST_FRAMES:]))
-        raise PluginError(
-            f"{who} failed. {plain_names(what)}{where}" + (f"\n{cure}" if cure and not frames else "")
-        ) from error
+        where = "".join(map(_show, frames[-MOST_FRAMES:])) or (f"\n{cure}" if cure else "")
+        raise PluginError(f"{who} failed. {plain_names(what)}{where}") from error
 
 
 def plain_names(text: str) -> str:
@@ -86,3 +89,29 @@ def _show(frame: traceback.FrameSummary) -> str:
         if excerpt := max((excerpt for excerpt in excerpts if excerpt.line <= line), default=None):
             file, line = excerpt.file, line - excerpt.line + excerpt.original_line
     return f'\n  File "{file}", line {line}, in {frame.name}' + (f"\n    {text}" if text else "")
+
+
+def require_unpatched() -> None:
+    """A monkeypatch would be left behind when a job starts its own process, or train under the baseline's name."""
+    for module in [module for name, module in sys.modules.items() if name.startswith(MATHEMATICS)]:
+        defined = [kind for kind in vars(module).values() if getattr(kind, "__module__", None) == module.__name__]
+        owners: list[Any] = [module, *filter(inspect.isclass, defined)]
+        for owner in owners:
+            for name, member in vars(owner).items():
+                if place := _users_place(member, generated=name.startswith("__")):
+                    raise UserError(
+                        f"{owner.__name__}.{name} has been replaced by code in {place}. lm cannot tell such a run from "
+                        "the baseline. Write the change as an @lm.idea that edits the model it is given."
+                    )
+
+
+def _users_place(member: object, generated: bool) -> str | None:
+    if inspect.isclass(member):
+        member = vars(member).get("forward")
+    if not isinstance(member, FunctionType):
+        return None
+    file = member.__code__.co_filename
+    by_a_dataclass = generated and file == "<string>"
+    if by_a_dataclass or file.startswith("<frozen") or is_library(Path(file)):
+        return None
+    return f"{file}, line {member.__code__.co_firstlineno}"

@@ -4,6 +4,7 @@ Where possible the plug-in is the source of the function and of all that it name
 """
 
 import ast
+import builtins
 import dis
 import hashlib
 import inspect
@@ -22,7 +23,7 @@ from lm.errors import UserError
 from lm.plugins.blame import Excerpt, plain_names
 from lm.plugins.decorators import source_lines
 from lm.plugins.loading import loaded
-from lm.plugins.snapshot import Code, Module, read_file, with_helpers
+from lm.plugins.snapshot import Code, Module, is_standard, read_file, with_helpers
 from lm.source import digest
 
 PICKLED = '''\
@@ -40,7 +41,8 @@ ALIKE = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
 
 def capture(live: Any, kind: str | None) -> Code:
     """`live` is a function or a class, and `kind` the decorator that it has."""
-    name, wanted = live.__name__, _Shape(live)
+    name = live.__name__
+    wanted = _Shape(live)
     for attempt in _from_its_file, _from_its_source:
         with suppress(Exception):  # whatever is wrong with a copy, the next kind may do
             code = attempt(live)
@@ -50,9 +52,8 @@ def capture(live: Any, kind: str | None) -> Code:
     try:
         payload = cloudpickle.dumps(live)
     except Exception as error:
-        raise UserError(
-            f"{name} uses something that cannot be copied ({error}). Put it in a file, for plugins=."
-        ) from error
+        cure = "Put it in a file, for plugins=."
+        raise UserError(f"{name} uses something that cannot be copied ({error}). {cure}") from error
     imports = "\n".join(f"import {module}" for module in sorted({"lm", "pickle", *wanted.modules}))
     details = {"python": sys.version.split()[0], "fingerprint": digest(wanted.parts), "payload": payload}
     text = PICKLED.format(name=name, imports=imports, declare=f"lm.{kind}" if kind else "", **details)
@@ -68,7 +69,8 @@ def _from_its_file(live: Any) -> Code:
 def _from_its_source(live: Any) -> Code:
     pieces = _Pieces(live)
     pieces.add(live.__name__, live)
-    text, excerpts = "\n".join(sorted(pieces.imports)) + "\n", []
+    text = "\n".join(sorted(pieces.imports)) + "\n"
+    excerpts = []
     for piece, origin in pieces.statements:
         text += "\n\n"
         excerpts += [Excerpt(text.count("\n") + 1, *origin)] if origin else []
@@ -80,10 +82,8 @@ def _is_own(value: Any, home: str) -> bool:
     """Whether it was defined beside the idea, and not in a module from which it can be imported."""
     if not isinstance(value, FunctionType | type):
         return False
-    module = value.__module__
-    return module in (home, "__main__", None) and not (
-        module == "builtins" and hasattr(sys.modules[module], value.__name__)
-    )
+    is_built_in = value.__module__ == "builtins" and hasattr(builtins, value.__name__)
+    return value.__module__ in (home, "__main__", None) and not is_built_in
 
 
 def _functions(value: Any) -> list[FunctionType]:
@@ -109,9 +109,10 @@ class _Pieces:
     """Statements that define a name, each after those that it needs."""
 
     def __init__(self, live: Any) -> None:
-        self.home, self.globals = live.__module__, _functions(live)[0].__globals__
+        self.home = live.__module__
+        self.globals = _functions(live)[0].__globals__
         self.names: set[str] = set()
-        self.imports: list[str] = []
+        self.imports: set[str] = set()
         self.statements: list[tuple[str, tuple[str, int] | None]] = []
 
     def add(self, name: str, value: Any) -> None:
@@ -124,15 +125,27 @@ class _Pieces:
             for needed in dict.fromkeys(_outer_names(compile(text, name, "exec"))):
                 if needed in visible:
                     self.add(needed, visible[needed])
-            self.statements += [(text, origin), *([(f"{name} = {value.__name__}\n", None)] * (name != value.__name__))]
+            self.imports.update(f"import {module}" for module in _submodules(text, visible))
+            self.statements.append((text, origin))
+            if name != value.__name__:
+                self.statements.append((f"{name} = {value.__name__}\n", None))
         elif isinstance(value, ModuleType):
-            self.imports.append(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
+            self.imports.add(f"import {_aliased(value, name)}")
         elif callable(value):
-            self.imports.append(
-                f"from {value.__module__} import {value.__name__}" + f" as {name}" * (name != value.__name__)
-            )
+            self.imports.add(f"from {value.__module__} import {_aliased(value, name)}")
         else:
             self.statements.append((f"{name} = {ast.literal_eval(repr(value))!r}\n", None))
+
+
+def _aliased(value: Any, name: str) -> str:
+    return name if name == value.__name__ else f"{value.__name__} as {name}"
+
+
+def _submodules(text: str, visible: dict[str, Any]) -> set[str]:
+    """`lab.layers.Gain` needs `import lab.layers`, though the name that this binds is only `lab`."""
+    paths = {ast.unparse(node) for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)}
+    modules = {path for path in paths & sys.modules.keys() if not is_standard(path)}
+    return {path for path in modules if visible.get(top := path.partition(".")[0]) is sys.modules[top]}
 
 
 def _source(value: Any) -> tuple[str, tuple[str, int]]:
@@ -156,7 +169,8 @@ class _Shape:
     """What a live object computes, as plain data: its instructions and every value that they name."""
 
     def __init__(self, live: Any) -> None:
-        self.home, self.modules = live.__module__, set[str]()
+        self.home = live.__module__
+        self.modules: set[str] = set()
         self.seen: dict[int, Any] = {}
         self.parts = self._of(live)
 
@@ -171,9 +185,9 @@ class _Shape:
             self.modules.add(value.__name__)
             return plain_names(value.__name__)
         if _is_own(value, self.home):
-            return (
-                value.__name__ if id(value) in self.seen else self._definition(self.seen.setdefault(id(value), value))
-            )
+            if id(value) in self.seen:
+                return value.__name__
+            return self._definition(self.seen.setdefault(id(value), value))
         if isinstance(value, staticmethod | classmethod | property):
             return self._of(getattr(value, "fget", None) or getattr(value, "__func__", None))
         if isinstance(value, FunctionType | type) or inspect.isbuiltin(value):
@@ -198,7 +212,8 @@ class _Shape:
     def _instructions(self, code: CodeType) -> list[Any]:
         parts: list[Any] = []
         for step in dis.get_instructions(code):
-            parts += ["target"] * step.is_jump_target
+            if step.is_jump_target:
+                parts.append("target")
             if isinstance(step.argval, CodeType):
                 parts.append(self._instructions(step.argval))
             elif step.opname not in SCOPING:

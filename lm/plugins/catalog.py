@@ -13,6 +13,7 @@ from typing import Any
 
 from lm.console import note_once
 from lm.errors import UserError
+from lm.plugins.capture import capture
 from lm.plugins.decorators import BUILT_IN_OPTIMIZERS, declared
 from lm.plugins.loading import loaded
 from lm.plugins.options import Option, bind, read_options, unread_arguments
@@ -26,7 +27,7 @@ LEADING_ARGUMENTS = {"idea": ("model",), "optimizer": ("model", "lr")}
 
 @dataclass(frozen=True)
 class Definition:
-    """Plain data, so that it can go to another process."""
+    """An idea, an optimizer or a target, by its code. Plain data, so that it can go to another process."""
 
     kind: str  # idea, optimizer, or target for what a `_target_` names
     name: str
@@ -59,8 +60,8 @@ class Definition:
 
     @property
     def options(self) -> dict[str, Option]:
-        leading, parameters = LEADING_ARGUMENTS[self.kind], inspect.signature(self.function).parameters
-        if len(parameters) < len(leading):
+        leading = LEADING_ARGUMENTS[self.kind]
+        if len(inspect.signature(self.function).parameters) < len(leading):
             raise UserError(f"The {self.kind} {self.name} lacks an argument. Write {self.name}({', '.join(leading)}).")
         return read_options(self.function, skip=len(leading))
 
@@ -76,7 +77,8 @@ class Definition:
     def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every option's value, as a config holds it."""
         takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
-        options, prefix = self.options, f"ideas.{self.name}." if self.kind == "idea" else "optim."
+        options = self.options
+        prefix = f"ideas.{self.name}." if self.kind == "idea" else "optim."
         bound = bind(options, given, prefix, takes_any)
         for name in self.unread_options & given.keys():
             if options[name].passed(bound[name]) != options[name].default:
@@ -90,7 +92,7 @@ class Definition:
 
 
 class Catalog:
-    """Making one runs the plug-ins."""
+    """Finds ideas, optimizers and targets by name. Making one runs the plug-ins."""
 
     def __init__(self, plugins: Sequence[str | Path] = ()) -> None:
         self.plugins = {str(plugin): read_plugin(plugin) for plugin in plugins}
@@ -121,22 +123,20 @@ class Catalog:
 
     def own(self, kind: str, name: str) -> Definition | None:
         """The user's, if there is one. A plug-in that the command names comes before the running script."""
-        key, live = (kind, name), declared(kind).get(name)
-        if key not in self._given and key not in self._captured and live:
-            from lm.plugins.capture import capture
-
-            self._captured[key] = Definition(kind, name, capture(live, kind))
+        key = kind, name
+        if key not in self._given and key not in self._captured and name in declared(kind):
+            self._captured[key] = Definition(kind, name, capture(declared(kind)[name], kind))
         return self._given.get(key) or self._captured.get(key)
 
     def target(self, path: str) -> Definition | None:
         """What a `_target_` names, if it is the user's code and not a library's."""
         words = path.replace(":", ".").split(".")
         if words[0] == "__main__" and len(words) == 2 and hasattr(sys.modules["__main__"], words[1]):
-            from lm.plugins.capture import capture
-
             live = getattr(sys.modules["__main__"], words[1])
             return Definition("target", live.__name__, capture(live, None))
-        for end in range(len(words) - 1, 0, -1) if words[0] != "lm" else ():
+        if words[0] == "lm":
+            return None
+        for end in range(len(words) - 1, 0, -1):
             module, name = ".".join(words[:end]), ".".join(words[end:])
             for plugin, code in self.plugins.items():
                 if code.main.name == module:

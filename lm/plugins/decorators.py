@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lm.errors import UserError
 
 BUILT_IN_OPTIMIZERS = "muon", "adamw"
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Declared = dict[tuple[str, str], FunctionType]  # by kind and name
 
 # The first is the running script's or notebook's. A plug-in that is being loaded has one of its own on top.
@@ -17,17 +17,17 @@ _registers: list[Declared] = [{}]
 source_lines: dict[str, list[str]] = {}  # as they were when declared: a script can be edited while it runs
 
 
-def idea(function: Function) -> Function:
+def idea(function: Decorated) -> Decorated:
     """Make `ideas.NAME` of a function that edits a built model in place. Its keyword arguments are its options."""
     return _declare("idea", function)
 
 
-def optimizer(function: Function) -> Function:
+def optimizer(function: Decorated) -> Decorated:
     """Make `optim=NAME` of a function from `(model, lr, **options)` to a torch optimizer."""
     return _declare("optimizer", function)
 
 
-def _declare(kind: str, function: Function) -> Function:
+def _declare(kind: str, function: Decorated) -> Decorated:
     if not isinstance(function, FunctionType) or not function.__name__.isidentifier():
         raise UserError(f"@lm.{kind} goes, without brackets, on a function made with def. Write one that takes model.")
     file = function.__code__.co_filename

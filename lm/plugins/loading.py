@@ -22,7 +22,7 @@ from typing import Any
 from lm.files import file_digest, user_path
 from lm.plugins.blame import PRIVATE_PACKAGE, blaming, is_library, remember
 from lm.plugins.decorators import collecting
-from lm.plugins.snapshot import Code, Module, read_helper
+from lm.plugins.snapshot import Code, Module, is_standard, read_helper
 
 MARK = "__lm_package__"  # among the globals of each module of a plug-in
 SYSTEM_FOLDERS = "/dev/", "/etc/", "/proc/", "/sys/"
@@ -57,6 +57,8 @@ def files_read(codes: Iterable[Code], options: Iterable[object], trial: Callable
 
 
 class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """A plug-in that has been run, and the importer of its modules."""
+
     def __init__(self, code: Code) -> None:
         self.name = f"{PRIVATE_PACKAGE}{next(_numbers)}"
         self.main = code.main
@@ -75,10 +77,7 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if package != self.name:
             return None
         if source := self.sources.get(inner):
-            folders = [str(Path(source.file).parent)] if source.is_package else None
-            return importlib.util.spec_from_file_location(
-                name, source.file, loader=self, submodule_search_locations=folders
-            )
+            return importlib.util.spec_from_file_location(name, source.file, loader=self)
         is_bare_folder = not inner or any(other.startswith(f"{inner}.") for other in self.sources)
         return ModuleSpec(name, None, is_package=True) if is_bare_folder else None
 
@@ -92,6 +91,9 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module)[MARK] = self
         exec(compile(ast.fix_missing_locations(tree), source.file, "exec", dont_inherit=True), vars(module))
 
+    def is_package(self, name: str) -> bool:
+        return self.sources[name.partition(".")[2]].is_package
+
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
         """In place of importlib's. No snapshot can foresee its name, so the module counts as a file that was read."""
         name = importlib.util.resolve_name(name, package).removeprefix(f"{self.name}.")
@@ -103,13 +105,13 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _own_names(self, importer: Module) -> set[str]:
         """A plug-in called random.py or muon.py can still import the library of that name."""
-        names = {name for name in self.sources if name != importer.name}
-        return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+        return {name.partition(".")[0] for name in self.sources if name != importer.name and not is_standard(name)}
 
     @contextmanager
     def _lending(self, helpers: Iterable[Module]) -> Iterator[None]:
         """Under their plain names too, by which a pickle asks for them."""
-        self._lent = {module.name for module in helpers}
+        paths = [module.name.split(".") for module in helpers]
+        self._lent = {".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)}
         hidden = {name: sys.modules.pop(name) for name in self._lent & sys.modules.keys()}
         try:
             yield

@@ -20,6 +20,8 @@ WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "
 
 @dataclass(frozen=True)
 class Option:
+    """One keyword argument of an idea or an optimizer."""
+
     name: str
     kind: Any
     default: Any = REQUIRED
@@ -73,9 +75,8 @@ def bind(options: Mapping[str, Option], given: Mapping[str, Any], prefix: str, t
         name = next(iter(extra))
         similar = difflib.get_close_matches(name, options, n=1)
         known = f"The options are {', '.join(options)}." if options else "Add it to the function as an argument."
-        raise UserError(
-            f"There is no key '{prefix}{name}'. {f'Did you mean {prefix}{similar[0]}?' if similar else known}"
-        )
+        hint = f"Did you mean {prefix}{similar[0]}?" if similar else known
+        raise UserError(f"There is no key '{prefix}{name}'. {hint}")
     bound = {}
     for name, option in {**options, **extra}.items():
         if name not in given and option.default is REQUIRED:

@@ -6,16 +6,16 @@ import importlib.abc
 import importlib.util
 import sys
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from lm.errors import UserError
 from lm.files import user_path
 from lm.plugins.blame import Excerpt, is_library
-from lm.source import digest, outline
+from lm.source import bindings, digest, outline
 
-Definition = ast.FunctionDef | ast.ClassDef
+DefiningNode = ast.FunctionDef | ast.ClassDef
 HARMLESS_DECORATORS = {"idea", "optimizer", "dataclass"}
 DYNAMIC_LOOKUPS = {"globals", "vars", "eval", "exec", "modules", "__subclasses__"}
 MOST_MODULES = 200
@@ -27,17 +27,18 @@ def reachable_outline(tree: ast.Module, symbol: str) -> list[object]:
     imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
     rest = sorted((node for node in statements if node not in imports), key=lambda node: getattr(node, "name", ""))
     names = {symbol, "*"}.union(*map(_names, rest))
-    return [sorted({bound for node in imports for bound in _bindings(node) if bound[0] in names}), outline(rest)]
+    return [sorted({bound for node in imports for bound in bindings(node) if bound[0] in names}), outline(rest)]
 
 
 def reachable_statements(tree: ast.Module, symbol: str) -> list[ast.stmt]:
     """The file without the functions and classes that `symbol` and the other statements never name."""
     body = [node for node in tree.body if not _is_main_guard(node)]
-    spare = [node for node in body if isinstance(node, Definition) and _only_defines(node)]
+    spare = [node for node in body if isinstance(node, DefiningNode) and _only_defines(node)]
     kept = [node for node in body if node not in spare]
     names = {symbol}.union(*map(_names, kept))
     while needed := [node for node in spare if _is_needed(node, names, kept)]:
-        kept, spare = kept + needed, [node for node in spare if node not in needed]
+        kept += needed
+        spare = [node for node in spare if node not in needed]
         names = names.union(*map(_names, needed))
     return [node for node in body if node not in spare]
 
@@ -46,13 +47,12 @@ def _is_main_guard(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
-def _only_defines(node: Definition) -> bool:
-    return all(
-        ast.unparse(made).partition("(")[0].split(".")[-1] in HARMLESS_DECORATORS for made in node.decorator_list
-    )
+def _only_defines(node: DefiningNode) -> bool:
+    decorators = {ast.unparse(made).partition("(")[0].split(".")[-1] for made in node.decorator_list}
+    return decorators <= HARMLESS_DECORATORS
 
 
-def _is_needed(node: Definition, names: set[str], kept: list[ast.stmt]) -> bool:
+def _is_needed(node: DefiningNode, names: set[str], kept: list[ast.stmt]) -> bool:
     # A subclass can enter itself in its base's register.
     registers = {base.name for base in kept if isinstance(base, ast.ClassDef) and "__init_subclass__" in ast.dump(base)}
     bases = {ast.unparse(base) for base in getattr(node, "bases", ())}
@@ -66,16 +66,10 @@ def _names(node: ast.stmt) -> set[str]:
     return {part.id for part in parts if isinstance(part, ast.Name)} | dynamic
 
 
-def _bindings(node: ast.Import | ast.ImportFrom) -> list[tuple[str, str]]:
-    """Each name that it binds, and to what: `from torch import nn` is `import torch.nn as nn`."""
-    if isinstance(node, ast.ImportFrom):
-        return [(alias.asname or alias.name, f"{node.module}.{alias.name}") for alias in node.names]
-    tops = [alias.name.partition(".")[0] for alias in node.names]
-    return [(a.asname, a.name) if a.asname else (top, top) for a, top in zip(node.names, tops, strict=True)]
-
-
 @dataclass(frozen=True)
 class Module:
+    """One file of the user's code, as it was read."""
+
     name: str
     file: str
     text: str
@@ -89,6 +83,11 @@ class Module:
     def relative_path(self) -> Path:
         *packages, last = self.name.split(".")
         return Path(*packages, last, "__init__.py") if self.is_package else Path(*packages, f"{last}.py")
+
+    @property
+    def root(self) -> Path:
+        """The folder from which it is imported."""
+        return Path(self.file).absolute().parents[len(self.relative_path.parts) - 1]
 
     def tree(self) -> ast.Module:
         try:
@@ -116,8 +115,10 @@ class Module:
 
 @dataclass(frozen=True)
 class Code:
+    """A plug-in, with the user's own modules that it imports."""
+
     main: Module
-    helpers: tuple[Module, ...] = ()  # the user's own modules that it imports
+    helpers: tuple[Module, ...] = ()
 
     def constants(self) -> list[object]:
         nodes = (node for module in (self.main, *self.helpers) for node in ast.walk(module.tree()))
@@ -131,7 +132,8 @@ class Code:
 
 def read_plugin(plugin: str | Path) -> Code:
     """From a file, or the name of a module that can be imported."""
-    path, name = user_path(plugin), str(plugin)
+    path = user_path(plugin)
+    name = str(plugin)
     if path.is_file():
         return read_file(path)
     if all(part.isidentifier() for part in name.split(".")) and (code := read_module(name, installed=True)):
@@ -146,9 +148,16 @@ def read_file(path: Path) -> Code:
         raise UserError(f"{path} is a notebook. Use the copy of its idea that the run keeps in its plugins folder.")
     top = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
     main = read_source(path.stem.replace(".", "_"), path)
-    if any(isinstance(node, ast.ImportFrom) and node.level for node in ast.walk(main.tree())):
+    tree = main.tree()
+    if top == path.parent and _relative_depth(tree.body):  # a package needs no __init__.py
+        top = path.parents[min(_relative_depth(tree.body), len(path.parents) - 1)]
+    if _relative_depth(ast.walk(tree)):
         main = read_source(".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__"), path)
     return with_helpers(main, [path.parent, top])
+
+
+def _relative_depth(nodes: Iterable[ast.AST]) -> int:
+    return max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
 
 
 def read_module(name: str, installed: bool) -> Code | None:
@@ -158,33 +167,30 @@ def read_module(name: str, installed: bool) -> Code | None:
     if main is None and installed and (spec := importlib.util.find_spec(name.partition(".")[0])) and spec.origin:
         top = Path(spec.origin)  # an editable install is found by a hook, and not on the path
         main = _find(name, [top.parents[top.name == "__init__.py"]])
-    if main is None:
-        return None
-    root = Path(main.file).parents[len(main.relative_path.parts) - 1]
-    return with_helpers(main, [root])
+    return with_helpers(main, [main.root]) if main else None
 
 
 def read_helper(name: str, importer: Module) -> Code | None:
     """A module of the user's that `importer` asks for as it runs. None if it is a library's."""
-    root = Path(importer.file).absolute().parents[len(importer.relative_path.parts) - 1]
     in_own_package = name.startswith(f"{importer.name.partition('.')[0]}.")
-    beside = [root] if in_own_package or not is_library(root) else []
-    module = None if _is_standard(name) else _find(name, [*beside, *_own_folders()])
+    beside = [importer.root] if in_own_package or not is_library(importer.root) else []
+    module = None if is_standard(name) else _find(name, [*beside, *_own_folders()])
     return with_helpers(module, beside) if module else None
 
 
 def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
     found: dict[str, Module | None] = {main.name: main}
-    waiting, own_folders = [main.name, *main.imports()], _own_folders()
+    waiting = [main.name, *main.imports()]
+    outside = [*(folder for folder in folders if not is_library(folder)), *_own_folders()]
+    inside = [*folders, *outside]  # a plug-in's own package counts even if it is installed
     while waiting:
         name = waiting.pop()
-        top, parent = name.partition(".")[0], name.rpartition(".")[0]
-        waiting += [parent] if parent else []
-        if name in found or _is_standard(name):
+        if "." in name:
+            waiting.append(name.rpartition(".")[0])
+        if name in found or is_standard(name):
             continue
-        own_package = top == main.name.partition(".")[0]
-        roots = [*(folder for folder in folders if own_package or not is_library(folder)), *own_folders]
-        found[name] = module = _find(name, roots)
+        own_package = name.partition(".")[0] == main.name.partition(".")[0]
+        found[name] = module = _find(name, inside if own_package else outside)
         waiting += module.imports() if module else []
         if module and sum(map(bool, found.values())) > MOST_MODULES:
             raise UserError(
@@ -194,14 +200,13 @@ def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
     return Code(main, tuple(module for _, module in sorted(found.items()) if module and module is not main))
 
 
-def _is_standard(name: str) -> bool:
+def is_standard(name: str) -> bool:
     return name.partition(".")[0] in (*sys.stdlib_module_names, "lm", "torch")
 
 
 def _own_folders() -> list[Path]:
-    return [
-        folder for folder in (Path.cwd(), *(Path(entry).absolute() for entry in sys.path)) if not is_library(folder)
-    ]
+    folders = [Path.cwd(), *(Path(entry).absolute() for entry in sys.path)]
+    return [folder for folder in folders if not is_library(folder)]
 
 
 def _find(name: str, roots: Sequence[Path]) -> Module | None:

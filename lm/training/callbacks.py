@@ -2,15 +2,14 @@
 
 import functools
 import inspect
+import itertools
 import pkgutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lm.errors import UserError, import_extra
 from lm.plugins.blame import blaming
@@ -23,6 +22,7 @@ from lm.training.job import Job
 KINDS = {"callbacks": Callback, "loggers": Logger}
 SCORE_FOR_CALLBACKS = "val/score"  # val/bpb_trained where there is one, and else val/bpb
 ON_ALL_TOKENS = metrics.VAL_BPB, metrics.VAL_LOSS, metrics.VAL_PERPLEXITY
+HYDRAS_KEYS = "_target_", "_args_", "_partial_", "_convert_"
 NEVER_CALLED = "on_validation_batch_start", "on_validation_batch_end"
 # These count on Lightning's epochs or loaders, or change what a step is.
 REFUSED = {
@@ -35,10 +35,11 @@ REFUSED = {
 
 
 class Attachments(Callback):
-    """It stands before the user's callbacks, to give them their state back before they start."""
+    """The user's callbacks and loggers. It stands before them, to give them their state back before they start."""
 
     def __init__(self, job: Job, saved: dict[str, Any] | None = None) -> None:
-        self.job, self.saved = job, saved
+        self.job = job
+        self.saved = saved
         self.callbacks = {name: _maker(job, "callbacks", name)() for name in job.config.callbacks}
         self.loggers = [_maker(job, "loggers", name)() for name in job.config.loggers]
         self.can_act = bool(acting_callbacks(settings_of(job.config)))
@@ -56,24 +57,17 @@ class Attachments(Callback):
     def checkpoint(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
         saved: dict[str, Any] = {"callbacks": {name: part.state_dict() for name, part in self.callbacks.items()}}
         for callback in self.callbacks.values():
-            if is_overridden("on_save_checkpoint", callback, Callback):
+            if _has_hook(callback, "on_save_checkpoint"):
                 saved.setdefault("state_dict", module.state_dict())
                 callback.on_save_checkpoint(trainer, module, saved)
         return saved
-
-    @contextmanager
-    def validating(self, trainer: Trainer, module: LightningModule) -> Iterator[None]:
-        self._call(trainer, module, "on_validation_start", "on_validation_epoch_start")
-        yield
-        self._call(trainer, module, "on_validation_epoch_end", "on_validation_end")
 
     def show(self, trainer: Trainer, row: Mapping[str, float]) -> None:
         """Put lm's metrics where callbacks look for them."""
         if self.callbacks:
             self.ours |= row.keys()
-            trainer.callback_metrics.update(
-                {name: torch.tensor(value, dtype=torch.float64) for name, value in row.items()}
-            )
+            for name, value in row.items():
+                trainer.callback_metrics[name] = torch.tensor(value, dtype=torch.float64)
 
     def logged_by_callbacks(self, trainer: Trainer) -> dict[str, float]:
         logged = trainer.callback_metrics if self.callbacks else {}
@@ -84,10 +78,9 @@ class Attachments(Callback):
             logger.log_metrics(dict(row), step)
             logger.save()
 
-    def _call(self, trainer: Trainer, module: LightningModule, *hooks: str) -> None:
-        for hook in hooks:
-            for callback in self.callbacks.values():
-                getattr(callback, hook)(trainer, module)
+    def call(self, trainer: Trainer, module: LightningModule, *hooks: str) -> None:
+        for hook, callback in itertools.product(hooks, self.callbacks.values()):
+            getattr(callback, hook)(trainer, module)
 
 
 def check_attachments(job: Job) -> list[str]:
@@ -100,7 +93,7 @@ def check_attachments(job: Job) -> list[str]:
         for kind, cure in REFUSED.items():
             if isinstance(callback, kind):
                 raise UserError(f"callbacks.{name} is a {kind.__name__}, which cannot work in lm. {cure}")
-        if unused := [hook for hook in NEVER_CALLED if is_overridden(hook, callback, Callback)]:
+        if unused := [hook for hook in NEVER_CALLED if _has_hook(callback, hook)]:
             warnings.append(f"callbacks.{name}: lm never calls {' or '.join(unused)}. Use on_validation_end.")
         masks = job.config.loss.ignore_roles or job.config.loss.ignore_symbols
         if masks and (watched := getattr(callback, "monitor", None)) in ON_ALL_TOKENS:
@@ -108,19 +101,20 @@ def check_attachments(job: Job) -> list[str]:
                 f"callbacks.{name} watches {watched}, which also scores the masked tokens and so gets worse as the "
                 f"model learns. Set callbacks.{name}.monitor={SCORE_FOR_CALLBACKS}."
             )
-        own_epochs = (
-            is_overridden("on_train_epoch_end", callback, Callback)
-            and f"callbacks.{name}._target_" in job.own_code.targets
-        )
-        if own_epochs:
-            warnings.append(
-                f"callbacks.{name}: a run is one epoch to Lightning, so on_train_epoch_end comes only once."
-            )
+        if _has_hook(callback, "on_train_epoch_end") and f"callbacks.{name}._target_" in job.own_code.targets:
+            why = "a run is one epoch to Lightning"
+            warnings.append(f"callbacks.{name}: {why}, so on_train_epoch_end comes only once.")
     return warnings
 
 
+def _has_hook(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+
+
 def _maker(job: Job, section: str, name: str) -> Any:
-    key, entry, kind = f"{section}.{name}", getattr(job.config, section)[name], KINDS[section]
+    key = f"{section}.{name}"
+    entry = getattr(job.config, section)[name]
+    kind = KINDS[section]
     make = _partial(job, key, entry)
     if inspect.isclass(make.func) and not issubclass(make.func, kind):
         raise UserError(f"{key}._target_ is not a {kind.__name__}. Derive it from {kind.__module__}.{kind.__name__}.")
@@ -148,11 +142,8 @@ def _partial(job: Job, key: str, entry: Mapping[str, Any]) -> functools.partial[
     if not callable(target):
         raise UserError(f"{key}._target_={entry['_target_']} is not a class. Write module.Class.")
     given = {name: _argument(job, f"{key}.{name}", value) for name, value in entry.items()}
-    return functools.partial(
-        target,
-        *given.get("_args_", ()),
-        **{k: v for k, v in given.items() if k not in ("_target_", "_args_", "_partial_", "_convert_")},
-    )
+    named = {name: value for name, value in given.items() if name not in HYDRAS_KEYS}
+    return functools.partial(target, *given.get("_args_", ()), **named)
 
 
 def _argument(job: Job, key: str, value: Any) -> Any:

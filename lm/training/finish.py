@@ -29,19 +29,19 @@ TIMED_TOKENS = 100
 def finish(job: Job, model: Transformer, corpus: Corpus, tally: Tally, has_trained: bool) -> Result:
     """`model` comes with the last weights. A result that is there stays as it is, unless the run has trained since."""
     folder = job.folder
-    ideas = job.own_code.ideas
-    require_no_leak(model.cpu(), ideas)
+    require_no_leak(model.cpu(), job.own_code.ideas)
     validation = Validation(job, corpus)
     last = _last_validation(folder, model, validation, tally)
     result = _result(job, model, validation, tally, last)
 
-    step, kept = tally.step, last
+    step = tally.step
+    kept = last
     if result.scores().best < result.scores().final:
         step = _take_best_weights(folder, model) or step
         kept = validation.of(model, Ranks())
     result = replace(result, best_step=step, val_parts=_text_parts(validation.parts, last, kept))
     outcome = {"steps": step, "tokens": step * job.config.tokens_per_step, "val_bpb": kept.scores[metrics.VAL_BPB]}
-    save_model(folder.model, model, corpus.tokenizer, provenance(job, corpus) | outcome, ideas)
+    save_model(folder.model, model, corpus.tokenizer, provenance(job, corpus) | outcome, job.own_code.ideas)
     if not has_trained and folder.has_result():
         result = replace(folder.result(), best_step=step, val_parts=result.val_parts)
     folder.write(result)
@@ -78,7 +78,8 @@ def _text_parts(parts: Parts, last: Validated, kept: Validated) -> list[TextPart
 def _result(job: Job, model: Transformer, validation: Validation, tally: Tally, last: Validated) -> Result:
     speeds = [row[metrics.TOKENS_PER_SECOND] for row in job.folder.metrics() if metrics.TOKENS_PER_SECOND in row]
     tokens = tally.step * job.config.tokens_per_step
-    result = Result(
+    trained = validation.trained
+    return Result(
         steps=tally.step,
         tokens=tokens,
         parameters=parameter_count(model),
@@ -87,6 +88,10 @@ def _result(job: Job, model: Transformer, validation: Validation, tally: Tally, 
         val_bpb=last.scores[metrics.VAL_BPB],
         best_val_bpb=tally.best_val_bpb,
         val_bytes=validation.corpus.val_bytes,
+        val_loss_trained=last.scores[metrics.VAL_LOSS_TRAINED] if trained else None,
+        val_bpb_trained=last.scores[metrics.VAL_BPB_TRAINED] if trained else None,
+        best_val_bpb_trained=min(tally.best_val_bpb_trained, metrics.score(last.scores)) if trained else None,
+        val_bytes_trained=trained.bytes if trained else None,
         train_seconds=tally.train_seconds,
         val_seconds=tally.val_seconds,
         # The median leaves out compiling and other one-off pauses.
@@ -94,15 +99,6 @@ def _result(job: Job, model: Transformer, validation: Validation, tally: Tally, 
         decode_tokens_per_second=_decoding_speed(model),
         peak_memory_bytes=tally.peak_memory_bytes,
         stopped_early=tally.stopped_early,
-    )
-    if not validation.trained:
-        return result
-    return replace(
-        result,
-        val_loss_trained=last.scores[metrics.VAL_LOSS_TRAINED],
-        val_bpb_trained=last.scores[metrics.VAL_BPB_TRAINED],
-        best_val_bpb_trained=min(tally.best_val_bpb_trained, last.scores[metrics.VAL_BPB_TRAINED]),
-        val_bytes_trained=validation.trained.bytes,
     )
 
 

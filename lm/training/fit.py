@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lm.console import warn
+from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.files import atomic, file_digest
 from lm.runs import metrics
@@ -22,10 +23,9 @@ from lm.training.job import Job, planned_corpus
 from lm.training.machine.ranks import Ranks
 from lm.training.manifest import provenance, record_start
 from lm.training.starting_model import starting_model
-from lm.training.stepping.failures import with_advice
 from lm.training.stepping.module import TrainingModule
 from lm.training.stepping.recorder import Recorder, Watcher
-from lm.training.stepping.trainer import run_steps
+from lm.training.stepping.trainer import run_steps, with_advice
 from lm.training.wandb_mirror import Mirror, mirror_of
 
 code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, whatever is edited meanwhile
@@ -46,16 +46,11 @@ def fit(job: Job, ranks: Ranks, watcher: Watcher) -> Result | None:
 
 
 def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
-    config, folder, ideas, corpus = job.config, job.folder, job.own_code.ideas, planned_corpus(job)
-    if (corpus.fingerprint, code_hash()) != (job.data_fingerprint, job.code_hash):
-        raise UserError("The text or lm's source was edited after this job was planned. Repeat the command.")
-    for path, content in job.own_code.files.items():
-        if not path.is_file() or file_digest(path) != content:
-            raise UserError(
-                f"A file that your code reads was edited after this job was planned: {path}. Repeat the command."
-            )
+    folder = job.folder
+    corpus = planned_corpus(job)
+    _require_as_planned(job, corpus)
     resumes = folder.checkpoint("last").exists()
-    extended = RunFolder(Path(config.run.extend)) if config.run.extend and not resumes else None
+    extended = RunFolder(Path(job.config.run.extend)) if job.config.run.extend and not resumes else None
     model = starting_model(job, corpus.tokenizer, warm=not (resumes or extended))
     module = TrainingModule(model, job)
     tally, saved = _restore(module, extended or folder, restart=bool(extended))
@@ -66,17 +61,17 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
         folder.clear_failure()
         if not resumes:
             with atomic(folder.checkpoint("last").parent) as draft:
-                describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), ideas)
+                describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), job.own_code.ideas)
         if extended:
             _inherit_record(folder, extended)
         folder.rewind_metrics(tally.step)
-        _name_losses(folder, tally)
+        _warn_of_damage(folder, tally)
 
     # The result is written inside, since W&B may then wait for a network that has gone.
     with mirror_of(job) if ranks.leads and has_steps_left else nullcontext(Mirror()) as mirror:
         if has_steps_left:
             attachments = Attachments(job, saved.get("attachments"))
-            recorder = Recorder(module, corpus, tally, ranks, mirror, watcher, attachments)
+            recorder = Recorder(module, corpus, tally, ranks, mirror=mirror, watcher=watcher, attachments=attachments)
             run_steps(module, recorder.batches, recorder, ranks, attachments, saved.get("scaler"))
         if ranks.leads:
             result = finish(job, model, corpus, tally, has_trained=has_steps_left)
@@ -85,7 +80,16 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
         torch.distributed.destroy_process_group()
 
 
-def _name_losses(folder: RunFolder, tally: Tally) -> None:
+def _require_as_planned(job: Job, corpus: Corpus) -> None:
+    edited = "was edited after this job was planned"
+    if corpus.fingerprint != job.data_fingerprint or code_hash() != job.code_hash:
+        raise UserError(f"The text or lm's source {edited}. Repeat the command.")
+    for path, content in job.own_code.files.items():
+        if not path.is_file() or file_digest(path) != content:
+            raise UserError(f"A file that your code reads {edited}: {path}. Repeat the command.")
+
+
+def _warn_of_damage(folder: RunFolder, tally: Tally) -> None:
     if max((row[metrics.STEP] for row in folder.metrics()), default=0) < tally.logged_step:
         warn(f"{folder.path / 'metrics.jsonl'} has lost rows up to step {tally.logged_step}, so the curves have a gap.")
     if (folder.path / "result.json").is_file():
@@ -94,24 +98,23 @@ def _name_losses(folder: RunFolder, tally: Tally) -> None:
 
 
 def _restore(module: TrainingModule, folder: RunFolder, restart: bool) -> tuple[Tally, dict[str, Any]]:
+    """Returns the tally, and the rest of the checkpoint."""
     path = folder.checkpoint("last")
     if not path.exists():
         return Tally(), {}
     saved = load_checkpoint(path)
     try:
         tally = Tally(**saved["tally"])
-        tally = replace(tally, restarted_at=tally.step, stopped_early=False) if restart else tally
         module.model.load_state_dict(saved.pop("model"))
-        module.optimizer_state, module.steps_done, module.restarted_at = (
-            saved.pop("optimizer"),
-            tally.step,
-            tally.restarted_at,
-        )
-        return tally, saved
+        module.optimizer_state = saved.pop("optimizer")
     except (KeyError, RuntimeError) as error:
-        raise UserError(
-            f"{path} is not this run's last checkpoint. Restore that, or delete it to start over."
-        ) from error
+        cure = "Restore that, or delete it to start over."
+        raise UserError(f"{path} is not this run's last checkpoint. {cure}") from error
+    if restart:
+        tally = replace(tally, restarted_at=tally.step, stopped_early=False)
+    module.steps_done = tally.step
+    module.restarted_at = tally.restarted_at
+    return tally, saved
 
 
 def _inherit_record(folder: RunFolder, extended: RunFolder) -> None:

@@ -20,12 +20,14 @@ CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "first_vocab_size
 
 def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transformer:
     """Ideas that are new to a stored model edit its trained weights, as they would edit fresh ones."""
-    config, ideas = job.config, job.own_code.ideas
+    config = job.config
+    ideas = job.own_code.ideas
     stored = find_model(config.train.init_from) if warm and config.train.init_from else None
     model = fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=ideas.seed)
     if stored and not stored.ideas:
         _take_weights(model, stored, tokenizer)
-    ideas.applied_to(model).additions.cacheable = job.model_facts.cacheable
+    ideas.applied_to(model)
+    model.additions.cacheable = job.model_facts.cacheable
     if stored and stored.ideas:
         _take_weights(model, stored, tokenizer)
     return model
@@ -50,19 +52,17 @@ def _with_new_tokens(name: str, table: Tensor, shape: torch.Size, tokenizer: Tok
             "so it cannot take new speakers. In its idea, size it by `model.config.first_vocab_size or "
             "model.vocab_size`. Or set tokenizer.add_roles=false, which spells their names out."
         )
-    rows = (
-        table[tokenizer.eod_id] if id == tokenizer.end_of_turn_id else table.mean(0)
-        for id in range(known, tokenizer.vocab_size)
-    )
-    return torch.cat([table, torch.stack(list(rows))])
+    new_ids = range(known, tokenizer.vocab_size)
+    rows = [table[tokenizer.eod_id] if id == tokenizer.end_of_turn_id else table.mean(0) for id in new_ids]
+    return torch.cat([table, torch.stack(rows)])
 
 
 def check_start(config: Config, ideas: Ideas, stored: StoredModel) -> None:
     _check_shape(config.model, stored.config)
     theirs = {name: (idea["built_in"], idea["options"]) for name, idea in stored.ideas.items()}
     ours = {name: (choice.definition.built_in, choice.options) for name, choice in ideas.chosen.items()}
-    for name in sorted(theirs | ours) if theirs else ():
-        if theirs.get(name) != ours.get(name):
+    for name in sorted(theirs | ours):
+        if theirs and theirs.get(name) != ours.get(name):  # a plain model can take new ideas
             raise UserError(
                 f"ideas.{name} is not as it was when the weights of train.init_from were trained. Leave out ideas.*, "
                 "which come from that model, and name the plug-ins that it used in plugins=."

@@ -3,16 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lm.console import warn
 from lm.privacy import shareable
 from lm.runs import metrics
-
-if TYPE_CHECKING:
-    from lm.training.job import Job
+from lm.training.job import Job
 
 FINISH_SECONDS = 120
 
@@ -25,7 +23,7 @@ def _forgiven() -> Iterator[None]:
         warn(f"W&B failed ({error}). The run folder has everything; wandb.mode=offline needs no login or network.")
 
 
-def _start(mode: str, project: str, entity: str | None, folder: Path, **details: Any) -> Any:
+def _start(mode: str, folder: Path, **details: Any) -> Any:
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
@@ -43,83 +41,87 @@ def _start(mode: str, project: str, entity: str | None, folder: Path, **details:
     )
     if mode == "online" and not wandb.login(prompt=False):
         raise RuntimeError("not logged in: run `wandb login`")
-    return wandb.init(mode=mode, project=project, entity=entity, dir=folder, settings=settings, **details)  # type: ignore[arg-type]
+    return wandb.init(mode=mode, dir=folder, settings=settings, **details)  # type: ignore[arg-type]
 
 
-@contextmanager
-def _files_within(folder: Path) -> Iterator[None]:
-    """W&B would stage tables in the home folder. `wandb sync` needs them, and nothing would ever delete them there."""
-    unset = [name for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR") if name not in os.environ]
-    os.environ.update(dict.fromkeys(unset, str(folder.absolute() / "wandb")))
+def _finish(run: Any, exit_code: int) -> None:
+    import wandb
+
     try:
-        yield
+        run.finish(exit_code)
     finally:
-        for name in unset:
-            del os.environ[name]
+        wandb.teardown()  # or its helper process would outlive ours
 
 
 @contextmanager
-def _session(mode: str, project: str, entity: str | None, folder: Path, **details: Any) -> Iterator[Any]:
-    run, exit_code = None, 1
-    if mode != "disabled":
-        with _forgiven():
-            run = _start(mode, project, entity, folder, **details)
+def _session(mode: str, folder: Path, **details: Any) -> Iterator[Any]:
+    # W&B would stage tables in the home folder. `wandb sync` needs them, and nothing would ever delete them there.
+    unset = {"WANDB_DATA_DIR", "WANDB_CACHE_DIR"} - os.environ.keys()
+    os.environ.update(dict.fromkeys(unset, str(folder.absolute() / "wandb")))
+    run = None
+    exit_code = 1
     try:
+        if mode != "disabled":
+            with _forgiven():
+                run = _start(mode, folder, **details)
         yield run
         exit_code = 0
     finally:
         if run:
             with _forgiven():
-                import wandb
-
-                try:
-                    run.finish(exit_code)
-                finally:
-                    wandb.teardown()  # or its helper process would outlive ours
+                _finish(run, exit_code)
+        for name in unset:
+            del os.environ[name]
 
 
 @contextmanager
-def wandb_run(*, mode: str, project: str, entity: str | None, folder: Path, **details: Any) -> Iterator[Any]:
+def wandb_run(*, mode: str, folder: Path, **details: Any) -> Iterator[Any]:
     """Yield a run, or None where there is none. An exception in the block becomes a warning."""
-    with _files_within(folder), _session(mode, project, entity, folder, **details) as run, _forgiven():
+    with _session(mode, folder, **details) as run, _forgiven():
         yield run
 
 
+@dataclass
 class Mirror:
-    def __init__(self, run: Any = None) -> None:
-        self.run = run
+    """A job's W&B run, if it has one."""
+
+    run: Any = None
 
     def log(self, row: Mapping[str, float], sample: str | None = None) -> None:
-        run, self.run = self.run, None  # after one failure, stay quiet
-        if run:
+        if run := self.run:
+            self.run = None  # after one failure, stay quiet
             with _forgiven():
-                run.log({**row, **({"sample": sample} if sample else {})})
+                run.log({**row, "sample": sample} if sample else dict(row))
                 self.run = run
 
     def summarise(self, result: Mapping[str, Any]) -> None:
         if self.run:
             with _forgiven():
-                numbers = {name: value for name, value in result.items() if isinstance(value, int | float)}
-                self.run.summary.update(numbers)
+                self.run.summary.update({name: n for name, n in result.items() if isinstance(n, int | float)})
 
 
 @contextmanager
-def mirror_of(job: "Job") -> Iterator[Mirror]:
-    config, origin = job.config, job.origin
+def mirror_of(job: Job) -> Iterator[Mirror]:
+    config = job.config
+    origin = job.origin
     columns = {
         **asdict(config),
         "ideas": {name: {"on": True, **options} for name, options in config.ideas.items()},  # W&B drops an empty one
         "arm": origin.arm_label or origin.choices.get("model", "default"),
         "factors": {key.replace(".", "_"): level for key, level in origin.arm.items()},
     }
-    details: dict[str, Any] = {
-        "id": job.folder.manifest().wandb_id,
-        "name": job.folder.path.name,
-        "config": shareable(columns),
-    }
-    where = config.wandb.mode, config.wandb.project, config.wandb.entity, job.folder.path
-    details["resume"] = "allow"  # offline too, or syncing a later sitting would replace the earlier ones
-    with _files_within(job.folder.path), _session(*where, group=config.run.name, job_type="train", **details) as run:
+    with _session(
+        config.wandb.mode,
+        job.folder.path,
+        project=config.wandb.project,
+        entity=config.wandb.entity,
+        id=job.folder.manifest().wandb_id,
+        name=job.folder.path.name,
+        group=config.run.name,
+        job_type="train",
+        config=shareable(columns),
+        resume="allow",  # offline too, or syncing a later sitting would replace the earlier ones
+    ) as run:
         if run:
             with _forgiven():  # W&B's own step counts rows
                 run.define_metric("*", step_metric=metrics.STEP)

@@ -10,7 +10,7 @@ from helpers import SMALL, random_ids, small_model, train
 
 import lm
 from lm.inference.memorization import recall
-from lm.inference.memorization.rarity import rarities
+from lm.inference.memorization.rare_passages import rarities
 
 NAMES = ["Avery", "Blake", "Corin", "Delphine", "Emeka", "Farida", "Goran", "Hana", "Ivo", "Juno"]
 SECRETS = {

@@ -15,6 +15,7 @@ from wandb_files import read_offline_runs
 import lm
 from lm.cli import main as command
 from lm.launch.planning.sketch import sketch_job
+from lm.launch.running.in_process import train_here
 from lm.ops.compiler import can_compile
 from lm.plugins.catalog import built_in_ideas
 from lm.runs import metrics
@@ -72,7 +73,9 @@ def test_ideas_resume_and_recompute_exactly(small, plugin, in_step, capsys):
         "model.attn_dropout=0.1",
         "train.micro_batch_size=2",
     )
-    whole = train(*arguments, "run.name=whole", "wandb.mode=offline")
+    job = job_of(*arguments, "run.name=whole", "wandb.mode=offline")
+    train_here(job)
+    whole = job.folder
     in_step(5, lambda _: signal.raise_signal(signal.SIGINT))
     assert "saved at step 5" in refusal(main, [*arguments, "train.recompute=true"], capsys)
     stopped = job_of(*arguments).folder

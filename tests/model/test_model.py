@@ -49,7 +49,7 @@ def test_parameter_counts_are_exact(arguments, count):
 
 def test_flops_follow_the_formula():
     matmul_weights = 6 * (4 * 256 * 256 + 3 * 256 * 704) + 4096 * 256
-    assert size.training_flops_per_token(preset("model=micro")) == 3 * (2 * matmul_weights + 4 * 6 * 512 * 256)
+    assert size.forward_flops_per_token(preset("model=micro")) == 2 * matmul_weights + 4 * 6 * 512 * 256
     added = size.forward_flops_per_token(preset("model=micro_ple")) - size.forward_flops_per_token(
         preset("model=micro")
     )

@@ -11,9 +11,8 @@ from benchmarks.loss_memory import peak_tensor_bytes
 from lm.ops import IGNORE
 from lm.ops.attention import attend, causal_mask
 from lm.ops.dropout import draw_noise, dropout
-from lm.ops.linear import linear
+from lm.ops.linear import linear, quick_linear_maps
 from lm.ops.loss import chunked_loss
-from lm.ops.onednn import quick_linear_maps
 from lm.ops.rotary import rotate, rotation_at
 
 CPU = torch.device("cpu")
@@ -140,7 +139,7 @@ def test_linear_is_the_plain_formula(monkeypatch, path, rows, outputs):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(("rows", "taken"), [((64,), True), ((2, 96), True), ((63,), False), ((0,), False)])
 def test_linear_maps_through_onednn_are_the_plain_formula(monkeypatch, rows, taken):
-    monkeypatch.setattr("lm.ops.onednn.IS_FASTER", True)
+    monkeypatch.setattr("lm.ops.linear.ONEDNN_IS_FASTER", True)
     x, weight, bias = leaves((*rows, 5), (13, 5), (13,))
     with quick_linear_maps(CPU):
         assert_same_function(F.linear(x, weight), x @ weight.T, (x, weight))

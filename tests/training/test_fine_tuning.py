@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 import lm
 from lm.convert.exporting.targets import export
+from lm.launch.running.in_process import train_here
 from lm.plugins.catalog import Catalog
 from lm.training.job import load_corpus, training_batches
 from lm.training.starting_model import starting_model
@@ -110,10 +111,13 @@ def test_without_add_roles_they_are_spelt_out(tuning, chats):
 @pytest.mark.parametrize("left_out", ["mixture_of_experts", "relu_squared"])  # each replaces the feed-forward
 def test_every_built_in_idea_takes_new_speakers_and_keeps_what_it_knew(small, chats, left_out):
     names = Catalog([]).ideas.keys() - {left_out}
-    source = train(*small, *(f"ideas.{name}=true" for name in names), "train.steps=3")
-    words = *small, f"train.init_from={source.path}", chats, "train.steps=1", "optim.lr=1e-9"
-    before, after = lm.load(source.path), lm.load(train(*words).path)
+    # Each job is planned once, since checking a dozen ideas takes longer than training them.
+    source = job_of(*small, *(f"ideas.{name}=true" for name in names), "train.steps=3")
+    train_here(source)
+    job = job_of(*small, f"train.init_from={source.folder.path}", chats, "train.steps=1", "optim.lr=1e-9")
+    train_here(job)
+    before, after = lm.load(source.folder.path), lm.load(job.folder.path)
     ids = before.tokenizer.encode("the cat sees 海")
     assert after.tokenizer.roles == ["user", "assistant"]
-    start = starting_model(job_of(*words), after.tokenizer).eval()
+    start = starting_model(job, after.tokenizer).eval()
     torch.testing.assert_close(start.logits(start(torch.tensor([ids])))[0, :, :-3], before.logits(ids))

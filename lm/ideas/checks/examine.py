@@ -3,28 +3,25 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
+from lm.ideas.apply import named_parts
 from lm.ideas.checks import faults
 from lm.ideas.checks.probe import Probe, forward_flops
 from lm.ideas.chosen import Ideas
-from lm.ideas.parts import named_parts
 from lm.model.attention import Attention
 from lm.model.blocks import Block, FeedForward
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, weightless_model
 from lm.model.size import forward_flops_per_token, parameter_count
 from lm.model.transformer import Transformer
-from lm.plugins.blame import PluginError, blaming
-from lm.plugins.monkeypatches import require_unpatched
+from lm.plugins.blame import PluginError, blaming, require_unpatched
 
-ROW_FLOPS = 1e9  # a large model is probed on less than its context, so that the checks take seconds
-SHORTEST_PROBE = 32
 NARROW_VOCABULARY = 256
 FINDERS = faults.unusable_output, faults.leak, faults.mixes_rows, faults.stray_parameter
 FIT = "Check that each part that it replaces takes (x, context) or x alone, and returns one tensor of the same shape."
@@ -56,12 +53,19 @@ def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> 
     return ModelFacts(parameter_count(model), forward_flops_per_token(model))
 
 
+@dataclass
 class _Bench:
     """Builds the model with any of its ideas."""
 
-    def __init__(self, config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, length: int) -> None:
-        self.config, self.vocab_size, self.eod_id, self.ideas, self.length = config, vocab_size, eod_id, ideas, length
-        self.names = sorted(ideas.chosen)
+    config: ModelConfig
+    vocab_size: int
+    eod_id: int
+    ideas: Ideas
+    length: int | None = None  # of its rows, or else what is affordable
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.ideas.chosen)
 
     def probe(self, names: Sequence[str]) -> Probe:
         model = fresh_model(self.config, self.vocab_size, self.eod_id, seed=self.ideas.seed)
@@ -69,9 +73,8 @@ class _Bench:
             self.ideas.only(names).applied_to(model)
         except PluginError as error:
             if earlier := isinstance(error.__cause__, AttributeError) and list(model.additions.ideas)[:-1]:
-                raise PluginError(
-                    f"{error}\nIf {' or '.join(earlier)} has replaced that part, turn one of the two off."
-                ) from None
+                cure = f"If {' or '.join(earlier)} has replaced that part, turn one of the two off."
+                raise PluginError(f"{error}\n{cure}") from None
             raise
         require_unpatched()
         return Probe(model, self.length)
@@ -83,11 +86,11 @@ class _Bench:
     @functools.cached_property
     def long(self) -> "_Bench | None":
         """If the probe is shorter than the context, a narrow model on all of it: an idea may act only far back."""
-        if self.length == self.config.context:
+        if self.whole.length == self.config.context:
             return None
         kv_heads = 1 if self.config.kv_heads < self.config.n_heads else None
         narrow = replace(self.config, d_model=16, n_heads=2, n_kv_heads=kv_heads, head_dim=None, d_ff=None)
-        bench = _Bench(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, self.config.context)
+        bench = _Bench(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, length=self.config.context)
         with suppress(Exception):  # an idea may need its real width
             return None if faults.unusable_output(bench.whole) else bench
         return None
@@ -111,7 +114,7 @@ class _Bench:
 
 
 def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
-    bench = _Bench(config, vocab_size, eod_id, ideas, _probe_length(config, vocab_size))
+    bench = _Bench(config, vocab_size, eod_id, ideas)
     with blaming(ideas.title, FIT):
         probe = bench.whole
         for finder in FINDERS:
@@ -120,24 +123,25 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Mo
             long.refuse(faults.leak)
         if faults.dead_parameter(probe) and (not long or faults.dead_parameter(long.whole)):
             bench.refuse(faults.dead_parameter)
+        benches = [bench, long] if long else [bench]
         for name in bench.names:
-            if all(either.is_idle(name, bench.names) for either in (bench, long) if either):
+            if all(either.is_idle(name, bench.names) for either in benches):
                 raise UserError(_why_idle(bench, name))
-        uncached = next(
-            (either for either in (bench, long) if either and not faults.suits_the_cache(either.whole)), None
-        )
-        keeps_state, warnings = probe.run(probe.ids(0), training=True).kept_state, [*_warnings(bench, uncached)]
+        uncached = next((either for either in benches if not faults.suits_the_cache(either.whole)), None)
         return ModelFacts(
-            parameter_count(probe.model), forward_flops(probe), not uncached, probe.draws, keeps_state, warnings
+            parameters=parameter_count(probe.model),
+            forward_flops=forward_flops(probe),
+            cacheable=not uncached,
+            draws=probe.draws,
+            keeps_state=probe.run(probe.ids(0), training=True).kept_state,
+            warnings=list(_warnings(bench, uncached)),
         )
 
 
 def _why_idle(bench: _Bench, name: str) -> str:
-    place = bench.names.index(name) + 1
-    later = (
-        bench.names[end - 1] for end in range(place, len(bench.names) + 1) if bench.is_idle(name, bench.names[:end])
-    )
-    if (undone_by := next(later, name)) != name:
+    since = bench.names[bench.names.index(name) :]
+    undone_by = next((last for last in since if bench.is_idle(name, [n for n in bench.names if n <= last])), name)
+    if undone_by != name:
         return f"The idea {name} changes nothing, since {undone_by} replaces what it has made. Turn one of the two off."
     return (
         f"The idea {name} changes nothing: the weights, outputs and gradients are the same without it. Check that it "
@@ -146,7 +150,8 @@ def _why_idle(bench: _Bench, name: str) -> str:
 
 
 def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
-    probe, config = bench.whole, bench.config
+    probe = bench.whole
+    config = bench.config
     if probe.run(probe.ids(0), training=False).drew:
         yield f"{bench.ideas.title} draws random numbers in validation too. Draw them only `if self.training`."
     elif uncached:
@@ -189,28 +194,19 @@ def _has(kind: type, probe: Probe) -> bool:
 
 def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[str, int]:
     """The forward FLOPs per token that each adds to those before it."""
-    bench = _Bench(config, vocab_size, 0, ideas, _probe_length(config, vocab_size))
+    bench = _Bench(config, vocab_size, 0, ideas)
     counts = [forward_flops(bench.probe(bench.names[:end])) for end in range(len(bench.names) + 1)] if ideas else []
     return {name: after - before for name, (before, after) in zip(bench.names, itertools.pairwise(counts), strict=True)}
 
 
 def require_no_leak(model: Transformer, ideas: Ideas) -> None:
     """After training, which can open a gate that no check beforehand could find."""
-    if ideas and (fault := faults.leak_now(_probe_of(model))):
+    if ideas and (fault := faults.leak_now(Probe(model))):
         raise UserError(f"After training, this run gets no score. {ideas.title} {fault}")
 
 
 def suits_the_cache(model: Transformer) -> bool:
-    return faults.suits_the_cache(_probe_of(model))
-
-
-def _probe_of(model: Transformer) -> Probe:
-    return Probe(model, _probe_length(model.config, model.vocab_size))
-
-
-def _probe_length(config: ModelConfig, vocab_size: int) -> int:
-    affordable = int(ROW_FLOPS / forward_flops_per_token(weightless_model(config, vocab_size)))
-    return min(config.context, max(SHORTEST_PROBE, affordable))
+    return faults.suits_the_cache(Probe(model))
 
 
 @contextmanager
@@ -219,18 +215,19 @@ def _naming_misfits(model: Transformer, ideas: Ideas) -> Iterator[None]:
     misfits: list[str] = []
 
     def watch(name: str, part: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
-        expected = (*inputs[0].shape, *[model.config.d_model] * (name == "model.embedding")) if inputs else None
+        if not inputs:
+            return
+        expected = (*inputs[0].shape, model.config.d_model) if name == "model.embedding" else tuple(inputs[0].shape)
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        if expected and found != expected:
+        if found != expected:
             misfits.append(f"{name}, a {type(part).__name__}, returns {found}. Return one tensor of shape {expected}.")
 
-    hooks = [part.register_forward_hook(functools.partial(watch, name)) for name, part in named_parts(model).items()]
-    try:
-        yield
-    except Exception as error:
-        if misfits and not isinstance(error, UserError):
-            raise UserError(f"{ideas.title} does not fit: {misfits[0]}") from None
-        raise
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks:
+        for name, part in named_parts(model).items():
+            hooks.enter_context(part.register_forward_hook(functools.partial(watch, name)))
+        try:
+            yield
+        except Exception as error:
+            if misfits and not isinstance(error, UserError):
+                raise UserError(f"{ideas.title} does not fit: {misfits[0]}") from None
+            raise

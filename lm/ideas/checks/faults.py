@@ -3,12 +3,12 @@
 import itertools
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
-from lm.ideas.apply import usual_treatments
+from lm.ideas.apply import treatments_of
 from lm.ideas.checks.probe import Probe, WithoutDropout, gap
 from lm.model.attention import Attention
 from lm.model.cache import Cache
@@ -21,9 +21,11 @@ GRADIENT_ROUNDS, ROUNDS_WITH_CHANCE = 8, 32
 
 def leak_now(probe: Probe) -> str | None:
     """With the weights as they are."""
-    for training, seed in (False, 0), *((True, seed) for seed in range(1, 5 if probe.draws else 2)):
-        ids = probe.ids(seed)
-        others = torch.where((others := probe.ids(seed + 2)) == ids, (ids + 1) % probe.model.vocab_size, others)
+    draws = 4 if probe.draws else 1
+    for seed in range(1 + draws):
+        training = seed > 0
+        ids, others = probe.ids(seed), probe.ids(seed + 2)
+        others = torch.where(others == ids, (ids + 1) % probe.model.vocab_size, others)
         with WithoutDropout():
             logits = probe.run(ids, training, seed).logits.detach()
             for cut in sorted({1, probe.length // 2 + 1, probe.length - 1} & {*range(1, probe.length)}):
@@ -38,15 +40,17 @@ def leak_now(probe: Probe) -> str | None:
 
 def _leak_in_words(across_rows: bool, training: bool) -> str:
     seen = "later tokens, through the other rows of its batch" if across_rows else "later tokens"
+    when = " in training" if training else ""
     return (
-        f"lets a position see {seen}{' in training' * training}, so its score would be too good to be true. Look for a "
+        f"lets a position see {seen}{when}, so its score would be too good to be true. Look for a "
         "mean, norm, roll or convolution over time or over the batch, and use context.earlier(x, steps) to look back."
     )
 
 
 def mixes_rows(probe: Probe) -> str | None:
     """A later row that sees an earlier one. The other way round is a leak."""
-    ids, changed = probe.ids(0), torch.stack((probe.ids(2)[0], probe.ids(0)[1]))
+    ids = probe.ids(0)
+    changed = torch.stack((probe.ids(2)[0], ids[1]))
     with probe.shaken(0):
         if gap(*(probe.run(rows, training=False).logits[1] for rows in (ids, changed))) > LEAK:
             return (
@@ -65,17 +69,17 @@ def leak(probe: Probe) -> str | None:
 
 
 def unusable_output(probe: Probe) -> str | None:
-    model, ids = probe.model, probe.ids(0)
+    model = probe.model
+    ids = probe.ids(0)
     probe.run(ids[:1, : max(1, probe.length // 3)], training=False)  # validation and generation have any length
     for training in False, True:
         first = probe.run(ids, training)
         if first.logits.shape != (*ids.shape, model.vocab_size):
             return f"gives logits of shape {tuple(first.logits.shape)}. Give model.head one output for each token."
         if not all(value.isfinite().all() for value in (first.logits, *first.losses)):
-            return (
-                "gives numbers that are not finite before any training. Look for a division by zero or a log of zero."
-            )
-        if any(not term.requires_grad for term in first.losses if training):
+            cure = "Look for a division by zero or a log of zero."
+            return f"gives numbers that are not finite before any training. {cure}"
+        if training and not all(term.requires_grad for term in first.losses):
             return "adds a loss that no parameter can change. Compute it without .detach(), .item() or counting alone."
     with probe.shaken(0):
         if any(gap(*(probe.run(ids, training).logits for _ in "12")) > LEAK for training in (False, True)):
@@ -91,8 +95,8 @@ def unusable_output(probe: Probe) -> str | None:
 
 
 def stray_parameter(probe: Probe) -> str | None:
-    ids, known = probe.ids(0), set(probe.model.parameters())
-    first, second = ({*_leaves(probe.run(ids, training=True).loss(ids))} - known for _ in "12")
+    ids = probe.ids(0)
+    first, second = ({*_leaves(probe.run(ids, training=True).loss(ids))} - {*probe.model.parameters()} for _ in "12")
     if strays := [leaf for leaf in first if leaf in second or isinstance(leaf, nn.Parameter)]:
         return (
             f"uses a parameter of shape {tuple(strays[0].shape)} that is not part of the model, so it would never be "
@@ -116,22 +120,21 @@ def dead_parameter(probe: Probe) -> str | None:
         if any(gradient.is_sparse for gradient in gradients.values()):
             return "has a sparse gradient, which the optimizers do not take. Leave out sparse=True, and use by_rows."
         reached = {name for name, gradient in gradients.items() if gradient.ne(0).any()}
-        routed, alive = routed or bool(alive - reached), alive | reached
+        routed |= bool(alive - reached)
+        alive |= reached
         if alive == weights.keys():
             return None
     # A router may never have picked one of many experts on so few tokens.
     excused = {_without_indices(name) for name in alive} if routed else set()
     own = {name for names in probe.model.additions.ideas.values() for name in names}
-    dead = sorted(
-        (name for name in weights if name not in alive and _without_indices(name) not in excused),
-        key=lambda name: name not in own,
-    )
+    dead = [name for name in weights if name not in alive and _without_indices(name) not in excused]
     if not dead:
         return None
+    first = next((name for name in dead if name in own), dead[0])
+    more = f" and {len(dead) - 1} more" if len(dead) > 1 else ""
     return (
-        f"leaves a parameter that can never get a gradient: {dead[0]}{f' and {len(dead) - 1} more' * (len(dead) > 1)}. "
-        "It is unused, detached, or multiplied by something that stays zero. Use it, remove it, or freeze it with "
-        "requires_grad_(False)."
+        f"leaves a parameter that can never get a gradient: {first}{more}. It is unused, detached, or multiplied by "
+        "something that stays zero. Use it, remove it, or freeze it with requires_grad_(False)."
     )
 
 
@@ -141,7 +144,8 @@ def _without_indices(name: str) -> str:
 
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    waiting, seen = [loss.grad_fn], set()
+    waiting = [loss.grad_fn]
+    seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -154,10 +158,16 @@ def are_alike(one: Probe, other: Probe) -> bool:
     """Whether the two would train to the same result, bit for bit."""
     if _weights(one) != _weights(other):
         return False
-    ids, seeds = one.ids(1), range(ROUNDS_WITH_CHANCE if one.draws else 1)
+    ids = one.ids(1)
+    seeds = range(ROUNDS_WITH_CHANCE if one.draws else 1)
     # A limit may only act on large values.
     cases = [*itertools.product((0, 1, 100), (False, True), [0]), *((1, True, seed) for seed in seeds[1:])]
-    with _attending_alike(one.model, other.model):
+    with ExitStack() as restore:
+        # Edited scores take another kernel, whose rounding would pass for an effect. So all take that one.
+        for part in *one.model.modules(), *other.model.modules():
+            if isinstance(part, Attention):
+                restore.callback(setattr, part, "edits", part.edits)
+                part.edits = nn.ModuleDict({"scores": nn.ModuleList(), **(part.edits or {})})
         for size, training, seed in cases:
             with one.shaken(0, size, by_shape=True), other.shaken(0, size, by_shape=True):
                 if _outcome(one, ids, training, seed) != _outcome(other, ids, training, seed):
@@ -165,32 +175,15 @@ def are_alike(one: Probe, other: Probe) -> bool:
     return True
 
 
-@contextmanager
-def _attending_alike(*models: nn.Module) -> Iterator[None]:
-    """Edited scores take another kernel, whose rounding would pass for an effect. So all take that one."""
-    before = {part: part.edits for model in models for part in model.modules() if isinstance(part, Attention)}
-    for part, edits in before.items():
-        part.edits = nn.ModuleDict({"scores": nn.ModuleList(), **dict(edits.items() if edits else ())})
-    try:
-        yield
-    finally:
-        for part, edits in before.items():
-            part.edits = edits
-
-
 def _weights(probe: Probe) -> list[str]:
-    model, usual = probe.model, usual_treatments(probe.model)
-    return sorted(
-        repr((_checksum(weight), weight.requires_grad, model.additions.treatments.get(name, usual[weight])))
-        for name, weight in model.named_parameters()
-    )
+    treatments = treatments_of(probe.model)
+    return sorted(repr((_checksum(weight), weight.requires_grad, how)) for weight, how in treatments.items())
 
 
 def _outcome(probe: Probe, ids: Tensor, training: bool, seed: int) -> list[object]:
-    done, gradients = probe.run(ids, training, seed), tuple[Tensor, ...]()
-    if training:
-        weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
-        gradients = torch.autograd.grad(done.loss(ids), weights, materialize_grads=True)
+    done = probe.run(ids, training, seed)
+    weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(done.loss(ids), weights, materialize_grads=True) if training else ()
     return [_checksum(done.logits), done.kept_state, sorted(map(_checksum, gradients))]
 
 
@@ -200,9 +193,11 @@ def _checksum(values: Tensor) -> int:
 
 def suits_the_cache(probe: Probe) -> bool:
     """Whether token by token, and beside padding, it gives what it gives for the whole text at once."""
-    ids, length = probe.ids(1), probe.length
+    ids = probe.ids(1)
+    length = probe.length
     with probe.shaken(0):
-        whole, cache = probe.run(ids, training=False).logits, Cache(length)
+        whole = probe.run(ids, training=False).logits
+        cache = Cache(length)
         cuts = sorted({0, length, *(cut for cut in (2, 3, 4, length - 2, length - 1) if 0 < cut < length)})
         padding = length // 3
         places = torch.arange(length, device=ids.device)[None] - padding
@@ -211,13 +206,13 @@ def suits_the_cache(probe: Probe) -> bool:
             padded = probe.run(ids.roll(padding, 1), False, mask=places >= 0, positions=places.clamp(min=0)).logits
         except Exception:  # it was written for whole texts, and is right for those
             return False
-    return (
-        max(gap(whole, torch.cat(pieces, 1)), gap(whole[:, : length - padding], padded[:, padding:])) <= KERNEL_ROUNDING
-    )
+    gaps = gap(whole, torch.cat(pieces, 1)), gap(whole[:, : length - padding], padded[:, padding:])
+    return max(gaps) <= KERNEL_ROUNDING
 
 
 def crosses_documents(probe: Probe) -> bool:
-    ids, other, cut = probe.ids(0), probe.ids(2), probe.length // 2
+    ids, other = probe.ids(0), probe.ids(2)
+    cut = probe.length // 2
     ids[:, cut] = probe.model.eod_id
     with probe.shaken(0):
         both = [probe.run(rows, False).logits[:, cut:] for rows in (ids, torch.cat((other[:, :cut], ids[:, cut:]), 1))]

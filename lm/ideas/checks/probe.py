@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from lm.model.init import stream_seed
+from lm.model.config import ModelConfig
+from lm.model.init import stream_seed, weightless_model
+from lm.model.size import forward_flops_per_token
 from lm.model.transformer import Transformer
-from lm.ops.dropout import random_state, seed_noise, swap_random_state
+from lm.ops.dropout import random_state, replaying, seed_noise
 
+ROW_FLOPS = 1e9  # a large model is probed on less than its context, so that the checks take seconds
+SHORTEST_PROBE = 32
 FEW_TOKENS = 12  # so that tokens repeat, as they do in text
 PASSES_WITH_CHANCE = 16  # an idea may skip work at random
 
@@ -38,8 +42,11 @@ class WithoutDropout(TorchFunctionMode):
 
 
 class Probe:
-    def __init__(self, model: Transformer, length: int) -> None:
-        self.model, self.length = model, length
+    """A model, and the length of the rows that it is tried on."""
+
+    def __init__(self, model: Transformer, length: int | None = None) -> None:
+        self.model = model
+        self.length = length or affordable_length(model.config, model.vocab_size)
 
     def ids(self, seed: int) -> Tensor:
         """Two rows. Odd seeds use few tokens, and the end of a document among them."""
@@ -56,23 +63,19 @@ class Probe:
 
     def run(self, ids: Tensor, training: bool, seed: int = 0, **options: Any) -> Pass:
         """From that seed's random state and the same buffers, and leaving both as they were."""
-        model, device, losses = self.model.train(training), self.model.device, list[Tensor]()
+        model = self.model.train(training)
         buffers = {(module, name): kept for module in model.modules() for name, kept in module._buffers.items()}
-        for (module, name), kept in buffers.items():
-            module._buffers[name] = None if kept is None else kept.clone()
-        outer = random_state(device)
-        try:
-            seed_noise(seed, device)
-            start = random_state(device)
-            with torch.set_grad_enabled(training):
-                logits = model.logits(model(ids, losses=losses, dropout_stream=start, **options))
-            drew = not torch.equal(start, random_state(device))
-            kept_state = not all(_equal(kept, module._buffers[name]) for (module, name), kept in buffers.items())
-            return Pass(logits, losses, drew, kept_state)
-        finally:
-            swap_random_state(outer, device)
+        losses: list[Tensor] = []
+        outer = {model.device: random_state(model.device)}
+        with ExitStack() as restore, replaying(outer), torch.set_grad_enabled(training):
             for (module, name), kept in buffers.items():
-                module._buffers[name] = kept
+                restore.callback(module._buffers.update, {name: kept})
+                module._buffers[name] = None if kept is None else kept.clone()
+            seed_noise(seed, model.device)
+            start = random_state(model.device)
+            logits = model.logits(model(ids, losses=losses, dropout_stream=start, **options))
+            kept_state = not all(_equal(kept, module._buffers[name]) for (module, name), kept in buffers.items())
+            return Pass(logits, losses, drew=not torch.equal(start, random_state(model.device)), kept_state=kept_state)
 
     @contextmanager
     def shaken(
@@ -80,20 +83,24 @@ class Probe:
     ) -> Iterator[None]:
         """Move the weights that train, so that every gate is open. A negative size opens what a positive one shuts."""
         own = {name for names in self.model.additions.ideas.values() for name in names}
-        moved = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        before = {name: weight.data for name, weight in moved.items() if only is None or name in only}
-        for name, start in before.items():
-            generator = torch.Generator().manual_seed(stream_seed(seed, tuple(start.shape) if by_shape else name))
-            noise = torch.randn(start.shape, generator=generator).to(start)
-            if start.dim() > 1 and start.numel() > start.size(0):
-                moved[name].data = start + size * noise * (start.numel() / start.size(0)) ** -0.5 / 2
-            else:  # an idea's gate may start far from where it opens
-                moved[name].data = size * (noise / 4 + noise.sign()) if name in own else start + size * noise / 4
-        try:
+        with ExitStack() as restore:
+            for name, weight in self.model.named_parameters():
+                if not weight.requires_grad or (only is not None and name not in only):
+                    continue
+                start = weight.data
+                restore.callback(setattr, weight, "data", start)
+                generator = torch.Generator().manual_seed(stream_seed(seed, tuple(start.shape) if by_shape else name))
+                noise = torch.randn(start.shape, generator=generator).to(start)
+                if start.dim() > 1 and start.numel() > start.size(0):
+                    weight.data = start + size * noise * (start.numel() / start.size(0)) ** -0.5 / 2
+                else:  # an idea's gate may start far from where it opens
+                    weight.data = size * (noise / 4 + noise.sign()) if name in own else start + size * noise / 4
             yield
-        finally:
-            for name, start in before.items():
-                moved[name].data = start
+
+
+def affordable_length(config: ModelConfig, vocab_size: int) -> int:
+    length = int(ROW_FLOPS / forward_flops_per_token(weightless_model(config, vocab_size)))
+    return min(config.context, max(SHORTEST_PROBE, length))
 
 
 def _equal(one: Tensor | None, other: Tensor | None) -> bool:
@@ -112,7 +119,8 @@ def _attention(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
 
 def forward_flops(probe: Probe) -> int:
     """For each token of a full context, in training. Matrix products, convolutions and attention count."""
-    context, long = probe.model.config.context, _count(probe, probe.length)
+    context = probe.model.config.context
+    long = _count(probe, probe.length)
     if probe.length == context:
         return round(long)
     short = _count(probe, probe.length // 2)  # attention's share grows in a straight line
@@ -121,7 +129,8 @@ def forward_flops(probe: Probe) -> int:
 
 def _count(probe: Probe, length: int) -> float:
     passes = PASSES_WITH_CHANCE if probe.draws else 1
-    model, ids = probe.model.train(), probe.ids(0)[:, :length]
+    model = probe.model.train()
+    ids = probe.ids(0)[:, :length]
     known = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention}
     counter = FlopCounterMode(display=False, custom_mapping=known)
     # The counter does not know oneDNN's recurrent kernels, and without gradients attention is one call.

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,15 +13,13 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm.console import progress
 from lm.errors import UserError
 from lm.inference.chat_roles import ChatRoles, plain_start
-from lm.inference.generation import Generation, evaluating
-from lm.inference.language_model import LanguageModel, TextStream
-from lm.inference.sampling import Sampling
-from lm.inference.scoring import TOKENS_PER_BATCH, without_tf32
+from lm.inference.language_model import LanguageModel
+from lm.inference.scoring import alike_batches, exactly
 
 MAX_NEW_TOKENS = 256  # the harness's default
 SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens"}
 
-Pair = tuple[list[int], list[int]]  # a prompt and its continuation
+Completion = tuple[list[int], list[int]]  # a prompt and its continuation
 
 
 class HarnessModel(LM):
@@ -29,6 +27,7 @@ class HarnessModel(LM):
 
     def __init__(self, loaded: LanguageModel, roles: ChatRoles | None) -> None:
         super().__init__()
+        self.loaded = loaded
         self.model = loaded.model
         self.vocabulary = loaded.tokenizer
         self.roles = roles
@@ -59,7 +58,7 @@ class HarnessModel(LM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
         texts: list[str] = []
-        with progress("Answering", len(requests)) as update, without_tf32():
+        with progress("Answering", len(requests)) as update, exactly(self.model):
             for prompt, settings in (request.args for request in requests):
                 texts.append("".join(self._answer(prompt, settings, seed=len(texts))))
                 update(len(texts))
@@ -87,7 +86,7 @@ class HarnessModel(LM):
             return self.vocabulary.encode(text)
         return self.vocabulary.encode_stretches([self.vocabulary.as_written(text, self.roles.answers)])[0]
 
-    def _pair(self, prompt: str, answer: str) -> Pair:
+    def _pair(self, prompt: str, answer: str) -> Completion:
         start, text = self._opening(prompt)
         given = self._encode(text.rstrip())  # a token holds the space before it
         continuation = self._encode(text + answer)[len(given) :]
@@ -100,7 +99,7 @@ class HarnessModel(LM):
         self._count(len(ids) + len(continuation) - 1)
         return ids, continuation
 
-    def _windows(self, text: str) -> list[Pair]:
+    def _windows(self, text: str) -> list[Completion]:
         """Each token of the text is scored once. Those that start every prompt are only read."""
         start = self.plain_start or [self.vocabulary.eod_id]
         ids = start + self.vocabulary.encode(text)
@@ -108,25 +107,25 @@ class HarnessModel(LM):
         spans = [(begin, end) for begin, end in pairwise(edges) if begin < end]
         return [(ids[max(0, end - self.context - 1) : begin], ids[begin:end]) for begin, end in spans]
 
-    def _score(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+    def _score(self, pairs: Sequence[Completion]) -> list[tuple[float, bool]]:
         """Each continuation's log-likelihood, and whether it is the greedy one. Rows of one length need no padding."""
         rows = [(prompt + continuation)[-self.context - 1 :] for prompt, continuation in pairs]
-        order, scores = sorted(range(len(rows)), key=lambda index: len(rows[index])), {}
-        with progress("Scoring", len(rows)) as update, evaluating(self.model), without_tf32():
-            for length, group in groupby(order, key=lambda index: len(rows[index])):
-                alike, size = list(group), max(1, TOKENS_PER_BATCH // length)
-                for batch in (alike[first : first + size] for first in range(0, len(alike), size)):
-                    ids = torch.tensor([rows[index] for index in batch], device=self.model.device)
-                    for index, hidden, row in zip(batch, self.model(ids[:, :-1]), ids, strict=True):
-                        scored = len(pairs[index][1])
-                        odds, wanted = self.model.logits(hidden[-scored:]).float().log_softmax(-1), row[-scored:]
-                        scores[index] = float(odds.gather(1, wanted[:, None]).sum()), odds.argmax(-1).equal(wanted)
-                    update(len(scores))
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+        scores = {}
+        with progress("Scoring", len(rows)) as update, exactly(self.model):
+            for batch in alike_batches(order, lambda index: (len(rows[index]),)):
+                ids = torch.tensor([rows[index] for index in batch], device=self.model.device)
+                for index, hidden, row in zip(batch, self.model(ids[:, :-1]), ids, strict=True):
+                    wanted = row[-len(pairs[index][1]) :]
+                    odds = self.model.logits(hidden[-len(wanted) :]).float().log_softmax(-1)
+                    scores[index] = float(odds.gather(1, wanted[:, None]).sum()), odds.argmax(-1).equal(wanted)
+                update(len(scores))
         return [scores[index] for index in range(len(rows))]
 
     def _answer(self, prompt: str, settings: dict[str, Any], seed: int) -> Iterator[str]:
         options: dict[str, Any] = dict(normalize_gen_kwargs(settings, MAX_NEW_TOKENS))
-        stream, length = TextStream([stop for stop in options.pop("until") if stop]), options.pop("max_gen_toks")
+        stops = options.pop("until")
+        length = options.pop("max_gen_toks")
         if not options.pop("do_sample"):
             options["temperature"] = 0
         if options.get("num_beams") == 1:
@@ -137,9 +136,4 @@ class HarnessModel(LM):
         start, text = self._opening(prompt)
         ids = start + self._encode(text)
         self._count(len(ids))
-        sampling = Sampling(max_new_tokens=length, stop_ids=self.vocabulary.stop_ids, seed=seed, **options)
-        for chosen in Generation(self.model, [ids], sampling):
-            yield from (stream.push(self.vocabulary.token_bytes(token)) for token in chosen.values())
-            if stream.stopped:
-                return
-        yield stream.finish()
+        return self.loaded.text_after(ids, max_new_tokens=length, stop=stops, seed=seed, **options)

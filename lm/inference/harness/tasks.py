@@ -3,9 +3,9 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -70,18 +70,16 @@ def figures_of(results: dict[str, Any]) -> dict[str, dict[str, dict[str, float |
         for metric, _, kept in (key.partition(",") for key in found):
             if kept and not metric.endswith("_stderr"):
                 numbers = {"value": found[f"{metric},{kept}"], "stderr": found.get(f"{metric}_stderr,{kept}")}
-                figures.setdefault(task, {})[metric if kept == "none" else f"{metric} ({kept})"] = {
-                    name: _number(number) for name, number in numbers.items()
-                }
+                name = metric if kept == "none" else f"{metric} ({kept})"
+                figures.setdefault(task, {})[name] = {key: _number(number) for key, number in numbers.items()}
     return figures
 
 
 def _number(value: Any) -> float | None:
     """The harness writes "N/A" for none."""
-    try:
+    with suppress(TypeError):
         return float(value) if math.isfinite(value) else None
-    except TypeError:
-        return None
+    return None
 
 
 def _find(tasks: Sequence[str]) -> tuple[list[str], Any]:
@@ -91,7 +89,8 @@ def _find(tasks: Sequence[str]) -> tuple[list[str], Any]:
     for file in files.values():
         if not file.is_file():
             raise UserError(f"There is no task file {file}. Check the path.")
-    groups = [file.parent for file in files.values() if _is_group(file)]
+    # A group names other tasks: the harness's own, or those in the files beside it.
+    groups = [file.parent for file in files.values() if re.search(rb"(?m)^group:", file.read_bytes())]
     # Listing the harness's thousands of tasks takes many seconds.
     manager = TaskManager(include_path=groups, include_defaults=bool(groups) or len(files) < len(tasks))
     for name in (task for task in tasks if task not in files and task not in manager.all_tasks):
@@ -99,11 +98,6 @@ def _find(tasks: Sequence[str]) -> tuple[list[str], Any]:
         cure = f"Did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` lists them."
         raise UserError(f"The harness has no task {name!r}, and it is no .yaml file. {cure}")
     return [str(files.get(task, task)) for task in tasks], manager
-
-
-def _is_group(file: Path) -> bool:
-    """A group names other tasks: the harness's own, or those in the files beside it."""
-    return any(line.startswith(b"group:") for line in file.read_bytes().splitlines())
 
 
 @contextmanager

@@ -1,78 +1,89 @@
-"""Drawing the training text out of a model, by prompting it with that text."""
+"""Drawing the training text out of a model by prompting it with that text, and measuring how much it copies."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lm.console import progress
+from lm.data.config import DataConfig
+from lm.data.corpus import encode_for_scoring
+from lm.inference.evaluation import own_corpus
 from lm.inference.language_model import LanguageModel
-from lm.inference.memorization.copying import Copying, find_copies
-from lm.inference.memorization.rare_passages import (
-    BAR_WITHOUT_UNSEEN_TEXT,
-    LOWEST_BAR,
-    Candidate,
-    Passage,
-    bar_from,
-    candidates,
-    passages_above,
-)
-from lm.inference.memorization.recall import BLOCK_TOKENS, CONTROL, Blocks, recall, window_of
+from lm.inference.memorization.rare_passages import BLOCKS_AT_ONCE, RecalledPassage, rare_passages
+from lm.inference.memorization.recall import BLOCK_TOKENS, CONTROL, Blocks, recall
 
-SHORTEST_PASSAGE = 8  # bytes
-BLOCKS_AT_ONCE = 256  # passages are judged within this much text, which bounds the memory
 HELD_OUT_TIME_SHARE = 0.2
 SAMPLES_PER_BATCH = 16
 TOKENS_PER_SAMPLE = 200
 
 
 @dataclass(frozen=True)
+class Copying:
+    """How much of some samples stands in the training text."""
+
+    sampled_bytes: int
+    copied_bytes: int  # in passages of at least `min_bytes`
+    samples_with_copies: int
+    longest_bytes: int
+    longest_passage: str
+
+    @property
+    def copied_fraction(self) -> float:
+        return self.copied_bytes / max(1, self.sampled_bytes)
+
+    def __add__(self, other: "Copying") -> "Copying":
+        longer = max(self, other, key=lambda part: part.longest_bytes)
+        return Copying(
+            sampled_bytes=self.sampled_bytes + other.sampled_bytes,
+            copied_bytes=self.copied_bytes + other.copied_bytes,
+            samples_with_copies=self.samples_with_copies + other.samples_with_copies,
+            longest_bytes=longer.longest_bytes,
+            longest_passage=longer.longest_passage,
+        )
+
+
+@dataclass(frozen=True)
 class Extraction:
-    passages: list[Passage]
+    """What a model gave away, and how much of the text was tried."""
+
+    passages: list[RecalledPassage]
     checked_tokens: int
     training_tokens: int
     greedy: Copying
-    sampled: Copying
+    copying: Copying  # of all the samples
 
 
 def extract(
-    model: LanguageModel,
-    train: np.ndarray,
-    held_out: np.ndarray | None,
-    *,
-    seconds: float,
-    samples: int,
-    min_bytes: int,
-    seed: int,
+    model: LanguageModel, path: str, data: DataConfig | None, *, seconds: float, samples: int, min_bytes: int, seed: int
 ) -> Extraction:
-    """`samples` texts are also generated, every other one greedily, to measure the share that is copied."""
+    """From `data`, or the text of the run at `path`. Of `samples` generated texts, every other one is greedy."""
+    if data:
+        train = encode_for_scoring(data, model.tokenizer)[0]
+        held_out = train[:0]
+    else:
+        corpus = own_corpus(model, path)
+        train, held_out = corpus.train, corpus.val
     blocks = Blocks(train, model.tokenizer, seed)
-    in_view = max(1, window_of(model.model) // 2)
-    with progress("Checking the training text", 1) as update:
-        recalled = recall(model.model, blocks, SHORTEST_PASSAGE, seconds * (1 - HELD_OUT_TIME_SHARE), update)
-    bar = BAR_WITHOUT_UNSEEN_TEXT
-    if held_out is not None and len(held_out) > 1:
+    recalled = recall(model.model, blocks, seconds * (1 - HELD_OUT_TIME_SHARE), "Checking the training text")
+    guessed = None
+    if len(held_out) > 1:
         unseen = Blocks(held_out, model.tokenizer, seed)
-        with progress("Checking the validation text", 1) as update:
-            guessed = recall(model.model, unseen, SHORTEST_PASSAGE, seconds * HELD_OUT_TIME_SHARE, update)
-        spans = guessed.spans[:BLOCKS_AT_ONCE]
-        bar = bar_from(candidates(unseen, spans, in_view, blocks.texts(0, BLOCKS_AT_ONCE), LOWEST_BAR / 2))
-    found: list[Candidate] = []
-    for first in range(0, len(recalled.spans), BLOCKS_AT_ONCE):
-        spans = recalled.spans[first : first + BLOCKS_AT_ONCE]
-        found += candidates(blocks, spans, in_view, blocks.texts(first, BLOCKS_AT_ONCE), bar)
+        guessed = recall(model.model, unseen, seconds * HELD_OUT_TIME_SHARE, "Checking the validation text")
 
     read = max(BLOCKS_AT_ONCE, len(recalled.spans))
     places = _prompt_ends(model, blocks, samples, seed)
-    prompts = [train[max(0, end - in_view) : end].tolist() for end in places]
-    greedy = _continue(model, prompts[::2], "Generating greedily", None)
-    sampled = _continue(model, prompts[1::2], "Sampling", seed)
+    prompts = [train[max(0, end - recalled.tokens_in_view) : end].tolist() for end in places]
+    greedy_texts = _continue(model, prompts[::2], "Generating greedily", None)
+    sampled_texts = _continue(model, prompts[1::2], "Sampling", seed)
+    greedy, sampled = (find_copies(texts, _turns(blocks, read), min_bytes) for texts in (greedy_texts, sampled_texts))
     return Extraction(
-        passages=passages_above(bar, found),
+        passages=rare_passages(recalled, guessed),
         checked_tokens=recalled.checked_tokens,
         training_tokens=len(train) - 1,
-        greedy=find_copies(greedy, _turns(blocks, read), min_bytes),
-        sampled=find_copies(sampled, _turns(blocks, read), min_bytes),
+        greedy=greedy,
+        copying=greedy + sampled,
     )
 
 
@@ -113,3 +124,40 @@ def _turns(blocks: Blocks, count: int) -> Iterator[str]:
     """Or documents, where there are no turns."""
     for text in blocks.texts(0, count, overhang=TOKENS_PER_SAMPLE):
         yield from (turn.decode(errors="ignore") for turn in text.split(CONTROL))
+
+
+def find_copies(samples: Sequence[str], training_texts: Iterable[str], min_bytes: int) -> Copying:
+    """Exact, in one pass over the training text. Lengths are in UTF-8 bytes, so they mean much the same in any script.
+
+    Any shared passage of `min_bytes` covers a whole block of half that size, so only those blocks are looked up.
+    """
+    block = (min_bytes + 1) // 2
+    encoded = [sample.encode() for sample in samples]
+    places = defaultdict(list)
+    for row, sample in enumerate(encoded):
+        for start in range(len(sample) - block + 1):
+            places[sample[start : start + block]].append((row, start))
+    copied = [np.zeros(len(sample), bool) for sample in encoded]
+    longest = b""
+    for text in map(str.encode, training_texts):
+        for at in range(0, len(text) - block + 1, block):
+            for row, start in places.get(text[at : at + block], ()):
+                sample = encoded[row]
+                before = _shared_length(sample[:start][-block:][::-1], text[max(0, at - block) : at][::-1])
+                if before == block:
+                    continue  # the block before this one has found the passage
+                passage = slice(start - before, start + _shared_length(sample[start:], text[at : at + len(sample)]))
+                if passage.stop - passage.start >= min_bytes:
+                    copied[row][passage] = True
+                    longest = max(longest, sample[passage], key=len)
+    return Copying(
+        sampled_bytes=sum(map(len, encoded)),
+        copied_bytes=sum(int(flags.sum()) for flags in copied),
+        samples_with_copies=sum(bool(flags.any()) for flags in copied),
+        longest_bytes=len(longest),
+        longest_passage=longest.decode(errors="ignore"),
+    )
+
+
+def _shared_length(one: bytes, other: bytes) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -1,4 +1,9 @@
-"""Of all that a model recalls, the passages that it cannot have guessed."""
+"""Of all that a model recalls, the passages that it cannot have guessed from the rest of the training text.
+
+A small model of bytes is the judge, since a tokenizer may itself have learnt a secret. It is counted from the text with
+every copy of the passage left out. So a common phrase is easy, since its words also stand elsewhere, and a secret stays
+hard however often it is repeated.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,9 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from lm.inference.memorization.rarity import COPY_BYTES, ORDER, Rarity, rarities
-from lm.inference.memorization.recall import CONTROL, Blocks
+from lm.inference.memorization.recall import CONTROL, Recall
 
 # The bits that a passage needs. A stronger model guesses more, so the bar is twice its best guess on unseen text,
 # within these limits. On text that they had not learnt, a small model reached 46 bits and SmolLM2-135M 90.
@@ -16,12 +21,21 @@ LOWEST_BAR = 32.0
 HIGHEST_BAR = 100.0
 BAR_WITHOUT_UNSEEN_TEXT = 56.0
 MOST_COPIES = 10  # a passage that stands in more places is a stock phrase, or a secret that many know
+BLOCKS_AT_ONCE = 256  # passages are judged within this much text, which bounds the memory
 PROMPT_BYTES = 40
+COPY_BYTES = 20  # two places that share this many bytes are copies of each other
+ORDER = 5  # a byte is guessed from the four before it
+SMOOTHING = 8  # the weight of the guess from a shorter context, in counts
+LENGTHS = (*range(1, ORDER + 1), COPY_BYTES)
 _WORD_START = re.compile(rb"[^\s\xff]{0,16}\Z")
+_BASE = np.uint64(0x9E3779B97F4A7C15)
+_PADDING = b"\xfe" * COPY_BYTES  # never occurs in UTF-8
 
 
 @dataclass(frozen=True)
-class Passage:
+class RecalledPassage:
+    """Training text that the model writes word for word after a prompt."""
+
     prompt: str  # its last few words
     text: str
     occurrences: int  # in the training text, of the part that is hardest to guess
@@ -31,17 +45,19 @@ class Passage:
         return self.occurrences <= MOST_COPIES
 
 
+@dataclass(frozen=True)
+class Rarity:
+    """One number for each byte of a passage."""
+
+    bits: np.ndarray  # 0 for a byte that is certain, up to 8 for one that is pure chance
+    copies: np.ndarray  # how often the text has this byte with its surroundings
+
+
 @dataclass
 class Candidate:
-    blocks: Blocks
-    start: int
-    tokens_in_view: int
+    before: bytes  # what the model had in view
     text: bytes
     rarity: Rarity
-
-    @cached_property
-    def before(self) -> bytes:
-        return self.blocks.spell(self.start - self.tokens_in_view, self.start)
 
     @cached_property
     def bits(self) -> np.ndarray:
@@ -52,30 +68,34 @@ class Candidate:
         return np.where(is_new, self.rarity.bits, 0)
 
 
-def candidates(
-    blocks: Blocks, spans: Sequence[np.ndarray], tokens_in_view: int, training_texts: Iterable[bytes], bar: float
-) -> Iterator[Candidate]:
-    """Those of the spans that can reach the bar."""
-    places = np.concatenate(spans).tolist()
-    texts = [blocks.spell(start, stop) for start, stop in places]
-    leads = [blocks.spell(start - COPY_BYTES, start)[-COPY_BYTES:] for start, _ in places]
-    found = rarities([lead + text for lead, text in zip(leads, texts, strict=True)], training_texts)
+def rare_passages(training: Recall, held_out: Recall | None) -> list[RecalledPassage]:
+    """What the model guesses of the held-out text sets the bar."""
+    bar = BAR_WITHOUT_UNSEEN_TEXT
+    if held_out:
+        guesses = _candidates(held_out, 0, training, LOWEST_BAR / 2)
+        # Held-out text that the training text also has is not unseen.
+        best_guess = max((guess.bits[guess.rarity.copies == 0].sum() for guess in guesses), default=0)
+        bar = float(np.clip(2 * best_guess, LOWEST_BAR, HIGHEST_BAR))
+    firsts = range(0, len(training.spans), BLOCKS_AT_ONCE)
+    return _passages_above(bar, [found for first in firsts for found in _candidates(training, first, training, bar)])
+
+
+def _candidates(recalled: Recall, first: int, training: Recall, bar: float) -> Iterator[Candidate]:
+    """Of the spans in the blocks from number `first`, those that can reach the bar."""
+    spell = recalled.blocks.spell
+    places = np.concatenate(recalled.spans[first : first + BLOCKS_AT_ONCE]).tolist()
+    texts = [spell(start, stop) for start, stop in places]
+    leads = [spell(start - COPY_BYTES, start)[-COPY_BYTES:] for start, _ in places]
+    found = rarities(list(map(bytes.__add__, leads, texts)), training.blocks.texts(first, BLOCKS_AT_ONCE))
     for (start, _), text, rarity in zip(places, texts, found, strict=True):
         bits = rarity.bits[-len(text) :]
         if bits.sum() >= bar:
             # Copies, since a view would keep the numbers of all the spans.
-            yield Candidate(
-                blocks, start, tokens_in_view, text, Rarity(bits.copy(), rarity.copies[-len(text) :].copy())
-            )
+            kept = Rarity(bits.copy(), rarity.copies[-len(text) :].copy())
+            yield Candidate(spell(start - recalled.tokens_in_view, start), text, kept)
 
 
-def bar_from(held_out: Iterable[Candidate]) -> float:
-    """Held-out text that the training text also has is not unseen."""
-    best_guess = max((guess.bits[guess.rarity.copies == 0].sum() for guess in held_out), default=0)
-    return float(np.clip(2 * best_guess, LOWEST_BAR, HIGHEST_BAR))
-
-
-def passages_above(bar: float, found: Iterable[Candidate]) -> list[Passage]:
+def _passages_above(bar: float, found: Iterable[Candidate]) -> list[RecalledPassage]:
     """Each once. Rare ones come first, and among those the ones that look most like chance, as keys and numbers do."""
     listed: set[bytes] = set()
     ranked = []
@@ -98,13 +118,62 @@ def passages_above(bar: float, found: Iterable[Candidate]) -> list[Passage]:
     return [passage for _, passage in ranked]
 
 
-def _passage(candidate: Candidate, hardest: int) -> Passage:
+def _passage(candidate: Candidate, hardest: int) -> RecalledPassage:
     """Whole words are easier to recognise and to search for, so a word that the prompt begins is kept in one piece."""
     begun = None if candidate.text[:1].isspace() else _WORD_START.search(candidate.before)
     word_start = begun[0] if begun else b""
     prompt = candidate.before.removesuffix(word_start)
-    return Passage(
+    return RecalledPassage(
         prompt=re.sub(CONTROL + b"+", b"\n", prompt[-PROMPT_BYTES:]).decode(errors="ignore"),
         text=(word_start + candidate.text).decode(errors="ignore"),
         occurrences=max(1, int(candidate.rarity.copies[hardest])),
     )
+
+
+def rarities(passages: Sequence[bytes], texts: Iterable[bytes]) -> list[Rarity]:
+    """How hard each passage is to guess from the rest of `texts`."""
+    joined = _PADDING + _PADDING.join(passages) + _PADDING
+    counts, total = _counts(joined, texts)
+    # The stretches of COPY_BYTES that hold a byte and those it is guessed from end at that byte, or soon after.
+    reach = COPY_BYTES - ORDER + 1
+    copies = sliding_window_view(np.pad(counts[COPY_BYTES], (0, reach - 1)), reach).max(axis=1)
+    chance = np.full(len(joined), 1 / 256)
+    for length in range(1, ORDER + 1):
+        elsewhere = np.maximum(counts[length] - copies, 0)
+        contexts = total if length == 1 else np.roll(counts[length - 1], 1)
+        contexts_elsewhere = np.maximum(contexts - copies, elsewhere)
+        chance = (elsewhere + SMOOTHING * chance) / (contexts_elsewhere + SMOOTHING)
+    bits = np.minimum(-np.log2(chance), 8)
+    found = []
+    start = len(_PADDING)
+    for passage in passages:
+        place = slice(start, start + len(passage))
+        found.append(Rarity(bits[place], copies[place]))
+        start = place.stop + len(_PADDING)
+    return found
+
+
+def _counts(wanted: bytes, texts: Iterable[bytes]) -> tuple[dict[int, np.ndarray], int]:
+    """By length, how often the texts have the bytes that end at each place in `wanted`. Then their size."""
+    tables = {length: np.unique(hashes, return_inverse=True) for length, hashes in _hashes(wanted)}
+    tallies = {length: np.zeros(len(known), np.int64) for length, (known, _) in tables.items()}
+    total = 0
+    for text in texts:
+        total += len(text)
+        for length, hashes in _hashes(text):
+            known = tables[length][0]
+            seen, times = np.unique(hashes, return_counts=True)
+            places = np.searchsorted(known, seen).clip(max=len(known) - 1)
+            matches = known[places] == seen
+            tallies[length][places[matches]] += times[matches]
+    return {length: np.pad(tallies[length][which], (length - 1, 0)) for length, (_, which) in tables.items()}, total
+
+
+def _hashes(text: bytes) -> Iterator[tuple[int, np.ndarray]]:
+    """For each of LENGTHS, the hash of every stretch of that many bytes."""
+    values = np.frombuffer(text, np.uint8).astype(np.uint64)
+    hashes = values
+    for length in range(1, COPY_BYTES + 1):
+        if length in LENGTHS:
+            yield length, hashes
+        hashes = hashes[:-1] * _BASE + values[length:]

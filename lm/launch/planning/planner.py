@@ -18,8 +18,8 @@ from lm.launch.planning.budget import total_steps, with_fitting_warmup, with_len
 from lm.launch.planning.own_code import files_of, find_own_code
 from lm.launch.planning.starts import check_resume, starting_weights
 from lm.ops.compiler import can_compile
+from lm.plugins.blame import require_unpatched
 from lm.plugins.catalog import Catalog
-from lm.plugins.monkeypatches import require_unpatched
 from lm.runs.folder import TRIALS_FOLDER, RunFolder, folder_name, folders_by_id
 from lm.runs.identity import code_hash, run_id
 from lm.runs.model_folder import find_model

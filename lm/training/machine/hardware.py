@@ -1,23 +1,21 @@
 """What `hardware=` comes to on this machine, and whether a run can fit it at all."""
 
-import ctypes
 import platform
 import re
 import sys
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
 from lm.console import note_once
 from lm.errors import UserError, require
+from lm.keys import AUTO
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
 from lm.ops.compiler import can_compile, require_compiler
 from lm.schema import Config, HardwareConfig
+from lm.training.machine.host import host_memory_limit, keep_freed_memory, peak_resident_bytes
 
 # Training FLOPs from which compiling wins back its cold start: see docs/performance.md.
 COMPILE_PAYS_FROM = {"cpu": 2e13, "cuda": 2e15}
@@ -37,11 +35,13 @@ SMALLEST_VOCABULARY = 256
 
 
 class MissingDeviceError(UserError):
-    pass
+    """The run asks for a device that this machine lacks."""
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The kind of device that a job runs on, and the precision that it uses there."""
+
     device: str  # as torch names it: cpu, cuda or mps
     name: str
     precision: str
@@ -54,25 +54,41 @@ class Hardware:
 
 
 def resolve_hardware(config: HardwareConfig) -> Hardware:
-    fault = _gpu_fault() if config.device in ("auto", "gpu") else None
-    if fault and config.device == "gpu":
-        raise MissingDeviceError(fault)
-    if fault:
-        note_once(f"{fault} Until then lm uses the CPU.", "Warning")
-    gpus = torch.cuda.device_count() if config.device in ("auto", "gpu") and not fault else 0
-    present = {"gpu": gpus, "mps": int(torch.backends.mps.is_available())}
-    kind = config.device if config.device != "auto" else next((kind for kind in present if present[kind]), "cpu")
+    kind = _device_kind(config)
+    if kind == "gpu":
+        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return Hardware("cuda", torch.cuda.get_device_name(), _precision(config, "bf16" if bf16 else "fp16"), bf16)
+    name = str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+    bf16 = kind == "cpu" and _cpu_has_bf16()
+    return Hardware(kind, name, _precision(config, "bf16" if bf16 else "fp32"), bf16)
+
+
+def assumed_hardware(config: HardwareConfig) -> Hardware:
+    """For a job that is planned here and runs on a cluster's node, which we cannot look at."""
+    require(config.device in ("cpu", "gpu"), "hardware", config.device, "cpu or gpu for jobs that go to a cluster")
+    device, fastest = ("cuda", "bf16") if config.device == "gpu" else ("cpu", "fp32")
+    return Hardware(device, "", _precision(config, fastest), native_bf16=False)
+
+
+def _precision(config: HardwareConfig, fastest: str) -> str:
+    return fastest if config.precision == AUTO else config.precision
+
+
+def _device_kind(config: HardwareConfig) -> str:
+    present = {"gpu": 0, "mps": int(torch.backends.mps.is_available())}
+    if config.device in (AUTO, "gpu"):
+        if not (fault := _gpu_fault()):
+            present["gpu"] = torch.cuda.device_count()
+        elif config.device == "gpu":
+            raise MissingDeviceError(fault)
+        else:
+            note_once(f"{fault} Until then lm uses the CPU.", "Warning")
+    kind = config.device if config.device != AUTO else next((kind for kind in present if present[kind]), "cpu")
     if kind != "cpu" and not present[kind]:
         raise MissingDeviceError(f"hardware={kind}: torch finds no such device here. Use hardware=auto or cpu.")
     if kind != "cpu" and present[kind] < config.devices:
         raise MissingDeviceError(f"hardware.devices={config.devices}, but there is only {present[kind]}. Lower it.")
-    if kind == "gpu":
-        device, name, bf16 = "cuda", torch.cuda.get_device_name(), torch.cuda.is_bf16_supported(False)
-    else:
-        device, name = kind, str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
-        bf16 = kind == "cpu" and _cpu_has_bf16()
-    fastest = "bf16" if bf16 else "fp16" if device == "cuda" else "fp32"
-    return Hardware(device, name, fastest if config.precision == "auto" else config.precision, bf16)
+    return kind
 
 
 def _gpu_fault() -> str | None:
@@ -84,18 +100,10 @@ def _gpu_fault() -> str | None:
         with warnings.catch_warnings(action="ignore"):
             major, minor = torch.cuda.get_device_capability()
     except RuntimeError as error:
-        return (
-            f"torch cannot start the GPU ({str(error).splitlines()[0].split('. ')[0]}). Update its driver. Or: {cure}"
-        )
+        reason = str(error).splitlines()[0].split(". ")[0]
+        return f"torch cannot start the GPU ({reason}). Update its driver. Or: {cure}"
     built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
     return f"This GPU is too old for this torch. {cure}" if 10 * major + minor < min(built_for, default=0) else None
-
-
-def assumed_hardware(config: HardwareConfig) -> Hardware:
-    """For a job that is planned here and runs on a cluster's node, which we cannot look at."""
-    require(config.device in ("cpu", "gpu"), "hardware", config.device, "cpu or gpu for jobs that go to a cluster")
-    device, fastest = ("cuda", "bf16") if config.device == "gpu" else ("cpu", "fp32")
-    return Hardware(device, "", fastest if config.precision == "auto" else config.precision, native_bf16=False)
 
 
 def _cpu_has_bf16() -> bool:
@@ -104,7 +112,7 @@ def _cpu_has_bf16() -> bool:
 
 
 def should_compile(choice: bool | str, device: str, training_flops: float, minutes: float | None = None) -> bool:
-    if choice == "auto":
+    if choice == AUTO:
         pays = minutes >= COMPILE_PAYS_FROM_MINUTES if minutes else training_flops >= COMPILE_PAYS_FROM.get(device, 0)
         # Elsewhere a compiler is often there but not up to it: Apple's lacks OpenMP.
         return sys.platform == "linux" and can_compile(device) and pays
@@ -116,12 +124,7 @@ def should_compile(choice: bool | str, device: str, training_flops: float, minut
 def tune_process(threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cuda.matmul.allow_tf32 = True
-    if platform.libc_ver()[0] == "glibc":
-        # By default malloc hands large tensors back to the system, and every step faults their pages in again.
-        trim_threshold, most_mappings = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(most_mappings, 0)
+    keep_freed_memory()
 
 
 def synchronize(device: str) -> None:
@@ -133,33 +136,18 @@ def peak_memory_bytes(device: str) -> int:
     """Tensors on a GPU; the whole process on a CPU."""
     if device == "cuda":
         return torch.cuda.max_memory_allocated()
-    if device == "mps":
-        return torch.mps.driver_allocated_memory()
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def memory_limit(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.get_device_properties(0).total_memory
-    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    with suppress(AttributeError):  # Linux has it
-        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
-    with suppress(OSError, ValueError):  # a container's
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
-    return min(limit for limit in limits if limit > 0)
+    return torch.mps.driver_allocated_memory() if device == "mps" else peak_resident_bytes()
 
 
 def require_room(config: Config, hardware: Hardware, vocab_size: int = SMALLEST_VOCABULARY) -> None:
     """From the least that it needs, with one sequence at a time, so that a run which fits is never refused."""
-    shape, limit = config.model, memory_limit(hardware.device)
+    shape = config.model
+    limit = torch.cuda.get_device_properties(0).total_memory if hardware.device == "cuda" else host_memory_limit()
     parameters = parameter_count(weightless_model(shape, vocab_size))
     kept_layers = 1 if config.train.recompute else shape.n_layers
     values = shape.context * kept_layers * (4 * shape.d_model + shape.ff_width)
-    for_weights, for_values = BYTES_PER_WEIGHT * parameters, values * DTYPES[hardware.precision].itemsize
+    for_weights = BYTES_PER_WEIGHT * parameters
+    for_values = values * DTYPES[hardware.precision].itemsize
     if for_weights + for_values > limit:
         keys = "model.d_model or model.n_layers" if for_weights > for_values else "model.context"
         raise UserError(

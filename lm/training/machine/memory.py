@@ -1,8 +1,8 @@
 """The memory that a run will need, from a rehearsal without storage."""
 
+import functools
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -39,23 +39,27 @@ class _PeakMemory(TorchDispatchMode):
 
 def model_to_count(job: Job, vocab_size: int) -> Transformer:
     """Without weights, unless ideas need some to edit."""
-    ideas, shape = job.own_code.ideas, (job.config.model, vocab_size)
-    return ideas.applied_to(fresh_model(*shape, seed=ideas.seed)) if ideas else weightless_model(*shape)
+    if ideas := job.own_code.ideas:
+        return ideas.applied_to(fresh_model(job.config.model, vocab_size, seed=ideas.seed))
+    return weightless_model(job.config.model, vocab_size)
 
 
 def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) -> int | None:
     """None where the user's code needs real values, as routing tokens does, or torch trips over an unusable GPU."""
-    model, own = model_to_count(job, vocab_size), bool(job.own_code.definitions)
-    shapes = {name: (like.shape, like.dtype) for name, like in model.state_dict().items()}
-    expected = [Exception] * own + [RuntimeError] * (torch.backends.cuda.is_built() and job.hardware.device == "cpu")
-    with suppress(*expected), FakeTensorMode(allow_non_fake_inputs=own), _PeakMemory() as memory:
-        fakes = {
-            name: torch.empty(size, dtype=dtype, device=job.hardware.device) for name, (size, dtype) in shapes.items()
-        }
-        model.load_state_dict(fakes, assign=True)
-        work(model)
-        return memory.peak
-    return None
+    model = model_to_count(job, vocab_size)
+    weights = model.state_dict()
+    own = bool(job.own_code.definitions)
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=own), _PeakMemory() as memory:
+            empty = functools.partial(torch.empty, device=job.hardware.device)
+            model.load_state_dict({name: empty(w.shape, dtype=w.dtype) for name, w in weights.items()}, assign=True)
+            work(model)
+            return memory.peak
+    except Exception as error:
+        beside_a_gpu = torch.backends.cuda.is_built() and job.hardware.device == "cpu"
+        if own or (beside_a_gpu and isinstance(error, RuntimeError)):
+            return None
+        raise
 
 
 def rehearse_step(module: TrainingModule, parts: list[MicroBatch]) -> None:
@@ -72,25 +76,26 @@ def rehearse_step(module: TrainingModule, parts: list[MicroBatch]) -> None:
 
 def training_memory(job: Job, vocab_size: int) -> int | None:
     """Bytes of tensors on one device, uncompiled."""
-    config, device = job.config, job.hardware.device
+    config = job.config
+    device = job.hardware.device
 
     def two_steps(model: Transformer) -> None:  # the optimizer's state exists from the second
         module = TrainingModule(model, replace(job, compile=False, model_facts=replace(job.model_facts, draws=False)))
         module.set_sparse(False)  # which rows a batch touches is not known without values
         ids = torch.zeros(micro_batch_size(config, device), config.model.context, dtype=torch.long, device=device)
         for parts in 1, min(2, micro_batches_per_step(config, device)):
-            rehearse_step(module, [MicroBatch(ids, ids, 1.0, 0)] * parts)
+            rehearse_step(module, [MicroBatch(ids, ids, divisor=1.0, dropout_seed=0)] * parts)
 
     return _rehearse(job, vocab_size, two_steps)
 
 
 def inference_memory(job: Job, vocab_size: int) -> int | None:
     """Bytes of tensors to generate from a batch of prompts that fill the context."""
-    rows, context = job.config.train.batch_size, job.config.model.context
+    context = job.config.model.context
 
     @torch.no_grad()
     def read_prompts(model: Transformer) -> None:
-        ids = torch.zeros(rows, context, dtype=torch.long, device=job.hardware.device)
+        ids = torch.zeros(job.config.train.batch_size, context, dtype=torch.long, device=job.hardware.device)
         model.logits(model.eval()(ids, cache=Cache(context) if job.model_facts.cacheable else None)[:, -1])
 
     return _rehearse(job, vocab_size, read_prompts)

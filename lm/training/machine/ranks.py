@@ -17,6 +17,8 @@ from lm.schema import HardwareConfig
 
 @dataclass
 class Ranks:
+    """One process among those that train a run, and how they agree on numbers."""
+
     rank: int = 0
     count: int = 1
     launcher: str | None = None  # "torchrun" also for the processes that we start, which get the same variables

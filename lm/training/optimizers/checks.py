@@ -17,7 +17,8 @@ STEPS = 2
 
 def check_optimizer(job: Job, make_model: Callable[[], Transformer]) -> None:
     """It must follow the rate, move the weights, and go on exactly from a checkpoint."""
-    config, title = job.config.optim, f"The optimizer {job.config.optim.name}"
+    config = job.config.optim
+    title = f"The optimizer {config.name}"
 
     def build(model: Transformer, lr: float = config.lr) -> Combined:
         return build_optimizer(model, replace(config, lr=lr), job.hardware, job.own_code.optimizer)
@@ -27,28 +28,25 @@ def check_optimizer(job: Job, make_model: Callable[[], Transformer]) -> None:
         optimizer = build(model)
         if optimizer.peak_rates == build(other, 2 * config.lr).peak_rates:
             raise UserError(f"{title} does not use its lr argument, so optim.lr would do nothing. Pass it on.")
-        optimizer.scale_rates(1)
         _take_steps(model, optimizer)
         if _same_weights(model, other):
             raise UserError(f"{title} changes no weight. Have its step() update them in place.")
         other.load_state_dict(model.state_dict())
         resumed = build(other)
         resumed.load_state_dict(require_storable(optimizer.state_dict(), f"{title}'s state"))
-        for pair in (model, optimizer), (other, resumed):
-            pair[1].scale_rates(1)
-            _take_steps(*pair)
+        _take_steps(model, optimizer)
+        _take_steps(other, resumed)
         if not _same_weights(model, other):
-            raise UserError(
-                f"{title} would not resume exactly. Keep all that it remembers in self.state or its groups."
-            )
-        for trained, scheduled, factor in (model, optimizer, 0.5), (other, resumed, 1.0):
-            scheduled.scale_rates(factor)
-            _take_steps(trained, scheduled)
+            cure = "Keep all that it remembers in self.state or its groups."
+            raise UserError(f"{title} would not resume exactly. {cure}")
+        _take_steps(model, optimizer, rate_factor=0.5)
+        _take_steps(other, resumed)
         if _same_weights(model, other):
             raise UserError(f'{title} would ignore the schedule. Have its step() read group["lr"].')
 
 
-def _take_steps(model: Transformer, optimizer: Combined) -> None:
+def _take_steps(model: Transformer, optimizer: Combined, rate_factor: float = 1) -> None:
+    optimizer.scale_rates(rate_factor)
     torch.default_generator.manual_seed(0)
     for _ in range(STEPS):
         for weight in optimizer.weights:

@@ -1,4 +1,4 @@
-"""Optimizers and the learning-rate schedule."""
+"""Dealing a model's weights out to the optimizers, and the schedule of their rates."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lm.errors import UserError
-from lm.ideas.apply import usual_treatments
+from lm.ideas.apply import treatments_of
 from lm.ideas.chosen import Choice
 from lm.model.additions import Treatment
 from lm.model.transformer import Transformer
@@ -36,7 +36,9 @@ class Combined(Optimizer):
     """Several optimizers as the one that Lightning's automatic optimization expects."""
 
     def __init__(self, parts: list[Optimizer], built_in: bool, for_tables: Sequence[Optimizer] = ()) -> None:
-        self.parts, self.every_part, self.built_in = parts, [*parts, *for_tables], built_in
+        self.parts = parts
+        self.every_part = [*parts, *for_tables]
+        self.built_in = built_in
         super().__init__([group for part in self.every_part for group in part.param_groups], {})
         self.peak_rates = self.rates = [group["lr"] for group in self.param_groups]
 
@@ -75,53 +77,46 @@ def _adamw(parameters: list[Tensor], lr: float, config: OptimConfig) -> Optimize
     return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=True)
 
 
-def build_adamw(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
-    return [_adamw(list(treatments), config.lr, config)]
-
-
-def build_muon(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
+def _muon_with_adamw(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
     rest, single = ([p for p, how in treatments.items() if len(how.matrices) == count] for count in (0, 1))
     groups: list[dict[str, Any]] = [{"params": single}]  # checkpoints number the weights in this order
     for rows in dict.fromkeys(how.matrices for how in treatments.values() if len(how.matrices) > 1):
         groups.append({"params": [p for p, how in treatments.items() if how.matrices == rows], "stacked": rows})
     dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
-    return [
-        Muon(groups, config.lr, config.momentum, config.weight_decay, dtype),
-        _adamw(rest, config.lr * config.adamw_lr_ratio, config),
-    ]
+    muon = Muon(groups, config.lr, momentum=config.momentum, weight_decay=config.weight_decay, dtype=dtype)
+    return [muon, _adamw(rest, config.lr * config.adamw_lr_ratio, config)]
 
 
-BUILDERS = {"muon": build_muon, "adamw": build_adamw}
+BUILDERS: dict[str, Callable[[Treatments, OptimConfig, Hardware], list[Optimizer]]] = {
+    "muon": _muon_with_adamw,
+    "adamw": lambda treatments, config, _: [_adamw(list(treatments), config.lr, config)],
+}
 
 
 def build_optimizer(model: Transformer, config: OptimConfig, hardware: Hardware, own: Choice | None = None) -> Combined:
-    usual, trained = usual_treatments(model), {name: p for name, p in model.named_parameters() if p.requires_grad}
-    treatments: Treatments = {
-        weight: model.additions.treatments.get(name, usual[weight]) for name, weight in trained.items()
-    }
+    treatments = {weight: how for weight, how in treatments_of(model).items() if weight.requires_grad}
     rest = {weight: how for weight, how in treatments.items() if not how.by_rows}
-    parts = _own_parts(own, model, config, trained) if own else BUILDERS[config.name](rest, config, hardware)
+    parts = _own_parts(own, model, config) if own else BUILDERS[config.name](rest, config, hardware)
     for part in parts:
         _give_own_groups(part, treatments, config.name)
     tables = [{"params": [weight], "lr": how.lr} for weight, how in treatments.items() if how.by_rows]
     return Combined(parts, built_in=not own, for_tables=[RowAdagrad(tables)] if tables else [])
 
 
-def _own_parts(own: Choice, model: Transformer, config: OptimConfig, trained: dict[str, Any]) -> list[Optimizer]:
+def _own_parts(own: Choice, model: Transformer, config: OptimConfig) -> list[Optimizer]:
+    title = f"The optimizer {config.name}"
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     made = own(model, config.lr)
     parts = list(made) if isinstance(made, list | tuple) else [made]
     if not all(isinstance(part, Optimizer) for part in parts):
-        raise UserError(
-            f"The optimizer {config.name} returns a {type(made).__name__}. Return a torch optimizer, or a list of them."
-        )
-    covered = {weight for part in parts for group in part.param_groups for weight in group["params"]}
+        raise UserError(f"{title} returns a {type(made).__name__}. Return a torch optimizer, or a list of them.")
+    groups = [group for part in parts for group in part.param_groups]
+    covered = {weight for group in groups for weight in group["params"]}
     if left := [name for name, weight in trained.items() if weight not in covered]:
-        more = f" and {len(left) - 1} more" * (len(left) > 1)
-        raise UserError(f"The optimizer {config.name} leaves out {left[0]}{more}. Give it all of model.parameters().")
-    if any("lr" not in group for part in parts for group in part.param_groups):
-        raise UserError(
-            f'The optimizer {config.name} has no "lr" in its groups, for the schedule to set. Put it in its defaults.'
-        )
+        more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+        raise UserError(f"{title} leaves out {left[0]}{more}. Give it all of model.parameters().")
+    if any("lr" not in group for group in groups):
+        raise UserError(f'{title} has no "lr" in its groups, for the schedule to set. Put it in its defaults.')
     return parts
 
 

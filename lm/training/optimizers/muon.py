@@ -31,7 +31,8 @@ def _through_gram_matrix(x: Tensor) -> Tensor:
     It needs true fp32. In bf16, or in the TF32 that CUDA multiplies in, rounding can be as large as the update.
     """
     a, b, c = NEWTON_SCHULZ
-    gram, factors = x @ x.mT, []
+    gram = x @ x.mT
+    factors = []
     for remaining in reversed(range(ITERATIONS)):
         factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
         factors[-1].diagonal(dim1=1, dim2=2).add_(a)
@@ -61,12 +62,14 @@ class Muon(torch.optim.Optimizer):
 
     def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
         lr, momentum = group["lr"], group["momentum"]
-        state, gradients = self.state[matrices[0]], torch.stack([matrix.grad for matrix in matrices])  # type: ignore[misc]
+        state = self.state[matrices[0]]
+        gradients = torch.stack([matrix.grad for matrix in matrices])  # type: ignore[misc]
         if not state:
             state["velocities"] = torch.zeros_like(gradients)
         nesterov = gradients.lerp_(state["velocities"].lerp_(gradients, 1 - momentum), momentum).to(self.dtype)
         torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
-        (count, height, columns), band = gradients.shape, slice(0, 0)
+        count, height, columns = gradients.shape
+        band = slice(0, 0)
         for rows, alike in itertools.groupby(group["stacked"] or [height]):
             band = slice(band.stop, band.stop + rows * len(list(alike)))
             parts = nesterov[:, band].reshape(-1, rows, columns)

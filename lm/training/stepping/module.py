@@ -30,6 +30,8 @@ LOSS_CHUNK_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
 
 
 class MicroBatch(NamedTuple):
+    """The rows that one device trains on at a time."""
+
     inputs: Tensor
     targets: Tensor
     divisor: float  # makes the average over micro-batches and devices the mean over the step's targets
@@ -47,7 +49,8 @@ def micro_batches_per_step(config: Config, device: str) -> int:
 
 def micro_batches(batches: TrainingBatches, config: Config, device: str, rank: int, start: int) -> Iterator[MicroBatch]:
     """One rank's part of every step from `start` on. Each depends on its step alone, so resuming is exact."""
-    ranks, parts = config.hardware.ranks, micro_batches_per_step(config, device)
+    ranks = config.hardware.ranks
+    parts = micro_batches_per_step(config, device)
     for step in itertools.count(start):
         inputs, targets = map(torch.from_numpy, batches.batch(step))
         divisor = max(1, int((targets != IGNORE).sum())) / (ranks * parts)
@@ -59,9 +62,13 @@ def micro_batches(batches: TrainingBatches, config: Config, device: str, rank: i
 
 
 class TrainingModule(LightningModule):
+    """A model's loss, and its update from the gradients."""
+
     def __init__(self, model: Transformer, job: Job) -> None:
         super().__init__()
-        self.model, self.job, self.config = model.train(), job, job.config
+        self.model = model.train()
+        self.job = job
+        self.config = job.config
         self.steps_done = 0
         self.restarted_at = 0  # the step from which a finished run was extended
         self.optimizer_state: dict[str, Any] | None = None  # from a checkpoint, until the model is on its device
@@ -90,19 +97,18 @@ class TrainingModule(LightningModule):
         if not whole:
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         eager_noise: dict[str, Any] = {"fallback_random": True}
-        self.run_block = torch.compile(
-            call_block, dynamic=False if whole else None, fullgraph=whole, options=eager_noise
-        )
+        dynamic = False if whole else None
+        self.run_block = torch.compile(call_block, dynamic=dynamic, fullgraph=whole, options=eager_noise)
         self.loss_kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
 
     def training_step(self, batch: MicroBatch) -> Tensor:
-        model, extra = self.model, list[Tensor]()
+        extra: list[Tensor] = []
         stream = self._seed(batch.dropout_seed, batch.inputs.device)
-        hidden = model(batch.inputs, run_block=self.run_block, losses=extra, dropout_stream=stream)
-        matrix = _plain_matrix(model.head)
+        hidden = self.model(batch.inputs, run_block=self.run_block, losses=extra, dropout_stream=stream)
+        matrix = _plain_matrix(self.model.head)
         loss = chunked_loss(
             hidden,
-            model.head if matrix is None else matrix,
+            self.model.head if matrix is None else matrix,
             batch.targets,
             z_loss=self.config.loss.z_loss,
             chunk_tokens=self.config.loss.chunk_tokens or LOSS_CHUNK_TOKENS[self.job.hardware.device],
@@ -136,15 +142,14 @@ class TrainingModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The gradients are whole here: accumulated, averaged over devices, and free of fp16's scale."""
-        optim, weights = self.config.optim, self.optimizer.weights
-        gradients = [_gradient_values(weight) for weight in weights]
+        optim = self.config.optim
+        gradients = [_gradient_values(weight) for weight in self.optimizer.weights]
         self.grad_norm = torch.nn.utils.get_total_norm(gradients)
         if optim.clip:
             torch._foreach_mul_(gradients, (optim.clip / (self.grad_norm + 1e-6)).clamp(max=1))
         if self.config.callbacks and self.optimizer.rates != [group["lr"] for group in self.optimizer.param_groups]:
-            raise UserError(
-                "A callback sets the learning rate, which lm's schedule would overwrite. Use optim.schedule."
-            )
+            cure = "Use optim.schedule."
+            raise UserError(f"A callback sets the learning rate, which lm's schedule would overwrite. {cure}")
         factor = rate_factor(self.steps_done, self.job.steps, optim)
         if self.restarted_at:  # the rate had fallen to its end, so it warms up again
             factor *= min(1, (self.steps_done - self.restarted_at + 1) / max(1, optim.warmup))

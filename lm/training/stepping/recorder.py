@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ LOSS_TERMS = metrics.TRAIN_LOSS, metrics.Z_TERM, metrics.EXTRA_LOSS
 
 
 class Watcher:
-    """This one sees nothing and never stops a job."""
+    """Whoever shows a job's progress and may stop it. This one does neither."""
 
     stop_signal = 0  # once it is set, the job saves at the end of its step and stops
 
@@ -42,22 +42,24 @@ class Watcher:
         pass
 
 
+@dataclass(eq=False)
 class Recorder(Callback):
-    def __init__(
-        self,
-        module: TrainingModule,
-        corpus: Corpus,
-        tally: Tally,
-        ranks: Ranks,
-        mirror: Mirror,
-        watcher: Watcher,
-        attachments: Attachments,
-    ) -> None:
-        self.job, self.module, self.corpus, self.tally = module.job, module, corpus, tally
-        self.batches, self.validation = training_batches(self.job.config, corpus), Validation(self.job, corpus)
-        self.ranks, self.mirror, self.watcher, self.attachments = ranks, mirror, watcher, attachments
+    """Keeps the run's folder up to date as it trains."""
+
+    module: TrainingModule
+    corpus: Corpus
+    tally: Tally
+    ranks: Ranks
+    mirror: Mirror
+    watcher: Watcher
+    attachments: Attachments
+
+    def __post_init__(self) -> None:
+        self.job = self.module.job
+        self.batches = training_batches(self.job.config, self.corpus)
+        self.validation = Validation(self.job, self.corpus)
         self.cleanup = ExitStack()
-        self.last_row = tally.step, tally.train_seconds
+        self.last_row = self.tally.step, self.tally.train_seconds
         self.asked_to_end = False  # by a callback
 
     def on_train_start(self, *_: Any) -> None:
@@ -84,8 +86,10 @@ class Recorder(Callback):
             raise Stopped(self.watcher.stop_signal) from exception
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        step, train = self.module.steps_done, self.job.config.train
-        self.asked_to_end, trainer.should_stop = self.asked_to_end or trainer.should_stop, False
+        step = self.module.steps_done
+        train = self.job.config.train
+        self.asked_to_end |= trainer.should_stop
+        trainer.should_stop = False  # until the step is whole, and scored
         if step == self.tally.step:
             return  # still accumulating
         self.tally.step = step
@@ -128,9 +132,10 @@ class Recorder(Callback):
     def _require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):
             kept = self.job.folder.checkpoint("last")
+            where = f" The last good checkpoint is {kept}." if kept.exists() else ""
             raise Diverged(
                 f"Training diverged: the loss is not finite at step {step}. Lower optim.lr, raise optim.warmup, or try "
-                f"model.qk_norm=true.{f' The last good checkpoint is {kept}.' if kept.exists() else ''}",
+                f"model.qk_norm=true.{where}",
                 step,
             )
 
@@ -142,15 +147,17 @@ class Recorder(Callback):
         row = {metrics.STEP: self.tally.step, **losses, **self._measure()}
         self.attachments.show(trainer, row)
         if validates:
-            with self.attachments.validating(trainer, self.module):
-                row |= self._keeping_best(self._validate())
-                self.attachments.show(trainer, row | {SCORE_FOR_CALLBACKS: metrics.score(row)})
+            self.attachments.call(trainer, self.module, "on_validation_start", "on_validation_epoch_start")
+            row |= self._keeping_best(self._validate())
+            self.attachments.show(trainer, row | {SCORE_FOR_CALLBACKS: metrics.score(row)})
+            self.attachments.call(trainer, self.module, "on_validation_epoch_end", "on_validation_end")
         self._write(row, self.attachments.logged_by_callbacks(trainer))
 
     def _write(self, row: dict[str, float], from_callbacks: dict[str, float]) -> None:
         self.tally.logged_step = self.tally.step
         if self.ranks.leads:
-            row, whole = _finite(row), _finite(row | from_callbacks)
+            whole = _finite(row | from_callbacks)
+            row = _finite(row)
             samples = metrics.VAL_BPB in row and self.job.config.wandb.samples
             self.job.folder.append_metrics(whole)
             self.mirror.log(whole, self._sample() if samples else None)
@@ -158,8 +165,11 @@ class Recorder(Callback):
             self.watcher.logged(row)
 
     def _measure(self) -> dict[str, float]:
-        job, tally, parts = self.job, self.tally, self.module.optimizer.parts
-        (step, seconds), self.last_row = self.last_row, (tally.step, tally.train_seconds)
+        job = self.job
+        tally = self.tally
+        parts = self.module.optimizer.parts
+        step, seconds = self.last_row
+        self.last_row = tally.step, tally.train_seconds
         speed = (tally.step - step) * job.config.tokens_per_step / (tally.train_seconds - seconds)
         tally.peak_memory_bytes = max(tally.peak_memory_bytes, peak_memory_bytes(job.hardware.device))
         row = {
@@ -184,12 +194,10 @@ class Recorder(Callback):
 
     def _keeping_best(self, scores: dict[str, float]) -> dict[str, float]:
         tally = self.tally
-        is_best = metrics.score(scores) < (
-            tally.best_val_bpb_trained if self.validation.trained else tally.best_val_bpb
-        )
+        best = tally.best_val_bpb_trained if self.validation.trained else tally.best_val_bpb
         tally.best_val_bpb = min(tally.best_val_bpb, scores[metrics.VAL_BPB])
         tally.best_val_bpb_trained = min(tally.best_val_bpb_trained, scores.get(metrics.VAL_BPB_TRAINED, math.inf))
-        if is_best and self.ranks.leads:
+        if metrics.score(scores) < best and self.ranks.leads:
             save_checkpoint(self.job.folder.checkpoint("best"), self._weights())
         return scores
 
@@ -202,10 +210,8 @@ class Recorder(Callback):
 
     def _save_last(self, trainer: Trainer) -> None:
         # An update can ruin the weights one step before the loss shows it.
-        largest = torch.stack(
-            [weight.detach().abs().max() for weight in self.module.optimizer.weights if weight.numel()]
-        ).max()
-        self._require_finite(float(largest), self.tally.step)
+        largest = [weight.detach().abs().max() for weight in self.module.optimizer.weights if weight.numel()]
+        self._require_finite(float(torch.stack(largest).max()), self.tally.step)
         attached = self.attachments.checkpoint(trainer, self.module) if self.attachments.callbacks else None
         if self.ranks.leads:
             rest = {"optimizer": self.module.optimizer.state_dict(), "scaler": trainer.precision_plugin.state_dict()}

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from lm.inference.scoring import summed_loss, windows
+from lm.inference.scoring import losses_by_token, windows
 from lm.training.job import Job, planned_corpus, training_batches
 from lm.training.machine.hardware import synchronize, tune_process
 from lm.training.machine.ranks import Ranks
 from lm.training.starting_model import starting_model
-from lm.training.stepping.failures import with_advice
 from lm.training.stepping.module import TrainingModule, micro_batch_size
-from lm.training.stepping.trainer import run_steps
+from lm.training.stepping.trainer import run_steps, with_advice
 
 LAP_SECONDS = 0.25
 ENDLESS = 10**9
@@ -26,18 +25,19 @@ class Stopwatch(Callback):
     """One job's real training loop, run a lap at a time. It keeps nothing."""
 
     def __init__(self, job: Job, threads: int) -> None:
-        self.job, self.threads = job, job.config.hardware.threads or threads
+        self.job = job
+        self.threads = job.config.hardware.threads or threads
         self.corpus = planned_corpus(job)
         self.batches = training_batches(job.config, self.corpus)
-        self.module = TrainingModule(
-            starting_model(job, self.corpus.tokenizer, warm=False), replace(job, steps=ENDLESS)
-        )
+        model = starting_model(job, self.corpus.tokenizer, warm=False)
+        self.module = TrainingModule(model, replace(job, steps=ENDLESS))
         self.lap_steps = 2
         self.lap_steps = math.ceil(LAP_SECONDS / self.lap())  # this first lap compiles, and fills the caches
 
     def lap(self) -> float:
         """Seconds for one step. A lap's first step follows another job's, and is not counted."""
-        self.first, self.began = self.module.steps_done + 1, 0.0
+        self.first = self.module.steps_done + 1
+        self.began = 0.0
         tune_process(self.threads)
         with with_advice(self.job):
             run_steps(self.module, self.batches, self, Ranks())
@@ -50,14 +50,16 @@ class Stopwatch(Callback):
             self.began = time.perf_counter()
         if self.module.steps_done == self.first + self.lap_steps:
             synchronize(self.job.hardware.device)
-            self.seconds, trainer.should_stop = time.perf_counter() - self.began, True
+            self.seconds = time.perf_counter() - self.began
+            trainer.should_stop = True
 
     def validation_seconds(self) -> float:
-        config, device = self.job.config, self.job.hardware.device
-        every_window, size = windows(len(self.corpus.val), config.model.context), micro_batch_size(config, device)
-        model, sample = self.module.model.to(device), every_window[:size]
+        config = self.job.config
+        model = self.module.model.to(self.job.hardware.device)
+        every_window = windows(len(self.corpus.val), config.model.context)
+        sample = every_window[: micro_batch_size(config, self.job.hardware.device)]
         began = time.perf_counter()
-        summed_loss(model, self.corpus.val, sample, size)
+        losses_by_token(model, self.corpus.val, sample, len(sample))
         return (time.perf_counter() - began) * len(every_window) / len(sample) / config.hardware.ranks
 
 

@@ -1,9 +1,10 @@
-"""Lightning's Trainer, set up to do the stepping and nothing else."""
+"""Running a job's steps through Lightning's Trainer, and advice for when one fails."""
 
 import logging
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,33 +15,15 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.strategies import DDPStrategy
 
 from lm.data.batches import TrainingBatches
+from lm.errors import UserError
+from lm.plugins.blame import blaming
 from lm.training.callbacks import Attachments
+from lm.training.job import Job
+from lm.training.machine.hardware import Hardware
 from lm.training.machine.ranks import Ranks
-from lm.training.stepping.module import TrainingModule, micro_batches, micro_batches_per_step
+from lm.training.stepping.module import TrainingModule, micro_batch_size, micro_batches, micro_batches_per_step
 
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    for name in "lightning.pytorch", "lightning.fabric":
-        logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(lightning|torch)\b")
-        yield
-
-
-def _plugins(module: TrainingModule, ranks: Ranks, scaler_state: dict[str, Any] | None) -> list[Any]:
-    if ranks.count == 1:
-        plugins: list[Any] = [LightningEnvironment()]
-    else:
-        plugins = [SLURMEnvironment(auto_requeue=False) if ranks.launcher == "srun" else TorchElasticEnvironment()]
-    device, precision = module.job.hardware.device, module.job.hardware.precision
-    if precision == "bf16":
-        plugins.append(MixedPrecision("bf16-mixed", device))
-    if precision == "fp16":
-        plugins.append(MixedPrecision("16-mixed", device, torch.amp.GradScaler(device)))
-        if scaler_state:
-            plugins[-1].load_state_dict(scaler_state)
-    return plugins
+OUT_OF_MEMORY = "DefaultCPUAllocator", "out of memory", "bad_alloc"
 
 
 def run_steps(
@@ -52,31 +35,55 @@ def run_steps(
     scaler_state: dict[str, Any] | None = None,
 ) -> None:
     """Train from `module.steps_done` to the job's last step, unless a callback stops it earlier."""
-    job, config, device = module.job, module.config, module.job.hardware.device
-    ddp = {"gradient_as_bucket_view": True, "find_unused_parameters": bool(job.own_code.ideas)}
-    with _quiet():
+    job = module.job
+    device = job.hardware.device
+    for name in "lightning.pytorch", "lightning.fabric":
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"(lightning|torch)\b")
         trainer = Trainer(
             accelerator=device,
-            devices=config.hardware.devices if ranks.count > 1 else 1,
-            num_nodes=config.hardware.nodes if ranks.count > 1 else 1,
-            strategy=DDPStrategy(**ddp) if ranks.count > 1 else "auto",  # type: ignore[arg-type]
-            plugins=_plugins(module, ranks, scaler_state),
             max_steps=job.steps,
-            accumulate_grad_batches=micro_batches_per_step(config, device),
+            accumulate_grad_batches=micro_batches_per_step(job.config, device),
             use_distributed_sampler=False,
+            **_placing(job, ranks, _mixed_precision(job.hardware, scaler_state)),
             **_watching(recorder, attachments),
         )
-        # So that callbacks and loggers count a resumed run's steps from its start.
+        # So that callbacks and loggers count a resumed run's steps from its start. Lightning has no public way to
+        # set these, short of resuming from a checkpoint in its own layout.
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = module.steps_done
         loop.on_load_checkpoint({"_batches_that_stepped": module.steps_done})
-        trainer.fit(module, micro_batches(batches, config, device, ranks.rank, module.steps_done))
+        trainer.fit(module, micro_batches(batches, job.config, device, ranks.rank, module.steps_done))
+
+
+def _mixed_precision(hardware: Hardware, scaler_state: dict[str, Any] | None) -> Iterator[MixedPrecision]:
+    if hardware.precision == "bf16":
+        yield MixedPrecision("bf16-mixed", hardware.device)
+    if hardware.precision == "fp16":
+        scaler = torch.amp.GradScaler(hardware.device)
+        if scaler_state:
+            scaler.load_state_dict(scaler_state)
+        yield MixedPrecision("16-mixed", hardware.device, scaler)
+
+
+def _placing(job: Job, ranks: Ranks, plugins: Iterator[MixedPrecision]) -> dict[str, Any]:
+    if ranks.count == 1:
+        return {"devices": 1, "plugins": [LightningEnvironment(), *plugins]}
+    cluster = SLURMEnvironment(auto_requeue=False) if ranks.launcher == "srun" else TorchElasticEnvironment()
+    return {
+        "devices": job.config.hardware.devices,
+        "num_nodes": job.config.hardware.nodes,
+        "strategy": DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=bool(job.own_code.ideas)),
+        "plugins": [cluster, *plugins],
+    }
 
 
 def _watching(recorder: Callback, attachments: Attachments | None) -> dict[str, Any]:
     if not attachments or not (attachments.callbacks or attachments.loggers):
         return {"callbacks": [recorder], "barebones": True}
-    theirs, job = list(attachments.callbacks.values()), attachments.job
+    theirs = attachments.callbacks.values()
+    job = attachments.job
     return {
         "callbacks": [attachments, *theirs, recorder],
         "logger": attachments.loggers or False,
@@ -89,3 +96,31 @@ def _watching(recorder: Callback, attachments: Attachments | None) -> dict[str, 
         "val_check_interval": job.eval_every,
         "check_val_every_n_epoch": None,
     }
+
+
+@contextmanager
+def with_advice(job: Job) -> Iterator[None]:
+    own = ", ".join(key.removesuffix("._target_") for key in job.own_code.definitions)
+    with blaming(f"Your code for {own}", only_own_lines=True) if own else nullcontext():
+        try:
+            yield
+        except Exception as error:
+            if advice := _advice(job, error):
+                raise UserError(advice) from error
+            raise
+
+
+def _advice(job: Job, error: Exception) -> str | None:
+    if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in OUT_OF_MEMORY):
+        size = micro_batch_size(job.config, job.hardware.device)
+        return (
+            f"Out of memory. Lower train.micro_batch_size (now {size}), which keeps the batch as it is, or set "
+            "train.recompute=true, or choose a smaller model or context. `lm inspect` estimates the need."
+        )
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        return f"Compiling failed ({str(error).splitlines()[0]}). Set hardware.compile=false."
+    file = traceback.extract_tb(error.__traceback__)[-1].filename
+    for section in "callbacks", "loggers":
+        if getattr(job.config, section) and f"/{section}/" in file and not isinstance(error, OSError):
+            return f"One of the {section} failed: {error} Correct its settings."
+    return None

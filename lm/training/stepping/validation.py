@@ -1,6 +1,7 @@
 """Scoring the model in training, in fp32, with the windows dealt out among the devices."""
 
 import math
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +9,11 @@ import torch
 
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation, validation_parts
-from lm.inference.generation import evaluating
-from lm.inference.scoring import Score, losses_by_token, windows, without_tf32
+from lm.inference.scoring import Score, exactly, ids_in, losses_by_token, windows
 from lm.model.attention import Attention
 from lm.model.context import Context, ambient
 from lm.model.transformer import Transformer
+from lm.ops.attention import hide_unseen, repeat_heads
 from lm.runs import metrics
 from lm.training.job import Job
 from lm.training.machine.ranks import Ranks
@@ -27,6 +28,8 @@ class Validated(NamedTuple):
 
 
 class Validation:
+    """A job's validation text, ready to score a model on."""
+
     def __init__(self, job: Job, corpus: Corpus) -> None:
         self.corpus = corpus
         self.batch_size = micro_batch_size(job.config, job.hardware.device)
@@ -34,7 +37,8 @@ class Validation:
         self.parts = validation_parts(corpus)
 
     def of(self, model: Transformer, ranks: Ranks) -> Validated:
-        tokens, trained = self.corpus.val, self.trained
+        tokens = self.corpus.val
+        trained = self.trained
         ours = windows(len(tokens), model.config.context)[ranks.rank :: ranks.count]
         losses = losses_by_token(model, tokens, ours, self.batch_size)
         sums = losses.sum(), losses[trained.flags].sum() if trained else 0, *self.parts.totals(losses)
@@ -59,21 +63,14 @@ def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
     def record(attention: Attention, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
         x, *given = *inputs, *named.values()
         context: Context = given[0] if given else ambient.context
-        (q, k, _), mask = attention.project(x, context.fork()), context.mask
-        logits = q @ k.repeat_interleave(q.size(1) // k.size(1), dim=1).mT * q.size(-1) ** -0.5
-        visible = torch.ones_like(logits[0, 0], dtype=torch.bool).tril() if mask is None else mask
-        peaks.append(logits.masked_fill_(~visible, -torch.inf).amax())
+        q, k, _ = attention.project(x, context.fork())
+        logits = q @ repeat_heads(k, q.size(1)).mT * q.size(-1) ** -0.5
+        peaks.append(hide_unseen(logits, context.mask).amax())
 
-    hooks = [
-        module.register_forward_pre_hook(record, with_kwargs=True)
-        for module in model.modules()
-        if isinstance(module, Attention)
-    ]
-    try:
-        with evaluating(model), without_tf32():
-            for window in windows(len(tokens), model.config.context)[:PROBED_WINDOWS]:
-                model(torch.from_numpy(tokens[None, window.start : window.end].astype(np.int64)).to(model.device))
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, exactly(model):
+        for module in model.modules():
+            if isinstance(module, Attention):
+                hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+        for window in windows(len(tokens), model.config.context)[:PROBED_WINDOWS]:
+            model(ids_in([window], tokens, model.device)[:, :-1])
     return float(torch.stack(peaks).max()) if peaks else math.nan  # an idea may have replaced all attention

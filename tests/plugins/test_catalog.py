@@ -3,6 +3,8 @@
 import functools
 import linecache
 import pickle
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -96,10 +98,12 @@ def test_a_file_is_the_same_however_it_was_saved(fingerprint):
     assert fingerprint(encoding="utf-8-sig", newline="\r\n") == fingerprint()
 
 
-def test_a_module_of_a_package_can_be_a_plugin(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_init", [True, False])
+def test_a_module_of_a_package_can_be_a_plugin(tmp_path, monkeypatch, has_init):
     monkeypatch.chdir(tmp_path)
     Path("my_lab").mkdir()
-    Path("my_lab/__init__.py").touch()
+    if has_init:
+        Path("my_lab/__init__.py").touch()
     Path("my_lab/sizes.py").write_text("WIDTH = 3")
     Path("my_lab/wide.py").write_text("import lm\nfrom .sizes import WIDTH\n@lm.idea\ndef wide(model): return WIDTH")
     by_name, by_path = (Catalog([plugin]).idea("wide") for plugin in ("my_lab.wide", "my_lab/wide.py"))
@@ -124,10 +128,13 @@ def test_a_bad_plugin_is_refused(tmp_path, text, expected):
         Catalog([tmp_path / "mine.py"]).idea("mine")
 
 
-def test_two_plugins_cannot_define_one_name_but_one_can_shadow_ours(plugin, capsys):
-    with pytest.raises(lm.UserError, match="both define the idea mine"):
-        Catalog([plugin(mine="1"), plugin(mine="model.a = 2")])
-    assert not Catalog([plugin(softcap="pass")]).idea("softcap").built_in
+def test_two_plugins_cannot_define_one_name_but_one_can_shadow_ours(tmp_path, capsys):
+    files = [tmp_path / "one.py", tmp_path / "other.py"]
+    for cap, file in enumerate(files):
+        file.write_text(f"import lm\n@lm.idea\ndef softcap(model): model.cap = {cap}")
+    with pytest.raises(lm.UserError, match="both define the idea softcap"):
+        Catalog(files)
+    assert not Catalog(files[:1]).idea("softcap").built_in
     assert "in place of the built-in" in capsys.readouterr().err
     assert Catalog().idea("softcap").built_in
 
@@ -210,3 +217,30 @@ def test_an_idea_of_a_notebook_is_copied_as_it_is_now(with_source, tmp_path):
 def test_a_notebooks_idea_is_that_of_a_file_with_the_same_code(tmp_path):
     (tmp_path / "mine.py").write_text("\n".join(CELLS).replace("x = model = object()", ""))
     assert from_cells(CELLS).fingerprint == Catalog([tmp_path / "mine.py"]).idea("gain").fingerprint
+
+
+@pytest.mark.parametrize(
+    ("imported", "called", "with_source"),
+    [("import far_lab.sizes", "far_lab.sizes.width", True), ("from far_lab.sizes import width", "width", False)],
+)
+def test_the_copy_of_a_notebooks_idea_runs_without_its_helper(imported, called, with_source, tmp_path):
+    (tmp_path / "far_lab").mkdir()
+    (tmp_path / "far_lab/sizes.py").write_text("def width(): return 3")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        idea = from_cells([f"import lm\n{imported}", f"@lm.idea\ndef gain(model): return {called}()"], with_source)
+    del sys.modules["far_lab"], sys.modules["far_lab.sizes"]
+    (tmp_path / "far_lab/sizes.py").unlink()
+    assert bool(idea.pickled) != with_source
+    assert loaded(replace(idea.code, main=replace(idea.code.main, file="copy.py"))).module.gain(None) == 3
+
+
+@pytest.mark.parametrize(("with_source", "expected"), [(True, "6b5e94a906da"), (False, "10d20dccf749")])
+def test_stored_runs_can_still_recognise_a_notebooks_idea(with_source, expected):
+    if not with_source and sys.version_info[:2] != (3, 11):
+        pytest.skip("a pickled idea's fingerprint follows Python's bytecode")
+    assert from_cells(CELLS, with_source).fingerprint == expected
+
+
+def test_stored_runs_can_still_recognise_a_files_idea(fingerprint):
+    assert fingerprint() == "0edeafaf89ee"

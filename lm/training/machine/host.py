@@ -1,0 +1,40 @@
+"""The memory of this process, as the operating system sees it. Importing this needs no torch."""
+
+import ctypes
+import platform
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+
+
+def peak_resident_bytes(usage: Any = None) -> int:
+    """Of this process, or of the one whose `usage` os.wait4 gave."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    peak = (usage or resource.getrusage(resource.RUSAGE_SELF)).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def host_memory_limit() -> int:
+    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
+    with suppress(AttributeError):  # Linux has it
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    with suppress(OSError, ValueError):  # a container's
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
+    return min(limit for limit in limits if limit > 0)
+
+
+def keep_freed_memory() -> None:
+    """By default malloc hands large tensors back to the system, and every step faults their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(M_MMAP_MAX, 0)
