@@ -23,7 +23,16 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 def harmless(text: str) -> str:
     """With control characters spelt out: one from a user's file could else recolour the terminal or hide a line."""
-    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return CONTROL.sub(_spelt_out, text)
+
+
+def one_line(text: str) -> str:
+    """As `harmless`, for a name or a level: line breaks and invisible characters are spelt out too."""
+    return re.sub(r"[^ -~\u3000]", lambda found: found[0] if found[0].isprintable() else _spelt_out(found), text)
+
+
+def _spelt_out(found: re.Match[str]) -> str:
+    return ascii(found[0])[1:-1]
 
 
 def say(text: str = "") -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from wandb.proto.wandb_internal_pb2 import Record
 
+from lm.reporting.outputs.wandb_dashboard import panel_inputs
+
 FILE_HEADER = 7
 BLOCK = 32 * 1024
 FRAME = struct.Struct("<IHB")  # checksum, length, kind
@@ -77,3 +79,8 @@ def _records(data):
         if kind in (WHOLE, LAST) and position <= len(data):
             yield Record.FromString(pending)
             pending = b""
+
+
+def metric_names(workspace):
+    """Every logged metric that a dashboard draws. W&B accepts a misspelt one and shows an empty chart."""
+    return {name for section in workspace.sections for panel in section.panels for name in panel_inputs(panel)[0]}

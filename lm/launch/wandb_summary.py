@@ -5,9 +5,9 @@ from pathlib import Path
 
 from lm.reporting import Report
 from lm.reporting.outputs.json_and_csv import as_json
+from lm.reporting.pages.page import Page
 from lm.reporting.pages.sharing import for_sharing
-from lm.reporting.pages.tables import build_page
-from lm.reporting.plots.curves import draw_plots
+from lm.reporting.plots.figures import draw_plots
 from lm.training.wandb_mirror import wandb_run
 
 
@@ -21,15 +21,15 @@ def log_summary(report: Report, folder: Path, *, mode: str, project: str, entity
         from PIL import Image
 
         report = for_sharing(report)
-        page = build_page(report)
+        page = Page(report)
         tables = {
-            f"report/{key}": wandb.Table(columns=list(table.columns), data=[*table.rows])
+            f"report/{key}": wandb.Table(columns=[column.title for column in table.columns], data=[*table.rows])
             for key, table in page.tables.items()
         }
         for key, table in tables.items():
             table.bind_to_run(run, key, 0)  # else W&B also makes it an artifact, and records that by its absolute path
         plots = {
-            f"report/{key}_plot": wandb.Image(Image.open(io.BytesIO(plot.image)), caption=plot.caption)
+            f"report/{key}_plot": wandb.Image(Image.open(io.BytesIO(plot.images["png"])), caption=plot.caption)
             for key, plot in draw_plots(report, "png").items()
         }
         run.log(tables | plots)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 from helpers import alive, as_soon_as, kill_job, losses_of, runs_in, start, train, wait_until
-from wandb_files import read_offline_runs
+from wandb_files import metric_names, read_offline_runs
 
 from lm.config.expand import expand
 from lm.errors import UserError
 from lm.launch.planning.plan import Plan
 from lm.launch.running.launchers import free_slot, read_launcher
-from lm.reporting.outputs.wandb_dashboard import build_workspace, metric_names
+from lm.reporting.outputs.wandb_dashboard import build_workspace
 from lm.train import main
 
 GRID = "-m", "model.ple=false,true", "seed=0,1"

@@ -148,7 +148,7 @@ class Lab:
         return self.sweep({"model.qk_norm": [False, True], "optim.lr": RATES}, score, **options)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def svg_only(monkeypatch):
     """PDFs take half of a report's time."""
     monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"])

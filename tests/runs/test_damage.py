@@ -121,7 +121,7 @@ def scene(text_folder, tmp_path_factory):
         patch.setattr("lm.launch.running.progress.WATCH_SECONDS", 0.01)
         patch.setattr("lm.training.finish.TIMED_TOKENS", 4)
         patch.setattr("lm.launch.single_run.show_sample_and_next_steps", lambda _: None)
-        patch.setattr("lm.reporting.plots.curves._figures", lambda _: ())
+        patch.setattr("lm.reporting.plots.figures._figures", lambda _: ())
         read_sweep_once(patch)
         scene = Scene(text_folder, patch)
         outcome(cli.main, "report", SWEEP)

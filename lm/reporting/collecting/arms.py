@@ -2,35 +2,28 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
 import numpy as np
 
-from lm.reporting.collecting.factors import Cell, label
-from lm.reporting.collecting.selection import Selection
+from lm.console import one_line
+from lm.reporting.collecting.selection import Fate, Selection
 from lm.reporting.collecting.stored_runs import StoredRun
+from lm.runs.arm_id import ArmId
 from lm.runs.folder import RunFolder
 from lm.runs.sweep_record import Timing
 
 METRICS = "final", "best"
-# The fields of a run's result that an arm averages, beside its final score.
-MEASURES = (
-    "best_val_bpb",
-    "parameters",
-    "flops_per_token",
-    "tokens_per_second",
-    "decode_tokens_per_second",
-    "peak_memory_bytes",
-)
 
 
 @dataclass(frozen=True)
 class Winner:
+    """The best weights that a run kept."""
+
     run: StoredRun
     weights: Path  # relative to the run's folder; "." where they are those in its model/
     score: float
@@ -42,11 +35,7 @@ class Winner:
         return self.run.path / self.weights
 
 
-def best_weights(runs: Sequence[StoredRun]) -> Winner | None:
-    return min(filter(None, map(_kept_by, runs)), key=lambda winner: winner.score, default=None)
-
-
-def _kept_by(run: StoredRun) -> Winner | None:
+def kept_by(run: StoredRun) -> Winner | None:
     if not (run.result and run.scores):
         return None
     if run.result.best_step is not None:
@@ -60,18 +49,16 @@ def _kept_by(run: StoredRun) -> Winner | None:
 
 @dataclass(frozen=True, eq=False)
 class Arm:
-    levels: dict[str, Any]  # of the factors that are compared
-    tuned: dict[str, Any]  # of those that are tuned
+    """The runs at one level of every factor."""
+
+    levels: ArmId  # of the factors that are compared
+    tuned: ArmId  # of those that are tuned
     runs: list[StoredRun]  # one per seed, all scored on the same text
     metric: str = "final"
 
     @property
-    def cell(self) -> Cell:
-        return tuple(self.levels.values())
-
-    @property
     def label(self) -> str:
-        return label(self.levels | self.tuned) or "all runs"
+        return one_line(self.levels.at(self.tuned).label) or "all runs"
 
     @property
     def text(self) -> str:
@@ -132,31 +119,32 @@ class Arm:
         steps = self.mean("steps")
         return steps * self.timing.seconds if self.timing and steps else self.mean("train_seconds")
 
+    @property
+    def timed_speed(self) -> float | None:
+        """In tokens per second."""
+        tokens = self.mean("tokens")
+        return tokens / self.seconds if self.timing and tokens and self.seconds else None
+
     def mean(self, measure: str) -> float | None:
         """Over the runs that finished."""
         values = [getattr(run.result, measure) for run in self.runs if run.result]
         finite = [value for value in values if value is not None and math.isfinite(value)]
         return fmean(finite) if finite else None
 
-    def on(self, seeds: Collection[int]) -> "Arm":
-        return replace(self, runs=[run for run in self.runs if run.seed in seeds])
 
-
-def gather_trials(selection: Selection, metric: str) -> dict[Cell, list[Arm]]:
+def gather_trials(selection: Selection, fates: Iterable[Fate], metric: str) -> dict[ArmId, list[Arm]]:
     """Each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
-    places = [{level: place for place, level in enumerate(factor.levels)} for factor in factors]
     runs = defaultdict(list)
-    for entry in selection.entries:
-        if entry.run and entry.counts:
-            indices = tuple(place[entry.levels[f.name]] for f, place in zip(factors, places, strict=True))
-            runs[indices].append(entry.run)
-    trials: dict[Cell, list[Arm]] = {}
-    for indices in sorted(runs):
-        levels = {factor.name: factor.levels[index] for factor, index in zip(factors, indices, strict=True)}
-        tuned = {name: levels.pop(name) for name in selection.tuned}
-        arm = Arm(levels, tuned, sorted(runs[indices], key=lambda run: run.seed), metric)
-        trials.setdefault(arm.cell, []).append(arm)
+    for fate in fates:
+        if fate.run:
+            runs[tuple(factor.levels.index(fate.levels[factor.name]) for factor in factors)].append(fate.run)
+    trials: dict[ArmId, list[Arm]] = {}
+    for places in sorted(runs):
+        levels = ArmId({factor.name: factor.levels[place] for factor, place in zip(factors, places, strict=True)})
+        compared = levels.without(*selection.tuned)
+        arm = Arm(compared, levels.without(*compared), sorted(runs[places], key=lambda run: run.seed), metric)
+        trials.setdefault(compared, []).append(arm)
     return trials
 
 
@@ -166,10 +154,10 @@ def best(arms: Sequence[Arm]) -> Arm:
         return arms[0]
     least = min(arm.lost / len(arm.scores) for arm in scored)
     rivals = [arm for arm in scored if arm.lost / len(arm.scores) == least]
-    return rivals[0] if len(rivals) == 1 or least == 1 else rivals[int(np.argmin(means_without_luck(rivals)))]
+    return rivals[0] if len(rivals) == 1 or least == 1 else rivals[int(np.argmin(_means_without_luck(rivals)))]
 
 
-def means_without_luck(arms: Sequence[Arm]) -> np.ndarray:
+def _means_without_luck(arms: Sequence[Arm]) -> np.ndarray:
     """A least-squares fit of score = arm + seed, so that no arm gains by having run only on lucky seeds.
 
     With the same seeds everywhere these are the plain means, and two arms differ by their paired difference.
@@ -177,7 +165,8 @@ def means_without_luck(arms: Sequence[Arm]) -> np.ndarray:
     seeds = sorted({seed for arm in arms for seed in arm.scores})
     scores = np.array([[arm.scores.get(seed, math.inf) for seed in seeds] for arm in arms])
     ran = np.isfinite(scores)
-    scores, shares = np.where(ran, scores, 0), ran / ran.sum(1, keepdims=True)
+    scores = np.where(ran, scores, 0)
+    shares = ran / ran.sum(1, keepdims=True)
     means = (shares * scores).sum(1)
     if ran.all():
         return means

@@ -1,67 +1,67 @@
-"""Deciding which runs count: one per arm and seed. Every other run is listed with the reason."""
+"""Deciding which runs count: one per arm and seed, and the rungs of ladders. Every other is listed with the reason."""
 
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from lm.errors import UserError
 from lm.keys import AUTO
-from lm.privacy import without_credentials
-from lm.reporting.collecting.factors import Factor, applies, find_factors, label, settings, with_baseline
-from lm.reporting.collecting.rungs import Rung, job_key, place_rungs
+from lm.reporting.collecting.factors import Factor, find_factors, with_baseline
 from lm.reporting.collecting.shared_tokens import on_shared_tokens
-from lm.reporting.collecting.stored_runs import DAMAGE, Log, StoredRun, is_crash, read_runs
-from lm.runs.folder import Failure, RunFolder
+from lm.reporting.collecting.stored_runs import StoredRun, failure_in, is_crash, read_runs
+from lm.runs.arm_id import ArmId
+from lm.runs.folder import Failure
 from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
+from lm.schema import BUDGET_KEYS
 
-Status = Literal[
-    "finished",
-    "diverged",
-    "crashed",
-    "ladder",
-    "missing",
-    "skipped",
-    "superseded",
-    "other text",
-    "not in sweep",
-    "incomplete",
-    "damaged",
-]
-EDITED = "by edited code"
+Counted = Literal["finished", "diverged", "crashed"]
+LeftOut = Literal["missing", "skipped", "superseded", "other text", "not in sweep", "incomplete", "damaged"]
+Standing = Counted | Literal["ladder"] | LeftOut
 
 
 @dataclass(frozen=True)
-class Entry:
+class Fate:
     """What became of one run folder or planned job."""
 
     name: str | None  # its folder; None where the job was skipped
-    levels: dict[str, Any]
+    levels: ArmId  # empty where they are not known; a rung has its baseline's
     seed: int | None
-    status: Status
+    status: Standing
     detail: str = ""
     run: StoredRun | None = None
+    multiple: float = 1  # of the baseline's budget, for a rung
+    of_edited_code: bool = False
 
     @property
     def counts(self) -> bool:
-        return self.status in ("finished", "diverged", "crashed")
+        return self.status in get_args(Counted)
 
 
 @dataclass(frozen=True)
 class Selection:
-    factors: list[Factor]
+    """What varies between the runs of a folder, and which of them count."""
+
+    factors: list[Factor]  # tuned ones included
     tuned: list[str]
-    entries: list[Entry]
-    rungs: list[Rung]
+    fates: list[Fate]
+    rungs: list[Fate]  # a run can be an arm's and a rung at once
     record: SweepRecord  # an empty one where the folder has none
 
     @property
+    def compared(self) -> list[Factor]:
+        return [factor for factor in self.factors if factor.name not in self.tuned]
+
+    @property
+    def counted(self) -> list[Fate]:
+        return [fate for fate in self.fates if fate.counts]
+
+    @property
     def runs(self) -> list[StoredRun]:
-        """Those that count, as arms or as rungs."""
-        return [entry.run for entry in self.entries if entry.run and entry.counts] + [rung.run for rung in self.rungs]
+        """Those that count, in arms or as rungs."""
+        return [fate.run for fate in self.counted + self.rungs if fate.run]
 
 
 def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baselines: Sequence[str]) -> Selection:
@@ -71,169 +71,179 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     record = read_sweep_record(folder)
     if not (runs or damaged or record):
         raise UserError(f"{folder} holds no runs. Give the folder that holds them, such as runs/default.")
-    planned_only = planned_only and record is not None
+    # The verdicts of seed=auto hold only for the seeds that it chose.
+    planned_only = record is not None and (planned_only or record.question.auto_seeds)
     record = record or SweepRecord(command="", axes={}, tuned=[], jobs=[])
-
-    planned_only |= record.question.auto_seeds  # its verdicts hold only for the seeds that it chose
 
     runs = _as_planned([*runs, *_early_crashes(folder, runs, record)], record)
     by_name = {run.name: run for run in runs}
-    planned = [(job, by_name[job.folder]) for job in record.jobs if job.folder in by_name]
-    jobs = {run: job for job, run in planned if job.rung is None}
-    in_plan = {run for _, run in planned}
-    others = [run for run in runs if run not in in_plan and _has_outcome(run) and not planned_only]
-    arms = {*jobs, *(run for run in others if run.manifest.rung is None)}
-    placed = [run for run in runs if run in arms]
-    named = [*record.axes, *(name for job in record.jobs for name in job.levels)]
-    axes = {name: record.axes.get(name, []) for name in named}
-    factors, levels = find_factors(placed, jobs, axes, [*record.tuned, *tuned])
+    begun = [(job, by_name[job.folder]) for job in record.jobs if job.folder in by_name]
+    plan = {run: job.levels for job, run in begun if job.rung is None}
+    planned = {run for _, run in begun}
+    others = [run for run in runs if run not in planned and _has_outcome(run, run.manifest.rung) and not planned_only]
+    in_arms = {*plan, *(run for run in others if run.manifest.rung is None)}
+
+    axes = record.axes | {name: record.axes.get(name, []) for job in record.jobs for name in job.levels}
+    factors, levels = find_factors([run for run in runs if run in in_arms], plan, axes, [*record.tuned, *tuned])
     for choice in baselines:
         factors = with_baseline(factors, choice)
-    for run in placed if baselines else ():
-        levels[run] |= {factor.name: factor.levels[0] for factor in factors if not applies(factor.name, run)}
+        for run in levels:
+            levels[run] = levels[run].at({f.name: f.levels[0] for f in factors if not run.uses(f.name)})
     names = [factor.name for factor in factors]
     for key in tuned:
         if key not in names and key not in record.tuned:
-            cure = f"Choose from: {', '.join(names)}." if names else "Sweep over it first."
-            raise UserError(f"{key} cannot be tuned: it does not vary between the runs in {folder}. {cure}")
+            raise UserError(f"{key} cannot be tuned: it does not vary between the runs in {folder}. {choices(names)}")
     tuned = [name for name in names if name in record.tuned or name in tuned]
 
-    entries = _newest([run for run in placed if run.ended], levels, tuned)
-    for job in record.jobs:
-        begun = by_name.get(job.folder or "")
-        if job.folder not in damaged and not (begun and _has_outcome(begun, job)):
-            entries.append(_missing(job, begun, folder))
-    counted = {entry.run: entry for entry in entries if entry.run and entry.counts}
-    old_rungs = [run for run in others if run not in arms]
-    rungs = place_rungs(planned, old_rungs, {run: entry.levels for run, entry in counted.items()}, jobs)
-    on_ladder, idle = {rung.run: rung for rung in rungs}, {*old_rungs, *in_plan}
-    rivals = {(settings(run, axes), run.seed): entry for run, entry in counted.items()}
-    missing = {entry.run for entry in entries if entry.status == "missing"}
-    for run in runs:
-        if run in arms or run in missing:
-            continue
-        if run in idle:
-            entries.append(_rung(run, on_ladder.get(run)))
+    fates = _newest([run for run in runs if run in in_arms and run.ended], levels, tuned)
+    counted = {fate.run: fate for fate in fates if fate.run and fate.counts}
+    # One for each baseline, multiple and seed: the sweep's own, or else the newest.
+    found = *_rungs_by_settings([run for run in others if run not in in_arms], counted), *_rungs_by_plan(begun, counted)
+    rungs = list({(rung.levels, rung.multiple, rung.seed): rung for rung in found}.values())
+
+    fates += _missing([job for job in record.jobs if job.folder not in damaged], by_name, folder)
+    listed = in_arms | {fate.run for fate in fates}
+    on_ladder = {rung.run: rung for rung in rungs}
+    rivals = {(run.signature(axes), run.seed): fate for run, fate in counted.items()}
+    for run in (run for run in runs if run not in listed):
+        if run in planned or run in others:
+            fates.append(on_ladder.get(run) or _fate(run, ArmId(), "superseded", "a rung that no baseline here needs"))
         else:
-            entries.append(_outsider(run, rivals.get((settings(run, axes), run.seed)), folder, record))
-    entries += [Entry(name, {}, None, "damaged", problem) for name, problem in damaged.items()]
-    return _with_scores(Selection(factors, tuned, entries, rungs, record))
+            fates.append(_outsider(run, rivals.get((run.signature(axes), run.seed)), folder, record))
+    fates += [Fate(name, ArmId(), None, "damaged", problem) for name, problem in damaged.items()]
+    return _with_scores(Selection(factors, tuned, fates, rungs, record))
 
 
-def _has_outcome(run: StoredRun, job: PlannedJob | None = None) -> bool:
+def choices(names: Sequence[str]) -> str:
+    """The cure for naming a key that is no factor."""
+    return f"Choose from: {', '.join(names)}." if names else "Sweep over it first."
+
+
+def _fate(run: StoredRun, levels: ArmId, status: Standing, detail: str = "") -> Fate:
+    return Fate(run.name, levels, run.seed, status, detail, run)
+
+
+def _has_outcome(run: StoredRun, rung: float | None) -> bool:
     """A rung that crashed only leaves its ladder shorter."""
-    is_rung = job.rung if job else run.manifest.rung
-    return run.ended and not (is_rung and run.crashed)
+    return run.ended and not (rung and run.crashed)
 
 
 def _with_scores(selection: Selection) -> Selection:
     scored = on_shared_tokens(selection.runs)
-    entries = [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in selection.entries]
-    rungs = [replace(rung, run=scored[rung.run]) for rung in selection.rungs]
-    return replace(selection, entries=entries, rungs=rungs)
+    fates = [replace(fate, run=scored[fate.run]) if fate.run in scored else fate for fate in selection.fates]
+    rungs = [replace(rung, run=scored[rung.run]) for rung in selection.rungs if rung.run]
+    return replace(selection, fates=fates, rungs=rungs)
 
 
-def _early_crashes(folder: Path, runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRun]:
+def _early_crashes(folder: Path, runs: Sequence[StoredRun], record: SweepRecord) -> Iterator[StoredRun]:
     """Of one that crashed while it started, an earlier lm kept only the failure. Another seed says what it was."""
     by_name = {run.name: run for run in runs}
-    others = {job_key(job): by_name[job.folder] for job in record.jobs if job.folder in by_name and not job.rung}
-    crashes = []
+    others = {job.levels: by_name[job.folder] for job in record.jobs if job.folder in by_name and not job.rung}
     for job in record.jobs:
-        if job.folder is None or job.folder in by_name or job.rung or job_key(job) not in others:
+        if job.folder is None or job.folder in by_name or job.rung or job.levels not in others:
             continue
-        place, other = RunFolder(folder / job.folder), others[job_key(job)]
-        if not (place.path / "manifest.json").exists() and is_crash(failure := _failure_in(place)):
-            crash = replace(other, result=None, failure=failure, log=Log(place, finished=False))
-            crashes.append(replace(crash, name=job.folder, path=place.path, config=other.config | {"seed": job.seed}))
-    return crashes
-
-
-def _failure_in(folder: RunFolder) -> Failure | None:
-    with suppress(*DAMAGE):
-        failure = folder.failure()
-        return failure and replace(failure, message=without_credentials(failure.message))
-    return None
+        path = folder / job.folder
+        if not (path / "manifest.json").exists() and is_crash(failure := failure_in(path)):
+            crash = replace(others[job.levels], name=job.folder, path=path, result=None, failure=failure)
+            yield replace(crash, config=crash.config | {"seed": job.seed})
 
 
 def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRun]:
     """Each run with its timing, and with AUTO for a rate that lm chose: such a rate tells no arms apart."""
     jobs = {job.folder: job for job in sorted(record.jobs, key=lambda job: job.rung is None)}
+    signatures = {run: run.signature() for run in runs}
     # A reused run's manifest does not know that its rate was chosen, but the plan or another seed does.
-    chosen = {settings(run, ()): True for run in runs if "optim.lr" in run.manifest.automatic}
-    searched = defaultdict(set)
-    for search in record.rates:
-        searched[frozenset(search.levels)].add(repr(sorted(search.levels.items())))
+    chosen = {signatures[run]: True for run in runs if "optim.lr" in run.manifest.automatic}
     for run in runs:
         if job := jobs.get(run.name):
-            chosen[settings(run, ())] = any(
-                repr(sorted(item for item in job.levels.items() if item[0] in names)) in found
-                for names, found in searched.items()
-            )
+            chosen[signatures[run]] = any(search.levels.items() <= job.levels.items() for search in record.rates)
     return [
         replace(
             run,
-            config=run.config | {"optim.lr": AUTO} if chosen and chosen.get(settings(run, ())) else run.config,
+            config=run.config | {"optim.lr": AUTO} if chosen.get(signatures[run]) else run.config,
             timing=jobs[run.name].timing if run.name in jobs else None,
         )
         for run in runs
     ]
 
 
-def _newest(runs: Sequence[StoredRun], levels: dict[StoredRun, dict[str, Any]], tuned: Sequence[str]) -> list[Entry]:
-    newest: dict[tuple[Any, ...], StoredRun] = {}
-    texts: dict[tuple[Any, ...], str] = {}
-    code: dict[tuple[Any, ...], str] = {}
-    rates: dict[tuple[Any, ...], float] = {}
-    fits: dict[tuple[Any, ...], dict[str, Any]] = {}
-    entries = []
+def _newest(runs: Sequence[StoredRun], levels: Mapping[StoredRun, ArmId], tuned: Sequence[str]) -> list[Fate]:
+    """Within an arm, the newest run decides the code, the chosen rate, the fitted settings and the text."""
+    newest: dict[Hashable, Any] = {}
+    fates = []
     for run in reversed(runs):
-        trial = tuple(levels[run].values())
-        arm = tuple(level for name, level in levels[run].items() if name not in tuned)
-        edited = [name for name, mark in run.manifest.definitions.items() if code.setdefault((arm, name), mark) != mark]
-        status: Status = "diverged" if run.diverged else "crashed" if run.crashed else "finished"
-        detail = _what_happened(run.failure) if run.lost else ""
-        if edited:
-            status, detail = "superseded", f"{EDITED}: a newer run has another {' and '.join(edited)}"
-        elif run.config["optim.lr"] == AUTO and rates.setdefault(trial, run.rate) != run.rate:
-            status, detail = "superseded", "by a newer choice of optim.lr"
-        elif run.fitted and fits.setdefault(trial, run.fitted) != run.fitted:
-            status, detail = "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes"
-        elif (rival := newest.setdefault((trial, run.seed), run)) is not run:
-            status, detail = "superseded", f"by {rival.name}"
-        elif texts.setdefault(arm, run.text) != run.text:
-            status, detail = "other text", "scored on other text than the newest run of its arm"
-        elif run.result and run.result.stopped_early:
-            detail = f"stopped early, at step {run.result.steps}"
-        entries.append(Entry(run.name, levels[run], run.seed, status, detail, run))
-    return entries[::-1]
+        trial = levels[run]
+        arm = trial.without(*tuned)
+        definitions = run.manifest.definitions.items()
+        if edited := [name for name, mark in definitions if newest.setdefault(("code", arm, name), mark) != mark]:
+            detail = f"by edited code: a newer run has another {' and '.join(edited)}"
+            fate = replace(_fate(run, trial, "superseded", detail), of_edited_code=True)
+        elif run.config["optim.lr"] == AUTO and newest.setdefault(("rate", trial), run.rate) != run.rate:
+            fate = _fate(run, trial, "superseded", "by a newer choice of optim.lr")
+        elif run.fitted and newest.setdefault(("fit", trial), run.fitted) != run.fitted:
+            fate = _fate(run, trial, "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes")
+        elif (rival := newest.setdefault(("run", trial, run.seed), run)) is not run:
+            fate = _fate(run, trial, "superseded", f"by {rival.name}")
+        elif newest.setdefault(("text", arm), run.text) != run.text:
+            fate = _fate(run, trial, "other text", "scored on other text than the newest run of its arm")
+        elif run.result:
+            detail = f"stopped early, at step {run.result.steps}" if run.result.stopped_early else ""
+            fate = _fate(run, trial, "finished", detail)
+        else:
+            fate = _fate(run, trial, "diverged" if run.diverged else "crashed", _what_happened(run.failure))
+        fates.append(fate)
+    return fates[::-1]
 
 
-def _rung(run: StoredRun, rung: Rung | None) -> Entry:
-    if rung is None:
-        return Entry(run.name, {}, run.seed, "superseded", "a rung that no baseline here needs", run)
-    fate = f"; {_what_happened(run.failure)}" if run.diverged else ""
-    return Entry(run.name, rung.levels, run.seed, "ladder", f"at {rung.multiple:g} times the budget{fate}", run)
+def _rungs_by_plan(begun: Sequence[tuple[PlannedJob, StoredRun]], counted: Mapping[StoredRun, Fate]) -> list[Fate]:
+    baselines = {job.levels: counted[run].levels for job, run in begun if job.rung is None and run in counted}
+    climbed = [(job, run) for job, run in begun if job.levels in baselines and _has_outcome(run, job.rung)]
+    return [_rung(run, baselines[job.levels], job.rung) for job, run in climbed if job.rung]
 
 
-def _missing(job: PlannedJob, run: StoredRun | None, folder: Path) -> Entry:
-    if job.folder is None:
-        return Entry(None, job.levels, job.seed, "skipped", job.skipped or "")
-    failure = _failure_in(RunFolder(folder / job.folder))
-    detail = _what_happened(failure) if run or failure else "not started"
-    if job.rung:
-        detail = f"the rung at {job.rung:g} times the budget: {detail}"
-    return Entry(job.folder, job.levels, job.seed, "missing", detail, run)
+def _rungs_by_settings(unplanned: Sequence[StoredRun], counted: Mapping[StoredRun, Fate]) -> Iterator[Fate]:
+    """A rung differs from its baseline in the budget alone, and by the multiple that its manifest gives."""
+    baselines: dict[Hashable, dict[int, ArmId]] = defaultdict(dict)
+    for run, fate in counted.items():
+        baselines[_without_budget(run)].setdefault(run.steps, fate.levels)
+    for run in unplanned:
+        multiple = run.manifest.rung or 1
+        for steps, levels in baselines[_without_budget(run)].items():
+            if abs(steps * multiple - run.steps) <= 1:
+                yield _rung(run, levels, multiple)
 
 
-def _outsider(run: StoredRun, rival: Entry | None, folder: Path, record: SweepRecord) -> Entry:
-    if not _has_outcome(run):
-        return Entry(run.name, {}, run.seed, "incomplete", _what_happened(run.failure), run)
+def _without_budget(run: StoredRun) -> Hashable:
+    settings = run.identity | {"optim.lr": run.rate}
+    kept = frozenset((key, value) for key, value in settings.items() if key not in BUDGET_KEYS)
+    return kept, run.text, frozenset(run.manifest.definitions.items())
+
+
+def _rung(run: StoredRun, baseline: ArmId, multiple: float) -> Fate:
+    ending = f"; {_what_happened(run.failure)}" if run.diverged else ""
+    return replace(_fate(run, baseline, "ladder", f"at {multiple:g} times the budget{ending}"), multiple=multiple)
+
+
+def _missing(jobs: Sequence[PlannedJob], by_name: Mapping[str, StoredRun], folder: Path) -> Iterator[Fate]:
+    for job in jobs:
+        if job.folder is None:
+            yield Fate(None, job.levels, job.seed, "skipped", job.skipped or "")
+        elif not (run := by_name.get(job.folder)) or not _has_outcome(run, job.rung):
+            failure = failure_in(folder / job.folder)
+            which = f"the rung at {job.rung:g} times the budget: " if job.rung else ""
+            detail = _what_happened(failure) if run or failure else "not started"
+            yield Fate(job.folder, job.levels, job.seed, "missing", which + detail, run)
+
+
+def _outsider(run: StoredRun, rival: Fate | None, folder: Path, record: SweepRecord) -> Fate:
+    if not _has_outcome(run, run.manifest.rung):
+        return _fate(run, ArmId(), "incomplete", _what_happened(run.failure))
     if rival:
-        return Entry(run.name, rival.levels, run.seed, "superseded", f"by {rival.name}", run)
+        return _fate(run, rival.levels, "superseded", f"by {rival.name}")
     detail = f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
     if record.question.auto_seeds:
         detail = "not part of this seed=auto sweep, whose verdicts hold only for the runs that it chose"
-    return Entry(run.name, {}, run.seed, "not in sweep", detail, run)
+    return _fate(run, ArmId(), "not in sweep", detail)
 
 
 def _what_happened(failure: Failure | None) -> str:
@@ -241,8 +251,3 @@ def _what_happened(failure: Failure | None) -> str:
         return "unfinished"
     when = "" if failure.step is None else f" at step {failure.step}"
     return f"{'diverged' if failure.diverged else 'failed'}{when}: {' '.join(failure.message.split())}"
-
-
-def describe(entry: Entry) -> str:
-    """Its arm and seed where they are known, else its folder."""
-    return f"{label(entry.levels)} seed={entry.seed}" if entry.levels else entry.name or f"seed={entry.seed}"

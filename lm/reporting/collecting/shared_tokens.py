@@ -1,6 +1,5 @@
 """Scoring all the runs of one validation text on the same tokens: those that every one of them trains on."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,24 +18,19 @@ def shared_scores(result: Result, own: Masks, left_out: Masks) -> Scores | None:
 
 def on_shared_tokens(runs: Sequence[StoredRun]) -> dict[StoredRun, StoredRun]:
     """Each run, and the same with the scores that it is compared by."""
-    by_text = defaultdict(list)
-    for run in runs:
-        by_text[run.text].append(run)
-    return {run: scored for rivals in by_text.values() for run, scored in zip(rivals, _rescored(rivals), strict=True)}
-
-
-def _rescored(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    left_out = frozenset().union(*(masking(run.config) for run in runs))
-    in_the_text = left_out & frozenset().union(*(_recorded_masks(run.result) for run in runs if run.result))
-    rescored = []
-    for run in runs:
-        own = masking(run.config)
-        scores = None
-        # A tokenizer that lacks another arm's symbol has cut it into pieces, which cannot be left out.
-        if run.result and (own == left_out or in_the_text <= _recorded_masks(run.result)):
-            scores = shared_scores(run.result, own, left_out)
-        rescored.append(replace(run, scores=scores, masks_less=own != left_out))
-    return rescored
+    scored = {}
+    for text in {run.text for run in runs}:
+        rivals = [run for run in runs if run.text == text]
+        left_out = frozenset().union(*(masking(run.config) for run in rivals))
+        in_the_text = left_out & frozenset().union(*(_recorded_masks(run.result) for run in rivals if run.result))
+        for run in rivals:
+            own = masking(run.config)
+            scores = None
+            # A tokenizer that lacks another arm's symbol has cut it into pieces, which cannot be left out.
+            if run.result and (own == left_out or in_the_text <= _recorded_masks(run.result)):
+                scores = shared_scores(run.result, own, left_out)
+            scored[run] = replace(run, scores=scores, masks_less=own != left_out)
+    return scored
 
 
 def _recorded_masks(result: Result) -> Masks:

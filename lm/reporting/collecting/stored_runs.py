@@ -2,14 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lm.keys import AUTO, hashable
+from lm.keys import AUTO, hashable, is_option_of, owner, within
 from lm.privacy import without_credentials
 from lm.runs import metrics
 from lm.runs.folder import Failure, Manifest, Result, RunFolder, Scores
@@ -21,53 +22,36 @@ DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)
 BLOW_UP = 1.25  # times the loss of guessing at random
 WORST_OVERFIT = 4  # likewise
 LARGEST_VOCABULARY = 2**20
-# How the failures begin that say nothing about an arm: someone stopped the job, or edited what it was planned with.
+SWITCHES = "ideas", "callbacks"  # each of these is on or off, and has options
+# Someone stopped the job, or edited what it was planned with. failure.json tells that only by how its message begins.
 INTERRUPTIONS = "The training process got SIG", "The text or lm's source was edited", "A file that your code reads"
 
 
 @dataclass(frozen=True)
 class Curves:
+    """A run's metrics.jsonl."""
+
     validation: list[tuple[float, ...]]  # tokens, seconds and bits per byte
     validation_trained: list[tuple[float, ...]]  # the same on the trained tokens
     training: list[tuple[float, ...]]  # tokens and loss
     damaged: bool = False
 
 
-@dataclass(frozen=True)
-class Log:
-    """A run's metrics.jsonl. It is read when it is first needed, and once for all the copies of its Run."""
-
-    folder: RunFolder
-    finished: bool
-
-    @cached_property
-    def curves(self) -> Curves:
-        try:
-            rows = self.folder.metrics()
-            return Curves(
-                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB),
-                _points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB_TRAINED),
-                _points(rows, metrics.TOKENS, metrics.TRAIN_LOSS),
-                damaged=self.finished and not (rows and metrics.VAL_BPB in rows[-1]),
-            )
-        except DAMAGE:
-            return Curves([], [], [], damaged=True)
-
-
 @dataclass(frozen=True, eq=False)
 class StoredRun:
+    """A run's folder, read into memory."""
+
     name: str  # its path, relative to the report's folder
     path: Path
     config: dict[str, Any]  # by dotted key
     manifest: Manifest
     created: datetime
     result: Result | None
-    failure: Failure | None
+    failure: Failure | None  # never beside a result
     rate: float  # config has AUTO in its place where lm chose it
     fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
-    log: Log
     timing: Timing | None = None
-    scores: Scores | None = None  # on the tokens that all arms train on, if it has any; `masks` fills these in
+    scores: Scores | None = None  # on the tokens that all arms train on, if it has any
     masks_less: bool = False  # than the arms together, so its curves are on other tokens than its scores
 
     @property
@@ -76,11 +60,11 @@ class StoredRun:
 
     @property
     def diverged(self) -> bool:
-        return self.result is None and self.failure is not None and self.failure.diverged
+        return self.failure is not None and self.failure.diverged
 
     @property
     def crashed(self) -> bool:
-        return self.result is None and is_crash(self.failure)
+        return is_crash(self.failure)
 
     @property
     def lost(self) -> bool:
@@ -106,23 +90,34 @@ class StoredRun:
         return self.manifest.steps or self.config["train.steps"] or (self.result.steps if self.result else 0)
 
     @property
-    def borrows_tokenizer(self) -> bool:
-        return bool(self.config["tokenizer.path"] or self.config["train.init_from"])
+    def borrowed_tokenizer(self) -> str | None:
+        return self.config["tokenizer.path"] or self.config["train.init_from"]
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """The settings that make it the arm it is."""
         apart = ["seed", "data.hold_out_by"]  # the second counts through the validation text that it gives
-        if not self.borrows_tokenizer:
+        if not self.borrowed_tokenizer:
             apart.append("tokenizer.add_roles")  # a new tokenizer has them all
         settings = {key: value for key, value in arm_settings(self.config).items() if key not in apart}
         return settings | dict.fromkeys(acting_callbacks(self.config), True)
+
+    def signature(self, axes: Collection[str] = ()) -> frozenset[tuple[str, Any]]:
+        """Equal for the runs of one arm. A key that is absent is at its default, like one that is None."""
+        chosen = self.identity | {key: self.config[key] for key in axes if key in self.config}
+        return frozenset((key, value) for key, value in chosen.items() if value is not None)
+
+    def uses(self, key: str) -> bool:
+        """False for an option of an idea, a callback or an optimizer that it does not have."""
+        if is_option_of(key, *SWITCHES):
+            return bool(self.setting(owner(key)))
+        return key in self.config or not within(key, "optim.options")
 
     def setting(self, key: str) -> Any:
         """An idea or a callback is a setting too: true where it is on."""
         if key in self.config:
             return self.config[key]
-        if key.count(".") == 1 and key.startswith(("ideas.", "callbacks.")):
+        if within(key, *SWITCHES) and key == owner(key):
             return f"{key}._target_" in self.config
         return None
 
@@ -130,21 +125,24 @@ class StoredRun:
         """As `setting`, but what a fitted one came to."""
         return self.fitted.get(key, self.setting(key))
 
-    @property
+    @cached_property
     def curves(self) -> Curves:
-        return self.log.curves
-
-    @property
-    def training_loss(self) -> float | None:
-        """Over the last tenth of the run, since one batch's is noisy. In nats per token."""
-        points = self.curves.training
-        late = [loss for tokens, loss in points if tokens >= 0.9 * points[-1][0]]
-        return sum(late) / len(late) if late else None
+        try:
+            rows = RunFolder(self.path).metrics()
+        except DAMAGE:
+            return Curves([], [], [], damaged=True)
+        return Curves(
+            validation=_points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB),
+            validation_trained=_points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB_TRAINED),
+            training=_points(rows, metrics.TOKENS, metrics.TRAIN_LOSS),
+            damaged=self.result is not None and not (rows and metrics.VAL_BPB in rows[-1]),
+        )
 
 
 def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
     """The runs, oldest first, and what is wrong with each folder that cannot be read."""
-    runs, damaged = [], {}
+    runs = []
+    damaged = {}
     for path in _run_folders(folder):
         name = path.relative_to(folder).as_posix()
         try:
@@ -156,6 +154,14 @@ def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
 
 def is_crash(failure: Failure | None) -> bool:
     return failure is not None and not failure.diverged and not failure.message.startswith(INTERRUPTIONS)
+
+
+def failure_in(folder: Path) -> Failure | None:
+    """Also of a folder that holds nothing else."""
+    with suppress(*DAMAGE):
+        failure = RunFolder(folder).failure()
+        return failure and replace(failure, message=without_credentials(failure.message))
+    return None
 
 
 def _run_folders(folder: Path) -> Iterator[Path]:
@@ -173,24 +179,21 @@ def _run_folders(folder: Path) -> Iterator[Path]:
 
 def _read_run(name: str, folder: RunFolder) -> StoredRun:
     config: dict[str, Any] = {key: hashable(value) for key, value in settings_of(folder.config()).items()}
-    manifest, outcome = folder.manifest(), folder.outcome()
-    result, failure = (outcome, None) if isinstance(outcome, Result) else (None, outcome)
-    manifest = replace(_from_the_last_start(manifest), command=without_credentials(manifest.command))
-    failure = failure and replace(failure, message=without_credentials(failure.message))
+    manifest = _from_the_last_start(folder.manifest())
+    outcome = folder.outcome()
+    result = outcome if isinstance(outcome, Result) else None
     created = datetime.fromisoformat(manifest.created)
-    created = created.replace(tzinfo=created.tzinfo or UTC)
     fitted = {key: config[key] for key in manifest.automatic if key not in ("seed", "optim.lr")}
     run = StoredRun(
-        name,
-        folder.path,
-        config | dict.fromkeys(fitted, AUTO),
-        manifest,
-        created,
-        result,
-        failure,
-        config["optim.lr"],
-        fitted,
-        Log(folder, finished=result is not None),
+        name=name,
+        path=folder.path,
+        config=config | dict.fromkeys(fitted, AUTO),
+        manifest=replace(manifest, command=without_credentials(manifest.command)),
+        created=created.replace(tzinfo=created.tzinfo or UTC),
+        result=result,
+        failure=None if result else failure_in(folder.path),
+        rate=config["optim.lr"],
+        fitted=fitted,
     )
     if result and (message := _blow_up(run, result)):
         return replace(run, result=None, failure=Failure(diverged=True, step=result.steps, message=message))
@@ -208,10 +211,10 @@ def _from_the_last_start(manifest: Manifest) -> Manifest:
 
 def _blow_up(run: StoredRun, result: Result) -> str | None:
     """Why a run that finished counts as diverged. Huge scores differ so widely that no test would tell them apart."""
-    if not math.isfinite(result.val_bpb + result.scores().final):
-        return "The final loss is not finite."
-    guessing = math.log(LARGEST_VOCABULARY if run.borrows_tokenizer else max(2, run.config["tokenizer.vocab_size"]))
     scores = result.scores()  # on masked tokens, a sound model does worse than guessing
+    if not math.isfinite(result.val_bpb + scores.final):
+        return "The final loss is not finite."
+    guessing = math.log(LARGEST_VOCABULARY if run.borrowed_tokenizer else max(2, run.config["tokenizer.vocab_size"]))
     excess = max(scores.loss / guessing, scores.final / 8)
     if excess <= BLOW_UP:
         return None
@@ -221,6 +224,5 @@ def _blow_up(run: StoredRun, result: Result) -> str | None:
 
 
 def _points(rows: Sequence[Mapping[str, float]], *columns: str) -> list[tuple[float, ...]]:
-    whole = [row for row in rows if all(row.get(name) is not None for name in columns)]
-    points = [tuple(float(row[name]) for name in columns) for row in whole]
+    points = [tuple(float(row[name]) for name in columns) for row in rows if row.keys() >= set(columns)]
     return [point for point in points if all(map(math.isfinite, point))]

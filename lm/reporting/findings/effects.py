@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lm.reporting.statistics.contrasts import Contrast
@@ -12,34 +12,32 @@ from lm.reporting.statistics.t_test import ALPHA, MOST_SEEDS, critical_t, critic
 DEFAULT_MARGIN = 0.005
 
 Verdict = Literal["helps", "hurts", "cannot tell"]
-NEGLIGIBLE, DEPENDS = "too small to matter", "depends"
+NEGLIGIBLE = "too small to matter"
+DEPENDS = "depends"
 UNSCORED = "runs lack a score on the tokens that all arms train on"
 LONGEST_MESSAGE = 120  # of a crash, in a note
 
 
 @dataclass(frozen=True)
 class Effect(Contrast):
-    p_adjusted: float | None
-    verdict: Verdict
-    negligible: bool  # the whole interval lies within the margin
-    seeds_needed: int | None
+    """A comparison, judged."""
+
     note: str
-    settled: bool  # more seeds would not change the answer
-    flips: tuple["Flip", ...] = ()
+    p_adjusted: float | None = None
+    verdict: Verdict = "cannot tell"
+    negligible: bool = False  # the whole interval lies within the margin
+    seeds_needed: int | None = None
+    settled: bool = False  # more seeds would not change the answer
+    # By each factor at whose levels it both helps and hurts: the effect at each level.
+    flips: dict[str, list["Effect"]] = field(default_factory=dict)
     may_flip: tuple[str, ...] = ()  # factors across which the sign seems to differ, short of a verdict
 
     @property
     def outcome(self) -> str:
         """What a reader is told: the verdict, unless that alone would mislead."""
-        return DEPENDS if self.flips else NEGLIGIBLE if self.negligible else self.verdict
-
-
-@dataclass(frozen=True)
-class Flip:
-    """An effect helps at one level of another factor, and hurts at another."""
-
-    by: str
-    parts: list[Effect]  # at each level
+        if self.flips:
+            return DEPENDS
+        return NEGLIGIBLE if self.negligible else self.verdict
 
 
 def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: float) -> Effect:
@@ -60,7 +58,8 @@ def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: floa
     measured = p_adjusted is not None and not any(lost.values())
     negligible = measured and max(abs(found.low or 0), abs(found.high or 0)) < margin
     hopeless = measured and _lost_in_timing(contrast, margin)
-    needed, notes = None, [_losses_note(contrast)]
+    needed = None
+    notes = [_losses_note(contrast)]
     if verdict == "cannot tell" and not evidence and not negligible:
         needed = seeds_needed(found, tests) if p_adjusted is not None else None
         notes.append(_why_undecided(contrast, needed, tests, margin))
@@ -101,10 +100,10 @@ def _losses_note(contrast: Contrast) -> str:
     for side, losses in sides.items():
         if not losses:
             continue
-        fate = " or ".join(sorted({"diverged" if loss.crash is None else "crashed" for loss in losses}))
+        ending = " or ".join(sorted({loss.ending for loss in losses}))
         crash = next((loss.crash for loss in losses if loss.crash), None)
         why = f" ({textwrap.shorten(crash, LONGEST_MESSAGE, placeholder=' …')})" if crash else ""
-        parts.append(f"{side} {fate} on {len({loss.seed for loss in losses})} of {total} seeds{why}")
+        parts.append(f"{side} {ending} on {len({loss.seed for loss in losses})} of {total} seeds{why}")
     if parts and contrast.estimate.seeds:
         parts.append("the difference covers only pairs that finished")
     return "; ".join(parts)

@@ -3,30 +3,35 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lm.reporting.collecting.factors import Cell, Factor
-from lm.reporting.findings.effects import UNSCORED, Effect, Flip, judge
-from lm.reporting.statistics.contrasts import Contrast, Grid, Scores
+from lm.reporting.collecting.factors import Factor
+from lm.reporting.findings.effects import UNSCORED, Effect, judge
+from lm.reporting.statistics.contrasts import ArmScores, Contrast, ScoreGrid
 from lm.reporting.statistics.t_test import holm
+from lm.runs.arm_id import ArmId
 from lm.runs.sweep_record import SEED_LOOKS
+
+WAITING = f"seed=auto gives no verdict until the first {SEED_LOOKS[0]} seeds have finished"
 
 
 @dataclass(frozen=True)
-class Findings:
+class Answers:
+    """A verdict on each of a report's questions."""
+
     effects: list[Effect]  # each an average over the other factors
     effects_by: list[Effect]
-    open_cells: set[Cell]  # the arms that seed=auto needs more seeds of
+    open_arms: set[ArmId]  # the arms that seed=auto needs more seeds of
 
 
-def ask(factors: Sequence[Factor], arms: Mapping[Cell, Scores], by: str | None, margin: float) -> Findings:
+def ask(factors: Sequence[Factor], arms: Mapping[ArmId, ArmScores], by: str | None, margin: float) -> Answers:
     """For seeds that were fixed in advance."""
-    grid = Grid(factors, arms)
+    grid = ScoreGrid(factors, arms)
     contrasts = _questions(grid, by)
-    return _findings(_judge_all(grid, contrasts, [_p_value(each) for each in contrasts], by, margin), set())
+    return _answers(_judge_all(grid, contrasts, [_p_value(each) for each in contrasts], by, margin), by, set())
 
 
 def replay(
-    factors: Sequence[Factor], looks: Sequence[Mapping[Cell, Scores]], by: str | None, margin: float
-) -> Findings:
+    factors: Sequence[Factor], looks: Sequence[Mapping[ArmId, ArmScores]], by: str | None, margin: float
+) -> Answers:
     """For seed=auto. `looks` has the scores on the first 3, 5 and 10 seeds, as far as the sweep has planned.
 
     A question is judged only at a look for which all its runs are there, and keeps the answer that settled it.
@@ -34,11 +39,11 @@ def replay(
     standing: dict[int, Effect] = {}
     judged_now: list[int] = []
     for seeds, arms in zip(SEED_LOOKS, looks, strict=False):
-        grid = Grid(factors, arms, len(SEED_LOOKS))
+        grid = ScoreGrid(factors, arms, len(SEED_LOOKS))
         contrasts = _questions(grid, by)
         for index, contrast in enumerate(contrasts):
-            standing.setdefault(index, _waiting(contrast))
-        whole = [all(len(arms[cell].by_seed) == seeds for cell in each.cells) for each in contrasts]
+            standing.setdefault(index, Effect(**vars(contrast), note=UNSCORED if contrast.unscored else WAITING))
+        whole = [all(len(arms[arm].by_seed) == seeds for arm in each.arms) for each in contrasts]
         judged_now = [index for index, effect in standing.items() if whole[index] and not effect.settled]
         p_values = [_standing_p_value(effect) for effect in standing.values()]
         for index in judged_now:
@@ -49,11 +54,11 @@ def replay(
     # With `by`, the averages are not what was asked, and no seeds are spent on them.
     by_level = any(effect.by for effect in standing.values())
     still_open = [standing[index] for index in judged_now if not standing[index].settled]
-    cells = {cell for effect in still_open if effect.by or not by_level for cell in effect.cells}
-    return _findings(list(standing.values()), cells if len(looks) < len(SEED_LOOKS) else set())
+    open_arms = {arm for effect in still_open if effect.by or not by_level for arm in effect.arms}
+    return _answers(list(standing.values()), by, open_arms if len(looks) < len(SEED_LOOKS) else set())
 
 
-def _questions(grid: Grid, by: str | None) -> list[Contrast]:
+def _questions(grid: ScoreGrid, by: str | None) -> list[Contrast]:
     averages = grid.contrasts()
     splitting = [factor for factor in grid.factors if factor.name == by]
     parts = [part for key in splitting for whole in averages if whole.factor != by for part in grid.split(whole, key)]
@@ -69,21 +74,8 @@ def _standing_p_value(effect: Effect) -> float | None:
     return 1.0 if effect.p_adjusted is None and not effect.settled else _p_value(effect)
 
 
-def _waiting(contrast: Contrast) -> Effect:
-    note = f"seed=auto gives no verdict until the first {SEED_LOOKS[0]} seeds have finished"
-    return Effect(
-        **vars(contrast),
-        p_adjusted=None,
-        verdict="cannot tell",
-        negligible=False,
-        seeds_needed=None,
-        note=UNSCORED if contrast.unscored else note,
-        settled=False,
-    )
-
-
 def _judge_all(
-    grid: Grid, contrasts: Sequence[Contrast], p_values: Sequence[float | None], by: str | None, margin: float
+    grid: ScoreGrid, contrasts: Sequence[Contrast], p_values: Sequence[float | None], by: str | None, margin: float
 ) -> list[Effect]:
     tested = {index: p for index, p in enumerate(p_values) if p is not None}
     adjusted = dict(zip(tested, holm(list(tested.values())), strict=True))
@@ -94,13 +86,13 @@ def _judge_all(
     chances = sum(not effect.by for effect in effects) * (len(grid.factors) - 1)
     for index, effect in enumerate(effects):
         if not effect.by and (candidates := _unasked(grid, effect, by, chances)):
-            effects[index] = _with_flips(replace(effect, may_flip=tuple(flip.by for flip in candidates)), candidates)
+            effects[index] = _with_flips(replace(effect, may_flip=tuple(candidates)), candidates)
     return effects
 
 
-def _unasked(grid: Grid, whole: Effect, by: str | None, chances: int) -> list[Flip]:
+def _unasked(grid: ScoreGrid, whole: Effect, by: str | None, chances: int) -> dict[str, list[Effect]]:
     """Where the sign seems to depend on another factor, tested strictly enough for the number of chances to."""
-    flips = []
+    flips = {}
     for other in grid.factors:
         if other.name in (whole.factor, by):
             continue
@@ -113,7 +105,7 @@ def _unasked(grid: Grid, whole: Effect, by: str | None, chances: int) -> list[Fl
         for part in contrasts:
             p = _p_value(part)
             parts.append(judge(part, None if p is None else min(1.0, p / 2 * tests), tests, margin=0))
-        flips.append(Flip(other.name, parts))
+        flips[other.name] = parts
     return flips
 
 
@@ -124,23 +116,19 @@ def _leans(part: Contrast, side: int) -> bool:
     return bool(lost) or (near_end is not None and side * near_end > 0)
 
 
-def _with_flips(effect: Effect, candidates: Sequence[Flip]) -> Effect:
-    flips = tuple(flip for flip in candidates if {"helps", "hurts"} <= {part.verdict for part in flip.parts})
-    if not flips:
+def _with_flips(effect: Effect, candidates: Mapping[str, list[Effect]]) -> Effect:
+    found = {by: parts for by, parts in candidates.items() if {"helps", "hurts"} <= {part.verdict for part in parts}}
+    if not found:
         return effect
-    keys = " and ".join(flip.by for flip in effect.flips + flips)
-    note = f"this is an average, and the sign depends on {keys}"
-    return replace(effect, flips=effect.flips + flips, negligible=False, seeds_needed=None, note=note, settled=True)
+    flips = effect.flips | found
+    note = f"this is an average, and the sign depends on {' and '.join(flips)}"
+    return replace(effect, flips=flips, negligible=False, seeds_needed=None, note=note, settled=True)
 
 
-def _findings(effects: Sequence[Effect], open_cells: set[Cell]) -> Findings:
-    parts: dict[tuple[str, object], list[Effect]] = {}
-    for effect in effects:
-        if effect.by:
-            parts.setdefault((effect.factor, effect.level), []).append(effect)
+def _answers(effects: Sequence[Effect], by: str | None, open_arms: set[ArmId]) -> Answers:
+    by_level = [effect for effect in effects if effect.by]
     averages = []
-    for effect in effects:
-        if not effect.by:
-            own = parts.get((effect.factor, effect.level))
-            averages.append(_with_flips(effect, [Flip(own[0].by or "", own)] if own else []))
-    return Findings(averages, [effect for effect in effects if effect.by], open_cells)
+    for whole in (effect for effect in effects if not effect.by):
+        parts = [part for part in by_level if (part.factor, part.level) == (whole.factor, whole.level)]
+        averages.append(_with_flips(whole, {by: parts} if by else {}))
+    return Answers(averages, by_level, open_arms)

@@ -2,29 +2,45 @@
 
 import csv
 import io
-import math
+import json
 import os
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from lm.reporting.collecting.arms import MEASURES, Arm
-from lm.reporting.collecting.factors import is_number, show
-from lm.reporting.collecting.stored_runs import StoredRun
+from lm.console import one_line
+from lm.keys import as_typed
+from lm.reporting.collecting.arms import Arm
+from lm.reporting.collecting.selection import Fate
 from lm.reporting.findings.effects import Effect
-from lm.reporting.pages.tables import Page
+from lm.reporting.pages.columns import MEASURES
+from lm.reporting.pages.page import Page
 from lm.reporting.report import Report
-from lm.reporting.statistics.t_test import Estimate
+from lm.runs.arm_id import ArmId
 
 FORMAT_VERSION = 2
-RESULT_COLUMNS = ("val_bpb", "val_loss", *MEASURES, "steps", "tokens", "train_seconds", "flops", "stopped_early")
-TRAINED_COLUMNS = "val_bpb_trained", "best_val_bpb_trained", "val_loss_trained"  # in the order of a run's scores
-EFFECT_FIELDS = (
-    *("factor", "baseline", "level", "difference", "low", "high", "seeds", "p_adjusted", "verdict", "seeds_needed"),
-    *("level_diverged", "baseline_diverged", "level_crashed", "baseline_crashed", "note"),
-)
-MANIFEST_COLUMNS = ("created", "code_hash", "precision", "val_fingerprint")
+RESULT_COLUMNS = "val_bpb", "val_loss", *(measure.field for measure in MEASURES), "stopped_early"
+TRAINED_COLUMNS = {"val_bpb_trained": "final", "best_val_bpb_trained": "best", "val_loss_trained": "loss"}
+MANIFEST_COLUMNS = "created", "code_hash", "precision", "val_fingerprint"
+EFFECT_FIELDS: dict[str, Callable[[Effect], Any]] = {
+    "factor": lambda effect: effect.factor,
+    "baseline": lambda effect: effect.baseline,
+    "level": lambda effect: effect.level,
+    "difference": lambda effect: effect.estimate.difference,
+    "low": lambda effect: effect.estimate.low,
+    "high": lambda effect: effect.estimate.high,
+    "seeds": lambda effect: effect.estimate.seeds,
+    "p_adjusted": lambda effect: effect.p_adjusted,
+    "verdict": lambda effect: effect.outcome,
+    "seeds_needed": lambda effect: effect.seeds_needed,
+    "level_diverged": lambda effect: sum(loss.crash is None for loss in effect.level_losses),
+    "baseline_diverged": lambda effect: sum(loss.crash is None for loss in effect.baseline_losses),
+    "level_crashed": lambda effect: sum(loss.crash is not None for loss in effect.level_losses),
+    "baseline_crashed": lambda effect: sum(loss.crash is not None for loss in effect.baseline_losses),
+    "note": lambda effect: effect.note,
+}
 
 
 def as_json(report: Report, page: Page) -> dict[str, Any]:
@@ -41,14 +57,12 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
         "auto_seeds": report.record.question.auto_seeds,
         "effects": list(map(effect_fields, report.effects)),
         "effects_by": list(map(effect_fields, report.effects_by)),
-        "sign_flips": [
-            effect_fields(part) for effect in report.effects for flip in effect.flips for part in flip.parts
-        ],
+        "sign_flips": [effect_fields(part) for e in report.effects for parts in e.flips.values() for part in parts],
         "interactions": [
             {
                 "factors": [found.first.factor, found.second.factor],
                 "levels": [found.first.level, found.second.level],
-                **_estimate(found.estimate),
+                **{name: getattr(found.estimate, name) for name in ("difference", "low", "high", "seeds")},
             }
             for found in report.interactions
         ],
@@ -56,18 +70,19 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
         "tuning": [arm_fields(report, arm) for tried in report.trials.values() for arm in tried if report.tuned],
         "ladders": [
             [{"multiple": multiple, **arm_fields(report, rung)} for multiple, rung in ladder.rungs.items()]
-            for ladder in dict.fromkeys(report.ladders.values())
+            for ladder in report.ladders
         ],
         "rates": [asdict(search) for search in report.record.rates],
         "winner": _winner(report, page),
         "confirm_command": page.confirm_command,
         "warnings": page.cautions,
         "runs": [
-            {"folder": e.name, "levels": e.levels, "seed": e.seed, "status": e.status, "detail": e.detail}
-            for e in report.entries
+            {"folder": f.name, "levels": f.levels, "seed": f.seed, "status": f.status, "detail": f.detail}
+            for f in report.fates
         ],
     }
-    return _finite(content)
+    # JSON has no infinity, but a level can be one.
+    return json.loads(json.dumps(content), parse_constant=lambda name: str(float(name)))
 
 
 def _runs_folder(report: Report) -> str | None:
@@ -92,60 +107,38 @@ def _winner(report: Report, page: Page) -> dict[str, Any] | None:
 
 
 def as_csv(report: Report) -> str:
-    names = [factor.name for factor in report.factors]
-    trained = TRAINED_COLUMNS if report.trained else ()
-    columns = ["folder", "status", "seed", *names, *RESULT_COLUMNS, *trained, *MANIFEST_COLUMNS, "detail"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, columns))
-    for entry, row in zip(report.entries, run_rows(report), strict=True):
-        row |= {name: show(level) for name, level in entry.levels.items()}
-        writer.writerow(_inert(row[column]) for column in columns)
+    writer.writerow(map(_inert, run_fields(report, Fate(None, ArmId(), None, "missing"))))
+    for fate in report.fates:
+        typed = {name: one_line(as_typed(level)) for name, level in fate.levels.items()}
+        writer.writerow(_inert(typed.get(name, cell)) for name, cell in run_fields(report, fate).items())
     return text.getvalue()
 
 
-def run_rows(report: Report) -> list[dict[str, Any]]:
-    return [
-        {"folder": entry.name, "status": entry.status, "seed": entry.seed}
-        | {factor.name: entry.levels.get(factor.name) for factor in report.factors}
-        | {name: getattr(entry.run and entry.run.result, name, None) for name in RESULT_COLUMNS}
-        | (_trained_scores(entry.run) if report.trained else {})
-        | {name: getattr(entry.run and entry.run.manifest, name, None) for name in MANIFEST_COLUMNS}
-        | {"detail": entry.detail}
-        for entry in report.entries
-    ]
-
-
-def _trained_scores(run: StoredRun | None) -> dict[str, float | None]:
-    return dict(zip(TRAINED_COLUMNS, run.scores, strict=True)) if run and run.scores else dict.fromkeys(TRAINED_COLUMNS)
-
-
-def effect_fields(effect: Effect) -> dict[str, Any]:
+def run_fields(report: Report, fate: Fate) -> dict[str, Any]:
+    run = fate.run
     return {
-        **({"by": effect.by, "at": effect.at} if effect.by else {}),
-        "factor": effect.factor,
-        "baseline": effect.baseline,
-        "level": effect.level,
-        **_estimate(effect.estimate),
-        "p_adjusted": effect.p_adjusted,
-        "verdict": effect.outcome,
-        "seeds_needed": effect.seeds_needed,
-        "level_diverged": sum(loss.crash is None for loss in effect.level_losses),
-        "baseline_diverged": sum(loss.crash is None for loss in effect.baseline_losses),
-        "level_crashed": sum(loss.crash is not None for loss in effect.level_losses),
-        "baseline_crashed": sum(loss.crash is not None for loss in effect.baseline_losses),
-        "note": effect.note,
+        "folder": fate.name,
+        "status": fate.status,
+        "seed": fate.seed,
+        **{factor.name: fate.levels.get(factor.name) for factor in report.factors},
+        **{name: getattr(run and run.result, name, None) for name in RESULT_COLUMNS},
+        **{name: getattr(run and run.scores, score, None) for name, score in TRAINED_COLUMNS.items() if report.trained},
+        **{name: getattr(run and run.manifest, name, None) for name in MANIFEST_COLUMNS},
+        "detail": fate.detail,
     }
 
 
-def _estimate(found: Estimate) -> dict[str, Any]:
-    return {"difference": found.difference, "low": found.low, "high": found.high, "seeds": found.seeds}
+def effect_fields(effect: Effect) -> dict[str, Any]:
+    where = {"by": effect.by, "at": effect.at} if effect.by else {}
+    return where | {name: read(effect) for name, read in EFFECT_FIELDS.items()}
 
 
 def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
     on_all_tokens = [run.result.val_bpb for run in arm.runs if run.result]
     final = replace(arm, metric="final")
-    worth = report.speedups.get(arm.cell) if report.arms[arm.cell] is arm else None
+    worth = report.speedups.get(arm)
     return {
         "label": arm.label,
         "levels": arm.levels | arm.tuned,
@@ -157,8 +150,7 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "val_bpb_trained": final.score if report.trained else None,
         "val_bpb_trained_std": final.spread if report.trained else None,
         "best_val_bpb_trained": replace(arm, metric="best").score if report.trained else None,
-        **{measure: arm.mean(measure) for measure in MEASURES},
-        **{measure: arm.mean(measure) for measure in ("steps", "tokens", "flops")},
+        **{measure.field: arm.mean(measure.field) for measure in MEASURES if measure.field != "train_seconds"},
         "seconds": arm.seconds,
         "lr": arm.runs[0].rate,
         "stopped_early": arm.stopped_early,
@@ -167,15 +159,6 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "val_fingerprint": arm.text,
         "runs": [run.name for run in arm.runs],
     }
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity, but a level can be one."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return str(value) if is_number(value) and not math.isfinite(value) else value
 
 
 def _inert(cell: Any) -> Any:

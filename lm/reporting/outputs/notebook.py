@@ -1,16 +1,17 @@
 """A report as `lm.report()` and `lm.sweep()` hand it to a script or a notebook."""
 
 import html
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lm.reporting.collecting.factors import printable
+from lm.console import one_line
 from lm.reporting.outputs import json_and_csv as exports
 from lm.reporting.outputs.documents import as_html
+from lm.reporting.pages.page import Page
 from lm.reporting.pages.sharing import for_sharing
-from lm.reporting.pages.tables import Page, build_page
-from lm.reporting.plots.curves import draw_plots
+from lm.reporting.plots.figures import draw_plots
 from lm.reporting.report import Report
 
 if TYPE_CHECKING:
@@ -61,30 +62,30 @@ class Results:
                 ratio = row[name] or {}
                 row |= {name: ratio.get("value"), f"{name}_low": ratio.get("low"), f"{name}_high": ratio.get("high")}
             rows.append(row)
-        return _frame(rows, tuple(rows[0]) if rows else ("label",))
+        return _frame(rows, rows[0] if rows else ["label"])
 
     @cached_property
     def runs(self) -> "DataFrame":
         """A row for each run, counted or not. `folder` can be passed to `lm.load`."""
-        rows = exports.run_rows(self._report)
+        rows = [exports.run_fields(self._report, fate) for fate in self._report.fates]
         rows = [row | {"folder": row["folder"] and self.folder / row["folder"]} for row in rows]
-        return _frame(rows, tuple(rows[0]) if rows else ("folder",))
+        return _frame(rows, rows[0] if rows else ["folder"])
 
     @cached_property
     def _page(self) -> Page:
-        return build_page(self._report)
+        return Page(self._report)
 
     def __repr__(self) -> str:
-        return f"<Results of {printable(str(self.folder))}: {self.answer}>"
+        return f"<Results of {one_line(str(self.folder))}: {self.answer}>"
 
     def _repr_html_(self) -> str:
         """In a frame of its own, where the report's style cannot reach the notebook's page."""
         shared = for_sharing(self._report)  # a notebook gets passed on with its output
-        page = html.escape(as_html(shared, build_page(shared), draw_plots(shared, "svg")))
+        page = html.escape(as_html(shared, Page(shared), draw_plots(shared, "svg")))
         return f'<iframe title="lm report" sandbox style="width:100%;height:800px;border:0" srcdoc="{page}"></iframe>'
 
 
-def _frame(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> "DataFrame":
+def _frame(rows: list[dict[str, Any]], columns: Iterable[str]) -> "DataFrame":
     import pandas
 
     return pandas.DataFrame(rows, columns=list(columns))

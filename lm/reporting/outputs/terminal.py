@@ -4,18 +4,20 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 from rich import box
 from rich.cells import cell_len
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from lm.console import console
-from lm.reporting.collecting.factors import printable, shell_line
-from lm.reporting.findings.effects import DEPENDS, NEGLIGIBLE
+from lm.console import console, one_line
+from lm.reporting.findings.effects import DEPENDS, NEGLIGIBLE, Effect
+from lm.reporting.findings.ladders import Speedup
+from lm.reporting.pages.columns import Column, Table
+from lm.reporting.pages.page import Page
 from lm.reporting.pages.sharing import typed_path
-from lm.reporting.pages.tables import build_page
-from lm.reporting.pages.wording import NOTHING, Table
+from lm.reporting.pages.wording import shell_line
 from lm.reporting.report import Report
 
 STYLES = {
@@ -31,15 +33,15 @@ MOST_LISTED = 8  # of each status
 
 def print_report(report: Report) -> None:
     """The details come first, so that the answer is what stays on the screen."""
-    page = build_page(report)
-    _heading(f"Report on {printable(report.name)}: {page.scope}")
+    page = Page(report)
+    _heading(f"Report on {one_line(report.name)}: {page.scope}")
     if table := page.tables.get("setup"):
-        for what, value in (row for row in table.rows if row[0] != "Command"):
+        for what, value in table.rows[:-1]:  # without the command
             _paragraph(value, bullet=f"{what}: ", style="dim")
     for name in "arms", "costs", "ladder", "tuning", "interactions":
         if table := page.tables.get(name):
             _heading(table.title)
-            _print_columns(table, range(len(table.columns)))
+            _print_columns(table.columns)
             _paragraph(table.caption, style="dim")
     if table := page.tables.get("exceptions"):
         _print_exceptions(table)
@@ -47,17 +49,11 @@ def print_report(report: Report) -> None:
         _heading(table.title)
         for arm, rate, trials in table.rows:
             _paragraph(f"{arm}: {rate}. Tried {trials}", bullet="- ")
-    for name, columns in ("effects", (0, 1, 2, 3, 4)), ("effects_by", (0, 2, 3, 4)):
-        if table := page.tables.get(name):
-            _print_effects(table, columns)
-    if table := page.tables.get("speedups"):
-        _heading(table.title)
-        rivals = [row for row in table.rows if row[1] != "1"]  # a baseline is worth 1 by definition
-        _print_columns(replace(table, rows=rivals), range(3))
-        for arm, in_flops, _, note in table.rows:
-            if in_flops == NOTHING:
-                _paragraph(f"{arm}: {note}", bullet="- ")
-        _paragraph(table.caption, style="dim")
+    for name, effects in ("effects", report.effects), ("effects_by", report.parts):
+        if effects:
+            _print_effects(page.tables[name], effects)
+    if report.speedups:
+        _print_speedups(page.tables["speedups"], list(report.speedups.values()))
     if page.cautions:
         _heading("Take care")
         for caution in page.cautions:
@@ -79,12 +75,22 @@ def print_report(report: Report) -> None:
         console.print(f"  {shell_line([str(typed_path(report, report.out) / 'report.html')])}")
 
 
-def _print_effects(table: Table, columns: Sequence[int]) -> None:
+def _print_effects(table: Table, effects: Sequence[Effect]) -> None:
     _heading(table.title)
-    _print_columns(table, columns)
-    for name, *_, p, seeds, price, note in table.rows:
-        evidence = f"{seeds} seeds, p {p}" if p != NOTHING else ""
-        _paragraph(f"{name}: {'; '.join(filter(None, [evidence, note, price]))}", bullet="- ")
+    _print_columns(table.columns)
+    for index, effect in enumerate(effects):
+        row = table.row(index)
+        evidence = "" if effect.p_adjusted is None else f"{row['Seeds']} seeds, p {row['p']}"
+        _paragraph(f"{row['Change']}: {'; '.join(filter(None, [evidence, row['Note'], row['Price']]))}", bullet="- ")
+    _paragraph(table.caption, style="dim")
+
+
+def _print_speedups(table: Table, speedups: Sequence[Speedup]) -> None:
+    _heading(table.title)
+    is_rival = [found.place != "baseline" for found in speedups]  # a baseline is worth 1 by definition
+    _print_columns([replace(column, cells=list(compress(column.cells, is_rival))) for column in table.columns])
+    for row in (table.row(index) for index, found in enumerate(speedups) if not found.flops):
+        _paragraph(f"{row['Arm']}: {row['Note']}", bullet="- ")
     _paragraph(table.caption, style="dim")
 
 
@@ -101,26 +107,25 @@ def _print_exceptions(table: Table) -> None:
             console.print(f"  and {len(lines) - MOST_LISTED} more, listed in runs.csv")
 
 
-def _print_columns(table: Table, columns: Sequence[int]) -> None:
+def _print_columns(columns: Sequence[Column]) -> None:
     """As many columns as fit; the rest follow in another table, under the same first column."""
-    widths = [
-        max(map(cell_len, [*table.columns[index].split(), *(row[index] for row in table.rows)])) for index in columns
-    ]
+    columns = [column for column in columns if column.in_terminal]
+    widths = [max(map(cell_len, [*column.title.split(), *column.cells])) for column in columns]
     widths[0] = min(widths[0], console.width // 2)  # longer names wrap
     fitting = sum(sum(widths[: end + 1]) + GAP * end <= console.width for end in range(len(widths)))
     if fitting < len(columns):
         fitting = max(2, min(fitting, len(columns) // 2))
 
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for index, width in zip(columns[:fitting], widths, strict=False):
-        title, words = Text(table.columns[index]), index in table.words
-        drawn.add_column(title, justify="left" if words else "right", overflow="fold", width=width if index else None)
-    for row in table.rows:
-        drawn.add_row(*(Text(row[index], STYLES.get(row[index], "")) for index in columns[:fitting]))
+    for index, column in enumerate(columns[:fitting]):
+        width = widths[index] if index else None
+        drawn.add_column(Text(column.title), justify="left" if column.words else "right", overflow="fold", width=width)
+    for row in zip(*(column.cells for column in columns[:fitting]), strict=True):
+        drawn.add_row(*(Text(cell, STYLES.get(cell, "")) for cell in row))
     console.print(drawn, soft_wrap=False)
     if fitting < len(columns):
         console.print()
-        _print_columns(table, [columns[0], *columns[fitting:]])
+        _print_columns([columns[0], *columns[fitting:]])
 
 
 def _heading(text: str) -> None:
@@ -128,6 +133,6 @@ def _heading(text: str) -> None:
 
 
 def _paragraph(text: str, bullet: str = "", style: str = "") -> None:
-    width, indent = min(console.width, 100), " " * len(bullet)
-    for line in textwrap.wrap(bullet + text, width, subsequent_indent=indent, break_on_hyphens=False):
+    width = min(console.width, 100)
+    for line in textwrap.wrap(bullet + text, width, subsequent_indent=" " * len(bullet), break_on_hyphens=False):
         console.print(line, style=style)

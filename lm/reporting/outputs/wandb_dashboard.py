@@ -7,10 +7,9 @@ from typing import Any
 
 from lm.console import say
 from lm.errors import UserError, import_extra
-from lm.reporting import analyse
+from lm.reporting import Report, analyse
 from lm.reporting.collecting.factors import is_bundle
 from lm.runs import metrics
-from lm.runs.sweep_record import read_sweep_record
 
 TIMEOUT_SECONDS = 15
 
@@ -42,17 +41,18 @@ def build_workspace(folder: Path | None = None, *, project: str = "lm", entity: 
     import wandb_workspaces.workspaces as ws
 
     bands: Any = {"groupby": wr.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
-    score = _logged_score(folder)
+    report = analyse(folder) if folder else None
+    score = _logged_score(report)
     panels: dict[str, list[Any]] = {
         section: [wr.LinePlot(title=title, x=x, y=[drawn], **bands) for title, x, y in curves if (drawn := y or score)]
         for section, curves in CURVES.items()
     }
-    columns: list[Any] = [*map(wr.Config, _factor_columns(folder)), wr.Config("seed")]
+    columns: list[Any] = [*map(wr.Config, _factor_columns(report)), wr.Config("seed")]
     if score:
         axes = [wr.ParallelCoordinatesPlotColumn(metric=column) for column in (*columns, wr.SummaryMetric(score))]
         panels["Factors"] = [wr.ParallelCoordinatesPlot(title="From factors to bits per byte", columns=axes)]
 
-    sweep = folder.resolve().name if folder else None
+    sweep = report.name if report else None
     filters = "Metric('JobType') == 'train'" + (f" and Metric('Group') == {_literal(sweep)}" if sweep else "")
     return ws.Workspace(
         entity=entity,
@@ -64,22 +64,12 @@ def build_workspace(folder: Path | None = None, *, project: str = "lm", entity: 
     )
 
 
-def metric_names(workspace: Any) -> set[str]:
-    """Every logged metric that a panel draws. W&B accepts a misspelt one and shows an empty chart."""
-    return {name for section in workspace.sections for panel in section.panels for name in _inputs(panel)[0]}
-
-
-def config_names(workspace: Any) -> set[str]:
-    """Every dotted config key that a panel draws or groups by."""
-    return {name for section in workspace.sections for panel in section.panels for name in _inputs(panel)[1]}
-
-
 def outline(workspace: Any) -> str:
     lines = [f'Workspace "{workspace.name}" in project {workspace.project}']
     for section in workspace.sections:
         lines.append(section.name)
         for panel in section.panels:
-            drawn, grouping = map(", ".join, _inputs(panel))
+            drawn, grouping = map(", ".join, panel_inputs(panel))
             lines.append(f"  {panel.title}: {drawn}; by {grouping}")
     return "\n".join(lines)
 
@@ -108,25 +98,23 @@ def save_workspace(workspace: Any) -> str:
         ) from error
 
 
-def _logged_score(folder: Path | None) -> str | None:
+def _logged_score(report: Report | None) -> str | None:
     """The metric that the report's verdicts are about. None where the runs log no such thing."""
-    report = analyse(folder) if folder else None
     if not (report and report.trained):
         return metrics.VAL_BPB
     if report.masks_differ or any(arm.unscored for arm in report.arms.values()):
         say("No panel shows the score, since these runs log none on the tokens that all arms train on. See the report.")
         return None
-    has_masked_text = any(run.curves.validation_trained for run in report.selection.runs)
+    has_masked_text = any(run.curves.validation_trained for run in report.runs)
     return metrics.VAL_BPB_TRAINED if has_masked_text else metrics.VAL_BPB
 
 
-def _factor_columns(folder: Path | None) -> list[str]:
-    if folder is None:
+def _factor_columns(report: Report | None) -> list[str]:
+    if report is None:
         return ["arm"]
-    if record := read_sweep_record(folder):
-        return [f"factors.{axis.replace('.', '_')}" for axis in record.axes]
+    if report.record.jobs:
+        return [f"factors.{axis.replace('.', '_')}" for axis in report.record.axes]
     # Runs that were started one by one log no factors, only their config.
-    report = analyse(folder)
     followers = [key for effect in report.effects for key in report.confounders(effect)]
     return list(dict.fromkeys([*(f.name for f in report.factors if not is_bundle(f.name)), *followers]))
 
@@ -136,7 +124,7 @@ def _literal(text: str) -> str:
     return "'" + "".join(char if char.isalnum() else f"\\U{ord(char):08x}" for char in text) + "'"
 
 
-def _inputs(panel: Any) -> tuple[list[str], list[str]]:
+def panel_inputs(panel: Any) -> tuple[list[str], list[str]]:
     """A panel's metrics and its config keys."""
     import wandb_workspaces.reports.v2 as wr
 

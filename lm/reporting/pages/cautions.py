@@ -2,43 +2,29 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
 
+from lm.console import one_line
 from lm.data.summary import HIGH_OVERLAP
-from lm.reporting.collecting.factors import applies, is_bundle, is_number, label, printable, show
-from lm.reporting.collecting.selection import EDITED
+from lm.keys import as_typed
+from lm.reporting.collecting.factors import is_bundle, is_number
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.findings.effects import Effect
 from lm.reporting.findings.ladders import UNRECORDED_ERROR
+from lm.reporting.pages.setup import COST_BUDGETS
 from lm.reporting.pages.wording import counted, listing
 from lm.reporting.report import Report, problem_with_by
 from lm.runs.folder import FILE
 
-# Under these budgets, arms are meant to see different numbers of tokens.
-COST_BUDGETS = "train.flops", "train.minutes", "train.tokens_per_parameter"
 ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
 
 
 def cautions(report: Report) -> list[str]:
-    checks = (
-        _overlap,
-        _exploratory,
-        _grid_edges,
-        _question,
-        _masking,
-        _left_out,
-        _overfitting,
-        _texts,
-        _timings,
-        _unlike_pairs,
-        _confounded,
-        _records,
-    )
-    return [printable(caution) for check in checks for caution in check(report)]
+    checks = _overlap, _tuning, _question, _masking, _left_out, _scores, _timings, _confounded, _records
+    return [one_line(caution) for check in checks for caution in check(report)]
 
 
 def _overlap(report: Report) -> Iterator[str]:
-    overlap = max((run.manifest.overlap or 0 for run in report.selection.runs), default=0)
+    overlap = max((run.manifest.overlap or 0 for run in report.runs), default=0)
     if overlap >= HIGH_OVERLAP:
         yield (
             f"{overlap:.0%} of the validation text also occurs in the training text. So the scores are too good, and "
@@ -47,57 +33,52 @@ def _overlap(report: Report) -> Iterator[str]:
         )
 
 
-def _exploratory(report: Report) -> Iterator[str]:
+def _tuning(report: Report) -> Iterator[str]:
     if report.tuned and report.effects:
         yield (
             f"Exploratory: each arm is compared at its best {' and '.join(report.tuned)}, chosen on these same seeds. "
             "That makes false verdicts more likely, so confirm on fresh seeds."
         )
-
-
-def _grid_edges(report: Report) -> Iterator[str]:
     for key in report.tuned:
-        for cell, arm in report.arms.items():
-            grid, chosen = {trial.tuned[key] for trial in report.trials[cell]}, arm.tuned[key]
-            whose = f" for {label(arm.levels)}" if arm.levels else ""
-            if arm.score is None or not applies(key, arm.runs[0]) or not all(map(is_number, grid)):
+        for arm in report.arms.values():
+            grid = {trial.tuned[key] for trial in report.trials[arm.levels]}
+            chosen = arm.tuned[key]
+            whose = f" for {arm.levels.label}" if arm.levels else ""
+            if arm.score is None or not arm.runs[0].uses(key) or not all(map(is_number, grid)):
                 continue
             if len(grid) == 1:
-                yield f"Only {key}={show(chosen)} was tried{whose}, so it is not tuned."
+                yield f"Only {key}={as_typed(chosen)} was tried{whose}, so it is not tuned."
             elif chosen == max(grid) or (chosen == min(grid) and chosen != 0):
                 way = "higher" if chosen == max(grid) else "lower"
-                yield f"The best {key}{whose}, {show(chosen)}, is at the edge of its grid: try {way} values."
+                yield f"The best {key}{whose}, {as_typed(chosen)}, is at the edge of its grid: try {way} values."
 
 
 def _question(report: Report) -> Iterator[str]:
     question = report.record.question
     if question.by and not report.by:
-        yield f"There is no verdict by level: ablation.by={problem_with_by(report.selection, question.by)}"
+        yield f"There is no verdict by level: ablation.by={problem_with_by(report, question.by)}"
     for effect in (effect for effect in report.effects if not effect.flips and effect.factor != report.by):
         for key in effect.may_flip:
             yield f"The sign of {effect.name} may depend on {key}, which its average would hide. Try --by {key}."
     sharing = defaultdict(list)
     for job in (job for job in report.record.jobs if job.folder and job.rung is None):
-        sharing[job.folder].append(label(job.levels))
+        sharing[job.folder].append(job.levels.label)
     for names in dict.fromkeys(tuple(names) for names in sharing.values() if len(names) > 1):
         yield f"{listing(names)} come to the very same runs, which count once, as {names[-1]}."
-    if report.findings.open_cells:
+    if report.answers.open_arms:
         yield "This seed=auto sweep still has open questions. Repeat its command to run the next seeds."
-    planned = {
-        job.folder for job in report.record.jobs
-    }  # a copy that this sweep asked for is no seed chosen by looking
-    unplanned = [run for arm in report.arms.values() for run in arm.runs if run.name not in planned]
-    if any("seed" in run.manifest.automatic for run in unplanned):
+    planned = {job.folder for job in report.record.jobs}  # a copy that it asked for is no seed chosen by looking
+    if any("seed" in run.manifest.automatic for run in report.compared_runs if run.name not in planned):
         yield (
             "Some runs come from a seed=auto sweep, and these verdicts do not allow for its looks at the scores. "
             "Repeat that sweep's command to get its own report."
         )
-    if question.ladder and report.arms and (count := len(report.arms) - len(report.ladders)):
+    if question.ladder and report.arms and (count := len(report.arms) - len(report.ladder_of)):
         yield f"There is no speed-up for {counted(count, 'arm')}: no ladder on the same text has finished."
 
 
 def _masking(report: Report) -> Iterator[str]:
-    unscored = [run for run in report.selection.runs if run.result and not run.scores]
+    unscored = [run for run in report.runs if run.result and not run.scores]
     if older := sum(not run.result.val_parts for run in unscored if run.result):
         yield (
             f"An earlier lm stored {_runs(older)} with no score on the tokens that all arms train on, and a score on "
@@ -118,21 +99,21 @@ def _timings(report: Report) -> Iterator[str]:
             f"sweep.json has no timing for some arms with train.minutes, so each is taken to be off by "
             f"{UNRECORDED_ERROR:.0%}. Repeat the sweep's command for narrower intervals."
         )
-    for ladder in dict.fromkeys(report.ladders.values()):
+    for ladder in report.ladders:
         runs = [run.manifest for rung in ladder.rungs.values() for run in rung.runs]
         if len({(run.code_hash, run.precision, run.data_fingerprint, repr(run.definitions)) for run in runs}) > 1:
             yield f"The ladder of {ladder.baseline.label} mixes runs that differ in code, precision or training data."
 
 
 def _left_out(report: Report) -> Iterator[str]:
-    counts = Counter(entry.status for entry in report.entries)
+    counts = Counter(fate.status for fate in report.fates)
     if counts["diverged"]:
         yield f"{_runs(counts['diverged'])} diverged. An arm that diverged cannot win."
     if counts["crashed"]:
         yield f"{_runs(counts['crashed'])} crashed. An arm that crashed cannot win. A repeat of the sweep tries again."
     if absent := counts["missing"] + counts["skipped"]:
         yield f"The sweep lacks {_runs(absent)} that it planned, so some comparisons have fewer pairs."
-    if edited := sum(entry.detail.startswith(EDITED) for entry in report.entries):
+    if edited := sum(fate.of_edited_code for fate in report.fates):
         yield f"{_runs(edited)} came from code that has since been edited. Only the newest code's runs count."
     if stopped := [arm.label for arm in report.arms.values() if arm.stopped_early]:
         yield f"A callback stopped runs of {listing(stopped)} early, so they did not use their whole budget."
@@ -140,17 +121,13 @@ def _left_out(report: Report) -> Iterator[str]:
         yield f"{_runs(counts['damaged'])} could not be read."
 
 
-def _overfitting(report: Report) -> Iterator[str]:
-    runs = [run for arm in report.arms.values() for run in arm.runs]
-    count = sum(run.scores.overfits for run in runs if run.scores)
+def _scores(report: Report) -> Iterator[str]:
+    count = sum(run.scores.overfits for run in report.compared_runs if run.scores)
     if count and report.metric == "final":
         yield (
             f"{_runs(count)} scored better earlier than at the end. The verdicts are about the final scores, so they "
             "partly measure overfitting: try lm report --metric best, or train for fewer passes."
         )
-
-
-def _texts(report: Report) -> Iterator[str]:
     if len(report.texts) > 1 and (not report.by or any(e.other_text for e in report.effects if e.factor != report.by)):
         yield (
             f"The arms were scored on {len(report.texts)} different texts. Only arms that share a text are compared, "
@@ -158,7 +135,7 @@ def _texts(report: Report) -> Iterator[str]:
         )
 
 
-def _unlike_pairs(report: Report) -> Iterator[str]:
+def _confounded(report: Report) -> Iterator[str]:
     affected = defaultdict(list)
     for effect in report.effects:
         pairs = [pair for pair in report.paired_runs(effect) if not any(run.crashed for run in pair)]
@@ -166,49 +143,45 @@ def _unlike_pairs(report: Report) -> Iterator[str]:
             affected[aspect].append(effect.name)
     for aspect, names in affected.items():
         yield f"Paired runs differ in {aspect}, which is mixed into the effect of {', '.join(names)}."
-
-
-def _differences(base: StoredRun, changed: StoredRun, effect: Effect) -> list[str]:
-    """How two paired runs differ, apart from what the factor is meant to change."""
-    meant = {effect.factor, *(key for key in base.config if base.config[key] != changed.config.get(key))}
-    sections = {key.partition(".")[0] for key in meant} if is_bundle(effect.factor) else {effect.factor.split(".")[0]}
-    one, other = base.manifest, changed.manifest
-    aspects: dict[str, tuple[Any, Any]] = {"code": (one.code_hash, other.code_hash)}
-    for name in one.definitions.keys() & other.definitions.keys():
-        if is_bundle(name) and is_bundle(effect.factor):
-            continue  # two optimizers, say
-        aspects[f"the {name}" if name.startswith(FILE) else f"the code of {name}"] = (
-            one.definitions[name],
-            other.definitions[name],
-        )
-    if "hardware.precision" not in meant:
-        aspects["precision"] = one.precision, other.precision
-    if "hardware" not in sections:
-        aspects["hardware"] = one.hardware, other.hardware
-    if not sections & {"data", "tokenizer"}:
-        aspects["training data"] = one.data_fingerprint, other.data_fingerprint
-    results = [run.result for run in (base, changed) if run.result and not run.result.stopped_early]
-    if len(results) == 2 and base.budget == changed.budget and base.budget[0] == "train.flops":
-        least, most = sorted(result.flops for result in results)
-        aspects["FLOPs, which are rounded to whole steps"] = most > ROUNDED_STEPS * least, False
-    if len(results) == 2 and base.budget[0] not in COST_BUDGETS and not effect.factor.startswith("train."):
-        least, most = sorted(result.tokens for result in results)
-        aspects["the number of tokens trained on"] = most > ROUNDED_STEPS * least, False
-    return [aspect for aspect, (first, second) in aspects.items() if first != second]
-
-
-def _confounded(report: Report) -> Iterator[str]:
-    followers = {
-        effect.factor: keys
-        for effect in report.effects
-        if not is_bundle(effect.factor) and (keys := report.confounders(effect))
-    }
+    of_keys = [effect for effect in report.effects if not is_bundle(effect.factor)]
+    followers = {effect.factor: keys for effect in of_keys if (keys := report.confounders(effect))}
     for factor, keys in followers.items():
         yield f"{factor} changes together with {', '.join(keys)}, so their effects cannot be told apart."
 
 
+def _differences(base: StoredRun, changed: StoredRun, effect: Effect) -> Iterator[str]:
+    """How two paired runs differ, apart from what the factor is meant to change."""
+    meant = {effect.factor, *(key for key in base.config if base.config[key] != changed.config.get(key))}
+    sections = {key.partition(".")[0] for key in meant} if is_bundle(effect.factor) else {effect.factor.split(".")[0]}
+    one, other = base.manifest, changed.manifest
+    if one.code_hash != other.code_hash:
+        yield "code"
+    for name, mark in one.definitions.items():
+        is_meant = is_bundle(name) and is_bundle(effect.factor)  # two optimizers, say
+        if other.definitions.get(name, mark) != mark and not is_meant:
+            yield f"the {name}" if name.startswith(FILE) else f"the code of {name}"
+    if one.precision != other.precision and "hardware.precision" not in meant:
+        yield "precision"
+    if one.hardware != other.hardware and "hardware" not in sections:
+        yield "hardware"
+    if one.data_fingerprint != other.data_fingerprint and not sections & {"data", "tokenizer"}:
+        yield "training data"
+    if not (base.result and changed.result) or base.result.stopped_early or changed.result.stopped_early:
+        return
+    budget = base.budget[0]
+    if budget == "train.flops" and base.budget == changed.budget and _apart(base.result.flops, changed.result.flops):
+        yield "FLOPs, which are rounded to whole steps"
+    tokens_may_differ = budget in COST_BUDGETS or effect.factor.startswith("train.")
+    if _apart(base.result.tokens, changed.result.tokens) and not tokens_may_differ:
+        yield "the number of tokens trained on"
+
+
+def _apart(*amounts: float) -> bool:
+    return max(amounts) > ROUNDED_STEPS * min(amounts)
+
+
 def _records(report: Report) -> Iterator[str]:
-    for run in (run for arm in report.arms.values() for run in arm.runs):
+    for run in report.compared_runs:
         if run.manifest.resumed_with:
             yield f"{run.name} was resumed with other code, precision or hardware than it began with."
         if run.config.get("run.extend"):

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lm.reporting.collecting.factors import level_name, show
+from lm.keys import as_typed
+from lm.reporting.collecting.arms import Arm
+from lm.reporting.collecting.factors import level_name
 from lm.reporting.findings.effects import NEGLIGIBLE, Effect
 from lm.reporting.pages.wording import counted, listing
 from lm.reporting.report import Report
@@ -19,26 +21,24 @@ VERBS = {
 
 
 def answer(report: Report) -> list[str]:
-    if all(run.crashed for arm in report.arms.values() for run in arm.runs):
+    if all(run.crashed for run in report.compared_runs):
         return ["No run has finished, so there is nothing to compare."]
     if not report.effects:
         if report.tuned and report.best_arm:
             return [f"The best level tried is {report.best_arm.label}."]
         return ["There is only one arm, so there is nothing to compare."]
 
-    levels = defaultdict(list)
-    for part in report.effects_by:
-        levels[part.factor, part.level].append(part)
-    flipping, varying, on_average = [], [], []
+    flipping = []
+    varying = []
+    on_average = []
     uniform = defaultdict(list)
-    # The largest come first, since a long list is cut short.
-    largest = sorted(report.effects, key=lambda effect: -abs(effect.estimate.difference or 0))
-    for effect in (
-        effect for effect in (largest if len(largest) > 4 else report.effects) if effect.factor != report.by
-    ):
-        parts = levels[effect.factor, effect.level]
+    effects = report.effects
+    if len(effects) > 4:  # the largest come first, since a long list is cut short
+        effects = sorted(effects, key=lambda effect: -abs(effect.estimate.difference or 0))
+    for effect in (effect for effect in effects if effect.factor != report.by):
+        parts = [part for part in report.effects_by if (part.factor, part.level) == (effect.factor, effect.level)]
         if effect.flips:
-            flipping += [f"The sign flips: {_by_level(flip.parts)}" for flip in effect.flips[-1:]]
+            flipping.append(f"The sign flips: {_by_level(list(effect.flips.values())[-1])}")
         elif len({part.outcome for part in parts}) > 1:
             varying.append(_by_level(parts))
         else:
@@ -51,28 +51,39 @@ def answer(report: Report) -> list[str]:
         sentences.append(f"The sign also flips for {counted(left, 'more change')}.")
     if left := len(varying[max(0, MOST_SPELLED_OUT - len(flipping)) :]):
         sentences.append(f"For {counted(left, 'more change')}, the answer varies with {report.by}.")
-    for outcome, verbs in VERBS.items():
+    for outcome, (one, several) in VERBS.items():
         if names := uniform[outcome]:
             where = f" at every level of {report.by}" if report.by else ""
-            sentences.append(f"{listing(names)} {verbs[len(names) > 1]}{where}.")
+            sentences.append(f"{listing(names)} {several if len(names) > 1 else one}{where}.")
     if names := uniform["cannot tell"]:
-        sentences.append(
-            f"Cannot tell for {listing(names, 'or')}{f' at any level of {report.by}' if report.by else ''}."
-        )
+        where = f" at any level of {report.by}" if report.by else ""
+        sentences.append(f"Cannot tell for {listing(names, 'or')}{where}.")
     if on_average:
         sentences.append(f"On average over {report.by}, {listing(on_average)}.")
-    if basis := _basis(report):
+    if basis := f"{'by best score' if report.metric == 'best' else ''} {on_tokens(report)}".strip():
         sentences[0] = f"{basis.capitalize()}: {sentences[0]}"
     return sentences
 
 
-def _basis(report: Report) -> str:
-    words = []
-    if report.metric == "best":
-        words.append("by best score")
-    if report.trained:
-        words.append(on_tokens(report))
-    return " ".join(words)
+def about_the_winner(report: Report) -> str | None:
+    if not (report.best_arm and (winner := report.winner)):
+        return None
+    ranking = "Lowest mean, seed for seed" if report.seeds_differ else "Lowest mean"
+    whose = f"{ranking}: {arm_name(report, report.best_arm)}. Its" if report.factors else "The"
+    when = ""
+    if winner.step is None:
+        when = ", with earlier weights than its last"
+    elif winner.run.result and winner.step != winner.run.result.steps:
+        when = f", with the weights of step {winner.step:,}"
+    return f"{whose} best run is seed {winner.run.seed}, at {winner.score:.4f} {unit(report)}{when}."
+
+
+def arm_name(report: Report, arm: Arm) -> str:
+    return f"{arm.label} (text {report.texts.index(arm.text) + 1})" if len(report.texts) > 1 else arm.label
+
+
+def unit(report: Report) -> str:
+    return f"bits per byte {on_tokens(report)}".strip()
 
 
 def on_tokens(report: Report) -> str:
@@ -89,7 +100,7 @@ def _by_level(parts: Sequence[Effect]) -> str:
     """Such as "model.ple=true helps at train.epochs=1 and hurts at 16; cannot tell at 4."."""
     where: dict[str, list[str]] = {}
     for part in sorted(parts, key=lambda part: part.outcome == "cannot tell"):
-        level = show(part.at) if where else level_name(part.by or "", part.at)
+        level = as_typed(part.at) if where else level_name(part.by or "", part.at)
         where.setdefault(part.outcome, []).append(level)
     clauses = [f"{VERBS[outcome][0]} at {listing(at)}" for outcome, at in where.items() if outcome in VERBS]
     unknown = f"; cannot tell at {listing(where['cannot tell'], 'or')}" if "cannot tell" in where else ""

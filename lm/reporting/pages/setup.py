@@ -1,13 +1,13 @@
 """Under what conditions the verdicts hold: what was held equal, the text, the model and the command."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import fields
 
-from lm.keys import AUTO
+from lm.keys import AUTO, as_typed
 from lm.model.config import ModelConfig
-from lm.reporting.collecting.factors import printable, show
 from lm.reporting.collecting.stored_runs import DAMAGE, StoredRun
-from lm.reporting.pages.wording import Table, compact, counted, listing
+from lm.reporting.pages.columns import Column, Table
+from lm.reporting.pages.wording import compact, counted, listing
 from lm.reporting.report import Report
 from lm.schema import BUDGET_KEYS
 
@@ -20,16 +20,17 @@ BUDGETS = {
     "train.minutes": ("the training time", "minute", "minutes"),
     "train.tokens_per_parameter": ("the tokens per parameter", "token per parameter", "tokens per parameter"),
 }
+# Under these, arms are meant to see different numbers of tokens.
+COST_BUDGETS = "train.flops", "train.minutes", "train.tokens_per_parameter"
 MOST_LISTED = 6
 
 
 def scope(report: Report) -> str:
-    runs = [entry for entry in report.entries if entry.counts]
-    counts = {"run": len(runs), "arm": len(report.arms), "seed": len({entry.seed for entry in runs})}
-    parts = [counted(count, noun) for noun, count in counts.items()]
-    if tokens := sorted(entry.run.result.tokens for entry in runs if entry.run and entry.run.result):
+    seeds = {fate.seed for fate in report.counted}
+    parts = [counted(len(report.counted), "run"), counted(len(report.arms), "arm"), counted(len(seeds), "seed")]
+    if tokens := sorted(fate.run.result.tokens for fate in report.counted if fate.run and fate.run.result):
         parts.append(f"{' to '.join(dict.fromkeys(map(compact, (tokens[0], tokens[-1]))))} tokens per run")
-    if rungs := len(report.selection.rungs):
+    if rungs := len(report.rungs):
         parts.append(f"and {counted(rungs, 'run')} of the baseline at other budgets")
     return ", ".join(parts)
 
@@ -39,63 +40,66 @@ def held_equal(report: Report) -> str | None:
     budgets: dict[str, list[float]] = {}
     unequal = []
     for effect in (effect for effect in report.effects if effect.factor not in BUDGET_KEYS):
-        for base, changed in ([report.arms[cell].runs[0].budget for cell in pair] for pair in effect.pairs):
-            if base == changed:
-                budgets.setdefault(base[0], []).append(base[1])
+        for base, changed in report.paired_arms(effect):
+            key, size = base.runs[0].budget
+            if (key, size) == changed.runs[0].budget:
+                budgets.setdefault(key, []).append(size)
             else:
                 unequal.append(effect.name)
-    held = [f"{BUDGETS[key][0]} ({_amounts(key, sizes)})" for key, sizes in budgets.items()]
-    sentences = [f"Held equal in each comparison: {', or '.join(held)}."] * bool(held)
+    sentences = []
+    if held := [f"{BUDGETS[key][0]} ({_amounts(key, *sizes)})" for key, sizes in budgets.items()]:
+        sentences.append(f"Held equal in each comparison: {', or '.join(held)}.")
     if unequal:
         sentences.append(f"The budget is not equal for {listing(list(dict.fromkeys(unequal)))}.")
     return " ".join(sentences) or None
 
 
 def setup(report: Report) -> Table:
+    """The command comes last."""
     runs = [arm.runs[0] for arm in report.arms.values()]
-    sizes = {run.text: run.result.val_bytes for arm in report.arms.values() for run in arm.runs if run.result}
-    manifests = [run.manifest for run in report.selection.runs if run.manifest.overlap is not None]
+    sizes = {run.text: run.result.val_bytes for run in report.compared_runs if run.result}
+    manifests = [run.manifest for run in report.runs if run.manifest.overlap is not None]
     overlaps = {manifest.data_fingerprint: manifest.overlap for manifest in manifests}
-    aspects: dict[str, Callable[[StoredRun], str]] = {
-        "Text": lambda run: _text(run, sizes.get(run.text)),
-        "Overlap": lambda run: _overlap(overlaps.get(run.manifest.data_fingerprint)),
-        "Tokenizer": _tokenizer,
-        "Model": _shape,
-        "Optimizer": _optimizer,
-        "Budget": lambda run: _amounts(run.budget[0], [run.budget[1]]),
-        "Batch": lambda run: f"{run.config['train.batch_size']} × {run.config['model.context']} tokens",
-        "Precision": lambda run: str(run.manifest.precision),
-        "Hardware": lambda run: " × ".join(str(run.manifest.hardware.get(key, "?")) for key in ("devices", "name")),
+    seeds = ", ".join(map(str, sorted({run.seed for run in report.compared_runs})))
+    planned = {job.folder for job in report.record.jobs}
+    commands = [run.manifest.command for run in runs if run.name not in planned]
+    aspects = {
+        "Text": [_text(run, sizes.get(run.text)) for run in runs],
+        "Overlap": [_overlap(overlaps.get(run.manifest.data_fingerprint)) for run in runs],
+        "Tokenizer": [_tokenizer(run) for run in runs],
+        "Model": [_shape(run) for run in runs],
+        "Optimizer": [_optimizer(run) for run in runs],
+        "Budget": [_amounts(*run.budget) for run in runs],
+        "Batch": [f"{run.config['train.batch_size']} × {run.config['model.context']} tokens" for run in runs],
+        "Precision": [run.manifest.precision for run in runs],
+        "Hardware": [
+            f"{r.manifest.hardware.get('devices', '?')} × {r.manifest.hardware.get('name', '?')}" for r in runs
+        ],
+        "Seeds": [f"{seeds} (seed=auto)" if report.record.question.auto_seeds else seeds],
+        "Command": report.record.commands + commands if len(commands) < len(runs) else commands,
     }
-    rows = [[name, _distinct(map(describe, runs))] for name, describe in aspects.items() if runs]
-    if runs:
-        seeds = sorted({run.seed for arm in report.arms.values() for run in arm.runs})
-        rows.append(["Seeds", ", ".join(map(str, seeds)) + " (seed=auto)" * report.record.question.auto_seeds])
-        planned = {job.folder for job in report.record.jobs}
-        commands = [str(run.manifest.command) for run in runs if run.name not in planned]
-        if len(commands) < len(runs):
-            commands = report.record.commands + commands
-        rows.append(["Command", _distinct(commands)])
-    return Table("Setup", ["What", "Value"], rows, words=(0, 1))
+    values = Column("Value", [_distinct(texts) for texts in aspects.values()], words=True)
+    return Table("Setup", [Column("What", list(aspects), words=True), values] if runs else [])
 
 
-def _amounts(key: str, sizes: Iterable[float]) -> str:
-    shown = [compact(size) if size >= 1e5 else show(size) for size in dict.fromkeys(sizes)]
-    return f"{listing(shown, 'or')} {BUDGETS[key][1 if shown == ['1'] else 2]}"
+def _amounts(key: str, *sizes: float) -> str:
+    _, unit, units = BUDGETS[key]
+    shown = [compact(size) if size >= 1e5 else as_typed(size) for size in dict.fromkeys(sizes)]
+    return f"{listing(shown, 'or')} {unit if set(sizes) == {1} else units}"
 
 
 def _distinct(texts: Iterable[str]) -> str:
     found = list(dict.fromkeys(texts))
     more = f"; and {len(found) - MOST_LISTED} more" if len(found) > MOST_LISTED else ""
-    return printable("; ".join(found[:MOST_LISTED]) + more)
+    return "; ".join(found[:MOST_LISTED]) + more
 
 
 def _text(run: StoredRun, val_bytes: int | None) -> str:
     path, held_out, cut = (run.config[f"data.{name}"] for name in ("path", "val_path", "max_tokens"))
-    text = "the built-in State of the Union speeches" if path is None else show(path)
-    text += "" if cut is None else f", cut to {show(cut)} tokens"
+    text = "the built-in State of the Union speeches" if path is None else as_typed(path)
+    text += "" if cut is None else f", cut to {as_typed(cut)} tokens"
     size = f"{compact(val_bytes)} bytes" if val_bytes else "a part"
-    return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {show(held_out)}'}"
+    return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {as_typed(held_out)}'}"
 
 
 def _overlap(share: float | None) -> str:
@@ -105,9 +109,9 @@ def _overlap(share: float | None) -> str:
 
 
 def _tokenizer(run: StoredRun) -> str:
-    if source := run.config["tokenizer.path"] or run.config["train.init_from"]:
-        return f"from {show(source)}"
-    return f"{run.config['tokenizer.type']}, up to {show(run.config['tokenizer.vocab_size'])} pieces"
+    if run.borrowed_tokenizer:
+        return f"from {run.borrowed_tokenizer}"
+    return f"{run.config['tokenizer.type']}, up to {as_typed(run.config['tokenizer.vocab_size'])} pieces"
 
 
 def _shape(run: StoredRun) -> str:
@@ -122,4 +126,4 @@ def _shape(run: StoredRun) -> str:
 
 def _optimizer(run: StoredRun) -> str:
     chosen = " (chosen by lm)" if run.config["optim.lr"] == AUTO else ""
-    return f"{run.config['optim.name']}, rate {show(run.rate)}{chosen}, {run.config['optim.schedule']} schedule"
+    return f"{run.config['optim.name']}, rate {as_typed(run.rate)}{chosen}, {run.config['optim.schedule']} schedule"

@@ -6,20 +6,32 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from lm.keys import Kind
 from lm.privacy import TAG, shareable
 from lm.reporting.collecting.factors import Factor
-from lm.reporting.collecting.selection import Entry
+from lm.reporting.collecting.selection import Fate
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.report import Report
-from lm.runs.arm_id import ARM, ArmId
+from lm.runs.arm_id import ARM
 from lm.runs.sweep_record import SweepRecord
+from lm.schema import is_of
+
+ByKey = TypeVar("ByKey", bound=dict[str, Any])
 
 
 def for_sharing(report: Report) -> Report:
     """The same findings. Every file but confirm.yaml is drawn from this, so none needs care of its own."""
-    return replace(_Cleaner(report).report(), shared=True)
+    clean = _Cleaner(report.fates)
+    return replace(
+        report,
+        factors=[Factor(factor.name, clean.value(factor.name, factor.levels)) for factor in report.factors],
+        fates=list(map(clean.fate, report.fates)),
+        rungs=list(map(clean.fate, report.rungs)),
+        record=clean.record(report.record),
+        shared=True,
+    )
 
 
 def from_here(value: Any) -> Any:
@@ -44,38 +56,22 @@ def typed_path(report: Report, folder: Path) -> Path:
 
 
 class _Cleaner:
-    def __init__(self, report: Report) -> None:
-        self.original = report
+    def __init__(self, fates: list[Fate]) -> None:
         self.aliases: dict[tuple[str, str], str] = {}
         self.uses: Counter[tuple[str, str]] = Counter()
         self.text = functools.cache(self._text)
         self.folders: dict[str, str] = {}
-        for entry in report.entries:
-            if entry.name and _may_hold_credential(entry.name, entry.run.config if entry.run else entry.levels):
-                self.folders[entry.name] = f"…-{entry.name.rpartition('-')[2]}"  # its id is enough to find it
+        for fate in fates:
+            if fate.name and _may_hold_credential(fate.name, fate.run.config if fate.run else fate.levels):
+                self.folders[fate.name] = f"…-{fate.name.rpartition('-')[2]}"  # its id is enough to find it
 
-    def report(self) -> Report:
-        selection = self.original.selection
-        factors = [Factor(factor.name, self.value(factor.name, factor.levels)) for factor in selection.factors]
-        cleaned = replace(
-            selection,
-            factors=factors,
-            entries=list(map(self.entry, selection.entries)),
-            rungs=[
-                replace(rung, levels=ArmId(self.settings(rung.levels)), run=self.run(rung.run))
-                for rung in selection.rungs
-            ],
-            record=self.record(selection.record),
-        )
-        return replace(self.original, selection=cleaned)
-
-    def entry(self, entry: Entry) -> Entry:
+    def fate(self, fate: Fate) -> Fate:
         return replace(
-            entry,
-            name=entry.name and self.folder(entry.name),
-            levels=ArmId(self.settings(entry.levels)),
-            detail=self.text(entry.detail),
-            run=entry.run and self.run(entry.run),
+            fate,
+            name=fate.name and self.folder(fate.name),
+            levels=self.settings(fate.levels),
+            detail=self.text(fate.detail),
+            run=fate.run and self.run(fate.run),
         )
 
     def run(self, run: StoredRun) -> StoredRun:
@@ -89,7 +85,7 @@ class _Cleaner:
 
     def record(self, record: SweepRecord) -> SweepRecord:
         jobs = [
-            replace(job, levels=ArmId(self.settings(job.levels)), folder=job.folder and self.folder(job.folder))
+            replace(job, levels=self.settings(job.levels), folder=job.folder and self.folder(job.folder))
             for job in record.jobs
         ]
         return replace(
@@ -98,17 +94,17 @@ class _Cleaner:
             earlier_commands=list(map(self.text, record.earlier_commands)),
             axes=self.settings(record.axes),
             jobs=jobs,
-            rates=[replace(search, levels=ArmId(self.settings(search.levels))) for search in record.rates],
+            rates=[replace(search, levels=self.settings(search.levels)) for search in record.rates],
         )
 
-    def settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: self.value(key, value) for key, value in settings.items()}
+    def settings(self, settings: ByKey) -> ByKey:
+        return type(settings)({key: self.value(key, value) for key, value in settings.items()})
 
     def value(self, key: str, value: Any) -> Any:
         """Two values of one key stay two, even where only their folders told them apart."""
         if isinstance(value, list | tuple):
             return type(value)(self.value(key, item) for item in value)
-        if not isinstance(value, str) or key in (ARM, "tokenizer.symbols", "loss.ignore_symbols"):
+        if not isinstance(value, str) or key == ARM or is_of(key, Kind.TEXT_LIST):
             return value
         if (key, value) not in self.aliases:
             alias = shareable({key: value})[key]
@@ -128,7 +124,5 @@ class _Cleaner:
 
 def _may_hold_credential(folder: str, settings: Mapping[str, Any]) -> bool:
     """An earlier lm named a run's folder after its levels as they were typed, a URL's query included."""
-    hidden = (
-        key for key, value in settings.items() if isinstance(value, str | list | tuple) and TAG.search(str(value))
-    )
+    hidden = [key for key, value in settings.items() if TAG.search(str(value))]
     return not TAG.search(folder) and any(f"{key.rpartition('.')[2]}_" in folder for key in hidden)

@@ -1,22 +1,15 @@
-"""Numbers, lists and tables as plain text."""
+"""Numbers, lists and commands as plain text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import shlex
+from collections.abc import Iterable, Sequence
 
+from lm.console import one_line
 from lm.reporting.statistics.t_test import Estimate
 
 NOTHING = "-"
 ON_TRAINED = " on the trained tokens"
 UNITS = (1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-    words: tuple[int, ...] = (0,)  # the columns that hold words, not numbers
 
 
 def signed(value: float | None) -> str:
@@ -27,6 +20,10 @@ def signed(value: float | None) -> str:
 
 def fixed(value: float | None, digits: int = 4) -> str:
     return NOTHING if value is None else f"{value:.{digits}f}"
+
+
+def p_value(p: float | None) -> str:
+    return "<0.001" if p is not None and p < 0.001 else fixed(p, 3)
 
 
 def interval(found: Estimate) -> str:
@@ -42,10 +39,20 @@ def compact(value: float | None) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listing(names: Sequence[str], conjunction: str = "and") -> str:
     if len(names) > 4:
         names = [*names[:3], f"{len(names) - 3} more"]
     return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """A command that is safe to print and to paste. Plain quotes would leave a terminal's escapes live."""
+    quoted = [shlex.quote(word) if one_line(word) == word else f"$'{''.join(map(_inert, word))}'" for word in words]
+    return " ".join(quoted)
+
+
+def _inert(char: str) -> str:
+    return char if char.isalnum() or char in "/._-=" else "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))

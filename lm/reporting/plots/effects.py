@@ -1,18 +1,16 @@
-"""The figures that stand beside the answer: effects, effects by level, speed-ups, and score against compute."""
+"""The figures that stand beside the answer: effects, effects by level, and speed-ups."""
 
+import math
 from collections import defaultdict
 from dataclasses import astuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from lm.reporting.collecting.arms import Arm
 from lm.reporting.findings.effects import DEPENDS, NEGLIGIBLE, Effect
-from lm.reporting.findings.speedups import Ratio
-from lm.reporting.pages.wording import compact
-from lm.reporting.plots.style import INK, MUTED, legend, level_axis, look, score_label, shorten
+from lm.reporting.findings.ladders import Ratio
+from lm.reporting.plots.style import INK, MUTED, legend, level_axis, look, shorten
 from lm.reporting.report import Report
 
 COLOURS = {"helps": "#0b7a4b", "hurts": "#c0362c", "cannot tell": "#6b7686", NEGLIGIBLE: "#2b5f9e", DEPENDS: "#a86400"}
@@ -25,17 +23,17 @@ def effects_figure(report: Report) -> Figure:
     axes.axvspan(-report.margin, report.margin, color=MUTED, alpha=0.1, linewidth=0)
     axes.axvline(0, color=INK, linewidth=1)
     for row, effect in enumerate(report.effects):
-        found, colour = effect.estimate, COLOURS[effect.outcome]
+        found = effect.estimate
+        colour = COLOURS[effect.outcome]
         if found.low is not None and found.high is not None:
             axes.plot([found.low, found.high], [row, row], color=colour, linewidth=3, alpha=0.55, solid_capstyle="butt")
         if found.difference is not None:
             axes.plot(found.difference, row, "o", color=colour, markersize=6)
-        elif effect.level_lost or effect.baseline_lost:
-            worse = bool(effect.level_lost)
-            losses = effect.level_losses if worse else effect.baseline_losses
-            fate = "diverged" if losses[0].crash is None else "crashed"
-            words, side = (fate, "left") if worse else (f"baseline {fate}", "right")
-            axes.annotate(words, (0, row), (8 if worse else -8, -3), textcoords="offset points", color=colour, ha=side)
+        elif effect.level_lost:
+            axes.annotate(effect.level_losses[0].ending, (0, row), (8, -3), textcoords="offset points", color=colour)
+        elif effect.baseline_lost:
+            words = f"baseline {effect.baseline_losses[0].ending}"
+            axes.annotate(words, (0, row), (-8, -3), textcoords="offset points", color=colour, ha="right")
     reach = max(map(abs, axes.get_xlim()))
     axes.set(xlim=(-reach, reach), ylim=(len(report.effects) - 0.5, -0.5))
     axes.set_yticks(range(len(report.effects)), [shorten(effect.name, 28) for effect in report.effects], color=INK)
@@ -50,7 +48,7 @@ def by_level_figure(report: Report) -> Figure:
     for part in report.parts:
         lines[part.by or ""][part.name].append(part)
     looks = {name: look(index + 1) for index, name in enumerate(dict.fromkeys(part.name for part in report.parts))}
-    figure = Figure(figsize=(WIDTH, 2.6 * len(lines) + 0.22 * -(-len(looks) // 2)))
+    figure = Figure(figsize=(WIDTH, 2.6 * len(lines) + 0.22 * math.ceil(len(looks) / 2)))
     for axes, (key, changes) in zip(figure.subplots(len(lines), squeeze=False)[:, 0], lines.items(), strict=True):
         places = level_axis(axes, key, [part.at for part in next(iter(changes.values()))])
         span = max(places.values()) - min(places.values())
@@ -63,13 +61,13 @@ def by_level_figure(report: Report) -> Figure:
             for x, found in (point for point in points if point[1].low is not None):
                 axes.plot([x, x], [found.low, found.high], color=looks[name]["color"], linewidth=3, alpha=0.5)
         axes.set(ylabel="bits per byte\n← better  |  worse →", xmargin=0.08)
-    legend(figure, [Line2D([], [], **line) for line in looks.values()], [shorten(name, 32) for name in looks], 2)
+    legend(figure, list(looks.values()), [shorten(name, 32) for name in looks], 2)
     return figure
 
 
 def speedups_figure(report: Report) -> Figure:
     """The ranking, in FLOPs and beside it in seconds."""
-    rivals = {cell: found for cell, found in report.speedups.items() if found.flops and found.place != "baseline"}
+    rivals = {arm: found for arm, found in report.speedups.items() if found.flops and found.place != "baseline"}
     columns = {"FLOPs": [found.flops for found in rivals.values()]}
     if any(found.seconds for found in rivals.values()):
         columns["seconds"] = [found.seconds for found in rivals.values()]
@@ -87,7 +85,7 @@ def speedups_figure(report: Report) -> Figure:
         axes.xaxis.set_major_locator(LogLocator(2, (1, 1.25, 1.5) if span[1] / span[0] < 10 else (1,)))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
         axes.xaxis.set_minor_locator(NullLocator())
-    panels[0].set_yticks(range(len(rivals)), [shorten(report.arms[cell].label, 36) for cell in rivals], color=INK)
+    panels[0].set_yticks(range(len(rivals)), [shorten(arm.label, 36) for arm in rivals], color=INK)
     return figure
 
 
@@ -96,41 +94,7 @@ def _draw_ratio(axes: Axes, row: int, ratio: Ratio, span: tuple[float, float]) -
     low, high = ratio.low or span[0], ratio.high or span[1]
     colour = look(1)["color"]  # not a verdict's: these intervals do not allow for the number of arms
     axes.plot([low, high], [row, row], color=colour, linewidth=3, alpha=0.55, solid_capstyle="butt")
-    if place := ratio.value or ratio.low or ratio.high:
-        axes.plot(place, row, "o" if ratio.value else ">" if ratio.low else "<", color=colour, markersize=6)
-
-
-def compute_figure(report: Report) -> Figure:
-    """Each ladder as a line, and each arm as a point. A text has its own row, since scores on two do not compare."""
-    texts = list(dict.fromkeys(ladder.baseline.text for ladder in report.ladders.values()))
-    timed = all(report.arms[cell].timing for cell in report.ladders)
-    names = [report.arms[cell].label for cell in report.ladders]
-    columns = max(1, min(len(names), 130 // (8 + max(map(len, names)))))
-    figure = Figure(figsize=(11 if timed else 8, 3.4 * len(texts) + 0.22 * -(-len(names) // columns)))
-    panels = figure.subplots(len(texts), 1 + timed, squeeze=False, sharey="row")
-
-    def costs(arm: Arm) -> list[float]:
-        per_step = report.ladders[arm.cell].baseline.timing
-        seconds = arm.seconds if arm.timing or not per_step else (arm.mean("steps") or 0) * per_step.seconds
-        return [arm.mean("flops") or 0, seconds or 0]
-
-    for index, (cell, ladder) in enumerate(report.ladders.items()):
-        arm = report.arms[cell]
-        points = [each for each in (ladder.rungs.values() if arm is ladder.baseline else [arm]) if each.score]
-        for column, axes in enumerate(panels[texts.index(arm.text)]):
-            x = [costs(point)[column] for point in points]
-            axes.plot(x, [point.score for point in points], **look(index))
-            seeds = [min(point.finished) for point in points], [max(point.finished) for point in points]
-            axes.vlines(x, *seeds, color=look(index)["color"], linewidth=1)
-    for text, row in zip(texts, panels, strict=True):
-        which = f", text {report.texts.index(text) + 1}" if len(report.texts) > 1 else ""
-        row[0].set_ylabel(score_label(report) + which)
-        for axes, name in zip(row, ["training FLOPs", "training seconds"], strict=False):
-            axes.set_xscale("log", base=2)
-            axes.set_xlabel(f"{name} (log scale)")
-            low, high = axes.get_xlim()
-            axes.set_xticks([float(f"{low * (high / low) ** share:.2g}") for share in (0.1, 0.37, 0.63, 0.9)])
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: compact(value)))
-            axes.xaxis.set_minor_locator(NullLocator())
-    legend(figure, [Line2D([], [], **look(index)) for index in range(len(names))], names, columns)
-    return figure
+    if ratio.value:
+        axes.plot(ratio.value, row, "o", color=colour, markersize=6)
+    elif bound := ratio.low or ratio.high:
+        axes.plot(bound, row, ">" if ratio.low else "<", color=colour, markersize=6)

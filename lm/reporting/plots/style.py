@@ -1,5 +1,6 @@
 """What the figures share: colours, fonts, panels and legends."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +14,17 @@ from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from lm.reporting.collecting.factors import is_number, printable, show
+from lm.console import one_line
+from lm.keys import as_typed
+from lm.reporting.collecting.factors import is_number
 from lm.reporting.pages.wording import compact
 from lm.reporting.report import Report
 
-INK, MUTED, RULE = "#1c2430", "#5d6878", "#e3e7ec"
+INK = "#1c2430"
+MUTED = "#5d6878"
 ARM_COLOURS = ("#4a5568", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7b52c7")
-MARKERS, DASHES = "osD^v", ("-", "--", ":", "-.")
+MARKERS = "osD^v"
+DASHES = ("-", "--", ":", "-.")
 CJK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Yu Gothic", "IPAexGothic")
 WIDTH = 11
 LONGEST_LABEL = 48
@@ -36,26 +41,30 @@ def level_axis(axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
     logarithmic = all(is_number(level) and 0 < level < np.inf for level in levels)
     levels = sorted(levels) if all(map(is_number, levels)) else levels
     places = {level: float(np.log(level)) if logarithmic else place for place, level in enumerate(levels)}
-    axes.set_xticks(list(places.values()), [shorten(show(level), 16) for level in levels])
-    axes.set_xlabel(printable(key))
+    axes.set_xticks(list(places.values()), [shorten(as_typed(level), 16) for level in levels])
+    axes.set_xlabel(one_line(key))
     return places
 
 
 def panel_row(count: int, names: Sequence[str], report: Report, **sharing: Any) -> tuple[Figure, list[Axes]]:
     """A row of panels above a legend of the arms."""
-    names = [shorten(name, LONGEST_LABEL) for name in names]
-    columns = min(len(names), max(1, 130 // (8 + max(map(len, names)))))
-    figure = Figure(figsize=(WIDTH, 3.5 + 0.22 * -(-len(names) // columns)))
+    figure = arms_figure(WIDTH, 3.5, names)
     panels = list(figure.subplots(1, count, squeeze=False, **sharing)[0])
     panels[0].set_ylabel(score_label(report))
-    handles = [Line2D([], [], **look(index)) for index in range(len(names))]
-    legend(figure, handles, names, columns)
     return figure, panels
 
 
-def legend(figure: Figure, handles: Sequence[Any], names: Sequence[str], columns: int) -> None:
-    # A legend leaves out labels that begin with an underscore.
-    labels = [f" {shorten(name, LONGEST_LABEL)}" for name in names]
+def arms_figure(width: float, height: float, names: Sequence[str]) -> Figure:
+    """With a legend of the arms, below that height."""
+    columns = min(len(names), 130 // (8 + max(len(shorten(name, LONGEST_LABEL)) for name in names)))
+    figure = Figure(figsize=(width, height + 0.22 * math.ceil(len(names) / columns)))
+    legend(figure, [look(index) for index in range(len(names))], names, columns)
+    return figure
+
+
+def legend(figure: Figure, looks: Sequence[dict[str, Any]], names: Sequence[str], columns: int) -> None:
+    handles = [Line2D([], [], **line) for line in looks]
+    labels = [f" {shorten(name, LONGEST_LABEL)}" for name in names]  # one that began with "_" would be left out
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
@@ -71,6 +80,7 @@ def compact_x(axes: Axes, name: str) -> None:
 
 
 def shorten(text: str, length: int) -> str:
+    text = one_line(text)
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
 
 
@@ -93,7 +103,7 @@ def plot_style() -> Iterator[None]:
         **dict.fromkeys(["axes.spines.top", "axes.spines.right", "axes.spines.left"], False),
         **dict.fromkeys(["xtick.major.size", "ytick.major.size"], 0),
         **dict.fromkeys(["axes.labelcolor", "xtick.color", "ytick.color"], MUTED),
-        **dict.fromkeys(["grid.color", "axes.edgecolor"], RULE),
+        **dict.fromkeys(["grid.color", "axes.edgecolor"], "#e3e7ec"),
         "text.color": INK,
     }
     with matplotlib.rc_context(style), warnings.catch_warnings():

@@ -2,28 +2,32 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
-from lm.reporting.collecting.factors import Cell, Factor, level_name, owner
+from lm.keys import owner
+from lm.reporting.collecting.factors import Factor, level_name
 from lm.reporting.statistics.t_test import Estimate, estimate
+from lm.runs.arm_id import ArmId
 
-Pair = tuple[Cell, Cell]  # two arms that differ in one factor alone, the baseline's first
+Pair = tuple[ArmId, ArmId]  # two arms that differ in one factor alone, the baseline's first
 
 
 @dataclass(frozen=True)
 class TimedBudget:
     """An arm whose steps came from a timing trained a little too long or too short, on every seed alike."""
 
-    key: str  # arms with the same key share the timing
+    key: str | ArmId  # arms with the same key share the timing
     error: float  # the standard error of log(steps)
     slope: float  # the bits per byte that one unit of log(steps) is worth
 
 
 @dataclass(frozen=True)
-class Scores:
+class ArmScores:
+    """All that the statistics know of an arm."""
+
     text: str  # the fingerprint of what they were scored on
     by_seed: Mapping[int, float]  # bits per byte; infinite where the run diverged or crashed
     timed: TimedBudget | None = None
@@ -32,12 +36,16 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Loss:
-    """A run that has no score."""
+class LostRun:
+    """A run that diverged or crashed."""
 
     seed: int
     crash: str | None  # the message; None where it diverged
     shared: bool  # its partner has no score either
+
+    @property
+    def ending(self) -> str:
+        return "diverged" if self.crash is None else "crashed"
 
 
 @dataclass(frozen=True)
@@ -53,8 +61,8 @@ class Contrast:
     other_text: bool  # some such arms were scored on different text, and are not in `pairs`
     estimate: Estimate  # from the pairs of runs that both finished
     unscored: bool
-    level_losses: list[Loss]
-    baseline_losses: list[Loss]
+    level_losses: list[LostRun]
+    baseline_losses: list[LostRun]
     paired_seeds: set[int]  # lost or not
     replicated: bool  # false if every seed gave the very same scores
 
@@ -63,8 +71,8 @@ class Contrast:
         return level_name(self.factor, self.level)
 
     @property
-    def cells(self) -> set[Cell]:
-        return {cell for pair in self.pairs for cell in pair}
+    def arms(self) -> set[ArmId]:
+        return {arm for pair in self.pairs for arm in pair}
 
     @property
     def level_lost(self) -> set[int]:
@@ -86,90 +94,95 @@ class Interaction:
 
 
 @dataclass(frozen=True)
-class Grid:
+class ScoreGrid:
     """The scores at one look, and the comparisons that they allow."""
 
     factors: Sequence[Factor]
-    arms: Mapping[Cell, Scores]
+    arms: Mapping[ArmId, ArmScores]
     looks: int = 1  # how many the intervals and p-values pay for
 
     def contrasts(self) -> list[Contrast]:
         found = []
-        for axis, factor in enumerate(self.factors):
+        for factor in self.factors:
+            baseline, *levels = factor.levels
             matched = defaultdict(list)
-            for cell in self.arms:
-                if (base := _at(cell, axis, factor.levels[0])) in self.arms:
-                    matched[cell[axis]].append((base, cell))
-            found += [
-                self._contrast(factor.name, factor.levels[0], level, matched[level]) for level in factor.levels[1:]
-            ]
+            for arm in self.arms:
+                matched[arm[factor.name]].append((arm.at({factor.name: baseline}), arm))
+            found += [self._contrast(factor.name, baseline, level, matched[level]) for level in levels]
         return found
 
     def split(self, whole: Contrast, by: Factor) -> list[Contrast]:
         """The same comparison at each level of another factor."""
-        axis, matched = self.factors.index(by), defaultdict(list)
-        for pair in whole.pairs:
+        matched = defaultdict(list)
+        for base, changed in whole.pairs:
             if owner(by.name) != whole.factor:
-                matched[pair[0][axis]].append(pair)
+                matched[base[by.name]].append((base, changed))
                 continue
-            # An idea that is off stands in at every level of its option.
-            for level in by.levels:
-                base, changed = (_at(cell, axis, level) for cell in pair)
-                moved = (pair[0], changed) if whole.level else (base, pair[1])
-                matched[level] += [moved] * all(cell in self.arms for cell in moved)
+            for level in by.levels:  # an idea that is off stands in at every level of its option
+                there = {by.name: level}
+                matched[level].append((base, changed.at(there)) if whole.level else (base.at(there), changed))
         return [self._contrast(whole.factor, whole.baseline, whole.level, matched[at], by.name, at) for at in by.levels]
 
     def interactions(self, contrasts: Sequence[Contrast]) -> Iterator[Interaction]:
         of = {factor.name: [each for each in contrasts if each.factor == factor.name] for factor in self.factors}
-        for (_, one), (axis, other) in combinations(enumerate(self.factors), 2):
+        for one, other in combinations(self.factors, 2):
+            without = {other.name: other.levels[0]}
             for first in of[one.name]:
-                squares: dict[Any, list[Sequence[Cell]]] = defaultdict(list)
+                squares = defaultdict(list)
                 for base, changed in first.pairs:
-                    square = base, changed, _at(base, axis, other.levels[0]), _at(changed, axis, other.levels[0])
-                    squares[base[axis]] += [square] * self._comparable(square)
+                    sides = self._scores([base, changed, base.at(without), changed.at(without)])
+                    if len({side.text for side in sides}) == 1:
+                        squares[base[other.name]].append(sides)
                 for second in of[other.name]:
                     found = self._average_within_seeds(squares[second.level], (-1, 1, 1, -1))
                     if found.seeds:
                         yield Interaction(first, second, found)
 
+    def _scores(self, arms: Iterable[ArmId]) -> list[ArmScores]:
+        """Empty unless all of them have run."""
+        try:
+            return [self.arms[arm] for arm in arms]
+        except KeyError:
+            return []
+
     def _contrast(
-        self, factor: str, baseline: Any, level: Any, matched: list[Pair], by: str | None = None, at: Any = None
+        self, factor: str, baseline: Any, level: Any, wanted: list[Pair], by: str | None = None, at: Any = None
     ) -> Contrast:
-        pairs = [pair for pair in matched if self._comparable(pair)]
-        scores = [(self.arms[base].by_seed, self.arms[changed].by_seed) for base, changed in pairs]
-        sides = [(self.arms[base], self.arms[changed]) for base, changed in pairs]
+        matched = [(pair, scores) for pair in wanted if (scores := self._scores(pair))]
+        sides = [[base, changed] for _, (base, changed) in matched if base.text == changed.text]
         return Contrast(
-            *(factor, baseline, level, by, at, pairs),
-            other_text=len(pairs) < len(matched),
-            estimate=self._average_within_seeds(pairs, (-1, 1)),
+            factor=factor,
+            baseline=baseline,
+            level=level,
+            by=by,
+            at=at,
+            pairs=[pair for pair, (base, changed) in matched if base.text == changed.text],
+            other_text=len(sides) < len(matched),
+            estimate=self._average_within_seeds(sides, (-1, 1)),
             unscored=any(side.unscored for pair in sides for side in pair),
             level_losses=[loss for base, changed in sides for loss in _losses(changed, base)],
             baseline_losses=[loss for base, changed in sides for loss in _losses(base, changed)],
-            paired_seeds={seed for base, changed in scores for seed in base.keys() & changed.keys()},
-            replicated=any(len(set(side.values()) - {math.inf}) > 1 for pair in scores for side in pair),
+            paired_seeds={seed for base, changed in sides for seed in base.by_seed.keys() & changed.by_seed.keys()},
+            replicated=any(len(set(side.by_seed.values()) - {math.inf}) > 1 for pair in sides for side in pair),
         )
 
-    def _average_within_seeds(self, matches: Sequence[Sequence[Cell]], signs: Sequence[int]) -> Estimate:
+    def _average_within_seeds(self, matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> Estimate:
         """Runs of one seed share their starting weights and batches, so together they are one observation."""
-        by_seed, counted = defaultdict(list), []
-        for cells in matches:
-            sides, finished = [self.arms[cell] for cell in cells], False
+        by_seed = defaultdict(list)
+        counted = {}
+        for index, sides in enumerate(matches):
             for seed in sides[0].by_seed:
                 scores = [side.by_seed.get(seed, math.inf) for side in sides]
                 if math.inf not in scores:
                     by_seed[seed].append(sum(sign * score for sign, score in zip(signs, scores, strict=True)))
-                    finished = True
-            counted += [sides] * finished
+                    counted[index] = sides
         differences = [sum(by_seed[seed]) / len(by_seed[seed]) for seed in sorted(by_seed)]
-        return estimate(differences, _timing_error(counted, signs), self.looks)
-
-    def _comparable(self, cells: Sequence[Cell]) -> bool:
-        return all(cell in self.arms for cell in cells) and len({self.arms[cell].text for cell in cells}) == 1
+        return estimate(differences, _timing_error(list(counted.values()), signs), self.looks)
 
 
-def _timing_error(matches: Sequence[Sequence[Scores]], signs: Sequence[int]) -> float:
+def _timing_error(matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> float:
     """In bits per byte. A timing that both sides share cancels, and one that several pairs share does not shrink."""
-    weights: dict[str, float] = defaultdict(float)
+    weights: dict[str | ArmId, float] = defaultdict(float)
     for sides in matches:
         timed = [(sign, side.timed) for sign, side in zip(signs, sides, strict=True) if side.timed]
         for sign, budget in timed:
@@ -177,10 +190,6 @@ def _timing_error(matches: Sequence[Sequence[Scores]], signs: Sequence[int]) -> 
     return math.hypot(*weights.values())
 
 
-def _at(cell: Cell, axis: int, level: Any) -> Cell:
-    return (*cell[:axis], level, *cell[axis + 1 :])
-
-
-def _losses(side: Scores, partner: Scores) -> list[Loss]:
+def _losses(side: ArmScores, partner: ArmScores) -> list[LostRun]:
     seeds = [seed for seed, score in side.by_seed.items() if score == math.inf]
-    return [Loss(seed, side.crashes.get(seed), partner.by_seed.get(seed) == math.inf) for seed in seeds]
+    return [LostRun(seed, side.crashes.get(seed), partner.by_seed.get(seed) == math.inf) for seed in seeds]

@@ -43,7 +43,8 @@ def estimate(differences: Sequence[float], timing_error: float = 0.0, looks: int
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    adjusted, highest = [1.0] * len(p_values), 0.0
+    adjusted = [1.0] * len(p_values)
+    highest = 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         highest = max(highest, p_values[index] * (len(p_values) - rank))
         adjusted[index] = min(1.0, highest)

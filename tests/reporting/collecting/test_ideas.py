@@ -9,7 +9,7 @@ import yaml
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.costs import price
-from lm.reporting.pages.tables import build_page
+from lm.reporting.pages.page import Page
 from lm.runs.sweep_record import RateSearch
 
 GATE = {"ideas.gate": [False, True]}
@@ -43,7 +43,7 @@ def test_an_idea_and_its_option_are_two_factors(lab, record):
         {"ideas.gate=true": -0.05, "ideas.gate.start=1": 0.02}, abs=0.003
     )
     assert [arm.label for arm in report.arms.values()] == ["gate=false", "gate=true start=0", "gate=true start=1"]
-    page = build_page(report)
+    page = Page(report)
     assert page.cautions == []
     assert price(report, report.effects[0]) == "+2 parameters"
     assert shlex.split(page.generate_command)[3:5] == ["--plugin", "/my ideas/gate.py"]
@@ -55,9 +55,7 @@ def test_an_idea_that_is_off_is_the_baseline_at_every_level_of_its_option(lab):
     assert [effect.estimate.difference for effect in by_level] == pytest.approx([-0.05, -0.03], abs=0.003)
     moved = analyse(folder, baselines=["ideas.gate.start=1"]).effects
     assert differences(moved) == pytest.approx({"ideas.gate=true": -0.03, "ideas.gate.start=0": -0.02}, abs=0.003)
-    assert not [
-        line for line in build_page(analyse(folder, tuned=["ideas.gate.start"])).cautions if "gate=false" in line
-    ]
+    assert not [line for line in Page(analyse(folder, tuned=["ideas.gate.start"])).cautions if "gate=false" in line]
 
 
 @pytest.mark.parametrize("record", [True, False])
@@ -79,7 +77,7 @@ def test_a_callback_is_one_factor_and_stopping_early_is_marked(lab):
             {"callbacks.lr._target_": "lightning.pytorch.callbacks.LearningRateMonitor"} if seed else {},
         )
         lab.run(lab.noisy(2.1, seed), seed, STOPPING, result={"stopped_early": True, "steps": 100, "tokens": 204800})
-    page = build_page(analyse(lab.folder))
+    page = Page(analyse(lab.folder))
     assert page.answer == ["callbacks.stop=true hurts."]
     assert page.cautions == ["A callback stopped runs of stop=true early, so they did not use their whole budget."]
     assert "(3 stopped early)" in page.tables["arms"].rows[1][2]
@@ -93,7 +91,7 @@ def test_seeds_from_before_an_edit_are_not_pooled_with_those_after(lab):
     lab.sweep(GATE, lambda at, _: 2 + at["ideas.gate"], seeds=range(5), extra=version("old"))
     report = analyse(lab.sweep(GATE, gate, extra=version("new"), cells=[(True,)]))
     assert (report.effects[0].verdict, report.effects[0].estimate.seeds) == ("helps", 3)
-    assert [entry.seed for entry in report.entries if "edited code" in entry.detail] == [0, 1, 2, 3, 4]
+    assert [fate.seed for fate in report.fates if "edited code" in fate.detail] == [0, 1, 2, 3, 4]
 
 
 def test_keys_and_fields_that_old_runs_lack_change_nothing(lab):
@@ -123,7 +121,7 @@ def test_rates_that_lm_chose_are_no_factor(lab, record):
             rates=[RateSearch({"ideas.gate": on}, rate, [[rate, 2.0], [1.0, None]]) for on, rate in rates.items()]
         )
     report = analyse(lab.folder)
-    page = build_page(report)
+    page = Page(report)
     assert (page.answer, page.cautions, report.effects[0].estimate.seeds) == (["ideas.gate=true helps."], [], 3)
     assert not record or page.tables["rates"].rows[1] == ["gate=true", "0.04", "0.04: 2.0000, 1: diverged"]
     experiment = confirmation(lab.folder)

@@ -60,6 +60,9 @@ def plant(lab, request, record=True):
         "optim=mine optim.options.beta=0.5,0.8",
         "optim=muon,mine model.ple=false,true ablation.by=optim",
         "callbacks=none,early_stopping train.epochs=1,4 ablation.by=train.epochs",
+        "ablation.arms.a=[] ablation.arms.b=[ideas.plain=true] train.epochs=1,4",
+        "ablation.arms.a=[] ablation.arms.b=[optim=mine] model.ple=false,true ablation.by=arm",
+        "model=tiny,micro ideas.gate=false,true",
     ],
 )
 def test_the_same_arms_and_question_come_back(lab, tmp_path, monkeypatch, words):
@@ -71,6 +74,9 @@ def test_the_same_arms_and_question_come_back(lab, tmp_path, monkeypatch, words)
     again = expand([f"experiment={lab.folder / 'confirm.yaml'}"])
     assert (arms(again), again.question) == (arms(asked), asked.question)
     assert {cell.config.seed for cell in again.specs} == {1, 2, 3}
+
+    lab.folder = tmp_path / "confirmed"
+    assert comparisons(plant(lab, again)) == comparisons(report)
 
     lab.folder = tmp_path / "without a record"
     unplanned = plant(lab, asked, record=False)

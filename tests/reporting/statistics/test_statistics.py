@@ -9,12 +9,17 @@ from scipy import stats
 
 from lm.reporting.collecting.factors import Factor
 from lm.reporting.findings.questions import ask
-from lm.reporting.statistics.contrasts import Grid, Scores
+from lm.reporting.statistics.contrasts import ArmScores, ScoreGrid
 from lm.reporting.statistics.t_test import Estimate, holm, seeds_needed
+from lm.runs.arm_id import ArmId
 
 FACTORS = [Factor(f"model.{name}", (0, 1)) for name in "abc"]
 CELLS = list(itertools.product((0, 1), repeat=3))
 DIVERGED = math.inf
+
+
+def arm(*levels):
+    return ArmId({factor.name: level for factor, level in zip(FACTORS, levels, strict=False)})
 
 
 def main_effects(factors, arms):
@@ -22,7 +27,7 @@ def main_effects(factors, arms):
 
 
 def grid(scores):
-    return {cell: Scores("text", dict(enumerate(scores[cell].tolist()))) for cell in CELLS}
+    return {arm(*cell): ArmScores("text", dict(enumerate(scores[cell].tolist()))) for cell in CELLS}
 
 
 def simulated(rng, effect=0.0):
@@ -33,7 +38,7 @@ def simulated(rng, effect=0.0):
 
 
 def compare(baseline, level):
-    arms = {(0,): Scores("text", dict(enumerate(baseline))), (1,): Scores("text", dict(enumerate(level)))}
+    arms = {arm(0): ArmScores("text", dict(enumerate(baseline))), arm(1): ArmScores("text", dict(enumerate(level)))}
     return main_effects(FACTORS[:1], arms)[0]
 
 
@@ -73,7 +78,7 @@ def test_holm_follows_its_definition(p_values):
 def test_an_interaction_is_the_difference_of_differences():
     scores = simulated(np.random.default_rng(3))
     scores[1, 1] -= 0.05
-    found = list(Grid(FACTORS, grid(scores)).interactions(main_effects(FACTORS, grid(scores))))
+    found = list(ScoreGrid(FACTORS, grid(scores)).interactions(main_effects(FACTORS, grid(scores))))
     test = stats.ttest_1samp((scores[1, 1] - scores[1, 0] - scores[0, 1] + scores[0, 0]).mean(0), 0)
     assert (found[0].estimate.low, found[0].estimate.high) == pytest.approx(test.confidence_interval())
     assert [each.estimate.difference for each in found] == pytest.approx([-0.05, 0, 0], abs=0.002)

@@ -14,7 +14,7 @@ from lm.reporting import analyse, make_report, open_arms, print_report
 from lm.reporting.outputs import writing
 from lm.reporting.outputs.json_and_csv import as_json
 from lm.reporting.outputs.notebook import Results
-from lm.reporting.pages.tables import build_page
+from lm.reporting.pages.page import Page
 from lm.runs.sweep_record import Timing
 
 PLE = {"model.ple": [False, True]}
@@ -27,7 +27,7 @@ def flipping(at, seed):
 
 def content(folder, **options):
     report = analyse(folder, **options)
-    return as_json(report, build_page(report))
+    return as_json(report, Page(report))
 
 
 def test_a_sign_that_flips_is_the_headline_without_being_asked(lab):
@@ -53,10 +53,11 @@ def test_by_gives_paired_tests_at_each_level_even_on_different_texts(lab):
     lab.sweep(PLE | {"data.path": ["en", "ja"]}, score, extra=lambda at: {"val_fingerprint": at["data.path"]})
     report = analyse(lab.folder, by="data.path")
     for part in report.effects_by:
-        test = stats.ttest_rel(*(report.arms[ple, part.at].finished for ple in (True, False)))
+        assert part.pairs == [tuple({"model.ple": ple, "data.path": part.at} for ple in (False, True))]
+        test = stats.ttest_rel(*(report.arms[levels].finished for levels in reversed(part.pairs[0])))
         assert (part.estimate.low, part.estimate.high) == pytest.approx(test.confidence_interval())
         assert test.pvalue <= part.p_adjusted <= 3 * test.pvalue * 1.0001
-    page = build_page(report)
+    page = Page(report)
     assert (page.answer, page.cautions) == (["model.ple=true helps at every level of data.path."], [])
 
 
@@ -91,7 +92,7 @@ def test_a_copy_from_a_seed_auto_sweep_is_a_seed_like_any_other(lab):
 def test_the_overlap_is_stated_and_a_large_one_is_a_caution(lab, overlap, shown, cautions):
     lab.run(2.0, seed=3)  # an earlier lm's, on the same text
     lab.sweep(PLE, lambda *_: 2, extra=lambda at: {"overlap": overlap if at["model.ple"] else None})
-    page = build_page(analyse(lab.folder))
+    page = Page(analyse(lab.folder))
     assert dict(page.tables["setup"].rows)["Overlap"].startswith(shown)
     assert [caution[:26] for caution in page.cautions] == ["60% of the validation text"] * cautions
 
@@ -113,7 +114,7 @@ def test_the_winner_is_the_best_weights_that_were_kept(lab, best_step, checkpoin
         run.checkpoint("best").parent.mkdir()
         run.checkpoint("best").touch()
     report = analyse(lab.folder)
-    page = build_page(report)
+    page = Page(report)
     assert Results(report).winner == runs[seed].path / model
     assert page.winner == f"The best run is seed {seed}, at {words}"
     assert page.generate_command.split()[2] == str(runs[seed].path / model)
@@ -133,10 +134,10 @@ def test_a_bad_question_names_the_cure(lab):
 
 def test_best_scores_lead_the_answer_and_the_effects(lab):
     lab.sweep(PLE, lambda at, _: 2.4 + 0.1 * at["model.ple"], metric="best")
-    for entry in analyse(lab.folder).entries:
-        result = json.loads((entry.run.path / "result.json").read_text())
-        result["best_val_bpb"] = lab.noisy(2 - 0.03 * entry.levels["model.ple"], entry.seed)
-        (entry.run.path / "result.json").write_text(json.dumps(result))
+    for fate in analyse(lab.folder).fates:
+        result = json.loads((fate.run.path / "result.json").read_text())
+        result["best_val_bpb"] = lab.noisy(2 - 0.03 * fate.levels["model.ple"], fate.seed)
+        (fate.run.path / "result.json").write_text(json.dumps(result))
     found = content(lab.folder)
     assert (found["answer"], found["metric"]) == ("By best score: model.ple=true helps.", "best")
     assert [key for key in found if key.startswith("effects")] == ["effects", "effects_by"]
@@ -163,7 +164,7 @@ def test_no_arm_wins_by_having_only_lucky_seeds(lab):
         lab.run(lab.noisy(2 + luck, seed), seed)
         if seed < 3:
             lab.run(lab.noisy(1.95, seed), seed, {"model.ple": True})
-    page = build_page(analyse(lab.folder))
+    page = Page(analyse(lab.folder))
     assert page.answer == ["model.ple=true helps."]
     assert page.winner.startswith("Lowest mean, seed for seed: ple=true.")
     assert analyse(lab.folder, tuned=["model.ple"]).best_arm.tuned == {"model.ple": True}
@@ -173,7 +174,7 @@ def test_a_huge_but_finite_loss_counts_as_divergence_but_overfitting_does_not(la
     effect = analyse(lab.sweep(PLE, lambda at, seed: 10.0 ** (1 + 2 * seed) if at["model.ple"] else 2)).effects[0]
     assert (effect.verdict, effect.note) == ("hurts", "it diverged on 3 of 3 seeds")
     overfit = lab.run(2.0, 9, result={"val_loss": 14.0, "val_bpb": 5.6})
-    assert [entry.status for entry in analyse(lab.folder).entries if entry.run.path == overfit.path] == ["finished"]
+    assert [fate.status for fate in analyse(lab.folder).fates if fate.run.path == overfit.path] == ["finished"]
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,7 @@ def test_equal_time_allows_for_the_timing(lab, keys, error, verdict):
         0 if keys == "aa" else steepest * error * math.sqrt(2)
     )
     assert report.effects[0].verdict == verdict
-    page = build_page(report)
+    page = Page(report)
     assert page.held_equal == "Held equal in each comparison: the training time (0.5 minutes)."
     assert ["no timing" in caution for caution in page.cautions] == [True] * (keys is None)
     assert [arm.seconds for arm in report.arms.values()] == pytest.approx([30, 30] if keys else [999, 999])
@@ -249,7 +250,6 @@ def test_seed_auto_gives_no_verdict_before_its_first_look(lab):
     assert (content(lab.folder)["effects"][0]["verdict"], open_arms(lab.folder)) == ("cannot tell", [])
 
 
-@pytest.mark.usefixtures("svg_only")
 def test_out_leaves_the_sweep_alone_and_python_gets_the_same_answer(lab, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = set(lab.sweep(BY_STEPS, flipping).rglob("*"))

@@ -7,8 +7,8 @@ import pytest
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.json_and_csv import as_json
-from lm.reporting.pages.tables import build_page
-from lm.reporting.plots.curves import draw_plots
+from lm.reporting.pages.page import Page
+from lm.reporting.plots.figures import draw_plots
 from lm.runs.sweep_record import Timing
 
 PLE = {"model.ple": [False, True]}
@@ -30,7 +30,7 @@ def climb(lab, worth, baseline=law, multiples=(0.5, 2)):
 
 def outputs(folder, **options):
     report = analyse(folder, **options)
-    page = build_page(report)
+    page = Page(report)
     return page, as_json(report, page)["arms"]
 
 
@@ -43,7 +43,7 @@ def test_a_speed_up_is_read_off_the_ladder_in_flops_and_in_timed_seconds(lab):
     assert page.worth[0].startswith(f"ple=true: the baseline needs {flops['value']:.3g} times the compute (")
     assert (page.answer, page.cautions, page.next_rung_command) == (["model.ple=true helps."], [], None)
     assert "training speed -20%" in page.tables["effects"].rows[0][7]
-    assert "training FLOPs" in draw_plots(analyse(lab.folder), "svg")["compute"].image.decode()
+    assert "training FLOPs" in draw_plots(analyse(lab.folder), "svg")["compute"].images["svg"].decode()
 
 
 def test_arms_are_ranked_by_their_speed_up(lab):
@@ -54,7 +54,7 @@ def test_arms_are_ranked_by_their_speed_up(lab):
     ranking = ["greatest", "great", "good", "poor", "awful"]
     assert [row[0] for row in page.tables["speedups"].rows] == ["baseline", *ranking]
     assert page.worth[0].startswith("greatest: ")
-    drawn = draw_plots(analyse(lab.folder), "svg")["speedups"].image.decode()
+    drawn = draw_plots(analyse(lab.folder), "svg")["speedups"].images["svg"].decode()
     assert sorted(ranking, key=lambda name: drawn.index(f">{name}<")) == ranking
 
 
@@ -134,8 +134,8 @@ def test_settings_fitted_to_the_passes_are_no_factor_and_cost_no_rung(lab, recor
         )
     report = analyse(lab.folder)
     assert {factor.name for factor in report.factors} == axes.keys()
-    assert len(report.selection.rungs) == 3
-    assert not any("dropout" in caution for caution in build_page(report).cautions)
+    assert len(report.rungs) == 3
+    assert not any("dropout" in caution for caution in Page(report).cautions)
     assert report.changes(report.effects[0])["model.dropout"] == pytest.approx((0.1, 0.09))
     write_confirmation(report, lab.folder)
     assert "dropout: auto" not in (lab.folder / "confirm.yaml").read_text()

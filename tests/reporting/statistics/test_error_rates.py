@@ -1,5 +1,6 @@
 """Simulated sweeps through the real statistics: how often verdicts are false, and intervals right."""
 
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -10,11 +11,11 @@ from scipy import optimize, stats
 from lm.reporting.collecting.arms import Arm
 from lm.reporting.collecting.factors import Factor
 from lm.reporting.collecting.stored_runs import Curves
-from lm.reporting.findings.ladders import Ladder, timed_budget
+from lm.reporting.findings.ladders import Ladder, speedup, timed_budget
 from lm.reporting.findings.questions import ask, replay
-from lm.reporting.findings.speedups import speedup
-from lm.reporting.statistics.contrasts import Scores
+from lm.reporting.statistics.contrasts import ArmScores
 from lm.reporting.statistics.t_test import estimate
+from lm.runs.arm_id import ArmId
 from lm.runs.folder import Result
 from lm.runs.sweep_record import SEED_LOOKS, Timing
 
@@ -25,15 +26,14 @@ TOGGLE, OTHER, BUDGET = Factor("model.a", (0, 1)), Factor("model.b", (0, 1)), Fa
 
 def draw(rng, factors, effect=lambda cell: 0):
     luck = rng.normal(0, 0.01, SEED_LOOKS[-1])
-    cells = [
-        tuple(f.levels[i] for f, i in zip(factors, at, strict=True))
-        for at in np.ndindex(*(len(f.levels) for f in factors))
-    ]
-    return {cell: (2 + effect(cell) + luck + rng.normal(0, NOISE, len(luck))).tolist() for cell in cells}
+    names = [factor.name for factor in factors]
+    cells = list(itertools.product(*(factor.levels for factor in factors)))
+    scores = {cell: (2 + effect(cell) + luck + rng.normal(0, NOISE, len(luck))).tolist() for cell in cells}
+    return {ArmId(zip(names, cell, strict=True)): scores[cell] for cell in cells}
 
 
 def first(scores, seeds):
-    return {cell: Scores("text", dict(enumerate(scores[cell][: seeds[cell]]))) for cell in scores}
+    return {cell: ArmScores("text", dict(enumerate(scores[cell][: seeds[cell]]))) for cell in scores}
 
 
 def auto_sweep(factors, scores, by=None, margin=0.0):
@@ -42,9 +42,9 @@ def auto_sweep(factors, scores, by=None, margin=0.0):
     for taken in range(1, len(SEED_LOOKS) + 1):
         looks = [first(scores, {cell: min(n, look) for cell, n in seeds.items()}) for look in SEED_LOOKS[:taken]]
         found = replay(factors, looks, by, margin)
-        if not found.open_cells:
+        if not found.open_arms:
             break
-        seeds |= dict.fromkeys(found.open_cells, SEED_LOOKS[taken])
+        seeds |= dict.fromkeys(found.open_arms, SEED_LOOKS[taken])
     return found
 
 
@@ -74,7 +74,7 @@ def arm_at(rng, luck, steps, *, timing=None, budget="train.steps", worth=1.0):
         ]
         fields = {"result": result, "timing": timing, "budget": (budget, 1), "curves": Curves(curve, [], [])}
         runs.append(SimpleNamespace(seed=seed, lost=False, scores=result.scores(), masks_less=False, **fields))
-    return Arm({}, {}, runs)
+    return Arm(ArmId(), ArmId(), runs)
 
 
 @pytest.mark.parametrize("factors", [[TOGGLE], [TOGGLE, OTHER]], ids=["one question", "two"])
@@ -122,10 +122,13 @@ def test_identical_arms_at_equal_time_seldom_differ(with_ladder, error):
         steps = arms[0].runs[0].result.steps
         rungs = {0.5: arm_at(rng, luck, steps // 2), 1: arms[0], 2: arm_at(rng, luck, 2 * steps)}
         ladder = Ladder(rungs) if with_ladder else None
-        scores = {(level,): Scores("text", arm.scores, timed_budget(arm, ladder)) for level, arm in enumerate(arms)}
+        scores = {
+            ArmId({TOGGLE.name: level}): ArmScores("text", arm.scores, timed_budget(arm, ladder))
+            for level, arm in enumerate(arms)
+        }
         careful.append(any_verdict(ask([TOGGLE], scores, None, margin=0)))
         careless.append(
-            any_verdict(ask([TOGGLE], {cell: Scores("text", s.by_seed) for cell, s in scores.items()}, None, 0))
+            any_verdict(ask([TOGGLE], {cell: ArmScores("text", s.by_seed) for cell, s in scores.items()}, None, 0))
         )
     assert tally(f"False verdicts at equal time, ladder={with_ladder}, error={error}", careful) <= 70
     assert tally("  and without the timing's error", careless) > 70

@@ -158,7 +158,6 @@ def test_a_users_text_stays_text(lab, capsys):
     assert confirm[-1] == f"experiment={lab.folder / 'confirm.yaml'}"
 
 
-@pytest.mark.usefixtures("svg_only")
 def test_control_characters_in_names_keys_and_paths_reach_no_output(lab, capsys):
     live = "\x1b[2J\x07\r\u202e'"
     lab.folder, key = lab.folder.with_name(f"a{live}"), f"optim.options.k{live}"
@@ -186,7 +185,6 @@ def test_control_characters_in_names_keys_and_paths_reach_no_output(lab, capsys)
         ("failed", [0], [], "No run has finished"),
     ],
 )
-@pytest.mark.usefixtures("svg_only")
 def test_a_sweep_with_little_to_show_still_gets_a_report(lab, capsys, fate, seeds, tuned, answer):
     lab.sweep({"optim.clip": [1.0, math.inf]}, lambda *_: fate, seeds, tuned=tuned)
     (lab.folder / "run1-seed0" / "metrics.jsonl").write_text("damaged\n")

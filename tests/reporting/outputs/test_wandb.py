@@ -8,11 +8,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from wandb_files import read_offline_runs
+from wandb_files import metric_names, read_offline_runs
 
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import analyse
-from lm.reporting.outputs.wandb_dashboard import build_workspace, config_names, metric_names, outline
+from lm.reporting.outputs.wandb_dashboard import build_workspace, outline, panel_inputs
 from lm.runs import metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")
@@ -52,6 +52,10 @@ def server():
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def config_names(workspace):
+    return {name for section in workspace.sections for panel in section.panels for name in panel_inputs(panel)[1]}
 
 
 def dashboard(server, folder, logged_in=True):

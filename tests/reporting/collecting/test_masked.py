@@ -4,10 +4,11 @@ import json
 import math
 
 import pytest
+from wandb_files import metric_names
 
 import lm
 from lm.reporting import analyse, open_arms
-from lm.reporting.outputs.wandb_dashboard import build_workspace, metric_names
+from lm.reporting.outputs.wandb_dashboard import build_workspace
 from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.headline import answer
 from lm.runs import metrics
@@ -28,7 +29,7 @@ def masked_sweep(lab, roles=lambda levels: ["user"], has_score=lambda levels: Tr
     return lab.sweep({PLE: [False, True]}, lambda at, _: worst + at[PLE], extra=extra, **question)
 
 
-def test_the_headline_and_the_effects_follow_the_trained_tokens(lab, svg_only):
+def test_the_headline_and_the_effects_follow_the_trained_tokens(lab):
     results = lm.report(masked_sweep(lab))
     assert (results.answer, results.score) == ("On the trained tokens: model.ple=true helps.", "val_bpb_trained")
     content = json.loads((lab.folder / "report.json").read_text())
@@ -50,7 +51,7 @@ def test_the_headline_and_the_effects_follow_the_trained_tokens(lab, svg_only):
         {"has_score": lambda at: False, "auto_seeds": True},
     ],
 )
-def test_runs_without_a_score_on_the_shared_tokens_get_no_verdict(lab, svg_only, unlike):
+def test_runs_without_a_score_on_the_shared_tokens_get_no_verdict(lab, unlike):
     results = lm.report(masked_sweep(lab, **unlike))
     assert results.answer.endswith("Cannot tell for model.ple=true.")
     assert results.effects.note[0] == "runs lack a score on the tokens that all arms train on"
@@ -60,7 +61,7 @@ def test_runs_without_a_score_on_the_shared_tokens_get_no_verdict(lab, svg_only,
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("fate", [2, "failed"])
-def test_a_tuned_sweep_with_a_ladder_is_reported_though_one_arm_has_no_score(lab, svg_only, fate):
+def test_a_tuned_sweep_with_a_ladder_is_reported_though_one_arm_has_no_score(lab, fate):
     trained = {"val_bpb_trained": 1, "best_val_bpb_trained": 1, "val_loss_trained": 1}
 
     def extra(at):
@@ -79,7 +80,7 @@ def part(bits, *masks):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")
-def test_arms_that_mask_differently_are_compared_on_what_they_all_train_on(lab, svg_only):
+def test_arms_that_mask_differently_are_compared_on_what_they_all_train_on(lab):
     def extra(at):
         """Masking makes the questions far worse, and the answers a little better."""
         masks = bool(at[ROLES])

@@ -14,7 +14,7 @@ from lm.launch.wandb_summary import log_summary
 from lm.reporting import analyse, make_report
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.notebook import Results
-from lm.reporting.pages.tables import build_page
+from lm.reporting.pages.page import Page
 from lm.runs.folder import Failure, RunFolder
 
 URL = "https://example.invalid/c.txt?token=SECRET123"
@@ -46,7 +46,7 @@ def assert_clean(content, folder, name):
 
 
 @pytest.mark.parametrize("record", [True, False])
-def test_no_file_holds_a_credential_or_a_private_path(private_sweep, svg_only, record):
+def test_no_file_holds_a_credential_or_a_private_path(private_sweep, record):
     if not record:
         (private_sweep / "sweep.json").unlink()
     report = make_report(private_sweep, by="data.path")
@@ -86,7 +86,7 @@ def test_the_commands_and_the_confirmation_hold_in_a_moved_project(lab, tmp_path
     own = {"keys": {"plugins": [str(project / "mine.py")], "ideas.mine": True}}
     report = analyse(lab.sweep({"model.ple": [False, True], "data.path": texts}, lambda *_: 2, extra=lambda _: own))
     write_confirmation(report, lab.folder)
-    page = build_page(report)
+    page = Page(report)
 
     moved = shutil.move(project, tmp_path / "moved")
     monkeypatch.chdir(moved)

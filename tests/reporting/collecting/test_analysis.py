@@ -25,7 +25,7 @@ def verdicts(report):
 
 
 def left_out(report):
-    return sorted((entry.status, entry.seed) for entry in report.entries if entry.status != "finished")
+    return sorted((fate.status, fate.seed) for fate in report.fates if fate.status != "finished")
 
 
 def warnings(report):
@@ -137,7 +137,7 @@ def test_jobs_without_a_result_are_listed(lab):
 def test_a_job_that_failed_before_it_became_a_run_gives_its_reason(lab):
     lab.sweep(PLE, lambda at, _: "absent" if at["model.ple"] else 2, seeds=[0])
     RunFolder(lab.folder / "absent").write(Failure(diverged=False, step=None, message="The text was edited."))
-    assert analyse(lab.folder).entries[-1].detail == "failed: The text was edited."
+    assert analyse(lab.folder).fates[-1].detail == "failed: The text was edited."
 
 
 @pytest.mark.parametrize("record", [True, False])
@@ -248,7 +248,7 @@ def test_one_damaged_folder_is_listed_and_the_rest_compared(lab, file, content):
     path.write_text(content) if content else path.unlink()
     report = analyse(lab.folder)
     assert verdicts(report) == {"model.ple=true": "helps"}
-    assert [(entry.status, file in entry.detail) for entry in report.entries if not entry.counts] == [("damaged", True)]
+    assert [(fate.status, file in fate.detail) for fate in report.fates if not fate.counts] == [("damaged", True)]
 
 
 def test_a_copy_of_a_run_is_not_a_second_seed(lab):
@@ -265,7 +265,7 @@ def test_every_run_of_a_ragged_folder_is_accounted_for(lab):
         bpb = pick([lab.noisy(2, 0)] * 4 + ["diverged", "failed"])
         lab.run(bpb, pick([0, 1]), keys, arm=pick([None, None, "mine"]), val_fingerprint=pick("aaab"))
     report = analyse(lab.folder)
-    assert len({entry.name for entry in report.entries}) == len(report.entries) == 40
+    assert len({fate.name for fate in report.fates}) == len(report.fates) == 40
     for arm in report.arms.values():
         assert all(run.identity == arm.runs[0].identity and run.text == arm.text for run in arm.runs)
 

@@ -1,0 +1,66 @@
+"""The Page: all that a report says, and the commands that it offers, worded once for every output."""
+
+import shlex
+
+from lm.console import one_line
+from lm.keys import as_typed
+from lm.reporting.pages.cautions import cautions
+from lm.reporting.pages.costs import worth
+from lm.reporting.pages.headline import about_the_winner, answer
+from lm.reporting.pages.setup import held_equal, scope
+from lm.reporting.pages.sharing import from_here, typed_path
+from lm.reporting.pages.tables import tables
+from lm.reporting.pages.wording import shell_line
+from lm.reporting.report import Report
+
+CONFIRMATION = "confirm.yaml"
+LADDER = "ablation.ladder="
+
+
+class Page:
+    """A report in words."""
+
+    def __init__(self, report: Report) -> None:
+        self.scope = scope(report)
+        self.answer = list(map(one_line, answer(report)))
+        self.held_equal = held_equal(report)
+        self.worth = worth(report)
+        self.cautions = cautions(report)
+        self.winner = about_the_winner(report)
+        self.generate_command = _generate_command(report)
+        self.confirm_command = confirm_command(report)
+        self.next_rung_command = _next_rung_command(report)
+        self.tables = {name: table for name, table in tables(report).items() if table.rows}
+
+
+def confirm_command(report: Report) -> str | None:
+    """None where nothing was compared, or the file could not be written."""
+    if report.out is None or not any(effect.pairs for effect in report.effects):
+        return None
+    return shell_line(["python", "-m", "lm.train", "-m", f"experiment={typed_path(report, report.out) / CONFIRMATION}"])
+
+
+def _generate_command(report: Report) -> str | None:
+    if not (winner := report.winner):
+        return None
+    model = typed_path(report, report.folder) / winner.run.name / winner.weights
+    plugins = [word for plugin in from_here(winner.run.config["plugins"] or ()) for word in ("--plugin", str(plugin))]
+    return shell_line(["lm", "generate", str(model), *plugins, "--prompt", "The"])
+
+
+def _next_rung_command(report: Report) -> str | None:
+    """The sweep again, with a ladder that reaches further towards the arms that are off it."""
+    multiples = {*report.record.question.ladder, *(multiple for ladder in report.ladders for multiple in ladder.rungs)}
+    further = {2 * max(multiples) for found in report.speedups.values() if found.place == "above"}
+    further |= {min(multiples) / 2 for found in report.speedups.values() if found.place == "below"}
+    if not further:
+        return None
+    command = max((rung.run for rung in report.rungs if rung.run), key=lambda run: run.created).manifest.command
+    if report.record.question.ladder:  # the latest command may only have added an arm
+        commands = report.record.commands
+        command = next((each for each in reversed(commands) if LADDER in each), commands[0])
+    try:
+        words = [word for word in shlex.split(command) if not word.lstrip("+").startswith(LADDER)]
+    except ValueError:
+        words = []
+    return shell_line([*words, LADDER + as_typed(sorted(multiples | further))])
