@@ -61,6 +61,8 @@ def test_a_command_knows_its_text():
         ("-m model.ple=false,true seed=0,1 ablation.by=seed", "Choose one of model.ple"),
         ("-m optim.lr=interval(0,1)", "List them"),
         ("run.resume=a run.extend=b", "one of them"),
+        ("run.resume=", "names no path"),
+        ("train.init_from=", "names no path"),
         ("run.extend=nowhere", "nowhere"),
         ("~model.plee", "Did you mean model.ple"),
         ("~seed=1", "~seed alone"),

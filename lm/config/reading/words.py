@@ -17,7 +17,7 @@ from lm.console import Remarks
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import Kind, is_option_of, within
-from lm.schema import keys_of
+from lm.schema import PATH_KEYS, keys_of
 
 FOLDERS = "Runs go in <run.root>/<run.name>/, so set those keys."
 # By the start of the key. The first that fits counts.
@@ -109,6 +109,8 @@ def _parse(word: str, conf: Conf) -> tuple[str, list[Any]]:
     if not equals:
         raise UserError(f"'{word}' is not a setting. Write key=value, such as model=tiny; --help shows more.")
     key = canonical(key.lstrip("+"))
+    if key in PATH_KEYS and not value:  # as when a shell's variable is not set
+        raise UserError(f"'{word}' names no path. Give one, or write {key}=null for none.")
     if key.startswith(TEXT_LIST_KEYS):
         return key, [_items(level) or ([] if level == "[]" else [_unquote(level)]) for level in _split(value)]
     if key == "data.template":  # its commas and brackets are text
