@@ -227,7 +227,7 @@ def _write(
         val_bytes=val_text.bytes,
         val_tokens=len(val),
         split_method=split.method,
-        overlap=shared_fraction(train, val, tokenizer.eod_id, val_text.bytes / len(val)),
+        overlap=shared_fraction(train, val, tokenizer, val_text.bytes / len(val)),
         loses_text=may_lose_text and loses_text(tokenizer, split.val("Checking")),
         roles=list(train_text.turns),
         marked_roles=[role for role in train_text.turns if role not in train_text.trained_roles],

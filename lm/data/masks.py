@@ -7,7 +7,7 @@ import numpy as np
 
 from lm.data.corpus import Corpus
 from lm.data.speakers import usual_name
-from lm.data.token_streams import chunks, count_text, positions_of
+from lm.data.token_streams import chunks, count_text, followed_by, positions_of
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
 
@@ -64,18 +64,11 @@ def _published_spans(
     for role in tokenizer.roles:
         preamble = tokenizer.document_start(role)
         start = tokenizer.turn_start(role)
-        chats = _followed_by(tokens, documents, preamble + start)
+        chats = followed_by(tokens, documents, preamble + start)
         yield chats + 1, chats + len(preamble)
-        starts = np.append(chats + len(preamble), _followed_by(tokens, after_turns, start))
+        starts = np.append(chats + len(preamble), followed_by(tokens, after_turns, start))
         is_masked = start in map(tokenizer.turn_start, roles)
         yield starts, _next(turn_ends, starts, len(tokens)) if is_masked else starts + len(start)
-
-
-def _followed_by(tokens: np.ndarray, positions: np.ndarray, ids: list[int]) -> np.ndarray:
-    positions = positions[positions + len(ids) <= len(tokens)]
-    for offset, id in enumerate(ids):
-        positions = positions[tokens[positions + offset] == id]
-    return positions
 
 
 def _next(ends: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:

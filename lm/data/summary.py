@@ -8,7 +8,7 @@ import numpy as np
 from lm.data.reading.passages import Passage
 from lm.data.reading.sources import TextSource, some
 from lm.data.splitting.documents import Ledger
-from lm.data.token_streams import CHUNK_TOKENS, chunks
+from lm.data.token_streams import CHUNK_TOKENS, chunks, without_preambles
 from lm.data.tokenizers.base import Tokenizer
 
 RUN_BYTES = 50  # about ten words: shorter runs recur in any text
@@ -88,10 +88,11 @@ def loses_text(tokenizer: Tokenizer, passages: Iterable[Passage]) -> bool:
     return any(tokenizer.decode(tokenizer.encode(passage.text)) != passage.text for passage in passages)
 
 
-def shared_fraction(train: np.ndarray, val: np.ndarray, eod_id: int, bytes_per_token: float) -> float:
+def shared_fraction(train: np.ndarray, val: np.ndarray, tokenizer: Tokenizer, bytes_per_token: float) -> float:
     """The share of validation tokens in a run, or a whole shorter document, that also occurs in training."""
     run_tokens = max(2, round(RUN_BYTES / bytes_per_token))
-    val = np.asarray(val[:CHUNK_TOKENS])
+    eod_id = tokenizer.eod_id
+    val = without_preambles(np.asarray(val[:CHUNK_TOKENS]), tokenizer)
     starts, ends, hashes = _runs(val, eod_id, run_tokens)
     wanted, which = np.unique(hashes, return_inverse=True)
     found = np.zeros(len(wanted), bool)
@@ -99,7 +100,7 @@ def shared_fraction(train: np.ndarray, val: np.ndarray, eod_id: int, bytes_per_t
     plausible = np.zeros(1 << _FILTER_BITS, bool)
     plausible[wanted >> (64 - _FILTER_BITS)] = True
     for _, chunk in chunks(train):
-        seen = _runs(chunk, eod_id, run_tokens)[2]
+        seen = _runs(without_preambles(chunk, tokenizer), eod_id, run_tokens)[2]
         found |= np.isin(wanted, seen[plausible[seen >> (64 - _FILTER_BITS)]])
     depth = np.zeros(len(val) + 1, np.int64)
     np.add.at(depth, starts[found[which]], 1)

@@ -99,6 +99,22 @@ def positions_of(tokens: np.ndarray, ids: list[int]) -> np.ndarray:
     return np.concatenate([start + np.flatnonzero(np.isin(chunk, ids)) for start, chunk in chunks(tokens)])
 
 
+def followed_by(tokens: np.ndarray, positions: np.ndarray, ids: list[int]) -> np.ndarray:
+    positions = positions[positions + len(ids) <= len(tokens)]
+    for offset, id in enumerate(ids):
+        positions = positions[tokens[positions + offset] == id]
+    return positions
+
+
+def without_preambles(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """Without what a chat format puts before every chat, such as a default system message."""
+    documents = positions_of(tokens, [tokenizer.eod_id])
+    kept = np.ones(len(tokens), bool)
+    for preamble in {tuple(tokenizer.document_start(role)) for role in tokenizer.roles}:
+        kept[followed_by(tokens, documents, list(preamble))[:, None] + np.arange(1, len(preamble))] = False
+    return tokens[kept]
+
+
 def count_text(tokens: np.ndarray, tokenizer: Tokenizer) -> tuple[int, int]:
     """The documents and the bytes that the tokens stand for."""
     counts = np.sum([np.bincount(chunk, minlength=tokenizer.vocab_size) for _, chunk in chunks(tokens)], axis=0)

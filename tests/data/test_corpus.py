@@ -1,6 +1,7 @@
 import gzip
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -174,7 +175,8 @@ def test_overlap_matches_a_plain_search(train, val):
     seen = {run for document in train for _, run in runs(document)}
     shared = sum(len({start + i for start, run in runs(d) if run in seen for i in range(len(run))}) for d in val)
     train_tokens, val_tokens = (np.concatenate([[0, *d] for d in part]).astype(np.uint16) for part in (train, val))
-    assert shared_fraction(train_tokens, val_tokens, 0, bytes_per_token=12.5) == shared / sum(map(len, val))
+    plain = SimpleNamespace(eod_id=0, roles=[])
+    assert shared_fraction(train_tokens, val_tokens, plain, bytes_per_token=12.5) == shared / sum(map(len, val))
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_tokens": 900}, {"split": "tail"}])

@@ -1,6 +1,7 @@
 """Llama and Qwen3 models in and out again. They are tiny, random, and made here with transformers."""
 
 import json
+import random
 import re
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 import tokenizers as tk
 import torch
 import transformers as hf
-from helpers import train
+from helpers import config_of, train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,7 +21,8 @@ from lm.convert.importing.models import import_model
 from lm.convert.importing.tokenizer import read_published_tokenizer
 from lm.data.masks import masked_edges
 from lm.data.reading.passages import Passage
-from lm.data.token_streams import encode_passages
+from lm.data.token_streams import encode_passages, without_preambles
+from lm.training.job import load_corpus
 
 REPLY = "{% if add_generation_prompt %}"
 # Control tokens (the first starts a prompt, the second ends an output), and a template.
@@ -322,3 +324,18 @@ def test_an_imported_model_is_fine_tuned_on_its_answers(smol, tmp_path, monkeypa
     assert run.config()["model"]["dropout"] == 0
     assert run.result().val_bytes_trained % len("the harvest") == 0
     assert "".join(lm.load(run.path).chat(messages([("user", "river 7")]), temperature=0)) == "the harvest"
+
+
+def test_a_chat_formats_own_system_message_is_no_overlap(smol, tmp_path):
+    import_model(str(smol), None, tmp_path / "ours")
+    words = [[f"{random.Random(2 * n + turn).getrandbits(96):x}" for turn in (0, 1)] for n in range(60)]
+    chats = [{"question": question, "answer": answer} for question, answer in words]
+    (tmp_path / "chats.json").write_text(json.dumps(chats))
+    config = config_of(f"train.init_from={tmp_path / 'ours'}", f"data.path={tmp_path / 'chats.json'}")
+    corpus = load_corpus(config)
+    whole, own = (
+        corpus.tokenizer.decode(ids.tolist()) for ids in (corpus.val, without_preambles(corpus.val, corpus.tokenizer))
+    )
+    assert "Be of use." in whole
+    assert "Be of use." not in own
+    assert sum(text in own for pair in words for text in pair) == 2 * corpus.summary.val_documents
