@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lm.runs.sweep_record import Timing
+from lm.storage.sweep_record import Timing
 from lm.training.machine.host import peak_resident_bytes
 from tests.reporting.conftest import TOGGLES, Lab
 

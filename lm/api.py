@@ -37,7 +37,7 @@ class Run:
         """A row for each logged step."""
         import pandas
 
-        from lm.runs.folder import RunFolder
+        from lm.storage.folder import RunFolder
 
         return pandas.DataFrame(RunFolder(self.folder).metrics())
 

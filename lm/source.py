@@ -11,7 +11,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent
 PROSE = re.compile(r"[a-z]{3} \w|\w [a-z]{3}")
 
-Place = tuple[Path, int]  # a file, and a line in it
+Line = tuple[Path, int]  # a file, and a line in it
 
 
 def digest(content: object) -> str:
@@ -51,10 +51,10 @@ def code_behind(roots: Collection[str], stops: Collection[str] = (), with_messag
     return digest(sorted(json.dumps([outline(node, with_messages), libraries]) for node, libraries in reached.values()))
 
 
-def reachable(roots: Collection[str], stops: Collection[str]) -> dict[Place, tuple[ast.stmt, list[str]]]:
+def reachable(roots: Collection[str], stops: Collection[str]) -> dict[Line, tuple[ast.stmt, list[str]]]:
     """Each statement, with what it uses of other libraries. A root is MODULE.NAME, and a stop a bare NAME."""
     read = functools.cache(_Module)
-    reached: dict[Place, tuple[ast.stmt, list[str]]] = {}
+    reached: dict[Line, tuple[ast.stmt, list[str]]] = {}
     waiting = list(roots)
     seen = set(roots)
     while waiting:

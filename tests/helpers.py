@@ -19,7 +19,7 @@ from lm.config.expand import expand
 from lm.launch.planning.planner import Planner
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
-from lm.runs.folder import RunFolder
+from lm.storage.folder import RunFolder
 from lm.train import main
 
 SMALL = [

@@ -6,8 +6,8 @@ from helpers import config_of
 from lm.config.keys import DEFAULTS
 from lm.errors import UserError
 from lm.keys import Kind, OneOf, as_typed
-from lm.runs.identity import defining_settings
 from lm.schema import MARKS, is_of, keys_of, settings_of
+from lm.storage.identity import defining_settings
 
 
 def test_the_keys_that_do_not_define_a_run():

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     if withheld := specs[0].withheld_plugins:
         raise UserError(f"That run names the plug-in {withheld[0]}, which lm runs only if you do. Add --plugin FILE.")
 
-    from lm.launch.planning.sketch import sketch_job
+    from lm.launch.planning.planner import sketch_job
     from lm.model import size
     from lm.training.machine.memory import inference_memory, model_to_count, training_memory
     from lm.training.stepping.module import micro_batch_size

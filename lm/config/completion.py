@@ -9,9 +9,9 @@ from pathlib import Path
 from lm.config.command import flags
 from lm.config.keys import DEFAULTS, KEYS, SWEEP_KEYS
 from lm.config.launcher import LAUNCHERS
-from lm.config.question import METRICS
 from lm.config.reading.experiments import experiment_files
 from lm.config.reading.groups import Conf
+from lm.config.sweep import METRICS
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import AUTO, OneOf

@@ -12,15 +12,14 @@ from lm.config.composing.compose import Composed, Composer
 from lm.config.composing.starting_model import require_text
 from lm.config.keys import OPTIMIZER_OPTIONS, QUESTION_KEYS, TARGET_SECTIONS, canonical, is_key, unknown_key
 from lm.config.precedence import Rank, Setting, Winners, pin, stack
-from lm.config.question import check_grid, read_question
 from lm.config.reading.groups import Conf
 from lm.config.reading.layers import Layers, gather
 from lm.config.reading.words import MOST_JOBS
-from lm.config.sweep import RunSpec, Sweep
+from lm.config.sweep import RunSpec, Sweep, check_grid, read_question
 from lm.errors import UserError
 from lm.keys import AUTO, owner, within
-from lm.runs.arm_id import ARM, ArmId, distinct
 from lm.schema import Settings
+from lm.storage.arm_id import ARM, ArmId, distinct
 
 ABSENT: Any = object()  # the level of an option whose idea, optimizer or callback the run does not have
 

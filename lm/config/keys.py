@@ -8,8 +8,8 @@ from typing import Any
 
 from lm.errors import UserError
 from lm.keys import flatten, is_option_of, within
-from lm.runs.folder import GROUPS
 from lm.schema import Config
+from lm.storage.folder import GROUPS
 
 DEFAULTS = flatten(asdict(Config()))
 KEYS = tuple(DEFAULTS)

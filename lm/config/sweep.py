@@ -1,14 +1,21 @@
 """What a command asks for, before anything is known of the data or the hardware."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from lm.config.composing.by_passes import Rules
-from lm.config.precedence import Rank, Source
-from lm.runs.arm_id import ArmId, axes_of
-from lm.runs.sweep_record import Question
+from lm.config.keys import QUESTION_KEYS, canonical
+from lm.config.precedence import Rank, Source, Winners
+from lm.errors import UserError, require, require_choice
+from lm.keys import AUTO
 from lm.schema import Config, RunConfig
+from lm.storage.arm_id import ArmId, axes_of
+from lm.storage.sweep_record import Question
+
+METRICS = "final", "best"
 
 
 @dataclass(frozen=True)
@@ -72,3 +79,59 @@ class Sweep:
     @property
     def folder(self) -> Path:
         return Path(self.run.root, self.run.name)
+
+
+def read_question(winners: Winners, axes: Mapping[str, str]) -> Question:
+    """`axes` gives the name of each axis, by the key that was swept."""
+    values: dict[str, Any] = {}
+    for key in QUESTION_KEYS:
+        if setting := winners.get(key):
+            if setting.swept:
+                listed = ",".join(map(str, setting.levels))
+                cure = f"Write '{key}=[{listed}]'." if key == "ablation.ladder" else "Give one value."
+                raise UserError(f"{key} cannot be swept. {cure}")
+            if setting.value is not None:
+                values[key.removeprefix("ablation.")] = setting.value
+
+    metric = values.get("metric", "final")
+    margin = values.get("margin")
+    ladder = values.get("ladder", [])
+    require_choice("ablation.metric", metric, METRICS)
+    is_margin = margin is None or (_is_number(margin) and margin >= 0)
+    require(is_margin, "ablation.margin", margin, "0 or more, in bits per byte")
+    rungs = ladder if isinstance(ladder, list) else [ladder]
+    are_multiples = all(_is_number(rung) and rung > 0 for rung in rungs)
+    require(are_multiples, "ablation.ladder", ladder, "a list of multiples above 0, such as [0.5,1,2]")
+    auto_seeds = "seed" in winners and winners["seed"].levels == [AUTO]
+    margin = None if margin is None else float(margin)
+    return Question(_by(values.get("by"), axes), metric, margin, sorted(set(map(float, rungs))), auto_seeds)
+
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _by(key: object, axes: Mapping[str, str]) -> str | None:
+    if key is None:
+        return None
+    name = axes.get(canonical(str(key)), canonical(str(key)))
+    if name not in axes.values():
+        cure = f"Choose one of {', '.join(axes.values())}" if axes else f"Sweep it, as in {key}=A,B"
+        raise UserError(f"ablation.by={key} is not an axis of this sweep. {cure}, or remove it with '~ablation.by'.")
+    return name
+
+
+def check_grid(grid: Winners) -> None:
+    """Refuse what one arm cannot have."""
+    for key, setting in grid.items():
+        if not setting.levels:
+            raise UserError(f"The sweep over {key} has no levels. Give at least one.")
+        if key.startswith("run.") and setting.swept:
+            raise UserError(
+                f"{key} cannot be swept, since a sweep has one folder. Give one value; quote any comma in it."
+            )
+        if key in ("seed", "optim.lr") and setting.swept and AUTO in setting.levels:
+            raise UserError(f"{key}=auto cannot be one level among others. Write {key}=auto alone, or list numbers.")
+        is_of_sweep = key in QUESTION_KEYS or (key == "seed" and setting.value == AUTO)
+        if is_of_sweep and setting.source.rank == Rank.ARM:
+            raise UserError(f"{key}={setting.value}{setting.source.where} concerns every arm. Set it outside the arms.")

@@ -10,10 +10,10 @@ from lm.data.speakers import name_among
 from lm.errors import UserError, require
 from lm.inference.language_model import LanguageModel
 from lm.inference.scoring import Score, losses_by_token, windows
-from lm.runs.folder import RunFolder
-from lm.runs.model_folder import find_model
-from lm.runs.records import Damaged
-from lm.runs.texts import corpus_of
+from lm.storage.folder import RunFolder
+from lm.storage.model_folder import find_model
+from lm.storage.records import Damaged
+from lm.storage.texts import corpus_of
 
 
 @dataclass(frozen=True)

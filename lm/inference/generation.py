@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lm.errors import UserError
 from lm.inference.sampling import Sampling, choose, filter_logits
-from lm.model.cache import Cache
+from lm.model.context import Cache
 from lm.model.transformer import Transformer
 from lm.ops.compiler import require_compiler
 

@@ -17,7 +17,7 @@ from lm.inference.chat_roles import ChatRoles, choose_roles, plain_start
 from lm.inference.generation import Generation, check_ids, evaluating, generate_ids
 from lm.inference.sampling import Sampling
 from lm.model.transformer import Transformer
-from lm.runs.model_folder import find_model
+from lm.storage.model_folder import find_model
 
 
 class TextStream:

@@ -7,7 +7,7 @@ from lm.console import say, warn
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
 from lm.launch.planning.plan import Plan
-from lm.runs.folder import masking
+from lm.storage.folder import masking
 from lm.training.job import Job, Origin, training_batches
 
 MANY_PASSES = 10

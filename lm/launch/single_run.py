@@ -9,15 +9,15 @@ from lm.data.masks import trained_in_validation
 from lm.errors import UserError
 from lm.inference.language_model import LanguageModel, load_with
 from lm.launch.describing import describe_job, describe_texts
-from lm.launch.measuring.estimates import estimate
 from lm.launch.measuring.rates import choose_rates
-from lm.launch.measuring.step_times import time_arms
+from lm.launch.measuring.timing import estimate, time_arms
 from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import job_runner
 from lm.launch.running.launchers import read_launcher, run_isolated
 from lm.launch.running.progress import Relay, bits_per_byte
-from lm.runs import metrics
-from lm.runs.folder import Result, masking
+from lm.storage import metrics
+from lm.storage.folder import masking
+from lm.storage.records import Result
 from lm.training.job import Job, planned_corpus
 from lm.training.machine.ranks import check_launch, current_ranks
 

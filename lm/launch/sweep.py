@@ -1,8 +1,10 @@
-"""A sweep as the user sees it: the plan, progress over all the jobs, and the report."""
+"""A sweep as the user sees it: the plan, progress over all the jobs, and the report, also in W&B."""
 
 import functools
+import io
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 
 from lm.config.sweep import Sweep
 from lm.console import say, warn
@@ -10,19 +12,22 @@ from lm.data.reading.sources import some
 from lm.errors import UserError
 from lm.launch.describing import describe_plan, describe_texts
 from lm.launch.folders.home import Home, at_home
-from lm.launch.measuring.estimates import estimate
 from lm.launch.measuring.rates import choose_rates
-from lm.launch.measuring.step_times import time_arms
+from lm.launch.measuring.timing import estimate, time_arms
 from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import find_elsewhere, job_runner, unsettled
 from lm.launch.running.launchers import Launcher, read_launcher
 from lm.launch.running.processes import call_isolated
-from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report, make_report, open_arms
 from lm.reporting.collecting.stored_runs import is_crash
-from lm.runs.sweep_record import SEED_LOOKS
+from lm.reporting.outputs.json_and_csv import as_json
+from lm.reporting.pages.page import Page
+from lm.reporting.pages.sharing import for_sharing
+from lm.reporting.plots.figures import draw_plots
+from lm.storage.sweep_record import SEED_LOOKS
 from lm.training.job import Job
 from lm.training.machine.ranks import current_ranks
+from lm.training.wandb_mirror import wandb_run
 
 
 def run_sweep(sweep: Sweep, command: str, show: Callable[[Report], object]) -> Report | None:
@@ -96,3 +101,29 @@ def _report(plan: Plan, home: Home, show: Callable[[Report], object], log_to_wan
             functools.partial(log_summary, report, folder, mode=wandb.mode, project=wandb.project, entity=wandb.entity)
         )
     return report
+
+
+def log_summary(report: Report, folder: Path, *, mode: str, project: str, entity: str | None) -> None:
+    name = folder.resolve().name
+    names = {"name": f"{name} report", "group": name, "job_type": "report"}
+    with wandb_run(mode=mode, project=project, entity=entity, folder=folder, **names) as run:
+        if run is None:
+            return
+        import wandb
+        from PIL import Image
+
+        report = for_sharing(report)
+        page = Page(report)
+        tables = {
+            f"report/{key}": wandb.Table(columns=[column.title for column in table.columns], data=[*table.rows])
+            for key, table in page.tables.items()
+        }
+        for key, table in tables.items():
+            table.bind_to_run(run, key, 0)  # else W&B also makes it an artifact, and records that by its absolute path
+        plots = {
+            f"report/{key}_plot": wandb.Image(Image.open(io.BytesIO(plot.images["png"])), caption=plot.caption)
+            for key, plot in draw_plots(report, "png").items()
+        }
+        run.log(tables | plots)
+        content = as_json(report, page)
+        run.summary.update({key: content[key] for key in ("answer", "score", "effects", "effects_by", "warnings")})

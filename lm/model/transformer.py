@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from lm.errors import UserError
 from lm.model.additions import Additions
 from lm.model.blocks import Block
-from lm.model.cache import Cache, Cursor
 from lm.model.config import ModelConfig
-from lm.model.context import Context, ambient
+from lm.model.context import Cache, Context, Cursor, ambient
 from lm.model.layers import Head, Linear, RMSNorm, make_norm
 from lm.ops.attention import causal_mask
 from lm.ops.dropout import draw_noise, dropout

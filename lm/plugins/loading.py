@@ -53,6 +53,8 @@ def files_read(codes: Iterable[Code], options: Iterable[object], trial: Callable
     named = [user_path(text) for text in texts if isinstance(text, str) and text.endswith(OPENED_OUTSIDE_PYTHON)]
     folders = [Path.cwd(), *(Path(code.main.file).absolute().parent for code in codes)]
     read.update(folder / name for folder in folders for name in named)
+    for settings in [path for path in read if path.name == "config.json"]:  # as `from_pretrained` reads them
+        read.update(settings.parent.glob("*.safetensors"))
     return {path: file_digest(path) for path in sorted(read) if path.is_file()}
 
 
@@ -87,6 +89,8 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return
         source = self.sources[module.__name__.partition(".")[2]]
         remember(source.file, source.text, source.excerpts)
+        if self.main.name.startswith(f"{source.name}.") and source.tree().body:  # no fingerprint covers its packages
+            self.read.add(Path(source.file))
         tree = _PrivateImports(self.name, self._own_names(source)).visit(source.tree())
         vars(module)[MARK] = self
         exec(compile(ast.fix_missing_locations(tree), source.file, "exec", dont_inherit=True), vars(module))

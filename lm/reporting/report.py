@@ -17,10 +17,10 @@ from lm.reporting.findings.effects import DEFAULT_MARGIN, Effect
 from lm.reporting.findings.ladders import Ladder, Speedup, find_ladders, speedup, timed_budget
 from lm.reporting.findings.questions import Answers, ask, replay
 from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
-from lm.runs.arm_id import ArmId
-from lm.runs.folder import masking
-from lm.runs.sweep_record import SEED_LOOKS
 from lm.schema import keys_of
+from lm.storage.arm_id import ArmId
+from lm.storage.folder import masking
+from lm.storage.sweep_record import SEED_LOOKS
 
 # A copy elsewhere is the same text.
 TEXT_PATHS = [key for key in keys_of(Kind.INDIRECT) if within(key, "data", "tokenizer")]

@@ -14,9 +14,9 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lm.errors import UserError, import_extra
 from lm.plugins.blame import blaming
 from lm.privacy import shareable, with_credentials
-from lm.runs import metrics
-from lm.runs.identity import acting_callbacks
 from lm.schema import settings_of
+from lm.storage import metrics
+from lm.storage.identity import acting_callbacks
 from lm.training.job import Job
 
 KINDS = {"callbacks": Callback, "loggers": Logger}

@@ -14,10 +14,11 @@ from lm.inference.generation import Generation
 from lm.inference.sampling import Sampling
 from lm.model.size import parameter_count
 from lm.model.transformer import Transformer
-from lm.runs import metrics
-from lm.runs.checkpoint import Tally, load_checkpoint
-from lm.runs.folder import Result, RunFolder, TextPart
-from lm.runs.model_folder import save_model
+from lm.storage import metrics
+from lm.storage.checkpoint import Tally, load_checkpoint
+from lm.storage.folder import RunFolder
+from lm.storage.model_folder import save_model
+from lm.storage.records import Result, TextPart
 from lm.training.job import Job
 from lm.training.machine.ranks import Ranks
 from lm.training.manifest import provenance

@@ -12,11 +12,12 @@ from lm.console import warn
 from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.files import atomic, file_digest
-from lm.runs import metrics
-from lm.runs.checkpoint import Tally, load_checkpoint
-from lm.runs.folder import Result, RunFolder
-from lm.runs.identity import code_hash
-from lm.runs.model_folder import describe_model
+from lm.storage import metrics
+from lm.storage.checkpoint import Tally, load_checkpoint
+from lm.storage.folder import RunFolder
+from lm.storage.identity import code_hash
+from lm.storage.model_folder import describe_model
+from lm.storage.records import Result
 from lm.training.callbacks import Attachments
 from lm.training.finish import finish
 from lm.training.job import Job, planned_corpus

@@ -11,13 +11,14 @@ from lm.data.splitting.documents import NO_HISTORY
 from lm.ideas.checks.examine import ModelFacts
 from lm.ideas.chosen import NO_IDEAS, Choice, Ideas
 from lm.plugins.catalog import Definition
-from lm.runs.arm_id import ARM, ArmId
-from lm.runs.folder import FILE, RunFolder
-from lm.runs.identity import arm_settings
-from lm.runs.model_folder import find_model
-from lm.runs.texts import history_of, inherited
 from lm.schema import Config, Settings, settings_of
 from lm.source import digest
+from lm.storage.arm_id import ARM, ArmId
+from lm.storage.folder import RunFolder
+from lm.storage.identity import arm_settings
+from lm.storage.model_folder import find_model
+from lm.storage.records import FILE
+from lm.storage.texts import history_of, inherited
 from lm.training.machine.hardware import Hardware
 
 

@@ -12,13 +12,12 @@ import torch
 from lm import __version__
 from lm.data.corpus import Corpus
 from lm.keys import Kind
-from lm.runs.arm_id import ARM
-from lm.runs.folder import Manifest
-from lm.runs.own_code import keep_copies
-from lm.runs.records import Damaged
-from lm.runs.texts import keep_history
 from lm.schema import keys_of, settings_of
 from lm.source import PACKAGE
+from lm.storage.arm_id import ARM
+from lm.storage.own_code import keep_copies
+from lm.storage.records import Damaged, Manifest
+from lm.storage.texts import keep_history
 from lm.training.job import Job, heeds_ancestors
 
 PACKAGES = "torch", "lightning", "hydra-core", "omegaconf", "sentencepiece", "numpy", "wandb"

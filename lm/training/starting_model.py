@@ -11,8 +11,8 @@ from lm.ideas.chosen import Ideas
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
 from lm.model.transformer import Transformer
-from lm.runs.model_folder import StoredModel, find_model
 from lm.schema import Config
+from lm.storage.model_folder import StoredModel, find_model
 from lm.training.job import Job
 
 CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "first_vocab_size"

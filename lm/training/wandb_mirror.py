@@ -9,7 +9,7 @@ from typing import Any
 
 from lm.console import warn
 from lm.privacy import shareable
-from lm.runs import metrics
+from lm.storage import metrics
 from lm.training.job import Job
 
 FINISH_SECONDS = 120

@@ -22,7 +22,7 @@ from lm.inference.generation import generate_ids
 from lm.inference.memorization.extraction import find_copies
 from lm.inference.sampling import Sampling
 from lm.inference.scoring import windows
-from lm.launch.planning.sketch import sketch_job
+from lm.launch.planning.planner import sketch_job
 from lm.model.init import fresh_model
 from lm.training.machine.memory import inference_memory, rehearse_step, training_memory
 from lm.training.stepping.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches_per_step

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from helpers import config_of
 
-from lm.runs.folder import RunFolder
+from lm.storage.folder import RunFolder
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from lm.config.command import parse
 from lm.config.completion import candidates
 from lm.config.expand import expand
 from lm.errors import UserError
-from lm.runs.sweep_record import Question
 from lm.schema import BUDGETS
+from lm.storage.sweep_record import Question
 from lm.train import main
 
 

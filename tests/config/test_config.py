@@ -16,8 +16,8 @@ from lm.config.reading.groups import Conf
 from lm.data.corpus import prepare
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
-from lm.runs.folder import GROUPS
 from lm.schema import Config
+from lm.storage.folder import GROUPS
 from lm.train import main
 
 

@@ -9,7 +9,7 @@ from lm.data.reading.passages import Passage
 from lm.data.tokenizers.training import train_tokenizer
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
-from lm.runs.model_folder import save_model
+from lm.storage.model_folder import save_model
 
 LINES = [
     "The state of our union is strong, and the people of this nation are stronger still.",

@@ -17,7 +17,7 @@ from lm.config.expand import expand
 from lm.launch.planning.planner import Planner
 from lm.launch.running.in_process import train_here
 from lm.ops import IGNORE
-from lm.runs.folder import RunFolder
+from lm.storage.folder import RunFolder
 from lm.train import main
 from lm.training.job import load_corpus, planned_corpus, training_batches
 

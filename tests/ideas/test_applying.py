@@ -6,9 +6,8 @@ from helpers import config_of, random_ids, small_model
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.model.cache import Cache, Cursor
 from lm.model.config import ModelConfig
-from lm.model.context import Context
+from lm.model.context import Cache, Context, Cursor
 from lm.model.init import fresh_model
 from lm.ops.attention import causal_mask
 from lm.training.machine.hardware import Hardware

@@ -14,11 +14,11 @@ from wandb_files import read_offline_runs
 
 import lm
 from lm.cli import main as command
-from lm.launch.planning.sketch import sketch_job
+from lm.launch.planning.planner import sketch_job
 from lm.launch.running.in_process import train_here
 from lm.ops.compiler import can_compile
 from lm.plugins.catalog import built_in_ideas
-from lm.runs import metrics
+from lm.storage import metrics
 from lm.train import main
 from lm.training.job import OwnCode
 from lm.training.stepping.module import MicroBatch, TrainingModule

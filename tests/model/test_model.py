@@ -8,8 +8,8 @@ from helpers import config_of, random_ids, small_model
 from lm.errors import UserError
 from lm.ideas.checks.probe import Probe, forward_flops
 from lm.model import size
-from lm.model.cache import Cache
 from lm.model.config import LARGEST, ModelConfig
+from lm.model.context import Cache
 from lm.model.init import fresh_model, weightless_model
 from lm.ops.loss import chunked_loss
 

@@ -135,3 +135,25 @@ def test_an_idea_gets_a_credential_that_is_not_stored(small):
         job = job_of(*small, f"plugins={plugin('.', inside)}", "ideas.scale.file='http://localhost/a?token=s3cret'")
         assert os.environ["SEEN_BY_IDEA"].endswith("token=s3cret")
     assert "s3cret" not in repr(job.config)
+
+
+def test_the_package_that_a_plugin_lies_in_is_part_of_the_run(small):
+    settings = *small, f"plugins={plugin('lab', 'factor = FACTOR', 'from . import FACTOR')}", "ideas.scale=true"
+    ids = set()
+    for factor in 2, 30, 2:
+        Path("lab/__init__.py").write_text(f"FACTOR = {factor}")
+        ids.add(job_of(*settings).id)
+    assert len(ids) == 2
+
+
+def test_the_weights_beside_a_config_that_an_idea_reads_are_part_of_the_run(small):
+    settings = (
+        *small,
+        f"plugins={plugin('.', 'factor = len(Path(file).read_text())')}",
+        "ideas.scale.file=a/config.json",
+    )
+    set_factor(2, "a")
+    Path("a/config.json").write_text("{}")
+    first = job_of(*settings).id
+    set_factor(30, "a")
+    assert job_of(*settings).id != first

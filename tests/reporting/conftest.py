@@ -9,9 +9,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from lm.model.config import ModelConfig
-from lm.runs import metrics
-from lm.runs.folder import Failure, Manifest, Result, RunFolder
-from lm.runs.sweep_record import PlannedJob, Question, SweepRecord
+from lm.storage import metrics
+from lm.storage.folder import RunFolder
+from lm.storage.records import Failure, Manifest, Result
+from lm.storage.sweep_record import PlannedJob, Question, SweepRecord
 
 TOGGLES = {"model.ple": [False, True], "model.qk_norm": [False, True], "model.dropout": [0, 0.1]}
 RATES = [0.003, 0.01, 0.03, 0.1]

@@ -16,7 +16,7 @@ import lm
 from lm.cli import main as lm_command
 from lm.data.masks import trained_in_validation, trained_tokens
 from lm.launch.measuring.rates import _score as trial_score
-from lm.runs.checkpoint import load_checkpoint
+from lm.storage.checkpoint import load_checkpoint
 from lm.training.job import load_corpus, training_batches
 
 THINGS, COLOURS = ["lamp", "river", "wagon"], ["red", "green", "blue"]

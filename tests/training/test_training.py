@@ -15,7 +15,7 @@ from lm.data.batches import TrainingBatches
 from lm.model.context import Context
 from lm.model.init import fresh_model
 from lm.ops.compiler import can_compile
-from lm.runs import metrics
+from lm.storage import metrics
 from lm.train import main
 from lm.training.job import load_corpus
 from lm.training.machine.hardware import should_compile

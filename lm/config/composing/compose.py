@@ -25,7 +25,7 @@ from lm.keys import AUTO, Kind, is_option_of, owner, within
 from lm.privacy import without_credentials
 from lm.schema import Config, is_of
 
-Options = dict[str, list[OptionFile]]  # by group
+OptionFiles = dict[str, list[OptionFile]]  # by group
 
 
 @dataclass(frozen=True)
@@ -98,9 +98,9 @@ class Composer:
     def _plugged(self, winners: Winners) -> Plugged:
         return Plugged(winners.get("plugins"), self.training, self.conf.remarks, self._catalogs)
 
-    def _options(self, chosen: Winners, plugged: Plugged | None = None) -> Options:
+    def _options(self, chosen: Winners, plugged: Plugged | None = None) -> OptionFiles:
         """In the order of the groups. One option can bring another group's, unless that group is chosen itself."""
-        options: Options = {}
+        options: OptionFiles = {}
         for group in dict.fromkeys([*OUR_GROUPS, *chosen]):
             if group in chosen:
                 files = self._files(chosen[group], plugged)
@@ -128,7 +128,7 @@ class Composer:
         return self.conf.compose(group, name)
 
     def _settle(
-        self, given: list[Setting], chosen: Winners, options: Options, inherited: list[Setting] | None = None
+        self, given: list[Setting], chosen: Winners, options: OptionFiles, inherited: list[Setting] | None = None
     ) -> Winners:
         below = list(inherited or [])
         claimed = set()
@@ -207,7 +207,7 @@ def _active(winners: Winners) -> Winners:
     return active
 
 
-def _choices(chosen: Winners, options: Options, winners: Winners) -> dict[str, str]:
+def _choices(chosen: Winners, options: OptionFiles, winners: Winners) -> dict[str, str]:
     choices: dict[str, str] = {}
     for group, files in options.items():
         if group in chosen:

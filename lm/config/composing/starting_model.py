@@ -9,14 +9,14 @@ from lm.errors import UserError
 from lm.schema import Config
 
 if TYPE_CHECKING:
-    from lm.runs.model_folder import StoredModel
+    from lm.storage.model_folder import StoredModel
 
 LONGEST_CONTEXT = 2048
 SMALL_MODELS_RATE = 0.003
 
 
 def _find(init_from: str) -> "StoredModel":
-    from lm.runs.model_folder import find_model  # it needs torch
+    from lm.storage.model_folder import find_model  # it needs torch
 
     return find_model(init_from)
 

@@ -95,7 +95,7 @@ class Builder:
     def _vocabulary(self, root: DictConfig) -> int:
         """The size that the text gives, which can be smaller than the one asked for."""
         from lm.data.corpus import prepare
-        from lm.runs.model_folder import find_model
+        from lm.storage.model_folder import find_model
 
         if root.train.init_from:
             return find_model(root.train.init_from).vocab_size

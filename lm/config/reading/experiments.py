@@ -13,8 +13,8 @@ from lm.config.reading.words import from_file, is_hydra_word
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import flatten
-from lm.runs.folder import RunFolder, read_config
-from lm.runs.stored_config import as_stored, was_written_by_lm
+from lm.storage.folder import RunFolder, read_config
+from lm.storage.stored_config import as_stored, was_written_by_lm
 
 Arms = dict[str, list[Setting]]
 # No one writes all of these by hand. They are named, since an older run lacks the keys that came after it.

@@ -22,8 +22,8 @@ from lm.config import bundled
 from lm.config.keys import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
 from lm.console import Remarks, explain
 from lm.errors import UserError
-from lm.runs.folder import GROUPS
 from lm.schema import OPTIMIZERS
+from lm.storage.folder import GROUPS
 
 SUFFIXES = ".yaml", ".yml"
 MERGE_TAG = "tag:yaml.org,2002:merge"

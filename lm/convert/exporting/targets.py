@@ -44,7 +44,7 @@ class Export(NamedTuple):
 def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), speakers: Sequence[str] = ()) -> str:
     """Write the folder `out`, and return a note on how to use it. `speakers` are who asks and who answers."""
     from lm.inference.chat_roles import choose_roles
-    from lm.runs.model_folder import find_model
+    from lm.storage.model_folder import find_model
 
     require_choice("--to", to, TARGETS)
     target = TARGETS[to]

@@ -17,7 +17,7 @@ from lm.files import new_folder, user_path
 from lm.model.init import model_with, weightless_model
 from lm.model.size import parameter_count
 from lm.model.transformer import Transformer
-from lm.runs.model_folder import save_model
+from lm.storage.model_folder import save_model
 
 FAMILIES = "llama, qwen3 and gpt2"
 

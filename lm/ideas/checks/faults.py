@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lm.ideas.apply import treatments_of
 from lm.ideas.checks.probe import Probe, WithoutDropout, gap
 from lm.model.attention import Attention
-from lm.model.cache import Cache
+from lm.model.context import Cache
 
 # Shares of the largest logit. Routing tokens or an FFT moves earlier logits by about 1e-6; anything else, by nothing.
 LEAK = 2e-5

@@ -17,11 +17,11 @@ from lm.files import make_output_folder
 from lm.launch.folders.same_question import arm_on, other_question
 from lm.launch.planning.plan import Plan
 from lm.reporting.collecting.stored_runs import DAMAGE
-from lm.runs.arm_id import ArmId, distinct
-from lm.runs.folder import RunFolder
-from lm.runs.records import Damaged
-from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 from lm.schema import settings_of
+from lm.storage.arm_id import ArmId, distinct
+from lm.storage.folder import RunFolder
+from lm.storage.records import Damaged
+from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 LONGEST_SUFFIX = 40
 LOCK = ".sweep.lock"  # held while a sweep runs

@@ -11,11 +11,11 @@ from lm.config.sweep import RunSpec
 from lm.keys import AUTO, as_typed, hashable, is_option_of, owner
 from lm.launch.planning.plan import Plan
 from lm.reporting.collecting.stored_runs import DAMAGE
-from lm.runs.arm_id import ARM, ArmId
-from lm.runs.folder import GROUPS, RunFolder
-from lm.runs.identity import arm_settings
-from lm.runs.sweep_record import SEED_LOOKS, Question, SweepRecord
 from lm.schema import BUDGET_KEYS, Settings, settings_of
+from lm.storage.arm_id import ARM, ArmId
+from lm.storage.folder import GROUPS, RunFolder
+from lm.storage.identity import arm_settings
+from lm.storage.sweep_record import SEED_LOOKS, Question, SweepRecord
 from lm.training.job import Job
 
 TEXT = "text"  # stands for the data.* and tokenizer.* keys, which count through the tokens that they give

@@ -8,10 +8,10 @@ from lm.config.sweep import RunSpec
 from lm.console import say
 from lm.errors import UserError
 from lm.launch.planning.plan import Plan
-from lm.reporting.collecting.shared_tokens import Masks, shared_scores
-from lm.runs.folder import masking
-from lm.runs.sweep_record import RateSearch
+from lm.reporting.collecting.stored_runs import Masks, shared_scores
 from lm.schema import settings_of
+from lm.storage.folder import masking
+from lm.storage.sweep_record import RateSearch
 from lm.training.job import Job, Origin
 
 FIRST_TRIALS = 3

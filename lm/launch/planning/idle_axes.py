@@ -9,11 +9,11 @@ from lm.config.precedence import Rank
 from lm.config.sweep import Sweep
 from lm.errors import UserError
 from lm.keys import as_typed
-from lm.runs.arm_id import ARM
 from lm.schema import BUDGET_KEYS, settings_of
+from lm.storage.arm_id import ARM
 from lm.training.job import Job
 
-Pair = tuple[Job, Job]  # they differ on one axis, where the first has the baseline's level
+JobPair = tuple[Job, Job]  # they differ on one axis, where the first has the baseline's level
 
 
 def require_effect(sweep: Sweep, arms: Sequence[Job]) -> None:
@@ -62,7 +62,7 @@ def _what_it_does(job: Job) -> dict[str, Any]:
     return kept | {"text": job.data_fingerprint, "steps": job.steps, "code": job.fingerprints}
 
 
-def _refuse(axis: str, baseline: Any, level: Any, pair: Pair) -> None:
+def _refuse(axis: str, baseline: Any, level: Any, pair: JobPair) -> None:
     one, other = (job.settings for job in pair)
     differing = [key for key in one if one[key] != other.get(key)]
     unused = _unused(pair[1])

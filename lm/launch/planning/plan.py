@@ -9,8 +9,8 @@ from lm.errors import UserError
 from lm.launch.planning.idle_axes import require_effect
 from lm.launch.planning.planner import Planner
 from lm.plugins.loading import loaded
-from lm.runs.arm_id import ArmId
-from lm.runs.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
+from lm.storage.arm_id import ArmId
+from lm.storage.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
 from lm.training.job import Job
 from lm.training.machine.hardware import MissingDeviceError
 

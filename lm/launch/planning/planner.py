@@ -20,11 +20,11 @@ from lm.launch.planning.starts import check_resume, starting_weights
 from lm.ops.compiler import can_compile
 from lm.plugins.blame import require_unpatched
 from lm.plugins.catalog import Catalog
-from lm.runs.folder import TRIALS_FOLDER, RunFolder, folder_name, folders_by_id
-from lm.runs.identity import code_hash, run_id
-from lm.runs.model_folder import find_model
-from lm.runs.sweep_record import Timing
 from lm.schema import BUDGET_KEYS, Config, is_of, keys_of
+from lm.storage.folder import TRIALS_FOLDER, RunFolder, folder_name, folders_by_id
+from lm.storage.identity import code_hash, run_id
+from lm.storage.model_folder import find_model
+from lm.storage.sweep_record import Timing
 from lm.training.job import Job, Origin, earlier_model, load_corpus, training_batches
 from lm.training.machine.hardware import assumed_hardware, require_room, resolve_hardware, should_compile
 from lm.training.starting_model import starting_model
@@ -196,3 +196,18 @@ def _repeated_text(spec: RunSpec) -> str | None:
     source = spec.sources.get("data.path")
     run = RunFolder(source.file.parent) if source and source.stored and source.file else None
     return run.manifest().data_fingerprint if run and run.exists() else None
+
+
+def sketch_job(config: Config) -> tuple[Job, int]:
+    """The job, and the size of its vocabulary."""
+    job = Job(replace(config, callbacks={}, loggers={}), resolve_hardware(config.hardware))
+    vocab_size = config.tokenizer.vocab_size
+    if config.train.epochs or config.train.init_from or config.tokenizer.path or config.tokenizer.type == "char":
+        corpus = load_corpus(config)
+        vocab_size = corpus.tokenizer.vocab_size
+        job = replace(job, tokens_per_pass=training_batches(config, corpus).tokens_per_pass)
+    own = find_own_code(job.config, Catalog(config.plugins))
+    if own.ideas:  # they need real weights to edit
+        require_room(config, job.hardware, vocab_size)
+    job = replace(job, own_code=own, model_facts=examine(config.model, vocab_size, 0, own.ideas))
+    return replace(job, steps=total_steps(job)), vocab_size

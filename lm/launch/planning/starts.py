@@ -8,11 +8,12 @@ from lm.config.composing.starting_model import LONGEST_CONTEXT
 from lm.console import Remarks
 from lm.errors import UserError
 from lm.keys import as_typed
-from lm.runs.folder import FILE, RunFolder
-from lm.runs.identity import first_difference
-from lm.runs.model_folder import find_model
-from lm.runs.own_code import edited_ideas, find_copy
 from lm.schema import BUDGET_KEYS, Settings, settings_of
+from lm.storage.folder import RunFolder
+from lm.storage.identity import first_difference
+from lm.storage.model_folder import find_model
+from lm.storage.own_code import edited_ideas, find_copy
+from lm.storage.records import FILE
 from lm.training.job import Job
 from lm.training.starting_model import check_start
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from lm.console import explain
 from lm.errors import UserError
-from lm.runs.folder import Failure
+from lm.storage.records import Failure
 from lm.training.job import Job, planned_corpus
 from lm.training.manifest import record_start
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from lm.console import progress, say
 from lm.launch.running.progress import pace, validation_line
 from lm.launch.running.signals import StopRequest, handling_stops
-from lm.runs import metrics
+from lm.storage import metrics
 from lm.training.fit import fit
 from lm.training.job import Job
 from lm.training.machine.hardware import resolve_hardware, tune_process

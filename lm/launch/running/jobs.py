@@ -12,8 +12,8 @@ from lm.files import atomic
 from lm.launch.running.crashes import trying_again
 from lm.launch.running.launchers import Launcher, launch
 from lm.launch.running.progress import watching
-from lm.runs.folder import TRIALS_FOLDER, RunFolder
 from lm.schema import settings_of
+from lm.storage.folder import TRIALS_FOLDER, RunFolder
 from lm.training.job import Job
 
 SETTLED = "finished", "diverged"

@@ -10,7 +10,7 @@ from pathlib import Path
 from lm.console import duration, progress, say
 from lm.errors import UserError
 from lm.reporting.pages.wording import ON_TRAINED
-from lm.runs import metrics
+from lm.storage import metrics
 from lm.training.job import Job
 
 WATCH_SECONDS = 1

@@ -13,9 +13,9 @@ import numpy as np
 from lm.console import one_line
 from lm.reporting.collecting.selection import Fate, Selection
 from lm.reporting.collecting.stored_runs import StoredRun
-from lm.runs.arm_id import ArmId
-from lm.runs.folder import RunFolder
-from lm.runs.sweep_record import Timing
+from lm.storage.arm_id import ArmId
+from lm.storage.folder import RunFolder
+from lm.storage.sweep_record import Timing
 
 METRICS = "final", "best"
 

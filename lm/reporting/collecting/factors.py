@@ -9,8 +9,8 @@ from lm.console import one_line
 from lm.errors import UserError
 from lm.keys import as_typed, hashable, is_option_of
 from lm.reporting.collecting.stored_runs import SWITCHES, StoredRun
-from lm.runs.arm_id import ARM, ArmId
-from lm.runs.folder import GROUPS
+from lm.storage.arm_id import ARM, ArmId
+from lm.storage.folder import GROUPS
 
 NO_ARM = "(no arm)"
 DEFAULT = "default"  # the level of a key that is left at what its group or named arm gives it

@@ -10,12 +10,11 @@ from typing import Any, Literal, get_args
 from lm.errors import UserError
 from lm.keys import AUTO
 from lm.reporting.collecting.factors import Factor, find_factors, with_baseline
-from lm.reporting.collecting.shared_tokens import on_shared_tokens
-from lm.reporting.collecting.stored_runs import StoredRun, failure_in, is_crash, read_runs
-from lm.runs.arm_id import ArmId
-from lm.runs.folder import Failure
-from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
+from lm.reporting.collecting.stored_runs import StoredRun, failure_in, is_crash, on_shared_tokens, read_runs
 from lm.schema import BUDGET_KEYS
+from lm.storage.arm_id import ArmId
+from lm.storage.records import Failure
+from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 Counted = Literal["finished", "diverged", "crashed"]
 LeftOut = Literal["missing", "skipped", "superseded", "other text", "not in sweep", "incomplete", "damaged"]

@@ -1,4 +1,4 @@
-"""Finding the run folders below a folder, and reading each into memory."""
+"""Finding the run folders below a folder, reading each, and scoring them all on the same tokens."""
 
 import math
 import os
@@ -12,11 +12,12 @@ from typing import Any
 
 from lm.keys import AUTO, hashable, is_option_of, owner, within
 from lm.privacy import without_credentials
-from lm.runs import metrics
-from lm.runs.folder import Failure, Manifest, Result, RunFolder, Scores
-from lm.runs.identity import acting_callbacks, arm_settings
-from lm.runs.sweep_record import Timing
 from lm.schema import BUDGET_KEYS, settings_of
+from lm.storage import metrics
+from lm.storage.folder import RunFolder, masking
+from lm.storage.identity import acting_callbacks, arm_settings
+from lm.storage.records import Failure, Manifest, Result, Scores
+from lm.storage.sweep_record import Timing
 
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)
 BLOW_UP = 1.25  # times the loss of guessing at random
@@ -25,6 +26,7 @@ LARGEST_VOCABULARY = 2**20
 SWITCHES = "ideas", "callbacks"  # each of these is on or off, and has options
 # Someone stopped the job, or edited what it was planned with. failure.json tells that only by how its message begins.
 INTERRUPTIONS = "The training process got SIG", "The text or lm's source was edited", "A file that your code reads"
+Masks = frozenset[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -226,3 +228,31 @@ def _blow_up(run: StoredRun, result: Result) -> str | None:
 def _points(rows: Sequence[Mapping[str, float]], *columns: str) -> list[tuple[float, ...]]:
     points = [tuple(float(row[name]) for name in columns) for row in rows if row.keys() >= set(columns)]
     return [point for point in points if all(map(math.isfinite, point))]
+
+
+def shared_scores(result: Result, own: Masks, left_out: Masks) -> Scores | None:
+    """Of a run that masked `own`, without the tokens that any arm masks. None where it has no such score."""
+    if own == left_out and (result.masked or not left_out):
+        return result.scores()
+    return result.scores_without(left_out)
+
+
+def on_shared_tokens(runs: Sequence[StoredRun]) -> dict[StoredRun, StoredRun]:
+    """Each run, and the same with the scores that it is compared by."""
+    scored = {}
+    for text in {run.text for run in runs}:
+        rivals = [run for run in runs if run.text == text]
+        left_out = frozenset().union(*(masking(run.config) for run in rivals))
+        in_the_text = left_out & frozenset().union(*(_recorded_masks(run.result) for run in rivals if run.result))
+        for run in rivals:
+            own = masking(run.config)
+            scores = None
+            # A tokenizer that lacks another arm's symbol has cut it into pieces, which cannot be left out.
+            if run.result and (own == left_out or in_the_text <= _recorded_masks(run.result)):
+                scores = shared_scores(run.result, own, left_out)
+            scored[run] = replace(run, scores=scores, masks_less=own != left_out)
+    return scored
+
+
+def _recorded_masks(result: Result) -> Masks:
+    return frozenset((kind, name) for part in result.val_parts for kind, name in part.masks)

@@ -13,7 +13,7 @@ from lm.reporting.collecting.arms import Arm, best, gather_trials
 from lm.reporting.collecting.selection import Selection
 from lm.reporting.statistics.contrasts import TimedBudget
 from lm.reporting.statistics.t_test import ALPHA, critical_t, critical_z
-from lm.runs.arm_id import ArmId
+from lm.storage.arm_id import ArmId
 
 UNRECORDED_ERROR = 0.1  # of a timing that no sweep.json holds
 STEEPEST_POWER = 0.25  # with no curve to go by, the score is taken to fall as steps to the minus this

@@ -7,8 +7,8 @@ from lm.reporting.collecting.factors import Factor
 from lm.reporting.findings.effects import UNSCORED, Effect, judge
 from lm.reporting.statistics.contrasts import ArmScores, Contrast, ScoreGrid
 from lm.reporting.statistics.t_test import holm
-from lm.runs.arm_id import ArmId
-from lm.runs.sweep_record import SEED_LOOKS
+from lm.storage.arm_id import ArmId
+from lm.storage.sweep_record import SEED_LOOKS
 
 WAITING = f"seed=auto gives no verdict until the first {SEED_LOOKS[0]} seeds have finished"
 

@@ -21,15 +21,13 @@ from lm.reporting.collecting.factors import Factor, is_bundle
 from lm.reporting.pages.page import CONFIRMATION, confirm_command
 from lm.reporting.pages.sharing import from_here
 from lm.reporting.report import Report
-from lm.runs.arm_id import ARM, ArmId
-from lm.runs.folder import RunFolder
-from lm.schema import BUDGET_KEYS, OPTIMIZERS, keys_of, settings_of
+from lm.schema import BUDGET_KEYS, OPTIMIZERS, Settings, keys_of, settings_of
+from lm.storage.arm_id import ARM, ArmId
+from lm.storage.folder import RunFolder
 
 HEADER = "# Repeats the comparisons of the report beside this file on fresh seeds. Each report rewrites it.\n"
 WITHOUT_BY = "# No one grid gives these arms, so each is compared with the first, not level by level.\n"
 FEWEST_SEEDS = 3
-
-Settings = dict[str, Any]  # by dotted key
 
 
 def write_confirmation(report: Report, out: Path) -> None:

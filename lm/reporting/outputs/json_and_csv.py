@@ -18,7 +18,7 @@ from lm.reporting.findings.effects import Effect
 from lm.reporting.pages.columns import MEASURES
 from lm.reporting.pages.page import Page
 from lm.reporting.report import Report
-from lm.runs.arm_id import ArmId
+from lm.storage.arm_id import ArmId
 
 FORMAT_VERSION = 2
 RESULT_COLUMNS = "val_bpb", "val_loss", *(measure.field for measure in MEASURES), "stopped_early"

@@ -9,7 +9,7 @@ from lm.console import say
 from lm.errors import UserError, import_extra
 from lm.reporting import Report, analyse
 from lm.reporting.collecting.factors import is_bundle
-from lm.runs import metrics
+from lm.storage import metrics
 
 TIMEOUT_SECONDS = 15
 

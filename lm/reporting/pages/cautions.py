@@ -13,7 +13,7 @@ from lm.reporting.findings.ladders import UNRECORDED_ERROR
 from lm.reporting.pages.setup import COST_BUDGETS
 from lm.reporting.pages.wording import counted, listing
 from lm.reporting.report import Report, problem_with_by
-from lm.runs.folder import FILE
+from lm.storage.records import FILE
 
 ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
 

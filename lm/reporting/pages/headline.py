@@ -9,7 +9,7 @@ from lm.reporting.collecting.factors import level_name
 from lm.reporting.findings.effects import NEGLIGIBLE, Effect
 from lm.reporting.pages.wording import counted, listing
 from lm.reporting.report import Report
-from lm.runs.arm_id import ARM
+from lm.storage.arm_id import ARM
 
 MOST_SPELLED_OUT = 3  # changes whose answer differs from level to level
 # What is said of one change, and of several.

@@ -14,9 +14,9 @@ from lm.reporting.collecting.factors import Factor
 from lm.reporting.collecting.selection import Fate
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.report import Report
-from lm.runs.arm_id import ARM
-from lm.runs.sweep_record import SweepRecord
 from lm.schema import is_of
+from lm.storage.arm_id import ARM
+from lm.storage.sweep_record import SweepRecord
 
 ByKey = TypeVar("ByKey", bound=dict[str, Any])
 

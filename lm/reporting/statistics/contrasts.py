@@ -10,7 +10,7 @@ from typing import Any
 from lm.keys import owner
 from lm.reporting.collecting.factors import Factor, level_name
 from lm.reporting.statistics.t_test import Estimate, estimate
-from lm.runs.arm_id import ArmId
+from lm.storage.arm_id import ArmId
 
 Pair = tuple[ArmId, ArmId]  # two arms that differ in one factor alone, the baseline's first
 

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lm.model.cache import Cache
+from lm.model.context import Cache
 from lm.model.init import fresh_model, weightless_model
 from lm.model.transformer import Transformer
 from lm.training.job import Job

@@ -8,7 +8,7 @@ import torch
 from lm.errors import UserError
 from lm.model.transformer import Transformer
 from lm.plugins.blame import blaming
-from lm.runs.checkpoint import require_storable
+from lm.storage.checkpoint import require_storable
 from lm.training.job import Job
 from lm.training.optimizers.combined import Combined, build_optimizer
 

@@ -13,8 +13,8 @@ from lightning.pytorch import Callback, Trainer
 from lm.data.corpus import Corpus
 from lm.errors import Diverged, Stopped
 from lm.inference.language_model import LanguageModel
-from lm.runs import metrics
-from lm.runs.checkpoint import Tally, require_storable, save_checkpoint
+from lm.storage import metrics
+from lm.storage.checkpoint import Tally, require_storable, save_checkpoint
 from lm.training.callbacks import SCORE_FOR_CALLBACKS, Attachments
 from lm.training.job import training_batches
 from lm.training.machine.hardware import peak_memory_bytes

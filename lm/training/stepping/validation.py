@@ -14,7 +14,7 @@ from lm.model.attention import Attention
 from lm.model.context import Context, ambient
 from lm.model.transformer import Transformer
 from lm.ops.attention import hide_unseen, repeat_heads
-from lm.runs import metrics
+from lm.storage import metrics
 from lm.training.job import Job
 from lm.training.machine.ranks import Ranks
 from lm.training.stepping.module import micro_batch_size

@@ -10,8 +10,8 @@ import lm
 from lm.config.expand import expand
 from lm.launch.folders.home import at_home
 from lm.launch.planning.plan import Plan
-from lm.runs.folder import Result
-from lm.runs.sweep_record import read_sweep_record
+from lm.storage.records import Result
+from lm.storage.sweep_record import read_sweep_record
 from lm.training.job import planned_corpus
 from lm.training.manifest import record_start
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import lm
 from lm.launch.measuring.rates import MOST_TRIALS, best_power, next_powers
-from lm.runs.sweep_record import read_sweep_record
+from lm.storage.sweep_record import read_sweep_record
 from lm.train import main
 from lm.training.job import load_corpus
 

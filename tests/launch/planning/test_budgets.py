@@ -12,7 +12,7 @@ from helpers import job_of, losses_of, runs_in, same_weights, train
 from lm.config.expand import expand
 from lm.launch.measuring import step_times as timing
 from lm.launch.planning.plan import Plan
-from lm.runs.sweep_record import Timing, read_sweep_record
+from lm.storage.sweep_record import Timing, read_sweep_record
 from lm.train import main
 from lm.training.stepping.module import TrainingModule
 

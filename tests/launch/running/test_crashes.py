@@ -10,7 +10,7 @@ import lm
 from lm.errors import Stopped
 from lm.launch.running.crashes import trying_again
 from lm.reporting import analyse
-from lm.runs.folder import Failure
+from lm.storage.records import Failure
 
 CALLBACK = """
 import os, signal, sys

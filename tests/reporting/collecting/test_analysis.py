@@ -9,7 +9,8 @@ import pytest
 from lm.errors import UserError
 from lm.reporting import analyse
 from lm.reporting.pages.cautions import cautions
-from lm.runs.folder import Failure, RunFolder
+from lm.storage.folder import RunFolder
+from lm.storage.records import Failure
 
 PLE = {"model.ple": [False, True]}
 SIZES = {"tiny": {"model.n_layers": 2, "model.d_model": 128}, "micro": {"model.n_layers": 6, "model.d_model": 256}}

@@ -10,7 +10,7 @@ from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.costs import price
 from lm.reporting.pages.page import Page
-from lm.runs.sweep_record import RateSearch
+from lm.storage.sweep_record import RateSearch
 
 GATE = {"ideas.gate": [False, True]}
 STARTS = GATE | {"ideas.gate.start": [0, 1]}

@@ -11,8 +11,8 @@ from lm.reporting import analyse, open_arms
 from lm.reporting.outputs.wandb_dashboard import build_workspace
 from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.headline import answer
-from lm.runs import metrics
-from lm.runs.folder import TextPart
+from lm.storage import metrics
+from lm.storage.records import TextPart
 
 PLE, ROLES = "model.ple", "loss.ignore_roles"
 

@@ -9,7 +9,7 @@ from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.json_and_csv import as_json
 from lm.reporting.pages.page import Page
 from lm.reporting.plots.figures import draw_plots
-from lm.runs.sweep_record import Timing
+from lm.storage.sweep_record import Timing
 
 PLE = {"model.ple": [False, True]}
 OFF = {"model.ple": False}

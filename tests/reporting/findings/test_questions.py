@@ -15,7 +15,7 @@ from lm.reporting.outputs import writing
 from lm.reporting.outputs.json_and_csv import as_json
 from lm.reporting.outputs.notebook import Results
 from lm.reporting.pages.page import Page
-from lm.runs.sweep_record import Timing
+from lm.storage.sweep_record import Timing
 
 PLE = {"model.ple": [False, True]}
 BY_STEPS = PLE | {"train.steps": [200, 800]}

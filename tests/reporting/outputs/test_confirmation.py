@@ -8,9 +8,9 @@ from lm.config.expand import expand
 from lm.keys import hashable
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.runs.identity import arm_settings
-from lm.runs.sweep_record import PlannedJob, SweepRecord
 from lm.schema import settings_of
+from lm.storage.identity import arm_settings
+from lm.storage.sweep_record import PlannedJob, SweepRecord
 
 PLUGIN = """
 import lm

@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from wandb_files import metric_names, read_offline_runs
 
-from lm.launch.wandb_summary import log_summary
+from lm.launch.sweep import log_summary
 from lm.reporting import analyse
 from lm.reporting.outputs.wandb_dashboard import build_workspace, outline, panel_inputs
-from lm.runs import metrics
+from lm.storage import metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")
 

@@ -10,12 +10,13 @@ import pytest
 from wandb_files import read_offline_runs
 
 from lm.config.expand import expand
-from lm.launch.wandb_summary import log_summary
+from lm.launch.sweep import log_summary
 from lm.reporting import analyse, make_report
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.notebook import Results
 from lm.reporting.pages.page import Page
-from lm.runs.folder import Failure, RunFolder
+from lm.storage.folder import RunFolder
+from lm.storage.records import Failure
 
 URL = "https://example.invalid/c.txt?token=SECRET123"
 TEXTS = ["/home/alice/one/text.txt", "/home/alice/two/text.txt", URL]

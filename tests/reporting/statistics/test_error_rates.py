@@ -15,9 +15,9 @@ from lm.reporting.findings.ladders import Ladder, speedup, timed_budget
 from lm.reporting.findings.questions import ask, replay
 from lm.reporting.statistics.contrasts import ArmScores
 from lm.reporting.statistics.t_test import estimate
-from lm.runs.arm_id import ArmId
-from lm.runs.folder import Result
-from lm.runs.sweep_record import SEED_LOOKS, Timing
+from lm.storage.arm_id import ArmId
+from lm.storage.records import Result
+from lm.storage.sweep_record import SEED_LOOKS, Timing
 
 SWEEPS = 1000
 NOISE = 0.002  # of one run; a paired difference has √2 times as much

@@ -11,7 +11,7 @@ from lm.reporting.collecting.factors import Factor
 from lm.reporting.findings.questions import ask
 from lm.reporting.statistics.contrasts import ArmScores, ScoreGrid
 from lm.reporting.statistics.t_test import Estimate, holm, seeds_needed
-from lm.runs.arm_id import ArmId
+from lm.storage.arm_id import ArmId
 
 FACTORS = [Factor(f"model.{name}", (0, 1)) for name in "abc"]
 CELLS = list(itertools.product((0, 1), repeat=3))

@@ -8,8 +8,8 @@ from helpers import job_of, same_weights, train
 
 import lm
 from lm import cli
-from lm.runs.folder import RunFolder
-from lm.runs.model_folder import find_model
+from lm.storage.folder import RunFolder
+from lm.storage.model_folder import find_model
 from lm.train import main
 
 

@@ -8,7 +8,7 @@ from helpers import config_of, random_ids, small_model
 
 from lm.inference.generation import generate_ids
 from lm.inference.sampling import Sampling
-from lm.launch.planning.sketch import sketch_job
+from lm.launch.planning.planner import sketch_job
 from lm.ops.compiler import can_compile
 from lm.training.stepping.module import MicroBatch, TrainingModule
 

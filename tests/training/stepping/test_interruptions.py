@@ -11,7 +11,7 @@ from helpers import as_soon_as, job_of, kill_job, losses_of, same_weights, train
 from wandb_files import read_offline_runs
 
 import lm
-from lm.runs.checkpoint import load_checkpoint
+from lm.storage.checkpoint import load_checkpoint
 from lm.train import main
 
 # Dropout, accumulation and Muon, over several passes.

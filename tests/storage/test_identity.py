@@ -10,8 +10,8 @@ from helpers import config_of, job_of, train
 from lm import source
 from lm.data import corpus
 from lm.launch.running.in_process import train_here
-from lm.runs import identity
-from lm.runs.folder import RunFolder
+from lm.storage import identity
+from lm.storage.folder import RunFolder
 from lm.train import main
 
 
@@ -47,11 +47,11 @@ def test_moving_and_joining_files_changes_no_identity(edit_lm):
     before, package = identity.code_hash(), source.PACKAGE
     (package / "ops/rotary.py").rename(package / "turning.py")
     with (package / "model/layers.py").open("a") as file:
-        file.write((package / "model/cache.py").read_text() + "\n\ndef unused():\n    return 1\n")
-    (package / "model/cache.py").unlink()
+        file.write((package / "model/additions.py").read_text() + "\n\ndef unused():\n    return 1\n")
+    (package / "model/additions.py").unlink()
     for file in package.rglob("*.py"):
         text = file.read_text().replace("lm.ops.rotary", "lm.turning")
-        file.write_text(text.replace("lm.model.cache", "lm.model.layers"))
+        file.write_text(text.replace("lm.model.additions", "lm.model.layers"))
     assert identity.code_hash() == before
 
 

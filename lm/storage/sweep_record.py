@@ -6,8 +6,8 @@ from typing import Any
 
 from lm.files import make_output_folder, write_json
 from lm.privacy import without_credentials
-from lm.runs.arm_id import ArmId
-from lm.runs.records import read_record
+from lm.storage.arm_id import ArmId
+from lm.storage.records import read_record
 
 FORMAT_VERSION = 2
 

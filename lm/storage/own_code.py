@@ -10,7 +10,7 @@ from lm.errors import UserError
 from lm.files import write_text
 from lm.ideas.chosen import Choice, Ideas
 from lm.plugins.catalog import Catalog, Definition, built_in_idea
-from lm.runs.folder import RunFolder
+from lm.storage.folder import RunFolder
 
 IDEA_KEYS = "options", "built_in", "fingerprint", "plugin"
 Stored = Mapping[str, Mapping[str, Any]]

@@ -19,7 +19,7 @@ from lm import cli, train
 from lm.config.command import Command
 from lm.launch.running.in_process import train_here
 from lm.launch.running.launchers import _recording_failure, read_launcher
-from lm.runs.folder import RunFolder
+from lm.storage.folder import RunFolder
 from lm.training.stepping.recorder import Recorder
 
 DAMAGE = {

@@ -25,9 +25,9 @@ from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, model_with
 from lm.model.transformer import Transformer
 from lm.plugins.loading import files_read
-from lm.runs.checkpoint import load_checkpoint
-from lm.runs.folder import RunFolder
-from lm.runs.own_code import IDEA_KEYS, describe_ideas, edited_ideas, find_ideas
+from lm.storage.checkpoint import load_checkpoint
+from lm.storage.folder import RunFolder
+from lm.storage.own_code import IDEA_KEYS, describe_ideas, edited_ideas, find_ideas
 
 FORMAT_VERSION = 4
 

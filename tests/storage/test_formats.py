@@ -8,8 +8,8 @@ import pytest
 
 import lm
 from lm.reporting import make_report
-from lm.runs.folder import RunFolder
-from lm.runs.model_folder import find_model
+from lm.storage.folder import RunFolder
+from lm.storage.model_folder import find_model
 from lm.train import main
 
 FORMATS = Path(__file__).parents[1] / "formats"

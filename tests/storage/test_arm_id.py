@@ -1,7 +1,7 @@
 import pickle
 
-from lm.runs.arm_id import ArmId
-from lm.runs.sweep_record import PlannedJob, SweepRecord, read_sweep_record
+from lm.storage.arm_id import ArmId
+from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 WIDE = ArmId({"arm": "wide", "optim.betas": [0.9, 0.95], "model.ple": False})
 

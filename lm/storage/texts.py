@@ -18,8 +18,8 @@ from lm.data.splitting.split import survey, training_side, validation_side
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.files import atomic
-from lm.runs.folder import RunFolder
-from lm.runs.model_folder import find_model
+from lm.storage.folder import RunFolder
+from lm.storage.model_folder import find_model
 
 MOST_COMPARISONS = 2 * 10**8  # of documents, in the search for a text as it was before it grew
 

@@ -1,6 +1,7 @@
-"""How long each arm's step takes: measured once, in turns with the others, and kept for every later command."""
+"""How long each arm's step takes, measured once in turns and kept, and how long a plan would take."""
 
 import functools
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -10,12 +11,14 @@ import numpy as np
 from filelock import FileLock
 from scipy import special
 
-from lm.console import say
+from lm.console import duration, say
 from lm.errors import UserError
 from lm.files import make_output_folder, read_json, write_json
+from lm.launch.measuring.rates import FIRST_TRIALS, MOST_TRIALS, searched_arms
 from lm.launch.planning.plan import Plan
 from lm.launch.running.processes import call_isolated
-from lm.runs.sweep_record import Timing
+from lm.launch.running.progress import steps_done
+from lm.storage.sweep_record import SEED_LOOKS, Timing
 from lm.training.job import Job
 
 FORMAT_VERSION = 1
@@ -133,3 +136,37 @@ def _measure(jobs: list[Job]) -> list[list[float]]:
             if exact or len(laps) >= MOST_ROUNDS or time.monotonic() > deadline:
                 break
     return laps
+
+
+def estimate(plan: Plan, waiting: list[Job]) -> str:
+    """Such as "about 3.0 min", or a range where lm will decide how many runs it takes."""
+    searched = [job for _, job in searched_arms(plan)]
+    auto_seeds = plan.sweep.question.auto_seeds
+    arms = {job.timing_key: job for job in (plan.jobs if searched or auto_seeds else waiting)}
+    measured = call_isolated(functools.partial(_steps_and_validations, list(arms.values()))) if arms else []
+    speeds = dict(zip(arms, measured, strict=True))
+
+    def seconds(job: Job) -> float:
+        step, validation = speeds[job.timing_key]
+        training = 60 * job.config.train.minutes if job.config.train.minutes else job.steps * step
+        return training + math.ceil(job.steps / job.eval_every) * validation
+
+    trial = sum(map(seconds, searched))
+    shortest = sum(seconds(job) * (1 - steps_done(job) / job.steps) for job in waiting) + FIRST_TRIALS * trial
+    if not searched and not auto_seeds:
+        return f"about {duration(shortest)}"
+    longest = shortest + (MOST_TRIALS - FIRST_TRIALS) * trial
+    if auto_seeds:
+        longest += sum(map(seconds, plan.jobs)) * (SEED_LOOKS[-1] / SEED_LOOKS[0] - 1)
+    return f"about {duration(shortest)} at the shortest and {duration(longest)} at the longest"
+
+
+def _steps_and_validations(jobs: list[Job]) -> list[tuple[float, float]]:
+    """Each one's seconds for a step and for a validation."""
+    import torch
+
+    from lm.training.stepping.stopwatch import Stopwatch
+
+    threads = torch.get_num_threads()
+    watches = (Stopwatch(replace(job, compile=False), threads) for job in jobs)
+    return [(watch.lap(), watch.validation_seconds()) for watch in watches]
