@@ -4,7 +4,7 @@ import json
 from collections.abc import Hashable, Mapping
 from dataclasses import Field, fields
 from enum import Flag, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm.errors import require_choice
 
@@ -19,6 +19,7 @@ class Kind(Flag):
     SURROUNDINGS = auto()  # where a run is kept, who watches it, and where its code is found
     INDIRECT = auto()  # counts through what it comes to: a file's content, or the resolved hardware
     BUDGET = auto()  # a run has exactly one
+    COST = auto()  # a budget under which arms are meant to see different numbers of tokens
     PATH = auto()  # stored as an absolute path
     TEXT = auto()  # taken as it was typed, and not by Hydra's grammar
     TEXT_LIST = auto()
@@ -34,6 +35,14 @@ class OneOf(tuple[str, ...]):
 
     def __new__(cls, *choices: str) -> "OneOf":
         return super().__new__(cls, choices)
+
+
+class Unit(NamedTuple):
+    """A budget in a report's words."""
+
+    holds_equal: str
+    one: str
+    several: str
 
 
 def marks_of(field: Field[Any]) -> tuple[object, ...]:

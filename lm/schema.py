@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.errors import UserError, require, require_positive
-from lm.keys import Kind, OneOf, flatten, marks_of, require_choices
+from lm.keys import Kind, OneOf, Unit, flatten, marks_of, require_choices
 from lm.model.config import ModelConfig
 from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
 
@@ -79,12 +79,16 @@ class HardwareConfig:
 
 @dataclass
 class TrainConfig:
-    steps: Annotated[int | None, Kind.BUDGET] = 560
-    epochs: Annotated[float | None, Kind.BUDGET] = None
-    tokens: Annotated[int | None, Kind.BUDGET] = None
-    flops: Annotated[float | None, Kind.BUDGET] = None
-    minutes: Annotated[float | None, Kind.BUDGET] = None
-    tokens_per_parameter: Annotated[float | None, Kind.BUDGET] = None
+    steps: Annotated[int | None, Kind.BUDGET, Unit("the number of steps", "step", "steps")] = 560
+    epochs: Annotated[float | None, Kind.BUDGET, Unit("the passes over the text", "pass", "passes")] = None
+    tokens: Annotated[int | None, Kind.BUDGET, Unit("the number of tokens", "token", "tokens")] = None
+    flops: Annotated[float | None, Kind.BUDGET | Kind.COST, Unit("the compute", "FLOP", "FLOPs")] = None
+    minutes: Annotated[float | None, Kind.BUDGET | Kind.COST, Unit("the training time", "minute", "minutes")] = None
+    tokens_per_parameter: Annotated[
+        float | None,
+        Kind.BUDGET | Kind.COST,
+        Unit("the tokens per parameter", "token per parameter", "tokens per parameter"),
+    ] = None
     batch_size: int = 4
     batch_order: Annotated[int, Kind.OF_THE_START] = 0  # with the seed, it picks the order of the text
     micro_batch_size: Annotated[int | None, Kind.SPEED] = None  # None: what suits the device
@@ -194,6 +198,7 @@ def is_of(key: str, kinds: Kind) -> bool:
 
 BUDGET_KEYS = keys_of(Kind.BUDGET)
 BUDGETS = tuple(key.removeprefix("train.") for key in BUDGET_KEYS)
+UNITS = {key: mark for key, marks in MARKS.items() for mark in marks if isinstance(mark, Unit)}
 PATH_KEYS = keys_of(Kind.PATH)
 
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from lm.console import one_line
 from lm.data.summary import HIGH_OVERLAP
-from lm.keys import as_typed
+from lm.keys import Kind, as_typed
 from lm.reporting.collecting.factors import is_bundle, is_number
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.findings.effects import Effect
 from lm.reporting.findings.ladders import UNRECORDED_ERROR
-from lm.reporting.pages.setup import COST_BUDGETS
 from lm.reporting.pages.wording import counted, listing
 from lm.reporting.report import Report, problem_with_by
+from lm.schema import is_of
 from lm.storage.records import FILE
 
 ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
@@ -171,7 +171,7 @@ def _differences(base: StoredRun, changed: StoredRun, effect: Effect) -> Iterato
     budget = base.budget[0]
     if budget == "train.flops" and base.budget == changed.budget and _apart(base.result.flops, changed.result.flops):
         yield "FLOPs, which are rounded to whole steps"
-    tokens_may_differ = budget in COST_BUDGETS or effect.factor.startswith("train.")
+    tokens_may_differ = is_of(budget, Kind.COST) or effect.factor.startswith("train.")
     if _apart(base.result.tokens, changed.result.tokens) and not tokens_may_differ:
         yield "the number of tokens trained on"
 

@@ -9,19 +9,8 @@ from lm.reporting.collecting.stored_runs import DAMAGE, StoredRun
 from lm.reporting.pages.columns import Column, Table
 from lm.reporting.pages.wording import compact, counted, listing
 from lm.reporting.report import Report
-from lm.schema import BUDGET_KEYS
+from lm.schema import BUDGET_KEYS, UNITS
 
-# What each budget holds equal, and its unit for one and for several.
-BUDGETS = {
-    "train.steps": ("the number of steps", "step", "steps"),
-    "train.epochs": ("the passes over the text", "pass", "passes"),
-    "train.tokens": ("the number of tokens", "token", "tokens"),
-    "train.flops": ("the compute", "FLOP", "FLOPs"),
-    "train.minutes": ("the training time", "minute", "minutes"),
-    "train.tokens_per_parameter": ("the tokens per parameter", "token per parameter", "tokens per parameter"),
-}
-# Under these, arms are meant to see different numbers of tokens.
-COST_BUDGETS = "train.flops", "train.minutes", "train.tokens_per_parameter"
 MOST_LISTED = 6
 
 
@@ -47,7 +36,7 @@ def held_equal(report: Report) -> str | None:
             else:
                 unequal.append(effect.name)
     sentences = []
-    if held := [f"{BUDGETS[key][0]} ({_amounts(key, *sizes)})" for key, sizes in budgets.items()]:
+    if held := [f"{UNITS[key].holds_equal} ({_amounts(key, *sizes)})" for key, sizes in budgets.items()]:
         sentences.append(f"Held equal in each comparison: {', or '.join(held)}.")
     if unequal:
         sentences.append(f"The budget is not equal for {listing(list(dict.fromkeys(unequal)))}.")
@@ -83,7 +72,7 @@ def setup(report: Report) -> Table:
 
 
 def _amounts(key: str, *sizes: float) -> str:
-    _, unit, units = BUDGETS[key]
+    _, unit, units = UNITS[key]
     shown = [compact(size) if size >= 1e5 else as_typed(size) for size in dict.fromkeys(sizes)]
     return f"{listing(shown, 'or')} {unit if set(sizes) == {1} else units}"
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import job_of, losses_of, runs_in, same_weights, train
 
 from lm.config.expand import expand
-from lm.launch.measuring import step_times as timing
+from lm.launch.measuring import timing
 from lm.launch.planning.plan import Plan
 from lm.storage.sweep_record import Timing, read_sweep_record
 from lm.train import main

@@ -159,7 +159,7 @@ def test_two_processes_cannot_write_one_run(small, stopped, capsys):
 
 def test_run_resume_goes_on_under_newer_code_but_not_other_settings(small, stopped, capsys, monkeypatch):
     whole = train(*small, "run.name=whole")
-    for module in "runs.identity", "launch.planning.planner", "training.fit":
+    for module in "storage.identity", "launch.planning.planner", "training.fit":
         monkeypatch.setattr(f"lm.{module}.code_hash", lambda: "newer")
     assert "seed=0" in failure([f"run.resume={stopped.path}", "seed=1"], capsys)
     main([f"run.resume={stopped.path}"])
