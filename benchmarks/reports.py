@@ -1,4 +1,4 @@
-"""`python -m benchmarks.reports`: the time and peak memory of `lm report` on folders of planted runs."""
+"""`python -m benchmarks.reports`: the time and peak memory of `lm report` and `lm runs` on folders of planted runs."""
 
 import argparse
 import math
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from lm.storage.folder import RunFolder, run_folders
 from lm.storage.sweep_record import Timing
 from lm.training.machine.host import peak_resident_bytes
 from tests.reporting.conftest import TOGGLES, Lab
@@ -50,14 +51,20 @@ def many_levels(lab: Lab, runs: int) -> None:
 SWEEPS: dict[str, Callable[[Lab, int], None]] = {"seeds": many_seeds, "arms": many_arms, "levels": many_levels}
 
 
-def measure(folder: Path) -> tuple[float, float]:
+def with_every_key(folder: Path) -> None:
+    """As in a real run's config.yaml, which takes longer to read than a planted one."""
+    for run in map(RunFolder, run_folders(folder)):
+        run.write_config(run.config())
+
+
+def measure(name: str, folder: Path) -> tuple[float, float]:
     """The whole command's seconds and peak MB."""
     start = time.perf_counter()
-    command = sys.executable, "-c", "from lm.cli import main; main()", "report", folder
+    command = sys.executable, "-c", "from lm.cli import main; main()", name, folder
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit("lm report failed.")
+        sys.exit(f"lm {name} failed.")
     return time.perf_counter() - start, peak_resident_bytes(usage) / 1e6
 
 
@@ -65,6 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--only", nargs="+", choices=SWEEPS, default=list(SWEEPS))
+    parser.add_argument("--command", choices=["report", "runs"], default="report")
     arguments = parser.parse_args()
     print("| Many | Runs | Seconds | Peak MB |\n|---|---|---|---|")
     for name in arguments.only:
@@ -72,7 +80,8 @@ def main() -> None:
             with TemporaryDirectory() as scratch:
                 lab = Lab(Path(scratch, "sweep"))
                 SWEEPS[name](lab, runs)
-                seconds, peak = measure(lab.folder)
+                with_every_key(lab.folder)
+                seconds, peak = measure(arguments.command, lab.folder)
             print(f"| {name} | {lab.count:,} | {seconds:.1f} | {peak:.0f} |", flush=True)
 
 

@@ -7,18 +7,19 @@ from lm.errors import UserError
 from lm.plugins.decorators import idea, optimizer
 
 if TYPE_CHECKING:
-    from lm.api import fit, report, sweep
+    from lm.api import fit, report, runs, sweep
     from lm.inference.language_model import load
     from lm.model.context import Context
     from lm.model.transformer import Transformer as Model
 
 __version__ = "0.3.0"
-__all__ = ["Context", "Model", "UserError", "fit", "idea", "load", "optimizer", "report", "sweep"]
+__all__ = ["Context", "Model", "UserError", "fit", "idea", "load", "optimizer", "report", "runs", "sweep"]
 
 # Imported on first use, so that `import lm` and the commands that need no torch stay quick.
 _LAZY = {
     "fit": ("lm.api", "fit"),
     "report": ("lm.api", "report"),
+    "runs": ("lm.api", "runs"),
     "sweep": ("lm.api", "sweep"),
     "load": ("lm.inference.language_model", "load"),
     "Context": ("lm.model.context", "Context"),

@@ -1,5 +1,6 @@
-"""`lm.fit`, `lm.sweep` and `lm.report`: the command line's words, from a script or a notebook."""
+"""`lm.fit`, `lm.sweep`, `lm.report` and `lm.runs`: the command line's words, from a script or a notebook."""
 
+import itertools
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -93,6 +94,20 @@ def report(
         return Results(make_report(user_path(folder), tuned=tuned, baselines=baseline, by=by, metric=metric, out=where))
 
 
+def runs(folder: str | Path = "runs") -> "DataFrame":
+    """A row for each run below `folder` and a column for each key, as `lm runs --json` has them."""
+    import pandas
+
+    from lm.storage.listing import FIELDS, list_runs
+    from lm.storage.listing_text import warn_of_several_texts
+
+    with _as_python_errors():
+        rows = list_runs(user_path(folder))
+    warn_of_several_texts(rows)
+    keys = dict.fromkeys(itertools.chain(FIELDS, *rows))
+    return pandas.DataFrame({key: [row[key] for row in rows] for key in keys})
+
+
 def _read(words: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
     from lm.config.command import parse
     from lm.launch.running.processes import start_worker
@@ -104,6 +119,8 @@ def _read(words: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
     command = parse(words)
     if command.multirun and function == "fit":
         raise UserError("lm.fit trains one run, and takes no -m. Call lm.sweep.")
+    if command.json:
+        raise UserError(f"--json is for the command line. lm.{function} returns its report, so leave it out.")
     sweep = command.sweep()
     if sweep.run.dry:
         raise UserError(f"A dry run leaves lm.{function} nothing to return. Run it in a shell: {command.text}")

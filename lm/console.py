@@ -3,12 +3,14 @@
 import errno
 import functools
 import io
+import json
+import os
 import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -42,6 +44,26 @@ def say(text: str = "") -> None:
 def say_aside(text: str) -> None:
     """On stderr, since stdout may be a printed config or a sample."""
     print(harmless(text), file=sys.stderr, flush=True)
+
+
+def say_json(content: object) -> None:
+    """In ASCII, which any terminal and encoding leave as it is."""
+    print(json.dumps(content), flush=True)
+
+
+@contextmanager
+def all_aside() -> Iterator[None]:
+    """Keep stdout for a program to read: whatever is printed meanwhile goes to stderr, also by other processes."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def warn(text: str) -> None:

@@ -21,6 +21,7 @@ class Kind(Flag):
     BUDGET = auto()  # a run has exactly one
     COST = auto()  # a budget under which arms are meant to see different numbers of tokens
     PATH = auto()  # stored as an absolute path
+    RUN = auto()  # names one run, perhaps by a pattern
     TEXT = auto()  # taken as it was typed, and not by Hydra's grammar
     TEXT_LIST = auto()
     SECRET = auto()  # may hold a credential

@@ -97,7 +97,7 @@ class TrainConfig:
     eval_every: int | None = None  # None: four times a run, and at least every 1,000 steps
     save_every: Annotated[int | None, Kind.RECORDING] = None  # beside the save after each validation
     save_minutes: Annotated[float, Kind.RECORDING] = 3.0
-    init_from: Annotated[str | None, Kind.PATH | Kind.INDIRECT] = None
+    init_from: Annotated[str | None, Kind.PATH | Kind.RUN | Kind.INDIRECT] = None
 
     def __post_init__(self) -> None:
         require_positive("train", self, *BUDGETS, "batch_size", "micro_batch_size")
@@ -111,8 +111,8 @@ class TrainConfig:
 class RunConfig:
     root: Annotated[str, Kind.TEXT] = "runs"
     name: Annotated[str, Kind.TEXT] = "default"
-    resume: Annotated[str | None, Kind.PATH] = None
-    extend: Annotated[str | None, Kind.PATH] = None
+    resume: Annotated[str | None, Kind.PATH | Kind.RUN] = None
+    extend: Annotated[str | None, Kind.PATH | Kind.RUN] = None
     dry: bool = False
     jobs: int | str = 1  # how many of a sweep's jobs train side by side
 
@@ -206,4 +206,9 @@ def settings_of(config: Config | Mapping[str, Any]) -> Settings:
     """With `ideas.NAME` true where that is on."""
     nested = asdict(config) if isinstance(config, Config) else config
     ideas = {f"ideas.{name}": True for name in nested.get("ideas") or {}}
-    return flatten(asdict(Config())) | ideas | flatten(nested)
+    return _defaults() | ideas | flatten(nested)
+
+
+@functools.cache
+def _defaults() -> Settings:
+    return flatten(asdict(Config()))

@@ -2,13 +2,17 @@
 
 import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from lm.config.command import parse
+from lm.config.command import Command, parse
 from lm.config.printing import printed
-from lm.console import say, user_facing
+from lm.console import all_aside, say, user_facing
 from lm.launch.running.processes import start_worker
 from lm.launch.running.signals import handling_stops, stop_at_once
+
+if TYPE_CHECKING:
+    from lm.reporting import Report
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -16,22 +20,44 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = parse(sys.argv[1:] if argv is None else argv)
         if command.shows:
             say(printed(command))
-            return
-        sweep = command.sweep()
-        if command.multirun:
-            if not sweep.launcher_overrides:
-                start_worker()  # before our own slow imports
-            from lm.launch.sweep import run_sweep
-            from lm.reporting import print_report
-
-            run_sweep(sweep, command.text, print_report)
+        elif command.json:
+            _sweep_as_json(command)
+        elif command.multirun:
+            _sweep(command)
         else:
-            from lm.launch.single_run import run_one, show_sample_and_next_steps
-            from lm.training.machine.ranks import current_ranks
+            _train_one(command)
 
-            job = run_one(sweep, command.text, may_train_here=True)
-            if current_ranks().leads and not job.config.run.dry:
-                show_sample_and_next_steps(job)
+
+def _train_one(command: Command) -> None:
+    sweep = command.sweep()
+    from lm.launch.single_run import run_one, show_sample_and_next_steps
+    from lm.training.machine.ranks import current_ranks
+
+    job = run_one(sweep, command.text, may_train_here=True)
+    if current_ranks().leads and not job.config.run.dry:
+        show_sample_and_next_steps(job)
+
+
+def _sweep(command: Command, show: Callable[["Report"], object] | None = None) -> None:
+    sweep = command.sweep()
+    if not sweep.launcher_overrides:
+        start_worker()  # before our own slow imports
+    from lm.launch.sweep import run_sweep
+    from lm.reporting import print_report
+
+    run_sweep(sweep, command.text, show or print_report)
+
+
+def _sweep_as_json(command: Command) -> None:
+    reports: list[Report] = []
+    try:
+        with all_aside():
+            _sweep(command, reports.append)
+    finally:
+        if reports:  # also where some jobs have failed
+            from lm.reporting import print_json
+
+            print_json(reports[0])
 
 
 if __name__ == "__main__":

@@ -21,6 +21,17 @@ _FLAG_FOR = {
 }
 
 
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
+    """It takes all the words that a shell makes of a pattern, for `chosen_run`."""
+    parser.add_argument("run", nargs="+", metavar="RUN", help="one run, model folder or checkpoint")
+
+
+def chosen_run(args: argparse.Namespace) -> str:
+    from lm.storage.choosing import one_run
+
+    return str(one_run(*args.run))
+
+
 def add_plugin_flag(
     parser: argparse.ArgumentParser, help: str = "a file or module whose ideas the model may run"
 ) -> None:

@@ -2,16 +2,22 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lm
-from lm.commands import add_plugin_flag, add_reading_flags, advising_flags, data_from_flags
-from lm.console import say
+from lm.commands import (
+    add_plugin_flag,
+    add_reading_flags,
+    add_run_argument,
+    advising_flags,
+    chosen_run,
+    data_from_flags,
+)
+from lm.console import all_aside, say
 from lm.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -33,7 +39,7 @@ Output = tuple[dict[str, Any], Iterable[str]]  # for --json, and as text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", help="a run, a model folder or a checkpoint")
+    add_run_argument(parser)
     add("--data", nargs="+", metavar="PATH", help="files, folders, globs or URLs; default: the run's validation text")
     add_reading_flags(parser)
     add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
@@ -59,9 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     kind = next((kind for kind in ("tasks", "memorization") if getattr(args, kind)), "score")
     _check_flags(args, kind)
+    args.run = chosen_run(args)
     model = lm.load(args.run, args.device, args.plugins)
     with (
-        redirect_stdout(sys.stderr) if args.json else nullcontext(),
+        all_aside() if args.json else nullcontext(),
         advising_flags({"data.path": "--data"}) if args.data else nullcontext(),
     ):
         figures, lines = {"score": _score, "memorization": _memorization, "tasks": _tasks}[kind](model, args)

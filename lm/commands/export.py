@@ -2,14 +2,14 @@
 
 import argparse
 
-from lm.commands import add_plugin_flag
+from lm.commands import add_plugin_flag, add_run_argument, chosen_run
 from lm.console import say
 from lm.convert.exporting.targets import TARGETS, export
 from lm.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help="a run or a model folder")
+    add_run_argument(parser)
     parser.add_argument("--to", required=True, choices=TARGETS, help="hf is for transformers")
     parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--roles", nargs=2, metavar=("YOU", "MODEL"), help="in a chat: who asks and who answers")
@@ -17,4 +17,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    say(export(args.run, args.to, args.out, args.plugins, args.roles or ()))
+    say(export(chosen_run(args), args.to, args.out, args.plugins, args.roles or ()))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import lm
-from lm.commands import add_plugin_flag
+from lm.commands import add_plugin_flag, add_run_argument, chosen_run
 from lm.console import harmless, say, say_aside, warn
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def _token(text: str) -> int | str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help="a run, a model folder or a checkpoint")
+    add_run_argument(parser)
     parser.add_argument("--prompt", action="append", help="the text to continue; repeat it for a batch")
     parser.add_argument("--chat", action="store_true", help="answer each line that you type, or each --prompt")
     parser.add_argument("--system", help="with --chat: a system message to start with")
@@ -41,11 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.inference.language_model import Options
-
     if not args.chat and (args.system or args.roles):
         raise lm.UserError("--system and --roles are for chats. Add --chat.")
-    model = lm.load(args.run, args.device, args.plugins)
+    path = chosen_run(args)  # before the slow imports
+    from lm.inference.language_model import Options
+
+    model = lm.load(path, args.device, args.plugins)
     if not model.model.additions.cacheable:
         warn("An idea in this model rules out the cache, so it generates slowly.")
     options = {key: value for key, value in vars(args).items() if key in Options.__optional_keys__}

@@ -28,10 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compare each run's last score, or its best one (default: what the sweep chose, or else final)",
     )
     parser.add_argument("--out", type=user_path, metavar="DIR", help="write the report here, not beside the runs")
+    parser.add_argument("--json", action="store_true", help="print only report.json")
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.reporting import make_report, print_report
+    from lm.reporting import make_report, print_json, print_report
 
     choices = {"tuned": args.tuned, "baselines": args.baseline, "by": args.by, "metric": args.metric}
-    print_report(make_report(args.folder, out=args.out, **choices))
+    report = make_report(args.folder, out=args.out, **choices)
+    if args.json:
+        print_json(report)
+    else:
+        print_report(report)

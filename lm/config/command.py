@@ -1,10 +1,12 @@
 """A command: the words and flags of `python -m lm.train`, `lm.fit` and `lm.sweep`."""
 
 import argparse
+import os
 import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,7 +16,10 @@ from lm.config.sweep import Sweep
 from lm.console import warn
 from lm.errors import UserError
 from lm.files import user_path
+from lm.keys import Kind
 from lm.privacy import without_credentials
+from lm.schema import keys_of
+from lm.storage.choosing import one_run
 
 PROGRAM = "python -m lm.train"
 INFO_TOPICS = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
@@ -27,6 +32,7 @@ class Command:
     argv: list[str]
     words: list[str]  # the settings, without the flags
     multirun: bool
+    json: bool
     config_file: Path | None
     config_dirs: list[Path]
     shows: str | None  # a flag that only prints, without its dashes: help, hydra-help, version, cfg, info, ...
@@ -48,6 +54,8 @@ class Command:
         if sys.platform == "win32":
             raise UserError("lm trains on Linux and macOS. On Windows, run `wsl --install` and use lm inside WSL.")
         sweep = expand(self.words, self.config_file, config_dirs=self.config_dirs)
+        if self.json and sweep.run.dry:
+            raise UserError("--json prints a sweep's report, and a dry run makes none. Leave out --json or run.dry.")
         if not self.multirun:
             self._check_single(sweep)
         return sweep
@@ -84,6 +92,7 @@ def flags() -> argparse.ArgumentParser:
     add("words", nargs="*", metavar="key=value", help="a group's option, or any key's value; ~key removes one")
     add("-h", "--help", action="store_true", help="show this, and stop")
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    add("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
     add("--config", type=user_path, metavar="FILE", help="repeat a run from its config.yaml")
     add("-cd", "--config-dir", type=user_path, action="append", metavar="DIR", help="add a folder like ./conf")
     add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, the launcher's or both, and stop")
@@ -109,6 +118,7 @@ def parse(argv: Sequence[str]) -> Command:
     ]
     args = flags().parse_intermixed_args(spelled)
     _refuse_other_primary_configs(args)
+    _refuse_several_runs(argv)
     if args.info and args.info not in INFO_TOPICS:
         raise UserError(f"--info {args.info} is not valid: it must be one of {', '.join(INFO_TOPICS)}.")
     printing = "help", "hydra_help", "version", "shell_completion", "cfg", "info"
@@ -117,17 +127,34 @@ def parse(argv: Sequence[str]) -> Command:
         raise UserError("--cfg and --info each print something else. Give one of them.")
     if (args.package or args.resolve) and not shows:
         raise UserError(f"--{'package' if args.package else 'resolve'} changes what is printed. Add --cfg job.")
+    if args.json and shows:
+        raise UserError(f"--json prints a sweep's report, and --{shows[0].replace('_', '-')} makes none. Give one.")
+    if args.json and not args.multirun:
+        raise UserError("--json prints a sweep's report, and one run has none. Add -m, or use `lm runs --json` after.")
     topic = getattr(args, shows[0]) if shows else None
     return Command(
-        argv=list(argv),
+        argv=[word for word in argv if not word.startswith("--j")],  # with --json it is the same sweep
         words=args.words,
         multirun=args.multirun,
-        config_file=args.config,
+        json=args.json,
+        config_file=args.config and one_run(args.config),
         config_dirs=args.config_dir or [],
         shows=shows[0].replace("_", "-") if shows else None,
         topic=topic if isinstance(topic, str) else None,
         package=args.package,
     )
+
+
+def _refuse_several_runs(argv: Sequence[str]) -> None:
+    """A shell makes several words of a pattern: `--config A B`, `run.resume=A B`, or `run.resume=A run.resume=B`."""
+    for index, word in enumerate(argv):
+        key, equals, first = word.partition("=")
+        if key == "--config" or key.lstrip("+") in keys_of(Kind.RUN):
+            following = (later.removeprefix(f"{key}=") for later in argv[index + 1 :])
+            paths = [first] if equals else []
+            paths += takewhile(os.path.exists, following)
+            if len(paths) > 1:
+                one_run(*paths)
 
 
 def _refuse_other_primary_configs(args: argparse.Namespace) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 
 from lm.console import warn
 from lm.errors import UserError
+from lm.reporting.outputs.json_and_csv import print_json
 from lm.reporting.outputs.terminal import print_report
 from lm.reporting.report import Report, analyse, open_arms
 
-__all__ = ["Report", "analyse", "make_report", "open_arms", "print_report"]
+__all__ = ["Report", "analyse", "make_report", "open_arms", "print_json", "print_report"]
 
 READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 

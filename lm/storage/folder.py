@@ -1,6 +1,8 @@
 """The run folder: where its files are, and reading them back. Needs no torch."""
 
+import functools
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,6 +24,7 @@ from lm.storage.stored_config import as_stored, following_its_run
 FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 1}
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
+DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)  # what reading a damaged run can raise
 TRIALS_FOLDER = ".trials"  # reports pass over hidden folders
 START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
 
@@ -91,7 +94,7 @@ class RunFolder:
         """With every key, and with paths that follow a moved project."""
         path = self.path / "config.yaml"
         try:
-            config = yaml.load(path.read_bytes(), SAFE_LOADER)
+            config = _parse(path.read_bytes())
         except FileNotFoundError:
             raise Damaged(f"{path} is missing. {START_OVER}") from None
         except yaml.YAMLError as error:
@@ -168,6 +171,33 @@ class RunFolder:
 
     def _read(self, name: str, kind: type[Record], cure: str) -> Record:
         return read_record(self.path / name, FORMAT_VERSIONS[name], kind, cure)
+
+
+def _parse(text: bytes) -> Any:
+    """Section by section, since runs have most of those in common. The result is shared, so it must not be changed."""
+    with suppress(yaml.YAMLError, AttributeError):  # such as an alias to another section
+        sections = map(_parse_section, re.split(rb"(?<=\n)(?=[a-z])", text))
+        return {key: value for section in sections for key, value in section.items()}
+    return yaml.load(text, SAFE_LOADER)
+
+
+@functools.lru_cache(1024)
+def _parse_section(text: bytes) -> Any:
+    return yaml.load(text, SAFE_LOADER)
+
+
+def run_folders(folder: Path, also: str = "") -> Iterator[Path]:
+    """At any depth, but not in hidden folders. `also` names one more file that marks a run."""
+    visited = set()
+    for parent, children, files in os.walk(folder, followlinks=True):
+        path = Path(parent)
+        children[:] = sorted(child for child in children if not child.startswith("."))
+        if (real := path.resolve()) in visited:
+            children.clear()
+        elif {"manifest.json", "result.json", also}.intersection(files):
+            children.clear()
+            yield path
+        visited.add(real)
 
 
 def folder_name(label: str, seed: int, run_id: str) -> str:

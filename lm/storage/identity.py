@@ -15,6 +15,7 @@ TRAINING_CODE = (
 )
 BESIDE_THE_RESULT = (
     *("load_corpus", "find_prepared", "Reader"),  # these count through the fingerprint of the tokens
+    "one_run",  # this through that of the starting weights
     *("Catalog", "Code"),  # and these through that of the user's code
     *("RunFolder", "record_start", "provenance", "mirror_of", "_Terminal", "LanguageModel"),  # these keep and show
     *("_decoding_speed", "with_advice", "blaming", "warn", "note_once", "code_hash"),

@@ -18,7 +18,7 @@ from lm.console import warn
 from lm.data.speakers import Cast
 from lm.data.tokenizers.own import Tokenizer, load_tokenizer
 from lm.errors import UserError
-from lm.files import atomic, read_json, user_path, write_json
+from lm.files import atomic, read_json, write_json
 from lm.ideas.checks.examine import suits_the_cache
 from lm.ideas.chosen import NO_IDEAS, Ideas
 from lm.model.config import ModelConfig
@@ -26,6 +26,7 @@ from lm.model.init import fresh_model, model_with
 from lm.model.transformer import Transformer
 from lm.plugins.loading import files_read
 from lm.storage.checkpoint import load_checkpoint
+from lm.storage.choosing import one_run
 from lm.storage.folder import RunFolder
 from lm.storage.own_code import IDEA_KEYS, describe_ideas, edited_ideas, find_ideas
 
@@ -134,7 +135,7 @@ class StoredModel:
 
 def find_model(path: str | Path) -> StoredModel:
     """From a run, a model folder or a run's checkpoint."""
-    path = user_path(path)
+    path = one_run(path)
     run = RunFolder(path)
     for weights in [path] if path.suffix == ".ckpt" else [folder / "model.safetensors" for folder in (run.model, path)]:
         if weights.with_name("config.json").is_file():
@@ -145,9 +146,7 @@ def find_model(path: str | Path) -> StoredModel:
         last = run.checkpoint("last")
         cure = f"Use {last}, or finish it with {_resume(run)}" if last.exists() else "Repeat its command."
         raise UserError(f"{path} has no model yet: the run is {run.status()}. {cure}")
-    inside = sorted(path.glob("*/model/config.json"), key=lambda file: file.stat().st_mtime)
-    hint = f"Choose one of the runs in it, such as {inside[-1].parents[1]}" if inside else "Check the path."
-    raise UserError(f"{path} is not a run or a model folder. {hint}")
+    raise UserError(f"{path} is not a run or a model folder. Check the path: `lm runs` lists the runs.")
 
 
 def _resume(run: RunFolder) -> str:

@@ -15,9 +15,11 @@ from lm.config.keys import DEFAULTS
 from lm.config.precedence import Winners
 from lm.errors import UserError
 from lm.files import user_path
+from lm.keys import Kind
 from lm.model.config import ModelConfig
 from lm.privacy import without_credentials
-from lm.schema import PATH_KEYS, Config
+from lm.schema import PATH_KEYS, Config, is_of
+from lm.storage.choosing import one_run
 
 
 class Builder:
@@ -37,7 +39,10 @@ class Builder:
             raise self._failure or UserError(problem) from error
         for key in PATH_KEYS:
             section, name = key.split(".")
-            setattr(getattr(config, section), name, absolute(getattr(getattr(config, section), name)))
+            path = getattr(getattr(config, section), name)
+            if path and is_of(key, Kind.RUN):
+                path = str(one_run(path))
+            setattr(getattr(config, section), name, absolute(path))
         config.run.root = str(user_path(config.run.root))
         return config
 

@@ -12,8 +12,8 @@ from lm.config.reading.experiments import Arms, Experiment, load_experiment, rea
 from lm.config.reading.groups import Conf
 from lm.config.reading.words import from_command_line, is_hydra_word, launcher_words, without_params_prefix
 from lm.errors import UserError, require
-from lm.files import user_path
 from lm.keys import as_typed, within
+from lm.storage.choosing import one_run
 
 ARMS = "ablation.arms"
 TUNED = "ablation.tuned"
@@ -85,7 +85,7 @@ def _experiments(given: list[Setting], config_file: Path | None, conf: Conf) -> 
 
 
 def _stored(run: Any) -> Experiment:
-    return stored_run(user_path(typed(str(run))) / "config.yaml")
+    return stored_run(one_run(typed(str(run))) / "config.yaml")
 
 
 def _arms(arms: Arms, given: list[Setting], conf: Conf) -> Arms:

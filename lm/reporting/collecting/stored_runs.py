@@ -1,8 +1,7 @@
 """Finding the run folders below a folder, reading each, and scoring them all on the same tokens."""
 
 import math
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -14,12 +13,11 @@ from lm.keys import AUTO, hashable, is_option_of, owner, within
 from lm.privacy import without_credentials
 from lm.schema import BUDGET_KEYS, settings_of
 from lm.storage import metrics
-from lm.storage.folder import RunFolder, masking
+from lm.storage.folder import DAMAGE, RunFolder, masking, run_folders
 from lm.storage.identity import acting_callbacks, arm_settings
 from lm.storage.records import Failure, Manifest, Result, Scores
 from lm.storage.sweep_record import Timing
 
-DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)
 BLOW_UP = 1.25  # times the loss of guessing at random
 WORST_OVERFIT = 4  # likewise
 LARGEST_VOCABULARY = 2**20
@@ -145,7 +143,7 @@ def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
     """The runs, oldest first, and what is wrong with each folder that cannot be read."""
     runs = []
     damaged = {}
-    for path in _run_folders(folder):
+    for path in run_folders(folder):
         name = path.relative_to(folder).as_posix()
         try:
             runs.append(_read_run(name, RunFolder(path)))
@@ -164,19 +162,6 @@ def failure_in(folder: Path) -> Failure | None:
         failure = RunFolder(folder).failure()
         return failure and replace(failure, message=without_credentials(failure.message))
     return None
-
-
-def _run_folders(folder: Path) -> Iterator[Path]:
-    visited = set()
-    for parent, children, files in os.walk(folder, followlinks=True):
-        path = Path(parent)
-        children[:] = sorted(child for child in children if not child.startswith("."))
-        if path.resolve() in visited:
-            children.clear()
-        elif "manifest.json" in files or "result.json" in files:
-            children.clear()
-            yield path
-        visited.add(path.resolve())
 
 
 def _read_run(name: str, folder: RunFolder) -> StoredRun:
