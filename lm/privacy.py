@@ -22,6 +22,8 @@ SECRET_NAME = r"(?:\w*(?:(?:api|access|secret)_?key|password|secret|(?:access|ap
 _URL = re.compile(r"""\b[a-z][a-z0-9+]*://(?:(?!,\w+://)[^\s'"])*[^\s'",\]]""", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/?#]+(?=@)")
 _SECRET_SETTING = re.compile(rf"""((?<=[.{{,]) ?{SECRET_NAME}['"]?[=:] ?['"]?)([^\s'",\]}}]+)""", re.IGNORECASE)
+_QUOTED = re.compile(r"""(['"]).+?\1""")
+_OPAQUE = re.compile(r"""(?<=['" ])(?=[\w-]*(?:\d[A-Za-z]|[a-z][A-Z]))[\w-]{24,}(?=['"])""")
 # A folder's name may have spaces, but does not run on into the next setting or sentence.
 _FOLDERS = re.compile(r"""(?<![^\s=,\['"(])~?/(?:(?:(?!\.\w*\]? |: )[^/=,'"\n])*[^/=,'"\s]/)+""")
 
@@ -39,6 +41,12 @@ def with_credentials(value: Any) -> Any:
 def shareable(value: Any) -> Any:
     """Also without private paths: one in the working folder is relative to it, and any other is its last name."""
     return _each_text(value, lambda text, name: _without_folders(_hide(text, name)))
+
+
+def code_without_secrets(line: str) -> str:
+    """A line of the user's code, fit to share: without any text that is named as a secret, or that looks like one."""
+    is_named = re.search(SECRET_NAME, line, re.IGNORECASE)
+    return shareable(_QUOTED.sub(r"\1…\1", line) if is_named else _OPAQUE.sub("…", line))
 
 
 def _each_text(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from lm.config.composing.by_passes import Rules
-from lm.config.keys import QUESTION_KEYS, canonical
+from lm.config.keys import QUESTION_KEYS, canonical, typed
 from lm.config.precedence import Rank, Source, Winners
 from lm.errors import UserError, require, require_choice
 from lm.keys import AUTO
@@ -104,7 +104,11 @@ def read_question(winners: Winners, axes: Mapping[str, str]) -> Question:
     require(are_multiples, "ablation.ladder", ladder, "a list of multiples above 0, such as [0.5,1,2]")
     auto_seeds = "seed" in winners and winners["seed"].levels == [AUTO]
     margin = None if margin is None else float(margin)
-    return Question(_by(values.get("by"), axes), metric, margin, sorted(set(map(float, rungs))), auto_seeds)
+    confirms = values.get("confirms", [])
+    are_runs = isinstance(confirms, list) and all(isinstance(run, str) and run for run in confirms)
+    require(are_runs, "ablation.confirms", confirms, "a list of two runs, as a report's confirm.yaml has it")
+    multiples = sorted(set(map(float, rungs)))
+    return Question(_by(values.get("by"), axes), metric, margin, multiples, auto_seeds, list(map(typed, confirms)))
 
 
 def _is_number(value: object) -> TypeGuard[float]:

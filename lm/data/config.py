@@ -10,6 +10,7 @@ from lm.data.reading.fields import Template
 from lm.errors import require, require_positive
 from lm.keys import Kind, OneOf, require_choices
 
+FRESH_PARTS = 40
 Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, folder, glob or URL, or a list of them
 
 
@@ -28,6 +29,7 @@ class DataConfig:
     template: Annotated[str | None, Kind.TEXT] = None  # joins fields, such as "{title}\n{body}"
     quotes: bool | None = None  # whether quotes enclose a table's cells; None is true, but refuses doubtful ones
     hold_out_by: Annotated[str | None, OneOf("content", "position"), Kind.OF_THE_START] = None
+    fresh_part: Annotated[int | None, Kind.OF_THE_START] = None  # score on this part of the training text instead
 
     def __post_init__(self) -> None:
         for name in ("path", "val_path"):
@@ -42,6 +44,8 @@ class DataConfig:
         require(_is_encoding(self.encoding), "data.encoding", self.encoding, "an encoding such as utf-16 or cp932")
         is_fraction = self.val_fraction is None or 0 < self.val_fraction < 1
         require(is_fraction, "data.val_fraction", self.val_fraction, "above 0 and below 1")
+        is_part = self.fresh_part is None or 0 <= self.fresh_part < FRESH_PARTS
+        require(is_part, "data.fresh_part", self.fresh_part, f"from 0 to {FRESH_PARTS - 1}")
         require_choices("data", self)
         require_positive("data", self, "max_tokens")
 

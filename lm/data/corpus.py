@@ -158,7 +158,8 @@ def _prepare(
 
     def key() -> str:
         reading = edition, data.text_field, data.template, data.quotes, data.encoding
-        settings = *reading, data.val_fraction, data.split, data.holds_out_by, data.max_tokens, earlier.fingerprint
+        splitting = data.val_fraction, data.split, data.holds_out_by, data.fresh_part
+        settings = *reading, *splitting, data.max_tokens, earlier.fingerprint
         new_vocabulary = wanted.type, wanted.vocab_size, [*wanted.symbols]
         vocabulary = (existing.fingerprint, wanted.add_roles) if existing else new_vocabulary
         return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)

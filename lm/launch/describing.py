@@ -16,7 +16,7 @@ MANY_BLANK = 0.05
 
 
 def describe_texts(plan: Plan) -> None:
-    for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.jobs):
+    for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.arms):  # a confirmation has one for each seed
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
         _describe_corpus(plan.planner.corpus(jobs[0].config), jobs)
     for fit in plan.fits:

@@ -11,6 +11,7 @@ from lm.console import say, warn
 from lm.data.reading.sources import some
 from lm.errors import UserError
 from lm.launch.describing import describe_plan, describe_texts
+from lm.launch.folders.confirmation import plan_confirmation
 from lm.launch.folders.home import Home, at_home
 from lm.launch.measuring.rates import choose_rates
 from lm.launch.measuring.timing import estimate, time_arms
@@ -37,7 +38,8 @@ def run_sweep(sweep: Sweep, command: str, show: Callable[[Report], object]) -> R
     launcher = read_launcher(sweep.launcher_overrides, sweep.run.jobs)
     if not launcher.on_cluster and (nodes := max(spec.config.hardware.nodes for spec in sweep.specs)) > 1:
         raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
-    plan = Plan(sweep, command, on_cluster=launcher.on_cluster)
+    make_plan = functools.partial(Plan, command=command, on_cluster=launcher.on_cluster)
+    plan = plan_confirmation(sweep, make_plan) if sweep.question.confirms else make_plan(sweep)
     with at_home(plan) as home:
         return _carry_out(plan, home, launcher, show)
 

@@ -16,11 +16,12 @@ from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.findings.effects import DEFAULT_MARGIN, Effect
 from lm.reporting.findings.ladders import Ladder, Speedup, find_ladders, speedup, timed_budget
 from lm.reporting.findings.questions import Answers, ask, replay
+from lm.reporting.findings.tries import Tries, count_tries
 from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
 from lm.schema import keys_of
 from lm.storage.arm_id import ArmId
 from lm.storage.folder import masking
-from lm.storage.sweep_record import SEED_LOOKS
+from lm.storage.sweep_record import CONFIRMING_SEEDS, SEED_LOOKS
 
 # A copy elsewhere is the same text.
 TEXT_PATHS = [key for key in keys_of(Kind.INDIRECT) if within(key, "data", "tokenizer")]
@@ -47,6 +48,8 @@ class Report(Selection):
     @property
     def looks(self) -> int:
         """How many looks at the scores the intervals and p-values pay for."""
+        if number := self.record.question.confirmation:
+            return number**2  # luck then passes 1 in 40, 1 in 160, 1 in 360 and so on: in all, under 1 in 20
         return len(SEED_LOOKS) if self.record.question.auto_seeds else 1
 
     @cached_property
@@ -84,7 +87,7 @@ class Report(Selection):
     @cached_property
     def answers(self) -> Answers:
         if not self.record.question.auto_seeds:
-            return ask(self.compared, self._scores(), self.by, self.margin)
+            return ask(self.compared, self._scores(), self.by, self.margin, self.looks)
         seeds = sorted({job.seed for job in self.record.jobs})
         looks = [self._on(seeds[:count])._scores() for count in SEED_LOOKS if count <= max(len(seeds), SEED_LOOKS[0])]
         return replay(self.compared, looks, self.by, self.margin)
@@ -145,8 +148,34 @@ class Report(Selection):
 
     @cached_property
     def winner(self) -> Winner | None:
-        runs = self.best_arm.runs if self.best_arm else []
+        """A confirmation has none, since its seeds are scored on different texts."""
+        runs = self.best_arm.runs if self.best_arm and not self.record.question.confirmation else []
         return min(filter(None, map(kept_by, runs)), key=lambda winner: winner.score, default=None)
+
+    @cached_property
+    def tries(self) -> Tries:
+        return count_tries(self, self.arms, self.by)
+
+    @property
+    def exploratory(self) -> bool:
+        """Whether the same seeds and text both chose and judged."""
+        return bool(self.tuned) or self.tries.in_turn
+
+    @property
+    def finalists(self) -> tuple[Arm, Arm] | None:
+        """The baseline and the best of the tries, unless the baseline is best."""
+        if not (self.tries.in_turn and self.best_arm):
+            return None
+        baseline = self.tries.baseline_of(self.best_arm, self.arms)
+        return None if baseline is self.best_arm else (baseline, self.best_arm)
+
+    @property
+    def confirmed(self) -> bool | None:
+        """None unless this is a confirmation, all of whose runs have ended."""
+        if not (self.record.question.confirmation and self.effects):
+            return None
+        effect = self.effects[0]
+        return effect.verdict == "helps" if len(effect.paired_seeds) == CONFIRMING_SEEDS else None
 
     def paired_arms(self, effect: Effect) -> list[tuple[Arm, Arm]]:
         return [(self.arms[base], self.arms[changed]) for base, changed in effect.pairs]
@@ -181,11 +210,13 @@ class Report(Selection):
         return replace(self, fates=fates, rungs=[rung for rung in self.rungs if rung.seed in seeds])
 
     def _scores(self) -> dict[ArmId, ArmScores]:
+        edited = {job.folder for job in self.record.jobs if job.edited}
         scores = {}
         for levels, arm in self.arms.items():
             crashes = {run.seed: run.failure.message for run in arm.runs if run.failure and run.crashed}
             timed = timed_budget(arm, self.ladder_of.get(levels))
-            scores[levels] = ArmScores(arm.text, arm.scores, timed, crashes, unscored=bool(arm.unscored))
+            is_edited = all(run.name in edited for run in arm.runs)
+            scores[levels] = ArmScores(arm.text, arm.scores, timed, crashes, bool(arm.unscored), is_edited)
         return scores
 
 
@@ -210,6 +241,11 @@ def analyse(
     question = selection.record.question
     require_choice("ablation.metric", question.metric, METRICS)
     require(0 <= (question.margin or 0) < math.inf, "ablation.margin", question.margin, "0 or more")
+    if question.confirmation and (tuned or baselines or metric not in (None, question.metric)):
+        raise UserError(
+            f"{folder} is a confirmation, whose question was fixed before it ran. "
+            "Leave out --metric, --baseline and --tuned."
+        )
     if by is not None and (problem := problem_with_by(selection, by)):
         raise UserError(f"--by {problem}")
     if by is None and question.by and not problem_with_by(selection, question.by):  # else it becomes a caution

@@ -48,6 +48,15 @@ class RunFolder:
         """Copies of the user's code that the run used."""
         return self.path / "plugins"
 
+    def plugin_copy(self, number: int, plugin: str) -> Path | None:
+        """Of the file or module that is at that place in the run's `plugins`."""
+        path = Path(plugin)
+        is_file = "/" in plugin or path.suffix == ".py"
+        names = [*path.parent.parts, path.stem.replace(".", "_")] if is_file else plugin.split(".")
+        ends = [Path(*names[start:]) for start in range(path.is_absolute(), len(names))]
+        places = (folder / end for folder in (self.plugins / str(number), self.plugins) for end in ends)
+        return next((file for at in places for file in (Path(f"{at}.py"), at / "__init__.py") if file.is_file()), None)
+
     def checkpoint(self, name: Literal["last", "best"]) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
 

@@ -1,6 +1,7 @@
 """What makes a run the run that it is. Equal runs get the same folder, and only they can be resumed or reused."""
 
 import functools
+from collections.abc import Mapping
 from importlib.metadata import version
 
 from lm.keys import Kind
@@ -59,6 +60,15 @@ def first_difference(one: Settings, other: Settings) -> str | None:
     theirs = defining_settings(other)
     keys = sorted(ours | theirs, key=lambda key: key == CALLBACK_INTERVAL)
     return next((key for key in keys if ours.get(key) != theirs.get(key)), None)
+
+
+def code_marks(definitions: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """A run's fingerprints, by what each is of. Two optimizers or callbacks are not two versions of one."""
+    marks = {}
+    for name, mark in definitions.items():
+        key = "optim.name" if name == "optim" else name
+        marks[f"{key}={settings[key]}" if isinstance(settings.get(key), str) else key] = mark
+    return marks
 
 
 @functools.cache

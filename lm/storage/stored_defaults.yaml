@@ -87,4 +87,5 @@
 3:
   model.first_vocab_size: null
   data.hold_out_by: position
+  data.fresh_part: null
   train.batch_order: 0

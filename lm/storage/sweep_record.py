@@ -13,6 +13,7 @@ FORMAT_VERSION = 2
 
 
 SEED_LOOKS = 3, 5, 10  # how many seeds seed=auto has run each time that it looks at the scores
+CONFIRMING_SEEDS = 5
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Question:
     margin: float | None = None  # None: the report's default
     ladder: list[float] = field(default_factory=list)
     auto_seeds: bool = False
+    confirms: list[str] = field(default_factory=list)  # a run of the baseline and one of the winner of earlier tries
+    confirmation: int = 0  # with `confirms`: its number among those on the same text, from 1
 
     @property
     def given(self) -> dict[str, Any]:
@@ -57,6 +60,7 @@ class PlannedJob:
     skipped: str | None  # why
     rung: float | None = None  # not an arm: the baseline of these levels, at this multiple of its budget (never 1)
     timing: Timing | None = None  # in sweeps with train.minutes or a ladder
+    edited: bool = False  # a later command ran another version of its code
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class SweepRecord:
     rates: list[RateSearch] = field(default_factory=list)
     earlier_commands: list[str] = field(default_factory=list)  # that planned some of the jobs
     asked_name: str | None = None  # the sweep's run.name, where the folder of that name held another question
+    extended: list[str] = field(default_factory=list)  # the axes that got a level after others had been scored
 
     @property
     def commands(self) -> list[str]:

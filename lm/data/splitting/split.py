@@ -1,7 +1,7 @@
 """Divides the text into a training and a validation part. Nothing here depends on the run's seed."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,10 +12,9 @@ from lm.data.reading.passages import Passage, by_document
 from lm.data.reading.reader import Reader
 from lm.data.speakers import merged_names
 from lm.data.splitting.documents import NO_HISTORY, History, Ledger
+from lm.data.splitting.fresh_parts import Part, hold_out
 from lm.data.splitting.held_out import by_content, by_position
 from lm.errors import UserError
-
-Part = Callable[[str], Iterator[Passage]]  # reads the part afresh, under a progress bar with this title
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,11 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
                 f"The model of train.init_from was trained on {np.count_nonzero(cuts):,} of the documents in "
                 "data.val_path, or on their start. That text is left out of the score."
             )
-    return Split(train, partial(validation_side, reader, cuts), method, surveys[0].documents.bytes, warnings)
+    val: Part = partial(validation_side, reader, cuts)
+    if config.fresh_part is not None:
+        train, val = hold_out(train, config.fresh_part, earlier)
+        method = f"part {config.fresh_part} of the training text"
+    return Split(train, val, method, surveys[0].documents.bytes, warnings)
 
 
 def training_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:

@@ -3,7 +3,7 @@
 import glob
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +16,11 @@ from lm.errors import UserError
 from lm.files import make_output_folder
 from lm.launch.folders.same_question import arm_on, other_question
 from lm.launch.planning.plan import Plan
-from lm.reporting.collecting.stored_runs import DAMAGE
+from lm.reporting.collecting.stored_runs import DAMAGE, is_crash
 from lm.schema import settings_of
 from lm.storage.arm_id import ArmId, distinct
 from lm.storage.folder import RunFolder
+from lm.storage.identity import code_marks
 from lm.storage.records import Damaged
 from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
@@ -29,8 +30,9 @@ LOCK = ".sweep.lock"  # held while a sweep runs
 
 def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
     """What the new command does not say stays as it was."""
-    record = plan.record
-    if record.question.auto_seeds or not (kept := _kept_jobs(earlier, plan)):
+    record = replace(plan.record, extended=_extended(earlier, plan))
+    kept = _kept_jobs(earlier, plan)
+    if not kept or (record.question.auto_seeds and not any(job.edited for job in kept)):
         return record
     axes = {}
     for axis, levels in record.axes.items():
@@ -54,34 +56,43 @@ def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
 
 
 def _kept_jobs(earlier: SweepRecord, plan: Plan) -> list[PlannedJob]:
-    """Those that have ended and are not planned again, unless their ideas have been edited since."""
+    """Those that have ended, and either are not planned again or ran another version of the code."""
     planned = {_place(job) for job in plan.planned}
     levels = {job.folder: job.levels for job in plan.planned if job.folder}
     arms = {job.levels for job in plan.planned}
     renamed = {job.levels: levels[job.folder] for job in earlier.jobs if job.folder in levels}
-    code = {mark for job in plan.jobs for mark in _definitions(job.fingerprints, job.config.optim.name).items()}
-    edited = {name for name, _ in code}
+    code = {mark for job in plan.jobs for mark in code_marks(job.fingerprints, job.settings).items()}
+    names = {name for name, _ in code}
     kept = []
     for job in earlier.jobs:
         if job.levels not in arms:
             job = replace(job, levels=renamed.get(job.levels, job.levels))
-        if job.folder is None or _place(job) in planned:
+        if job.folder is None:
             continue
         run = RunFolder(plan.sweep.folder / job.folder)
         with suppress(*DAMAGE):
-            marks = _definitions(run.manifest().definitions, settings_of(run.config())["optim.name"]).items()
-            if run.status() != "unfinished" and all(mark in code for mark in marks if mark[0] in edited):
+            stored = code_marks(run.manifest().definitions, settings_of(run.config()))
+            if marks := {mark for mark in stored.items() if mark[0] in names}:
+                job = replace(job, edited=not marks <= code)
+            status = run.status()
+            if job.edited and status == "failed" and not is_crash(run.failure()):  # no repeat would finish it
+                continue
+            if status != "unfinished" and (job.edited or _place(job) not in planned):
                 kept.append(job)
     return kept
 
 
+def _extended(earlier: SweepRecord, plan: Plan) -> list[str]:
+    """An arm that only has another name is no new level."""
+    known = {job.folder for job in earlier.jobs}
+    renamed = {job.levels for job in plan.planned if job.folder in known}
+    new = [job.levels for job in plan.planned if job.levels not in renamed]
+    gained = [axis for axis, levels in earlier.axes.items() if any(arm[axis] not in levels for arm in new)]
+    return distinct([*earlier.extended, *gained])
+
+
 def _place(job: PlannedJob) -> tuple[ArmId, int, float | None]:
     return job.levels, job.seed, job.rung
-
-
-def _definitions(fingerprints: Mapping[str, str], optimizer: str) -> dict[str, str]:
-    """Two optimizers are not two versions of one."""
-    return {f"optim={optimizer}" if name == "optim" else name: mark for name, mark in fingerprints.items()}
 
 
 @dataclass(frozen=True)

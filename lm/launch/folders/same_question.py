@@ -9,8 +9,9 @@ from typing import Any
 from lm.config.precedence import Rank
 from lm.config.sweep import RunSpec
 from lm.keys import AUTO, as_typed, hashable, is_option_of, owner
+from lm.launch.folders.confirmation import is_planned
 from lm.launch.planning.plan import Plan
-from lm.reporting.collecting.stored_runs import DAMAGE
+from lm.reporting.collecting.stored_runs import DAMAGE, read_runs
 from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.storage.arm_id import ARM, ArmId
 from lm.storage.folder import GROUPS, RunFolder
@@ -24,6 +25,9 @@ TEXT = "text"  # stands for the data.* and tokenizer.* keys, which count through
 def other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
     """What sets the plan's question apart from the folder's, in a word or two. Nothing if it is the same."""
     sweep = plan.sweep
+    if sweep.question.confirmation or record.question.confirmation:  # nothing can be added to one
+        is_same = sweep.question.confirmation == record.question.confirmation
+        return "" if is_same and all(is_planned(run, plan) for run in read_runs(folder)[0]) else "other"
     unswept = record.axes.keys() - sweep.axes.keys()
     is_named = all(_names(plan.planner.command, spec, axis) for spec in sweep.specs for axis in unswept)
     if sweep.axes.keys() - record.axes.keys() or not is_named:
@@ -66,10 +70,10 @@ class _StoredArm:
 
 
 def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, _StoredArm]:
-    """From one run of each arm that has begun."""
+    """From one run of each arm that has begun, in its latest version."""
     searched = {search.levels for search in record.rates}
     arms = {}
-    for job in record.jobs:
+    for job in sorted(record.jobs, key=lambda job: job.edited):
         arm = job.levels
         if job.folder is None or job.rung or arm in arms:
             continue
@@ -99,6 +103,8 @@ def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
     options = tuple("optim.options." if name == "optim" else f"{name}." for name in edited)
     # What lm fits to a run's length is not known until the steps have been timed.
     fitted = {key for key in stored.automatic if key in spec.by_passes or not spec.gives(key)} - {"optim.lr"}
+    if "optim" in edited and not _is_typed(spec, "optim.lr"):
+        options += ("optim.lr",)
     keys = [key for key in settings | stored.settings if key not in fitted and not key.startswith(options)]
     keys.sort(key=lambda key: not _is_typed(spec, key))  # what the user typed names a folder best
     return {key: settings.get(key) for key in keys if settings.get(key) != stored.settings.get(key)}

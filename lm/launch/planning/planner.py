@@ -108,7 +108,10 @@ class Planner:
         compile = should_compile(config.hardware.compile, job.hardware.device, flops, config.train.minutes)
         work = {key: value for key, value in job.settings.items() if key not in (*SAME_STEP, *spec.by_passes)}
         speed = [compile, *(job.settings[key] for key in keys_of(Kind.SPEED) if key != "hardware.compile")]
-        job = replace(job, compile=compile, timing_key=run_id(work, **_resolved(job, spec), speed=speed))
+        resolved = _resolved(job, spec)
+        if work.pop("data.fresh_part") is not None:  # one timing serves all the parts of a text
+            resolved["text"] = config.data.path
+        job = replace(job, compile=compile, timing_key=run_id(work, **resolved, speed=speed))
         if timing := self.timings.get(job.timing_key):
             return replace(job, steps=total_steps(job, timing.seconds))
         return job

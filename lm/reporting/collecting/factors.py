@@ -12,7 +12,6 @@ from lm.reporting.collecting.stored_runs import SWITCHES, StoredRun
 from lm.storage.arm_id import ARM, ArmId
 from lm.storage.folder import GROUPS
 
-NO_ARM = "(no arm)"
 DEFAULT = "default"  # the level of a key that is left at what its group or named arm gives it
 
 PerRun = list[Any]  # one factor's level in each run
@@ -46,16 +45,23 @@ def find_factors(
     """The declared axes, then whatever else tells the runs apart; and each run's levels."""
     runs = sorted(runs, key=lambda run: run not in plan)
     originals, planned_as = _stand_ins(runs, plan, axes)
+    names = _arm_names(runs, plan, axes)
+
+    def read(run: StoredRun, name: str) -> Any:
+        if name == ARM:
+            return names.get(run)
+        return hashable(run.manifest.choices.get(name)) if is_bundle(name) else run.setting(name)
+
     axes = {name: _used_levels(name, levels, originals) for name, levels in axes.items()}
     columns = {}
     for name, declared in axes.items():
-        column = [hashable(arm.get(name, _read(run, name))) for run, arm in zip(originals, planned_as, strict=True)]
+        column = [hashable(arm.get(name, read(run, name))) for run, arm in zip(originals, planned_as, strict=True)]
         columns[name] = _seated(name, column, originals, declared)
 
     keys = list(dict.fromkeys(key for run in runs for key in run.identity))
     keys.sort(key=lambda key: is_option_of(key, *SWITCHES))  # an idea or a callback comes before its options
     for name in dict.fromkeys([*tuned, ARM, *GROUPS, "callbacks", *keys]):
-        column = _seated(name, [_read(run, name) for run in originals], originals, ())
+        column = _seated(name, [read(run, name) for run in originals], originals, ())
         if name in columns or len(set(column)) < 2:
             continue
         if name in tuned:
@@ -111,10 +117,26 @@ def _nearest(run: StoredRun, twins: Mapping[ArmId, StoredRun]) -> ArmId:
     return max(twins, key=likeness, default=ArmId())
 
 
-def _read(run: StoredRun, name: str) -> Any:
-    if name == ARM:
-        return run.manifest.arm or NO_ARM
-    return hashable(run.manifest.choices.get(name)) if is_bundle(name) else run.setting(name)
+def _arm_names(
+    runs: Sequence[StoredRun], plan: Mapping[StoredRun, ArmId], axes: Collection[str]
+) -> dict[StoredRun, Any]:
+    """A name means something only in its own sweep. Another's run joins the nearest arm, and its keys tell the rest."""
+    named = [run for run in runs if run.manifest.arm and run not in plan]
+    if (plan and axes and ARM not in axes) or not (named or ARM in axes):
+        return {}
+    names = {run: arm[ARM] for run, arm in plan.items() if ARM in arm}
+    commands = defaultdict(list)
+    for run in named:
+        commands[run.manifest.command].append(run)
+    signatures = {run: run.signature() for run in runs}
+    for own in commands.values():
+        arms = {signatures[run] for run in own}
+        if not names or len(arms) == 1 or not arms.isdisjoint(map(signatures.get, names)):  # it only adds arms
+            names |= {run: run.manifest.arm for run in own}
+    known = {signatures[run]: name for run, name in names.items()}
+    for run in (run for run in runs if known and run not in names):
+        names[run] = known[min(known, key=lambda settings: len(dict(settings ^ signatures[run])))]
+    return names
 
 
 def _used_levels(name: str, levels: list[Any], runs: Sequence[StoredRun]) -> list[Any]:
@@ -153,7 +175,7 @@ def _in_step(one: PerRun, other: PerRun) -> bool:
 
 def _order(column: PerRun, declared: Sequence[Any]) -> tuple[Any, ...]:
     """The declared levels first; failing those, "off"; failing that, the oldest."""
-    found = sorted(dict.fromkeys(column), key=lambda level: (level not in (None, 0, DEFAULT), level == NO_ARM))
+    found = sorted(dict.fromkeys(column), key=lambda level: level not in (None, 0, DEFAULT))
     if all(map(is_number, found)):
         found[1:] = sorted(found[1:])
     return tuple(dict.fromkeys([*map(hashable, declared), *found]))

@@ -11,6 +11,7 @@ from lm.errors import UserError
 from lm.keys import AUTO
 from lm.reporting.collecting.factors import Factor, find_factors, with_baseline
 from lm.reporting.collecting.stored_runs import StoredRun, failure_in, is_crash, on_shared_tokens, read_runs
+from lm.reporting.collecting.versions import Version, split_versions
 from lm.schema import BUDGET_KEYS
 from lm.storage.arm_id import ArmId
 from lm.storage.records import Failure
@@ -32,7 +33,6 @@ class Fate:
     detail: str = ""
     run: StoredRun | None = None
     multiple: float = 1  # of the baseline's budget, for a rung
-    of_edited_code: bool = False
 
     @property
     def counts(self) -> bool:
@@ -48,6 +48,7 @@ class Selection:
     fates: list[Fate]
     rungs: list[Fate]  # a run can be an arm's and a rung at once
     record: SweepRecord  # an empty one where the folder has none
+    versions: list[Version]
 
     @property
     def compared(self) -> list[Factor]:
@@ -70,8 +71,8 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     record = read_sweep_record(folder)
     if not (runs or damaged or record):
         raise UserError(f"{folder} holds no runs. Give the folder that holds them, such as runs/default.")
-    # The verdicts of seed=auto hold only for the seeds that it chose.
-    planned_only = record is not None and (planned_only or record.question.auto_seeds)
+    # The verdicts of seed=auto and of a confirmation hold only for the runs that it chose.
+    planned_only = record is not None and (planned_only or record.question.auto_seeds or bool(record.question.confirms))
     record = record or SweepRecord(command="", axes={}, tuned=[], jobs=[])
 
     runs = _as_planned([*runs, *_early_crashes(folder, runs, record)], record)
@@ -80,10 +81,12 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     plan = {run: job.levels for job, run in begun if job.rung is None}
     planned = {run for _, run in begun}
     others = [run for run in runs if run not in planned and _has_outcome(run, run.manifest.rung) and not planned_only]
+    others = [run for run in others if run.config["data.fresh_part"] is None]
     in_arms = {*plan, *(run for run in others if run.manifest.rung is None)}
 
     axes = record.axes | {name: record.axes.get(name, []) for job in record.jobs for name in job.levels}
     factors, levels = find_factors([run for run in runs if run in in_arms], plan, axes, [*record.tuned, *tuned])
+    factors, levels, versions = split_versions(factors, levels, axes, {run for job, run in begun if job.edited})
     for choice in baselines:
         factors = with_baseline(factors, choice)
         for run in levels:
@@ -110,7 +113,7 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
         else:
             fates.append(_outsider(run, rivals.get((run.signature(axes), run.seed)), folder, record))
     fates += [Fate(name, ArmId(), None, "damaged", problem) for name, problem in damaged.items()]
-    return _with_scores(Selection(factors, tuned, fates, rungs, record))
+    return _with_scores(Selection(factors, tuned, fates, rungs, record, versions))
 
 
 def choices(names: Sequence[str]) -> str:
@@ -161,23 +164,20 @@ def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRu
             run,
             config=run.config | {"optim.lr": AUTO} if chosen.get(signatures[run]) else run.config,
             timing=jobs[run.name].timing if run.name in jobs else None,
+            in_confirmation=bool(record.question.confirmation) and run.name in jobs,
         )
         for run in runs
     ]
 
 
 def _newest(runs: Sequence[StoredRun], levels: Mapping[StoredRun, ArmId], tuned: Sequence[str]) -> list[Fate]:
-    """Within an arm, the newest run decides the code, the chosen rate, the fitted settings and the text."""
+    """Within an arm, the newest run decides the chosen rate, the fitted settings and the text."""
     newest: dict[Hashable, Any] = {}
     fates = []
     for run in reversed(runs):
         trial = levels[run]
         arm = trial.without(*tuned)
-        definitions = run.manifest.definitions.items()
-        if edited := [name for name, mark in definitions if newest.setdefault(("code", arm, name), mark) != mark]:
-            detail = f"by edited code: a newer run has another {' and '.join(edited)}"
-            fate = replace(_fate(run, trial, "superseded", detail), of_edited_code=True)
-        elif run.config["optim.lr"] == AUTO and newest.setdefault(("rate", trial), run.rate) != run.rate:
+        if run.config["optim.lr"] == AUTO and newest.setdefault(("rate", trial), run.rate) != run.rate:
             fate = _fate(run, trial, "superseded", "by a newer choice of optim.lr")
         elif run.fitted and newest.setdefault(("fit", trial), run.fitted) != run.fitted:
             fate = _fate(run, trial, "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes")
@@ -195,9 +195,10 @@ def _newest(runs: Sequence[StoredRun], levels: Mapping[StoredRun, ArmId], tuned:
 
 
 def _rungs_by_plan(begun: Sequence[tuple[PlannedJob, StoredRun]], counted: Mapping[StoredRun, Fate]) -> list[Fate]:
-    baselines = {job.levels: counted[run].levels for job, run in begun if job.rung is None and run in counted}
-    climbed = [(job, run) for job, run in begun if job.levels in baselines and _has_outcome(run, job.rung)]
-    return [_rung(run, baselines[job.levels], job.rung) for job, run in climbed if job.rung]
+    placed = [((job.levels, frozenset(run.code.items())), job.rung, run) for job, run in begun]
+    baselines = {arm: counted[run].levels for arm, rung, run in placed if rung is None and run in counted}
+    climbed = [(arm, rung, run) for arm, rung, run in placed if arm in baselines and _has_outcome(run, rung)]
+    return [_rung(run, baselines[arm], rung) for arm, rung, run in climbed if rung]
 
 
 def _rungs_by_settings(unplanned: Sequence[StoredRun], counted: Mapping[StoredRun, Fate]) -> Iterator[Fate]:
@@ -242,6 +243,8 @@ def _outsider(run: StoredRun, rival: Fate | None, folder: Path, record: SweepRec
     detail = f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
     if record.question.auto_seeds:
         detail = "not part of this seed=auto sweep, whose verdicts hold only for the runs that it chose"
+    if run.config["data.fresh_part"] is not None or record.question.confirms:
+        detail = "a confirmation has a report of its own, which counts only the runs that it chose"
     return _fate(run, ArmId(), "not in sweep", detail)
 
 

@@ -14,7 +14,7 @@ from lm.privacy import without_credentials
 from lm.schema import BUDGET_KEYS, settings_of
 from lm.storage import metrics
 from lm.storage.folder import DAMAGE, RunFolder, masking, run_folders
-from lm.storage.identity import acting_callbacks, arm_settings
+from lm.storage.identity import acting_callbacks, arm_settings, code_marks
 from lm.storage.records import Failure, Manifest, Result, Scores
 from lm.storage.sweep_record import Timing
 
@@ -53,6 +53,7 @@ class StoredRun:
     timing: Timing | None = None
     scores: Scores | None = None  # on the tokens that all arms train on, if it has any
     masks_less: bool = False  # than the arms together, so its curves are on other tokens than its scores
+    in_confirmation: bool = False  # where each seed has a text of its own, and only pairs of runs compare
 
     @property
     def seed(self) -> int:
@@ -77,7 +78,11 @@ class StoredRun:
 
     @property
     def text(self) -> str:
-        return self.manifest.val_fingerprint
+        return "fresh parts" if self.in_confirmation else self.manifest.val_fingerprint
+
+    @cached_property
+    def code(self) -> dict[str, str]:
+        return code_marks(self.manifest.definitions, self.config)
 
     @property
     def budget(self) -> tuple[str, Any]:
@@ -97,6 +102,8 @@ class StoredRun:
     def identity(self) -> dict[str, Any]:
         """The settings that make it the arm it is."""
         apart = ["seed", "data.hold_out_by"]  # the second counts through the validation text that it gives
+        if self.in_confirmation:
+            apart.append("data.fresh_part")
         if not self.borrowed_tokenizer:
             apart.append("tokenizer.add_roles")  # a new tokenizer has them all
         settings = {key: value for key, value in arm_settings(self.config).items() if key not in apart}

@@ -22,9 +22,11 @@ class Answers:
     open_arms: set[ArmId]  # the arms that seed=auto needs more seeds of
 
 
-def ask(factors: Sequence[Factor], arms: Mapping[ArmId, ArmScores], by: str | None, margin: float) -> Answers:
+def ask(
+    factors: Sequence[Factor], arms: Mapping[ArmId, ArmScores], by: str | None, margin: float, looks: int = 1
+) -> Answers:
     """For seeds that were fixed in advance."""
-    grid = ScoreGrid(factors, arms)
+    grid = ScoreGrid(factors, arms, looks)
     contrasts = _questions(grid, by)
     return _answers(_judge_all(grid, contrasts, [_p_value(each) for each in contrasts], by, margin), by, set())
 
@@ -37,7 +39,7 @@ def replay(
     A question is judged only at a look for which all its runs are there, and keeps the answer that settled it.
     """
     standing: dict[int, Effect] = {}
-    judged_now: list[int] = []
+    judged_at: dict[int, int] = {}  # the seeds of each question's last look
     for seeds, arms in zip(SEED_LOOKS, looks, strict=False):
         grid = ScoreGrid(factors, arms, len(SEED_LOOKS))
         contrasts = _questions(grid, by)
@@ -50,12 +52,14 @@ def replay(
             p_values[index] = _p_value(contrasts[index])
         effects = _judge_all(grid, contrasts, p_values, by, margin)
         standing |= {index: effects[index] for index in judged_now}
+        judged_at |= dict.fromkeys(judged_now, seeds)
 
     # With `by`, the averages are not what was asked, and no seeds are spent on them.
     by_level = any(effect.by for effect in standing.values())
-    still_open = [standing[index] for index in judged_now if not standing[index].settled]
+    unsettled = [standing[i] for i, seeds in judged_at.items() if seeds < SEED_LOOKS[-1] and not standing[i].settled]
+    still_open = [effect for effect in unsettled if not any(looks[-1][arm].edited for arm in effect.arms)]
     open_arms = {arm for effect in still_open if effect.by or not by_level for arm in effect.arms}
-    return _answers(list(standing.values()), by, open_arms if len(looks) < len(SEED_LOOKS) else set())
+    return _answers(list(standing.values()), by, open_arms)
 
 
 def _questions(grid: ScoreGrid, by: str | None) -> list[Contrast]:

@@ -1,5 +1,6 @@
 """confirm.yaml: an experiment that repeats a report's comparisons on seeds that played no part in them.
 
+After a loop of tries it has only the best against the baseline, and lm gives it unused text too.
 Named arms give no averages and no verdicts by level. So plain keys and `by` stay axes, and all else is named arms.
 """
 
@@ -18,21 +19,42 @@ from lm.keys import AUTO, Kind, as_typed, hashable, owner, within
 from lm.privacy import shareable, without_credentials
 from lm.reporting.collecting.arms import Arm
 from lm.reporting.collecting.factors import Factor, is_bundle
-from lm.reporting.pages.page import CONFIRMATION, confirm_command
+from lm.reporting.pages.page import CONFIRMATION, confirm_command, plugins_of
 from lm.reporting.pages.sharing import from_here
 from lm.reporting.report import Report
 from lm.schema import BUDGET_KEYS, OPTIMIZERS, Settings, keys_of, settings_of
 from lm.storage.arm_id import ARM, ArmId
 from lm.storage.folder import RunFolder
+from lm.storage.sweep_record import CONFIRMING_SEEDS, Question
 
 HEADER = "# Repeats the comparisons of the report beside this file on fresh seeds. Each report rewrites it.\n"
+OF_TRIES = "# Compares the best try with the baseline, on fresh seeds and unused text. Each report rewrites it.\n"
 WITHOUT_BY = "# No one grid gives these arms, so each is compared with the first, not level by level.\n"
 FEWEST_SEEDS = 3
 
 
 def write_confirmation(report: Report, out: Path) -> None:
     if not confirm_command(report):
+        (out / CONFIRMATION).unlink(missing_ok=True)  # an earlier report's would pass for this one's
         return
+    header, experiment = _of_finalists(report, report.finalists) if report.finalists else _of_all(report)
+    text = yaml.safe_dump(literal(from_here(without_credentials(experiment))), sort_keys=False, allow_unicode=True)
+    write_text(out / CONFIRMATION, header + text)
+
+
+def _of_finalists(report: Report, arms: Sequence[Arm]) -> tuple[str, dict[str, Any]]:
+    plugins = {arm: {"plugins": plugins_of(report, arm.runs[0])} for arm in arms}
+    named = {arm.levels: _settings(arm, pin_rate=True) | plugins[arm] for arm in arms}
+    baseline, winner = named.values()
+    shared = {key: value for key, value in baseline.items() if winner.get(key, ...) == value}
+    experiment = _base_config(report, arms, shared) | {"plugins": shared.get("plugins", [])}
+    runs = [str(arm.runs[0].path.absolute()) for arm in arms]
+    experiment["ablation"] = {"arms": _named_arms(named, shared, []), "confirms": runs, **_scoring(report)}
+    experiment["hydra"] = {"sweeper": {"params": {"seed": _unused_seeds(report, CONFIRMING_SEEDS)}}}
+    return OF_TRIES, experiment
+
+
+def _of_all(report: Report) -> tuple[str, dict[str, Any]]:
     paired = {levels for effect in report.effects + report.effects_by for levels in effect.arms}
     arms = [arm for levels, arm in report.arms.items() if levels in paired]
     axes, named = _layout(report, arms)
@@ -45,21 +67,25 @@ def write_confirmation(report: Report, out: Path) -> None:
     ablation = {
         "arms": _named_arms(named, shared, report.tuned) if later else None,
         "by": report.by if asks_by else None,
-        "metric": report.metric if report.metric != "final" else None,
-        "margin": report.record.question.margin,
+        **_scoring(report),
         "ladder": report.record.question.ladder or None,
     }
     if ablation := {key: value for key, value in ablation.items() if value is not None}:
         experiment["ablation"] = ablation
     params = {axis.name: ",".join(as_typed(_quoted(level)) for level in from_here(axis.levels)) for axis in axes}
-    unused = 1 + max(fate.seed for fate in report.fates if fate.seed is not None)
-    count = max(FEWEST_SEEDS, *(len(arm.runs) for arm in arms))
-    params["seed"] = ",".join(map(str, range(unused, unused + count)))
+    params["seed"] = _unused_seeds(report, max(FEWEST_SEEDS, *(len(arm.runs) for arm in arms)))
     experiment["hydra"] = {"sweeper": {"params": params}}
+    return HEADER + WITHOUT_BY if report.by and not asks_by else HEADER, experiment
 
-    header = HEADER + WITHOUT_BY if report.by and not asks_by else HEADER
-    text = yaml.safe_dump(literal(from_here(without_credentials(experiment))), sort_keys=False, allow_unicode=True)
-    write_text(out / CONFIRMATION, header + text)
+
+def _scoring(report: Report) -> dict[str, Any]:
+    """Those of the question's keys that say how runs are compared, where they are not at their defaults."""
+    return Question(metric=report.metric, margin=report.record.question.margin).given
+
+
+def _unused_seeds(report: Report, count: int) -> str:
+    first = 1 + max(fate.seed for fate in report.fates if fate.seed is not None)
+    return ",".join(map(str, range(first, first + count)))
 
 
 def _layout(report: Report, arms: Sequence[Arm]) -> tuple[list[Factor], dict[ArmId, Settings]]:

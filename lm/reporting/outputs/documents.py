@@ -91,7 +91,11 @@ def _blocks(report: Report, page: Page) -> Iterator[str]:
     if page.winner:
         yield from ("## Best run", f"{_markdown(page.winner)} Try it:", f"    {page.generate_command}")
     if page.confirm_command:
-        yield from ("Confirm on fresh seeds:", f"    {page.confirm_command}")
+        yield from (f"{page.confirm_title}:", f"    {page.confirm_command}")
+    if page.edits:
+        yield "## Versions"
+    for edit in page.edits:
+        yield from filter(None, [_markdown(edit.title), "\n".join(f"    {line}" for line in edit.lines)])
     for name, table in page.tables.items():
         if name not in ANSWERS:
             yield from _table(table)

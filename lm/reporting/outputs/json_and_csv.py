@@ -54,7 +54,11 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
     content = {
         "name": report.name,
         "answer": " ".join(page.answer),
-        "exploratory": bool(report.tuned),
+        "exploratory": report.exploratory,
+        "tries": report.tries.count,
+        "best_try": report.finalists[1].levels if report.finalists else None,
+        "confirmation": report.record.question.confirmation or None,
+        "confirmed": report.confirmed,
         "factors": [{"name": f.name, "levels": f.levels, "tuned": f.name in report.tuned} for f in report.factors],
         "runs_folder": _runs_folder(report),
         "metric": report.metric,
@@ -78,6 +82,14 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
         "ladders": [
             [{"multiple": multiple, **arm_fields(report, rung)} for multiple, rung in ladder.rungs.items()]
             for ladder in report.ladders
+        ],
+        "versions": [
+            {
+                **{name: getattr(edit.version, name) for name in ("factor", "level", "number")},
+                "latest": edit.version.is_latest,
+                "diff": edit.lines,
+            }
+            for edit in page.edits
         ],
         "rates": [asdict(search) for search in report.record.rates],
         "winner": _winner(report, page),
@@ -163,7 +175,7 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "stopped_early": arm.stopped_early,
         "speedup_flops": asdict(worth.flops) if worth and worth.flops else None,
         "speedup_seconds": asdict(worth.seconds) if worth and worth.seconds else None,
-        "val_fingerprint": arm.text,
+        "val_fingerprint": None if arm.runs[0].in_confirmation else arm.text,
         "runs": [run.name for run in arm.runs],
     }
 

@@ -27,6 +27,7 @@ STYLES = {
     NEGLIGIBLE: "blue",
     DEPENDS: "bold yellow",
 }
+DIFF_STYLES = {"+": "green", "-": "red"}
 GAP = 2
 MOST_LISTED = 8  # of each status
 
@@ -43,6 +44,12 @@ def print_report(report: Report) -> None:
             _heading(table.title)
             _print_columns(table.columns)
             _paragraph(table.caption, style="dim")
+    if page.edits:
+        _heading("Versions")
+    for edit in page.edits:
+        _paragraph(edit.title)
+        for line in edit.lines:
+            console.print(Text(f"  {line}", DIFF_STYLES.get(line[0], "dim")))
     if table := page.tables.get("exceptions"):
         _print_exceptions(table)
     if table := page.tables.get("rates"):
@@ -69,7 +76,7 @@ def print_report(report: Report) -> None:
         _paragraph(f"{page.winner} Try it:")
         console.print(f"  {page.generate_command}")
     if page.confirm_command:
-        console.print(f"Confirm on fresh seeds:\n  {page.confirm_command}")
+        console.print(f"{page.confirm_title}:\n  {page.confirm_command}")
     if report.out:
         console.print("The full report, with its tables and figures as files beside it:")
         console.print(f"  {shell_line([str(typed_path(report, report.out) / 'report.html')])}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from lm.console import one_line
 from lm.data.summary import HIGH_OVERLAP
 from lm.keys import Kind, as_typed
-from lm.reporting.collecting.factors import is_bundle, is_number
+from lm.reporting.collecting.factors import is_bundle, is_number, level_name
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.findings.effects import Effect
 from lm.reporting.findings.ladders import UNRECORDED_ERROR
@@ -19,8 +19,8 @@ ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
 
 
 def cautions(report: Report) -> list[str]:
-    checks = _overlap, _tuning, _question, _masking, _left_out, _scores, _timings, _confounded, _records
-    return [one_line(caution) for check in checks for caution in check(report)]
+    checks = _overlap, _tuning, _tries, _confirmation, _question, _masking, _left_out, _scores, _timings, _confounded
+    return [one_line(caution) for check in (*checks, _records) for caution in check(report)]
 
 
 def _overlap(report: Report) -> Iterator[str]:
@@ -51,6 +51,36 @@ def _tuning(report: Report) -> Iterator[str]:
             elif chosen == max(grid) or (chosen == min(grid) and chosen != 0):
                 way = "higher" if chosen == max(grid) else "lower"
                 yield f"The best {key}{whose}, {as_typed(chosen)}, is at the edge of its grid: try {way} values."
+
+
+def _tries(report: Report) -> Iterator[str]:
+    if not report.tries.in_turn:
+        return
+    if report.tries.count > 1:
+        yield (
+            f"Exploratory: the same seeds and text have judged {report.tries.count:,} tries, one after another. The "
+            "best may owe its place to their luck, and so may its verdict."
+        )
+    for version in report.versions:
+        files = [name for name in version.run.code if name.startswith(FILE)]
+        is_best = report.best_arm and report.best_arm.levels[version.factor] == version.level
+        if files and is_best and not version.is_latest:
+            yield (
+                f"{level_name(version.factor, version.level)} read the {listing(files)}, of which lm keeps no copy. To "
+                "use that version, have such files as they were then, in the place where its code looks for them."
+            )
+
+
+def _confirmation(report: Report) -> Iterator[str]:
+    number = report.record.question.confirmation
+    if number > 1:
+        yield (
+            f"This is confirmation {number} on this text. Each is another chance to be fooled, so p is multiplied "
+            f"by {report.looks} and the interval is widened."
+        )
+    if report.confirmed:
+        tried_on = "data.val_path" if report.runs[0].config["data.val_path"] else "the usual validation text"
+        yield f"These scores are on parts of the training text. On {tried_on}, the gain may be of another size."
 
 
 def _question(report: Report) -> Iterator[str]:
@@ -113,8 +143,6 @@ def _left_out(report: Report) -> Iterator[str]:
         yield f"{_runs(counts['crashed'])} crashed. An arm that crashed cannot win. A repeat of the sweep tries again."
     if absent := counts["missing"] + counts["skipped"]:
         yield f"The sweep lacks {_runs(absent)} that it planned, so some comparisons have fewer pairs."
-    if edited := sum(fate.of_edited_code for fate in report.fates):
-        yield f"{_runs(edited)} came from code that has since been edited. Only the newest code's runs count."
     if stopped := [arm.label for arm in report.arms.values() if arm.stopped_early]:
         yield f"A callback stopped runs of {listing(stopped)} early, so they did not use their whole budget."
     if counts["damaged"]:
@@ -139,7 +167,8 @@ def _confounded(report: Report) -> Iterator[str]:
     affected = defaultdict(list)
     for effect in report.effects:
         pairs = [pair for pair in report.paired_runs(effect) if not any(run.crashed for run in pair)]
-        for aspect in dict.fromkeys(aspect for pair in pairs for aspect in _differences(*pair, effect)):
+        edited = {name for version in report.versions if version.factor == effect.factor for name in version.marks}
+        for aspect in dict.fromkeys(aspect for pair in pairs for aspect in _differences(*pair, effect, edited)):
             affected[aspect].append(effect.name)
     for aspect, names in affected.items():
         yield f"Paired runs differ in {aspect}, which is mixed into the effect of {', '.join(names)}."
@@ -149,16 +178,15 @@ def _confounded(report: Report) -> Iterator[str]:
         yield f"{factor} changes together with {', '.join(keys)}, so their effects cannot be told apart."
 
 
-def _differences(base: StoredRun, changed: StoredRun, effect: Effect) -> Iterator[str]:
+def _differences(base: StoredRun, changed: StoredRun, effect: Effect, edited: set[str]) -> Iterator[str]:
     """How two paired runs differ, apart from what the factor is meant to change."""
     meant = {effect.factor, *(key for key in base.config if base.config[key] != changed.config.get(key))}
     sections = {key.partition(".")[0] for key in meant} if is_bundle(effect.factor) else {effect.factor.split(".")[0]}
     one, other = base.manifest, changed.manifest
     if one.code_hash != other.code_hash:
         yield "code"
-    for name, mark in one.definitions.items():
-        is_meant = is_bundle(name) and is_bundle(effect.factor)  # two optimizers, say
-        if other.definitions.get(name, mark) != mark and not is_meant:
+    for name, mark in base.code.items():
+        if changed.code.get(name, mark) != mark and name not in edited:
             yield f"the {name}" if name.startswith(FILE) else f"the code of {name}"
     if one.precision != other.precision and "hardware.precision" not in meant:
         yield "precision"

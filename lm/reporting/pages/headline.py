@@ -10,6 +10,7 @@ from lm.reporting.findings.effects import NEGLIGIBLE, Effect
 from lm.reporting.pages.wording import counted, listing
 from lm.reporting.report import Report
 from lm.storage.arm_id import ARM
+from lm.storage.sweep_record import CONFIRMING_SEEDS
 
 MOST_SPELLED_OUT = 3  # changes whose answer differs from level to level
 # What is said of one change, and of several.
@@ -27,6 +28,8 @@ def answer(report: Report) -> list[str]:
         if report.tuned and report.best_arm:
             return [f"The best level tried is {report.best_arm.label}."]
         return ["There is only one arm, so there is nothing to compare."]
+    if report.record.question.confirmation:
+        return _confirmation(report)
 
     flipping = []
     varying = []
@@ -62,7 +65,30 @@ def answer(report: Report) -> list[str]:
         sentences.append(f"On average over {report.by}, {listing(on_average)}.")
     if basis := f"{'by best score' if report.metric == 'best' else ''} {on_tokens(report)}".strip():
         sentences[0] = f"{basis.capitalize()}: {sentences[0]}"
-    return sentences
+    return sentences + _tries(report)
+
+
+def _tries(report: Report) -> list[str]:
+    if not report.tries.in_turn:
+        return []
+    tries = f"{report.tries.count:,} tries" if report.tries.count > 1 else "1 try"
+    if report.finalists:
+        return [f"The best of {tries} is {report.finalists[1].label}, which is flattered until you confirm it."]
+    return [f"After {tries}, the baseline is still the best."] if report.best_arm else []
+
+
+def _confirmation(report: Report) -> list[str]:
+    effect = report.effects[0]
+    where = " ".join(filter(None, ["on fresh seeds and unused text", on_tokens(report)]))
+    if report.confirmed is None:
+        done = f"{len(effect.paired_seeds)} of its {CONFIRMING_SEEDS} seeds have finished"
+        return [f"Not confirmed yet: only {done}. Repeat the command."]
+    if report.confirmed:
+        size = ", though by too little to matter" if effect.negligible else ""
+        return [f"Confirmed: {_name(effect)} helps {where}{size}."]
+    if effect.verdict == "hurts":
+        return [f"Not confirmed: {_name(effect)} hurts {where}."]
+    return [f"Not confirmed: {where}, luck could explain how {_name(effect)} did."]
 
 
 def about_the_winner(report: Report) -> str | None:

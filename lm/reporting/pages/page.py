@@ -1,17 +1,23 @@
 """The Page: all that a report says, and the commands that it offers, worded once for every output."""
 
 import shlex
+from contextlib import suppress
+from pathlib import Path
 
 from lm.console import one_line
 from lm.keys import as_typed
+from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.costs import worth
+from lm.reporting.pages.edits import edits
 from lm.reporting.pages.headline import about_the_winner, answer
 from lm.reporting.pages.setup import held_equal, scope
 from lm.reporting.pages.sharing import from_here, typed_path
 from lm.reporting.pages.tables import tables
 from lm.reporting.pages.wording import shell_line
 from lm.reporting.report import Report
+from lm.storage.folder import RunFolder
+from lm.storage.records import FILE
 
 CONFIRMATION = "confirm.yaml"
 LADDER = "ablation.ladder="
@@ -28,23 +34,46 @@ class Page:
         self.cautions = cautions(report)
         self.winner = about_the_winner(report)
         self.generate_command = _generate_command(report)
+        self.confirm_title = "Confirm on fresh seeds" + (" and unused text" if report.tries.in_turn else "")
         self.confirm_command = confirm_command(report)
+        self.edits = edits(report)
         self.next_rung_command = _next_rung_command(report)
         self.tables = {name: table for name, table in tables(report).items() if table.rows}
 
 
 def confirm_command(report: Report) -> str | None:
-    """None where nothing was compared, or the file could not be written."""
-    if report.out is None or not any(effect.pairs for effect in report.effects):
+    """None where there is nothing to confirm, or the file could not be written."""
+    has_claim = report.finalists if report.tries.in_turn else any(effect.pairs for effect in report.effects)
+    if report.out is None or report.record.question.confirmation or not has_claim:
         return None
     return shell_line(["python", "-m", "lm.train", "-m", f"experiment={typed_path(report, report.out) / CONFIRMATION}"])
+
+
+def plugins_of(report: Report, run: StoredRun) -> list[str]:
+    """Among tries, the run's own copies: the files themselves may hold another version, now or after the next edit."""
+    folder = RunFolder(run.path)
+    reads_files = any(name.startswith(FILE) for name in run.code)  # which it may look for beside itself
+    plugins = []
+    for number, plugin in enumerate(run.config["plugins"] or ()):
+        copy = folder.plugin_copy(number, plugin) if report.tries.in_turn else None
+        if copy is None or (reads_files and _same_text(copy, Path(plugin))):
+            plugins.append(from_here(plugin))
+        else:
+            plugins.append(str(typed_path(report, report.folder) / run.name / copy.relative_to(run.path)))
+    return plugins
+
+
+def _same_text(one: Path, other: Path) -> bool:
+    with suppress(OSError, UnicodeError):
+        return one.read_text("utf-8") == other.read_text("utf-8")
+    return False
 
 
 def _generate_command(report: Report) -> str | None:
     if not (winner := report.winner):
         return None
     model = typed_path(report, report.folder) / winner.run.name / winner.weights
-    plugins = [word for plugin in from_here(winner.run.config["plugins"] or ()) for word in ("--plugin", str(plugin))]
+    plugins = [word for plugin in plugins_of(report, winner.run) for word in ("--plugin", plugin)]
     return shell_line(["lm", "generate", str(model), *plugins, "--prompt", "The"])
 
 

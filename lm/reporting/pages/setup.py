@@ -87,6 +87,8 @@ def _text(run: StoredRun, val_bytes: int | None) -> str:
     path, held_out, cut = (run.config[f"data.{name}"] for name in ("path", "val_path", "max_tokens"))
     text = "the built-in State of the Union speeches" if path is None else as_typed(path)
     text += "" if cut is None else f", cut to {as_typed(cut)} tokens"
+    if run.in_confirmation:
+        return f"{text}, scored on another part of the training text for each seed, which that seed does not train on"
     size = f"{compact(val_bytes)} bytes" if val_bytes else "a part"
     return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {as_typed(held_out)}'}"
 

@@ -30,6 +30,7 @@ def for_sharing(report: Report) -> Report:
         fates=list(map(clean.fate, report.fates)),
         rungs=list(map(clean.fate, report.rungs)),
         record=clean.record(report.record),
+        versions=[replace(version, level=clean.value(version.factor, version.level)) for version in report.versions],
         shared=True,
     )
 

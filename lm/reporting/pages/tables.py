@@ -43,7 +43,9 @@ def _method(report: Report) -> str:
     allowed = ["the luck of the seeds"]
     if any(effect.estimate.timing_error for effect in report.effects):
         allowed.append("the error of the timing")
-    if report.looks > 1:
+    if number := report.record.question.confirmation:
+        allowed += ["that of the text", *([f"the {number} confirmations so far"] if number > 1 else [])]
+    elif report.looks > 1:
         allowed.append(f"the {report.looks} looks of seed=auto")
     return (
         f"Differences are in {report.metric} validation {unit(report)}, between runs of the same seed; negative is "
@@ -65,7 +67,7 @@ def _effects(report: Report, title: str, effects: Sequence[Effect], caption: str
         Column("Price", [price(report, e) for e in effects], words=True, in_terminal=False, in_latex=False),
         Column("Note", [e.note for e in effects], words=True, in_terminal=False, in_latex=False),
     ]
-    return Table(f"{title} (exploratory)" if report.tuned else title, columns, caption)
+    return Table(f"{title} (exploratory)" if report.exploratory else title, columns, caption)
 
 
 def _arms(report: Report) -> Table:
@@ -85,6 +87,8 @@ def _arms(report: Report) -> Table:
     if report.trained:
         columns.append(Column("All tokens", [fixed(arm.mean("val_bpb")) for arm in arms], in_latex=False))
         caption += f' The scores are {on_tokens(report)}. "All tokens" is the final bits per byte with the masked ones.'
+    if report.record.question.confirmation:
+        caption += " Each seed is scored on another text, so the spread is wide. It cancels in the effect."
     if report.seeds_differ:
         caption += " The arms ran different seeds, so compare them by the effects and not by these means."
     return Table("Arms", columns, caption)

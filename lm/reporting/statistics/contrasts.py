@@ -33,6 +33,7 @@ class ArmScores:
     timed: TimedBudget | None = None
     crashes: Mapping[int, str] = field(default_factory=dict)  # by seed: the message
     unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
+    edited: bool = False  # its code has been edited since, so the sweep can give it no more seeds
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import lm
 from lm.config.expand import expand
 from lm.launch.folders.home import at_home
 from lm.launch.planning.plan import Plan
+from lm.reporting import analyse
 from lm.storage.records import Result
 from lm.storage.sweep_record import read_sweep_record
 from lm.training.job import planned_corpus
@@ -78,6 +79,8 @@ def test_another_question_gets_a_folder_of_its_own_and_finds_it_again(ask, capsy
 def test_more_seeds_or_arms_add_to_the_folder(ask, first, second, expected):
     assert [ask(first), ask(second)] == ["default"] * 2
     assert jobs() == expected
+    is_new_arm = {job[0] for job in expected} & {96, "wide", "qk"}
+    assert bool(read_sweep_record(Path("runs/default")).extended) == bool(is_new_arm)
 
 
 def test_a_warm_up_that_lm_shortened_makes_no_other_question(ask, small):
@@ -85,12 +88,26 @@ def test_a_warm_up_that_lm_shortened_makes_no_other_question(ask, small):
     assert [ask("train.steps=4,8"), ask("train.steps=12"), ask("train.steps=4,8")] == ["default"] * 3
 
 
-def test_an_edited_idea_replaces_its_own_runs_and_no_others(ask):
+def test_an_edited_idea_keeps_its_earlier_runs_and_finds_them_again(ask):
+    def edited():
+        return [job.edited for job in read_sweep_record(Path("runs/default")).jobs]
+
     Path("mine.py").write_text(IDEA.format(0.1))
     ask("plugins=mine.py ideas.mine=false,true seed=0,1")
     Path("mine.py").write_text(IDEA.format(0.5))
     assert ask("plugins=mine.py ideas.mine=false,true seed=0") == "default"
-    assert jobs() == [(False, 0), (False, 1), (True, 0)]
+    assert jobs() == [(False, 0), (False, 1), (True, 0), (True, 0), (True, 1)]
+    assert edited() == [False, False, True, False, True]
+    report = analyse(Path("runs/default"), planned_only=True)
+    assert [arm.label for arm in report.arms.values()] == ["mine=false", "mine=v1", "mine=v2"]
+
+    Path("mine.py").write_text(IDEA.format(0.1))
+    ask("plugins=mine.py ideas.mine=false,true seed=0")
+    assert (edited(), len(list(Path("runs/default").glob("*/manifest.json")))) == (
+        [False, False, True, False, False],
+        5,
+    )
+    assert [version.is_latest for version in analyse(Path("runs/default")).versions] == [True, False]
 
 
 def test_a_new_level_of_an_ideas_option_shares_the_baseline(ask):

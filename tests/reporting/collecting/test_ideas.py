@@ -90,8 +90,8 @@ def test_seeds_from_before_an_edit_are_not_pooled_with_those_after(lab):
 
     lab.sweep(GATE, lambda at, _: 2 + at["ideas.gate"], seeds=range(5), extra=version("old"))
     report = analyse(lab.sweep(GATE, gate, extra=version("new"), cells=[(True,)]))
-    assert (report.effects[0].verdict, report.effects[0].estimate.seeds) == ("helps", 3)
-    assert [fate.seed for fate in report.fates if "edited code" in fate.detail] == [0, 1, 2, 3, 4]
+    found = [(effect.name, effect.verdict, effect.estimate.seeds) for effect in report.effects]
+    assert found == [("ideas.gate=v1", "hurts", 5), ("ideas.gate=v2", "helps", 3)]
 
 
 def test_keys_and_fields_that_old_runs_lack_change_nothing(lab):

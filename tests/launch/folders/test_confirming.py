@@ -1,0 +1,83 @@
+"""The command that confirms the best try. Its sweeps are planned and recorded, with planted scores."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from lm.config.expand import expand
+from lm.errors import UserError
+from lm.launch.folders.confirmation import plan_confirmation
+from lm.launch.folders.home import at_home
+from lm.launch.planning.plan import Plan
+from lm.reporting import analyse
+from lm.reporting.outputs.confirm import write_confirmation
+from lm.reporting.pages.page import Page
+from lm.storage.records import Result
+from lm.training.job import planned_corpus
+from lm.training.manifest import record_start
+
+IDEA = "import lm\n@lm.idea\ndef mine(model):\n    next(model.parameters()).data.add_({})\n"
+CONFIRM = "experiment=runs/default/confirm.yaml"
+
+
+def carry_out(words, gain):
+    sweep = expand(words)
+    plan = plan_confirmation(sweep, lambda each: Plan(each, "")) if sweep.question.confirms else Plan(sweep, "")
+    with at_home(plan) as home:
+        for job in (job for job in plan.jobs if not job.folder.has_result()):
+            record_start(job, planned_corpus(job), 0)
+            score = 2 + job.config.seed / 10 - bool(job.config.ideas) * gain * (1 + job.config.seed / 100)
+            job.folder.write(Result(8, 1, 1, 1, 2, score, score, 1, 1, 1, 1, 1, 1))
+        home.write_record(plan)
+    report = analyse(home.folder, planned_only=True)
+    write_confirmation(report, home.folder)
+    return report
+
+
+@pytest.fixture
+def attempt(small):
+    def attempt(amount, gain):
+        Path("mine.py").write_text(IDEA.format(amount))
+        return carry_out([*small, "tokenizer.type=char", "plugins=mine.py", "ideas.mine=false,true", "seed=0,1"], gain)
+
+    return attempt
+
+
+def texts(report):
+    return {run.manifest.val_fingerprint for run in report.runs}
+
+
+def test_each_confirmation_has_the_winners_code_and_text_and_seeds_of_its_own(attempt):
+    attempt(0.1, gain=0.2)
+    tries = attempt(0.2, gain=0.1)
+    assert shlex.split(Page(tries).confirm_command)[-1] == CONFIRM
+    first = carry_out([CONFIRM], gain=0.2)
+    assert Page(first).answer == ['Confirmed: "mine_v1" helps on fresh seeds and unused text.']
+    assert first.best_arm.runs[0].code == tries.versions[0].run.code != tries.versions[1].run.code
+    assert carry_out([CONFIRM], gain=-1).confirmed  # a repeat finds its runs
+
+    second = carry_out([CONFIRM, "seed=3,4,5,6,7", "run.name=again"], gain=-0.2)
+    assert Page(second).answer[0].startswith("Not confirmed")
+    assert (second.folder.name, second.looks) == ("again_2", 4)
+    assert len(texts(tries) | texts(first) | texts(second)) == 1 + 5 + 5
+    assert len({run.seed for report in (tries, first, second) for run in report.runs}) == 2 + 5 + 5
+    assert [arm.label for arm in analyse(Path("runs")).arms.values()] == ["mine=false", "mine=v1", "mine=v2"]
+
+    with pytest.raises(UserError, match="two arms on 5 seeds"):
+        carry_out([CONFIRM, "seed=7,8"], gain=0)
+
+
+def test_a_winner_whose_data_file_has_changed_is_not_confirmed_with_another(attempt):
+    reading = "float(open(__file__.replace('mine.py', 'amount.json')).read())"
+    for amount, gain in (0.1, 0.2), (0.2, 0.1):
+        Path("amount.json").write_text(json.dumps(amount))
+        report = attempt(reading, gain)
+    page = Page(report)
+    assert page.edits[1].title == "ideas.mine=v2 (the latest), against v1: its file amount.json differs."
+    assert "ideas.mine=v1 read the file amount.json, of which lm keeps no copy" in page.cautions[1]
+    with pytest.raises(UserError, match=r"The file amount\.json is not what .* was trained with"):
+        carry_out([CONFIRM], gain=0.2)
+    Path("amount.json").write_text("0.1")
+    assert carry_out([CONFIRM], gain=0.2).confirmed
