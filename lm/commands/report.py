@@ -2,6 +2,8 @@
 
 import argparse
 
+from lm.console import say_aside
+from lm.errors import UserError
 from lm.files import user_path
 
 
@@ -29,14 +31,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=user_path, metavar="DIR", help="write the report here, not beside the runs")
     parser.add_argument("--json", action="store_true", help="print only report.json")
+    add = parser.add_argument_group("one table, for a paper").add_argument
+    add("--table", metavar="NAME", help="such as effects, effects_by, speedups, arms or costs")
+    add("--to", type=user_path, metavar="FILE", help="the .tex or .md file to write it to")
+    add("--label", help=r"for LaTeX's \ref (default: tab:NAME)")
 
 
 def run(args: argparse.Namespace) -> None:
     from lm.reporting import make_report, print_json, print_report
+    from lm.reporting.outputs.one_table import TableFile
 
+    if (args.table or args.to or args.label) and not (args.table and args.to):
+        raise UserError("To write one table, give both --table and --to, as in: --table effects --to effects.tex")
+    table = TableFile(args.table, args.to, args.label) if args.table else None
     choices = {"tuned": args.tuned, "baselines": args.baseline, "by": args.by, "metric": args.metric}
     report = make_report(args.folder, out=args.out, **choices)
+    if table:
+        table.write(report)
     if args.json:
         print_json(report)
     else:
         print_report(report)
+    if table:
+        say_aside(f"Wrote the table {table.name} to {table.path}.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from lm.errors import UserError, require, require_choice
 from lm.keys import Kind, within
-from lm.reporting.collecting.arms import METRICS, Arm, Winner, best, gather_trials, kept_by
+from lm.reporting.collecting.arms import METRICS, Arm, Winner, best, gather_trials, kept_by, timed_in_turns
 from lm.reporting.collecting.selection import Selection, choices, select_runs
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.findings.effects import DEFAULT_MARGIN, Effect
@@ -119,6 +119,10 @@ class Report(Selection):
     def trained(self) -> bool:
         """Whether any run leaves tokens out of its loss. Then the scores leave them out too."""
         return any(masking(run.config) or (run.result and run.result.masked) for run in self.runs)
+
+    @cached_property
+    def timed_in_turns(self) -> bool:
+        return timed_in_turns(self.arms.values())
 
     @property
     def masks_differ(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lm.files import make_output_folder, write_json
 from lm.privacy import without_credentials
+from lm.source import digest
 from lm.storage.arm_id import ArmId
 from lm.storage.records import read_record
 
@@ -23,6 +24,7 @@ class Timing:
     seconds: float
     error: float  # the standard error of log(seconds); two arms' errors add in squares to that of their ratio
     key: str  # arms with the same key share one measurement, and so its error
+    scale: str | None = None  # seconds compare only where this agrees: others were timed under another load
 
 
 @dataclass(frozen=True)
@@ -91,10 +93,15 @@ def read_sweep_record(folder: Path) -> SweepRecord | None:
         return None
     cure = "Repeat the sweep's command, which writes it again, or delete it."
     record = read_record(path, FORMAT_VERSION, SweepRecord, cure)
+    # An earlier lm timed all of a sweep's arms together.
+    scale = digest([job.timing.seconds for job in record.jobs if job.timing])
+    jobs = [
+        replace(job, timing=job.timing and replace(job.timing, scale=job.timing.scale or scale)) for job in record.jobs
+    ]
     return replace(
         record,
         command=without_credentials(record.command),
         axes=without_credentials(record.axes),
-        jobs=[replace(job, levels=without_credentials(job.levels)) for job in record.jobs],
+        jobs=[replace(job, levels=without_credentials(job.levels)) for job in jobs],
         rates=[replace(search, levels=without_credentials(search.levels)) for search in record.rates],
     )

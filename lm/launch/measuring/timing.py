@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from lm.launch.measuring.rates import FIRST_TRIALS, MOST_TRIALS, searched_arms
 from lm.launch.planning.plan import Plan
 from lm.launch.running.processes import call_isolated
 from lm.launch.running.progress import steps_done
+from lm.source import digest
 from lm.storage.sweep_record import SEED_LOOKS, Timing
 from lm.training.job import Job
 
@@ -55,9 +56,8 @@ def time_arms(plan: Plan) -> None:
         make_output_folder(file.parent)
         with FileLock(file.with_suffix(".lock")):  # two commands that timed at once would also slow each other
             plan.planner.timings = _timings(jobs, entries := _read(file))
-            write_json(
-                file, {"timings": [{"group": group, **asdict(timing)} for group, timing in entries]}, FORMAT_VERSION
-            )
+            stored = [{"group": group, "seconds": t.seconds, "error": t.error, "key": t.key} for group, t in entries]
+            write_json(file, {"timings": stored}, FORMAT_VERSION)
     plan.update()
 
 
@@ -81,7 +81,9 @@ def _timings(jobs: list[Job], entries: list[Entry]) -> dict[str, Timing]:
         fresh = on_scale_of(known, summarise(keys, call_isolated(functools.partial(_measure, jobs))))
         entries += [(group, timing) for timing in fresh]
         known |= {timing.key: timing for timing in fresh}
-    return known
+    first = next(timing for own, timing in entries if own == group)
+    scale = digest([first.key, first.seconds])  # another run.root has groups of the same numbers
+    return {key: replace(timing, scale=scale) for key, timing in known.items()}
 
 
 def best_group(keys: Sequence[str], entries: Sequence[Entry]) -> tuple[int, dict[str, Timing]]:

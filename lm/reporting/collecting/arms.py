@@ -132,6 +132,12 @@ class Arm:
         return fmean(finite) if finite else None
 
 
+def timed_in_turns(arms: Iterable[Arm]) -> bool:
+    """Only then do their seconds compare. By the clock, the machine's load would pass for an arm's speed."""
+    timings = [arm.timing for arm in arms]
+    return all(timings) and len({timing.scale for timing in timings if timing}) == 1
+
+
 def gather_trials(selection: Selection, fates: Iterable[Fate], metric: str) -> dict[ArmId, list[Arm]]:
     """Each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)

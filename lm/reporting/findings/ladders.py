@@ -9,13 +9,12 @@ from typing import Literal
 
 import numpy as np
 
-from lm.reporting.collecting.arms import Arm, best, gather_trials
+from lm.reporting.collecting.arms import Arm, best, gather_trials, timed_in_turns
 from lm.reporting.collecting.selection import Selection
-from lm.reporting.statistics.contrasts import TimedBudget
+from lm.reporting.statistics.contrasts import UNRECORDED_ERROR, TimedBudget
 from lm.reporting.statistics.t_test import ALPHA, critical_t, critical_z
 from lm.storage.arm_id import ArmId
 
-UNRECORDED_ERROR = 0.1  # of a timing that no sweep.json holds
 STEEPEST_POWER = 0.25  # with no curve to go by, the score is taken to fall as steps to the minus this
 POINTS = 1001  # at which the ladder is interpolated
 
@@ -103,7 +102,7 @@ def speedup(arm: Arm, ladder: Ladder, looks: int = 1) -> Speedup:
     if needed.value is None:
         place = "above" if own.mean() < scores[:, 0].mean() else "below"
     seconds = None
-    if arm.timing and (timing := ladder.baseline.timing):
+    if arm.timing and (timing := ladder.baseline.timing) and timed_in_turns([arm, ladder.baseline]):
         error = 0 if timing.key == arm.timing.key else math.hypot(timing.error, arm.timing.error)
         flops_per_second = (ladder.baseline.mean("flops") or 1) / (ladder.baseline.seconds or 1)
         seconds = _over(needed, flops_per_second * (arm.seconds or 1), critical_z(ALPHA / looks) * error)
@@ -172,7 +171,7 @@ def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:
     if slope is None:
         slope = fmean(slopes) if slopes else STEEPEST_POWER * arm.score
     if timing := arm.timing:
-        return TimedBudget(timing.key, timing.error, slope)
+        return TimedBudget(timing.key, timing.error, slope, timing.scale)
     return TimedBudget(arm.levels, UNRECORDED_ERROR, slope)
 
 

@@ -13,6 +13,8 @@ from lm.reporting.pages.wording import NOTHING
 from lm.reporting.plots.figures import Plot
 from lm.reporting.report import Report
 
+STAMP = "Written by lm report."
+COLUMN_CHARACTERS = 58  # of a table's text that fit in one of a page's two columns
 ESCAPES = {
     **{char: f"\\{char}" for char in "#$%&_{}"},
     # After a line's end, [ and * would be read as its options; the rest would join their neighbours.
@@ -27,14 +29,15 @@ ESCAPES = {
     '"': r"\texttt{\char34}",
     "±": r"$\pm$",
     "×": r"$\times$",
+    "→": r"$\rightarrow$",
 }
 ANSWERS = "effects_by", "effects", "speedups"  # the tables that come before the commands
 IN_LATEX = *ANSWERS, "arms", "costs"
 
 
 def as_latex(page: Page) -> str:
-    blocks = ["\n".join(_latex_table(page.tables[name], page.held_equal)) for name in IN_LATEX if name in page.tables]
-    return "\n\n".join(["% Written by lm report. Each report rewrites it.", *blocks]) + "\n"
+    blocks = ["\n".join(latex_table(page.tables[name], page.held_equal)) for name in IN_LATEX if name in page.tables]
+    return "\n\n".join([f"% {STAMP} Each report rewrites it.", *blocks]) + "\n"
 
 
 def _latex(text: str) -> str:
@@ -47,16 +50,20 @@ def _latex_cells(column: Column) -> list[str]:
     return ["--" if cell == NOTHING else re.sub(r"\{-\}(?=\d)", "$-$", _latex(cell)) for cell in column.cells]
 
 
-def _latex_table(table: Table, held_equal: str | None) -> Iterator[str]:
+def latex_table(table: Table, held_equal: str | None, label: str | None = None) -> Iterator[str]:
     columns = [column for column in table.columns if column.in_latex]
-    yield from (r"\begin{table}", r"\centering\footnotesize\setlength{\tabcolsep}{3.5pt}")
+    width = sum(max(map(len, [column.title, *column.cells])) + 2 for column in columns)
+    kind = "table*" if width > COLUMN_CHARACTERS else "table"
+    yield from (rf"\begin{{{kind}}}", r"\centering\footnotesize\setlength{\tabcolsep}{3.5pt}")
     yield rf"\begin{{tabular}}{{{''.join('l' if column.words else 'r' for column in columns)}}}"
     yield from (r"\hline", " & ".join(_latex(column.title) for column in columns) + r" \\", r"\hline")
     for row in zip(*map(_latex_cells, columns), strict=True):
         yield " & ".join(row) + r" \\"
     yield from (r"\hline", r"\end{tabular}")
     yield rf"\caption{{{_latex(' '.join(filter(None, [f'{table.title}.', held_equal, table.caption])))}}}"
-    yield r"\end{table}"
+    if label:
+        yield rf"\label{{{label}}}"
+    yield rf"\end{{{kind}}}"
 
 
 def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
@@ -85,7 +92,7 @@ def _blocks(report: Report, page: Page) -> Iterator[str]:
         yield "\n".join(f"- {_markdown(caution)}" for caution in page.cautions)
     for name, table in page.tables.items():
         if name in ANSWERS:
-            yield from _table(table)
+            yield from markdown_table(table)
     if page.next_rung_command:
         yield from ("Extend the ladder:", f"    {page.next_rung_command}")
     if page.winner:
@@ -98,10 +105,10 @@ def _blocks(report: Report, page: Page) -> Iterator[str]:
         yield from filter(None, [_markdown(edit.title), "\n".join(f"    {line}" for line in edit.lines)])
     for name, table in page.tables.items():
         if name not in ANSWERS:
-            yield from _table(table)
+            yield from markdown_table(table)
 
 
-def _table(table: Table) -> Iterator[str]:
+def markdown_table(table: Table) -> Iterator[str]:
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(map(_markdown, cells))} |"
 

@@ -158,6 +158,7 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
     on_all_tokens = [run.result.val_bpb for run in arm.runs if run.result]
     final = replace(arm, metric="final")
     worth = report.speedups.get(arm)
+    in_turns = report.timed_in_turns and arm.timing is not None
     return {
         "label": arm.label,
         "levels": arm.levels | arm.tuned,
@@ -170,7 +171,9 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "val_bpb_trained_std": final.spread if report.trained else None,
         "best_val_bpb_trained": replace(arm, metric="best").score if report.trained else None,
         **{measure.field: arm.mean(measure.field) for measure in MEASURES if measure.field != "train_seconds"},
-        "seconds": arm.seconds,
+        "seconds": arm.seconds if in_turns else arm.mean("train_seconds"),
+        "tokens_per_second": arm.timed_speed if in_turns else arm.mean("tokens_per_second"),
+        "by_the_clock": ["decode_tokens_per_second", *([] if in_turns else ["seconds", "tokens_per_second"])],
         "lr": arm.runs[0].rate,
         "stopped_early": arm.stopped_early,
         "speedup_flops": asdict(worth.flops) if worth and worth.flops else None,

@@ -17,7 +17,7 @@ TIMEOUT_SECONDS = 15
 CURVES: dict[str, list[tuple[str, str, str | None]]] = {
     "Quality": [
         ("Bits per byte by tokens", metrics.TOKENS, None),
-        ("Bits per byte by training time", metrics.SECONDS, None),
+        ("Bits per byte by clock time", metrics.SECONDS, None),
         ("Training loss", metrics.STEP, metrics.TRAIN_LOSS),
     ],
     "Stability": [
@@ -27,7 +27,7 @@ CURVES: dict[str, list[tuple[str, str, str | None]]] = {
         ("Learning rate", metrics.STEP, metrics.LEARNING_RATE),
     ],
     "Speed": [
-        ("Tokens per second", metrics.STEP, metrics.TOKENS_PER_SECOND),
+        ("Tokens per second, by the clock", metrics.STEP, metrics.TOKENS_PER_SECOND),
         ("Peak memory (MiB)", metrics.STEP, metrics.PEAK_MEMORY),
     ],
 }

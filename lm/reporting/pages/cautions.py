@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from lm.console import one_line
 from lm.data.summary import HIGH_OVERLAP
 from lm.keys import Kind, as_typed
+from lm.reporting.collecting.arms import timed_in_turns
 from lm.reporting.collecting.factors import is_bundle, is_number, level_name
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.findings.effects import Effect
-from lm.reporting.findings.ladders import UNRECORDED_ERROR
 from lm.reporting.pages.wording import counted, listing
 from lm.reporting.report import Report, problem_with_by
+from lm.reporting.statistics.contrasts import UNRECORDED_ERROR
 from lm.schema import is_of
 from lm.storage.records import FILE
 
@@ -128,6 +129,12 @@ def _timings(report: Report) -> Iterator[str]:
         yield (
             f"sweep.json has no timing for some arms with train.minutes, so each is taken to be off by "
             f"{UNRECORDED_ERROR:.0%}. Repeat the sweep's command for narrower intervals."
+        )
+    pairs = [pair for effect in report.effects for pair in report.paired_arms(effect)]
+    if any(base.timing and changed.timing and not timed_in_turns([base, changed]) for base, changed in pairs):
+        yield (
+            "Some arms were not timed in turns with their baseline, so they have no price in time, and their "
+            "train.minutes may not be equal. Name all the arms in one command, with a new run.name."
         )
     for ladder in report.ladders:
         runs = [run.manifest for rung in ladder.rungs.values() for run in rung.runs]

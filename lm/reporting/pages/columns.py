@@ -1,10 +1,10 @@
 """The columns of a report: what one is, and the measures of a run that every output lists."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from lm.console import one_line
-from lm.reporting.collecting.arms import Arm
+from lm.reporting.collecting.arms import Arm, timed_in_turns
 from lm.reporting.pages.wording import NOTHING, compact
 
 
@@ -48,12 +48,23 @@ class Measure:
     place: int = 0  # of that column
     in_latex: bool = False
     shown: Callable[[float], str] = compact
-    timed: Callable[[Arm], float | None] = lambda arm: None  # a better figure, from steps that were timed in turns
+    timed: Callable[[Arm], float | None] | None = None  # for a time or a speed: from steps that were timed in turns
+    clock_title: str | None = None  # where they were not; without it, there is no column then
 
-    def cell(self, arm: Arm) -> str:
-        value = self.timed(arm) or arm.mean(self.field)
-        return NOTHING if value is None else self.shown(value)
+    def column(self, arms: Collection[Arm]) -> Column | None:
+        if self.timed and timed_in_turns(arms):
+            title = self.title
+            values = list(map(self.timed, arms))
+        else:
+            title = self.clock_title if self.timed else self.title
+            values = [arm.mean(self.field) for arm in arms]
+        cells = [NOTHING if value is None else self.shown(value) for value in values]
+        return Column(title, cells, in_latex=self.in_latex) if title else None
 
+
+SECONDS = Measure(
+    "train_seconds", "Seconds", place=4, in_latex=True, timed=lambda arm: arm.seconds, clock_title="Clock seconds"
+)
 
 # A line here adds a column to the terminal, the documents, W&B, runs.csv, report.json and the data frames.
 MEASURES = (
@@ -61,10 +72,10 @@ MEASURES = (
     Measure("parameters", "Params", place=1, in_latex=True),
     Measure("flops_per_token", "FLOPs/token", place=5),
     Measure("tokens_per_second", "Train tok/s", place=6, timed=lambda arm: arm.timed_speed),
-    Measure("decode_tokens_per_second", "Decode tok/s", place=7),
+    Measure("decode_tokens_per_second"),
     Measure("peak_memory_bytes", "Peak MiB", place=8, shown=lambda size: f"{size / 2**20:,.0f}"),
     Measure("steps"),
     Measure("tokens", "Tokens", place=2, in_latex=True),
-    Measure("train_seconds", "Seconds", place=4, in_latex=True, timed=lambda arm: arm.seconds),
+    SECONDS,
     Measure("flops", "FLOPs", place=3, in_latex=True),
 )

@@ -3,48 +3,50 @@
 import math
 from statistics import fmean
 
+from lm.reporting.collecting.arms import timed_in_turns
 from lm.reporting.findings.effects import Effect
 from lm.reporting.findings.ladders import Ratio, Speedup
 from lm.reporting.pages.columns import Column, Table
 from lm.reporting.pages.wording import NOTHING, counted
 from lm.reporting.report import Report
-from lm.reporting.statistics.t_test import ALPHA, critical_z, estimate
+from lm.reporting.statistics.t_test import ALPHA, critical_z
 
 SIZES = {"parameters": "parameters", "flops_per_token": "FLOPs per token"}
-SPEEDS = {"tokens_per_second": "training speed", "decode_tokens_per_second": "decoding speed"}
+LEAST_CHANGE = 0.01
 MOST_SENTENCES = 3
 
 
 def price(report: Report, effect: Effect) -> str:
-    """Such as "+2 parameters, training speed -8%". Sizes are exact; a speed is left out if it may be noise."""
+    """Such as "+2 parameters, training speed -8%". Sizes are exact, and a speed is one that was timed in turns."""
     results = [(base.result, changed.result) for base, changed in report.paired_runs(effect)]
-    alpha = ALPHA / len(report.effects)  # or a long table would name some speed by luck
     parts = []
-    for measure, words in (SIZES | SPEEDS).items():
+    for measure, words in SIZES.items():
         pairs = [(getattr(base, measure, 0), getattr(changed, measure, 0)) for base, changed in results]
         pairs = [(base, changed) for base, changed in pairs if 0 < base * changed < math.inf]
-        found = estimate([changed / base - 1 for base, changed in pairs])
-        change = found.difference or 0
-        real = measure in SIZES or (found.p is not None and found.p < alpha)
-        if measure == "tokens_per_second" and (timed := _timed_speed(report, effect, alpha)):
-            change, real = timed
-        if real and abs(change) >= 0.01:
+        if not pairs:
+            continue
+        if abs(change := fmean(changed / base - 1 for base, changed in pairs)) >= LEAST_CHANGE:
             parts.append(f"{words} {change:+.0%}")
-        elif measure in SIZES and pairs and (extra := round(fmean(changed - base for base, changed in pairs))):
+        elif extra := round(fmean(changed - base for base, changed in pairs)):
             parts.append(f"{extra:+,} {words.removesuffix('s') if abs(extra) == 1 else words}")
+    if abs(change := _change_in_speed(report, effect)) >= LEAST_CHANGE:
+        parts.append(f"training speed {change:+.0%}")
     return ", ".join(parts)
 
 
-def _timed_speed(report: Report, effect: Effect, alpha: float) -> tuple[float, bool] | None:
-    """The change in tokens per second from steps timed in turns, and whether it stands out from their error."""
+def _change_in_speed(report: Report, effect: Effect) -> float:
+    """In tokens per second. It is 0 unless every pair was timed in turns, and it stands out from their error."""
     changes = []
     errors = []
     for base, changed in report.paired_arms(effect):
         if not (base.timing and base.timed_speed and changed.timing and changed.timed_speed):
-            return None
+            return 0
+        if not timed_in_turns([base, changed]):
+            return 0
         changes.append(math.log(changed.timed_speed / base.timed_speed))
         errors.append(math.hypot(base.timing.error, changed.timing.error))
-    return (math.expm1(fmean(changes)), abs(fmean(changes)) > critical_z(alpha) * fmean(errors)) if changes else None
+    alpha = ALPHA / len(report.effects)  # or a long table would name some speed by luck
+    return math.expm1(fmean(changes)) if changes and abs(fmean(changes)) > critical_z(alpha) * fmean(errors) else 0
 
 
 def worth(report: Report) -> list[str]:

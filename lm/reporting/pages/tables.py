@@ -6,10 +6,10 @@ from statistics import fmean
 
 from lm.console import one_line
 from lm.keys import as_typed
-from lm.reporting.collecting.arms import Arm
+from lm.reporting.collecting.arms import Arm, timed_in_turns
 from lm.reporting.collecting.factors import level_name
 from lm.reporting.findings.effects import Effect
-from lm.reporting.pages.columns import MEASURES, Column, Table
+from lm.reporting.pages.columns import MEASURES, SECONDS, Column, Table
 from lm.reporting.pages.costs import price, speedups
 from lm.reporting.pages.headline import arm_name, on_tokens, unit
 from lm.reporting.pages.setup import setup
@@ -113,14 +113,14 @@ def _score(arm: Arm) -> str:
 def _costs(report: Report) -> Table:
     arms = report.arms.values()
     columns = [Column("Arm", [arm_name(report, arm) for arm in arms], words=True)]
-    for measure in sorted(MEASURES, key=lambda measure: measure.place):
-        if measure.title:
-            columns.append(Column(measure.title, list(map(measure.cell, arms)), in_latex=measure.in_latex))
-    source = "by the clock, so other work on the machine adds to them"
-    if any(arm.timing for arm in arms):
-        rest = "" if all(arm.timing for arm in arms) else f" where there are some, and else {source}"
-        source = f"from steps timed in turns with the other arms{rest}"
-    return Table("What a run costs", columns, f"FLOPs are for training; decoding is on CPU. Seconds are {source}.")
+    columns += filter(None, (measure.column(arms) for measure in sorted(MEASURES, key=lambda measure: measure.place)))
+    source = "Seconds are from steps timed in turns with the other arms."
+    if not timed_in_turns(arms):
+        source = (
+            "Clock seconds depend on what else the machine was doing, so they do not show which arm is faster. "
+            "A sweep with ablation.ladder or train.minutes times the arms in turns."
+        )
+    return Table("What a run costs", columns, f"FLOPs are for training. {source}")
 
 
 def _ladder(report: Report) -> Table:
@@ -134,7 +134,7 @@ def _ladder(report: Report) -> Table:
         ),
         Column("Tokens", [compact(rung.mean("tokens")) for rung in rungs]),
         Column("FLOPs", [compact(rung.mean("flops")) for rung in rungs]),
-        Column("Seconds", [compact(rung.seconds) for rung in rungs]),
+        *filter(None, [SECONDS.column(rungs)]),
     ]
     return Table("The ladder", columns)
 

@@ -7,45 +7,52 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from lm.reporting.collecting.arms import Arm
-from lm.reporting.plots.style import arms_figure, compact_x, level_axis, look, panel_row, score_label
+from lm.reporting.collecting.arms import Arm, timed_in_turns
+from lm.reporting.plots.style import (
+    COLUMN_PANEL,
+    arms_figure,
+    compact_x,
+    in_column,
+    level_axis,
+    look,
+    panel_row,
+    score_label,
+)
 from lm.reporting.report import Report
 
-COSTS = {
-    "parameters": "parameters",
-    "flops_per_token": "training FLOPs per token",
-    "seconds": "training seconds",
-    "decode_tokens_per_second": "CPU decoding tokens/s",
-}
+COSTS = {"parameters": "parameters", "flops_per_token": "training FLOPs per token"}
+TIMED = "seconds, timed in turns"
 TRAINING_POINTS = 40  # the training loss is averaged over this many stretches, since one batch's is noisy
 
 
 def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
-    panels = 4 if any(run.curves.training for arm in arms for run in arm.runs) else 3
-    figure, (by_tokens, by_time, closing, *training) = panel_row(panels, [arm.label for arm in arms], report)
-    for axes in training:
-        _training_loss(axes, arms)
+    names = ["tokens", *([TIMED] if report.timed_in_turns else []), "tokens (the end, enlarged)"]
+    has_training = any(run.curves.training for arm in arms for run in arm.runs)
+    figure, panels = panel_row(len(names) + has_training, [arm.label for arm in arms], report)
+    *whole, closing = panels[: len(names)]
+    if has_training:
+        _training_loss(panels[-1], arms)
     for index, arm in enumerate(arms):
         line = {"color": look(index)["color"], "linestyle": look(index)["linestyle"]}
+        # Each panel that shows whole runs, and the tokens in one unit of its x.
+        units = [(axes, unit) for axes, unit in zip(whole, [1, arm.timed_speed], strict=False) if unit]
         curves = [(run, np.array(arm.curve(run))) for run in arm.runs if arm.curve(run)]
         for curve in (curve for run, curve in curves if run.lost):
-            for axes, column in (by_tokens, 0), (by_time, 1):
-                axes.plot(curve[:, column], curve[:, 2], marker="x", markevery=[-1], linewidth=0.8, **line)
+            for axes, unit in units:
+                axes.plot(curve[:, 0] / unit, curve[:, 2], marker="x", markevery=[-1], linewidth=0.8, **line)
         if not (finished := [curve for run, curve in curves if not run.lost]):
             continue
         # Seeds need not have been validated at the same steps.
         tokens = max(finished, key=len)[:, 0]
-        seconds, scores = (np.array([np.interp(tokens, c[:, 0], c[:, column]) for c in finished]) for column in (1, 2))
-        everything = slice(None)
+        scores = np.array([np.interp(tokens, curve[:, 0], curve[:, 2]) for curve in finished])
         late = tokens >= min(tokens[-2:][0], 0.6 * tokens[-1])
-        views = (by_tokens, tokens, everything), (by_time, seconds.mean(0), everything), (closing, tokens, late)
-        for axes, x, part in views:
-            axes.plot(x[part], scores.mean(0)[part], marker=look(index)["marker"], markersize=3, **line)
-            band = scores.min(0)[part], scores.max(0)[part]
-            axes.fill_between(x[part], *band, color=line["color"], alpha=0.18, linewidth=0)
-    for axes, name in (by_tokens, "tokens"), (by_time, "training seconds"), (closing, "tokens (the end, enlarged)"):
+        views = [*((axes, tokens / unit, scores) for axes, unit in units), (closing, tokens[late], scores[:, late])]
+        for axes, x, shown in views:
+            axes.plot(x, shown.mean(0), marker=look(index)["marker"], markersize=3, **line)
+            axes.fill_between(x, shown.min(0), shown.max(0), color=line["color"], alpha=0.18, linewidth=0)
+    for axes, name in zip(panels, names, strict=False):
         compact_x(axes, name)
-    _clip_blow_ups(arms, [by_tokens, by_time])
+    _clip_blow_ups(arms, whole)
     return figure
 
 
@@ -55,7 +62,7 @@ def _training_loss(axes: Axes, arms: Sequence[Arm]) -> None:
             stretches = np.array_split(np.array(points), min(TRAINING_POINTS, len({point[0] for point in points})))
             tokens, losses = np.array([stretch.mean(0) for stretch in stretches]).T
             axes.plot(tokens, losses, color=look(index)["color"], linestyle=look(index)["linestyle"], linewidth=1.2)
-    axes.set_ylabel("training loss, nats per token")
+    axes.set_ylabel("training loss,\nnats per token")
     compact_x(axes, "tokens")
 
 
@@ -91,8 +98,9 @@ def tuning_figure(report: Report, arms: Sequence[Arm]) -> Figure:
 
 
 def costs_figure(report: Report, arms: Sequence[Arm]) -> Figure:
-    figure, panels = panel_row(len(COSTS), [arm.label for arm in arms], report, sharey=True)
-    for axes, (measure, name) in zip(panels, COSTS.items(), strict=True):
+    costs = COSTS | {"seconds": TIMED} if report.timed_in_turns else COSTS
+    figure, panels = panel_row(len(costs), [arm.label for arm in arms], report, sharey=True)
+    for axes, (measure, name) in zip(panels, costs.items(), strict=True):
         for index, arm in enumerate(arms):
             cost = arm.seconds if measure == "seconds" else arm.mean(measure)
             if cost is not None and arm.score is not None:
@@ -109,9 +117,11 @@ def compute_figure(report: Report) -> Figure:
     """Each ladder as a line, and each arm as a point. A text has its own row, since scores on two do not compare."""
     arms = [report.arms[levels] for levels in report.ladder_of]
     texts = list(dict.fromkeys(arm.text for arm in arms))
-    timed = all(arm.timing for arm in arms)
-    figure = arms_figure(11 if timed else 8, 3.4 * len(texts), [arm.label for arm in arms])
-    panels = figure.subplots(len(texts), 2 if timed else 1, squeeze=False, sharey="row")
+    units = ["training FLOPs", TIMED] if timed_in_turns(arms) else ["training FLOPs"]
+    height = COLUMN_PANEL * len(units) if in_column() else 3.4
+    figure = arms_figure(5 + 3 * len(units), height * len(texts), [arm.label for arm in arms])
+    grid = (len(texts) * len(units), 1) if in_column() else (len(texts), len(units))
+    panels = figure.subplots(*grid, squeeze=False, sharey="row").reshape(len(texts), len(units))
     for index, arm in enumerate(arms):
         ladder = report.ladder_of[arm.levels]
         points = [each for each in (ladder.rungs.values() if arm is ladder.baseline else [arm]) if each.score]
@@ -123,8 +133,9 @@ def compute_figure(report: Report) -> Figure:
             axes.vlines(x, *seeds, color=look(index)["color"], linewidth=1)
     for text, row in zip(texts, panels, strict=True):
         which = f", text {report.texts.index(text) + 1}" if len(report.texts) > 1 else ""
-        row[0].set_ylabel(score_label(report) + which)
-        for axes, name in zip(row, ["training FLOPs", "training seconds"], strict=False):
+        for axes in row if in_column() else row[:1]:
+            axes.set_ylabel(score_label(report) + which)
+        for axes, name in zip(row, units, strict=True):
             axes.set_xscale("log", base=2)
             compact_x(axes, f"{name} (log scale)")
             low, high = axes.get_xlim()

@@ -1,18 +1,20 @@
 """Which figures a report has, and their images."""
 
 import io
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import matplotlib
 from matplotlib.figure import Figure
 
+from lm.reporting.findings.over_training import DifferenceCurve, difference_curve
 from lm.reporting.plots.arms import compute_figure, costs_figure, curves_figure, tuning_figure
-from lm.reporting.plots.effects import by_level_figure, effects_figure, speedups_figure
+from lm.reporting.plots.effects import by_level_figure, differences_figure, effects_figure, speedups_figure
 from lm.reporting.plots.style import plot_style
 from lm.reporting.report import Report
 
-FIGURES = "effects_by", "effects", "speedups", "compute", "curves", "tuning", "cost"
+FIGURES = "effects_by", "effects", "speedups", "compute", "curves", "differences", "tuning", "cost"
+MOST_CURVES = 6
 
 
 @dataclass(frozen=True)
@@ -25,20 +27,28 @@ class Plot:
 
 
 def draw_plots(report: Report, *formats: str) -> dict[str, Plot]:
-    """Those of the figures that have something to show."""
-    with plot_style():
-        return {
-            name: Plot(title, caption, {suffix: _image(figure, suffix) for suffix in formats})
-            for name, title, caption, figure in _figures(report)
-        }
+    """Those of the figures that have something to show. A PDF is for a paper, and as wide as one of its columns."""
+    plots: dict[str, Plot] = {}
+    for suffix in formats:
+        with plot_style(column=suffix == "pdf"):
+            for name, title, caption, figure in _figures(report):
+                plots.setdefault(name, Plot(title, caption, {})).images[suffix] = _image(figure, suffix)
+    return plots
 
 
 def _image(figure: Figure, suffix: str) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format=suffix, dpi=130, metadata={"CreationDate" if suffix == "pdf" else "Date": None})
-    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
-        figure.set_layout_engine(None)  # laying out takes longer than drawing, and once is enough
     return image.getvalue()
+
+
+def _difference_curves(report: Report) -> list[DifferenceCurve]:
+    """An average over levels gives way to the effects at each. Of too many, the largest come first."""
+    effects = [*([] if report.by else (effect for effect in report.effects if not effect.flips)), *report.parts]
+    if len(effects) > MOST_CURVES:
+        effects.sort(key=lambda effect: -abs(effect.estimate.difference or 0))
+    curves = (difference_curve(effect, report.arms, report.looks) for effect in effects)
+    return list(itertools.islice(filter(None, curves), MOST_CURVES))
 
 
 def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
@@ -58,6 +68,14 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
     if not report.masks_differ and any(arm.curve(run) for arm in arms for run in arm.runs):
         caption = "Lines are means, and bands span the seeds. A cross ends a run that diverged or crashed." + scope
         yield "curves", "Learning curves", caption, curves_figure(report, arms)
+    if curves := _difference_curves(report):
+        caption = (
+            "With the change minus without, between runs of the same seed. The blue band is each point's 95% "
+            f"interval; luck alone takes some points off zero, so go by the verdict.{band}"
+        )
+        if len(curves) == MOST_CURVES:
+            caption += f" At most {MOST_CURVES} changes are shown: the largest."
+        yield "differences", "The difference over training", caption, differences_figure(report, curves)
     if not any(arm.score for arm in arms):
         return
     if report.tuned:

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from rich.cells import cell_len
 
 from lm.console import one_line
 from lm.keys import as_typed
@@ -26,14 +27,29 @@ ARM_COLOURS = ("#4a5568", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9",
 MARKERS = "osD^v"
 DASHES = ("-", "--", ":", "-.")
 CJK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Yu Gothic", "IPAexGothic")
-WIDTH = 11
+WIDTH = 11  # inches, of a row of panels on a screen
+COLUMN_WIDTH = 3.3  # of a paper with two columns
+COLUMN_PANEL = 1.7  # the height of a panel there
 LONGEST_LABEL = 48
+LONGEST_IN_COLUMN = 42
+
+
+def in_column() -> bool:
+    """Whether `plot_style` was asked for a paper's column."""
+    return matplotlib.rcParams["figure.figsize"][0] == COLUMN_WIDTH
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """`width` is the one on a screen."""
+    return Figure(figsize=(COLUMN_WIDTH if in_column() else width, height))
 
 
 def score_label(report: Report) -> str:
     if report.masks_differ:
-        return "bits per byte, tokens that all arms train on"
-    return "bits per byte, trained tokens" if report.trained else "validation bits per byte"
+        lines = "bits per byte, tokens", "that all arms train on"
+    else:
+        lines = ("bits per byte,", "trained tokens") if report.trained else ("validation", "bits per byte")
+    return ("\n" if in_column() else " ").join(lines)
 
 
 def level_axis(axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
@@ -42,29 +58,37 @@ def level_axis(axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
     levels = sorted(levels) if all(map(is_number, levels)) else levels
     places = {level: float(np.log(level)) if logarithmic else place for place, level in enumerate(levels)}
     axes.set_xticks(list(places.values()), [shorten(as_typed(level), 16) for level in levels])
+    if in_column() and sum(len(label.get_text()) + 2 for label in axes.get_xticklabels()) > 40:
+        axes.tick_params("x", labelrotation=90)
     axes.set_xlabel(one_line(key))
     return places
 
 
 def panel_row(count: int, names: Sequence[str], report: Report, **sharing: Any) -> tuple[Figure, list[Axes]]:
-    """A row of panels above a legend of the arms."""
-    figure = arms_figure(WIDTH, 3.5, names)
-    panels = list(figure.subplots(1, count, squeeze=False, **sharing)[0])
-    panels[0].set_ylabel(score_label(report))
+    """Panels above a legend of the arms: side by side, or in a column one below the other."""
+    figure = arms_figure(min(WIDTH, 2 + 3 * count), COLUMN_PANEL * count if in_column() else 3.5, names)
+    panels = list(figure.subplots(*((count, 1) if in_column() else (1, count)), squeeze=False, **sharing).flat)
+    for axes in panels if in_column() else panels[:1]:
+        axes.set_ylabel(score_label(report))
     return figure, panels
 
 
 def arms_figure(width: float, height: float, names: Sequence[str]) -> Figure:
     """With a legend of the arms, below that height."""
-    columns = min(len(names), 130 // (8 + max(len(shorten(name, LONGEST_LABEL)) for name in names)))
-    figure = Figure(figsize=(width, height + 0.22 * math.ceil(len(names) / columns)))
-    legend(figure, [look(index) for index in range(len(names))], names, columns)
+    figure = new_figure(width, height)
+    legend(figure, [look(index) for index in range(len(names))], names)
     return figure
 
 
-def legend(figure: Figure, looks: Sequence[dict[str, Any]], names: Sequence[str], columns: int) -> None:
+def legend(figure: Figure, looks: Sequence[dict[str, Any]], names: Sequence[str]) -> None:
+    """In as many columns as fit. The figure grows by its height."""
     handles = [Line2D([], [], **line) for line in looks]
-    labels = [f" {shorten(name, LONGEST_LABEL)}" for name in names]  # one that began with "_" would be left out
+    longest = LONGEST_IN_COLUMN if in_column() else LONGEST_LABEL
+    labels = [f" {shorten(name, longest)}" for name in names]  # one that began with "_" would be left out
+    em = matplotlib.rcParams["font.size"] / 72  # in inches
+    widest = (4.5 + 0.55 * max(map(cell_len, labels))) * em
+    columns = max(1, min(len(labels), int(figure.get_figwidth() / widest)))
+    figure.set_figheight(figure.get_figheight() + 1.6 * em * math.ceil(len(labels) / columns))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
@@ -85,7 +109,7 @@ def shorten(text: str, length: int) -> str:
 
 
 @contextmanager
-def plot_style() -> Iterator[None]:
+def plot_style(column: bool) -> Iterator[None]:
     installed = {font.name for font in fontManager.ttflist}
     style: Any = {
         "svg.fonttype": "none",  # the browser draws the text, in any script
@@ -95,7 +119,9 @@ def plot_style() -> Iterator[None]:
         "text.usetex": False,
         "font.family": ["sans-serif", *(name for name in CJK_FONTS if name in installed)],
         "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
-        "font.size": 10,
+        "figure.figsize": (COLUMN_WIDTH if column else WIDTH, 3),
+        "lines.markersize": 4 if column else 6,
+        "font.size": 8 if column else 10,
         "figure.constrained_layout.use": True,
         "axes.grid": True,
         "axes.axisbelow": True,

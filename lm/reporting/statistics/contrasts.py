@@ -12,6 +12,7 @@ from lm.reporting.collecting.factors import Factor, level_name
 from lm.reporting.statistics.t_test import Estimate, estimate
 from lm.storage.arm_id import ArmId
 
+UNRECORDED_ERROR = 0.1  # of a timing that no sweep.json holds, or that was not taken in turns with its rival's
 Pair = tuple[ArmId, ArmId]  # two arms that differ in one factor alone, the baseline's first
 
 
@@ -22,6 +23,7 @@ class TimedBudget:
     key: str | ArmId  # arms with the same key share the timing
     error: float  # the standard error of log(steps)
     slope: float  # the bits per byte that one unit of log(steps) is worth
+    scale: str | None = None  # that of its Timing
 
 
 @dataclass(frozen=True)
@@ -183,11 +185,13 @@ class ScoreGrid:
 
 def _timing_error(matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> float:
     """In bits per byte. A timing that both sides share cancels, and one that several pairs share does not shrink."""
-    weights: dict[str | ArmId, float] = defaultdict(float)
+    weights: dict[tuple[str | ArmId, str | None], float] = defaultdict(float)
     for sides in matches:
         timed = [(sign, side.timed) for sign, side in zip(signs, sides, strict=True) if side.timed]
+        apart = len({budget.scale for _, budget in timed if budget.scale}) > 1
         for sign, budget in timed:
-            weights[budget.key] += sign * budget.error * max(each.slope for _, each in timed) / len(matches)
+            error = max(budget.error, UNRECORDED_ERROR) if apart else budget.error
+            weights[budget.key, budget.scale] += sign * error * max(each.slope for _, each in timed) / len(matches)
     return math.hypot(*weights.values())
 
 

@@ -8,20 +8,17 @@ import math
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
 from omegaconf import OmegaConf
-from scipy.stats import ttest_1samp
 
 import lm
 from lm.console import console
 from lm.reporting import analyse, make_report, print_report
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.reporting.pages.costs import price
 
 AWKWARD = ["<b>x</b> | *y* [z](w)", "=1+1", "日本語 $a^$", "_hidden"]
 
@@ -85,9 +82,9 @@ assert not {"torch", "lightning", "hydra", "wandb", "pandas"} & set(sys.modules)
 
     page = Document((lab.folder / "report.html").read_text("utf-8"))
     assert all(address.startswith("data:") for address in page.addresses)
-    assert len(page.plots()) == 4
-    assert "training loss" in page.plots()[2]
-    for name in "effects", "curves", "tuning", "cost":
+    assert len(page.plots()) == 5
+    assert "training loss" in page.plots()[3]
+    for name in "effects", "differences", "curves", "tuning", "cost":
         assert (lab.folder / "report-figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert ElementTree.parse(lab.folder / "report-figures" / f"{name}.svg").getroot().tag.endswith("svg")
     for fact in "State of the Union", "6 layers, width 256", "200 steps", "fp32", "python -m lm.train -m":
@@ -106,31 +103,9 @@ def test_the_terminal_fits_80_columns_and_cuts_no_number(lab, capsys, monkeypatc
         ]
         score, size = f"{arm.score:.4f}", "1.52M" if arm.levels["model.ple"] else "951k"
         quality = f"3 {score} ± {arm.spread:.4f} {score} {2.4 * arm.score:.3f} {2.5 * arm.score:.3f}"
-        cost = f"{size} 410k 2.46T {'33 6M 12.4k' if arm.levels['model.ple'] else '30 6M 13.7k'} 900 512"
+        cost = f"{size} 410k 2.46T {33 if arm.levels['model.ple'] else 30} 6M 512"
         assert " ".join(cell for row in rows for cell in row) == f"{quality} {cost}"
     assert "parameters +60%" in printed
-
-
-def test_timing_noise_is_not_given_as_a_price(lab):
-    for seed, speed in enumerate([500, 1000, 800]):
-        lab.run(2.0, seed)
-        run = lab.run(1.9, seed, {"model.ple": True})
-        run.write(replace(run.result(), decode_tokens_per_second=speed))
-    report = analyse(lab.folder)
-    assert price(report, report.effects[0]) == "parameters +60%, training speed -9%"
-
-
-@pytest.mark.parametrize(("arms", "named"), [(1, True), (10, False)])
-def test_a_speed_needs_more_evidence_among_many_arms(lab, arms, named):
-    speeds = [600, 700, 650]
-    assert 0.005 < ttest_1samp(speeds, 900).pvalue < 0.05
-    for seed, speed in enumerate(speeds):
-        lab.run(2.0, seed)
-        for layers in range(arms):
-            run = lab.run(1.9, seed, {"model.n_layers": 10 + layers})
-            run.write(replace(run.result(), decode_tokens_per_second=speed))
-    report = analyse(lab.folder)
-    assert [("decoding speed" in price(report, effect)) for effect in report.effects] == [named] * arms
 
 
 @pytest.mark.filterwarnings("error")
