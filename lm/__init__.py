@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lm.errors import UserError
-from lm.plugins.decorators import idea, optimizer
+from lm.plugins.decorators import idea, optimizer, schedule
 
 if TYPE_CHECKING:
     from lm.api import fit, report, runs, sweep
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from lm.model.transformer import Transformer as Model
 
 __version__ = "0.3.0"
-__all__ = ["Context", "Model", "UserError", "fit", "idea", "load", "optimizer", "report", "runs", "sweep"]
+__all__ = ["Context", "Model", "UserError", "fit", "idea", "load", "optimizer", "report", "runs", "schedule", "sweep"]
 
 # Imported on first use, so that `import lm` and the commands that need no torch stay quick.
 _LAZY = {

@@ -41,13 +41,14 @@ class OptimConfig:
     weight_decay: Annotated[float, Kind.OF_BUILT_IN_OPTIMIZERS] = 0.1
     clip: float = 1.0  # 0 turns clipping off
     warmup: int = 10
-    schedule: Annotated[str, OneOf("wsd", "linear", "cosine")] = "wsd"
+    schedule: str = "wsd"  # a built-in one, or a plug-in's
     decay_fraction: float = 0.8
     final_lr_ratio: float = 0.0
-    options: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)  # those of a plug-in's optimizer
+    options: Annotated[dict[str, Any], Kind.SECRET] = field(
+        default_factory=dict
+    )  # of a plug-in's optimizer or schedule
 
     def __post_init__(self) -> None:
-        require_choices("optim", self)
         require_positive("optim", self, "lr", "adamw_lr_ratio")
         two_betas = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require(two_betas, "optim.betas", self.betas, "two numbers from 0 to below 1, such as [0.9,0.95]")

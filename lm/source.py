@@ -76,7 +76,7 @@ def reachable(roots: Collection[str], stops: Collection[str]) -> dict[Line, tupl
 class _Module:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.file = _file_of(name)
+        self.file = file_of(name)
         tree = ast.parse(self.file.read_bytes())
         self.imports = {bound: origin for node in _statements(tree) for bound, origin in bindings(node)}
         self.definitions: dict[str, list[ast.stmt]] = {}
@@ -130,11 +130,11 @@ def _defined_by(node: ast.stmt) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
 
 
-def _file_of(module: str) -> Path:
+def file_of(module: str) -> Path:
     path = PACKAGE.joinpath(*module.split(".")[1:])
     return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
 
 @functools.cache
 def _is_module(name: str) -> bool:
-    return name.startswith("lm.") and name.islower() and _file_of(name).is_file()
+    return name.startswith("lm.") and name.islower() and file_of(name).is_file()

@@ -2,13 +2,14 @@
 
 from lm.config.composing.compose import Composed
 from lm.config.composing.starting_model import has_own_value
-from lm.config.keys import OPEN_SECTIONS, SECTIONS, SWEEP_KEYS, TARGET_SECTIONS, is_key, unknown_key
+from lm.config.keys import OPEN_SECTIONS, OPTIMIZER_OPTIONS, SECTIONS, SWEEP_KEYS, TARGET_SECTIONS, is_key, unknown_key
 from lm.config.precedence import Rank, Setting, Winners, displaced_by, is_given, latest
 from lm.config.reading.groups import Conf
 from lm.config.reading.layers import Layers
 from lm.console import Remarks
 from lm.errors import UserError
 from lm.keys import is_option_of, owner, within
+from lm.plugins.decorators import BUILT_IN_SCHEDULES
 from lm.schema import Config
 
 TOKENIZER_KEYS = "tokenizer.type", "tokenizer.vocab_size", "tokenizer.path"
@@ -30,7 +31,9 @@ def unused_keys(config: Config) -> dict[str, str]:
         unused |= dict.fromkeys(["optim.momentum", "optim.adamw_lr_ratio"], "the optimizer is AdamW, and not Muon")
     if optim.schedule != "wsd":
         unused["optim.decay_fraction"] = f"optim.schedule is {optim.schedule}"
-    elif not optim.decay_fraction:
+    if optim.schedule not in BUILT_IN_SCHEDULES:
+        unused["optim.final_lr_ratio"] = f"optim.schedule is {optim.schedule}"
+    if optim.schedule == "wsd" and not optim.decay_fraction:
         unused["optim.final_lr_ratio"] = "optim.decay_fraction is 0"
     if config.data.val_path is not None:
         unused |= dict.fromkeys(["data.split", "data.val_fraction"], "data.val_path gives the validation text")
@@ -45,6 +48,7 @@ def check_idle(layers: Layers, runs: list[Composed], in_options: Winners, conf: 
     remarks = conf.remarks
     _replaced_arms(layers, remarks)
     _options_without_owner(runs, remarks)
+    _options_without_schedule(runs, remarks)
     _removals(layers, in_options, conf)
     _switches_in_arms(layers, runs, remarks)
     _empty_choices(layers, runs, remarks)
@@ -89,6 +93,15 @@ def _options_without_owner(runs: list[Composed], remarks: Remarks) -> None:
                     f"{owner(key)}{source.where} has no _target_. Write {owner(key)}._target_=package.module.Class, "
                     f"or choose a ready one with {section}=NAME."
                 )
+
+
+def _options_without_schedule(runs: list[Composed], remarks: Remarks) -> None:
+    used = {f"{OPTIMIZER_OPTIONS}.{name}" for run in runs for name in run.config.optim.options}
+    for run in runs:
+        for key, setting in run.winners.items():
+            if within(key, OPTIMIZER_OPTIONS) and key not in used and not setting.source.complete:
+                name = key.replace(OPTIMIZER_OPTIONS, "optim")
+                remarks.warn(f"{name}{setting.source.where} does nothing, since no job uses its schedule.")
 
 
 def _removals(layers: Layers, in_options: Winners, conf: Conf) -> None:

@@ -15,6 +15,7 @@ from lm.config.sweep import METRICS
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import AUTO, OneOf
+from lm.plugins.decorators import BUILT_IN_SCHEDULES
 from lm.schema import MARKS, PATH_KEYS
 
 BASH = """\
@@ -63,7 +64,13 @@ SCRIPTS = {
         "fish": "function __lm_train; end",
     },
 }
-VALUES = {"seed": [AUTO], "optim.lr": [AUTO], "ablation.metric": METRICS, "hydra/launcher": LAUNCHERS}
+VALUES = {
+    "optim.schedule": BUILT_IN_SCHEDULES,
+    "seed": [AUTO],
+    "optim.lr": [AUTO],
+    "ablation.metric": METRICS,
+    "hydra/launcher": LAUNCHERS,
+}
 
 
 def completion(order: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 from lm.config.keys import OPEN_SECTIONS, OPTIMIZER_OPTIONS, TARGET_SECTIONS
 from lm.keys import AUTO, is_option_of, owner, within
+from lm.plugins.decorators import BUILT_IN_SCHEDULES
 from lm.schema import BUDGET_KEYS
 
 
@@ -155,4 +156,6 @@ def over_options(given: list[Setting], below: list[Setting], claimed: set[str]) 
     final = {key: winners[key].value for key in ("optim", "optim.name") if key in winners}
     outvoted = {s.source for s in given if s.key in final and s.value != final[s.key] and not s.removes}
     outvoted -= {winners[key].source for key in final}
+    if (schedule := winners.get("optim.schedule")) and schedule.value not in BUILT_IN_SCHEDULES:  # they may be its own
+        outvoted.discard(schedule.source)
     return {key: s for key, s in winners.items() if not (within(key, OPTIMIZER_OPTIONS) and s.source in outvoted)}

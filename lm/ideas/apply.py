@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from lm.errors import UserError
 from lm.model.additions import Treatment
-from lm.model.attention import Attention, Function
+from lm.model.attention import Attention
 from lm.model.blocks import Block, FeedForward
 from lm.model.context import Context, ambient
 from lm.model.init import stream_seed
-from lm.model.layers import Head
+from lm.model.layers import Function, Head
 from lm.model.transformer import Transformer
 
 BLOCK_PARTS = "attention_norm", "attention", "feed_forward_norm", "feed_forward"
@@ -44,7 +44,7 @@ def apply_ideas(model: Transformer, ideas: Mapping[str, Callable[[Transformer], 
     for name in sorted(ideas):
         model.config = replace(config)
         model.additions.ideas[name] = []
-        with _own_stream(stream_seed(seed, "idea", name)), seeing_through_wrappers(model):
+        with own_stream(stream_seed(seed, "idea", name)), seeing_through_wrappers(model):
             returned = ideas[name](model)
         _require_in_place(f"The idea {name}", model, returned, config_kept=vars(model.config) == vars(config))
         _tie_head(name, model)
@@ -85,7 +85,7 @@ def usual_treatments(model: Transformer) -> dict[Tensor, Treatment]:
 
 
 @contextmanager
-def _own_stream(seed: int) -> Iterator[None]:
+def own_stream(seed: int) -> Iterator[None]:
     with ExitStack() as restore, torch.random.fork_rng(devices=[]):
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
@@ -137,6 +137,7 @@ def named_parts(model: Transformer) -> dict[str, nn.Module]:
     """Those that are called with a tensor and the context."""
     parts = {"model.embedding": model.embedding, "model.norm": model.norm}
     parts |= {f"model.blocks[{layer}]": block for layer, block in enumerate(model.blocks)}
+    parts |= {f"model.edit_logits({index})": edit for index, edit in enumerate(model.hooks.logits)}
     for path, module in model.named_modules():
         if isinstance(module, Block):
             parts |= {f"{path}.{name}": getattr(module, name) for name in BLOCK_PARTS}

@@ -8,20 +8,11 @@ from torch import Tensor, nn
 from lm.errors import require_choice
 from lm.model.config import ModelConfig
 from lm.model.context import Context
-from lm.model.layers import Linear, RMSNorm, make_out_norm
+from lm.model.layers import Linear, RMSNorm, as_module, make_out_norm
 from lm.ops.attention import attend, attend_with, repeat_heads
 from lm.ops.rotary import rotate
 
 EDITABLE = "q", "k", "v", "scores", "heads"
-
-
-class Function(nn.Module):
-    def __init__(self, function: Callable[[Tensor, Context], Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.function(x, context)
 
 
 class Attention(nn.Module):
@@ -42,7 +33,7 @@ class Attention(nn.Module):
         require_choice("attention.edit(what)", what, EDITABLE)
         self.edits = self.edits or nn.ModuleDict()
         earlier = self.edits[what].children() if what in self.edits else ()
-        self.edits[what] = nn.ModuleList([*earlier, change if isinstance(change, nn.Module) else Function(change)])
+        self.edits[what] = nn.ModuleList([*earlier, as_module(change)])
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each (batch, heads, time, head size). Keys and values may have fewer heads."""

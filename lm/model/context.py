@@ -10,6 +10,7 @@ from torch import Tensor
 from lm.errors import UserError
 from lm.ops.dropout import swap_random_state
 
+FINISHED = torch.ones((), device="cpu")  # the progress outside training
 ambient = threading.local()  # `.context`, for a part that a wrapper calls with x alone
 
 
@@ -47,7 +48,9 @@ class Context:
     positions: Tensor  # (batch or 1, time)
     length: int  # of the text so far, with what is in the cache
     shared: dict[str, Any] = field(default_factory=dict)  # from one part to later ones, within one pass
+    progress: Tensor = field(default_factory=lambda: FINISHED)  # as a float, each step would be compiled anew
     attention_input: Tensor | None = None
+    hidden: Tensor | None = None  # what the head was given
 
     mask: Tensor | None = None
     rotation: Tensor | None = None
@@ -56,6 +59,11 @@ class Context:
     ple: Tensor | None = None
     losses: list[Tensor] = field(default_factory=list)
     dropout_stream: Tensor | None = None  # lm's own random state, set aside while ideas draw from another
+
+    @classmethod
+    def of(cls, ids: Tensor, progress: Tensor) -> "Context":
+        """For whole rows, outside the model."""
+        return cls(ids, torch.arange(ids.size(1), device=ids.device)[None], ids.size(1), progress=progress)
 
     def earlier(self, x: Tensor, steps: int = 1) -> Tensor:
         """x, of shape (batch, time, ...), as it was `steps` tokens before. Zero before the text or document starts."""
@@ -101,6 +109,7 @@ class Context:
             positions=self.positions,
             length=self.length,
             shared=dict(self.shared),
+            progress=self.progress,
             mask=self.mask,
             rotation=self.rotation,
             cursor=self.cursor,

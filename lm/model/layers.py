@@ -1,11 +1,13 @@
 """Linear maps, norms and the head."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm.model.config import ModelConfig
+from lm.model.context import Context
 from lm.ops.linear import linear
 
 
@@ -32,6 +34,19 @@ def make_norm(config: ModelConfig) -> nn.Module:
 def make_out_norm(config: ModelConfig) -> nn.Module | None:
     """Gemma also normalises what each part adds to the residual stream."""
     return make_norm(config) if config.arch == "gemma" else None
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Any, context: Context) -> Any:
+        return self.function(x, context)
+
+
+def as_module(edit: Callable[..., Any]) -> nn.Module:
+    return edit if isinstance(edit, nn.Module) else Function(edit)
 
 
 class Head(nn.Module):

@@ -10,8 +10,9 @@ from lm.errors import UserError
 from lm.model.additions import Additions
 from lm.model.blocks import Block
 from lm.model.config import ModelConfig
-from lm.model.context import Cache, Context, Cursor, ambient
-from lm.model.layers import Head, Linear, RMSNorm, make_norm
+from lm.model.context import FINISHED, Cache, Context, Cursor, ambient
+from lm.model.hooks import Batch, Hooks
+from lm.model.layers import Head, Linear, RMSNorm, as_module, make_norm
 from lm.ops.attention import causal_mask
 from lm.ops.dropout import draw_noise, dropout
 from lm.ops.rotary import rotation_at
@@ -68,6 +69,7 @@ class Transformer(nn.Module):
         self.head: Any = Head(self.embedding)
         if not config.tied_head:
             self.head.weight = nn.Parameter(torch.zeros(vocab_size, config.d_model))  # type: ignore[misc]
+        self.hooks = Hooks()
         self.additions = Additions()
         self.requests: list[tuple[list[Tensor], dict[str, Any]]] = []  # from `optimize`, until the idea has returned
 
@@ -92,8 +94,33 @@ class Transformer(nn.Module):
         parameters: list[Tensor] = list(part.parameters()) if isinstance(part, nn.Module) else [part]
         self.requests.append((parameters, {name: value for name, value in asked.items() if value is not None}))
 
+    def edit_batch(self, edit: Callable[[Batch, Context], Batch]) -> None:
+        """For an idea: train on `edit(batch, context)` in place of each step's batch."""
+        self.hooks.batch.append(as_module(edit))
+
+    def edit_logits(self, edit: Callable[..., Tensor]) -> None:
+        """For an idea: predict by `edit(logits, context)`, of shape (batch, time, vocab_size)."""
+        self.hooks.logits.append(as_module(edit))
+
+    def edit_loss(self, edit: Callable[..., Tensor]) -> None:
+        """For an idea: train on `edit(chunk, context)`, one loss for each token, in place of the cross-entropy."""
+        self.hooks.loss.append(as_module(edit))
+
+    def read_text(self, read: Callable[[Tensor, Tensor], object]) -> None:
+        """For an idea: call `read(tokens, weights)` on the training text before the first step."""
+        self.hooks.readers.append(read)
+
+    def average_weights(self, share: Callable[[int, float], float]) -> None:
+        """For an idea: score and keep an average, to which each step's weights add `share(step, progress)`."""
+        if self.hooks.averaging or not callable(share):
+            raise UserError(
+                "model.average_weights takes a function of (step, progress), and only one idea may call it."
+            )
+        self.hooks.averaging = share
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+        """Of any rows of what `forward` gave. An edit of the logits needs whole texts, so there it has made them."""
+        return hidden if self.hooks.logits else self.head(hidden)
 
     def forward(
         self,
@@ -105,6 +132,7 @@ class Transformer(nn.Module):
         run_block: Callable[..., BlockOutput] = call_block,
         losses: list[Tensor] | None = None,
         dropout_stream: Tensor | None = None,
+        progress: Tensor = FINISHED,
     ) -> Tensor:
         """Hidden states (batch, time, d_model) for ids (batch, time) that follow whatever is in `cache`.
 
@@ -115,6 +143,7 @@ class Transformer(nn.Module):
         context = self._context(ids, mask, positions, cache)
         context.losses = [] if losses is None else losses
         context.dropout_stream = dropout_stream
+        context.progress = progress
         x = self._call(self.embedding, ids, context)
         if self.config.arch == "gemma":
             x = x * self.config.d_model**0.5
@@ -129,6 +158,11 @@ class Transformer(nn.Module):
             x, context.shared, added, context.dropout_stream = run_block(block, x, context.fork())
             context.losses.extend(added)
         x = self._call(self.norm, x, context)
+        if self.hooks.logits:
+            context.hidden = x
+            x = self.head(x).float()
+            for edit in self.hooks.logits:
+                x = self._call(edit, x, context)
         if cache:
             cache.length = context.length
         return x

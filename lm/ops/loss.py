@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from lm.ops import IGNORE
 
 HeadFunction = Callable[[Tensor], Tensor]
-ChunkKernel = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
+ChunkKernel = Callable[..., tuple[Tensor, Tensor]]
 ChunkTerms = Callable[[Tensor, slice], Tensor]  # adds up the loss of some rows' logits, and returns its gradient
 
 
@@ -20,9 +21,9 @@ class LossTerms(NamedTuple):
     z_term: Tensor
 
 
-def chunk_kernel(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
+def chunk_kernel(logits: Tensor, targets: Tensor, z_loss: float, shares: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """A chunk's two summed loss terms, and their gradient, which overwrites the logits."""
-    counted = (targets != IGNORE)[:, None].float()
+    counted = (targets != IGNORE if shares is None else shares)[:, None].float()
     index = targets.clamp(min=0)[:, None]
     scores = logits.float()
     chosen, peak = scores.gather(1, index), scores.amax(1, keepdim=True)
@@ -97,10 +98,12 @@ def chunked_loss(
     divisor: float | Tensor | None = None,
     kernel: ChunkKernel = chunk_kernel,
     weights: Sequence[Tensor] = (),
+    shares: Tensor | None = None,
 ) -> LossTerms:
     """The mean loss over the targets that are not IGNORE, or its sum over `divisor` for a part of a larger batch.
 
-    `head` is a matrix, or a function from hidden states to logits that may use any of `weights`.
+    `head` is a matrix, or a function from hidden states to logits that may use any of `weights`. `shares` says how
+    much each target counts, and is 0 where that is IGNORE.
     """
     if divisor is None:
         divisor = (targets != IGNORE).sum().clamp(min=1)
@@ -113,7 +116,9 @@ def chunked_loss(
     sums = hidden.new_zeros(2, dtype=torch.float32)
 
     def terms(logits: Tensor, rows: slice) -> Tensor:
-        chunk_sums, logits_grad = kernel(logits, targets[rows], z_loss)
+        chunk_sums, logits_grad = kernel(
+            logits, targets[rows], z_loss, None if shares is None else shares.flatten()[rows]
+        )
         sums.add_(chunk_sums)
         return logits_grad
 
@@ -124,3 +129,30 @@ def chunked_loss(
         else:
             gradients = _through_function(hidden, head, weights, chunks, terms)
     return LossTerms(_WithGradients.apply(sums, gradients, hidden, *weights) / divisor, *(sums / divisor))
+
+
+def edited_loss(
+    hidden: Tensor,
+    head: HeadFunction,
+    targets: Tensor,
+    edit: Callable[[Tensor, Tensor, Tensor], Tensor],
+    *,
+    z_loss: float,
+    chunk_tokens: int,
+    divisor: float | Tensor,
+    shares: Tensor | None = None,
+) -> LossTerms:
+    """The same, with `edit(logits, targets, losses)` in the total. Each chunk is computed again for its gradient."""
+
+    def sums(states: Tensor, wanted: Tensor, counted: Tensor) -> Tensor:
+        logits = head(states).float()
+        log_mass = logits.logsumexp(1)
+        losses = log_mass - logits.gather(1, wanted[:, None])[:, 0]
+        return (torch.stack((edit(logits, wanted, losses), losses, z_loss * log_mass.square())) * counted).sum(1)
+
+    shares = targets != IGNORE if shares is None else shares
+    rows = hidden.flatten(0, -2), targets.flatten().clamp(min=0), shares.flatten().float()
+    chunks = zip(*(part.split(chunk_tokens) for part in rows), strict=True)
+    totals = torch.stack([checkpoint(sums, *chunk, use_reentrant=False) for chunk in chunks]).sum(0)
+    edited, plain, z_term = totals / divisor
+    return LossTerms(edited + z_term, plain.detach(), z_term.detach())

@@ -14,7 +14,7 @@ from typing import Any
 from lm.console import note_once
 from lm.errors import UserError
 from lm.plugins.capture import capture
-from lm.plugins.decorators import BUILT_IN_OPTIMIZERS, declared
+from lm.plugins.decorators import BUILT_IN_OPTIMIZERS, BUILT_IN_SCHEDULES, declared
 from lm.plugins.loading import loaded
 from lm.plugins.options import Option, bind, read_options, unread_arguments
 from lm.plugins.snapshot import Code, read_module, read_plugin, read_source
@@ -22,14 +22,14 @@ from lm.privacy import with_credentials
 from lm.source import PACKAGE, digest
 
 LIBRARY = PACKAGE / "ideas" / "library"
-LEADING_ARGUMENTS = {"idea": ("model",), "optimizer": ("model", "lr")}
+LEADING_ARGUMENTS = {"idea": ("model",), "optimizer": ("model", "lr"), "schedule": ("progress",)}
 
 
 @dataclass(frozen=True)
 class Definition:
-    """An idea, an optimizer or a target, by its code. Plain data, so that it can go to another process."""
+    """A function or class of the user's, by its code. Plain data, so that it can go to another process."""
 
-    kind: str  # idea, optimizer, or target for what a `_target_` names
+    kind: str  # idea, optimizer, schedule, or target for what a `_target_` names
     name: str
     code: Code
     plugin: str | None = None  # the entry of `plugins` that it came from
@@ -53,6 +53,12 @@ class Definition:
         if self.pickled:
             return digest([self.pickled, [module.text for module in self.code.helpers]])
         return self.code.fingerprint(self.name.partition(".")[0])
+
+    @property
+    def word(self) -> str:
+        """What turns it on."""
+        key = {"optimizer": "optim", "schedule": "optim.schedule"}.get(self.kind)
+        return f"{key}={self.name}" if key else f"ideas.{self.name}=true"
 
     @property
     def summary(self) -> str:
@@ -112,6 +118,14 @@ class Catalog:
     def optimizers(self) -> dict[str, Definition]:
         """Without the built-in ones, which are no plug-ins."""
         return {name: self.optimizer(name) for name in self._names("optimizer")}
+
+    @property
+    def schedules(self) -> dict[str, Definition]:
+        return {name: own for name in self._names("schedule") if (own := self.schedule(name))}
+
+    def schedule(self, name: str) -> Definition | None:
+        """None for a built-in one."""
+        return self._choose("schedule", name, BUILT_IN_SCHEDULES)
 
     def idea(self, name: str) -> Definition:
         return self._choose("idea", name, built_in_ideas()) or built_in_idea(name)

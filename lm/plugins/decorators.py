@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from lm.errors import UserError
 
 BUILT_IN_OPTIMIZERS = "muon", "adamw"
+BUILT_IN_SCHEDULES = "wsd", "linear", "cosine"
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Declared = dict[tuple[str, str], FunctionType]  # by kind and name
 
@@ -27,9 +28,14 @@ def optimizer(function: Decorated) -> Decorated:
     return _declare("optimizer", function)
 
 
+def schedule(function: Decorated) -> Decorated:
+    """Make `optim.schedule=NAME` of a function from `(progress, **options)` to a multiple of the peak rate."""
+    return _declare("schedule", function)
+
+
 def _declare(kind: str, function: Decorated) -> Decorated:
     if not isinstance(function, FunctionType) or not function.__name__.isidentifier():
-        raise UserError(f"@lm.{kind} goes, without brackets, on a function made with def. Write one that takes model.")
+        raise UserError(f"@lm.{kind} goes, without brackets, on a function made with def. Write one.")
     file = function.__code__.co_filename
     source_lines[file] = linecache.getlines(file)
     if not str(function.__module__).startswith("lm.ideas.library."):

@@ -16,7 +16,7 @@ from lm.plugins.blame import Excerpt, is_library
 from lm.source import bindings, digest, outline
 
 DefiningNode = ast.FunctionDef | ast.ClassDef
-HARMLESS_DECORATORS = {"idea", "optimizer", "dataclass"}
+HARMLESS_DECORATORS = {"idea", "optimizer", "schedule", "dataclass"}
 DYNAMIC_LOOKUPS = {"globals", "vars", "eval", "exec", "modules", "__subclasses__"}
 MOST_MODULES = 200
 

@@ -23,7 +23,7 @@ from lm.training.finish import finish
 from lm.training.job import Job, planned_corpus
 from lm.training.machine.ranks import Ranks
 from lm.training.manifest import provenance, record_start
-from lm.training.starting_model import starting_model
+from lm.training.starting_model import read_training_text, starting_model
 from lm.training.stepping.module import TrainingModule
 from lm.training.stepping.recorder import Recorder, Watcher
 from lm.training.stepping.trainer import run_steps, with_advice
@@ -53,6 +53,8 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     resumes = folder.checkpoint("last").exists()
     extended = RunFolder(Path(job.config.run.extend)) if job.config.run.extend and not resumes else None
     model = starting_model(job, corpus.tokenizer, warm=not (resumes or extended))
+    if not (resumes or extended):
+        read_training_text(model, job, corpus)
     module = TrainingModule(model, job)
     tally, saved = _restore(module, extended or folder, restart=bool(extended))
     has_steps_left = tally.step < job.steps and not tally.stopped_early
@@ -74,6 +76,7 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
             attachments = Attachments(job, saved.get("attachments"))
             recorder = Recorder(module, corpus, tally, ranks, mirror=mirror, watcher=watcher, attachments=attachments)
             run_steps(module, recorder.batches, recorder, ranks, attachments, saved.get("scaler"))
+        module.average.swap()
         if ranks.leads:
             result = finish(job, model, corpus, tally, has_trained=has_steps_left)
             mirror.summarise(asdict(result))
@@ -108,6 +111,8 @@ def _restore(module: TrainingModule, folder: RunFolder, restart: bool) -> tuple[
         tally = Tally(**saved["tally"])
         module.model.load_state_dict(saved.pop("model"))
         module.optimizer_state = saved.pop("optimizer")
+        module.average.aside = saved.pop("unaveraged", {})
+        module.average.swap()
     except (KeyError, RuntimeError) as error:
         cure = "Restore that, or delete it to start over."
         raise UserError(f"{path} is not this run's last checkpoint. {cure}") from error

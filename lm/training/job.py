@@ -48,11 +48,16 @@ class OwnCode:
     optimizer: Choice | None = None
     targets: dict[str, Definition] = field(default_factory=dict)  # by the key of each `_target_` that is the user's
     files: dict[Path, str] = field(default_factory=dict)  # the digest of each that all these read
+    schedule: Choice | None = None
 
     @property
     def definitions(self) -> dict[str, Definition]:
-        ideas = {f"ideas.{name}": choice.definition for name, choice in self.ideas.chosen.items()}
-        return ideas | ({"optim": self.optimizer.definition} if self.optimizer else {}) | self.targets
+        definitions = {f"ideas.{name}": choice.definition for name, choice in self.ideas.chosen.items()}
+        if self.optimizer:
+            definitions["optim"] = self.optimizer.definition
+        if self.schedule:
+            definitions[f"schedules.{self.schedule.definition.name}"] = self.schedule.definition
+        return definitions | self.targets
 
     def fingerprints(self, settings: Settings) -> dict[str, str]:
         """Of the code that can change the result, and of its files wherever they lie."""

@@ -2,14 +2,18 @@
 
 from dataclasses import asdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lm.data.corpus import Corpus
+from lm.data.masks import LossMask
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError, require
+from lm.ideas.apply import own_stream
 from lm.ideas.chosen import Ideas
 from lm.model.config import ModelConfig
-from lm.model.init import fresh_model
+from lm.model.init import fresh_model, stream_seed
 from lm.model.transformer import Transformer
 from lm.schema import Config
 from lm.storage.model_folder import StoredModel, find_model
@@ -31,6 +35,18 @@ def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transfo
     if stored and stored.ideas:
         _take_weights(model, stored, tokenizer)
     return model
+
+
+def read_training_text(model: Transformer, job: Job, corpus: Corpus) -> None:
+    """For a new run. What a stored model's ideas made of its text has been trained since, and stays."""
+    config = job.config
+    if not model.hooks.readers or (config.train.init_from and find_model(config.train.init_from).ideas):
+        return
+    roles = corpus.own_roles(config.loss.ignore_roles)
+    mask = LossMask(corpus.train, corpus.tokenizer, config.loss.ignore_symbols, roles, corpus.train_marked)
+    trained = ~mask.covers(np.arange(len(corpus.train)))
+    with own_stream(stream_seed(config.seed, "text")):
+        model.hooks.read_text(torch.from_numpy(corpus.train.astype(np.int64)), torch.from_numpy(trained).float())
 
 
 def _take_weights(model: Transformer, stored: StoredModel, tokenizer: Tokenizer) -> None:

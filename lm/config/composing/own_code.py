@@ -1,4 +1,4 @@
-"""What comes from the user's code: plug-ins, ideas and optimizers. The catalog, which needs torch, is asked last."""
+"""What comes from the user's code: ideas, optimizers and schedules. The catalog, which needs torch, is asked last."""
 
 import re
 from dataclasses import replace
@@ -13,10 +13,11 @@ from lm.console import Remarks
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import Kind, within
-from lm.schema import OPTIMIZERS, Config, is_of
+from lm.plugins.decorators import BUILT_IN_SCHEDULES, declared
+from lm.schema import OPTIMIZERS, Config, OptimConfig, is_of
 
 if TYPE_CHECKING:
-    from lm.plugins.catalog import Catalog
+    from lm.plugins.catalog import Catalog, Definition
 
 FALLBACK_RATE = 0.002
 
@@ -70,11 +71,20 @@ class Plugged:
         return self._catalogs[key]
 
     def has_optimizer(self, name: object) -> bool:
-        from lm.plugins.decorators import declared
-
         if not isinstance(name, str) or (name in OPTIMIZERS and not self.paths and name not in declared("optimizer")):
             return False
         return name in self.catalog().optimizers
+
+    def _schedule(self, name: str) -> "Definition | None":
+        """None for a built-in one."""
+        if name in BUILT_IN_SCHEDULES and not (self.paths or declared("schedule")):
+            return None
+        return self.catalog().schedule(name)
+
+    def _options_of_schedules(self) -> set[str]:
+        """Also of those that this run does not use, which another of the sweep may."""
+        schedules = self.catalog().schedules if self.paths or declared("schedule") else {}
+        return {name for schedule in schedules.values() for name in schedule.options}
 
     def refuse_optimizer(self, name: str, options: list[str]) -> NoReturn:
         choices = ", ".join(sorted({*options, *self.catalog().optimizers}))
@@ -94,9 +104,14 @@ class Plugged:
         options = [setting for key, setting in winners.items() if within(key, OPTIMIZER_OPTIONS)]
         if named and self._as_stored([named, *options]) and (name not in OPTIMIZERS or options):
             return winners
+        if (schedule := winners.get("optim.schedule")) and options:
+            self._schedule(str(schedule.value))  # so that an unknown one is not blamed on its options
         if name in OPTIMIZERS and not self.has_optimizer(name):
             for option in options:
-                raise unknown_key(option.key.replace(OPTIMIZER_OPTIONS, "optim"), f"{option.source.where} for {name}")
+                if option.key.removeprefix(f"{OPTIMIZER_OPTIONS}.") not in self._options_of_schedules():
+                    raise unknown_key(
+                        option.key.replace(OPTIMIZER_OPTIONS, "optim"), f"{option.source.where} for {name}"
+                    )
             return winners
         definition = self.catalog().optimizer(name)
         routed = {}
@@ -147,7 +162,24 @@ class Plugged:
             if is_on:
                 ideas[name] = definition.bind(given) if definition else given
         optim = config.optim
-        settings = [s for key, s in winners.items() if key == "optim.name" or within(key, OPTIMIZER_OPTIONS)]
-        if not self._as_stored(settings) and self.has_optimizer(optim.name):
-            optim = replace(optim, options=self.catalog().optimizer(optim.name).bind(optim.options))
+        settings = [
+            s for k, s in winners.items() if k in ("optim.name", "optim.schedule") or within(k, OPTIMIZER_OPTIONS)
+        ]
+        if not self._as_stored(settings):
+            optim = replace(optim, options=self._bound_options(optim))
         return replace(config, plugins=self.paths, ideas=ideas, optim=optim)
+
+    def _bound_options(self, optim: OptimConfig) -> dict[str, Any]:
+        bound = {}
+        if self.has_optimizer(optim.name):
+            optimizer = self.catalog().optimizer(optim.name)
+            others = self._options_of_schedules() - optimizer.options.keys()
+            bound = optimizer.bind({name: value for name, value in optim.options.items() if name not in others})
+        if schedule := self._schedule(optim.schedule):
+            for name in schedule.options:
+                if name in bound or f"optim.{name}" in DEFAULTS:
+                    raise UserError(
+                        f"optim.{name} is taken, so the schedule {schedule.name} cannot have that option. Rename it."
+                    )
+            bound |= schedule.bind({name: optim.options[name] for name in schedule.options.keys() & optim.options})
+        return bound

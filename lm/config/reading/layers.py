@@ -117,7 +117,7 @@ def _arms(arms: Arms, given: list[Setting], conf: Conf) -> Arms:
 
 
 def _with_own_ideas(arms: Arms, outside: list[Setting], conf: Conf) -> Arms:
-    """`ablation.own_ideas=true` adds an arm for each idea and optimizer of the user's that nothing names yet."""
+    """`ablation.own_ideas=true` adds an arm for each idea, optimizer and schedule of the user's not yet named."""
     wanted = setting.levels if (setting := latest(outside, OWN_IDEAS)) else [False]
     require(wanted in ([True], [False]), OWN_IDEAS, ",".join(map(str, wanted)), "true or false")
     if wanted == [False]:
@@ -127,7 +127,9 @@ def _with_own_ideas(arms: Arms, outside: list[Setting], conf: Conf) -> Arms:
     catalog = Catalog(plugin_paths(latest(outside, "plugins")))
     ideas = [(name, f"ideas.{name}", True) for name, idea in catalog.ideas.items() if not idea.built_in]
     arms = dict(arms or {"baseline": []})
-    for name, key, value in [*ideas, *((name, "optim", name) for name in catalog.optimizers)]:
+    optimizers = [(name, "optim", name) for name in catalog.optimizers]
+    schedules = [(name, "optim.schedule", name) for name in catalog.schedules]
+    for name, key, value in *ideas, *optimizers, *schedules:
         if _chooses(outside, key, value):
             conf.remarks.note(
                 f"{name} is set outside the arms, so it gets none of its own. For one with options, write "

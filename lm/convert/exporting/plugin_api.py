@@ -6,7 +6,7 @@ from lm.errors import UserError
 from lm.model.context import Context
 from lm.model.transformer import Transformer as Model
 
-__all__ = ["Context", "Model", "UserError", "idea", "optimizer"]
+__all__ = ["Context", "Model", "UserError", "idea", "optimizer", "schedule"]
 IDEAS: dict[str, Any] = {}
 
 
@@ -17,3 +17,6 @@ def idea(function: Any) -> Any:
 
 def optimizer(function: Any) -> Any:
     return function
+
+
+schedule = optimizer

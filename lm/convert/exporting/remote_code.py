@@ -13,7 +13,7 @@ from lm.ideas.chosen import Ideas
 from lm.model.transformer import Transformer
 from lm.plugins.catalog import Definition
 from lm.plugins.snapshot import Module, reachable_statements
-from lm.source import PACKAGE
+from lm.source import file_of
 
 API = "convert.exporting.plugin_api"
 TRAVELS = "lm.model.", "lm.ops."
@@ -71,7 +71,7 @@ def _collect_idea(name: str, definition: Definition, prefix: str, sources: dict[
 def _collect(module: str, sources: dict[str, str]) -> None:
     """Add a module of lm and all that it imports from lm, with those imports made relative."""
     if (name := _flat_name(module)) not in sources:
-        _add(name, PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8"), sources)
+        _add(name, file_of(f"lm.{module}").read_text(encoding="utf-8"), sources)
 
 
 def _add(name: str, source: str, sources: dict[str, str]) -> None:

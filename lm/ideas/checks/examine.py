@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,14 @@ from lm.model.transformer import Transformer
 from lm.plugins.blame import PluginError, blaming, require_unpatched
 
 NARROW_VOCABULARY = 256
-FINDERS = faults.unusable_output, faults.leak, faults.mixes_rows, faults.stray_parameter
+FINDERS = (
+    faults.unusable_output,
+    faults.unusable_hook,
+    faults.leak,
+    faults.remembers_validation,
+    faults.mixes_rows,
+    faults.stray_parameter,
+)
 FIT = "Check that each part that it replaces takes (x, context) or x alone, and returns one tensor of the same shape."
 
 
@@ -67,7 +75,7 @@ class _Bench:
     def names(self) -> list[str]:
         return sorted(self.ideas.chosen)
 
-    def probe(self, names: Sequence[str]) -> Probe:
+    def probe(self, names: Sequence[str], text: int = 0) -> Probe:
         model = fresh_model(self.config, self.vocab_size, self.eod_id, seed=self.ideas.seed)
         try:
             self.ideas.only(names).applied_to(model)
@@ -77,7 +85,27 @@ class _Bench:
                 raise PluginError(f"{error}\n{cure}") from None
             raise
         require_unpatched()
-        return Probe(model, self.length)
+        probe = Probe(model, self.length)
+        probe.read_text(text)
+        return probe
+
+    def forgets_its_text(self, probe: Probe) -> str | None:
+        """Whether a model that has read another text differs from it, once it has its weights and buffers."""
+        if not probe.model.hooks.readers:
+            return None
+        before = faults.behaviour(probe)
+        names = list(probe.model.additions.ideas)
+        unread = self.ideas.only(names).applied_to(fresh_model(self.config, self.vocab_size, self.eod_id, seed=0))
+        loaded = self.probe(names, text=1)
+        shapes = ({name: value.shape for name, value in side.state_dict().items()} for side in (probe.model, unread))
+        if operator.eq(*shapes):
+            loaded.model.load_state_dict(probe.model.state_dict())
+            if not faults.behaves_otherwise(before, loaded):
+                return None
+        return (
+            "keeps what it makes of the text where it would not be saved. In read_text, only fill a parameter or a "
+            "buffer (register_buffer) that the idea has made before."
+        )
 
     @functools.cached_property
     def whole(self) -> Probe:
@@ -117,7 +145,7 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Mo
     bench = _Bench(config, vocab_size, eod_id, ideas)
     with blaming(ideas.title, FIT):
         probe = bench.whole
-        for finder in FINDERS:
+        for finder in *FINDERS, bench.forgets_its_text:
             bench.refuse(finder)
         if long := bench.long:
             long.refuse(faults.leak)
@@ -133,7 +161,7 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Mo
             forward_flops=forward_flops(probe),
             cacheable=not uncached,
             draws=probe.draws,
-            keeps_state=probe.run(probe.ids(0), training=True).kept_state,
+            keeps_state=any(done.kept_state for done in probe.through_a_run),
             warnings=list(_warnings(bench, uncached)),
         )
 
@@ -201,7 +229,7 @@ def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[st
 
 def require_no_leak(model: Transformer, ideas: Ideas) -> None:
     """After training, which can open a gate that no check beforehand could find."""
-    if ideas and (fault := faults.leak_now(Probe(model))):
+    if ideas and (fault := faults.leak_now(Probe(model)) or faults.remembers_validation(Probe(model))):
         raise UserError(f"After training, this run gets no score. {ideas.title} {fault}")
 
 

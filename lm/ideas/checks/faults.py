@@ -9,19 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from lm.ideas.apply import treatments_of
-from lm.ideas.checks.probe import Probe, WithoutDropout, gap
+from lm.ideas.checks.probe import Probe, WithoutDropout, chunk_of, gap, progress_at
 from lm.model.attention import Attention
-from lm.model.context import Cache
+from lm.model.context import Cache, Context
 
 # Shares of the largest logit. Routing tokens or an FFT moves earlier logits by about 1e-6; anything else, by nothing.
 LEAK = 2e-5
 KERNEL_ROUNDING = 3e-4  # between passes of other shapes
 GRADIENT_ROUNDS, ROUNDS_WITH_CHANCE = 8, 32
+AVERAGED_STEPS = 100
 
 
 def leak_now(probe: Probe) -> str | None:
     """With the weights as they are."""
-    draws = 4 if probe.draws else 1
+    draws = 4 if probe.varies else 1
     for seed in range(1 + draws):
         training = seed > 0
         ids, others = probe.ids(seed), probe.ids(seed + 2)
@@ -94,6 +95,50 @@ def unusable_output(probe: Probe) -> str | None:
     return None
 
 
+def unusable_hook(probe: Probe) -> str | None:
+    model = probe.model
+    if _around_the_model(probe) != _around_the_model(probe):
+        return "edits the same batch differently each time. Keep what changes in a buffer, or go by context.progress."
+    batches = [probe.batch(seed) for seed in range(0, ROUNDS_WITH_CHANCE, 2)]
+    if not any(batch.weights.any() for batch in batches):
+        return "gives every token a weight of 0, so nothing would be learnt. Keep some of batch.weights."
+    given_away = sum(((batch.inputs == batch.targets) * batch.weights).sum() for batch in batches)
+    if given_away > 0.9 * sum(batch.weights.sum() for batch in batches):
+        return "gives each position its own target as input, so the model would only learn to copy. Keep them apart."
+    if model.hooks.loss and not probe.draws:
+        ids = probe.ids(0)
+        logits = probe.run(ids, training=False).logits
+        with probe.seeded(0):
+            context = Context.of(ids, progress_at(0))
+            both, first = (model.hooks.edited_losses(chunk_of(logits[:n], ids[:n]), context) for n in (2, 1))
+        if gap(both[: len(first)], first) > KERNEL_ROUNDING:
+            return "lets a token's loss depend on the others in its chunk. In edit_loss, treat each token alone."
+    return None
+
+
+def remembers_validation(probe: Probe) -> str | None:
+    before = behaviour(probe)
+    with probe.seeded(0), torch.no_grad():
+        probe.model.eval().logits(probe.model(probe.ids(1)))
+        if behaves_otherwise(before, probe):
+            return (
+                "remembers the text that it is scored on, so its score would be too good to be true. "
+                "Change buffers and weights only `if self.training`."
+            )
+    return None
+
+
+def behaviour(probe: Probe) -> list[Tensor]:
+    ids = probe.ids(1)
+    trained = probe.run(ids, training=True)
+    batch = probe.batch(0)
+    return [probe.run(ids, training=False).logits, trained.logits, trained.loss(ids), *vars(batch).values()]
+
+
+def behaves_otherwise(before: list[Tensor], probe: Probe) -> bool:
+    return any(gap(one, other) > LEAK for one, other in zip(before, behaviour(probe), strict=True))
+
+
 def stray_parameter(probe: Probe) -> str | None:
     ids = probe.ids(0)
     first, second = ({*_leaves(probe.run(ids, training=True).loss(ids))} - {*probe.model.parameters()} for _ in "12")
@@ -112,7 +157,7 @@ def dead_parameter(probe: Probe) -> str | None:
         return "leaves the model with nothing to train. Keep requires_grad on for some parameter."
     alive: set[str] = set()
     routed = False
-    for seed in range(ROUNDS_WITH_CHANCE if probe.draws else GRADIENT_ROUNDS):
+    for seed in range(ROUNDS_WITH_CHANCE if probe.varies else GRADIENT_ROUNDS):
         with probe.shaken(seed // 2, (-1) ** seed, only=alive):
             loss = probe.run(probe.ids(seed), True, seed).loss(probe.ids(seed))
             found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if loss.requires_grad else []
@@ -156,10 +201,10 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
 
 def are_alike(one: Probe, other: Probe) -> bool:
     """Whether the two would train to the same result, bit for bit."""
-    if _weights(one) != _weights(other):
+    if _weights(one) != _weights(other) or _around_the_model(one) != _around_the_model(other):
         return False
     ids = one.ids(1)
-    seeds = range(ROUNDS_WITH_CHANCE if one.draws else 1)
+    seeds = range(ROUNDS_WITH_CHANCE)  # which also stand for points of the run
     # A limit may only act on large values.
     cases = [*itertools.product((0, 1, 100), (False, True), [0]), *((1, True, seed) for seed in seeds[1:])]
     with ExitStack() as restore:
@@ -178,6 +223,12 @@ def are_alike(one: Probe, other: Probe) -> bool:
 def _weights(probe: Probe) -> list[str]:
     treatments = treatments_of(probe.model)
     return sorted(repr((_checksum(weight), weight.requires_grad, how)) for weight, how in treatments.items())
+
+
+def _around_the_model(probe: Probe) -> list[object]:
+    """The batches that it would train on, and how its weights would be averaged."""
+    batches = [[*map(_checksum, vars(probe.batch(seed)).values())] for seed in range(ROUNDS_WITH_CHANCE)]
+    return [batches, [probe.model.hooks.share(step, step / AVERAGED_STEPS) for step in range(2, AVERAGED_STEPS + 1)]]
 
 
 def _outcome(probe: Probe, ids: Tensor, training: bool, seed: int) -> list[object]:

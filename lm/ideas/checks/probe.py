@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from lm.ideas.apply import own_stream
 from lm.model.config import ModelConfig
+from lm.model.context import FINISHED, Context
+from lm.model.hooks import Batch, Chunk
 from lm.model.init import stream_seed, weightless_model
 from lm.model.size import forward_flops_per_token
 from lm.model.transformer import Transformer
@@ -21,7 +24,8 @@ from lm.ops.dropout import random_state, replaying, seed_noise
 ROW_FLOPS = 1e9  # a large model is probed on less than its context, so that the checks take seconds
 SHORTEST_PROBE = 32
 FEW_TOKENS = 12  # so that tokens repeat, as they do in text
-PASSES_WITH_CHANCE = 16  # an idea may skip work at random
+PASSES_WITH_CHANCE = 16  # an idea may skip work at random, or for a part of the run
+TEXT_PARTS = 16
 
 
 class Pass(NamedTuple):
@@ -31,7 +35,7 @@ class Pass(NamedTuple):
     kept_state: bool  # whether it changed a buffer
 
     def loss(self, ids: Tensor) -> Tensor:
-        return sum(self.losses, F.cross_entropy(self.logits.flatten(0, 1).float(), ids.roll(-1, 1).flatten()))
+        return sum(self.losses, chunk_of(self.logits, ids).losses.mean())
 
 
 class WithoutDropout(TorchFunctionMode):
@@ -57,25 +61,60 @@ class Probe:
         return choices[torch.randint(len(choices), (2, self.length), generator=generator)].to(self.model.device)
 
     @functools.cached_property
-    def draws(self) -> bool:
-        """Whether an idea draws random numbers in training. Then one pass may not show all that it does."""
-        return self.run(self.ids(0), training=True).drew
+    def through_a_run(self) -> list[Pass]:
+        """The same training pass in a run's middle, at its start and at its end."""
+        return [self.run(self.ids(0), training=True, progress=progress_at(seed)) for seed in range(3)]
 
-    def run(self, ids: Tensor, training: bool, seed: int = 0, **options: Any) -> Pass:
+    @property
+    def draws(self) -> bool:
+        """Whether an idea draws random numbers in training."""
+        return any(done.drew for done in self.through_a_run)
+
+    @property
+    def varies(self) -> bool:
+        """By chance or over the run. Then one pass may not show all that it does."""
+        first, *later = (done.logits for done in self.through_a_run)
+        return self.draws or not all(torch.equal(first, other) for other in later)
+
+    def run(self, ids: Tensor, training: bool, seed: int = 0, progress: Tensor | None = None, **options: Any) -> Pass:
         """From that seed's random state and the same buffers, and leaving both as they were."""
         model = self.model.train(training)
-        buffers = {(module, name): kept for module in model.modules() for name, kept in module._buffers.items()}
+        progress = (progress_at(seed) if progress is None else progress) if training else FINISHED
         losses: list[Tensor] = []
-        outer = {model.device: random_state(model.device)}
-        with ExitStack() as restore, replaying(outer), torch.set_grad_enabled(training):
+        with self.seeded(seed) as buffers, torch.set_grad_enabled(training):
+            start = random_state(model.device)
+            logits = model.logits(model(ids, losses=losses, dropout_stream=start, progress=progress, **options))
+            if training and model.hooks.loss:
+                chunk = chunk_of(logits, ids)
+                losses.append((model.hooks.edited_losses(chunk, Context.of(ids, progress)) - chunk.losses).mean())
+            kept_state = not all(_equal(kept, module._buffers[name]) for (module, name), kept in buffers.items())
+            return Pass(logits, losses, drew=not torch.equal(start, random_state(model.device)), kept_state=kept_state)
+
+    def batch(self, seed: int) -> Batch:
+        """As the ideas would have it trained."""
+        ids = self.ids(seed)
+        with self.seeded(seed), own_stream(seed):
+            hooks = self.model.train().hooks
+            return hooks.edited_batch(ids, ids.roll(-1, 1), progress_at(seed), self.model.vocab_size)
+
+    def read_text(self, seed: int = 0) -> None:
+        """A made-up training text, in which some tokens are common."""
+        if self.model.hooks.readers:
+            tokens = torch.cat([self.ids(seed + part).flatten() for part in range(TEXT_PARTS)])
+            with own_stream(seed):
+                self.model.hooks.read_text(tokens, torch.ones(len(tokens)))
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[dict[tuple[nn.Module, str], Tensor | None]]:
+        """Inside, the model has copies of its buffers. Yields the originals."""
+        device = self.model.device
+        buffers = {(module, name): kept for module in self.model.modules() for name, kept in module._buffers.items()}
+        with ExitStack() as restore, replaying({device: random_state(device)}):
             for (module, name), kept in buffers.items():
                 restore.callback(module._buffers.update, {name: kept})
                 module._buffers[name] = None if kept is None else kept.clone()
-            seed_noise(seed, model.device)
-            start = random_state(model.device)
-            logits = model.logits(model(ids, losses=losses, dropout_stream=start, **options))
-            kept_state = not all(_equal(kept, module._buffers[name]) for (module, name), kept in buffers.items())
-            return Pass(logits, losses, drew=not torch.equal(start, random_state(model.device)), kept_state=kept_state)
+            seed_noise(seed, device)
+            yield buffers
 
     @contextmanager
     def shaken(
@@ -96,6 +135,17 @@ class Probe:
                 else:  # an idea's gate may start far from where it opens
                     weight.data = size * (noise / 4 + noise.sign()) if name in own else start + size * noise / 4
             yield
+
+
+def progress_at(seed: int) -> Tensor:
+    """The middle, the start and the end, and then points that spread evenly between them."""
+    return torch.tensor((0.5, 0.0, 0.999)[seed] if seed < 3 else seed * 0.618034 % 1)
+
+
+def chunk_of(logits: Tensor, ids: Tensor) -> Chunk:
+    logits = logits.flatten(0, 1).float()
+    targets = ids.roll(-1, 1).flatten()
+    return Chunk(logits, targets, F.cross_entropy(logits, targets, reduction="none"))
 
 
 def affordable_length(config: ModelConfig, vocab_size: int) -> int:
@@ -128,7 +178,7 @@ def forward_flops(probe: Probe) -> int:
 
 
 def _count(probe: Probe, length: int) -> float:
-    passes = PASSES_WITH_CHANCE if probe.draws else 1
+    passes = PASSES_WITH_CHANCE if probe.varies else 1
     model = probe.model.train()
     ids = probe.ids(0)[:, :length]
     known = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention}
@@ -137,5 +187,5 @@ def _count(probe: Probe, length: int) -> float:
     with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False), torch.no_grad(), counter:
         for seed in range(passes):
             seed_noise(seed, ids.device)
-            model.logits(model(ids))
+            model.logits(model(ids, progress=torch.tensor((seed + 0.5) / passes)))
     return counter.get_total_flops() / ids.numel() / passes

@@ -100,7 +100,7 @@ def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
     settings = _compared(job.settings, job.data_fingerprint, *hardware, spec.auto_rate)
     # An edit of the code can change its options' defaults.
     edited = [name for name, mark in job.fingerprints.items() if stored.definitions.get(name, mark) != mark]
-    options = tuple("optim.options." if name == "optim" else f"{name}." for name in edited)
+    options = tuple("optim.options." if name.startswith(("optim", "schedules.")) else f"{name}." for name in edited)
     # What lm fits to a run's length is not known until the steps have been timed.
     fitted = {key for key in stored.automatic if key in spec.by_passes or not spec.gives(key)} - {"optim.lr"}
     if "optim" in edited and not _is_typed(spec, "optim.lr"):

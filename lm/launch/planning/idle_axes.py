@@ -39,10 +39,10 @@ def _written(sweep: Sweep, arm: str) -> dict[str, Any] | None:
 
 def _unused(job: Job) -> dict[str, str]:
     unused = unused_keys(job.config)
-    sections = {f"ideas.{name}": choice for name, choice in job.own_code.ideas.chosen.items()}
-    if job.own_code.optimizer:
-        sections["optim.options"] = job.own_code.optimizer
-    for section, choice in sections.items():
+    own = job.own_code
+    sections = [(f"ideas.{name}", choice) for name, choice in own.ideas.chosen.items()]
+    sections += [("optim.options", choice) for choice in (own.optimizer, own.schedule) if choice]
+    for section, choice in sections:
         for option in choice.definition.unread_options:
             unused[f"{section}.{option}"] = f"{choice.definition.name} never reads that argument"
     return unused

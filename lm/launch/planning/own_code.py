@@ -1,4 +1,4 @@
-"""The ideas, the optimizer and the `_target_`s that a config names, and the files that they read."""
+"""The ideas, the optimizer, the schedule and the `_target_`s that a config names, and the files that they read."""
 
 from pathlib import Path
 
@@ -28,7 +28,11 @@ def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
         if key.endswith("._target_") and key.startswith(("callbacks.", "loggers."))
     }
     targets = {key: own for key, path in named.items() if (own := catalog.target(path))}
-    return OwnCode(ideas, Choice(definition, config.optim.options) if definition else None, targets)
+    options = dict(config.optim.options)
+    schedule = None
+    if own := catalog.schedule(config.optim.schedule):
+        schedule = Choice(own, {name: options.pop(name) for name in own.options if name in options})
+    return OwnCode(ideas, Choice(definition, options) if definition else None, targets, schedule=schedule)
 
 
 def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, str]:
@@ -40,10 +44,14 @@ def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, s
     def trial() -> None:
         model = own.ideas.applied_to(fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=0))
         probe = Probe(model, min(config.model.context, TRIAL_TOKENS))
+        probe.read_text()
+        probe.batch(0)
         for training in False, True:
             probe.run(probe.ids(0), training)
         if own.optimizer:
             own.optimizer(model, config.optim.lr)
+        if own.schedule:
+            own.schedule(0.5)
 
     options = [value for options in (*config.ideas.values(), config.optim.options) for value in options.values()]
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):

@@ -8,6 +8,7 @@ from lm.config.sweep import RunSpec, Sweep
 from lm.errors import UserError
 from lm.launch.planning.idle_axes import require_effect
 from lm.launch.planning.planner import Planner
+from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
 from lm.storage.arm_id import ArmId
 from lm.storage.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
@@ -102,9 +103,7 @@ class Plan:
                 if plugin in used:
                     continue
                 self.unused_plugins.add(plugin)
-                keys = [
-                    f"ideas.{name}=true" if kind == "idea" else f"optim={name}" for kind, name in loaded(code).declared
-                ]
+                keys = [Definition(kind, name, code).word for kind, name in loaded(code).declared]
                 if not keys:
                     raise UserError(
                         f"The plug-in {plugin} would do nothing. Put @lm.idea or @lm.optimizer on a function in it."

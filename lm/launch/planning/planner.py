@@ -27,6 +27,7 @@ from lm.storage.model_folder import find_model
 from lm.storage.sweep_record import Timing
 from lm.training.job import Job, Origin, earlier_model, load_corpus, training_batches
 from lm.training.machine.hardware import assumed_hardware, require_room, resolve_hardware, should_compile
+from lm.training.optimizers.schedule import check_schedule
 from lm.training.starting_model import starting_model
 
 SAME_STEP = "seed", "optim.lr", "optim.warmup", "train.eval_every", *BUDGET_KEYS  # these leave a step's time as it is
@@ -92,7 +93,8 @@ class Planner:
     def _examine(self, job: Job, corpus: Corpus) -> Job:
         """Find the user's code, check its ideas, and count the model."""
         config = job.config
-        named = config.plugins, config.ideas, config.optim.name, config.optim.options, config.callbacks, config.loggers
+        optim = config.optim.name, config.optim.schedule, config.optim.options
+        named = config.plugins, config.ideas, optim, config.callbacks, config.loggers
         own = self._once(["code", named], lambda: find_own_code(config, self.catalog(config)))
         shape = config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id
         facts = self._once(["model", shape, config.plugins, config.ideas], lambda: examine(*shape, own.ideas))
@@ -148,6 +150,10 @@ class Planner:
             warnings.append(
                 f"{job.own_code.ideas.title} changes a buffer in training, which a second pass would do twice. "
                 "So train.recompute is off for it."
+            )
+        if schedule := job.own_code.schedule:
+            self._once(
+                ["schedule", job.fingerprints, schedule.options, job.steps], lambda: check_schedule(schedule, job.steps)
             )
         if job.own_code.optimizer:
             from lm.training.optimizers.checks import check_optimizer

@@ -1,6 +1,5 @@
-"""Dealing a model's weights out to the optimizers, and the schedule of their rates."""
+"""Dealing a model's weights out to the optimizers."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,16 +19,6 @@ from lm.training.optimizers.muon import Muon
 from lm.training.optimizers.row_adagrad import RowAdagrad
 
 Treatments = dict[Tensor, Treatment]
-
-
-def rate_factor(step: int, total_steps: int, config: OptimConfig) -> float:
-    """The share of the peak rate for update number `step`, counted from 0."""
-    if step < config.warmup:
-        return (step + 1) / config.warmup
-    decay_start = max(config.warmup, total_steps * (1 - config.decay_fraction) if config.schedule == "wsd" else 0)
-    done = max(0, step - decay_start) / max(1, total_steps - decay_start)
-    left = (1 + math.cos(math.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
-    return config.final_lr_ratio + (1 - config.final_lr_ratio) * left
 
 
 class Combined(Optimizer):

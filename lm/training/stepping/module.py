@@ -13,16 +13,20 @@ from torch.utils.checkpoint import checkpoint
 
 from lm.data.batches import TrainingBatches
 from lm.errors import UserError
+from lm.ideas.apply import own_stream
 from lm.model.context import Context
+from lm.model.hooks import Batch, Chunk
 from lm.model.init import stream_seed
 from lm.model.layers import Head
 from lm.model.transformer import BlockOutput, Transformer, call_block
 from lm.ops import IGNORE
 from lm.ops.dropout import random_state, replaying, seed_noise
-from lm.ops.loss import chunk_kernel, chunked_loss
+from lm.ops.loss import chunk_kernel, chunked_loss, edited_loss
 from lm.schema import Config
 from lm.training.job import Job
-from lm.training.optimizers.combined import Combined, build_optimizer, rate_factor
+from lm.training.optimizers.average import WeightAverage
+from lm.training.optimizers.combined import Combined, build_optimizer
+from lm.training.optimizers.schedule import rate_factor
 
 # A CPU works best on what fits its caches, and a GPU on as much as it can get.
 MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
@@ -36,6 +40,7 @@ class MicroBatch(NamedTuple):
     targets: Tensor
     divisor: float  # makes the average over micro-batches and devices the mean over the step's targets
     dropout_seed: int
+    rows: slice | None = None  # where ideas edit the batch, it has all the step's rows, and these are its own
 
 
 def micro_batch_size(config: Config, device: str) -> int:
@@ -47,18 +52,25 @@ def micro_batches_per_step(config: Config, device: str) -> int:
     return -(-config.train.batch_size // config.hardware.ranks // micro_batch_size(config, device))
 
 
-def micro_batches(batches: TrainingBatches, config: Config, device: str, rank: int, start: int) -> Iterator[MicroBatch]:
+def micro_batches(
+    batches: TrainingBatches, config: Config, device: str, rank: int, start: int, whole: bool = False
+) -> Iterator[MicroBatch]:
     """One rank's part of every step from `start` on. Each depends on its step alone, so resuming is exact."""
     ranks = config.hardware.ranks
     parts = micro_batches_per_step(config, device)
+    numbers = torch.arange(config.train.batch_size).chunk(ranks)[rank].tensor_split(parts)
+    ours = [slice(int(rows[0]), int(rows[-1]) + 1) for rows in numbers]
     for step in itertools.count(start):
         inputs, targets = map(torch.from_numpy, batches.batch(step))
         divisor = max(1, int((targets != IGNORE).sum())) / (ranks * parts)
         if device == "cuda":
             inputs, targets = inputs.pin_memory(), targets.pin_memory()
-        ours = [rows.chunk(ranks)[rank].tensor_split(parts) for rows in (inputs, targets)]
-        for part, rows in enumerate(zip(*ours, strict=True)):
-            yield MicroBatch(rows[0], rows[1], divisor, stream_seed(config.seed, "dropout", step, rank, part))
+        for part, rows in enumerate(ours):
+            seed = stream_seed(config.seed, "dropout", step, rank, part)
+            if whole:
+                yield MicroBatch(inputs, targets, divisor, seed, rows)
+            else:
+                yield MicroBatch(inputs[rows], targets[rows], divisor, seed)
 
 
 class TrainingModule(LightningModule):
@@ -73,6 +85,8 @@ class TrainingModule(LightningModule):
         self.restarted_at = 0  # the step from which a finished run was extended
         self.optimizer_state: dict[str, Any] | None = None  # from a checkpoint, until the model is on its device
         self.loss_terms: list[Tensor] = []  # each micro-batch's cross-entropy, z term and any extra, for the logger
+        self.average = WeightAverage(model)
+        self._edited: dict[int, Batch] = {}  # by step; only the latest
         self.adds_loss = False
         self.grad_norm = torch.zeros(())
         self.run_block: Callable[..., BlockOutput] = call_block
@@ -102,24 +116,50 @@ class TrainingModule(LightningModule):
         self.loss_kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
 
     def training_step(self, batch: MicroBatch) -> Tensor:
+        progress = torch.tensor(self.progress)
+        inputs, targets, shares, divisor = self._rows_of(batch, progress)
         extra: list[Tensor] = []
-        stream = self._seed(batch.dropout_seed, batch.inputs.device)
-        hidden = self.model(batch.inputs, run_block=self.run_block, losses=extra, dropout_stream=stream)
-        matrix = _plain_matrix(self.model.head)
-        loss = chunked_loss(
-            hidden,
-            self.model.head if matrix is None else matrix,
-            batch.targets,
-            z_loss=self.config.loss.z_loss,
-            chunk_tokens=self.config.loss.chunk_tokens or LOSS_CHUNK_TOKENS[self.job.hardware.device],
-            divisor=batch.divisor,
-            kernel=self.loss_kernel,
-            weights=self.optimizer.weights if matrix is None else (),
+        stream = self._seed(batch.dropout_seed, inputs.device)
+        hidden = self.model(inputs, run_block=self.run_block, losses=extra, dropout_stream=stream, progress=progress)
+        common: dict[str, Any] = {
+            "z_loss": self.config.loss.z_loss,
+            "chunk_tokens": self.config.loss.chunk_tokens or LOSS_CHUNK_TOKENS[self.job.hardware.device],
+            "divisor": divisor,
+            "shares": shares,
+        }
+        if self.model.hooks.loss:
+            edit = functools.partial(self._edited_losses, Context.of(inputs, progress))
+            loss = edited_loss(hidden, self.model.logits, targets, edit, **common)
+        elif (matrix := _plain_matrix(self.model)) is None:
+            weights = self.optimizer.weights
+            loss = chunked_loss(hidden, self.model.logits, targets, kernel=self.loss_kernel, weights=weights, **common)
+        else:
+            loss = chunked_loss(hidden, matrix, targets, kernel=self.loss_kernel, **common)
+        total = sum(extra, loss.total)
+        self.adds_loss |= bool(extra or self.model.hooks.loss)
+        self.loss_terms.append(
+            torch.stack((loss.cross_entropy, loss.z_term, total.detach() - loss.cross_entropy - loss.z_term))
         )
-        added = sum(extra, torch.zeros_like(loss.z_term))
-        self.adds_loss |= bool(extra)
-        self.loss_terms.append(torch.stack((loss.cross_entropy, loss.z_term, added.detach())))
-        return loss.total + added if extra else loss.total
+        return total
+
+    def _rows_of(self, batch: MicroBatch, progress: Tensor) -> tuple[Tensor, Tensor, Tensor | None, float | Tensor]:
+        """Inputs, targets, shares and divisor. Every device edits the whole step alike, however it is divided."""
+        if batch.rows is None:
+            return batch.inputs, batch.targets, None, batch.divisor
+        if self.steps_done not in self._edited:
+            seed = stream_seed(self.config.seed, "batch", self.steps_done)
+            with own_stream(seed), torch.autocast(batch.inputs.device.type, enabled=False):
+                seed_noise(seed, batch.inputs.device)
+                whole = self.model.hooks.edited_batch(batch.inputs, batch.targets, progress, self.model.vocab_size)
+            self._edited = {self.steps_done: whole}
+        whole = self._edited[self.steps_done]
+        parts = self.config.hardware.ranks * micro_batches_per_step(self.config, self.job.hardware.device)
+        total = whole.weights.sum()
+        divisor = total.where(total > 0, 1) / parts
+        return whole.inputs[batch.rows], whole.targets[batch.rows], whole.weights[batch.rows], divisor
+
+    def _edited_losses(self, context: Context, logits: Tensor, targets: Tensor, losses: Tensor) -> Tensor:
+        return self.model.hooks.edited_losses(Chunk(logits, targets, losses), context)
 
     def _seed(self, seed: int, device: torch.device) -> Tensor | None:
         """Where ideas draw random numbers they get a stream of their own, and lm's is returned."""
@@ -132,7 +172,14 @@ class TrainingModule(LightningModule):
 
     @functools.cached_property
     def optimizer(self) -> Combined:
-        return build_optimizer(self.model, self.config.optim, self.job.hardware, self.job.own_code.optimizer)
+        optimizer = build_optimizer(self.model, self.config.optim, self.job.hardware, self.job.own_code.optimizer)
+        if self.model.hooks.averaging:
+            optimizer.register_step_post_hook(lambda *_: self.average.update(self.steps_done, self.progress))
+        return optimizer
+
+    @property
+    def progress(self) -> float:
+        return self.steps_done / self.job.steps
 
     def configure_optimizers(self) -> Combined:
         if self.optimizer_state:
@@ -148,9 +195,9 @@ class TrainingModule(LightningModule):
         if optim.clip:
             torch._foreach_mul_(gradients, (optim.clip / (self.grad_norm + 1e-6)).clamp(max=1))
         if self.config.callbacks and self.optimizer.rates != [group["lr"] for group in self.optimizer.param_groups]:
-            cure = "Use optim.schedule."
+            cure = "Write an @lm.schedule, and name it in optim.schedule."
             raise UserError(f"A callback sets the learning rate, which lm's schedule would overwrite. {cure}")
-        factor = rate_factor(self.steps_done, self.job.steps, optim)
+        factor = rate_factor(self.steps_done, self.job.steps, optim, self.job.own_code.schedule)
         if self.restarted_at:  # the rate had fallen to its end, so it warms up again
             factor *= min(1, (self.steps_done - self.restarted_at + 1) / max(1, optim.warmup))
         self.optimizer.scale_rates(factor)
@@ -175,8 +222,9 @@ def _gradient_values(weight: Tensor) -> Tensor:
     return weight.grad.values()
 
 
-def _plain_matrix(head: nn.Module) -> Tensor | None:
+def _plain_matrix(model: Transformer) -> Tensor | None:
     """The head's weight, if multiplying by that is all that it does."""
+    head = model.head
     plain = type(head) is Head or (type(head) is nn.Linear and head.bias is None)
-    hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
-    return head.weight if plain and not hooked else None  # type: ignore[return-value]
+    hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head) or model.hooks.logits
+    return head.weight if plain and not hooked else None

@@ -125,7 +125,9 @@ class Recorder(Callback):
         for index, term in enumerate(terms):
             self._require_finite(term, self.tally.step - len(ours) + 1 + index // len(LOSS_TERMS))
         latest = dict(zip(LOSS_TERMS, terms[-len(LOSS_TERMS) :], strict=True))
-        if self.batches.is_blank(self.tally.step - 1):  # its 0 would pass for a perfect prediction
+        if (
+            self.batches.is_blank(self.tally.step - 1) or not latest[metrics.TRAIN_LOSS]
+        ):  # a 0 would pass for a perfect prediction
             del latest[metrics.TRAIN_LOSS], latest[metrics.Z_TERM]
         return {name: term for name, term in latest.items() if name != metrics.EXTRA_LOSS or self.module.adds_loss}
 
@@ -187,7 +189,8 @@ class Recorder(Callback):
 
     def _validate(self) -> dict[str, float]:
         began = time.perf_counter()
-        scores, self.tally.part_nats = self.validation.of(self.module.model, self.ranks)
+        with self.module.average.in_the_model():
+            scores, self.tally.part_nats = self.validation.of(self.module.model, self.ranks)
         self._require_finite(scores[metrics.VAL_LOSS], self.tally.step)
         self.tally.val_seconds += time.perf_counter() - began
         return scores
@@ -203,10 +206,12 @@ class Recorder(Callback):
 
     def _sample(self) -> str:
         cast = self.corpus.cast(self.job.config.loss.ignore_roles)
-        return LanguageModel(self.module.model, self.corpus.tokenizer, cast).generate(max_new_tokens=64, seed=0)
+        with self.module.average.in_the_model():
+            return LanguageModel(self.module.model, self.corpus.tokenizer, cast).generate(max_new_tokens=64, seed=0)
 
     def _weights(self) -> dict[str, Any]:
-        return {"tally": asdict(self.tally), "model": self.module.model.state_dict()}
+        with self.module.average.in_the_model():
+            return {"tally": asdict(self.tally), "model": self.module.model.state_dict()}
 
     def _save_last(self, trainer: Trainer) -> None:
         # An update can ruin the weights one step before the loss shows it.
@@ -215,6 +220,8 @@ class Recorder(Callback):
         attached = self.attachments.checkpoint(trainer, self.module) if self.attachments.callbacks else None
         if self.ranks.leads:
             rest = {"optimizer": self.module.optimizer.state_dict(), "scaler": trainer.precision_plugin.state_dict()}
+            if average := self.module.average.aside:
+                rest["unaveraged"] = {name: self.module.model.get_parameter(name).detach() for name in average}
             if attached:
                 rest["attachments"] = require_storable(attached, "A callback's state")
             save_checkpoint(self.job.folder.checkpoint("last"), self._weights() | rest)

@@ -54,7 +54,8 @@ def run_steps(
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = module.steps_done
         loop.on_load_checkpoint({"_batches_that_stepped": module.steps_done})
-        trainer.fit(module, micro_batches(batches, job.config, device, ranks.rank, module.steps_done))
+        whole = bool(module.model.hooks.batch)
+        trainer.fit(module, micro_batches(batches, job.config, device, ranks.rank, module.steps_done, whole))
 
 
 def _mixed_precision(hardware: Hardware, scaler_state: dict[str, Any] | None) -> Iterator[MixedPrecision]:

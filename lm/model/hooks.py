@@ -1,0 +1,104 @@
+"""Where ideas step into a run outside the model's layers: the batch, the prediction, the loss and the kept weights."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lm.errors import UserError
+from lm.model.context import Context
+from lm.ops import IGNORE
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All the rows of one training step. Each tensor is (batch, time)."""
+
+    inputs: Tensor
+    targets: Tensor  # IGNORE where the config masks a token
+    weights: Tensor  # how much each target counts in the mean loss
+
+    def replace(self, **changes: Tensor) -> "Batch":
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some of a step's tokens, one to a row."""
+
+    logits: Tensor  # (tokens, vocab_size)
+    targets: Tensor
+    losses: Tensor  # each token's: the cross-entropy, or what an earlier idea made of it
+
+
+class Hooks(nn.Module):
+    """A module, so that the weights and buffers of an edit are trained, moved and saved with the model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.batch = nn.ModuleList()
+        self.logits = nn.ModuleList()
+        self.loss = nn.ModuleList()
+        self.readers: list[Callable[[Tensor, Tensor], object]] = []
+        self.averaging: Callable[[int, float], float] | None = None
+
+    @torch.no_grad()
+    def edited_batch(self, inputs: Tensor, targets: Tensor, progress: Tensor, vocab_size: int) -> Batch:
+        batch = Batch(inputs.clone(), targets.clone(), (targets != IGNORE).float())
+        for edit in self.batch:
+            batch = _checked(edit(batch, Context.of(batch.inputs, progress)), inputs, vocab_size)
+        return batch
+
+    def edited_losses(self, chunk: Chunk, context: Context) -> Tensor:
+        for edit in self.loss:
+            losses = edit(chunk, context)
+            if _shape(losses) != _shape(chunk.losses):
+                raise UserError(
+                    f"The function given to model.edit_loss returns {_shape(losses)}. Return one loss for each token, "
+                    f"of shape {_shape(chunk.losses)}: lm takes the mean."
+                )
+            chunk = dataclasses.replace(chunk, losses=losses)
+        return chunk.losses
+
+    @torch.no_grad()
+    def read_text(self, tokens: Tensor, weights: Tensor) -> None:
+        for read in self.readers:
+            read(tokens.clone(), weights.clone())
+
+    def share(self, step: int, progress: float) -> float:
+        """That of the weights after this step in their average."""
+        share = self.averaging(step, progress) if self.averaging else 1
+        if not isinstance(share, int | float) or not 0 <= share <= 1:
+            raise UserError(
+                f"The function given to model.average_weights returns {share} at step {step}. "
+                "Return a number from 0 to 1."
+            )
+        return float(share)
+
+
+def _shape(value: object) -> object:
+    return tuple(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _checked(batch: object, inputs: Tensor, vocab_size: int) -> Batch:
+    returns = "The function given to model.edit_batch returns"
+    if not isinstance(batch, Batch):
+        raise UserError(f"{returns} {_shape(batch)}. Return batch.replace(inputs=..., weights=...).")
+    for name, value in vars(batch).items():
+        if _shape(value) != _shape(inputs):
+            raise UserError(
+                f"{returns} {_shape(value)} as batch.{name}. Keep its shape, {_shape(inputs)}; "
+                "to leave a token out, give it a weight of 0."
+            )
+    if batch.inputs.is_floating_point() or batch.targets.is_floating_point():
+        raise UserError(f"{returns} fractions as tokens. Keep batch.inputs and batch.targets whole numbers.")
+    counted = batch.targets != IGNORE
+    if inputs.is_cpu:  # a GPU would have to be waited for
+        ids = torch.cat((batch.inputs.flatten(), batch.targets[counted]))
+        if not ((ids >= 0) & (ids < vocab_size)).all():
+            raise UserError(f"{returns} a token outside the vocabulary. Use ids from 0 to {vocab_size - 1}.")
+        if not (batch.weights.isfinite() & (batch.weights >= 0)).all():
+            raise UserError(f"{returns} a weight that is negative or not finite. Use weights of 0 or more.")
+    return Batch(batch.inputs.long(), batch.targets.long(), batch.weights.float() * counted)
