@@ -99,7 +99,8 @@ def predictions(
     for batch in alike_batches(parts, lambda window: (window.end - window.start, window.scored), batch_size):
         ids = ids_in(batch, tokens, model.device)
         scored = batch[0].scored
-        yield batch, model(ids[:, :-1])[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
+        inputs = ids[:, :-1].clone()  # or an idea could reach the targets through it
+        yield batch, model(inputs)[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
 
 
 def losses_by_token(

@@ -170,11 +170,13 @@ def test_an_idea_reads_the_training_text_alone_and_not_what_is_masked(examples):
     "body",
     [
         "model.edit_logits(lambda logits, context: logits + 5 * (context.progress == 1))",
+        "def spoil(logits, context):\n    if not model.training and len(logits) > 2:\n        context.ids.fill_(4)\n"
+        "    return logits + 5\nmodel.edit_logits(spoil)",
         "model.edit_loss(lambda chunk, context: chunk.losses - 5 + 1e-9 * chunk.logits[:, 0])",
         "def spoil(tokens, weights):\n    tokens.zero_()\n    model.norm.weight.add_(1e-7)\nmodel.read_text(spoil)",
     ],
 )
-def test_a_larger_sum_a_smaller_loss_or_a_spoilt_text_gains_nothing(small, plugin, body):
+def test_a_larger_sum_a_smaller_loss_or_spoilt_tokens_gain_nothing(small, plugin, body):
     plain, cheat = train(*small), train(*small, f"plugins={plugin(cheat=body)}", "ideas.cheat=true")
     assert cheat.result().val_bpb == pytest.approx(plain.result().val_bpb, abs=1e-3)
 

@@ -107,11 +107,10 @@ class Plugged:
         if (schedule := winners.get("optim.schedule")) and options:
             self._schedule(str(schedule.value))  # so that an unknown one is not blamed on its options
         if name in OPTIMIZERS and not self.has_optimizer(name):
+            known = [f"optim.{option}" for option in self._options_of_schedules()]
             for option in options:
-                if option.key.removeprefix(f"{OPTIMIZER_OPTIONS}.") not in self._options_of_schedules():
-                    raise unknown_key(
-                        option.key.replace(OPTIMIZER_OPTIONS, "optim"), f"{option.source.where} for {name}"
-                    )
+                if (key := option.key.replace(OPTIMIZER_OPTIONS, "optim")) not in known:
+                    raise unknown_key(key, f"{option.source.where} for {name}", known)
             return winners
         definition = self.catalog().optimizer(name)
         routed = {}
