@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lm.config.command import Command
     from lm.config.sweep import Sweep
     from lm.inference.language_model import LanguageModel
+    from lm.reporting.outputs.comparison import ComparisonResults
     from lm.reporting.outputs.notebook import Results
     from lm.training.job import Job
 
@@ -76,22 +77,29 @@ def sweep(*words: str) -> "Results":
 
 
 def report(
-    folder: str | Path,
-    *,
+    folder: str | Path | Sequence[str | Path],
+    *others: str | Path,
     by: str | None = None,
     metric: str | None = None,
     tuned: str | Sequence[str] = (),
     baseline: str | Sequence[str] = (),
     out: str | Path | None = None,
-) -> "Results":
-    """Compare the runs below `folder`, as `lm report` would."""
-    from lm.reporting import make_report
+) -> "Results | ComparisonResults":
+    """Compare the runs below `folder`, or set several folders side by side, as `lm report` would."""
+    from lm.reporting import make_comparison, make_report
+    from lm.reporting.outputs.comparison import ComparisonResults
     from lm.reporting.outputs.notebook import Results
 
     tuned, baseline = ([given] if isinstance(given, str) else given for given in (tuned, baseline))
     with _as_python_errors():
         where = None if out is None else user_path(out)
-        return Results(make_report(user_path(folder), tuned=tuned, baselines=baseline, by=by, metric=metric, out=where))
+        folders = [*map(user_path, [folder] if isinstance(folder, str | Path) else folder), *map(user_path, others)]
+        if not folders:
+            raise UserError("lm.report got an empty list. Give it a folder of runs, such as runs/default.")
+        question: dict[str, Any] = {"tuned": tuned, "baselines": baseline, "by": by, "metric": metric}
+        if len(folders) > 1:
+            return ComparisonResults(make_comparison(folders, out=where, **question))
+        return Results(make_report(folders[0], out=where, **question))
 
 
 def runs(folder: str | Path = "runs") -> "DataFrame":

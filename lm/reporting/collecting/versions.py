@@ -99,7 +99,7 @@ def _versions_at(
 def _is_default(factor: Factor, versions: Sequence[Version], levels: Levels) -> bool:
     """Whether it is an option that changed only with the code, and so is a part of the edit."""
     for version in versions:
-        owners = ["optim.options" if within(name, "optim") else name for name in version.marks]
+        owners = ["optim.options" if within(name, "optim", "schedules") else name for name in version.marks]
         if within(factor.name, *owners):
             places = {(arm[version.factor], arm[factor.name]) for arm in levels.values()}
             return len(places) == len({place for place, _ in places})

@@ -45,9 +45,8 @@ def write_confirmation(report: Report, out: Path) -> None:
 def _of_finalists(report: Report, arms: Sequence[Arm]) -> tuple[str, dict[str, Any]]:
     plugins = {arm: {"plugins": plugins_of(report, arm.runs[0])} for arm in arms}
     named = {arm.levels: _settings(arm, pin_rate=True) | plugins[arm] for arm in arms}
-    baseline, winner = named.values()
-    shared = {key: value for key, value in baseline.items() if winner.get(key, ...) == value}
-    experiment = _base_config(report, arms, shared) | {"plugins": shared.get("plugins", [])}
+    shared = _shared(named)
+    experiment = _base_config(report, arms, shared) | plugins[arms[0]]
     runs = [str(arm.runs[0].path.absolute()) for arm in arms]
     experiment["ablation"] = {"arms": _named_arms(named, shared, []), "confirms": runs, **_scoring(report)}
     experiment["hydra"] = {"sweeper": {"params": {"seed": _unused_seeds(report, CONFIRMING_SEEDS)}}}
@@ -58,14 +57,13 @@ def _of_all(report: Report) -> tuple[str, dict[str, Any]]:
     paired = {levels for effect in report.effects + report.effects_by for levels in effect.arms}
     arms = [arm for levels, arm in report.arms.items() if levels in paired]
     axes, named = _layout(report, arms)
-    first, *later = named.values()
-    shared = {key: value for key, value in first.items() if all(key in settings for settings in later)}
+    shared = _shared(named)
     experiment = _base_config(report, arms, shared)
 
     names = [axis.name for axis in axes]
     asks_by = report.by in names or (report.by == ARM and len(names) + 1 == len(report.compared))
     ablation = {
-        "arms": _named_arms(named, shared, report.tuned) if later else None,
+        "arms": _named_arms(named, shared, report.tuned) if len(named) > 1 else None,
         "by": report.by if asks_by else None,
         **_scoring(report),
         "ladder": report.record.question.ladder or None,
@@ -76,6 +74,12 @@ def _of_all(report: Report) -> tuple[str, dict[str, Any]]:
     params["seed"] = _unused_seeds(report, max(FEWEST_SEEDS, *(len(arm.runs) for arm in arms)))
     experiment["hydra"] = {"sweeper": {"params": params}}
     return HEADER + WITHOUT_BY if report.by and not asks_by else HEADER, experiment
+
+
+def _shared(arms: dict[ArmId, Settings]) -> Settings:
+    """The first one's value of each key that they all have."""
+    first, *later = arms.values()
+    return {key: value for key, value in first.items() if all(key in settings for settings in later)}
 
 
 def _scoring(report: Report) -> dict[str, Any]:

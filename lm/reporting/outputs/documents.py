@@ -67,6 +67,10 @@ def latex_table(table: Table, held_equal: str | None, label: str | None = None) 
 
 
 def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
+    return template("report.html").render(report=report, page=page, plots=plots)
+
+
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lm.reporting.outputs", "templates"),
         autoescape=True,
@@ -76,7 +80,7 @@ def as_html(report: Report, page: Page, plots: Mapping[str, Plot]) -> str:
     )
     environment.filters["base64"] = lambda image: base64.b64encode(image).decode()
     environment.filters["one_line"] = one_line
-    return environment.get_template("report.html").render(report=report, page=page, plots=plots)
+    return environment.get_template(name)
 
 
 def as_markdown(report: Report, page: Page) -> str:
@@ -84,25 +88,25 @@ def as_markdown(report: Report, page: Page) -> str:
 
 
 def _blocks(report: Report, page: Page) -> Iterator[str]:
-    yield f"# Report on {_markdown(report.name)}"
-    yield f"**{_markdown(' '.join(page.answer))}**"
-    yield from map(_markdown, filter(None, [page.held_equal, *page.worth]))
+    yield f"# Report on {markdown(report.name)}"
+    yield f"**{markdown(' '.join(page.answer))}**"
+    yield from map(markdown, filter(None, [page.held_equal, *page.worth]))
     yield f"{page.scope}. The plots are in report.html."
     if page.cautions:
-        yield "\n".join(f"- {_markdown(caution)}" for caution in page.cautions)
+        yield "\n".join(f"- {markdown(caution)}" for caution in page.cautions)
     for name, table in page.tables.items():
         if name in ANSWERS:
             yield from markdown_table(table)
     if page.next_rung_command:
         yield from ("Extend the ladder:", f"    {page.next_rung_command}")
     if page.winner:
-        yield from ("## Best run", f"{_markdown(page.winner)} Try it:", f"    {page.generate_command}")
+        yield from ("## Best run", f"{markdown(page.winner)} Try it:", f"    {page.generate_command}")
     if page.confirm_command:
         yield from (f"{page.confirm_title}:", f"    {page.confirm_command}")
     if page.edits:
         yield "## Versions"
     for edit in page.edits:
-        yield from filter(None, [_markdown(edit.title), "\n".join(f"    {line}" for line in edit.lines)])
+        yield from filter(None, [markdown(edit.title), "\n".join(f"    {line}" for line in edit.lines)])
     for name, table in page.tables.items():
         if name not in ANSWERS:
             yield from markdown_table(table)
@@ -110,15 +114,15 @@ def _blocks(report: Report, page: Page) -> Iterator[str]:
 
 def markdown_table(table: Table) -> Iterator[str]:
     def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(_markdown, cells))} |"
+        return f"| {' | '.join(map(markdown, cells))} |"
 
     rule = line(["---" if column.words else "--:" for column in table.columns])
-    yield f"## {_markdown(table.title)}"
+    yield f"## {markdown(table.title)}"
     yield "\n".join([line([column.title for column in table.columns]), rule, *map(line, table.rows)])
     if table.caption:
         yield table.caption
 
 
-def _markdown(text: str) -> str:
+def markdown(text: str) -> str:
     """An underscore inside a word is no markup, and reads better left alone."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))

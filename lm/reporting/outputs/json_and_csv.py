@@ -100,7 +100,11 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
             for f in report.fates
         ],
     }
-    # JSON has no infinity, but a level can be one.
+    return plain_json(content)
+
+
+def plain_json(content: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity, but a level can be one."""
     return json.loads(json.dumps(content), parse_constant=lambda name: str(float(name)))
 
 

@@ -43,13 +43,13 @@ class Results:
     @cached_property
     def effects(self) -> "DataFrame":
         """A row for each change against its baseline, averaged over the other factors."""
-        return _frame([exports.effect_fields(effect) for effect in self._report.effects], exports.EFFECT_FIELDS)
+        return frame([exports.effect_fields(effect) for effect in self._report.effects], exports.EFFECT_FIELDS)
 
     @cached_property
     def effects_by(self) -> "DataFrame":
         """A row for each change at each level of `by`."""
         rows = [exports.effect_fields(effect) for effect in self._report.effects_by]
-        return _frame(rows, ("by", "at", *exports.EFFECT_FIELDS))
+        return frame(rows, ("by", "at", *exports.EFFECT_FIELDS))
 
     @cached_property
     def arms(self) -> "DataFrame":
@@ -62,14 +62,14 @@ class Results:
                 ratio = row[name] or {}
                 row |= {name: ratio.get("value"), f"{name}_low": ratio.get("low"), f"{name}_high": ratio.get("high")}
             rows.append(row)
-        return _frame(rows, rows[0] if rows else ["label"])
+        return frame(rows, rows[0] if rows else ["label"])
 
     @cached_property
     def runs(self) -> "DataFrame":
         """A row for each run, counted or not. `folder` can be passed to `lm.load`."""
         rows = [exports.run_fields(self._report, fate) for fate in self._report.fates]
         rows = [row | {"folder": row["folder"] and self.folder / row["folder"]} for row in rows]
-        return _frame(rows, rows[0] if rows else ["folder"])
+        return frame(rows, rows[0] if rows else ["folder"])
 
     @cached_property
     def _page(self) -> Page:
@@ -79,13 +79,17 @@ class Results:
         return f"<Results of {one_line(str(self.folder))}: {self.answer}>"
 
     def _repr_html_(self) -> str:
-        """In a frame of its own, where the report's style cannot reach the notebook's page."""
         shared = for_sharing(self._report)  # a notebook gets passed on with its output
-        page = html.escape(as_html(shared, Page(shared), draw_plots(shared, "svg")))
-        return f'<iframe title="lm report" sandbox style="width:100%;height:800px;border:0" srcdoc="{page}"></iframe>'
+        return framed(as_html(shared, Page(shared), draw_plots(shared, "svg")))
 
 
-def _frame(rows: list[dict[str, Any]], columns: Iterable[str]) -> "DataFrame":
+def framed(document: str) -> str:
+    """In a frame of its own, where the report's style cannot reach the notebook's page."""
+    page = html.escape(document)
+    return f'<iframe title="lm report" sandbox style="width:100%;height:800px;border:0" srcdoc="{page}"></iframe>'
+
+
+def frame(rows: list[dict[str, Any]], columns: Iterable[str]) -> "DataFrame":
     import pandas
 
     return pandas.DataFrame(rows, columns=list(columns))

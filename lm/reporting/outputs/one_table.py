@@ -1,15 +1,14 @@
 """One of a report's tables in a file of its own, for a paper."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from lm.errors import UserError
 from lm.files import write_text
 from lm.reporting.outputs.documents import STAMP, latex_table, markdown_table
-from lm.reporting.pages.page import Page
-from lm.reporting.pages.sharing import for_sharing
-from lm.reporting.report import Report
+from lm.reporting.pages.columns import Table
 
 STAMPS = {".tex": f"% {STAMP}", ".md": f"<!-- {STAMP} -->"}
 
@@ -30,12 +29,11 @@ class TableFile:
         if self.path.exists() and STAMP.encode() not in self.path.read_bytes().partition(b"\n")[0]:
             raise UserError(f"lm did not write {self.path}, and would replace all of it. Give --to a new file.")
 
-    def write(self, report: Report) -> None:
-        page = Page(for_sharing(report))
-        if not (table := page.tables.get(self.name)):
-            raise UserError(f"This report has no table '{self.name}'. Give --table one of {', '.join(page.tables)}.")
+    def write(self, tables: Mapping[str, Table], held_equal: str | None = None) -> None:
+        if not (table := tables.get(self.name)):
+            raise UserError(f"This report has no table '{self.name}'. Give --table one of {', '.join(tables)}.")
         if self.path.suffix == ".tex":
-            text = "\n".join(latex_table(table, page.held_equal, self.label or f"tab:{self.name}"))
+            text = "\n".join(latex_table(table, held_equal, self.label or f"tab:{self.name}"))
         else:
             text = "\n\n".join(markdown_table(table))
         write_text(self.path, f"{STAMPS[self.path.suffix]}\n{text}\n")

@@ -38,16 +38,14 @@ def print_report(report: Report) -> None:
     _heading(f"Report on {one_line(report.name)}: {page.scope}")
     if table := page.tables.get("setup"):
         for what, value in table.rows[:-1]:  # without the command
-            _paragraph(value, bullet=f"{what}: ", style="dim")
+            print_paragraph(value, bullet=f"{what}: ", style="dim")
     for name in "arms", "costs", "ladder", "tuning", "interactions":
         if table := page.tables.get(name):
-            _heading(table.title)
-            _print_columns(table.columns)
-            _paragraph(table.caption, style="dim")
+            print_table(table)
     if page.edits:
         _heading("Versions")
     for edit in page.edits:
-        _paragraph(edit.title)
+        print_paragraph(edit.title)
         for line in edit.lines:
             console.print(Text(f"  {line}", DIFF_STYLES.get(line[0], "dim")))
     if table := page.tables.get("exceptions"):
@@ -55,25 +53,22 @@ def print_report(report: Report) -> None:
     if table := page.tables.get("rates"):
         _heading(table.title)
         for arm, rate, trials in table.rows:
-            _paragraph(f"{arm}: {rate}. Tried {trials}", bullet="- ")
+            print_paragraph(f"{arm}: {rate}. Tried {trials}", bullet="- ")
     for name, effects in ("effects", report.effects), ("effects_by", report.parts):
         if effects:
             _print_effects(page.tables[name], effects)
     if report.speedups:
         _print_speedups(page.tables["speedups"], list(report.speedups.values()))
-    if page.cautions:
-        _heading("Take care")
-        for caution in page.cautions:
-            _paragraph(caution, bullet="- ")
+    print_cautions(page.cautions)
 
     console.print()
-    _paragraph(" ".join(page.answer), style="bold")
+    print_paragraph(" ".join(page.answer), style="bold")
     for sentence in filter(None, [page.held_equal, *page.worth]):
-        _paragraph(sentence)
+        print_paragraph(sentence)
     if page.next_rung_command:
         console.print(f"Extend the ladder:\n  {page.next_rung_command}")
     if page.winner:
-        _paragraph(f"{page.winner} Try it:")
+        print_paragraph(f"{page.winner} Try it:")
         console.print(f"  {page.generate_command}")
     if page.confirm_command:
         console.print(f"{page.confirm_title}:\n  {page.confirm_command}")
@@ -82,14 +77,29 @@ def print_report(report: Report) -> None:
         console.print(f"  {shell_line([str(typed_path(report, report.out) / 'report.html')])}")
 
 
+def print_table(table: Table) -> None:
+    _heading(table.title)
+    _print_columns(table.columns)
+    print_paragraph(table.caption, style="dim")
+
+
+def print_cautions(cautions: Sequence[str]) -> None:
+    if cautions:
+        _heading("Take care")
+    for caution in cautions:
+        print_paragraph(caution, bullet="- ")
+
+
 def _print_effects(table: Table, effects: Sequence[Effect]) -> None:
     _heading(table.title)
     _print_columns(table.columns)
     for index, effect in enumerate(effects):
         row = table.row(index)
         evidence = "" if effect.p_adjusted is None else f"{row['Seeds']} seeds, p {row['p']}"
-        _paragraph(f"{row['Change']}: {'; '.join(filter(None, [evidence, row['Note'], row['Price']]))}", bullet="- ")
-    _paragraph(table.caption, style="dim")
+        print_paragraph(
+            f"{row['Change']}: {'; '.join(filter(None, [evidence, row['Note'], row['Price']]))}", bullet="- "
+        )
+    print_paragraph(table.caption, style="dim")
 
 
 def _print_speedups(table: Table, speedups: Sequence[Speedup]) -> None:
@@ -97,8 +107,8 @@ def _print_speedups(table: Table, speedups: Sequence[Speedup]) -> None:
     is_rival = [found.place != "baseline" for found in speedups]  # a baseline is worth 1 by definition
     _print_columns([replace(column, cells=list(compress(column.cells, is_rival))) for column in table.columns])
     for row in (table.row(index) for index, found in enumerate(speedups) if not found.flops):
-        _paragraph(f"{row['Arm']}: {row['Note']}", bullet="- ")
-    _paragraph(table.caption, style="dim")
+        print_paragraph(f"{row['Arm']}: {row['Note']}", bullet="- ")
+    print_paragraph(table.caption, style="dim")
 
 
 def _print_exceptions(table: Table) -> None:
@@ -139,7 +149,7 @@ def _heading(text: str) -> None:
     console.print(f"\n{text}", style="bold")
 
 
-def _paragraph(text: str, bullet: str = "", style: str = "") -> None:
+def print_paragraph(text: str, bullet: str = "", style: str = "") -> None:
     width = min(console.width, 100)
     for line in textwrap.wrap(bullet + text, width, subsequent_indent=" " * len(bullet), break_on_hyphens=False):
         console.print(line, style=style)

@@ -71,10 +71,12 @@ def answer(report: Report) -> list[str]:
 def _tries(report: Report) -> list[str]:
     if not report.tries.in_turn:
         return []
-    tries = f"{report.tries.count:,} tries" if report.tries.count > 1 else "1 try"
+    count = report.tries.count
+    if count == 1 or not report.best_arm:
+        return []
     if report.finalists:
-        return [f"The best of {tries} is {report.finalists[1].label}, which is flattered until you confirm it."]
-    return [f"After {tries}, the baseline is still the best."] if report.best_arm else []
+        return [f"The best of {count:,} tries is {report.best_arm.label}, which is flattered until you confirm it."]
+    return [f"After {count:,} tries, the baseline is still the best."]
 
 
 def _confirmation(report: Report) -> list[str]:

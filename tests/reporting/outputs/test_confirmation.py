@@ -1,6 +1,6 @@
 """confirm.yaml, read back by the code that reads any experiment, gives the arms that it was written for."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -81,3 +81,19 @@ def test_the_same_arms_and_question_come_back(lab, tmp_path, monkeypatch, words)
     lab.folder = tmp_path / "without a record"
     unplanned = plant(lab, asked, record=False)
     assert comparisons(unplanned) == comparisons(report)
+
+
+@pytest.mark.parametrize(
+    "axis", ["optim=mine optim.lr=0.1,0.2,0.3", "optim=muon,adamw,mine", "train.epochs=1 model=micro,mini,tiny"]
+)
+def test_the_best_try_and_its_baseline_come_back(lab, tmp_path, monkeypatch, axis):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    asked = expand(["plugins=mine.py", *axis.split()])
+    scores = iter([2, 2.1, 1.9])
+    monkeypatch.setattr(lab, "noisy", lambda *_: next(scores))
+    record = plant(lab, asked).record
+    replace(record, extended=list(asked.axes)).write(lab.folder)
+    write_confirmation(analyse(lab.folder), lab.folder)
+    again = expand([f"experiment={lab.folder / 'confirm.yaml'}"])
+    assert arms(again) == arms(replace(asked, specs=asked.specs[::2]))
