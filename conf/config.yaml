@@ -1,4 +1,4 @@
-# Each group's default option. Every key and its default is in the schema (lm/config/schema.py), and the files here
+# Each group's default option. Every key and its default is in the schema (lm/schema.py), and the files here
 # hold only differences.
 defaults:
   - model: micro
