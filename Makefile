@@ -12,7 +12,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 train: $(READY)
-	$(BIN)/python -m lm.train model=micro_ple $(ARGS)
+	$(BIN)/python -m lm.train model=auto $(ARGS)
 
 ablation: $(READY)
 	$(BIN)/python -m lm.train -m experiment=toggles $(ARGS)

@@ -75,7 +75,7 @@ def small(run: Race, hardware: str) -> None:
 
 def gigaflops(settings: str, laps: Laps) -> str:
     config = config_of(settings)
-    rate = laps.rate * examine(config.model, config.tokenizer.vocab_size, 0, NO_IDEAS).training_flops
+    rate = laps.rate * 3 * examine(config.model, config.tokenizer.vocab_size, 0, NO_IDEAS).forward_flops
     peak = resolve_hardware(config.hardware).peak_flops
     return f"{rate / 1e9:,.0f} GFLOP/s" + (f", {rate / peak:.0%} MFU" if peak else "")
 

@@ -10,10 +10,26 @@ if TYPE_CHECKING:
     from lm.api import fit, report, runs, sweep
     from lm.inference.language_model import load
     from lm.model.context import Context
+    from lm.model.hooks import Batch
+    from lm.model.mixer import Past
     from lm.model.transformer import Transformer as Model
 
 __version__ = "0.3.0"
-__all__ = ["Context", "Model", "UserError", "fit", "idea", "load", "optimizer", "report", "runs", "schedule", "sweep"]
+__all__ = [
+    "Batch",
+    "Context",
+    "Model",
+    "Past",
+    "UserError",
+    "fit",
+    "idea",
+    "load",
+    "optimizer",
+    "report",
+    "runs",
+    "schedule",
+    "sweep",
+]
 
 # Imported on first use, so that `import lm` and the commands that need no torch stay quick.
 _LAZY = {
@@ -22,6 +38,8 @@ _LAZY = {
     "runs": ("lm.api", "runs"),
     "sweep": ("lm.api", "sweep"),
     "load": ("lm.inference.language_model", "load"),
+    "Batch": ("lm.model.hooks", "Batch"),
+    "Past": ("lm.model.mixer", "Past"),
     "Context": ("lm.model.context", "Context"),
     "Model": ("lm.model.transformer", "Transformer"),
 }

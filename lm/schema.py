@@ -22,6 +22,7 @@ MOST_TOKENS_PER_STEP = 2**24
 @dataclass
 class LossConfig:
     z_loss: float = 1e-4
+    sampled_tokens: int | None = None  # of the vocabulary, that training tells a target apart from; None: all
     chunk_tokens: Annotated[int | None, Kind.SPEED] = None  # None: what suits the device
     ignore_symbols: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)
     ignore_roles: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)
@@ -29,6 +30,12 @@ class LossConfig:
     def __post_init__(self) -> None:
         require(0 <= self.z_loss < math.inf, "loss.z_loss", self.z_loss, "0 or more")
         require_positive("loss", self, "chunk_tokens")
+        require(
+            self.sampled_tokens is None or self.sampled_tokens >= 64,
+            "loss.sampled_tokens",
+            self.sampled_tokens,
+            "64 or more",
+        )
 
 
 @dataclass

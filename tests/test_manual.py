@@ -86,12 +86,12 @@ def follow(page, shell):
 
 
 def test_the_readme_runs_beside_an_earlier_run_of_the_same_name(shell):
-    earlier = Path("runs/default/swift-seed0-earlier")
+    earlier = Path("runs/default/auto-seed0-earlier")
     earlier.mkdir(parents=True)
     follow("README.md", shell)
     runs = [run for folder in Path("runs").iterdir() for run in runs_in(folder)]
     assert {run.status() for run in runs} == {"finished"}
-    assert {"bigram_rows", "scaled_attention"} <= {idea for run in runs for idea in run.config()["ideas"]}
+    assert {"counts", "scaled_attention"} <= {idea for run in runs for idea in run.config()["ideas"]}
 
 
 def test_the_tutorial_runs_and_prints_what_it_shows(shell, capsys, monkeypatch):

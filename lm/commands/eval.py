@@ -99,7 +99,7 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     scores = [("", "", found.whole)]
     if found.trained:
         scores = [("Trained tokens: ", "_trained", found.trained), ("All tokens: ", "", found.whole)]
-    context = model.model.config.context
+    context = model.model.config.reach
     figures: dict[str, Any] = {}
     lines = []
     for title, suffix, score in scores:

@@ -84,7 +84,7 @@ def _options_without_owner(runs: list[Composed], remarks: Remarks) -> None:
             source = setting.source
             section = key.split(".")[0]
             if section == "ideas":
-                if not source.complete and source.rank != Rank.STARTING_MODEL:
+                if not (source.complete or source.is_default):
                     remarks.warn(f"{key}{source.where} does nothing, since {owner(key)} is off in every job.")
             elif run.chosen_ranks.get(section, Rank.DEFAULT_OPTION) > source.rank:
                 remarks.warn(f"{key}{source.where} does nothing, since {section}= has left {owner(key)} out.")

@@ -105,6 +105,7 @@ def _spec(grid: _Grid, run: Composed, values: Settings, axis_names: dict[str, st
         sources={key: setting.source for key, setting in run.winners.items()},
         withheld_plugins=run.withheld_plugins,
         by_passes=run.by_passes,
+        recipe=run.recipe,
     )
 
 

@@ -20,8 +20,8 @@ from lm.errors import UserError
 
 EXAMPLES = """\
 common commands:
-  python -m lm.train model=micro_ple                      one run, on the built-in speeches
-  python -m lm.train model=tiny data.path=chat.jsonl      on your own file, folder, glob or URL
+  python -m lm.train model=auto                           the best model for two minutes, on the built-in speeches
+  python -m lm.train model=auto data.path=chat.jsonl      on your own file, folder, glob or URL
   python -m lm.train train.epochs=3 optim.lr=0.01         change any key; --cfg job lists them
   python -m lm.train -m model.ple=false,true seed=0,1,2   a sweep, ending in a report
   python -m lm.train -m plugins=my.py ideas.NAME=false,true seed=auto

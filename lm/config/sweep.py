@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from lm.config.composing.auto import Recipe
 from lm.config.composing.by_passes import Rules
 from lm.config.keys import QUESTION_KEYS, canonical, typed
 from lm.config.precedence import Rank, Source, Winners
@@ -31,6 +32,7 @@ class RunSpec:
     sources: dict[str, Source] = field(default_factory=dict)  # by key: what set it
     withheld_plugins: list[str] = field(default_factory=list)  # a stored config's, when it is only looked at
     by_passes: Rules = field(default_factory=dict)  # the keys that the planner fits to the run's length
+    recipe: Recipe | None = None  # model=auto's
 
     @property
     def automatic_keys(self) -> list[str]:

@@ -21,6 +21,7 @@ from lm.data.reading.reader import Reader, SecondReader
 from lm.data.reading.sources import find_source
 from lm.data.speakers import Cast, name_among, usual_name
 from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Ledger
+from lm.data.splitting.set_aside import choose_aside, edges_among
 from lm.data.splitting.split import Split, split_text, survey
 from lm.data.summary import LOSSY, Summary, loses_text, shared_fraction, skipped_files, unknown_roles
 from lm.data.tokenizers.base import Tokenizer
@@ -56,6 +57,8 @@ class Corpus:
     cache_key: str
     folder: Path  # in the cache
     stamps: dict[Path, object] = field(default_factory=dict)  # of the files, as they were when it was prepared
+    aside: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # neither trained on nor scored
+    aside_marked: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @property
     def val_bytes(self) -> int:
@@ -78,6 +81,16 @@ class Corpus:
     def edited_files(self) -> list[Path]:
         """Since it was prepared."""
         return [file for file, stamp in self.stamps.items() if _stamp(file) != stamp]
+
+    def with_text_aside(self) -> "Corpus":
+        chosen = choose_aside(self.train, self.tokenizer.eod_id)
+        return replace(
+            self,
+            train=self.train[~chosen],
+            train_marked=edges_among(self.train_marked, ~chosen),
+            aside=self.train[chosen],
+            aside_marked=edges_among(self.train_marked, chosen),
+        )
 
     def for_trials(self) -> "Corpus":
         """The end of the training text in place of the validation text, to choose settings without seeing that."""
@@ -126,6 +139,19 @@ def prepare(
                 if (corpus := _prepare(data, tokenizer, existing, earlier, edition)).fingerprint == fingerprint:
                     return corpus
     return _prepare(data, tokenizer, existing, earlier, Reader.edition)
+
+
+def text_bytes(data: DataConfig) -> int:
+    """The size of the text in `data.path`, however it was saved."""
+    source = find_source("data.path", data.path, data.sha256)
+    key = digest(tokenizing_code(), source.content_key(), data.text_field, data.template, data.quotes, data.encoding)
+
+    def measure(folder: Path) -> None:
+        [found] = survey(Reader(source, data))
+        write_json(folder / "size.json", {"bytes": found.documents.bytes}, TOKENS_VERSION)
+
+    folder = cached(TOKENS, key, measure, source=source.name.removeprefix("data.path="))
+    return read_json(folder / "size.json", TOKENS_VERSION)["bytes"]
 
 
 def find_prepared(cache_key: str, symbols: Sequence[str]) -> Corpus | None:

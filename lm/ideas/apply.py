@@ -17,8 +17,10 @@ from lm.model.additions import Treatment
 from lm.model.attention import Attention
 from lm.model.blocks import Block, FeedForward
 from lm.model.context import Context, ambient
+from lm.model.hooks import Reader
 from lm.model.init import stream_seed
 from lm.model.layers import Function, Head
+from lm.model.mixer import Mixer
 from lm.model.transformer import Transformer
 
 BLOCK_PARTS = "attention_norm", "attention", "feed_forward_norm", "feed_forward"
@@ -37,6 +39,22 @@ def apply_ideas(model: Transformer, ideas: Mapping[str, Callable[[Transformer], 
     """In the order of their names. Each draws from a stream of its own, and what it makes is kept as it made it."""
     if not ideas:
         return model
+    others, model.others = model.others, nn.ModuleList()  # an idea meets one network at a time
+    _apply_to_one(model, ideas, seed)
+    for index, other in enumerate(others):
+        _apply_to_one(other, ideas, stream_seed(seed, "member", index))
+        other.hooks.mixer = Mixer()  # the first one's mixes for them all
+        model.additions.treatments |= {
+            f"others.{index}.{path}": how for path, how in other.additions.treatments.items()
+        }
+        for name, paths in other.additions.ideas.items():
+            model.additions.ideas[name] += [f"others.{index}.{path}" for path in paths]
+    model.others = others
+    model.additions.empty_buffers = {name for name, buffer in model.named_buffers() if not buffer.numel()}
+    return model
+
+
+def _apply_to_one(model: Transformer, ideas: Mapping[str, Callable[[Transformer], object]], seed: int) -> None:
     config = model.config
     treatments = usual_treatments(model)
     makers: dict[Tensor, str | None] = dict.fromkeys(model.parameters())
@@ -58,7 +76,6 @@ def apply_ideas(model: Transformer, ideas: Mapping[str, Callable[[Transformer], 
             model.additions.ideas[maker].append(path)
     for module in model.modules():
         module._non_persistent_buffers_set.clear()  # stored, a buffer is the same after any resume, load or export
-    return model
 
 
 def treatments_of(model: Transformer) -> dict[Tensor, Treatment]:
@@ -69,7 +86,7 @@ def treatments_of(model: Transformer) -> dict[Tensor, Treatment]:
 
 def usual_treatments(model: Transformer) -> dict[Tensor, Treatment]:
     """Muon is for the matrices of linear layers, except those between tokens and vectors."""
-    in_blocks = set(model.blocks.modules())
+    in_blocks = {module for member in model.members for module in member.blocks.modules()}
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     # Orthogonalised as one matrix, v's far larger gradient would take nearly all of the update from q and k.
     attentions = [module for module in model.modules() if isinstance(module, Attention)]
@@ -93,6 +110,12 @@ def own_stream(seed: int) -> Iterator[None]:
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         yield
+
+
+def let_read(readers: list[Reader], tokens: Tensor, weights: Tensor, seed: int) -> None:
+    with own_stream(seed), torch.no_grad():
+        for read in readers:
+            read(tokens.clone(), weights.clone())
 
 
 def _require_in_place(title: str, model: Transformer, returned: object, config_kept: bool) -> None:

@@ -29,7 +29,7 @@ def evaluate(
     model: LanguageModel, path: str, data: DataConfig | None, ignore_roles: list[str] | None, stride: int | None
 ) -> Evaluation:
     """`path` is the model's. The masks are those of its training, unless roles are named."""
-    context = model.model.config.context
+    context = model.model.config.reach
     require(stride is None or 0 < stride <= context, "--stride", stride, f"from 1 to {context}")
     loss = run.config().get("loss", {}) if (run := _own_run(path)) else {}
     symbols = loss.get("ignore_symbols", [])
@@ -45,7 +45,7 @@ def evaluate(
     if ignore_roles and not trained:
         raise UserError(f"--ignore-roles {' '.join(ignore_roles)} leaves no text to score. Name fewer roles.")
     parts = windows(len(tokens), context, stride)
-    with progress("Scoring", len(parts)) as update:
+    with progress("Scoring", len(tokens) - 1) as update:
         nats = losses_by_token(model.model, tokens, parts, on_progress=update)
     whole = Score(float(nats.sum()), len(tokens) - 1, size)
     if not trained or trained.count >= whole.tokens:

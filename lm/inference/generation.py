@@ -2,10 +2,12 @@
 
 The window rule: a row is read whole while it fits the context. When it no longer does, it is cut to its latest
 `context // 2` tokens and grows again. A prompt longer than the context starts as its last `context` tokens.
+`model.memory` takes the place of a shorter context.
 """
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -76,7 +78,7 @@ class Generation:
         self.sampling = sampling
         self.first_tokens = dict(first_tokens or {})
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
-        self.window_starts = [max(0, len(row) - model.config.context) for row in self.tokens]
+        self.window_starts = [max(0, len(row) - model.config.reach) for row in self.tokens]
         self.going = list(range(len(prompts)))
         self.step = _compiled_last_logits(not model.additions.ideas) if compile else _last_logits
         first_seed = torch.Generator().seed() // 4 if sampling.seed is None else sampling.seed
@@ -110,13 +112,13 @@ class Generation:
     def _next_logits(self) -> Tensor:
         if not self.model.additions.cacheable:
             return self._read_each_alone()
-        if self.cache is None or self.cache.length == self.model.config.context:
+        if self.cache is None or self.cache.length == self.model.config.reach:
             return self._read_windows()
         ids = torch.tensor([self.tokens[row][-1:] for row in self.cached_rows], device=self.model.device)
         return self.step(self.model, ids, cache=self.cache, **self._skip_padding(self.cache.length, 1))
 
     def _windows(self) -> list[list[int]]:
-        context = self.model.config.context
+        context = self.model.config.reach
         for row in self.going:
             if len(self.tokens[row]) - self.window_starts[row] > context:
                 self.window_starts[row] = len(self.tokens[row]) - max(1, context // 2)
@@ -136,9 +138,10 @@ class Generation:
         padding = [width - len(window) for window in windows]
         self.padding = torch.tensor(padding, device=device)[:, None] if any(padding) else None
         self.cached_rows = self.going
-        self.cache = Cache(self.model.config.context)
+        self.cache = Cache(self.model.config.reach)
         ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
-        return _last_logits(self.model, ids, cache=self.cache, **self._skip_padding(0, width))
+        [last] = deque(self.model.in_pieces(ids, self.cache, **self._skip_padding(0, width)), maxlen=1)
+        return self.model.logits(last[:, -1])
 
     def _skip_padding(self, start: int, count: int) -> dict[str, Tensor]:
         """The mask and positions of `count` tokens from `start`, for rows padded on the left."""

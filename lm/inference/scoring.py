@@ -50,6 +50,10 @@ class Window:
     end: int
     scored: int
 
+    @property
+    def targets(self) -> slice:
+        return slice(self.end + 1 - self.scored, self.end + 1)
+
 
 def windows(stream_length: int, context: int, stride: int | None = None) -> list[Window]:
     last = stream_length - 1
@@ -95,12 +99,17 @@ def ids_in(batch: list[Window], tokens: np.ndarray, device: torch.device) -> Ten
 def predictions(
     model: Transformer, tokens: np.ndarray, parts: list[Window], batch_size: int = 0
 ) -> Iterator[tuple[list[Window], Tensor, Tensor]]:
-    """Each batch of windows, with the hidden state and the target of every token that it scores."""
+    """Each batch of windows, a piece at a time, with the hidden state and the target of every token that it scores."""
     for batch in alike_batches(parts, lambda window: (window.end - window.start, window.scored), batch_size):
         ids = ids_in(batch, tokens, model.device)
-        scored = batch[0].scored
         inputs = ids[:, :-1].clone()  # or an idea could reach the targets through it
-        yield batch, model(inputs)[:, -scored:].flatten(0, 1), ids[:, -scored:].flatten()
+        unscored = inputs.size(1) - batch[0].scored
+        end = 0
+        for hidden in model.in_pieces(inputs):
+            end += hidden.size(1)
+            if (scored := min(hidden.size(1), end - unscored)) > 0:
+                pieces = [Window(window.start, window.start + end, scored) for window in batch]
+                yield pieces, hidden[:, -scored:].flatten(0, 1), ids[:, end + 1 - scored : end + 1].flatten()
 
 
 def losses_by_token(
@@ -108,17 +117,17 @@ def losses_by_token(
     tokens: np.ndarray,
     parts: list[Window],
     batch_size: int = 0,
-    on_progress: Callable[[int], None] = lambda windows_done: None,
+    on_progress: Callable[[int], None] = lambda tokens_done: None,
 ) -> np.ndarray:
     """In nats, for each token of the stream. It is 0 for those that these windows do not score."""
     nats = np.zeros(len(tokens))
-    windows_done = 0
+    tokens_done = 0
     with exactly(model), quick_linear_maps(model.device):
         for batch, hidden, targets in predictions(model, tokens, parts, batch_size):
             positions = np.add.outer([window.end + 1 for window in batch], np.arange(-batch[0].scored, 0))
             nats[positions.ravel()] = _token_losses(model, hidden, targets)
-            windows_done += len(batch)
-            on_progress(windows_done)
+            tokens_done += len(targets)
+            on_progress(tokens_done)
     return nats
 
 

@@ -19,6 +19,10 @@ def describe_texts(plan: Plan) -> None:
     for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.arms):  # a confirmation has one for each seed
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
         _describe_corpus(plan.planner.corpus(jobs[0].config), jobs)
+    planned = {spec.arm for spec in plan.specs if spec.recipe}
+    passes = max((job.passes for job in plan.jobs if job.origin.arm not in planned), default=0)
+    if passes > MANY_PASSES:
+        warn(f"In {passes:,.0f} passes a model may learn the text by heart. Add text, or set train.epochs lower.")
     for fit in plan.fits:
         say(fit)
     for job in plan.arms:
@@ -50,19 +54,22 @@ def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
 def _describe_corpus(corpus: Corpus, jobs: list[Job]) -> None:
     for line in corpus.describe():
         say(line)
+    if any(job.model_facts.mixes for job in jobs):
+        aside = len(corpus.with_text_aside().aside)
+        say(f"Set aside from training, to weigh what ideas mix in: {aside:,} tokens")
     passes = sorted(job.passes for job in jobs)
     say(f"Passes over the training text: {' to '.join(dict.fromkeys(f'{n:,.2f}' for n in (passes[0], passes[-1])))}")
     for warning in corpus.warnings:
         warn(warning)
-    if passes[-1] > MANY_PASSES:
-        warn(f"In {passes[-1]:,.0f} passes a model may learn the text by heart. Add text, or set train.epochs lower.")
 
 
 def describe_job(job: Job) -> None:
     config = job.config
     hardware = job.hardware
+    members = f"{config.model.members} members, " if config.model.members > 1 else ""
     ideas = f", with {', '.join(config.ideas)}" if config.ideas else ""
-    say(f"Model: {job.model_facts.parameters:,} parameters, {config.model.arch}, {config.model.n_layers} layers{ideas}")
+    shape = f"{members}{config.model.arch}, {config.model.n_layers} layers"
+    say(f"Model: {job.model_facts.parameters:,} parameters, {shape}{ideas}")
     batch = f"{config.train.batch_size} x {config.model.context} tokens"
     say(f"Training: {job.steps:,} steps of {batch} with {config.optim.name}, seed {config.seed}")
     devices = f"{config.hardware.ranks} x " if config.hardware.ranks > 1 else ""

@@ -32,7 +32,7 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
             "optim.lr=auto starts runs of its own, so not under torchrun, srun, run.resume or run.extend. Set a rate."
         )
     plan = Plan(sweep, command, is_sweep=False)
-    time_arms(plan)
+    time_arms(plan, here=may_train_here and not plan.unused_plugins)
     if ranks.leads:
         describe_texts(plan)
     if not config.run.dry:
@@ -68,6 +68,8 @@ def _show_score(job: Job, result: Result) -> None:
         say(f"A callback stopped it at step {result.steps:,} of {job.steps:,}.")
     if result.best_step not in (None, result.steps):
         say(f"The model that lm keeps is from step {result.best_step:,}, which scored best: {scores.best:.4f}.")
+    if sentence := result.against_counts("this model", scores.best):
+        say(sentence)
     start = _starting_score(job)
     if start is not None:
         say(f"Before fine-tuning: {start:.4f}")

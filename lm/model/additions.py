@@ -17,4 +17,5 @@ class Treatment:
 class Additions:
     ideas: dict[str, list[str]] = field(default_factory=dict)  # each with the names of the parameters that it made
     treatments: dict[str, Treatment] = field(default_factory=dict)  # by parameter name
+    empty_buffers: set[str] = field(default_factory=set)  # which the training text may fill to any size
     cacheable: bool = True  # false if an idea gives other results under the cache, or beside padding

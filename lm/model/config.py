@@ -17,6 +17,8 @@ LARGEST = {
     "d_ff": 262_144,
     "d_ple": 32_768,
     "context": 1_048_576,
+    "memory": 1_048_576,
+    "members": 64,
     "rope_base": 10**12,
     "norm_eps": 1,
 }
@@ -44,6 +46,8 @@ class ModelConfig:
     rope_base: float = 10_000.0
     norm_eps: float | None = None
     tied_head: bool = True
+    memory: int | None = None  # the tokens read at once outside training, over which attention's context slides
+    members: int = 1  # networks that train apart and predict together
     first_vocab_size: Annotated[int | None, Kind.OF_THE_START] = None  # before fine-tuning added speakers
 
     def __post_init__(self) -> None:
@@ -54,6 +58,7 @@ class ModelConfig:
         require(self.rope_base >= 1, "model.rope_base", self.rope_base, "at least 1")
         for key, rate in ("model.dropout", self.dropout), ("model.attn_dropout", self.attn_dropout):
             require(rate is None or 0 <= rate < 1, key, rate, "at least 0 and below 1")
+        require(self.rotary or self.reach == self.context, "model.memory", self.memory, "null for model.arch=gpt2")
         self._check_heads()
 
     def _check_heads(self) -> None:
@@ -64,6 +69,11 @@ class ModelConfig:
             why = "even: rotary positions turn pairs"
             require(not self.head_dim, "model.head_dim", self.head_dim, why)
             require(False, "model.n_heads", self.n_heads, f"such that the head size ({width} / n_heads) is {why}")
+
+    @property
+    def reach(self) -> int:
+        """The most tokens that the model reads at once."""
+        return max(self.context, self.memory or 0)
 
     @property
     def head_size(self) -> int:

@@ -46,7 +46,7 @@ class Cursor:
 class Context:
     ids: Tensor  # (batch, time)
     positions: Tensor  # (batch or 1, time)
-    length: int  # of the text so far, with what is in the cache
+    length: int  # of the text so far, with what is in the cache and within attention's sight
     shared: dict[str, Any] = field(default_factory=dict)  # from one part to later ones, within one pass
     progress: Tensor = field(default_factory=lambda: FINISHED)  # as a float, each step would be compiled anew
     attention_input: Tensor | None = None
@@ -94,8 +94,8 @@ class Context:
         self.losses.append(term.float().reshape(()))
 
     def history(self, x: Tensor, dim: int) -> Tensor:
-        """x for the whole text so far."""
-        return x if self.cursor is None else self.cursor.extend(x, dim)
+        """x for the last `length` tokens."""
+        return x if self.cursor is None else self.cursor.extend(x, dim).narrow(dim, -self.length, self.length)
 
     def swap_streams(self) -> None:
         """Before and after lm draws its own dropout, so that an idea's draws do not move it."""

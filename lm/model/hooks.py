@@ -9,7 +9,10 @@ from torch import Tensor, nn
 
 from lm.errors import UserError
 from lm.model.context import Context
+from lm.model.mixer import Mixer
 from lm.ops import IGNORE
+
+Reader = Callable[[Tensor, Tensor], object]
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class Hooks(nn.Module):
         self.batch = nn.ModuleList()
         self.logits = nn.ModuleList()
         self.loss = nn.ModuleList()
-        self.readers: list[Callable[[Tensor, Tensor], object]] = []
+        self.mixer = Mixer()
+        self.readers: list[Reader] = []
         self.averaging: Callable[[int, float], float] | None = None
 
     @torch.no_grad()
@@ -61,11 +65,6 @@ class Hooks(nn.Module):
                 )
             chunk = dataclasses.replace(chunk, losses=losses)
         return chunk.losses
-
-    @torch.no_grad()
-    def read_text(self, tokens: Tensor, weights: Tensor) -> None:
-        for read in self.readers:
-            read(tokens.clone(), weights.clone())
 
     def share(self, step: int, progress: float) -> float:
         """That of the weights after this step in their average."""

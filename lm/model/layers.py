@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm.model.config import ModelConfig
-from lm.model.context import Context
 from lm.ops.linear import linear
 
 
@@ -41,8 +40,8 @@ class Function(nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, x: Any, context: Context) -> Any:
-        return self.function(x, context)
+    def forward(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
 
 
 def as_module(edit: Callable[..., Any]) -> nn.Module:

@@ -42,5 +42,5 @@ def forward_flops_per_token(model: Transformer) -> int:
     """By the formula, which knows nothing of ideas: `lm.ideas.checks.probe` counts those."""
     config = model.config
     matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Head)]
-    attention = 4 * config.n_layers * config.context * config.n_heads * config.head_size
+    attention = 4 * config.members * config.n_layers * config.context * config.n_heads * config.head_size
     return 2 * sum(matrix.numel() for matrix in matrices) + attention

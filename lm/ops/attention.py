@@ -11,15 +11,18 @@ QUERY_BLOCK = 128
 LONGEST_BLOCKED = 1024
 
 
-def causal_mask(queries: int, keys: int, narrow: Tensor | None, device: torch.device) -> Tensor | None:
+def causal_mask(queries: int, keys: int, narrow: Tensor | None, device: torch.device, window: int) -> Tensor | None:
     """The mask for `attend`, where the queries are the last of the keys; None where it needs none.
 
     `narrow` broadcasts to (batch, queries, keys) and only hides keys. A query always sees itself: no row is empty.
+    It sees at most the last `window` keys.
     """
-    if narrow is None and queries in (1, keys):
+    if narrow is None and queries in (1, keys) and keys <= window:
         return None
     ahead = torch.arange(keys, device=device) - torch.arange(keys - queries, keys, device=device)[:, None]
     visible = (ahead <= 0)[None] if narrow is None else (ahead < 0) & narrow | (ahead == 0)
+    if keys > window:
+        visible = visible & (ahead > -window)
     return visible.unsqueeze(1)  # a 3-D mask would take SDPA off its fused kernel
 
 

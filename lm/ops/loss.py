@@ -12,7 +12,8 @@ from lm.ops import IGNORE
 
 HeadFunction = Callable[[Tensor], Tensor]
 ChunkKernel = Callable[..., tuple[Tensor, Tensor]]
-ChunkTerms = Callable[[Tensor, slice], Tensor]  # adds up the loss of some rows' logits, and returns its gradient
+# Adds up the loss of some rows' logits, given each row's right column, and returns its gradient.
+ChunkTerms = Callable[[Tensor, slice, Tensor], Tensor]
 
 
 class LossTerms(NamedTuple):
@@ -38,15 +39,21 @@ def chunk_kernel(logits: Tensor, targets: Tensor, z_loss: float, shares: Tensor 
     return sums, gradient.to(logits.dtype)
 
 
-def _with_matrix(hidden: Tensor, head: Tensor, chunks: list[slice], terms: ChunkTerms) -> list[Tensor | None]:
+def _product_dtype(head: Tensor) -> torch.dtype:
+    device = head.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+
+
+def _with_matrix(
+    hidden: Tensor, head: Tensor, targets: Tensor, chunks: list[slice], terms: ChunkTerms
+) -> list[Tensor | None]:
     """The gradients of the hidden states and of the head."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+    dtype = _product_dtype(head)
     hidden_grad = torch.empty_like(hidden)
     head_grad = torch.zeros_like(head, dtype=torch.float32)
     hidden, head = hidden.to(dtype), head.to(dtype)
     for rows in chunks:
-        logits_grad = terms(hidden[rows] @ head.T, rows)
+        logits_grad = terms(hidden[rows] @ head.T, rows, targets[rows])
         hidden_grad[rows] = logits_grad @ head
         if dtype == head_grad.dtype:
             head_grad.addmm_(logits_grad.T, hidden[rows])
@@ -56,8 +63,46 @@ def _with_matrix(hidden: Tensor, head: Tensor, chunks: list[slice], terms: Chunk
     return [hidden_grad, head_grad]
 
 
+def sample_columns(targets: Tensor, vocab_size: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`count` tokens: the targets, of which there are at most so many, and others at random.
+
+    Also the log of how many tokens each stands for, which keeps the sum over the vocabulary right on average; and
+    each target's place among them.
+    """
+    ids = targets.clamp(min=0)
+    ranks = torch.rand(vocab_size, device=targets.device).index_fill_(0, ids, 2)
+    ranks, columns = ranks.topk(count, sorted=False)
+    drawn = ranks < 2
+    drawn_count = drawn.sum()
+    stands_for = (vocab_size - count + drawn_count) / drawn_count.clamp(min=1)
+    places = columns.new_zeros(vocab_size).index_copy_(0, columns, torch.arange(count, device=targets.device))
+    return columns, stands_for.log().where(drawn, 0), places[ids].where(targets != IGNORE, IGNORE)
+
+
+def _with_samples(
+    hidden: Tensor, head: Tensor, targets: Tensor, chunks: list[slice], terms: ChunkTerms, count: int
+) -> list[Tensor | None]:
+    """The same, estimated from `count` rows of the head for each chunk."""
+    dtype = _product_dtype(head)
+    hidden_grad = torch.empty_like(hidden)
+    head_grad = torch.zeros_like(head, dtype=torch.float32)
+    hidden = hidden.to(dtype)
+    for rows in chunks:
+        columns, log_weights, places = sample_columns(targets[rows], len(head), count)
+        sampled = head.index_select(0, columns).to(dtype)
+        logits_grad = terms(torch.addmm(log_weights.to(dtype), hidden[rows], sampled.T), rows, places)
+        hidden_grad[rows] = logits_grad @ sampled
+        head_grad.index_add_(0, columns, (logits_grad.T @ hidden[rows]).float())
+    return [hidden_grad, head_grad]
+
+
 def _through_function(
-    hidden: Tensor, head: HeadFunction, weights: Sequence[Tensor], chunks: list[slice], terms: ChunkTerms
+    hidden: Tensor,
+    head: HeadFunction,
+    weights: Sequence[Tensor],
+    targets: Tensor,
+    chunks: list[slice],
+    terms: ChunkTerms,
 ) -> list[Tensor | None]:
     """The same for any head that treats each row alone: autograd runs through it once for each chunk."""
     hidden_grad = torch.empty_like(hidden)
@@ -67,7 +112,7 @@ def _through_function(
             states = hidden[rows].detach().requires_grad_()
             logits = head(states)
         # A copy: the kernel overwrites it, and the head's last step may need its own output.
-        logits_grad = terms(logits.detach().clone(), rows)
+        logits_grad = terms(logits.detach().clone(), rows, targets[rows])
         hidden_grad[rows], *grads = torch.autograd.grad(logits, [states, *weights], logits_grad, allow_unused=True)
         for index, grad in enumerate(grads):
             if grad is not None:
@@ -99,12 +144,16 @@ def chunked_loss(
     kernel: ChunkKernel = chunk_kernel,
     weights: Sequence[Tensor] = (),
     shares: Tensor | None = None,
+    sampled_tokens: int | None = None,
 ) -> LossTerms:
     """The mean loss over the targets that are not IGNORE, or its sum over `divisor` for a part of a larger batch.
 
     `head` is a matrix, or a function from hidden states to logits that may use any of `weights`. `shares` says how
-    much each target counts, and is 0 where that is IGNORE.
+    much each target counts, and is 0 where that is IGNORE. With `sampled_tokens`, the loss is estimated from so many
+    rows of the matrix.
     """
+    sampled = sampled_tokens if isinstance(head, Tensor) and (sampled_tokens or 0) < len(head) else None
+    chunk_tokens = sampled or chunk_tokens  # so that there is room for all of a chunk's targets
     if divisor is None:
         divisor = (targets != IGNORE).sum().clamp(min=1)
     # The gradient is made here, before loss scaling can lift it into fp16's narrow range.
@@ -115,19 +164,19 @@ def chunked_loss(
     chunks = [slice(start, start + chunk_tokens) for start in range(0, len(hidden), chunk_tokens)]
     sums = hidden.new_zeros(2, dtype=torch.float32)
 
-    def terms(logits: Tensor, rows: slice) -> Tensor:
-        chunk_sums, logits_grad = kernel(
-            logits, targets[rows], z_loss, None if shares is None else shares.flatten()[rows]
-        )
+    def terms(logits: Tensor, rows: slice, wanted: Tensor) -> Tensor:
+        chunk_sums, logits_grad = kernel(logits, wanted, z_loss, None if shares is None else shares.flatten()[rows])
         sums.add_(chunk_sums)
         return logits_grad
 
     with torch.no_grad(), torch.autocast(device, enabled=False) if in_fp16 else nullcontext():
-        if isinstance(head, Tensor):
-            weights = [head]
-            gradients = _with_matrix(hidden, head, chunks, terms)
+        if not isinstance(head, Tensor):
+            gradients = _through_function(hidden, head, weights, targets, chunks, terms)
+        elif sampled:
+            gradients = _with_samples(hidden, head, targets, chunks, terms, sampled)
         else:
-            gradients = _through_function(hidden, head, weights, chunks, terms)
+            gradients = _with_matrix(hidden, head, targets, chunks, terms)
+    weights = [head] if isinstance(head, Tensor) else weights
     return LossTerms(_WithGradients.apply(sums, gradients, hidden, *weights) / divisor, *(sums / divisor))
 
 

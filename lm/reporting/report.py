@@ -21,6 +21,7 @@ from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
 from lm.schema import keys_of
 from lm.storage.arm_id import ArmId
 from lm.storage.folder import masking
+from lm.storage.records import Result
 from lm.storage.sweep_record import CONFIRMING_SEEDS, SEED_LOOKS
 
 # A copy elsewhere is the same text.
@@ -155,6 +156,13 @@ class Report(Selection):
         """A confirmation has none, since its seeds are scored on different texts."""
         runs = self.best_arm.runs if self.best_arm and not self.record.question.confirmation else []
         return min(filter(None, map(kept_by, runs)), key=lambda winner: winner.score, default=None)
+
+    @property
+    def measured_by_counts(self) -> Result | None:
+        """A result of the best arm, if the counts' score in it is on the tokens that the report is on."""
+        if not self.best_arm or self.masks_differ or self.record.question.confirmation:
+            return None
+        return next((run.result for run in self.best_arm.runs if run.result and run.result.yardstick), None)
 
     @cached_property
     def tries(self) -> Tries:

@@ -19,7 +19,7 @@ BESIDE_THE_RESULT = (
     "one_run",  # this through that of the starting weights
     *("Catalog", "Code"),  # and these through that of the user's code
     *("RunFolder", "record_start", "provenance", "mirror_of", "_Terminal", "LanguageModel"),  # these keep and show
-    *("_decoding_speed", "with_advice", "blaming", "warn", "note_once", "code_hash"),
+    *("_decoding_speed", "_with_yardstick", "with_advice", "blaming", "warn", "note_once", "code_hash"),
 )
 # Callbacks that are known only to watch. Any other can change the result.
 WATCHERS = {

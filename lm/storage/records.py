@@ -102,6 +102,9 @@ class Result:
     val_bytes_trained: int | None = None
     best_step: int | None = None  # that of the weights in model/; None where an earlier lm kept the last ones there
     val_parts: list[TextPart] = field(default_factory=list)  # without the turns that are marked as bad
+    counts_bpb: float | None = None  # what counting alone scores on the same text
+    counts_bpb_trained: float | None = None
+    counts_share: float | None = None  # of the training text, that was counted
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flops", self.flops or self.tokens * self.flops_per_token)
@@ -130,6 +133,18 @@ class Result:
     @property
     def overfits(self) -> bool:
         return self.scores().overfits
+
+    @property
+    def yardstick(self) -> float | None:
+        """The counts' score on the tokens that `scores` is on."""
+        return self.counts_bpb_trained if self.masked else self.counts_bpb
+
+    def against_counts(self, subject: str, score: float) -> str | None:
+        if self.yardstick is None:
+            return None
+        part = "" if self.counts_share == 1 else f"the last {self.counts_share:.0%} of "
+        how = f"{abs(score / self.yardstick - 1):.1%} {'better' if score < self.yardstick else 'worse'}"
+        return f"Counting the phrases of {part}the training text scores {self.yardstick:.4f}, so {subject} is {how}."
 
 
 @dataclass(frozen=True)

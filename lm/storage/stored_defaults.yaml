@@ -89,3 +89,6 @@
   data.hold_out_by: position
   data.fresh_part: null
   train.batch_order: 0
+  model.members: 1
+  model.memory: null
+  loss.sampled_tokens: null

@@ -1,12 +1,14 @@
 """What a run leaves behind: the weights that scored best, and its result."""
 
 import itertools
+import math
 import statistics
 import time
 from dataclasses import replace
 
 from lm.console import warn
 from lm.data.corpus import Corpus
+from lm.data.count_model import MOST_TOKENS, count_losses
 from lm.data.masks import Parts
 from lm.errors import UserError
 from lm.ideas.checks.examine import require_no_leak
@@ -19,7 +21,7 @@ from lm.storage.checkpoint import Tally, load_checkpoint
 from lm.storage.folder import RunFolder
 from lm.storage.model_folder import save_model
 from lm.storage.records import Result, TextPart
-from lm.training.job import Job
+from lm.training.job import Job, whole_corpus
 from lm.training.machine.ranks import Ranks
 from lm.training.manifest import provenance
 from lm.training.stepping.validation import Validated, Validation
@@ -34,6 +36,8 @@ def finish(job: Job, model: Transformer, corpus: Corpus, tally: Tally, has_train
     validation = Validation(job, corpus)
     last = _last_validation(folder, model, validation, tally)
     result = _result(job, model, validation, tally, last)
+    if not job.trial:
+        result = _with_yardstick(result, whole_corpus(job), validation)
 
     step = tally.step
     kept = last
@@ -100,6 +104,17 @@ def _result(job: Job, model: Transformer, validation: Validation, tally: Tally, 
         decode_tokens_per_second=_decoding_speed(model),
         peak_memory_bytes=tally.peak_memory_bytes,
         stopped_early=tally.stopped_early,
+    )
+
+
+def _with_yardstick(result: Result, corpus: Corpus, validation: Validation) -> Result:
+    bits = count_losses(corpus) / math.log(2)
+    trained = validation.trained
+    return replace(
+        result,
+        counts_bpb=float(bits.sum()) / corpus.val_bytes,
+        counts_bpb_trained=float(bits[trained.flags].sum()) / trained.bytes if trained else None,
+        counts_share=min(1, MOST_TOKENS / len(corpus.train)),
     )
 
 

@@ -23,7 +23,7 @@ from lm.training.finish import finish
 from lm.training.job import Job, planned_corpus
 from lm.training.machine.ranks import Ranks
 from lm.training.manifest import provenance, record_start
-from lm.training.starting_model import read_training_text, starting_model
+from lm.training.starting_model import inherits_ideas, read_training_text, starting_model
 from lm.training.stepping.module import TrainingModule
 from lm.training.stepping.recorder import Recorder, Watcher
 from lm.training.stepping.trainer import run_steps, with_advice
@@ -53,8 +53,8 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     resumes = folder.checkpoint("last").exists()
     extended = RunFolder(Path(job.config.run.extend)) if job.config.run.extend and not resumes else None
     model = starting_model(job, corpus.tokenizer, warm=not (resumes or extended))
-    if not (resumes or extended):
-        read_training_text(model, job, corpus)
+    if not (resumes or extended or inherits_ideas(job.config)):  # those have been trained since they read theirs
+        read_training_text(model.readers(), job.config, corpus)
     module = TrainingModule(model, job)
     tally, saved = _restore(module, extended or folder, restart=bool(extended))
     has_steps_left = tally.step < job.steps and not tally.stopped_early

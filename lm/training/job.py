@@ -86,7 +86,7 @@ class Job:
     tokens_per_pass: int = 0
 
     own_code: OwnCode = field(default_factory=OwnCode)
-    model_facts: ModelFacts = field(default_factory=lambda: ModelFacts(0, 0))
+    model_facts: ModelFacts = field(default_factory=lambda: ModelFacts(0, 0, 0))
 
     steps: int = 0
     compile: bool = False
@@ -115,7 +115,11 @@ class Job:
 
     @property
     def flops_per_token(self) -> int:
-        return self.model_facts.training_flops
+        """In training, where a sampled loss leaves out most of the head."""
+        model = self.config.model
+        facts = self.model_facts
+        left_out = max(0, facts.vocab_size - (self.config.loss.sampled_tokens or facts.vocab_size))
+        return 3 * (facts.forward_flops - 2 * left_out * model.d_model * model.members)
 
     @property
     def tokens(self) -> int:
@@ -152,6 +156,11 @@ def heeds_ancestors(config: Config) -> bool:
 
 
 def planned_corpus(job: Job) -> Corpus:
+    corpus = whole_corpus(job)
+    return corpus.with_text_aside() if job.model_facts.mixes else corpus
+
+
+def whole_corpus(job: Job) -> Corpus:
     """The tokens that the job was planned with, even if their files have been edited since."""
     corpus = find_prepared(job.cache_key, job.config.tokenizer.symbols) or load_corpus(job.config, job.data_fingerprint)
     return corpus.for_trials() if job.trial else corpus

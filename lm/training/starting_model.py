@@ -10,16 +10,17 @@ from lm.data.corpus import Corpus
 from lm.data.masks import LossMask
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError, require
-from lm.ideas.apply import own_stream
+from lm.ideas.apply import let_read
 from lm.ideas.chosen import Ideas
 from lm.model.config import ModelConfig
+from lm.model.hooks import Reader
 from lm.model.init import fresh_model, stream_seed
 from lm.model.transformer import Transformer
 from lm.schema import Config
 from lm.storage.model_folder import StoredModel, find_model
 from lm.training.job import Job
 
-CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "first_vocab_size"
+CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "memory", "first_vocab_size"
 
 
 def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transformer:
@@ -37,25 +38,31 @@ def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transfo
     return model
 
 
-def read_training_text(model: Transformer, job: Job, corpus: Corpus) -> None:
-    """For a new run. What a stored model's ideas made of its text has been trained since, and stays."""
-    config = job.config
-    if not model.hooks.readers or (config.train.init_from and find_model(config.train.init_from).ideas):
-        return
+def inherits_ideas(config: Config) -> bool:
+    return bool(config.train.init_from and find_model(config.train.init_from).ideas)
+
+
+def read_training_text(readers: list[Reader], config: Config, corpus: Corpus) -> None:
+    if readers:
+        trained = trained_among(corpus.train, corpus.train_marked, config, corpus)
+        tokens = torch.from_numpy(corpus.train.astype(np.int64))
+        let_read(readers, tokens, torch.from_numpy(trained).float(), stream_seed(config.seed, "text"))
+
+
+def trained_among(tokens: np.ndarray, marked: np.ndarray, config: Config, corpus: Corpus) -> np.ndarray:
     roles = corpus.own_roles(config.loss.ignore_roles)
-    mask = LossMask(corpus.train, corpus.tokenizer, config.loss.ignore_symbols, roles, corpus.train_marked)
-    trained = ~mask.covers(np.arange(len(corpus.train)))
-    with own_stream(stream_seed(config.seed, "text")):
-        model.hooks.read_text(torch.from_numpy(corpus.train.astype(np.int64)), torch.from_numpy(trained).float())
+    return ~LossMask(tokens, corpus.tokenizer, config.loss.ignore_symbols, roles, marked).covers(np.arange(len(tokens)))
 
 
 def _take_weights(model: Transformer, stored: StoredModel, tokenizer: Tokenizer) -> None:
     with stored.reading_weights() as weights:
-        if model.positions:
-            weights["positions.weight"] = weights["positions.weight"][: model.config.context]
+        for name, part in model.named_modules():
+            if isinstance(part, Transformer) and part.positions:
+                key = f"{name}.positions.weight".lstrip(".")
+                weights[key] = weights[key][: model.config.context]
         if tokenizer.vocab_size > stored.vocab_size:
             for name, fresh in model.state_dict().items():
-                if name in weights and weights[name].shape != fresh.shape:
+                if name in weights.keys() - model.additions.empty_buffers and weights[name].shape != fresh.shape:
                     weights[name] = _with_new_tokens(name, weights[name], fresh.shape, tokenizer, stored.vocab_size)
         model.load_state_dict(weights)
 

@@ -20,9 +20,10 @@ def arms_of(*words):
     return {cell.arm["arm"]: cell.config for cell in expand(["experiment=league", "seed=0", *words]).specs}
 
 
-def test_the_league_has_one_arm_for_each_built_in_idea():
+def test_the_league_has_one_arm_for_each_built_in_idea_about_the_layers():
     arms = arms_of()
-    assert list(arms) == ["baseline", "ple", "qk_norm", *built_in_ideas()]
+    elsewhere = "counts", "recent", "input_noise", "weight_average"
+    assert list(arms) == ["baseline", "ple", "qk_norm", *(name for name in built_in_ideas() if name not in elsewhere)]
     assert all(list(config.ideas) == [name] * (name in built_in_ideas()) for name, config in arms.items())
 
 

@@ -105,7 +105,7 @@ def test_earlier_is_the_value_that_many_tokens_back_in_the_same_document(row, st
     edges = sorted({0, len(row), *(cut for cut in cuts if cut < len(row))})
     for start, end in itertools.pairwise(edges):
         same = documents[:, start:end, None] == documents[:, None, :end] if masked else None
-        context = Context(ids[:, start:end], ids, end, mask=causal_mask(end - start, end, same, ids.device))
+        context = Context(ids[:, start:end], ids, end, mask=causal_mask(end - start, end, same, ids.device, end))
         context.cursor = Cursor(cache)
         pieces += context.earlier(values[:, start:end], steps)[0].tolist()
         cache.length = end

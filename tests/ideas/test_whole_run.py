@@ -159,7 +159,7 @@ def test_an_idea_reads_the_training_text_alone_and_not_what_is_masked(examples):
     job = job_of(*examples, "ideas.frequent_first=true", "tokenizer.symbols=[<url>]", "loss.ignore_symbols=[<url>]")
     corpus = load_corpus(job.config)
     model = starting_model(job, corpus.tokenizer)
-    read_training_text(model, job, corpus)
+    read_training_text(model.readers(), job.config, corpus)
     counts = np.bincount(corpus.train, minlength=model.vocab_size)
     assert counts[corpus.tokenizer.token_id("<url>")] > 0
     counts[corpus.tokenizer.token_id("<url>")] = 0

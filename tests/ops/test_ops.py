@@ -90,7 +90,7 @@ def test_attention_is_the_plain_formula(length, documents):
     narrow = document[:, :, None] == document[:, None] if documents else None
     visible = torch.ones(length, length).tril().bool() & (narrow[:, None] if documents else True)
     plain = (q @ k.mT / 2).masked_fill(~visible, -torch.inf).softmax(-1) @ v
-    mask = causal_mask(length, length, narrow, CPU)
+    mask = causal_mask(length, length, narrow, CPU, window=length)
     assert_same_function(attend(q, k, v, mask, 0.0), plain, (q, k, v))
     torch.testing.assert_close(attend(q.detach(), k.detach(), v.detach(), mask, 0.0), plain)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lm.config.composing.auto import Recipe, choose
 from lm.config.composing.by_passes import Rules, rules_in_force, take_rules
 from lm.config.composing.own_code import Plugged
 from lm.config.composing.starting_model import starting_model, with_fine_tuning_optimizer
@@ -26,6 +27,7 @@ from lm.privacy import without_credentials
 from lm.schema import Config, is_of
 
 OptionFiles = dict[str, list[OptionFile]]  # by group
+AUTO_PRESET = "model/auto.yaml"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Composed:
     winners: Winners  # with the settings of ideas that are off, and of callbacks and loggers that are not there
     withheld_plugins: list[str]
     by_passes: Rules
+    is_auto: bool  # model=auto, or an option that builds on it
+    recipe: Recipe | None
 
 
 class Composer:
@@ -50,9 +54,24 @@ class Composer:
         self.builder = Builder()
         self.options_seen: Winners = {}  # what the options and starting models of all the jobs so far have set
         self._catalogs: dict[Any, Any] = {}
+        self._recipes: dict[str, Recipe] = {}
 
     def compose(self, given: list[Setting]) -> Composed:
         """`given` has the weakest first, each at one level."""
+        run = self._compose(given, None)
+        if run.is_auto:
+            return self._compose(given, self._recipe(run))
+        return run
+
+    def _recipe(self, run: Composed) -> Recipe:
+        """The same for every seed, and worked out once."""
+        config = replace(run.config, seed=0)
+        given = frozenset(key for key in run.winners if is_given(run.winners, key)) - {"seed"}
+        if (key := repr((config, sorted(given)))) not in self._recipes:
+            self._recipes[key] = choose(config, given)
+        return self._recipes[key]
+
+    def _compose(self, given: list[Setting], recipe: Recipe | None) -> Composed:
         rate = latest(given, "optim.lr")
         auto_rate = bool(rate and rate.value == AUTO)
         given = without_auto(given, "optim.lr") if auto_rate else given
@@ -63,6 +82,12 @@ class Composer:
         others = {group: setting for group, setting in chosen.items() if group != "optim"}
         plugged = self._plugged(self._settle(given, others, self._options(others))) if "optim" in chosen else None
         options = self._options(chosen, plugged)
+        autos = [file for files in options.values() for file in files if file.path == self.conf.ours / AUTO_PRESET]
+        if recipe:
+            options = {
+                group: [replace(file, values=file.values | recipe.values) if file in autos else file for file in files]
+                for group, files in options.items()
+            }
         winners = self._settle(given, chosen, options)
         plugged = self._plugged(winners)
         if init_from := self._new_start(winners):
@@ -85,7 +110,7 @@ class Composer:
         ranks = {group: setting.source.rank for group, setting in chosen.items()}
         choices = _choices(chosen, options, winners)
         rules = rules_in_force(rules, config)
-        return Composed(config, choices, ranks, auto_rate, winners, plugged.withheld, by_passes=rules)
+        return Composed(config, choices, ranks, auto_rate, winners, plugged.withheld, rules, bool(autos), recipe)
 
     def _chosen(self, given: list[Setting]) -> Winners:
         """The settings that choose a group's option. A group keeps the place where it was last chosen."""

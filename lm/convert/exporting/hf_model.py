@@ -53,7 +53,7 @@ CHAT_EXAMPLE = """tokenizer.apply_chat_template(
 
 def write(export: Export) -> list[str]:
     model, tokenizer = export.model, export.tokenizer
-    write_tokenizer(export.draft, tokenizer, export.roles, model.config.context)
+    write_tokenizer(export.draft, tokenizer, export.roles, model.config.reach)
     if obstacle := ", ".join(f"ideas.{name}" for name in export.ideas.chosen) or stock.obstacle(model.config):
         settings = write_code(export.draft, model, export.ideas)
         weights = model.state_dict(prefix="model.")
@@ -68,8 +68,8 @@ def write(export: Export) -> list[str]:
     cache = {} if model.additions.cacheable else {"use_cache": False}
     _write_json(export.draft / "config.json", settings | shared | cache)
     stops = {"eos_token_id": tokenizer.stop_ids}
-    _write_json(export.draft / "generation_config.json", _sampling(model.config.context) | ids | stops | cache)
-    weights = {name: weight.float().contiguous().clone() for name, weight in weights.items()}  # q, k, v share memory
+    _write_json(export.draft / "generation_config.json", _sampling(model.config.reach) | ids | stops | cache)
+    weights = {name: weight.contiguous().clone() for name, weight in weights.items()}  # q, k, v share memory
     (export.draft / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 
     load = ", trust_remote_code=True" if obstacle else ""
@@ -88,7 +88,7 @@ def _card(export: Export, form: str, load: str) -> str:
         parameters=parameter_count(export.model),
         version=__version__,
         form=form,
-        context=config.context,
+        context=config.reach,
         load=load,
         inputs=CHAT_EXAMPLE if export.tokenizer.roles else PROMPT_EXAMPLE,
         provenance=_code_block(export.provenance),

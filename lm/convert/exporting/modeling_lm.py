@@ -47,7 +47,9 @@ def _decoder(config: LmConfig) -> Transformer:
         tuples = {key: tuple(value) for key, value in idea["options"].items() if key in idea["tuples"] and value}
         ideas[name] = functools.partial(IDEAS[idea["function"]], **(idea["options"] | tuples))
     with torch.device("cpu"):  # an idea edits real weights, and transformers builds without any
-        return apply_ideas(fresh_model(*shape, seed=config.lm_ideas_seed), ideas, config.lm_ideas_seed)
+        model = apply_ideas(fresh_model(*shape, seed=config.lm_ideas_seed), ideas, config.lm_ideas_seed)
+    model.size_buffers(config.lm_buffer_shapes)
+    return model
 
 
 class LmForCausalLM(PreTrainedModel, GenerationMixin):

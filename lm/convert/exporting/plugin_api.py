@@ -4,9 +4,11 @@ from typing import Any
 
 from lm.errors import UserError
 from lm.model.context import Context
+from lm.model.hooks import Batch
+from lm.model.mixer import Past
 from lm.model.transformer import Transformer as Model
 
-__all__ = ["Context", "Model", "UserError", "idea", "optimizer", "schedule"]
+__all__ = ["Batch", "Context", "Model", "Past", "UserError", "idea", "optimizer", "schedule"]
 IDEAS: dict[str, Any] = {}
 
 

@@ -44,7 +44,9 @@ def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]
         "lm_ideas": of_ideas,
         "lm_ideas_seed": ideas.seed,
         "lm_cacheable": model.additions.cacheable,
+        "lm_buffer_shapes": {name: model.get_buffer(name).shape for name in sorted(model.additions.empty_buffers)},
         **shape_settings(model.config),  # other tools look for these
+        "max_position_embeddings": model.config.reach,
     }
 
 

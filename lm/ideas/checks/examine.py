@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from lm.errors import UserError
 from lm.ideas.apply import named_parts
 from lm.ideas.checks import faults
-from lm.ideas.checks.probe import Probe, forward_flops
+from lm.ideas.checks.probe import Probe, affordable_length, forward_flops
 from lm.ideas.chosen import Ideas
 from lm.model.attention import Attention
 from lm.model.blocks import Block, FeedForward
@@ -26,7 +25,9 @@ from lm.plugins.blame import PluginError, blaming, require_unpatched
 NARROW_VOCABULARY = 256
 FINDERS = (
     faults.unusable_output,
+    faults.unusable_votes,
     faults.unusable_hook,
+    faults.short_of_its_memory,
     faults.leak,
     faults.remembers_validation,
     faults.mixes_rows,
@@ -41,24 +42,25 @@ class ModelFacts:
 
     parameters: int
     forward_flops: int  # per token
+    vocab_size: int
     cacheable: bool = True
     draws: bool = False  # an idea draws random numbers in training
     keeps_state: bool = False  # an idea changes its buffers in training
+    mixes: bool = False  # an idea votes, so some text is set aside to weigh its votes
+    plain_loss: bool = True  # no idea changes the head, the logits or the loss
     warnings: list[str] = field(default_factory=list)
-
-    @property
-    def training_flops(self) -> int:
-        """Per token."""
-        return 3 * self.forward_flops
 
 
 def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
     """Refuses a faulty idea by name. A model without ideas is only counted."""
     if ideas:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            return check(config, vocab_size, eod_id, ideas)
+            one = check(replace(config, members=1), vocab_size, eod_id, ideas)
+        return replace(
+            one, parameters=config.members * one.parameters, forward_flops=config.members * one.forward_flops
+        )
     model = weightless_model(config, vocab_size)
-    return ModelFacts(parameter_count(model), forward_flops_per_token(model))
+    return ModelFacts(parameter_count(model), forward_flops_per_token(model), vocab_size)
 
 
 @dataclass
@@ -91,14 +93,14 @@ class _Bench:
 
     def forgets_its_text(self, probe: Probe) -> str | None:
         """Whether a model that has read another text differs from it, once it has its weights and buffers."""
-        if not probe.model.hooks.readers:
+        if not probe.model.readers():
             return None
         before = faults.behaviour(probe)
         names = list(probe.model.additions.ideas)
         unread = self.ideas.only(names).applied_to(fresh_model(self.config, self.vocab_size, self.eod_id, seed=0))
         loaded = self.probe(names, text=1)
-        shapes = ({name: value.shape for name, value in side.state_dict().items()} for side in (probe.model, unread))
-        if operator.eq(*shapes):
+        with suppress(RuntimeError):  # the shapes differ
+            unread.load_state_dict(probe.model.state_dict())
             loaded.model.load_state_dict(probe.model.state_dict())
             if not faults.behaves_otherwise(before, loaded):
                 return None
@@ -142,7 +144,11 @@ class _Bench:
 
 
 def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
-    bench = _Bench(config, vocab_size, eod_id, ideas)
+    real = _Bench(config, vocab_size, eod_id, ideas)
+    bench = real
+    if all(choice.definition.built_in for choice in ideas.chosen.values()):  # those suit any vocabulary
+        length = affordable_length(config, vocab_size)
+        bench = _Bench(config, min(vocab_size, NARROW_VOCABULARY), 0, ideas, length)
     with blaming(ideas.title, FIT):
         probe = bench.whole
         for finder in *FINDERS, bench.forgets_its_text:
@@ -157,11 +163,14 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Mo
                 raise UserError(_why_idle(bench, name))
         uncached = next((either for either in benches if not faults.suits_the_cache(either.whole)), None)
         return ModelFacts(
-            parameters=parameter_count(probe.model),
-            forward_flops=forward_flops(probe),
+            parameters=parameter_count(real.whole.model),
+            forward_flops=forward_flops(real.whole),
+            vocab_size=vocab_size,
             cacheable=not uncached,
             draws=probe.draws,
             keeps_state=any(done.kept_state for done in probe.through_a_run),
+            mixes=bool(probe.model.hooks.mixer.voters),
+            plain_loss=probe.model.train().head_matrix is not None and not probe.model.hooks.loss,
             warnings=list(_warnings(bench, uncached)),
         )
 
@@ -222,9 +231,10 @@ def _has(kind: type, probe: Probe) -> bool:
 
 def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[str, int]:
     """The forward FLOPs per token that each adds to those before it."""
-    bench = _Bench(config, vocab_size, 0, ideas)
+    bench = _Bench(replace(config, members=1), vocab_size, 0, ideas)
     counts = [forward_flops(bench.probe(bench.names[:end])) for end in range(len(bench.names) + 1)] if ideas else []
-    return {name: after - before for name, (before, after) in zip(bench.names, itertools.pairwise(counts), strict=True)}
+    added = [config.members * (after - before) for before, after in itertools.pairwise(counts)]
+    return dict(zip(bench.names, added, strict=True))
 
 
 def require_no_leak(model: Transformer, ideas: Ideas) -> None:

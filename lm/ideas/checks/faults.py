@@ -23,8 +23,7 @@ AVERAGED_STEPS = 100
 def leak_now(probe: Probe) -> str | None:
     """With the weights as they are."""
     draws = 4 if probe.varies else 1
-    for seed in range(1 + draws):
-        training = seed > 0
+    for training, seed in (False, 0), (False, 1), *((True, 1 + draw) for draw in range(draws)):
         ids, others = probe.ids(seed), probe.ids(seed + 2)
         others = torch.where(others == ids, (ids + 1) % probe.model.vocab_size, others)
         with WithoutDropout():
@@ -78,7 +77,7 @@ def unusable_output(probe: Probe) -> str | None:
         if first.logits.shape != (*ids.shape, model.vocab_size):
             return f"gives logits of shape {tuple(first.logits.shape)}. Give model.head one output for each token."
         if not all(value.isfinite().all() for value in (first.logits, *first.losses)):
-            cure = "Look for a division by zero or a log of zero."
+            cure = "Look for a division by zero, a log of zero or a negative vote."
             return f"gives numbers that are not finite before any training. {cure}"
         if training and not all(term.requires_grad for term in first.losses):
             return "adds a loss that no parameter can change. Compute it without .detach(), .item() or counting alone."
@@ -92,6 +91,24 @@ def unusable_output(probe: Probe) -> str | None:
             hidden = model.eval()(ids)
             if gap(model.logits(hidden)[0, :1], model.logits(hidden[0, :1])) > KERNEL_ROUNDING:
                 return "lets model.head see later tokens. The head must treat each position alone."
+    return None
+
+
+def short_of_its_memory(probe: Probe) -> str | None:
+    reach = probe.model.config.reach
+    try:
+        probe.run(probe.ids(0), training=False, positions=torch.arange(reach - probe.length, reach)[None])
+    except IndexError:
+        return "has no place for a position beyond model.context. Set model.memory=null."
+    return None
+
+
+def unusable_votes(probe: Probe) -> str | None:
+    with probe.model.hooks.mixer.listening() as heard:
+        probe.run(probe.ids(1), training=False)
+    for ballot in (ballot for opinions in heard for ballot in opinions.ballots):
+        if not ballot.votes.any():
+            return "casts no vote on a text that repeats itself, so it would change nothing. Check what it returns."
     return None
 
 
@@ -117,6 +134,7 @@ def unusable_hook(probe: Probe) -> str | None:
 
 
 def remembers_validation(probe: Probe) -> str | None:
+    probe.run(probe.ids(2), training=False)  # another text than the one below
     before = behaviour(probe)
     with probe.seeded(0), torch.no_grad():
         probe.model.eval().logits(probe.model(probe.ids(1)))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from lm.ideas.apply import own_stream
+from lm.ideas.apply import let_read, own_stream
 from lm.model.config import ModelConfig
 from lm.model.context import FINISHED, Context
 from lm.model.hooks import Batch, Chunk
@@ -99,10 +99,9 @@ class Probe:
 
     def read_text(self, seed: int = 0) -> None:
         """A made-up training text, in which some tokens are common."""
-        if self.model.hooks.readers:
+        if readers := self.model.readers():
             tokens = torch.cat([self.ids(seed + part).flatten() for part in range(TEXT_PARTS)])
-            with own_stream(seed):
-                self.model.hooks.read_text(tokens, torch.ones(len(tokens)))
+            let_read(readers, tokens, torch.ones(len(tokens)), seed)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[dict[tuple[nn.Module, str], Tensor | None]]:

@@ -32,7 +32,7 @@ class HarnessModel(LM):
         self.vocabulary = loaded.tokenizer
         self.roles = roles
         self.plain_start = plain_start(loaded.tokenizer, loaded.roles)
-        self.context = self.model.config.context
+        self.context = self.model.config.reach
         self.prompts = self.cut_prompts = 0
         self._chats: dict[str, list[dict[str, str]]] = {}
 

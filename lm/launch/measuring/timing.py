@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from lm.training.job import Job
 FORMAT_VERSION = 1
 FEWEST_ROUNDS = 10
 MOST_ROUNDS = 60
+ROUGH_ROUNDS = 4
 GOOD_ERROR = 0.005
 SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of the longest run
 
@@ -32,8 +33,8 @@ SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of the long
 Entry = tuple[int, Timing]
 
 
-def time_arms(plan: Plan) -> None:
-    """Where the budget is in minutes, or there is a ladder. A dry run stores nothing."""
+def time_arms(plan: Plan, here: bool = False) -> None:
+    """Where the budget is in minutes, or there is a ladder. A dry run stores nothing. `here` allows this process."""
     arms = plan.arms
     run = plan.sweep.run
     minutes = any(job.config.train.minutes for job in arms)
@@ -49,13 +50,17 @@ def time_arms(plan: Plan) -> None:
         )
         return
     jobs = list({job.timing_key: job for job in arms}.values())
+    measure = functools.partial(_measure, jobs)
+    if not plan.is_sweep and plan.specs[0].recipe:  # it is compared with nothing, so a rough time will do
+        measure = functools.partial(_measure, jobs, ROUGH_ROUNDS, ROUGH_ROUNDS)
+    laps = measure if here else functools.partial(call_isolated, measure)
     file = Path(run.root, ".timings", "timings.json")
     if run.dry:
-        plan.planner.timings = _timings(jobs, _read(file))
+        plan.planner.timings = _timings(jobs, _read(file), laps)
     else:
         make_output_folder(file.parent)
         with FileLock(file.with_suffix(".lock")):  # two commands that timed at once would also slow each other
-            plan.planner.timings = _timings(jobs, entries := _read(file))
+            plan.planner.timings = _timings(jobs, entries := _read(file), laps)
             stored = [{"group": group, "seconds": t.seconds, "error": t.error, "key": t.key} for group, t in entries]
             write_json(file, {"timings": stored}, FORMAT_VERSION)
     plan.update()
@@ -71,14 +76,14 @@ def _read(file: Path) -> list[Entry]:
         raise UserError(f"{file} is damaged ({error}). Restore it, or delete it to time the steps again.") from error
 
 
-def _timings(jobs: list[Job], entries: list[Entry]) -> dict[str, Timing]:
+def _timings(jobs: list[Job], entries: list[Entry], laps: Callable[[], list[list[float]]]) -> dict[str, Timing]:
     """Adds to `entries` whatever it has to measure."""
     keys = [job.timing_key for job in jobs]
     group, known = best_group(keys, entries)
     if len(known) < len(keys):
         arms = f"{len(jobs)} arms in turns" if len(jobs) > 1 else "1 arm"
         say(f"Timing the steps of {arms}. Leave the machine otherwise idle.")
-        fresh = on_scale_of(known, summarise(keys, call_isolated(functools.partial(_measure, jobs))))
+        fresh = on_scale_of(known, summarise(keys, laps()))
         entries += [(group, timing) for timing in fresh]
         known |= {timing.key: timing for timing in fresh}
     first = next(timing for own, timing in entries if own == group)
@@ -120,7 +125,7 @@ def on_scale_of(known: dict[str, Timing], measured: Sequence[Timing]) -> list[Ti
     return [replace(t, seconds=float(factor * t.seconds), error=(t.error**2 + variance) ** 0.5) for t in new]
 
 
-def _measure(jobs: list[Job]) -> list[list[float]]:
+def _measure(jobs: list[Job], fewest: int = FEWEST_ROUNDS, most: int = MOST_ROUNDS) -> list[list[float]]:
     from lm.training.stepping.stopwatch import rounds_of_laps, stopwatches
 
     watches = stopwatches(jobs)
@@ -133,9 +138,9 @@ def _measure(jobs: list[Job]) -> list[list[float]]:
     deadline = time.monotonic() + len(jobs) * min(SECONDS_PER_ARM, max(budgets) / 3)
     for lap in rounds_of_laps(watches):
         laps.append(lap)
-        if len(laps) >= FEWEST_ROUNDS and len(laps) % 2 == 0:
+        if len(laps) >= fewest and len(laps) % 2 == 0:
             exact = max(timing.error for timing in summarise(keys, laps)) < GOOD_ERROR
-            if exact or len(laps) >= MOST_ROUNDS or time.monotonic() > deadline:
+            if exact or len(laps) >= most or time.monotonic() > deadline:
                 break
     return laps
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from lm.config.composing.auto import MOST_PASSES
 from lm.config.sweep import RunSpec
 from lm.console import Remarks
 from lm.schema import BUDGET_KEYS
@@ -32,10 +33,24 @@ def total_steps(job: Job, seconds_per_step: float = math.inf) -> int:
 
 def with_length(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
     job = replace(job, steps=total_steps(job))
-    if round(job.passes) <= FEW_PASSES or any(map(spec.gives, BUDGET_KEYS)):
+    if round(job.passes) <= FEW_PASSES or spec.recipe or any(map(spec.gives, BUDGET_KEYS)):
         return job
     remarks.note(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
     job = replace(job, config=job.config.with_budget(epochs=float(FEW_PASSES)))
+    return replace(job, steps=total_steps(job))
+
+
+def without_wasted_passes(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
+    """model=auto takes a budget in time or FLOPs as the most that it may spend."""
+    train = job.config.train
+    if not (spec.recipe and (train.minutes or train.flops) and job.passes > MOST_PASSES):
+        return job
+    more = "Only more text would give a better one." if spec.recipe.is_largest else "A larger budget buys a larger one."
+    remarks.note(
+        f"model=auto stops after {MOST_PASSES} passes, at {MOST_PASSES / job.passes:.0%} of the budget, since more "
+        f"would not help this model. {more}"
+    )
+    job = replace(job, config=job.config.with_budget(epochs=float(MOST_PASSES)))
     return replace(job, steps=total_steps(job))
 
 

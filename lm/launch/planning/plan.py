@@ -67,10 +67,16 @@ class Plan:
 
     @property
     def fits(self) -> list[str]:
-        """What was fitted to the arms' passes, in words."""
-        rules = {spec.arm: spec.by_passes for spec in self.specs}
-        fits = [(rules[job.origin.arm], job.passes) for job in self.arms]
-        return list(dict.fromkeys(describe(rules, passes) for rules, passes in fits if rules))
+        """What lm has fitted to the arms' text and length, in words."""
+        specs = {spec.arm: spec for spec in self.specs}
+        fits = []
+        for job in self.arms:
+            spec = specs[job.origin.arm]
+            if spec.recipe:
+                fits.append(spec.recipe.describe(job.settings))
+            elif spec.by_passes:
+                fits.append(describe(spec.by_passes, job.passes))
+        return list(dict.fromkeys(fits))
 
     @property
     def record(self) -> SweepRecord:

@@ -14,7 +14,7 @@ from lm.errors import UserError
 from lm.files import file_digest
 from lm.ideas.checks.examine import examine
 from lm.keys import Kind
-from lm.launch.planning.budget import total_steps, with_fitting_warmup, with_length
+from lm.launch.planning.budget import total_steps, with_fitting_warmup, with_length, without_wasted_passes
 from lm.launch.planning.own_code import files_of, find_own_code
 from lm.launch.planning.starts import check_resume, starting_weights
 from lm.ops.compiler import can_compile
@@ -50,8 +50,8 @@ class Planner:
         origin = Origin(self.command, spec.choices, spec.arm, rung, spec.automatic_keys)
         job = replace(self._place(spec.config), origin=origin, trial=trial)
         corpus = self._read_text(job, spec)
-        job = self._add_text(job, corpus)
         job = self._examine(job, corpus)
+        job = self._add_text(job, corpus)
         job = with_length(job, spec, self.remarks)
         job = self._time(job, spec)
         job = self._fit_to_length(job, spec, corpus)
@@ -86,7 +86,16 @@ class Planner:
 
     def _add_text(self, job: Job, corpus: Corpus) -> Job:
         config = job.config
-        batching = ["pass", corpus.fingerprint, config.model.context, config.loss, config.tokenizer.symbols]
+        if job.model_facts.mixes:
+            corpus = self._once(["aside", corpus.fingerprint, corpus.symbols], corpus.with_text_aside)
+        batching = [
+            "pass",
+            corpus.fingerprint,
+            len(corpus.train),
+            config.model.context,
+            config.loss,
+            config.tokenizer.symbols,
+        ]
         per_pass = self._once(batching, lambda: training_batches(config, corpus).tokens_per_pass)
         return replace(job, data_fingerprint=corpus.fingerprint, cache_key=corpus.cache_key, tokens_per_pass=per_pass)
 
@@ -119,6 +128,7 @@ class Planner:
         return job
 
     def _fit_to_length(self, job: Job, spec: RunSpec, corpus: Corpus) -> Job:
+        job = without_wasted_passes(job, spec, self.remarks)
         if spec.by_passes:
             job = self._examine(replace(job, config=fitted(job.config, spec.by_passes, job.passes)), corpus)
         return job if self._is_untimed(job) else with_fitting_warmup(job, spec, self.remarks)
@@ -150,6 +160,11 @@ class Planner:
             warnings.append(
                 f"{job.own_code.ideas.title} changes a buffer in training, which a second pass would do twice. "
                 "So train.recompute is off for it."
+            )
+        if config.loss.sampled_tokens and not job.model_facts.plain_loss:
+            raise UserError(
+                f"{job.own_code.ideas.title} changes the head, the logits or the loss, so it needs the whole "
+                "vocabulary. Set loss.sampled_tokens=null, in every arm of a comparison."
             )
         if schedule := job.own_code.schedule:
             self._once(

@@ -65,7 +65,8 @@ def _as_json(page: ComparisonPage) -> dict[str, Any]:
         "warnings": page.cautions,
         "effects": _effects(page),
         "sweeps": [
-            as_json(*each) | {"name": name} for name, *each in zip(page.sweeps, page.reports, page.pages, strict=True)
+            as_json(report, own) | {"name": name}
+            for name, report, own in zip(page.sweeps, page.reports, page.pages, strict=True)
         ],
     }
     return plain_json(content)

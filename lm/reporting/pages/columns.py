@@ -69,6 +69,8 @@ SECONDS = Measure(
 # A line here adds a column to the terminal, the documents, W&B, runs.csv, report.json and the data frames.
 MEASURES = (
     Measure("best_val_bpb"),
+    Measure("counts_bpb"),
+    Measure("counts_bpb_trained"),
     Measure("parameters", "Params", place=1, in_latex=True),
     Measure("flops_per_token", "FLOPs/token", place=5),
     Measure("tokens_per_second", "Train tok/s", place=6, timed=lambda arm: arm.timed_speed),

@@ -10,7 +10,7 @@ from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.costs import worth
 from lm.reporting.pages.edits import edits
-from lm.reporting.pages.headline import about_the_winner, answer
+from lm.reporting.pages.headline import about_the_winner, against_counts, answer
 from lm.reporting.pages.setup import held_equal, scope
 from lm.reporting.pages.sharing import from_here, typed_path
 from lm.reporting.pages.tables import tables
@@ -30,7 +30,7 @@ class Page:
         self.scope = scope(report)
         self.answer = list(map(one_line, answer(report)))
         self.held_equal = held_equal(report)
-        self.worth = worth(report)
+        self.worth = [*worth(report), *against_counts(report)]
         self.cautions = cautions(report)
         self.winner = about_the_winner(report)
         self.generate_command = _generate_command(report)

@@ -53,7 +53,16 @@ def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
     for axes, name in zip(panels, names, strict=False):
         compact_x(axes, name)
     _clip_blow_ups(arms, whole)
+    for axes in whole:
+        _yardstick(axes, report)
     return figure
+
+
+def _yardstick(axes: Axes, report: Report) -> None:
+    if (result := report.measured_by_counts) and (score := result.yardstick):
+        axes.axhline(score, color="grey", linestyle=":", linewidth=1)
+        left = axes.get_yaxis_transform()
+        axes.annotate("counting alone", (0, score), (3, 2), xycoords=left, textcoords="offset points", color="grey")
 
 
 def _training_loss(axes: Axes, arms: Sequence[Arm]) -> None:

@@ -3,17 +3,16 @@
 import platform
 import re
 import sys
-import warnings
 from dataclasses import dataclass
 
 import torch
 
-from lm.console import note_once
 from lm.errors import UserError, require
 from lm.keys import AUTO
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
 from lm.ops.compiler import can_compile, require_compiler
+from lm.ops.devices import best_device, gpu_fault
 from lm.schema import Config, HardwareConfig
 from lm.training.machine.host import host_memory_limit, keep_freed_memory, peak_resident_bytes
 
@@ -75,35 +74,17 @@ def _precision(config: HardwareConfig, fastest: str) -> str:
 
 
 def _device_kind(config: HardwareConfig) -> str:
-    present = {"gpu": 0, "mps": int(torch.backends.mps.is_available())}
-    if config.device in (AUTO, "gpu"):
-        if not (fault := _gpu_fault()):
-            present["gpu"] = torch.cuda.device_count()
-        elif config.device == "gpu":
-            raise MissingDeviceError(fault)
-        else:
-            note_once(f"{fault} Until then lm uses the CPU.", "Warning")
-    kind = config.device if config.device != AUTO else next((kind for kind in present if present[kind]), "cpu")
-    if kind != "cpu" and not present[kind]:
+    kind = best_device() if config.device == AUTO else config.device
+    if kind == "cpu":
+        return kind
+    if kind == "gpu" and (fault := gpu_fault()):
+        raise MissingDeviceError(fault)
+    present = torch.cuda.device_count() if kind == "gpu" else int(torch.backends.mps.is_available())
+    if not present:
         raise MissingDeviceError(f"hardware={kind}: torch finds no such device here. Use hardware=auto or cpu.")
-    if kind != "cpu" and present[kind] < config.devices:
-        raise MissingDeviceError(f"hardware.devices={config.devices}, but there is only {present[kind]}. Lower it.")
+    if present < config.devices:
+        raise MissingDeviceError(f"hardware.devices={config.devices}, but there is only {present}. Lower it.")
     return kind
-
-
-def _gpu_fault() -> str | None:
-    """Why torch cannot use the NVIDIA card that is there."""
-    cure = "Install a build of torch for it, such as with --index-url https://download.pytorch.org/whl/cu126."
-    if not torch.cuda.device_count():  # the count includes unusable cards
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            major, minor = torch.cuda.get_device_capability()
-    except RuntimeError as error:
-        reason = str(error).splitlines()[0].split(". ")[0]
-        return f"torch cannot start the GPU ({reason}). Update its driver. Or: {cure}"
-    built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
-    return f"This GPU is too old for this torch. {cure}" if 10 * major + minor < min(built_for, default=0) else None
 
 
 def _cpu_has_bf16() -> bool:

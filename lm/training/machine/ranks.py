@@ -1,13 +1,11 @@
 """This process's place among those that train one run, from the variables that torchrun and srun set."""
 
 import functools
-import math
 import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -56,15 +54,6 @@ def current_ranks() -> Ranks:
     if "SLURM_STEP_NUM_TASKS" in os.environ:
         return Ranks(int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"]), "srun")
     return Ranks()
-
-
-def usable_cores() -> int:
-    """torch's own count, unless torchrun has lowered that to one without being asked."""
-    parent = psutil.Process().parent()
-    if "TORCHELASTIC_RUN_ID" in os.environ and parent and "OMP_NUM_THREADS" not in parent.environ():
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-        return int(min(allowed, psutil.cpu_count(logical=False) or 1))
-    return torch.get_num_threads()
 
 
 def check_launch(config: HardwareConfig) -> None:

@@ -17,7 +17,6 @@ from lm.ideas.apply import own_stream
 from lm.model.context import Context
 from lm.model.hooks import Batch, Chunk
 from lm.model.init import stream_seed
-from lm.model.layers import Head
 from lm.model.transformer import BlockOutput, Transformer, call_block
 from lm.ops import IGNORE
 from lm.ops.dropout import random_state, replaying, seed_noise
@@ -31,6 +30,7 @@ from lm.training.optimizers.schedule import rate_factor
 # A CPU works best on what fits its caches, and a GPU on as much as it can get.
 MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
 LOSS_CHUNK_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
+Rows = tuple[Tensor, Tensor, Tensor | None, float | Tensor]  # inputs, targets, shares and divisor
 
 
 class MicroBatch(NamedTuple):
@@ -100,7 +100,7 @@ class TrainingModule(LightningModule):
 
     def set_sparse(self, sparse: bool) -> None:
         """Whether the tables that are trained by rows get a gradient for the rows of the batch alone."""
-        compiled = set(self.model.blocks.modules()) if self.job.compile else set()
+        compiled = {part for member in self.model.members for part in member.blocks.modules() if self.job.compile}
         for name, part in self.model.named_modules():
             treatment = self.model.additions.treatments.get(f"{name}.weight")
             if isinstance(part, nn.Embedding) and treatment and treatment.by_rows and part not in compiled:
@@ -117,33 +117,41 @@ class TrainingModule(LightningModule):
 
     def training_step(self, batch: MicroBatch) -> Tensor:
         progress = torch.tensor(self.progress)
-        inputs, targets, shares, divisor = self._rows_of(batch, progress)
+        rows = self._rows_of(batch, progress)
+        seeds = [batch.dropout_seed, *(stream_seed(batch.dropout_seed, n) for n in range(len(self.model.others)))]
+        losses = [
+            self._loss(member, rows, progress, seed) for member, seed in zip(self.model.members, seeds, strict=True)
+        ]
+        total, cross_entropy, z_term = torch.stack(losses).mean(0)
+        self.loss_terms.append(torch.stack((cross_entropy, z_term, total - cross_entropy - z_term)).detach())
+        return total
+
+    def _loss(self, model: Transformer, rows: Rows, progress: Tensor, seed: int) -> Tensor:
+        """One member's total, cross-entropy and z term."""
+        inputs, targets, shares, divisor = rows
         extra: list[Tensor] = []
-        stream = self._seed(batch.dropout_seed, inputs.device)
-        hidden = self.model(inputs, run_block=self.run_block, losses=extra, dropout_stream=stream, progress=progress)
+        stream = self._seed(seed, inputs.device)
+        hidden = model(inputs, run_block=self.run_block, losses=extra, dropout_stream=stream, progress=progress)
         common: dict[str, Any] = {
             "z_loss": self.config.loss.z_loss,
             "chunk_tokens": self.config.loss.chunk_tokens or LOSS_CHUNK_TOKENS[self.job.hardware.device],
             "divisor": divisor,
             "shares": shares,
         }
-        if self.model.hooks.loss:
-            edit = functools.partial(self._edited_losses, Context.of(inputs, progress))
-            loss = edited_loss(hidden, self.model.logits, targets, edit, **common)
-        elif (matrix := _plain_matrix(self.model)) is None:
+        if model.hooks.loss:
+            edit = functools.partial(_edited_losses, model, Context.of(inputs, progress))
+            loss = edited_loss(hidden, model.logits, targets, edit, **common)
+        elif (matrix := model.head_matrix) is None:
             weights = self.optimizer.weights
-            loss = chunked_loss(hidden, self.model.logits, targets, kernel=self.loss_kernel, weights=weights, **common)
+            loss = chunked_loss(hidden, model.logits, targets, kernel=self.loss_kernel, weights=weights, **common)
         else:
-            loss = chunked_loss(hidden, matrix, targets, kernel=self.loss_kernel, **common)
-        total = sum(extra, loss.total)
-        self.adds_loss |= bool(extra or self.model.hooks.loss)
-        self.loss_terms.append(
-            torch.stack((loss.cross_entropy, loss.z_term, total.detach() - loss.cross_entropy - loss.z_term))
-        )
-        return total
+            sampled = self.config.loss.sampled_tokens
+            loss = chunked_loss(hidden, matrix, targets, kernel=self.loss_kernel, sampled_tokens=sampled, **common)
+        self.adds_loss |= bool(extra or model.hooks.loss)
+        return torch.stack((sum(extra, loss.total), loss.cross_entropy, loss.z_term))
 
-    def _rows_of(self, batch: MicroBatch, progress: Tensor) -> tuple[Tensor, Tensor, Tensor | None, float | Tensor]:
-        """Inputs, targets, shares and divisor. Every device edits the whole step alike, however it is divided."""
+    def _rows_of(self, batch: MicroBatch, progress: Tensor) -> Rows:
+        """Every device edits the whole step alike, however it is divided."""
         if batch.rows is None:
             return batch.inputs, batch.targets, None, batch.divisor
         if self.steps_done not in self._edited:
@@ -157,9 +165,6 @@ class TrainingModule(LightningModule):
         total = whole.weights.sum()
         divisor = total.where(total > 0, 1) / parts
         return whole.inputs[batch.rows], whole.targets[batch.rows], whole.weights[batch.rows], divisor
-
-    def _edited_losses(self, context: Context, logits: Tensor, targets: Tensor, losses: Tensor) -> Tensor:
-        return self.model.hooks.edited_losses(Chunk(logits, targets, losses), context)
 
     def _seed(self, seed: int, device: torch.device) -> Tensor | None:
         """Where ideas draw random numbers they get a stream of their own, and lm's is returned."""
@@ -222,9 +227,5 @@ def _gradient_values(weight: Tensor) -> Tensor:
     return weight.grad.values()
 
 
-def _plain_matrix(model: Transformer) -> Tensor | None:
-    """The head's weight, if multiplying by that is all that it does."""
-    head = model.head
-    plain = type(head) is Head or (type(head) is nn.Linear and head.bias is None)
-    hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head) or model.hooks.logits
-    return head.weight if plain and not hooked else None
+def _edited_losses(model: Transformer, context: Context, logits: Tensor, targets: Tensor, losses: Tensor) -> Tensor:
+    return model.hooks.edited_losses(Chunk(logits, targets, losses), context)

@@ -19,6 +19,7 @@ from lm.training.callbacks import SCORE_FOR_CALLBACKS, Attachments
 from lm.training.job import training_batches
 from lm.training.machine.hardware import peak_memory_bytes
 from lm.training.machine.ranks import Ranks
+from lm.training.starting_model import inherits_ideas, read_training_text
 from lm.training.stepping.module import TrainingModule, micro_batches_per_step
 from lm.training.stepping.validation import Validation
 from lm.training.wandb_mirror import Mirror
@@ -67,6 +68,8 @@ class Recorder(Callback):
         self.cleanup.enter_context(self.watcher.stepping(self.tally.step))
         if self.tally.step == 0 and self.job.config.train.init_from:
             self._log_start()
+            if inherits_ideas(self.job.config):  # only now, so that the score above is the earlier model's
+                read_training_text(self.module.model.hooks.mixer.readers, self.job.config, self.corpus)
         self.last_save = self.step_began = time.perf_counter()
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
@@ -190,6 +193,8 @@ class Recorder(Callback):
     def _validate(self) -> dict[str, float]:
         began = time.perf_counter()
         with self.module.average.in_the_model():
+            if self.tally.step:
+                self.validation.fit_mixer(self.module.model)
             scores, self.tally.part_nats = self.validation.of(self.module.model, self.ranks)
         self._require_finite(scores[metrics.VAL_LOSS], self.tally.step)
         self.tally.val_seconds += time.perf_counter() - began

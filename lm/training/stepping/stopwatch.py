@@ -14,8 +14,9 @@ from lm.training.job import Job, planned_corpus, training_batches
 from lm.training.machine.hardware import synchronize, tune_process
 from lm.training.machine.ranks import Ranks
 from lm.training.starting_model import starting_model
-from lm.training.stepping.module import TrainingModule, micro_batch_size
+from lm.training.stepping.module import TrainingModule
 from lm.training.stepping.trainer import run_steps, with_advice
+from lm.training.stepping.validation import windows_at_once
 
 LAP_SECONDS = 0.25
 ENDLESS = 10**9
@@ -56,8 +57,8 @@ class Stopwatch(Callback):
     def validation_seconds(self) -> float:
         config = self.job.config
         model = self.module.model.to(self.job.hardware.device)
-        every_window = windows(len(self.corpus.val), config.model.context)
-        sample = every_window[: micro_batch_size(config, self.job.hardware.device)]
+        every_window = windows(len(self.corpus.val), config.model.reach)
+        sample = every_window[: windows_at_once(self.job)]
         began = time.perf_counter()
         losses_by_token(model, self.corpus.val, sample, len(sample))
         return (time.perf_counter() - began) * len(every_window) / len(sample) / config.hardware.ranks

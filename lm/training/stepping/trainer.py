@@ -75,7 +75,11 @@ def _placing(job: Job, ranks: Ranks, plugins: Iterator[MixedPrecision]) -> dict[
     return {
         "devices": job.config.hardware.devices,
         "num_nodes": job.config.hardware.nodes,
-        "strategy": DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=bool(job.own_code.ideas)),
+        "strategy": DDPStrategy(
+            gradient_as_bucket_view=True,
+            find_unused_parameters=bool(job.own_code.ideas),
+            broadcast_buffers=job.model_facts.keeps_state,  # counts are large, and the same everywhere
+        ),
         "plugins": [cluster, *plugins],
     }
 

@@ -17,9 +17,18 @@ from lm.ops.attention import hide_unseen, repeat_heads
 from lm.storage import metrics
 from lm.training.job import Job
 from lm.training.machine.ranks import Ranks
+from lm.training.mixing import fit_mixer
+from lm.training.starting_model import trained_among
 from lm.training.stepping.module import micro_batch_size
 
 PROBED_WINDOWS = 4
+REMEMBERED_TOKENS = 16384  # in all the windows of a batch
+
+
+def windows_at_once(job: Job) -> int:
+    model = job.config.model
+    most = micro_batch_size(job.config, job.hardware.device)
+    return most if model.reach == model.context else min(most, max(1, REMEMBERED_TOKENS // model.reach))
 
 
 class Validated(NamedTuple):
@@ -32,14 +41,20 @@ class Validation:
 
     def __init__(self, job: Job, corpus: Corpus) -> None:
         self.corpus = corpus
-        self.batch_size = micro_batch_size(job.config, job.hardware.device)
+        self.batch_size = windows_at_once(job)
         self.trained = trained_in_validation(corpus, job.config.loss.ignore_symbols, job.config.loss.ignore_roles)
         self.parts = validation_parts(corpus)
+        self.config = job.config
+
+    def fit_mixer(self, model: Transformer) -> None:
+        if len(tokens := self.corpus.aside) > 1:
+            trained = trained_among(tokens, self.corpus.aside_marked, self.config, self.corpus)
+            fit_mixer(model, tokens, trained, self.batch_size)
 
     def of(self, model: Transformer, ranks: Ranks) -> Validated:
         tokens = self.corpus.val
         trained = self.trained
-        ours = windows(len(tokens), model.config.context)[ranks.rank :: ranks.count]
+        ours = windows(len(tokens), model.config.reach)[ranks.rank :: ranks.count]
         losses = losses_by_token(model, tokens, ours, self.batch_size)
         sums = losses.sum(), losses[trained.flags].sum() if trained else 0, *self.parts.totals(losses)
         nats, trained_nats, *part_nats = ranks.sum([float(total) for total in sums])

@@ -15,6 +15,7 @@ from lm.model.init import fresh_model
 from lm.plugins.catalog import built_in_ideas
 
 WIDTH, HEADS, SIZE, LAYERS = 16, 2, 8, 2
+OUTSIDE_THE_LAYERS = "counts", "recent", "input_noise", "weight_average"
 COMPATIBLE = [name for name in built_in_ideas() if name != "relu_squared"]  # it would replace the experts
 
 
@@ -98,7 +99,7 @@ def plain_logits(idea, weights, ids):
     return 15 * torch.tanh(logits / 15) if idea == "softcap" else logits
 
 
-@pytest.mark.parametrize("name", built_in_ideas())
+@pytest.mark.parametrize("name", [name for name in built_in_ideas() if name not in OUTSIDE_THE_LAYERS])
 def test_it_is_its_formula(ideas, name):
     model, ids = perturbed(ideas(name)), random_ids(1, 12)
     expected = plain_logits(name, model.state_dict(), ids[0])
@@ -127,6 +128,18 @@ def test_together_they_keep_documents_apart_and_decode_padded_rows_as_whole_text
     prompts, sampling = [[3, 4, 0, 5, 6], [7]], Sampling(max_new_tokens=20, temperature=2, seed=0)
     cached, model.additions.cacheable = generate_ids(model, prompts, sampling), False
     assert generate_ids(model, prompts, sampling) == cached
+
+
+def test_input_noise_replaces_its_share_of_the_inputs_and_no_target(ideas):
+    ids = random_ids(100, 100)
+    batch = ideas("input_noise").applied_to(small_model()).hooks.edited_batch(ids, ids, torch.tensor(0.5), 50)
+    assert (batch.inputs != ids).float().mean() == pytest.approx(0.1 * 48 / 49, abs=0.01)
+    assert torch.equal(batch.targets, ids)
+
+
+def test_the_weight_average_spans_a_tenth_of_the_steps_so_far(ideas):
+    hooks = ideas("weight_average").applied_to(small_model()).hooks
+    assert [hooks.share(step, step / 1000) for step in (1, 10, 1000)] == pytest.approx([1, 1, 0.01])
 
 
 def test_starting_values_and_rates(ideas):

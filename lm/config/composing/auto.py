@@ -1,0 +1,174 @@
+"""`model=auto`: a recipe from the size of the text and the budget. docs/auto.md gives the trials behind each rule."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from lm.data.corpus import text_bytes
+from lm.errors import UserError
+from lm.keys import AUTO, as_typed
+from lm.schema import Config, Settings, settings_of
+
+SHAPES = (1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (6, 256), (6, 384), (8, 512), (12, 768)
+VOCABULARIES = {0: 1024, 50_000: 2048, 400_000: 4096, 4_000_000: 8192, 60_000_000: 16384}  # from so many bytes
+BYTES_PER_TOKEN = 4
+TOKENS_PER_WEIGHT = 20  # a larger shape must get this many
+REPEATED_TOKENS_PER_WEIGHT = 7  # or this many, where that makes SOME_PASSES
+WEIGHTS_PER_TOKEN = 3  # of the text, at most
+FEW_PASSES = 2
+SOME_PASSES = 3.5
+PASSES_PER_MEMBER = 13
+MOST_PASSES = 20
+MOST_MEMBERS = 4
+DECAY_PER_PASS = 100  # the weight decay, times the steps of one pass
+MOST_DECAY = 1.2
+
+# Rough speeds, which only pick the shape: the steps are timed afterwards. Those of GPUs are guesses.
+FLOPS_PER_SECOND = {"cpu": 4.5e10, "mps": 1e12, "gpu": 2e13}
+OTHER_WORK = 2.5e5  # for each token, in FLOPs' worth
+MOST_USEFUL_CORES = 8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What model=auto has chosen."""
+
+    values: Settings
+    text_bytes: int
+    device: str
+    is_largest: bool  # no budget would buy more on this text
+
+    def describe(self, settings: Settings) -> str:
+        """`settings` are a job's, in which what follows the passes has its value."""
+        untested = "" if self.device == "cpu" else ", by rules that have not been tried on a GPU"
+        keys = " ".join(f"{key}={as_typed(settings.get(key, False))}" for key in self.values)
+        return f"model=auto chose these for {self.text_bytes:,} bytes of text{untested}. Set any yourself:\n  {keys}"
+
+
+def choose(config: Config, given_keys: Collection[str]) -> Recipe:
+    """`config` has what the user has set, which the rest is fitted around."""
+    if config.train.init_from:
+        raise UserError("model=auto plans a new model, and train.init_from has its own shape. Leave out model=auto.")
+    given = {key: value for key, value in settings_of(config).items() if key in given_keys}
+    size = text_bytes(config.data)
+    tokens = min(size / BYTES_PER_TOKEN, config.data.max_tokens or math.inf)
+    plans = [_Plan(config, given, _device(config), tokens, *shape) for shape in SHAPES]
+    fitting = [plans[0], *(plan for plan in plans[1:] if plan.weights <= WEIGHTS_PER_TOKEN * tokens)]
+    plan = [plans[0], *(plan for plan in fitting if plan.is_affordable)][-1]
+    is_last = plan is fitting[-1]
+    members = min(MOST_MEMBERS, max(1, int(plan.passes / PASSES_PER_MEMBER))) if is_last and plan.has_a_cost else 1
+    values = {key: value for key, value in plan.values(members).items() if key not in given_keys}
+    return Recipe(values, size, plan.device, is_largest=members == MOST_MEMBERS)
+
+
+def _device(config: Config) -> str:
+    from lm.ops.devices import best_device  # it needs torch
+
+    return best_device() if config.hardware.device == AUTO else config.hardware.device
+
+
+@dataclass
+class _Plan:
+    """One shape, and how far the budget would take it."""
+
+    config: Config
+    given: Settings
+    device: str
+    text_tokens: float
+    layers: int
+    width: int
+
+    def __post_init__(self) -> None:
+        self.layers = self.given.get("model.n_layers", self.layers)
+        self.width = self.given.get("model.d_model", self.width)
+        self.weights = 10 * self.layers * self.width**2
+        self.context = self.given.get("model.context", 64 if self.width < 192 else 128 if self.width < 384 else 256)
+        size = self.text_tokens * BYTES_PER_TOKEN
+        fitting = max(vocabulary for least, vocabulary in VOCABULARIES.items() if size >= least)
+        self.vocabulary = self.given.get("tokenizer.vocab_size", fitting)
+        self.sampled = min(self.vocabulary // 8, 1024) if self.vocabulary >= 4096 and self.device == "cpu" else None
+
+    @property
+    def has_a_cost(self) -> bool:
+        return bool(self.config.train.minutes or self.config.train.flops)
+
+    @property
+    def is_affordable(self) -> bool:
+        repeats = self.has_a_cost and self.passes >= SOME_PASSES
+        return self.tokens >= (REPEATED_TOKENS_PER_WEIGHT if repeats else TOKENS_PER_WEIGHT) * self.weights
+
+    @property
+    def flops_per_token(self) -> int:
+        head = self.width * (self.sampled or self.vocabulary)
+        return 6 * (self.weights + head + 2 * self.layers * self.context * self.width) * self.config.model.members
+
+    @property
+    def tokens_per_second(self) -> float:
+        from lm.ops.devices import usable_cores
+
+        hardware = self.config.hardware
+        cores = min(hardware.threads or usable_cores(), MOST_USEFUL_CORES) if self.device == "cpu" else 1
+        return FLOPS_PER_SECOND[self.device] * cores**0.7 * hardware.ranks / (self.flops_per_token + OTHER_WORK)
+
+    @property
+    def tokens(self) -> float:
+        train = self.config.train
+        if train.minutes:
+            return 60 * train.minutes * self.tokens_per_second
+        if train.flops:
+            return train.flops / self.flops_per_token
+        if train.tokens_per_parameter:
+            return train.tokens_per_parameter * (self.weights + self.vocabulary * self.width)
+        if train.steps:
+            return train.steps * train.batch_size * self.context
+        return train.tokens or (train.epochs or 0) * self.text_tokens
+
+    @property
+    def passes(self) -> float:
+        return self.tokens / self.text_tokens
+
+    def values(self, members: int) -> dict[str, Any]:
+        passes = min(self.passes / members, MOST_PASSES)
+        is_fresh = passes < FEW_PASSES
+        seconds = passes * members * self.text_tokens / self.tokens_per_second
+        batch_size = self._batch_size(passes * self.text_tokens)
+        decay = DECAY_PER_PASS * batch_size * self.context / self.text_tokens
+        return {
+            "model.n_layers": self.layers,
+            "model.d_model": self.width,
+            "model.n_heads": self._heads(),
+            "model.d_ff": 2 * self.width,
+            "model.context": self.context,
+            "model.memory": self._memory(seconds),
+            "model.members": members,
+            "model.qk_norm": self.width >= 256,
+            "model.dropout": 0.0 if is_fresh else "${by_passes:0@4,0.1@16}",
+            "ideas.bigram_rows": is_fresh,
+            "ideas.untied_head": is_fresh,
+            **({"ideas.bigram_rows.dropout": "${by_passes:0@1,0.5@2,0.8@4}"} if is_fresh else {}),
+            "tokenizer.vocab_size": self.vocabulary,
+            "loss.sampled_tokens": self.sampled,
+            "optim.weight_decay": float(f"{min(decay, MOST_DECAY):.2g}"),
+            "train.batch_size": batch_size,
+            "train.eval_every": 1_000_000 if seconds < 900 else None,  # a short run spends its time on training
+            **({"hardware.compile": False} if self.device == "cpu" and seconds < 1800 else {}),
+        }
+
+    def _heads(self) -> int:
+        """Each has an even width, of about 64."""
+        most = max(2, self.width // 64)
+        return max([1, *(heads for heads in range(1, most + 1) if self.width % (2 * heads) == 0)])
+
+    def _memory(self, seconds: float) -> int | None:
+        """A longer one scores better, and takes longer to score."""
+        if not self.config.model.rotary:
+            return None
+        return 2048 if seconds < 30 else 4096 if seconds < 240 else 8192
+
+    def _batch_size(self, tokens: float) -> int:
+        if self.config.train.steps or "train.batch_size" in self.given:
+            return self.config.train.batch_size
+        per_step = min(1.4 * math.sqrt(tokens), self.text_tokens / 50)
+        rows = 2 ** round(math.log2(max(per_step, 512, self.context) / self.context))
+        return max(rows, self.config.hardware.ranks)
