@@ -74,7 +74,7 @@ def describe_job(job: Job) -> None:
     say(f"Training: {job.steps:,} steps of {batch} with {config.optim.name}, seed {config.seed}")
     devices = f"{config.hardware.ranks} x " if config.hardware.ranks > 1 else ""
     compiled = ", compiled (the first step takes a while)" if job.compile else ""
-    say(f"Hardware: {devices}{hardware.device} ({hardware.name}), {hardware.precision}{compiled}")
+    say(f"Hardware: {devices}{hardware.device} ({hardware.name or 'not here'}), {hardware.precision}{compiled}")
     say(f"Run: {job.folder.path}\n")
 
 

@@ -10,7 +10,7 @@ from lm.errors import UserError
 from lm.inference.language_model import LanguageModel, load_with
 from lm.launch.describing import describe_job, describe_texts
 from lm.launch.measuring.rates import choose_rates
-from lm.launch.measuring.timing import estimate, time_arms
+from lm.launch.measuring.timing import time_arms
 from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import job_runner
 from lm.launch.running.launchers import read_launcher, run_isolated
@@ -41,7 +41,9 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
     if ranks.leads:
         describe_job(job)
     if config.run.dry:
-        say(f"Dry run: training would take {estimate(plan, [job])}.")
+        from lm.launch.measuring.dry_run import describe_cost  # it brings in the reports
+
+        describe_cost(plan, [job])
     elif (failure := job.folder.failure()) and failure.diverged:
         raise UserError(f"This run was tried before. {failure.message}")
     elif job.folder.status() == "finished":

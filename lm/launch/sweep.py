@@ -13,8 +13,9 @@ from lm.errors import UserError
 from lm.launch.describing import describe_plan, describe_texts
 from lm.launch.folders.confirmation import plan_confirmation
 from lm.launch.folders.home import Home, at_home
+from lm.launch.measuring.dry_run import describe_cost, describe_resolution
 from lm.launch.measuring.rates import choose_rates
-from lm.launch.measuring.timing import estimate, time_arms
+from lm.launch.measuring.timing import time_arms
 from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import find_elsewhere, job_runner, unsettled
 from lm.launch.running.launchers import Launcher, read_launcher
@@ -38,7 +39,7 @@ def run_sweep(sweep: Sweep, command: str, show: Callable[[Report], object]) -> R
     launcher = read_launcher(sweep.launcher_overrides, sweep.run.jobs)
     if not launcher.on_cluster and (nodes := max(spec.config.hardware.nodes for spec in sweep.specs)) > 1:
         raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
-    make_plan = functools.partial(Plan, command=command, on_cluster=launcher.on_cluster)
+    make_plan = functools.partial(Plan, command=command, elsewhere=launcher.on_cluster)
     plan = plan_confirmation(sweep, make_plan) if sweep.question.confirms else make_plan(sweep)
     with at_home(plan) as home:
         return _carry_out(plan, home, launcher, show)
@@ -52,14 +53,11 @@ def _carry_out(plan: Plan, home: Home, launcher: Launcher, show: Callable[[Repor
     describe_texts(plan)
     if not dry:
         choose_rates(plan, run)
-    elsewhere = {} if sweep.afresh else find_elsewhere(plan.jobs)
-    describe_plan(plan, set(elsewhere), launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
-    if dry and launcher.on_cluster:
-        say("Dry run: every config is valid. For a time estimate, repeat it on a node, without the launcher.")
-    elif dry:
-        waiting = [job for job in unsettled(plan.jobs) if job.id not in elsewhere]
-        say(f"Dry run: one after another, the jobs would take {estimate(plan, waiting)}.")
+    copies = {} if sweep.afresh else find_elsewhere(plan.jobs)
+    describe_plan(plan, set(copies), launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
     if dry:
+        describe_cost(plan, [job for job in unsettled(plan.jobs) if job.id not in copies])
+        describe_resolution(plan)
         return None
 
     new_jobs = _run_until_answered(plan, home, run)

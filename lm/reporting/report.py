@@ -226,9 +226,17 @@ class Report(Selection):
         scores = {}
         for levels, arm in self.arms.items():
             crashes = {run.seed: run.failure.message for run in arm.runs if run.failure and run.crashed}
-            timed = timed_budget(arm, self.ladder_of.get(levels))
-            is_edited = all(run.name in edited for run in arm.runs)
-            scores[levels] = ArmScores(arm.text, arm.scores, timed, crashes, bool(arm.unscored), is_edited)
+            scores[levels] = ArmScores(
+                text=arm.text,
+                by_seed=arm.scores,
+                timed=timed_budget(arm, self.ladder_of.get(levels)),
+                crashes=crashes,
+                unscored=bool(arm.unscored),
+                edited=all(run.name in edited for run in arm.runs),
+                warms_up=any(run.warms_up for run in arm.runs),
+                block_bytes=next((blocks.bytes for blocks in arm.blocks.values()), ()),
+                by_block={seed: blocks.shares_of_score(arm.metric) for seed, blocks in arm.blocks.items()},
+            )
         return scores
 
 

@@ -30,6 +30,7 @@ class Tally:
     best_val_bpb_trained: float = float("inf")
     logged_step: int = 0  # of the latest row of metrics.jsonl
     part_nats: list[float] = field(default_factory=list)  # the latest validation's loss on each part of the text
+    block_nats: list[float] = field(default_factory=list)  # and on each block
 
 
 def _on_cpu(value: Any) -> Any:

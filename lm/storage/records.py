@@ -79,6 +79,24 @@ class TextPart:
 
 
 @dataclass(frozen=True)
+class TextBlocks:
+    """The validation tokens that a run is judged by, in blocks, and the loss of each."""
+
+    bytes: list[int]
+    nats: list[float]  # at the end
+    best_nats: list[float]  # of the weights in model/
+
+    def __post_init__(self) -> None:
+        if not len(self.bytes) == len(self.nats) == len(self.best_nats):
+            raise TypeError("the lists of 'val_blocks' differ in length")
+
+    def shares_of_score(self, metric: str) -> list[float]:
+        """They add up to the final or the best bits per byte."""
+        per_nat = 1 / (math.log(2) * max(1, sum(self.bytes)))
+        return [nats * per_nat for nats in (self.best_nats if metric == "best" else self.nats)]
+
+
+@dataclass(frozen=True)
 class Result:
     steps: int
     tokens: int
@@ -105,9 +123,15 @@ class Result:
     counts_bpb: float | None = None  # what counting alone scores on the same text
     counts_bpb_trained: float | None = None
     counts_share: float | None = None  # of the training text, that was counted
+    val_blocks: TextBlocks | None = None
+    passes: float | None = None  # over the training text
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flops", self.flops or self.tokens * self.flops_per_token)
+
+    @property
+    def tokens_per_parameter(self) -> float:
+        return self.tokens / max(1, self.parameters)
 
     @property
     def masked(self) -> bool:

@@ -20,7 +20,7 @@ from lm.storage import metrics
 from lm.storage.checkpoint import Tally, load_checkpoint
 from lm.storage.folder import RunFolder
 from lm.storage.model_folder import save_model
-from lm.storage.records import Result, TextPart
+from lm.storage.records import Result, TextBlocks, TextPart
 from lm.training.job import Job, whole_corpus
 from lm.training.machine.ranks import Ranks
 from lm.training.manifest import provenance
@@ -44,7 +44,8 @@ def finish(job: Job, model: Transformer, corpus: Corpus, tally: Tally, has_train
     if result.scores().best < result.scores().final:
         step = _take_best_weights(folder, model) or step
         kept = validation.of(model, Ranks())
-    result = replace(result, best_step=step, val_parts=_text_parts(validation.parts, last, kept))
+    blocks = TextBlocks(list(map(int, validation.by_block(validation.parts.sizes))), last.block_nats, kept.block_nats)
+    result = replace(result, best_step=step, val_parts=_text_parts(validation.parts, last, kept), val_blocks=blocks)
     outcome = {"steps": step, "tokens": step * job.config.tokens_per_step, "val_bpb": kept.scores[metrics.VAL_BPB]}
     save_model(folder.model, model, corpus.tokenizer, provenance(job, corpus) | outcome, job.own_code.ideas)
     if not has_trained and folder.has_result():
@@ -55,8 +56,8 @@ def finish(job: Job, model: Transformer, corpus: Corpus, tally: Tally, has_train
 
 def _last_validation(folder: RunFolder, model: Transformer, validation: Validation, tally: Tally) -> Validated:
     rows = folder.metrics()
-    if rows and rows[-1][metrics.STEP] == tally.step and metrics.VAL_BPB in rows[-1] and tally.part_nats:
-        return Validated(rows[-1], tally.part_nats)
+    if rows and rows[-1][metrics.STEP] == tally.step and metrics.VAL_BPB in rows[-1] and tally.block_nats:
+        return Validated(rows[-1], tally.part_nats, tally.block_nats)
     return validation.of(model, Ranks())  # the row is lost, or an earlier lm's
 
 
@@ -104,6 +105,7 @@ def _result(job: Job, model: Transformer, validation: Validation, tally: Tally, 
         decode_tokens_per_second=_decoding_speed(model),
         peak_memory_bytes=tally.peak_memory_bytes,
         stopped_early=tally.stopped_early,
+        passes=job.passes * tally.step / job.steps,
     )
 
 

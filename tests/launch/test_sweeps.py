@@ -1,18 +1,21 @@
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from helpers import alive, as_soon_as, kill_job, losses_of, runs_in, start, train, wait_until
+from helpers import alive, as_soon_as, job_of, kill_job, losses_of, runs_in, start, train, wait_until
 from wandb_files import metric_names, read_offline_runs
 
+import lm
 from lm.config.expand import expand
 from lm.errors import UserError
 from lm.launch.planning.plan import Plan
 from lm.launch.running.launchers import free_slot, read_launcher
 from lm.reporting.outputs.wandb_dashboard import build_workspace
+from lm.reporting.pages.wording import compact
 from lm.train import main
 
 GRID = "-m", "model.ple=false,true", "seed=0,1"
@@ -99,6 +102,30 @@ def test_a_dry_run_lists_skipped_devices_and_writes_nothing(small, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize("device", ["hardware=gpu", "hardware=mps"])
+@pytest.mark.parametrize("words", [[], ["-m", "model.ple=false,true"]])
+def test_a_dry_run_plans_for_a_device_that_is_not_there(small, capsys, words, device):
+    main([*small, *words, device, "run.dry=true"])
+    jobs = [job_of(*small, f"model.ple={ple}") for ple in ([False, True] if words else [False])]
+    assert f"{compact(sum(job.flops_per_token * job.tokens for job in jobs))} FLOPs" in capsys.readouterr().out
+    assert not Path("runs").exists()
+
+
+def test_a_dry_run_says_what_it_could_show_from_an_earlier_sweep(small, capsys):
+    def least(*words):
+        main(["-m", *small, "model.qk_norm=false,true", "run.dry=true", *words])
+        return [*map(float, re.findall(r"show a difference of (\S+)", capsys.readouterr().out))]
+
+    assert not least("seed=0,1,2")
+    report = lm.sweep(*small, "model.ple=false,true", "seed=0,1,2", "run.name=earlier")
+    assert report.effects.covers_text.all()
+    assert "The answer is for 0.21 passes over the text" in (report.folder / "report.md").read_text(encoding="utf-8")
+    reach = report.effects.high[0] - report.effects.difference[0]
+    assert 1.5 * reach > least("seed=0,1,2")[0] > reach > least("seed=0,1,2,3,4,5,6,7,8,9")[0] / 4
+    assert least("seed=0,1,2") > least("seed=0,1,2,3,4")
+    assert not least("seed=0,1,2", "data.val_fraction=0.4")
+
+
 def test_two_jobs_never_share_a_folder(small):
     def folders(*arguments):
         plan = Plan(expand([*small, *arguments]), "")
@@ -111,7 +138,7 @@ def test_two_jobs_never_share_a_folder(small):
 
 def test_gpu_jobs_for_slurm_are_planned_without_a_gpu(small):
     request = expand([*small, "hardware=gpu", "hardware.precision=auto", "hydra/launcher=submitit_slurm"])
-    [job] = Plan(request, "", on_cluster=read_launcher(request.launcher_overrides).on_cluster).jobs
+    [job] = Plan(request, "", elsewhere=read_launcher(request.launcher_overrides).on_cluster).jobs
     assert (job.hardware.device, job.config.hardware.precision) == ("cuda", "bf16")
 
 

@@ -40,10 +40,10 @@ def time_arms(plan: Plan, here: bool = False) -> None:
     minutes = any(job.config.train.minutes for job in arms)
     if run.resume or not (minutes or (plan.sweep.question.ladder and plan.is_sweep)):
         return
-    if plan.planner.on_cluster or any(job.config.hardware.ranks > 1 for job in arms):
+    if plan.planner.elsewhere or any(job.config.hardware.ranks > 1 for job in arms):
         if minutes:
             raise UserError(
-                "train.minutes needs steps timed here, on one device. Use train.flops on a cluster or on several."
+                "train.minutes needs steps timed here, on one device. Use train.flops for another machine or several."
             )
         plan.remarks.warn(
             "Steps are timed only here and on one device, so speed-ups will be in FLOPs and not in seconds."

@@ -19,10 +19,10 @@ from lm.training.machine.hardware import MissingDeviceError
 class Plan:
     """The jobs of a sweep, made again whenever more is known."""
 
-    def __init__(self, sweep: Sweep, command: str, *, on_cluster: bool = False, is_sweep: bool = True) -> None:
+    def __init__(self, sweep: Sweep, command: str, *, elsewhere: bool = False, is_sweep: bool = True) -> None:
         self.sweep = sweep
         self.is_sweep = is_sweep
-        self.planner = Planner(command, on_cluster)
+        self.planner = Planner(command, elsewhere)
         self.remarks = self.planner.remarks
         self.specs = list(sweep.specs)
         if sweep.question.auto_seeds:
@@ -45,11 +45,14 @@ class Plan:
                 if self.is_sweep and self._is_baseline(spec):
                     baselines.append((spec, job))
             except MissingDeviceError as error:
-                if not self.is_sweep:
-                    raise
                 self.planned.append(PlannedJob(spec.arm, spec.config.seed, None, str(error)))
         if not self.jobs:
-            raise UserError(f"No job can run here. {self.planned[0].skipped}")
+            if not self.sweep.run.dry:
+                raise UserError(f"{'No job can run here. ' if self.is_sweep else ''}{self.planned[0].skipped}")
+            self.remarks.note(f"This plan is for another machine. Here: {self.planned[0].skipped}")
+            self.planner.elsewhere = True
+            self.update()
+            return
         for spec, baseline in baselines:
             for rung in sorted({*self.sweep.question.ladder} - {1}):
                 self._add(spec.with_steps(max(1, round(rung * baseline.steps))), rung, baseline)

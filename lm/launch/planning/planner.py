@@ -37,10 +37,10 @@ Value = TypeVar("Value")
 class Planner:
     """Does each slow thing once, however many jobs share it."""
 
-    def __init__(self, command: str = "", on_cluster: bool = False) -> None:
+    def __init__(self, command: str = "", elsewhere: bool = False) -> None:
         require_unpatched()
         self.command = command
-        self.on_cluster = on_cluster
+        self.elsewhere = elsewhere  # the jobs are for a machine that we cannot look at
         self.remarks = Remarks()
         self.timings: dict[str, Timing] = {}  # by timing key; until its arm is timed, a job of minutes has one step
         self._done: dict[str, Any] = {}
@@ -67,7 +67,7 @@ class Planner:
         return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
 
     def _place(self, config: Config) -> Job:
-        if self.on_cluster:
+        if self.elsewhere:
             hardware = assumed_hardware(config.hardware)
             return Job(replace(config, hardware=replace(config.hardware, precision=hardware.precision)), hardware)
         return Job(config, self._once(["hardware", config.hardware], lambda: resolve_hardware(config.hardware)))
@@ -192,7 +192,7 @@ class Planner:
         return RunFolder(existing.setdefault(job.id, parent / name))
 
     def _require_room(self, job: Job, *vocab_size: int) -> None:
-        if not self.on_cluster:
+        if not self.elsewhere:
             needs = ["room", job.config.model, job.config.train.recompute, job.hardware, vocab_size]
             self._once(needs, lambda: require_room(job.config, job.hardware, *vocab_size))
 

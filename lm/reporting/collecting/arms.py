@@ -15,6 +15,7 @@ from lm.reporting.collecting.selection import Fate, Selection
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.storage.arm_id import ArmId
 from lm.storage.folder import RunFolder
+from lm.storage.records import TextBlocks
 from lm.storage.sweep_record import Timing
 
 METRICS = "final", "best"
@@ -90,6 +91,12 @@ class Arm:
         """Bits per byte by seed. A divergence or a crash is infinitely bad."""
         scored = (run for run in self.runs if run.scores or run.lost)
         return {run.seed: getattr(run.scores, self.metric) if run.scores else math.inf for run in scored}
+
+    @property
+    def blocks(self) -> dict[int, TextBlocks]:
+        """By seed, of the runs that have them for the tokens that they are compared on."""
+        comparable = (run for run in self.runs if not (run.masks_less or run.in_confirmation))
+        return {run.seed: run.result.val_blocks for run in comparable if run.result and run.result.val_blocks}
 
     def curve(self, run: StoredRun) -> list[tuple[float, ...]]:
         """Tokens, seconds and score. Empty if the run logged its scores on other tokens than it is compared on."""

@@ -95,6 +95,11 @@ class StoredRun:
         return self.manifest.steps or self.config["train.steps"] or (self.result.steps if self.result else 0)
 
     @property
+    def warms_up(self) -> bool:
+        """For most of its steps. Such a run shows how training starts, and not how well it learns."""
+        return 2 * self.value("optim.warmup") > self.steps
+
+    @property
     def borrowed_tokenizer(self) -> str | None:
         return self.config["tokenizer.path"] or self.config["train.init_from"]
 

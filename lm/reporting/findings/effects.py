@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lm.reporting.statistics.contrasts import Contrast
-from lm.reporting.statistics.t_test import ALPHA, MOST_SEEDS, critical_t, critical_z, seeds_needed
+from lm.reporting.statistics.t_test import ALPHA, seeds_needed
+from lm.storage.sweep_record import SEED_LOOKS
 
 # In bits per byte: about twice the standard deviation of a paired difference between seeds on model=tiny.
 DEFAULT_MARGIN = 0.005
@@ -40,9 +41,14 @@ class Effect(Contrast):
         return NEGLIGIBLE if self.negligible else self.verdict
 
 
-def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: float) -> Effect:
+def judge(contrast: Contrast, p_adjusted: float | None, questions: float, margin: float) -> Effect:
+    """With an interval for so many `questions`, it leaves out zero just where `p_adjusted` is below ALPHA."""
+    found = replace(contrast.estimate, questions=questions)
+    contrast = replace(contrast, estimate=found)
+    if p_adjusted is not None:
+        p_adjusted = max(p_adjusted, found.p_alone or 0)
+
     # Each piece of evidence names a side. A verdict needs a decisive one, and none for the other side.
-    found = contrast.estimate
     decisive: set[Verdict] = set()
     if p_adjusted is not None and p_adjusted < ALPHA:
         decisive.add("helps" if (found.difference or 0) < 0 else "hurts")
@@ -57,19 +63,19 @@ def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: floa
 
     measured = p_adjusted is not None and not any(lost.values())
     negligible = measured and max(abs(found.low or 0), abs(found.high or 0)) < margin
-    hopeless = measured and _lost_in_timing(contrast, margin)
+    hopeless = measured and _is_out_of_reach(contrast, margin)
     needed = None
     notes = [_losses_note(contrast)]
     if verdict == "cannot tell" and not evidence and not negligible:
-        needed = seeds_needed(found, tests) if p_adjusted is not None else None
-        notes.append(_why_undecided(contrast, needed, tests, margin))
+        needed = seeds_needed(found, margin) if p_adjusted is not None and not hopeless else None
+        notes.append(_why_undecided(contrast, needed, margin))
     if negligible:
         real = "" if verdict == "cannot tell" else f"it {verdict}, but "
         notes.append(real + ("no difference on any seed" if found.low == found.high == 0 else f"within ±{margin:g}"))
     # Where each seed lost a run on both sides, or there is no pair, there is nothing to sharpen.
     barren = not found.seeds and not any(lost.values())
     crashed = any(loss.crash is not None for loss in contrast.level_losses + contrast.baseline_losses)
-    settled = verdict != "cannot tell" or negligible or hopeless or barren or crashed
+    settled = verdict != "cannot tell" or negligible or hopeless or barren or crashed or contrast.warms_up
     return Effect(
         **vars(contrast),
         p_adjusted=p_adjusted,
@@ -81,12 +87,11 @@ def judge(contrast: Contrast, p_adjusted: float | None, tests: int, margin: floa
     )
 
 
-def _lost_in_timing(contrast: Contrast, margin: float) -> bool:
-    """Whether the timing alone would hide the effect, wherever more seeds might put it."""
+def _is_out_of_reach(contrast: Contrast, margin: float) -> bool:
+    """Whether the timing and the text alone would hide the effect, wherever more seeds might put it."""
     found = contrast.estimate
-    blur = critical_z(ALPHA) * found.timing_error
-    from_seeds = critical_t(found.seeds, ALPHA) * (found.spread or 0) / math.sqrt(found.seeds)
-    return blur > max(margin, abs(found.difference or 0) + from_seeds)
+    from_seeds = found.own.reach(ALPHA) / math.sqrt(found.seeds) if found.own else 0
+    return found.lasting_reach(ALPHA) > max(margin, abs(found.difference or 0) + from_seeds)
 
 
 def _losses_note(contrast: Contrast) -> str:
@@ -109,7 +114,7 @@ def _losses_note(contrast: Contrast) -> str:
     return "; ".join(parts)
 
 
-def _why_undecided(contrast: Contrast, needed: int | None, tests: int, margin: float) -> str:
+def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str:
     found = contrast.estimate
     if not contrast.pairs:
         return "scored on different text" if contrast.other_text else "no two arms with results differ in this alone"
@@ -121,11 +126,16 @@ def _why_undecided(contrast: Contrast, needed: int | None, tests: int, margin: f
         return "one seed never gives a verdict; run 3 or more"
     if not contrast.replicated:
         return "every seed gave the same scores, so they count as one"
-    if critical_z(ALPHA / max(1, tests)) * found.timing_error > abs(found.difference or 0):
-        return "an error in the timing could explain it, and more seeds would not change that"
-    if found.spread == 0:
+    if contrast.warms_up:
+        return "most of the steps are warm-up; train for longer, or lower optim.warmup"
+    if found.reach == 0:
         return "no difference on any seed"
-    room = margin - abs(found.difference or 0)
-    if not needed and room > 0 and (enough := seeds_needed(replace(found, difference=room), 1)):
-        return f"about {enough} seeds would show whether it is too small to matter"
-    return f"about {needed} seeds would tell" if needed else f"it would take over {MOST_SEEDS} seeds to tell"
+    if needed:
+        return f"about {needed} seeds would tell, for a difference of {margin:g}"
+    if found.lasting_reach(ALPHA / found.looks / found.questions) > max(margin, abs(found.difference or 0)):
+        cause = "the luck of the validation text"
+        if found.timing_error > found.text_error.size:
+            cause = "an error in the timing"
+        return f"{cause} could explain it, and more seeds would not change that"
+    seeds = max(SEED_LOOKS[-1], 2 * found.seeds)
+    return f"{seeds} seeds would tell, for a difference of {found.with_seeds(seeds).resolution:.2g} or more"

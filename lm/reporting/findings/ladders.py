@@ -119,7 +119,7 @@ def _improving(scores: np.ndarray, costs: list[float]) -> int:
         gains = scores[:, rung - 1] - scores[:, rung]
         if gains.mean() <= 0:
             break
-        if seeds == 1 or gains.mean() > critical_t(seeds, 2 * ALPHA) * gains.std(ddof=1) / math.sqrt(seeds):
+        if seeds == 1 or gains.mean() > critical_t(seeds - 1, 2 * ALPHA) * gains.std(ddof=1) / math.sqrt(seeds):
             usable = rung + 1
     return usable
 
@@ -135,7 +135,7 @@ def _cost_to_reach(costs: np.ndarray, scores: np.ndarray, own: np.ndarray, alpha
     value = _crossing(grid, mean) if mean[0] >= 0 >= mean[-1] else None
     if len(own) == 1:
         return Ratio(value, grid[-1] if mean[-1] > 0 else None, grid[0] if mean[0] < 0 else None)
-    reach = critical_t(len(own), alpha) * behind.std(0, ddof=1) / math.sqrt(len(own))
+    reach = critical_t(len(own) - 1, alpha) * behind.std(0, ddof=1) / math.sqrt(len(own))
     low = _crossing(grid, mean - reach) if mean[0] > reach[0] else None
     high = _crossing(grid[::-1], -(mean + reach)[::-1]) if -mean[-1] > reach[-1] else None
     return Ratio(value, low, high)

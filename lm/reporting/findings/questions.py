@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from lm.reporting.collecting.factors import Factor
 from lm.reporting.findings.effects import UNSCORED, Effect, judge
-from lm.reporting.statistics.contrasts import ArmScores, Contrast, ScoreGrid
-from lm.reporting.statistics.t_test import holm
+from lm.reporting.statistics.contrasts import ArmScores, Contrast, ScoreGrid, sharing_noise
+from lm.reporting.statistics.t_test import ALPHA, holm
 from lm.storage.arm_id import ArmId
 from lm.storage.sweep_record import SEED_LOOKS
 
@@ -66,11 +66,11 @@ def _questions(grid: ScoreGrid, by: str | None) -> list[Contrast]:
     averages = grid.contrasts()
     splitting = [factor for factor in grid.factors if factor.name == by]
     parts = [part for key in splitting for whole in averages if whole.factor != by for part in grid.split(whole, key)]
-    return averages + parts
+    return sharing_noise(averages + parts)
 
 
 def _p_value(contrast: Contrast) -> float | None:
-    return contrast.estimate.p if contrast.replicated else None
+    return contrast.estimate.p if contrast.replicated and not contrast.warms_up else None
 
 
 def _standing_p_value(effect: Effect) -> float | None:
@@ -83,8 +83,9 @@ def _judge_all(
 ) -> list[Effect]:
     tested = {index: p for index, p in enumerate(p_values) if p is not None}
     adjusted = dict(zip(tested, holm(list(tested.values())), strict=True))
+    undecided = max(1, sum(p >= ALPHA for p in adjusted.values()))  # the step at which Holm's method stopped
     effects = [
-        judge(contrast, adjusted.get(index) if _p_value(contrast) is not None else None, len(tested), margin)
+        judge(contrast, adjusted.get(index) if _p_value(contrast) is not None else None, undecided, margin)
         for index, contrast in enumerate(contrasts)
     ]
     chances = sum(not effect.by for effect in effects) * (len(grid.factors) - 1)
@@ -104,18 +105,18 @@ def _unasked(grid: ScoreGrid, whole: Effect, by: str | None, chances: int) -> di
         if not all(any(_leans(part, side) for part in contrasts) for side in (-1, 1)):
             continue
         # Given one side, a false flip takes an error in one direction at one of the other levels.
-        tests = chances * (len(other.levels) - 1)
+        tests = max(1, chances * (len(other.levels) - 1) / 2)
         parts = []
         for part in contrasts:
             p = _p_value(part)
-            parts.append(judge(part, None if p is None else min(1.0, p / 2 * tests), tests, margin=0))
+            parts.append(judge(part, None if p is None else min(1.0, p * tests), tests, margin=0))
         flips[other.name] = parts
     return flips
 
 
 def _leans(part: Contrast, side: int) -> bool:
     """Whether its interval, or a lost run, points that way before any correction. Side 1 is worse."""
-    near_end = part.estimate.low if side > 0 else part.estimate.high
+    near_end = None if part.warms_up else part.estimate.low if side > 0 else part.estimate.high
     lost = part.level_lost if side > 0 else part.baseline_lost
     return bool(lost) or (near_end is not None and side * near_end > 0)
 

@@ -35,6 +35,7 @@ EFFECT_FIELDS: dict[str, Callable[[Effect], Any]] = {
     "seeds": lambda effect: effect.estimate.seeds,
     "p_adjusted": lambda effect: effect.p_adjusted,
     "verdict": lambda effect: effect.outcome,
+    "covers_text": lambda effect: effect.covers_text,
     "seeds_needed": lambda effect: effect.seeds_needed,
     "level_diverged": lambda effect: sum(loss.crash is None for loss in effect.level_losses),
     "baseline_diverged": lambda effect: sum(loss.crash is None for loss in effect.baseline_losses),

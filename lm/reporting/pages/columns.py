@@ -69,6 +69,8 @@ SECONDS = Measure(
 # A line here adds a column to the terminal, the documents, W&B, runs.csv, report.json and the data frames.
 MEASURES = (
     Measure("best_val_bpb"),
+    Measure("passes"),
+    Measure("tokens_per_parameter"),
     Measure("counts_bpb"),
     Measure("counts_bpb_trained"),
     Measure("parameters", "Params", place=1, in_latex=True),

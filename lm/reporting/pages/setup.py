@@ -40,7 +40,23 @@ def held_equal(report: Report) -> str | None:
         sentences.append(f"Held equal in each comparison: {', or '.join(held)}.")
     if unequal:
         sentences.append(f"The budget is not equal for {listing(list(dict.fromkeys(unequal)))}.")
-    return " ".join(sentences) or None
+    return " ".join(sentences + _regime(report)) or None
+
+
+def _regime(report: Report) -> list[str]:
+    """A verdict can flip where the text is repeated more, or the model is larger for its text."""
+    results = [run.result for run in report.compared_runs if run.result]
+    if not (report.effects and results):
+        return []
+    amounts = [f"{_span(result.tokens_per_parameter for result in results)} tokens per parameter"]
+    if all(result.passes for result in results):
+        amounts.insert(0, f"{_span(result.passes or 0 for result in results)} passes over the text")
+    return [f"The answer is for {' and '.join(amounts)}."]
+
+
+def _span(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(f"{float(f'{value:.2g}'):,g}" for value in (ordered[0], ordered[-1])))
 
 
 def setup(report: Report) -> Table:

@@ -40,17 +40,19 @@ def tables(report: Report) -> dict[str, Table]:
 
 
 def _method(report: Report) -> str:
-    allowed = ["the luck of the seeds"]
+    number = report.record.question.confirmation
+    covers_text = number or all(effect.covers_text for effect in report.effects if effect.estimate.seeds)
+    allowed = ["the luck of the seeds and of the validation text" if covers_text else "the luck of the seeds"]
     if any(effect.estimate.timing_error for effect in report.effects):
         allowed.append("the error of the timing")
-    if number := report.record.question.confirmation:
-        allowed += ["that of the text", *([f"the {number} confirmations so far"] if number > 1 else [])]
-    elif report.looks > 1:
-        allowed.append(f"the {report.looks} looks of seed=auto")
+    if report.looks > 1:
+        allowed.append(f"the {number} confirmations so far" if number else f"the {report.looks} looks of seed=auto")
+    if len(report.effects) > 1:
+        allowed.append("the number of questions")
     return (
         f"Differences are in {report.metric} validation {unit(report)}, between runs of the same seed; negative is "
         f"better. The 95% interval is where the true difference probably lies, allowing for {listing(allowed)}. "
-        "A verdict needs p below 0.05, and p also allows for the number of questions asked."
+        "A verdict needs an interval that leaves out zero, which is the same as p below 0.05."
     )
 
 

@@ -3,13 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
+from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from lm.keys import owner
 from lm.reporting.collecting.factors import Factor, level_name
-from lm.reporting.statistics.t_test import Estimate, estimate
+from lm.reporting.statistics.noise import text_error, with_shared_scatter
+from lm.reporting.statistics.t_test import NO_SCATTER, Estimate, Scatter, estimate
 from lm.storage.arm_id import ArmId
 
 UNRECORDED_ERROR = 0.1  # of a timing that no sweep.json holds, or that was not taken in turns with its rival's
@@ -36,6 +40,9 @@ class ArmScores:
     crashes: Mapping[int, str] = field(default_factory=dict)  # by seed: the message
     unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
     edited: bool = False  # its code has been edited since, so the sweep can give it no more seeds
+    warms_up: bool = False  # for most of its steps
+    block_bytes: Sequence[int] = ()  # of the text
+    by_block: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by seed: what each adds to the score
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,8 @@ class Contrast:
     baseline_losses: list[LostRun]
     paired_seeds: set[int]  # lost or not
     replicated: bool  # false if every seed gave the very same scores
+    warms_up: bool
+    covers_text: bool  # the interval allows for the luck of the validation text
 
     @property
     def name(self) -> str:
@@ -167,20 +176,59 @@ class ScoreGrid:
             baseline_losses=[loss for base, changed in sides for loss in _losses(base, changed)],
             paired_seeds={seed for base, changed in sides for seed in base.by_seed.keys() & changed.by_seed.keys()},
             replicated=any(len(set(side.by_seed.values()) - {math.inf}) > 1 for pair in sides for side in pair),
+            warms_up=any(side.warms_up for pair in sides for side in pair),
+            covers_text=_have_blocks(sides),
         )
 
     def _average_within_seeds(self, matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> Estimate:
         """Runs of one seed share their starting weights and batches, so together they are one observation."""
+        finished = defaultdict(list)
+        for sides in matches:
+            for seed in _finished(sides):
+                finished[seed].append(sides)
+        differences = [
+            fmean(sum(sign * side.by_seed[seed] for sign, side in zip(signs, sides, strict=True)) for sides in own)
+            for seed, own in sorted(finished.items())
+        ]
+        counted = list(filter(_finished, matches))
+        return estimate(differences, _timing_error(counted, signs), self.looks, _text_error(counted, signs))
+
+
+def sharing_noise(contrasts: Sequence[Contrast]) -> list[Contrast]:
+    """Among those that can be expected to scatter alike: at one level of `by`, and averaged over as many pairs."""
+    groups = defaultdict(list)
+    for index, contrast in enumerate(contrasts):
+        groups[ArmId({contrast.by or "": contrast.at}), len(contrast.pairs)].append(index)
+    shared = list(contrasts)
+    for group in groups.values():
+        for index, found in zip(group, with_shared_scatter([contrasts[i].estimate for i in group]), strict=True):
+            shared[index] = replace(contrasts[index], estimate=found)
+    return shared
+
+
+def _finished(sides: Sequence[ArmScores]) -> list[int]:
+    return [seed for seed in sides[0].by_seed if all(side.by_seed.get(seed, math.inf) < math.inf for side in sides)]
+
+
+def _have_blocks(matches: Sequence[Sequence[ArmScores]]) -> bool:
+    counts = {len(side.by_block.get(seed, ())) for sides in matches for seed in _finished(sides) for side in sides}
+    return len(counts) == 1 and counts != {0}
+
+
+def _text_error(matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> Scatter:
+    """An average over several texts gets the error of each, and the fewest degrees of freedom."""
+    if not _have_blocks(matches):
+        return NO_SCATTER
+    errors = []
+    for text in {sides[0].text for sides in matches}:
+        on_text = [sides for sides in matches if sides[0].text == text]
         by_seed = defaultdict(list)
-        counted = {}
-        for index, sides in enumerate(matches):
-            for seed in sides[0].by_seed:
-                scores = [side.by_seed.get(seed, math.inf) for side in sides]
-                if math.inf not in scores:
-                    by_seed[seed].append(sum(sign * score for sign, score in zip(signs, scores, strict=True)))
-                    counted[index] = sides
-        differences = [sum(by_seed[seed]) / len(by_seed[seed]) for seed in sorted(by_seed)]
-        return estimate(differences, _timing_error(list(counted.values()), signs), self.looks)
+        for sides in on_text:
+            for seed in _finished(sides):
+                by_seed[seed].append(np.dot(signs, [side.by_block[seed] for side in sides]))
+        differences = np.array([np.mean(rows, axis=0) for rows in by_seed.values()]) * len(on_text) / len(matches)
+        errors.append(text_error(differences, np.array(on_text[0][0].block_bytes)))
+    return Scatter(math.hypot(*(error.size for error in errors)), min(error.freedom for error in errors))
 
 
 def _timing_error(matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> float:

@@ -1,45 +1,123 @@
 """The t-test on paired differences, Holm's correction, and the seeds that a verdict would take."""
 
+import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
-import numpy as np
 from scipy import special
 
 ALPHA = 0.05
 POWER = 0.8
 MOST_SEEDS = 100
 ROUNDING = 1e-12  # bits per byte that differ by less are equal
+LEAST_P = 1e-30
+
+
+class Scatter(NamedTuple):
+    """A standard deviation, and the degrees of freedom that it was found with."""
+
+    size: float = 0.0
+    freedom: float = math.inf
+
+    def reach(self, alpha: float) -> float:
+        return self.size and critical_t(self.freedom, alpha) * self.size
+
+
+NO_SCATTER = Scatter()
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean difference. One seed gives no spread, interval or p-value, and none gives no mean."""
+    """A mean difference. One seed gives no scatter, interval or p-value, and none gives no mean."""
 
     seeds: int
     difference: float | None = None
-    spread: float | None = None
-    low: float | None = None
-    high: float | None = None
-    p: float | None = None
-    timing_error: float = 0.0  # a standard error that every seed shares, so more seeds do not shrink it
+    own: Scatter | None = None  # of the seeds' differences
+    shared: Scatter | None = None  # the same, with what the sweep's other changes say of it
+    # Standard errors that every seed shares, so more seeds do not shrink them.
+    timing_error: float = 0.0
+    text_error: Scatter = NO_SCATTER
+    looks: int = 1  # at the scores, each of which gets an equal share of ALPHA
+    questions: float = 1  # that the interval allows for
+
+    @cached_property
+    def reach(self) -> float | None:
+        """Half the interval. It is never narrower than if this were the only change, however quiet the others are."""
+        if not (self.own and self.shared):
+            return None
+        alpha = ALPHA / self.looks
+        return max(self._reach(self.own, alpha), self._reach(self.shared, alpha / self.questions))
+
+    @property
+    def low(self) -> float | None:
+        return None if self.reach is None or self.difference is None else self.difference - self.reach
+
+    @property
+    def high(self) -> float | None:
+        return None if self.reach is None or self.difference is None else self.difference + self.reach
+
+    @cached_property
+    def p(self) -> float | None:
+        """Before the correction for the number of questions."""
+        return self.shared and self._p_value(self.shared)
+
+    @property
+    def p_alone(self) -> float | None:
+        return self.p if self.own == self.shared else self.own and self._p_value(self.own)
+
+    def lasting_reach(self, alpha: float) -> float:
+        """What no number of seeds would get below."""
+        return math.hypot(Scatter(self.timing_error).reach(alpha), self.text_error.reach(alpha))
+
+    def with_seeds(self, seeds: int) -> "Estimate":
+        """If the scatter stayed as it is."""
+        assert self.shared
+        shared = Scatter(self.shared.size, self.shared.freedom + seeds - self.seeds)
+        return replace(self, seeds=seeds, own=Scatter(shared.size, seeds - 1), shared=shared)
+
+    @property
+    def resolution(self) -> float:
+        """The least true difference that would probably get a verdict."""
+        if not self.shared or self.reach is None:
+            return math.inf
+        return self.reach + self._reach(self.shared, 2 * (1 - POWER))
+
+    def _reach(self, scatter: Scatter, alpha: float) -> float:
+        # Banerjee's interval. Welch's would be too narrow whenever three seeds happen to agree.
+        return math.hypot(scatter.reach(alpha) / math.sqrt(self.seeds), self.lasting_reach(alpha))
+
+    def _p_value(self, scatter: Scatter) -> float:
+        """The level at which the interval just reaches zero."""
+        distance = abs(self.difference or 0)
+        if distance < ROUNDING:
+            return 1.0
+        if self.timing_error or self.text_error.size:
+            from scipy.optimize import brentq
+
+            def excess(log_level: float) -> float:
+                return self._reach(scatter, math.exp(log_level)) - distance
+
+            level = math.exp(brentq(excess, math.log(LEAST_P), 0)) if excess(math.log(LEAST_P)) > 0 else 0
+        else:
+            error = scatter.size / math.sqrt(self.seeds)
+            level = error and float(2 * special.stdtr(scatter.freedom, -distance / error))
+        return min(1.0, self.looks * level)
 
 
-def estimate(differences: Sequence[float], timing_error: float = 0.0, looks: int = 1) -> Estimate:
-    """From one paired difference per seed. Each of the `looks` that may be taken gets an equal share of ALPHA."""
+def estimate(
+    differences: Sequence[float], timing_error: float = 0.0, looks: int = 1, text_error: Scatter = NO_SCATTER
+) -> Estimate:
+    """From one paired difference per seed."""
     seeds = len(differences)
     if seeds < 2:
         return Estimate(seeds, differences[0] if seeds else None)
     mean = math.fsum(differences) / seeds
     spread = math.dist(differences, [mean] * seeds) / math.sqrt(seeds - 1)
-    spread = spread if spread >= ROUNDING else 0.0
-    error = spread / math.sqrt(seeds)
-    # Banerjee's interval. Welch's would be too narrow whenever three seeds happen to agree.
-    reach = math.hypot(critical_t(seeds, ALPHA / looks) * error, critical_z(ALPHA / looks) * timing_error)
-    p = min(1.0, looks * _p_value(abs(mean), error, seeds, timing_error))
-    return Estimate(seeds, mean, spread, mean - reach, mean + reach, p, timing_error)
+    scatter = Scatter(spread if spread >= ROUNDING else 0.0, seeds - 1)
+    return Estimate(seeds, mean, scatter, scatter, timing_error, text_error, looks)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -51,42 +129,17 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
-def seeds_needed(found: Estimate, tests: int) -> int | None:
-    """The seeds that would probably show a true effect of the size found; None if that is over MOST_SEEDS."""
-    if not found.difference or not found.spread:
-        return None
-    beyond_timing = found.difference**2 - (critical_z(ALPHA / tests) * found.timing_error) ** 2
-    size = math.sqrt(max(0.0, beyond_timing)) / found.spread
-    return next((seeds for seeds, least in _detectable(tests) if seeds > found.seeds and size >= least), None)
+def seeds_needed(found: Estimate, difference: float) -> int | None:
+    """The seeds that would probably show a true difference of that size; None if that is over MOST_SEEDS."""
+    more = range(found.seeds + 1, MOST_SEEDS + 1)
+    place = bisect.bisect_left(more, True, key=lambda seeds: found.with_seeds(seeds).resolution <= difference)
+    return more[place] if place < len(more) else None
 
 
-@cache
-def critical_t(seeds: int, alpha: float) -> float:
-    return float(special.stdtrit(seeds - 1, 1 - alpha / 2))
+@lru_cache(maxsize=4096)
+def critical_t(freedom: float, alpha: float) -> float:
+    return -float(special.stdtrit(freedom, alpha / 2) if math.isfinite(freedom) else special.ndtri(alpha / 2))
 
 
-@cache
 def critical_z(alpha: float) -> float:
-    return float(special.ndtri(1 - alpha / 2))
-
-
-def _p_value(distance: float, error: float, seeds: int, timing_error: float) -> float:
-    """The level at which the interval just reaches zero."""
-    if not timing_error:
-        return float(2 * special.stdtr(seeds - 1, -distance / error)) if error else float(distance < ROUNDING)
-    if not error:
-        return float(2 * special.ndtr(-distance / timing_error))
-    inside, outside = 0.0, distance / error  # bounds on the critical t
-    for _ in range(40):
-        t = (inside + outside) / 2
-        z = special.ndtri(special.stdtr(seeds - 1, -t))
-        inside, outside = (t, outside) if math.hypot(t * error, z * timing_error) < distance else (inside, t)
-    return float(2 * special.stdtr(seeds - 1, -inside))
-
-
-@cache
-def _detectable(tests: int) -> list[tuple[int, float]]:
-    """For each number of seeds, the least effect (in standard deviations) that passes Holm's strictest step."""
-    seeds = np.arange(2, MOST_SEEDS + 1)
-    least = (special.stdtrit(seeds - 1, 1 - ALPHA / tests / 2) + special.stdtrit(seeds - 1, POWER)) / np.sqrt(seeds)
-    return list(zip(seeds.tolist(), least.tolist(), strict=True))
+    return critical_t(math.inf, alpha)

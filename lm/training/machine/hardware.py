@@ -63,9 +63,9 @@ def resolve_hardware(config: HardwareConfig) -> Hardware:
 
 
 def assumed_hardware(config: HardwareConfig) -> Hardware:
-    """For a job that is planned here and runs on a cluster's node, which we cannot look at."""
-    require(config.device in ("cpu", "gpu"), "hardware", config.device, "cpu or gpu for jobs that go to a cluster")
-    device, fastest = ("cuda", "bf16") if config.device == "gpu" else ("cpu", "fp32")
+    """For a job that is planned here and runs on another machine, which we cannot look at."""
+    require(config.device != AUTO, "hardware", config.device, "cpu or gpu for jobs that go to another machine")
+    device, fastest = ("cuda", "bf16") if config.device == "gpu" else (config.device, "fp32")
     return Hardware(device, "", _precision(config, fastest), native_bf16=False)
 
 

@@ -195,7 +195,7 @@ class Recorder(Callback):
         with self.module.average.in_the_model():
             if self.tally.step:
                 self.validation.fit_mixer(self.module.model)
-            scores, self.tally.part_nats = self.validation.of(self.module.model, self.ranks)
+            scores, self.tally.part_nats, self.tally.block_nats = self.validation.of(self.module.model, self.ranks)
         self._require_finite(scores[metrics.VAL_LOSS], self.tally.step)
         self.tally.val_seconds += time.perf_counter() - began
         return scores

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lm.data.blocks import BLOCKS, blocks_of
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation, validation_parts
 from lm.inference.scoring import Score, exactly, ids_in, losses_by_token, windows
@@ -34,6 +35,7 @@ def windows_at_once(job: Job) -> int:
 class Validated(NamedTuple):
     scores: dict[str, float]  # by their names in metrics.jsonl
     part_nats: list[float]
+    block_nats: list[float]
 
 
 class Validation:
@@ -44,7 +46,12 @@ class Validation:
         self.batch_size = windows_at_once(job)
         self.trained = trained_in_validation(corpus, job.config.loss.ignore_symbols, job.config.loss.ignore_roles)
         self.parts = validation_parts(corpus)
+        self.blocks = blocks_of(corpus.val, self.parts.sizes, corpus.tokenizer.eod_id)
         self.config = job.config
+
+    def by_block(self, values: np.ndarray) -> list[float]:
+        """The sums of a value for each token, over those that the run is judged by."""
+        return np.bincount(self.blocks, values * self.trained.flags if self.trained else values, BLOCKS).tolist()
 
     def fit_mixer(self, model: Transformer) -> None:
         if len(tokens := self.corpus.aside) > 1:
@@ -56,8 +63,8 @@ class Validation:
         trained = self.trained
         ours = windows(len(tokens), model.config.reach)[ranks.rank :: ranks.count]
         losses = losses_by_token(model, tokens, ours, self.batch_size)
-        sums = losses.sum(), losses[trained.flags].sum() if trained else 0, *self.parts.totals(losses)
-        nats, trained_nats, *part_nats = ranks.sum([float(total) for total in sums])
+        totals = [float(losses.sum()), float(losses[trained.flags].sum()) if trained else 0.0]
+        nats, trained_nats, *divided = ranks.sum(totals + self.parts.totals(losses) + self.by_block(losses))
         score = Score(nats, len(tokens) - 1, self.corpus.val_bytes)
         row = {
             metrics.VAL_LOSS: score.loss,
@@ -68,7 +75,7 @@ class Validation:
         if trained:
             score = Score(trained_nats, trained.count, trained.bytes)
             row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bits_per_byte}
-        return Validated(row, part_nats)
+        return Validated(row, divided[:-BLOCKS], divided[-BLOCKS:])
 
 
 def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:

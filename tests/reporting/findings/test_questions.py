@@ -195,7 +195,7 @@ def test_equal_time_allows_for_the_timing(lab, keys, error, verdict):
     )
     assert report.effects[0].verdict == verdict
     page = Page(report)
-    assert page.held_equal == "Held equal in each comparison: the training time (0.5 minutes)."
+    assert page.held_equal.startswith("Held equal in each comparison: the training time (0.5 minutes).")
     assert ["no timing" in caution for caution in page.cautions] == [True] * (keys is None)
     assert [arm.seconds for arm in report.arms.values()] == pytest.approx([30, 30] if keys else [999, 999])
 
@@ -286,3 +286,14 @@ def test_a_read_only_folder_still_gets_its_tables(lab, capsys, monkeypatch):
     assert "--out DIR" in printed.err
     with pytest.raises(UserError, match=r"--out .* cannot be written to"):
         make_report(lab.folder, out=lab.folder / "elsewhere")
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(12, "cannot tell"), (20, "helps")])
+def test_a_run_that_is_mostly_warm_up_gets_no_verdict(lab, steps, verdict):
+    keys = {"train.steps": steps, "optim.warmup": 10}
+    folder = lab.sweep(
+        {"model.ple": [False, True]}, lambda at, _: 2 - at["model.ple"] / 10, extra=lambda _: {"keys": keys}
+    )
+    [effect] = analyse(folder).effects
+    assert effect.verdict == verdict
+    assert ("warm-up" in effect.note) == (verdict == "cannot tell")

@@ -84,7 +84,7 @@ def test_seed_auto_seldom_finds_an_effect_that_is_not_there(factors):
     assert 20 <= tally(f"False verdicts, seed=auto, {len(factors)} factors", map(any_verdict, sweeps)) <= 70
 
 
-@pytest.mark.parametrize("auto", [False, True])
+@pytest.mark.parametrize("auto", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_by_seldom_finds_an_effect_that_is_not_there(auto):
     rng, factors = np.random.default_rng(1), [TOGGLE, BUDGET]
 

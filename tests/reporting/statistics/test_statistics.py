@@ -10,7 +10,7 @@ from scipy import stats
 from lm.reporting.collecting.factors import Factor
 from lm.reporting.findings.questions import ask
 from lm.reporting.statistics.contrasts import ArmScores, ScoreGrid
-from lm.reporting.statistics.t_test import Estimate, holm, seeds_needed
+from lm.reporting.statistics.t_test import Estimate, Scatter, holm, seeds_needed
 from lm.storage.arm_id import ArmId
 
 FACTORS = [Factor(f"model.{name}", (0, 1)) for name in "abc"]
@@ -47,15 +47,15 @@ def test_sweeps_with_no_true_effect_seldom_give_a_verdict():
     sweeps = [main_effects(FACTORS, grid(simulated(rng))) for _ in range(1000)]
     false = sum(any(effect.verdict != "cannot tell" for effect in effects) for effects in sweeps)
     print(f"\nFalse verdicts, 2 x 2 x 2: {false} of 1000")
-    assert 30 <= false <= 70
+    assert 10 <= false <= 60
 
 
-def test_intervals_cover_a_planted_effect_95_times_in_100():
+def test_intervals_cover_a_planted_effect_at_least_95_times_in_100():
     rng = np.random.default_rng(1)
     found = [main_effects(FACTORS, grid(simulated(rng, -0.02)))[0].estimate for _ in range(1000)]
     covered = sum(estimate.low <= -0.02 <= estimate.high for estimate in found)
     print(f"\nEffects covered, 2 x 2 x 2: {covered} of 1000")
-    assert 930 <= covered <= 970
+    assert 950 <= covered <= 995
 
 
 def test_effects_are_paired_t_tests_on_the_means_of_each_seed():
@@ -63,9 +63,10 @@ def test_effects_are_paired_t_tests_on_the_means_of_each_seed():
     effects = main_effects(FACTORS, grid(scores))
     tests = [stats.ttest_rel(*(scores.take(level, axis).mean((0, 1)) for level in (1, 0))) for axis in range(3)]
     for effect, test in zip(effects, tests, strict=True):
-        assert effect.estimate.p == pytest.approx(test.pvalue)
-        assert (effect.estimate.low, effect.estimate.high) == pytest.approx(test.confidence_interval())
-    assert effects[0].p_adjusted == pytest.approx(3 * tests[0].pvalue)
+        assert effect.estimate.p_alone == pytest.approx(test.pvalue)
+        low, high = test.confidence_interval()
+        assert effect.estimate.difference == pytest.approx((low + high) / 2)
+        assert effect.estimate.reach >= (high - low) / 2 - 1e-12
 
 
 @given(st.lists(st.floats(0, 1), max_size=8))
@@ -86,7 +87,8 @@ def test_an_interaction_is_the_difference_of_differences():
 
 @pytest.mark.parametrize("size", [0.5, 1, 2])
 def test_the_seeds_said_to_be_needed_give_about_80_percent_power(size):
-    seeds = seeds_needed(Estimate(3, difference=size, spread=1), tests=3)
+    found = Estimate(3, difference=99, own=Scatter(1, 2), shared=Scatter(1, 2), questions=3)
+    seeds = seeds_needed(found, size)
     samples = np.random.default_rng(4).normal(size, 1, (seeds, 4000))
     assert 0.77 < np.mean(stats.ttest_1samp(samples, 0).pvalue < 0.05 / 3) < 0.92
 
@@ -113,4 +115,4 @@ def test_verdicts_in_awkward_cases(baseline, level, verdict, note):
     effect = compare(baseline, level)
     assert effect.verdict == verdict
     assert note in effect.note
-    assert all(value is None or math.isfinite(value) for value in vars(effect.estimate).values())
+    assert all(value is None or math.isfinite(value) for value in (effect.estimate.difference, effect.estimate.reach))
