@@ -21,6 +21,9 @@ from lm.model.context import Cache
 from lm.model.transformer import Transformer
 from lm.ops.compiler import require_compiler
 
+SMALLEST_CACHE = 1024
+ROOM = 128  # at least, for new tokens
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -112,7 +115,7 @@ class Generation:
     def _next_logits(self) -> Tensor:
         if not self.model.additions.cacheable:
             return self._read_each_alone()
-        if self.cache is None or self.cache.length == self.model.config.reach:
+        if self.cache is None or self.cache.length == self.cache.capacity:
             return self._read_windows()
         ids = torch.tensor([self.tokens[row][-1:] for row in self.cached_rows], device=self.model.device)
         return self.step(self.model, ids, cache=self.cache, **self._skip_padding(self.cache.length, 1))
@@ -138,7 +141,8 @@ class Generation:
         padding = [width - len(window) for window in windows]
         self.padding = torch.tensor(padding, device=device)[:, None] if any(padding) else None
         self.cached_rows = self.going
-        self.cache = Cache(self.model.config.reach)
+        # A full cache is read again into one twice as large. There are few sizes, since each is compiled anew.
+        self.cache = Cache(min(self.model.config.reach, max(SMALLEST_CACHE, 2 ** (width + ROOM).bit_length())))
         ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
         [last] = deque(self.model.in_pieces(ids, self.cache, **self._skip_padding(0, width)), maxlen=1)
         return self.model.logits(last[:, -1])

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,10 @@ from lm.ops.linear import quick_linear_maps
 
 LOGIT_ROWS = 512
 TOKENS_PER_BATCH = 4096  # outside training, where the micro-batch size is used
+ROUNDING_OPERATIONS: list[Any] = [
+    attrgetter(name)(torch.backends)
+    for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+]
 Item = TypeVar("Item")
 
 
@@ -80,14 +85,21 @@ def alike_batches(
 @contextmanager
 def exactly(model: Transformer) -> Iterator[None]:
     """Training lets a GPU round fp32 products to 10 bits. A score must not depend on the device."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    before = [operation.fp32_precision for operation in ROUNDING_OPERATIONS]
+    _set_precisions(["ieee"] * len(before))
     try:
         with evaluating(model):
             yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        _set_precisions(before)
+
+
+def _set_precisions(precisions: list[str]) -> None:
+    """torch has older switches too. Reading one raises unless it agrees with the newer ones, so both are written."""
+    torch.backends.cuda.matmul.allow_tf32 = precisions[0] == "tf32"
+    torch.backends.cudnn.allow_tf32 = precisions[1] == "tf32"
+    for operation, precision in zip(ROUNDING_OPERATIONS, precisions, strict=True):
+        operation.fp32_precision = precision
 
 
 def ids_in(batch: list[Window], tokens: np.ndarray, device: torch.device) -> Tensor:

@@ -3,12 +3,13 @@
 import math
 import os
 import re
-import warnings
 
 import psutil
 import torch
 
 from lm.console import note_once
+
+INSTALL = "install torch with --index-url https://download.pytorch.org/whl/"
 
 
 def best_device() -> str:
@@ -22,17 +23,22 @@ def best_device() -> str:
 
 def gpu_fault() -> str | None:
     """Why torch cannot use the NVIDIA card that is there."""
-    cure = "Install a build of torch for it, such as with --index-url https://download.pytorch.org/whl/cu126."
     if not torch.cuda.device_count():  # the count includes unusable cards
         return None
     try:
-        with warnings.catch_warnings(action="ignore"):
-            major, minor = torch.cuda.get_device_capability()
+        major, minor = torch.cuda.get_device_capability()
     except RuntimeError as error:
         reason = str(error).splitlines()[0].split(". ")[0]
-        return f"torch cannot start the GPU ({reason}). Update its driver. Or: {cure}"
-    built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
-    return f"This GPU is too old for this torch. {cure}" if 10 * major + minor < min(built_for, default=0) else None
+        builds = "cu128 for a Blackwell card such as an RTX 50, and else cu126"
+        return f"torch cannot start the GPU ({reason}). Update its driver. Or {INSTALL}BUILD, where BUILD is {builds}."
+    architectures = torch.cuda.get_arch_list()
+    built_for = [int(found[1]) for name in architectures if (found := re.match(r"sm_(\d+)", name))]
+    if 10 * major + minor < min(built_for, default=0):
+        return f"This GPU is too old for this torch. To use it, {INSTALL}cu126."
+    can_translate = any(name.startswith("compute_") for name in architectures)  # for a later card, by the driver
+    if built_for and major > max(built_for) // 10 and not can_translate:
+        return f"This GPU is too new for this build of torch. To use it, {INSTALL}cu130."
+    return None
 
 
 def usable_cores() -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,25 +21,40 @@ def draw_noise(shape: Sequence[int], device: torch.device) -> Tensor:
     return words.view(torch.int16)[:count].view(*shape)
 
 
+def _keeper(device: torch.device) -> Any:
+    """The module that has the device's generator. The stand-in for a GPU draws from the CPU's."""
+    return torch if device.type in ("cpu", "meta") else torch.get_device_module(device)
+
+
 def seed_noise(seed: int, device: torch.device) -> None:
-    (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
+    """Also the CPU's generator, from which `torch.rand(())` draws wherever the model is."""
+    torch.default_generator.manual_seed(seed)
+    if (keeper := _keeper(device)) is not torch:
+        keeper.manual_seed(seed)
 
 
 def random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state()
+    return _keeper(device).get_rng_state()
+
+
+def random_states(device: torch.device) -> dict[torch.device, Tensor]:
+    """Of every generator that `seed_noise` seeds."""
+    return {place: random_state(place) for place in (device, torch.device("cpu"))}
 
 
 def swap_random_state(state: Tensor, device: torch.device) -> Tensor:
     """Put `state` into the device's default generator, and return what was there."""
     before = random_state(device)
-    (torch if device.type == "cpu" else torch.get_device_module(device)).set_rng_state(state)
+    _keeper(device).set_rng_state(state)
     return before
 
 
 @contextmanager
 def replaying(states: Mapping[torch.device, Tensor]) -> Iterator[None]:
     """Draw from these earlier states, and then go on as if nothing had been drawn."""
-    before = {device: swap_random_state(state, device) for device, state in states.items()}
+    before = {device: random_state(device) for device in states}
+    for device, state in states.items():
+        swap_random_state(state, device)
     try:
         yield
     finally:

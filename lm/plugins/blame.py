@@ -63,12 +63,18 @@ def blaming(who: str, cure: str = "", only_own_lines: bool = False) -> Iterator[
     except PluginError:
         raise
     except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
-        if not frames and (only_own_lines or isinstance(error, UserError)):
+        lines = users_lines(error)
+        if not lines and (only_own_lines or isinstance(error, UserError)):
             raise
         what = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        where = "".join(map(_show, frames[-MOST_FRAMES:])) or (f"\n{cure}" if cure else "")
+        where = lines or (f"\n{cure}" if cure else "")
         raise PluginError(f"{who} failed. {plain_names(what)}{where}") from error
+
+
+def users_lines(error: BaseException) -> str:
+    """The part of its traceback that lies in the user's code, to end a message with."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    return "".join(map(_show, frames[-MOST_FRAMES:]))
 
 
 def plain_names(text: str) -> str:

@@ -18,12 +18,12 @@ from lm.console import explain
 from lm.data.speakers import usual_name
 from lm.errors import Diverged, UserError
 from lm.files import make_output_folder, write_json, write_text
+from lm.storage import bounded_yaml
 from lm.storage.records import Damaged, Failure, Manifest, Record, Result, read_record
 from lm.storage.stored_config import as_stored, following_its_run
 
 FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 1}
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
-SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)  # what reading a damaged run can raise
 TRIALS_FOLDER = ".trials"  # reports pass over hidden folders
 START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
@@ -187,12 +187,12 @@ def _parse(text: bytes) -> Any:
     with suppress(yaml.YAMLError, AttributeError):  # such as an alias to another section
         sections = map(_parse_section, re.split(rb"(?<=\n)(?=[a-z])", text))
         return {key: value for section in sections for key, value in section.items()}
-    return yaml.load(text, SAFE_LOADER)
+    return bounded_yaml.load(text)
 
 
 @functools.lru_cache(1024)
 def _parse_section(text: bytes) -> Any:
-    return yaml.load(text, SAFE_LOADER)
+    return bounded_yaml.load(text)
 
 
 def run_folders(folder: Path, also: str = "") -> Iterator[Path]:
@@ -231,7 +231,7 @@ def _row(line: bytes) -> dict[str, float]:
 def read_config(path: Path) -> dict[str, Any]:
     """A stored config is plain data: nothing in it is interpolated."""
     try:
-        config = yaml.safe_load(path.read_bytes())
+        config = bounded_yaml.load(path.read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML. Correct it: {error}") from error
     if not isinstance(config, dict):

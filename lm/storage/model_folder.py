@@ -3,6 +3,7 @@
 A run's checkpoints/ has the same settings and tokenizer, so a checkpoint opens as a model too.
 """
 
+import hashlib
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,12 +35,19 @@ FORMAT_VERSION = 4
 
 
 def describe_model(
-    folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any], ideas: Ideas = NO_IDEAS
+    folder: Path,
+    model: Transformer,
+    tokenizer: Tokenizer,
+    provenance: dict[str, Any],
+    ideas: Ideas = NO_IDEAS,
+    checksum: str | None = None,
 ) -> None:
-    """Write all but the weights. `provenance` says where those came from."""
+    """Write all but the weights. `provenance` says where those came from. A checkpoint has checksums of its own."""
     settings = {"model": asdict(model.config.explicit()), "vocab_size": model.vocab_size, "tokenizer": tokenizer.kind}
     if ideas:
         settings |= {"ideas": describe_ideas(ideas), "ideas_seed": ideas.seed, "cacheable": model.additions.cacheable}
+    if checksum:
+        settings["weights_sha256"] = checksum
     write_json(folder / "config.json", settings | {"provenance": provenance}, FORMAT_VERSION)
     tokenizer.save(folder)
 
@@ -50,9 +58,10 @@ def save_model(
     """Replace `folder`."""
     # Copies, since an idea may use one weight in two places.
     weights = {name: weight.cpu().contiguous().clone() for name, weight in model.state_dict().items()}
+    content = safetensors.torch.save(weights)
     with atomic(folder) as draft:
-        describe_model(draft, model, tokenizer, provenance, ideas)
-        (draft / "model.safetensors").write_bytes(safetensors.torch.save(weights))
+        describe_model(draft, model, tokenizer, provenance, ideas, hashlib.sha256(content).hexdigest())
+        (draft / "model.safetensors").write_bytes(content)
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class StoredModel:
     ideas: dict[str, dict[str, Any]]
     ideas_seed: int
     cacheable: bool
+    checksum: str | None  # lm 0.1 and 0.2 stored none
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.weights.parent, self.tokenizer_kind)
@@ -92,19 +102,33 @@ class StoredModel:
     def reading_weights(self) -> Iterator[dict[str, Tensor]]:
         path = self.weights
         try:
-            yield load_checkpoint(path)["model"] if path.suffix == ".ckpt" else safetensors.torch.load_file(path)
+            yield load_checkpoint(path)["model"] if path.suffix == ".ckpt" else self._checked_weights()
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             if self.ideas and "state_dict" in str(error):
                 raise UserError(
                     f"{path} does not fit the model that its ideas now make. Use the plug-in as it was in training, "
                     "of which the run keeps a copy in its plugins folder."
                 ) from error
-            run = RunFolder(path.parent.parent)
-            can_mend = path.parent == run.model and run.checkpoint("last").is_file()
-            cure = (
-                f"Delete {run.model} and make it again with {_resume(run)}" if can_mend else "Restore it from a copy."
-            )
-            raise UserError(f"{path} is missing, damaged or another model's. {cure}") from error
+            raise self._damage("is missing, damaged or another model's") from error
+
+    def require_finite(self, model: Transformer) -> None:
+        """Once it has the weights. An idea's buffer, such as a mask, may hold an infinity."""
+        for name, weight in model.named_parameters():
+            if not weight.isfinite().all():
+                raise self._damage(f"is damaged: {name} holds a number that is not finite")
+
+    def _checked_weights(self) -> dict[str, Tensor]:
+        weights = safetensors.torch.load_file(self.weights)
+        with self.weights.open("rb") as file:
+            if self.checksum and hashlib.file_digest(file, "sha256").hexdigest() != self.checksum:
+                raise self._damage("is damaged or another model's: its checksum is not the one in config.json")
+        return weights
+
+    def _damage(self, what: str) -> UserError:
+        run = RunFolder(self.weights.parent.parent)
+        can_mend = self.weights.parent == run.model and run.checkpoint("last").is_file()
+        cure = f"Delete {run.model} and make it again with {_resume(run)}" if can_mend else "Restore it from a copy."
+        return UserError(f"{self.weights} {what}. {cure}")
 
     def load(self, device: str = "cpu", ideas: Ideas | None = None) -> tuple[Transformer, Tokenizer]:
         try:
@@ -123,6 +147,7 @@ class StoredModel:
         else:
             with self.reading_weights() as weights:
                 model = model_with(weights, *shape)
+        self.require_finite(model)
         return model.to(device).eval(), tokenizer
 
     def _apply(self, ideas: Ideas, model: Transformer) -> None:
@@ -162,9 +187,8 @@ def _read_settings(weights: Path) -> StoredModel:
         for idea in ideas.values():
             idea["options"] = dict(idea["options"])
         of_ideas = (ideas, settings["ideas_seed"], settings["cacheable"]) if ideas else (ideas, 0, True)
-        return StoredModel(
-            weights, config, settings["vocab_size"], settings["tokenizer"], settings["provenance"], *of_ideas
-        )
+        described = config, settings["vocab_size"], settings["tokenizer"], settings["provenance"]
+        return StoredModel(weights, *described, *of_ideas, settings.get("weights_sha256"))
     except UserError:
         raise
     except (KeyError, TypeError, ValueError) as error:

@@ -147,6 +147,8 @@ def _partial(job: Job, key: str, entry: Mapping[str, Any]) -> functools.partial[
 
 
 def _argument(job: Job, key: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_argument(job, f"{key}.{index}", item) for index, item in enumerate(value)]
     if not isinstance(value, Mapping):
         return with_credentials(value)
     if "_target_" not in value:

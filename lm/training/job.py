@@ -10,12 +10,13 @@ from lm.data.corpus import Corpus, find_prepared, prepare
 from lm.data.splitting.documents import NO_HISTORY
 from lm.ideas.checks.examine import ModelFacts
 from lm.ideas.chosen import NO_IDEAS, Choice, Ideas
+from lm.keys import within
 from lm.plugins.catalog import Definition
 from lm.schema import Config, Settings, settings_of
 from lm.source import digest
 from lm.storage.arm_id import ARM, ArmId
 from lm.storage.folder import RunFolder
-from lm.storage.identity import arm_settings
+from lm.storage.identity import acting_callbacks
 from lm.storage.model_folder import find_model
 from lm.storage.records import FILE
 from lm.storage.texts import history_of, inherited
@@ -68,8 +69,8 @@ class OwnCode:
 
     def acting(self, settings: Settings) -> dict[str, Definition]:
         """What can change the result, which a logger cannot."""
-        keys = arm_settings(settings)
-        return {key: own for key, own in self.definitions.items() if key not in self.targets or key in keys}
+        acting = acting_callbacks(settings)
+        return {key: own for key, own in self.definitions.items() if key not in self.targets or within(key, *acting)}
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ def _take_weights(model: Transformer, stored: StoredModel, tokenizer: Tokenizer)
                 if name in weights.keys() - model.additions.empty_buffers and weights[name].shape != fresh.shape:
                     weights[name] = _with_new_tokens(name, weights[name], fresh.shape, tokenizer, stored.vocab_size)
         model.load_state_dict(weights)
+    stored.require_finite(model)
 
 
 def _with_new_tokens(name: str, table: Tensor, shape: torch.Size, tokenizer: Tokenizer, known: int) -> Tensor:

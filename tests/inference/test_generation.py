@@ -139,3 +139,15 @@ def test_streamed_text_is_whole_and_ends_before_a_stop_string(text, stops, piece
         if stream.stopped:
             break
     assert shown + stream.finish() == (text.split(stops[0])[0] if stops else text)
+
+
+def test_the_cache_grows_with_the_text_and_changes_no_token(monkeypatch):
+    model = small_model(context=1_000_000)
+    sampling = Sampling(max_new_tokens=40, temperature=0)
+    prompts = [[5, 6, 7], [8]]
+    expected = generate_ids(model, prompts, sampling)
+    monkeypatch.setattr("lm.inference.generation.SMALLEST_CACHE", 8)
+    monkeypatch.setattr("lm.inference.generation.ROOM", 2)
+    generation = Generation(model, prompts, sampling)
+    assert sorted({generation.cache.capacity for _ in generation}) == [8, 16, 32, 64]
+    assert [row[-40:] for row in generation.tokens] == expected

@@ -123,3 +123,20 @@ def test_averaged_weights_are_scored_saved_and_resumed(small, in_step, capsys):
 )
 def test_a_bad_callback_gets_one_message(mine, capsys, words, expected):
     assert expected in failure([*mine, *words.split()], capsys)
+
+
+def test_a_target_inside_a_list_is_built_and_is_part_of_the_run(small):
+    code = (
+        "import pathlib\nfrom lightning.pytorch import Callback\n\n"
+        "class Part:\n    word = 'one'\n\n"
+        "class Whole(Callback):\n    def __init__(self, parts):\n"
+        "        pathlib.Path('built').write_text(f'{parts[0].word} {parts[1].numerator}')\n"
+    )
+    parts = "[{_target_:listed.Part},{_target_:fractions.Fraction,_args_:[3,4]}]"
+    words = *small, "plugins=listed.py", "callbacks.mine._target_=listed.Whole", f"callbacks.mine.parts={parts}"
+    ids = set()
+    for word in "one", "three":
+        Path("listed.py").write_text(code.replace("one", word), encoding="utf-8")
+        ids.add(job_of(*words).id)
+        assert Path("built").read_text(encoding="utf-8") == f"{word} 3"
+    assert len(ids) == 2

@@ -31,3 +31,13 @@ def test_a_gpu_generates_what_the_cpu_does(trained_run):
         lm.load(trained_run.path, device).generate(["a dog", ""], **options) for device in ("cpu", "cuda")
     )
     assert on_gpu == on_cpu
+
+
+def test_model_auto_plans_for_a_gpu_and_beats_counting(tmp_path):
+    result = train("model=auto", "hardware=gpu", "train.minutes=0.3", f"run.root={tmp_path}").result()
+    assert result.val_bpb < result.counts_bpb
+
+
+def test_a_sweep_runs_on_a_gpu(small):
+    report = lm.sweep(*small, "hardware=gpu", "hardware.precision=auto", "model.ple=false,true", "seed=0,1")
+    assert list(report.runs.status) == ["finished"] * 4

@@ -12,6 +12,7 @@ from wandb_files import read_offline_runs
 
 import lm
 from lm.data.batches import TrainingBatches
+from lm.inference.scoring import exactly
 from lm.model.context import Context
 from lm.model.init import fresh_model
 from lm.ops.compiler import can_compile
@@ -19,6 +20,7 @@ from lm.storage import metrics
 from lm.train import main
 from lm.training.job import load_corpus
 from lm.training.machine.hardware import should_compile
+from lm.training.stepping.module import TrainingModule
 from lm.training.stepping.validation import max_attention_logit
 
 
@@ -171,7 +173,9 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_tokenizer(trained_run, 
     assert "model.n_heads=4 does not fit" in capsys.readouterr().err
 
 
-def test_max_attention_logit_is_over_the_visible_keys_of_every_layer():
+@pytest.mark.parametrize("at_a_time", [120, 10_000])
+def test_max_attention_logit_is_over_the_visible_keys_of_every_layer(monkeypatch, at_a_time):
+    monkeypatch.setattr("lm.training.stepping.validation.PROBED_LOGITS", at_a_time)
     model, tokens, expected = small_model(arch="gpt2"), torch.arange(13), []
     x = (model.embedding(tokens[:12]) + model.positions.weight)[None]
     for block in model.blocks:
@@ -194,6 +198,29 @@ def test_scoring_turns_tf32_off_and_back_on(small, in_step):
     in_step(1, watch)
     train(*small)
     assert seen == {(True, True, True), (False, False, False)}
+
+
+def test_scoring_is_exact_and_leaves_torchs_newer_switch_as_it_was():
+    model = small_model()
+    operations = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul
+    with exactly(model):  # which puts all back afterwards
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+        with exactly(model):
+            assert [operation.fp32_precision for operation in operations] == ["ieee"] * 3
+        assert [operation.fp32_precision for operation in operations] == ["tf32", "ieee", "bf16"]
+
+
+def test_more_than_eight_compiled_arms_fit_in_one_process(small, monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda call, options=None, **how: compile(call, backend="eager", **how))
+    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 8)
+    job = replace(job_of(*small), compile=True)
+    for size in range(2, 11):
+        kernel = TrainingModule(small_model(), job).loss_kernel
+        assert kernel(torch.zeros(3, size), torch.zeros(3, dtype=torch.long), 0.0)[0][0] == pytest.approx(
+            3 * math.log(size)
+        )
 
 
 def test_wandb_mirrors_the_record_and_gets_no_text(trained_run):

@@ -23,6 +23,7 @@ from lm.config.keys import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is
 from lm.console import Remarks, explain
 from lm.errors import UserError
 from lm.schema import OPTIMIZERS
+from lm.storage.bounded_yaml import require_few_repeats
 from lm.storage.folder import GROUPS
 
 SUFFIXES = ".yaml", ".yml"
@@ -36,6 +37,7 @@ def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         root = yaml.compose(text, yaml.SafeLoader)
+        require_few_repeats(root)
         is_mapping = root is None or root.tag.endswith((":map", ":null"))
         content: Any = OmegaConf.to_container(OmegaConf.create(_with_names_as_text(text, root))) if is_mapping else None
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.console import warn
+from lm.convert.importing.bounded import LimitError, TemplateError, bounded
 from lm.data.tokenizers.published import ChatFormat, PublishedTokenizer
 from lm.errors import UserError
 
@@ -36,8 +37,8 @@ def read_chat_format(folder: Path, theirs: Any) -> ChatFormat:
         raise _refusal(folder, "writes today's date")
     try:
         written = _render(theirs, [("user", SLOT), ("assistant", SLOT), ("user", SLOT)], "assistant")
-    except Exception as error:  # the template's own, or the sandbox's
-        raise _refusal(folder, f"fails on a plain chat ({error!r:.200})") from error
+    except TemplateError as error:
+        raise _refusal(folder, f"fails on a plain chat ({error})") from error
     if written.count(SLOT) != 3:
         raise _refusal(folder, "does not write each message once")
     head, to_answer, to_question, _ = written.split(SLOT)
@@ -54,7 +55,7 @@ def read_chat_format(folder: Path, theirs: Any) -> ChatFormat:
         starts={"user": question, "assistant": answer},
         end_of_turn=end,
         gap=to_answer.removeprefix(end).removesuffix(answer),
-        trims=f" {SLOT} " not in _render(theirs, [("user", f" {SLOT} ")], "assistant"),
+        trims=f" {SLOT} " not in (_try_render(theirs, [("user", f" {SLOT} ")], "assistant") or ""),
     )
     return _with_system(replace(chat, around_other_role=(before, after)) if name else chat, theirs)
 
@@ -93,13 +94,17 @@ def check_chat_format(folder: Path, theirs: Any, ours: PublishedTokenizer) -> No
 
 def _render(theirs: Any, turns: Turns, next_role: str | None) -> str:
     messages = [{"role": role, "content": text} for role, text in turns]
-    return theirs.apply_chat_template(messages, add_generation_prompt=next_role is not None, tokenize=False)
+    options = {"add_generation_prompt": next_role is not None, "tokenize": False}
+    try:
+        return bounded(lambda: theirs.apply_chat_template(messages, **options))
+    except LimitError as error:
+        raise UserError(f"The chat template in {theirs.name_or_path} {error}. {NO_TEMPLATE}") from None
 
 
 def _try_render(theirs: Any, turns: Turns, next_role: str | None) -> str | None:
     try:
         return _render(theirs, turns, next_role)
-    except Exception:  # a template may refuse a chat, with any kind of error
+    except TemplateError:  # a template may refuse a chat
         return None
 
 

@@ -37,6 +37,8 @@ def import_model(source: str, tokenizer_file: Path | None, out: Path, chat_templ
             path = download_settings(source)
         imported, tokenizer = _read(path, given, chat_template, source if from_hub else None)
         model = _assemble(imported, tokenizer, source)
+        if not all(weight.isfinite().all() for weight in model.parameters()):
+            raise UserError(f"{source} is damaged: some of its weights are not finite. Get it again.")
         # The name without its path: a model folder gets passed on.
         origin = source if from_hub else path.absolute().name
         save_model(draft, model, tokenizer, {"imported_from": origin, "lm_version": __version__})

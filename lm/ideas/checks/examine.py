@@ -51,11 +51,11 @@ class ModelFacts:
     warnings: list[str] = field(default_factory=list)
 
 
-def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
+def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, cpu_only: bool = False) -> ModelFacts:
     """Refuses a faulty idea by name. A model without ideas is only counted."""
     if ideas:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            one = check(replace(config, members=1), vocab_size, eod_id, ideas)
+            one = check(replace(config, members=1), vocab_size, eod_id, ideas, cpu_only)
         return replace(
             one, parameters=config.members * one.parameters, forward_flops=config.members * one.forward_flops
         )
@@ -135,6 +135,11 @@ class _Bench:
             if fault := finder(self.whole):
                 raise UserError(f"{self.culprit(finder)} {fault}")
 
+    def refuse_wrong_device(self) -> None:
+        finder = functools.partial(faults.wrong_device, points_of_the_run=3 if self.whole.varies else 1)
+        if fault := finder(self.probe(self.names)):
+            raise UserError(f"{self.culprit(finder)} {fault}")
+
     def is_idle(self, name: str, among: Sequence[str]) -> bool:
         try:
             with_it = self.whole if among == self.names else self.probe(among)
@@ -143,10 +148,11 @@ class _Bench:
             return False
 
 
-def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
+def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, cpu_only: bool = False) -> ModelFacts:
     real = _Bench(config, vocab_size, eod_id, ideas)
     bench = real
-    if all(choice.definition.built_in for choice in ideas.chosen.values()):  # those suit any vocabulary
+    built_in = all(choice.definition.built_in for choice in ideas.chosen.values())
+    if built_in:  # those suit any vocabulary
         length = affordable_length(config, vocab_size)
         bench = _Bench(config, min(vocab_size, NARROW_VOCABULARY), 0, ideas, length)
     with blaming(ideas.title, FIT):
@@ -161,6 +167,8 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Mo
         for name in bench.names:
             if all(either.is_idle(name, bench.names) for either in benches):
                 raise UserError(_why_idle(bench, name))
+        if not (cpu_only or built_in):
+            bench.refuse_wrong_device()
         uncached = next((either for either in benches if not faults.suits_the_cache(either.whole)), None)
         return ModelFacts(
             parameters=parameter_count(real.whole.model),

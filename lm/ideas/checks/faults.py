@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from lm.ideas.apply import treatments_of
 from lm.ideas.checks.probe import Probe, WithoutDropout, chunk_of, gap, progress_at
+from lm.ideas.checks.stand_in import StandIn, WrongDeviceError, on_stand_in
 from lm.model.attention import Attention
 from lm.model.context import Cache, Context
+from lm.plugins.blame import users_lines
 
 # Shares of the largest logit. Routing tokens or an FFT moves earlier logits by about 1e-6; anything else, by nothing.
 LEAK = 2e-5
@@ -166,6 +168,32 @@ def stray_parameter(probe: Probe) -> str | None:
             "trained or saved. Make it an nn.Parameter of a module in the model, once, with nn.ModuleList for a list."
         )
     return None
+
+
+def wrong_device(probe: Probe, points_of_the_run: int = 1) -> str | None:
+    """For a model that has not run yet, since a part may keep what it makes in its first pass."""
+    try:
+        with on_stand_in(probe.model):
+            for seed in range(points_of_the_run):
+                _train_once(probe, seed)
+            probe.run(probe.ids(0), training=False)
+        with StandIn():  # a run ends on the CPU
+            probe.run(probe.ids(0), training=False)
+    except WrongDeviceError as error:
+        return (
+            f"would fail on a GPU, where {error}. Make each tensor with device=x.device, keep a lasting one in a "
+            f"buffer (register_buffer), and call .cpu() before numpy.{users_lines(error)}"
+        )
+    except Exception:  # the stand-in lacks something, such as autocast. The other checks find real errors.
+        return None
+    return None
+
+
+def _train_once(probe: Probe, seed: int) -> None:
+    """In a function of its own, as torch cannot move weights that a graph still holds."""
+    ids = probe.batch(seed).inputs
+    weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
+    torch.autograd.grad(probe.run(ids, training=True, seed=seed).loss(ids), weights, allow_unused=True)
 
 
 def dead_parameter(probe: Probe) -> str | None:

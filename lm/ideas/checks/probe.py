@@ -19,7 +19,7 @@ from lm.model.hooks import Batch, Chunk
 from lm.model.init import stream_seed, weightless_model
 from lm.model.size import forward_flops_per_token
 from lm.model.transformer import Transformer
-from lm.ops.dropout import random_state, replaying, seed_noise
+from lm.ops.dropout import random_state, random_states, replaying, seed_noise
 
 ROW_FLOPS = 1e9  # a large model is probed on less than its context, so that the checks take seconds
 SHORTEST_PROBE = 32
@@ -108,7 +108,7 @@ class Probe:
         """Inside, the model has copies of its buffers. Yields the originals."""
         device = self.model.device
         buffers = {(module, name): kept for module in self.model.modules() for name, kept in module._buffers.items()}
-        with ExitStack() as restore, replaying({device: random_state(device)}):
+        with ExitStack() as restore, replaying(random_states(device)):
             for (module, name), kept in buffers.items():
                 restore.callback(module._buffers.update, {name: kept})
                 module._buffers[name] = None if kept is None else kept.clone()

@@ -1,5 +1,6 @@
 """The ideas, the optimizer, the schedule and the `_target_`s that a config names, and the files that they read."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -22,17 +23,22 @@ def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
     definition = catalog.own("optimizer", config.optim.name)
     if not definition and config.optim.name not in OPTIMIZERS:
         catalog.optimizer(config.optim.name)  # says what is missing
-    named = {
-        key: str(path)
-        for key, path in settings_of(config).items()
-        if key.endswith("._target_") and key.startswith(("callbacks.", "loggers."))
-    }
+    named = dict([*_targets("callbacks", config.callbacks), *_targets("loggers", config.loggers)])
     targets = {key: own for key, path in named.items() if (own := catalog.target(path))}
     options = dict(config.optim.options)
     schedule = None
     if own := catalog.schedule(config.optim.schedule):
         schedule = Choice(own, {name: options.pop(name) for name in own.options if name in options})
     return OwnCode(ideas, Choice(definition, options) if definition else None, targets, schedule=schedule)
+
+
+def _targets(key: str, value: object) -> Iterator[tuple[str, str]]:
+    """At any depth. An item of a list is named by its place."""
+    if key.endswith("._target_"):
+        yield key, str(value)
+    elif isinstance(value, dict | list | tuple):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _targets(f"{key}.{name}", item)
 
 
 def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, str]:

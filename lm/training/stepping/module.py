@@ -19,7 +19,7 @@ from lm.model.hooks import Batch, Chunk
 from lm.model.init import stream_seed
 from lm.model.transformer import BlockOutput, Transformer, call_block
 from lm.ops import IGNORE
-from lm.ops.dropout import random_state, replaying, seed_noise
+from lm.ops.dropout import random_state, random_states, replaying, seed_noise
 from lm.ops.loss import chunk_kernel, chunked_loss, edited_loss
 from lm.schema import Config
 from lm.training.job import Job
@@ -30,6 +30,7 @@ from lm.training.optimizers.schedule import rate_factor
 # A CPU works best on what fits its caches, and a GPU on as much as it can get.
 MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
 LOSS_CHUNK_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
+SHAPES_PER_MODEL = 32
 Rows = tuple[Tensor, Tensor, Tensor | None, float | Tensor]  # inputs, targets, shares and divisor
 
 
@@ -108,8 +109,9 @@ class TrainingModule(LightningModule):
 
     def _compile(self, whole: bool) -> None:
         """One block, whose code serves every layer. An idea may make layers unlike, or do what cannot be compiled."""
-        if not whole:
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        # torch counts the shapes of all the models in a process against one limit, and timing puts many arms in one.
+        torch._dynamo.config.recompile_limit += SHAPES_PER_MODEL
+        torch._dynamo.config.accumulated_recompile_limit += SHAPES_PER_MODEL
         eager_noise: dict[str, Any] = {"fallback_random": True}
         dynamic = False if whole else None
         self.run_block = torch.compile(call_block, dynamic=dynamic, fullgraph=whole, options=eager_noise)
@@ -211,7 +213,7 @@ class TrainingModule(LightningModule):
 
 def _recomputed(run_block: Callable[..., BlockOutput], block: nn.Module, x: Tensor, context: Context) -> BlockOutput:
     """With the same random numbers the second time. torch would see to that itself, but not on MPS."""
-    contexts = nullcontext(), replaying({device: random_state(device) for device in (x.device, torch.device("cpu"))})
+    contexts = nullcontext(), replaying(random_states(x.device))
     return checkpoint(
         run_block, block, x, context, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: contexts
     )

@@ -23,6 +23,7 @@ from lm.training.starting_model import trained_among
 from lm.training.stepping.module import micro_batch_size
 
 PROBED_WINDOWS = 4
+PROBED_LOGITS = 2**21  # at a time, which is too little memory to count
 REMEMBERED_TOKENS = 16384  # in all the windows of a batch
 
 
@@ -86,8 +87,13 @@ def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
         x, *given = *inputs, *named.values()
         context: Context = given[0] if given else ambient.context
         q, k, _ = attention.project(x, context.fork())
-        logits = q @ repeat_heads(k, q.size(1)).mT * q.size(-1) ** -0.5
-        peaks.append(hide_unseen(logits, context.mask).amax())
+        _, heads, time, size = q.shape
+        k = repeat_heads(k, heads)
+        rows = max(1, PROBED_LOGITS // (heads * time))
+        for start in range(0, time, rows):
+            end = start + rows
+            mask = None if context.mask is None else context.mask[..., start:end, :end]
+            peaks.append(hide_unseen(q[:, :, start:end] @ k[:, :, :end].mT * size**-0.5, mask).amax())
 
     with ExitStack() as hooks, exactly(model):
         for module in model.modules():

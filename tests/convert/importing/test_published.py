@@ -281,11 +281,16 @@ def test_what_lm_would_compute_differently_is_refused_by_name(source, tmp_path, 
         (STYLES["qwen"][1].replace("{{ m.content }}", "{{ m.content | replace('12', '') }}"), "its place or its text"),
         (STYLES["qwen"][1] + "<think>", "its place or its text"),
         ("{{ strftime_now('%Y') }}" + STYLES["qwen"][1], "today's date"),
+        ("{% for a in range(99999) %}" * 3 + "{% endfor %}" * 3, "more than 1 seconds"),
+        ("{% set s = namespace(t='ab') %}{% for a in range(60) %}{% set s.t = s.t ~ s.t %}{% endfor %}", "more than"),
+        ("{{ 'a' * 999999 }}", "writes over"),
         ("{% for %}", "fails on a plain chat"),
         ("{{ messages.__class__.__base__ }}", "SecurityError"),
     ],
 )
-def test_a_template_that_lm_cannot_follow_is_refused(source, tmp_path, template, message):
+def test_a_template_that_lm_cannot_follow_is_refused(source, tmp_path, monkeypatch, template, message):
+    if "99999)" in template:
+        monkeypatch.setattr("lm.convert.importing.bounded.MOST_SECONDS", 1)
     (source / "chat_template.jinja").write_text(template)
     with pytest.raises(lm.UserError, match=f"{message}.*--no-chat-template"):
         import_model(str(source), None, tmp_path / "out")

@@ -206,3 +206,18 @@ def test_an_idea_that_patches_lm_itself_is_refused(ideas, monkeypatch):
         examined(
             ideas(mine="from lm.model.blocks import FeedForward\nFeedForward.forward = lambda self, x, context: x")
         )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        wrapped("y * (1 + torch.arange(y.size(-1)))"),
+        "scale = torch.linspace(1, 2, 16)\n" + wrapped("y * scale"),
+        wrapped("y * (2 + y.new_tensor(abs(y.detach().numpy())))"),
+    ],
+    ids=["made without a device", "kept outside a buffer", "numpy"],
+)
+def test_an_idea_that_would_fail_on_a_gpu_is_refused_on_a_cpu(ideas, body):
+    with pytest.raises(UserError, match="would fail on a GPU"):
+        examined(ideas(mine=body))
+    assert check(ModelConfig(**SHAPE), 50, 0, ideas(mine=body), cpu_only=True).parameters

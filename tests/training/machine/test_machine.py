@@ -10,7 +10,7 @@ from lm.config.command import parse
 from lm.console import user_facing
 from lm.errors import UserError
 from lm.schema import HardwareConfig
-from lm.training.machine.hardware import Hardware, resolve_hardware
+from lm.training.machine.hardware import Hardware, resolve_hardware, should_compile
 
 
 @pytest.mark.parametrize(("name", "peak"), [("NVIDIA A100-SXM4-80GB", 312e12), ("NVIDIA RTX A1000", None)])
@@ -22,15 +22,30 @@ def old_driver():
     raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020). Please update it.")
 
 
-@pytest.mark.parametrize(("capability", "message"), [(old_driver, "driver .* too old"), (lambda: (6, 1), "GPU is too")])
+@pytest.mark.parametrize(
+    ("capability", "message"),
+    [
+        (old_driver, "driver .* too old.*cu128 for a Blackwell"),
+        (lambda: (6, 1), "too old.*cu126"),
+        (lambda: (12, 0), "too new.*cu130"),
+    ],
+)
 def test_a_card_that_torch_cannot_use_is_named_with_the_cure(monkeypatch, capsys, capability, message):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", capability)
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
-    with pytest.raises(UserError, match=f"{message}.*cu126"):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a"])
+    with pytest.raises(UserError, match=message):
         resolve_hardware(HardwareConfig("gpu"))
     assert resolve_hardware(HardwareConfig("auto")).device != "cuda"
-    assert "cu126" in capsys.readouterr().err
+    assert "download.pytorch.org" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("capability", "compiles"), [((6, 1), False), ((7, 0), True)])
+def test_a_card_that_triton_refuses_is_not_compiled_for(monkeypatch, capability, compiles):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    assert should_compile("auto", "cuda", 1e18) == (compiles and should_compile("auto", "cpu", 1e18))
 
 
 @pytest.mark.parametrize(
