@@ -4,6 +4,7 @@ python -m benchmarks.samples RUN [RUN ...]
 """
 
 import argparse
+import re
 import statistics
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from lm.inference.sampling import Sampling
 
 COPIED_BYTES = 40
 REPEATED_BYTES = 24
+LOOP = re.compile(rb"(.{6,}?)\1\1", re.DOTALL)  # the same words three times in a row
 SAMPLE_BYTES = 1000
 PROMPT_TOKENS = 32
 
@@ -30,7 +32,8 @@ def row(name: str, texts: Sequence[bytes], training: bytes) -> str:
     copied = [statistics.fmean(part in known for part in stretches(text, COPIED_BYTES)) for text in texts]
     repeated = [1 - len(set(parts)) / len(parts) for parts in (stretches(text, REPEATED_BYTES) for text in texts)]
     cells = [f"{statistics.fmean(s):.2%} ± {statistics.stdev(s) / len(s) ** 0.5:.2%}" for s in (copied, repeated)]
-    return f"| {name} | {' | '.join(cells)} |"
+    loops = sum(bool(LOOP.search(text)) for text in texts)
+    return f"| {name} | {' | '.join(cells)} | {loops} of {len(texts)} |"
 
 
 def measure(run: str, count: int) -> None:
@@ -41,7 +44,7 @@ def measure(run: str, count: int) -> None:
     def spelt(ids: Sequence[int]) -> bytes:
         return b"".join(pieces[id] for id in ids)
 
-    length = SAMPLE_BYTES // 2
+    length = SAMPLE_BYTES // 3
     starts = [(len(corpus.val) - length - PROMPT_TOKENS) * number // count for number in range(count)]
     prompts = [corpus.val[start : start + PROMPT_TOKENS].tolist() for start in starts]
     samples = generate_ids(model.model, prompts, Sampling(max_new_tokens=length, seed=0))
@@ -56,7 +59,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--samples", type=int, default=60)
     args = parser.parse_args()
-    print("| Text | Copied | Repeated |\n|---|---|---|")
+    print("| Text | Copied | Repeated | Loops |\n|---|---|---|---|")
     for run in args.runs:
         measure(run, args.samples)
 

@@ -23,7 +23,7 @@ optim:
   adamw_lr_ratio: 1.5
   momentum: 0.85
   betas: [0.8, 0.995]
-  weight_decay: ${by_passes:0.05@1,0.3@4,0.5@16}
+  weight_decay: ${by_passes:0.05@1,0.3@4,1.5@16}
 train:
   tokens: 1146880  # as many as the default 560 steps of micro
   batch_size: 8

@@ -3,7 +3,7 @@
 import numpy as np
 
 BLOCKS = 20
-FEWEST_BLOCKS = 4  # of equal size, or what amounts to that
+FEWEST_BLOCKS = 10  # of equal size, or what amounts to that; fewer say too little of their scatter
 
 
 def blocks_of(tokens: np.ndarray, sizes: np.ndarray, eod_id: int) -> np.ndarray:

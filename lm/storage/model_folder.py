@@ -186,9 +186,17 @@ def _read_settings(weights: Path) -> StoredModel:
         ideas = {name: {key: idea[key] for key in IDEA_KEYS} for name, idea in dict(settings.get("ideas", {})).items()}
         for idea in ideas.values():
             idea["options"] = dict(idea["options"])
-        of_ideas = (ideas, settings["ideas_seed"], settings["cacheable"]) if ideas else (ideas, 0, True)
-        described = config, settings["vocab_size"], settings["tokenizer"], settings["provenance"]
-        return StoredModel(weights, *described, *of_ideas, settings.get("weights_sha256"))
+        return StoredModel(
+            weights=weights,
+            config=config,
+            vocab_size=settings["vocab_size"],
+            tokenizer_kind=settings["tokenizer"],
+            provenance=settings["provenance"],
+            ideas=ideas,
+            ideas_seed=settings["ideas_seed"] if ideas else 0,
+            cacheable=settings["cacheable"] if ideas else True,
+            checksum=settings.get("weights_sha256"),
+        )
     except UserError:
         raise
     except (KeyError, TypeError, ValueError) as error:

@@ -10,7 +10,7 @@ EOD = 0
 
 
 def test_documents_stay_whole_where_there_are_enough():
-    lengths = np.random.default_rng(0).integers(50, 150, 7)
+    lengths = np.random.default_rng(0).integers(90, 110, 12)
     tokens = np.concatenate([[EOD, *[1] * length] for length in lengths])
     blocks = blocks_of(tokens, tokens * 3, EOD)
     assert [size for size in np.bincount(blocks) if size] == (lengths + 1).tolist()

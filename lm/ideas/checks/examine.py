@@ -48,14 +48,15 @@ class ModelFacts:
     keeps_state: bool = False  # an idea changes its buffers in training
     mixes: bool = False  # an idea votes, so some text is set aside to weigh its votes
     plain_loss: bool = True  # no idea changes the head, the logits or the loss
+    gpu_fault: str | None = None  # a warning on a CPU, and an error elsewhere
     warnings: list[str] = field(default_factory=list)
 
 
-def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, cpu_only: bool = False) -> ModelFacts:
+def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
     """Refuses a faulty idea by name. A model without ideas is only counted."""
     if ideas:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            one = check(replace(config, members=1), vocab_size, eod_id, ideas, cpu_only)
+            one = check(replace(config, members=1), vocab_size, eod_id, ideas)
         return replace(
             one, parameters=config.members * one.parameters, forward_flops=config.members * one.forward_flops
         )
@@ -135,10 +136,10 @@ class _Bench:
             if fault := finder(self.whole):
                 raise UserError(f"{self.culprit(finder)} {fault}")
 
-    def refuse_wrong_device(self) -> None:
+    def gpu_fault(self) -> str | None:
         finder = functools.partial(faults.wrong_device, points_of_the_run=3 if self.whole.varies else 1)
-        if fault := finder(self.probe(self.names)):
-            raise UserError(f"{self.culprit(finder)} {fault}")
+        fault = finder(self.probe(self.names))
+        return fault and f"{self.culprit(finder)} {fault}"
 
     def is_idle(self, name: str, among: Sequence[str]) -> bool:
         try:
@@ -148,7 +149,7 @@ class _Bench:
             return False
 
 
-def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, cpu_only: bool = False) -> ModelFacts:
+def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
     real = _Bench(config, vocab_size, eod_id, ideas)
     bench = real
     built_in = all(choice.definition.built_in for choice in ideas.chosen.values())
@@ -167,8 +168,7 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, cpu_o
         for name in bench.names:
             if all(either.is_idle(name, bench.names) for either in benches):
                 raise UserError(_why_idle(bench, name))
-        if not (cpu_only or built_in):
-            bench.refuse_wrong_device()
+        gpu_fault = None if built_in else bench.gpu_fault()
         uncached = next((either for either in benches if not faults.suits_the_cache(either.whole)), None)
         return ModelFacts(
             parameters=parameter_count(real.whole.model),
@@ -179,7 +179,8 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, cpu_o
             keeps_state=any(done.kept_state for done in probe.through_a_run),
             mixes=bool(probe.model.hooks.mixer.voters),
             plain_loss=probe.model.train().head_matrix is not None and not probe.model.hooks.loss,
-            warnings=list(_warnings(bench, uncached)),
+            gpu_fault=gpu_fault,
+            warnings=[*_warnings(bench, uncached), *filter(None, [gpu_fault])],
         )
 
 

@@ -81,7 +81,7 @@ def _over(storage: Any, like: Tensor) -> Tensor:
 def _values(tensor: Tensor) -> Tensor:
     storage: Any = tensor.untyped_storage()
     if not hasattr(storage, "twin"):  # torch has made it without a call, as for a list of indices
-        storage.twin = torch.UntypedStorage(storage.nbytes()).fill_(0)
+        storage.twin = torch.zeros(storage.nbytes(), dtype=torch.uint8, device=CPU).untyped_storage()
     return _over(storage.twin, tensor)
 
 

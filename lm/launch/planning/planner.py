@@ -106,9 +106,9 @@ class Planner:
         named = config.plugins, config.ideas, optim, config.callbacks, config.loggers
         own = self._once(["code", named], lambda: find_own_code(config, self.catalog(config)))
         shape = config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id
-        # A stored run cannot go on with edited code, so on a CPU its ideas need not suit a GPU.
-        cpu_only = bool(config.run.resume or config.run.extend) and job.hardware.device == "cpu"
-        facts = self._once(["model", shape, config.plugins, config.ideas], lambda: examine(*shape, own.ideas, cpu_only))
+        facts = self._once(["model", shape, config.plugins, config.ideas], lambda: examine(*shape, own.ideas))
+        if facts.gpu_fault and job.hardware.device != "cpu":
+            raise UserError(facts.gpu_fault)
         files = self._once(["files", shape, named], lambda: files_of(own, config, corpus.tokenizer))
         stored = find_model(source) if own.ideas and (source := earlier_model(config)) else None
         ideas = replace(own.ideas, seed=stored.ideas_seed if stored and stored.ideas else config.seed)

@@ -71,7 +71,7 @@ def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
     if curves := _difference_curves(report):
         caption = (
             "With the change minus without, between runs of the same seed. The blue band is each point's 95% "
-            f"interval; luck alone takes some points off zero, so go by the verdict.{band}"
+            f"interval for its own seeds; luck alone takes some points off zero, so go by the verdict.{band}"
         )
         if len(curves) == MOST_CURVES:
             caption += f" At most {MOST_CURVES} changes are shown: the largest."

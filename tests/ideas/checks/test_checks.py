@@ -1,10 +1,13 @@
 """Planted faults are refused by name, and sound models are not."""
 
 import pytest
+from helpers import job_of
 
+from lm.config.expand import expand
 from lm.errors import UserError
 from lm.ideas.checks.examine import check, require_no_leak
 from lm.ideas.chosen import NO_IDEAS
+from lm.launch.planning.plan import Plan
 from lm.model import blocks
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, weightless_model
@@ -217,7 +220,13 @@ def test_an_idea_that_patches_lm_itself_is_refused(ideas, monkeypatch):
     ],
     ids=["made without a device", "kept outside a buffer", "numpy"],
 )
-def test_an_idea_that_would_fail_on_a_gpu_is_refused_on_a_cpu(ideas, body):
-    with pytest.raises(UserError, match="would fail on a GPU"):
-        examined(ideas(mine=body))
-    assert check(ModelConfig(**SHAPE), 50, 0, ideas(mine=body), cpu_only=True).parameters
+def test_an_idea_that_would_fail_on_a_gpu_is_found_on_a_cpu(ideas, body):
+    assert examined(ideas(mine=body)).warnings[-1].startswith("The idea mine would fail on a GPU")
+
+
+def test_such_an_idea_is_refused_for_a_gpu_and_not_for_a_cpu(small, plugin):
+    file = plugin(mine=wrapped("y * (1 + torch.arange(y.size(-1)))"))
+    words = *small, f"plugins={file}", "ideas.mine=true"
+    assert job_of(*words).model_facts.gpu_fault
+    with pytest.raises(UserError, match=r"(?s)would fail on a GPU.*torch\.arange"):
+        Plan(expand([*words, "hardware=gpu", "run.dry=true"]), "")

@@ -94,7 +94,8 @@ def test_the_curve_ends_at_the_effect_also_where_runs_differ_in_length_or_are_lo
     for effect in report.effects:
         curve = difference_curve(effect, report.arms, looks=1)
         assert curve.tokens is None
-        assert vars(curve.estimates[-1]) == pytest.approx(vars(effect.estimate))
+        last, found = curve.estimates[-1], effect.estimate
+        assert (last.difference, *last.own) == pytest.approx((found.difference, *found.own))
     (lab.folder / "run1-seed0" / "metrics.jsonl").write_text("damaged\n")
     report = analyse(lab.folder)
     assert difference_curve(report.effects[0], report.arms, looks=1) is None
