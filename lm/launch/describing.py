@@ -18,7 +18,7 @@ MANY_BLANK = 0.05
 def describe_texts(plan: Plan) -> None:
     for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.arms):  # a confirmation has one for each seed
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
-        _describe_corpus(plan.planner.corpus(jobs[0].config), jobs)
+        _describe_corpus(plan, jobs)
     planned = {spec.arm for spec in plan.specs if spec.recipe}
     passes = max((job.passes for job in plan.jobs if job.origin.arm not in planned), default=0)
     if passes > MANY_PASSES:
@@ -51,11 +51,12 @@ def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
         )
 
 
-def _describe_corpus(corpus: Corpus, jobs: list[Job]) -> None:
+def _describe_corpus(plan: Plan, jobs: list[Job]) -> None:
+    corpus = plan.planner.corpus(jobs[0].config)
     for line in corpus.describe():
         say(line)
     if any(job.model_facts.mixes for job in jobs):
-        aside = len(corpus.with_text_aside().aside)
+        aside = len(plan.planner.with_text_aside(corpus).aside)
         say(f"Set aside from training, to weigh what ideas mix in: {aside:,} tokens")
     passes = sorted(job.passes for job in jobs)
     say(f"Passes over the training text: {' to '.join(dict.fromkeys(f'{n:,.2f}' for n in (passes[0], passes[-1])))}")

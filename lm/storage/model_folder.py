@@ -19,7 +19,7 @@ from lm.console import warn
 from lm.data.speakers import Cast
 from lm.data.tokenizers.own import Tokenizer, load_tokenizer
 from lm.errors import UserError
-from lm.files import atomic, read_json, write_json
+from lm.files import atomic, file_digest, read_json, write_json
 from lm.ideas.checks.examine import suits_the_cache
 from lm.ideas.chosen import NO_IDEAS, Ideas
 from lm.model.config import ModelConfig
@@ -119,9 +119,8 @@ class StoredModel:
 
     def _checked_weights(self) -> dict[str, Tensor]:
         weights = safetensors.torch.load_file(self.weights)
-        with self.weights.open("rb") as file:
-            if self.checksum and hashlib.file_digest(file, "sha256").hexdigest() != self.checksum:
-                raise self._damage("is damaged or another model's: its checksum is not the one in config.json")
+        if self.checksum and file_digest(self.weights) != self.checksum:
+            raise self._damage("is damaged or another model's: its checksum is not the one in config.json")
         return weights
 
     def _damage(self, what: str) -> UserError:

@@ -9,10 +9,9 @@ from lm.console import one_line, say
 from lm.launch.measuring.timing import estimate
 from lm.launch.planning.plan import Plan
 from lm.reporting import analyse
-from lm.reporting.collecting.stored_runs import DAMAGE
 from lm.reporting.pages.wording import compact
 from lm.reporting.statistics.noise import expected_resolution
-from lm.storage.folder import RunFolder
+from lm.storage.folder import DAMAGE, RunFolder
 from lm.storage.sweep_record import SEED_LOOKS, read_sweep_record
 from lm.training.job import Job
 

@@ -50,9 +50,9 @@ def time_arms(plan: Plan, here: bool = False) -> None:
         )
         return
     jobs = list({job.timing_key: job for job in arms}.values())
-    measure = functools.partial(_measure, jobs)
-    if not plan.is_sweep and plan.specs[0].recipe:  # it is compared with nothing, so a rough time will do
-        measure = functools.partial(_measure, jobs, ROUGH_ROUNDS, ROUGH_ROUNDS)
+    is_rough = not plan.is_sweep and plan.specs[0].recipe  # it is compared with nothing, so a rough time will do
+    rounds = (ROUGH_ROUNDS, ROUGH_ROUNDS) if is_rough else (FEWEST_ROUNDS, MOST_ROUNDS)
+    measure = functools.partial(_measure, jobs, *rounds)
     laps = measure if here else functools.partial(call_isolated, measure)
     file = Path(run.root, ".timings", "timings.json")
     if run.dry:

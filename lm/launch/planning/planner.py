@@ -63,6 +63,9 @@ class Planner:
         source = [config.data, config.tokenizer, earlier_model(config), config.run.resume, config.run.extend]
         return self._once(["text", source], lambda: load_corpus(config, fingerprint))
 
+    def with_text_aside(self, corpus: Corpus) -> Corpus:
+        return self._once(["aside", corpus.fingerprint, corpus.symbols], corpus.with_text_aside)
+
     def catalog(self, config: Config) -> Catalog:
         return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
 
@@ -87,7 +90,7 @@ class Planner:
     def _add_text(self, job: Job, corpus: Corpus) -> Job:
         config = job.config
         if job.model_facts.mixes:
-            corpus = self._once(["aside", corpus.fingerprint, corpus.symbols], corpus.with_text_aside)
+            corpus = self.with_text_aside(corpus)
         batching = [
             "pass",
             corpus.fingerprint,
