@@ -9,7 +9,7 @@ from pathlib import Path
 from lm.config.sweep import Sweep
 from lm.console import say, warn
 from lm.data.reading.sources import some
-from lm.errors import UserError
+from lm.errors import UserError, require
 from lm.launch.describing import describe_plan, describe_texts
 from lm.launch.folders.confirmation import plan_confirmation
 from lm.launch.folders.home import Home, at_home
@@ -39,6 +39,9 @@ def run_sweep(sweep: Sweep, command: str, show: Callable[[Report], object]) -> R
     launcher = read_launcher(sweep.launcher_overrides, sweep.run.jobs)
     if not launcher.on_cluster and (nodes := max(spec.config.hardware.nodes for spec in sweep.specs)) > 1:
         raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
+    if launcher.on_cluster:
+        for device in dict.fromkeys(spec.config.hardware.device for spec in sweep.specs):
+            require(device in ("cpu", "gpu"), "hardware", device, "cpu or gpu for jobs that go to a cluster")
     make_plan = functools.partial(Plan, command=command, elsewhere=launcher.on_cluster)
     plan = plan_confirmation(sweep, make_plan) if sweep.question.confirms else make_plan(sweep)
     with at_home(plan) as home:

@@ -126,6 +126,13 @@ def test_a_dry_run_says_what_it_could_show_from_an_earlier_sweep(small, capsys):
     assert not least("seed=0,1,2", "data.val_fraction=0.4")
 
 
+@pytest.mark.parametrize("device", ["auto", "mps"])
+def test_a_cluster_takes_only_a_cpu_or_a_gpu(small, capsys, device):
+    with pytest.raises(SystemExit, match="1"):
+        main(["-m", *small, "seed=0,1", f"hardware={device}", "hydra/launcher=submitit_slurm", "run.dry=true"])
+    assert "cpu or gpu for jobs that go to a cluster" in capsys.readouterr().err
+
+
 def test_two_jobs_never_share_a_folder(small):
     def folders(*arguments):
         plan = Plan(expand([*small, *arguments]), "")

@@ -30,7 +30,7 @@ from lm.training.optimizers.schedule import rate_factor
 # A CPU works best on what fits its caches, and a GPU on as much as it can get.
 MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
 LOSS_CHUNK_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
-SHAPES_PER_MODEL = 32
+SHAPES_PER_MODEL = 64
 Rows = tuple[Tensor, Tensor, Tensor | None, float | Tensor]  # inputs, targets, shares and divisor
 
 
