@@ -3,6 +3,7 @@
 import itertools
 import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -20,8 +21,7 @@ if TYPE_CHECKING:
     from lm.config.command import Command
     from lm.config.sweep import Sweep
     from lm.inference.language_model import LanguageModel
-    from lm.reporting.outputs.comparison import ComparisonResults
-    from lm.reporting.outputs.notebook import Results
+    from lm.reporting.answers import Answer, AnyResults
     from lm.training.job import Job
 
 
@@ -64,16 +64,22 @@ def fit(*words: str) -> Run:
         return Run(run_one(sweep, command.text, may_train_here=False))
 
 
-def sweep(*words: str) -> "Results":
+def sweep(*words: str) -> "AnyResults":
     """Train every combination and compare them, as `python -m lm.train -m WORDS` would."""
+    began = time.monotonic()
     with _as_python_errors():
         command, sweep = _read(words if {"-m", "--multirun"}.intersection(map(str, words)) else ("-m", *words), "sweep")
         from lm.launch.sweep import run_sweep
-        from lm.reporting.outputs.notebook import Results
+        from lm.reporting.answers import results_of
 
-        report = run_sweep(sweep, command.text, show=lambda report: say(Results(report).answer))
-        assert report  # only a dry run has none
-        return Results(report)
+        results = []
+
+        def keep(answer: "Answer") -> None:
+            results.append(results_of(answer))
+            say(results[0].answer)
+
+        run_sweep(sweep, command.text, keep, began)
+        return results[0]
 
 
 def report(
@@ -84,11 +90,9 @@ def report(
     tuned: str | Sequence[str] = (),
     baseline: str | Sequence[str] = (),
     out: str | Path | None = None,
-) -> "Results | ComparisonResults":
+) -> "AnyResults":
     """Compare the runs below `folder`, or set several folders side by side, as `lm report` would."""
-    from lm.reporting import make_comparison, make_report
-    from lm.reporting.outputs.comparison import ComparisonResults
-    from lm.reporting.outputs.notebook import Results
+    from lm.reporting.answers import answer_for, results_of
 
     tuned, baseline = ([given] if isinstance(given, str) else given for given in (tuned, baseline))
     with _as_python_errors():
@@ -96,10 +100,7 @@ def report(
         folders = [*map(user_path, [folder] if isinstance(folder, str | Path) else folder), *map(user_path, others)]
         if not folders:
             raise UserError("lm.report got an empty list. Give it a folder of runs, such as runs/default.")
-        question: dict[str, Any] = {"tuned": tuned, "baselines": baseline, "by": by, "metric": metric}
-        if len(folders) > 1:
-            return ComparisonResults(make_comparison(folders, out=where, **question))
-        return Results(make_report(folders[0], out=where, **question))
+        return results_of(answer_for(folders, out=where, tuned=tuned, baselines=baseline, by=by, metric=metric))
 
 
 def runs(folder: str | Path = "runs") -> "DataFrame":

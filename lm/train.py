@@ -2,7 +2,8 @@
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from lm.config.command import Command, parse
@@ -12,7 +13,7 @@ from lm.launch.running.processes import start_worker
 from lm.launch.running.signals import handling_stops, stop_at_once
 
 if TYPE_CHECKING:
-    from lm.reporting import Report
+    from lm.launch.sweep import Answer, Show
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -38,26 +39,27 @@ def _train_one(command: Command) -> None:
         show_sample_and_next_steps(job)
 
 
-def _sweep(command: Command, show: Callable[["Report"], object] | None = None) -> None:
+def _sweep(command: Command, show: "Show | None" = None) -> None:
+    began = time.monotonic()
     sweep = command.sweep()
     if not sweep.launcher_overrides:
         start_worker()  # before our own slow imports
     from lm.launch.sweep import run_sweep
-    from lm.reporting import print_report
+    from lm.reporting.answers import print_answer
 
-    run_sweep(sweep, command.text, show or print_report)
+    run_sweep(sweep, command.text, show or print_answer, began)
 
 
 def _sweep_as_json(command: Command) -> None:
-    reports: list[Report] = []
+    answers: list[Answer] = []
     try:
         with all_aside():
-            _sweep(command, reports.append)
+            _sweep(command, answers.append)
     finally:
-        if reports:  # also where some jobs have failed
-            from lm.reporting import print_json
+        if answers:  # also where some jobs have failed
+            from lm.reporting.answers import print_json
 
-            print_json(reports[0])
+            print_json(answers[0])
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     _section("FLOPs per token", flops | _added_flops(job, vocab_size))
     if not config.train.minutes:  # which only timing turns into tokens
         budget = {"tokens": job.tokens, "tokens per parameter": round(job.tokens / total, 2)}
-        _section("Training budget", budget | {"FLOPs": job.tokens * job.flops_per_token})
+        _section("Training budget", budget | {"FLOPs": job.flops})
     at_once = micro_batch_size(config, hardware.device)
     _section(
         f"Tensor memory on {hardware.device} for a batch of {config.train.batch_size} x {shape.context}, in MiB",

@@ -44,27 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.reporting import make_comparison, make_report, print_json, print_report
-    from lm.reporting.outputs.comparison import print_comparison, print_comparison_json
+    from lm.reporting.answers import answer_for, print_answer, print_json, write_table
     from lm.reporting.outputs.one_table import TableFile
-    from lm.reporting.pages.comparison import ComparisonPage
-    from lm.reporting.pages.page import Page
-    from lm.reporting.pages.sharing import for_sharing
 
     if (args.table or args.to or args.label) and not (args.table and args.to):
         raise UserError("To write one table, give both --table and --to, as in: --table effects --to effects.tex")
     table = TableFile(args.table, args.to, args.label) if args.table else None
     choices = {"tuned": args.tuned, "baselines": args.baseline, "by": args.by, "metric": args.metric}
-    if len(args.folders) == 1:
-        report = make_report(args.folders[0], out=args.out, **choices)
-        if table:
-            page = Page(for_sharing(report))
-            table.write(page.tables, page.held_equal)
-        (print_json if args.json else print_report)(report)
-    else:
-        comparison = make_comparison(args.folders, out=args.out, **choices)
-        if table:
-            table.write(ComparisonPage(comparison).tables)
-        (print_comparison_json if args.json else print_comparison)(comparison)
+    answer = answer_for(args.folders, out=args.out, **choices)
+    if table:
+        write_table(answer, table)
+    (print_json if args.json else print_answer)(answer)
     if table:
         say_aside(f"Wrote the table {table.name} to {table.path}.")

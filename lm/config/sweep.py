@@ -1,7 +1,7 @@
 """What a command asks for, before anything is known of the data or the hardware."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -51,8 +51,12 @@ class RunSpec:
         return replace(self, config=replace(self.config, optim=replace(self.config.optim, lr=rate)))
 
     def with_steps(self, steps: int) -> "RunSpec":
-        sources = self.sources | {"train.steps": Source("the sweep", Rank.AXIS)}
-        return replace(self, config=self.config.with_budget(steps=steps), sources=sources)
+        return self.with_config(self.config.with_budget(steps=steps), "train.steps")
+
+    def with_config(self, config: Config, *settled: str) -> "RunSpec":
+        """The `settled` keys count as given."""
+        sources = self.sources | dict.fromkeys(settled, Source("the sweep", Rank.AXIS))
+        return replace(self, config=config, sources=sources)
 
     def gives(self, key: str) -> bool:
         """Whether the user has set it, in words or in a file, so that lm may not choose."""
@@ -82,6 +86,11 @@ class Sweep:
     def folder(self) -> Path:
         return Path(self.run.root, self.run.name)
 
+    def on_seeds(self, seeds: Iterable[int]) -> "Sweep":
+        arms = {spec.arm: replace(spec, auto_seed=False) for spec in self.specs}.values()
+        specs = [spec.with_seed(seed) for seed in seeds for spec in arms]
+        return replace(self, specs=specs, question=replace(self.question, auto_seeds=False))
+
 
 def read_question(winners: Winners, axes: Mapping[str, str]) -> Question:
     """`axes` gives the name of each axis, by the key that was swept."""
@@ -109,8 +118,18 @@ def read_question(winners: Winners, axes: Mapping[str, str]) -> Question:
     confirms = values.get("confirms", [])
     are_runs = isinstance(confirms, list) and all(isinstance(run, str) and run for run in confirms)
     require(are_runs, "ablation.confirms", confirms, "a list of two runs, as a report's confirm.yaml has it")
-    multiples = sorted(set(map(float, rungs)))
-    return Question(_by(values.get("by"), axes), metric, margin, multiples, auto_seeds, list(map(typed, confirms)))
+    minutes = values.get("minutes")
+    require(minutes is None or (_is_number(minutes) and minutes > 0), "ablation.minutes", minutes, "above 0")
+    require(not (minutes and confirms), "ablation.minutes", minutes, "unset in a confirmation, which runs as it is")
+    return Question(
+        by=_by(values.get("by"), axes),
+        metric=metric,
+        margin=margin,
+        ladder=sorted(set(map(float, rungs))),
+        auto_seeds=auto_seeds,
+        confirms=list(map(typed, confirms)),
+        minutes=minutes,
+    )
 
 
 def _is_number(value: object) -> TypeGuard[float]:

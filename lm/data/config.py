@@ -26,6 +26,7 @@ class DataConfig:
     val_fraction: float | None = None  # None is 5%, but at least about 5 kB and at most about 300 kB
     split: Annotated[str, OneOf("auto", "documents", "tail")] = "auto"
     max_tokens: int | None = None  # cuts the training tokens only
+    thin_to: int | None = None  # the same, after that, in short stretches from all over the text
     template: Annotated[str | None, Kind.TEXT] = None  # joins fields, such as "{title}\n{body}"
     quotes: bool | None = None  # whether quotes enclose a table's cells; None is true, but refuses doubtful ones
     hold_out_by: Annotated[str | None, OneOf("content", "position"), Kind.OF_THE_START] = None
@@ -47,7 +48,7 @@ class DataConfig:
         is_part = self.fresh_part is None or 0 <= self.fresh_part < FRESH_PARTS
         require(is_part, "data.fresh_part", self.fresh_part, f"from 0 to {FRESH_PARTS - 1}")
         require_choices("data", self)
-        require_positive("data", self, "max_tokens")
+        require_positive("data", self, "max_tokens", "thin_to")
 
     @property
     def holds_out_by(self) -> str:

@@ -185,7 +185,7 @@ def _prepare(
     def key() -> str:
         reading = edition, data.text_field, data.template, data.quotes, data.encoding
         splitting = data.val_fraction, data.split, data.holds_out_by, data.fresh_part
-        settings = *reading, *splitting, data.max_tokens, earlier.fingerprint
+        settings = *reading, *splitting, data.max_tokens, data.thin_to, earlier.fingerprint
         new_vocabulary = wanted.type, wanted.vocab_size, [*wanted.symbols]
         vocabulary = (existing.fingerprint, wanted.add_roles) if existing else new_vocabulary
         return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)
@@ -193,7 +193,7 @@ def _prepare(
     def build(folder: Path) -> None:
         split = split_text(data, [READERS[edition](source, data) for source in sources], earlier)
         tokenizer = _tokenizer_for(split, wanted, existing)
-        _write(folder, split, tokenizer, edition, data.max_tokens, may_lose_text=existing is not None)
+        _write(folder, split, tokenizer, edition, data, may_lose_text=existing is not None)
         if earlier:
             earlier.save(folder / INHERITED_FILE)
         if key() != key_at_start:
@@ -222,7 +222,7 @@ def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | 
 
 
 def _write(
-    folder: Path, split: Split, tokenizer: Tokenizer, edition: int, max_tokens: int | None, may_lose_text: bool
+    folder: Path, split: Split, tokenizer: Tokenizer, edition: int, data: DataConfig, may_lose_text: bool
 ) -> None:
     def write(file: Path, passages: Iterable[Passage]) -> tuple[np.ndarray, np.ndarray]:
         if edition > 1:
@@ -231,15 +231,24 @@ def _write(
         streams.write_tokens(file, streams.encode_marked(passages, tokenizer, edges))
         return streams.open_tokens(file, tokenizer), np.array(edges, np.int64)
 
+    def cut_to(tokens: Iterable[np.ndarray]) -> np.ndarray:
+        streams.write_tokens(folder / "cut.bin", tokens)
+        return streams.open_tokens((folder / "cut.bin").replace(train_file), tokenizer)
+
     train_file, val_file = folder / "train.bin", folder / "val.bin"
     train_text, val_text = Ledger(), Ledger()
     train, train_marked = write(train_file, train_text.watch(split.train("Tokenizing")))
     val, val_marked = write(val_file, val_text.watch(split.val("Holding out")))
     train_documents, train_bytes = len(train_text.keys), train_text.bytes
-    if max_tokens is not None and max_tokens < len(train):
-        train_marked = streams.edges_in_sample(train_marked, train, tokenizer.eod_id, max_tokens)
-        streams.write_tokens(folder / "cut.bin", streams.sample_documents(train, tokenizer.eod_id, max_tokens))
-        train = streams.open_tokens((folder / "cut.bin").replace(train_file), tokenizer)
+    uncut = len(train)
+    if data.max_tokens and data.max_tokens < len(train):
+        train_marked = streams.edges_in_sample(train_marked, train, tokenizer.eod_id, data.max_tokens)
+        train = cut_to(streams.sample_documents(train, tokenizer.eod_id, data.max_tokens))
+    if data.thin_to and data.thin_to < len(train):
+        kept = streams.even_stretches(len(train), data.thin_to)
+        train_marked = edges_among(train_marked, kept)
+        train = cut_to([train[kept]])
+    if len(train) < uncut:
         train_documents, train_bytes = streams.count_text(train, tokenizer)
     tokenizer.save(folder)
     History.of(train_text, val_text).save(folder / HISTORY_FILE)

@@ -18,6 +18,7 @@ from lm.data.tokenizers.base import Tokenizer
 
 BATCH_CHARACTERS = 500_000
 CHUNK_TOKENS = 1 << 20
+STRETCH_TOKENS = 1000
 
 
 def token_type(tokenizer: Tokenizer) -> np.dtype:
@@ -146,3 +147,13 @@ def edges_in_sample(edges: np.ndarray, tokens: np.ndarray, eod_id: int, count: i
     new_starts = (lengths.cumsum() - lengths)[order.argsort()]
     documents = np.searchsorted(starts, edges[::2], side="right") - 1
     return edges_within(np.sort(edges + (new_starts - starts)[documents].repeat(2)), 0, count)
+
+
+def even_stretches(length: int, count: int) -> np.ndarray:
+    """For each of so many tokens, whether it is among `count` that lie in stretches at even distances."""
+    stretches = -(-count // STRETCH_TOKENS)
+    places = np.arange(count)
+    gaps_before = places * stretches // count
+    kept = np.zeros(length, bool)
+    kept[places + gaps_before * (length - count) // stretches] = True
+    return kept

@@ -22,6 +22,7 @@ from lm.schema import keys_of
 from lm.storage.arm_id import ArmId
 from lm.storage.folder import masking
 from lm.storage.records import Result
+from lm.storage.scales_record import holds_copies
 from lm.storage.sweep_record import CONFIRMING_SEEDS, SEED_LOOKS
 
 # A copy elsewhere is the same text.
@@ -255,6 +256,8 @@ def analyse(
     `baselines` names levels to compare the others with, in place of the first ones. `by` and `metric` replace the
     sweep's own.
     """
+    if holds_copies(folder):
+        raise UserError(f"{folder} holds scaled-down copies. Report on it alone, or name one of the copies in it.")
     if metric is not None:
         require_choice("--metric", metric, METRICS)
     selection = select_runs(folder, planned_only, tuned, baselines)

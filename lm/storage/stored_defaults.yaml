@@ -92,3 +92,4 @@
   model.members: 1
   model.memory: null
   loss.sampled_tokens: null
+  data.thin_to: null

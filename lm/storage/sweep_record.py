@@ -47,6 +47,7 @@ class Question:
     auto_seeds: bool = False
     confirms: list[str] = field(default_factory=list)  # a run of the baseline and one of the winner of earlier tries
     confirmation: int = 0  # with `confirms`: its number among those on the same text, from 1
+    minutes: float | None = None  # that the user can wait; None in the sweeps that lm then runs
 
     @property
     def given(self) -> dict[str, Any]:

@@ -127,6 +127,10 @@ class Job:
         return self.steps * self.config.tokens_per_step
 
     @property
+    def flops(self) -> int:
+        return self.tokens * self.flops_per_token
+
+    @property
     def eval_every(self) -> int:
         return self.config.train.eval_every or min(math.ceil(self.steps / 4), 1000)
 

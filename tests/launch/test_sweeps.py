@@ -107,23 +107,24 @@ def test_a_dry_run_lists_skipped_devices_and_writes_nothing(small, capsys):
 def test_a_dry_run_plans_for_a_device_that_is_not_there(small, capsys, words, device):
     main([*small, *words, device, "run.dry=true"])
     jobs = [job_of(*small, f"model.ple={ple}") for ple in ([False, True] if words else [False])]
-    assert f"{compact(sum(job.flops_per_token * job.tokens for job in jobs))} FLOPs" in capsys.readouterr().out
+    assert f"{compact(sum(job.flops for job in jobs))} FLOPs" in capsys.readouterr().out
     assert not Path("runs").exists()
 
 
-def test_a_dry_run_says_what_it_could_show_from_an_earlier_sweep(small, capsys):
-    def least(*words):
+def test_a_dry_run_says_what_it_could_show_from_a_pilot_or_an_earlier_sweep(small, capsys):
+    def least(*words, source="runs/earlier"):
         main(["-m", *small, "model.qk_norm=false,true", "run.dry=true", *words])
-        return [*map(float, re.findall(r"show a difference of (\S+)", capsys.readouterr().out))]
+        return [*map(float, re.findall(rf"show a difference of (\S+) .* that of {source}", capsys.readouterr().out))]
 
-    assert not least("seed=0,1,2")
+    assert least("seed=0,1,2", source="the pilot")[0] > 0
+    assert not Path("runs").exists()
     report = lm.sweep(*small, "model.ple=false,true", "seed=0,1,2", "run.name=earlier")
     assert report.effects.covers_text.all()
     assert "The answer is for 0.21 passes over the text" in (report.folder / "report.md").read_text(encoding="utf-8")
     reach = report.effects.high[0] - report.effects.difference[0]
     assert 1.5 * reach > least("seed=0,1,2")[0] > reach > least("seed=0,1,2,3,4,5,6,7,8,9")[0] / 4
     assert least("seed=0,1,2") > least("seed=0,1,2,3,4")
-    assert not least("seed=0,1,2", "data.val_fraction=0.4")
+    assert least("seed=0,1,2", "data.val_fraction=0.4", source="the pilot")
 
 
 @pytest.mark.parametrize("device", ["auto", "mps"])

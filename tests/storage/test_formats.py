@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lm
-from lm.reporting import make_report
+from lm.reporting.answers import make_report
 from lm.storage.folder import RunFolder
 from lm.storage.model_folder import find_model
 from lm.train import main

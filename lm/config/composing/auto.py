@@ -52,7 +52,7 @@ def choose(config: Config, given_keys: Collection[str]) -> Recipe:
         raise UserError("model=auto plans a new model, and train.init_from has its own shape. Leave out model=auto.")
     given = {key: value for key, value in settings_of(config).items() if key in given_keys}
     size = text_bytes(config.data)
-    tokens = min(size / BYTES_PER_TOKEN, config.data.max_tokens or math.inf)
+    tokens = min(size / BYTES_PER_TOKEN, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
     plans = [_Plan(config, given, _device(config), tokens, *shape) for shape in SHAPES]
     fitting = [plans[0], *(plan for plan in plans[1:] if plan.weights <= WEIGHTS_PER_TOKEN * tokens)]
     plan = [plans[0], *(plan for plan in fitting if plan.is_affordable)][-1]

@@ -22,6 +22,7 @@ from lm.storage.arm_id import ArmId, distinct
 from lm.storage.folder import RunFolder
 from lm.storage.identity import code_marks
 from lm.storage.records import Damaged
+from lm.storage.scales_record import holds_copies
 from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 LONGEST_SUFFIX = 40
@@ -142,6 +143,8 @@ def _find_home(plan: Plan) -> Home:
             return Home(folder, record.asked_name, record)
     if held:
         return Home(_free_sibling(asked, other_question(plan, asked, held)), asked.name, None)
+    if holds_copies(asked):
+        return Home(_free_sibling(asked, "real"), asked.name, None)
     return Home(asked, None, None)
 
 
@@ -169,10 +172,16 @@ def _siblings(asked: Path) -> Iterator[tuple[Path, SweepRecord]]:
                 yield folder, record
 
 
-def _free_sibling(asked: Path, difference: str) -> Path:
+def folders_beside(asked: Path, difference: str) -> Iterator[Path]:
     suffix = re.sub(r"[^\w.+-]+", "_", difference)[:LONGEST_SUFFIX].strip("_.")
-    names = (f"{asked.name}-{suffix}" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
-    return next(folder for folder in map(asked.with_name, names) if not _record_in(folder))
+    for number in itertools.count(1):
+        yield asked.with_name(f"{asked.name}-{suffix}" + (f"-{number}" if number > 1 else ""))
+
+
+def _free_sibling(asked: Path, difference: str) -> Path:
+    return next(
+        folder for folder in folders_beside(asked, difference) if not (_record_in(folder) or holds_copies(folder))
+    )
 
 
 def _move(plan: Plan, home: Home) -> None:

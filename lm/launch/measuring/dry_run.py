@@ -1,23 +1,26 @@
 """What a dry run says beforehand: the cost, and how small a difference the sweep could show."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from lm.console import one_line, say
+from lm.launch.measuring.pilot import run_pilot
 from lm.launch.measuring.timing import estimate
 from lm.launch.planning.plan import Plan
 from lm.reporting import analyse
 from lm.reporting.pages.wording import compact
 from lm.reporting.statistics.noise import expected_resolution
+from lm.reporting.statistics.t_test import Estimate
 from lm.storage.folder import DAMAGE, RunFolder
 from lm.storage.sweep_record import SEED_LOOKS, read_sweep_record
-from lm.training.job import Job
+from lm.training.job import Job, earlier_model
 
 
 def describe_cost(plan: Plan, waiting: list[Job]) -> None:
-    flops = compact(sum(job.flops_per_token * job.tokens for job in waiting))
+    flops = compact(sum(job.flops for job in waiting))
     subject = "one after another, the jobs" if plan.is_sweep else "training"
     if plan.planner.elsewhere:
         say(f"Dry run: {subject} would take {flops} FLOPs. For the time, repeat this where it will run.")
@@ -36,17 +39,28 @@ def describe_resolution(plan: Plan) -> None:
     if seeds == 1:
         say("One seed never gives a verdict. Add seed=0,1,2.")
         return
-    for folder in _sweeps_on_the_same_text(plan):
+    looks = len(SEED_LOOKS) if question.auto_seeds else 1
+    for source, estimates in _sources_of_luck(plan):
         with suppress(*DAMAGE):
-            earlier = [effect.estimate for effect in analyse(folder, planned_only=True).effects]
-            looks = len(SEED_LOOKS) if question.auto_seeds else 1
-            if least := expected_resolution(earlier, seeds, questions, looks):
+            if least := expected_resolution(estimates(), seeds, questions, looks):
                 say(
                     f"With {seeds} seeds it would probably show a difference of {least:.2g} bits per byte or more, "
-                    f"if its luck is like that of {one_line(str(folder))}."
+                    f"if its luck is like that of {source}."
                 )
                 return
     say("How small a difference it would show is not known until a sweep has run on this text.")
+
+
+def _sources_of_luck(plan: Plan) -> Iterator[tuple[str, Callable[[], list[Estimate]]]]:
+    for folder in _sweeps_on_the_same_text(plan):
+        yield one_line(str(folder)), functools.partial(_estimates_in, folder)
+    if not any(earlier_model(job.config) for job in plan.arms):  # which cannot be made smaller
+        say("To learn how large the luck is on this text, lm runs a short pilot with a small model.")
+        yield "the pilot", functools.partial(run_pilot, plan)
+
+
+def _estimates_in(folder: Path) -> list[Estimate]:
+    return [effect.estimate for effect in analyse(folder, planned_only=True).effects]
 
 
 def _sweeps_on_the_same_text(plan: Plan) -> list[Path]:

@@ -149,15 +149,7 @@ def estimate(plan: Plan, waiting: list[Job]) -> str:
     """Such as "about 3.0 min", or a range where lm will decide how many runs it takes."""
     searched = [job for _, job in searched_arms(plan)]
     auto_seeds = plan.sweep.question.auto_seeds
-    arms = {job.timing_key: job for job in (plan.jobs if searched or auto_seeds else waiting)}
-    measured = call_isolated(functools.partial(_steps_and_validations, list(arms.values()))) if arms else []
-    speeds = dict(zip(arms, measured, strict=True))
-
-    def seconds(job: Job) -> float:
-        step, validation = speeds[job.timing_key]
-        training = 60 * job.config.train.minutes if job.config.train.minutes else job.steps * step
-        return training + math.ceil(job.steps / job.eval_every) * validation
-
+    seconds = run_timer(plan.jobs if searched or auto_seeds else waiting)
     trial = sum(map(seconds, searched))
     shortest = sum(seconds(job) * (1 - steps_done(job) / job.steps) for job in waiting) + FIRST_TRIALS * trial
     if not searched and not auto_seeds:
@@ -168,12 +160,27 @@ def estimate(plan: Plan, waiting: list[Job]) -> str:
     return f"about {duration(shortest)} at the shortest and {duration(longest)} at the longest"
 
 
-def _steps_and_validations(jobs: list[Job]) -> list[tuple[float, float]]:
+def run_timer(jobs: list[Job], at_once: int = 1) -> Callable[[Job], float]:
+    """Times them roughly. The function gives the seconds of a whole run that is like one of them."""
+    arms = {job.timing_key: job for job in jobs}
+    sharing = at_once if all(job.hardware.device == "cpu" for job in jobs) else 1
+    measure = functools.partial(_steps_and_validations, list(arms.values()), sharing)
+    speeds = dict(zip(arms, call_isolated(measure, variables=[{}] * sharing) if arms else [], strict=True))
+
+    def seconds(job: Job) -> float:
+        step, validation = speeds[job.timing_key]
+        training = 60 * job.config.train.minutes if job.config.train.minutes else job.steps * step
+        return training + math.ceil(job.steps / job.eval_every) * validation
+
+    return seconds
+
+
+def _steps_and_validations(jobs: list[Job], sharing: int) -> list[tuple[float, float]]:
     """Each one's seconds for a step and for a validation."""
     import torch
 
     from lm.training.stepping.stopwatch import Stopwatch
 
-    threads = torch.get_num_threads()
+    threads = max(1, torch.get_num_threads() // sharing)
     watches = (Stopwatch(replace(job, compile=False), threads) for job in jobs)
     return [(watch.lap(), watch.validation_seconds()) for watch in watches]

@@ -120,8 +120,7 @@ class Planner:
     def _time(self, job: Job, spec: RunSpec) -> Job:
         """Decide whether to compile, and turn minutes into steps once a step has been timed."""
         config = job.config
-        flops = job.flops_per_token * job.tokens
-        compile = should_compile(config.hardware.compile, job.hardware.device, flops, config.train.minutes)
+        compile = should_compile(config.hardware.compile, job.hardware.device, job.flops, config.train.minutes)
         work = {key: value for key, value in job.settings.items() if key not in (*SAME_STEP, *spec.by_passes)}
         speed = [compile, *(job.settings[key] for key in keys_of(Kind.SPEED) if key != "hardware.compile")]
         resolved = _resolved(job, spec)

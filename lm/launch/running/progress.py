@@ -69,10 +69,10 @@ def watching(jobs: list[Job]) -> Iterator[None]:
 def _watch(jobs: list[Job], over: threading.Event) -> None:
     going = list(jobs)
     last_look = False
-    total = sum(job.tokens * job.flops_per_token for job in jobs)
+    total = sum(job.flops for job in jobs)
 
     def work_left() -> float:
-        return sum((1 - steps_done(job) / job.steps) * job.tokens * job.flops_per_token for job in going)
+        return sum((1 - steps_done(job) / job.steps) * job.flops for job in going)
 
     with progress("Trials" if jobs[0].trial else "Sweep", total, start=total - work_left()) as update:
         while not last_look:

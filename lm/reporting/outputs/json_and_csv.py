@@ -10,14 +10,13 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from lm.console import one_line, say_json
+from lm.console import one_line
 from lm.keys import as_typed
 from lm.reporting.collecting.arms import Arm
 from lm.reporting.collecting.selection import Fate
 from lm.reporting.findings.effects import Effect
 from lm.reporting.pages.columns import MEASURES
 from lm.reporting.pages.page import Page
-from lm.reporting.pages.sharing import for_sharing
 from lm.reporting.report import Report
 from lm.storage.arm_id import ArmId
 
@@ -43,12 +42,6 @@ EFFECT_FIELDS: dict[str, Callable[[Effect], Any]] = {
     "baseline_crashed": lambda effect: sum(loss.crash is not None for loss in effect.baseline_losses),
     "note": lambda effect: effect.note,
 }
-
-
-def print_json(report: Report) -> None:
-    """What report.json holds, even where that could not be written."""
-    shared = for_sharing(report)
-    say_json({"format_version": FORMAT_VERSION, **as_json(shared, Page(shared))})
 
 
 def as_json(report: Report, page: Page) -> dict[str, Any]:

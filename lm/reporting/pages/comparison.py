@@ -7,14 +7,12 @@ from typing import Any
 from lm.console import one_line
 from lm.keys import as_typed, is_option_of
 from lm.privacy import shareable
-from lm.reporting.collecting.factors import level_name
 from lm.reporting.comparison import Change, Comparison
-from lm.reporting.findings.effects import Effect
 from lm.reporting.pages.columns import Column, Table
 from lm.reporting.pages.headline import VERBS, unit
 from lm.reporting.pages.page import Page
 from lm.reporting.pages.sharing import for_sharing
-from lm.reporting.pages.wording import NOTHING, counted, interval, listing, signed
+from lm.reporting.pages.wording import NOTHING, counted, listing, outcome_and_size
 from lm.storage.arm_id import ARM
 
 MOST_SPELLED_OUT = 4
@@ -69,7 +67,7 @@ class ComparisonPage:
         return [Column(title, list(rows), words=True), *columns]
 
     def _effects(self) -> Table:
-        cells = [list(map(_effect, change.effects)) for change in self.comparison.changes]
+        cells = [list(map(outcome_and_size, change.effects)) for change in self.comparison.changes]
         caption = (
             "Each sweep's verdict, its difference in bits per byte (negative is better) and the 95% interval, as "
             "lm report gives them for that folder alone. Two verdicts can differ by luck, or by the number of seeds."
@@ -101,9 +99,7 @@ class ComparisonPage:
 
 
 def _label(change: Change) -> str:
-    first = next(filter(None, change.effects))
-    where = f" at {shareable(level_name(first.by, first.at))}" if first.by else ""
-    return _what(change) + where
+    return _what(change) + shareable(next(filter(None, change.effects)).where)
 
 
 def _what(change: Change) -> str:
@@ -113,14 +109,6 @@ def _what(change: Change) -> str:
     keys = [key for key in change.settings if not is_option_of(key, "ideas", "callbacks")] or list(change.settings)
     words = [f"{key}={_shown(key, change.settings[key][1])}" for key in keys]
     return listing(words) if words else effects[0].name
-
-
-def _effect(effect: Effect | None) -> str:
-    if effect is None:
-        return NOTHING
-    found = effect.estimate
-    reach = "" if found.low is None else f" ({interval(found)})"
-    return f"{effect.outcome}, {signed(found.difference)}{reach}" if found.seeds else effect.outcome
 
 
 def _shown(key: str, value: Any) -> str:

@@ -45,9 +45,9 @@ def answer(report: Report) -> list[str]:
         elif len({part.outcome for part in parts}) > 1:
             varying.append(_by_level(parts))
         else:
-            uniform[(parts or [effect])[0].outcome].append(_name(effect))
+            uniform[(parts or [effect])[0].outcome].append(quoted_name(effect))
             if parts and effect.outcome not in (parts[0].outcome, "cannot tell"):
-                on_average.append(f"{_name(effect)} {VERBS[effect.outcome][0]}")
+                on_average.append(f"{quoted_name(effect)} {VERBS[effect.outcome][0]}")
 
     sentences = (flipping + varying)[:MOST_SPELLED_OUT]
     if left := len(flipping[MOST_SPELLED_OUT:]):
@@ -87,10 +87,10 @@ def _confirmation(report: Report) -> list[str]:
         return [f"Not confirmed yet: only {done}. Repeat the command."]
     if report.confirmed:
         size = ", though by too little to matter" if effect.negligible else ""
-        return [f"Confirmed: {_name(effect)} helps {where}{size}."]
+        return [f"Confirmed: {quoted_name(effect)} helps {where}{size}."]
     if effect.verdict == "hurts":
-        return [f"Not confirmed: {_name(effect)} hurts {where}."]
-    return [f"Not confirmed: {where}, luck could explain how {_name(effect)} did."]
+        return [f"Not confirmed: {quoted_name(effect)} hurts {where}."]
+    return [f"Not confirmed: {where}, luck could explain how {quoted_name(effect)} did."]
 
 
 def about_the_winner(report: Report) -> str | None:
@@ -127,7 +127,7 @@ def on_tokens(report: Report) -> str:
     return "on the trained tokens" if report.trained else ""
 
 
-def _name(effect: Effect) -> str:
+def quoted_name(effect: Effect) -> str:
     return f'"{effect.name}"' if effect.factor == ARM else effect.name
 
 
@@ -139,4 +139,4 @@ def _by_level(parts: Sequence[Effect]) -> str:
         where.setdefault(part.outcome, []).append(level)
     clauses = [f"{VERBS[outcome][0]} at {listing(at)}" for outcome, at in where.items() if outcome in VERBS]
     unknown = f"; cannot tell at {listing(where['cannot tell'], 'or')}" if "cannot tell" in where else ""
-    return f"{_name(parts[0])} {', and '.join(clauses)}{unknown}."
+    return f"{quoted_name(parts[0])} {', and '.join(clauses)}{unknown}."

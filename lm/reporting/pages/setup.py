@@ -100,7 +100,8 @@ def _distinct(texts: Iterable[str]) -> str:
 
 
 def _text(run: StoredRun, val_bytes: int | None) -> str:
-    path, held_out, cut = (run.config[f"data.{name}"] for name in ("path", "val_path", "max_tokens"))
+    path, held_out = run.config["data.path"], run.config["data.val_path"]
+    cut = run.config["data.thin_to"] or run.config["data.max_tokens"]
     text = "the built-in State of the Union speeches" if path is None else as_typed(path)
     text += "" if cut is None else f", cut to {as_typed(cut)} tokens"
     if run.in_confirmation:

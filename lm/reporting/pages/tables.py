@@ -7,7 +7,6 @@ from statistics import fmean
 from lm.console import one_line
 from lm.keys import as_typed
 from lm.reporting.collecting.arms import Arm, timed_in_turns
-from lm.reporting.collecting.factors import level_name
 from lm.reporting.findings.effects import Effect
 from lm.reporting.pages.columns import MEASURES, SECONDS, Column, Table
 from lm.reporting.pages.costs import price, speedups
@@ -59,7 +58,7 @@ def _method(report: Report) -> str:
 def _effects(report: Report, title: str, effects: Sequence[Effect], caption: str) -> Table:
     averages = not any(effect.by for effect in effects)
     columns = [
-        Column("Change", [f"{e.name} at {level_name(e.by, e.at)}" if e.by else e.name for e in effects], words=True),
+        Column("Change", [effect.name + effect.where for effect in effects], words=True),
         Column("Against", [as_typed(e.baseline) for e in effects], words=True, in_terminal=averages, in_latex=averages),
         Column("Verdict", [e.outcome for e in effects], words=True),
         Column("Difference", [signed(e.estimate.difference) for e in effects]),

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from lm.console import one_line
+from lm.reporting.findings.effects import Effect
 from lm.reporting.statistics.t_test import Estimate
 
 NOTHING = "-"
@@ -28,6 +29,14 @@ def p_value(p: float | None) -> str:
 
 def interval(found: Estimate) -> str:
     return NOTHING if found.low is None else f"{signed(found.low)} to {signed(found.high)}"
+
+
+def outcome_and_size(effect: Effect | None) -> str:
+    if effect is None:
+        return NOTHING
+    found = effect.estimate
+    reach = "" if found.low is None else f" ({interval(found)})"
+    return f"{effect.outcome}, {signed(found.difference)}{reach}" if found.seeds else effect.outcome
 
 
 def compact(value: float | None) -> str:

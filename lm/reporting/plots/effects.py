@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from lm.reporting.collecting.factors import level_name
 from lm.reporting.findings.effects import DEPENDS, NEGLIGIBLE, Effect
 from lm.reporting.findings.ladders import Ratio
 from lm.reporting.findings.over_training import DifferenceCurve
@@ -69,8 +68,7 @@ def by_level_figure(report: Report) -> Figure:
     for axes, (key, changes) in zip(figure.subplots(len(lines), squeeze=False)[:, 0], lines.items(), strict=True):
         places = level_axis(axes, key, [part.at for part in next(iter(changes.values()))])
         span = max(places.values()) - min(places.values())
-        axes.axhspan(-report.margin, report.margin, color=MUTED, alpha=0.1, linewidth=0)
-        axes.axhline(0, color=INK, linewidth=1)
+        draw_zero(axes, report.margin)
         for index, (name, parts) in enumerate(changes.items()):
             nudge = 0.08 * span * ((index + 0.5) / len(changes) - 0.5)  # so that intervals do not hide each other
             points = sorted((places[part.at] + nudge, part.estimate) for part in parts if part.estimate.seeds)
@@ -121,17 +119,20 @@ def differences_figure(report: Report, curves: Sequence[DifferenceCurve]) -> Fig
         effect = curve.effect
         colour = look(1)["color"]  # not a verdict's, which is about the end alone
         x = [share * (curve.tokens or 100) for share in curve.shares]
-        axes.axhspan(-report.margin, report.margin, color=MUTED, alpha=0.1, linewidth=0)
-        axes.axhline(0, color=INK, linewidth=1)
+        draw_zero(axes, report.margin)
         axes.plot(x, np.array([point.difference for point in curve.estimates]), color=colour, marker="o", markersize=3)
         if effect.estimate.seeds > 1:
             low, high = np.array([(point.low, point.high) for point in curve.estimates]).T
             axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
-        where = f" at {level_name(effect.by, effect.at)}" if effect.by else ""
-        axes.set_title(shorten(effect.name + where, 46), fontsize="medium", loc="left")
+        axes.set_title(shorten(effect.name + effect.where, 46), fontsize="medium", loc="left")
         axes.set_ylabel(DIFFERENCE if index % across == 0 else "")
         compact_x(axes, "tokens" if curve.tokens else "% of each run's training")
     return figure
+
+
+def draw_zero(axes: Axes, margin: float) -> None:
+    axes.axhspan(-margin, margin, color=MUTED, alpha=0.1, linewidth=0)
+    axes.axhline(0, color=INK, linewidth=1)
 
 
 def _two_ended_label(axes: Axes, left: str, name: str, right: str) -> None:

@@ -2,19 +2,23 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
 from lm.reporting.findings.over_training import DifferenceCurve, difference_curve
+from lm.reporting.forecast import Forecast
 from lm.reporting.plots.arms import compute_figure, costs_figure, curves_figure, tuning_figure
 from lm.reporting.plots.effects import by_level_figure, differences_figure, effects_figure, speedups_figure
+from lm.reporting.plots.scales import scales_figure
 from lm.reporting.plots.style import plot_style
 from lm.reporting.report import Report
 
-FIGURES = "effects_by", "effects", "speedups", "compute", "curves", "differences", "tuning", "cost"
+FIGURES = "effects_by", "effects", "speedups", "compute", "curves", "differences", "tuning", "cost", "scales"
 MOST_CURVES = 6
+
+NamedFigure = tuple[str, str, str, Figure]  # its name, title and caption come first
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,21 @@ class Plot:
 
 def draw_plots(report: Report, *formats: str) -> dict[str, Plot]:
     """Those of the figures that have something to show. A PDF is for a paper, and as wide as one of its columns."""
+    return _drawn(lambda: _figures(report), formats)
+
+
+def draw_scales(forecast: Forecast, *formats: str) -> dict[str, Plot]:
+    if not forecast.trends:
+        return {}
+    caption = "Bars are 95% intervals, and the dashed line is the size of the real runs."
+    return _drawn(lambda: [("scales", "Effects against size", caption, scales_figure(forecast))], formats)
+
+
+def _drawn(figures: Callable[[], Iterable[NamedFigure]], formats: Iterable[str]) -> dict[str, Plot]:
     plots: dict[str, Plot] = {}
     for suffix in formats:
         with plot_style(column=suffix == "pdf"):
-            for name, title, caption, figure in _figures(report):
+            for name, title, caption, figure in figures():
                 plots.setdefault(name, Plot(title, caption, {})).images[suffix] = _image(figure, suffix)
     return plots
 
@@ -51,7 +66,7 @@ def _difference_curves(report: Report) -> list[DifferenceCurve]:
     return list(itertools.islice(filter(None, curves), MOST_CURVES))
 
 
-def _figures(report: Report) -> Iterator[tuple[str, str, str, Figure]]:
+def _figures(report: Report) -> Iterator[NamedFigure]:
     arms = [arm for arm in report.arms.values() if arm.text == report.texts[0]]
     scope = " Arms scored on text 1 only." if len(report.texts) > 1 else ""
     band = " The grey band is too small to matter." if report.margin else ""

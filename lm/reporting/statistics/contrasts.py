@@ -83,6 +83,11 @@ class Contrast:
         return level_name(self.factor, self.level)
 
     @property
+    def where(self) -> str:
+        """What follows its name, such as " at train.epochs=8"."""
+        return f" at {level_name(self.by, self.at)}" if self.by else ""
+
+    @property
     def arms(self) -> set[ArmId]:
         return {arm for pair in self.pairs for arm in pair}
 

@@ -10,10 +10,12 @@ import pytest
 from scipy import stats
 
 from lm.errors import UserError
-from lm.reporting import analyse, make_report, open_arms, print_report
+from lm.reporting import analyse, open_arms
+from lm.reporting.answers import make_report
 from lm.reporting.outputs import writing
 from lm.reporting.outputs.json_and_csv import as_json
 from lm.reporting.outputs.notebook import Results
+from lm.reporting.outputs.terminal import print_report
 from lm.reporting.pages.page import Page
 from lm.storage.sweep_record import Timing
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from lm.errors import UserError
-from lm.reporting import analyse, make_report, open_arms
+from lm.reporting import analyse, open_arms
+from lm.reporting.answers import make_report
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.documents import as_html
 from lm.reporting.pages.headline import answer

@@ -17,8 +17,10 @@ from omegaconf import OmegaConf
 
 import lm
 from lm.console import console
-from lm.reporting import analyse, make_report, print_report
+from lm.reporting import analyse
+from lm.reporting.answers import make_report
 from lm.reporting.outputs.confirm import write_confirmation
+from lm.reporting.outputs.terminal import print_report
 
 AWKWARD = ["<b>x</b> | *y* [z](w)", "=1+1", "日本語 $a^$", "_hidden"]
 

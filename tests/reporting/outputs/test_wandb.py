@@ -10,9 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from wandb_files import metric_names, read_offline_runs
 
-from lm.launch.sweep import log_summary
+from lm.launch.wandb_summary import log_summary
 from lm.reporting import analyse
 from lm.reporting.outputs.wandb_dashboard import build_workspace, outline, panel_inputs
+from lm.schema import WandbConfig
 from lm.storage import metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")
@@ -71,8 +72,8 @@ def test_the_summary_run_holds_the_tables_and_plots(lab, capfd, monkeypatch):
     for name in "HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME":
         monkeypatch.setenv(name, str(home))
     report = analyse(lab.rates(tuned=["optim.lr"]))
-    log_summary(report, lab.folder, mode="disabled", project="lm", entity=None)
-    log_summary(report, lab.folder, mode="offline", project="lm", entity=None)
+    log_summary(report, WandbConfig(mode="disabled"))
+    log_summary(report, WandbConfig(mode="offline"))
     assert capfd.readouterr() == ("", "")
 
     assert not [file for file in home.rglob("*") if file.is_file()]

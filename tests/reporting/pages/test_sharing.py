@@ -10,11 +10,13 @@ import pytest
 from wandb_files import read_offline_runs
 
 from lm.config.expand import expand
-from lm.launch.sweep import log_summary
-from lm.reporting import analyse, make_report
+from lm.launch.wandb_summary import log_summary
+from lm.reporting import analyse
+from lm.reporting.answers import make_report
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.notebook import Results
 from lm.reporting.pages.page import Page
+from lm.schema import WandbConfig
 from lm.storage.folder import RunFolder
 from lm.storage.records import Failure
 
@@ -67,7 +69,7 @@ def test_no_file_holds_a_credential_or_a_private_path(private_sweep, record):
 
 
 def test_the_summary_run_holds_none_either(private_sweep):
-    log_summary(analyse(private_sweep), private_sweep, mode="offline", project="lm", entity=None)
+    log_summary(analyse(private_sweep), WandbConfig(mode="offline"))
     (run,) = read_offline_runs(private_sweep)
     tables = list(run.path.parent.rglob("*.table.json"))
     assert tables

@@ -1,0 +1,29 @@
+# Question: do scaled-down copies foresee what these real runs find? `python -m benchmarks.backtest` runs both.
+# Cost: 27 runs of tiny, about 18 minutes on 2 cores.
+defaults:
+  - override /model: tiny
+model:
+  dropout: 0
+data:
+  max_tokens: 500000
+train:
+  epochs: 1
+  batch_size: 8
+  eval_every: 1000  # at the end alone
+run:
+  jobs: auto
+ablation:
+  arms:
+    baseline: {}
+    ple: {model.ple: true}
+    qk_norm: {model.qk_norm: true}
+    dropout: {model.dropout: 0.1}
+    weight_decay: {optim.weight_decay: 0.5}
+    input_noise: {ideas.input_noise: true}
+    relu_squared: {ideas.relu_squared: true}
+    short_conv: {ideas.short_conv: true}
+    untied_head: {ideas.untied_head: true}
+hydra:
+  sweeper:
+    params:
+      seed: 0,1,2

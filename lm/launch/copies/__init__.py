@@ -1,0 +1,1 @@
+"""ablation.minutes: answering from scaled-down copies of a sweep that would take too long."""

@@ -1,0 +1,110 @@
+"""What scaled-down copies of a sweep say about its real runs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from lm.errors import UserError
+from lm.reporting.findings.effects import DEPENDS, Effect
+from lm.reporting.report import Report, analyse
+from lm.reporting.statistics.t_test import Estimate
+from lm.storage.scales_record import ScalesRecord, read_scales_record
+
+Outlook = Literal["likely to help", "likely to hurt", "cannot tell"]
+Doubt = Literal["unmeasured", "depends", "disagreement", "negligible", "undecided", "fading"]
+OUTLOOKS: dict[str, Outlook] = {"helps": "likely to help", "hurts": "likely to hurt"}
+
+
+@dataclass(frozen=True)
+class Trend:
+    """One change, in each copy from the smallest up."""
+
+    effects: list[Effect]
+    doubt: Doubt | None  # why the copies cannot say
+
+    @property
+    def largest(self) -> Effect:
+        return self.effects[-1]
+
+    @property
+    def name(self) -> str:
+        return self.largest.name + self.largest.where
+
+    @property
+    def outlook(self) -> Outlook:
+        return "cannot tell" if self.doubt else OUTLOOKS[self.largest.verdict]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    folder: Path
+    record: ScalesRecord
+    reports: list[Report]  # of the copies
+    out: Path | None  # where its files go
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @cached_property
+    def trends(self) -> list[Trend]:
+        return self._trends(lambda report: report.effects)
+
+    @cached_property
+    def trends_by(self) -> list[Trend]:
+        return self._trends(lambda report: report.effects_by)
+
+    def _trends(self, effects_of: Callable[[Report], list[Effect]]) -> list[Trend]:
+        by_copy = [{_question(effect): effect for effect in effects_of(report)} for report in self.reports]
+        sizes = [copy.size.parameters for copy in self.record.copies]
+        trends = []
+        for question, largest in by_copy[-1].items():
+            effects = [found.get(question) or _unmeasured(largest) for found in by_copy]
+            trends.append(Trend(effects, doubt(effects, sizes, self.record.real.parameters)))
+        return trends
+
+
+def foresee(folder: Path, **question: Any) -> Forecast:
+    """`question` is as for `analyse`, and holds for each copy. Writes nothing."""
+    record = read_scales_record(folder)
+    copies = [folder / copy.folder for copy in record.copies]
+    if missing := [copy.name for copy in copies if not (copy / "sweep.json").is_file()]:
+        raise UserError(f"The copy {missing[0]} in {folder} has not begun. Repeat the command: {record.command}")
+    reports = [replace(analyse(copy, planned_only=True, **question), out=None) for copy in copies]
+    return Forecast(folder, record, reports, folder)
+
+
+def doubt(effects: Sequence[Effect], sizes: Sequence[int], real_size: int) -> Doubt | None:
+    """None where the largest copy has a verdict, the others lean its way, and no trend from them takes it away."""
+    largest = effects[-1]
+    differences = [effect.estimate.difference for effect in effects]
+    if None in differences or any(effect.level_lost or effect.baseline_lost for effect in effects):
+        return "unmeasured"
+    if any(effect.outcome == DEPENDS for effect in effects):
+        return "depends"
+    if {"helps", "hurts"} <= {effect.verdict for effect in effects}:
+        return "disagreement"
+    if largest.negligible:
+        return "negligible"
+    if largest.verdict == "cannot tell":
+        return "undecided"
+    side = 1 if largest.verdict == "hurts" else -1
+    *before, last = (side * (difference or 0) for difference in differences)
+    if min(before) <= 0:
+        return "disagreement"
+    for size, earlier in zip(sizes, before, strict=False):
+        slope = (last - earlier) / math.log(sizes[-1] / size)
+        if last + slope * math.log(real_size / sizes[-1]) <= 0:
+            return "fading"
+    return None
+
+
+def _question(effect: Effect) -> tuple[Any, ...]:
+    return effect.factor, effect.level, effect.by, effect.at
+
+
+def _unmeasured(like: Effect) -> Effect:
+    return replace(like, estimate=Estimate(0), verdict="cannot tell", negligible=False, flips={}, note="it has no runs")

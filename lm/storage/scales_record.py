@@ -1,0 +1,63 @@
+"""scales.json: the real sweep that a folder's scaled-down copies stand for, and which of them lm chose."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from lm.files import make_output_folder, write_json
+from lm.storage.records import read_record
+
+FORMAT_VERSION = 1
+FILE_NAME = "scales.json"
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of a sweep's baseline, but for the FLOPs."""
+
+    parameters: int
+    text_tokens: int  # that it trains on, each counted once
+    passes: float
+    steps: int
+    width: int
+    layers: int
+    flops: float  # of all the sweep's runs
+
+
+@dataclass(frozen=True)
+class PlannedCopy:
+    folder: str  # of an ordinary sweep, inside the record's own
+    scale: float
+    size: Size
+    unscaled: list[str]  # the arms whose own parameters have not shrunk with the rest
+
+
+@dataclass(frozen=True)
+class NextStep:
+    """What a surer answer would take."""
+
+    minutes: int
+    parameters: int  # of the largest copy then
+
+
+@dataclass(frozen=True)
+class ScalesRecord:
+    command: str
+    question: str  # a digest of the real runs
+    minutes: float
+    seeds: list[int]
+    real: Size
+    copies: list[PlannedCopy]  # the smallest first
+    next_step: NextStep | None
+
+    def write(self, folder: Path) -> None:
+        make_output_folder(folder)
+        write_json(folder / FILE_NAME, asdict(self), FORMAT_VERSION)
+
+
+def holds_copies(folder: Path) -> bool:
+    return (folder / FILE_NAME).is_file()
+
+
+def read_scales_record(folder: Path) -> ScalesRecord:
+    cure = "Delete it and repeat the sweep's command, which reuses the finished runs."
+    return read_record(folder / FILE_NAME, FORMAT_VERSION, ScalesRecord, cure)
