@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from lm.config.sweep import Sweep
-from lm.console import say
+from lm.console import duration, say
 from lm.errors import UserError, require
 from lm.launch.copies.choosing import Chooser
 from lm.launch.copies.real_sweep import RealSweep
@@ -62,7 +62,9 @@ def _run_in_time(real: RealSweep, chooser: Chooser, launcher: Launcher, show: Sh
         _run_as_written(fitting, real.command, launcher, show)
         return
     else:
-        record, plans = plan_copies(real, chooser, folder)
+        design = chooser.design()
+        record, plans = plan_copies(real, design, folder)
+        say(f"That is about {duration(design.seconds)} here.")
     if real.asked.question.ladder:
         real.plan.remarks.note("The copies leave out ablation.ladder, since a speed-up holds for one size alone.")
     if not real.asked.run.dry:

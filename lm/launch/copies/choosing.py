@@ -44,7 +44,8 @@ class Cost:
 class Design:
     copies: list[Copy]  # the smallest first
     seeds: list[int]
-    seconds: float
+    minutes: float  # that they were chosen for
+    seconds: float  # that they will take
     next_step: NextStep | None
 
 
@@ -82,14 +83,14 @@ class Chooser:
     def design(self) -> Design:
         """The largest copies that fit, and then as many seeds as fit."""
         self.real.require_copyable()
-        ladders = list(_ladders(fair_copies(self.real.plan)))
-        if not ladders:
+        sets = list(copy_sets(fair_copies(self.real.plan)))
+        if not sets:
             raise self._refusal("Its runs are too small to be scaled down", math.inf)
         fewest = len(self.real.seeds[0])
-        self._time(ladders[0][-1])
+        self._time(sets[0][-1])
         while True:
-            fitting = [ladder for ladder in ladders if self._seconds(ladder, fewest) <= self.seconds_left]
-            chosen = fitting[-1] if fitting else ladders[0]
+            fitting = [copies for copies in sets if self._seconds(copies, fewest) <= self.seconds_left]
+            chosen = fitting[-1] if fitting else sets[0]
             if not (untimed := [copy for copy in chosen if copy.scale not in self.costs]):
                 break
             self._time(untimed[-1])
@@ -98,20 +99,20 @@ class Chooser:
         seeds = self.real.seeds[0]
         for more in self.real.seeds[1:]:
             seeds = more if self._seconds(chosen, len(more)) <= self.seconds_left else seeds
-        larger = [ladder for ladder in ladders if ladder[-1].facts.parameters >= GAP * chosen[-1].facts.parameters]
+        larger = [copies for copies in sets if copies[-1].facts.parameters >= GAP * chosen[-1].facts.parameters]
         next_step = None
         if larger:
             next_step = NextStep(self._minutes_for(self._seconds(larger[0], fewest)), larger[0][-1].facts.parameters)
-        return Design(chosen, seeds, self._seconds(chosen, len(seeds)), next_step)
+        return Design(chosen, seeds, self.minutes, self._seconds(chosen, len(seeds)), next_step)
 
     def _time(self, copy: Copy) -> None:
         plan = self.real.plan_of(copy, self.real.seeds[0], self.real.asked.folder)
         self.costs[copy.scale] = copy, _timed(plan)
 
-    def _seconds(self, ladder: list[Copy], seeds: int) -> float:
+    def _seconds(self, copies: list[Copy], seeds: int) -> float:
         """For a copy that has not been timed, by its FLOPs from the nearest that has."""
         total = 0.0
-        for copy in ladder:
+        for copy in copies:
             timed, cost = self.costs[min(self.costs, key=lambda scale: abs(math.log(scale / copy.scale)))]
             total += cost.on(seeds) * (copy.flops / timed.flops) ** FLOPS_POWER
         return total
@@ -126,18 +127,20 @@ class Chooser:
         if self.real.runs_here and not self.real_cost and seconds == math.inf:
             self.real_cost = _timed(self.real.plan)
         least = min(seconds, self._real_seconds())
-        cure = f"Set ablation.minutes={self._minutes_for(least)} or more." if least < math.inf else "Leave that out."
+        cure = "Run it where its hardware is, without ablation.minutes."
+        if least < math.inf:
+            cure = f"Set ablation.minutes={self._minutes_for(least)} or more."
         return UserError(f"The sweep does not fit in ablation.minutes={self.minutes:g} here. {reason}. {cure}")
 
 
-def _ladders(copies: list[Copy]) -> Iterator[list[Copy]]:
-    """The sets of copies that could show a trend, from the least useful to the most."""
-    for largest in copies:
-        ladder = [largest]
-        for copy in reversed(copies):
-            if GAP * copy.facts.parameters <= ladder[0].facts.parameters and len(ladder) < MOST_COPIES:
-                ladder = [copy, *ladder]
-                yield ladder
+def copy_sets(fair: list[Copy]) -> Iterator[list[Copy]]:
+    """Those that could show a trend, from the least useful to the most."""
+    for largest in fair:
+        copies = [largest]
+        for copy in reversed(fair):
+            if GAP * copy.facts.parameters <= copies[0].facts.parameters and len(copies) < MOST_COPIES:
+                copies = [copy, *copies]
+                yield copies
 
 
 def _timed(plan: Plan) -> Cost:

@@ -5,8 +5,8 @@ import itertools
 from contextlib import suppress
 from pathlib import Path
 
-from lm.console import duration, say
-from lm.launch.copies.choosing import Chooser
+from lm.console import say
+from lm.launch.copies.choosing import Design
 from lm.launch.copies.real_sweep import RealSweep, launcher_of, size_of
 from lm.launch.copies.scaling import fair_copies
 from lm.launch.folders.home import at_home, folders_beside
@@ -32,21 +32,18 @@ def _is_free(folder: Path) -> bool:
     return not (holds_copies(folder) or (folder / "sweep.json").exists() or any(folder.glob("*/manifest.json")))
 
 
-def plan_copies(real: RealSweep, chooser: Chooser, folder: Path) -> tuple[ScalesRecord, list[Plan]]:
-    design = chooser.design()
+def plan_copies(real: RealSweep, design: Design, folder: Path) -> tuple[ScalesRecord, list[Plan]]:
     plans = [real.plan_of(copy, design.seeds, folder) for copy in design.copies]
     record = ScalesRecord(
         command=real.command,
         question=real.question,
-        minutes=chooser.minutes,
+        minutes=design.minutes,
         seeds=design.seeds,
         real=size_of(real.plan),
         copies=[real.describe(copy, plan) for copy, plan in zip(design.copies, plans, strict=True)],
         next_step=design.next_step,
     )
     _describe(record, folder)
-    flops = sum(copy.size.flops for copy in record.copies)
-    say(f"They will take about {duration(design.seconds)}, and {compact(flops)} FLOPs.")
     return record, plans
 
 
@@ -71,6 +68,7 @@ def _describe(record: ScalesRecord, folder: Path) -> None:
     say(f"In its place, lm trains {len(record.copies)} scaled-down copies on {len(record.seeds)} seeds, in {folder}:")
     for copy in record.copies:
         say(f"  {_in_words(copy.size)}")
+    say(f"The copies take {compact(sum(copy.size.flops for copy in record.copies))} FLOPs.")
 
 
 def _in_words(size: Size) -> str:

@@ -38,14 +38,17 @@ class Copy:
 
     @property
     def flops(self) -> float:
-        return self.tokens * self.facts.forward_flops
+        return 3 * self.tokens * self.facts.forward_flops
 
 
 def fair_copies(real: Plan) -> list[Copy]:
     """The smallest first."""
     specs = {spec.arm: spec for spec in real.specs}
     by_best = real.sweep.question.metric == "best"
-    arms = [_RealArm(specs[job.origin.arm], job, real.planner.corpus(job.config), by_best) for job in real.arms]
+    jobs = real.arms
+    if any(job.config.model.d_ff for job in jobs):  # a width that lm rounds up could catch up with one that is given
+        jobs = list(map(_with_ff_width, jobs))
+    arms = [_RealArm(specs[job.origin.arm], job, real.planner.corpus(job.config), by_best) for job in jobs]
     return [copy for scale in SCALES if (copy := _copy(arms, scale))]
 
 
@@ -118,6 +121,11 @@ def _copy(arms: list[_RealArm], scale: float) -> Copy | None:
     return Copy(scale, configs, facts, share * baseline.tokens)
 
 
+def _with_ff_width(job: Job) -> Job:
+    model = job.config.model
+    return replace(job, config=replace(job.config, model=replace(model, d_ff=model.ff_width)))
+
+
 @functools.cache
 def _letters(corpus: Corpus) -> int:
     """The tokens that a vocabulary of any size needs: bytes, single characters and speakers."""
@@ -136,7 +144,7 @@ def scaled_model(model: ModelConfig, scale: float, vocabulary: float) -> ModelCo
         n_layers=_scaled_depth(model, scale),
         d_model=model.n_heads * _scaled(model.d_model // model.n_heads, scale, multiple=2),
         head_dim=model.head_dim and _scaled(model.head_dim, scale, multiple=2),
-        d_ff=_scaled(model.ff_width, scale, multiple=2),
+        d_ff=model.d_ff and _scaled(model.d_ff, scale, multiple=2),
         d_ple=_scaled(model.d_ple, scale**2 / vocabulary),
         context=_scaled(model.context, scale, least=SHORTEST_CONTEXT),
         memory=model.memory and _scaled(model.memory, scale, least=SHORTEST_CONTEXT),

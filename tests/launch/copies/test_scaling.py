@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm.config.expand import expand
+from lm.data.token_streams import STRETCH_TOKENS, even_stretches
+from lm.launch.copies.choosing import copy_sets
+from lm.launch.copies.real_sweep import RealSweep
+from lm.launch.copies.scaling import fair_copies
+from lm.launch.running.launchers import read_launcher
+
+LARGE = "model.d_model=128", "model.n_layers=4", "model.context=64", "model.d_ple=32", "train.batch_size=1"
+
+
+def plans(unbudgeted, *words):
+    """The real one, and that of each fair copy."""
+    real = RealSweep(
+        expand([*unbudgeted, *LARGE, "train.epochs=40", "optim.warmup=200", *words]), "", read_launcher([])
+    )
+    return real.plan, [real.plan_of(copy, [0], real.asked.folder) for copy in fair_copies(real.plan)[::3]]
+
+
+def text_per_parameter(plan):
+    job = plan.arms[0]
+    return len(plan.planner.corpus(job.config).train) / job.model_facts.parameters
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_copy_keeps_the_regime_of_the_real_runs(unbudgeted, optimizer):
+    real, copies = plans(unbudgeted, "model.ple=false,true", f"optim={optimizer}")
+    assert len(copies) > 1
+
+    def regime(plan):
+        job, with_ple = plan.arms
+        optim = job.config.optim
+        return {
+            "passes": job.passes,
+            "text": text_per_parameter(plan),
+            "warm-up": optim.warmup / job.steps,
+            "forgetting": optim.lr * optim.weight_decay * job.steps,
+            "PLE": with_ple.model_facts.parameters / job.model_facts.parameters,
+        }
+
+    for copy in copies:
+        assert regime(copy) == pytest.approx(regime(real), rel=0.2)
+        ours, theirs = (plan.arms[0].config for plan in (copy, real))
+        assert ours.model.d_model < theirs.model.d_model
+        assert (ours.optim.lr > theirs.optim.lr) == (optimizer == "adamw")
+        assert copy.planner.corpus(ours).val_fingerprint == real.planner.corpus(theirs).val_fingerprint
+
+
+def test_arms_that_differ_in_shape_stay_apart(unbudgeted):
+    _, copies = plans(unbudgeted, "model.n_layers=4,6")
+    assert copies
+    assert all(len({job.config.model.n_layers for job in copy.arms}) == 2 for copy in copies)
+
+
+def test_a_short_run_has_no_fair_copy(unbudgeted):
+    assert not plans(unbudgeted, "model.ple=false,true", "train.epochs=0.5", "optim.warmup=2")[1]
+
+
+def test_each_copy_is_at_least_twice_the_one_before(unbudgeted):
+    real, _ = plans(unbudgeted, "model.ple=false,true")
+    sets = [[copy.facts.parameters for copy in copies] for copies in copy_sets(fair_copies(real))]
+    assert {len(sizes) for sizes in sets} == {2, 3}
+    assert all(min(np.diff(np.log2(sizes))) >= 1 for sizes in sets)
+
+
+@given(st.integers(1, 20_000), st.floats(0, 1))
+def test_thinning_keeps_as_many_tokens_as_asked_from_all_over_the_text(length, share):
+    count = max(1, round(share * length))
+    kept = even_stretches(length, count)
+    assert kept.sum() == count
+    fair_share = np.arange(1, length + 1) * count / length
+    assert abs(kept.cumsum() - fair_share).max() <= STRETCH_TOKENS + 1
