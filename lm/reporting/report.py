@@ -89,9 +89,9 @@ class Report(Selection):
     @cached_property
     def answers(self) -> Answers:
         if not self.record.question.auto_seeds:
-            return ask(self.compared, self._scores(), self.by, self.margin, self.looks)
+            return ask(self.compared, self.scores(), self.by, self.margin, self.looks)
         seeds = sorted({job.seed for job in self.record.jobs})
-        looks = [self._on(seeds[:count])._scores() for count in SEED_LOOKS if count <= max(len(seeds), SEED_LOOKS[0])]
+        looks = [self._on(seeds[:count]).scores() for count in SEED_LOOKS if count <= max(len(seeds), SEED_LOOKS[0])]
         return replay(self.compared, looks, self.by, self.margin)
 
     @property
@@ -110,7 +110,7 @@ class Report(Selection):
 
     @cached_property
     def interactions(self) -> list[Interaction]:
-        return list(ScoreGrid(self.compared, self._scores(), self.looks).interactions(self.effects))
+        return list(ScoreGrid(self.compared, self.scores(), self.looks).interactions(self.effects))
 
     @property
     def score_name(self) -> str:
@@ -222,7 +222,7 @@ class Report(Selection):
         fates = [fate for fate in self.fates if fate.seed in seeds]
         return replace(self, fates=fates, rungs=[rung for rung in self.rungs if rung.seed in seeds])
 
-    def _scores(self) -> dict[ArmId, ArmScores]:
+    def scores(self) -> dict[ArmId, ArmScores]:
         edited = {job.folder for job in self.record.jobs if job.edited}
         scores = {}
         for levels, arm in self.arms.items():
