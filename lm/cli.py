@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from lm import __version__
 from lm.console import user_facing
 
-COMMANDS = ("data", "generate", "eval", "inspect", "ideas", "runs", "report", "dashboard", "export", "import", "cache")
+COMMANDS = (
+    *("data", "generate", "serve", "eval", "inspect", "ideas"),
+    *("runs", "report", "dashboard", "export", "import", "cache"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -4,20 +4,17 @@ import argparse
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Any
 
+from lm.data.config import READING_KEYS, DataConfig
 from lm.errors import UserError
 from lm.privacy import without_credentials
 
-if TYPE_CHECKING:
-    from lm.data.config import DataConfig
-
 _FLAG_FOR = {
-    "data.text_field": "--text-field",
-    "data.template": "--template",
-    "data.encoding": "--encoding",
     "data.quotes=true": "--quotes",
     "data.quotes=false": "--no-quotes",
+    "data.placeholders=false": "--no-placeholders",
+    **{f"data.{name}": "--" + name.replace("_", "-") for name in READING_KEYS},
 }
 
 
@@ -44,15 +41,32 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text-field", metavar="NAME", help="the field that holds the text, as data.text_field in training")
     add("--template", metavar="TEXT", help=r"joins fields, such as '{title}\n{body}', as data.template")
-    add("--encoding", default="utf-8", help="such as utf-16 or cp932, as data.encoding")
+    add("--encoding", help="such as utf-16 or cp932, as data.encoding")
     add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells, as data.quotes")
+    add = parser.add_argument_group("logs, with one message to a row or line").add_argument
+    add("--speaker-field", metavar="NAME", help="the field that says who speaks, as data.speaker_field")
+    add("--time-field", metavar="NAME", help="the field that says when, as data.time_field")
+    add("--channel-field", metavar="NAME", help="the field that says where, as data.channel_field")
+    add("--pattern", metavar="REGEX", help="for a line, with the groups speaker, text and time, as data.pattern")
+    add("--gap-minutes", type=float, metavar="M", help="a longer pause starts a new conversation (default 120)")
+    add("--placeholders", type=_switch, nargs="?", const=True, metavar="false", help="as data.placeholders")
+    keeping = "keep links, addresses and phone numbers as they are"
+    add("--no-placeholders", dest="placeholders", action="store_false", default=None, help=keeping)
 
 
-def data_from_flags(args: argparse.Namespace, paths: list[str]) -> "DataConfig":
-    from lm.data.config import DataConfig
+def _switch(word: str) -> bool:
+    if word.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("it must be true or false")
+    return word.lower() == "true"
 
-    path = without_credentials(paths[0] if len(paths) == 1 else paths)
-    return DataConfig(path, None, args.text_field, args.encoding, template=args.template, quotes=args.quotes)
+
+def reading_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    return {name: value for name in READING_KEYS if (value := getattr(args, name)) is not None}
+
+
+def data_from_flags(args: argparse.Namespace, paths: list[str]) -> DataConfig:
+    return DataConfig(without_credentials(paths[0] if len(paths) == 1 else paths), **reading_settings(args))
 
 
 def with_flags(message: str, more: dict[str, str] | None = None) -> str:

@@ -16,6 +16,7 @@ from lm.commands import (
     advising_flags,
     chosen_run,
     data_from_flags,
+    reading_settings,
 )
 from lm.console import all_aside, say
 from lm.errors import UserError, require
@@ -87,8 +88,8 @@ def _check_flags(args: argparse.Namespace, kind: str) -> None:
             if flag not in FLAGS[kind] and getattr(args, flag) is not None:
                 why = f"without --{owner}" if owner == "tasks" or kind == "score" else f"with --{kind}"
                 raise UserError(f"--{flag.replace('_', '-')} would do nothing {why}. Leave it out.")
-    if not args.data and (args.text_field or args.template or args.encoding != "utf-8" or args.quotes is not None):
-        raise UserError("--text-field, --template, --encoding and --quotes say how to read --data. Give that too.")
+    if not args.data and (given := reading_settings(args)):
+        raise UserError(f"--{next(iter(given)).replace('_', '-')} says how to read --data. Give that too.")
 
 
 def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:

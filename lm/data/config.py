@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from lm.data.reading.fields import Template
-from lm.errors import require, require_positive
+from lm.errors import UserError, require, require_positive
 from lm.keys import Kind, OneOf, require_choices
 
 FRESH_PARTS = 40
+FIELD_KEYS = "text_field", "speaker_field", "time_field", "channel_field"
+READING_KEYS = *FIELD_KEYS, "template", "pattern", "gap_minutes", "placeholders", "quotes", "encoding"
+PATTERN_GROUPS = "speaker", "text", "time", "date", "channel"
 Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, folder, glob or URL, or a list of them
 
 
@@ -29,6 +32,12 @@ class DataConfig:
     thin_to: int | None = None  # the same, after that, in short stretches from all over the text
     template: Annotated[str | None, Kind.TEXT] = None  # joins fields, such as "{title}\n{body}"
     quotes: bool | None = None  # whether quotes enclose a table's cells; None is true, but refuses doubtful ones
+    speaker_field: Annotated[str | None, Kind.TEXT] = None  # in a log with one message to a row; None as for the text
+    time_field: Annotated[str | None, Kind.TEXT] = None
+    channel_field: Annotated[str | None, Kind.TEXT] = None
+    pattern: Annotated[str | None, Kind.TEXT] = None  # reads a log with one message to a line
+    gap_minutes: float = 120.0  # a longer pause in a log starts a new conversation
+    placeholders: bool = True  # for the links, addresses, phone numbers and attachments in a log
     hold_out_by: Annotated[str | None, OneOf("content", "position"), Kind.OF_THE_START] = None
     fresh_part: Annotated[int | None, Kind.OF_THE_START] = None  # score on this part of the training text instead
 
@@ -38,10 +47,16 @@ class DataConfig:
             require(value is None or _are_paths(value), f"data.{name}", value, "a path or URL, or a list of them")
         is_checksum = self.sha256 is None or re.fullmatch("[0-9a-fA-F]{64}", self.sha256)
         require(is_checksum, "data.sha256", self.sha256, "64 hexadecimal digits")
-        require(self.text_field != "", "data.text_field", self.text_field, "the name of a field")
+        for name in FIELD_KEYS:
+            require(getattr(self, name) != "", f"data.{name}", "", "the name of a field")
         if self.template is not None:
             Template(self.template)
-            require(self.text_field is None, "data.text_field", self.text_field, "unset when data.template is set")
+            for name in *FIELD_KEYS, "pattern":
+                value = getattr(self, name)
+                require(value is None, f"data.{name}", value, "unset when data.template is set")
+        if self.pattern is not None:
+            _check_pattern(self.pattern)
+        require(self.gap_minutes > 0, "data.gap_minutes", self.gap_minutes, "above 0")
         require(_is_encoding(self.encoding), "data.encoding", self.encoding, "an encoding such as utf-16 or cp932")
         is_fraction = self.val_fraction is None or 0 < self.val_fraction < 1
         require(is_fraction, "data.val_fraction", self.val_fraction, "above 0 and below 1")
@@ -49,6 +64,20 @@ class DataConfig:
         require(is_part, "data.fresh_part", self.fresh_part, f"from 0 to {FRESH_PARTS - 1}")
         require_choices("data", self)
         require_positive("data", self, "max_tokens", "thin_to")
+
+    @property
+    def reading(self) -> list[Any]:
+        """The settings that decide what text the files give."""
+        return [getattr(self, name) for name in READING_KEYS]
+
+    @property
+    def asked_fields(self) -> list[str]:
+        """Those that the text is to come from."""
+        return Template(self.template).fields if self.template else list(filter(None, [self.text_field]))
+
+    @property
+    def names_a_log(self) -> bool:
+        return bool(self.speaker_field or self.time_field or self.channel_field)
 
     @property
     def holds_out_by(self) -> str:
@@ -70,6 +99,15 @@ class TokenizerConfig:
         require(0 < self.vocab_size <= 2**20, "tokenizer.vocab_size", self.vocab_size, "from 1 to 1048576")
         are_symbols = all(isinstance(symbol, str) and symbol for symbol in self.symbols)
         require(are_symbols, "tokenizer.symbols", self.symbols, "a list of non-empty strings")
+
+
+def _check_pattern(pattern: str) -> None:
+    try:
+        groups = set(re.compile(pattern).groupindex)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise UserError(f"data.pattern={pattern} is not a regular expression ({error}). Correct it.") from error
+    expected = "a pattern with the groups (?P<speaker>...) and (?P<text>...), and no others but time, date and channel"
+    require({"speaker", "text"} <= groups <= {*PATTERN_GROUPS}, "data.pattern", pattern, expected)
 
 
 def _are_paths(value: object) -> bool:

@@ -15,6 +15,7 @@ from lm.console import warn
 from lm.data import token_streams as streams
 from lm.data.cache import TOKENS, TOKENS_VERSION, cached, digest, find_cached
 from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.placeholders import SYMBOLS
 from lm.data.reading.first_edition import FirstReader
 from lm.data.reading.passages import Passage
 from lm.data.reading.reader import Reader, SecondReader
@@ -51,7 +52,7 @@ class Corpus:
     symbols: list[str]
     summary: Summary
     warnings: list[str]
-    train_marked: np.ndarray  # the edges of the turns that their file marks as bad
+    train_marked: np.ndarray  # the edges of the placeholders, and of the turns that their file marks as bad
     val_marked: np.ndarray
     edition: int  # of the reader
     cache_key: str
@@ -144,7 +145,7 @@ def prepare(
 def text_bytes(data: DataConfig) -> int:
     """The size of the text in `data.path`, however it was saved."""
     source = find_source("data.path", data.path, data.sha256)
-    key = digest(tokenizing_code(), source.content_key(), data.text_field, data.template, data.quotes, data.encoding)
+    key = digest(tokenizing_code(), source.content_key(), data.reading)
 
     def measure(folder: Path) -> None:
         [found] = survey(Reader(source, data))
@@ -171,7 +172,7 @@ def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarr
         warn(warning)
     if loses_text(tokenizer, reader.passages("Checking")):
         warn(LOSSY)
-    return tokens, found.documents.bytes, np.array(edges, np.int64)
+    return tokens, found.documents.bytes, streams.with_placeholders_marked(edges, tokens, tokenizer)
 
 
 def _prepare(
@@ -183,9 +184,8 @@ def _prepare(
     stamps = {file: _stamp(file) for source in sources for file in source.files}
 
     def key() -> str:
-        reading = edition, data.text_field, data.template, data.quotes, data.encoding
         splitting = data.val_fraction, data.split, data.holds_out_by, data.fresh_part
-        settings = *reading, *splitting, data.max_tokens, data.thin_to, earlier.fingerprint
+        settings = edition, data.reading, *splitting, data.max_tokens, data.thin_to, earlier.fingerprint
         new_vocabulary = wanted.type, wanted.vocab_size, [*wanted.symbols]
         vocabulary = (existing.fingerprint, wanted.add_roles) if existing else new_vocabulary
         return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)
@@ -207,12 +207,15 @@ def _prepare(
 
 def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | None) -> Tokenizer:
     """It may add to the split's warnings."""
+    symbols = SYMBOLS if split.has_placeholders else ()
+    existing = existing and existing.with_symbols(symbols)
     if existing and wanted.add_roles:
         passages = split.train("Finding speakers")
         return existing.with_roles(dict.fromkeys(passage.role for passage in passages if passage.role is not None))
     if existing:
         return existing
-    tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, wanted)
+    with_placeholders = replace(wanted, symbols=[*wanted.symbols, *symbols])
+    tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, with_placeholders)
     if tokenizer.vocab_size < wanted.vocab_size and wanted.type != "char":
         split.warnings.append(
             f"The text is too small for tokenizer.vocab_size={wanted.vocab_size}: "
@@ -229,7 +232,8 @@ def _write(
             passages = streams.in_own_names(passages, tokenizer)
         edges = array("q")
         streams.write_tokens(file, streams.encode_marked(passages, tokenizer, edges))
-        return streams.open_tokens(file, tokenizer), np.array(edges, np.int64)
+        tokens = streams.open_tokens(file, tokenizer)
+        return tokens, streams.with_placeholders_marked(edges, tokens, tokenizer)
 
     def cut_to(tokens: Iterable[np.ndarray]) -> np.ndarray:
         streams.write_tokens(folder / "cut.bin", tokens)
@@ -267,6 +271,7 @@ def _write(
         loses_text=may_lose_text and loses_text(tokenizer, split.val("Checking")),
         roles=list(train_text.turns),
         marked_roles=[role for role in train_text.turns if role not in train_text.trained_roles],
+        notes=split.notes,
     )
     contents = [tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)]
     if len(train_marked) or len(val_marked):  # without any, the fingerprint is that of stored runs

@@ -1,5 +1,7 @@
 """Chat formats have several names for the same speakers."""
 
+import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -7,6 +9,8 @@ USER = "user"
 ASSISTANT = "assistant"
 SYSTEM = "system"
 TOOL = "tool"
+SOMEONE = "someone"  # a log's rare speakers, and those whose name is lost
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff\ufe0f]")
 _USUAL = {"human": USER, "gpt": ASSISTANT} | {name: name for name in (USER, ASSISTANT, SYSTEM, TOOL)}
 
 
@@ -18,6 +22,11 @@ class Cast(NamedTuple):
 
 
 ANYONE = Cast()
+
+
+def plain_speaker(name: str) -> str:
+    """In one Unicode form, with single spaces, and without the invisible marks that phones put around a name."""
+    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).split())
 
 
 def usual_name(role: str) -> str:

@@ -37,6 +37,7 @@ class Summary:
     loses_text: bool  # the tokenizer does
     roles: list[str]  # in the training text
     marked_roles: list[str]  # whose turns are all marked as bad
+    notes: list[str]  # on how the text was read
 
     def lines(self, tokenizer: Tokenizer) -> list[str]:
         def sizes(documents: int, text_bytes: int, tokens: int) -> str:
@@ -44,6 +45,7 @@ class Summary:
 
         roles = f"; roles: {some(tokenizer.roles)}" if tokenizer.roles else ""
         return [
+            *self.notes,
             f"Training text: {sizes(self.train_documents, self.train_bytes, self.train_tokens)}",
             f"Validation text: {sizes(self.val_documents, self.val_bytes, self.val_tokens)}, "
             f"from {self.split_method}; {self.overlap:.1%} of it also occurs in the training text",

@@ -1,6 +1,6 @@
 """Streams of tokens. Every document is preceded by the end-of-document token, so its first token is a target too.
 
-The edges of a stream are alternately where a turn that is marked as bad begins, and the place after its end.
+The edges of a stream are alternately where a placeholder or a turn that is marked as bad begins, and the place after.
 """
 
 from array import array
@@ -56,6 +56,15 @@ def encode_marked(passages: Iterable[Passage], tokenizer: Tokenizer, edges: "arr
             for tokens in encode_passages(run, tokenizer):
                 done += len(tokens)
                 yield tokens
+
+
+def with_placeholders_marked(edges: "array[int]", tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    turns = np.array(edges, np.int64)
+    if not tokenizer.placeholder_ids:
+        return turns
+    places = positions_of(tokens, tokenizer.placeholder_ids)
+    places = places[np.searchsorted(turns, places, side="right") % 2 == 0]
+    return np.sort(np.concatenate([turns, places, places + 1]))
 
 
 def encode_passages(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[np.ndarray]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lm.data.speakers import ANYONE, ASSISTANT, SYSTEM, TOOL, USER, Cast, name_among, usual_name
+from lm.data.speakers import ANYONE, ASSISTANT, SYSTEM, TOOL, USER, Cast, name_among, plain_speaker, usual_name
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
 from lm.errors import UserError
@@ -72,6 +72,7 @@ def _asker(speakers: list[str], masked: Sequence[str]) -> str:
 
 
 def _known(name: str, tokenizer: Tokenizer) -> str:
-    if not tokenizer.knows(name):
-        raise UserError(f"This model has no speaker {name!r}. Choose from {', '.join(tokenizer.roles)}.")
-    return name_among(name, tokenizer.roles)
+    for spelling in name, plain_speaker(name):
+        if tokenizer.knows(spelling):
+            return name_among(spelling, tokenizer.roles)
+    raise UserError(f"This model has no speaker {name!r:.100}. Choose from {', '.join(tokenizer.roles)}.")

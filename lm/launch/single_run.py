@@ -99,8 +99,11 @@ def show_sample_and_next_steps(job: Job) -> None:
     run = shlex.quote(str(job.folder.path))
     needed = dict.fromkeys(choice.definition.plugin for choice in job.own_code.ideas.chosen.values())
     named = run + "".join(f" --plugin {shlex.quote(plugin)}" for plugin in needed if plugin)
-    asking = "--chat" if answer else '--prompt "Your text"'
-    say(f"Next:\n  lm generate {named} {asking}\n  lm eval {named} --data FILE")
+    if model.roles:
+        say(f"Next:\n  lm generate {named} --chat\n  lm serve {named}")
+        say(f"  lm eval {named} --memorization    # before you share it: does it give its text away?")
+    else:
+        say(f'Next:\n  lm generate {named} --prompt "Your text"\n  lm eval {named} --data FILE')
     if job.config.wandb.mode == "offline":
         say(f"  wandb sync {run}/wandb/offline-run-*")
     say("  python -m lm.train -m model=tiny model.ple=false,true seed=0,1,2")

@@ -93,3 +93,9 @@
   model.memory: null
   loss.sampled_tokens: null
   data.thin_to: null
+  data.speaker_field: null
+  data.time_field: null
+  data.channel_field: null
+  data.pattern: null
+  data.gap_minutes: 120.0
+  data.placeholders: true

@@ -10,8 +10,12 @@ from lm.inference.chat_roles import ChatRoles
 
 JINJA = Template("""\
 {%- set speakers = $speakers -%}
+{%- set turns = messages -%}
+{%- if tools and not (messages and messages[0]['role'] == 'system') -%}
+  {%- set turns = [{'role': 'system', 'content': ''}] + messages -%}
+{%- endif -%}
 $preamble
-{%- for message in messages -%}
+{%- for message in turns -%}
   {%- set said = namespace(text='') -%}
   {%- if message['content'] is string -%}
     {%- set said.text = message['content'] -%}
@@ -22,6 +26,17 @@ $preamble
       {%- set said.text = said.text + text -%}
     {%- endfor -%}
   {%- endif -%}
+  {%- if tools and loop.first -%}
+    {%- set said.text = said.text + ('\\n\\n' if said.text else '') + '<tools>\\n' -%}
+    {%- for tool in tools -%}{%- set said.text = said.text + (tool | tojson) + '\\n' -%}{%- endfor -%}
+    {%- set said.text = said.text + '</tools>' -%}
+  {%- endif -%}
+  {%- for listed in message['tool_calls'] or [] -%}
+    {%- set call = listed['function'] or listed -%}
+    {%- set arguments = call['arguments'] if call['arguments'] is string else (call['arguments'] or {}) | tojson -%}
+    {%- set written = '{"name": ' + (call['name'] | tojson) + ', "arguments": ' + arguments + '}' -%}
+    {%- set said.text = said.text + ('\\n' if said.text else '') + '<tool_call>\\n' + written + '\\n</tool_call>' -%}
+  {%- endfor -%}
   {%- if message['role'] in speakers -%}
     {{- speakers[message['role']] -}}
   {%- else -%}
@@ -30,6 +45,8 @@ $preamble
   $said
 {%- endfor -%}
 {%- if add_generation_prompt -%}$prompt{%- endif -%}""")
+# Ollama finds the calls in a reply by this plain text.
+OLLAMA_CALL = '<tool_call>\n{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\n</tool_call>'
 
 
 def jinja_template(
@@ -56,7 +73,7 @@ def jinja_template(
         said = _either(f"message['role'] in {answerers}", "{%- generation -%}" + said + "{%- endgeneration -%}", said)
     preamble = _write(chat.opening)
     if chat.default_system is not None:
-        preamble = _either("messages and messages[0]['role'] == 'system'", preamble, _write(chat.preamble(None)))
+        preamble = _either("turns and turns[0]['role'] == 'system'", preamble, _write(chat.preamble(None)))
     said += _write(chat.gap)
     prompt = _write(starts["assistant"])
     return JINJA.substitute(speakers=_literal(starts), preamble=preamble, stranger=stranger, said=said, prompt=prompt)
@@ -68,17 +85,21 @@ def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]
     def write(text: str) -> str:
         return "{{ " + _literal(text) + " }}" if text else ""
 
+    def when(condition: str, then: str, otherwise: str = "") -> str:
+        return "{{ if " + condition + " }}" + then + ("{{ else }}" + otherwise if otherwise else "") + "{{ end }}"
+
     chat = _chat_format(tokenizer, names)
-    starts = {"system": chat.start("system")} | _starts(tokenizer, roles, chat)
+    starts = {role: chat.start(role) for role in ("system", "tool")} | _starts(tokenizer, roles, chat)
+    end = write(chat.end_of_turn + chat.gap)
+    tools = write("<tools>\n") + "{{ range $.Tools }}{{ . }}" + write("\n") + "{{ end }}" + write("</tools>")
+    default = "" if chat.default_system is None else write(chat.turn("system", chat.default_system))
     opening = write(chat.opening.removeprefix("".join(names[id] for id in tokenizer.prompt_start[:1])))
-    if chat.default_system is not None:
-        opening += "{{ if not .System }}" + write(chat.turn("system", chat.default_system)) + "{{ end }}"
-    choice = "".join(
-        '{{ if eq .Role "' + role + '" }}' + write(starts[role]) + "{{ end }}"
-        for role in ("system", "user", "assistant")
-    )
-    turn = choice + "{{ .Content }}" + write(chat.end_of_turn + chat.gap)
-    return opening + "{{ range .Messages }}" + turn + "{{ end }}" + write(starts["assistant"])
+    opening += when("not .System", when(".Tools", write(starts["system"]) + tools + end, default))
+    start = "".join(when(f'eq .Role "{role}"', write(starts[role])) for role in ("system", "user", "assistant", "tool"))
+    listed = when('and $.Tools (eq $turn 0) (eq .Role "system")', write("\n\n") + tools)
+    call = when("or $call $message.Content", write("\n")) + OLLAMA_CALL
+    turn = start + "{{ .Content }}" + listed + "{{ range $call, $_ := .ToolCalls }}" + call + "{{ end }}" + end
+    return opening + "{{ range $turn, $message := .Messages }}" + turn + "{{ end }}" + write(starts["assistant"])
 
 
 def _chat_format(tokenizer: Tokenizer, names: Sequence[str], mark: str = "") -> ChatFormat:

@@ -68,7 +68,8 @@ def write(export: Export) -> list[str]:
     cache = {} if model.additions.cacheable else {"use_cache": False}
     _write_json(export.draft / "config.json", settings | shared | cache)
     stops = {"eos_token_id": tokenizer.stop_ids}
-    _write_json(export.draft / "generation_config.json", _sampling(model.config.reach) | ids | stops | cache)
+    banned = {"suppress_tokens": tokenizer.placeholder_ids} if tokenizer.placeholder_ids else {}
+    _write_json(export.draft / "generation_config.json", _sampling(model.config.reach) | ids | stops | banned | cache)
     weights = {name: weight.contiguous().clone() for name, weight in weights.items()}  # q, k, v share memory
     (export.draft / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 

@@ -14,6 +14,7 @@ ROLE_FIELDS = ("role", "from", "speaker")
 CONTENT_FIELDS = ("content", "value", "text", "parts")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CALL_FIELDS = ("tool_calls", "function_call")
+REFUSAL = "refusal"  # OpenAI's, in place of the content
 SAID_FIELDS = CONTENT_FIELDS + REASONING_FIELDS + CALL_FIELDS
 # By the reader's edition: false or 0 in one of these marks the turn as bad.
 _MARK_FIELDS = ("weight", "train", "training", "loss", "label")
@@ -116,7 +117,7 @@ class ChatReader:
         if not (turns and self.fields.present(SYSTEM_FIELDS + TOOL_FIELDS)):
             return turns
         prompt = clean(as_text(self.fields.take(SYSTEM_FIELDS)))
-        tools = clean(_tool_list(self.fields.take(TOOL_FIELDS)))
+        tools = clean(tool_list(self.fields.take(TOOL_FIELDS)))
         if usual_name(turns[0].role or "") != SYSTEM:
             turns = [Passage("", SYSTEM), *turns]
         own = turns[0].text
@@ -145,11 +146,13 @@ class ChatReader:
         fields = self.fields.inner(field, message if isinstance(message, dict) else {})
         role = fields.take(ROLE_FIELDS)
         role = str(role) if type(role) is int else role
-        if not (isinstance(role, str) and role.strip() and fields.present(SAID_FIELDS)):
+        if not (isinstance(role, str) and role.strip() and fields.present([*SAID_FIELDS, REFUSAL])):
             raise BadRecord(f"a message needs a role and content (or from and value), unlike {message!r:.80}. Fix it")
         text = _with_reasoning(fields.take(REASONING_FIELDS), self._content(fields, CONTENT_FIELDS))
+        if not text and self.edition > 2:
+            text = as_text(fields.take([REFUSAL]))
         calls = [call for name in fields.filled(CALL_FIELDS) for call in _listed(unpacked(fields.use(name)))]
-        if not (text := "\n".join(filter(None, [text, *map(_call, calls)]))):
+        if not (text := "\n".join(filter(None, [text, *map(call_text, calls)]))):
             self.omissions.count("Left out messages without text")
             return None
         marks = [fields.use(name) for name in fields.filled(MARK_FIELDS[self.edition])]
@@ -176,9 +179,11 @@ class ChatReader:
         kind = plain_name(part.take(["type"]) or "")
         if kind in REASONING_FIELDS:
             return _with_reasoning(part.take(REASONING_FIELDS + CONTENT_FIELDS), "")
+        if kind == REFUSAL and self.edition > 2:
+            return self._content(part, (REFUSAL, *TEXT_PART_FIELDS))
         if kind in CALL_PARTS:
             whole = {name: part.use(name) for name in part.record if plain_name(name) != "type"}
-            return _call(unpacked(Fields(whole).take(CONTENT_FIELDS + CALL_PARTS) or whole))
+            return call_text(unpacked(Fields(whole).take(CONTENT_FIELDS + CALL_PARTS) or whole))
         only_text = not kind and len(part.present(TEXT_PART_FIELDS)) == len(part.record)
         if kind == "tool_result" or kind.endswith("text") or part.filled(["text"]) or only_text:
             return self._content(part, TEXT_PART_FIELDS)
@@ -196,7 +201,7 @@ def _with_reasoning(reasoning: Any, answer: str) -> str:
     return f"<think>\n{as_text(reasoning)}\n</think>\n\n{answer}" if reasoning else answer
 
 
-def _tool_list(tools: Any) -> str:
+def tool_list(tools: Any) -> str:
     lines = [tool if isinstance(tool, str) else as_json(tool) for tool in map(unpacked, _listed(unpacked(tools)))]
     return "\n".join(["<tools>", *lines, "</tools>"]) if lines else ""
 
@@ -205,7 +210,7 @@ def _is_media(name: object) -> bool:
     return any(word in plain_name(name) for word in ("image", "audio", "video", "inline", "file_data", "filedata"))
 
 
-def _call(call: Any) -> str:
+def call_text(call: Any) -> str:
     """As many published models write one. Its id only pairs it with the result, which the order does too."""
     if isinstance(call, dict):
         inner = unpacked(Fields(call).take(["function"]))

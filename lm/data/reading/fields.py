@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from lm.data.reading.parsing import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, Number, parse_json
-from lm.errors import require
+from lm.errors import UserError, require
 
 MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser takes a hundred times the memory
 _NOT_PYTHON = ValueError, TypeError, SyntaxError, MemoryError, RecursionError
@@ -163,8 +163,18 @@ class Template:
         if len(self._turns) > 1:
             check(not self._turns.pop(0)[1], "a chat that starts with a speaker, such as <|role:user|>")
             check(all(role for role, _ in self._turns), "a chat whose speakers have names")
-        self.fields = [piece for _, pieces in self._turns for piece in pieces if isinstance(piece, _FieldName)]
+        self.fields: list[str] = [
+            piece for _, pieces in self._turns for piece in pieces if isinstance(piece, _FieldName)
+        ]
         check(self.fields, r"text with at least one field in braces, such as '{title}\n{body}'")
+
+    def require_fixed_speakers(self) -> None:
+        for role, _ in self._turns:
+            if role and (field := re.search(r"\{([^{}]+)\}", role)):
+                raise UserError(
+                    f"data.template cannot take a speaker from a field, as in <|role:{role}|>. For a log with one "
+                    f"message to a row, leave it out and set data.speaker_field={field[1]}."
+                )
 
     def fill(self, value_of: Callable[[str], str]) -> list[tuple[str | None, str]]:
         """The role and text of each turn, without those whose fields are all empty. Plain text has no role."""

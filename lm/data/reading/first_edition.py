@@ -15,7 +15,7 @@ from lm.data.reading.formats import FORMATS, Format, OpenFile, format_suffixes
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json
 from lm.data.reading.passages import Passage, plain_document
-from lm.data.reading.reader import Reader
+from lm.data.reading.reader import SecondReader
 from lm.data.reading.sources import TextSource
 from lm.data.reading.tables import SEPARATORS, cells, read_table
 
@@ -34,7 +34,7 @@ def _table(file: OpenFile) -> Records:
     return read_table(file.text, header, wanted=(), quotes=True, drops_padding=False)
 
 
-class FirstReader(Reader):
+class FirstReader(SecondReader):
     """The reader of lm's first stored runs."""
 
     edition = 1

@@ -4,7 +4,7 @@ import bz2
 import gzip
 import lzma
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,6 +17,9 @@ from lm.data.reading.fields import plain_name
 from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json, read_lines
 from lm.data.reading.tables import find_separator, read_rows, read_table
 
+# A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
+LATEST_EDITION = 3
+ARCHIVE = ".zip"
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -34,7 +37,7 @@ class OpenFile(NamedTuple):
     text: IO[str]  # the same, decoded
     config: DataConfig
     edition: int  # of the reader
-    wanted: Collection[str]  # the plain names of the fields that may be read
+    wanted: Container[str]  # the plain names of the fields that may be read
     finds_text: Callable[[list[str]], bool]  # in a record with these fields
 
 
@@ -49,6 +52,12 @@ def _jsonl(file: OpenFile) -> Records:
     for number, line in enumerate(read_lines(file.text), start=1):
         if line := line.lstrip("\ufeff").strip():  # files joined with cat keep their BOMs
             yield number, parse_json(line, number)
+
+
+def _json(file: OpenFile) -> Records:
+    asks_within = any("." in name for name in file.config.asked_fields)  # so an object's objects are no columns
+    names_columns = file.finds_text if file.edition > 2 and not asks_within else None
+    return read_json(file.text, partial(read_rows, names_columns=names_columns))
 
 
 def _table(file: OpenFile, usual_separator: str) -> Records:
@@ -77,7 +86,7 @@ FORMATS: dict[str, Format | None] = {
     **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst", ".log"]),
     ".jsonl": Format(_jsonl),
     ".ndjson": Format(_jsonl),
-    ".json": Format(lambda file: read_json(file.text, read_rows)),
+    ".json": Format(_json),
     ".csv": Format(lambda file: _table(file, ",")),
     ".tsv": Format(lambda file: _table(file, "\t")),
     ".parquet": Format(_parquet, unit="row"),

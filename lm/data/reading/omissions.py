@@ -25,24 +25,31 @@ class Omissions:
         self._sizes: Counter[str] = Counter()
         self._first_place: dict[str, tuple[Path, str, int]] = {}
         self._field_sizes: Counter[str] = Counter()
+        self._subjects: dict[str, dict[str, None]] = {}
+        self.notes: list[str] = []  # on how the text was read, where that is nothing to warn of
+
+    def warn(self, message: str, about: object) -> None:
+        """Once for all that it is about, which take the place of {}."""
+        self._subjects.setdefault(message, {})[str(about)] = None
 
     def count(self, what: str, value: Any = None) -> None:
         """`what` opens the warning, and `value` is the text that it concerns."""
         self._counts[what] += 1
-        self._sizes[what] += _text_bytes(value)
+        self._sizes[what] += text_bytes_in(value)
         self._first_place.setdefault(what, self.place)
 
     def unused(self, field: str, value: Any) -> None:
-        if size := _text_bytes(value):
+        if size := text_bytes_in(value):
             has_room = field in self._field_sizes or len(self._field_sizes) < MOST_FIELDS
             self._field_sizes[field if has_room else "other fields"] += size
 
     def warnings(self, bytes_read: int) -> list[str]:
-        warnings = []
+        warnings = [message.replace("{}", some(list(about))) + "." for message, about in self._subjects.items()]
         for what, count in self._counts.items():
             path, unit, number = self._first_place[what]
             size = f" ({self._sizes[what]:,} bytes)" if self._sizes[what] else ""
-            warnings.append(f"{what}: {count:,}{size}, the first in {path}, {unit} {number}.")
+            place = f"in {path}, {unit} {number}" if unit else f"is {path}"
+            warnings.append(f"{what}: {count:,}{size}, the first {place}.")
         much = max(LEAST_BYTES, min(MUCH_SHARE * bytes_read, MUCH_BYTES))
         if self._field_sizes.total() >= much:
             sizes = self._field_sizes.most_common()
@@ -54,12 +61,12 @@ class Omissions:
         return warnings
 
 
-def _text_bytes(value: Any) -> int:
+def text_bytes_in(value: Any) -> int:
     """Numbers, ids, dates and the like are not text."""
     if isinstance(value, dict):
-        return sum(_text_bytes(item) for name, item in value.items() if name not in ("role", "from", "type"))
+        return sum(text_bytes_in(item) for name, item in value.items() if name not in ("role", "from", "type"))
     if isinstance(value, list | tuple):
-        return sum(map(_text_bytes, value))
+        return sum(map(text_bytes_in, value))
     if not (isinstance(value, str) and _LETTER.search(value)):
         return 0
     if value.isascii() and " " not in value and (_DIGIT.search(value) or value.lower() in ("true", "false")):

@@ -67,13 +67,10 @@ def read_json(file: IO[str], read_value: Callable[["JsonStream"], Records] | Non
     """
     stream = JsonStream(file)
     while stream.peek():
-        if not stream.take("["):
+        if stream.peek() == "[":
+            yield from (stream.value() for _ in stream.items())
+        else:
             yield from read_value(stream) if read_value else [stream.value()]
-            continue
-        while not stream.take("]"):
-            yield stream.value()
-            if not stream.take(",") and stream.peek() != "]":
-                raise BadRecord("not valid JSON (Expecting ',' or ']'). Fix the file", stream.line)
 
 
 class JsonStream:
@@ -98,6 +95,28 @@ class JsonStream:
         if found:
             self.position += 1
         return found
+
+    def items(self) -> Iterator[None]:
+        """Steps through the next array. The caller reads each item."""
+        self._expect("[")
+        while not self.take("]"):
+            yield None
+            if self.peek() != "]":
+                self._expect(",")
+
+    def keys(self) -> Iterator[str]:
+        """Those of the next object. The caller reads the value of each."""
+        self._expect("{")
+        while not self.take("}"):
+            key = str(self.value()[1])
+            self._expect(":")
+            yield key
+            if self.peek() != "}":
+                self._expect(",")
+
+    def _expect(self, mark: str) -> None:
+        if not self.take(mark):
+            raise BadRecord(f"not valid JSON (Expecting {mark!r}). Fix the file", self.line)
 
     def value(self) -> tuple[int, Any]:
         self.peek()

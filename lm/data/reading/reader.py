@@ -1,29 +1,39 @@
 """Streams the passages of a list of files, and says where anything goes wrong."""
 
-import codecs
-import io
-from collections.abc import Iterator
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lm.console import progress
 from lm.data.config import DataConfig
-from lm.data.reading.formats import DECOMPRESSORS, FORMATS, READ_ERRORS, OpenFile, format_suffixes
+from lm.data.reading.files import File, Streams, unzipped
+from lm.data.reading.formats import ARCHIVE, FORMATS, LATEST_EDITION, OpenFile
+from lm.data.reading.logs.finding import Logs
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records, read_blocks
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.records import RecordReader
-from lm.data.reading.sources import TextSource
+from lm.data.reading.sources import TextSource, nothing_to_read, some
 from lm.errors import UserError
 
 CHARACTERS_BETWEEN_UPDATES = 100_000
+_AS_MESSAGES = 'Save each chat as {"messages": [{"role": ..., "content": ...}, ...]}'
+MARKERS = {
+    "<|endoftext|>": 'Save each document as a file, or as a line of JSON such as {"text": ...}',
+    **dict.fromkeys(
+        ["<|im_start|>", "<|start_header_id|>", "<|assistant|>", "<start_of_turn>", "[/INST]"], _AS_MESSAGES
+    ),
+}
+_MARKER = re.compile("|".join(map(re.escape, MARKERS)))
 
 
 class Reader:
-    """Reads one source, as often as it is asked."""
+    """Reads one source, as often as it is asked. The conversations of its logs come last."""
 
-    # A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
-    edition = 3
+    edition = LATEST_EDITION
     formats = FORMATS
 
     def __init__(self, source: TextSource, config: DataConfig) -> None:
@@ -32,48 +42,64 @@ class Reader:
         self.new_names: dict[str, str] = {}  # of speakers
         self.omissions = Omissions()  # of the last reading
 
+    @cached_property
+    def logs(self) -> Logs:
+        files: list[File] = []
+        skipped: list[Path] = []
+        for readable, unknown in map(unzipped, self.source.files):
+            files += readable
+            skipped += unknown
+        if not files:
+            raise nothing_to_read(self.source.name, self.source.skipped + skipped)
+        logs = Logs(files, self.config, self.source)
+        if skipped:
+            logs.omissions.warn(f"Skipped files of no known format: {len(skipped):,} ({{}})", some(skipped, 3))
+        return logs
+
+    @property
+    def files(self) -> Sequence[File]:
+        """Those that are no logs."""
+        return self.logs.others
+
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
-        self.omissions = Omissions()
+        self.omissions = copy.deepcopy(self.logs.omissions)
         self._records = RecordReader(self.config, self.omissions, self.edition)
-        bytes_done = characters = reported = 0
-        with progress(title, sum(path.stat().st_size for path in self.source.files)) as update:
-            for path in self.source.files:
-                with path.open("rb") as file:
-                    for passage in self._read_file(path, file):
-                        name = self.new_names.get(passage.role or "")
-                        yield passage._replace(role=name) if name else passage
-                        characters += len(passage.text)
-                        if characters > reported + CHARACTERS_BETWEEN_UPDATES:
-                            update(bytes_done + file.tell())
-                            reported = characters
-                bytes_done += path.stat().st_size
-        if not characters:
+        has_text = False
+        for passage in self._all_passages(title):
+            name = self.new_names.get(passage.role or "")
+            yield passage._replace(role=name) if name else passage
+            has_text = has_text or bool(passage.text)
+        if not has_text:
             cure = " ".join(self.omissions.warnings(0)) or "Check the path and data.text_field."
             raise UserError(f"{self.source.name} is empty: it holds no text. {cure}")
 
-    def _read_file(self, path: Path, file: io.BufferedReader) -> Iterator[Passage]:
-        suffix, compression = format_suffixes(path)
-        binary: Any = DECOMPRESSORS[compression](file) if compression else file
-        encoding = "utf-8-sig" if codecs.lookup(self.config.encoding).name == "utf-8" else self.config.encoding
-        text = io.TextIOWrapper(binary, encoding)
-        try:
-            if format := self.formats.get(suffix):
-                records = self._records
-                opened = OpenFile(binary, text, self.config, self.edition, records.wanted, records.finds_text)
-                yield from self._read_records(format.read(opened), path, format.unit)
-            else:
-                yield from plain_document(read_blocks(text))
-        except BadRecord as error:
-            place = f"{path}, line {error.line}" if error.line else path
-            raise UserError(f"{place}: {error}.") from error
-        except UnicodeError as error:
-            raise UserError(
-                f"{path} is not {self.config.encoding} text ({getattr(error, 'reason', error)}). If it is text, name "
-                "its encoding, such as data.encoding=utf-16, data.encoding=cp1252 or data.encoding=cp932."
-            ) from error
-        except READ_ERRORS as error:
-            raise UserError(f"{path} cannot be read ({error}). Check that it is whole and rightly named.") from error
+    def _all_passages(self, title: str) -> Iterator[Passage]:
+        conversations = self.logs.conversations
+        done = unreported = 0
+        with progress(title, sum(file.size for file in self.files) + conversations.size) as update:
+            for file in self.files:
+                with file.open(self.config.encoding) as streams:
+                    for passage in self._read_file(file, streams):
+                        yield passage
+                        if passage.role is None and (marker := _MARKER.search(passage.text)):
+                            said = f"{marker[0]} is trained on as ordinary text, in {{}}. {MARKERS[marker[0]]}"
+                            self.omissions.warn(said, file.path)
+                        unreported += len(passage.text)
+                        if unreported > CHARACTERS_BETWEEN_UPDATES:
+                            update(done + streams.stored.tell())
+                            unreported = 0
+                done += file.size
+            yield from conversations.passages(lambda size: update(done + size))
+
+    def _read_file(self, file: File, streams: Streams) -> Iterator[Passage]:
+        if format := self.formats.get(file.suffix):
+            records = self._records
+            opened = OpenFile(
+                streams.binary, streams.text, self.config, self.edition, records.wanted, records.finds_text
+            )
+            return self._read_records(format.read(opened), file.path, format.unit)
+        return plain_document(read_blocks(streams.text))
 
     def _read_records(self, records: Records, path: Path, unit: str) -> Iterator[Passage]:
         for number, record in records:
@@ -90,6 +116,14 @@ class Reader:
 
 
 class SecondReader(Reader):
-    """For stored runs: it knows fewer marks of a bad turn, and takes the quotes in any one-column table as such."""
+    """For stored runs. It knows no logs, no zips and fewer shapes, and never doubts a one-column table's quotes."""
 
     edition = 2
+
+    @cached_property
+    def logs(self) -> Logs:
+        return Logs([], DataConfig(), self.source)
+
+    @property
+    def files(self) -> Sequence[File]:
+        return [File.on_disk(path) for path in self.source.files if path.suffix.lower() != ARCHIVE]

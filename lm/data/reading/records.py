@@ -5,6 +5,7 @@ from typing import Any
 
 from lm.data.config import DataConfig
 from lm.data.reading import chats
+from lm.data.reading.advice import cure
 from lm.data.reading.chats import CHAT_FIELDS, ChatReader, as_messages, is_exchange, is_false, is_message, is_zero
 from lm.data.reading.fields import Fields, NoSuchField, Template, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions
@@ -15,6 +16,15 @@ DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
 LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad
 WEIGHT_FIELD = "loss_weight"
 KNOWN_FIELDS = (*DOCUMENT_FIELDS, *LABEL_FIELDS, WEIGHT_FIELD, *chats.RECORD_FIELDS)
+
+OTHER_NAMES = {
+    **dict.fromkeys(["chosen_messages", "chosen_conversation", "preferred_output"], "chosen"),
+    **dict.fromkeys(["rejected_messages", "rejected_conversation", "non_preferred_output"], "rejected"),
+}
+TEXT_BESIDE_EXCHANGE = (
+    "The field text is read as plain text, and not the question and answer beside it, in {}. To train on those as a "
+    "chat, remove that field, or name them as in 'data.template=<|role:user|>{instruction}<|role:assistant|>{output}'"
+)
 
 Document = str | list[Passage]  # plain text, or the turns of a chat
 
@@ -27,29 +37,36 @@ class RecordReader:
         self.omissions = omissions
         self.text_field = config.text_field
         self.template = Template(config.template) if config.template else None
-        named = [self.text_field] if self.text_field else []
-        self._asked_for = self.template.fields if self.template else named
+        self._asked_for = config.asked_fields
+        self._respells = edition > 2 and not self._asked_for
+        if self.template and edition > 2:
+            self.template.require_fixed_speakers()
         asked_for = {plain_name(name) for dotted in self._asked_for for name in (dotted, dotted.partition(".")[0])}
-        self.wanted = asked_for.union(KNOWN_FIELDS)  # the plain names of the fields that it may read
+        self.wanted = asked_for.union(KNOWN_FIELDS, OTHER_NAMES)  # the plain names of the fields that it may read
 
     def finds_text(self, names: Iterable[str]) -> bool:
         """In a record with these fields."""
-        fields = Fields(dict.fromkeys(names))
+        fields = Fields(self._respelt(dict.fromkeys(names)))
         if not self._asked_for:
             return _has_usual_shape(fields)
         return all(fields.present(map(plain_name, [name, name.partition(".")[0]])) for name in self._asked_for)
 
     def passages(self, record: Any) -> Iterator[Passage]:
         """The record's documents, usually one."""
+        record = self._respelt(record) if isinstance(record, dict) else record
         fields = Fields(record if isinstance(record, dict) else {})
         try:
             documents = self._documents(record, fields)
         except NoSuchField as error:
-            raise BadRecord(f"{error}. {self._cure(record)}") from error
+            raise BadRecord(f"{error}. {cure(record, bool(self.template))}") from error
         if self._is_marked_bad(fields, documents):
             return
+        is_chat_as_text = len(fields.record) > 2 and not self._asked_for and _is_text_beside_exchange(fields)
+        if is_chat_as_text:
+            self.omissions.warn(TEXT_BESIDE_EXCHANGE, self.omissions.place[0])
         for name, value in fields.unused():
-            if not (isinstance(value, str) and len(documents) == 1 and _holds(documents[0], value)):
+            is_repeated = isinstance(value, str) and len(documents) == 1 and _holds(documents[0], value)
+            if is_chat_as_text or not is_repeated:
                 self.omissions.unused(name, unpacked(value))
         for document in documents:
             if isinstance(document, str):
@@ -60,10 +77,28 @@ class RecordReader:
                 self.omissions.count("Left out records without text")
             yield from passages
 
+    def _respelt(self, record: dict[str, Any]) -> dict[str, Any]:
+        """With the usual names for a preference pair, and the commas that NumPy leaves out of a list."""
+        if self.edition < 3:
+            return record
+        for name, value in record.items():
+            if isinstance(value, str) and value.startswith("[{'") and "}\n {" in value:
+                record = record | {name: value.replace("}\n {", "}, {")}
+        if not (self._respells and (fields := Fields(record)).present(OTHER_NAMES)):
+            return record
+        if isinstance(request := unpacked(fields.take(["input"])), dict) and "messages" in request:
+            record = {name: value for name, value in record.items() if plain_name(name) != "input"} | request
+        has_usual = fields.filled(chats.CHOSEN_FIELDS)
+        return (
+            record if has_usual else {OTHER_NAMES.get(plain_name(name), name): value for name, value in record.items()}
+        )
+
     def _documents(self, record: Any, fields: Fields) -> list[Document]:
         if record is None:
             return [""]
         if self.template:
+            if self.edition > 2:
+                _require_one_field_of_a_list(record, self.template.fields)
             turns = self.template.fill(lambda name: clean("\n".join(map(as_text, fields.follow(name)))))
             if turns and turns[0][0] is None:
                 return [turns[0][1]]
@@ -141,26 +176,24 @@ class RecordReader:
         self.omissions.unused(fields.prefix + fields.filled(LABEL_FIELDS)[0], label)
         return False
 
-    def _cure(self, record: Any) -> str:
-        names = list(_field_names(record)) if isinstance(record, dict) else []
-        if not names:
-            return "Remove the record"
-        if self.template:
-            return f"data.template can use: {', '.join(names):.500}"
-        joined = "\\n".join("{" + name + "}" for name in names[-2:])
-        return f"Set data.text_field= to one of: {', '.join(names):.500}. Or join fields: data.template='{joined:.200}'"
+
+def _require_one_field_of_a_list(record: Any, names: list[str]) -> None:
+    """A template would give all of one field's values, and then all of the other's."""
+    leading: dict[int, str] = {}
+    for name in dict.fromkeys(names):
+        value = record
+        for step in name.split(".")[:-1]:
+            found = Fields(value).present([plain_name(step)]) if isinstance(value, dict) else []
+            value = value[found[0]] if found else None
+            if isinstance(value, list) and len(value) > 1 and (other := leading.setdefault(id(value), name)) != name:
+                raise BadRecord(
+                    f"data.template cannot pair {other} with {name}, which are in the items of one list. If those "
+                    f"are messages, leave it out and set data.speaker_field={other} data.text_field={name}"
+                )
 
 
-def _field_names(record: dict[str, Any], depth: int = 4) -> Iterator[str]:
-    for name, value in record.items():
-        inner = value[0] if isinstance(value, list) and value else value
-        if not isinstance(inner, dict) or not depth or (isinstance(value, list) and is_message(inner)):
-            if name:
-                yield name
-        elif is_exchange(Fields(inner)):
-            yield name
-        else:
-            yield from (f"{name}.{rest}" for rest in _field_names(inner, depth - 1))
+def _is_text_beside_exchange(fields: Fields) -> bool:
+    return bool(fields.filled(["text"]) and fields.filled(chats.QUESTION_FIELDS) and fields.filled(chats.ANSWER_FIELDS))
 
 
 def _has_usual_shape(fields: Fields) -> bool:

@@ -2,6 +2,7 @@
 
 import glob
 import mimetypes
+import os
 import re
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from urllib.request import Request, urlopen
 
 from lm.console import progress
 from lm.data.cache import DOWNLOADS, cached, digest, find_cached
-from lm.data.reading.formats import FORMATS, format_suffixes
+from lm.data.reading.formats import ARCHIVE, FORMATS, format_suffixes
 from lm.errors import UserError, require
 from lm.files import OUTPUT_MARK, file_digest, user_path
 from lm.privacy import with_credentials, without_credentials
@@ -32,13 +33,21 @@ class TextSource:
     name: str  # the setting, for messages
     files: list[Path]
     skipped: list[Path]
+    named: set[Path]  # one by one, and not by a folder or a pattern
 
     def content_key(self) -> str:
         """Covers all that decides the text, and not where the files lie."""
         try:
-            return digest([(format_suffixes(file), file_digest(file)) for file in self.files])
+            return digest([(name, file_digest(file)) for name, file in zip(self._names(), self.files, strict=True)])
         except OSError as error:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check {self.name}.") from error
+
+    def _names(self) -> list[object]:
+        """Those of several count, below the folder that they share: an export's channels follow from them."""
+        if len(self.files) == 1:
+            return [format_suffixes(self.files[0])]
+        shared = os.path.commonpath([file.absolute() for file in self.files])
+        return [(os.path.relpath(file, shared), file in self.named) for file in self.files]
 
 
 def find_source(key: str, path: str | Sequence[str] | None, sha256: str | None = None) -> TextSource:
@@ -53,17 +62,25 @@ def find_source(key: str, path: str | Sequence[str] | None, sha256: str | None =
             for match in _matches(key, entry, sha256):
                 for file in _walk(match, seen):
                     # A file that was asked for is read whatever its name; a folder may hold anything.
-                    wanted = file == match or format_suffixes(file)[0] in FORMATS
+                    wanted = file == match or format_suffixes(file)[0] in FORMATS or file.suffix.lower() == ARCHIVE
                     (files if wanted and file.is_file() else skipped).append(file)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check {key}.") from error
     if not files:
-        found = f" (skipped: {some(skipped)})" if skipped else ""
-        raise UserError(
-            f"{key}={path} holds no files to read{found}. A folder is searched for {' '.join(FORMATS)}; "
-            "choose other regular files by name or with a glob such as 'src/**/*.py'."
-        )
-    return TextSource(f"{key}={path}", files, skipped)
+        raise nothing_to_read(f"{key}={path}", skipped)
+    return TextSource(
+        f"{key}={path}", files, skipped, {user_path(entry) for entry in _entries(path) if not _URL.match(entry)}
+    )
+
+
+def nothing_to_read(name: str, skipped: Sequence[Path]) -> UserError:
+    found = f" (skipped: {some(skipped)})" if skipped else ""
+    if any(file.suffix == ".html" for file in skipped):
+        found += ". If it is a chat, export that again as JSON"
+    return UserError(
+        f"{name} holds no files to read{found}. A folder is searched for {' '.join(FORMATS)} {ARCHIVE}; "
+        "choose other regular files by name or with a glob such as 'src/**/*.py'."
+    )
 
 
 def urls_in(path: str | Sequence[str] | None) -> list[str]:
@@ -148,7 +165,9 @@ def _file_name(url: str, content_type: str) -> str:
         raise ValueError("it is a web page, not a data file")
     name = PurePosixPath(unquote(urlsplit(url).path)).name[-60:].lstrip(".") or "download"
     suffix, compression = format_suffixes(Path(name))
-    return name if suffix in FORMATS or compression else name + (mimetypes.guess_extension(content_type) or "")
+    return (
+        name if suffix in (*FORMATS, ARCHIVE) or compression else name + (mimetypes.guess_extension(content_type) or "")
+    )
 
 
 def _blocks(reply: HTTPResponse) -> Iterator[bytes]:

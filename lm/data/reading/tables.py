@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice, zip_longest
 from tempfile import TemporaryFile
@@ -38,7 +38,7 @@ def find_separator(line: str, usual: str, finds_text: Callable[[list[str]], bool
 def read_table(
     file: IO[str],
     header: Callable[[str], tuple[bool, str]],
-    wanted: Collection[str],
+    wanted: Container[str],
     quotes: bool | None,
     drops_padding: bool = True,
     doubts_one_column: bool = False,
@@ -105,8 +105,11 @@ def _look_like_rows(lines: list[str], separator: str) -> bool:
     return is_telling and 2 * rest.count(first) > len(rest)
 
 
-def read_rows(stream: JsonStream) -> Records:
-    """The rows of the next value if it is a table, and otherwise the value."""
+def read_rows(stream: JsonStream, names_columns: Callable[[list[str]], bool] | None = None) -> Records:
+    """The rows of the next value if it is a table, and otherwise the value.
+
+    `names_columns` tells a table's columns from an index that is text too.
+    """
     try:
         line, value = stream.value()
     except BadRecord as error:
@@ -116,7 +119,23 @@ def read_rows(stream: JsonStream) -> Records:
             raise BadRecord(f"{TOO_LONG}. Is it a whole table? {_AS_LINES}", error.line) from error
         yield from _large_columns(stream)
     else:
-        yield from ((line, row) for row in _rows(value))
+        rows = _labelled_rows(value, names_columns) if names_columns else None
+        yield from ((line, row) for row in (_rows(value) if rows is None else rows))
+
+
+def _labelled_rows(value: Any, names_columns: Callable[[list[str]], bool]) -> list[Any] | None:
+    match value:
+        case {"schema": {"fields": list()}, "data": list(rows)}:
+            return rows
+        case dict() if value and all(isinstance(part, dict) and part for part in value.values()):
+            first, *others = value.values()
+            if any(part.keys() != first.keys() for part in others):
+                return None
+            if names_columns(list(value)) and "role" not in first:  # else each part is a message
+                return [{name: column[index] for name, column in value.items()} for index in first]
+            if names_columns(list(first)) and not names_columns(list(value)):
+                return list(value.values())
+    return None
 
 
 def _rows(value: Any) -> Iterator[Any]:
@@ -144,28 +163,13 @@ def _large_columns(stream: JsonStream) -> Records:
     line = stream.line
     columns: dict[str, IO[str]] = {}
     with ExitStack() as files:
-        for name in _keys(stream):
+        for name in stream.keys():  # noqa: SIM118
             columns[name] = column = files.enter_context(TemporaryFile("w+", encoding="utf-8", errors="surrogatepass"))
-            column.writelines(as_json([index, stream.value()[1]], nulls=True) + "\n" for index in _keys(stream))
+            indices = stream.keys()
+            column.writelines(as_json([index, stream.value()[1]], nulls=True) + "\n" for index in indices)
             column.seek(0)
         for lines in zip_longest(*columns.values(), fillvalue="[null, null]"):
-            indices, cells = zip(*map(parse_json, lines), strict=True)
-            if len(set(indices)) > 1:
+            places, cells = zip(*map(parse_json, lines), strict=True)
+            if len(set(places)) > 1:
                 raise BadRecord(f"the columns of this table have different rows. {_AS_LINES}", line)
             yield line, dict(zip(columns, cells, strict=True))
-
-
-def _keys(stream: JsonStream) -> Iterator[str]:
-    """Those of the next object. The caller reads the value of each."""
-
-    def expect(mark: str) -> None:
-        if not stream.take(mark):
-            raise BadRecord(f"not a table by columns (Expecting {mark!r}). {_AS_LINES}", stream.line)
-
-    expect("{")
-    while not stream.take("}"):
-        key = str(stream.value()[1])
-        expect(":")
-        yield key
-        if stream.peek() != "}":
-            expect(",")

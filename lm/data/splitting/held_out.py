@@ -1,5 +1,7 @@
 """Which text is held out. Each rule gives a cut for every document: how many of its characters are for training."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from lm.data.config import DataConfig
@@ -14,16 +16,17 @@ HUGE_BYTES = 2 * MOST_BYTES
 FEW_DOCUMENTS = 10
 
 
-def by_content(documents: Ledger, config: DataConfig, earlier: History) -> np.ndarray:
+def by_content(documents: Ledger, config: DataConfig, earlier: History, lots: Sequence[int] = ()) -> np.ndarray:
     """Each document has a rank that follows from its content, and the lowest are held out.
 
     More text can only tighten each limit here, so no training text becomes validation text when documents are added.
+    `lots` give the ranks of the last documents: a log's conversations, which can still grow.
     """
     keys, lengths, sizes = documents.keys, documents.lengths, documents.sizes
     share = config.val_fraction or max(_usual_share(documents.bytes), min(FLOOR_SHARE, FLOOR_BYTES / documents.bytes))
     if config.split == "tail":
         return _tail(lengths, share)
-    ranks = _ranks(keys, config.val_fraction or USUAL_SHARE, earlier)
+    ranks = _ranks(keys, lots, config.val_fraction or USUAL_SHARE, earlier)
     if config.split == "documents":
         whole = _lowest(ranks, sizes, config.val_fraction) | (ranks == ranks.min())
         return np.where(whole & (keys != keys[ranks.argmax()]), 0, lengths)
@@ -39,9 +42,9 @@ def by_content(documents: Ledger, config: DataConfig, earlier: History) -> np.nd
     return cuts if cuts.any() else ends
 
 
-def _ranks(keys: np.ndarray, share: float, earlier: History) -> np.ndarray:
+def _ranks(keys: np.ndarray, lots: Sequence[int], share: float, earlier: History) -> np.ndarray:
     """From 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen."""
-    ranks = keys / 2.0**64
+    ranks = np.append(keys[: len(keys) - len(lots)], np.array(lots, np.uint64)) / 2.0**64
     ranks[np.isin(keys, earlier.held_out) & (ranks >= share)] *= share
     ranks[np.isin(keys, earlier.trained)] = np.inf
     return ranks

@@ -26,6 +26,8 @@ class Split:
     method: str
     total_bytes: int  # of data.path
     warnings: list[str]
+    notes: list[str]  # on how data.path was read
+    has_placeholders: bool
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     if config.fresh_part is not None:
         train, val = hold_out(train, config.fresh_part, earlier)
         method = f"part {config.fresh_part} of the training text"
-    return Split(train, val, method, surveys[0].documents.bytes, warnings)
+    has_placeholders = any(each.logs.conversations.placeholders.total() for each in readers)
+    return Split(train, val, method, surveys[0].documents.bytes, warnings, readers[0].omissions.notes, has_placeholders)
 
 
 def training_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
@@ -100,7 +103,7 @@ def validation_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Pa
 def _cuts(reader: Reader, documents: Ledger, config: DataConfig, earlier: History) -> np.ndarray:
     lengths = documents.lengths
     if config.holds_out_by == "content":
-        cuts = by_content(documents, config, earlier)
+        cuts = by_content(documents, config, earlier, reader.logs.conversations.lots)
     else:
         cuts = by_position(lengths, documents.bytes, config)
     if cuts.any() and ((cuts < lengths).any() or earlier):

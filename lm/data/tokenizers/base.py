@@ -3,9 +3,11 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
+from lm.data.placeholders import SYMBOLS
 from lm.data.speakers import name_among
 from lm.errors import UserError
 from lm.files import atomic
@@ -65,6 +67,10 @@ class Tokenizer(ABC):
         """A tokenizer that also knows these speakers. Every token keeps its id, and new ones come last."""
 
     @abstractmethod
+    def with_symbols(self, symbols: Iterable[str]) -> "Tokenizer":
+        """The same, for texts that are to be one token each."""
+
+    @abstractmethod
     def _piece_id(self, piece: str) -> int | None: ...
 
     def encode(self, text: str) -> list[int]:
@@ -93,6 +99,11 @@ class Tokenizer(ABC):
     def roles(self) -> list[str]:
         """The speakers that have a token, in order of first appearance in the training text."""
         return list(self._role_ids)
+
+    @cached_property
+    def placeholder_ids(self) -> list[int]:
+        ids = (self._piece_id(name) for symbol in SYMBOLS for name in {symbol, symbol.replace(" ", SPACE_MARK)})
+        return sorted(id for id in ids if id is not None)
 
     @property
     def spells_roles(self) -> bool:

@@ -70,6 +70,15 @@ class SentencePieceTokenizer(Tokenizer):
             proto.pieces.add(piece=piece, type=Piece.CONTROL)
         return SentencePieceTokenizer(proto.SerializeToString())
 
+    def with_symbols(self, symbols: Iterable[str]) -> Tokenizer:
+        pieces = (symbol.replace(" ", SPACE_MARK) for symbol in symbols)
+        if not (new := [piece for piece in pieces if self._piece_id(piece) is None]):
+            return self
+        proto = ModelProto.FromString(self.serialized)
+        for piece in new:
+            proto.pieces.add(piece=piece, type=Piece.USER_DEFINED)
+        return SentencePieceTokenizer(proto.SerializeToString())
+
     def _piece_id(self, piece: str) -> int | None:
         id = self.processor.piece_to_id(piece)
         return id if self.processor.id_to_piece(id) == piece else None

@@ -109,10 +109,13 @@ class ByteBpeTokenizer(LibraryTokenizer):
         self.eod_id = backend.token_to_id("<|endoftext|>")
 
     def with_roles(self, roles: Iterable[str]) -> Tokenizer:
-        if not (roles := list(roles)):
-            return self
-        same = PublishedTokenizer.of(self.backend, self.vocab_size, self.eod_id, self.prompt_start, self.stop_ids, None)
-        return same.with_roles(roles)
+        return self._published().with_roles(roles) if (roles := list(roles)) else self
+
+    def with_symbols(self, symbols: Iterable[str]) -> Tokenizer:
+        return self._published().with_symbols(symbols) if (symbols := list(symbols)) else self
+
+    def _published(self) -> "PublishedTokenizer":
+        return PublishedTokenizer.of(self.backend, self.vocab_size, self.eod_id, self.prompt_start, self.stop_ids, None)
 
 
 class PublishedTokenizer(LibraryTokenizer):
@@ -218,6 +221,14 @@ class PublishedTokenizer(LibraryTokenizer):
             chat = replace(chat, starts=chat.starts | {role: role_piece(role) for role in new})
             backend.add_special_tokens([END_OF_TURN, *map(role_piece, new)])
         return self.of(backend, self.vocab_size, self.eod_id, self.prompt_start, self._stop_ids, chat)
+
+    def with_symbols(self, symbols: Iterable[str]) -> Tokenizer:
+        if not (new := [symbol for symbol in symbols if self._piece_id(symbol) is None]):
+            return self
+        backend = _backend(self._definition)
+        added_token = import_extra("tokenizers", "hf").AddedToken
+        backend.add_tokens([added_token(symbol, normalized=False) for symbol in new])
+        return self.of(backend, self.vocab_size, self.eod_id, self.prompt_start, self._stop_ids, self.chat)
 
     def _spells_control(self, text: str) -> bool:
         return any(name in text for name in self._control_names)

@@ -6,6 +6,10 @@ from transformers import AutoTokenizer
 
 import lm
 from lm.convert.exporting.targets import export
+from lm.data.config import DataConfig
+from lm.data.reading.omissions import Omissions
+from lm.data.reading.reader import Reader
+from lm.data.reading.records import RecordReader
 from lm.data.tokenizers.own import SentencePieceTokenizer
 
 KINDS = "bpe", "unigram", "char"
@@ -104,3 +108,25 @@ def test_the_assistant_mask_marks_the_answers(exported, make_tokenizer, roles, a
     )
     marked = [id for id, is_answer in zip(written.input_ids, written.assistant_masks, strict=True) if is_answer]
     assert marked == [id for answer in answers for id in (*ours.encode(answer), ours.end_of_turn_id)]
+
+
+@pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Be brief."}]])
+@pytest.mark.parametrize("arguments", [{"city": "東京", "days": 2}, '{"city": "東京"}'])
+def test_tools_and_calls_are_written_as_training_read_them(exported, make_tokenizer, tmp_path, opening, arguments):
+    ours = make_tokenizer(roles=("system", *CHAT, "tool"))
+    tools = [{"type": "function", "function": {"name": "weather", "description": "<Rain> & 'sun'"}}] * 2
+    calls = [{"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}] * 2
+    messages = [
+        *opening,
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": None, "tool_calls": calls},
+        {"role": "tool", "content": "yes"},
+        {"role": "assistant", "content": "Again.", "tool_calls": calls[:1]},
+    ]
+    read = RecordReader(DataConfig(), Omissions(), Reader.edition).passages({"messages": messages, "tools": tools})
+    turns = [(turn.role, turn.text) for turn in read]
+    assert exported(ours).apply_chat_template(messages, tools=tools)["input_ids"] == [
+        ours.eod_id,
+        *ours.encode_chat(turns),
+    ]
+    assert lm.load(tmp_path / "source").chat_prompt(messages[-4:]) == ours.chat_prompt(turns[-4:], "assistant")

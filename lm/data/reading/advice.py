@@ -1,0 +1,66 @@
+"""What to tell the user about a record whose text lm cannot find. It offers only what would work."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lm.data.reading.chats import as_messages, is_exchange, is_message
+from lm.data.reading.fields import Fields, unpacked
+from lm.data.reading.omissions import text_bytes_in
+
+_UNWANTED = re.compile("reject|non.?prefer|negative|los(er|ing)|bad|wrong|incorrect|worse", re.IGNORECASE)
+_SENTENCE = re.compile(r"(\S+ ){4}|\S+ .*[.!?]$|.*[。！？]")
+
+
+class _Field(NamedTuple):
+    name: str  # dotted
+    value: Any
+    in_a_list: bool
+
+
+def cure(record: Any, has_template: bool) -> str:
+    fields = list(_fields(record)) if isinstance(record, dict) else []
+    if not fields:
+        return "Remove the record"
+    if has_template:
+        return f"data.template can use: {_listed(fields)}"
+    if any(_SENTENCE.match(str(name)) for name in record):
+        return "If this is a table, its header is missing. Add a first line that names the columns, such as: text"
+    wanted = [field for field in fields if not _UNWANTED.search(field.name)]
+    texts = [field for field in wanted if _is_prose(field.value)]
+    readable = [field for field in wanted if field in texts or field.value in ("", None) or _is_chat(field.value)]
+    if not readable:
+        return f"None of its fields holds text to train on: {_listed(fields)}"
+    advice = f"Set data.text_field= to one of: {_listed(readable)}"
+    if len(joinable := [field for field in texts if not field.in_a_list]) > 1:
+        longest = sorted(joinable, key=lambda field: -text_bytes_in(field.value))[:2]
+        joined = "\\n".join("{" + field.name + "}" for field in joinable if field in longest)
+        if re.fullmatch(r"\{[^{}']{1,80}\}\\n\{[^{}']{1,80}\}", joined):
+            advice += f". Or join fields: data.template='{joined}'"
+    if len(texts) > 1:
+        advice += ". If each is a message, also name who speaks with data.speaker_field"
+    return advice
+
+
+def _listed(fields: list[_Field]) -> str:
+    return f"{', '.join(field.name for field in fields):.500}"
+
+
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and unpacked(value) is value and text_bytes_in(value) > 0
+
+
+def _is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return bool(as_messages(value)) or (isinstance(first, dict) and is_exchange(Fields(first)))
+
+
+def _fields(record: dict[str, Any], in_a_list: bool = False, depth: int = 4) -> Iterator[_Field]:
+    for name, value in record.items():
+        is_list = isinstance(value, list)
+        inner = value[0] if is_list and value else value
+        if isinstance(inner, dict) and depth and not ((is_list and is_message(inner)) or is_exchange(Fields(inner))):
+            for field in _fields(inner, in_a_list or is_list, depth - 1):
+                yield field._replace(name=f"{name}.{field.name}")
+        elif name:
+            yield _Field(name, value, in_a_list)

@@ -1,0 +1,205 @@
+"""Finds the logs among a source's files, and reads each one through its adapter."""
+
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lm.console import progress
+from lm.data.config import DataConfig
+from lm.data.reading.chats import is_message
+from lm.data.reading.files import File, Streams
+from lm.data.reading.formats import FORMATS
+from lm.data.reading.logs.conversations import Conversations
+from lm.data.reading.logs.exports import find_export
+from lm.data.reading.logs.lines import TEXT_EXPORTS, by_pattern, describing, is_named_by_whatsapp, looks_like_a_log
+from lm.data.reading.logs.messages import MEDIA, Entries, Entry, LeftOut, LogFile
+from lm.data.reading.logs.row_streams import Rows, listed_rows, table_rows
+from lm.data.reading.logs.rows import RowReader, find_layout
+from lm.data.reading.omissions import Omissions
+from lm.data.reading.parsing import TOO_DEEP, BadRecord, JsonStream, read_lines
+from lm.data.reading.sources import TextSource, some
+from lm.data.speakers import SOMEONE
+from lm.errors import UserError
+
+FIRST_ROWS = 200
+FIRST_CHARACTERS = 20_000
+MESSAGES_BETWEEN_UPDATES = 10_000
+MISSHAPEN = AttributeError, KeyError, TypeError
+
+
+class Log(NamedTuple):
+    """How to read one file."""
+
+    kind: str
+    entries: Callable[[Streams], Entries]
+    is_export: bool = True
+    folders: Sequence[Path] = ()  # whose other files are settings and attachments
+    is_in_order: bool = False  # whatever its times say
+
+
+class Logs:
+    """The conversations in a source's logs, and the files that are left."""
+
+    def __init__(self, files: Sequence[File], config: DataConfig, source: TextSource) -> None:
+        self.config = config
+        self.omissions = Omissions()
+        self.conversations = Conversations(config)
+        self._by_path = {file.path: file for file in files}
+        self._json_at = functools.lru_cache(8)(self._read_json)
+        found = [(file, None if config.template else self._recognise(file)) for file in files]
+        folders = {folder for _, log in found if log for folder in log.folders}
+        self.others: list[File] = []
+        logs = []
+        for file, log in found:
+            is_within = folders and not folders.isdisjoint(file.path.parents) and file.path not in source.named
+            if is_within and not (log and log.is_export):
+                self.omissions.place = file.path, "", 0
+                self.omissions.count("Left out the files of an export that hold no messages")
+            elif log:
+                logs.append((file, log))
+            else:
+                self.others.append(file)
+        self._check_settings_are_used([log.kind for _, log in logs], source.name)
+        if logs:
+            self._read(logs)
+
+    def _recognise(self, file: File) -> Log | None:
+        """A file that cannot be read is left to the ordinary reader, which says why."""
+        if FORMATS.get(file.suffix):
+            return self._recognise_rows(file)
+        if pattern := self.config.pattern:
+            compiled = re.compile(pattern)
+            return Log("data.pattern", lambda streams: by_pattern(read_lines(streams.text), compiled, file.path))
+        top = []
+        with suppress(UserError), file.open(self.config.encoding) as streams:
+            top = [line + "\n" for line in streams.text.read(FIRST_CHARACTERS).split("\n") if line.strip()]
+        if not top:
+            return None
+        if export := next((export for export in TEXT_EXPORTS if export.fits(top)), None):
+            folders = [file.path.parent] if file.is_zipped and is_named_by_whatsapp(file.path) else []
+            return Log(
+                export.name, lambda streams: export.read(read_lines(streams.text)), folders=folders, is_in_order=True
+            )
+        if looks_like_a_log(top):
+            problem = "The times and notices of a log would be trained on, in {}. To read only what was said, "
+            self.omissions.warn(problem + describing(top), file.path)
+        return None
+
+    def _recognise_rows(self, file: File) -> Log | None:
+        config = self.config
+        for rows_of in (listed_rows, table_rows) if file.suffix == ".json" else (table_rows,):
+            read = functools.partial(rows_of, suffix=file.suffix, config=config)
+            top = []
+            with suppress(UserError), file.open(config.encoding) as streams:
+                for _, row, _ in itertools.islice(read(streams), FIRST_ROWS):
+                    top += [row] if isinstance(row, dict) else []
+            if top:
+                break
+        else:
+            return None
+        log = LogFile(file.path, config, self._json_at, self.conversations.names)
+        if not (config.names_a_log or config.text_field) and (export := find_export(top[0])):
+            return Log(
+                export.name, lambda streams: _adapted(read(streams), export.read, log), folders=export.folders(log)
+            )
+        if rows_of is listed_rows and not config.names_a_log and (config.text_field or is_message(top[0])):
+            return None  # a chat
+        try:
+            layout = find_layout(top, config)
+        except BadRecord as error:
+            raise UserError(f"{file.path}: {error}.") from error
+        if not layout:
+            return None
+        for name in layout.unread_times[:1]:
+            field = name.replace("{}", "")
+            cure = "Write them as in 2024-03-01 10:00"
+            self.omissions.warn(
+                f"The times in {field} cannot be read, so rows keep their order in {{}}. {cure}", file.path
+            )
+        adapter = RowReader(layout, self.omissions)
+        return Log(f"a log ({layout.describe()})", lambda streams: _adapted(read(streams), adapter, log), False)
+
+    def _read_json(self, path: Path) -> Any:
+        if not (file := self._by_path.get(path) or (File.on_disk(path) if path.is_file() else None)):
+            return None
+        with file.open(self.config.encoding) as streams:
+            return JsonStream(streams.text).value()[1]
+
+    def _check_settings_are_used(self, kinds: Sequence[str], name: str) -> None:
+        config = self.config
+        if config.pattern and "data.pattern" not in kinds:
+            self.omissions.warn("data.pattern does nothing for {}, which has no plain text", name)
+        if config.names_a_log and not kinds:
+            self.omissions.warn("data.speaker_field and the like do nothing for {}, which has no rows", name)
+        if not kinds and (config.gap_minutes != DataConfig.gap_minutes or not config.placeholders):
+            self.omissions.warn("data.gap_minutes and data.placeholders do nothing for {}, which has no log", name)
+
+    def _read(self, logs: Sequence[tuple[File, Log]]) -> None:
+        conversations = self.conversations
+        done = 0
+        with progress("Reading the messages", sum(file.size for file, _ in logs)) as update:
+            for file, log in logs:
+                unit = table.unit if (table := FORMATS.get(file.suffix)) else "line"
+                with file.open(self.config.encoding) as streams:
+                    for count, (number, entry) in enumerate(log.entries(streams)):
+                        self.omissions.place = file.path, unit, number
+                        try:
+                            self._add(entry, file.path)
+                        except BadRecord as error:
+                            raise UserError(f"{file.path}, {unit} {number}: {error}.") from error
+                        if count % MESSAGES_BETWEEN_UPDATES == 0:
+                            update(done + streams.stored.tell())
+                if conversations.end_file(log.is_in_order):
+                    raise UserError(
+                        f"{file.path} has dates such as 01/02/2024, and its rows would be in another order if those "
+                        "start with the day than with the month. Write them as in 2024-02-01, or sort the rows."
+                    )
+                done += file.size
+            conversations.finish()
+        self.omissions.notes += self._notes(Counter(log.kind for _, log in logs))
+
+    def _add(self, entry: Entry, path: Path) -> None:
+        if isinstance(entry, LeftOut):
+            self.omissions.count(*entry)
+        elif not (isinstance(entry.speaker, str) and isinstance(entry.text, str)):
+            raise BadRecord("a message's speaker or text is not text. Export it again")
+        elif entry.text.strip():
+            self.conversations.add(entry, path)
+        else:
+            self.omissions.count(MEDIA)
+
+    def _notes(self, kinds: Counter[str]) -> Iterator[str]:
+        found = self.conversations
+        yield f"Messages: {found.messages:,}; conversations: {len(found.lots):,}; read as {some(list(kinds), 3)}"
+        if found.repeats:
+            yield f"Messages that two files have, and that count once: {found.repeats:,}"
+        if found.rare_speakers:
+            yield f"Rare speakers, who are all called {SOMEONE}: {found.rare_speakers:,}"
+        if counts := [f"{placeholder} {count:,}" for placeholder, count in found.placeholders.items() if count]:
+            yield f"Placeholders, which are read but never trained on or written: {', '.join(sorted(counts))}"
+
+
+def _adapted(rows: Rows, adapter: Callable[[Any, LogFile], Iterator[Entry]], log: LogFile) -> Entries:
+    for number, row, header in rows:
+        if header is not log.header:
+            log = replace(log, header=header)
+        if not isinstance(row, dict):
+            yield number, LeftOut("Left out records that are no messages", row)
+            continue
+        try:
+            for entry in adapter(row, log):
+                yield number, entry
+        except BadRecord as error:
+            raise BadRecord(str(error), number) from error
+        except RecursionError as error:
+            raise BadRecord(TOO_DEEP, number) from error
+        except MISSHAPEN as error:
+            raise BadRecord(
+                f"this is not shaped like the export's other messages ({error!r}). Remove it", number
+            ) from error

@@ -1,0 +1,145 @@
+"""The times of a log, however it spells them. Whether a date starts with its day or its month follows from them all."""
+
+import functools
+import math
+import re
+import warnings
+from array import array
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from typing import Any
+
+import numpy as np
+from dateutil import parser
+
+from lm.data.reading.parsing import BadRecord
+
+HOUR = 3600
+DAY = 24 * HOUR
+LATEST_SECOND = 10**11  # since 1970; a larger number counts in thousandths, or less
+
+_MORNING = r"a\.?\s?m\.?|午前|上午|凌晨|清晨|早上|오전|vorm\.|ص|ÖÖ|fm|π\.μ\."
+_AFTERNOON = r"p\.?\s?m\.?|午後|下午|中午|傍晚|晚上|오후|nachm\.|م|ÖS|em|μ\.μ\."
+_HALF = rf"(?i:{_MORNING}|{_AFTERNOON})"
+DATE = r"\d{1,4}[./年-] ?\d{1,2}[./月-] ?\d{1,4}[.日]?"
+TIME_OF_DAY = rf"(?:{_HALF}\s?)?\d{{1,2}}[:.]\d\d(?:[:.]\d\d)?(?:\s?{_HALF})?"
+
+_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d\d?)?")
+_IN_DIGITS = re.compile(rf"(?P<date>{DATE})?[,،T\s]*(?P<time>{TIME_OF_DAY})?[,\s]*(?P<date_last>{DATE})?")
+_DIGITS = re.compile(r"\d+")
+_IS_MORNING = re.compile(_MORNING, re.IGNORECASE)
+_IS_AFTERNOON = re.compile(_AFTERNOON, re.IGNORECASE)
+_LEAP_YEAR = datetime(2000, 1, 1)  # for what a date does not say
+
+Readings = tuple[
+    float, float
+]  # in seconds, with the day first and with the month first; NaN where there is no such day
+
+
+class Clock:
+    """Takes the times of one file, in its order."""
+
+    def __init__(self) -> None:
+        self._readings = array("d")
+        self._last: Readings = math.nan, math.nan
+        self._fits_day_first = self._fits_month_first = True
+        self._days_passed = 0  # in a log that has no dates
+
+    def add(self, time: Any) -> None:
+        """A message without a time takes that of the one before."""
+        if time is not None and (text := str(time).strip()):
+            self._last = self._checked(text)
+        self._readings.extend(self._last)
+
+    def seconds(self) -> tuple[np.ndarray, bool]:
+        """For each message, or NaN for all; and whether reading the dates the other way would give another order."""
+        both = np.array(self._readings).reshape(-1, 2).T
+        fitting = [_filled(times) for times in both[[self._fits_day_first, self._fits_month_first]]]
+        fitting.sort(key=lambda times: (_disorder(times), np.abs(np.diff(times)).sum()))
+        best, other = fitting[0], fitting[-1]
+        orders_agree = np.array_equal(best.argsort(kind="stable"), other.argsort(kind="stable"))
+        return best, _disorder(best) > 0 and not orders_agree
+
+    def _checked(self, text: str) -> Readings:
+        if not (found := read_time(text)):
+            raise BadRecord(f"{text!r:.60} is not a time that lm knows. Write it as in 2024-03-01 10:00")
+        day_first, month_first = found
+        if day_first < 2 * DAY and ":" in text and not re.search(r"\d{4}", text):  # only the time of day
+            if day_first + self._days_passed * DAY < self._last[0] - HOUR:
+                self._days_passed += 1
+            return day_first + self._days_passed * DAY, day_first + self._days_passed * DAY
+        if day_first != month_first:
+            self._fits_day_first &= not math.isnan(day_first)
+            self._fits_month_first &= not math.isnan(month_first)
+            if not (self._fits_day_first or self._fits_month_first):
+                raise BadRecord(f"the date in {text!r:.60} does not fit those before it. Write all as in 2024-03-01")
+        return found
+
+
+def read_time(text: str) -> Readings | None:
+    """One without a zone counts as UTC, so that every machine reads it alike."""
+    if _NUMBER.fullmatch(text) and math.isfinite(seconds := float(text.replace(",", "."))):
+        while seconds > LATEST_SECOND:
+            seconds /= 1000
+        return seconds, seconds
+    try:
+        return _of_moment(datetime.fromisoformat(text))
+    except ValueError:
+        pass
+    if (found := _IN_DIGITS.fullmatch(text)) and found.lastgroup:
+        day_first, month_first = _midnights(day) if (day := found["date"] or found["date_last"]) else (0, 0)
+        seconds = _since_midnight(found["time"]) if found["time"] else 0
+        return (
+            None if math.isnan(day_first) and math.isnan(month_first) else (day_first + seconds, month_first + seconds)
+        )
+    with suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
+        parse = functools.partial(parser.parse, text[:100], default=_LEAP_YEAR, tzinfos=_as_utc)
+        return _of_moment(parse(dayfirst=not text[:4].isdigit()))[0], _of_moment(parse(dayfirst=False))[0]
+    return None
+
+
+def _as_utc(name: str | None, offset: int | None) -> int:
+    return offset or 0
+
+
+def _of_moment(moment: datetime) -> Readings:
+    seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return seconds, seconds
+
+
+@functools.lru_cache(4096)
+def _midnights(text: str) -> Readings:
+    parts = _DIGITS.findall(text)
+    first, second, third = map(int, parts)
+    if len(parts[0]) > 2:
+        return _midnight(first, second, third), _midnight(first, second, third)
+    year = third if third > 99 else 2000 + third
+    return _midnight(year, second, first), _midnight(year, first, second)
+
+
+def _midnight(year: int, month: int, day: int) -> float:
+    try:
+        return (date(year, month, day) - date(1970, 1, 1)).days * DAY
+    except ValueError:
+        return math.nan
+
+
+@functools.lru_cache(4096)
+def _since_midnight(text: str) -> int:
+    hour, minute, *second = map(int, _DIGITS.findall(text))
+    if _IS_AFTERNOON.search(text):
+        hour = hour % 12 + 12
+    elif _IS_MORNING.search(text):
+        hour %= 12
+    return hour * HOUR + minute * 60 + sum(second)
+
+
+def _filled(times: np.ndarray) -> np.ndarray:
+    """Messages before the first time get that one."""
+    known = times[~np.isnan(times)]
+    return np.nan_to_num(times, nan=known[0]) if len(known) else times
+
+
+def _disorder(times: np.ndarray) -> int:
+    steps = np.diff(times)
+    return int(min((steps > 0).sum(), (steps < 0).sum()))

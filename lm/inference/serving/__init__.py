@@ -1,0 +1,1 @@
+"""`lm serve`: a model behind OpenAI's protocol."""
