@@ -27,7 +27,9 @@ _WITH_SCHEME = re.compile(rf"(?:(?:https?|ftps?|wss?)://|(?<!{_LETTER})www\.){_R
 _BARE_LINK = re.compile(
     rf"{_START}(?:{_LABEL}\.){{1,8}}(?:[a-z]{{2,12}}/{_REST}|(?:com|org|net|edu|gov|io)(?:\.[a-z]{{2}})?(?!{_LETTER}))"
 )
-_DIGITS = re.compile(r"(?<![A-Za-z\d$€£¥])[+＋]?\(?\d(?:[ \u00a0().\-\u2010-\u2015−－ー/]{0,3}\d){6,}")
+_DIGITS = re.compile(
+    r"(?<![A-Za-z\d$€£¥])(?<!\d:)(?<!:\d\d\.)[+＋]?\(?\d(?:[ \u00a0().\-\u2010-\u2015−－ー/]{0,3}\d){6,}"
+)
 _OTHER_NUMBER = re.compile(
     r"(?:19|20)\d\d([-./])\d\d?\1\d\d?(?!\d).*"  # a date
     r"|\d\d?([-./])\d\d?\2(?:19|20)\d\d(?!\d).*"

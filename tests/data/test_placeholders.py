@@ -31,7 +31,16 @@ PRIVATE = {
     ],
 }
 ORDINARY = ["2024-03-01 10:00", "01.03.2024 10", "3.14159265358", "1 000 000 000", "$123456789", "1990-2000, 2010"]
-ORDINARY += ["1 2 3 4 5 6 7 8 9 10", "so.then", "notes.txt", "e.g. and/or", "@tevin", "v1.2.3", "a @ b.c"]
+ORDINARY += [
+    "1 2 3 4 5 6 7 8 9 10",
+    "00:57:31.123456 2210",
+    "so.then",
+    "notes.txt",
+    "e.g. and/or",
+    "@tevin",
+    "v1.2.3",
+    "a @ b.c",
+]
 
 
 @pytest.mark.parametrize(("placeholder", "text"), [(key, text) for key, texts in PRIVATE.items() for text in texts])

@@ -129,7 +129,7 @@ SHAPES = {
         [(None, "a")],
         ["Kept texts with label: false, which marks only an answer as bad: 1"],
     ),
-    "a repeated field": ({"text": f"{LONG}b", "instruction": LONG, "output": "b"}, [(None, f"{LONG}b")], []),
+    "a repeated field": ({"text": f"{LONG}b", "opening": LONG, "ending": "b"}, [(None, f"{LONG}b")], []),
     "unused fields": (
         {
             "messages": [said(Q)[0] | {"note": LONG}],

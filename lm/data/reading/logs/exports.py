@@ -19,6 +19,8 @@ DISCORD_NOTICE = re.compile(
     r"|(Added|Removed) .{1,40} (to|from) the group|(Added|Removed) a recipient|Changed the channel icon)\."
     r"|Changed the channel name: .*"
 )
+TELEGRAM_DATES = "date", "date_unixtime"
+TELEGRAM_SENDERS = "from", "from_id", "actor", "action"
 SLACK_SPEECH = None, "thread_broadcast", "file_share", "me_message"
 SLACK_MARKUP = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
 META_MEDIA = "photos", "videos", "audio_files", "files", "gifs", "sticker", "share", "media"
@@ -36,7 +38,7 @@ def _discord(row: Row, log: LogFile) -> Iterator[Entry]:
     for person in author, *row.get("mentions", ()):
         log.names[str(person.get("id"))] = person.get("nickname") or person["name"]
     text = row["content"] or ""
-    if row["type"] not in ("Default", "Reply"):
+    if plain_name(row["type"]) not in ("default", "reply"):
         yield LeftOut(NOTICES, text)
     elif author.get("isBot"):
         yield LeftOut(BOTS, text)
@@ -112,7 +114,7 @@ def _slack(row: Row, log: LogFile) -> Iterator[Entry]:
             return "@" + (log.names.get(target[1:]) or label or SOMEONE)
         if target.startswith(("#", "!")):
             return ("#" if target[0] == "#" else "@") + (label or target[1:]).lstrip("@")
-        if not label or label in target:
+        if not label or label == re.sub("^[a-z]+:/*", "", target):
             return target.removeprefix("mailto:").removeprefix("tel:")
         return label if log.config.placeholders else f"{label} ({target})"
 
@@ -180,7 +182,7 @@ def _chatgpt(row: Row, log: LogFile) -> Iterator[Entry]:
     for message in filter(None, (node.get("message") for node in reversed(path))):
         parts = _chatgpt_parts(message)
         text = CHATGPT_CITATION.sub("", "\n".join(part for part in parts if isinstance(part, str)))
-        role = message["author"]["role"]
+        role = plain_name(message["author"]["role"])
         is_hidden = (message.get("metadata") or {}).get("is_visually_hidden_from_conversation")
         if role in (USER, ASSISTANT) and not is_hidden and message.get("recipient", "all") == "all":
             has_attachment = not all(isinstance(part, str) for part in parts)
@@ -212,7 +214,7 @@ def find_export(first: Row) -> Export | None:
     match first:
         case {"type": str(), "timestamp": _, "content": _, "author": {"name": _, "isBot": _}}:
             return Export("DiscordChatExporter", _discord, _discord_folders)
-        case {"type": "message" | "service", "date": _} if first.keys() & {"from", "from_id", "actor", "action"}:
+        case {"type": "message" | "service"} if first.keys() & TELEGRAM_DATES and first.keys() & TELEGRAM_SENDERS:
             return Export("Telegram", _telegram, _telegram_folders)
         case {"type": "message", "ts": _}:
             return Export("Slack", _slack, _slack_folders)

@@ -21,12 +21,13 @@ USUAL_PATTERNS = [
 
 _MARKS = "\u200e\u200f"  # of direction. An iPhone puts one before whatever WhatsApp itself wrote.
 _STAMP = rf"{DATE}[,،]?\s[{_MARKS}]?{TIME_OF_DAY}|{TIME_OF_DAY}, {DATE}"
-WHATSAPP_LINE = re.compile(rf"[\ufeff{_MARKS}]*(?:\[(?P<bracketed>{_STAMP})\]|(?P<dashed>{_STAMP})(?: [-–]|:)) ")
+WHATSAPP_LINE = re.compile(rf"[\ufeff{_MARKS}]*(?:\[(?P<bracketed>{_STAMP})\]|(?P<dashed>{_STAMP})(?:\s[-–]|:))\s")
 WHATSAPP_MEDIA = re.compile(rf"<[^<>@/]+>$|[{_MARKS}]?\S+\.\w{{2,4}} \([^()]+\)$|(live )?location: https://\S+$")
 WHATSAPP_EDITED = re.compile(rf"\s[{_MARKS}]?<[^<>]*(edit|bearbeitet|modifi|bewerkt|измен|編集|编辑|수정)[^<>]*>$")
 WHATSAPP_ATTACHED = re.compile(rf"\s*[{_MARKS}](<[^<>]+>|\w+( \w+){{1,2}})$")
 WHATSAPP_NOTICE = re.compile(
     r"(null|This message was deleted|You deleted this message|Missed (group )?(voice|video) call"
+    r"|Messages .{0,60}end-to-end encrypt.*"
     r"|Waiting for this message.*|Diese Nachricht wurde gelöscht|Du hast diese Nachricht gelöscht"
     r"|Se eliminó este mensaje|Eliminaste este mensaje|Ce message a été supprimé|Vous avez supprimé ce message"
     r"|Mensagem apagada|Você apagou esta mensagem|Questo messaggio è stato eliminato|Dit bericht is verwijderd"
@@ -46,7 +47,7 @@ def _whatsapp(lines: Iterable[str]) -> Entries:
 
 
 def _whatsapp_message(time: str, rest: str) -> Entry:
-    speaker, colon, text = (rest + " ").replace(":\n", ": \n", 1).partition(": ")
+    speaker, colon, text = re.sub(r":(\xa0|(?=\n)|$)", ": ", rest, count=1).partition(": ")
     is_in_a_quote = sum(map(speaker.count, '"“”„«»')) % 2  # as in: Ann changed the subject to "Plan: May"
     if not colon or "\n" in speaker or is_in_a_quote or len(speaker) > LONGEST_NAME:
         return LeftOut(NOTICES, rest)
@@ -76,7 +77,7 @@ def _is_whatsapp(top: Sequence[str]) -> bool:
     entries = [entry for _, entry in _whatsapp(top)]
     if any(isinstance(entry, Message) and entry.speaker.upper().split(" ")[0] in LOG_LEVELS for entry in entries):
         return False
-    could_be_any_log = re.search(r"\d{4}-", head[0]) and isinstance(entries[0], Message)
+    could_be_any_log = re.match(r"\[\d{4}-\d+-\d+ ", head[0]) and isinstance(entries[0], Message)
     return not could_be_any_log and 10 * sum(isinstance(entry, Message) for entry in entries) >= len(entries)
 
 

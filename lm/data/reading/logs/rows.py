@@ -1,5 +1,6 @@
 """Any table or JSON lines with a speaker and a text in each row."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -12,6 +13,7 @@ from lm.data.reading.logs.messages import BOTS, Entry, LeftOut, LogFile, Message
 from lm.data.reading.logs.times import read_time
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord
+from lm.data.speakers import plain_speaker
 
 # Without case, spaces, dashes and underscores. Of several, the first is used.
 SPEAKERS = "speaker", "speakername", "sender", "sendername", "from", "fromname", "role", "nick", "character"
@@ -101,7 +103,11 @@ class RowReader:
             yield LeftOut("Left out rows without a speaker", said)
         else:
             time = " ".join([as_text(value_at(row, name)) for name in layout.times])
-            channel = log.path, log.header.get("number"), *[as_text(value_at(row, name)) for name in layout.channels]
+            channel = (
+                log.path,
+                log.header.get("number"),
+                *[_place(as_text(value_at(row, name))) for name in layout.channels],
+            )
             has_attachment = any(row.get(name) not in (None, "", "[]", []) for name in layout.attachments)
             yield Message(speaker, said, time, channel, has_attachment)
 
@@ -115,6 +121,11 @@ def value_at(row: Any, dotted: str) -> Any:
         return row[names[0]]
     first, _, rest = dotted.partition(".")
     return value_at(value_at(row, first), rest) if rest else None
+
+
+@functools.lru_cache(4096)
+def _place(name: str) -> str:
+    return plain_speaker(name).casefold().rstrip(".")
 
 
 def _name_of(who: Any) -> str:

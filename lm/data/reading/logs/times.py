@@ -16,6 +16,7 @@ from lm.data.reading.parsing import BadRecord
 
 HOUR = 3600
 DAY = 24 * HOUR
+SPREADSHEET_DAYS = 30_000, 70_000  # a spreadsheet counts days, and these are 1982 and 2091
 LATEST_SECOND = 10**11  # since 1970; a larger number counts in thousandths, or less
 
 _MORNING = r"a\.?\s?m\.?|午前|上午|凌晨|清晨|早上|오전|vorm\.|ص|ÖÖ|fm|π\.μ\."
@@ -43,12 +44,14 @@ class Clock:
         self._readings = array("d")
         self._last: Readings = math.nan, math.nan
         self._fits_day_first = self._fits_month_first = True
+        self._has_hours = False  # as in 10:00
         self._days_passed = 0  # in a log that has no dates
 
     def add(self, time: Any) -> None:
         """A message without a time takes that of the one before."""
         if time is not None and (text := str(time).strip()):
             self._last = self._checked(text)
+            self._has_hours |= ":" in text
         self._readings.extend(self._last)
 
     def seconds(self) -> tuple[np.ndarray, bool]:
@@ -57,6 +60,8 @@ class Clock:
         fitting = [_filled(times) for times in both[[self._fits_day_first, self._fits_month_first]]]
         fitting.sort(key=lambda times: (_disorder(times), np.abs(np.diff(times)).sum()))
         best, other = fitting[0], fitting[-1]
+        if not self._has_hours and ((best > SPREADSHEET_DAYS[0]) & (best < SPREADSHEET_DAYS[1])).all():
+            return best * DAY, False
         orders_agree = np.array_equal(best.argsort(kind="stable"), other.argsort(kind="stable"))
         return best, _disorder(best) > 0 and not orders_agree
 

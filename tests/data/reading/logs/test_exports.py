@@ -74,6 +74,7 @@ WHATSAPP = {
     "Spanish": "{d}/3/24 10:0{m} p.\u00a0m. - {who}: {text}",
     "Japanese": "[2024/03/{d} 午後10:0{m}:00] {who}: {text}",
     "Korean": "2024. 3. {d}. 오후 10:0{m} - {who}: {text}",
+    "Canadian": "2024-03-{d}, 10:0{m} p.m. - {who}: {text}",
     "Danish": "{d}.03.2024 22.0{m} - {who}: {text}",
 }
 

@@ -27,6 +27,7 @@ SPELLINGS = {
     "zoned": lambda time: f"{time:%Y-%m-%d %H:%M:%S}+09:00",
     "seconds": lambda time: (time - datetime(1970, 1, 1)).total_seconds(),
     "milliseconds": lambda time: int((time - datetime(1970, 1, 1)).total_seconds() * 1000),
+    "spreadsheet": lambda time: (time - datetime(1899, 12, 30)) / timedelta(days=1),
     "day first": lambda time: f"{time:%d/%m/%Y %H:%M}",
     "month first": lambda time: f"{time:%m/%d/%y %I:%M %p}",
     "words": lambda time: f"{time:%a, %d %b %Y %H:%M:%S} GMT",
@@ -75,7 +76,10 @@ def test_times_that_cannot_be_trusted_are_refused(read, write, times, message):
 
 
 def test_no_conversation_crosses_a_channel_or_a_file(read, write, tmp_path):
-    rows = [{"sender": "A", "message": f"m{n}", "channel_id": n % 2, "ts": n} for n in range(4)]
+    rows = [
+        {"sender": "A", "message": f"m{n}", "channel": ["tea", "Café", "Tea ", "Cafe\u0301"][n], "ts": n}
+        for n in range(4)
+    ]
     write("log/a.jsonl", rows)
     write("log/b.jsonl", rows[:1])
     assert read(tmp_path / "log").texts == [["m0", "m2"], ["m1", "m3"], ["m0"]]
