@@ -23,8 +23,9 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)
 
+# With bench-gpu, 8 minutes of a rented card at the most.
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu $(ARGS)
+	timeout --signal=INT --kill-after=10 230 $(BIN)/pytest tests/training/test_gpu.py --verbose --durations=0 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -40,7 +41,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks --device cpu $(ARGS)
 
 bench-gpu: $(READY)
-	$(BIN)/python -m benchmarks --device gpu $(ARGS)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # Pin what is installed now. A build tag such as +cpu is dropped, so that each machine gets its own build of torch.
 constraints:

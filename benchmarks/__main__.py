@@ -55,6 +55,19 @@ def step(run: Race, hardware: str) -> None:
     print(f"\nMatmul ceiling in {precision}: {ceiling.rate / 1e9:,.0f} GFLOP/s. lm: {gigaflops(shape, results['lm'])}.")
 
 
+def brief(run: Race, hardware: str) -> None:
+    """The main rows of `step`, with only one that has to be compiled."""
+    shape = f"{SHAPE} {hardware}"
+    entries = {
+        "transformers, plain": partial(theirs, shape, tuned=False),
+        "lm, not compiled": partial(ours, f"{shape} hardware.compile=false"),
+        "lm": partial(ours, shape),
+    }
+    results = run(entries)
+    rows = [[*figures(name, laps), laps.versus(results["transformers, plain"])] for name, laps in results.items()]
+    table(["Training step", *COLUMNS, "Against plain"], *rows)
+
+
 def small(run: Race, hardware: str) -> None:
     """The presets that sweeps spend their time on. transformers has their shape, but none of swift's ideas."""
     rows = []
@@ -133,9 +146,9 @@ def against(run: Race, hardware: str, checkout: str) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (step, small, overhead, presets, decoding, loss)}
+    parts = {part.__name__: part for part in (brief, step, small, overhead, presets, decoding, loss)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=parts, default=[name for name in parts if name != "brief"])
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--against", metavar="CHECKOUT", help="only compare the training step with another checkout's")

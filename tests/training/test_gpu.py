@@ -1,4 +1,4 @@
-"""`make test-gpu`."""
+"""`make test-gpu`. It has a limit in time, so what has to be compiled comes last."""
 
 import pytest
 import torch
@@ -9,13 +9,16 @@ import lm
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("compile", ["false", "true"])
-def test_a_gpu_follows_the_cpu(small, precision, compile):
+def assert_follows_the_cpu(small, precision, compile):
     arguments = *small, "model.dropout=0", "model.ple=true", "model.qk_norm=true", "model.doc_mask=true"
     gpu = train(*arguments, "hardware=gpu", f"hardware.precision={precision}", f"hardware.compile={compile}")
     assert gpu.result().val_bpb == pytest.approx(train(*arguments).result().val_bpb, abs=0.03)
     assert torch.load(gpu.checkpoint("last"), weights_only=True)["model"]["norm.weight"].is_cpu
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gpu_follows_the_cpu(small, precision):
+    assert_follows_the_cpu(small, precision, compile=False)
 
 
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
@@ -41,3 +44,8 @@ def test_model_auto_plans_for_a_gpu_and_beats_counting(tmp_path):
 def test_a_sweep_runs_on_a_gpu(small):
     report = lm.sweep(*small, "hardware=gpu", "hardware.precision=auto", "model.ple=false,true", "seed=0,1")
     assert list(report.runs.status) == ["finished"] * 4
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_compiled_step_follows_the_cpu(small, precision):
+    assert_follows_the_cpu(small, precision, compile=True)

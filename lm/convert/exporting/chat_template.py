@@ -91,7 +91,7 @@ def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]
     chat = _chat_format(tokenizer, names)
     starts = {role: chat.start(role) for role in ("system", "tool")} | _starts(tokenizer, roles, chat)
     end = write(chat.end_of_turn + chat.gap)
-    tools = write("<tools>\n") + "{{ range $.Tools }}{{ . }}" + write("\n") + "{{ end }}" + write("</tools>")
+    tools = write("<tools>\n") + "{{ range $.Tools }}{{ json . }}" + write("\n") + "{{ end }}" + write("</tools>")
     default = "" if chat.default_system is None else write(chat.turn("system", chat.default_system))
     opening = write(chat.opening.removeprefix("".join(names[id] for id in tokenizer.prompt_start[:1])))
     opening += when("not .System", when(".Tools", write(starts["system"]) + tools + end, default))

@@ -34,6 +34,7 @@ ONLY_FROM_0_30 = [
 def write(export: Export) -> list[str]:
     names = write_gguf(export.draft, export.model, export.tokenizer, export.roles)
     mode = "--jinja" if export.roles else '--prompt "The"'
+    mode += "".join(f" --logit-bias {id}-inf" for id in export.tokenizer.placeholder_ids)  # GGUF cannot ban a token
     usage = f"Wrote {export.out}. Try: llama-completion --model {shlex.quote(str(export.out / GGUF_FILE))} {mode}"
     return [usage, *_write_modelfile(export, names)]
 

@@ -27,7 +27,7 @@ FEWEST_ROUNDS = 10
 MOST_ROUNDS = 60
 ROUGH_ROUNDS = 4
 GOOD_ERROR = 0.005
-SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of the longest run
+SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of its run
 
 # Each entry belongs to a group of arms whose times are on one scale. Entries are only ever added.
 Entry = tuple[int, Timing]
@@ -135,7 +135,7 @@ def _measure(jobs: list[Job], fewest: int = FEWEST_ROUNDS, most: int = MOST_ROUN
         60 * (job.config.train.minutes or 0) or job.steps * watch.lap()
         for job, watch in zip(jobs, watches, strict=True)
     ]
-    deadline = time.monotonic() + len(jobs) * min(SECONDS_PER_ARM, max(budgets) / 3)
+    deadline = time.monotonic() + sum(min(SECONDS_PER_ARM, budget / 3) for budget in budgets)
     for lap in rounds_of_laps(watches):
         laps.append(lap)
         if len(laps) >= fewest and len(laps) % 2 == 0:

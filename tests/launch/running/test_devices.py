@@ -9,8 +9,9 @@ import sys
 
 import pytest
 import torch
-from helpers import alive, job_of, losses_of, runs_in, same_weights, start, train, wait_until, weights_of
+from helpers import alive, interrupted, job_of, losses_of, runs_in, same_weights, start, train, wait_until, weights_of
 
+import lm
 from lm.inference.scoring import windows
 from lm.train import main
 from lm.training.job import load_corpus
@@ -98,8 +99,19 @@ def test_two_nodes_on_separate_networks_agree_with_one(small, tmp_path):
     assert_agree(job_of(*arguments, "hardware.nodes=2").folder, train(*arguments))
 
 
+def test_two_ranks_that_are_stopped_resume_exactly(small):
+    arguments = *small, "hardware.devices=2", "train.micro_batch_size=1", "train.steps=30"
+    run = job_of(*arguments).folder
+    with interrupted(lambda: len(run.metrics()) >= 3):
+        lm.fit(*arguments)
+    assert (run.checkpoint("last").exists(), run.has_result()) == (True, False)
+    whole = train(*arguments, "run.name=whole")
+    assert same_weights(train(*arguments), whole)
+    assert losses_of(run) == losses_of(whole)
+
+
 @pytest.mark.slow
-def test_two_ranks_stop_together_and_resume_exactly(small):
+def test_a_command_of_two_ranks_stops_them_together_and_leaves_no_process(small):
     arguments = *small, "hardware.devices=2", "train.micro_batch_size=1", "train.steps=60"
     run, process = job_of(*arguments).folder, start(*arguments)
     wait_until(lambda: len(run.metrics()) >= 3, process)
@@ -109,6 +121,4 @@ def test_two_ranks_stop_together_and_resume_exactly(small):
     assert (process.returncode, output.count("Stopped and saved")) == (143, 1), output
     assert "Traceback" not in output
     assert not alive(family)
-    whole = train(*arguments, "run.name=whole")
-    assert same_weights(train(*arguments), whole)
-    assert losses_of(run) == losses_of(whole)
+    assert run.checkpoint("last").exists()
