@@ -2,14 +2,17 @@
 
 import io
 import json
+import os
 import re
 import runpy
 import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
-from helpers import runs_in
+from helpers import runs_in, start
 from markdown_it import MarkdownIt
 
 from lm import cli, train
@@ -30,7 +33,9 @@ def shrunk(words, small):
     """The page's own text is kept. One seed and one job at a time are enough to see that a command works."""
     own_text = any(key_of(word) == "data.path" for word in words)
     smaller = [word for word in small if not (own_text and key_of(word) == "data.path")] + ["seed=0", "run.jobs=1"]
-    replaced = {*map(key_of, smaller), "train.epochs"}
+    replaced = {*map(key_of, smaller), "train.epochs", "train.minutes"}
+    if any(key_of(word) == "train.init_from" for word in words):
+        smaller = [word for word in smaller if not word.startswith(("model.", "tokenizer."))]
     return [word for word in words if key_of(word) not in replaced] + smaller
 
 
@@ -63,6 +68,14 @@ def shell(small, monkeypatch):
                 train.main(shrunk(arguments, small))
             case ["python", script]:
                 runpy.run_path(script)
+            case ["lm", "serve", *arguments]:
+                server = servers.enter_context(start("serve", *arguments, "--port", "0", module="lm"))
+                servers.callback(server.kill)
+                monkeypatch.setenv("SERVED_AT", re.search(r"http://[^/]+", server.stdout.readline())[0])
+            case ["curl", url, "--header", header, "--data", body]:
+                url = url.replace("http://127.0.0.1:8000", os.environ["SERVED_AT"])
+                with urlopen(Request(url, body.encode(), dict([header.split(": ")])), timeout=60) as reply:
+                    print(reply.read().decode())
             case ["lm", *arguments]:
                 cli.main(arguments)
             case ["llama-completion", *_]:
@@ -72,7 +85,8 @@ def shell(small, monkeypatch):
             case _:
                 pytest.fail(f"This test cannot run: {words}")
 
-    return lambda line: run(expanded(line))
+    with ExitStack() as servers:
+        yield lambda line: run(expanded(line))
 
 
 def follow(page, shell):
@@ -104,7 +118,8 @@ def test_the_tutorial_runs_and_prints_what_it_shows(shell, capsys, monkeypatch):
     assert (report["score"], report["effects"][0]["factor"]) == ("val_bpb_trained", "ideas.smear")
     assert Path("chat/model.gguf").stat().st_size
     printed, page = "".join(capsys.readouterr()), (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
-    for words in "from whole documents", "On the trained tokens:", "You speak as user, and the model answers as":
+    shown = "from whole documents", "On the trained tokens:", "You speak as user, and the model answers as"
+    for words in *shown, "read as WhatsApp", '"model": "bot:Blue"', "Gold: ":
         assert words in page
         assert words in printed
 
