@@ -76,7 +76,7 @@ def _show_score(job: Job, result: Result) -> None:
     if start is not None:
         say(f"Before fine-tuning: {start:.4f}")
     if start is not None and start < scores.best:
-        warn("Fine-tuning made the model worse: no validation beat step 0. Lower optim.lr, or add text.")
+        warn("Fine-tuning made the model worse: no validation beat step 0. Lower optim.lr, or raise train.batch_size.")
     elif scores.overfits and result.tokens <= job.tokens_per_pass:  # it has seen no text twice
         warn("The score got worse in training. Lower the learning rate.")
     elif scores.overfits and masking(job.settings) and not result.masked:
