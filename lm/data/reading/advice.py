@@ -1,10 +1,10 @@
-"""What to tell the user about a record whose text lm cannot find. It offers only what would work."""
+"""What to tell the user about a record whose text lm cannot be sure of. It offers only what would work."""
 
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lm.data.reading.chats import as_messages, is_exchange, is_message
+from lm.data.reading.chats import ANSWER_FIELDS, DETAIL_FIELDS, QUESTION_FIELDS, as_messages, is_exchange, is_message
 from lm.data.reading.fields import Fields, unpacked
 from lm.data.reading.omissions import text_bytes_in
 
@@ -40,6 +40,17 @@ def cure(record: Any, has_template: bool) -> str:
     if len(texts) > 1:
         advice += ". If each is a message, also name who speaks with data.speaker_field"
     return advice
+
+
+def text_beside_exchange(fields: Fields) -> str:
+    """A warning about the files that take the place of {}."""
+    question = dict.fromkeys([fields.filled(QUESTION_FIELDS)[0], *fields.present(DETAIL_FIELDS)])
+    asked = "\\n".join("{" + name + "}" for name in question)
+    template = f"<|role:user|>{asked}<|role:assistant|>{{{fields.filled(ANSWER_FIELDS)[0]}}}"
+    return (
+        "The field text is read as plain text, and not the question and answer beside it, in {}. "
+        f"To train on those as a chat, remove that field, or set 'data.template={template}'"
+    )
 
 
 def _listed(fields: list[_Field]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lm.data.config import DataConfig
 from lm.data.reading import chats
-from lm.data.reading.advice import cure
+from lm.data.reading.advice import cure, text_beside_exchange
 from lm.data.reading.chats import CHAT_FIELDS, ChatReader, as_messages, is_exchange, is_false, is_message, is_zero
 from lm.data.reading.fields import Fields, NoSuchField, Template, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions
@@ -21,10 +21,6 @@ OTHER_NAMES = {
     **dict.fromkeys(["chosen_messages", "chosen_conversation", "preferred_output"], "chosen"),
     **dict.fromkeys(["rejected_messages", "rejected_conversation", "non_preferred_output"], "rejected"),
 }
-TEXT_BESIDE_EXCHANGE = (
-    "The field text is read as plain text, and not the question and answer beside it, in {}. To train on those as a "
-    "chat, remove that field, or name them as in 'data.template=<|role:user|>{instruction}<|role:assistant|>{output}'"
-)
 
 Document = str | list[Passage]  # plain text, or the turns of a chat
 
@@ -63,7 +59,7 @@ class RecordReader:
             return
         is_chat_as_text = len(fields.record) > 2 and not self._asked_for and _is_text_beside_exchange(fields)
         if is_chat_as_text:
-            self.omissions.warn(TEXT_BESIDE_EXCHANGE, self.omissions.place[0])
+            self.omissions.warn(text_beside_exchange(fields), self.omissions.place[0])
         for name, value in fields.unused():
             is_repeated = isinstance(value, str) and len(documents) == 1 and _holds(documents[0], value)
             if is_chat_as_text or not is_repeated:
@@ -88,10 +84,9 @@ class RecordReader:
             return record
         if isinstance(request := unpacked(fields.take(["input"])), dict) and "messages" in request:
             record = {name: value for name, value in record.items() if plain_name(name) != "input"} | request
-        has_usual = fields.filled(chats.CHOSEN_FIELDS)
-        return (
-            record if has_usual else {OTHER_NAMES.get(plain_name(name), name): value for name, value in record.items()}
-        )
+        if fields.filled(chats.CHOSEN_FIELDS):
+            return record
+        return {OTHER_NAMES.get(plain_name(name), name): value for name, value in record.items()}
 
     def _documents(self, record: Any, fields: Fields) -> list[Document]:
         if record is None:

@@ -58,7 +58,9 @@ def test_a_template_that_would_garble_a_log_is_refused_with_the_cure(write, temp
 
 def test_alpaca_fields_beside_a_text_get_a_warning(write):
     row = {"instruction": "Name a colour, please.", "output": "Green, like the door."}
-    _, warnings = read(write("a.jsonl", [row | {"text": " ".join(row.values())}] * 10))
+    path = write("a.jsonl", [row | {"text": " ".join(row.values())}] * 10)
+    _, warnings = read(path)
+    assert texts(path, template=re.findall("'data.template=(.*)'", warnings[0])[0])[:2] == list(row.values())
     assert re.search(r"not the question and answer.*not trained on: instruction.*output", " ".join(warnings))
 
 

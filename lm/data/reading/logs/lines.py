@@ -24,7 +24,7 @@ _STAMP = rf"{DATE}[,،]?\s[{_MARKS}]?{TIME_OF_DAY}|{TIME_OF_DAY}, {DATE}"
 WHATSAPP_LINE = re.compile(rf"[\ufeff{_MARKS}]*(?:\[(?P<bracketed>{_STAMP})\]|(?P<dashed>{_STAMP})(?:\s[-–]|:))\s")
 WHATSAPP_MEDIA = re.compile(rf"<[^<>@/]+>$|[{_MARKS}]?\S+\.\w{{2,4}} \([^()]+\)$|(live )?location: https://\S+$")
 WHATSAPP_EDITED = re.compile(rf"\s[{_MARKS}]?<[^<>]*(edit|bearbeitet|modifi|bewerkt|измен|編集|编辑|수정)[^<>]*>$")
-WHATSAPP_ATTACHED = re.compile(rf"\s*[{_MARKS}](<[^<>]+>|\w+( \w+){{1,2}})$")
+WHATSAPP_ATTACHED = re.compile(rf"\s?[{_MARKS}](<[^<>]+>|\w+( \w+){{1,2}})$")
 WHATSAPP_NOTICE = re.compile(
     r"(null|This message was deleted|You deleted this message|Missed (group )?(voice|video) call"
     r"|Messages .{0,60}end-to-end encrypt.*"
