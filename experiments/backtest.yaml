@@ -1,5 +1,5 @@
 # Question: do scaled-down copies foresee what these real runs find? `python -m benchmarks.backtest` runs both.
-# Cost: 27 runs of tiny, about 18 minutes on 2 cores.
+# Cost: 27 runs of tiny, about 18 minutes on 2 cores; the whole backtest takes an hour.
 defaults:
   - override /model: tiny
 model:

@@ -1,5 +1,5 @@
 # Question: are PLE, qk-norm and dropout likely to help mini, at 8 passes over this text?
-# Cost: 20 minutes for scaled-down copies. With '~ablation.minutes' it is the real sweep, which needs a GPU.
+# Cost: 12 minutes for scaled-down copies. With '~ablation.minutes' it is the real sweep, which needs a GPU.
 defaults:
   - override /model: mini
 model:
@@ -7,7 +7,7 @@ model:
 train:
   epochs: 8
 ablation:
-  minutes: 20
+  minutes: 12
   arms:
     baseline: {}
     ple: {model.ple: true}

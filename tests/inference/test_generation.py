@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process as hf
 
 from lm.errors import UserError
+from lm.inference.continuation import TextStream
 from lm.inference.generation import Generation, generate_ids
-from lm.inference.language_model import TextStream
 from lm.inference.sampling import Sampling, choose, filter_logits
 
 GREEDY = Sampling(max_new_tokens=30, temperature=0)

@@ -43,7 +43,7 @@ class ForecastPage:
 
     def note(self, trend: Trend) -> str:
         if not trend.doubt:
-            return "the copies agree, and their trend does not turn before the real size"
+            return "the copies agree, and the trend holds"
         if trend.doubt in REASONS:
             return REASONS[trend.doubt]
         unsound = (effect for effect in reversed(trend.effects) if effect.note and not _is_plain(effect))
