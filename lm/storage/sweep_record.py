@@ -13,7 +13,7 @@ from lm.storage.records import read_record
 FORMAT_VERSION = 2
 
 
-SEED_LOOKS = 3, 5, 10  # how many seeds seed=auto has run each time that it looks at the scores
+SEED_LOOKS = 3, 5, 10, 20  # how many seeds seed=auto has run each time that it looks at the scores
 CONFIRMING_SEEDS = 5
 
 

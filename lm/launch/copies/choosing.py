@@ -75,8 +75,14 @@ class Chooser:
         if waiting > 60 * self.minutes * units * FLOPS_OUT_OF_REACH[device]:  # even a few steps would take long
             return None
         self.real_cost = _timed(plan)
-        if real.asked.question.auto_seeds and self.real_cost.on(SEED_LOOKS[-1]) <= self.seconds_left:
-            return real.asked
+        if real.asked.question.auto_seeds:
+            if self.real_cost.on(SEED_LOOKS[-1]) <= self.seconds_left:
+                return real.asked
+            if fitting := [seeds for seeds in real.seeds if self.real_cost.on(len(seeds)) <= self.seconds_left]:
+                real.plan.remarks.note(
+                    f"seed=auto could outlast ablation.minutes, so lm runs {len(fitting[-1])} seeds."
+                )
+                return real.asked.on_seeds(fitting[-1])
         share = waiting / sum(job.flops for job in plan.jobs)
         return plan.sweep if not share or share * self._real_seconds() <= self.seconds_left else None
 

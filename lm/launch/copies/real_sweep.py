@@ -20,6 +20,7 @@ from lm.storage.sweep_record import SEED_LOOKS
 from lm.training.job import Origin
 from lm.training.machine.hardware import require_room, resolve_hardware
 
+MOST_SEEDS = 10
 UNSCALED_FROM = 1.5  # times its share of the parameters in the real runs
 
 
@@ -103,7 +104,7 @@ def _seed_choices(sweep: Sweep) -> list[list[int]]:
     """The fewest first."""
     if sweep.specs[0].gives("seed") and not sweep.question.auto_seeds:
         return [distinct(spec.config.seed for spec in sweep.specs)]
-    return [list(range(count)) for count in range(SEED_LOOKS[0], SEED_LOOKS[-1] + 1)]
+    return [list(range(count)) for count in range(SEED_LOOKS[0], MOST_SEEDS + 1)]
 
 
 def _can_run_here(config: Config) -> bool:

@@ -34,7 +34,7 @@ def ask(
 def replay(
     factors: Sequence[Factor], looks: Sequence[Mapping[ArmId, ArmScores]], by: str | None, margin: float
 ) -> Answers:
-    """For seed=auto. `looks` has the scores on the first 3, 5 and 10 seeds, as far as the sweep has planned.
+    """For seed=auto. `looks` has the scores at each of SEED_LOOKS, as far as the sweep has planned.
 
     A question is judged only at a look for which all its runs are there, and keeps the answer that settled it.
     """

@@ -62,7 +62,8 @@ def test_a_dry_run_gives_the_shortest_and_the_longest_time(small, capsys):
     assert not Path("runs").exists()
 
 
-def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small):
+def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small, monkeypatch):
+    monkeypatch.setattr("lm.launch.running.plans.SEED_LOOKS", (3, 5))
     # Another dropout rate by a hair changes nothing that three seeds can show, and a margin of 0 keeps it open.
     arguments = (
         "-m",
@@ -86,5 +87,5 @@ def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small):
     )
     assert (stopped[0]["rates"], stopped[0]["jobs"]) == (alone[0]["rates"], alone[0]["jobs"])
     assert (stopped[1]["effects"], stopped[1]["exploratory"]) == (alone[1]["effects"], False)
-    assert stopped[1]["effects"][0]["seeds"] in (5, 10)
+    assert stopped[1]["effects"][0]["seeds"] == 5
     assert [*map(losses_of, runs_in("runs/default"))] == [*map(losses_of, runs_in("alone/default"))]

@@ -224,13 +224,15 @@ def test_seed_auto_spends_seeds_on_open_questions_and_keeps_closed_answers(lab):
     run([3, 4], ["base", "noisy", "clear"])
     assert open_arms(folder) == [{"arm": "base"}, {"arm": "noisy"}]
     lab.run(9.0, 3, sets["same"], arm="same")  # a run that the sweep did not plan
-    run([5, 6, 7, 8, 9], ["base", "noisy"])
+    run(range(5, 10), ["base", "noisy"])
+    assert open_arms(folder) == [{"arm": "base"}, {"arm": "noisy"}]
+    run(range(10, 20), ["base", "noisy"])
     late = content(folder)["effects"]
-    assert (late[:2], late[2]["seeds"], open_arms(folder)) == (early[:2], 10, [])
+    assert (late[:2], late[2]["seeds"], open_arms(folder)) == (early[:2], 20, [])
 
     # A look that a failure left incomplete is not taken.
     lab.amend(jobs=[*lab.record.jobs[:-1], replace(lab.record.jobs[-1], folder="absent")])
-    assert content(folder)["effects"][2]["seeds"] == 5
+    assert content(folder)["effects"][2]["seeds"] == 10
 
 
 def test_seed_auto_by_level_extends_only_the_open_level(lab):

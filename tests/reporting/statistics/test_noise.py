@@ -41,7 +41,7 @@ def judged(scores, auto=False):
         return ask(factors, look(3), None, margin=0).effects
     for taken in range(1, len(SEED_LOOKS) + 1):
         found = replay(factors, list(map(look, SEED_LOOKS[:taken])), None, margin=0)
-        seeds |= dict.fromkeys(found.open_arms, SEED_LOOKS[min(taken, 2)])
+        seeds |= dict.fromkeys(found.open_arms, SEED_LOOKS[min(taken, len(SEED_LOOKS) - 1)])
     return found.effects
 
 
