@@ -20,7 +20,7 @@ from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
 from lm.data.splitting.split import survey
 
-ROUNDS = 200
+ROUNDS = 100
 
 
 def main() -> None:
