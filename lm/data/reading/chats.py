@@ -117,7 +117,7 @@ class ChatReader:
         if not (turns and self.fields.present(SYSTEM_FIELDS + TOOL_FIELDS)):
             return turns
         prompt = clean(as_text(self.fields.take(SYSTEM_FIELDS)))
-        tools = clean(tool_list(self.fields.take(TOOL_FIELDS)))
+        tools = clean(_tool_list(self.fields.take(TOOL_FIELDS)))
         if usual_name(turns[0].role or "") != SYSTEM:
             turns = [Passage("", SYSTEM), *turns]
         own = turns[0].text
@@ -201,7 +201,7 @@ def _with_reasoning(reasoning: Any, answer: str) -> str:
     return f"<think>\n{as_text(reasoning)}\n</think>\n\n{answer}" if reasoning else answer
 
 
-def tool_list(tools: Any) -> str:
+def _tool_list(tools: Any) -> str:
     lines = [tool if isinstance(tool, str) else as_json(tool) for tool in map(unpacked, _listed(unpacked(tools)))]
     return "\n".join(["<tools>", *lines, "</tools>"]) if lines else ""
 

@@ -7,10 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from lm.console import one_line, say
-from lm.launch.measuring.pilot import run_pilot
+from lm.launch.measuring.pilot import estimates_in, run_pilot
 from lm.launch.measuring.timing import estimate
 from lm.launch.planning.plan import Plan
-from lm.reporting import analyse
 from lm.reporting.pages.wording import compact
 from lm.reporting.statistics.noise import expected_resolution
 from lm.reporting.statistics.t_test import Estimate
@@ -53,14 +52,10 @@ def describe_resolution(plan: Plan) -> None:
 
 def _sources_of_luck(plan: Plan) -> Iterator[tuple[str, Callable[[], list[Estimate]]]]:
     for folder in _sweeps_on_the_same_text(plan):
-        yield one_line(str(folder)), functools.partial(_estimates_in, folder)
+        yield one_line(str(folder)), functools.partial(estimates_in, folder)
     if not any(earlier_model(job.config) for job in plan.arms):  # which cannot be made smaller
         say("To learn how large the luck is on this text, lm runs a short pilot with a small model.")
         yield "the pilot", functools.partial(run_pilot, plan)
-
-
-def _estimates_in(folder: Path) -> list[Estimate]:
-    return [effect.estimate for effect in analyse(folder, planned_only=True).effects]
 
 
 def _sweeps_on_the_same_text(plan: Plan) -> list[Path]:

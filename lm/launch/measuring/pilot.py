@@ -32,7 +32,11 @@ def run_pilot(plan: Plan) -> list[Estimate]:
         pilot = Plan(Sweep(arms, tuned=[], launcher_overrides=[]).on_seeds(range(SEED_LOOKS[0])), "")
         pilot.record.write(pilot.sweep.folder)
         job_runner(pilot.sweep, read_launcher([], AUTO))(pilot.jobs)
-        return [effect.estimate for effect in analyse(pilot.sweep.folder, planned_only=True).effects]
+        return estimates_in(pilot.sweep.folder)
+
+
+def estimates_in(folder: Path) -> list[Estimate]:
+    return [effect.estimate for effect in analyse(folder, planned_only=True).effects]
 
 
 def _shortened(spec: RunSpec, job: Job, root: Path) -> RunSpec:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -162,7 +161,7 @@ class Logs:
                     )
                 done += file.size
             conversations.finish()
-        self.omissions.notes += self._notes(Counter(log.kind for _, log in logs))
+        self.omissions.notes += self._notes(list(dict.fromkeys(log.kind for _, log in logs)))
 
     def _add(self, entry: Entry, path: Path) -> None:
         if isinstance(entry, LeftOut):
@@ -174,9 +173,9 @@ class Logs:
         else:
             self.omissions.count(MEDIA)
 
-    def _notes(self, kinds: Counter[str]) -> Iterator[str]:
+    def _notes(self, kinds: Sequence[str]) -> Iterator[str]:
         found = self.conversations
-        yield f"Messages: {found.messages:,}; conversations: {len(found.lots):,}; read as {some(list(kinds), 3)}"
+        yield f"Messages: {found.messages:,}; conversations: {len(found.lots):,}; read as {some(kinds, 3)}"
         if found.repeats:
             yield f"Messages that two files have, and that count once: {found.repeats:,}"
         if found.rare_speakers:

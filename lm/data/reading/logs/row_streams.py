@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from lm.data.config import DataConfig
+from lm.data.config import FIELD_KEYS, DataConfig
 from lm.data.reading.fields import plain_name
 from lm.data.reading.files import Streams
 from lm.data.reading.formats import FORMATS, LATEST_EDITION, OpenFile
@@ -20,7 +20,7 @@ LISTS_OF_CHATS = "chats", "left_chats", "list"  # Telegram's, for a whole accoun
 
 class _Wanted:
     def __init__(self, config: DataConfig) -> None:
-        given = config.text_field, config.speaker_field, config.time_field, config.channel_field
+        given = (getattr(config, key) for key in FIELD_KEYS)
         self.names = KNOWN | {bare_name(part) for name in given if name for part in (name, name.partition(".")[0])}
 
     def __contains__(self, name: object) -> bool:
