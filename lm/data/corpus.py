@@ -18,7 +18,7 @@ from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.placeholders import SYMBOLS
 from lm.data.reading.first_edition import FirstReader
 from lm.data.reading.passages import Passage
-from lm.data.reading.reader import Reader, SecondReader
+from lm.data.reading.reader import Reader, SecondReader, ThirdReader
 from lm.data.reading.sources import find_source
 from lm.data.speakers import Cast, name_among, usual_name
 from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Ledger
@@ -32,7 +32,7 @@ from lm.errors import UserError
 from lm.files import file_digest, read_json, user_path, write_json
 from lm.source import code_behind
 
-READERS: dict[int, type[Reader]] = {reader.edition: reader for reader in (Reader, SecondReader, FirstReader)}
+READERS: dict[int, type[Reader]] = {reader.edition: reader for reader in (Reader, ThirdReader, SecondReader, FirstReader)}
 LARGEST_TRIAL_SHARE = 0.1
 EARLIER_READING = (
     "This run keeps the tokens that it started with, which an earlier lm made. A new run would read the text "

@@ -155,7 +155,7 @@ class ChatReader:
         if not (text := "\n".join(filter(None, [text, *map(call_text, calls)]))):
             self.omissions.count("Left out messages without text")
             return None
-        marks = [fields.use(name) for name in fields.filled(MARK_FIELDS[self.edition])]
+        marks = [fields.use(name) for name in fields.filled(MARK_FIELDS[min(self.edition, 3)])]
         if any(is_false(mark) or is_zero(mark) for mark in marks):
             self.omissions.count("Masked turns that are marked as bad, so they are context and not trained on", text)
             return MarkedTurn(clean(text), clean(role.strip()))

@@ -18,7 +18,7 @@ from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json, r
 from lm.data.reading.tables import find_separator, read_rows, read_table
 
 # A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
-LATEST_EDITION = 3
+LATEST_EDITION = 4
 ARCHIVE = ".zip"
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,

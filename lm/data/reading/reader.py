@@ -115,6 +115,12 @@ class Reader:
         return self._records.passages(record)
 
 
+class ThirdReader(Reader):
+    """For the stored runs of lm 0.3."""
+
+    edition = 3
+
+
 class SecondReader(Reader):
     """For stored runs. It knows no logs, no zips and fewer shapes, and never doubts a one-column table's quotes."""
 
