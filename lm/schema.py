@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Annotated, Any
 
-from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.config import READING_KEYS, DataConfig, TokenizerConfig
 from lm.errors import UserError, require, require_positive
 from lm.keys import Kind, OneOf, Unit, flatten, marks_of, require_choices
 from lm.model.config import ModelConfig
@@ -208,6 +208,11 @@ BUDGET_KEYS = keys_of(Kind.BUDGET)
 BUDGETS = tuple(key.removeprefix("train.") for key in BUDGET_KEYS)
 UNITS = {key: mark for key, marks in MARKS.items() for mark in marks if isinstance(mark, Unit)}
 PATH_KEYS = keys_of(Kind.PATH)
+# What a model passes on to a run that starts from it, beside its own model.* and ideas.
+INHERITED_KEYS = (
+    *("loss.ignore_roles", "loss.ignore_symbols", "tokenizer.symbols", "loss.z_loss", "train.batch_size"),
+    *(f"data.{name}" for name in READING_KEYS),
+)
 
 
 def settings_of(config: Config | Mapping[str, Any]) -> Settings:

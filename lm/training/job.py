@@ -94,6 +94,7 @@ class Job:
     timing_key: str = ""  # equal for jobs whose steps are the same work
 
     code_hash: str = ""
+    start_digest: str | None = None  # of the stored weights that it starts from
     id: str = ""
     folder: RunFolder = field(default_factory=lambda: RunFolder(Path()))
 
