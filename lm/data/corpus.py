@@ -269,7 +269,7 @@ def _write(
         split_method=split.method,
         overlap=shared_fraction(train, val, tokenizer, val_text.bytes / len(val)),
         loses_text=may_lose_text and loses_text(tokenizer, split.val("Checking")),
-        roles=list(train_text.turns),
+        roles=sorted(train_text.turns, key=lambda role: -train_text.trained_roles[role]),
         marked_roles=[role for role in train_text.turns if role not in train_text.trained_roles],
         notes=split.notes,
     )

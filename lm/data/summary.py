@@ -35,7 +35,7 @@ class Summary:
     split_method: str
     overlap: float
     loses_text: bool  # the tokenizer does
-    roles: list[str]  # in the training text
+    roles: list[str]  # in the training text, starting with the one who has the most trained text
     marked_roles: list[str]  # whose turns are all marked as bad
     notes: list[str]  # on how the text was read
 

@@ -39,7 +39,7 @@ class Ledger:
     def __init__(self) -> None:
         self.bytes = 0
         self.turns: Counter[str] = Counter()  # by speaker, in order of first appearance
-        self.trained_roles: set[str] = set()  # those with a turn that is not marked as bad
+        self.trained_roles: Counter[str] = Counter()  # the characters in their turns that are not marked as bad
         self.hash = hashlib.sha256()  # of the exact text, with its documents and speakers
         self.keys = np.empty(0, np.uint64)  # of each document's content
         self.lengths = np.empty(0, np.int64)  # in characters
@@ -56,7 +56,7 @@ class Ledger:
                     self.turns[passage.role] += 1
                     self.hash.update(b"\xfe" + passage.role.encode() + b"\xfd")
                     if not isinstance(passage, MarkedTurn):
-                        self.trained_roles.add(passage.role)
+                        self.trained_roles[passage.role] += len(passage.text)
                 encoded = passage.text.encode()
                 self.hash.update(encoded)
                 content.add(passage.text)

@@ -78,7 +78,10 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     if config.fresh_part is not None:
         train, val = hold_out(train, config.fresh_part, earlier)
         method = f"part {config.fresh_part} of the training text"
-    has_placeholders = any(each.logs.conversations.placeholders.total() for each in readers)
+    logs = [each.logs.conversations for each in readers]
+    # Before the fourth edition, a log without a link or the like got no tokens for them.
+    used = (log.messages if reader.edition > 3 else log.placeholders.total() for log in logs)
+    has_placeholders = config.placeholders and any(used)
     return Split(train, val, method, surveys[0].documents.bytes, warnings, readers[0].omissions.notes, has_placeholders)
 
 
