@@ -30,7 +30,7 @@ MINUTES = 5
 PASSAGES_SHOWN = 200
 # The flags that only some kinds of evaluation read.
 FLAGS = {
-    "score": ("data", "stride", "ignore_roles"),
+    "score": ("data", "stride", "ignore_roles", "include_seen"),
     "memorization": ("data", "memorization", "minutes"),
     "tasks": ("tasks", "limit", "fewshot", "download", "no_chat_template"),
 }
@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reading_flags(parser)
     add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
     add("--ignore-roles", nargs="+", metavar="ROLE", help="also score without these turns; default: as in training")
+    add("--include-seen", action="store_true", default=None, help="also score what the model was trained on")
     add("--device", default="cpu", help="cpu (default), cuda or mps")
     add("--json", action="store_true", help="print one JSON object")
     add_plugin_flag(parser)
@@ -93,23 +94,29 @@ def _check_flags(args: argparse.Namespace, kind: str) -> None:
 
 
 def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
+    from lm.data.summary import UNKNOWN_PAST, percent
     from lm.inference.evaluation import evaluate
 
     data = data_from_flags(args, args.data) if args.data else None
-    found = evaluate(model, args.run, data, ignore_roles=args.ignore_roles, stride=args.stride)
+    found = evaluate(model, args.run, data, args.ignore_roles, args.stride, bool(args.include_seen))
     scores = [("", "", found.whole)]
     if found.trained:
         scores = [("Trained tokens: ", "_trained", found.trained), ("All tokens: ", "", found.whole)]
     context = model.model.config.reach
-    figures: dict[str, Any] = {}
+    figures: dict[str, Any] = {"left_out": found.left_out, "seen": found.seen, "unknown_past": found.unknown_past}
+    label = f"; flattered, since it was trained on {percent(found.seen)} of this text" if found.seen else ""
+    label += f"; {UNKNOWN_PAST}" if found.unknown_past else ""
     lines = []
     for title, suffix, score in scores:
         numbers = {"loss": score.loss, "perplexity": score.perplexity, "bpb": score.bits_per_byte}
         figures |= {key + suffix: n for key, n in (numbers | {"tokens": score.tokens, "bytes": score.bytes}).items()}
         lines += [
-            f"{title}{numbers['bpb']:.4f} bits per byte, loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}",
+            f"{title}{numbers['bpb']:.4f} bits per byte, loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}"
+            + label,
             f"over {score.tokens:,} tokens and {score.bytes:,} bytes, in windows of {context} every {found.stride}",
         ]
+    if found.left_out:
+        lines.append(f"Left out: {percent(found.left_out)} of the text, which the model was trained on.")
     return figures | {"context": context, "stride": found.stride}, lines
 
 

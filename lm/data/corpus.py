@@ -7,13 +7,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from lm.console import warn
 from lm.data import token_streams as streams
-from lm.data.cache import TOKENS, TOKENS_VERSION, cached, digest, find_cached
+from lm.data.cache import TOKENS, TOKENS_VERSION, cache_root, cached, digest, find_cached
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.placeholders import SYMBOLS
 from lm.data.reading.first_edition import FirstReader
@@ -21,10 +23,11 @@ from lm.data.reading.passages import Passage
 from lm.data.reading.reader import Reader, SecondReader, ThirdReader
 from lm.data.reading.sources import find_source
 from lm.data.speakers import Cast, name_among, usual_name
-from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Ledger
-from lm.data.splitting.set_aside import choose_aside, edges_among
-from lm.data.splitting.split import Split, split_text, survey
-from lm.data.summary import LOSSY, Summary, loses_text, shared_fraction, skipped_files, unknown_roles
+from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, Ledger
+from lm.data.splitting.seen import Scored, Text
+from lm.data.splitting.set_aside import choose_aside, edges_among, tokens_for_mixer
+from lm.data.splitting.split import Split, nothing_new, split_text, survey
+from lm.data.summary import Summary, lost_share, skipped_files, unknown_roles
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import SentencePieceTokenizer, load_tokenizer, read_tokenizer
 from lm.data.tokenizers.training import train_tokenizer
@@ -32,11 +35,12 @@ from lm.errors import UserError
 from lm.files import file_digest, read_json, user_path, write_json
 from lm.source import code_behind
 
-READERS: dict[int, type[Reader]] = {reader.edition: reader for reader in (Reader, ThirdReader, SecondReader, FirstReader)}
-LARGEST_TRIAL_SHARE = 0.1
+READERS: dict[int, type[Reader]] = {
+    reader.edition: reader for reader in (Reader, ThirdReader, SecondReader, FirstReader)
+}
 EARLIER_READING = (
-    "This run keeps the tokens that it started with, which an earlier lm made. A new run would read the text "
-    "more completely, as `lm data` shows."
+    "This run keeps the tokens that it started with, which an earlier lm made. A new run may read, split and score "
+    "the text in another way, as `lm data` shows."
 )
 
 
@@ -48,18 +52,21 @@ class Corpus:
     train: np.ndarray
     val: np.ndarray
     fingerprint: str  # of the tokens and the tokenizer
-    val_fingerprint: str  # of the validation text, so equal across tokenizers
+    val_fingerprint: str  # of the validation text that is scored, so equal across tokenizers
     symbols: list[str]
     summary: Summary
     warnings: list[str]
     train_marked: np.ndarray  # the edges of the placeholders, and of the turns that their file marks as bad
     val_marked: np.ndarray
+    val_scored: Scored
+    train_is_new: np.ndarray  # for each token, whether it is new to the starting model
     edition: int  # of the reader
     cache_key: str
     folder: Path  # in the cache
     stamps: dict[Path, object] = field(default_factory=dict)  # of the files, as they were when it was prepared
     aside: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # neither trained on nor scored
     aside_marked: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    aside_scored: Scored | None = None
 
     @property
     def val_bytes(self) -> int:
@@ -83,34 +90,66 @@ class Corpus:
         """Since it was prepared."""
         return [file for file, stamp in self.stamps.items() if _stamp(file) != stamp]
 
+    def text(self, tokens: np.ndarray) -> Text:
+        return Text(tokens, self.tokenizer, self.summary.roles)
+
+    def inherited(self) -> History:
+        return History.load(self.folder / INHERITED_FILE)
+
     def with_text_aside(self) -> "Corpus":
-        chosen = choose_aside(self.train, self.tokenizer.eod_id)
-        return replace(
-            self,
-            train=self.train[~chosen],
-            train_marked=edges_among(self.train_marked, ~chosen),
-            aside=self.train[chosen],
-            aside_marked=edges_among(self.train_marked, chosen),
-        )
+        rest, tokens, marked, scored = self._set_aside(tokens_for_mixer(len(self.train)), self.edition > 3)
+        return replace(rest, aside=tokens, aside_marked=marked, aside_scored=scored)
 
     def for_trials(self) -> "Corpus":
-        """The end of the training text in place of the validation text, to choose settings without seeing that."""
-        size = max(2, min(len(self.val), int(LARGEST_TRIAL_SHARE * len(self.train))))
-        train, val = self.train[:-size], self.train[-size:]
-        if len(train) < 2:
-            raise UserError("The training text is too short to hold out a part of it. Add text, or set optim.lr.")
-        summary = replace(self.summary, val_bytes=max(1, streams.count_text(val[1:], self.tokenizer)[1]))
+        """With a part of the training text in place of the validation text, to choose settings without seeing that."""
+        rest, tokens, marked, scored = self._set_aside(len(self.val), only_unseen=True)
+        if not scored:
+            raise UserError(
+                "optim.lr=auto scores its trials on training text that is new to the model, and there is too little "
+                "of that. Add text, or set optim.lr."
+            )
+        held_out = digest(self.fingerprint, hashlib.sha256(tokens.data).hexdigest(), scored.fingerprint)
         return replace(
-            self,
-            train=train,
-            val=val,
-            fingerprint=digest(self.fingerprint, size, "trial"),
-            val_fingerprint=digest(self.fingerprint, size, "held out"),
-            summary=summary,
+            rest,
+            val=tokens,
+            val_marked=marked,
+            val_scored=scored,
+            fingerprint=digest(held_out, "trial"),
+            val_fingerprint=held_out,
+            summary=replace(self.summary, val_bytes=scored.bytes, left_out=scored.left_out),
             warnings=[],
-            train_marked=streams.edges_within(self.train_marked, 0, len(train)),
-            val_marked=streams.edges_within(self.train_marked, len(train), len(self.train)),
         )
+
+    def _set_aside(self, wanted: float, only_unseen: bool) -> tuple["Corpus", np.ndarray, np.ndarray, Scored | None]:
+        """The corpus without about so many training tokens; those; their marks; and which can be scored, if any."""
+        chosen = choose_aside(self.train, self.tokenizer.eod_id, self.train_is_new, wanted)
+        kept = ~chosen
+        tokens = self.train[chosen]
+        scored = None
+        if len(tokens) > 1:
+            text = self.text(tokens)
+            known = [self.inherited().passages, self.text(self.train[kept]).hashes()] if only_unseen else []
+            scored = text.without(*known)
+            if scored.is_empty and only_unseen:  # the text has all of it twice, so its copies go too
+                kept &= self.text(self.train).without(text.hashes()).flags | (np.arange(len(kept)) == 0)
+                scored = text.without(known[0], self.text(self.train[kept]).hashes())
+            if scored.is_empty or 2 * kept.sum() < len(kept):
+                return self, tokens[:0], self.train_marked[:0], None
+        rest = replace(
+            self,
+            train=self.train[kept],
+            train_marked=edges_among(self.train_marked, kept),
+            train_is_new=self.train_is_new[kept],
+        )
+        return rest, tokens, edges_among(self.train_marked, chosen), scored
+
+
+class Encoded(NamedTuple):
+    tokens: np.ndarray
+    bytes: int
+    marked: np.ndarray  # as `Corpus.val_marked`
+    roles: list[str]
+    lost: float  # the share of the text that the tokenizer loses
 
 
 @functools.cache
@@ -129,15 +168,16 @@ def prepare(
     """Split and tokenize the text, or find that done in the cache. `existing` overrides the tokenizer settings.
 
     `fingerprint` is a stored run's. If an earlier edition of the reader gives those tokens, they are the result.
-    `earlier` is what the starting model has met, so that it is not scored on its training text.
+    `earlier` is what the starting model has met, so that it is not scored on its training text. A stored run may have
+    been split without knowing that.
     """
     if existing is None and tokenizer.path is not None:
         path = user_path(tokenizer.path)
         existing = read_tokenizer(path / SentencePieceTokenizer.file_name if path.is_dir() else path)
     if fingerprint:
-        for edition in READERS:
+        for history, edition in product([earlier, UNKNOWN_HISTORY] if earlier else [earlier], READERS):
             with suppress(UserError):  # one edition may refuse what another reads
-                if (corpus := _prepare(data, tokenizer, existing, earlier, edition)).fingerprint == fingerprint:
+                if (corpus := _prepare(data, tokenizer, existing, history, edition)).fingerprint == fingerprint:
                     return corpus
     return _prepare(data, tokenizer, existing, earlier, Reader.edition)
 
@@ -161,18 +201,31 @@ def find_prepared(cache_key: str, symbols: Sequence[str]) -> Corpus | None:
     return _open(folder, cache_key, symbols) if folder else None
 
 
-def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> tuple[np.ndarray, int, np.ndarray]:
-    """All of `data.path`, laid out like `Corpus.val`; its length in bytes; and the edges of its marked turns."""
+def cached_training_tokens(fingerprint: str | None, tokenizer: Tokenizer) -> tuple[np.ndarray, History] | None:
+    """Those of the corpus with this fingerprint, and its documents, whichever lm left them in the cache."""
+    for file in cache_root().glob(f"{TOKENS}/[!.]*/corpus.json"):
+        with suppress(OSError, KeyError, UserError):
+            is_it = read_json(file, TOKENS_VERSION)["fingerprint"] == fingerprint
+            if is_it and (folder := find_cached(TOKENS, file.parent.name)):
+                return streams.open_tokens(folder / "train.bin", tokenizer), History.load(folder / HISTORY_FILE)
+    return None
+
+
+def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> Encoded:
+    """All of `data.path`, laid out like `Corpus.val`."""
     reader = Reader(find_source("data.path", data.path, data.sha256), data)
     [found] = survey(reader)
-    passages = streams.in_own_names(reader.passages("Tokenizing"), tokenizer)
+    documents = found.documents
+    passages = streams.in_own_names(reader.passages("Tokenizing"), tokenizer, reader.edition)
     edges = array("q")
     tokens = np.concatenate(list(streams.encode_marked(passages, tokenizer, edges)))
-    for warning in skipped_files([reader.source]) + found.warnings + unknown_roles(tokenizer, found.documents):
+    for warning in (
+        skipped_files([reader.source]) + found.warnings + unknown_roles(tokenizer, reader.edition, documents)
+    ):
         warn(warning)
-    if loses_text(tokenizer, reader.passages("Checking")):
-        warn(LOSSY)
-    return tokens, found.documents.bytes, streams.with_placeholders_marked(edges, tokens, tokenizer)
+    marked = streams.with_placeholders_marked(edges, tokens, tokenizer)
+    lost = lost_share(tokenizer, reader.passages("Checking"))
+    return Encoded(tokens, documents.bytes, marked, list(documents.turns), lost)
 
 
 def _prepare(
@@ -193,9 +246,7 @@ def _prepare(
     def build(folder: Path) -> None:
         split = split_text(data, [READERS[edition](source, data) for source in sources], earlier)
         tokenizer = _tokenizer_for(split, wanted, existing)
-        _write(folder, split, tokenizer, edition, data, may_lose_text=existing is not None)
-        if earlier:
-            earlier.save(folder / INHERITED_FILE)
+        _write(folder, split, tokenizer, edition, data, earlier)
         if key() != key_at_start:
             raise UserError(f"{sources[0].name} changed while it was being read. Run again, or train on a copy.")
 
@@ -224,12 +275,10 @@ def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | 
     return tokenizer
 
 
-def _write(
-    folder: Path, split: Split, tokenizer: Tokenizer, edition: int, data: DataConfig, may_lose_text: bool
-) -> None:
+def _write(folder: Path, split: Split, tokenizer: Tokenizer, edition: int, data: DataConfig, earlier: History) -> None:
     def write(file: Path, passages: Iterable[Passage]) -> tuple[np.ndarray, np.ndarray]:
         if edition > 1:
-            passages = streams.in_own_names(passages, tokenizer)
+            passages = streams.in_own_names(passages, tokenizer, edition)
         edges = array("q")
         streams.write_tokens(file, streams.encode_marked(passages, tokenizer, edges))
         tokens = streams.open_tokens(file, tokenizer)
@@ -244,6 +293,13 @@ def _write(
     train, train_marked = write(train_file, train_text.watch(split.train("Tokenizing")))
     val, val_marked = write(val_file, val_text.watch(split.val("Holding out")))
     train_documents, train_bytes = len(train_text.keys), train_text.bytes
+    lost = lost_share(tokenizer, split.val("Checking"))
+    # Before the training text is cut, so that runs on more and less of it are scored alike.
+    hashes = Text(train, tokenizer, train_text.turns).hashes()
+    unseen = Text(val, tokenizer, val_text.turns).without(hashes, earlier.passages)
+    scored = unseen if edition > 3 else Scored.all_of(streams.text_sizes(val, tokenizer, []))
+    if scored.left_out and scored.is_empty:
+        raise nothing_new(split.val_source)
     uncut = len(train)
     if data.max_tokens and data.max_tokens < len(train):
         train_marked = streams.edges_in_sample(train_marked, train, tokenizer.eod_id, data.max_tokens)
@@ -256,19 +312,24 @@ def _write(
         train_documents, train_bytes = streams.count_text(train, tokenizer)
     tokenizer.save(folder)
     History.of(train_text, val_text).save(folder / HISTORY_FILE)
-    np.save(folder / "train_marked.npy", train_marked)
-    np.save(folder / "val_marked.npy", val_marked)
+    earlier.save(folder / INHERITED_FILE)
+    is_new = np.ones(len(train), bool)
+    if edition > 3 and len(earlier.passages):
+        is_new = Text(train, tokenizer, train_text.turns).without(earlier.passages).flags
+    np.savez_compressed(folder / "marks.npz", train_marked, val_marked, is_new, scored.flags, scored.sizes)
 
     summary = Summary(
         train_documents=train_documents,
         train_bytes=train_bytes,
         train_tokens=len(train),
         val_documents=len(val_text.keys),
-        val_bytes=val_text.bytes,
-        val_tokens=len(val),
+        val_bytes=scored.bytes if scored.left_out else val_text.bytes,
+        val_tokens=int(scored.flags.sum()) + 1,
         split_method=split.method,
-        overlap=shared_fraction(train, val, tokenizer, val_text.bytes / len(val)),
-        loses_text=may_lose_text and loses_text(tokenizer, split.val("Checking")),
+        left_out=scored.left_out,
+        overlap=unseen.left_out - scored.left_out,
+        unknown_past=bool(earlier.has_gaps),
+        lost=lost,
         roles=sorted(train_text.turns, key=lambda role: -train_text.trained_roles[role]),
         marked_roles=[role for role in train_text.turns if role not in train_text.trained_roles],
         notes=split.notes,
@@ -276,12 +337,15 @@ def _write(
     contents = [tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)]
     if len(train_marked) or len(val_marked):  # without any, the fingerprint is that of stored runs
         contents += [hashlib.sha256(edges.astype("<i8").tobytes()).hexdigest() for edges in (train_marked, val_marked)]
-    warnings = split.warnings + unknown_roles(tokenizer, train_text, val_text) + summary.warnings()
+    if edition > 3:  # so that no run of an earlier lm passes for one that leaves passages out
+        contents.append(scored.fingerprint)
+    val_fingerprint = val_text.hash.hexdigest()
+    warnings = split.warnings + unknown_roles(tokenizer, edition, train_text, val_text) + summary.warnings()
     record = {
         "edition": edition,
         "tokenizer": tokenizer.kind,
         "fingerprint": digest(*contents),
-        "val_fingerprint": val_text.hash.hexdigest(),
+        "val_fingerprint": digest(val_fingerprint, scored.fingerprint) if scored.fingerprint else val_fingerprint,
         "summary": asdict(summary),
         "warnings": warnings if edition == Reader.edition else [EARLIER_READING, *warnings],
     }
@@ -293,6 +357,8 @@ def _open(folder: Path, cache_key: str, symbols: Sequence[str]) -> Corpus:
     tokenizer = load_tokenizer(folder, record["tokenizer"])
     for symbol in symbols:
         tokenizer.token_id(symbol)  # refuses a symbol that an existing tokenizer would cut up
+    with np.load(folder / "marks.npz") as stored:
+        train_marked, val_marked, is_new, flags, sizes = stored.values()
     return Corpus(
         tokenizer=tokenizer,
         train=streams.open_tokens(folder / "train.bin", tokenizer),
@@ -302,8 +368,10 @@ def _open(folder: Path, cache_key: str, symbols: Sequence[str]) -> Corpus:
         symbols=list(symbols),
         summary=Summary(**record["summary"]),
         warnings=record["warnings"],
-        train_marked=np.load(folder / "train_marked.npy"),
-        val_marked=np.load(folder / "val_marked.npy"),
+        train_marked=train_marked,
+        val_marked=val_marked,
+        val_scored=Scored(flags, sizes, record["summary"]["left_out"]),
+        train_is_new=is_new,
         edition=record["edition"],
         cache_key=cache_key,
         folder=folder,

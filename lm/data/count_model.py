@@ -23,7 +23,7 @@ def count_losses(corpus: Corpus) -> np.ndarray:
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as stored:
         return stored["nats"]
     nats = -np.log(probabilities(corpus.train[-MOST_TOKENS:], corpus.val, corpus.tokenizer.vocab_size))
-    nats[0] = 0  # no target
+    nats *= corpus.val_scored.flags
     with suppress(OSError), atomic(file) as draft, draft.open("wb") as out:
         np.savez(out, nats=nats)
     return nats

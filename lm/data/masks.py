@@ -7,7 +7,8 @@ import numpy as np
 
 from lm.data.corpus import Corpus
 from lm.data.speakers import usual_name
-from lm.data.token_streams import chunks, count_text, followed_by, positions_of
+from lm.data.splitting.seen import Scored
+from lm.data.token_streams import chunks, followed_by, positions_of
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
 
@@ -106,18 +107,19 @@ def _trained_flags(
 
 
 def trained_tokens(
-    tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges = ()
+    tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges, among: Scored
 ) -> TrainedTokens | None:
     """None where nothing is masked, or no text is left."""
     if not (symbols or roles or len(marked)):
         return None
-    flags = _trained_flags(tokens, tokenizer, symbols, roles, marked)
-    size = count_text(tokens[flags], tokenizer)[1] if flags.any() else 0
+    flags = _trained_flags(tokens, tokenizer, symbols, roles, marked) & among.flags
+    size = int(among.sizes[flags].sum())
     return TrainedTokens(flags, int(flags.sum()), size) if size else None
 
 
 def trained_in_validation(corpus: Corpus, symbols: Sequence[str], roles: Sequence[str]) -> TrainedTokens | None:
-    return trained_tokens(corpus.val, corpus.tokenizer, symbols, corpus.own_roles(roles), corpus.val_marked)
+    roles = corpus.own_roles(roles)
+    return trained_tokens(corpus.val, corpus.tokenizer, symbols, roles, corpus.val_marked, corpus.val_scored)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,8 +128,8 @@ class Parts:
 
     labels: np.ndarray  # each token's part
     masks: list[list[Mask]]  # for each part
-    counted: np.ndarray  # for each token, whether it is a target and not marked as bad
-    sizes: np.ndarray  # each token's bytes
+    counted: np.ndarray  # for each token, whether it is scored and not marked as bad
+    sizes: np.ndarray  # each token's bytes, if it is scored
 
     def totals(self, values: np.ndarray | int) -> list[float]:
         """By part, of a value for each token."""
@@ -142,9 +144,8 @@ def validation_parts(corpus: Corpus) -> Parts:
         labels[covered] = len(masks) + pieces
         # A mask that covers nothing here still gets a part, which shows that it was looked for.
         masks += [[*masks[part], mask] for part in divided] or [[mask]]
-    ids, places = np.unique(corpus.val, return_inverse=True)
-    sizes = np.array([len(corpus.tokenizer.token_bytes(int(id))) for id in ids])[places]
-    return Parts(labels, masks, _trained_flags(corpus.val, corpus.tokenizer, [], [], corpus.val_marked), sizes)
+    counted = _trained_flags(corpus.val, corpus.tokenizer, [], [], corpus.val_marked) & corpus.val_scored.flags
+    return Parts(labels, masks, counted, corpus.val_scored.sizes.astype(np.int64))
 
 
 def _masked_tokens(corpus: Corpus) -> Iterator[tuple[Mask, np.ndarray]]:

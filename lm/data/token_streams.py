@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from lm.data.reading.passages import MarkedTurn, Passage, cut
-from lm.data.speakers import name_among
+from lm.data.speakers import SOMEONE, name_among
 from lm.data.splitting.held_out import shuffled
 from lm.data.tokenizers.base import Tokenizer
 
@@ -34,9 +34,14 @@ def write_tokens(path: Path, arrays: Iterable[np.ndarray]) -> None:
         file.writelines(array.tobytes() for array in arrays)
 
 
-def in_own_names(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[Passage]:
-    """With each speaker called what the tokenizer calls them."""
-    own_name = cache(partial(name_among, known=tokenizer.roles))
+def role_for(name: str, tokenizer: Tokenizer, edition: int) -> str:
+    """What the tokenizer calls a speaker. Since the fourth edition, a stranger is one of a log's rare speakers."""
+    is_rare = edition > 3 and not tokenizer.knows(name) and SOMEONE in tokenizer.roles
+    return SOMEONE if is_rare else name_among(name, tokenizer.roles)
+
+
+def in_own_names(passages: Iterable[Passage], tokenizer: Tokenizer, edition: int) -> Iterator[Passage]:
+    own_name = cache(partial(role_for, tokenizer=tokenizer, edition=edition))
     for passage in passages:
         name = passage.role and own_name(passage.role)
         yield passage if name == passage.role else passage._replace(role=name)
@@ -116,13 +121,18 @@ def followed_by(tokens: np.ndarray, positions: np.ndarray, ids: list[int]) -> np
     return positions
 
 
-def without_preambles(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
-    """Without what a chat format puts before every chat, such as a default system message."""
-    documents = positions_of(tokens, [tokenizer.eod_id])
-    kept = np.ones(len(tokens), bool)
-    for preamble in {tuple(tokenizer.document_start(role)) for role in tokenizer.roles}:
-        kept[followed_by(tokens, documents, list(preamble))[:, None] + np.arange(1, len(preamble))] = False
-    return tokens[kept]
+def text_sizes(tokens: np.ndarray, tokenizer: Tokenizer, roles: Iterable[str]) -> np.ndarray:
+    """The bytes of text in each token. What a chat format spells around the turns of `roles` is no text."""
+    by_id = [len(tokenizer.token_bytes(id)) for id in range(tokenizer.vocab_size)]
+    sizes = np.array(by_id, np.min_scalar_type(max(by_id)))[tokens]
+    places_of = cache(lambda id: np.flatnonzero(tokens == id))
+    end = tokenizer.turn_end()
+    for role in roles:
+        start = tokenizer.turn_start(role)
+        for ids in tokenizer.document_start(role) + start, end + start, [*end, tokenizer.eod_id]:
+            if any(by_id[id] for id in ids):
+                sizes[followed_by(tokens, places_of(ids[0]), ids)[:, None] + np.arange(len(ids))] = 0
+    return sizes
 
 
 def count_text(tokens: np.ndarray, tokenizer: Tokenizer) -> tuple[int, int]:

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from lm.console import progress
 from lm.data.config import DataConfig
 from lm.data.corpus import Corpus, encode_for_scoring
-from lm.data.masks import trained_in_validation, trained_tokens
+from lm.data.masks import trained_tokens
 from lm.data.speakers import name_among
+from lm.data.splitting.seen import Scored, Text
+from lm.data.summary import require_lossless
 from lm.errors import UserError, require
 from lm.inference.language_model import LanguageModel
 from lm.inference.scoring import Score, losses_by_token, windows
 from lm.storage.folder import RunFolder
 from lm.storage.model_folder import find_model
 from lm.storage.records import Damaged
-from lm.storage.texts import corpus_of
+from lm.storage.texts import corpus_of, history_of
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,18 @@ class Evaluation:
     whole: Score
     trained: Score | None  # without the masked tokens, if there are any
     stride: int
+    left_out: float  # the share of the text that the model was trained on, and that is not scored
+    seen: float  # the share that it was trained on, and that is scored all the same
+    unknown_past: bool
 
 
 def evaluate(
-    model: LanguageModel, path: str, data: DataConfig | None, ignore_roles: list[str] | None, stride: int | None
+    model: LanguageModel,
+    path: str,
+    data: DataConfig | None,
+    ignore_roles: list[str] | None,
+    stride: int | None,
+    include_seen: bool = False,
 ) -> Evaluation:
     """`path` is the model's. The masks are those of its training, unless roles are named."""
     context = model.model.config.reach
@@ -35,22 +45,39 @@ def evaluate(
     symbols = loss.get("ignore_symbols", [])
     roles = ignore_roles or loss.get("ignore_roles", list(model.cast.masked))
     if data:
-        tokens, size, marked = encode_for_scoring(data, model.tokenizer)
+        tokens, size, marked, speakers, lost = encode_for_scoring(data, model.tokenizer)
         roles = [name_among(role, model.tokenizer.roles) for role in roles]
-        trained = trained_tokens(tokens, model.tokenizer, symbols, roles, marked)
+        text = Text(tokens, model.tokenizer, speakers)
+        history = history_of(path)
+        scored, seen, unknown_past = text.without(history.passages), 0.0, bool(history.has_gaps)
+        if include_seen:
+            scored, seen = Scored.all_of(text.sizes), scored.left_out
     else:
         corpus = own_corpus(model, path)
-        tokens, size = corpus.val, corpus.val_bytes
-        trained = trained_in_validation(corpus, symbols, roles)
+        tokens, size, marked, scored = corpus.val, corpus.val_bytes, corpus.val_marked, corpus.val_scored
+        roles = corpus.own_roles(roles)
+        lost, seen, unknown_past = corpus.summary.lost, corpus.summary.overlap, corpus.summary.unknown_past
+        if include_seen and scored.left_out:
+            scored, seen = Scored.all_of(corpus.text(tokens).sizes), scored.left_out
+            size = scored.bytes
+    require_lossless(lost, f"The tokenizer of {path}", "Score it on text like its own.")
+    if scored.left_out and scored.is_empty:
+        raise UserError(
+            f"{path} was trained on all of this text, so there is nothing to score it on. "
+            "Give it other text, or add --include-seen to see how well it remembers."
+        )
+    trained = trained_tokens(tokens, model.tokenizer, symbols, roles, marked, scored)
     if ignore_roles and not trained:
         raise UserError(f"--ignore-roles {' '.join(ignore_roles)} leaves no text to score. Name fewer roles.")
-    parts = windows(len(tokens), context, stride)
-    with progress("Scoring", len(tokens) - 1) as update:
+
+    parts = [window for window in windows(len(tokens), context, stride) if scored.flags[window.targets].any()]
+    with progress("Scoring", sum(window.scored for window in parts)) as update:
         nats = losses_by_token(model.model, tokens, parts, on_progress=update)
-    whole = Score(float(nats.sum()), len(tokens) - 1, size)
-    if not trained or trained.count >= whole.tokens:
-        return Evaluation(whole, None, stride or context)
-    return Evaluation(whole, Score(float(nats[trained.flags].sum()), trained.count, trained.bytes), stride or context)
+    whole = Score(float(nats[scored.flags].sum()), int(scored.flags.sum()), scored.bytes if scored.left_out else size)
+    unmasked = None
+    if trained and trained.count < whole.tokens:
+        unmasked = Score(float(nats[trained.flags].sum()), trained.count, trained.bytes)
+    return Evaluation(whole, unmasked, stride or context, scored.left_out, seen, unknown_past)
 
 
 def own_corpus(model: LanguageModel, path: str) -> Corpus:

@@ -57,7 +57,8 @@ def _describe_corpus(plan: Plan, jobs: list[Job]) -> None:
         say(line)
     if any(job.model_facts.mixes for job in jobs):
         aside = len(plan.planner.with_text_aside(corpus).aside)
-        say(f"Set aside from training, to weigh what ideas mix in: {aside:,} tokens")
+        none = "nothing, since too little of the text is new to the model. Those weights stay as they are"
+        say(f"Set aside from training, to weigh what ideas mix in: {f'{aside:,} tokens' if aside else none}")
     passes = sorted(job.passes for job in jobs)
     say(f"Passes over the training text: {' to '.join(dict.fromkeys(f'{n:,.2f}' for n in (passes[0], passes[-1])))}")
     for warning in corpus.warnings:

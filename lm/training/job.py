@@ -151,14 +151,14 @@ def load_corpus(config: Config, fingerprint: str | None = None) -> Corpus:
         run = RunFolder(Path(continued))
         earlier = inherited(run)
         fingerprint = run.manifest().data_fingerprint if run.exists() else None
-    elif config.train.init_from and heeds_ancestors(config):
-        earlier = history_of(config.train.init_from, exactly=config.data.val_path is not None)
+    elif config.train.init_from:
+        earlier = history_of(config.train.init_from)
     tokenizer = find_model(source).tokenizer() if (source := earlier_model(config)) else None
     return prepare(config.data, config.tokenizer, tokenizer, fingerprint, earlier)
 
 
 def heeds_ancestors(config: Config) -> bool:
-    return bool(config.train.init_from) and config.data.hold_out_by != "position"
+    return bool(config.train.init_from)
 
 
 def planned_corpus(job: Job) -> Corpus:

@@ -1,7 +1,7 @@
 import gzip
 import json
+import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +14,6 @@ from lm.data.corpus import encode_for_scoring, prepare
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
 from lm.data.splitting.split import split_text
-from lm.data.summary import shared_fraction
 from lm.errors import UserError
 
 SMALL = TokenizerConfig(vocab_size=500)
@@ -73,7 +72,9 @@ def test_the_default_validation_text_is_capped(write):
     split=st.sampled_from(["auto", "documents", "tail"]),
 )
 def test_neither_part_is_ever_empty_and_nothing_is_lost(lengths, fraction, split, write, chat_corpus):
-    path = write("a.jsonl", [{"text": chr(0x430 + n) * length} for n, length in enumerate(lengths)])
+    rng = random.Random(0)
+    texts = [chr(0x430 + n) + "".join(rng.choices("абвгдежз", k=length - 1)) for n, length in enumerate(lengths)]
+    path = write("a.jsonl", [{"text": text} for text in texts])
     corpus = prepare(DataConfig(path=path, val_fraction=fraction, split=split), SMALL, chat_corpus.tokenizer)
     train, val = parts(corpus)
     assert all(train + val)
@@ -124,7 +125,7 @@ def test_the_same_text_saved_another_way_gives_the_same_tokens(data, texts, writ
 
 def test_chats_are_stored_as_encode_chat_lays_them_out(chats, chat_corpus, write):
     tokenizer = chat_corpus.tokenizer
-    tokens, size, _ = encode_for_scoring(DataConfig(path=write("a.jsonl", chats)), tokenizer)
+    tokens, size, *_ = encode_for_scoring(DataConfig(path=write("a.jsonl", chats)), tokenizer)
     turns = [[(message["role"], message["content"]) for message in chat["messages"]] for chat in chats]
     assert tokens.tolist() == [id for chat in turns for id in [tokenizer.eod_id, *tokenizer.encode_chat(chat)]]
     assert size == sum(len(text.encode()) for chat in turns for _, text in chat)
@@ -140,14 +141,14 @@ def test_a_foreign_tokenizer_is_used_and_its_faults_are_told(chats, prose, write
     corpus = prepare(data, stock)
     assert corpus.tokenizer.vocab_size == 50
     assert "spelt out as text: Dr. Ω, user" in corpus.warnings[0]
-    assert "loses some of this text" in corpus.warnings[1]
+    assert "loses 7.4% of this text" in corpus.warnings[1]
     with pytest.raises(UserError, match="'<url>' is"):
         prepare(data, replace(stock, symbols=["<url>"]))
 
 
 def test_ids_past_65535_are_stored_whole(write):
     characters = "".join(map(chr, range(0x20000, 0x20000 + 66_000)))
-    data = DataConfig(path=write("a.txt", characters), val_path=write("b.txt", characters[-50:]))
+    data = DataConfig(path=write("a.txt", characters), val_path=write("b.txt", characters[-1:-50:-1]))
     corpus = prepare(data, TokenizerConfig("char", 70_000))
     assert corpus.train.max() > 65_535
     assert parts(corpus)[0] == [characters]
@@ -158,36 +159,25 @@ def test_warnings_survive_the_cache(prose, write, tmp_path):
     write("photo.png", "x")
     first, second = (prepare(DataConfig(path=str(tmp_path)), TokenizerConfig()).warnings for _ in range(2))
     assert first == second
-    for warning, expected in zip(
-        first, ["photo.png", "vocabulary shrank", "% of the validation", "noisy"], strict=True
-    ):
+    for warning, expected in zip(first, ["photo.png", "vocabulary shrank", "noisy"], strict=True):
         assert expected in warning
-
-
-token_documents = st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=8), min_size=1, max_size=6)
-
-
-@given(train=token_documents, val=token_documents)
-def test_overlap_matches_a_plain_search(train, val):
-    def runs(document):
-        return [(start, tuple(document[start : start + 4])) for start in range(max(1, len(document) - 3))]
-
-    seen = {run for document in train for _, run in runs(document)}
-    shared = sum(len({start + i for start, run in runs(d) if run in seen for i in range(len(run))}) for d in val)
-    train_tokens, val_tokens = (np.concatenate([[0, *d] for d in part]).astype(np.uint16) for part in (train, val))
-    plain = SimpleNamespace(eod_id=0, roles=[])
-    assert shared_fraction(train_tokens, val_tokens, plain, bytes_per_token=12.5) == shared / sum(map(len, val))
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_tokens": 900}, {"split": "tail"}])
 def test_the_marked_tokens_are_those_of_the_marked_turns(settings, write):
+    rng = random.Random(0)
+
     def message(number):
         is_bad = number % 7 < 3
-        return {"role": "ab"[number % 2], "content": ("BAD " if is_bad else "OK ") * 5, "weight": int(not is_bad)}
+        return {
+            "role": "ab"[number % 2],
+            "content": "".join(rng.choices("BAD " if is_bad else "OK ", k=40)),
+            "weight": int(not is_bad),
+        }
 
     chats = [{"messages": [message(3 * row + n) for n in range(3)]} for row in range(100)]
     corpus = prepare(DataConfig(path=write("a.jsonl", chats), **settings), SMALL)
-    texts = [encode_for_scoring(DataConfig(path=write("a.jsonl", chats)), corpus.tokenizer)[::2]]
+    texts = [encode_for_scoring(DataConfig(path=write("a.jsonl", chats)), corpus.tokenizer)[:3:2]]
     for part in corpus, corpus.for_trials():
         texts += [(part.train, part.train_marked), (part.val, part.val_marked)]
     for tokens, edges in texts:
@@ -202,8 +192,8 @@ def test_the_marked_tokens_are_those_of_the_marked_turns(settings, write):
 
 
 def test_a_speaker_has_one_token_whatever_the_files_call_them(prose, write):
-    def chats(name, *pairs):
-        rows = [[{"role": role, "content": prose(9, n)} for role in pairs[n % len(pairs)]] for n in range(20)]
+    def chats(name, *pairs, start=0):
+        rows = [[{"role": role, "content": prose(9, start + n)} for role in pairs[n % len(pairs)]] for n in range(20)]
         return write(name, rows)
 
     usual, other = ("user", "assistant"), ("human", "gpt")
@@ -218,8 +208,8 @@ def test_a_speaker_has_one_token_whatever_the_files_call_them(prose, write):
     tuned = prepare(data, SMALL, theirs.tokenizer)
     assert (tuned.fingerprint, tuned.val_fingerprint) == (theirs.fingerprint, ours.val_fingerprint)
     assert sorted(encode_for_scoring(data, theirs.tokenizer)[0]) == sorted([*theirs.train, *theirs.val])
-    held_out = prepare(replace(data, val_path=chats("b.jsonl", other)), SMALL)
-    assert held_out.val.tolist() == held_out.train.tolist()
+    held_out = [prepare(replace(data, val_path=chats("b.jsonl", pair, start=20)), SMALL) for pair in (usual, other)]
+    assert held_out[0].val.tolist() == held_out[1].val.tolist()
 
 
 def test_a_plain_tokenizer_gains_roles_unless_told_not_to(data, chats, write):

@@ -15,6 +15,7 @@ from helpers import SMALL, config_of, job_of, runs_in, train
 import lm
 from lm.cli import main as lm_command
 from lm.data.masks import trained_in_validation, trained_tokens
+from lm.data.splitting.seen import Scored
 from lm.launch.measuring.rates import _score as trial_score
 from lm.storage.checkpoint import load_checkpoint
 from lm.training.job import load_corpus, training_batches
@@ -99,9 +100,10 @@ def test_a_rate_trial_is_judged_on_the_answers(run, masked):
 
 def test_no_masked_token_counts_wherever_a_trials_text_begins(masked):
     corpus = load_corpus(config_of(*masked))
-    whole = trained_tokens(corpus.val, corpus.tokenizer, [], ["user"]).flags
+    whole = trained_in_validation(corpus, [], ["user"]).flags
     for start in range(1, 40):
-        cut = trained_tokens(corpus.val[start:], corpus.tokenizer, [], ["user"]).flags
+        scored = Scored.all_of(corpus.val_scored.sizes[start:])
+        cut = trained_tokens(corpus.val[start:], corpus.tokenizer, [], ["user"], [], scored).flags
         assert not (cut & ~whole[start:]).any()
         assert np.array_equal(cut[40:], whole[start + 40 :])
 

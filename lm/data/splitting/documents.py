@@ -5,7 +5,7 @@ import zipfile
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -74,25 +74,32 @@ class Ledger:
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """The documents that a model and its ancestors have met. Each array is sorted, and has no repeats."""
+    """The text that a model and its ancestors have met. Each array is sorted, and has no repeats.
+
+    The documents steer the split towards new text. The passages decide what a score leaves out.
+    """
 
     trained: np.ndarray  # keys; of its start, where a document's end was held out
     lengths: np.ndarray  # that occur among those
     held_out: np.ndarray  # keys
+    passages: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # as `Text.hashes` gives them
+    has_gaps: bool = True  # whether it was trained on more than those passages
 
     @classmethod
     def of(cls, train: Ledger, val: Ledger) -> "History":
-        return cls(np.unique(train.keys), np.unique(train.lengths).astype(np.uint64), np.unique(val.keys))
+        lengths = np.unique(train.lengths).astype(np.uint64)
+        return cls(np.unique(train.keys), lengths, np.unique(val.keys), has_gaps=False)
 
     def __bool__(self) -> bool:
         return bool(len(self.trained))
 
     def __or__(self, other: "History") -> "History":
-        return History(*map(np.union1d, vars(self).values(), vars(other).values()))
+        trained, lengths, held_out, passages, gaps = map(np.union1d, vars(self).values(), vars(other).values())
+        return History(trained, lengths, held_out, passages, bool(gaps.any()))
 
     @property
     def fingerprint(self) -> str:
-        return " ".join(hashlib.sha256(part.tobytes()).hexdigest() for part in vars(self).values())
+        return " ".join(hashlib.sha256(np.asarray(part).tobytes()).hexdigest() for part in vars(self).values())
 
     def trained_start(self, texts: Iterable[str]) -> int:
         """How many of a document's first characters were trained on: it may have grown, or been cut, since."""
@@ -128,3 +135,4 @@ class History:
 
 
 NO_HISTORY = History.of(Ledger(), Ledger())
+UNKNOWN_HISTORY = replace(NO_HISTORY, has_gaps=True)

@@ -14,12 +14,17 @@ FLOOR_SHARE = 0.2  # the most that is held out to reach the floor
 SHORT_BYTES = 2 * FLOOR_BYTES
 HUGE_BYTES = 2 * MOST_BYTES
 FEW_DOCUMENTS = 10
+TOO_LITTLE = 0.5  # times the share that was asked for
+TOO_MUCH = 1.5
 
 
-def by_content(documents: Ledger, config: DataConfig, earlier: History, lots: Sequence[int] = ()) -> np.ndarray:
+def by_content(
+    documents: Ledger, config: DataConfig, earlier: History, lots: Sequence[int], edition: int
+) -> np.ndarray:
     """Each document has a rank that follows from its content, and the lowest are held out.
 
     More text can only tighten each limit here, so no training text becomes validation text when documents are added.
+    Few documents can miss the share by far in that way, and then the share comes first.
     `lots` give the ranks of the last documents: a log's conversations, which can still grow.
     """
     keys, lengths, sizes = documents.keys, documents.lengths, documents.sizes
@@ -39,7 +44,27 @@ def by_content(documents: Ledger, config: DataConfig, earlier: History, lots: Se
     cuts = np.where(whole, 0, np.where(gives_its_end, ends, lengths))
     if (cuts == lengths).all():
         cuts[ranks == ranks.min()] = 0
-    return cuts if cuts.any() else ends
+    if not cuts.any():
+        return ends
+    new = sizes[np.isfinite(ranks)].sum()  # to the starting model
+    held_out = (sizes * (1 - cuts / lengths.clip(min=1))).sum()
+    if edition < 4 or not new or TOO_LITTLE * new <= held_out / share <= TOO_MUCH * documents.bytes:
+        return cuts
+    if held_out > share * documents.bytes:
+        share = max(share, min(share * documents.bytes / new, 0.5))  # of the new text, which must make up for the rest
+    exact = _exact_share(ranks, lengths, share)
+    return exact if exact.any() and (exact < lengths).any() else cuts
+
+
+def _exact_share(ranks: np.ndarray, lengths: np.ndarray, share: float) -> np.ndarray:
+    """Documents that are too long to fit give up their ends. Of the others, the lowest are held out whole."""
+    distinct, copy_of = np.unique(ranks, return_inverse=True)
+    sizes = np.bincount(copy_of, lengths) * np.isfinite(distinct)
+    is_long = sizes > share * sizes.sum() / 2
+    sizes[is_long] = 0
+    is_whole = (sizes > 0) & (sizes.cumsum() - sizes / 2 < share * sizes.sum())
+    ends = np.maximum(1, (lengths * (1 - share)).astype(np.int64))
+    return np.where(is_whole[copy_of], 0, np.where(is_long[copy_of], ends, lengths))
 
 
 def _ranks(keys: np.ndarray, lots: Sequence[int], share: float, earlier: History) -> np.ndarray:

@@ -24,6 +24,7 @@ class Split:
     train: Part
     val: Part
     method: str
+    val_source: str  # its key and path
     total_bytes: int  # of data.path
     warnings: list[str]
     notes: list[str]  # on how data.path was read
@@ -62,11 +63,11 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     warnings = list(dict.fromkeys(warning for found in surveys for warning in found.warnings))
     reader, documents = readers[-1], surveys[-1].documents  # which give the validation part
     if config.val_path is None:
-        cuts = _past_what_was_trained(reader, documents, _cuts(reader, documents, config, earlier), earlier)
+        cuts = _past_known_documents(reader, documents, _cuts(reader, documents, config, earlier), earlier)
         train: Part = partial(training_side, reader, cuts)
         method = _method(cuts, documents)
     else:
-        cuts = _past_what_was_trained(reader, documents, np.zeros_like(documents.lengths), earlier)
+        cuts = _past_known_documents(reader, documents, np.zeros_like(documents.lengths), earlier)
         train = readers[0].passages
         method = "data.val_path"
         if cuts.any():
@@ -82,7 +83,15 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     # Before the fourth edition, a log without a link or the like got no tokens for them.
     used = (log.messages if reader.edition > 3 else log.placeholders.total() for log in logs)
     has_placeholders = config.placeholders and any(used)
-    return Split(train, val, method, surveys[0].documents.bytes, warnings, readers[0].omissions.notes, has_placeholders)
+    notes = readers[0].omissions.notes
+    return Split(train, val, method, reader.source.name, surveys[0].documents.bytes, warnings, notes, has_placeholders)
+
+
+def nothing_new(source: str) -> UserError:
+    return UserError(
+        f"All the validation text from {source} also occurs in the training text, or in that of train.init_from, so "
+        "it cannot give an honest score. Give text that is new to the model as data.val_path."
+    )
 
 
 def training_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
@@ -106,7 +115,7 @@ def validation_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Pa
 def _cuts(reader: Reader, documents: Ledger, config: DataConfig, earlier: History) -> np.ndarray:
     lengths = documents.lengths
     if config.holds_out_by == "content":
-        cuts = by_content(documents, config, earlier, reader.logs.conversations.lots)
+        cuts = by_content(documents, config, earlier, reader.logs.conversations.lots, reader.edition)
     else:
         cuts = by_position(lengths, documents.bytes, config)
     if cuts.any() and ((cuts < lengths).any() or earlier):
@@ -119,19 +128,15 @@ def _cuts(reader: Reader, documents: Ledger, config: DataConfig, earlier: Histor
     raise UserError(f"{reader.source.name} is one character, which leaves the validation part empty. Add text.")
 
 
-def _past_what_was_trained(reader: Reader, documents: Ledger, cuts: np.ndarray, earlier: History) -> np.ndarray:
-    if not earlier:
-        return cuts
-    cuts = cuts.copy()
-    is_scored = cuts < documents.lengths
-    for index, document in zip(range(len(cuts)), by_document(reader.passages("Comparing")), strict=False):
-        if is_scored[index]:
-            cuts[index] = max(cuts[index], earlier.trained_start(passage.text for passage in document))
+def _past_known_documents(reader: Reader, documents: Ledger, cuts: np.ndarray, earlier: History) -> np.ndarray:
+    """lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by."""
+    if earlier and (reader.edition < 4 or not len(earlier.passages)):
+        cuts = cuts.copy()
+        for index, document in zip(range(len(cuts)), by_document(reader.passages("Comparing")), strict=False):
+            if cuts[index] < documents.lengths[index]:
+                cuts[index] = max(cuts[index], earlier.trained_start(passage.text for passage in document))
     if (cuts == documents.lengths).all():
-        raise UserError(
-            f"The model of train.init_from may have been trained on all of {reader.source.name}, so none of it can "
-            "give an honest score. Give text that is new to it as data.val_path."
-        )
+        raise nothing_new(reader.source.name)
     return cuts
 
 

@@ -10,6 +10,7 @@ from lm.config.composing.by_passes import fitted
 from lm.config.sweep import RunSpec
 from lm.console import Remarks
 from lm.data.corpus import Corpus
+from lm.data.summary import require_lossless
 from lm.errors import UserError
 from lm.files import file_digest
 from lm.ideas.checks.examine import examine
@@ -64,7 +65,7 @@ class Planner:
         return self._once(["text", source], lambda: load_corpus(config, fingerprint))
 
     def with_text_aside(self, corpus: Corpus) -> Corpus:
-        return self._once(["aside", corpus.fingerprint, corpus.symbols], corpus.with_text_aside)
+        return self._once(["aside", corpus.cache_key, corpus.fingerprint, corpus.symbols], corpus.with_text_aside)
 
     def catalog(self, config: Config) -> Catalog:
         return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
@@ -78,12 +79,11 @@ class Planner:
     def _read_text(self, job: Job, spec: RunSpec) -> Corpus:
         self._require_room(job)  # also before reading, which can take minutes
         corpus = self.corpus(job.config, _repeated_text(spec))
-        tokenizer = job.config.tokenizer.path
-        if corpus.summary.loses_text and tokenizer and not spec.sources["tokenizer.path"].stored:
-            raise UserError(
-                f"tokenizer.path={tokenizer} loses some of this text (line breaks, spaces or rare characters), which "
-                "would flatter the score. Leave it out, and lm trains one that loses nothing."
-            )
+        config = job.config
+        if not (config.run.resume or config.run.extend):
+            path = config.tokenizer.path
+            whose = "The tokenizer of train.init_from" if config.train.init_from else f"tokenizer.path={path}"
+            require_lossless(corpus.summary.lost, whose, "Leave that key out, and lm trains one that loses nothing.")
         self._require_room(job, corpus.tokenizer.vocab_size)
         return self._once(["trial text", corpus.cache_key, corpus.symbols], corpus.for_trials) if job.trial else corpus
 
@@ -151,7 +151,7 @@ class Planner:
             job = replace(
                 job, id=run_id(job.settings, **_resolved(job, spec), steps=timed_steps, start=start, twin=apart)
             )
-            job = replace(job, folder=self._folder(job))
+            job = replace(job, folder=self._folder(job), start_digest=start)
         # Compiling changes the rounding, so a run keeps to its first choice.
         if job.config.hardware.compile == "auto" and job.folder.exists():
             return replace(job, compile=job.folder.manifest().hardware["compiled"] and can_compile(job.hardware.device))

@@ -55,18 +55,20 @@ class Validation:
         return np.bincount(self.blocks, values * self.trained.flags if self.trained else values, BLOCKS).tolist()
 
     def fit_mixer(self, model: Transformer) -> None:
-        if len(tokens := self.corpus.aside) > 1:
-            trained = trained_among(tokens, self.corpus.aside_marked, self.config, self.corpus)
-            fit_mixer(model, tokens, trained, self.batch_size)
+        corpus = self.corpus
+        if corpus.aside_scored:
+            trained = trained_among(corpus.aside, corpus.aside_marked, self.config, corpus)
+            fit_mixer(model, corpus.aside, trained & corpus.aside_scored.flags, self.batch_size)
 
     def of(self, model: Transformer, ranks: Ranks) -> Validated:
         tokens = self.corpus.val
         trained = self.trained
         ours = windows(len(tokens), model.config.reach)[ranks.rank :: ranks.count]
-        losses = losses_by_token(model, tokens, ours, self.batch_size)
+        scored = self.corpus.val_scored.flags
+        losses = losses_by_token(model, tokens, ours, self.batch_size) * scored
         totals = [float(losses.sum()), float(losses[trained.flags].sum()) if trained else 0.0]
         nats, trained_nats, *divided = ranks.sum(totals + self.parts.totals(losses) + self.by_block(losses))
-        score = Score(nats, len(tokens) - 1, self.corpus.val_bytes)
+        score = Score(nats, int(scored.sum()), self.corpus.val_bytes)
         row = {
             metrics.VAL_LOSS: score.loss,
             metrics.VAL_PERPLEXITY: score.perplexity,

@@ -21,7 +21,7 @@ from lm.convert.importing.models import import_model
 from lm.convert.importing.tokenizer import read_published_tokenizer
 from lm.data.masks import masked_edges
 from lm.data.reading.passages import Passage
-from lm.data.token_streams import encode_passages, without_preambles
+from lm.data.token_streams import encode_passages
 from lm.training.job import load_corpus
 
 REPLY = "{% if add_generation_prompt %}"
@@ -331,7 +331,7 @@ def test_an_imported_model_is_fine_tuned_on_its_answers(smol, tmp_path, monkeypa
     assert "".join(lm.load(run.path).chat(messages([("user", "river 7")]), temperature=0)) == "the harvest"
 
 
-def test_a_chat_formats_own_system_message_is_no_overlap(smol, tmp_path):
+def test_a_chat_formats_own_system_message_is_no_text(smol, tmp_path):
     import_model(str(smol), None, tmp_path / "ours")
     words = [[f"{random.Random(2 * n + turn).getrandbits(96):x}" for turn in (0, 1)] for n in range(60)]
     chats = [{"question": question, "answer": answer} for question, answer in words]
@@ -339,8 +339,9 @@ def test_a_chat_formats_own_system_message_is_no_overlap(smol, tmp_path):
     config = config_of(f"train.init_from={tmp_path / 'ours'}", f"data.path={tmp_path / 'chats.json'}")
     corpus = load_corpus(config)
     whole, own = (
-        corpus.tokenizer.decode(ids.tolist()) for ids in (corpus.val, without_preambles(corpus.val, corpus.tokenizer))
+        corpus.tokenizer.decode(ids.tolist()) for ids in (corpus.val, corpus.val[corpus.val_scored.sizes > 0])
     )
+    assert (corpus.summary.left_out, corpus.summary.unknown_past) == (0, True)
     assert "Be of use." in whole
     assert "Be of use." not in own
     assert sum(text in own for pair in words for text in pair) == 2 * corpus.summary.val_documents

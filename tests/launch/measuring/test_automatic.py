@@ -28,7 +28,7 @@ def test_the_grid_widens_until_the_best_rate_is_inside(best, diverges_after):
 def test_trials_see_no_validation_text_and_do_not_train_on_what_they_are_scored_on(small):
     real = load_corpus(config_of(*small))
     trial = real.for_trials()
-    assert np.array_equal(np.concatenate((trial.train, trial.val)), real.train)
+    assert np.array_equal(np.sort(np.concatenate((trial.train, trial.val))), np.sort(real.train))
     assert trial.val_bytes == len(real.tokenizer.decode(trial.val[1:].tolist()).encode())
     assert len({real.fingerprint, trial.fingerprint, real.val_fingerprint, trial.val_fingerprint}) == 4
 

@@ -1,0 +1,162 @@
+"""Finds the long passages that a text shares with training text, so that a score can leave them out.
+
+Training text is kept as hashes of its pieces: windows at even steps, whole lines, and each turn with the one before
+it. A long passage was seen if such pieces cover it, and a short document only if it is a copy. Spacing, speakers
+and the case of ASCII letters make no difference, and neither does the tokenizer.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from lm.data.token_streams import CHUNK_TOKENS, chunks, text_sizes
+from lm.data.tokenizers.base import Tokenizer
+
+# Lengths are in letters. A character of an Asian script counts as two, and white space as none.
+LONG_PASSAGE = 100  # about 20 English words; stock phrases are shorter
+WINDOW = 32
+STEP = 16
+SHORTEST_LINE = 20
+SCRAPS_BYTES = 200  # the edges of copied passages can leave this much, which is no text to score on
+DOCUMENT, TURN, LINE = _BREAKS = b"\0\1\n"
+_NO_LETTERS = bytes([*range(LINE), *range(LINE + 1, 0x21), *range(0xC0, 0x100)])  # the last start UTF-8 sequences
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]  # starts, ends and hashes
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """The tokens of a stream that its score counts."""
+
+    flags: np.ndarray
+    sizes: np.ndarray  # the bytes of text in each token; 0 if it does not count
+    left_out: float = 0.0  # the share of the text's bytes
+    fingerprint: str = ""  # of what was left out, if anything; equal across tokenizers
+
+    @classmethod
+    def all_of(cls, sizes: np.ndarray) -> "Scored":
+        return cls(np.arange(len(sizes)) > 0, sizes)  # the first token is no target
+
+    @property
+    def bytes(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.bytes or (self.left_out > 0.9 and self.bytes < SCRAPS_BYTES)
+
+
+class Text:
+    """The letters that a stream of tokens spells, and where its lines, turns and documents begin and end."""
+
+    def __init__(self, tokens: np.ndarray, tokenizer: Tokenizer, roles: Iterable[str] = ()) -> None:
+        """`roles` are the speakers that the tokenizer may not know."""
+        self.tokens = tokens
+        self.tokenizer = tokenizer
+        self.sizes = text_sizes(tokens, tokenizer, [*tokenizer.roles, *roles])
+        self._spellings = [
+            tokenizer.token_bytes(id).lower().translate(None, _NO_LETTERS) for id in range(tokenizer.vocab_size)
+        ]
+        spellings = np.array([*self._spellings, bytes([TURN])], object)
+        spellings[tokenizer.eod_id] = bytes([DOCUMENT])
+        letters = bytearray()
+        places = [np.empty(0, np.int64)]
+        kinds = [np.empty(0, np.uint8)]
+        for start, chunk in chunks(tokens):
+            is_format = (self.sizes[start : start + len(chunk)] == 0) & (chunk != tokenizer.eod_id)
+            spelt = b"".join(spellings[np.where(is_format, -1, chunk.astype(int))].tolist())
+            codes = np.frombuffer(spelt, np.uint8)
+            breaks = np.flatnonzero(codes <= LINE)
+            places.append(len(letters) + breaks - np.arange(len(breaks)))
+            kinds.append(codes[breaks])
+            letters += spelt.translate(None, _BREAKS)
+        self.letters = letters
+        place, kind = np.concatenate(places), np.concatenate(kinds)
+        self.documents, self.turns, self.lines = (
+            np.union1d(place[kind <= last], [0, len(letters)]) for last in _BREAKS
+        )
+
+    def hashes(self) -> np.ndarray:
+        """All that is needed to recognise its passages later, sorted."""
+        pieces = chain(self._pieces(STEP), [self._short_documents()])
+        return np.unique(np.concatenate([hashes for _, _, hashes in pieces]))
+
+    def without(self, *known: np.ndarray) -> Scored:
+        """What is left to score, given the `hashes` of each text that was trained on."""
+        everything = Scored.all_of(self.sizes)
+        if not any(map(len, known)) or not (seen := self._seen_letters(known)).any():
+            return everything
+        flags = everything.flags & ~seen[self._letter_of_each_token()]
+        sizes = self.sizes * flags
+        left_out = float(1 - sizes.sum() / self.sizes.sum())
+        return Scored(flags, sizes, left_out, hashlib.sha256(np.packbits(seen).data).hexdigest())
+
+    def _seen_letters(self, known: Sequence[np.ndarray]) -> np.ndarray:
+        steps = np.zeros(len(self.letters) + 1, np.int8)
+        for starts, ends, hashes in self._pieces(1):
+            found = _among(hashes, known)
+            np.add.at(steps, starts[found], 1)
+            np.add.at(steps, ends[found], -1)
+        covered = steps.cumsum(dtype=np.int8) > 0
+        edges = np.union1d(np.flatnonzero(np.diff(covered)) + 1, self.documents)
+        starts, ends = edges[:-1], edges[1:]
+        is_long = covered[starts] & (ends - starts >= LONG_PASSAGE)
+        firsts, lasts, hashes = self._short_documents()
+        is_copy = _among(hashes, known)
+        starts = np.append(starts[is_long], firsts[is_copy])
+        ends = np.append(ends[is_long], lasts[is_copy])
+
+        # A copy can reach up to a step further than the windows that were kept of it.
+        starts = np.maximum(starts - STEP + 1, self.turns[self.turns.searchsorted(starts, "right") - 1])
+        ends = np.minimum(ends + STEP - 1, self.turns[self.turns.searchsorted(ends)])
+        seen = np.zeros(len(self.letters), bool)
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            seen[start:end] = True
+        return seen
+
+    def _pieces(self, step: int) -> Iterator[Pieces]:
+        is_long = np.diff(self.lines) >= SHORTEST_LINE
+        yield self._hashed(self.lines[:-1][is_long], self.lines[1:][is_long])
+        # On its own a short turn, such as "yes", has been seen in any chat.
+        starts = self.turns[:-1]
+        yield self._hashed(np.where(np.isin(starts, self.documents), starts, np.roll(starts, 1)), self.turns[1:])
+
+        words = np.ndarray(max(0, len(self.letters) - 7), "<u8", self.letters, strides=1)  # 8 letters from each place
+        for first in range(0, len(self.letters), CHUNK_TOKENS):
+            starts = np.arange(first, min(first + CHUNK_TOKENS, len(self.letters)))
+            turn = self.turns.searchsorted(starts, "right")
+            starts = starts[(starts + WINDOW <= self.turns[turn]) & ((starts - self.turns[turn - 1]) % step == 0)]
+            hashes = np.zeros(len(starts), np.uint64)
+            for offset in range(0, WINDOW, 8):
+                hashes = (hashes ^ (hashes >> 32) ^ words[starts + offset]) * _MULTIPLIER
+            yield starts, starts + WINDOW, hashes
+
+    def _short_documents(self) -> Pieces:
+        is_short = np.diff(self.documents) < LONG_PASSAGE
+        return self._hashed(self.documents[:-1][is_short], self.documents[1:][is_short])
+
+    def _hashed(self, starts: np.ndarray, ends: np.ndarray) -> Pieces:
+        letters = memoryview(self.letters)
+        digests = (hashlib.blake2b(letters[a:b], digest_size=8).digest() for a, b in zip(starts, ends, strict=True))
+        return starts, ends, np.fromiter(map(int.from_bytes, digests), np.uint64)
+
+    def _letter_of_each_token(self) -> np.ndarray:
+        """Its last. A token without letters goes with the letter before it, unless it opens a turn or a document."""
+        counts = np.array([len(spelling.translate(None, _BREAKS)) for spelling in self._spellings], np.int32)
+        is_format = self.sizes == 0
+        ends = (counts[self.tokens] * ~is_format).cumsum()
+        opens = is_format & ~np.isin(self.tokens, self.tokenizer.stop_ids)
+        after_end_of_document = np.roll(self.tokens == self.tokenizer.eod_id, 1)
+        firsts = np.where(opens, ends, np.roll(ends, 1) * after_end_of_document)
+        firsts[0] = 0
+        return np.maximum(ends - 1, np.maximum.accumulate(firsts)).clip(max=len(self.letters) - 1)
+
+
+def _among(hashes: np.ndarray, known: Sequence[np.ndarray]) -> np.ndarray:
+    distinct, places = np.unique(hashes, return_inverse=True)  # in order, the search is several times as quick
+    found = [each.take(each.searchsorted(distinct), mode="clip") == distinct for each in known if len(each)]
+    return np.any(found, axis=0)[places]
