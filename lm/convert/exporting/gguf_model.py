@@ -1,5 +1,6 @@
 """An fp32 GGUF file for llama.cpp, with a Modelfile that no version of Ollama which would garble it accepts."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -34,7 +35,6 @@ ONLY_FROM_0_30 = [
 def write(export: Export) -> list[str]:
     names = write_gguf(export.draft, export.model, export.tokenizer, export.roles)
     mode = "--jinja" if export.roles else '--prompt "The"'
-    mode += "".join(f" --logit-bias {id}-inf" for id in export.tokenizer.placeholder_ids)  # GGUF cannot ban a token
     usage = f"Wrote {export.out}. Try: llama-completion --model {shlex.quote(str(export.out / GGUF_FILE))} {mode}"
     return [usage, *_write_modelfile(export, names)]
 
@@ -55,7 +55,11 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     writer.add_float32("general.sampling.top_p", SAMPLING.top_p)
     writer.add_float32("general.sampling.min_p", SAMPLING.min_p)
     names = add_vocabulary(writer, tokenizer, roles)
-    for name, weight in _tensors(model, gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)):
+    tensors = dict(_tensors(model, gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)))
+    if banned := tokenizer.placeholder_ids:
+        head = tensors.get("output.weight", tensors["token_embd.weight"])
+        tensors["output.weight"] = _head_without(banned, head, model)
+    for name, weight in tensors.items():
         writer.add_tensor(name, weight.float().contiguous().numpy())
     try:
         writer.write_header_to_file()
@@ -119,6 +123,20 @@ def _tensors(model: Transformer, names: Any) -> Iterator[tuple[str, Tensor]]:
     for name, weight in weights.items():
         if "layer_scalar" not in name:
             yield names.get_name(name, (".weight", ".bias")), weight
+
+
+@torch.no_grad()
+def _head_without(banned: list[int], head: Tensor, model: Transformer) -> Tensor:
+    """A GGUF file cannot ban a token, so each of these gets the mean row of the less likely half of the others.
+
+    Its logit is then the mean of theirs. That is far below the 40 likeliest, which are all that top_k keeps.
+    """
+    any_text = torch.linspace(0, model.vocab_size - 1, min(64, model.config.context)).long()
+    usual_logits = model.logits(model(any_text[None]))[0].mean(0)
+    usual_logits[banned] = math.inf
+    head = head.clone()  # a tied head is also the embedding, which must still read them
+    head[banned] = head[usual_logits < usual_logits.median()].mean(0)
+    return head
 
 
 def _write_modelfile(export: Export, names: Sequence[str]) -> list[str]:

@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
 from lm.convert.exporting.targets import export
+from lm.data.placeholders import SYMBOLS
+from lm.storage.model_folder import save_model
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH")
 # By default llama.cpp keeps keys and values in fp16.
@@ -85,6 +87,34 @@ def test_llama_cpp_gives_our_ids(make_model, make_tokenizer, tmp_path, texts, ki
         text = "".join(c for c in text if tokenizer.processor.piece_to_id(c.replace(" ", "▁")))
     ids = llama_cpp("llama-tokenize", tmp_path / "gguf", "--ids", "--no-escape", "--no-parse-special", "-p", text)
     assert json.loads(ids.stdout) == [tokenizer.eod_id, *tokenizer.encode(text)]
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("settings", [{}, {"tied_head": False}, {"arch": "gemma", "ple": True}], ids=str)
+def test_no_export_writes_a_placeholder_though_the_model_would(make_model, make_tokenizer, tmp_path, settings):
+    source, prompt = make_model(make_tokenizer().with_symbols(SYMBOLS), **settings), "The <|link|> of"
+    ours = lm.load(source)
+    banned = ours.tokenizer.placeholder_ids
+    with torch.no_grad():
+        ours.model.get_parameter("head.weight" if "tied_head" in settings else "embedding.weight")[banned] *= 3
+        if "arch" in settings:  # or it would only repeat the last token
+            ours.model.norm.weight[:20] *= -1
+    save_model(source, ours.model, ours.tokenizer, {})
+    assert set(ours.logits(range(60)).argmax(1).tolist()) & set(banned)
+    for form in "hf", "gguf":
+        export(source, form, tmp_path / form)
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hf")
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    written = theirs.generate(**tokenizer(["The"] * 8, return_tensors="pt"))
+    assert not set(written.flatten().tolist()) & set(banned)
+    # llama.cpp still reads the placeholder in the prompt, and all else is unchanged.
+    expected = greedy_bytes(ours, ours.tokenizer.encode(prompt), 40)
+    assert completion(tmp_path / "gguf", "-n", "40", "-p", prompt).rstrip(b"\n") == expected.rstrip(b"\n")
+    endless = "--temp", "0.9", "--seed", "0", "-n", "1000", "--ignore-eos", "--context-shift", "-p", "The"
+    sampled = completion(tmp_path / "gguf", *endless)
+    assert len(sampled) > 1000
+    assert not [symbol for symbol in SYMBOLS if symbol.encode() in sampled]
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])
