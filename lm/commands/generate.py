@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
     add("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
     add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages the tokens seen so far")
+    add("--frequency-penalty", type=float, metavar="X", help="up to 2; discourages a token each time it is written")
+    add("--presence-penalty", type=float, metavar="X", help="up to 2; discourages a token once it is written")
     add("--ban", dest="banned", action="append", type=_token, metavar="TOKEN", help="an id, or a name such as '<url>'")
     add("--stop", action="append", metavar="TEXT", help="end before this text")
     add("--seed", type=int, help="the same seed gives the same text")
@@ -85,7 +87,7 @@ def _chat(model: "LanguageModel", args: argparse.Namespace, options: dict[str, A
         speakers = ", ".join(model.tokenizer.roles)
         raise lm.UserError(f"This model has seen no system message: its speakers are {speakers}. Leave out --system.")
     messages = [{"role": "system", "content": args.system}] if args.system else []
-    say_aside(roles.describe())
+    say_aside(roles.describe() + ("" if args.roles else " To change that, add --roles YOU MODEL."))
     for line in args.prompt or _typed_lines(harmless(f"{roles.asks}: ")):
         messages.append({"role": roles.asks, "content": line})
         reply = _show(model.chat(messages, roles.answers, **options), lead=f"{roles.answers}: ")

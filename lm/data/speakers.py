@@ -1,5 +1,6 @@
 """Chat formats have several names for the same speakers."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -19,11 +20,13 @@ class Cast(NamedTuple):
 
     present: Sequence[str] = ()  # none if that is not known
     masked: Sequence[str] = ()  # it was not taught to write their turns
+    is_ranked: bool = True  # `present` starts with the one who has the most trained text
 
 
-ANYONE = Cast()
+ANYONE = Cast(is_ranked=False)
 
 
+@functools.lru_cache(1024)
 def plain_speaker(name: str) -> str:
     """In one Unicode form, with single spaces, and without the invisible marks that phones put around a name."""
     return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).split())
@@ -35,7 +38,10 @@ def usual_name(role: str) -> str:
 
 def name_among(role: str, known: Collection[str]) -> str:
     """What `known` calls this speaker, such as gpt for assistant. A stranger keeps their name."""
-    return role if role in known else next((name for name in known if usual_name(name) == usual_name(role)), role)
+    if role in known:
+        return role
+    wanted = usual_name(plain_speaker(role))
+    return next((name for name in known if usual_name(plain_speaker(name)) == wanted), role)
 
 
 def merged_names(roles: Iterable[str]) -> dict[str, str]:

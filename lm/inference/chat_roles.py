@@ -1,9 +1,10 @@
 """Who asks and who answers in a chat with a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from lm.data.speakers import ANYONE, ASSISTANT, SYSTEM, TOOL, USER, Cast, name_among, plain_speaker, usual_name
+from lm.data.speakers import ANYONE, ASSISTANT, SOMEONE, SYSTEM, TOOL, USER, Cast, name_among, usual_name
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
 from lm.errors import UserError
@@ -19,6 +20,15 @@ class ChatRoles:
 
     def describe(self) -> str:
         return f"You speak as {self.asks}, and the model answers as {self.answers}."
+
+    def speaker_of(self, message: Mapping[str, Any], tokenizer: Tokenizer) -> str:
+        """A tool's name is that of its function. A model that has met rare speakers takes a stranger for one."""
+        role, name = message["role"], message.get("name")
+        if not name or role == TOOL:
+            return self.own_name(role, tokenizer)
+        if usual_name(role) == USER and SOMEONE in tokenizer.roles and not tokenizer.knows(name):
+            return SOMEONE
+        return self.own_name(name, tokenizer)
 
     def own_name(self, name: str, tokenizer: Tokenizer) -> str:
         """Chat programs say user and assistant, whatever a model's speakers are called."""
@@ -41,8 +51,13 @@ def choose_roles(
     masked = [name_among(role, tokenizer.roles) for role in cast.masked]
     present = [role for role in tokenizer.roles if role in cast.present]  # fine-tuning leaves the parent's, unused
     speakers = _speakers(present if len(present) > 1 else tokenizer.roles)
+    if cast.is_ranked:  # the text of someone is that of many people
+        ranks = {role: rank for rank, role in enumerate(cast.present) if role != SOMEONE}
+        speakers.sort(key=lambda role: ranks.get(role, len(cast.present)))
     if answers is None:
-        others = [role for role in speakers if role != _asker(speakers, masked)]
+        # A model from before the speakers were ranked keeps its own: the first to speak asks.
+        asker = name_among(USER, speakers) if cast.is_ranked else _asker(speakers, masked)
+        others = [role for role in speakers if role != asker]
         trained = [role for role in (*others, *speakers, *tokenizer.roles) if role not in masked]
         answers = min(trained or speakers, key=lambda role: usual_name(role) != ASSISTANT or role not in speakers)
     answers = _known(answers, tokenizer)
@@ -67,12 +82,11 @@ def _speakers(roles: list[str]) -> list[str]:
 
 
 def _asker(speakers: list[str], masked: Sequence[str]) -> str:
-    """The user, or else a masked speaker, or else the one who spoke first."""
+    """The user, or else a masked speaker, or else the first."""
     return min(speakers, key=lambda role: (usual_name(role) != USER, role not in masked))
 
 
 def _known(name: str, tokenizer: Tokenizer) -> str:
-    for spelling in name, plain_speaker(name):
-        if tokenizer.knows(spelling):
-            return name_among(spelling, tokenizer.roles)
-    raise UserError(f"This model has no speaker {name!r:.100}. Choose from {', '.join(tokenizer.roles)}.")
+    if not tokenizer.knows(name):
+        raise UserError(f"This model has no speaker {name!r:.100}. Choose from {', '.join(tokenizer.roles)}.")
+    return name_among(name, tokenizer.roles)

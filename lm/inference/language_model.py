@@ -1,5 +1,6 @@
 """What `lm.load` returns."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
+from lm.data.placeholders import with_placeholders
 from lm.data.reading.chats import call_text
-from lm.data.speakers import ANYONE, TOOL, Cast
+from lm.data.speakers import ANYONE, Cast
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.ideas.chosen import Ideas
@@ -29,6 +31,8 @@ class Options(TypedDict, total=False):
     top_p: float
     min_p: float
     repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
     seed: int | None
     banned: Sequence[int | str]  # tokens, by id or by name
     stop_tokens: Sequence[int | str]  # the end of a document and of a turn, unless given
@@ -98,14 +102,18 @@ class LanguageModel:
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], role: str | None = None) -> list[int]:
         roles = self._roles_when(role)
-        turns = [(roles.own_name(_speaker_of(message), self.tokenizer), _text_of(message)) for message in messages]
-        return self.tokenizer.chat_prompt(turns, roles.answers)
+        speakers = [roles.speaker_of(message, self.tokenizer) for message in messages]
+        texts = list(map(_text_of, messages))
+        if self.tokenizer.placeholder_ids:  # it was trained on a log
+            texts = [with_placeholders(text.replace("\r\n", "\n").strip(), Counter()) for text in texts]
+        return self.tokenizer.chat_prompt(list(zip(speakers, texts, strict=True)), roles.answers)
 
     def plain_prompt(self, text: str, role: str | None = None) -> list[int]:
         """With a `role`, it starts a turn of that speaker's."""
-        if role is not None:
-            return self.chat_prompt([], role) + self.tokenizer.encode(text)
-        return plain_start(self.tokenizer, self.roles) + self.tokenizer.encode(text)
+        start = plain_start(self.tokenizer, self.roles) if role is None else self.chat_prompt([], role)
+        return start + self.tokenizer.encode(
+            with_placeholders(text, Counter()) if self.tokenizer.placeholder_ids else text
+        )
 
     def continuation(self, prompts: list[list[int]], options: Options, as_given: bool = False) -> Continuation:
         stop = options.get("stop") or ()
@@ -143,11 +151,6 @@ def load(path: str | Path, device: str = "cpu", plugins: str | Path | Sequence[s
 def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:
     stored = find_model(path)
     return LanguageModel(*stored.load(device, ideas), stored.cast)
-
-
-def _speaker_of(message: Mapping[str, Any]) -> str:
-    """A tool's name is that of its function."""
-    return message["role"] if message["role"] == TOOL else message.get("name") or message["role"]
 
 
 def _text_of(message: Mapping[str, Any]) -> str:

@@ -23,6 +23,8 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0  # these two follow OpenAI's API, and count only the new tokens
+    presence_penalty: float = 0.0
     banned_ids: Sequence[int] = ()
     stop_ids: Sequence[int] = ()
     seed: int | None = None  # row i of a batch uses seed + i
@@ -33,6 +35,8 @@ class Sampling:
         require(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
         require(0 <= self.min_p <= 1, "min_p", self.min_p, "from 0 to 1")
         require(0 < self.repetition_penalty < math.inf, "repetition_penalty", self.repetition_penalty, "above 0")
+        for name in "frequency_penalty", "presence_penalty":
+            require(abs(getattr(self, name)) <= 2, name, getattr(self, name), "from -2 to 2")
         require(abs(self.seed or 0) < 2**62, "seed", self.seed, "below 2**62")
 
     def barred_ids(self, new_tokens: int) -> list[int]:
@@ -47,6 +51,9 @@ def filter_logits(logits: Tensor, seen: Sequence[int], new_tokens: int, sampling
         penalty = sampling.repetition_penalty
         scores = logits[repeated]
         logits[repeated] = torch.where(scores > 0, scores / penalty, scores * penalty).clamp(-LARGEST, LARGEST)
+    if new_tokens and (sampling.frequency_penalty or sampling.presence_penalty):
+        written, counts = torch.tensor(seen[-new_tokens:]).unique(return_counts=True)
+        logits[written] -= counts.double() * sampling.frequency_penalty + sampling.presence_penalty
     if barred := sampling.barred_ids(new_tokens):
         logits[barred] = -math.inf
     if not sampling.temperature:

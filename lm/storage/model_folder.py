@@ -91,8 +91,9 @@ class StoredModel:
     @property
     def cast(self) -> Cast:
         if "masked_roles" not in self.provenance and self.run:  # lm 0.2 noted them only there
-            return Cast(masked=self.run.config()["loss"]["ignore_roles"])
-        return Cast(self.provenance.get("roles", []), self.provenance.get("masked_roles", []))
+            return Cast(masked=self.run.config()["loss"]["ignore_roles"], is_ranked=False)
+        noted = self.provenance
+        return Cast(noted.get("roles", []), noted.get("masked_roles", []), noted.get("roles_ranked", False))
 
     def find_ideas(self, plugins: Sequence[str | Path] = ()) -> Ideas:
         """Among lm's own, the running script's and `plugins`. Never among the files beside the model."""

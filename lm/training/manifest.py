@@ -12,7 +12,7 @@ import torch
 from lm import __version__
 from lm.data.corpus import Corpus
 from lm.keys import Kind
-from lm.schema import keys_of, settings_of
+from lm.schema import INHERITED_KEYS, keys_of, settings_of
 from lm.source import PACKAGE
 from lm.storage.arm_id import ARM
 from lm.storage.own_code import keep_copies
@@ -109,7 +109,9 @@ def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
         "seed": job.config.seed,
         "batch_order": job.config.train.batch_order,
         "files_read": sorted(job.own_code.files.values()),
+        "settings": {key: job.settings[key] for key in INHERITED_KEYS},
         "roles": cast.present,
+        "roles_ranked": cast.is_ranked,
         "masked_roles": cast.masked,
     }
 

@@ -117,12 +117,49 @@ def test_python_refuses_an_unknown_speaker_too(shop_run, asker, role):
         ("Ann", "", "Ann Ann"),
     ],
 )
-def test_the_default_speakers(trained_run, roles, masked, expected):
-    chosen = choose_roles(lm.load(trained_run.path).tokenizer.with_roles(roles.split()), Cast((), masked.split()))
+def test_the_speakers_of_a_model_that_did_not_rank_them(trained_run, roles, masked, expected):
+    tokenizer = lm.load(trained_run.path).tokenizer.with_roles(roles.split())
+    chosen = choose_roles(tokenizer, Cast((), masked.split(), is_ranked=False))
     assert [chosen.asks, chosen.answers] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("by_text", "masked", "expected"),
+    [
+        ("Cy Bo Ann", "", "Bo Cy"),
+        ("Ann Bo Cy", "", "Bo Ann"),
+        ("Cy Ann Bo", "Cy", "Cy Ann"),
+        ("someone Bo Cy", "", "Cy Bo"),
+        ("someone Bo", "", "someone Bo"),
+        ("system user observation assistant", "", "user assistant"),
+        ("system user Bo", "", "user Bo"),
+        ("user assistant", "assistant", "assistant user"),
+        ("Ann", "", "Ann Ann"),
+    ],
+)
+def test_the_trained_speaker_with_the_most_text_answers(trained_run, by_text, masked, expected):
+    tokenizer = lm.load(trained_run.path).tokenizer.with_roles(sorted(by_text.split()))
+    chosen = choose_roles(tokenizer, Cast(by_text.split(), masked.split()))
+    assert [chosen.asks, chosen.answers] == expected.split()
+
+
+def test_a_chat_and_an_export_say_who_answers_and_how_to_change_it(club_run, tmp_path, capsys):
+    main(["generate", str(club_run.path), "--chat", "--prompt", "Look", "--max-new-tokens", "1"])
+    main(["export", str(club_run.path), "--to", "gguf", "--out", str(tmp_path / "gguf")])
+    for shown in capsys.readouterr():
+        assert re.search("You speak as Red, and the model answers as Blue. .* --roles YOU MODEL", shown)
+
+
+def test_a_model_from_an_earlier_release_keeps_its_speaker(club_run, tmp_path):
+    folder = shutil.copytree(club_run.model, tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    del settings["provenance"]["roles_ranked"]
+    (folder / "config.json").write_text(json.dumps(settings))
+    model = lm.load(folder)
+    assert [model.roles.asks, model.roles.answers] == model.tokenizer.roles[:2] == ["Red", "Grey"]
 
 
 def test_the_speakers_that_fine_tuning_has_left_behind_do_not_answer(trained_run):
     tokenizer = lm.load(trained_run.path).tokenizer.with_roles(["user", "assistant", "Ann", "Bo"])
-    chosen = choose_roles(tokenizer, Cast(["Ann", "Bo"]))
+    chosen = choose_roles(tokenizer, Cast(["Bo", "Ann"]))
     assert (chosen.asks, chosen.answers) == ("Ann", "Bo")

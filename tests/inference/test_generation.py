@@ -48,6 +48,13 @@ def test_controls_agree_with_transformers(sampling, seed):
     torch.testing.assert_close(filter_logits(logits, seen, 2, sampling), expected - expected.max())
 
 
+def test_openais_penalties_follow_its_formula_and_leave_the_prompt_out():
+    sampling = Sampling(temperature=0, frequency_penalty=0.5, presence_penalty=0.25)
+    prompt, written = [0, 1], [1, 2, 2, 2]
+    assert filter_logits(torch.zeros(4), prompt + written, 4, sampling).tolist() == [0, -0.75, -1.75, 0]
+    assert not filter_logits(torch.zeros(4), prompt, 0, sampling).any()
+
+
 def test_draws_follow_the_probabilities():
     probabilities, generator = torch.tensor([0, 0.5, 0, 0.2, 0.3, 0]).double(), torch.Generator().manual_seed(0)
     draws = torch.tensor([choose(probabilities.log(), Sampling(), generator) for _ in range(4000)])
