@@ -130,15 +130,17 @@ def test_twenty_clients_at_once_get_what_each_would_alone(client, model):
     [
         ({"n": 2}, "n"),
         ({"logprobs": True}, "logprobs"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"max_tokens": 10**6}, "max_tokens"),
+        ({"frequency_penalty": 3}, "frequency_penalty"),
+        ({"tools": [{"type": "function"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "paint"}}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format"),
+        ({"logit_bias": {"5": -100}}, "logit_bias"),
+        ({"guided_regex": "yes|no"}, "guided_regex"),
         ({"temperature": "hot"}, "temperature"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "name": "Nobody", "content": "x"}]}, "Nobody"),
+        ({"messages": [{"role": "Nobody", "content": "x"}]}, "Nobody"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
         ({"messages": [{"role": "user", "content": "\ud83d"}]}, "nicode"),
-        ({"messages": [{"role": "user", "content": "x " * 100}]}, "Shorten"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(port, change, named):

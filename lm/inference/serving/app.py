@@ -20,7 +20,7 @@ from lm.console import warn
 from lm.errors import UserError
 from lm.inference.serving.queue import Place, Queue
 from lm.inference.serving.replies import Reply, ServedModel
-from lm.inference.serving.requests import ChatRequest, Refusal, Request, TextRequest, parse
+from lm.inference.serving.requests import ChatRequest, Kind, Refusal, TextRequest, parse
 
 MOST_BODY_BYTES = 1_000_000
 
@@ -61,12 +61,10 @@ class Server:
         return _json(_model_object(name))
 
     async def chat(self, http: HttpRequest) -> Response:
-        request = parse(await self._body(http), ChatRequest)
-        return await self._respond(http, request, self.served.answer(request))
+        return await self._respond(http, ChatRequest, self.served.answer)
 
     async def complete(self, http: HttpRequest) -> Response:
-        request = parse(await self._body(http), TextRequest)
-        return await self._respond(http, request, self.served.go_on(request))
+        return await self._respond(http, TextRequest, self.served.go_on)
 
     def _admit(self, http: HttpRequest) -> None:
         if self.api_key:
@@ -92,7 +90,10 @@ class Server:
                 raise too_large
         return bytes(body)
 
-    async def _respond(self, http: HttpRequest, request: Request, reply: Reply) -> Response:
+    async def _respond(self, http: HttpRequest, kind: type[Kind], prepare: Callable[[Kind], Reply]) -> Response:
+        # A long body takes a while to check and tokenize, and the other clients must not wait for that.
+        request = await asyncio.to_thread(parse, await self._body(http), kind)
+        reply = await asyncio.to_thread(prepare, request)
         place = self.queue.join(reply.continuation)
         if request.stream:
             return _Events(place, _chunks(place, reply, request.stream_options.include_usage))
