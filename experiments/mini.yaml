@@ -1,5 +1,5 @@
-# Question: are PLE, qk-norm and dropout likely to help mini, at 8 passes over this text?
-# Cost: 12 minutes for scaled-down copies. With '~ablation.minutes' it is the real sweep, which needs a GPU.
+# Question: do PLE, qk-norm and dropout help mini, at 8 passes over this text?
+# Cost: 12 minutes for a trend from scaled-down copies. A verdict needs '~ablation.minutes', and a GPU.
 defaults:
   - override /model: mini
 model:

@@ -19,7 +19,8 @@ from lm.launch.running.processes import call_isolated
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report
 from lm.reporting.answers import make_forecast, make_report
-from lm.reporting.forecast import Forecast
+from lm.reporting.forecast import ONE_PASS, Forecast
+from lm.reporting.pages.forecast import REPEATED
 from lm.training.job import Job
 from lm.training.machine.ranks import current_ranks
 
@@ -65,6 +66,8 @@ def _run_in_time(real: RealSweep, chooser: Chooser, launcher: Launcher, show: Sh
         design = chooser.design()
         record, plans = plan_copies(real, design, folder)
         say(f"That is about {duration(design.seconds)} here.")
+    if any(job.passes > ONE_PASS for job in real.plan.arms):
+        real.plan.remarks.warn(f"Beyond one pass, the copies will show a trend and give no forecast: {REPEATED}.")
     if real.asked.question.ladder:
         real.plan.remarks.note("The copies leave out ablation.ladder, since a speed-up holds for one size alone.")
     if not real.asked.run.dry:

@@ -14,8 +14,9 @@ from lm.reporting.statistics.t_test import Estimate
 from lm.storage.scales_record import ScalesRecord, read_scales_record
 
 Outlook = Literal["likely to help", "likely to hurt", "cannot tell"]
-Doubt = Literal["unmeasured", "depends", "disagreement", "negligible", "undecided", "fading"]
+Doubt = Literal["repeated", "unscaled", "unmeasured", "depends", "disagreement", "negligible", "undecided", "fading"]
 OUTLOOKS: dict[str, Outlook] = {"helps": "likely to help", "hurts": "likely to hurt"}
+ONE_PASS = 1.05  # at most, since a budget is rounded up to whole steps
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,18 @@ class Forecast:
         trends = []
         for question, largest in by_copy[-1].items():
             effects = [found.get(question) or _unmeasured(largest) for found in by_copy]
-            trends.append(Trend(effects, doubt(effects, sizes, self.record.real.parameters)))
+            why_not = self._unlike_the_real_runs(largest) or doubt(effects, sizes, self.record.real.parameters)
+            trends.append(Trend(effects, why_not))
         return trends
+
+    def _unlike_the_real_runs(self, effect: Effect) -> Doubt | None:
+        """A copy has few steps, so at the same passes it learns less of its text by heart than the real run does."""
+        arms = [self.reports[-1].arms[levels] for levels in effect.arms]
+        usual = self.record.real.passes
+        if max((arm.runs[0].config["train.epochs"] or usual for arm in arms), default=usual) > ONE_PASS:
+            return "repeated"
+        is_unscaled = any(arm.label in copy.unscaled for arm in arms for copy in self.record.copies)
+        return "unscaled" if is_unscaled else None
 
 
 def foresee(folder: Path, **question: Any) -> Forecast:

@@ -15,7 +15,10 @@ from lm.reporting.pages.sharing import for_sharing
 from lm.reporting.pages.wording import compact, counted, listing, outcome_and_size
 from lm.storage.scales_record import Size
 
+REPEATED = "the real runs repeat their text, and there small copies have pointed the wrong way"
 REASONS = {
+    "repeated": REPEATED,
+    "unscaled": "its parameters did not shrink in step with the baseline's",
     "disagreement": "the copies point different ways",
     "fading": "the effect shrinks as the copies grow, and may turn round before the real size",
     "negligible": "in the largest copy it is too small to matter",
@@ -57,12 +60,16 @@ class ForecastPage:
             return
         names = defaultdict(list)
         for trend in asked:
-            names[trend.outlook].append(quoted_name(trend.largest) + trend.largest.where)
+            kind = "repeated" if trend.doubt == "repeated" else trend.outlook
+            names[kind].append(quoted_name(trend.largest) + trend.largest.where)
         real = self.record.real
         yield f"For {compact(real.parameters)} parameters and {passes_over(real)}:"
         for outlook in "likely to help", "likely to hurt":
             if found := names[outlook]:
                 yield f"{listing(found)} {'are' if len(found) > 1 else 'is'} {outlook}."
+        if found := names["repeated"]:
+            yield f"There is no forecast for {listing(found, 'or')}: {REPEATED}."
+            yield "The effects shown hold for the copies alone. For a verdict, leave out ablation.minutes."
         if found := names["cannot tell"]:
             yield f"The copies cannot tell for {listing(found, 'or')}."
             if step := self.record.next_step:
@@ -75,8 +82,8 @@ class ForecastPage:
         yield f"This is a forecast. No real run was made, and one has {times:,.3g} times the largest copy's parameters."
         if unscaled := list(dict.fromkeys(shareable(arm) for copy in self.record.copies for arm in copy.unscaled)):
             yield (
-                f"The parameters of {listing(unscaled)} did not shrink in step with the baseline's, so the copies may "
-                "mislead there. An idea's options are not scaled: have it take its sizes from model.config."
+                f"The parameters of {listing(unscaled)} did not shrink in step with the baseline's, so there is no "
+                "forecast there. An idea's options are not scaled: have it take its sizes from model.config."
             )
         where = defaultdict(list)
         for copy, page in zip(self.copies, self.pages, strict=True):

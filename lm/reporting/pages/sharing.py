@@ -124,6 +124,6 @@ class _Cleaner:
 
 
 def _may_hold_credential(folder: str, settings: Mapping[str, Any]) -> bool:
-    """An earlier lm named a run's folder after its levels as they were typed, a URL's query included."""
+    """An earlier lm named a run's folder after its levels as they were typed, a URL's path included."""
     hidden = [key for key, value in settings.items() if TAG.search(str(value))]
-    return not TAG.search(folder) and any(f"{key.rpartition('.')[2]}_" in folder for key in hidden)
+    return any(f"{key.rpartition('.')[2]}_" in folder for key in hidden)

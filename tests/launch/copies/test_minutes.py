@@ -21,8 +21,11 @@ def report(name="default"):
 def test_a_sweep_for_a_gpu_is_answered_from_copies_here(small, unbudgeted, capsys):
     words = *unbudgeted, *REAL, *ASKED, "hardware=gpu", "ablation.minutes=30"
     main([*words, "wandb.mode=offline"])
-    assert "This is a forecast" in capsys.readouterr().out
+    said = capsys.readouterr()
+    assert "This is a forecast" in said.out
+    assert "give no forecast" in said.err
     answer = report()
+    assert "repeat their text" in answer["effects"][0]["note"]
     real = answer["real"]
     assert len(answer["scales"]) == 2
     for scale in answer["scales"]:
