@@ -1,10 +1,11 @@
 # @package _global_
 # The best recipe that lm knows. lm/config/composing/auto.py fits the keys marked * to the text and the budget.
+# Until then, round_up keeps their values valid beside whatever the user has set.
 model:
   arch: llama
   n_layers: 2  # *
-  d_model: 64  # *
-  n_heads: 1  # *
+  d_model: ${round_up:64,2,${model.n_heads}}  # *
+  n_heads: ${round_up:1,${model.n_kv_heads}}  # *
   d_ff: 128  # *
   context: 64  # *
   memory: null  # *
@@ -29,5 +30,5 @@ optim:
   weight_decay: 0.1  # *
 train:
   minutes: 2
-  batch_size: 32  # *
+  batch_size: ${round_up:32,${hardware.devices},${hardware.nodes}}  # *
   eval_every: null  # *

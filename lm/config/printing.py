@@ -38,7 +38,7 @@ HYDRA_HELP = """\
 lm reads Hydra's words, groups and defaults lists, and starts a sweep's jobs through Hydra's launchers.
 
 These work:
-  hydra/launcher=NAME            basic, joblib, submitit_local or submitit_slurm
+  hydra/launcher=NAME            basic, joblib, submitit_local, submitit_slurm, or yours in conf/hydra/launcher
   hydra.launcher.KEY=VALUE       that launcher's settings; --cfg hydra lists them
   hydra.sweeper.params.KEY=A,B   an axis, the same as KEY=A,B
   ./conf, --config-dir DIR       your own options and experiments

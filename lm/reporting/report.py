@@ -10,7 +10,17 @@ from typing import Any
 
 from lm.errors import UserError, require, require_choice
 from lm.keys import Kind, within
-from lm.reporting.collecting.arms import METRICS, Arm, Winner, best, gather_trials, kept_by, timed_in_turns
+from lm.reporting.collecting.arms import (
+    CUTS,
+    METRICS,
+    Arm,
+    Winner,
+    best,
+    gather_trials,
+    kept_by,
+    read_unequal_text,
+    timed_in_turns,
+)
 from lm.reporting.collecting.selection import Selection, choices, select_runs
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.findings.effects import DEFAULT_MARGIN, Effect
@@ -18,7 +28,7 @@ from lm.reporting.findings.ladders import Ladder, Speedup, find_ladders, speedup
 from lm.reporting.findings.questions import Answers, ask, replay
 from lm.reporting.findings.tries import Tries, count_tries
 from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
-from lm.schema import keys_of
+from lm.schema import BUDGET_KEYS, keys_of
 from lm.storage.arm_id import ArmId
 from lm.storage.folder import masking
 from lm.storage.records import Result
@@ -215,7 +225,11 @@ class Report(Selection):
     def confounders(self, effect: Effect) -> list[str]:
         """Those of its changes that are neither options of something that it turns on, nor fitted to the passes."""
         firsts = [self.arms[levels].runs[0] for levels in effect.arms]
-        return [key for key in self.changes(effect) if all(run.uses(key) and key not in run.fitted for run in firsts)]
+        keys = [key for key in self.changes(effect) if all(run.uses(key) and key not in run.fitted for run in firsts)]
+        # To give different tokenizers the same text, lm changes the cut and states the budget in passes.
+        if within(effect.factor, "tokenizer"):
+            return [key for key in keys if key not in CUTS]
+        return [key for key in keys if not (key in BUDGET_KEYS and effect.factor in BUDGET_KEYS)]
 
     def _on(self, seeds: Sequence[int]) -> "Report":
         """As it was when only these seeds had run."""
@@ -235,6 +249,9 @@ class Report(Selection):
                 unscored=bool(arm.unscored),
                 edited=all(run.name in edited for run in arm.runs),
                 warms_up=any(run.warms_up for run in arm.runs),
+                unequal_text={
+                    other for other, rival in self.arms.items() if any(map(read_unequal_text, arm.runs, rival.runs))
+                },
                 block_bytes=next((blocks.bytes for blocks in arm.blocks.values()), ()),
                 by_block={seed: blocks.shares_of_score(arm.metric) for seed, blocks in arm.blocks.items()},
             )

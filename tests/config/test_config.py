@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from lm.config.keys import KEYS, SWEEP_KEYS, literal, typed
 from lm.config.reading.experiments import experiment_files
 from lm.config.reading.groups import Conf
 from lm.data.corpus import prepare
+from lm.errors import UserError
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
 from lm.schema import Config
@@ -160,6 +162,24 @@ def test_more_text_as_typed(experiment):
     symbols = config_of("tokenizer.symbols=[<url>, [NAME], '<a,b>', ${x}]").tokenizer.symbols
     assert symbols == ["<url>", "[NAME]", "<a,b>", "${x}"]
     assert config_of("run.name=実験 (1)", "train.tokens=2e6").run.name == "実験 (1)"
+
+
+def test_a_name_or_a_path_can_call_a_resolver_or_name_a_key(experiment, monkeypatch):
+    monkeypatch.setenv("TEXTS", "/texts")
+    year = str(datetime.now().astimezone().year)
+    assert config_of("run.name=${now:%Y}").run.name == year
+    assert config_of("wandb.project=${model.arch}-${seed}").wandb.project == "llama-0"
+    assert config_of("data.path=[${oc.env:TEXTS}/a,${oc.env:UNSET,/b}]").data.path == ["/texts/a", "/b"]
+    assert len({spec.config.run.name for spec in expand(["run.name=${now:%f}", "seed=0,1"]).specs}) == 1
+    experiment("run:\n  root: out/${now:%Y}")
+    assert config_of("experiment=mine").run.root == f"out/{year}"
+    with pytest.raises(UserError, match=r"run\.name has no usable value"):
+        config_of("run.name=${oc.env:UNSET}")
+
+    assert config_of(r"run.name=\${now:%Y}").run.name == "${now:%Y}"
+    assert config_of("data.template=${now} ${seed}").data.template == "${now} ${seed}"
+    Path("${now:%Y}.txt").touch()
+    assert config_of("data.path=${now:%Y}.txt").data.path.endswith("/${now:%Y}.txt")
 
 
 @given(st.text("\\${}a:'", max_size=8))

@@ -62,6 +62,12 @@ def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     return Recipe(values, size, plan.device, is_largest=members == MOST_MEMBERS)
 
 
+def round_up(value: int, *factors: int | None) -> int:
+    """To a multiple of the product of those factors that are set."""
+    multiple = math.prod(filter(None, factors))
+    return math.ceil(value / multiple) * multiple
+
+
 def _device(config: Config) -> str:
     from lm.ops.devices import best_device  # it needs torch
 
@@ -81,7 +87,8 @@ class _Plan:
 
     def __post_init__(self) -> None:
         self.layers = self.given.get("model.n_layers", self.layers)
-        self.width = self.given.get("model.d_model", self.width)
+        heads = self.given.get("model.n_heads") or self.given.get("model.n_kv_heads")
+        self.width = self.given.get("model.d_model", round_up(self.width, 2, heads))
         self.weights = 10 * self.layers * self.width**2
         self.context = self.given.get("model.context", 64 if self.width < 192 else 128 if self.width < 384 else 256)
         size = self.text_tokens * BYTES_PER_TOKEN
@@ -157,8 +164,9 @@ class _Plan:
 
     def _heads(self) -> int:
         """Each has an even width, of about 64."""
+        group = self.config.model.n_kv_heads or 1
         most = max(2, self.width // 64)
-        return max([1, *(heads for heads in range(1, most + 1) if self.width % (2 * heads) == 0)])
+        return max([group, *(heads for heads in range(group, most + 1, group) if self.width % (2 * heads) == 0)])
 
     def _memory(self, seconds: float) -> int | None:
         """A longer one scores better, and takes longer to score."""
@@ -171,4 +179,4 @@ class _Plan:
             return self.config.train.batch_size
         per_step = min(1.4 * math.sqrt(tokens), self.text_tokens / 50)
         rows = 2 ** round(math.log2(max(per_step, 512, self.context) / self.context))
-        return max(rows, self.config.hardware.ranks)
+        return round_up(rows, self.config.hardware.ranks)

@@ -6,9 +6,9 @@ from typing import Any
 from lm.config.composing.auto import Recipe, choose
 from lm.config.composing.by_passes import Rules, rules_in_force, take_rules
 from lm.config.composing.own_code import Plugged
-from lm.config.composing.starting_model import starting_model, with_fine_tuning_optimizer
+from lm.config.composing.starting_model import LAYOUT_KEYS, fitting_layout, starting_model, with_fine_tuning_optimizer
 from lm.config.composing.typed_config import Builder, absolute
-from lm.config.keys import TARGET_SECTIONS, is_key, unknown_key
+from lm.config.keys import TARGET_SECTIONS, is_key, literal, unknown_key
 from lm.config.precedence import (
     Rank,
     Setting,
@@ -93,7 +93,7 @@ class Composer:
         if init_from := self._new_start(winners):
             if not winners["train.init_from"].source.complete:  # a stored config describes another start
                 given = [s for s in given if not (s.source.complete and is_of(s.key, Kind.OF_THE_START))]
-            winners = self._settle(given, chosen, options, _inherited(winners, init_from))
+            winners = self._settle(given, chosen, options, self._inherited(winners, init_from))
             is_chosen = any(file.group == "optim" for group in chosen for file in options[group])
             if not (is_chosen or is_given(winners, "optim.name")):
                 options["optim"] = self.conf.compose("optim", "finetune")
@@ -174,17 +174,29 @@ class Composer:
         """train.init_from, unless the run has started before."""
         if "train.init_from" not in winners:
             return None
-        plain, _ = take_rules({key: setting for key, setting in _active(winners).items() if is_key(key)})
+        plain = _plain(winners)
         init_from = self.builder.peek(plain, "train.init_from")
         if not init_from or self.builder.peek(plain, "run.resume") or self.builder.peek(plain, "run.extend"):
             return None
         return absolute(init_from)
 
+    def _inherited(self, winners: Winners, init_from: str) -> list[Setting]:
+        lists_its_ideas = any(setting.source.complete for setting in winners.values())
+        values = starting_model(init_from, with_ideas=not lists_its_ideas)
+        layout = {name: values.pop(key) for name in LAYOUT_KEYS if (key := f"data.{name}") in values}
+        if layout := {name: value for name, value in layout.items() if not is_given(winners, f"data.{name}")}:
+            fitting = fitting_layout(self.builder.data(_plain(winners)), layout, self.conf.remarks)
+            values |= {f"data.{name}": value for name, value in fitting.items()}
+        values = literal(values)
+        if rows := values.get("train.batch_size"):
+            values["train.batch_size"] = f"${{round_up:{rows},${{hardware.devices}},${{hardware.nodes}}}}"
+        source = Source(f"train.init_from={init_from}", Rank.STARTING_MODEL, stored=True, is_default=True)
+        return settings_from(values, source)
 
-def _inherited(winners: Winners, init_from: str) -> list[Setting]:
-    lists_its_ideas = any(setting.source.complete for setting in winners.values())
-    source = Source(f"train.init_from={init_from}", Rank.STARTING_MODEL, stored=True, is_default=True)
-    return settings_from(starting_model(init_from, with_ideas=not lists_its_ideas), source)
+
+def _plain(winners: Winners) -> Winners:
+    """What a builder can look into, before the groups and the rules have been taken out."""
+    return take_rules({key: setting for key, setting in _active(winners).items() if is_key(key)})[0]
 
 
 def _without_credentials(config: Config) -> Config:

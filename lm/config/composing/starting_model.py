@@ -1,18 +1,26 @@
 """What `train.init_from` passes on to a config, and how it changes lm's defaults."""
 
-from dataclasses import asdict
+import math
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from lm.config.keys import DEFAULTS, dotted, literal
+from lm.config.keys import DEFAULTS, dotted
 from lm.config.precedence import Rank, Source, Winners, is_given, settings_from
+from lm.console import Remarks
+from lm.data.config import FIELD_KEYS, DataConfig
+from lm.data.corpus import text_bytes
+from lm.data.reading.formats import FORMATS
+from lm.data.reading.reader import Reader
+from lm.data.reading.sources import find_source
 from lm.errors import UserError
-from lm.schema import Config
+from lm.schema import INHERITED_KEYS, Config, Settings, settings_of
 
 if TYPE_CHECKING:
     from lm.storage.model_folder import StoredModel
 
 LONGEST_CONTEXT = 2048
 SMALL_MODELS_RATE = 0.003
+LAYOUT_KEYS = *FIELD_KEYS, "template", "pattern", "quotes", "encoding"  # of data.*: these describe the files
 
 
 def _find(init_from: str) -> "StoredModel":
@@ -24,15 +32,58 @@ def _find(init_from: str) -> "StoredModel":
 def starting_model(init_from: str, with_ideas: bool) -> dict[str, Any]:
     """The keys that default to the values of train.init_from. It passes on its ideas, and never a plug-in."""
     stored = _find(init_from)
-    # A published model has usually never met dropout, and the presets' would undo what it has learnt.
-    left_out = () if stored.tokenizer_kind == "published" else ("dropout", "attn_dropout")
-    values = {f"model.{name}": value for name, value in asdict(stored.config).items() if name not in left_out}
+    values = {f"model.{name}": value for name, value in asdict(stored.config).items()}
+    if stored.config.attn_dropout == replace(stored.config, attn_dropout=None).attention_dropout:
+        values["model.attn_dropout"] = None  # under gpt2, it goes on following model.dropout
+    trained_with = _training_settings(stored)
+    for key in INHERITED_KEYS:
+        if key in trained_with and (trained_with[key] != DEFAULTS[key] or key == "train.batch_size"):
+            values[key] = trained_with[key]
     values["model.context"] = min(stored.config.context, LONGEST_CONTEXT)
     values["train.batch_order"] = stored.provenance.get("batch_order", 0) + 1
     if stored.ideas:
         values["model.first_vocab_size"] = stored.config.first_vocab_size or stored.vocab_size
-    ideas = {name: literal(idea["options"]) for name, idea in stored.ideas.items()}
+    ideas = {name: idea["options"] for name, idea in stored.ideas.items()}
     return values | (dotted(ideas, "ideas.") if with_ideas and ideas else {})
+
+
+def _training_settings(stored: "StoredModel") -> Settings:
+    """An earlier lm kept them in the run. Without that, its model still shows the masks and the batch size."""
+    provenance = stored.provenance
+    if "settings" in provenance:
+        return provenance["settings"]
+    if "run" not in provenance:  # it was imported
+        return {}
+    if stored.run:
+        return settings_of(stored.run.config())
+    settings: Settings = {"loss.ignore_roles": list(stored.cast.masked)}
+    if provenance.get("steps"):
+        settings["train.batch_size"] = math.ceil(provenance["tokens"] / provenance["steps"] / stored.config.context)
+    return settings
+
+
+def fitting_layout(data: DataConfig, layout: Settings, remarks: Remarks) -> Settings:
+    """As much of `layout`, which read the model's own files, as can read the new ones."""
+    encoding = {name: value for name, value in layout.items() if name == "encoding"}
+    fields = {name: value for name, value in layout.items() if name != "encoding"}
+    # UTF-8 comes first, since another encoding would garble such a file without an error.
+    for candidate in fields, layout, {}, encoding:
+        try:
+            _try_reading(replace(data, **candidate))
+        except UserError as error:
+            problem = error
+            continue
+        if left_out := [f"data.{name}" for name in fields if name not in candidate]:
+            remarks.note(f"This text is read without the {' and '.join(left_out)} of train.init_from: {problem}")
+        return candidate
+    return layout  # reading the text will say what is wrong
+
+
+def _try_reading(data: DataConfig) -> None:
+    reader = Reader(find_source("data.path", data.path, data.sha256), data)
+    if data.template and not any(FORMATS.get(file.suffix) for file in reader.files):
+        raise UserError("it has no fields.")  # a chat export would be read as plain text, phone numbers and all
+    text_bytes(data)
 
 
 def with_fine_tuning_optimizer(winners: Winners, init_from: str, option: dict[str, Any] | None) -> Winners:

@@ -1,18 +1,22 @@
 """From the values that won to a typed `Config`: OmegaConf converts them and resolves `${...}`."""
 
 import copy
+import functools
 import glob
 import re
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lm.config.composing.auto import round_up
 from lm.config.composing.starting_model import fine_tuning_rate
 from lm.config.keys import DEFAULTS
 from lm.config.precedence import Winners
+from lm.data.config import DataConfig
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import Kind
@@ -26,14 +30,14 @@ class Builder:
     """For the jobs of one command, which share what it has learnt about their texts."""
 
     def __init__(self) -> None:
-        self._blank = OmegaConf.structured(Config)
         self._vocabularies: dict[str, int] = {}
         self._failure: UserError | None = None
+        self._now = datetime.now().astimezone()  # one moment for all the jobs, so that they share a folder
 
     def build(self, winners: Winners) -> Config:
         draft = self._draft(winners)
         try:
-            config: Any = OmegaConf.to_object(OmegaConf.merge(self._blank, draft))
+            config: Any = OmegaConf.to_object(OmegaConf.merge(_blank(), draft))
         except OmegaConfBaseException as error:
             problem = f"{error.full_key} has no usable value ({str(error).splitlines()[0]}). Give it one."
             raise self._failure or UserError(problem) from error
@@ -55,10 +59,16 @@ class Builder:
         except OmegaConfBaseException as error:
             raise UserError(f"{key} has no usable value ({str(error).splitlines()[0]}). Give it one.") from error
 
+    def data(self, winners: Winners) -> DataConfig:
+        self.peek(winners, "data.path")  # says so if that has no usable value
+        return _data(self._draft(winners))
+
     def _draft(self, winners: Winners) -> DictConfig:
+        OmegaConf.register_new_resolver("now", self._now.strftime, replace=True)
+        OmegaConf.register_new_resolver("round_up", round_up, replace=True)
         OmegaConf.register_new_resolver("d_ff_matching_ple", self._d_ff_matching_ple, replace=True)
         OmegaConf.register_new_resolver("fine_tuning_rate", self._fine_tuning_rate, replace=True)
-        draft = copy.deepcopy(self._blank)
+        draft = copy.deepcopy(_blank())
         if any(setting.is_budget for setting in winners.values()):
             draft.train.steps = None
         for key, setting in winners.items():
@@ -104,13 +114,21 @@ class Builder:
 
         if root.train.init_from:
             return find_model(root.train.init_from).vocab_size
-        data: Any = OmegaConf.to_object(root.data)
+        data = _data(root)
         tokenizer: Any = OmegaConf.to_object(root.tokenizer)
-        data.path = absolute(data.path)
-        data.val_path = absolute(data.val_path)
         if (key := repr((data, tokenizer))) not in self._vocabularies:
             self._vocabularies[key] = prepare(data, tokenizer).tokenizer.vocab_size
         return self._vocabularies[key]
+
+
+@functools.cache
+def _blank() -> DictConfig:
+    return OmegaConf.structured(Config)
+
+
+def _data(root: DictConfig) -> DataConfig:
+    data: Any = OmegaConf.to_object(root.data)
+    return replace(data, path=absolute(data.path), val_path=absolute(data.val_path))
 
 
 def _kind(key: str) -> str:

@@ -1,6 +1,5 @@
 """Experiment files (ours, the user's, or any YAML file by its path), and the configs that runs store."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from lm.config import bundled
 from lm.config.keys import dotted, literal
 from lm.config.precedence import Rank, Setting, Source, settings_from
 from lm.config.reading.groups import Conf, read_yaml, without_suffix, yaml_files
-from lm.config.reading.words import from_file, is_hydra_word
+from lm.config.reading.words import as_hydra_value, from_file, is_hydra_word
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import flatten
@@ -94,7 +93,7 @@ def _read(path: Path, conf: Conf) -> tuple[Experiment, list[str]]:
     values = dotted({**body, "ablation": ablation})
     words = [f"{group}={name}" for group, name in choices.items() if is_hydra_word(group)]
     in_hydra = flatten(hydra, "hydra.") | {key: value for key, value in values.items() if is_hydra_word(key)}
-    words += [f"{key}={json.dumps(value)}" for key, value in in_hydra.items() if key != "hydra.sweeper"]
+    words += [f"{key}={as_hydra_value(value)}" for key, value in in_hydra.items() if key != "hydra.sweeper"]
     for group, name in choices.items():
         if (other := values.get(group)) not in (None, name):
             if not isinstance(other, list) and other not in conf.options(group):
@@ -141,8 +140,8 @@ def read_arms(arms: dict[Any, Any], conf: Conf, file: Path | None = None) -> Arm
     return {str(name): from_file(settings or {}, sources[name], conf) for name, settings in arms.items()}
 
 
-def stored_run(config_file: Path) -> Experiment:
-    """A run's own config.yaml, to repeat, resume or extend it."""
+def stored_run(config_file: Path, same_steps: bool = False) -> Experiment:
+    """A run's own config.yaml, to repeat, resume or extend it. `same_steps` turns minutes into what they came to."""
     if config_file.is_dir():
         config_file /= "config.yaml"
     if not config_file.is_file():
@@ -153,6 +152,8 @@ def stored_run(config_file: Path) -> Experiment:
     values.pop("run.resume", None)
     if _is_in_a_run(config_file):
         values.pop("run.dry", None)
+        if same_steps and values["train.minutes"]:
+            values |= {"train.minutes": None, "train.steps": RunFolder(config_file.parent).manifest().steps}
     return Experiment(settings_from(values, _source(config_file, values, stored=True)))
 
 

@@ -1,6 +1,8 @@
 """Groups and their options: ours, and those in the user's own conf folders. Hydra follows their defaults lists."""
 
+import copy
 import difflib
+import functools
 import posixpath
 import re
 from collections.abc import Sequence
@@ -36,10 +38,7 @@ def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
     """Its text and its content, with `${...}` left for later."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        root = yaml.compose(text, yaml.SafeLoader)
-        require_few_repeats(root)
-        is_mapping = root is None or root.tag.endswith((":map", ":null"))
-        content: Any = OmegaConf.to_container(OmegaConf.create(_with_names_as_text(text, root))) if is_mapping else None
+        content = copy.deepcopy(_parsed(text))
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
         raise UserError(f"{path} is not valid YAML, saved as UTF-8. Correct it: {error}") from error
     except OSError as error:
@@ -47,6 +46,15 @@ def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
     if content is None:
         raise UserError(f"{path} holds no settings. Write lines of `key: value`.")
     return text, content
+
+
+@functools.lru_cache(256)
+def _parsed(text: str) -> Any:
+    """None if it is no mapping."""
+    root = yaml.compose(text, yaml.SafeLoader)
+    require_few_repeats(root)
+    is_mapping = root is None or root.tag.endswith((":map", ":null"))
+    return OmegaConf.to_container(OmegaConf.create(_with_names_as_text(text, root))) if is_mapping else None
 
 
 def _with_names_as_text(text: str, root: yaml.Node | None) -> str:

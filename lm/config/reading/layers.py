@@ -12,7 +12,8 @@ from lm.config.reading.experiments import Arms, Experiment, load_experiment, rea
 from lm.config.reading.groups import Conf
 from lm.config.reading.words import from_command_line, is_hydra_word, launcher_words, without_params_prefix
 from lm.errors import UserError, require
-from lm.keys import as_typed, within
+from lm.keys import Kind, as_typed, within
+from lm.schema import is_of
 from lm.storage.choosing import one_run
 
 ARMS = "ablation.arms"
@@ -43,7 +44,7 @@ def gather(words: Sequence[str], config_file: Path | None, conf: Conf) -> Layers
     first, *others = experiments.values()
     if any(other.hydra != first.hydra for other in others):
         conf.remarks.warn("Only the first experiment's hydra settings count, since a sweep has one launcher.")
-    launcher = launcher_words([*first.hydra, *filter(is_hydra_word, words)], conf.remarks)
+    launcher = launcher_words([*first.hydra, *filter(is_hydra_word, words)], conf)
 
     tuned = first.tuned
     arms = _with_own_ideas(_arms(first.arms, given, conf), [*first.settings, *given], conf)
@@ -70,7 +71,8 @@ def _experiments(given: list[Setting], config_file: Path | None, conf: Conf) -> 
     if config_file:
         if names:
             raise UserError("--config gives every setting, so experiment= has nothing to add. Leave one of them out.")
-        return {"": stored_run(config_file)}
+        changes = [s for s in given if s.key != "seed" and (s.swept or not is_of(s.key, Kind.INCIDENTAL | Kind.PATH))]
+        return {"": stored_run(config_file, same_steps=not changes)}
 
     experiments = {name: load_experiment(name, conf) for name in names}
     for name, experiment in experiments.items():

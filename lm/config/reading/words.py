@@ -7,16 +7,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob
+from hydra.core.override_parser.types import Glob, Quote, QuotedString
 from hydra.errors import HydraException
 
-from lm.config.keys import OPEN_SECTIONS, canonical, dotted, literal
+from lm.config.keys import KEYS, OPEN_SECTIONS, canonical, dotted, literal
 from lm.config.precedence import REMOVE, Setting, Source, settings_from
 from lm.config.reading.groups import Conf
-from lm.console import Remarks
 from lm.errors import UserError
 from lm.files import user_path
-from lm.keys import Kind, is_option_of, within
+from lm.keys import Kind, as_typed, is_option_of, within
 from lm.schema import PATH_KEYS, keys_of
 
 FOLDERS = "Runs go in <run.root>/<run.name>/, so set those keys."
@@ -43,6 +42,7 @@ MOST_JOBS = 10_000
 TEXT_KEYS = *keys_of(Kind.TEXT | Kind.PATH), "experiment"
 SYMBOL_KEYS = keys_of(Kind.TEXT_LIST)
 TEXT_LIST_KEYS = *SYMBOL_KEYS, "ablation.tuned", "ablation.arms."
+VERBATIM_KEYS = *SYMBOL_KEYS, "data.template", "data.pattern", "experiment"
 
 
 def is_hydra_word(word: str) -> bool:
@@ -54,7 +54,14 @@ def without_params_prefix(word: str) -> str:
     return re.sub(r"^(?:\+*|(~))hydra\.sweeper\.params\.", r"\1", word)
 
 
-def launcher_words(words: Iterable[str], remarks: Remarks) -> list[str]:
+def as_hydra_value(value: Any) -> str:
+    """In the grammar of Hydra's overrides, which escapes otherwise than JSON."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_hydra_value, value))}]"
+    return QuotedString(value, Quote.double).with_quotes() if isinstance(value, str) else as_typed(value)
+
+
+def launcher_words(words: Iterable[str], conf: Conf) -> list[str]:
     """Those that choose or set up the launcher. Any other gets a warning."""
     words = list(words)
     kept = []
@@ -62,17 +69,34 @@ def launcher_words(words: Iterable[str], remarks: Remarks) -> list[str]:
     for word in words:
         key, _, value = word.lstrip("+~").partition("=")
         if re.match(r"hydra[./]launcher(\.|$)", key) or (launched and key.startswith("hydra.job.env_")):
-            kept.append(word)
+            # Hydra takes a new entry of a mapping, such as additional_parameters, only with a plus.
+            is_entry = word.startswith("hydra.") and (key.count(".") > 2 or value.startswith("{"))
+            kept.append(f"++{word}" if is_entry else word)
+            if key == "hydra/launcher" and value in conf.options(key):
+                folders = [f"file://{folder.absolute()}" for folder in conf.own_folders]
+                kept.append(f"hydra.searchpath={as_hydra_value(folders)}")
         elif (key, value) != ("hydra/sweeper", "basic"):
             fallback = LOGS if "logging" in key or key == "hydra.verbose" else OTHERWISE
             cure = next((cure for start, cure in CURES.items() if key.startswith(start)), fallback)
-            remarks.warn(f"{key} does nothing in lm. {cure}")
+            conf.remarks.warn(f"{key} does nothing in lm. {cure}")
     return kept
 
 
 def from_command_line(words: Iterable[str], source: Source, conf: Conf) -> list[Setting]:
-    settings = from_words(words, source, conf)
-    return [Setting(s.key, literal(s.levels), source) if s.key in (*TEXT_KEYS, *SYMBOL_KEYS) else s for s in settings]
+    return [
+        Setting(s.key, _escaped(s.key, s.levels), source) if s.key in (*TEXT_KEYS, *SYMBOL_KEYS) else s
+        for s in from_words(words, source, conf)
+    ]
+
+
+def _escaped(key: str, value: Any) -> Any:
+    """Text stays as it was typed, unless it calls a resolver or names a key, as `${now:%Y}` and `${model.arch}` do."""
+    if isinstance(value, list):
+        return [_escaped(key, item) for item in value]
+    names = re.findall(r"\$\{([\w.]+)", str(value))
+    refers = any(name.startswith("oc.") or name in ("now", "hydra", *KEYS) for name in names)
+    is_file = key in PATH_KEYS and ("seed" in names or os.path.exists(user_path(str(value))))  # noqa: PTH110
+    return value if refers and not is_file and key not in VERBATIM_KEYS else literal(value)
 
 
 def from_words(words: Iterable[str], source: Source, conf: Conf) -> list[Setting]:
@@ -164,7 +188,7 @@ def _split(text: str) -> list[str]:
     """At the commas outside brackets and quotes. Only a quote that opens an item counts, so it's stays plain."""
     parts = [""]
     depth = 0
-    for token in re.findall(r"""(?:^|(?<=[,\[]))\s*(?:'[^']*'|"[^"]*")|.""", text, re.DOTALL):
+    for token in re.findall(r"""(?:^|(?<=[,\[]))\s*(?:'[^']*'|"[^"]*")|\$\{[^{}]*\}|.""", text, re.DOTALL):
         depth += (token == "[") - (token == "]")
         if token == "," and depth <= 0:
             parts.append("")

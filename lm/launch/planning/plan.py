@@ -1,15 +1,20 @@
 """All the jobs of a command. Timing, the search for rates and seed=auto each settle more of it."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from lm.config.composing.by_passes import describe
+from lm.config.precedence import Rank
 from lm.config.sweep import RunSpec, Sweep
 from lm.errors import UserError
+from lm.keys import as_typed
 from lm.launch.planning.idle_axes import require_effect
 from lm.launch.planning.planner import Planner
+from lm.launch.planning.same_text import with_same_text
 from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
+from lm.schema import INHERITED_KEYS
 from lm.storage.arm_id import ArmId
 from lm.storage.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
 from lm.training.job import Job
@@ -20,18 +25,23 @@ class Plan:
     """The jobs of a sweep, made again whenever more is known."""
 
     def __init__(self, sweep: Sweep, command: str, *, elsewhere: bool = False, is_sweep: bool = True) -> None:
-        self.sweep = sweep
         self.is_sweep = is_sweep
         self.planner = Planner(command, elsewhere)
         self.remarks = self.planner.remarks
-        self.specs = list(sweep.specs)
-        if sweep.question.auto_seeds:
-            self.specs = [spec.with_seed(seed) for seed in range(SEED_LOOKS[0]) for spec in sweep.specs]
         self.rates: dict[ArmId, RateSearch] = {}
-        self.update()
+        self._start(sweep)
+        if (matched := with_same_text(sweep, self.arms, self.planner)) != sweep:
+            self._start(matched)
         require_effect(sweep, self.arms)
         self.unused_plugins: set[str] = set()
         self._check_plugins_are_used()
+
+    def _start(self, sweep: Sweep) -> None:
+        self.sweep = sweep
+        self.specs = list(sweep.specs)
+        if sweep.question.auto_seeds:
+            self.specs = [spec.with_seed(seed) for seed in range(SEED_LOOKS[0]) for spec in sweep.specs]
+        self.update()
 
     def update(self) -> None:
         """Make the jobs again, from what is known by now."""
@@ -70,7 +80,7 @@ class Plan:
 
     @property
     def fits(self) -> list[str]:
-        """What lm has fitted to the arms' text and length, in words."""
+        """What lm has fitted to the arms' text and length, or taken from their starting model, in words."""
         specs = {spec.arm: spec for spec in self.specs}
         fits = []
         for job in self.arms:
@@ -79,6 +89,10 @@ class Plan:
                 fits.append(spec.recipe.describe(job.settings))
             elif spec.by_passes:
                 fits.append(describe(spec.by_passes, job.passes))
+            inherited = {key for key, source in spec.sources.items() if source.rank == Rank.STARTING_MODEL}
+            if keys := [key for key in (*INHERITED_KEYS, "model.dropout") if key in inherited]:
+                settings = shlex.join(f"{key}={as_typed(job.settings[key])}" for key in keys)
+                fits.append(f"Carried over from train.init_from, with its shape. Set any yourself:\n  {settings}")
         return list(dict.fromkeys(fits))
 
     @property

@@ -11,6 +11,7 @@ from statistics import fmean, stdev
 import numpy as np
 
 from lm.console import one_line
+from lm.keys import within
 from lm.reporting.collecting.selection import Fate, Selection
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.storage.arm_id import ArmId
@@ -19,6 +20,8 @@ from lm.storage.records import TextBlocks
 from lm.storage.sweep_record import Timing
 
 METRICS = "final", "best"
+CUTS = "data.max_tokens", "data.thin_to"
+SAME_TEXT = 1.05  # the largest ratio of two amounts that count as equal
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,22 @@ class Arm:
         values = [getattr(run.result, measure) for run in self.runs if run.result]
         finite = [value for value in values if value is not None and math.isfinite(value)]
         return fmean(finite) if finite else None
+
+
+def read_unequal_text(one: StoredRun, other: StoredRun) -> bool:
+    """Through their tokenizers, as at equal steps. At equal FLOPs or minutes, that is a part of the question."""
+    if one.manifest.tokenizer_fingerprint == other.manifest.tokenizer_fingerprint or not (one.result and other.result):
+        return False
+    budgets = {one.budget[0], other.budget[0]}
+    differing = {key for key in one.identity if within(key, "data") and one.config[key] != other.config.get(key)}
+    if budgets & {"train.flops", "train.minutes"} or differing - set(CUTS):
+        return False
+    is_cut_alike = not differing and any(map(one.config.get, CUTS))
+    if budgets == {"train.epochs"} and one.budget == other.budget and not is_cut_alike:
+        return False
+    # The loss is per token and the score per byte, so their ratio gives the bytes in a token.
+    read = [result.tokens * result.val_loss / result.val_bpb for result in (one.result, other.result)]
+    return max(read) > SAME_TEXT * min(read)
 
 
 def timed_in_turns(arms: Iterable[Arm]) -> bool:

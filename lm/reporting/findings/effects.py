@@ -75,7 +75,7 @@ def judge(contrast: Contrast, p_adjusted: float | None, questions: float, margin
     # Where each seed lost a run on both sides, or there is no pair, there is nothing to sharpen.
     barren = not found.seeds and not any(lost.values())
     crashed = any(loss.crash is not None for loss in contrast.level_losses + contrast.baseline_losses)
-    settled = verdict != "cannot tell" or negligible or hopeless or barren or crashed or contrast.warms_up
+    settled = verdict != "cannot tell" or negligible or hopeless or barren or crashed or bool(contrast.flaw)
     return Effect(
         **vars(contrast),
         p_adjusted=p_adjusted,
@@ -126,8 +126,8 @@ def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str
         return "one seed never gives a verdict; run 3 or more"
     if not contrast.replicated:
         return "every seed gave the same scores, so they count as one"
-    if contrast.warms_up:
-        return "most of the steps are warm-up; train for longer, or lower optim.warmup"
+    if contrast.flaw:
+        return contrast.flaw
     if found.reach == 0:
         return "no difference on any seed"
     if needed:

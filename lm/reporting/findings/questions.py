@@ -70,7 +70,7 @@ def _questions(grid: ScoreGrid, by: str | None) -> list[Contrast]:
 
 
 def _p_value(contrast: Contrast) -> float | None:
-    return contrast.estimate.p if contrast.replicated and not contrast.warms_up else None
+    return contrast.estimate.p if contrast.replicated and not contrast.flaw else None
 
 
 def _standing_p_value(effect: Effect) -> float | None:
@@ -116,7 +116,7 @@ def _unasked(grid: ScoreGrid, whole: Effect, by: str | None, chances: int) -> di
 
 def _leans(part: Contrast, side: int) -> bool:
     """Whether its interval, or a lost run, points that way before any correction. Side 1 is worse."""
-    near_end = None if part.warms_up else part.estimate.low if side > 0 else part.estimate.high
+    near_end = None if part.flaw else part.estimate.low if side > 0 else part.estimate.high
     lost = part.level_lost if side > 0 else part.baseline_lost
     return bool(lost) or (near_end is not None and side * near_end > 0)
 

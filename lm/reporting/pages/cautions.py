@@ -207,6 +207,8 @@ def _differences(base: StoredRun, changed: StoredRun, effect: Effect, edited: se
     if budget == "train.flops" and base.budget == changed.budget and _apart(base.result.flops, changed.result.flops):
         yield "FLOPs, which are rounded to whole steps"
     tokens_may_differ = is_of(budget, Kind.COST) or effect.factor.startswith("train.")
+    if budget == "train.epochs" and one.tokenizer_fingerprint != other.tokenizer_fingerprint:
+        tokens_may_differ |= base.budget == changed.budget and base.config["data.path"] == changed.config["data.path"]
     if _apart(base.result.tokens, changed.result.tokens) and not tokens_may_differ:
         yield "the number of tokens trained on"
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from statistics import fmean
@@ -41,6 +41,7 @@ class ArmScores:
     unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
     edited: bool = False  # its code has been edited since, so the sweep can give it no more seeds
     warms_up: bool = False  # for most of its steps
+    unequal_text: Collection[ArmId] = ()  # the arms whose tokenizers gave them more text or less
     block_bytes: Sequence[int] = ()  # of the text
     by_block: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by seed: what each adds to the score
 
@@ -75,7 +76,7 @@ class Contrast:
     baseline_losses: list[LostRun]
     paired_seeds: set[int]  # lost or not
     replicated: bool  # false if every seed gave the very same scores
-    warms_up: bool
+    flaw: str  # why it can have no verdict, however the scores fall
     covers_text: bool  # the interval allows for the luck of the validation text
 
     @property
@@ -166,14 +167,15 @@ class ScoreGrid:
         self, factor: str, baseline: Any, level: Any, wanted: list[Pair], by: str | None = None, at: Any = None
     ) -> Contrast:
         matched = [(pair, scores) for pair in wanted if (scores := self._scores(pair))]
-        sides = [[base, changed] for _, (base, changed) in matched if base.text == changed.text]
+        pairs = [pair for pair, (base, changed) in matched if base.text == changed.text]
+        sides = list(map(self._scores, pairs))
         return Contrast(
             factor=factor,
             baseline=baseline,
             level=level,
             by=by,
             at=at,
-            pairs=[pair for pair, (base, changed) in matched if base.text == changed.text],
+            pairs=pairs,
             other_text=len(sides) < len(matched),
             estimate=self._average_within_seeds(sides, (-1, 1)),
             unscored=any(side.unscored for pair in sides for side in pair),
@@ -181,9 +183,16 @@ class ScoreGrid:
             baseline_losses=[loss for base, changed in sides for loss in _losses(base, changed)],
             paired_seeds={seed for base, changed in sides for seed in base.by_seed.keys() & changed.by_seed.keys()},
             replicated=any(len(set(side.by_seed.values()) - {math.inf}) > 1 for pair in sides for side in pair),
-            warms_up=any(side.warms_up for pair in sides for side in pair),
+            flaw=self._flaw(pairs),
             covers_text=_have_blocks(sides),
         )
+
+    def _flaw(self, pairs: Sequence[Pair]) -> str:
+        if any(base in self.arms[changed].unequal_text for base, changed in pairs):
+            return "with its tokenizer it read another amount of text; give both arms one budget, and train them again"
+        if any(self.arms[arm].warms_up for pair in pairs for arm in pair):
+            return "most of the steps are warm-up; train for longer, or lower optim.warmup"
+        return ""
 
     def _average_within_seeds(self, matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> Estimate:
         """Runs of one seed share their starting weights and batches, so together they are one observation."""

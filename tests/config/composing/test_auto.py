@@ -52,6 +52,17 @@ def test_each_choice_can_be_overruled_and_the_rest_follows(planned, capsys):
     assert "Warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("budget", ["train.minutes=2", "train.steps=100"])
+@pytest.mark.parametrize("size", [3_000, 30_000_000])
+def test_what_it_chooses_fits_the_devices_and_the_heads_that_were_set(planned, size, budget):
+    assert planned(size, budget, "hardware.devices=3").train.batch_size % 3 == 0
+    assert planned(size, budget, "hardware.devices=5", "hardware.nodes=3").train.batch_size % 15 == 0
+    assert planned(size, budget, "model.n_heads=5").model.d_model % 10 == 0
+    assert planned(size, budget, "model.n_kv_heads=3").model.n_heads % 3 == 0
+    with pytest.raises(lm.UserError, match=r"train\.batch_size=4"):
+        planned(size, budget, "hardware.devices=3", "train.batch_size=4")
+
+
 def test_the_choice_follows_the_text_and_not_how_it_was_saved(tmp_path):
     text = "A line of text that is long enough to count. " * 1000
     (tmp_path / "plain.txt").write_text(text, encoding="utf-8")

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import hydra
 import pytest
+import yaml
 from helpers import config_of
 
 from lm.config import bundled
 from lm.config.command import parse
 from lm.config.expand import expand
+from lm.config.launcher import hydra_config, launcher_kind
 from lm.errors import UserError
 
 
@@ -123,3 +125,35 @@ def test_an_empty_file_is_pointed_out(file, word, write, capsys):
     write(file, "---\n")
     assert config_of(word).train == config_of().train
     assert capsys.readouterr().err == f"Warning: {file} sets nothing.\n"
+
+
+def launcher_of(*words):
+    return hydra_config(parse(["-m", *words]).sweep().launcher_overrides)
+
+
+@pytest.mark.parametrize(("folder", "flags"), [("conf", []), ("実験, (1)", ["-cd", "実験, (1)"])])
+def test_a_launcher_of_ones_own_counts_as_the_one_that_it_builds_on(write, folder, flags):
+    write(f"{folder}/hydra/launcher/cluster.yaml", "defaults: [submitit_slurm]\npartition: long")
+    write("e.yaml", "defaults: [{override /hydra/launcher: cluster}]")
+    for word in "hydra/launcher=cluster", "experiment=e.yaml":
+        found = launcher_of(*flags, word, "hydra.launcher.nodes=2")
+        assert (launcher_kind(found), found.launcher.partition, found.launcher.nodes) == ("submitit_slurm", "long", 2)
+
+
+@pytest.mark.parametrize("text", ["n_jobs: 2", "n_jobs: [", "defaults: [joblib]\nn_job: 2", "defaults: [nope]"])
+def test_a_bad_launcher_is_refused(write, text):
+    write("conf/hydra/launcher/mine.yaml", text)
+    with pytest.raises(UserError, match="hydra/launcher"):
+        launcher_kind(launcher_of("hydra/launcher=mine"))
+
+
+def test_a_launchers_mappings_and_text_arrive_as_they_were_written(write):
+    settings = {"additional_parameters": {"mail-type": "END,FAIL", "nice": 5}, "setup": ['echo "ログ" \\ $HOME', "a\\"]}
+    write("e.yaml", yaml.safe_dump({"hydra": {"launcher": settings}}))
+    slurm = "hydra/launcher=submitit_slurm"
+    found = launcher_of(slurm, "experiment=e.yaml").launcher
+    assert {name: found[name] for name in settings} == settings
+    for word in "hydra.launcher.additional_parameters.nice=5", "hydra.launcher.additional_parameters={nice:5}":
+        assert launcher_of(slurm, word).launcher.additional_parameters == {"nice": 5}
+    with pytest.raises(UserError, match="partitoin"):
+        launcher_of(slurm, "hydra.launcher.partitoin=long")
