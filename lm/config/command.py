@@ -160,6 +160,8 @@ def _refuse_several_runs(argv: Sequence[str]) -> None:
 def _refuse_other_primary_configs(args: argparse.Namespace) -> None:
     if args.config_name:
         file = Path(args.config_path or "conf", args.config_name.removesuffix(".yaml") + ".yaml")
-        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write experiment={file}.")
+        word = shlex.quote(f"experiment={file}")
+        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write {word}.")
     if args.config_path:
-        raise UserError(f"lm has no --config-path. To add your options to lm's, write --config-dir {args.config_path}.")
+        folder = shlex.quote(args.config_path)
+        raise UserError(f"lm has no --config-path. To add your options to lm's, write --config-dir {folder}.")

@@ -27,12 +27,12 @@ def literal(value: Any) -> Any:
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def typed(text: str) -> str:
     """The reverse of `literal`."""
-    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
+    return re.sub(r"(?<!\\)((?:\\\\)*+)\\\$\{", lambda found: found[1][::2] + "${", text)
 
 
 def canonical(key: str) -> str:

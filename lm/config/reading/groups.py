@@ -216,7 +216,7 @@ def _as_includes(defaults: list[Any]) -> list[Any]:
 
 def _package(text: str, content: dict[Any, Any], group: str, name: str) -> str:
     """Where a file's keys go: where its `# @package` line says, or else where they fit."""
-    if declared := re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE):
+    if declared := re.search(r"^[ \t]*#\s*@package\s+(\S+)", text, re.MULTILINE):
         return declared[1].replace("_group_", group.replace("/", ".")).removeprefix("_global_").lstrip(".")
     section = group.split("/")[0]
     keys = {str(key).split(".")[0] for key in content} - {"defaults"}

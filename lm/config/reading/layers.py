@@ -1,5 +1,6 @@
 """Gathering all that a command says: its words, and the experiment or the stored run that they name."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,4 +154,5 @@ def _point_out_primary_configs(conf: Conf) -> None:
     for folder in conf.own_folders:
         path = folder / "config.yaml"
         if path.is_file() and path.read_bytes() != (conf.ours / "config.yaml").read_bytes():
-            conf.remarks.note(f"{path} is not read by itself. If it holds settings for lm, add experiment={path}.")
+            word = shlex.quote(f"experiment={path}")
+            conf.remarks.note(f"{path} is not read by itself. If it holds settings for lm, add {word}.")
