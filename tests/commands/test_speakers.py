@@ -6,12 +6,16 @@ import shutil
 import subprocess
 
 import pytest
+import torch
+from gguf import GGUFReader
+from helpers import random_ids
 from transformers import AutoTokenizer
 
 import lm
 from lm.cli import main
 from lm.data.speakers import Cast
 from lm.inference.chat_roles import choose_roles
+from lm.inference.sampling import Sampling
 
 ORDER = "Paint the door green."
 
@@ -163,3 +167,12 @@ def test_the_speakers_that_fine_tuning_has_left_behind_do_not_answer(trained_run
     tokenizer = lm.load(trained_run.path).tokenizer.with_roles(["user", "assistant", "Ann", "Bo"])
     chosen = choose_roles(tokenizer, Cast(["Bo", "Ann"]))
     assert (chosen.asks, chosen.answers) == ("Ann", "Bo")
+
+
+def test_a_placeholder_is_never_among_the_tokens_that_a_gguf_file_lets_be_drawn(club_run, tmp_path, command):
+    command("export", club_run.path, "--to", "gguf", "--out", tmp_path / "gguf")
+    [head] = (each for each in GGUFReader(tmp_path / "gguf" / "model.gguf").tensors if each.name == "output.weight")
+    model = lm.load(club_run.path)
+    ids = random_ids(50, 48, vocab_size=model.tokenizer.vocab_size)
+    drawn = (model.model(ids) @ torch.tensor(head.data).T).topk(2 * Sampling().top_k).indices
+    assert not torch.isin(drawn, torch.tensor(model.tokenizer.placeholder_ids)).any()

@@ -1,6 +1,5 @@
 """An fp32 GGUF file for llama.cpp, with a Modelfile that no version of Ollama which would garble it accepts."""
 
-import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -57,8 +56,7 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     names = add_vocabulary(writer, tokenizer, roles)
     tensors = dict(_tensors(model, gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)))
     if banned := tokenizer.placeholder_ids:
-        head = tensors.get("output.weight", tensors["token_embd.weight"])
-        tensors["output.weight"] = _head_without(banned, head, model)
+        tensors["output.weight"] = _head_without(banned, tensors.get("output.weight", tensors["token_embd.weight"]))
     for name, weight in tensors.items():
         writer.add_tensor(name, weight.float().contiguous().numpy())
     try:
@@ -125,17 +123,15 @@ def _tensors(model: Transformer, names: Any) -> Iterator[tuple[str, Tensor]]:
             yield names.get_name(name, (".weight", ".bias")), weight
 
 
-@torch.no_grad()
-def _head_without(banned: list[int], head: Tensor, model: Transformer) -> Tensor:
-    """A GGUF file cannot ban a token, so each of these gets the mean row of the less likely half of the others.
+def _head_without(banned: list[int], head: Tensor) -> Tensor:
+    """A GGUF file cannot ban a token, so each of these gets the mean of the half of the rows that are most alike.
 
-    Its logit is then the mean of theirs. That is far below the 40 likeliest, which are all that top_k keeps.
+    Those are of rare or unused tokens. Whatever the text, about half of them score above their mean, which keeps it
+    out of the 40 likeliest that the file's top_k allows.
     """
-    any_text = torch.linspace(0, model.vocab_size - 1, min(64, model.config.context)).long()
-    usual_logits = model.logits(model(any_text[None]))[0].mean(0)
-    usual_logits[banned] = math.inf
+    distances = (head - head.median(0).values).norm(dim=1)
     head = head.clone()  # a tied head is also the embedding, which must still read them
-    head[banned] = head[usual_logits < usual_logits.median()].mean(0)
+    head[banned] = head[distances <= distances.median()].mean(0)
     return head
 
 

@@ -18,7 +18,7 @@ from lm.source import file_of
 API = "convert.exporting.plugin_api"
 TRAVELS = "lm.model.", "lm.ops."
 ENTRY = "modeling_lm"
-OWN_IMPORT = re.compile(r"^(\s*from )lm\.([\w.]+)(?= import )", re.MULTILINE)
+OWN_IMPORT = re.compile(r"^( *from )lm\.([\w.]+)(?= import )", re.MULTILINE)
 
 
 def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]:
