@@ -27,11 +27,13 @@ if TYPE_CHECKING:
     from lm.inference.memorization.rare_passages import RecalledPassage
 
 MINUTES = 5
+SAMPLES = 64
+MIN_BYTES = 50
 PASSAGES_SHOWN = 200
 # The flags that only some kinds of evaluation read.
 FLAGS = {
     "score": ("data", "stride", "ignore_roles", "include_seen"),
-    "memorization": ("data", "memorization", "minutes"),
+    "memorization": ("data", "memorization", "minutes", "samples", "min_bytes", "seed"),
     "tasks": ("tasks", "limit", "fewshot", "download", "no_chat_template"),
 }
 
@@ -59,9 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     lists = "list what the model writes word for word of its training text, or of --data"
     add("--memorization", action="store_true", default=None, help=lists)
     add("--minutes", type=float, metavar="M", help=f"how long to search the text (default {MINUTES})")
-    add("--samples", type=int, default=64, metavar="N", help="how many texts to generate (default 64)")
-    add("--min-bytes", type=int, default=50, metavar="N", help="the shortest copy to count in those (default 50)")
-    add("--seed", type=int, default=0, help="for the samples, and the order of the search (default 0)")
+    add("--samples", type=int, metavar="N", help=f"how many texts to generate (default {SAMPLES})")
+    add("--min-bytes", type=int, metavar="N", help=f"the shortest copy to count in those (default {MIN_BYTES})")
+    add("--seed", type=int, help="for the samples, and the order of the search (default 0)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -79,8 +81,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_flags(args: argparse.Namespace, kind: str) -> None:
-    require(args.samples > 0, "--samples", args.samples, "above 0")
-    require(args.min_bytes >= 8, "--min-bytes", args.min_bytes, "8 or more")
+    require(args.samples is None or args.samples > 0, "--samples", args.samples, "above 0")
+    require(args.min_bytes is None or args.min_bytes >= 8, "--min-bytes", args.min_bytes, "8 or more")
     require(args.minutes is None or args.minutes > 0, "--minutes", args.minutes, "above 0")
     require(args.limit is None or args.limit > 0, "--limit", args.limit, "above 0")
     require(args.fewshot is None or args.fewshot >= 0, "--fewshot", args.fewshot, "0 or more")
@@ -142,8 +144,10 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
     from lm.inference.memorization.extraction import extract
 
     data = data_from_flags(args, args.data) if args.data else None
+    args.samples = args.samples or SAMPLES
+    args.min_bytes = args.min_bytes or MIN_BYTES
     settings = {"samples": args.samples, "min_bytes": args.min_bytes}
-    found = extract(model, args.run, data, seconds=60 * (args.minutes or MINUTES), seed=args.seed, **settings)
+    found = extract(model, args.run, data, seconds=60 * (args.minutes or MINUTES), seed=args.seed or 0, **settings)
     figures = {
         "passages": [asdict(passage) | {"rare": passage.is_rare} for passage in found.passages],
         "checked_tokens": found.checked_tokens,

@@ -64,7 +64,7 @@ class Summary:
                 "memorizing. A new run would leave that out of its score."
             )
         if self.lost:
-            warnings.append(f"The tokenizer loses {percent(self.lost)} of this text, which flatters the score as much.")
+            warnings.append(f"The tokenizer loses {percent(self.lost)} of this text, which flatters the score.")
         if self.val_bytes < SMALL_VAL_BYTES:
             warnings.append(
                 f"The validation text is only {self.val_bytes:,} bytes, so the score is noisy. "

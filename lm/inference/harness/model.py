@@ -1,7 +1,7 @@
 """A model as lm-evaluation-harness calls it. It tokenizes and cuts as the harness's own transformers back end does."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +11,8 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm.console import progress
+from lm.data.reading.passages import Passage
+from lm.data.summary import lost_share, require_lossless
 from lm.errors import UserError
 from lm.inference.chat_roles import ChatRoles, plain_start
 from lm.inference.language_model import LanguageModel
@@ -49,9 +51,11 @@ class HarnessModel(LM):
         return key
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        self._require_lossless(request.args[1] for request in requests)
         return self._score([self._pair(*request.args) for request in requests])
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
+        self._require_lossless(request.args[0] for request in requests)
         texts = [self._windows(request.args[0]) for request in requests]
         scores = iter(self._score([pair for pairs in texts for pair in pairs]))
         return [sum(next(scores)[0] for _ in pairs) for pairs in texts]
@@ -63,6 +67,10 @@ class HarnessModel(LM):
                 texts.append("".join(self._answer(prompt, settings, seed=len(texts))))
                 update(len(texts))
         return texts
+
+    def _require_lossless(self, texts: Iterable[str]) -> None:
+        lost = lost_share(self.vocabulary, map(Passage, texts))
+        require_lossless(lost, "The model's tokenizer", "Choose a task with text like its own.")
 
     def _count(self, length: int) -> None:
         self.prompts += 1

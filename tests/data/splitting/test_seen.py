@@ -258,6 +258,13 @@ def test_a_tokenizer_that_loses_text_is_refused_by_every_way_in(parent, small, w
         assert "loses some of this text" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flag", ["--samples", "--min-bytes", "--seed"])
+def test_a_flag_of_the_memorization_check_is_not_ignored_by_a_score(flag, parent, capsys):
+    with pytest.raises(SystemExit):
+        evaluated(capsys, parent[0].path, flag, 9)
+    assert f"{flag} would do nothing without --memorization" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("rare", ["someone", "Cy"])
 def test_new_speakers_add_no_bytes_and_are_someone_where_the_model_knows_that(rare, small, write, capsys):
     rows = [chat(*(written(OLD, 20, 3 * n + at) for at in range(3)), roles=("Ann", "Bo", rare)) for n in range(30)]
