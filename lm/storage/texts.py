@@ -26,12 +26,12 @@ def corpus_of(run: RunFolder, tokenizer: Tokenizer) -> Corpus:
     return prepare(data, TokenizerConfig(add_roles=False), tokenizer, run.manifest().data_fingerprint, inherited(run))
 
 
-def keep_history(run: RunFolder, corpus: Corpus, with_inherited: bool) -> None:
+def keep_history(run: RunFolder, corpus: Corpus) -> None:
     """Beside the model and not in it: whoever has these files can test a guess at the text."""
     documents = History.load(corpus.folder / HISTORY_FILE)
     replace(documents, passages=corpus.text(corpus.train).hashes()).save(run.path / HISTORY_FILE)
-    if with_inherited:
-        corpus.inherited().save(run.path / INHERITED_FILE)
+    if (ancestors := corpus.inherited()) or ancestors.has_gaps:
+        ancestors.save(run.path / INHERITED_FILE)
 
 
 def inherited(run: RunFolder) -> History:

@@ -157,10 +157,6 @@ def load_corpus(config: Config, fingerprint: str | None = None) -> Corpus:
     return prepare(config.data, config.tokenizer, tokenizer, fingerprint, earlier)
 
 
-def heeds_ancestors(config: Config) -> bool:
-    return bool(config.train.init_from)
-
-
 def planned_corpus(job: Job) -> Corpus:
     corpus = whole_corpus(job)
     return corpus.with_text_aside() if job.model_facts.mixes else corpus

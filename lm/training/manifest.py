@@ -18,7 +18,7 @@ from lm.storage.arm_id import ARM
 from lm.storage.own_code import keep_copies
 from lm.storage.records import Damaged, Manifest
 from lm.storage.texts import keep_history
-from lm.training.job import Job, heeds_ancestors
+from lm.training.job import Job
 
 PACKAGES = "torch", "lightning", "hydra-core", "omegaconf", "sentencepiece", "numpy", "wandb"
 
@@ -39,7 +39,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
         if any(before[key] != value for key, value in conditions.items()):
             job.folder.write(replace(manifest, resumed_with=[*manifest.resumed_with, {"step": step, **conditions}]))
         return
-    keep_history(job.folder, corpus, with_inherited=heeds_ancestors(job.config))
+    keep_history(job.folder, corpus)
     _write_config(job)
     job.folder.write(
         Manifest(

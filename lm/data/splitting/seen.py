@@ -101,7 +101,7 @@ class Text:
             found = _among(hashes, known)
             np.add.at(steps, starts[found], 1)
             np.add.at(steps, ends[found], -1)
-        covered = steps.cumsum(dtype=np.int8) > 0
+        covered = steps.cumsum(out=steps, dtype=np.int8) > 0
         edges = np.union1d(np.flatnonzero(np.diff(covered)) + 1, self.documents)
         starts, ends = edges[:-1], edges[1:]
         is_long = covered[starts] & (ends - starts >= LONG_PASSAGE)
@@ -148,7 +148,7 @@ class Text:
         """Its last. A token without letters goes with the letter before it, unless it opens a turn or a document."""
         counts = np.array([len(spelling.translate(None, _BREAKS)) for spelling in self._spellings], np.int32)
         is_format = self.sizes == 0
-        ends = (counts[self.tokens] * ~is_format).cumsum()
+        ends = (counts[self.tokens] * ~is_format).cumsum(dtype=np.min_scalar_type(-1 - len(self.letters)))
         opens = is_format & ~np.isin(self.tokens, self.tokenizer.stop_ids)
         after_end_of_document = np.roll(self.tokens == self.tokenizer.eod_id, 1)
         firsts = np.where(opens, ends, np.roll(ends, 1) * after_end_of_document)
