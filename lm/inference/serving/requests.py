@@ -24,7 +24,6 @@ DEMANDS: dict[str, list[Any]] = {
 
 StopText = Annotated[str, Field(max_length=200)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Length = Annotated[int, Field(ge=-1)]  # as in llama.cpp, -1 sets no limit
 
 
 class Refusal(Exception):
@@ -63,8 +62,8 @@ class StreamOptions(_Object):
 
 class Request(_Object):
     model: str = ""
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
+    max_tokens: int | None = None  # as in llama.cpp, a negative one sets no limit
+    max_completion_tokens: int | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
@@ -76,7 +75,7 @@ class Request(_Object):
     stop: StopText | Annotated[list[StopText], Field(max_length=16)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str = ""  # the client's own label, which asks for nothing
+    user: Any = ""  # the client's own label, which asks for nothing
 
     @property
     def options(self) -> Options:
