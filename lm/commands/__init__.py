@@ -14,6 +14,7 @@ _FLAG_FOR = {
     "data.quotes=true": "--quotes",
     "data.quotes=false": "--no-quotes",
     "data.placeholders=false": "--no-placeholders",
+    "data.bots=true": "--bots",
     **{f"data.{name}": "--" + name.replace("_", "-") for name in READING_KEYS},
 }
 
@@ -50,6 +51,7 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add("--pattern", metavar="REGEX", help="for a line, with the groups speaker, text and time, as data.pattern")
     add("--gap-minutes", type=float, metavar="M", help="a longer pause starts a new conversation (default 120)")
     add("--placeholders", type=_switch, nargs="?", const=True, metavar="false", help="as data.placeholders")
+    add("--bots", action=argparse.BooleanOptionalAction, help="keep the messages of bots and webhooks, as data.bots")
     keeping = "keep links, addresses and phone numbers as they are"
     add("--no-placeholders", dest="placeholders", action="store_false", default=None, help=keeping)
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore-roles", nargs="+", default=[], metavar="ROLE", help="speakers to mask, as loss.ignore_roles")
     add("--vocab-size", type=int, metavar="N", help="to count the tokens with, as tokenizer.vocab_size")
     add("-n", "--documents", type=int, default=3, metavar="N", help="how many documents to show (default 3)")
-    add("--characters", type=int, default=500, metavar="N", help="how much of each text or turn to show (default 500)")
+    add("--characters", type=int, default=500, metavar="N", help="how much of each document to show (default 500)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -70,17 +70,22 @@ def _documents(passages: Iterable[Passage], count: int, characters: int, masked:
             return
         yield f"Document {index}"
         start = ""
-        length = 0
+        length = hidden = 0
         for passage in document:
             if passage.role is None:
                 start = (start + passage.text)[:characters]
-                length += len(passage.text)
-                continue
-            note = " (masked: marked as bad)" if isinstance(passage, MarkedTurn) else _mask_note(passage.role, masked)
-            yield _indented(f"{passage.role}{note}:", 2)
-            yield _excerpt(passage.text[:characters], len(passage.text))
-        if length:
+            elif length < characters:
+                is_marked = isinstance(passage, MarkedTurn)
+                note = " (masked: marked as bad)" if is_marked else _mask_note(passage.role, masked)
+                yield _indented(f"{passage.role}{note}:", 2)
+                yield _excerpt(passage.text[: characters - length], len(passage.text))
+            else:
+                hidden += 1
+            length += len(passage.text)
+        if start:
             yield _excerpt(start, length)
+        if hidden:
+            yield f"  ... (more turns: {hidden:,})"
         yield ""
 
 

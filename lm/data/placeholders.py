@@ -2,6 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
+
+from lm.data.speakers import SOMEONE
 
 LINK = "<|link|>"
 EMAIL = "<|email|>"
@@ -19,6 +22,7 @@ _LETTER = r"[^\W\u2e80-\U0010ffff]"
 _LABEL = rf"(?:{_LETTER}|-){{1,63}}"
 _REST = r"""[^\s<>"\u2e80-\U0010ffff]*[^\s<>"'.,;:!?)\]*_|\u2e80-\U0010ffff]"""
 _START = rf"(?<!{_LETTER})(?<![.-])"
+_MENTION = re.compile(r"<(?:@[!&]?(?P<person>\w+)(?:\|(?P<label>[^<>]*))?|a?(?P<emoji>:\w+:)\d+|#\d+)>")
 _MAY_BE_PRIVATE = re.compile(r"[.@]\w|://|\d\D{0,3}\d\D{0,3}\d")
 _EMAIL = re.compile(
     rf"(?:mailto:)?(?:{_LETTER}|[.+%'-]){{1,64}}@{_LABEL}(?:\.{_LABEL}){{0,8}}\.[^\W\d_\u2e80-\U0010ffff]{{2,24}}"
@@ -38,6 +42,21 @@ _OTHER_NUMBER = re.compile(
     r"|(?:(?:19|20)\d\d\D*)+"  # years
     r"|(?:[1-9]\d?\D+){5,}\d\d?"  # a list of small numbers
 )
+
+
+def as_in_a_log(
+    text: str,
+    counts: Counter[str] | None = None,
+    name_of: Callable[[str, str], str] = lambda person, label: label,
+) -> str:
+    """With names for its mentions, and with placeholders. `name_of` gets a person's id and what the text calls them."""
+
+    def mentioned(found: re.Match[str]) -> str:
+        if person := found["person"]:
+            return "@" + name_of(person, found["label"] or SOMEONE)
+        return found["emoji"] or "#channel"
+
+    return with_placeholders(_MENTION.sub(mentioned, text), Counter() if counts is None else counts)
 
 
 def with_placeholders(text: str, counts: Counter[str]) -> str:

@@ -99,3 +99,5 @@
   data.pattern: null
   data.gap_minutes: 120.0
   data.placeholders: true
+4:
+  data.bots: false

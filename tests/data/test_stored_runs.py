@@ -1,7 +1,7 @@
-"""Jobs and stored runs keep their tokens. The runs in stored_runs/ are of formats 1 to 3, and are never made again.
+"""Jobs and stored runs keep their tokens. The runs in stored_runs/ are of formats 1 to 4, and are never made again.
 
 Their text is read in another way today: it has four names for two speakers, marks, tool calls and a compressed file,
-or a loss_weight. Those of v2 and v3 also have a table that is now refused.
+or a loss_weight. Those of v2 and v3 also have a table that is now refused. That of v4 is a folder of exports.
 """
 
 import json
@@ -22,7 +22,7 @@ from lm.train import main
 from lm.training.job import load_corpus, planned_corpus, training_batches
 
 
-@pytest.fixture(params=["v1", "v2", "v3"])
+@pytest.fixture(params=["v1", "v2", "v3", "v4"])
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.setenv("LM_CACHE", str(tmp_path / "empty cache"))
     monkeypatch.setattr("lm.training.finish.TIMED_TOKENS", 12)
@@ -44,7 +44,7 @@ def test_a_stored_chat_run_is_resumed_and_scored_on_its_own_tokens(expected, cap
     fingerprint = RunFolder(Path("stopped")).manifest().data_fingerprint
     assert job_of("run.extend=stopped", "train.steps=9").data_fingerprint == fingerprint
     assert Planner().job(expand([], Path("stopped")).specs[0]).data_fingerprint == fingerprint
-    assert lm.load("stopped").tokenizer.roles[:2] == ["user", "assistant"]
+    assert {"user", "assistant"} <= set(lm.load("stopped").tokenizer.roles)
 
 
 def test_a_stored_run_finds_its_tokens_without_a_checkpoint_but_not_in_other_text(expected):

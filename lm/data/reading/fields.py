@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import re
+import shlex
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -58,10 +59,13 @@ def as_text(value: Any) -> str:
 def as_json(value: Any, nulls: bool = False) -> str:
     """Usually without null fields, which Parquet adds to give all objects the same keys."""
     if isinstance(value, dict):
-        kept = ((as_json(str(key)), as_json(item, nulls)) for key, item in value.items() if nulls or item is not None)
-        return "{" + ", ".join(f"{key}: {item}" for key, item in kept) + "}"
+        pairs = []
+        for key, item in value.items():  # a generator would use up Python's stack before MOST_LEVELS
+            if nulls or item is not None:
+                pairs.append(f"{as_json(str(key))}: {as_json(item, nulls)}")
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(as_json(item, nulls) for item in value) + "]"
+        return "[" + ", ".join([as_json(item, nulls) for item in value]) + "]"
     return value if isinstance(value, Number) else _ENCODER.encode(value)
 
 
@@ -173,7 +177,7 @@ class Template:
             if role and (field := re.search(r"\{([^{}]+)\}", role)):
                 raise UserError(
                     f"data.template cannot take a speaker from a field, as in <|role:{role}|>. For a log with one "
-                    f"message to a row, leave it out and set data.speaker_field={field[1]}."
+                    f"message to a row, leave it out and set data.speaker_field={shlex.quote(field[1])}."
                 )
 
     def fill(self, value_of: Callable[[str], str]) -> list[tuple[str | None, str]]:

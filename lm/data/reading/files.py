@@ -53,8 +53,11 @@ class File(NamedTuple):
             place = f"{path}, line {error.line}" if error.line else path
             raise UserError(f"{place}: {error}.") from error
         except UnicodeError as error:
+            reason = getattr(error, "reason", str(error))
+            if reason in ("unexpected end of data", "truncated data"):
+                reason = "it ends within a character, so it may be incomplete"
             raise UserError(
-                f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). If it is text, name "
+                f"{path} is not {encoding} text ({reason}). If it is text, name "
                 "its encoding, such as data.encoding=utf-16, data.encoding=cp1252 or data.encoding=cp932."
             ) from error
         except (*READ_ERRORS, *ZIP_ERRORS) as error:
@@ -94,4 +97,4 @@ def _past_limit(path: Path, limit: str) -> UserError:
 
 
 def _unreadable(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} cannot be read ({error}). Check that it is whole and rightly named.")
+    return UserError(f"{path} cannot be read ({error}). It is incomplete, damaged or wrongly named. Get it again.")

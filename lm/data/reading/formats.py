@@ -14,7 +14,7 @@ from backports import zstd
 
 from lm.data.config import DataConfig
 from lm.data.reading.fields import plain_name
-from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json, read_lines
+from lm.data.reading.parsing import CUT_OFF, BadRecord, Records, ends_early, parse_json, read_json, read_lines
 from lm.data.reading.tables import find_separator, read_rows, read_table
 
 # A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
@@ -50,8 +50,13 @@ class Format(NamedTuple):
 
 def _jsonl(file: OpenFile) -> Records:
     for number, line in enumerate(read_lines(file.text), start=1):
-        if line := line.lstrip("\ufeff").strip():  # files joined with cat keep their BOMs
-            yield number, parse_json(line, number)
+        if text := line.lstrip("\ufeff").strip():  # files joined with cat keep their BOMs
+            try:
+                yield number, parse_json(text, number)
+            except BadRecord as error:
+                if ends_early(error.__cause__) and not file.text.read(100).strip():
+                    raise BadRecord(CUT_OFF, number) from error
+                raise
 
 
 def _json(file: OpenFile) -> Records:
@@ -78,7 +83,7 @@ def _parquet(file: OpenFile) -> Records:
         batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
         yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1)
     except ArrowException as error:
-        raise BadRecord(f"not a readable Parquet file ({error}). Export it again") from error
+        raise BadRecord(f"not a readable Parquet file, or an incomplete one ({error}). Export it again") from error
 
 
 # A folder is searched for these suffixes. None is plain text, as is a file with any other that is given by name.

@@ -8,7 +8,9 @@ from typing import IO, Any
 MAX_RECORD_CHARACTERS = 32_000_000
 BLOCK_CHARACTERS = 1 << 20
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it, or save it as a .txt file"
-TOO_DEEP = "the record is nested too deeply (the limit is about 900 levels). Flatten it"
+MOST_LEVELS = 300
+TOO_DEEP = f"the record is nested too deeply (the limit is {MOST_LEVELS} levels). Flatten it"
+CUT_OFF = "not valid JSON, since the file is incomplete. Download, copy or export it again"
 
 Records = Iterator[tuple[int, Any]]  # each after the number of the line or row where it begins
 
@@ -21,6 +23,7 @@ class Number(str):
 
 # NaN is pandas' empty cell.
 _JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
+_BEGUN = re.compile(r"|t|tru?|f|fa|fals?|n|nul?|[-.]|[eE][-+]?|\\?u[\da-fA-F]{0,4}")
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -52,12 +55,29 @@ def _without_nul(text: str) -> str:
 
 def parse_json(text: str, line: int | None = None) -> Any:
     try:
-        return _JSON.decode(text)
+        return _within_limit(_JSON.decode(text), text.count("[") + text.count("{"), line)
     except json.JSONDecodeError as error:
         cure = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else "Fix the line"
         raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {cure}", line) from error
     except RecursionError as error:
         raise BadRecord(TOO_DEEP, line) from error
+
+
+def _within_limit(value: Any, brackets: int, line: int | None) -> Any:
+    """What reads a record later calls itself for each level."""
+    level = [value] if brackets > MOST_LEVELS else []
+    for _ in range(MOST_LEVELS + 1):
+        if not (level := [part for part in level if isinstance(part, dict | list)]):
+            return value
+        level = [item for part in level for item in (part.values() if isinstance(part, dict) else part)]
+    raise BadRecord(TOO_DEEP, line)
+
+
+def ends_early(error: BaseException | None) -> bool:
+    """Whether JSON was sound up to its end, or up to a last word, number or escape that is only begun."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or bool(_BEGUN.fullmatch(error.doc, error.pos))
 
 
 def read_json(file: IO[str], read_value: Callable[["JsonStream"], Records] | None = None) -> Records:
@@ -116,7 +136,7 @@ class JsonStream:
 
     def _expect(self, mark: str) -> None:
         if not self.take(mark):
-            raise BadRecord(f"not valid JSON (Expecting {mark!r}). Fix the file", self.line)
+            raise BadRecord(f"not valid JSON (Expecting {mark!r}). Fix the file" if self.peek() else CUT_OFF, self.line)
 
     def value(self) -> tuple[int, Any]:
         self.peek()
@@ -128,13 +148,15 @@ class JsonStream:
                 error_line = line + self.text.count("\n", self.position, error.pos)
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if not (cut_short and self._read_more()):
-                    raise BadRecord(f"not valid JSON ({error.msg}). Fix the file", error_line) from error
+                    problem = CUT_OFF if ends_early(error) else f"not valid JSON ({error.msg}). Fix the file"
+                    raise BadRecord(problem, error_line) from error
             except RecursionError as error:
                 raise BadRecord(TOO_DEEP, line) from error
             else:
                 if end < len(self.text) or not self._read_more():
+                    brackets = sum(self.text.count(mark, self.position, end) for mark in "[{")
                     self._advance(end)
-                    return line, value
+                    return line, _within_limit(value, brackets, line)
 
     def _advance(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)

@@ -1,10 +1,13 @@
 """The unit that text streams in, so that no document has to fit in memory."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 PASSAGE_CHARACTERS = 16_384
+_END_OF_TEXT = re.compile(r"^<\|endoftext\|>\n?|<\|endoftext\|>$\n?", re.MULTILINE)
 
 
 class Passage(NamedTuple):
@@ -52,6 +55,20 @@ def _token_boundary(text: str, earliest: int, latest: int) -> int:
     if (space := text.rfind(" ", earliest, latest)) >= 0:
         return earliest + len(text[earliest:space].rstrip(" "))
     return text.rfind("\n", earliest, latest) + 1 or latest
+
+
+def plain_documents(blocks: Iterable[str]) -> Iterator[Passage]:
+    """Many public sets end each text with <|endoftext|>, at the start or the end of a line."""
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        number = 0
+        for piece in cut(blocks):
+            for index, text in enumerate(_END_OF_TEXT.split(piece)):
+                number += index > 0
+                yield number, text
+
+    for _, parts in groupby(numbered(), itemgetter(0)):
+        yield from plain_document(text for _, text in parts)
 
 
 def plain_document(blocks: Iterable[str]) -> Iterator[Passage]:

@@ -3,20 +3,22 @@
 import copy
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from lm.console import progress
+from lm.data.cache import digest
 from lm.data.config import DataConfig
 from lm.data.reading.files import File, Streams, unzipped
 from lm.data.reading.formats import ARCHIVE, FORMATS, LATEST_EDITION, OpenFile
 from lm.data.reading.logs.finding import Logs
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records, read_blocks
-from lm.data.reading.passages import Passage, plain_document
+from lm.data.reading.passages import Passage, plain_document, plain_documents
 from lm.data.reading.records import RecordReader
 from lm.data.reading.sources import TextSource, nothing_to_read, some
+from lm.data.speakers import plain_speaker
 from lm.errors import UserError
 
 CHARACTERS_BETWEEN_UPDATES = 100_000
@@ -28,6 +30,7 @@ MARKERS = {
     ),
 }
 _MARKER = re.compile("|".join(map(re.escape, MARKERS)))
+_last_logs: dict[str, Logs] = {}  # those of data.path and data.val_path, so that a command parses each once
 
 
 class Reader:
@@ -36,9 +39,11 @@ class Reader:
     edition = LATEST_EDITION
     formats = FORMATS
 
-    def __init__(self, source: TextSource, config: DataConfig) -> None:
+    def __init__(self, source: TextSource, config: DataConfig, known_people: dict[str, str] | None = None) -> None:
+        """`known_people` are the names that an earlier text gave. Those of this one are added to it."""
         self.source = source
         self.config = config
+        self.known_people = {} if known_people is None else known_people
         self.new_names: dict[str, str] = {}  # of speakers
         self.omissions = Omissions()  # of the last reading
 
@@ -51,10 +56,17 @@ class Reader:
             skipped += unknown
         if not files:
             raise nothing_to_read(self.source.name, self.source.skipped + skipped)
-        logs = Logs(files, self.config, self.source)
-        if skipped:
-            logs.omissions.warn(f"Skipped files of no known format: {len(skipped):,} ({{}})", some(skipped, 3))
-        return logs
+        source = self.source
+        key = digest(repr(source), source.content_key(), self.config.reading, self.edition, self.known_people)
+        if key not in _last_logs:
+            logs = Logs(files, self.config, source, self.edition, self.known_people)
+            if skipped:
+                logs.omissions.warn(f"Skipped files of no known format: {len(skipped):,} ({{}})", some(skipped, 3))
+            _last_logs[key] = logs
+            for old in list(_last_logs)[:-2]:
+                del _last_logs[old]
+        self.known_people.update(_last_logs[key].conversations.people.known)
+        return _last_logs[key]
 
     @property
     def files(self) -> Sequence[File]:
@@ -63,12 +75,18 @@ class Reader:
 
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
+
+        @cache
+        def final_name(role: str) -> str:
+            role = (self.edition > 3 and plain_speaker(role)) or role
+            return self.new_names.get(role, role)
+
         self.omissions = copy.deepcopy(self.logs.omissions)
         self._records = RecordReader(self.config, self.omissions, self.edition)
         has_text = False
         for passage in self._all_passages(title):
-            name = self.new_names.get(passage.role or "")
-            yield passage._replace(role=name) if name else passage
+            name = passage.role and final_name(passage.role)
+            yield passage if name == passage.role else passage._replace(role=name)
             has_text = has_text or bool(passage.text)
         if not has_text:
             cure = " ".join(self.omissions.warnings(0)) or "Check the path and data.text_field."
@@ -99,7 +117,7 @@ class Reader:
                 streams.binary, streams.text, self.config, self.edition, records.wanted, records.finds_text
             )
             return self._read_records(format.read(opened), file.path, format.unit)
-        return plain_document(read_blocks(streams.text))
+        return (plain_documents if self.edition > 3 else plain_document)(read_blocks(streams.text))
 
     def _read_records(self, records: Records, path: Path, unit: str) -> Iterator[Passage]:
         for number, record in records:
@@ -128,7 +146,7 @@ class SecondReader(Reader):
 
     @cached_property
     def logs(self) -> Logs:
-        return Logs([], DataConfig(), self.source)
+        return Logs([], DataConfig(), self.source, self.edition, {})
 
     @property
     def files(self) -> Sequence[File]:

@@ -1,6 +1,8 @@
 """Finds the text or the chat in one record, and accounts for the rest of it."""
 
+import re
 from collections.abc import Iterable, Iterator
+from shlex import quote
 from typing import Any
 
 from lm.data.config import DataConfig
@@ -10,7 +12,7 @@ from lm.data.reading.chats import CHAT_FIELDS, ChatReader, as_messages, is_excha
 from lm.data.reading.fields import Fields, NoSuchField, Template, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord
-from lm.data.reading.passages import Passage, plain_document
+from lm.data.reading.passages import Passage, plain_document, plain_documents
 
 DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
 LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad
@@ -21,6 +23,8 @@ OTHER_NAMES = {
     **dict.fromkeys(["chosen_messages", "chosen_conversation", "preferred_output"], "chosen"),
     **dict.fromkeys(["rejected_messages", "rejected_conversation", "non_preferred_output"], "rejected"),
 }
+
+CHATML_TURN = re.compile(r"<\|im_start\|>(\w+)\n((?:(?!<\|im_).)*+)<\|im_end\|>", re.DOTALL)
 
 Document = str | list[Passage]  # plain text, or the turns of a chat
 
@@ -65,8 +69,10 @@ class RecordReader:
             if is_chat_as_text or not is_repeated:
                 self.omissions.unused(name, unpacked(value))
         for document in documents:
+            if isinstance(document, str) and self.edition > 3 and not CHATML_TURN.sub("", document).strip():
+                document = [Passage(text, role) for role, text in CHATML_TURN.findall(document) if text]
             if isinstance(document, str):
-                passages = list(plain_document([document]))
+                passages = list((plain_documents if self.edition > 3 else plain_document)([document]))
             else:
                 passages = document and [document[0]._replace(opens_document=True), *document[1:]]
             if not passages:
@@ -183,7 +189,8 @@ def _require_one_field_of_a_list(record: Any, names: list[str]) -> None:
             if isinstance(value, list) and len(value) > 1 and (other := leading.setdefault(id(value), name)) != name:
                 raise BadRecord(
                     f"data.template cannot pair {other} with {name}, which are in the items of one list. If those "
-                    f"are messages, leave it out and set data.speaker_field={other} data.text_field={name}"
+                    "are messages, leave it out and set "
+                    f"data.speaker_field={quote(other)} data.text_field={quote(name)}"
                 )
 
 

@@ -89,6 +89,8 @@ def read_table(
         cure = 'Put the cell in "quotes" and double those in it'
         if quotes is not False and any('"' in line for line in row_lines):
             cure += f". {QUOTES_AS_TEXT}"
+        if str(error) == "unexpected end of data":
+            cure = f"The file is incomplete, or a quote is never closed. {QUOTES_AS_TEXT}"
         raise BadRecord(f"a broken row ({error}). {cure}", number) from error
 
 

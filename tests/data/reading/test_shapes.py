@@ -275,16 +275,18 @@ def test_any_record_is_read_or_refused_by_its_line(record, field, write):
 def test_lm_data_shows_masked_turns_and_counts(write, capsys):
     marked = {"role": "gpt", "content": "No.", "weight": 0}
     path = write("a.jsonl", [{"text": "x" * 30}, {"messages": [*said(Q), marked, *said(A)]}, {"text": "unseen"}])
-    main(["data", path, "-n", "2", "--characters", "20", "--ignore-roles", "human"])
+    main(["data", path, "-n", "2", "--characters", "25", "--ignore-roles", "human"])
     out, err = capsys.readouterr()
-    assert out.splitlines()[:14] == [
-        *("Document 1", f"    {'x' * 20} ... (10 more characters)", ""),
+    assert out.splitlines()[:13] == [
+        *("Document 1", f"    {'x' * 25} ... (5 more characters)", ""),
         *("Document 2", "  user (masked):", f"    {Q[1]}", "  assistant (masked: marked as bad):", "    No."),
-        *("  assistant:", "    It is", "    青い.", ""),
+        *("  assistant:", "    It is ... (4 more characters)", ""),
         *("In all: 3 documents, 69 bytes of text", "Turns: user 1 (masked), assistant 2"),
     ]
-    assert re.match("Training text: .* tokens", out.splitlines()[14])
+    assert re.match("Training text: .* tokens", out.splitlines()[13])
     assert err.count("Masked turns") == 1
+    main(["data", path, "-n", "2", "--characters", "3"])
+    assert "Why ... (14 more characters)\n  ... (more turns: 2)\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

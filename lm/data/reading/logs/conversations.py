@@ -4,11 +4,11 @@ import hashlib
 import json
 import math
 import os
-import re
 import weakref
 from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
@@ -16,9 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.data.config import DataConfig
-from lm.data.placeholders import ATTACHMENT, with_placeholders
+from lm.data.placeholders import ATTACHMENT, as_in_a_log, with_placeholders
 from lm.data.reading.fields import clean
 from lm.data.reading.logs.messages import Message
+from lm.data.reading.logs.overlaps import merge_overlaps
+from lm.data.reading.logs.people import People, third_edition_pseudonym
 from lm.data.reading.logs.times import Clock
 from lm.data.reading.passages import Passage
 from lm.data.speakers import ASSISTANT, SOMEONE, plain_speaker
@@ -26,7 +28,7 @@ from lm.data.speakers import ASSISTANT, SOMEONE, plain_speaker
 MOST_SPEAKERS = 200
 LONGEST_BYTES = 8000  # of a conversation; under the size from which the split may divide a document
 OPENING_BYTES = 200
-_MENTION = re.compile(r"<(?:@[!&]?(?P<person>\w+)(?:\|(?P<label>[^<>]*))?|a?(?P<emoji>:\w+:)\d+|#\d+)>")
+FIRST_WORDS = 20  # messages; too many to guess
 
 
 class Spool:
@@ -56,9 +58,7 @@ class Spool:
 
 
 class _Placed(NamedTuple):
-    channel: int
     time: float
-    file: int
     speaker: int
     text: bytes
 
@@ -66,8 +66,10 @@ class _Placed(NamedTuple):
 class Conversations:
     """Add each file's messages, then call `finish`."""
 
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, edition: int, known_people: dict[str, str]) -> None:
         self.config = config
+        self.edition = edition
+        self.people = People(dict(known_people), config.placeholders)
         self.names: dict[str, str] = {}  # by the ids that mentions use
         self.placeholders: Counter[str] = Counter()
         self.messages = self.repeats = self.rare_speakers = 0
@@ -75,10 +77,11 @@ class Conversations:
         self._texts = Spool()
         self._finished = Spool()
         self._channel_numbers: dict[Hashable, int] = {}
-        self._speaker_numbers: dict[str, int] = {}
+        self._speaker_numbers: dict[tuple[str, tuple[str, object] | None], int] = {}
         self._channels = array("i")
         self._speakers = array("i")
         self._files = array("i")
+        self._hashes = array("q")  # of the texts
         self._times = array("d")
         self._sorting_times = array("d")
         self._places = array("q")  # among messages of one time
@@ -97,7 +100,10 @@ class Conversations:
         self._texts.append(text)
         channel = file if message.channel is None else message.channel
         self._channels.append(self._channel_numbers.setdefault(channel, len(self._channel_numbers)))
-        self._speakers.append(self._speaker_numbers.setdefault(clean(message.speaker), len(self._speaker_numbers)))
+        self._hashes.append(hash(text))
+        # A webhook has one id, and speaks under many names.
+        speaker = clean(message.speaker), None if message.is_bot or self.edition < 4 else message.person
+        self._speakers.append(self._speaker_numbers.setdefault(speaker, len(self._speaker_numbers)))
 
     def end_file(self, is_in_order: bool) -> bool:
         """Returns whether the order of its messages rests on a guess about its dates."""
@@ -114,12 +120,19 @@ class Conversations:
         return is_doubtful and not is_in_order
 
     def finish(self) -> None:
-        speakers = self._final_speakers()
-        for conversation in self._parted(self._without_repeats(self._in_order()), speakers):
-            turns = [(speakers[message.speaker], self._final_text(message.text.decode())) for message in conversation]
-            self._finished.append(json.dumps(turns, ensure_ascii=False))
-            self.lots.append(_lot(conversation))
-            self.messages += len(turns)
+        order = np.lexsort([np.asarray(key) for key in (self._places, self._sorting_times, self._channels)])
+        channels = groupby(self._without_repeats(order.data), self._channels.__getitem__)
+        chats = [np.fromiter(numbers, np.int64) for _, numbers in channels]
+        if self.edition > 3 and any(self._files):
+            merge_overlaps(chats, np.asarray(self._hashes), np.asarray(self._times), self._files)
+        speakers = self._final_speakers(chats)
+        for chat in chats:
+            for conversation in self._parted(chat, speakers):
+                turns = [(speakers[turn.speaker], self._final_text(turn.text.decode())) for turn in conversation]
+                self._finished.append(json.dumps(turns, ensure_ascii=False))
+                self.lots.append(_lot(conversation))
+                self.messages += len(turns)
+        self.repeats = len(order) - self.messages
         self._texts = Spool()
 
     def passages(self, on_progress: Callable[[int], object]) -> Iterator[Passage]:
@@ -132,76 +145,75 @@ class Conversations:
             for speaker, text in others:
                 yield Passage(text, speaker)
 
-    def _in_order(self) -> Iterator[_Placed]:
-        order = np.lexsort([np.asarray(key) for key in (self._places, self._sorting_times, self._channels)]).data
-        for at, text in zip(order, self._texts.read(order), strict=True):
-            yield _Placed(self._channels[at], self._times[at], self._files[at], self._speakers[at], text)
+    def _without_repeats(self, numbers: Iterable[int]) -> Iterator[int]:
+        """For the exports that name their channel."""
+        for _, same_moment in groupby(numbers, lambda number: (self._channels[number], self._times[number])):
+            files: dict[int, int] = {}
+            for number in same_moment:
+                if files.setdefault(self._hashes[number], self._files[number]) == self._files[number]:
+                    yield number
 
-    def _without_repeats(self, messages: Iterable[_Placed]) -> Iterator[_Placed]:
-        """Two exports of one channel can overlap."""
-        moment = None
-        files: dict[bytes, int] = {}
-        for message in messages:
-            if moment != (message.channel, message.time):
-                moment = message.channel, message.time
-                files = {}
-            if files.setdefault(message.text, message.file) == message.file:
-                yield message
-            else:
-                self.repeats += 1
-
-    def _parted(self, messages: Iterable[_Placed], speakers: dict[int, str]) -> Iterator[list[_Placed]]:
+    def _parted(self, chat: np.ndarray, speakers: dict[int, str]) -> Iterator[list[_Placed]]:
         gap = 60 * self.config.gap_minutes
         conversation: list[_Placed] = []
         size = 0
-        for message in messages:
+        for number, text in zip(chat.data, self._texts.read(chat.data), strict=True):
+            message = _Placed(self._times[number], self._speakers[number], text)
             if conversation:
                 last = conversation[-1]
-                is_full = size + len(message.text) > LONGEST_BYTES
+                is_full = size + len(text) > LONGEST_BYTES
                 is_answer = speakers[message.speaker] == ASSISTANT and last.speaker != message.speaker
-                if (
-                    message.channel != last.channel
-                    or abs(message.time - last.time) > gap
-                    or (is_full and not is_answer)
-                ):
+                if abs(message.time - last.time) > gap or (is_full and not is_answer):
                     yield conversation
                     conversation = []
                     size = 0
             conversation.append(message)
-            size += len(message.text)
+            size += len(text)
         if conversation:
             yield conversation
 
-    def _final_speakers(self) -> dict[int, str]:
-        names = {number: self._final_name(name) for name, number in self._speaker_numbers.items()}
-        turns: Counter[str] = Counter()
-        for number, count in Counter(self._speakers).items():
-            turns[names[number]] += count
+    def _final_speakers(self, chats: list[np.ndarray]) -> dict[int, str]:
+        names = {number: self._plain_name(name) for (name, _), number in self._speaker_numbers.items()}
+        spoken: Iterable[int] = self._speakers
+        if self.edition > 3:
+            self._name_people(chats, names)
+            spoken = (self._speakers[number] for chat in chats for number in chat.data)
+        turns = Counter(map(names.__getitem__, spoken))
         if len(turns) <= MOST_SPEAKERS:
             return names
         frequent = set(sorted(turns, key=lambda name: (-turns[name], name))[: MOST_SPEAKERS - 1])
         self.rare_speakers = len(turns) - len(frequent)
         return {number: name if name in frequent else SOMEONE for number, name in names.items()}
 
-    def _final_name(self, name: str) -> str:
-        """A stranger may be listed by their phone number or address, which would be in the model's tokenizer."""
-        name = plain_speaker(name) or SOMEONE
-        if self.config.placeholders and not name.isdigit() and with_placeholders(name, Counter()) != name:
-            letters = "".join(char for char in name if char.isalnum())
-            return "member-" + hashlib.sha256(letters.encode()).hexdigest()[:6]
-        return name
+    def _name_people(self, chats: list[np.ndarray], names: dict[int, str]) -> None:
+        """Whoever spoke first is named first, so that a later export gives the same names."""
+        times = np.nan_to_num(self._times)
+        firsts = (
+            (times[chat[place]], index, place)
+            for index, chat in enumerate(chats)
+            for place in np.unique(np.asarray(self._speakers)[chat], return_index=True)[1].tolist()
+        )
+        persons = [person for _, person in self._speaker_numbers]
+        people = {}
+        for _, index, place in sorted(firsts):
+            if (speaker := self._speakers[chats[index][place]]) not in people:
+                around = chats[index][max(0, place + 1 - FIRST_WORDS) :][:FIRST_WORDS]
+                first_words = (as_in_a_log(text.decode()) for text in self._texts.read(around.data))
+                people[speaker] = self.people.name(
+                    names[speaker], persons[speaker], first_words, min(place, FIRST_WORDS)
+                )
+        names.update(people)
+
+    def _plain_name(self, name: str) -> str:
+        name = plain_speaker(clean(name)) or SOMEONE
+        is_hidden = self.edition < 4 and self.config.placeholders and not name.isdigit()
+        return third_edition_pseudonym(name) if is_hidden and with_placeholders(name, Counter()) != name else name
 
     def _final_text(self, text: str) -> str:
-        if not self.config.placeholders:
-            return text
-        if "<" in text:
-            text = _MENTION.sub(self._mentioned, text)
-        return with_placeholders(text, self.placeholders)
+        return as_in_a_log(text, self.placeholders, self._mentioned) if self.config.placeholders else text
 
-    def _mentioned(self, found: re.Match[str]) -> str:
-        if person := found["person"]:
-            return "@" + self._final_name(clean(self.names.get(person) or found["label"] or SOMEONE))
-        return found["emoji"] or "#channel"
+    def _mentioned(self, person: str, label: str) -> str:
+        return self._plain_name(self.names.get(person) or label)
 
 
 def _lot(conversation: list[_Placed]) -> int:

@@ -8,29 +8,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm.data.reading.fields import plain_name
-from lm.data.reading.logs.messages import BOTS, NOTICES, Entry, LeftOut, LogFile, Message
-from lm.data.reading.parsing import BadRecord
-from lm.data.speakers import ASSISTANT, SOMEONE, USER
+from lm.data.reading.logs.messages import NOTICES, Entry, LeftOut, LogFile, Message
+from lm.data.reading.logs.rows import person_in
+from lm.data.reading.logs.wording import DISCORD_NOTICE, META_NOTICE
+from lm.data.reading.parsing import BadRecord, parse_json
+from lm.data.speakers import ASSISTANT, SOMEONE, USER, usual_name
 
 Row = dict[str, Any]
 
-DISCORD_NOTICE = re.compile(
-    r"(Pinned a message|Joined the server|Started a (call|thread)( that lasted .*)?|Left the group"
-    r"|(Added|Removed) .{1,40} (to|from) the group|(Added|Removed) a recipient|Changed the channel icon)\."
-    r"|Changed the channel name: .*"
-)
 TELEGRAM_DATES = "date", "date_unixtime"
 TELEGRAM_SENDERS = "from", "from_id", "actor", "action"
-SLACK_SPEECH = None, "thread_broadcast", "file_share", "me_message"
+SLACK_SPEECH = None, "thread_broadcast", "file_share", "me_message", "bot_message"
 SLACK_MARKUP = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
+SLACK_UPLOAD = re.compile(r"(?:<@[^<>]+> )?(?:uploaded|shared|mentioned) an? [^<>]+: <[^<>]*>(?: and commented: )?")
 META_MEDIA = "photos", "videos", "audio_files", "files", "gifs", "sticker", "share", "media"
-META_NOTICE = re.compile(
-    r"(.{1,60} )?([Rr]eacted \S{1,12} to your message|[Ll]iked a message|sent an attachment\.|unsent a message\.?"
-    r"|(missed|started|joined) (a|an|the|your) (\w+ )?(call|chat)( from .{1,60})?\.?|(left|created) the group\.?"
-    r"|(added|removed) .{1,60} (to|from) the group\.|named the group .*|changed the (group photo|theme).*"
-    r"|set (the|your|his|her|their) (own )?nickname .*)\s*|You are now connected on Messenger\.?"
+CHATGPT_MARKUP = re.compile("\ue200([^\ue200\ue201]*)\ue201")
+CHATGPT_CITATION = re.compile(
+    r"【[^【】†]{0,40}†[^【】]{0,200}】|:contentReference\[oaicite:\d+\]\{index=\d+\}|[\ue203\ue204\ue206]"
 )
-CHATGPT_CITATION = re.compile("\ue200[^\ue200\ue201]*\ue201")
+HIDDEN = "Left out hidden messages, and those to and from tools"
 
 
 def _discord(row: Row, log: LogFile) -> Iterator[Entry]:
@@ -38,14 +34,16 @@ def _discord(row: Row, log: LogFile) -> Iterator[Entry]:
     for person in author, *row.get("mentions", ()):
         log.names[str(person.get("id"))] = person.get("nickname") or person["name"]
     text = row["content"] or ""
-    if plain_name(row["type"]) not in ("default", "reply"):
+    is_bot = bool(author.get("isBot"))
+    answers_a_command = is_bot and row["type"] in ("20", "23")
+    if plain_name(row["type"]) not in ("default", "reply") and not answers_a_command:
         yield LeftOut(NOTICES, text)
-    elif author.get("isBot"):
-        yield LeftOut(BOTS, text)
     else:
         channel = ("Discord", found["id"]) if (found := log.header.get("channel")) else None
         has_attachment = bool(row.get("attachments") or row.get("stickers"))
-        yield Message(author.get("nickname") or author["name"], text, row["timestamp"], channel, has_attachment)
+        speaker = author.get("nickname") or author["name"]
+        person = person_in("Discord", author.get("id"))
+        yield Message(speaker, text, row["timestamp"], channel, has_attachment, person, is_bot)
 
 
 def _discord_table(row: Row, log: LogFile) -> Iterator[Entry]:
@@ -54,7 +52,8 @@ def _discord_table(row: Row, log: LogFile) -> Iterator[Entry]:
     if DISCORD_NOTICE.fullmatch(text := row.get("content") or ""):
         yield LeftOut(NOTICES, text)
     else:
-        yield Message(row["author"], text, row["date"], has_attachment=bool(row.get("attachments")))
+        person = person_in("Discord", row["authorid"])
+        yield Message(row["author"], text, row["date"], None, bool(row.get("attachments")), person)
 
 
 def _discord_folders(log: LogFile) -> list[Path]:
@@ -65,17 +64,22 @@ def _discord_package(row: Row, log: LogFile) -> Iterator[Entry]:
     row = _in_lower_case(row)
     if "owner" not in log.header:
         roots = _discord_package_folders(log)
-        accounts = (log.json_at(root / name / "user.json") for root in roots for name in ("account", "Account"))
+        folders = ["*"] if log.edition > 3 else ["account", "Account"]
+        accounts = (log.json_at(root / folder / "user.json") for root in roots for folder in folders)
         account: Row = next(filter(None, accounts), {})
         log.header["owner"] = account.get("global_name") or account.get("username") or "me"
     yield Message(log.header["owner"], row.get("contents") or "", row["timestamp"], None, bool(row.get("attachments")))
 
 
 def _discord_package_folders(log: LogFile) -> list[Path]:
+    """Discord names the folders in the user's language, but not the files."""
     messages = log.path.parent.parent
     if messages.name.lower() == "messages":
         return [messages.parent]
-    return [log.path.parent] if log.json_at(log.path.with_name("channel.json")) else []
+    if not log.json_at(log.path.with_name("channel.json")):
+        return []
+    signs = messages / "index.json", messages.parent / "*" / "user.json"
+    return [messages.parent if log.edition > 3 and any(map(log.json_at, signs)) else log.path.parent]
 
 
 def _telegram(row: Row, log: LogFile) -> Iterator[Entry]:
@@ -89,14 +93,17 @@ def _telegram(row: Row, log: LogFile) -> Iterator[Entry]:
     text = parts if isinstance(parts, str) else "".join(p if isinstance(p, str) else p["text"] for p in parts)
     if row["type"] != "message":
         yield LeftOut(NOTICES, text)
-    elif row.get("via_bot") or (chat.get("type") == "bot_chat" and row.get("from_id") == f"user{chat.get('id')}"):
-        yield LeftOut(BOTS, text)
     elif "forwarded_from" in row:
         yield LeftOut("Left out forwarded messages", text)
     else:
         channel = "Telegram", chat.get("id") or (log.path, chat.get("number")), topics.get(row.get("id"))
         time = row.get("date_unixtime") or row["date"]
-        yield Message(row.get("from") or SOMEONE, text, time, channel, "photo" in row or "file" in row)
+        person = person_in("Telegram", row.get("from_id"))
+        is_bot = bool(row.get("via_bot")) or (chat.get("type"), row.get("from_id")) == (
+            "bot_chat",
+            f"user{chat.get('id')}",
+        )
+        yield Message(row.get("from") or SOMEONE, text, time, channel, "photo" in row or "file" in row, person, is_bot)
 
 
 def _telegram_folders(log: LogFile) -> list[Path]:
@@ -123,17 +130,22 @@ def _slack(row: Row, log: LogFile) -> Iterator[Entry]:
         log.header["bots"] = {"USLACKBOT", *(user["id"] for user in users if user.get("is_bot"))}
         if users and users[-1]["id"] not in log.names:
             log.names.update({user["id"]: name(user) or user["id"] for user in users})
+    if log.edition > 3 and row.get("subtype") == "file_comment":
+        row = {"ts": row["ts"], "user": row["comment"].get("user"), "text": row["comment"].get("comment")}
+    text = row.get("text") or ""
+    # Until 2018 Slack wrote a sentence about each upload, before what its sender said.
+    upload = log.edition > 3 and row.get("subtype") == "file_share" and SLACK_UPLOAD.match(text)
+    text = html.unescape(SLACK_MARKUP.sub(unmarked, text[upload.end() :] if upload else text))
     user = row.get("user") or SOMEONE
-    text = html.unescape(SLACK_MARKUP.sub(unmarked, row.get("text") or ""))
-    if row.get("subtype") == "bot_message" or row.get("bot_id") or user in log.header["bots"]:
-        yield LeftOut(BOTS, text)
-    elif row.get("subtype") not in SLACK_SPEECH:
+    if row.get("subtype") not in SLACK_SPEECH:
         yield LeftOut(NOTICES, text)
     else:
-        speaker = log.names.get(user) or name(row.get("user_profile") or {}) or user
+        is_bot = bool(row.get("subtype") == "bot_message" or row.get("bot_id") or user in log.header["bots"])
+        speaker = log.names.get(user) or name(row.get("user_profile") or {}) or (is_bot and row.get("username")) or user
         is_one_day = re.fullmatch(r"\d{4}-\d\d-\d\d", log.path.stem)
         channel = log.path.parent if is_one_day else log.path, row.get("channel"), row.get("thread_ts")
-        yield Message(speaker, text, row["ts"], channel, bool(row.get("files")))
+        person = person_in("Slack", row.get("user"))
+        yield Message(speaker, text, row["ts"], channel, bool(upload or row.get("files")), person, is_bot)
 
 
 def _slack_folders(log: LogFile) -> list[Path]:
@@ -144,10 +156,12 @@ def _slack_folders(log: LogFile) -> list[Path]:
 def _meta(row: Row, log: LogFile) -> Iterator[Entry]:
     text = _as_utf8(row.get("content") or row.get("text") or "")
     is_event = row.get("type") in ("Call", "Subscribe", "Unsubscribe", "placeholder") or "call_duration" in row
-    if is_event or row.get("is_unsent") or row.get("isUnsent") or META_NOTICE.fullmatch(text):
+    speaker = _as_utf8(row.get("sender_name") or row.get("senderName") or SOMEONE)
+    # Someone may write "I missed the call" themselves.
+    is_in_own_words = log.edition > 3 and re.match(r"(?i)(.{0,40} )?(I|we|just|sorry),? |(missed|left|joined) ", text)
+    if is_event or row.get("is_unsent") or row.get("isUnsent") or (META_NOTICE.fullmatch(text) and not is_in_own_words):
         yield LeftOut(NOTICES, text)
     else:
-        speaker = _as_utf8(row.get("sender_name") or row.get("senderName") or SOMEONE)
         is_a_part = re.fullmatch(r"message_\d+", log.path.stem)
         channel = (log.path.parent, str(log.header.get("participants"))) if is_a_part else None
         yield Message(
@@ -181,16 +195,28 @@ def _chatgpt(row: Row, log: LogFile) -> Iterator[Entry]:
     log.header["chats"] = log.header.get("chats", 0) + 1
     for message in filter(None, (node.get("message") for node in reversed(path))):
         parts = _chatgpt_parts(message)
-        text = CHATGPT_CITATION.sub("", "\n".join(part for part in parts if isinstance(part, str)))
+        text = "\n".join(part for part in parts if isinstance(part, str))
+        if log.edition > 3:
+            text = CHATGPT_CITATION.sub("", CHATGPT_MARKUP.sub(_as_shown, text))
+        text = CHATGPT_MARKUP.sub("", text)
         role = plain_name(message["author"]["role"])
         is_hidden = (message.get("metadata") or {}).get("is_visually_hidden_from_conversation")
         if role in (USER, ASSISTANT) and not is_hidden and message.get("recipient", "all") == "all":
             has_attachment = not all(isinstance(part, str) for part in parts)
             yield Message(role, text, None, (log.path, log.header["chats"]), has_attachment)
         elif text.strip():
-            yield LeftOut("Left out hidden messages, and those to and from tools", text)
+            yield LeftOut(HIDDEN, text)
     for message in filter(None, (node.get("message") for node in unvisited.values())):
         yield LeftOut("Left out messages that were discarded", _chatgpt_parts(message))
+
+
+def _as_shown(markup: re.Match[str]) -> str:
+    """The names of things and the labels of links are words of the sentence. Citations and pictures are not."""
+    kind, first, *_ = (markup[1] + "\ue202").split("\ue202")
+    with suppress(BadRecord, LookupError):
+        if kind.endswith("entity"):
+            return str(parse_json(first)[1])
+    return first if kind in ("url", "link_title") else ""
 
 
 def _chatgpt_parts(message: Row) -> list[Any]:
@@ -199,8 +225,23 @@ def _chatgpt_parts(message: Row) -> list[Any]:
     return [part.get("text", part) if isinstance(part, dict) else part for part in parts]  # speech has a transcript
 
 
-def _chatgpt_folders(log: LogFile) -> list[Path]:
-    return [log.path.parent] if log.json_at(log.path.with_name("user.json")) is not None else []
+def _claude(row: Row, log: LogFile) -> Iterator[Entry]:
+    """Its chats branch as ChatGPT's do."""
+    mapping: Row = {}
+    for number, message in enumerate(row["chat_messages"]):
+        blocks = message.get("content") or [{"type": "text", "text": message.get("text") or ""}]
+        yield from (LeftOut(HIDDEN, block) for block in blocks if block["type"] != "text")
+        parts = [block["text"] for block in blocks if block["type"] == "text"]
+        parts += [None] if message.get("attachments") or message.get("files") else []
+        mapping[message.get("uuid", str(number))] = {
+            "parent": message.get("parent_message_uuid") or next(reversed(mapping), None),
+            "message": {"author": {"role": usual_name(message["sender"])}, "content": {"parts": parts}},
+        }
+    yield from _chatgpt({"mapping": mapping, "current_node": row.get("current_leaf_message_uuid")}, log)
+
+
+def _folder_with(account: str) -> Callable[[LogFile], list[Path]]:
+    return lambda log: [log.path.parent] if log.json_at(log.path.with_name(account)) is not None else []
 
 
 class Export(NamedTuple):
@@ -209,20 +250,22 @@ class Export(NamedTuple):
     folders: Callable[[LogFile], list[Path]] = lambda log: []  # whose other files are settings and attachments
 
 
-def find_export(first: Row) -> Export | None:
-    """By the first row of a file."""
-    match first:
+def find_export(row: Row, edition: int) -> Export | None:
+    """By one row of a file."""
+    match row:
         case {"type": str(), "timestamp": _, "content": _, "author": {"name": _, "isBot": _}}:
             return Export("DiscordChatExporter", _discord, _discord_folders)
-        case {"type": "message" | "service"} if first.keys() & TELEGRAM_DATES and first.keys() & TELEGRAM_SENDERS:
+        case {"type": "message" | "service"} if row.keys() & TELEGRAM_DATES and row.keys() & TELEGRAM_SENDERS:
             return Export("Telegram", _telegram, _telegram_folders)
         case {"type": "message", "ts": _}:
             return Export("Slack", _slack, _slack_folders)
         case {"sender_name": _, "timestamp_ms": _} | {"senderName": _, "timestamp": _, "isUnsent": _}:
             return Export("Messenger or Instagram", _meta, _meta_folders)
-        case {"mapping": dict()} if first.keys() & {"current_node", "title"}:
-            return Export("ChatGPT", _chatgpt, _chatgpt_folders)
-    match _in_lower_case(first):
+        case {"mapping": dict()} if row.keys() & {"current_node", "title"}:
+            return Export("ChatGPT", _chatgpt, _folder_with("user.json"))
+        case {"chat_messages": list(), "uuid": _} if edition > 3:
+            return Export("Claude", _claude, _folder_with("users.json"))
+    match _in_lower_case(row):
         case {"authorid": _, "author": _, "date": _, "content": _, "reactions": _}:
             return Export("DiscordChatExporter", _discord_table, _discord_folders)
         case {"id": _, "timestamp": _, "contents": _, "attachments": _, **others} if not others:

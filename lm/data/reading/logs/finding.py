@@ -14,10 +14,10 @@ from lm.data.config import DataConfig
 from lm.data.reading.chats import is_message
 from lm.data.reading.files import File, Streams
 from lm.data.reading.formats import FORMATS
+from lm.data.reading.logs import lines, third_edition
 from lm.data.reading.logs.conversations import Conversations
 from lm.data.reading.logs.exports import find_export
-from lm.data.reading.logs.lines import TEXT_EXPORTS, by_pattern, describing, is_named_by_whatsapp, looks_like_a_log
-from lm.data.reading.logs.messages import MEDIA, Entries, Entry, LeftOut, LogFile
+from lm.data.reading.logs.messages import BOTS, MEDIA, Entries, Entry, LeftOut, LogFile
 from lm.data.reading.logs.row_streams import Rows, listed_rows, table_rows
 from lm.data.reading.logs.rows import RowReader, find_layout
 from lm.data.reading.omissions import Omissions
@@ -45,11 +45,16 @@ class Log(NamedTuple):
 class Logs:
     """The conversations in a source's logs, and the files that are left."""
 
-    def __init__(self, files: Sequence[File], config: DataConfig, source: TextSource) -> None:
+    def __init__(
+        self, files: Sequence[File], config: DataConfig, source: TextSource, edition: int, known_people: dict[str, str]
+    ) -> None:
         self.config = config
+        self.edition = edition
         self.omissions = Omissions()
-        self.conversations = Conversations(config)
-        self._by_path = {file.path: file for file in files}
+        self.conversations = Conversations(config, edition, known_people)
+        self._by_path = {
+            path: file for file in files for path in (file.path, file.path.parent.parent / "*" / file.path.name)
+        }
         self._json_at = functools.lru_cache(8)(self._read_json)
         found = [(file, None if config.template else self._recognise(file)) for file in files]
         folders = {folder for _, log in found if log for folder in log.folders}
@@ -74,20 +79,24 @@ class Logs:
             return self._recognise_rows(file)
         if pattern := self.config.pattern:
             compiled = re.compile(pattern)
-            return Log("data.pattern", lambda streams: by_pattern(read_lines(streams.text), compiled, file.path))
+            return Log("data.pattern", lambda streams: lines.by_pattern(read_lines(streams.text), compiled, file.path))
         top = []
         with suppress(UserError), file.open(self.config.encoding) as streams:
             top = [line + "\n" for line in streams.text.read(FIRST_CHARACTERS).split("\n") if line.strip()]
         if not top:
             return None
-        if export := next((export for export in TEXT_EXPORTS if export.fits(top)), None):
-            folders = [file.path.parent] if file.is_zipped and is_named_by_whatsapp(file.path) else []
+        exports = lines.TEXT_EXPORTS if self.edition > 3 else third_edition.TEXT_EXPORTS
+        if export := next((export for export in exports if export.fits(top)), None):
+            folders = [file.path.parent] if file.is_zipped and lines.is_named_by_whatsapp(file.path) else []
             return Log(
                 export.name, lambda streams: export.read(read_lines(streams.text)), folders=folders, is_in_order=True
             )
-        if looks_like_a_log(top):
-            problem = "The times and notices of a log would be trained on, in {}. To read only what was said, "
-            self.omissions.warn(problem + describing(top), file.path)
+        if lines.looks_like_a_log(top):
+            self.omissions.warn(
+                "lm finds no speakers in the timed lines of {}, so they are trained on as they are. If they are a "
+                "chat, set data.pattern to a regular expression for one line, with the groups speaker, text and time",
+                file.path,
+            )
         return None
 
     def _recognise_rows(self, file: File) -> Log | None:
@@ -102,8 +111,9 @@ class Logs:
                 break
         else:
             return None
-        log = LogFile(file.path, config, self._json_at, self.conversations.names)
-        if not (config.names_a_log or config.text_field) and (export := find_export(top[0])):
+        log = LogFile(file.path, config, self.edition, self._json_at, self.conversations.names)
+        exports = (find_export(row, self.edition) for row in (top if self.edition > 3 else top[:1]))
+        if not (config.names_a_log or config.text_field) and (export := next(filter(None, exports), None)):
             return Log(
                 export.name, lambda streams: _adapted(read(streams), export.read, log), folders=export.folders(log)
             )
@@ -125,7 +135,8 @@ class Logs:
         return Log(f"a log ({layout.describe()})", lambda streams: _adapted(read(streams), adapter, log), False)
 
     def _read_json(self, path: Path) -> Any:
-        if not (file := self._by_path.get(path) or (File.on_disk(path) if path.is_file() else None)):
+        on_disk = sorted(path.parent.parent.glob(f"*/{path.name}")) if path.parent.name == "*" else [path]
+        if not (file := self._by_path.get(path) or next(map(File.on_disk, filter(Path.is_file, on_disk)), None)):
             return None
         with file.open(self.config.encoding) as streams:
             return JsonStream(streams.text).value()[1]
@@ -136,8 +147,10 @@ class Logs:
             self.omissions.warn("data.pattern does nothing for {}, which has no plain text", name)
         if config.names_a_log and not kinds:
             self.omissions.warn("data.speaker_field and the like do nothing for {}, which has no rows", name)
-        if not kinds and (config.gap_minutes != DataConfig.gap_minutes or not config.placeholders):
-            self.omissions.warn("data.gap_minutes and data.placeholders do nothing for {}, which has no log", name)
+        if not kinds and (config.gap_minutes != DataConfig.gap_minutes or config.bots or not config.placeholders):
+            self.omissions.warn(
+                "data.gap_minutes, data.bots and data.placeholders do nothing for {}, which has no log", name
+            )
 
     def _read(self, logs: Sequence[tuple[File, Log]]) -> None:
         conversations = self.conversations
@@ -166,6 +179,8 @@ class Logs:
     def _add(self, entry: Entry, path: Path) -> None:
         if isinstance(entry, LeftOut):
             self.omissions.count(*entry)
+        elif entry.is_bot and not self.config.bots:
+            self.omissions.count(BOTS, entry.text)
         elif not (isinstance(entry.speaker, str) and isinstance(entry.text, str)):
             raise BadRecord("a message's speaker or text is not text. Export it again")
         elif entry.text.strip():
@@ -193,6 +208,7 @@ def _adapted(rows: Rows, adapter: Callable[[Any, LogFile], Iterator[Entry]], log
             continue
         try:
             for entry in adapter(row, log):
+                hash(isinstance(entry, LeftOut) or entry)  # refuses a list or an object in place of a name or an id
                 yield number, entry
         except BadRecord as error:
             raise BadRecord(str(error), number) from error

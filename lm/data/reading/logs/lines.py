@@ -1,121 +1,58 @@
-"""Logs in plain text: WhatsApp's, LINE's, and any other by data.pattern."""
+"""Logs in plain text: WhatsApp's, LINE's, DiscordChatExporter's, IRC's and the like, and any other by data.pattern."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lm.data.reading.logs import wording
 from lm.data.reading.logs.messages import MEDIA, NOTICES, Entries, Entry, LeftOut, Message
-from lm.data.reading.logs.times import DATE, TIME_OF_DAY, read_time
+from lm.data.reading.logs.times import ANY_CLOCK, ANY_DATE, DATE, HALF, MARKS, read_stamp
 
 FEWEST_TIMED_LINES = 3
 LONGEST_NAME = 60
-LOG_LEVELS = {"TRACE", "DEBUG", "INFO", "NOTICE", "WARN", "WARNING", "ERROR", "CRITICAL", "FATAL"}
+LOG_LEVEL = re.compile(r"\b(TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|CRITICAL|FATAL)\b", re.IGNORECASE)
 STARTS_WITH_TIME = re.compile(rf"\W{{0,2}}({DATE}|\d\d?:\d\d|[A-Z][a-z]{{2}} +\d\d? \d\d:\d\d)")
-USUAL_PATTERNS = [
-    rf"^{time}{speaker} (?P<text>.*)"
-    for time in (r"\[(?P<time>[^]]+)\]\s+", r"(?P<time>\S+)\s+", r"(?P<time>\S+ \S+)\s+")
-    for speaker in ("<[ @+]?(?P<speaker>[^>]+)>", "(?P<speaker>[^:<]+):")
-]
 
-_MARKS = "\u200e\u200f"  # of direction. An iPhone puts one before whatever WhatsApp itself wrote.
-_STAMP = rf"{DATE}[,،]?\s[{_MARKS}]?{TIME_OF_DAY}|{TIME_OF_DAY}, {DATE}"
-WHATSAPP_LINE = re.compile(rf"[\ufeff{_MARKS}]*(?:\[(?P<bracketed>{_STAMP})\]|(?P<dashed>{_STAMP})(?:\s[-–]|:))\s")
-WHATSAPP_MEDIA = re.compile(rf"<[^<>@/]+>$|[{_MARKS}]?\S+\.\w{{2,4}} \([^()]+\)$|(live )?location: https://\S+$")
-WHATSAPP_EDITED = re.compile(rf"\s[{_MARKS}]?<[^<>]*(edit|bearbeitet|modifi|bewerkt|измен|編集|编辑|수정)[^<>]*>$")
-WHATSAPP_ATTACHED = re.compile(rf"\s?[{_MARKS}](<[^<>]+>|\w+( \w+){{1,2}})$")
-WHATSAPP_NOTICE = re.compile(
-    r"(null|This message was deleted|You deleted this message|Missed (group )?(voice|video) call"
-    r"|Messages .{0,60}end-to-end encrypt.*"
-    r"|Waiting for this message.*|Diese Nachricht wurde gelöscht|Du hast diese Nachricht gelöscht"
-    r"|Se eliminó este mensaje|Eliminaste este mensaje|Ce message a été supprimé|Vous avez supprimé ce message"
-    r"|Mensagem apagada|Você apagou esta mensagem|Questo messaggio è stato eliminato|Dit bericht is verwijderd"
-    r"|Данное сообщение удалено|Pesan ini dihapus|このメッセージは削除されました)[.。]?"
+_WORDS = r"[^\d\[\]:\t\n–-]{0,24}?"  # such as "at", or "in the evening"
+WHATSAPP_HEAD = re.compile(
+    rf"[\ufeff{MARKS}]*(?P<bracket>\[[\ufeff{MARKS}]*)?"
+    rf"(?:{ANY_DATE}{_WORDS}{ANY_CLOCK}|(?:{HALF}\s?)?{ANY_CLOCK}{_WORDS}{ANY_DATE})"
+    rf"(?(bracket){_WORDS}\]|(?:{_WORDS}\s[{MARKS}]?(?P<dash>[-–])|(?:\s?{HALF})?:))\s"
 )
-LINE_MESSAGE = re.compile(rf"({TIME_OF_DAY})\t")
-LINE_DAY = re.compile(rf"(?:\w{{1,10}}[.,]{{1,2}} )?({DATE})(?: ?[(（]?[^\W\d]{{1,10}}[)）]?)?(?: BE)?\s*")
-LINE_MEDIA = re.compile(
-    r"\[[^\[\]\n]{1,20}\]|(☎|\[(位置情報|Location|連絡先|Contact|アルバム|Albums?|ファイル|File)\]).*", re.DOTALL
+LINE_HEAD = re.compile(rf"{_WORDS}{ANY_CLOCK}{_WORDS}\t")
+LINE_DAY = re.compile(rf'(?:Th \d, |[^\d\n"]{{0,14}}?)({ANY_DATE})(?:[^\d\n"]{{0,14}}| Th \d)')
+DISCORD_RULE = "=" * 62 + "\n"
+DISCORD_HEAD = re.compile(rf"\[[^\[\]]{{6,30}}?{ANY_CLOCK}{_WORDS}\] (?=\S)")
+DISCORD_EXTRAS = re.compile(r"\n(?:\{(Attachments|Stickers|Embed|Reactions|Forwarded Message)\}|={62}\nExported .*)\n")
+
+# The first time of day in a line, with any date before it and any zone after it.
+_STAMP = (
+    r"(?>(?P<day>[^<\t]{0,40}?)(?P<time>\d\d?:\d\d(?::\d\d)?))(?:[.,]\d{1,9})?(?P<half>\s?[AaPp][Mm]\b)?"
+    r"(?:Z|[+-]\d\d:?\d\d|[^\[\]<:]{1,20}(?=\]))?[\])]?(?: [-|])? {0,20}"
 )
+# WeeChat puts the nick between tabs, and other clients put it in angle brackets, some with its host.
+IRC_SPEECH = (
+    rf"(?:{_STAMP}|(?P<seconds>\d{{10}}) )?(?:(?P<angle>\t?<)|(?<=.)\t(?!\d))\s{{0,20}}[~&@%+]{{0,3}}"
+    r"(?P<speaker>[^\s<>!*=-][^<>!\t]{0,40})(?(angle)(?:![^<>]{1,200})?>(?:\s|$)|\t)"
+)
+IRC_NOTICE = re.compile(rf"{_STAMP}\s{{0,2}}(?:-!-|\*\*\*|-->\s\D|<--|--\t|\*\t|\* .*[@#])|--- |\*{{4}} |Session ")
+IRC_DAY = re.compile(r"(?:-|\*|#|Session )\D*(?<= )([A-Z][a-z]{2} [ \d]\d .{0,9}\d{4}|\d{4}-\d\d-\d\d)")
+IRC_STYLES = re.compile(r"\x03(?:\d\d?(?:,\d\d?)?)?|[\x02\x0f\x11\x16\x1d-\x1f]")
+NAME_AND_COLON = rf"(?=\W?(?:\w{{3}},? )?\d){_STAMP}(?P<speaker>\w(?:[^\s:\[\]()<>]{{0,30}}+ ?){{0,3}}): "
+
+Head = re.Match[str] | None
 
 
-def _whatsapp(lines: Iterable[str]) -> Entries:
-    for number, head, rest in _blocks(lines, WHATSAPP_LINE.match):
-        if head:
-            yield number, _whatsapp_message(_without_marks(head["bracketed"] or head["dashed"]), rest.rstrip())
+class TextExport(NamedTuple):
+    name: str
+    fits: Callable[[Sequence[str]], bool]  # given the first lines that are not blank
+    read: Callable[[Iterable[str]], Entries]
 
 
-def _whatsapp_message(time: str, rest: str) -> Entry:
-    speaker, colon, text = re.sub(r":(\xa0|(?=\n)|$)", ": ", rest, count=1).partition(": ")
-    is_in_a_quote = sum(map(speaker.count, '"“”„«»')) % 2  # as in: Ann changed the subject to "Plan: May"
-    if not colon or "\n" in speaker or is_in_a_quote or len(speaker) > LONGEST_NAME:
-        return LeftOut(NOTICES, rest)
-    text = WHATSAPP_EDITED.sub("", text.strip())
-    first, _, caption = text.partition("\n")
-    if WHATSAPP_MEDIA.match(first):
-        return Message(speaker, _without_marks(caption), time, has_attachment=True)
-    if text.startswith("\u200e") or WHATSAPP_NOTICE.fullmatch(_without_marks(text)):
-        return LeftOut("Left out notices and media", text)
-    text, attached = WHATSAPP_ATTACHED.subn("", text)
-    if attached and " • " in text:  # a document's name and its pages
-        return LeftOut(MEDIA, text)
-    return Message(speaker.removeprefix("~\u202f"), _without_marks(text), time, has_attachment=bool(attached))
-
-
-def _without_marks(text: str) -> str:
-    return text if text.isascii() else re.sub(f"[{_MARKS}\u2068\u2069]", "", text)
-
-
-def is_named_by_whatsapp(path: Path) -> bool:
-    return path.name == "_chat.txt" or "whatsapp" in path.name.lower()
-
-
-def _is_whatsapp(top: Sequence[str]) -> bool:
-    if not (head := WHATSAPP_LINE.match(top[0])):
-        return False
-    entries = [entry for _, entry in _whatsapp(top)]
-    if any(isinstance(entry, Message) and entry.speaker.upper().split(" ")[0] in LOG_LEVELS for entry in entries):
-        return False
-    could_be_any_log = re.match(r"\[\d{4}-\d+-\d+ ", head[0]) and isinstance(entries[0], Message)
-    return not could_be_any_log and 10 * sum(isinstance(entry, Message) for entry in entries) >= len(entries)
-
-
-def _line(lines: Iterable[str]) -> Entries:
-    day = ""
-    was_blank = False
-
-    def head_of(line: str) -> re.Match[str] | None:
-        nonlocal was_blank
-        found = LINE_MESSAGE.match(line) or (LINE_DAY.fullmatch(line) if was_blank or not day else None)
-        was_blank = not line.strip()
-        return found
-
-    for number, head, rest in _blocks(lines, head_of):
-        if not head:
-            continue  # the title, and when it was saved
-        if head.re is LINE_DAY:
-            day = head[1]
-            continue
-        speaker, tab, text = rest.rstrip().partition("\t")
-        if "\n" in text and text.startswith('"') and text.endswith('"'):
-            text = text[1:-1].replace('""', '"')
-        if not (tab and speaker) or "\n" in speaker:
-            yield number, LeftOut(NOTICES, rest)
-        elif LINE_MEDIA.fullmatch(text):
-            yield number, LeftOut(MEDIA)
-        else:
-            yield number, Message(speaker, text, f"{day} {head[1]}")
-
-
-def _is_line(top: Sequence[str]) -> bool:
-    starts = [LINE_DAY.fullmatch(day) and LINE_MESSAGE.match(first) for day, first in pairwise(top[:5])]
-    return any(starts) or (top[0].startswith("[LINE]") and any(map(LINE_MESSAGE.match, top)))
-
-
-def _blocks(
-    lines: Iterable[str], head_of: Callable[[str], re.Match[str] | None]
-) -> Iterator[tuple[int, re.Match[str] | None, str]]:
+def blocks(lines: Iterable[str], head_of: Callable[[str], Head]) -> Iterator[tuple[int, Head, str]]:
     """Each line that has a head: its number, that head, and the text from there up to the next."""
     start = 1
     head = None
@@ -127,6 +64,167 @@ def _blocks(
         else:
             parts.append(line)
     yield start, head, "".join(parts)
+
+
+def _style(stamp: str) -> str:
+    """What all the stamps of one file share: their punctuation, the length of the year, and where words stand."""
+    stamp = re.sub(rf"[\s\ufeff{MARKS}]", "", re.sub(r"\d{1,2}", "0", stamp))
+    return re.sub(r"[^0,،./:\[\]()–-][^0,،:\[\]()–-]*", "a", stamp)
+
+
+def _in_one_style(pattern: re.Pattern[str]) -> Callable[[str], Head]:
+    """A line with another style of stamp than the first was pasted into a message."""
+    first = ""
+
+    def head_of(line: str) -> Head:
+        nonlocal first
+        if found := pattern.match(line):
+            style = _style(found[0])
+            first = first or style
+        return found if found and style == first else None
+
+    return head_of
+
+
+def _whatsapp(lines: Iterable[str]) -> Entries:
+    for number, head, rest in blocks(lines, _in_one_style(WHATSAPP_HEAD)):
+        rest = re.sub(r"^\W{0,2}~\s", "", rest).rstrip()  # the sign of a name that is not among the contacts
+        if head and not wording.WHATSAPP_NOTICE_LINE.match(without_marks(rest)):
+            # An iPhone puts a mark before whatever WhatsApp itself wrote. On Android one means nothing.
+            rest = without_marks(rest) if head["dash"] else rest
+            rest = re.sub(r":(\s|$)", ": ", rest, count=1)
+            yield number, whatsapp_entry(read_stamp(head[0]), rest, wording.WHATSAPP_MEDIA)
+        elif rest:
+            yield number, LeftOut(NOTICES, rest)
+
+
+def whatsapp_entry(time: Any, rest: str, media: re.Pattern[str]) -> Entry:
+    speaker, colon, text = rest.partition(": ")
+    is_in_a_quote = sum(map(speaker.count, '"“”„«»')) % 2  # as in: Ann changed the subject to "Plan: May"
+    if not colon or "\n" in speaker or is_in_a_quote or len(speaker) > LONGEST_NAME:
+        return LeftOut(NOTICES, rest)
+    text = wording.WHATSAPP_EDITED.sub("", text.strip())
+    first, _, caption = text.partition("\n")
+    if media.match(first):
+        return Message(speaker, without_marks(caption), time, has_attachment=True)
+    if text.startswith("\u200e") or wording.WHATSAPP_NOTICE.fullmatch(without_marks(text)):
+        return LeftOut("Left out notices and media", text)
+    text, attached = wording.WHATSAPP_ATTACHED.subn("", text)
+    if attached and " • " in text:  # a document's name and its pages
+        return LeftOut(MEDIA, text)
+    return Message(speaker.removeprefix("~\u202f"), without_marks(text), time, has_attachment=bool(attached))
+
+
+def without_marks(text: str) -> str:
+    return text if text.isascii() else re.sub("[\u200e\u200f\u2068\u2069]", "", text)
+
+
+def is_named_by_whatsapp(path: Path) -> bool:
+    return path.name == "_chat.txt" or "whatsapp" in path.name.lower()
+
+
+def _is_whatsapp(top: Sequence[str]) -> bool:
+    heads = [head for head in map(WHATSAPP_HEAD.match, top) if head]
+    if not (WHATSAPP_HEAD.match(top[0]) or 2 * len(heads) > len(top)) or LOG_LEVEL.search(heads[0][0]):
+        return False
+    entries = [entry for _, entry in _whatsapp(top)]
+    speakers = _speakers(entries)
+    is_irc = any(speaker.startswith("<") for speaker in speakers)
+    return bool(speakers) and not is_irc and 10 * len(speakers) >= len(entries)
+
+
+def _speakers(entries: Iterable[Entry]) -> list[str]:
+    """One for each message. None at all in a program's log."""
+    speakers = [entry.speaker for entry in entries if isinstance(entry, Message)]
+    return [] if any(map(LOG_LEVEL.match, speakers)) else speakers
+
+
+def _line(lines: Iterable[str]) -> Entries:
+    day = ""
+    for number, head, rest in blocks(lines, LINE_HEAD.match):
+        time = read_stamp(f"{day} {head[0]}") if head else None
+        # A day's heading stands between a blank line and the day's first message.
+        said, _, last = rest.rstrip().rpartition("\n\n" if head else "\n")
+        if (said or not head) and (found := LINE_DAY.fullmatch(last.strip())):
+            day, rest = found[1], said
+        if head and wording.LINE_NOTICE.match(rest):
+            yield number, LeftOut(NOTICES, rest)
+        elif head:
+            yield number, line_entry(time, wording.LINE_EMOJI.sub("", rest))
+
+
+def line_entry(time: Any, rest: str) -> Entry:
+    speaker, tab, text = rest.rstrip().partition("\t")
+    if "\n" in text and text.startswith('"') and text.endswith('"'):
+        text = text[1:-1].replace('""', '"')
+    if not (tab and speaker) or "\n" in speaker:
+        return LeftOut(NOTICES, rest)
+    return LeftOut(MEDIA) if wording.LINE_MEDIA.fullmatch(text) else Message(speaker, text, time)
+
+
+def _is_line(top: Sequence[str]) -> bool:
+    starts = [LINE_DAY.fullmatch(day.strip()) and LINE_HEAD.match(first) for day, first in pairwise(top[:5])]
+    return any(starts) or (top[0].startswith("[LINE]") and any(map(LINE_HEAD.match, top)))
+
+
+def _discord(lines: Iterable[str]) -> Entries:
+    for number, head, rest in blocks(lines, _in_one_style(DISCORD_HEAD)):
+        if head:
+            said, *extras = DISCORD_EXTRAS.split(rest)
+            speaker, _, text = said.partition("\n")
+            if wording.DISCORD_NOTICE.fullmatch(text.strip()):
+                yield number, LeftOut(NOTICES, text)
+            else:
+                has_attachment = "Attachments" in extras or "Stickers" in extras
+                yield (
+                    number,
+                    Message(speaker.removesuffix(" (pinned)"), text, read_stamp(head[0]), None, has_attachment),
+                )
+    if DISCORD_RULE + "Exported " not in rest:
+        yield number, LeftOut("Read exports that are incomplete, since they lack their closing lines")
+
+
+def _is_discord(top: Sequence[str]) -> bool:
+    return "".join(top).startswith(DISCORD_RULE + "Guild: ")
+
+
+def _line_log(lines: Iterable[str], heads: str) -> Entries:
+    """A head without a speaker starts a notice."""
+    day = ""
+    for number, head, rest in blocks((IRC_STYLES.sub("", line) for line in lines), re.compile(heads).match):
+        if head and head["speaker"]:
+            parts = head.groupdict("")
+            time = parts.get("seconds") or parts["time"] + parts["half"]
+            own_day = parts["day"] if re.search(r"\d", parts["day"]) else day
+            yield number, Message(parts["speaker"], rest, read_stamp(f"{time} {own_day}") if own_day else time)
+        elif rest.strip():
+            day = found[1] if (found := IRC_DAY.match(rest)) else day
+            yield number, LeftOut(NOTICES, rest)
+
+
+_irc = partial(_line_log, heads=IRC_SPEECH + "|")
+_names_and_colons = partial(_line_log, heads=NAME_AND_COLON + r"|(?=[\[(]?\d[\d/.T -]{0,12}:\d\d|# |--- )")
+
+
+def _is_irc(top: Sequence[str]) -> bool:
+    top = [IRC_STYLES.sub("", line) for line in top]
+    said = [found for found in map(re.compile(IRC_SPEECH).match, top) if found]
+    notices = [found for found in map(IRC_NOTICE.match, top) if found]
+    # Markup has angle brackets too, and a table has tabs.
+    is_sure = any(found["time"] for found in notices) or any(found["time"] and found["angle"] for found in said)
+    return 2 * (len(said) + len(notices)) > len(top) and (
+        is_sure or ("</" not in "".join(top) and _take_turns(_irc, top))
+    )
+
+
+def _has_names_and_colons(top: Sequence[str]) -> bool:
+    said = sum(map(bool, map(re.compile(NAME_AND_COLON).match, top)))
+    return 3 * said > len(top) and _take_turns(_names_and_colons, top)
+
+
+def _take_turns(read: Callable[[Iterable[str]], Entries], top: Sequence[str]) -> bool:
+    speakers = _speakers(entry for _, entry in read(top))
+    return 1 < len(set(speakers)) < len(speakers)
 
 
 def by_pattern(lines: Iterable[str], pattern: re.Pattern[str], path: Path) -> Entries:
@@ -145,23 +243,10 @@ def looks_like_a_log(top: Sequence[str]) -> bool:
     return timed >= FEWEST_TIMED_LINES and 2 * timed > len(top)
 
 
-def describing(top: Sequence[str]) -> str:
-    """How to name a pattern for these lines, with one that works if it is among the usual."""
-
-    def messages_read(pattern: str) -> int:
-        found = filter(None, (re.search(pattern, line) for line in top))
-        return sum(bool(read_time(each["time"])) and each["speaker"].upper() not in LOG_LEVELS for each in found)
-
-    best = max(USUAL_PATTERNS, key=messages_read)
-    if 3 * messages_read(best) > len(top):
-        return f"set 'data.pattern={best}'"
-    return "set data.pattern to a regular expression for one line, with the groups speaker, text and time"
-
-
-class TextExport(NamedTuple):
-    name: str
-    fits: Callable[[Sequence[str]], bool]  # given the first lines that are not blank
-    read: Callable[[Iterable[str]], Entries]
-
-
-TEXT_EXPORTS = TextExport("WhatsApp", _is_whatsapp, _whatsapp), TextExport("LINE", _is_line, _line)
+TEXT_EXPORTS = (
+    TextExport("DiscordChatExporter", _is_discord, _discord),
+    TextExport("LINE", _is_line, _line),
+    TextExport("IRC", _is_irc, _irc),
+    TextExport("WhatsApp", _is_whatsapp, _whatsapp),
+    TextExport("lines with a time and a name", _has_names_and_colons, _names_and_colons),
+)

@@ -9,7 +9,7 @@ from lm.data.config import DataConfig
 
 NOTICES = "Left out notices"
 MEDIA = "Left out messages that are only media, or empty"
-BOTS = "Left out messages by bots"
+BOTS = "Without data.bots=true, lm leaves out messages by bots"
 
 
 class Message(NamedTuple):
@@ -18,6 +18,8 @@ class Message(NamedTuple):
     time: Any = None  # as the log has it
     channel: Hashable = None  # None is the file's own
     has_attachment: bool = False
+    person: tuple[str, object] | None = None  # the program, and the speaker's id in it
+    is_bot: bool = False
 
 
 class LeftOut(NamedTuple):
@@ -35,6 +37,7 @@ class LogFile:
 
     path: Path
     config: DataConfig
-    json_at: Callable[[Path], Any]  # the content of another file of the export, or None
+    edition: int  # of the reader
+    json_at: Callable[[Path], Any]  # the content of another file of the export, or None; * stands for its folder
     names: dict[str, str]  # by the ids that mentions use; all files add to it
     header: dict[str, Any] = field(default_factory=dict)  # the fields before the list that the row is in

@@ -1,6 +1,7 @@
 """Any table or JSON lines with a speaker and a text in each row."""
 
 import functools
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -9,7 +10,7 @@ from typing import Any
 from lm.data.config import DataConfig
 from lm.data.reading.chats import CHAT_FIELDS, is_exchange, is_zero
 from lm.data.reading.fields import Fields, as_text, plain_name
-from lm.data.reading.logs.messages import BOTS, Entry, LeftOut, LogFile, Message
+from lm.data.reading.logs.messages import Entry, LeftOut, LogFile, Message
 from lm.data.reading.logs.times import read_time
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord
@@ -63,6 +64,7 @@ class Layout:
     times: list[str]  # a date and a time of day can stand apart
     channels: list[str]
     person: list[str]  # each of these has one field, or none
+    speaker_id: list[str]
     bot_mark: list[str]
     attachments: list[str]
     weight: list[str]
@@ -90,14 +92,14 @@ class RowReader:
             said = _text_in(said, layout.text)
         speaker = _name_of(who)
         marks = [row.get(name) for name in layout.bot_mark]
+        own_id = as_text(row.get(layout.speaker_id[0])) if layout.speaker_id else ""
         if isinstance(who, dict):
+            own_id = as_text(who.get("id"))
             marks += [who[name] for name in _among(who, BOT_MARKS)]
             log.names[str(who.get("id"))] = speaker
         for name in layout.person:
             log.names[str(row.get(name))] = speaker
-        if marks and any(plain_name(mark) in ("true", "1") for mark in marks):
-            yield LeftOut(BOTS, said)
-        elif layout.weight and is_zero(row.get(layout.weight[0])):
+        if layout.weight and is_zero(row.get(layout.weight[0])):
             yield LeftOut("Left out rows whose loss_weight is 0")
         elif not speaker.strip():
             yield LeftOut("Left out rows without a speaker", said)
@@ -109,7 +111,13 @@ class RowReader:
                 *[_place(as_text(value_at(row, name))) for name in layout.channels],
             )
             has_attachment = any(row.get(name) not in (None, "", "[]", []) for name in layout.attachments)
-            yield Message(speaker, said, time, channel, has_attachment)
+            is_bot = any(plain_name(mark) in ("true", "1") for mark in marks)
+            yield Message(speaker, said, time, channel, has_attachment, person_in("table", own_id), is_bot)
+
+
+def person_in(program: str, own_id: object) -> tuple[str, object] | None:
+    """A spreadsheet rounds long ids, as in 1.2E+17, which would make many people one."""
+    return (program, own_id) if own_id and "e+" not in plain_name(own_id) else None
 
 
 def value_at(row: Any, dotted: str) -> Any:
@@ -145,6 +153,7 @@ def _text_in(value: Any, field: str) -> str:
 def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig) -> Layout | None:
     """From the first rows. None unless they are messages."""
     names = list(dict.fromkeys(name for row in rows for name in row))
+    choices = ", ".join(map(shlex.quote, map(str, names)))[:500]
 
     def filled(candidates: Iterable[str]) -> list[str]:
         return [name for name in candidates if any(value_at(row, name) not in (None, "") for row in rows)]
@@ -154,7 +163,7 @@ def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig) -> Layout | 
             return filled(_among(names, usual))
         inner = given.partition(".")[2]  # the rows may be the items of a list that it names first
         if not (found := filled([given]) or filled([inner])) and config.names_a_log:
-            raise BadRecord(f"no row has the field {given!r}. Set data.{key}= to one of: {', '.join(names):.500}")
+            raise BadRecord(f"no row has the field {given!r}. Set data.{key}= to one of: {choices}")
         return found
 
     speakers = chosen("speaker_field", SPEAKERS + WRITERS)
@@ -162,7 +171,7 @@ def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig) -> Layout | 
     if not (speakers and texts):
         if config.names_a_log:
             key = "text_field" if speakers else "speaker_field"
-            raise BadRecord(f"cannot tell which field is meant. Set data.{key}= to one of: {', '.join(names):.500}")
+            raise BadRecord(f"cannot tell which field is meant. Set data.{key}= to one of: {choices}")
         return None
     if not config.names_a_log and not _are_messages(rows, speakers[0], texts[0]):
         return None
@@ -176,11 +185,18 @@ def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig) -> Layout | 
         times=apart if are_apart else readable[:1],
         channels=[name for name in chosen("channel_field", CHANNELS) if name not in (speakers[0], texts[0])],
         person=_among(names, IDS)[:1],
+        speaker_id=[] if config.speaker_field else _among(names, _id_names(speakers[0]))[:1],
         bot_mark=_among(names, BOT_MARKS)[:1],
         attachments=_among(names, ATTACHMENTS)[:1],
         weight=_among(names, WEIGHTS),
         unread_times=[] if readable else times,
     )
+
+
+def _id_names(speaker: str) -> Sequence[str]:
+    """Beside a role, user_id says whose chat it is, and not who speaks."""
+    name = bare_name(speaker)
+    return IDS if name in ("nick", "nickname", "displayname", "name") else [name.removesuffix("name") + "id"]
 
 
 def _holds_times(rows: Sequence[dict[str, Any]], *names: str) -> bool:

@@ -21,12 +21,30 @@ LATEST_SECOND = 10**11  # since 1970; a larger number counts in thousandths, or 
 
 _MORNING = r"a\.?\s?m\.?|午前|上午|凌晨|清晨|早上|오전|vorm\.|ص|ÖÖ|fm|π\.μ\."
 _AFTERNOON = r"p\.?\s?m\.?|午後|下午|中午|傍晚|晚上|오후|nachm\.|م|ÖS|em|μ\.μ\."
-_HALF = rf"(?i:{_MORNING}|{_AFTERNOON})"
+HALF = rf"(?i:{_MORNING}|{_AFTERNOON})"
 DATE = r"\d{1,4}[./年-] ?\d{1,2}[./月-] ?\d{1,4}[.日]?"
-TIME_OF_DAY = rf"(?:{_HALF}\s?)?\d{{1,2}}[:.]\d\d(?:[:.]\d\d)?(?:\s?{_HALF})?"
+TIME_OF_DAY = rf"(?:{HALF}\s?)?\d{{1,2}}[:.]\d\d(?:[:.]\d\d)?(?:\s?{HALF})?"
+
+# A phone writes its stamps in its own language, digits and calendar, with invisible marks of direction.
+MARKS = "\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069"
+ANY_DATE = rf"(?:[RH]|令和|平成|民國)?\d{{1,4}}(?:[{MARKS}]?[./年月년월-]\s?[{MARKS}]?\d{{1,4}}){{2}}"
+ANY_CLOCK = r"\d\d?(?:[:.]|\sh\s)\d\d(?:(?:[:.]|\smin\s)\d\d)?"
+# The words for the times of day, without their dots.
+_BEFORE_NOON = re.compile(
+    r"\b(?:a\s?m|vm|vorm|ap|dop|de\W*$|fm|fh|pg|sa|öö|πμ|дп|ص|ق\s?ظ|morning|morgens|mañana|manhã|madrugada"
+    r"|pagi|утра|sf|pd|to|priešpiet|priekšp|претпл|үө)\b"
+    r"|午前|上午|凌晨|清晨|早上|오전|새벽|सुबह|पूर्वाह्न|ก่อนเที่ยง|לפנה|ጥዋት|နံနက်|ກ່ອນທ່ຽງ|පෙව"
+)
+_AFTER_NOON = re.compile(
+    r"\b(?:p\s?m|nm|nachm|ip|odp|pop|popiet|pēcp|попл|du|em|eh|ptg|ch|ös|μμ|пп|م|ب\s?ظ|afternoon|evening|abends"
+    r"|(?:nach)?mittags|tarde|sore|дня|вечера|ym|md|tk|үх)\b"
+    r"|午後|下午|中午|傍晚|晚上|오후|저녁|दोपहर|शाम|अपराह्न|หลังเที่ยง|אחה|ከሰዓት|ညနေ|ຫຼັງທ່ຽງ|පව"
+)
+_AT_NIGHT = re.compile("night|nachts|noche|noite|malam|ночи|밤|रात|রাত")
+_MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
 
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d\d?)?")
-_IN_DIGITS = re.compile(rf"(?P<date>{DATE})?[,،T\s]*(?P<time>{TIME_OF_DAY})?[,\s]*(?P<date_last>{DATE})?")
+_IN_DIGITS = re.compile(rf"(?P<date>{DATE})?[,،T\s]*+(?P<time>{TIME_OF_DAY})?[,\s]*+(?P<date_last>{DATE})?")
 _DIGITS = re.compile(r"\d+")
 _IS_MORNING = re.compile(_MORNING, re.IGNORECASE)
 _IS_AFTERNOON = re.compile(_AFTERNOON, re.IGNORECASE)
@@ -49,7 +67,9 @@ class Clock:
 
     def add(self, time: Any) -> None:
         """A message without a time takes that of the one before."""
-        if time is not None and (text := str(time).strip()):
+        if isinstance(time, tuple):  # from `read_stamp`
+            self._last = time
+        elif time is not None and (text := str(time).strip()):
             self._last = self._checked(text)
             self._has_hours |= ":" in text
         self._readings.extend(self._last)
@@ -101,6 +121,43 @@ def read_time(text: str) -> Readings | None:
         parse = functools.partial(parser.parse, text[:100], default=_LEAP_YEAR, tzinfos=_as_utc)
         return _of_moment(parse(dayfirst=not text[:4].isdigit()))[0], _of_moment(parse(dayfirst=False))[0]
     return None
+
+
+@functools.lru_cache(4096)
+def read_stamp(stamp: str) -> Readings:
+    """For a log that is in order, whose times only show its pauses. So any calendar can be counted like ours."""
+    day = re.search(ANY_DATE, stamp)
+    rest = stamp.replace(day[0], " ") if day else stamp
+    hour, minute, *second = map(int, _DIGITS.findall(re.findall(ANY_CLOCK, rest)[0]))
+    words = re.sub(ANY_CLOCK, " ", rest).lower().replace(".", "").strip()
+    is_night = _AT_NIGHT.search(words)
+    if _AFTER_NOON.search(words) or (is_night and hour % 12 > 5):
+        hour = hour % 12 + 12
+    elif is_night or _BEFORE_NOON.search(words):
+        hour %= 12
+    seconds = hour * HOUR + minute * 60 + sum(second)
+    day_first, month_first = _days(day[0] if day else words)
+    return day_first * DAY + seconds, month_first * DAY + seconds
+
+
+@functools.lru_cache(4096)
+def _days(text: str) -> list[int]:
+    """Since 1970, with the day first and with the month first."""
+    numbers = [int(digits[:4]) for digits in _DIGITS.findall(text)]
+    if len(numbers) < 3:  # the month has a name, and the year may be missing
+        day, year, *_ = *numbers, _LEAP_YEAR.year, _LEAP_YEAR.year
+        month = next((number for number, name in enumerate(_MONTHS, start=1) if name in text), 1)
+        dates = [(year, month, day)]
+    elif numbers[0] > 31 or text[0].isalpha():  # the year comes first, perhaps after its era
+        dates = [(numbers[0], numbers[1], numbers[2])]
+    else:
+        first, second, year = numbers[:3]
+        dates = [(year, month, day) for month, day in ((second, first), (first, second)) if month <= max(12, day)]
+    days = []
+    for year, month, day in dates[0], dates[-1]:
+        months = 12 * (year - 1970 if year > 99 else year + 30) + month - 1
+        days.append(int(np.datetime64(months, "M").astype("datetime64[D]").astype(int)) + day - 1)
+    return days
 
 
 def _as_utc(name: str | None, offset: int | None) -> int:

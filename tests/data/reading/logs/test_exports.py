@@ -22,6 +22,7 @@ RIGHT = {
     "telegram_account.json": (TURNS + TURNS[:2], "notices: 1"),
     "whatsapp_android.txt": (TURNS, "media, or empty: 1"),
     "whatsapp_export.zip": (TURNS, "notices: 1"),
+    "irc.log": ([(name.lower(), text.partition("\n")[0]) for name, text in TURNS], "notices: 3"),
     "line_ja.txt": ([("森川", "日曜は空いてる？"), ("春野", "午前なら\n大丈夫")], "notices: 1"),
     "slack_export": (SLACK, "notices: 1"),
     "slack_export/walks": (SLACK, "notices: 1"),
@@ -58,60 +59,6 @@ def test_the_chats_of_an_account_stay_apart(read):
 def test_an_export_can_be_larger_than_a_record(read, monkeypatch):
     monkeypatch.setattr(parsing, "MAX_RECORD_CHARACTERS", 500)
     assert len(read(SAMPLES / "telegram_account.json").turns) == 6
-
-
-def test_overlapping_exports_count_each_message_once(read, tmp_path):
-    for name in "march.json", "april.json":
-        shutil.copy(SAMPLES / "discord_exporter.json", tmp_path / name)
-    found = read(tmp_path)
-    assert found.turns == TURNS
-    assert "count once: 4" in found.notes
-
-
-WHATSAPP = {
-    "iPhone": "[{d}.03.24, 22:0{m}:00] {who}: {text}",
-    "American": "3/{d}/24, 10:0{m}\u202fPM - {who}: {text}",
-    "Spanish": "{d}/3/24 10:0{m} p.\u00a0m. - {who}: {text}",
-    "Japanese": "[2024/03/{d} 午後10:0{m}:00] {who}: {text}",
-    "Korean": "2024. 3. {d}. 오후 10:0{m} - {who}: {text}",
-    "Canadian": "2024-03-{d}, 10:0{m} p.m. - {who}: {text}",
-    "Danish": "{d}.03.2024 22.0{m} - {who}: {text}",
-}
-
-
-@pytest.mark.parametrize("phone", WHATSAPP)
-def test_whatsapp_on_any_phone(read, write, phone):
-    said = [("Walks", "\u200eMessages are encrypted."), *TURNS, ("Tevin", "\u200eimage omitted")]
-    lines = [WHATSAPP[phone].format(d=12 + m // 3, m=m, who=who, text=text) for m, (who, text) in enumerate(said)]
-    assert read(write("chat.txt", "\r\n".join(lines))).chats == [TURNS[:2], TURNS[2:]]
-
-
-def test_what_whatsapp_wrote_is_not_speech(read, write):
-    said = [
-        'Tevin changed the subject to "Plan: May"',
-        "Tevin: This message was deleted",
-        "Tevin: IMG-1.jpg (file attached)\nOur tent",
-        "Tevin: At ten: sharp <This message was edited>",
-        "\u202a+44 7700 900123\u202c: <Medien ausgeschlossen>",
-        "\u202a+44 7700 900123\u202c: Me too",
-    ]
-    turns = read(write("a.txt", "".join(f"01/03/2024, 10:00 - {line}\n" for line in said))).turns
-    assert [text for _, text in turns] == ["Our tent <|attachment|>", "At ten: sharp", "Me too"]
-    assert turns[-1][0].startswith("member-")
-
-
-def test_line_in_english_without_its_tag(read, write):
-    lines = (
-        "Chat history with Tevin",
-        "Saved on: 3/5/2024, 12:00",
-        "",
-        "Fri, 3/1/2024",
-        "9:05 PM\tTevin\tOne",
-        "",
-        "two",
-    )
-    more = "9:06 PM\tOrsolya\t[Sticker]", "", "Sat, 3/2/2024", "9:07 PM\tOrsolya\tThree"
-    assert read(write("a.txt", "\n".join(lines + more))).chats == [[("Tevin", "One\n\ntwo")], [("Orsolya", "Three")]]
 
 
 def test_slack_keeps_threads_apart_and_joins_its_days(read, write):
@@ -160,6 +107,104 @@ def test_discords_bots_mentions_and_attachments(read, write):
     assert found.turns == [("tevin", "@Orsolya :tea: <|attachment|>")]
     with pytest.raises(UserError, match=r"b.json, line 1: this is not shaped like"):
         read(write("b.json", json.dumps({"messages": [*said, {"author": 5}]})))
+
+
+def discord(*messages):
+    rows = [
+        {
+            "type": "Default",
+            "timestamp": f"2025-03-01T10:0{minute}:00Z",
+            "content": f"m{minute}",
+            "author": {"id": id, "name": "n", "nickname": name, "isBot": is_bot},
+        }
+        for minute, (id, name, is_bot) in enumerate(messages)
+    ]
+    return json.dumps({"channel": {"id": "5"}, "messages": rows})
+
+
+def test_a_person_is_their_id_and_a_webhook_is_its_names(read, write):
+    people = ("1", "Sam", False), ("2", "Sam", False), ("1", "Sammy", False), ("7", "Red", True), ("7", "Blue", True)
+    path = write("a.json", discord(*people))
+    assert "data.bots=true" in read(path).warnings
+    assert [name for name, _ in read(path, bots=True).turns] == ["Sam", "Sam-2", "Sam", "Red", "Blue"]
+
+
+@pytest.mark.parametrize(
+    ("account", "messages"), [("Account", "Messages"), ("アカウント", "メッセージ"), ("Konto", "Nachrichten")]
+)
+def test_discords_package_in_any_language(read, write, tmp_path, account, messages):
+    rows = [{"ID": n, "Timestamp": f"2025-03-01 10:0{n}:00", "Contents": f"m{n}", "Attachments": ""} for n in (2, 1)]
+    package = {
+        f"{account}/user.json": {"id": "11", "username": "aka_r", "global_name": "あか", "email": "aka@example.org"},
+        f"{messages}/index.json": {"501": "Direct Message"},
+        f"{messages}/c501/channel.json": {"id": "501"},
+        f"{messages}/c501/messages.json": rows,
+        "README.txt": "Welcome.",
+    }
+    shutil.unpack_archive(path := write("package.zip", zipped(package)), tmp_path / "package")
+    for source in path, tmp_path / "package", tmp_path / "package" / messages:
+        assert read(source).turns == [("あか", "m1"), ("あか", "m2")]
+    with pytest.raises(UserError, match="details of an account") as refusal:
+        read(tmp_path / "package" / account)
+    assert "email" not in str(refusal.value)
+
+
+def test_telegram_may_start_with_any_row(read, write):
+    export = json.loads((SAMPLES / "telegram_service.json").read_text())
+    export["messages"].insert(0, {"id": 0, "type": "unsupported"})
+    found = read(write("result.json", json.dumps(export)))
+    assert (found.turns, "as Telegram" in found.notes) == (TURNS, True)
+
+
+def test_slacks_uploads_are_media_and_their_comments_are_speech(read, write):
+    upload = "<@U1> uploaded a file: <https://example.org/map.png|map>"
+    rows = [
+        {"subtype": "file_share", "text": upload},
+        {"subtype": "file_share", "text": upload + " and commented: Our way"},
+        {"subtype": "file_comment", "text": "<@U1> commented on a file", "comment": {"user": "U1", "comment": "Nice"}},
+        {"subtype": "file_share", "text": "Here it is", "files": [{}]},
+    ]
+    export = [{"type": "message", "user": "U1", "ts": str(at), **row} for at, row in enumerate(rows)]
+    texts = ["Our way <|attachment|>", "Nice", "Here it is <|attachment|>"]
+    assert read(write("a.json", json.dumps(export))).texts == [texts]
+
+
+def test_someone_on_messenger_may_say_what_a_notice_says(read, write):
+    said = "Sorry, I missed the call", "Tevin missed your call.", "I left the group."
+    rows = [{"sender_name": "Tevin", "timestamp_ms": 1 + at, "content": text} for at, text in enumerate(said)]
+    assert read(write("a.json", json.dumps({"messages": rows}))).texts == [list(said[::2])]
+
+
+def test_chatgpts_markup_keeps_the_words_of_the_sentence(read, write):
+    text = (
+        '\ue203Go to \ue200entity\ue202["city","Ky\\u014dto",0]\ue201\ue204.\ue200cite\ue202turn0search1\ue201 See '
+        "\ue200url\ue202the map\ue202https://example.org\ue201.【3†source】 【Note】"
+        ":contentReference[oaicite:0]{index=0}"
+    )
+    message = {"author": {"role": "assistant"}, "content": {"parts": [text]}}
+    export = [{"title": "Trip", "mapping": {"a": {"message": message}}}]
+    assert read(write("a.json", json.dumps(export))).texts == [["Go to Kyōto. See the map. 【Note】"]]
+
+
+def test_claude_gives_the_last_branch_without_tools_or_the_account(read, write):
+    def message(uuid, parent, sender, *blocks):
+        content = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
+        return {"uuid": uuid, "parent_message_uuid": parent, "sender": sender, "text": "flat", "content": content}
+
+    branched = [
+        message("a", "0", "human", "Name a hill."),
+        message("b", "a", "assistant", "No."),
+        message("c", "a", "assistant", {"type": "thinking", "thinking": "Let me see."}, "Box Hill."),
+    ]
+    older = [{"uuid": "d", "sender": "human", "text": "Hi"}, {"uuid": "e", "sender": "assistant", "text": "Hello"}]
+    export = {
+        "conversations.json": [{"uuid": "1", "chat_messages": chat} for chat in ([], branched, older)],
+        "users.json": [{"full_name": "Red", "email_address": "red@example.org"}],
+    }
+    assert read(write("a.zip", zipped(export))).chats == [
+        [("user", "Name a hill."), ("assistant", "Box Hill.")],
+        [("user", "Hi"), ("assistant", "Hello")],
+    ]
 
 
 def test_a_zip_past_its_limits_or_damaged_is_refused(read, write, monkeypatch):

@@ -1,5 +1,4 @@
 import random
-import re
 import unicodedata
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -81,8 +80,8 @@ def test_no_conversation_crosses_a_channel_or_a_file(read, write, tmp_path):
         for n in range(4)
     ]
     write("log/a.jsonl", rows)
-    write("log/b.jsonl", rows[:1])
-    assert read(tmp_path / "log").texts == [["m0", "m2"], ["m1", "m3"], ["m0"]]
+    write("log/b.jsonl", [rows[0] | {"message": "m4"}])
+    assert read(tmp_path / "log").texts == [["m0", "m2"], ["m1", "m3"], ["m4"]]
 
 
 def test_fields_can_be_named_and_nested(read, write):
@@ -142,11 +141,18 @@ def test_a_conversation_keeps_its_side_as_it_and_the_log_grow(write, prose):
     assert all(before < after for before, after in zip(sides(2, 40), sides(4, 80), strict=True))
 
 
-def test_a_line_log_gets_a_pattern_that_works(read):
-    [pattern] = re.findall(r"irc\.log.*'data\.pattern=(.*)'", read(IRC).warnings)
-    found = read(IRC, pattern=pattern)
+def test_a_pattern_reads_a_line_log(read):
+    found = read(IRC, pattern=r"^(?P<time>\S+) <(?P<speaker>[^>]+)> (?P<text>.*)")
     assert [speaker for speaker, _ in found.turns] == ["orsolya", "tevin"] * 2
     assert "does not match: 3" in found.warnings
+
+
+def test_a_person_is_their_id_unless_that_says_whose_chat_it_is(read, write):
+    people = ("1", "Sam"), ("2", "Sam"), ("1", "Samuel")
+    rows = [{"author_id": id, "author": name, "content": "x"} for id, name in people]
+    assert [name for name, _ in read(write("a.jsonl", rows)).turns] == ["Sam", "Sam-2", "Sam"]
+    rows = [{"user_id": id, "role": role, "content": "x"} for id in "12" for role in ("user", "assistant")]
+    assert [name for name, _ in read(write("b.jsonl", rows)).turns] == ["user", "assistant"] * 2
 
 
 def test_a_programs_log_is_no_chat(read, write):
@@ -161,6 +167,8 @@ def test_a_bad_pattern_is_refused(pattern):
         DataConfig(pattern=pattern)
 
 
-@pytest.mark.parametrize("setting", [{"gap_minutes": 5}, {"speaker_field": "who"}, {"placeholders": False}])
+@pytest.mark.parametrize(
+    "setting", [{"gap_minutes": 5}, {"speaker_field": "who"}, {"placeholders": False}, {"bots": True}]
+)
 def test_a_setting_for_logs_is_not_ignored_in_silence(read, write, setting):
     assert f"data.{next(iter(setting))}" in read(write("a.txt", "Plain text"), **setting).warnings
