@@ -86,7 +86,7 @@ def _differing(rows: Sequence[Row]) -> set[str]:
     for row in rows:
         families[tuple(row[key] for key in CHOICES)].append(row)
     varying = _varying(rows)
-    typed = {key for row in rows for key in re.findall(r"([\w.]+)=", row["command"])}
+    typed = {key for row in rows for key in re.findall(r"(?<![\w.])([\w.]+)=", row["command"])}
     own = {key for key in varying if key in typed or key == "seed" or within(key, "code")}
     own = own.union(*map(_varying, families.values()))
     settings = {key: value for row in rows for key, value in row.items() if "." in key and key not in BUDGET_KEYS}

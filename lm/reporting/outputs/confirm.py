@@ -206,4 +206,4 @@ def _quoted(level: Any) -> Any:
         return tuple(map(_quoted, level))
     if not isinstance(level, str) or re.fullmatch(r"[\w./+-]+", level, re.ASCII):
         return level
-    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + found[2].replace("'", r"\'"), level) + "'"
+    return "'" + re.sub(r"(?<!\\)(\\*+)('|$)", lambda found: found[1] * 2 + found[2].replace("'", r"\'"), level) + "'"

@@ -235,7 +235,7 @@ def _claude(row: Row, log: LogFile) -> Iterator[Entry]:
         parts += [None] if message.get("attachments") or message.get("files") else []
         mapping[message.get("uuid", str(number))] = {
             "parent": message.get("parent_message_uuid") or next(reversed(mapping), None),
-            "message": {"author": {"role": usual_name(message["sender"])}, "content": {"parts": parts}},
+            "message": {"author": {"role": usual_name(plain_name(message["sender"]))}, "content": {"parts": parts}},
         }
     yield from _chatgpt({"mapping": mapping, "current_node": row.get("current_leaf_message_uuid")}, log)
 

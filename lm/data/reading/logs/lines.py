@@ -24,14 +24,13 @@ WHATSAPP_HEAD = re.compile(
 )
 LINE_HEAD = re.compile(rf"{_WORDS}{ANY_CLOCK}{_WORDS}\t")
 LINE_DAY = re.compile(rf'(?:Th \d, |[^\d\n"]{{0,14}}?)({ANY_DATE})(?:[^\d\n"]{{0,14}}| Th \d)')
-DISCORD_RULE = "=" * 62 + "\n"
-DISCORD_HEAD = re.compile(rf"\[[^\[\]]{{6,30}}?{ANY_CLOCK}{_WORDS}\] (?=\S)")
-DISCORD_EXTRAS = re.compile(r"\n(?:\{(Attachments|Stickers|Embed|Reactions|Forwarded Message)\}|={62}\nExported .*)\n")
+DISCORD_HEAD = re.compile(rf"\[[^\[\]]{{6,30}}?{ANY_CLOCK}{_WORDS}\]\s(?=\S)")
+DISCORD_EXTRAS = re.compile(r"\n(\{(?:Attachments|Stickers|Embed|Reactions|Forwarded Message)\}|={62}) *\n")
 
 # The first time of day in a line, with any date before it and any zone after it.
 _STAMP = (
     r"(?>(?P<day>[^<\t]{0,40}?)(?P<time>\d\d?:\d\d(?::\d\d)?))(?:[.,]\d{1,9})?(?P<half>\s?[AaPp][Mm]\b)?"
-    r"(?:Z|[+-]\d\d:?\d\d|[^\[\]<:]{1,20}(?=\]))?[\])]?(?: [-|])? {0,20}"
+    r"(?:Z|[+-]\d\d:?\d\d|[^\[\]<:]{1,20}(?=\]))?[\])]?(?: [-|])?[ \xa0]{0,20}"
 )
 # WeeChat puts the nick between tabs, and other clients put it in angle brackets, some with its host.
 IRC_SPEECH = (
@@ -40,8 +39,8 @@ IRC_SPEECH = (
 )
 IRC_NOTICE = re.compile(rf"{_STAMP}\s{{0,2}}(?:-!-|\*\*\*|-->\s\D|<--|--\t|\*\t|\* .*[@#])|--- |\*{{4}} |Session ")
 IRC_DAY = re.compile(r"(?:-|\*|#|Session )\D*(?<= )([A-Z][a-z]{2} [ \d]\d .{0,9}\d{4}|\d{4}-\d\d-\d\d)")
-IRC_STYLES = re.compile(r"\x03(?:\d\d?(?:,\d\d?)?)?|[\x02\x0f\x11\x16\x1d-\x1f]")
-NAME_AND_COLON = rf"(?=\W?(?:\w{{3}},? )?\d){_STAMP}(?P<speaker>\w(?:[^\s:\[\]()<>]{{0,30}}+ ?){{0,3}}): "
+IRC_STYLES = re.compile(r"\x1b\[[\d;]{0,20}m|\x03(?:\d\d?(?:,\d\d?)?)?|[\x02\x0f\x11\x16\x1d-\x1f]")
+NAME_AND_COLON = rf"(?=\W?(?:\w{{3}},? )?\d){_STAMP}(?P<speaker>\w(?:[^\s:\[\]()<>]{{0,30}}+ ?){{0,3}}):\s"
 
 Head = re.Match[str] | None
 
@@ -89,7 +88,7 @@ def _in_one_style(pattern: re.Pattern[str]) -> Callable[[str], Head]:
 def _whatsapp(lines: Iterable[str]) -> Entries:
     for number, head, rest in blocks(lines, _in_one_style(WHATSAPP_HEAD)):
         rest = re.sub(r"^\W{0,2}~\s", "", rest).rstrip()  # the sign of a name that is not among the contacts
-        if head and not wording.WHATSAPP_NOTICE_LINE.match(without_marks(rest)):
+        if head and not wording.WHATSAPP_NOTICE_LINE.match(without_marks(rest).replace("\xa0", " ")):
             # An iPhone puts a mark before whatever WhatsApp itself wrote. On Android one means nothing.
             rest = without_marks(rest) if head["dash"] else rest
             rest = re.sub(r":(\s|$)", ": ", rest, count=1)
@@ -147,7 +146,7 @@ def _line(lines: Iterable[str]) -> Entries:
         said, _, last = rest.rstrip().rpartition("\n\n" if head else "\n")
         if (said or not head) and (found := LINE_DAY.fullmatch(last.strip())):
             day, rest = found[1], said
-        if head and wording.LINE_NOTICE.match(rest):
+        if head and wording.LINE_NOTICE.match(rest.replace("\xa0", " ")):
             yield number, LeftOut(NOTICES, rest)
         elif head:
             yield number, line_entry(time, wording.LINE_EMOJI.sub("", rest))
@@ -175,17 +174,17 @@ def _discord(lines: Iterable[str]) -> Entries:
             if wording.DISCORD_NOTICE.fullmatch(text.strip()):
                 yield number, LeftOut(NOTICES, text)
             else:
-                has_attachment = "Attachments" in extras or "Stickers" in extras
+                has_attachment = "{Attachments}" in extras or "{Stickers}" in extras
                 yield (
                     number,
-                    Message(speaker.removesuffix(" (pinned)"), text, read_stamp(head[0]), None, has_attachment),
+                    Message(speaker.strip().removesuffix("(pinned)"), text, read_stamp(head[0]), None, has_attachment),
                 )
-    if DISCORD_RULE + "Exported " not in rest:
+    if not re.search(r"={62} *\nExported\s", rest):
         yield number, LeftOut("Read exports that are incomplete, since they lack their closing lines")
 
 
 def _is_discord(top: Sequence[str]) -> bool:
-    return "".join(top).startswith(DISCORD_RULE + "Guild: ")
+    return bool(re.match(r"={62} *\nGuild:", "".join(top)))
 
 
 def _line_log(lines: Iterable[str], heads: str) -> Entries:

@@ -47,7 +47,8 @@ WHATSAPP_NOTICE_LINE = re.compile(
     r"|(?=[^:]{15})[^:]{0,80}(?:コミュニティ|社群|커뮤니티)"
     r"|[^:]{1,60}:\s(?:"
     # A poll has a heading, a question, and options with their votes.
-    r"[^\s:]{1,20}\s?[:：]\n.*\n([^\s:]{1,20}\s?[:：]).*[(（][^()\n]{1,30}[)）](?:\n\1.*[(（][^()\n]{1,30}[)）])+\Z"
+    r"[^\s:]{1,20}\s?[:：] *\n.*\n([^\s:]{1,20}\s?[:：]).*[(（][^()\n]{1,30}[)）] *"
+    r"(?:\n\1(?>.*[(（][^()\n]{1,30}[)）]) *)+\Z"
     r"|EVENT: .*\nEvent Start time: "
     r"|(.{1,200})\.\w{2,4} \([^()]{1,40}\)\n\2(?:\.\w{2,4})?\Z"  # a document, and its title
     r"|(?i:live location shared|Live-Standort wird geteilt|ubicación en tiempo real compartida"
