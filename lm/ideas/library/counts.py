@@ -35,9 +35,9 @@ class Counts(nn.Module):
         keys, counts = (self.keys, self.counts) if len(self.keys) else (ids.new_zeros(1), ids.new_zeros(1))
         rows = torch.searchsorted(keys, starts)[..., None] + torch.arange(FOLLOWERS + 1, device=ids.device)
         rows = rows.clamp_(max=len(keys) - 1)  # the last row is empty
-        found = keys.take(rows) ^ starts[..., None]
+        found = keys[rows] ^ starts[..., None]
         fits = (found & ~LOW) == 0
-        votes = (counts.take(rows) - DISCOUNT).clamp_(min=0) * fits
+        votes = (counts[rows] - DISCOUNT).clamp_(min=0) * fits
         return (found[..., 1:] - 1) * fits[..., 1:], votes[..., 1:], votes[..., 0]
 
     def read_text(self, tokens: Tensor, weights: Tensor) -> None:
