@@ -1,6 +1,5 @@
 """What `lm.load` returns."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from lm.data.placeholders import with_placeholders
+from lm.data.placeholders import as_in_a_log
 from lm.data.reading.chats import call_text
 from lm.data.speakers import ANYONE, Cast
 from lm.data.tokenizers.base import Tokenizer
@@ -105,15 +104,13 @@ class LanguageModel:
         speakers = [roles.speaker_of(message, self.tokenizer) for message in messages]
         texts = list(map(_text_of, messages))
         if self.tokenizer.placeholder_ids:  # it was trained on a log
-            texts = [with_placeholders(text.replace("\r\n", "\n").strip(), Counter()) for text in texts]
+            texts = [as_in_a_log(text.replace("\r\n", "\n").replace("\r", "\n").strip()) for text in texts]
         return self.tokenizer.chat_prompt(list(zip(speakers, texts, strict=True)), roles.answers)
 
     def plain_prompt(self, text: str, role: str | None = None) -> list[int]:
         """With a `role`, it starts a turn of that speaker's."""
         start = plain_start(self.tokenizer, self.roles) if role is None else self.chat_prompt([], role)
-        return start + self.tokenizer.encode(
-            with_placeholders(text, Counter()) if self.tokenizer.placeholder_ids else text
-        )
+        return start + self.tokenizer.encode(as_in_a_log(text) if self.tokenizer.placeholder_ids else text)
 
     def continuation(self, prompts: list[list[int]], options: Options, as_given: bool = False) -> Continuation:
         stop = options.get("stop") or ()

@@ -155,7 +155,7 @@ def test_a_stranger_is_someone_to_a_model_that_has_met_rare_speakers(model):
     assert prompt == tokenizer.chat_prompt([("someone", "Look")], "Blue")
 
 
-@pytest.mark.parametrize("text", ["See https://example.com/a?b=1", " a@example.org, +1 202 555 0100\r\nok "])
+@pytest.mark.parametrize("text", ["<@7> <#8> <:wave:9> https://example.com/a", " a@example.org +12025550100\r\nok "])
 def test_a_message_gets_the_tokens_that_it_would_have_in_an_export(client, model, tmp_path, text):
     rows = [{"time": "2024-03-01 10:00", "speaker": name, "text": text} for name in ("Grey", "Red")]
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
