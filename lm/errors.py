@@ -18,6 +18,10 @@ class Diverged(UserError):
         self.step = step
 
 
+class Interrupted(UserError):
+    """Someone stopped the job, or edited what it was planned with. That says nothing about its settings."""
+
+
 class Stopped(BaseException):
     """A signal ended the work, with nothing lost."""
 

@@ -68,15 +68,18 @@ def _show_score(job: Job, result: Result) -> None:
         say(f"On all tokens, the masked ones included: {result.val_bpb:.4f}. lm judges the run by the first score.")
     if result.stopped_early:
         say(f"A callback stopped it at step {result.steps:,} of {job.steps:,}.")
-    if result.best_step not in (None, result.steps):
+    if result.best_step not in (None, 0, result.steps):
         say(f"The model that lm keeps is from step {result.best_step:,}, which scored best: {scores.best:.4f}.")
     if sentence := result.against_counts("this model", scores.best):
         say(sentence)
     start = _starting_score(job)
     if start is not None:
         say(f"Before fine-tuning: {start:.4f}")
-    if start is not None and start < scores.best:
-        warn("Fine-tuning made the model worse: no validation beat step 0. Lower optim.lr, or raise train.batch_size.")
+    if result.best_step == 0:
+        warn(
+            "Fine-tuning made the model worse, so the model that lm keeps has the starting weights. "
+            "Lower optim.lr, or raise train.batch_size."
+        )
     elif scores.overfits and result.tokens <= job.tokens_per_pass:  # it has seen no text twice
         warn("The score got worse in training. Lower the learning rate.")
     elif scores.overfits and masking(job.settings) and not result.masked:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lm.errors import UserError
 from lm.files import atomic, check_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Tally:
     logged_step: int = 0  # of the latest row of metrics.jsonl
     part_nats: list[float] = field(default_factory=list)  # the latest validation's loss on each part of the text
     block_nats: list[float] = field(default_factory=list)  # and on each block
+    unscored_row: dict[str, float] = field(default_factory=dict)  # of this step's metrics, while its validation is due
 
 
 def _on_cpu(value: Any) -> Any:

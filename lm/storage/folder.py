@@ -14,15 +14,14 @@ import filelock
 import yaml
 from safetensors import SafetensorError, safe_open
 
-from lm.console import explain
 from lm.data.speakers import usual_name
-from lm.errors import Diverged, UserError
+from lm.errors import UserError
 from lm.files import make_output_folder, write_json, write_text
 from lm.storage import bounded_yaml
 from lm.storage.records import Damaged, Failure, Manifest, Record, Result, read_record
 from lm.storage.stored_config import as_stored, following_its_run
 
-FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 1}
+FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 2}
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)  # what reading a damaged run can raise
 TRIALS_FOLDER = ".trials"  # reports pass over hidden folders
@@ -135,6 +134,10 @@ class RunFolder:
             return self._failure() if (self.path / "failure.json").is_file() else None
         return None
 
+    def crashed(self) -> bool:
+        failure = self.failure()
+        return failure is not None and failure.crashed
+
     def outcome(self) -> Result | Failure | None:
         """How the run ended. Unlike `status`, this passes over no damage."""
         if (self.path / "result.json").is_file():
@@ -149,9 +152,8 @@ class RunFolder:
         write_json(self.path / name, asdict(record), FORMAT_VERSIONS[name])
 
     def note_failure(self, error: Exception) -> None:
-        step = error.step if isinstance(error, Diverged) else None
         with suppress(OSError):  # the failure may be a full disk
-            self.write(Failure(step is not None, step, explain(error)))
+            self.write(Failure.of(error))
 
     def clear_failure(self) -> None:
         (self.path / "failure.json").unlink(missing_ok=True)
@@ -172,8 +174,8 @@ class RunFolder:
             file.write(json.dumps(row) + "\n")
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the rows that a run which goes on from `step` will log again."""
-        self.write_metrics([row for row in self.metrics() if row["step"] <= step] if step else [])
+        """Drop the rows from `step` on, which the run will log again."""
+        self.write_metrics([row for row in self.metrics() if row["step"] < step] if step else [])
 
     def write_metrics(self, rows: list[dict[str, float]]) -> None:
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))

@@ -23,7 +23,7 @@ from lm.storage.folder import DAMAGE, GROUPS, RunFolder, masking, run_folders
 from lm.storage.records import Failure, Manifest, Result
 
 CHOICES = *GROUPS, ARM
-RESULTS = tuple(part.name for part in fields(Result) if part.name != "val_parts")
+RESULTS = tuple(part.name for part in fields(Result) if part.type in (int, int | None, float, float | None, bool))
 SCORES = "score", *(name for name in RESULTS if "bpb" in name or "loss" in name)
 FACTS = "folder", "status", "score", "text", "masked", "budget", "date", "note", "release", "code_hash", "command"
 FIELDS = *FACTS, *CHOICES, *RESULTS  # every row has these

@@ -8,7 +8,8 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
-from lm.errors import UserError
+from lm.console import explain
+from lm.errors import Diverged, Interrupted, UserError
 from lm.files import check_version, read_json
 from lm.storage.arm_id import ArmId
 
@@ -16,6 +17,11 @@ ANY_VERSION = 2**63
 OVERFIT_SHARE = 0.01
 OVERFIT_BITS = 0.005  # near a score of 0, a share alone would be noise
 FILE = "file "  # among a manifest's definitions, this and a name stand for a file that the user's code reads
+INTERRUPTIONS_OF_FORMAT_1 = (  # it has no field for them, and these are how their messages begin
+    "The training process got SIG",
+    "The text or lm's source was edited",
+    "A file that your code reads",
+)
 Record = TypeVar("Record")
 
 
@@ -178,6 +184,17 @@ class Failure:
     diverged: bool
     step: int | None
     message: str
+    interrupted: bool = False
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        step = error.step if isinstance(error, Diverged) else None
+        return cls(step is not None, step, explain(error), isinstance(error, Interrupted))
+
+    @property
+    def crashed(self) -> bool:
+        """Like divergence, a crash counts against the run's arm."""
+        return not self.diverged and not self.interrupted
 
 
 def read_record(path: Path, version: int, kind: type[Record], cure: str) -> Record:
@@ -188,6 +205,8 @@ def read_record(path: Path, version: int, kind: type[Record], cure: str) -> Reco
     except UserError as error:
         raise Damaged(f"{path} is damaged ({error.__cause__ or 'it has no format_version'}). {cure}") from error
     check_version(path, content, version)
+    if kind is Failure and content["format_version"] == 1:
+        content["interrupted"] = str(content.get("message")).startswith(INTERRUPTIONS_OF_FORMAT_1)
     try:
         return _as(kind, content, "")
     except TypeError as error:

@@ -42,7 +42,7 @@ def finish(job: Job, model: Transformer, corpus: Corpus, tally: Tally, has_train
     step = tally.step
     kept = last
     if result.scores().best < result.scores().final:
-        step = _take_best_weights(folder, model) or step
+        step = _take_best_weights(folder, model, tally)
         kept = validation.of(model, Ranks())
     blocks = TextBlocks(list(map(int, validation.by_block(validation.parts.sizes))), last.block_nats, kept.block_nats)
     result = replace(result, best_step=step, val_parts=_text_parts(validation.parts, last, kept), val_blocks=blocks)
@@ -61,14 +61,14 @@ def _last_validation(folder: RunFolder, model: Transformer, validation: Validati
     return validation.of(model, Ranks())  # the row is lost, or an earlier lm's
 
 
-def _take_best_weights(folder: RunFolder, model: Transformer) -> int | None:
+def _take_best_weights(folder: RunFolder, model: Transformer, tally: Tally) -> int:
     """Returns their step."""
     path = folder.checkpoint("best")
     try:
         saved = load_checkpoint(path)
     except (OSError, UserError):
         warn(f"{path} is damaged or missing, so the run's model has the last weights and not the best.")
-        return None
+        return tally.step
     model.load_state_dict(saved["model"])
     return saved["tally"]["step"]
 

@@ -10,7 +10,7 @@ import torch
 
 from lm.console import warn
 from lm.data.corpus import Corpus
-from lm.errors import UserError
+from lm.errors import Interrupted, UserError
 from lm.files import atomic, file_digest
 from lm.storage import metrics
 from lm.storage.checkpoint import Tally, load_checkpoint
@@ -57,7 +57,7 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
         read_training_text(model.readers(), job.config, corpus)
     module = TrainingModule(model, job)
     tally, saved = _restore(module, extended or folder, restart=bool(extended))
-    has_steps_left = tally.step < job.steps and not tally.stopped_early
+    has_steps_left = bool(tally.unscored_row) or (tally.step < job.steps and not tally.stopped_early)
     if ranks.leads:
         if has_steps_left or not folder.exists():
             record_start(job, corpus, tally.step)
@@ -67,7 +67,7 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
                 describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), job.own_code.ideas)
         if extended:
             _inherit_record(folder, extended)
-        folder.rewind_metrics(tally.step)
+        folder.rewind_metrics(tally.step + 1 if tally.step and not tally.unscored_row else tally.step)
         _warn_of_damage(folder, tally)
 
     # The result is written inside, since W&B may then wait for a network that has gone.
@@ -87,10 +87,10 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
 def _require_as_planned(job: Job, corpus: Corpus) -> None:
     edited = "was edited after this job was planned"
     if corpus.fingerprint != job.data_fingerprint or code_hash() != job.code_hash:
-        raise UserError(f"The text or lm's source {edited}. Repeat the command.")
+        raise Interrupted(f"The text or lm's source {edited}. Repeat the command.")
     for path, content in job.own_code.files.items():
         if not path.is_file() or file_digest(path) != content:
-            raise UserError(f"A file that your code reads {edited}: {path}. Repeat the command.")
+            raise Interrupted(f"A file that your code reads {edited}: {path}. Repeat the command.")
 
 
 def _warn_of_damage(folder: RunFolder, tally: Tally) -> None:

@@ -1,21 +1,57 @@
-"""Run folders with planted results, written through the classes that training uses."""
+"""Run folders with planted results. Each starts from the files of a run that was really trained."""
 
+import copy
+import functools
+import io
 import itertools
 import math
 import random
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from lm.model.config import ModelConfig
+from lm.schema import Config
 from lm.storage import metrics
 from lm.storage.folder import RunFolder
-from lm.storage.records import Failure, Manifest, Result
+from lm.storage.records import Failure, TextBlocks
 from lm.storage.sweep_record import PlannedJob, Question, SweepRecord
+from lm.train import main
 
 TOGGLES = {"model.ple": [False, True], "model.qk_norm": [False, True], "model.dropout": [0, 0.1]}
 RATES = [0.003, 0.01, 0.03, 0.1]
+
+
+@functools.cache
+def real_files():
+    """The config, the manifest, the result and the last row of metrics that training writes today."""
+    with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        for number in range(400):
+            Path(folder, f"{number}.txt").write_text(f"{number} squared is {number**2}.", encoding="utf-8")
+        model = "model.n_layers=1 model.d_model=8 model.n_heads=1 model.context=16 tokenizer.vocab_size=300"
+        training = "train.steps=2 optim.warmup=0 hardware=cpu hardware.precision=fp32 wandb.mode=disabled"
+        main([*model.split(), *training.split(), f"data.path={folder}/*.txt", f"run.root={folder}"])
+        [run] = map(RunFolder, Path(folder).glob("default/*-seed0-*"))
+        return run.config(), run.manifest(), run.result(), run.metrics()[-1]
+
+
+def planted_result(bpb, **changes):
+    """A real result with another score, which is the same all over its text."""
+    real = real_files()[2]
+    scores = {"val_loss": 2.5 * bpb, "val_bpb": bpb, "best_val_bpb": bpb, "counts_bpb": 3.0, "flops": 0}
+    result = replace(real, **scores | changes)
+    final, best = (score * math.log(2) for score in result.scores()[:2])
+    sizes = real.val_blocks.bytes
+    details = {
+        "val_blocks": TextBlocks(sizes, [final * size for size in sizes], [best * size for size in sizes]),
+        "val_parts": [replace(part, nats=final * part.bytes, best_nats=best * part.bytes) for part in real.val_parts],
+        "best_step": result.steps,
+    }
+    return replace(result, **details | changes)
 
 
 class Lab:
@@ -30,16 +66,16 @@ class Lab:
         """`bpb` is a score, or "diverged", "failed" or "unfinished". `result` replaces fields of result.json."""
         self.count += 1
         run = RunFolder(self.folder / under / f"run{self.count}-seed{seed}")
-        config = {
-            "model": asdict(ModelConfig()),
-            "data": {"path": None},
-            "optim": {"lr": 0.02, "betas": [0.9, 0.95]},
-            "hardware": {"precision": "auto", "compile": False},
-            "train": {"steps": 200, "micro_batch_size": None},
-            "run": {"root": "runs", "name": self.folder.name, "resume": None},
-            "wandb": {"mode": "offline", "project": "lm", "entity": None},
-            "seed": seed,
-        }
+        real_config, real_manifest, *_ = real_files()
+        config = copy.deepcopy(real_config) | {"model": asdict(ModelConfig()), "seed": seed}
+        defaults = asdict(Config())
+        config["tokenizer"] = defaults["tokenizer"]
+        config["data"] |= {"path": None}
+        config["optim"] |= {"lr": 0.02, "betas": [0.9, 0.95], "warmup": 10}
+        config["hardware"] = defaults["hardware"] | {"compile": False}
+        config["train"] |= {"steps": 200}
+        config["run"] |= {"root": "runs", "name": self.folder.name}
+        config["wandb"] |= {"mode": "offline"}
         for key, value in (keys or {}).items():
             *sections, name = key.split(".")
             if key.startswith("ideas.") and keys.get(".".join(key.split(".")[:2])) is False:
@@ -54,18 +90,16 @@ class Lab:
             "created": (datetime(2025, 1, 1, tzinfo=UTC) + timedelta(minutes=self.count)).isoformat(),
             "command": "python -m lm.train",
             "choices": {"model": "tiny", "optim": "muon"} | (choices or {}),
-            "arm": None,
             "code_hash": "code",
             "git_commit": None,
-            "packages": {},
-            "hardware": {"device": "cpu", "name": "a CPU", "devices": 1},
-            "precision": "fp32",
+            "hardware": real_manifest.hardware | {"name": "a CPU"},
             "data_fingerprint": "data",
             "val_fingerprint": "text",
             "tokenizer_fingerprint": "tokenizer",
-            "resumed_with": [],
+            "steps": config["train"]["steps"],
+            "folder": None,
         }
-        run.write(Manifest(**origin | manifest))
+        run.write(replace(real_manifest, **origin | manifest))
         if bpb in ("diverged", "failed"):
             run.append_metrics({metrics.STEP: 50, metrics.TOKENS: 102400, metrics.SECONDS: 7, metrics.VAL_BPB: 3.4})
             run.write(Failure(bpb == "diverged", 70, "The loss is nan." if bpb == "diverged" else "Out of memory."))
@@ -78,12 +112,20 @@ class Lab:
         for share in 0.25, 0.5, 0.75, 1:
             row = {metrics.STEP: round(share * steps), metrics.TOKENS: share * tokens, metrics.SECONDS: share * seconds}
             now = bpb + 0.2 / share - 0.2
-            run.append_metrics(row | {metrics.VAL_BPB: now, metrics.TRAIN_LOSS: 2.4 * now})
-        size = 1_524_416 if ple else 950_912
-        result = Result(
-            steps, tokens, size, 6 * 10**6, 2.5 * bpb, bpb, bpb, 9999, seconds, 1, tokens / seconds, 900, 2**29
-        )
-        run.write(replace(result, **{"flops": 0} | changes))
+            run.append_metrics(real_files()[3] | row | {metrics.VAL_BPB: now, metrics.TRAIN_LOSS: 2.4 * now})
+        costs = {
+            "steps": steps,
+            "tokens": tokens,
+            "passes": tokens / 10**7,
+            "parameters": 1_524_416 if ple else 950_912,
+            "flops_per_token": 6 * 10**6,
+            "train_seconds": seconds,
+            "val_seconds": 1,
+            "tokens_per_second": tokens / seconds,
+            "decode_tokens_per_second": 900,
+            "peak_memory_bytes": 2**29,
+        }
+        run.write(planted_result(bpb, **costs | changes))
 
     def noisy(self, bpb, seed):
         """Seeds shift every arm alike, by far more than pairs differ."""

@@ -1,5 +1,6 @@
 """Every preset and built-in idea on the stand-in for a GPU: two steps, a validation, and generation."""
 
+import functools
 import sys
 from dataclasses import replace
 from itertools import islice
@@ -8,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchgen
+import yaml
 from helpers import job_of
 from torch.utils._pytree import tree_leaves
 
@@ -33,14 +36,43 @@ CHANGES = [
 ]
 
 
+@functools.cache
+def native_functions():
+    """torch's own table of operations, by name and overload."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    return {row["func"].partition("(")[0]: row for row in yaml.load(table.read_bytes(), yaml.CSafeLoader)}
+
+
+def has_kernel(name, backend):
+    """Its own, or one that is made of other operations and so serves every device."""
+    row = native_functions()[name]
+    keys = {key.strip() for keys in row.get("dispatch", ()) for key in keys.split(",")}
+    if backend in keys or any(key.startswith("Composite") and "Nested" not in key for key in keys):
+        return True
+    if "structured_delegate" in row:
+        return has_kernel(row["structured_delegate"], backend)
+    return not keys or (backend == "CUDA" and "ufunc_inner_loop" in row)
+
+
 class Watched(StandIn):
-    """Notes each call that would make the host wait for a GPU, and each in float64, which MPS lacks."""
+    """Notes each operation, each that would make the host wait for a GPU, and each in float64, which MPS lacks."""
 
     def __init__(self):
         super().__init__()
-        self.waits, self.doubles = [], []
+        self.waits, self.doubles, self.called = [], [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if any(torch.is_tensor(leaf) and leaf.is_meta for leaf in (*args, result)):  # views never reach `compute`
+            self.called.add(func)
+        return result
+
+    def missing_kernels(self):
+        names = {func.name().removeprefix("aten::") for func in self.called if func.namespace == "aten"}
+        return sorted((name, kind) for name in names for kind in ("CUDA", "MPS") if not has_kernel(name, kind))
 
     def compute(self, func, args, kwargs):
+        self.called.add(func)
         result = super().compute(func, args, kwargs)
         given, made = ([t for t in tree_leaves(side) if torch.is_tensor(t)] for side in ((args, kwargs), result))
         if func.overloadpacket in INDEXING:
@@ -85,7 +117,7 @@ def set_up(job):
 def scores_and_tokens(model, validation):
     if model.hooks.mixer.voters:
         fit_mixer(model, validation.corpus.val, np.ones(len(validation.corpus.val), bool), batch_size=2)
-    sampling = Sampling(max_new_tokens=3, temperature=0)
+    sampling = Sampling(max_new_tokens=3, seed=0, top_p=0.9, min_p=0.01, repetition_penalty=1.1, banned_ids=[1])
     return validation.of(model, Ranks()).scores, generate_ids(model, [[5, 6, 7], [8]], sampling)
 
 
@@ -101,13 +133,14 @@ def on_the_stand_in(job):
         outcome = scores_and_tokens(module.model, validation)
         assert watched.waits, "reading a score must count as a wait"
     assert watched.doubles == []
+    assert watched.missing_kernels() == []
     return outcome
 
 
 @pytest.mark.parametrize(
     "words", [*(f"model={name}" for name in PRESETS), *(f"model=tiny {words}" for words in CHANGES)]
 )
-def test_it_runs_on_one_device_without_waits_or_float64_and_as_on_the_cpu(job, words):
+def test_it_runs_on_one_device_with_kernels_of_every_gpu_without_waits_or_float64_and_as_on_the_cpu(job, words):
     job = job(f"{words} model.dropout=0")
     scores, tokens = on_the_stand_in(job)
     module, batches, validation = set_up(job)
@@ -132,3 +165,9 @@ def test_a_wait_is_seen(call):
     with on_stand_in(torch.nn.Module(), watched := Watched()):
         call(torch.ones(3, device=DEVICE))
     assert watched.waits
+
+
+def test_a_missing_kernel_is_seen():
+    with on_stand_in(torch.nn.Module(), watched := Watched()):
+        torch.ones(3, device=DEVICE).cumsum(0).take(torch.zeros(1, dtype=torch.long, device=DEVICE))
+    assert watched.missing_kernels() == [("take", "MPS")]

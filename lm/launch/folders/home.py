@@ -16,10 +16,9 @@ from lm.errors import UserError
 from lm.files import make_output_folder
 from lm.launch.folders.same_question import arm_on, other_question
 from lm.launch.planning.plan import Plan
-from lm.reporting.collecting.stored_runs import DAMAGE, is_crash
 from lm.schema import settings_of
 from lm.storage.arm_id import ArmId, distinct
-from lm.storage.folder import RunFolder
+from lm.storage.folder import DAMAGE, RunFolder
 from lm.storage.identity import code_marks
 from lm.storage.records import Damaged
 from lm.storage.scales_record import holds_copies
@@ -76,7 +75,7 @@ def _kept_jobs(earlier: SweepRecord, plan: Plan) -> list[PlannedJob]:
             if marks := {mark for mark in stored.items() if mark[0] in names}:
                 job = replace(job, edited=not marks <= code)
             status = run.status()
-            if job.edited and status == "failed" and not is_crash(run.failure()):  # no repeat would finish it
+            if job.edited and status == "failed" and not run.crashed():  # no repeat would finish it
                 continue
             if status != "unfinished" and (job.edited or _place(job) not in planned):
                 kept.append(job)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from lm.console import explain
 from lm.errors import UserError
 from lm.storage.records import Failure
 from lm.training.job import Job, planned_corpus
@@ -16,7 +15,7 @@ def recording_failure(job: Job) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _record(job, Failure(diverged=False, step=None, message=explain(error)))
+        _record(job, Failure.of(error))
         raise
 
 

@@ -15,7 +15,6 @@ from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import find_elsewhere, job_runner, unsettled
 from lm.launch.running.launchers import Launcher
 from lm.reporting import open_arms
-from lm.reporting.collecting.stored_runs import is_crash
 from lm.storage.sweep_record import SEED_LOOKS
 from lm.training.job import Job
 
@@ -50,7 +49,7 @@ def _run_until_answered(plan: Plan, home: Home, run: Callable[[list[Job]], int])
     if not plan.sweep.question.auto_seeds:
         return new_jobs
     for done, wanted in itertools.pairwise(SEED_LOOKS):
-        have_ended = all(is_crash(job.folder.failure()) for job in unsettled(plan.jobs))
+        have_ended = all(job.folder.crashed() for job in unsettled(plan.jobs))
         if not have_ended or not (arms := open_arms(home.folder)):
             break
         say(f"\nAfter {done} seeds a question is still open, so {len(arms)} arms go on to {wanted}.")

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lm.errors import Stopped, UserError
+from lm.errors import Interrupted, Stopped, UserError
 from lm.launch.running.signals import STOP_SIGNALS, StopRequest, handling_stops
 from lm.launch.running.worker import Outcome, Task, serve
 
@@ -105,7 +105,7 @@ def _raise_failure(outcome: Outcome, our_signal: int) -> None:
     if our_signal:
         raise error if isinstance(error, Stopped) else Stopped(our_signal)
     if isinstance(error, Stopped):  # that signal was for this job alone
-        raise UserError(f"The training process got {signal.Signals(error.signal_number).name}. {error.message}")
+        raise Interrupted(f"The training process got {signal.Signals(error.signal_number).name}. {error.message}")
     if error:
         raise error
     if status:

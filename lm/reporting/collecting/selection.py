@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from lm.errors import UserError
 from lm.keys import AUTO
 from lm.reporting.collecting.factors import Factor, find_factors, with_baseline
-from lm.reporting.collecting.stored_runs import StoredRun, failure_in, is_crash, on_shared_tokens, read_runs
+from lm.reporting.collecting.stored_runs import StoredRun, failure_in, on_shared_tokens, read_runs
 from lm.reporting.collecting.versions import Version, split_versions
 from lm.schema import BUDGET_KEYS
 from lm.storage.arm_id import ArmId
@@ -145,7 +145,7 @@ def _early_crashes(folder: Path, runs: Sequence[StoredRun], record: SweepRecord)
         if job.folder is None or job.folder in by_name or job.rung or job.levels not in others:
             continue
         path = folder / job.folder
-        if not (path / "manifest.json").exists() and is_crash(failure := failure_in(path)):
+        if not (path / "manifest.json").exists() and (failure := failure_in(path)) and failure.crashed:
             crash = replace(others[job.levels], name=job.folder, path=path, result=None, failure=failure)
             yield replace(crash, config=crash.config | {"seed": job.seed})
 

@@ -22,8 +22,6 @@ BLOW_UP = 1.25  # times the loss of guessing at random
 WORST_OVERFIT = 4  # likewise
 LARGEST_VOCABULARY = 2**20
 SWITCHES = "ideas", "callbacks"  # each of these is on or off, and has options
-# Someone stopped the job, or edited what it was planned with. failure.json tells that only by how its message begins.
-INTERRUPTIONS = "The training process got SIG", "The text or lm's source was edited", "A file that your code reads"
 Masks = frozenset[tuple[str, str]]
 
 
@@ -65,7 +63,7 @@ class StoredRun:
 
     @property
     def crashed(self) -> bool:
-        return is_crash(self.failure)
+        return self.failure is not None and self.failure.crashed
 
     @property
     def lost(self) -> bool:
@@ -162,10 +160,6 @@ def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
         except DAMAGE as error:
             damaged[name] = " ".join(str(error).split())
     return sorted(runs, key=lambda run: (run.created, run.name)), damaged
-
-
-def is_crash(failure: Failure | None) -> bool:
-    return failure is not None and not failure.diverged and not failure.message.startswith(INTERRUPTIONS)
 
 
 def failure_in(folder: Path) -> Failure | None:

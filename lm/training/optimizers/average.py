@@ -1,4 +1,4 @@
-"""The average of a model's weights that an idea has asked for. It is what is scored and saved."""
+"""The average of a model's weights that an idea or an optimizer has asked for. It is what is scored and saved."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +10,15 @@ from lm.model.transformer import Transformer
 
 
 class WeightAverage:
-    """It stays empty, and so does nothing, unless an idea calls `model.average_weights`."""
+    """It stays empty, and so does nothing, unless an idea calls `model.average_weights` or the optimizer has eval()."""
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
         self.aside: dict[str, Tensor] = {}  # the average; or, while that is in the model, the weights that train
 
     @torch.no_grad()
-    def update(self, step: int, progress: float) -> None:
-        share = self.model.hooks.share(step, progress)
+    def update(self, share: float) -> None:
+        """Move it by that share towards the weights that are in the model."""
         for name, weight in self.model.named_parameters():
             if name in self.aside:
                 self.aside[name] = self.aside[name].to(weight.device).lerp_(weight, share)

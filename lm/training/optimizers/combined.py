@@ -1,7 +1,8 @@
 """Dealing a model's weights out to the optimizers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ class Combined(Optimizer):
         self.built_in = built_in
         super().__init__([group for part in self.every_part for group in part.param_groups], {})
         self.peak_rates = self.rates = [group["lr"] for group in self.param_groups]
+        # An optimizer such as schedule-free AdamW trains at one point, and its eval() moves to the one to be scored.
+        self.with_modes: list[Any] = [part for part in parts if hasattr(part, "eval") and hasattr(part, "train")]
+        for part in self.with_modes:
+            part.train()
 
     @property
     def weights(self) -> list[Tensor]:
@@ -39,6 +44,20 @@ class Combined(Optimizer):
         self.rates = [factor * peak for peak in self.peak_rates]
         for group, rate in zip(self.param_groups, self.rates, strict=True):
             group["lr"] = rate
+
+    @contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        """Afterwards the weights are exactly as they were, where train() alone would round them."""
+        before = {weight: weight.detach().clone() for weight in self.weights if self.with_modes}
+        for part in self.with_modes:
+            part.eval()
+        try:
+            yield
+        finally:
+            for part in self.with_modes:
+                part.train()
+            for weight, values in before.items():
+                weight.data.copy_(values)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None

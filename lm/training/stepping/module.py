@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -181,8 +181,20 @@ class TrainingModule(LightningModule):
     def optimizer(self) -> Combined:
         optimizer = build_optimizer(self.model, self.config.optim, self.job.hardware, self.job.own_code.optimizer)
         if self.model.hooks.averaging:
-            optimizer.register_step_post_hook(lambda *_: self.average.update(self.steps_done, self.progress))
+            optimizer.register_step_post_hook(
+                lambda *_: self._update_average(self.model.hooks.share(self.steps_done, self.progress))
+            )
         return optimizer
+
+    def _update_average(self, share: float) -> None:
+        with self.optimizer.in_eval_mode():
+            self.average.update(share)
+
+    def scored_weights(self) -> AbstractContextManager[None]:
+        """Inside, the model has the weights that are scored and saved, which may not be those that train."""
+        if self.steps_done and self.optimizer.with_modes and not self.model.hooks.averaging:
+            self._update_average(share=1)
+        return self.average.in_the_model()
 
     @property
     def progress(self) -> float:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -62,14 +62,17 @@ class Recorder(Callback):
         self.cleanup = ExitStack()
         self.last_row = self.tally.step, self.tally.train_seconds
         self.asked_to_end = False  # by a callback
+        self.saved_step = self.tally.step
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         # Only now, since Lightning has just set signal handlers that would stop in the middle of a step.
         self.cleanup.enter_context(self.watcher.stepping(self.tally.step))
         if self.tally.step == 0 and self.job.config.train.init_from:
             self._log_start()
             if inherits_ideas(self.job.config):  # only now, so that the score above is the earlier model's
                 read_training_text(self.module.model.hooks.mixer.readers, self.job.config, self.corpus)
+        if self.tally.unscored_row:
+            self._log_with_scores(trainer)
         self.last_save = self.step_began = time.perf_counter()
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
@@ -78,15 +81,24 @@ class Recorder(Callback):
             if self.ranks.leads:
                 *earlier, last = self.job.folder.metrics()
                 self.job.folder.write_metrics([*earlier, last | _finite(scores)])
-            self._save_last(trainer)
+        self._save_last(trainer)
         self.cleanup.close()
-        if number := self.ranks.max([self.watcher.stop_signal])[0]:  # it came during the last validation
+        if number := self.ranks.max([self.watcher.stop_signal])[0]:  # it came during the last step or validation
             raise Stopped(int(number))
 
     def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
-        self.cleanup.close()
+        with self.cleanup, suppress(Exception):  # the first error is the one to show
+            if self._has_whole_steps_to_save() and not isinstance(exception, Diverged):
+                self._save_last(trainer)
         if self.watcher.stop_signal and isinstance(exception, RuntimeError):  # Ctrl-C kills the compiler too
             raise Stopped(self.watcher.stop_signal) from exception
+
+    def _has_whole_steps_to_save(self) -> bool:
+        """After a failure. The step that failed must have changed nothing yet, and no other rank may be waiting."""
+        changes_early = self.job.model_facts.keeps_state or self.attachments.can_act
+        return (
+            self.saved_step < self.tally.step == self.module.steps_done and self.ranks.count == 1 and not changes_early
+        )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step = self.module.steps_done
@@ -100,17 +112,21 @@ class Recorder(Callback):
         stop_signal, save_now, ends = self.ranks.max([self.watcher.stop_signal, overdue, self.asked_to_end])
         validates = bool(step % self.job.eval_every == 0 or step == self.job.steps or ends)
         logs = validates or step % train.log_every == 0 or step == 1
-        saves = validates or stop_signal or save_now or (train.save_every and step % train.save_every == 0)
+        saves = stop_signal or save_now or (train.save_every and step % train.save_every == 0)
 
-        row = self._read_losses() if logs or saves else {}
+        losses = self._read_losses() if logs or saves else {}
         self.tally.train_seconds += time.perf_counter() - self.step_began
-        if logs:
-            self._log(trainer, row, validates)
-        if validates and self.attachments.can_act:
-            trainer.should_stop = bool(self.ranks.max([ends or trainer.should_stop])[0])
-            self.tally.stopped_early = trainer.should_stop and step < self.job.steps
-            if trainer.should_stop or step == self.job.steps:
-                return  # saved after the callbacks' last word
+        row = {metrics.STEP: step, **losses, **self._measure()} if logs else {}
+        if validates:
+            self.tally.unscored_row = row
+            self.tally.stopped_early = bool(ends)
+            self._save_last(trainer)  # first, so that a failure in validation loses no training
+            self._log_with_scores(trainer)
+        elif logs:
+            self.attachments.show(trainer, row)
+            self._write(row, self.attachments.logged_by_callbacks(trainer))
+        if trainer.should_stop:
+            return  # it is saved after the callbacks' last word
         if saves:
             self._save_last(trainer)
         if stop_signal:
@@ -145,18 +161,24 @@ class Recorder(Callback):
             )
 
     def _log_start(self) -> None:
-        """What fine-tuning has to beat. It is not this run's work, so neither a best score nor a callback's."""
-        self._write({metrics.STEP: 0, metrics.TOKENS: 0, metrics.SECONDS: 0.0, **self._validate()}, {})
+        """What fine-tuning has to beat. If no step does, these weights stay the best."""
+        scores = self._keeping_best(self._validate())
+        self._write({metrics.STEP: 0, metrics.TOKENS: 0, metrics.SECONDS: 0.0, **scores}, {})
 
-    def _log(self, trainer: Trainer, losses: dict[str, float], validates: bool) -> None:
-        row = {metrics.STEP: self.tally.step, **losses, **self._measure()}
+    def _log_with_scores(self, trainer: Trainer) -> None:
+        """Carry out the validation that is due, and end the training if that was its last."""
+        tally = self.tally
+        row = tally.unscored_row
+        tally.unscored_row = {}
         self.attachments.show(trainer, row)
-        if validates:
-            self.attachments.call(trainer, self.module, "on_validation_start", "on_validation_epoch_start")
-            row |= self._keeping_best(self._validate())
-            self.attachments.show(trainer, row | {SCORE_FOR_CALLBACKS: metrics.score(row)})
-            self.attachments.call(trainer, self.module, "on_validation_epoch_end", "on_validation_end")
+        self.attachments.call(trainer, self.module, "on_validation_start", "on_validation_epoch_start")
+        row |= self._keeping_best(self._validate())
+        self.attachments.show(trainer, row | {SCORE_FOR_CALLBACKS: metrics.score(row)})
+        self.attachments.call(trainer, self.module, "on_validation_epoch_end", "on_validation_end")
         self._write(row, self.attachments.logged_by_callbacks(trainer))
+        ends = bool(self.ranks.max([tally.stopped_early or trainer.should_stop])[0])
+        tally.stopped_early = ends and tally.step < self.job.steps
+        trainer.should_stop = ends or tally.step == self.job.steps
 
     def _write(self, row: dict[str, float], from_callbacks: dict[str, float]) -> None:
         self.tally.logged_step = self.tally.step
@@ -192,7 +214,7 @@ class Recorder(Callback):
 
     def _validate(self) -> dict[str, float]:
         began = time.perf_counter()
-        with self.module.average.in_the_model():
+        with self.module.scored_weights():
             if self.tally.step:
                 self.validation.fit_mixer(self.module.model)
             scores, self.tally.part_nats, self.tally.block_nats = self.validation.of(self.module.model, self.ranks)
@@ -211,11 +233,11 @@ class Recorder(Callback):
 
     def _sample(self) -> str:
         cast = self.corpus.cast(self.job.config.loss.ignore_roles)
-        with self.module.average.in_the_model():
+        with self.module.scored_weights():
             return LanguageModel(self.module.model, self.corpus.tokenizer, cast).generate(max_new_tokens=64, seed=0)
 
     def _weights(self) -> dict[str, Any]:
-        with self.module.average.in_the_model():
+        with self.module.scored_weights():
             return {"tally": asdict(self.tally), "model": self.module.model.state_dict()}
 
     def _save_last(self, trainer: Trainer) -> None:
@@ -224,13 +246,15 @@ class Recorder(Callback):
         self._require_finite(float(torch.stack(largest).max()), self.tally.step)
         attached = self.attachments.checkpoint(trainer, self.module) if self.attachments.callbacks else None
         if self.ranks.leads:
+            weights = self._weights()
             rest = {"optimizer": self.module.optimizer.state_dict(), "scaler": trainer.precision_plugin.state_dict()}
             if average := self.module.average.aside:
                 rest["unaveraged"] = {name: self.module.model.get_parameter(name).detach() for name in average}
             if attached:
                 rest["attachments"] = require_storable(attached, "A callback's state")
-            save_checkpoint(self.job.folder.checkpoint("last"), self._weights() | rest)
+            save_checkpoint(self.job.folder.checkpoint("last"), weights | rest)
         self.ranks.wait_for_all()
+        self.saved_step = self.tally.step
         self.last_save = time.perf_counter()
 
 

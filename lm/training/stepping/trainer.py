@@ -43,7 +43,7 @@ def run_steps(
         warnings.filterwarnings("ignore", module=r"(lightning|torch)\b")
         trainer = Trainer(
             accelerator=device,
-            max_steps=job.steps,
+            max_steps=max(job.steps, module.steps_done + 1),  # or it would not start for a validation that is due
             accumulate_grad_batches=micro_batches_per_step(job.config, device),
             use_distributed_sampler=False,
             **_placing(job, ranks, _mixed_precision(job.hardware, scaler_state)),

@@ -1,5 +1,6 @@
 """However a job ends without a result, it counts against its arm, unless the user stopped it."""
 
+import json
 import signal
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import pytest
 from helpers import job_of
 
 import lm
-from lm.errors import Stopped
+from lm.errors import Interrupted, Stopped
 from lm.launch.running.crashes import trying_again
 from lm.reporting import analyse
+from lm.storage.folder import RunFolder
 from lm.storage.records import Failure
 
 CALLBACK = """
@@ -70,3 +72,26 @@ def test_a_crash_stands_when_the_sweep_is_stopped_before_its_next_try_ends(small
         assert job.folder.status() == "unfinished"
         raise Stopped(signal.SIGINT)
     assert job.folder.failure() == failure
+
+
+def test_the_kind_of_error_tells_a_crash_from_an_interruption_whatever_its_words(tmp_path):
+    run = RunFolder(tmp_path)
+    run.note_failure(Interrupted("Any words."))
+    assert (run.status(), run.crashed()) == ("failed", False)
+    run.note_failure(lm.UserError("A file that your code reads is empty."))
+    assert (run.status(), run.crashed()) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("message", "crashed"),
+    [
+        ("The training process got SIGTERM. Stopped. Repeat the command to go on.", False),
+        ("The text or lm's source was edited after this job was planned. Repeat the command.", False),
+        ("A file that your code reads was edited after this job was planned: a.txt. Repeat the command.", False),
+        ("The training process was killed by SIGKILL. If memory ran out, lower train.micro_batch_size.", True),
+    ],
+)
+def test_a_failure_of_format_1_keeps_its_meaning(tmp_path, message, crashed):
+    stored = {"format_version": 1, "diverged": False, "step": None, "message": message}
+    (tmp_path / "failure.json").write_text(json.dumps(stored))
+    assert RunFolder(tmp_path).crashed() == crashed

@@ -41,5 +41,15 @@ def test_the_model_folder_has_the_best_weights_and_says_from_which_step(overfitt
     assert run.result().best_step == 40
 
 
+def test_fine_tuning_that_never_beats_its_start_keeps_the_starting_weights(small, trained_run, capsys):
+    settings = [word for word in small if not word.startswith(("model.", "tokenizer."))]
+    run = train(*settings, f"train.init_from={trained_run.path}", "optim.lr=1")
+    start, *later = (row["val/bpb"] for row in run.metrics() if "val/bpb" in row)
+    assert start < min(later)
+    assert same_weights(run, trained_run)
+    assert (run.result().best_step, run.result().best_val_bpb) == (0, start)
+    assert "has the starting weights" in capsys.readouterr().err
+
+
 def test_the_interval_that_picks_the_best_makes_another_run(small):
     assert job_of(*small, "train.eval_every=1").id != job_of(*small, "train.eval_every=8").id

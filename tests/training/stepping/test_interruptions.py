@@ -13,6 +13,7 @@ from wandb_files import read_offline_runs
 import lm
 from lm.storage.checkpoint import load_checkpoint
 from lm.train import main
+from lm.training.stepping.recorder import Recorder
 
 # Dropout, accumulation and Muon, over several passes.
 HARD = "model.ple=true", "train.micro_batch_size=2", "data.max_tokens=700", "train.steps=40"
@@ -70,13 +71,63 @@ def test_a_signal_that_also_kills_the_compiler_is_a_plain_stop(small, in_step, c
     assert "Stopped" in failure(small, capsys, 130)
 
 
-def test_saving_by_time(small, in_step, capsys):
-    in_step(4, lambda _: torch.empty(2**60, dtype=torch.uint8))
+def saved_step(run):
+    return load_checkpoint(run.checkpoint("last"))["tally"]["step"]
+
+
+def run_out_of_memory(*_):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_saving_by_time(small, in_step):
     small = [*small, "train.eval_every=100"]
-    message = failure([*small, "train.save_minutes=1e-9"], capsys)
-    assert "train.micro_batch_size" in message
-    assert load_checkpoint(job_of(*small).folder.checkpoint("last"))["tally"]["step"] == 3
-    assert train(*small).failure() is None
+    run, saved = job_of(*small).folder, []
+    in_step(4, lambda _: saved.append(saved_step(run)))
+    train(*small, "train.save_minutes=1e-9")
+    assert saved == [3]
+
+
+def test_a_failure_in_a_step_keeps_the_steps_before_it(small, in_step, capsys):
+    arguments = *small, "train.eval_every=100", "train.micro_batch_size=2"
+    in_step(8, run_out_of_memory)
+    assert "train.micro_batch_size" in failure(arguments, capsys)
+    assert saved_step(job_of(*arguments).folder) == 7
+    resumed = train(*arguments)
+    assert resumed.failure() is None
+    assert same_weights(resumed, train(*arguments, "run.name=whole"))
+
+
+EMA = "callbacks.ema._target_=lightning.pytorch.callbacks.EMAWeightAveraging"
+EARLY_END = "callbacks=early_stopping callbacks.early_stopping.min_delta=9 callbacks.early_stopping.patience=1"
+
+
+@pytest.mark.parametrize(("step", "words"), [(3, "ideas.weight_average=true"), (8, "seed=0"), (8, EMA), (6, EARLY_END)])
+def test_a_failure_in_validation_loses_no_step(small, monkeypatch, capsys, step, words):
+    arguments = *small, *words.split(), "train.eval_every=3"
+    whole, run = train(*arguments, "run.name=whole"), job_of(*arguments).folder
+    validate = Recorder._validate
+
+    def failing(recorder):
+        if recorder.tally.step == step:
+            assert saved_step(run) == step  # already, since a process that is killed can save nothing
+            run_out_of_memory()
+        return validate(recorder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Recorder, "_validate", failing)
+        assert "Out of memory" in failure(arguments, capsys)
+    assert same_weights(train(*arguments), whole)
+    assert f"Resuming from step {step}." in capsys.readouterr().out
+    assert losses_of(run) == losses_of(whole)
+    assert (run.result().steps, run.result().stopped_early) == (whole.result().steps, words == EARLY_END)
+
+
+def test_a_failure_after_the_last_validation_loses_no_step(small, monkeypatch, in_step, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr("lm.training.finish.count_losses", run_out_of_memory)
+        failure(small, capsys)
+    in_step(1, lambda _: pytest.fail("It trained again."))
+    assert train(*small).result().steps == 8
 
 
 def test_a_resume_keeps_its_wandb_id(small, in_step, capsys):
