@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: setup train ablation test test-slow test-gpu lint format bench bench-gpu constraints
+.PHONY: setup train ablation test test-integration test-slow test-gpu lint format bench bench-gpu constraints
 
 setup: $(READY)
 
@@ -18,7 +19,10 @@ ablation: $(READY)
 	$(BIN)/python -m lm.train -m experiment=toggles $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not gpu and not slow' $(ARGS)
+	$(PYTEST) -m 'not integration and not gpu and not slow' $(ARGS)
+
+test-integration: $(READY)
+	$(PYTEST) -m 'integration and not slow' $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)

@@ -33,14 +33,29 @@ def text_folder(tmp_path_factory):
     return write_documents(tmp_path_factory.mktemp("text"))
 
 
+@pytest.fixture(autouse=True)
+def quick_parts(request, monkeypatch):
+    """Passes lm a launcher, a clock and figure formats that cost less. `@pytest.mark.real(...)` keeps lm's own."""
+    from helpers import run_in_this_process, ticking_clock
+
+    real = {part for mark in request.node.iter_markers("real") for part in mark.args}
+    if "launcher" not in real and not any(map(request.node.get_closest_marker, ("integration", "slow", "gpu"))):
+        monkeypatch.setattr("lm.launch.running.processes.run_in_worker", run_in_this_process)
+        for module in "lm.train", "lm.launch.running.processes":
+            monkeypatch.setattr(f"{module}.start_worker", lambda: None)
+    if "clock" not in real:
+        monkeypatch.setattr("lm.training.stepping.stopwatch.clock", ticking_clock())
+        monkeypatch.setattr("lm.training.stepping.stopwatch.LAP_SECONDS", 1e-9)  # so that a lap has one step
+    monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"] if "figures" in real else [])
+    monkeypatch.setattr("lm.training.finish.TIMED_TOKENS", 3)
+
+
 @pytest.fixture
 def small(text_folder, tmp_path, monkeypatch):
-    """Settings for a run of a second or so, from a working folder of its own."""
+    """Settings for a run of a fraction of a second, from a working folder of its own."""
     from helpers import SMALL
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lm.training.finish.TIMED_TOKENS", 12)
-    monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"])  # PDFs take a second a report
     return [*SMALL, f"data.path={text_folder}"]
 
 

@@ -1,13 +1,15 @@
 """What the tests share: made-up text, small models, and ways to run the trainer."""
 
+import itertools
 import os
+import pickle
 import random
 import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import psutil
@@ -15,12 +17,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lm.config.command import parse
 from lm.config.expand import expand
+from lm.console import user_facing
+from lm.errors import Stopped
 from lm.launch.planning.planner import Planner
+from lm.launch.running.processes import run_in_worker
+from lm.launch.running.signals import handling_stops, stop_at_once
+from lm.launch.running.worker import Outcome, outcome_of
+from lm.launch.single_run import run_one
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
 from lm.storage.folder import RunFolder
-from lm.train import main
 
 SMALL = [
     *("model.n_layers=2", "model.d_model=32", "model.n_heads=2", "model.context=16", "model.d_ple=8"),
@@ -64,8 +72,32 @@ def job_of(*arguments):
 
 
 def train(*arguments):
-    main(list(arguments))
-    return job_of(*arguments).folder
+    """As the command does, but without the sample that it ends with."""
+    with user_facing(), handling_stops(stop_at_once):
+        command = parse(arguments)
+        return run_one(command.sweep(), command.text, may_train_here=True).folder
+
+
+def run_in_this_process(task, *waiting):
+    """In place of the worker, which is left only the tasks that must run side by side."""
+    if len(task.environments) > 1 or threading.current_thread() is not threading.main_thread():
+        return run_in_worker(task, *waiting)
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        if task.log:
+            task.log.parent.mkdir(parents=True, exist_ok=True)
+            log = stack.enter_context(task.log.open("a", encoding="utf-8"))
+            stack.enter_context(redirect_stdout(log))
+            stack.enter_context(redirect_stderr(log))
+        try:
+            return Outcome(pickle.loads(task.call)())
+        except (Exception, Stopped) as error:
+            return outcome_of(error)
+
+
+def ticking_clock(seconds=0.02):
+    """By this clock, whatever is timed takes that long."""
+    return itertools.count(seconds, seconds).__next__
 
 
 def runs_in(folder):

@@ -22,6 +22,7 @@ def test_importing_lm_loads_no_library():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 
 
+@pytest.mark.real("launcher")
 def test_fit_gives_the_commands_run_and_leaves_the_caller_alone(small, capsys):
     state = torch.get_rng_state()
     with initialize(None, version_base="1.3"):
@@ -60,6 +61,7 @@ def test_a_monkeypatch_is_refused(small, monkeypatch):
         lm.fit(*small)
 
 
+@pytest.mark.integration
 def test_ctrl_c_saves_and_raises(small):
     arguments = *small, "train.steps=100000"
     run = job_of(*arguments).folder
@@ -68,6 +70,7 @@ def test_ctrl_c_saves_and_raises(small):
     assert run.checkpoint("last").exists()
 
 
+@pytest.mark.integration
 def test_the_example_notebook_runs(small):
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     [parameters] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
@@ -81,3 +84,16 @@ def test_the_example_notebook_runs(small):
     assert sorted(report.arms.parameters.diff().dropna()) == [2]
     arm = next(run for run in runs_in("runs/own_idea") if run.config()["ideas"])
     assert lm.load(arm.path, plugins=arm.plugins / "scaled_attention.py").model.blocks[0].attention.scale != 0
+
+
+@pytest.mark.integration
+def test_training_starts_without_the_rest_of_torchmetrics_which_a_callback_can_still_use(small):
+    script = """
+import sys, torch, lm.train
+lm.train.main(sys.argv[1:])
+assert not {"transformers", "scipy.signal", "torchmetrics.functional"} & {*sys.modules}
+from torchmetrics.classification import BinaryAccuracy
+from torchmetrics import Accuracy
+assert isinstance(Accuracy("binary"), BinaryAccuracy) and BinaryAccuracy()(torch.ones(2), torch.ones(2)) == 1
+"""
+    subprocess.run([sys.executable, "-c", script, *small], check=True)

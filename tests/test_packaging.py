@@ -4,6 +4,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from helpers import job_of
 
 ROOT = Path(__file__).parents[1]
@@ -16,6 +17,7 @@ print(run.folder.parent.name, report.effects.factor[0])
 """
 
 
+@pytest.mark.integration
 def test_a_wheel_holds_only_lm_and_runs_the_readmes_idea_from_a_script_with_no_guard(small, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -18,6 +18,7 @@ from lm.launch.running.progress import Relay, bits_per_byte
 from lm.storage import metrics
 from lm.storage.folder import masking
 from lm.storage.records import Result
+from lm.training.imports import defer_torchmetrics
 from lm.training.job import Job, planned_corpus
 from lm.training.machine.ranks import check_launch, current_ranks
 
@@ -31,6 +32,8 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
         raise UserError(
             "optim.lr=auto starts runs of its own, so not under torchrun, srun, run.resume or run.extend. Set a rate."
         )
+    if may_train_here:
+        defer_torchmetrics()
     plan = Plan(sweep, command, is_sweep=False)
     time_arms(plan, here=may_train_here and not plan.unused_plugins)
     if ranks.leads:

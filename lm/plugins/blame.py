@@ -111,6 +111,12 @@ def require_unpatched() -> None:
                     )
 
 
+@functools.cache
+def _is_library_file(file: str) -> bool:
+    """Every plan asks this of hundreds of functions, and resolving a path is slow."""
+    return is_library(Path(file))
+
+
 def _users_place(member: object, generated: bool) -> str | None:
     if inspect.isclass(member):
         member = vars(member).get("forward")
@@ -118,6 +124,6 @@ def _users_place(member: object, generated: bool) -> str | None:
         return None
     file = member.__code__.co_filename
     by_a_dataclass = generated and file == "<string>"
-    if by_a_dataclass or file.startswith("<frozen") or is_library(Path(file)):
+    if by_a_dataclass or file.startswith("<frozen") or _is_library_file(file):
         return None
     return f"{file}, line {member.__code__.co_firstlineno}"

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -125,7 +126,8 @@ class RunFolder:
         return self._read("manifest.json", Manifest, START_OVER)
 
     def result(self) -> Result:
-        cure = f"Make it again with run.resume={self.path}" if self.checkpoint("last").is_file() else START_OVER
+        resuming = f"Make it again with run.resume={shlex.quote(str(self.path))}"
+        cure = resuming if self.checkpoint("last").is_file() else START_OVER
         return self._read("result.json", Result, cure)
 
     def failure(self) -> Failure | None:

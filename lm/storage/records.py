@@ -56,6 +56,7 @@ class Manifest:
     changed_settings: list[dict[str, Any]] = field(default_factory=list)
     overlap: float | None = None  # the share of the validation text that also occurs in the training text
     folder: str | None = None  # where it was made, which shows where its files went if it has moved
+    start_digest: str | None = None  # of the stored weights that it started from
 
     @property
     def wandb_id(self) -> str:

@@ -59,6 +59,7 @@ def sweep_of(plugin, seeds):
     )
 
 
+@pytest.mark.integration
 def test_a_sweep_killed_in_the_middle_of_a_job_ends_as_one_left_alone(small, plugin):
     def has_saved_with_the_idea():
         return any(run.config()["ideas"] and run.checkpoint("last").exists() for run in runs_in("killed/default"))

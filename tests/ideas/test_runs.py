@@ -91,6 +91,7 @@ def test_ideas_resume_and_recompute_exactly(small, plugin, in_step, capsys):
     assert read_offline_runs(whole.path)[0].config["ideas"]["softcap"] == {"on": True, "cap": 15}
 
 
+@pytest.mark.integration
 def test_two_ranks_agree_with_one(small):
     arguments = *small, *LIBRARY[1:], "ideas.mixture_of_experts.balance=0", "model.context=4"
     arguments += "model.dropout=0", "optim=adamw", "train.steps=3", "train.recompute=true", "data.val_path=val.txt"

@@ -83,6 +83,7 @@ def test_together_they_resume_exactly_and_the_model_gives_its_score(everything, 
     assert ours.logits([*ids[0, :4].tolist(), *new])[3:-1].argmax(-1).tolist() == new
 
 
+@pytest.mark.integration
 def test_together_they_give_the_same_run_however_it_is_divided(everything):
     arguments = *everything, "model.dropout=0", "optim=adamw", "train.steps=3", "train.eval_every=3"
     one = train(*arguments)

@@ -33,6 +33,7 @@ def training_runs():
     return [run for run in runs_in("runs/default") if run.status() == "unfinished" and run.metrics()]
 
 
+@pytest.mark.real("launcher", "figures")
 def test_a_sweep_ends_in_a_verdict_and_grows_by_its_new_jobs_only(small, text_folder, capsys):
     main([*small, *GRID, "wandb.mode=offline"])
     [effect], before = report()["effects"], stamps()
@@ -81,6 +82,7 @@ def test_stopped_and_killed_sweeps_end_as_one_left_alone(small):
     assert report()["effects"] == report("../other/default")["effects"]
 
 
+@pytest.mark.integration
 def test_a_killed_job_is_shown_and_tried_again_and_a_diverged_one_is_not(small, capsys):
     arguments = *small, "-m", "optim.lr=0.02,1e30,0.01", "train.steps=100"
     with as_soon_as(training_runs, kill_job), pytest.raises(SystemExit, match="1"):
@@ -150,6 +152,7 @@ def test_gpu_jobs_for_slurm_are_planned_without_a_gpu(small):
     assert (job.hardware.device, job.config.hardware.precision) == ("cuda", "bf16")
 
 
+@pytest.mark.integration
 def test_jobs_side_by_side_all_save_and_stop(small):
     interrupt = as_soon_as(lambda: len(training_runs()) == 2, lambda: os.kill(os.getpid(), signal.SIGINT))
     with interrupt, pytest.raises(SystemExit, match="130"):

@@ -35,7 +35,7 @@ def real_files():
         model = "model.n_layers=1 model.d_model=8 model.n_heads=1 model.context=16 tokenizer.vocab_size=300"
         training = "train.steps=2 optim.warmup=0 hardware=cpu hardware.precision=fp32 wandb.mode=disabled"
         main([*model.split(), *training.split(), f"data.path={folder}/*.txt", f"run.root={folder}"])
-        [run] = map(RunFolder, Path(folder).glob("default/*-seed0-*"))
+        [run] = map(RunFolder, Path(folder).glob("default/*seed0-*"))
         return run.config(), run.manifest(), run.result(), run.metrics()[-1]
 
 
@@ -189,12 +189,6 @@ class Lab:
             return "diverged" if rate == 0.1 else 2 + 0.06 * math.log(rate / 0.01) ** 2
 
         return self.sweep({"model.qk_norm": [False, True], "optim.lr": RATES}, score, **options)
-
-
-@pytest.fixture(autouse=True)
-def svg_only(monkeypatch):
-    """PDFs take half of a report's time."""
-    monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"])
 
 
 @pytest.fixture

@@ -52,16 +52,26 @@ class ModelFacts:
     warnings: list[str] = field(default_factory=list)
 
 
+_checked: dict[str, ModelFacts] = {}  # with lm's own ideas alone, which depend on nothing but their options
+
+
 def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
     """Refuses a faulty idea by name. A model without ideas is only counted."""
-    if ideas:
+    if not ideas:
+        model = weightless_model(config, vocab_size)
+        return ModelFacts(parameter_count(model), forward_flops_per_token(model), vocab_size)
+    member = replace(config, members=1)
+    key = repr([member, vocab_size, eod_id, {name: choice.options for name, choice in ideas.chosen.items()}])
+    known = _checked if _are_built_in(ideas) else {}
+    if key not in known:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            one = check(replace(config, members=1), vocab_size, eod_id, ideas)
-        return replace(
-            one, parameters=config.members * one.parameters, forward_flops=config.members * one.forward_flops
-        )
-    model = weightless_model(config, vocab_size)
-    return ModelFacts(parameter_count(model), forward_flops_per_token(model), vocab_size)
+            known[key] = check(member, vocab_size, eod_id, ideas)
+    one = known[key]
+    return replace(one, parameters=config.members * one.parameters, forward_flops=config.members * one.forward_flops)
+
+
+def _are_built_in(ideas: Ideas) -> bool:
+    return all(choice.definition.built_in for choice in ideas.chosen.values())
 
 
 @dataclass
@@ -152,7 +162,7 @@ class _Bench:
 def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
     real = _Bench(config, vocab_size, eod_id, ideas)
     bench = real
-    built_in = all(choice.definition.built_in for choice in ideas.chosen.values())
+    built_in = _are_built_in(ideas)
     if built_in:  # those suit any vocabulary
         length = affordable_length(config, vocab_size)
         bench = _Bench(config, min(vocab_size, NARROW_VOCABULARY), 0, ideas, length)

@@ -63,9 +63,9 @@ def _room_for(jobs: list[Job]) -> int:
 
 def read_launcher(overrides: list[str], jobs: int | str = 1) -> Launcher:
     """`jobs` is run.jobs."""
-    hydra = hydra_config(overrides)
-    if (name := hydra.runtime.choices["hydra/launcher"]) == "basic":
-        return Launcher(name, overrides, None if jobs == "auto" else int(jobs))
+    hydra = hydra_config(overrides) if overrides else None  # composing Hydra's own config is slow
+    if hydra is None or (name := hydra.runtime.choices["hydra/launcher"]) == "basic":
+        return Launcher("basic", overrides, None if jobs == "auto" else int(jobs))
     if jobs not in (1, "auto"):
         raise UserError(f"hydra/launcher={name} decides how many jobs run at once, so run.jobs cannot. Leave one out.")
     return Launcher(name, overrides, hydra.launcher.get("n_jobs"))

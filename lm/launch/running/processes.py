@@ -75,28 +75,35 @@ def call_isolated(
     """
     environments = [{**os.environ, **own} for own in variables]
     task = Task(pickle.dumps(call), environments, str(Path.cwd()), list(sys.path), log)
-    worker = _take_worker()
     stop = StopRequest()
+    with handling_stops(stop):
+        outcome = run_in_worker(task, stop, stop_signal, meanwhile)
+    meanwhile()
+    _raise_failure(outcome, stop.signal_number)
+    return outcome.value  # type: ignore[return-value]
+
+
+def run_in_worker(
+    task: Task, stop: StopRequest, stop_signal: Callable[[], int], meanwhile: Callable[[], object]
+) -> Outcome:
+    worker = _take_worker()
     told = False
     try:
-        with handling_stops(stop):
-            worker.connection.send(task)
-            while not worker.connection.poll(POLL_SECONDS):
-                meanwhile()
-                if not told and (number := stop.signal_number or stop_signal()):
-                    told = True
-                    stop(number)
-                    worker.connection.send(number)
-            outcome: Outcome = worker.connection.recv()
+        worker.connection.send(task)
+        while not worker.connection.poll(POLL_SECONDS):
+            meanwhile()
+            if not told and (number := stop.signal_number or stop_signal()):
+                told = True
+                stop(number)
+                worker.connection.send(number)
+        outcome: Outcome = worker.connection.recv()
     except (EOFError, ConnectionResetError):
         outcome = Outcome(status=worker.process.wait() or 1)
     except BaseException:
         worker.close()  # its jobs then save and stop
         raise
     _idle.append(worker)
-    meanwhile()
-    _raise_failure(outcome, stop.signal_number)
-    return outcome.value  # type: ignore[return-value]
+    return outcome
 
 
 def _raise_failure(outcome: Outcome, our_signal: int) -> None:

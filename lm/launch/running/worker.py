@@ -23,6 +23,7 @@ from pathlib import Path
 from lm.console import explain
 from lm.errors import Stopped, UserError
 from lm.launch.running.signals import STOP_SIGNALS, handling_stops, stop_at_once
+from lm.training.imports import defer_torchmetrics
 
 FORKS = sys.platform == "linux"  # elsewhere forking is not safe
 PRELOADED = "lm.launch.running.in_process", "lm.launch.running.launchers", "wandb", "torch._dynamo"
@@ -53,6 +54,7 @@ def serve(descriptor: int) -> None:
         signal.signal(number, lambda *_: None)
     gc.disable()  # the libraries make a million objects that all stay, and every copy would walk through them again
     if FORKS:
+        defer_torchmetrics()
         for name in PRELOADED:
             importlib.import_module(name)
     gc.freeze()
@@ -126,14 +128,18 @@ def _child(task: Task, environment: dict[str, str], outcome: Connection, owner: 
             if task.log:
                 _redirect_output(task.log)
             outcome.send(Outcome(pickle.loads(task.call)()))
-    except (UserError, Stopped) as error:
-        outcome.send(Outcome(error=error))
+    except (Exception, Stopped) as error:
+        outcome.send(outcome_of(error))
         sys.exit(1)
-    except Exception as error:
-        if not isinstance(error, OSError):
-            traceback.print_exc()
-        outcome.send(Outcome(error=UserError(explain(error)[:2000])))
-        sys.exit(1)
+
+
+def outcome_of(error: Exception | Stopped) -> Outcome:
+    """With an error that can be sent to another process. One that the user cannot cure leaves its traceback."""
+    if isinstance(error, UserError | Stopped):
+        return Outcome(error=error)
+    if not isinstance(error, OSError):
+        traceback.print_exception(error)
+    return Outcome(error=UserError(explain(error)[:2000]))
 
 
 def _follow_parent() -> None:

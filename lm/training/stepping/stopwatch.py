@@ -1,9 +1,9 @@
 """Timing the steps of several jobs in turns, so that a change in the machine's speed falls on all alike."""
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import replace
+from time import perf_counter as clock
 from typing import Any
 
 import torch
@@ -48,10 +48,10 @@ class Stopwatch(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self.module.steps_done == self.first and not self.began:
             synchronize(self.job.hardware.device)
-            self.began = time.perf_counter()
+            self.began = clock()
         if self.module.steps_done == self.first + self.lap_steps:
             synchronize(self.job.hardware.device)
-            self.seconds = time.perf_counter() - self.began
+            self.seconds = clock() - self.began
             trainer.should_stop = True
 
     def validation_seconds(self) -> float:
@@ -59,9 +59,9 @@ class Stopwatch(Callback):
         model = self.module.model.to(self.job.hardware.device)
         every_window = windows(len(self.corpus.val), config.model.reach)
         sample = every_window[: windows_at_once(self.job)]
-        began = time.perf_counter()
+        began = clock()
         losses_by_token(model, self.corpus.val, sample, len(sample))
-        return (time.perf_counter() - began) * len(every_window) / len(sample) / config.hardware.ranks
+        return (clock() - began) * len(every_window) / len(sample) / config.hardware.ranks
 
 
 def rounds_of_laps(watches: list[Stopwatch]) -> Iterator[list[float]]:

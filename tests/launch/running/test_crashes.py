@@ -43,6 +43,7 @@ def early(model):
 """
 
 
+@pytest.mark.integration
 def test_an_exit_without_a_result_is_a_crash_and_a_stop_is_none(small):
     Path("trouble.py").write_text(CALLBACK)
     words = *small, "seed=0,1,2,3", "callbacks.trouble._target_=trouble.Trouble"
@@ -54,6 +55,7 @@ def test_an_exit_without_a_result_is_a_crash_and_a_stop_is_none(small):
     assert list(lm.sweep(*words).runs.status) == ["finished"] * 4
 
 
+@pytest.mark.integration
 def test_a_crash_before_the_manifest_counts_without_the_sweeps_record(small):
     Path("early.py").write_text(IDEA)
     with pytest.raises(lm.UserError, match="2 of 4 jobs failed"):

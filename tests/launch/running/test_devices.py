@@ -39,6 +39,7 @@ def validation_of(count, small, folder):
     return arguments
 
 
+@pytest.mark.integration
 def test_one_and_two_ranks_agree_as_jobs_of_a_sweep(small, tmp_path):
     main(["-m", *validation_of(7, small, tmp_path), "hardware.devices=1,2", "train.micro_batch_size=8,2"])
     first, *others = runs_in("runs/default")
@@ -48,6 +49,7 @@ def test_one_and_two_ranks_agree_as_jobs_of_a_sweep(small, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", pytest.param("srun", marks=pytest.mark.slow)])
+@pytest.mark.integration
 def test_two_nodes_agree_with_one_also_on_a_single_window(small, tmp_path, launcher):
     arguments = validation_of(1, small, tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -99,6 +101,7 @@ def test_two_nodes_on_separate_networks_agree_with_one(small, tmp_path):
     assert_agree(job_of(*arguments, "hardware.nodes=2").folder, train(*arguments))
 
 
+@pytest.mark.integration
 def test_two_ranks_that_are_stopped_resume_exactly(small):
     arguments = *small, "hardware.devices=2", "train.micro_batch_size=1", "train.steps=30"
     run = job_of(*arguments).folder

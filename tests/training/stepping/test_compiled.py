@@ -12,7 +12,7 @@ from lm.launch.planning.planner import sketch_job
 from lm.ops.compiler import can_compile
 from lm.training.stepping.module import MicroBatch, TrainingModule
 
-pytestmark = pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
+pytestmark = [pytest.mark.integration, pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")]
 
 
 def test_a_compiled_step_has_the_eager_loss_and_gradients_and_repeats_exactly():
