@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lm.storage.folder import RunFolder, run_folders
 from lm.storage.sweep_record import Timing
 from lm.training.machine.host import peak_resident_bytes
 from tests.reporting.conftest import TOGGLES, Lab
@@ -51,12 +50,6 @@ def many_levels(lab: Lab, runs: int) -> None:
 SWEEPS: dict[str, Callable[[Lab, int], None]] = {"seeds": many_seeds, "arms": many_arms, "levels": many_levels}
 
 
-def with_every_key(folder: Path) -> None:
-    """As in a real run's config.yaml, which takes longer to read than a planted one."""
-    for run in map(RunFolder, run_folders(folder)):
-        run.write_config(run.config())
-
-
 def measure(name: str, folder: Path) -> tuple[float, float]:
     """The whole command's seconds and peak MB."""
     start = time.perf_counter()
@@ -80,7 +73,6 @@ def main() -> None:
             with TemporaryDirectory() as scratch:
                 lab = Lab(Path(scratch, "sweep"))
                 SWEEPS[name](lab, runs)
-                with_every_key(lab.folder)
                 seconds, peak = measure(arguments.command, lab.folder)
             print(f"| {name} | {lab.count:,} | {seconds:.1f} | {peak:.0f} |", flush=True)
 

@@ -6,6 +6,7 @@ import textwrap
 from lm.config.sweep import Sweep
 from lm.console import duration, say, warn
 from lm.data.masks import trained_in_validation
+from lm.data.summary import UNKNOWN_PAST
 from lm.errors import UserError
 from lm.inference.language_model import LanguageModel, load_with
 from lm.launch.describing import describe_job, describe_texts
@@ -58,15 +59,16 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
     else:
         run_isolated(job, meanwhile=Relay(job.folder.log) if ranks.leads else lambda: None)
     if ranks.leads and not config.run.dry:
-        _show_score(job, job.folder.result())
+        _show_score(job, job.folder.result(), plan.planner.corpus(job.config).summary.unknown_past)
     return job
 
 
-def _show_score(job: Job, result: Result) -> None:
+def _show_score(job: Job, result: Result, unknown_past: bool) -> None:
     scores = result.scores()
     speed = f"{result.tokens_per_second:,.0f} tokens/s"
     score = f"{bits_per_byte(scores.final, result.masked)} (loss {scores.loss:.4f})"
-    say(f"\nValidation: {score}, after {duration(result.train_seconds)} of training at {speed}")
+    doubt = f"; {UNKNOWN_PAST}" if unknown_past else ""
+    say(f"\nValidation: {score}, after {duration(result.train_seconds)} of training at {speed}{doubt}")
     if result.masked:
         say(f"On all tokens, the masked ones included: {result.val_bpb:.4f}. lm judges the run by the first score.")
     if result.stopped_early:

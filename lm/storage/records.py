@@ -57,6 +57,8 @@ class Manifest:
     overlap: float | None = None  # the share of the validation text that also occurs in the training text
     folder: str | None = None  # where it was made, which shows where its files went if it has moved
     start_digest: str | None = None  # of the stored weights that it started from
+    left_out: float = 0.0  # the share of the validation text that was trained on, and is not scored
+    unknown_past: bool = False  # whether lm did not know all that the starting model was trained on
 
     @property
     def wandb_id(self) -> str:

@@ -193,6 +193,12 @@ def test_the_list_is_short_and_has_each_text(lab, capsys):
     assert "1.9000" in refusal(capsys, train.main, *(f"run.resume={path}" for path in Path("runs/a").glob("run*")))
 
 
+def test_a_really_trained_run_is_listed_with_its_score(trained_run, command):
+    score = trained_run.result().val_bpb
+    assert f"{score:.4f} finished" in " ".join(command("runs", trained_run.path.parent).split())
+    assert lm.runs(trained_run.path.parent).score.tolist() == [score]
+
+
 def test_a_pattern_with_one_match_is_that_run(trained_run, tmp_path, command, capsys):
     run = Path(shutil.copytree(trained_run.path, tmp_path / "only[1]"))
     pattern = tmp_path / "only*"

@@ -62,6 +62,7 @@ def test_any_text_gives_probabilities_that_sum_to_1(text, start):
     assert last[0] == pytest.approx(kneser_ney(text, 5)([*start, 0])[-1])
 
 
+@pytest.mark.real("figures")
 def test_a_run_and_its_report_show_it_also_on_the_trained_tokens(small, capsys):
     words = *small, "tokenizer.symbols=[<url>]", "loss.ignore_symbols=[<url>]"
     result = train(*words).result()

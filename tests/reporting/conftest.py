@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import math
+import pickle
 import random
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict, replace
@@ -13,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+import yaml
 
 from lm.model.config import ModelConfig
 from lm.schema import Config
@@ -54,6 +56,12 @@ def planted_result(bpb, **changes):
     return replace(result, **details | changes)
 
 
+@functools.cache
+def as_yaml(pickled_section):
+    """Runs have most sections in common, and writing YAML is slow."""
+    return yaml.safe_dump(dict([pickle.loads(pickled_section)]), sort_keys=False, allow_unicode=True).encode()
+
+
 class Lab:
     """A folder of runs. Each run is newer than the one before."""
 
@@ -84,7 +92,9 @@ class Lab:
             for section in sections:
                 table = table.setdefault(section, {})
             table[name] = table.get(name, {}) if sections == ["ideas"] else value
-        run.write_config(config)
+        sections = sorted(config.items(), key=lambda item: item[0] == "seed")
+        run.path.mkdir(parents=True, exist_ok=True)
+        (run.path / "config.yaml").write_bytes(b"".join(as_yaml(pickle.dumps(section)) for section in sections))
         origin = {
             "id": f"{self.count:08x}",
             "created": (datetime(2025, 1, 1, tzinfo=UTC) + timedelta(minutes=self.count)).isoformat(),
@@ -189,6 +199,12 @@ class Lab:
             return "diverged" if rate == 0.1 else 2 + 0.06 * math.log(rate / 0.01) ** 2
 
         return self.sweep({"model.qk_norm": [False, True], "optim.lr": RATES}, score, **options)
+
+
+@pytest.fixture(autouse=True)
+def with_figures(quick_parts, monkeypatch):
+    """Every kind of report must be one that can be drawn."""
+    monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"])
 
 
 @pytest.fixture

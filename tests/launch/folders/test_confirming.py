@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from reporting.conftest import planted_result
 
 from lm.config.expand import expand
 from lm.errors import UserError
@@ -14,7 +15,6 @@ from lm.launch.planning.plan import Plan
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.page import Page
-from lm.storage.records import Result
 from lm.training.job import planned_corpus
 from lm.training.manifest import record_start
 
@@ -29,7 +29,7 @@ def carry_out(words, gain):
         for job in (job for job in plan.jobs if not job.folder.has_result()):
             record_start(job, planned_corpus(job), 0)
             score = 2 + job.config.seed / 10 - bool(job.config.ideas) * gain * (1 + job.config.seed / 100)
-            job.folder.write(Result(8, 1, 1, 1, 2, score, score, 1, 1, 1, 1, 1, 1))
+            job.folder.write(planted_result(score, steps=8, val_loss=2))
         home.write_record(plan)
     report = analyse(home.folder, planned_only=True)
     write_confirmation(report, home.folder)

@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from reporting.conftest import planted_result
 
 import lm
 from lm.config.expand import expand
 from lm.launch.folders.home import at_home
 from lm.launch.planning.plan import Plan
 from lm.reporting import analyse
-from lm.storage.records import Result
 from lm.storage.sweep_record import read_sweep_record
 from lm.training.job import planned_corpus
 from lm.training.manifest import record_start
@@ -29,7 +29,7 @@ def ask(small):
         with at_home(plan) as home:
             for job in [] if "run.dry" in words else plan.jobs:
                 record_start(job, planned_corpus(job), 0)
-                job.folder.write(Result(8, 1, 1, 1, 2, 2, 2, 1, 1, 1, 1, 1, 1))
+                job.folder.write(planted_result(2, steps=8, val_loss=2))
                 home.write_record(plan)
         return home.folder.name
 

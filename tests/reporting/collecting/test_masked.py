@@ -15,6 +15,7 @@ from lm.storage import metrics
 from lm.storage.records import TextPart
 
 PLE, ROLES = "model.ple", "loss.ignore_roles"
+OF_AN_EARLIER_LM = {"val_parts": []}
 
 
 def masked_sweep(lab, roles=lambda levels: ["user"], has_score=lambda levels: True, **question):
@@ -23,7 +24,7 @@ def masked_sweep(lab, roles=lambda levels: ["user"], has_score=lambda levels: Tr
     def extra(levels):
         score = lab.noisy(0.5 - 0.3 * levels[PLE], 0)
         trained = {"val_bpb_trained": score, "best_val_bpb_trained": score, "val_loss_trained": 2 * score}
-        return {"keys": {ROLES: roles(levels)}, "result": trained if has_score(levels) else {}}
+        return {"keys": {ROLES: roles(levels)}, "result": trained if has_score(levels) else OF_AN_EARLIER_LM}
 
     worst = 12 if all(has_score({PLE: level}) for level in (False, True)) else 3
     return lab.sweep({PLE: [False, True]}, lambda at, _: worst + at[PLE], extra=extra, **question)
@@ -65,7 +66,7 @@ def test_a_tuned_sweep_with_a_ladder_is_reported_though_one_arm_has_no_score(lab
     trained = {"val_bpb_trained": 1, "best_val_bpb_trained": 1, "val_loss_trained": 1}
 
     def extra(at):
-        return {"keys": {ROLES: ["user"]}, "result": trained if at[PLE] else {}}
+        return {"keys": {ROLES: ["user"]}, "result": trained if at[PLE] else OF_AN_EARLIER_LM}
 
     axes = {PLE: [False, True], "optim.lr": [0.01, 0.02]}
     lab.sweep(axes, lambda at, _: 2 if at[PLE] else fate, extra=extra, tuned=["optim.lr"])

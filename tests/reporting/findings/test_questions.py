@@ -92,7 +92,7 @@ def test_a_copy_from_a_seed_auto_sweep_is_a_seed_like_any_other(lab):
     ("overlap", "shown", "cautions"), [(None, "not recorded", 0), (0.01, "1.0%", 0), (0.6, "60.0%", 1)]
 )
 def test_the_overlap_is_stated_and_a_large_one_is_a_caution(lab, overlap, shown, cautions):
-    lab.run(2.0, seed=3)  # an earlier lm's, on the same text
+    lab.run(2.0, seed=3, overlap=None)  # an earlier lm's, on the same text
     lab.sweep(PLE, lambda *_: 2, extra=lambda at: {"overlap": overlap if at["model.ple"] else None})
     page = Page(analyse(lab.folder))
     assert dict(page.tables["setup"].rows)["Overlap"].startswith(shown)
