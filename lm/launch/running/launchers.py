@@ -19,7 +19,7 @@ import torch
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
-from lm.config.launcher import hydra_config, own_hydra
+from lm.config.launcher import hydra_config, launcher_kind, own_hydra
 from lm.console import warn
 from lm.errors import Stopped, UserError
 from lm.files import make_output_folder
@@ -64,10 +64,12 @@ def _room_for(jobs: list[Job]) -> int:
 def read_launcher(overrides: list[str], jobs: int | str = 1) -> Launcher:
     """`jobs` is run.jobs."""
     hydra = hydra_config(overrides) if overrides else None  # composing Hydra's own config is slow
-    if hydra is None or (name := hydra.runtime.choices["hydra/launcher"]) == "basic":
+    if hydra is None or (name := launcher_kind(hydra)) == "basic":
         return Launcher("basic", overrides, None if jobs == "auto" else int(jobs))
     if jobs not in (1, "auto"):
         raise UserError(f"hydra/launcher={name} decides how many jobs run at once, so run.jobs cannot. Leave one out.")
+    if name == "submitit_local" and hydra.launcher.timeout_min == 60:  # submitit's default would cut a long job short
+        overrides = ["hydra.launcher.timeout_min=525600", *overrides]
     return Launcher(name, overrides, hydra.launcher.get("n_jobs"))
 
 
@@ -121,9 +123,8 @@ def _side_by_side(task: "_Task", at_once: int) -> None:
 def _through_hydra(task: "_Task", launcher: Launcher) -> None:
     directory = str(task.scratch).replace("${", r"\${").replace("'", r"\'")
     quiet = ["hydra/hydra_logging=disabled", "hydra/job_logging=disabled", "hydra.output_subdir=null"]
-    patient = ["hydra.launcher.timeout_min=525600"] if launcher.name == "submitit_local" else []
     ours = [f"hydra.sweep.dir='{directory}'", "hydra.job.chdir=false", f"+job=range({len(task.jobs)})"]
-    overrides = [*quiet, *patient, *launcher.overrides, *ours]
+    overrides = [*quiet, *launcher.overrides, *ours]
     with own_hydra():
         GlobalHydra.instance().hydra.multirun(None, task, overrides, with_log_configuration=False)  # type: ignore[union-attr]
 

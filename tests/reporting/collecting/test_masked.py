@@ -24,7 +24,7 @@ def masked_sweep(lab, roles=lambda levels: ["user"], has_score=lambda levels: Tr
     def extra(levels):
         score = lab.noisy(0.5 - 0.3 * levels[PLE], 0)
         trained = {"val_bpb_trained": score, "best_val_bpb_trained": score, "val_loss_trained": 2 * score}
-        return {"keys": {ROLES: roles(levels)}, "result": trained if has_score(levels) else OF_AN_EARLIER_LM}
+        return {"keys": {ROLES: roles(levels)}, "result": OF_AN_EARLIER_LM | (trained if has_score(levels) else {})}
 
     worst = 12 if all(has_score({PLE: level}) for level in (False, True)) else 3
     return lab.sweep({PLE: [False, True]}, lambda at, _: worst + at[PLE], extra=extra, **question)
