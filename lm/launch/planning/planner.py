@@ -145,7 +145,7 @@ class Planner:
             job = replace(job, folder=folder, id=folder.manifest().id, steps=folder.manifest().steps or job.steps)
         else:
             weights = starting_weights(job, self._is_untimed(job), self.remarks)
-            start = weights and self._once(["weights", weights], lambda: file_digest(weights))
+            start = self._once(["weights", weights], lambda: file_digest(weights)) if weights else None
             timed_steps = job.steps if job.config.train.minutes else None
             apart = [spec.arm, job.origin.rung] if twin else None
             job = replace(

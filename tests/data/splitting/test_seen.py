@@ -139,6 +139,14 @@ def test_trials_and_the_mixer_get_text_that_the_rest_lacks(copies, write):
         assert len(rest.train) > 0.7 * len(whole.train)
 
 
+def test_a_confirmation_is_not_scored_on_a_passage_that_other_documents_have(write):
+    quoted = written(OLD, 400)
+    rows = [{"text": written(NEW, 150 + number, number) + quoted} for number in range(120)]
+    corpus = prepare(DataConfig(path=write("a.jsonl", rows), fresh_part=3), TOKENIZER)
+    assert corpus.summary.split_method == "part 3 of the training text"
+    assert letters_among(scored_text(corpus), OLD) == 0 < letters_among(scored_text(corpus), NEW)
+
+
 @pytest.fixture(scope="module")
 def parent(tmp_path_factory):
     """A run and its text. The last twentieth was held out."""
