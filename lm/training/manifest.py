@@ -62,6 +62,8 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             rung=job.origin.rung,
             automatic=job.origin.automatic,
             overlap=corpus.summary.overlap,
+            left_out=corpus.summary.left_out,
+            unknown_past=corpus.summary.unknown_past,
             folder=str(job.folder.path.absolute()),
         )
     )

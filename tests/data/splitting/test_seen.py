@@ -190,7 +190,7 @@ def test_fine_tuning_on_a_shortened_copy_is_scored_on_what_no_ancestor_saw(paren
     corpus = planned_corpus(job_of(*small, *words))
     assert len(scored_text(corpus)) > 270
     assert scored_text(corpus) in text[int(0.95 * len(text)) :]
-    assert "of it was left out" in capsys.readouterr().out
+    assert f"{child.manifest().left_out:.1%} of it was left out" in capsys.readouterr().out
     nats = losses_by_token(lm.load(run.path).model, corpus.val, windows(len(corpus.val), 16))
     truth = nats[corpus.val_scored.flags].sum() / math.log(2) / len(scored_text(corpus))
     assert child.metrics()[0]["val/bpb"] == pytest.approx(truth)
@@ -223,6 +223,8 @@ def test_a_model_without_its_run_is_known_from_the_cache_or_else_says_so(parent,
     monkeypatch.setenv("LM_CACHE", "elsewhere")
     assert UNKNOWN_PAST in evaluated(capsys, model, "--data", mixed).splitlines()[0]
     child = train(*words, "train.steps=1")
+    assert UNKNOWN_PAST in next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Validation:"))
+    assert child.manifest().unknown_past
     assert UNKNOWN_PAST in evaluated(capsys, child.path).splitlines()[0]
     assert evaluated(capsys, child.path, "--data", mixed, "--json")["unknown_past"]
 
