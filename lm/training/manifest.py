@@ -64,6 +64,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             overlap=corpus.summary.overlap,
             left_out=corpus.summary.left_out,
             unknown_past=corpus.summary.unknown_past,
+            start_digest=job.start_digest,
             folder=str(job.folder.path.absolute()),
         )
     )
