@@ -1,6 +1,7 @@
 """The one name of an arm, from a command's words to the report."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 from lm.keys import as_typed, hashable, is_option_of, owner
@@ -12,14 +13,17 @@ class ArmId(dict[str, Any]):
     """An arm's level on each axis but the seed, in any order. It is never changed, so it can be a key."""
 
     def __hash__(self) -> int:  # type: ignore[override]
-        return hash(self._items())
+        return hash(self._items)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, dict) and self._items() == ArmId(other)._items()
+        if not isinstance(other, ArmId):
+            return isinstance(other, dict) and self == ArmId(other)
+        return self._items == other._items
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
+    @cached_property
     def _items(self) -> frozenset[tuple[str, Any]]:
         return frozenset((axis, hashable(level)) for axis, level in self.items())
 

@@ -23,11 +23,10 @@ from lm.model.transformer import Transformer
 from lm.plugins.blame import PluginError, blaming, require_unpatched
 
 NARROW_VOCABULARY = 256
-FINDERS = (
-    faults.unusable_output,
-    faults.unusable_votes,
+FINDERS = faults.unusable_output, faults.unusable_votes, faults.short_of_its_memory
+# These faults lie in an idea's code, whatever the model. lm's own ideas are searched for them by its tests.
+FINDERS_IN_CODE = (
     faults.unusable_hook,
-    faults.short_of_its_memory,
     faults.leak,
     faults.remembers_validation,
     faults.mixes_rows,
@@ -65,7 +64,7 @@ def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> 
     known = _checked if _are_built_in(ideas) else {}
     if key not in known:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            known[key] = check(member, vocab_size, eod_id, ideas)
+            known[key] = check(member, vocab_size, eod_id, ideas, tested=_are_built_in(ideas))
     one = known[key]
     return replace(one, parameters=config.members * one.parameters, forward_flops=config.members * one.forward_flops)
 
@@ -159,7 +158,8 @@ class _Bench:
             return False
 
 
-def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
+def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, tested: bool = False) -> ModelFacts:
+    """Of `tested` ideas, it checks only that they suit this model and each other."""
     real = _Bench(config, vocab_size, eod_id, ideas)
     bench = real
     built_in = _are_built_in(ideas)
@@ -168,9 +168,9 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> Mo
         bench = _Bench(config, min(vocab_size, NARROW_VOCABULARY), 0, ideas, length)
     with blaming(ideas.title, FIT):
         probe = bench.whole
-        for finder in *FINDERS, bench.forgets_its_text:
+        for finder in FINDERS if tested else (*FINDERS, *FINDERS_IN_CODE, bench.forgets_its_text):
             bench.refuse(finder)
-        if long := bench.long:
+        if (long := bench.long) and not tested:
             long.refuse(faults.leak)
         if faults.dead_parameter(probe) and (not long or faults.dead_parameter(long.whole)):
             bench.refuse(faults.dead_parameter)
