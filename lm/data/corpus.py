@@ -211,9 +211,9 @@ def cached_training_tokens(fingerprint: str | None, tokenizer: Tokenizer) -> tup
     return None
 
 
-def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> Encoded:
+def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer, earlier: History = NO_HISTORY) -> Encoded:
     """All of `data.path`, laid out like `Corpus.val`."""
-    reader = Reader(find_source("data.path", data.path, data.sha256), data)
+    reader = Reader(find_source("data.path", data.path, data.sha256), data, _known_people(earlier, tokenizer))
     [found] = survey(reader)
     documents = found.documents
     passages = streams.in_own_names(reader.passages("Tokenizing"), tokenizer, reader.edition)
@@ -244,9 +244,10 @@ def _prepare(
         return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)
 
     def build(folder: Path) -> None:
-        split = split_text(data, [READERS[edition](source, data) for source in sources], earlier)
+        people = _known_people(earlier, existing)
+        split = split_text(data, [READERS[edition](source, data, people) for source in sources], earlier)
         tokenizer = _tokenizer_for(split, wanted, existing)
-        _write(folder, split, tokenizer, edition, data, earlier)
+        _write(folder, split, tokenizer, edition, data, earlier, people)
         if key() != key_at_start:
             raise UserError(f"{sources[0].name} changed while it was being read. Run again, or train on a copy.")
 
@@ -254,6 +255,12 @@ def _prepare(
     folder = cached(TOKENS, key_at_start, build, source=sources[0].name.removeprefix("data.path="))
     corpus = _open(folder, key_at_start, wanted.symbols)
     return replace(corpus, warnings=skipped_files(sources) + corpus.warnings, stamps=stamps)
+
+
+def _known_people(earlier: History, tokenizer: Tokenizer | None) -> dict[str, str]:
+    """A model of lm 0.3 has no such record, but its pseudonyms are their own keys."""
+    pseudonyms = {role: role for role in (tokenizer.roles if tokenizer else ()) if role.startswith("member-")}
+    return pseudonyms | dict(entry.split("\t") for entry in earlier.people.tolist())
 
 
 def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | None) -> Tokenizer:
@@ -275,7 +282,15 @@ def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | 
     return tokenizer
 
 
-def _write(folder: Path, split: Split, tokenizer: Tokenizer, edition: int, data: DataConfig, earlier: History) -> None:
+def _write(
+    folder: Path,
+    split: Split,
+    tokenizer: Tokenizer,
+    edition: int,
+    data: DataConfig,
+    earlier: History,
+    people: dict[str, str],
+) -> None:
     def write(file: Path, passages: Iterable[Passage]) -> tuple[np.ndarray, np.ndarray]:
         if edition > 1:
             passages = streams.in_own_names(passages, tokenizer, edition)
@@ -311,7 +326,8 @@ def _write(folder: Path, split: Split, tokenizer: Tokenizer, edition: int, data:
     if len(train) < uncut:
         train_documents, train_bytes = streams.count_text(train, tokenizer)
     tokenizer.save(folder)
-    History.of(train_text, val_text).save(folder / HISTORY_FILE)
+    named = np.array(sorted(map("\t".join, people.items())), str)
+    replace(History.of(train_text, val_text), people=named).save(folder / HISTORY_FILE)
     earlier.save(folder / INHERITED_FILE)
     is_new = np.ones(len(train), bool)
     if edition > 3 and len(earlier.passages):

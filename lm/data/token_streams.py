@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from lm.data.reading.passages import MarkedTurn, Passage, cut
-from lm.data.speakers import SOMEONE, name_among
+from lm.data.speakers import SOMEONE, name_among, usual_name
 from lm.data.splitting.held_out import shuffled
 from lm.data.tokenizers.base import Tokenizer
 
@@ -36,7 +36,10 @@ def write_tokens(path: Path, arrays: Iterable[np.ndarray]) -> None:
 
 def role_for(name: str, tokenizer: Tokenizer, edition: int) -> str:
     """What the tokenizer calls a speaker. Since the fourth edition, a stranger is one of a log's rare speakers."""
-    is_rare = edition > 3 and not tokenizer.knows(name) and SOMEONE in tokenizer.roles
+    if edition < 4:  # two Unicode forms were two names
+        same = (role for role in tokenizer.roles if usual_name(role) == usual_name(name))
+        return name if name in tokenizer.roles else next(same, name)
+    is_rare = not tokenizer.knows(name) and SOMEONE in tokenizer.roles
     return SOMEONE if is_rare else name_among(name, tokenizer.roles)
 
 

@@ -45,10 +45,10 @@ def evaluate(
     symbols = loss.get("ignore_symbols", [])
     roles = ignore_roles or loss.get("ignore_roles", list(model.cast.masked))
     if data:
-        tokens, size, marked, speakers, lost = encode_for_scoring(data, model.tokenizer)
+        history = history_of(path)
+        tokens, size, marked, speakers, lost = encode_for_scoring(data, model.tokenizer, history)
         roles = [name_among(role, model.tokenizer.roles) for role in roles]
         text = Text(tokens, model.tokenizer, speakers)
-        history = history_of(path)
         scored, seen, unknown_past = text.without(history.passages), 0.0, bool(history.has_gaps)
         if include_seen:
             scored, seen = Scored.all_of(text.sizes), scored.left_out

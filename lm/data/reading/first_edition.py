@@ -40,7 +40,7 @@ class FirstReader(SecondReader):
     edition = 1
     formats = FORMATS | {".json": Format(_json), ".csv": Format(_table), ".tsv": Format(_table)}
 
-    def __init__(self, source: TextSource, config: DataConfig) -> None:
+    def __init__(self, source: TextSource, config: DataConfig, known_people: dict[str, str] | None = None) -> None:
         files = [file for file in source.files if format_suffixes(file)[1] in ("", ".gz")]
         super().__init__(replace(source, files=files), config)
 

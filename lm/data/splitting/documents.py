@@ -84,6 +84,7 @@ class History:
     held_out: np.ndarray  # keys
     passages: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # as `Text.hashes` gives them
     has_gaps: bool = True  # whether it was trained on more than those passages
+    people: np.ndarray = field(default_factory=lambda: np.empty(0, str))  # of its logs: a key, a tab and a name each
 
     @classmethod
     def of(cls, train: Ledger, val: Ledger) -> "History":
@@ -94,8 +95,8 @@ class History:
         return bool(len(self.trained))
 
     def __or__(self, other: "History") -> "History":
-        trained, lengths, held_out, passages, gaps = map(np.union1d, vars(self).values(), vars(other).values())
-        return History(trained, lengths, held_out, passages, bool(gaps.any()))
+        trained, lengths, held_out, passages, gaps, people = map(np.union1d, vars(self).values(), vars(other).values())
+        return History(trained, lengths, held_out, passages, bool(gaps.any()), people)
 
     @property
     def fingerprint(self) -> str:

@@ -13,6 +13,7 @@ from lm.data.reading.logs.times import ANY_CLOCK, ANY_DATE, DATE, HALF, MARKS, r
 
 FEWEST_TIMED_LINES = 3
 LONGEST_NAME = 60
+MOST_PASTED_LINES = 20
 LOG_LEVEL = re.compile(r"\b(TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|CRITICAL|FATAL)\b", re.IGNORECASE)
 STARTS_WITH_TIME = re.compile(rf"\W{{0,2}}({DATE}|\d\d?:\d\d|[A-Z][a-z]{{2}} +\d\d? \d\d:\d\d)")
 
@@ -67,8 +68,8 @@ def blocks(lines: Iterable[str], head_of: Callable[[str], Head]) -> Iterator[tup
 
 def _style(stamp: str) -> str:
     """What all the stamps of one file share: their punctuation, the length of the year, and where words stand."""
-    stamp = re.sub(rf"[\s\ufeff{MARKS}]", "", re.sub(r"\d{1,2}", "0", stamp))
-    return re.sub(r"[^0,،./:\[\]()–-][^0,،:\[\]()–-]*", "a", stamp)
+    stamp = re.sub(rf"[\s\ufeff{MARKS}]", "", re.sub(r"\d{1,2}", "0", stamp.replace("–", "-")))
+    return re.sub(r"[^0,،./:\[\]()-][^0,،:\[\]()-]*", "a", stamp)
 
 
 def _in_one_style(pattern: re.Pattern[str]) -> Callable[[str], Head]:
@@ -87,6 +88,8 @@ def _in_one_style(pattern: re.Pattern[str]) -> Callable[[str], Head]:
 
 def _whatsapp(lines: Iterable[str]) -> Entries:
     for number, head, rest in blocks(lines, _in_one_style(WHATSAPP_HEAD)):
+        if sum(map(bool, map(WHATSAPP_HEAD.match, rest.split("\n")))) > MOST_PASTED_LINES:
+            yield number, LeftOut("Kept messages that quote many lines in another style, which may be a second export")
         rest = re.sub(r"^\W{0,2}~\s", "", rest).rstrip()  # the sign of a name that is not among the contacts
         if head and not wording.WHATSAPP_NOTICE_LINE.match(without_marks(rest).replace("\xa0", " ")):
             # An iPhone puts a mark before whatever WhatsApp itself wrote. On Android one means nothing.
@@ -128,8 +131,7 @@ def _is_whatsapp(top: Sequence[str]) -> bool:
         return False
     entries = [entry for _, entry in _whatsapp(top)]
     speakers = _speakers(entries)
-    is_irc = any(speaker.startswith("<") for speaker in speakers)
-    return bool(speakers) and not is_irc and 10 * len(speakers) >= len(entries)
+    return 10 * len(speakers) >= len(entries) or bool(wording.WHATSAPP_OPENING.search(top[0]))
 
 
 def _speakers(entries: Iterable[Entry]) -> list[str]:

@@ -39,6 +39,7 @@ WHATSAPP_MEDIA = re.compile(
     r"|[^\s:]{1,20}(?: location)? ?: https://(maps\.google\.com/\?q=[-\d.,]+|foursquare\.com/v/\S+)"
     r"|(image|video|audio|sticker|GIF|document|Contact card) omitted|(Bild|Video|Audio|Sticker|GIF) weggelassen)$"
 )
+WHATSAPP_OPENING = re.compile("WhatsApp|end-to-end|Ende-zu-Ende|extremo a extremo|bout en bout|ponta a ponta|сквозн")
 # This one starts where a speaker's name would.
 WHATSAPP_NOTICE_LINE = re.compile(
     r"(?:[^\s:]{1,40} ){6}"  # a sentence, and no name

@@ -53,6 +53,16 @@ def test_what_whatsapp_wrote_is_not_speech(read, write):
     assert read(write("b.txt", whatsapp("[1.3.2025 klo 10.00.05]", *marked))).turns == [("Red", "Hei")]
 
 
+def test_a_chat_of_notices_alone_is_no_text_and_a_second_export_in_a_file_is_pointed_out(read, write, tmp_path):
+    write("all/a.txt", whatsapp("01/03/2024, 10:00 -", "Messages are end-to-end encrypted.", "+44 7700 900123 joined"))
+    write(
+        "all/b.txt", whatsapp("01/03/2024, 10:00 -", "Red: Hi") + whatsapp("[01.03.24, 10:00:00]", *["Blue: Ho"] * 30)
+    )
+    found = read(tmp_path / "all")
+    assert [speaker for speaker, _ in found.turns] == ["Red"]
+    assert "may be a second export" in found.warnings
+
+
 def test_nothing_spoken_on_whatsapp_is_lost(read, write):
     said = [
         "he wrote:\n[09:00, 25/12/2023] Gold: see you\n25/12/2023, 09:00 - Gold: or not\n3/24/24 from 10:00 - free",
