@@ -67,7 +67,7 @@ class RealSweep:
                 hardware=config.hardware if self.runs_here else HardwareConfig(),
                 seed=spec.config.seed,
             )
-            specs.append(replace(spec.with_config(config, "train.epochs"), by_passes={}, recipe=None))
+            specs.append(replace(spec.with_config(config, "train.epochs", "data.thin_to"), by_passes={}, recipe=None))
         question = replace(real.question, ladder=[])
         launcher = real.launcher_overrides if self.runs_here else []
         return Plan(replace(real, specs=specs, question=question, launcher_overrides=launcher), self.command)

@@ -12,6 +12,7 @@ from lm.keys import as_typed
 from lm.launch.planning.idle_axes import require_effect
 from lm.launch.planning.planner import Planner
 from lm.launch.planning.same_text import with_same_text
+from lm.launch.planning.starts import check_repeat
 from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
 from lm.schema import INHERITED_KEYS
@@ -103,6 +104,7 @@ class Plan:
 
     def _add(self, spec: RunSpec, rung: float | None = None, timed_as: Job | None = None) -> Job:
         job = self.planner.job(spec, rung=rung)
+        check_repeat(spec, job, self.remarks)
         self._uses[job.id] += 1
         if self._uses[job.id] > 1:
             job = self.planner.job(spec, rung=rung, twin=True)

@@ -1,13 +1,17 @@
-"""What must hold for a job to go on from stored weights: by run.resume, run.extend or train.init_from."""
+"""What must hold for a job to go on from stored weights: by run.resume, run.extend or train.init_from.
+
+And what must hold for it to repeat a run from its config.
+"""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lm.config.composing.starting_model import LONGEST_CONTEXT
+from lm.config.sweep import RunSpec
 from lm.console import Remarks
 from lm.errors import UserError
-from lm.keys import as_typed
+from lm.keys import as_typed, within
 from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.storage.folder import RunFolder
 from lm.storage.identity import first_difference
@@ -16,6 +20,8 @@ from lm.storage.own_code import edited_ideas, find_copy
 from lm.storage.records import FILE
 from lm.training.job import Job
 from lm.training.starting_model import check_start
+
+TEXT_FILES = "data.path", "data.val_path", "tokenizer.path"
 
 
 def starting_weights(job: Job, is_untimed: bool, remarks: Remarks) -> Path | None:
@@ -51,8 +57,48 @@ def check_resume(run: RunFolder, job: Job, may_change: Sequence[str] = ()) -> No
         )
     if run.manifest().data_fingerprint != job.data_fingerprint:
         raise UserError(f"The text is not the one {run.path} was started on. Restore it, or point data.path at a copy.")
+    _require_same_code(run, job, run.manifest().definitions | job.fingerprints)
+
+
+def _run_behind(spec: RunSpec, key: str) -> RunFolder | None:
+    """The run whose own config gives that key, as under --config."""
+    source = spec.sources.get(key)
+    if not (source and source.stored and source.file and source.file.name == "config.yaml"):
+        return None
+    run = RunFolder(source.file.parent)
+    return run if run.exists() else None
+
+
+def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
+    """A run's config promises the same weights, so what it names must be as it was. The user may name it anew."""
+    if job.config.run.resume or job.config.run.extend:
+        return
+    run = _run_behind(spec, "train.init_from")
+    if run and run.manifest().start_digest not in (None, job.start_digest):
+        raise UserError(
+            f"The weights in {job.config.train.init_from} are not those that {run.path} started from, and the run "
+            "keeps no copy of them. Restore them, or add train.init_from=PATH to start from these."
+        )
+    if run := _run_behind(spec, "plugins"):
+        keys = run.manifest().definitions.keys() & job.fingerprints.keys()
+        _require_same_code(run, job, keys if _run_behind(spec, "optim.name") else keys - {"optim"})
+    text_keys = [key for key in job.settings if within(key, "data", "tokenizer") or key == "train.init_from"]
+    if not (run := _run_behind(spec, "data.path")) or len(set(map(spec.sources.get, text_keys))) > 1:
+        return
+    manifest = run.manifest()
+    if manifest.data_fingerprint != job.data_fingerprint:
+        files = [f"{key}={as_typed(job.settings[key])}" for key in TEXT_FILES if job.settings[key]]
+        raise UserError(
+            f"{' or '.join(files) or 'The built-in text'} is not what {run.path} was trained on, and the run keeps "
+            "no copy of its text. Restore it, or add data.path=PATH to train on a copy, or on the text as it is now."
+        )
+    if (manifest.code_hash, manifest.precision) != (job.code_hash, job.hardware.precision):
+        remarks.warn(f"{run.path} was trained with another lm, torch or precision, so the weights may differ.")
+
+
+def _require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:
     before = run.manifest().definitions
-    changed = [key for key in sorted(before | job.fingerprints) if before.get(key) != job.fingerprints.get(key)]
+    changed = [key for key in sorted(keys) if before.get(key) != job.fingerprints.get(key)]
     for key in changed:
         if not key.startswith(FILE) and not _is_built_in(run, job, key):
             name = key.removesuffix("._target_")

@@ -8,6 +8,7 @@ from helpers import config_of, job_of, runs_in
 
 import lm
 from lm.config.composing import auto
+from lm.config.expand import expand
 from lm.model.config import ModelConfig
 from lm.train import main
 
@@ -89,5 +90,7 @@ def test_the_printed_keys_give_the_same_run_and_a_repeat_finds_it(text_folder, t
     assert config_of(*words, *keys).model == ModelConfig(**run.config()["model"])
     main(words)
     assert "already finished" in capsys.readouterr().out
+    assert expand(["run.root=new"], run.path).specs[0].config.train.steps == run.result().steps
+    assert expand(["model.ple=false,true"], run.path).specs[0].config.train.minutes == 0.005
     with pytest.raises(lm.UserError, match="Leave out model=auto"):
         config_of(*words, f"train.init_from={run.path}")

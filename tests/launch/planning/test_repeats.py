@@ -1,0 +1,56 @@
+"""--config RUN/config.yaml gives the same weights, or refuses."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import runs_in, same_weights, train
+
+from lm.config.command import parse
+from lm.errors import UserError
+from lm.launch.planning.plan import Plan
+from lm.train import main
+
+PLUGIN = """\
+import lm
+
+
+@lm.schedule
+def mine(progress):
+    return 1 - 0.5 * progress
+"""
+
+
+def repeat(run, *words):
+    return Plan(parse(["-m", "--config", str(run.path / "config.yaml"), "run.name=again", *words]).sweep(), "").jobs
+
+
+def test_a_changed_text_or_plug_in_is_refused_and_the_runs_own_copy_repeats_it(small, text_folder):
+    shutil.copytree(text_folder, "text")
+    Path("mine.py").write_text(PLUGIN)
+    run = train(*small, "data.path=text", "plugins=mine.py", "optim.schedule=mine")
+
+    Path("mine.py").write_text(PLUGIN.replace("0.5", "0.9"))
+    with pytest.raises(UserError, match=r"The code of schedules\.mine is not") as refusal:
+        repeat(run, "seed=1")
+    [own_copy] = re.findall(r"plugins=\S+", str(refusal.value))
+    assert repeat(run, "plugins=mine.py")[0].id != run.manifest().id
+
+    Path("text/0.txt").write_text("Another text under the same name.")
+    with pytest.raises(UserError, match=r"data\.path=\S+/text is not what .* was trained on"):
+        repeat(run, own_copy)
+    assert repeat(run, own_copy, "data.path=text")[0].id != run.manifest().id
+    assert repeat(run, own_copy, "tokenizer.type=char")
+
+    main(["--config", str(run.path), "run.name=again", own_copy, f"data.path={text_folder}"])
+    assert same_weights(run, *runs_in("runs/again"))
+
+
+def test_other_starting_weights_are_refused(small, trained_run):
+    shutil.copytree(trained_run.path, "parent")
+    run = train(*small, "train.init_from=parent", "train.steps=2")
+    assert repeat(run)[0].id == run.manifest().id
+    shutil.copytree(run.model, "parent/model", dirs_exist_ok=True)
+    with pytest.raises(UserError, match=r"The weights in \S+/parent are not those"):
+        repeat(run)
