@@ -189,7 +189,7 @@ class ScoreGrid:
 
     def _flaw(self, pairs: Sequence[Pair]) -> str:
         if any(base in self.arms[changed].unequal_text for base, changed in pairs):
-            return "with its tokenizer it read another amount of text; give both arms one budget, and train them again"
+            return "with its tokenizer it read another amount of text; sweep both again, on one budget, to get the same"
         if any(self.arms[arm].warms_up for pair in pairs for arm in pair):
             return "most of the steps are warm-up; train for longer, or lower optim.warmup"
         return ""
