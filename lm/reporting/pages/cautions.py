@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from lm.console import one_line
-from lm.data.summary import HIGH_OVERLAP
+from lm.data.summary import HIGH_OVERLAP, UNKNOWN_PAST
 from lm.keys import Kind, as_typed
 from lm.reporting.collecting.arms import timed_in_turns
 from lm.reporting.collecting.factors import is_bundle, is_number, level_name
@@ -29,9 +29,10 @@ def _overlap(report: Report) -> Iterator[str]:
     if overlap >= HIGH_OVERLAP:
         yield (
             f"{overlap:.0%} of the validation text also occurs in the training text. So the scores are too good, and "
-            "the verdicts favour whatever learns text by heart. Remove the near copies, or give fresh text as "
-            "data.val_path."
+            "the verdicts favour whatever learns text by heart. Train the runs again: lm now leaves that text out."
         )
+    if any(run.manifest.unknown_past for run in report.runs):
+        yield f"The scores may be too good: {UNKNOWN_PAST}."
 
 
 def _tuning(report: Report) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import fields
 
+from lm.data.summary import percent
 from lm.keys import AUTO, as_typed
 from lm.model.config import ModelConfig
 from lm.reporting.collecting.stored_runs import DAMAGE, StoredRun
@@ -10,6 +11,7 @@ from lm.reporting.pages.columns import Column, Table
 from lm.reporting.pages.wording import compact, counted, listing
 from lm.reporting.report import Report
 from lm.schema import BUDGET_KEYS, UNITS
+from lm.storage.records import Manifest
 
 MOST_LISTED = 6
 
@@ -64,7 +66,7 @@ def setup(report: Report) -> Table:
     runs = [arm.runs[0] for arm in report.arms.values()]
     sizes = {run.text: run.result.val_bytes for run in report.compared_runs if run.result}
     manifests = [run.manifest for run in report.runs if run.manifest.overlap is not None]
-    overlaps = {manifest.data_fingerprint: manifest.overlap for manifest in manifests}
+    overlaps = {manifest.data_fingerprint: manifest for manifest in manifests}
     seeds = ", ".join(map(str, sorted({run.seed for run in report.compared_runs})))
     planned = {job.folder for job in report.record.jobs}
     commands = [run.manifest.command for run in runs if run.name not in planned]
@@ -110,10 +112,12 @@ def _text(run: StoredRun, val_bytes: int | None) -> str:
     return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {as_typed(held_out)}'}"
 
 
-def _overlap(share: float | None) -> str:
-    if share is None:
+def _overlap(manifest: Manifest | None) -> str:
+    if manifest is None:
         return "not recorded by the earlier lm that trained it"
-    return f"{share:.1%} of the validation text also occurs in the training text"
+    if manifest.left_out:
+        return f"{percent(manifest.left_out)} of the validation text was trained on, and is left out of the scores"
+    return f"{manifest.overlap:.1%} of the validation text also occurs in the training text"
 
 
 def _tokenizer(run: StoredRun) -> str:

@@ -18,6 +18,7 @@ def report(name="default"):
     return json.loads(Path("runs", name, "report.json").read_text(encoding="utf-8"))
 
 
+@pytest.mark.real("figures")
 def test_a_sweep_for_a_gpu_is_answered_from_copies_here(small, unbudgeted, capsys):
     words = *unbudgeted, *REAL, *ASKED, "hardware=gpu", "ablation.minutes=30"
     main([*words, "wandb.mode=offline"])

@@ -301,3 +301,10 @@ def test_a_run_that_is_mostly_warm_up_gets_no_verdict(lab, steps, verdict):
     [effect] = analyse(folder).effects
     assert effect.verdict == verdict
     assert ("warm-up" in effect.note) == (verdict == "cannot tell")
+
+
+def test_text_that_was_left_out_and_an_unknown_past_are_stated(lab):
+    lab.sweep(PLE, lambda *_: 2, extra=lambda _: {"overlap": 0, "left_out": 0.25, "unknown_past": True})
+    page = Page(analyse(lab.folder))
+    assert dict(page.tables["setup"].rows)["Overlap"].startswith("25.0% of the validation text was trained on")
+    assert any("does not know all" in caution for caution in page.cautions)
