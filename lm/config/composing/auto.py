@@ -59,6 +59,9 @@ def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     is_last = plan is fitting[-1]
     members = min(MOST_MEMBERS, max(1, int(plan.passes / PASSES_PER_MEMBER))) if is_last and plan.has_a_cost else 1
     values = {key: value for key, value in plan.values(members).items() if key not in given_keys}
+    if config.train.minutes and "train.minutes" not in given_keys and config.hardware.ranks > 1:
+        # Steps cannot be timed on several devices, so the default time becomes roughly as much arithmetic.
+        values |= {"train.minutes": None, "train.flops": float(f"{plan.tokens * plan.flops_per_token:.2g}")}
     return Recipe(values, size, plan.device, is_largest=members == MOST_MEMBERS)
 
 

@@ -64,6 +64,11 @@ def test_what_it_chooses_fits_the_devices_and_the_heads_that_were_set(planned, s
         planned(size, budget, "hardware.devices=3", "train.batch_size=4")
 
 
+def test_on_several_devices_the_default_budget_needs_no_timing(planned):
+    train = planned(1_000_000, "hardware.devices=3").train
+    assert (train.minutes, train.flops) == (None, pytest.approx(2e13, rel=0.5))
+
+
 def test_the_choice_follows_the_text_and_not_how_it_was_saved(tmp_path):
     text = "A line of text that is long enough to count. " * 1000
     (tmp_path / "plain.txt").write_text(text, encoding="utf-8")
