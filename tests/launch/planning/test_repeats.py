@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import runs_in, same_weights, train
+from helpers import runs_in, same_weights, train, weights_of
+from safetensors.torch import save_file
 
 from lm.config.command import parse
 from lm.errors import UserError
@@ -51,6 +52,6 @@ def test_other_starting_weights_are_refused(small, trained_run):
     shutil.copytree(trained_run.path, "parent")
     run = train(*small, "train.init_from=parent", "train.steps=2")
     assert repeat(run)[0].id == run.manifest().id
-    shutil.copytree(run.model, "parent/model", dirs_exist_ok=True)
+    save_file({name: 2 * weight for name, weight in weights_of(run).items()}, "parent/model/model.safetensors")
     with pytest.raises(UserError, match=r"The weights in \S+/parent are not those"):
         repeat(run)
