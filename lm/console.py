@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from lm.errors import Stopped, UserError
+from lm.privacy import without_credentials
 
 SECONDS_BETWEEN_LINES = 10
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -90,7 +91,7 @@ class Remarks:
 
 def explain(error: Exception) -> str:
     if not isinstance(error, OSError):
-        return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        return without_credentials(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     cure = "Free some space and repeat the command." if full else "Check the path and its permissions."
     return f"{error.filename}: {error.strerror}. {cure}" if error.filename else f"{error}. {cure}"

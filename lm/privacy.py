@@ -17,9 +17,13 @@ from lm.errors import UserError
 TAG = re.compile(r"hidden-([0-9a-f]{8})")
 # Any other part of a query may be what opens the file.
 PUBLIC_PARAMETERS = "as", "dl", "download", "format", "output", "raw", "ref", "revision"
-SECRET_NAME = r"(?:\w*(?:(?:api|access|secret)_?key|password|secret|(?:access|api|auth|hf)_?token))"
+OWN_ADVICE = "https://download.pytorch.org/whl/"  # This is the one address that lm's own messages give.
+SECRET_NAME = r"(?:\w{0,80}(?:(?:api|access|secret)_?key|password|secret|(?:access|api|auth|hf)_?token))"
 
-_URL = re.compile(r"""\b[a-z][a-z0-9+]*://(?:(?!,\w+://)[^\s'"])*[^\s'",\]]""", re.IGNORECASE)
+_URL = re.compile(r"""\b[a-z][a-z0-9+]{0,40}://(?:(?!,\w+://)[^\s'"])*[^\s'",\]]""", re.IGNORECASE)
+# A setting that is one URL may have spaces and quotes in it.
+_LONE_URL = re.compile(r"((?:[\w.+]+=)?)(\w+://(?!.*(?:://|hidden-|\. )).*)")
+_PATH = re.compile(r"(^[^/]*//[^/]+/)(.+)")
 _LOGIN = re.compile(r"(?<=://)[^/?#]+(?=@)")
 _SECRET_SETTING = re.compile(rf"""((?<=[.{{,]) ?{SECRET_NAME}['"]?[=:] ?['"]?)([^\s'",\]}}]+)""", re.IGNORECASE)
 _QUOTED = re.compile(r"""(['"]).+?\1""")
@@ -29,7 +33,7 @@ _FOLDERS = re.compile(r"""(?<![^\s=,\['"(])~?/(?:(?:(?!\.\w*\]? |: )[^/=,'"\n])*
 
 
 def without_credentials(value: Any) -> Any:
-    """Of text, or of settings at any depth: a URL's login and query, and the values of keys such as api_key."""
+    """Of text, or of settings at any depth: a URL's login, path and query, and the values of keys such as api_key."""
     return _each_text(value, _hide)
 
 
@@ -60,6 +64,8 @@ def _each_text(value: Any, change: Callable[[str, str], str], name: str = "") ->
 def _hide(text: str, name: str) -> str:
     if re.fullmatch(SECRET_NAME, name.rpartition(".")[2], re.IGNORECASE):
         return _tag(text)
+    if lone := _LONE_URL.fullmatch(text):
+        text = lone[1] + _public_url(lone[2])
     text = _URL.sub(lambda url: _public_url(url[0]), text)
     return _SECRET_SETTING.sub(lambda setting: setting[1] + _tag(setting[2]), text)
 
@@ -67,6 +73,9 @@ def _hide(text: str, name: str) -> str:
 def _public_url(url: str) -> str:
     address, *query = re.split(r"([?#])", url, maxsplit=1)
     address = _LOGIN.sub(lambda login: _tag(login[0]), address, count=1)
+    # No rule can tell a folder or a file's name from a key, so all of the path is hidden.
+    if not address.startswith(OWN_ADVICE):
+        address = _PATH.sub(lambda parts: parts[1] + _tag(parts[2]), address)
     if not query:
         return address
     mark, parameters = query
@@ -81,7 +90,7 @@ def _public_parameter(parameter: str) -> str:
 
 
 def _tag(secret: str) -> str:
-    if not secret or TAG.fullmatch(secret):
+    if not secret or TAG.fullmatch(secret.rstrip(".:;)")):  # A message goes on after a URL.
         return secret
     os.environ[_variable(digits := _slow_digest(secret))] = secret
     return f"hidden-{digits}"

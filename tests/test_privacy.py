@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from lm.errors import UserError
+from lm.ops.devices import INSTALL
 from lm.privacy import shareable, with_credentials, without_credentials
 
 SECRET = "s3cr3tXYZ"
@@ -16,6 +17,12 @@ SECRET = "s3cr3tXYZ"
         f"https://example.org/a.jsonl?raw=true&X-Amz-Signature={SECRET}%3D&k={SECRET}",
         f"https://example.org/a.jsonl?{SECRET}==",
         f"https://example.org/a.jsonl#{SECRET}",
+        f"https://example.org/bot123:{SECRET}/a.jsonl?raw=true",
+        f"https://example.org/{SECRET}.txt",
+        f"https://example.org/a.{SECRET}",
+        f"data.path=https://example.org/Ann's chats/{SECRET}?key={SECRET}",
+        f"Cannot download https://example.org/{SECRET}/a.txt: Not Found. See https://example.org/{SECRET}.",
+        f"python -m lm.train -m data.path=https://a.org/{SECRET}/a,https://a.org/{SECRET}/b seed=1",
         f"https://me:{SECRET}@example.org/a.jsonl",
         f"python -m lm.train 'data.path=[https://a.org/a?k={SECRET},https://b.org/b?k={SECRET}]' seed=1",
         f"python -m lm.train loggers.comet.api_key={SECRET} seed=1",
@@ -31,12 +38,19 @@ def test_a_credential_is_hidden_once_and_comes_back(given):
 
 
 def test_what_is_no_credential_stays():
-    plain = {"path": "https://example.org/a@b/c.csv?format=csv&raw=true", "token": "<url>", "tokens": 5}
-    assert without_credentials(plain) == plain
+    plain = {"path": "https://example.org:80/?format=csv&raw=true", "token": "<url>", "tokens": 5}
+    assert without_credentials([plain, INSTALL + "cu126"]) == [plain, INSTALL + "cu126"]
+
+
+def test_a_message_keeps_the_tag_that_the_config_has():
+    url = without_credentials(f"https://example.org/{SECRET}")
+    for message in f"Cannot download {url}: Not Found.", f"{url} has another checksum", f"path={url} seed=1":
+        assert without_credentials(message) == message
 
 
 def test_two_files_behind_one_address_stay_two():
     assert without_credentials("https://example.org/get?id=1") != without_credentials("https://example.org/get?id=2")
+    assert without_credentials("https://example.org/1/a.txt") != without_credentials("https://example.org/2/a.txt")
 
 
 def test_a_forgotten_credential_is_asked_for(monkeypatch):
@@ -55,7 +69,7 @@ def test_a_forgotten_credential_is_asked_for(monkeypatch):
         ("lm 'data.path=/home/some one/a.txt' run.root=runs/x", "lm 'data.path=…/a.txt' run.root=runs/x"),
         ("plugins=[{here}/a.py,~/secret/b.py] model/arch=gpt2", "plugins=[a.py,…/b.py] model/arch=gpt2"),
         ("/home/me/a.py is damaged. See runs/default/log", "…/a.py is damaged. See runs/default/log"),
-        ("https://example.org/a/b.txt and 3 / 4", "https://example.org/a/b.txt and 3 / 4"),
+        ("See https://example.org/ and 3 / 4", "See https://example.org/ and 3 / 4"),
     ],
 )
 def test_a_shared_path_names_no_private_folder(given, shown):

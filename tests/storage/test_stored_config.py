@@ -58,7 +58,7 @@ def address(text_folder, monkeypatch):
         def do_GET(self):
             self.send_response(200 if SECRET in self.path or self.headers["Authorization"] == "Basic bWU6cHc=" else 403)
             self.end_headers()
-            self.wfile.write((text_folder / "0.txt").read_bytes() * 9)
+            self.wfile.write(b"".join(file.read_bytes() for file in sorted(text_folder.glob("*.txt"))[:9]))
 
         def log_message(self, *_):
             pass
@@ -78,15 +78,18 @@ def test_no_file_holds_a_credential_and_no_shared_one_a_private_path(small, addr
         "    return CSVLogger(save_dir)\n"
     )
     logger = "plugins=mine.py", "loggers.mine._target_=mine.make", f"loggers.mine.api_key={SECRET}"
-    words = *small, f"data.path=http://{address}/a.txt?token={SECRET}", "tokenizer.vocab_size=320", "wandb.mode=offline"
+    url = f"http://{address}/bot123:{SECRET}/{SECRET}.txt?token={SECRET}"
+    words = *small, f"data.path={url}", "tokenizer.vocab_size=320", "wandb.mode=offline"
     run = train(*words, *logger, "train.steps=2")
     files = [file for file in tmp_path.rglob("*") if file.is_file()]
-    assert [file for file in files if SECRET.encode() in file.read_bytes()] == []
+    assert [file for file in files if SECRET.encode() in bytes(file) + file.read_bytes()] == []
     shared = [
         file for file in files if file.suffix == ".wandb" or file.name == "hparams.yaml" or run.model in file.parents
     ]
     assert len(shared) > 1
     assert [file for file in shared if os.fsencode(tmp_path) in file.read_bytes()] == []
+    with pytest.raises(SystemExit):
+        main([url])
     assert SECRET not in "".join(capsys.readouterr())
 
     for name in [name for name in os.environ if name.startswith("LM_HIDDEN_")]:

@@ -4,13 +4,14 @@ import glob
 import mimetypes
 import os
 import re
+import shutil
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPException, HTTPResponse
 from importlib.metadata import distribution
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from string import punctuation
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import Request, urlopen
@@ -20,7 +21,7 @@ from lm.data.cache import DOWNLOADS, cached, digest, find_cached
 from lm.data.reading.formats import ARCHIVE, FORMATS, format_suffixes
 from lm.errors import UserError, require
 from lm.files import OUTPUT_MARK, file_digest, user_path
-from lm.privacy import with_credentials, without_credentials
+from lm.privacy import TAG, with_credentials, without_credentials
 
 TIMEOUT_SECONDS = 30
 _URL = re.compile("https?://", re.IGNORECASE)
@@ -124,10 +125,14 @@ def _download(url: str, sha256: str | None) -> Path:
     url = without_credentials(url)
 
     def build(folder: Path) -> None:
+        if earlier := find_download(url, sha256):
+            file = next(earlier.glob("[!.]*"))
+            shutil.copyfile(file, folder / _file_name(file.name, ""))
+            return
         request = _request(with_credentials(url))
         try:
             with urlopen(request, timeout=TIMEOUT_SECONDS) as reply:
-                path = folder / _file_name(url, reply.headers.get_content_type())
+                path = folder / _file_name(unquote(urlsplit(request.full_url).path), reply.headers.get_content_type())
                 with path.open("wb") as file:
                     file.writelines(_blocks(reply))
         except (OSError, ValueError, HTTPException) as error:
@@ -139,13 +144,14 @@ def _download(url: str, sha256: str | None) -> Path:
                 "Check the URL, or set data.sha256=null if it is meant to be another file."
             )
 
-    return next((find_download(url, sha256) or cached(DOWNLOADS, digest(url, sha256), build, url)).glob("[!.]*"))
+    return next(cached(DOWNLOADS, digest(url, sha256), build, url).glob("[!.]*"))
 
 
 def find_download(url: str, sha256: str | None) -> Path | None:
-    """Its folder in the cache."""
+    """Its folder in the cache. An earlier lm's copy counts, since the URL may no longer give what a run needs."""
     names = [url]
-    with suppress(UserError):  # lm 0.2 kept it under the whole URL, which may no longer give what a run needs
+    with suppress(UserError):  # In the folder's key, lm 0.3 did not hide the path, and lm 0.2 hid nothing.
+        names.append(re.sub(f"(?<=[^/]/){TAG.pattern}", lambda path: with_credentials(path[0]), url))
         names.append(with_credentials(url))
     return next(filter(None, (find_cached(DOWNLOADS, digest(name, sha256)) for name in names)), None)
 
@@ -159,15 +165,13 @@ def _request(url: str) -> Request:
     return request
 
 
-def _file_name(url: str, content_type: str) -> str:
-    """The name decides the format, so a URL such as /export?as=csv takes its suffix from the server."""
+def _file_name(path: str, content_type: str) -> str:
+    """It has only the path's known suffixes, since the rest may be a key. Without one, the server names the format."""
     if content_type == "text/html":
         raise ValueError("it is a web page, not a data file")
-    name = PurePosixPath(unquote(urlsplit(url).path)).name[-60:].lstrip(".") or "download"
-    suffix, compression = format_suffixes(Path(name))
-    return (
-        name if suffix in (*FORMATS, ARCHIVE) or compression else name + (mimetypes.guess_extension(content_type) or "")
-    )
+    suffix, compression = format_suffixes(Path(path))
+    known = (suffix if suffix in (*FORMATS, ARCHIVE) else "") + compression
+    return "download" + (known or mimetypes.guess_extension(content_type) or "")
 
 
 def _blocks(reply: HTTPResponse) -> Iterator[bytes]:

@@ -1,4 +1,5 @@
 import hashlib
+import os
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -6,8 +7,10 @@ from urllib.parse import unquote
 
 import pytest
 
+from lm.data.cache import DOWNLOADS, cached, digest
 from lm.data.reading.sources import find_source
 from lm.errors import UserError
+from lm.privacy import without_credentials
 
 BODY = b"text\nhello\n"
 
@@ -69,7 +72,15 @@ def server(monkeypatch):
         http.shutdown()
 
 
-@pytest.mark.parametrize(("path", "name"), [("/データ 1.txt?x=1", "データ 1.txt"), ("/export?as=csv", "export.csv")])
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("/データ 1.txt?x=1", "download.txt"),
+        ("/export?as=csv", "download.csv"),
+        ("/a.JSONL.gz", "download.jsonl.gz"),
+        ("/a.key", "download.csv"),
+    ],
+)
 def test_a_url_is_downloaded_once(path, name, server):
     url, requests = server
     for _ in range(2):
@@ -92,6 +103,20 @@ def test_a_failed_download_is_explained_and_not_cached(path, sha256, message, se
         with pytest.raises(UserError, match=message):
             find_source("data.path", url + path, sha256)
     assert len(requests) == 2
+
+
+@pytest.mark.parametrize("hides_the_query", [False, True], ids=["lm 0.2", "lm 0.3"])
+def test_a_download_of_an_earlier_release_is_still_used(server, hides_the_query, monkeypatch):
+    address, requests = server
+    url = f"{address}/key{hides_the_query}/key.txt?token=1"
+    hidden = without_credentials(url)
+    stored = url.replace("token=1", hidden.partition("?")[2]) if hides_the_query else url
+    cached(DOWNLOADS, digest(stored, None), lambda folder: (folder / "key.txt").write_text("as it was"))
+    first = find_source("data.path", without_credentials(stored)).files
+    for name in [name for name in os.environ if name.startswith("LM_HIDDEN_")]:
+        monkeypatch.delenv(name)
+    (file,) = find_source("data.path", hidden).files
+    assert ([file], file.name, file.read_text(), requests) == (first, "download.txt", "as it was", [])
 
 
 def test_the_checksum_does_not_apply_to_local_files(write):
