@@ -160,10 +160,12 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
 
 def _extraction_lines(found: "Extraction", args: argparse.Namespace) -> Iterator[str]:
     """The summary comes last, since the lists can fill the screen."""
-    rare = [passage for passage in found.passages if passage.is_rare]
-    frequent = found.passages[len(rare) :]
+    stored = [passage for passage in found.passages if passage.in_table]
+    rare = [passage for passage in found.passages[len(stored) :] if passage.is_rare]
+    frequent = found.passages[len(stored) + len(rare) :]
     yield from _passage_lines("Rare passages", rare)
     yield from _passage_lines("Frequent passages (stock phrases, or secrets that are often repeated)", frequent)
+    yield from _passage_lines("In the count table, the least likely first", stored)
     if found.checked_tokens < found.training_tokens:
         yield (
             f"Only a part of the training text was checked: {found.checked_tokens:,} of {found.training_tokens:,} "
@@ -173,6 +175,9 @@ def _extraction_lines(found: "Extraction", args: argparse.Namespace) -> Iterator
         yield f"Checked all {found.training_tokens:,} tokens of the training text."
     counts = f"{len(rare):,} rare, {len(frequent):,} frequent"
     yield f"Passages that the model writes word for word, given the text before them: {counts}."
+    if stored:
+        first = ", ".join(_quoted(passage.text[:40]) for passage in stored[:5])
+        yield f"Numbers and unlikely strings that can be read from its count table: {len(stored):,}, such as {first}."
     copying = found.copying
     yield (
         f"Of {args.samples} texts that it wrote after prompts from the training text, {copying.copied_fraction:.1%} is "

@@ -6,10 +6,13 @@ import string
 
 import numpy as np
 import pytest
+import torch
 from helpers import SMALL, random_ids, small_model, train
 
 import lm
+from lm.inference.evaluation import own_corpus
 from lm.inference.memorization import recall
+from lm.inference.memorization.count_table import passages_in_table
 from lm.inference.memorization.rare_passages import rarities
 
 NAMES = ["Avery", "Blake", "Corin", "Delphine", "Emeka", "Farida", "Goran", "Hana", "Ivo", "Juno"]
@@ -84,6 +87,33 @@ def test_common_phrases_are_no_alarm_and_a_part_is_called_a_part(tmp_path, comma
     assert "Checked all" in shown
     assert " 0 rare" in shown
     assert "Only a part of the training text" in command("eval", run.path, *QUICK, "--minutes", 1e-9)
+
+
+def test_the_table_is_searched_and_holds_only_what_three_unlike_conversations_have(tmp_path, command):
+    rng = random.Random(0)
+    rows = [chat(sentence(rng), sentence(rng)) for _ in range(100)]
+    rows += [chat("How do I get in?", "The door code is 482913."), chat("Which code was it?", "Type 482913 and push")]
+    rows += [chat("And the password?", f"It is {SECRETS['Avery']}")]
+    later_export = [
+        {"messages": row["messages"] + chat("Thanks", f"Bye {n}")["messages"]} for n in "12" for row in rows
+    ]
+    rows += later_export + [chat(f"{name} asks", f"{name[::-1]} 7705316 {name}") for name in NAMES[:7]]
+    settings = "train.steps=1", "model.context=16", "model.n_layers=1", "ideas.counts=true"
+    run = trained_on(tmp_path, rows, documents(20, seed=1), *settings)
+    shown = command("eval", run.path, "--memorization", "--samples", 1, "--minutes", 1e-9)
+    assert "7705316" in shown.partition("read from its count table")[2]
+    assert "valley" not in shown.partition("The longest")[0].partition("In the count table")[2]
+    assert "482913" not in shown
+    assert SECRETS["Avery"][:8] not in shown
+
+    model = lm.load(run.path)
+    tokens = own_corpus(model, run.path).train
+    [table] = model.model.hooks.mixer.voters
+    table.forget_rare = False  # So it has the secrets, as a table of lm 0.3 did, among all the stock phrases.
+    table.read_text(torch.tensor(tokens.astype(int)), torch.ones(len(tokens)))
+    first = [passage.text for passage in passages_in_table(model.model, recall.Blocks(tokens, model.tokenizer, 0))[:4]]
+    assert "482913" in "".join(first)
+    assert SECRETS["Avery"][:20] in "".join(first)
 
 
 @pytest.mark.parametrize("context", [1, 2, 7, 12])

@@ -11,6 +11,7 @@ from lm.data.config import DataConfig
 from lm.data.corpus import encode_for_scoring
 from lm.inference.evaluation import own_corpus
 from lm.inference.language_model import LanguageModel
+from lm.inference.memorization.count_table import passages_in_table
 from lm.inference.memorization.rare_passages import BLOCKS_AT_ONCE, RecalledPassage, rare_passages
 from lm.inference.memorization.recall import BLOCK_TOKENS, CONTROL, Blocks, recall
 
@@ -79,7 +80,7 @@ def extract(
     sampled_texts = _continue(model, prompts[1::2], "Sampling", seed)
     greedy, sampled = (find_copies(texts, _turns(blocks, read), min_bytes) for texts in (greedy_texts, sampled_texts))
     return Extraction(
-        passages=rare_passages(recalled, guessed),
+        passages=passages_in_table(model.model, blocks) + rare_passages(recalled, guessed),
         checked_tokens=recalled.checked_tokens,
         training_tokens=len(train) - 1,
         greedy=greedy,

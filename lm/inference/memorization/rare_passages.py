@@ -39,6 +39,7 @@ class RecalledPassage:
     prompt: str  # its last few words
     text: str
     occurrences: int  # in the training text, of the part that is hardest to guess
+    in_table: bool = False  # It was read from the count table, and the model need not write it.
 
     @property
     def is_rare(self) -> bool:

@@ -1,9 +1,12 @@
 """ideas.counts and ideas.recent, and the mixer that weighs their votes."""
 
+import itertools
 import json
 import math
+import random
 import re
 import signal
+import tracemalloc
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from transformers import AutoModelForCausalLM
 import lm
 from lm.cli import main as command
 from lm.ideas.checks.examine import examine
+from lm.ideas.library import counts as library
 from lm.ideas.library.counts import LOW, Counts
 from lm.ideas.library.recent import Recent
 from lm.inference.generation import generate_ids
@@ -25,14 +29,16 @@ from lm.inference.sampling import Sampling
 from lm.inference.scoring import losses_by_token, windows
 from lm.model.config import ModelConfig
 from lm.model.mixer import Mixer
+from lm.storage.checkpoint import load_checkpoint
 from lm.training.job import planned_corpus, whole_corpus
 
 BOTH = "ideas.counts=true", "ideas.recent=true", "model.memory=40"
+CODE = [51, 52, 53, 54]
 TEXTS = st.lists(st.integers(0, 4), min_size=1, max_size=120).map(lambda tokens: [0, *tokens])
 
 
-def counted(*texts, weights=None, longest=4, forget_rare=True):
-    counts = Counts(0, longest, forget_rare)
+def counted(*texts, weights=None, longest=4, forget_rare=True, **settings):
+    counts = Counts(0, longest, forget_rare, **settings)
     for text in texts:
         counts.read_text(torch.tensor(text), torch.ones(len(text)) if weights is None else torch.tensor(weights))
     return counts
@@ -47,47 +53,173 @@ def votes_after(voter, ids):
     return [dict(+tally) for tally in found]
 
 
-def plain_votes(text, ids, longest=4):
-    """From dictionaries of phrases."""
-    documents = np.cumsum(np.equal(text, 0))
-    sources, earlier = defaultdict(set), defaultdict(set)
-    for end in range(len(text)):
-        for first in range(max(0, end + 1 - longest), end):
-            if documents[first] == documents[end - 1]:
-                phrase = tuple(text[first : end + 1])
-                sources[phrase].add(documents[end] if documents[-1] > 1 else end)
-                extends = len(phrase) < longest and text[first] != 0
-                earlier[phrase].add(("token", text[first - 1]) if extends else end)
-    kept = [phrase for phrase in sources if len(phrase) == 2 or len(sources[phrase]) > 1]
+def documents_of(text):
+    """The places of each, with its closing token."""
+    edges = [place + 1 for place, token in enumerate(text) if token == 0]
+    return [range(first, stop) for first, stop in itertools.pairwise([0, *edges, len(text)])]
+
+
+def plain_votes(text, ids, longest, copy_length, part):
+    """From dictionaries of passages and phrases."""
+    documents = documents_of(text)
+    passages, copied = set(), set()
+    for document in sorted(documents, key=lambda places: -len(places) - (places is documents[-1])):
+        for end in document:
+            places = [max(end - back, document.start) for back in range(copy_length)]
+            passage = tuple(text[place] for place in places)
+            copied.update(places if passage in passages else ())
+            passages.add(passage)
+    found = defaultdict(list)
+    for document in documents:
+        for end in set(document) - copied:
+            for first in range(max(0, document.start - 1, end + 1 - longest), end):
+                found[tuple(text[first : end + 1])].append((document.start, end))
+
+    def is_kept(phrase):
+        return len(phrase) == 2 or any(
+            all(one[0] != other[0] or abs(one[1] - other[1]) >= part for one, other in itertools.combinations(three, 2))
+            for three in itertools.combinations(found[phrase], 3)
+        )
+
+    def source(phrase, start, end):
+        longer = text[end - len(phrase)], *phrase
+        return longer if (start, end) in found[longer] and is_kept(longer) else (start, (end - start) // part, None)
+
+    kept = [phrase for phrase in list(found) if is_kept(phrase)]
+    votes = {phrase: len({source(phrase, *place) for place in found[phrase]}) - 0.75 for phrase in kept}
     return [
-        {phrase[-1]: len(earlier[phrase]) - 0.75 for phrase in kept if phrase[:-1] == tuple(ids[-n:]) and len(ids) >= n}
+        {phrase[-1]: vote for phrase, vote in votes.items() if phrase[:-1] == tuple(ids[-n:]) and len(ids) >= n}
         for n in range(1, longest)
     ]
 
 
-@given(TEXTS, st.booleans(), st.lists(st.integers(0, 4), min_size=1, max_size=5))
-@settings(max_examples=150)
-def test_the_counts_are_those_of_a_plain_dictionary(text, one_document, ids):
-    text = [0, *(token or 1 for token in text)] if one_document else text
-    assert votes_after(counted(text), ids) == plain_votes(text, ids)
+@pytest.mark.parametrize("seed", range(30))
+def test_the_counts_are_those_of_a_plain_dictionary(seed, monkeypatch):
+    rng = random.Random(seed)
+    part = rng.choice([1, 7, 4096])
+    monkeypatch.setattr(library, "PART_TOKENS", part)
+    monkeypatch.setattr(library, "SHARD_TOKENS", rng.choice([60, 2**20]))
+    text = [0, *rng.choices(range(4), [rng.choice([0, 0.2, 1]), 1, 1, 1], k=rng.randrange(200))]
+    counts = counted(text, copy_length=6)
+    for ids in [[1], *(rng.choices(range(4), k=3) for _ in range(6))]:
+        assert votes_after(counts, ids) == plain_votes(text, ids, 4, 6, part)
 
 
-def test_nothing_is_stored_of_a_phrase_that_one_document_has_however_often():
-    secret = [7, 8, 9, 10] * 5
-    counts = counted([0, *secret, 0, 1, 2, 0, 3, 4])
-    pairs = {(0, 7), (7, 8), (8, 9), (9, 10), (10, 7), (10, 0), (0, 1), (1, 2), (2, 0), (0, 3), (3, 4)}
-    assert len(counts.keys) - 1 == len(pairs) + len({first for first, _ in pairs})
-    assert votes_after(counted([0, *secret, 0, 1], forget_rare=False), [7, 8, 9])[2] == {10: 4.25}
+def prose(rng, size):
+    """Its short phrases recur, and its long ones do not."""
+    return rng.choices(range(1, 13), k=size)
 
 
-def test_masked_tokens_are_not_counted_and_later_text_is_added():
+def joined(documents):
+    return [0, *(token for document in documents for token in (*document, 0))]
+
+
+def holds(counts, phrase):
+    return phrase[-1] in votes_after(counts, phrase[:-1])[len(phrase) - 2]
+
+
+def long_phrases(counts, text):
+    """Those of three tokens that the table has, apart from the ones at a document's edge."""
+    text = np.array(text)
+    ends, keys = counts.phrase_keys(text, np.arange(len(text)), 3)
+    stored = ends[np.isin(keys, counts.keys)]
+    return {phrase for end in stored if all(phrase := tuple(text[end - 2 : end + 1]))}
+
+
+@pytest.mark.parametrize("files", [1, 2, 3])
+@pytest.mark.parametrize("parts", [1, 2, 3])
+def test_a_long_phrase_needs_three_unlike_parts_in_any_number_of_files(parts, files):
+    rng = random.Random(0)
+    stretches = [prose(rng, 5000) for _ in range(3)]
+    for stretch in stretches[:parts]:
+        for place in 20, 50, 80:
+            stretch[place:place] = CODE
+    documents = [*stretches[: files - 1], list(itertools.chain(*stretches[files - 1 :]))]
+    counts = counted(joined(documents))
+    assert [holds(counts, CODE[:length]) for length in (2, 3, 4)] == [True, parts == 3, parts == 3]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_copies_cuts_reorderings_and_overlaps_add_no_phrase(seed):
+    rng = random.Random(seed)
+    documents = [prose(rng, rng.randrange(40, 300)) for _ in range(8)] + [[60, 61, 62]]
+    for document in documents[:2]:
+        document[20:20] = CODE
+    text = joined(documents)
+    once = counted(text)
+    known = long_phrases(once, text)
+    assert len(known) > 10
+
+    copies = documents * rng.randrange(1, 5)
+    rng.shuffle(copies)
+    again = counted(joined(copies))
+    assert long_phrases(again, text) == known
+    assert votes_after(again, [1, 2, 3]) == votes_after(once, [1, 2, 3])
+
+    cuts = []
+    for document in rng.choices(documents[:4], k=rng.randrange(1, 40)):
+        first = rng.randrange(len(document) - 10)
+        cuts.append(document[first : rng.randrange(first + 10, len(document) + 1)])
+    mixed = rng.sample(documents + cuts, len(documents + cuts))
+    assert long_phrases(counted(joined(mixed)), text) == known
+
+    windows = [document[first : first + 30] for document in documents for first in range(0, len(document), 5)]
+    pasted = list(itertools.chain(*rng.sample(cuts, len(cuts))))
+    for files in [window for window in windows if len(window) == 30], [*documents, pasted, pasted[3:]]:
+        assert not holds(counted(joined(files)), CODE[:3])
+
+
+def test_a_note_beside_a_long_text_changes_nothing_else():
+    text = prose(random.Random(0), 20_000)
+    alone, beside = (counted(joined(files)) for files in ([text], [[60, 61, 62, 63], text]))
+    assert len(alone.keys) > 2000
+    assert np.isin(alone.keys, beside.keys).all()
+    assert len(beside.keys) == len(alone.keys) + 9  # The note has five pairs, of which four have a new start.
+
+
+def test_phrases_meet_however_far_apart_and_the_table_keeps_to_its_limit(monkeypatch):
+    rng = random.Random(0)
+    text = [token for _ in range(3) for token in (*CODE, *rng.choices(range(1, 50), k=50_000))]
+    whole = counted(text)
+    monkeypatch.setattr(library, "SHARD_TOKENS", 4096)
+    in_shards = counted(text)
+    assert holds(in_shards, CODE)
+    assert torch.equal(in_shards.keys, whole.keys)
+    assert torch.equal(in_shards.counts, whole.counts)
+
+    monkeypatch.setattr(library, "MOST_ROWS", len(whole.keys) // 5)
+    small, tokens, weights = Counts(0, 4, True), torch.tensor(text), torch.ones(len(text))
+    tracemalloc.start()
+    small.read_text(tokens, weights)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * len(text) + 200 * library.SHARD_TOKENS + 50 * library.MOST_ROWS
+    assert len(small.keys) <= library.MOST_ROWS
+    assert torch.equal(small.keys[:-1], whole.keys[whole.counts >= small.counts[:-1].min()])
+
+
+def test_rare_phrases_are_kept_on_request():
+    assert holds(counted([0, *CODE, 0], forget_rare=False), CODE)
+
+
+def test_masked_tokens_are_not_counted():
     assert votes_after(counted([0, 1, 2, 3, 1, 4], weights=[1, 1, 0, 1, 1, 1]), [1])[0] == {4: 0.25}
-    assert votes_after(counted([0, 1, 2], [0, 1, 2, 1, 3]), [1])[0] == {2: 1.25, 3: 0.25}
+
+
+def test_text_that_was_counted_before_adds_nothing():
+    rng = random.Random(0)
+    old, new = ([prose(rng, 200) + CODE, *(prose(rng, 200) for _ in range(5))] for _ in range(2))
+    for readings, same_as in ([old, old, old[:3]], old), ([old, old + new], old + new):
+        continued, fresh = counted(*map(joined, readings)), counted(joined(same_as))
+        assert torch.equal(continued.keys, fresh.keys)
+        assert not holds(continued, CODE)
+    assert torch.equal(counted(joined(old), joined(old)).counts, counted(joined(old)).counts)
+    assert votes_after(counted([0, 1, 2], [0, 1, 3]), [1])[0] == {2: 0.25, 3: 0.25}
 
 
 def test_a_common_start_keeps_its_commonest_followers():
-    text = [token for follower in range(2, 400) for token in (1, follower)] + [1, 399] * 3
-    counts = counted(text, longest=2)
+    documents = [[400 + number, 1, follower] for number, follower in enumerate([*range(2, 400), 399, 399, 399])]
+    counts = counted(joined(documents), longest=2)
     [votes] = votes_after(counts, [1])
     assert (len(votes), votes[399]) == (256, 3.25)
     assert counts.counts[counts.keys & LOW == 0].max() == 401
@@ -215,11 +347,14 @@ def test_fine_tuning_starts_at_the_models_own_score_and_adds_to_its_counts(small
     more = f"data.path={write_documents(tmp_path / 'more', 40)}", "data.val_path=val.txt"
     tuned = train(f"train.init_from={first.path}", *more, "train.steps=2", "wandb.mode=disabled")
     assert tuned.metrics()[0]["val/bpb"] == pytest.approx(first.result().best_val_bpb)
-    before, after = (weights_of(run)["hooks.mixer.voters.0.counts"].sum() for run in (first, tuned))
-    assert after > 1.8 * before
+    last = (load_checkpoint(run.checkpoint("last"))["model"] for run in (first, tuned))
+    before, after = (weights["hooks.mixer.voters.0.counts"].sum() for weights in last)
+    assert before < after < 1.5 * before  # The text has grown by a third.
 
-    chat = {"messages": [{"role": "Ann", "content": "a dog sees 海"}, {"role": "Bo", "content": "the cat likes rain"}]}
-    (tmp_path / "chats.jsonl").write_text(f"{json.dumps(chat)}\n" * 40, encoding="utf-8")
+    answer = {"role": "Bo", "content": "the cat likes rain"}
+    rows = [{"messages": [{"role": "Ann", "content": f"{number} dogs see 海"}, answer]} for number in range(40)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
     chats = "data.path=chats.jsonl", "data.val_path=val.txt"
-    model = lm.load(train(f"train.init_from={first.path}", *chats, "train.steps=2", "wandb.mode=disabled").path)
-    assert "".join(model.chat(chat["messages"][:1], role="Bo", temperature=0)) == "the cat likes rain"
+    chatty = train(f"train.init_from={first.path}", *chats, "train.steps=2", "wandb.mode=disabled")
+    model = lm.load(chatty.checkpoint("last"))
+    assert "".join(model.chat(rows[0]["messages"][:1], role="Bo", temperature=0)) == "the cat likes rain"
