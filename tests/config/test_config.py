@@ -18,6 +18,7 @@ from lm.data.corpus import prepare
 from lm.errors import UserError
 from lm.model.init import weightless_model
 from lm.model.size import parameter_count
+from lm.privacy import with_credentials
 from lm.schema import Config
 from lm.storage.folder import GROUPS
 from lm.train import main
@@ -158,7 +159,8 @@ def test_more_text_as_typed(experiment):
     assert config_of("data.path=a,b.txt").data.path == str(Path("a,b.txt").absolute())
     assert config_of("data.path='c,d.txt'").data.path == str(Path("c,d.txt").absolute())
     assert config_of("data.path=~/chat.jsonl").data.path == str(Path.home() / "chat.jsonl")
-    assert config_of("data.path=https://example.org/a.txt?ref=1,2").data.path == "https://example.org/a.txt?ref=1,2"
+    url = "https://example.org/a.txt?ref=1,2"
+    assert with_credentials(config_of(f"data.path={url}").data.path) == url
     symbols = config_of("tokenizer.symbols=[<url>, [NAME], '<a,b>', ${x}]").tokenizer.symbols
     assert symbols == ["<url>", "[NAME]", "<a,b>", "${x}"]
     assert config_of("run.name=実験 (1)", "train.tokens=2e6").run.name == "実験 (1)"

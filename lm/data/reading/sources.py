@@ -126,8 +126,8 @@ def _download(url: str, sha256: str | None) -> Path:
 
     def build(folder: Path) -> None:
         if earlier := find_download(url, sha256):
-            file = next(earlier.glob("[!.]*"))
-            shutil.copyfile(file, folder / _file_name(file.name, ""))
+            kept = next(earlier.glob("[!.]*"))
+            shutil.copyfile(kept, folder / _file_name(kept.name, ""))
             return
         request = _request(with_credentials(url))
         try:
