@@ -20,6 +20,7 @@ from lm.data.reading.tables import find_separator, read_rows, read_table
 # A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
 LATEST_EDITION = 4
 ARCHIVE = ".zip"
+WEECHAT = ".weechatlog"
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -88,7 +89,7 @@ def _parquet(file: OpenFile) -> Records:
 
 # A folder is searched for these suffixes. None is plain text, as is a file with any other that is given by name.
 FORMATS: dict[str, Format | None] = {
-    **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst", ".log"]),
+    **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst", ".log", WEECHAT]),
     ".jsonl": Format(_jsonl),
     ".ndjson": Format(_jsonl),
     ".json": Format(_json),

@@ -11,7 +11,7 @@ from lm.console import progress
 from lm.data.cache import digest
 from lm.data.config import DataConfig
 from lm.data.reading.files import File, Streams, unzipped
-from lm.data.reading.formats import ARCHIVE, FORMATS, LATEST_EDITION, OpenFile
+from lm.data.reading.formats import ARCHIVE, FORMATS, LATEST_EDITION, WEECHAT, OpenFile
 from lm.data.reading.logs.finding import Logs
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records, read_blocks
@@ -59,7 +59,7 @@ class Reader:
         source = self.source
         key = digest(repr(source), source.content_key(), self.config.reading, self.edition, self.known_people)
         if key not in _last_logs:
-            logs = Logs(files, self.config, source, self.edition, self.known_people)
+            logs = Logs(self._of_its_edition(files), self.config, source, self.edition, self.known_people)
             if skipped:
                 logs.omissions.warn(f"Skipped files of no known format: {len(skipped):,} ({{}})", some(skipped, 3))
             _last_logs[key] = logs
@@ -72,6 +72,11 @@ class Reader:
     def files(self) -> Sequence[File]:
         """Those that are no logs."""
         return self.logs.others
+
+    def _of_its_edition(self, files: list[File]) -> list[File]:
+        """The earlier editions skipped WeeChat's logs in a folder."""
+        kept = [file for file in files if self.edition > 3 or file.suffix != WEECHAT or file.path in self.source.named]
+        return kept or files
 
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
@@ -150,4 +155,6 @@ class SecondReader(Reader):
 
     @property
     def files(self) -> Sequence[File]:
-        return [File.on_disk(path) for path in self.source.files if path.suffix.lower() != ARCHIVE]
+        return self._of_its_edition(
+            [File.on_disk(path) for path in self.source.files if path.suffix.lower() != ARCHIVE]
+        )

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -38,14 +39,14 @@ def damaged(path, rng):
     return content
 
 
-def test_a_damaged_file_is_read_or_refused(write):
+def test_a_damaged_file_is_read_or_refused(write, tmp_path):
     rng = random.Random(0)
     outcomes = set()
     for path in FILES * 12:
         try:
             passages, _ = read(write(path.name, damaged(path, rng)))
         except UserError as error:
-            assert path.name in str(error)  # noqa: PT017
+            assert str(tmp_path) in str(error)  # noqa: PT017
             outcomes.add("refused")
         else:
             assert all(type(passage.text) is str and passage.text.encode() for passage in passages)
@@ -89,3 +90,15 @@ def test_nesting_is_read_up_to_its_limit(write, record, suffix):
     for levels in MOST_LEVELS + 1, 900, 100_000:
         with pytest.raises(UserError, match=f"the limit is {MOST_LEVELS} levels"):
             read(nested(levels))
+
+
+@pytest.mark.parametrize("unit", [" ", "a", "1 ", " <edit", "\u200e<", "a.jpg (", "<@a|"])
+def test_a_very_long_line_is_read(write, unit):
+    """A quadratic pattern would take minutes."""
+    long = unit * (100_000 // len(unit))
+    [pattern] = re.findall("--pattern '(.*)'", (Path(__file__).parents[3] / "docs/logs.md").read_text(encoding="utf-8"))
+    assert not re.search(pattern, long)
+    for head in "01/03/2024, 10:00 - Red: ", "[10:00] <Red> ", "2024/03/01(金)\n10:00\tRed\t":
+        assert read(write("a.txt", f"{head}Hi{long}!\n{long}\n"))[0][0].role == "Red"
+    with pytest.raises(UserError, match="is not a time"):
+        read(write("a.jsonl", [{"speaker": "A", "text": "x", "time": f",{long}?" * 2}]), time_field="time")

@@ -124,7 +124,8 @@ class Conversations:
         channels = groupby(self._without_repeats(order.data), self._channels.__getitem__)
         chats = [np.fromiter(numbers, np.int64) for _, numbers in channels]
         if self.edition > 3 and any(self._files):
-            merge_overlaps(chats, np.asarray(self._hashes), np.asarray(self._times), self._files)
+            texts, people, times = map(np.asarray, (self._hashes, self._speakers, self._times))
+            merge_overlaps(chats, texts, people, times, self._files)
         speakers = self._final_speakers(chats)
         for chat in chats:
             for conversation in self._parted(chat, speakers):

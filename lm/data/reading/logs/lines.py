@@ -24,7 +24,8 @@ WHATSAPP_HEAD = re.compile(
     rf"(?(bracket){_WORDS}\]|(?:{_WORDS}\s[{MARKS}]?(?P<dash>[-–])|(?:\s?{HALF})?:))\s"
 )
 LINE_HEAD = re.compile(rf"{_WORDS}{ANY_CLOCK}{_WORDS}\t")
-LINE_DAY = re.compile(rf'(?:Th \d, |[^\d\n"]{{0,14}}?)({ANY_DATE})(?:[^\d\n"]{{0,14}}| Th \d)')
+_DATE_IN_WORDS = r"(?:[^\W\d]{3,9}\.? \d\d?,|\d\d?\.? [^\W\d]{3,9}\.?) \d{4}"
+LINE_DAY = re.compile(rf'(?:Th \d, |[^\d\n"]{{0,14}}?)({ANY_DATE}|{_DATE_IN_WORDS})(?:[^\d\n"]{{0,14}}| Th \d)')
 DISCORD_HEAD = re.compile(rf"\[[^\[\]]{{6,30}}?{ANY_CLOCK}{_WORDS}\]\s(?=\S)")
 DISCORD_EXTRAS = re.compile(r"\n(\{(?:Attachments|Stickers|Embed|Reactions|Forwarded Message)\}|={62}) *\n")
 
@@ -35,7 +36,8 @@ _STAMP = (
 )
 # WeeChat puts the nick between tabs, and other clients put it in angle brackets, some with its host.
 IRC_SPEECH = (
-    rf"(?:{_STAMP}|(?P<seconds>\d{{10}}) )?(?:(?P<angle>\t?<)|(?<=.)\t(?!\d))\s{{0,20}}[~&@%+]{{0,3}}"
+    rf"(?:{_STAMP}|\[?(?P<seconds>\d{{10}})\]? |\[[\d .:/T-]{{4,30}}\] )?"
+    r"(?:(?P<angle>\t?<)|(?<=.)\t(?!\d))\s{0,20}[~&@%+]{0,3}"
     r"(?P<speaker>[^\s<>!*=-][^<>!\t]{0,40})(?(angle)(?:![^<>]{1,200})?>(?:\s|$)|\t)"
 )
 IRC_NOTICE = re.compile(rf"{_STAMP}\s{{0,2}}(?:-!-|\*\*\*|-->\s\D|<--|--\t|\*\t|\* .*[@#])|--- |\*{{4}} |Session ")

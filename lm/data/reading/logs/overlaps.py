@@ -6,18 +6,27 @@ from itertools import pairwise
 
 import numpy as np
 
+from lm.data.reading.logs.times import LATEST_SECOND
+
+MINUTES_A_DAY = 24 * 60
 OPENING = 20  # messages. Where two exports overlap, the opening of one lies within the other.
 MATCHES_PER_MISMATCH = 4  # a few messages may have been edited in between
 
 
-def merge_overlaps(chats: list[np.ndarray], texts: np.ndarray, times: np.ndarray, files: Sequence[int]) -> None:
+def merge_overlaps(
+    chats: list[np.ndarray], texts: np.ndarray, speakers: np.ndarray, times: np.ndarray, files: Sequence[int]
+) -> None:
     """A chat holds the numbers of its messages, and `texts` their hashes. A chat that joins another becomes empty."""
-    minutes = times // 60
-    keys = texts + np.nan_to_num(minutes % 15).astype(np.int64)  # time zones differ by quarters of an hour
+    minutes = (np.nan_to_num(times).clip(0, LATEST_SECOND) // 60).astype(np.int64)
+    keys = texts + minutes % 15  # time zones differ by quarters of an hour
+    # A short export may not show whether its dates start with the day, so 3 April must be the same as 4 March.
+    days = minutes.astype("datetime64[m]").astype("datetime64[D]")
+    months = days.astype("datetime64[M]")
+    moments = minutes % MINUTES_A_DAY + MINUTES_A_DAY * (months.astype(int) % 12 + (days - months).astype(int))
 
     def by_time(chat: np.ndarray) -> Iterator[tuple[Hashable, int]]:
-        chat = chat[~np.isnan(minutes[chat])]
-        return zip(zip(texts[chat].data, minutes[chat].data, strict=True), chat.data, strict=True)
+        chat = chat[~np.isnan(times[chat])]
+        return zip((texts[chat] + moments[chat] * len(texts) + speakers[chat]).data, chat.data, strict=True)
 
     def by_neighbour(chat: np.ndarray) -> Iterator[tuple[Hashable, int]]:
         return zip(pairwise(keys[chat].data), chat.data, strict=False)
@@ -27,20 +36,21 @@ def merge_overlaps(chats: list[np.ndarray], texts: np.ndarray, times: np.ndarray
         chat_of[chat] = index
     twins: dict[int, int] = {}  # of the messages that were dropped
     for anchors in by_time, by_neighbour:
-        openings = dict(anchor for chat in chats for anchor in anchors(chat[:OPENING]))
-        candidates = {
-            (index, anchor): [number, openings[anchor]]
-            for index, chat in enumerate(chats)
-            for anchor, number in anchors(chat)
-            if anchor in openings and files[number] != files[openings[anchor]]
-        }
+        # Of equal anchors the first counts. A start that is too early does no harm to the alignment.
+        openings = dict(reversed([anchor for chat in chats for anchor in anchors(chat[:OPENING])]))
+        candidates: dict[Hashable, list[int]] = {}
+        for index, chat in enumerate(chats):
+            for anchor, number in anchors(chat):
+                if anchor in openings and files[number] != files[openings[anchor]]:
+                    candidates.setdefault((index, anchor), [number, openings[anchor]])
         for pair in candidates.values():
             while pair[0] in twins or pair[1] in twins:
                 pair = [twins.get(number, number) for number in pair]
             kept, other = sorted(pair, key=lambda number: -len(chats[chat_of[number]]))
             into, out_of = chat_of[kept], chat_of[other]
             if into != out_of and (joined := _aligned(chats[into], chats[out_of], kept, other, keys, twins)):
-                times[chats[out_of]] += times[kept] - times[other]
+                dropped = next(reversed(twins))
+                times[chats[out_of]] += times[twins[dropped]] - times[dropped]
                 chat_of[chats[out_of]] = into
                 chats[into] = np.concatenate(joined)
                 chats[out_of] = chats[out_of][:0]
@@ -50,10 +60,11 @@ def _aligned(
     long: np.ndarray, short: np.ndarray, in_long: int, in_short: int, keys: np.ndarray, twins: dict[int, int]
 ) -> list[np.ndarray]:
     """The stretches of two chats that share a message, in order and each once. None, unless they are one chat."""
-    lead = int(np.argmax(long == in_long) - np.argmax(short == in_short))
-    first, ours = np.split(long, [max(0, lead)])
-    second, theirs = np.split(short, [max(0, -lead)])
-    if 2 * np.isin(keys[ours], keys[theirs]).sum() < min(len(ours), len(theirs)):  # much faster than aligning them
+    at, their_at = int(np.argmax(long == in_long)), int(np.argmax(short == in_short))
+    before = 2 * min(at, their_at)  # with room for messages that only one of them has
+    first, ours = np.split(long, [max(0, at - before)])
+    second, theirs = np.split(short, [max(0, their_at - before)])
+    if 3 * np.isin(keys[ours], keys[theirs]).sum() < min(len(ours), len(theirs)):  # much faster than aligning them
         return []
     stretches = [first, second]
     matches: dict[int, int] = {}

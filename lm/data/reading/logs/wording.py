@@ -45,6 +45,8 @@ WHATSAPP_NOTICE_LINE = re.compile(
     r"(?:[^\s:]{1,40} ){6}"  # a sentence, and no name
     r"|(?=(?:[^\s:]{1,40} ){5})[^:]{0,80}"
     r"(?i:communit|comunidad|communaut|сообществ|komunitas|topluluk|społeczno|yhteisö)"
+    r"|Welcome to the |[^:]{1,60} (?:changed|added|created|joined|removed|pinned|geändert|hinzugefügt|cambió|añadió"
+    r"|alterou|adicionou|modifié|ajouté|изменила?|добавила?)\b"
     r"|(?=[^:]{15})[^:]{0,80}(?:コミュニティ|社群|커뮤니티)"
     r"|[^:]{1,60}:\s(?:"
     # A poll has a heading, a question, and options with their votes.

@@ -38,6 +38,8 @@ def test_what_whatsapp_wrote_is_not_speech(read, write):
         'Blue changed the subject to "Plan: May"',
         "Red added you to a group in the community: Hill Walkers",
         "Redがあなたをコミュニティのグループに追加しました: 山歩き",
+        "Welcome to the group: General",
+        "Red changed the subject to: Plan",
         "Blue: This message was deleted",
         "Blue: <Medien ausgeschlossen>",
         "Blue: live location shared",
@@ -81,6 +83,7 @@ def test_nothing_spoken_on_whatsapp_is_lost(read, write):
     ("first", "second", "clock"),
     [
         ("Fri, 2/28/2025", "Sat, 3/1/2025", "9:0{} PM"),
+        ("Friday, February 28, 2025", "Saturday, March 1, 2025", "10:0{}"),
         ("R7/02/09(日)", "R7/02/10(月)", "10:0{}"),
         ("民國114/03/01（六）", "民國114/03/02（日）", "下午01:0{}"),
         ("ส. 1/3/2568 BE", "อา. 2/3/2568 BE", "10.0{}"),
@@ -159,9 +162,15 @@ def test_a_line_log_is_a_conversation_without_its_hosts(read, write, client):
     assert read(write("a.log", "\n".join(lines))).chats == [[("red", "See <|link|>"), turns[1]]] * 2
 
 
+@pytest.mark.parametrize("stamp", ["", "[10.00] ", "[1709287200] ", "[Friday, March 1, 2024] [10:00:00 AM CET] "])
+def test_nicks_in_brackets_are_a_chat_under_any_stamp(read, write, stamp):
+    turns = [("red", "One"), ("blue", "Two"), ("red", "Three")]
+    assert read(write("a.log", "".join(f"{stamp}< {who}> {text}\n" for who, text in turns))).chats == [turns]
+
+
 def test_a_day_on_which_no_one_spoke_is_no_text(read, write, tmp_path):
     write("logs/2024-03-01.log", f"[10:00:00] *** Joins: red ({HOST})\n")
-    write("logs/2024-03-02.log", "[10:00:00] <red> Anyone?\n")
+    write("logs/walks.weechatlog", "2024-03-02 10:00:00\tred\tAnyone?\n2024-03-02 10:01:00\t<--\tred has quit\n")
     assert read(tmp_path / "logs").turns == [("red", "Anyone?")]
 
 

@@ -61,7 +61,7 @@ def test_cuts_that_overlap_give_the_whole_chat(read, write, tmp_path, program):
         rng = random.Random(f"{program} {seed}")
         messages = chat(rng, 60)
         edges = [0, *sorted(rng.sample(range(3, 57), rng.randrange(4))), 60]
-        cuts = [(max(0, start - rng.randint(2, 30)), end) for start, end in pairwise(edges)]
+        cuts = [(max(0, start - rng.choice([1, 2, 3, 30])), end) for start, end in pairwise(edges)]
         cuts.append(sorted(rng.sample(range(0, 61, 3), 2)))
         rng.shuffle(cuts)
         folder = tmp_path / str(seed)
