@@ -18,6 +18,7 @@ import lm
 from lm.inference.serving.app import MOST_BODY_BYTES
 from lm.inference.serving.queue import MOST_WAITING
 
+pytestmark = pytest.mark.integration
 ASK = [{"role": "user", "content": "Paint the door green."}]
 
 

@@ -72,6 +72,7 @@ def test_an_export_answers_as_the_chosen_speaker(shop_run, tmp_path, command, fl
         theirs.apply_chat_template([{"role": "Orsola", "content": ORDER}])
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH")
 def test_llama_cpp_answers_as_the_trained_speaker(shop_run, tmp_path, command):
     command("export", shop_run.path, "--to", "gguf", "--out", tmp_path / "gguf")

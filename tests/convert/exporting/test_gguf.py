@@ -40,6 +40,7 @@ def greedy_bytes(model, ids, count):
     return b"".join(map(model.tokenizer.token_bytes, new))
 
 
+@pytest.mark.integration
 @needs_llama_cpp
 @pytest.mark.parametrize("settings", CASES, ids=str)
 def test_llama_cpp_gives_our_greedy_text(make_model, tmp_path, settings):
@@ -50,6 +51,7 @@ def test_llama_cpp_gives_our_greedy_text(make_model, tmp_path, settings):
     assert text.rstrip(b"\n") == greedy_bytes(ours, ours.tokenizer.encode(prompt), 40).rstrip(b"\n")
 
 
+@pytest.mark.integration
 @needs_llama_cpp
 def test_a_trained_gemma_with_ple_gives_one_text_in_all_three(corpus, tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(corpus[:2] * 40), encoding="utf-8")
@@ -67,6 +69,7 @@ def test_a_trained_gemma_with_ple_gives_one_text_in_all_three(corpus, tmp_path):
     assert tokenizer.decode(ids, skip_special_tokens=True) == prompt + text.decode()
 
 
+@pytest.mark.integration
 @needs_llama_cpp
 def test_llama_cpp_chats_as_we_do(make_model, make_tokenizer, tmp_path):
     source = make_model(make_tokenizer(roles=("human", "gpt")))
@@ -77,6 +80,7 @@ def test_llama_cpp_chats_as_we_do(make_model, make_tokenizer, tmp_path):
     assert greedy_bytes(ours, ours.tokenizer.encode_chat([("human", "the river")], "gpt"), 30) in text
 
 
+@pytest.mark.integration
 @needs_llama_cpp
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
 def test_llama_cpp_gives_our_ids(make_model, make_tokenizer, tmp_path, texts, kind):
@@ -89,6 +93,7 @@ def test_llama_cpp_gives_our_ids(make_model, make_tokenizer, tmp_path, texts, ki
     assert json.loads(ids.stdout) == [tokenizer.eod_id, *tokenizer.encode(text)]
 
 
+@pytest.mark.integration
 @needs_llama_cpp
 @pytest.mark.parametrize("settings", [{}, {"tied_head": False}, {"arch": "gemma", "ple": True}], ids=str)
 def test_no_export_writes_a_placeholder_though_the_model_would(make_model, make_tokenizer, tmp_path, settings):
