@@ -39,7 +39,7 @@ def quick_parts(request, monkeypatch):
     from helpers import run_in_this_process, ticking_clock
 
     real = {part for mark in request.node.iter_markers("real") for part in mark.args}
-    if "launcher" not in real and not any(map(request.node.get_closest_marker, ("integration", "slow", "gpu"))):
+    if "launcher" not in real and not any(map(request.node.get_closest_marker, ("slow", "gpu"))):
         monkeypatch.setattr("lm.launch.running.processes.run_in_worker", run_in_this_process)
         for module in "lm.train", "lm.launch.running.processes":
             monkeypatch.setattr(f"{module}.start_worker", lambda: None)

@@ -62,6 +62,7 @@ def test_a_monkeypatch_is_refused(small, monkeypatch):
 
 
 @pytest.mark.integration
+@pytest.mark.real("launcher")
 def test_ctrl_c_saves_and_raises(small):
     arguments = *small, "train.steps=100000"
     run = job_of(*arguments).folder

@@ -83,6 +83,7 @@ def test_stopped_and_killed_sweeps_end_as_one_left_alone(small):
 
 
 @pytest.mark.integration
+@pytest.mark.real("launcher")
 def test_a_killed_job_is_shown_and_tried_again_and_a_diverged_one_is_not(small, capsys):
     arguments = *small, "-m", "optim.lr=0.02,1e30,0.01", "train.steps=100"
     with as_soon_as(training_runs, kill_job), pytest.raises(SystemExit, match="1"):
@@ -153,6 +154,7 @@ def test_gpu_jobs_for_slurm_are_planned_without_a_gpu(small):
 
 
 @pytest.mark.integration
+@pytest.mark.real("launcher")
 def test_jobs_side_by_side_all_save_and_stop(small):
     interrupt = as_soon_as(lambda: len(training_runs()) == 2, lambda: os.kill(os.getpid(), signal.SIGINT))
     with interrupt, pytest.raises(SystemExit, match="130"):

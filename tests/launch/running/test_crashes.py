@@ -44,6 +44,7 @@ def early(model):
 
 
 @pytest.mark.integration
+@pytest.mark.real("launcher")
 def test_an_exit_without_a_result_is_a_crash_and_a_stop_is_none(small):
     Path("trouble.py").write_text(CALLBACK)
     words = *small, "seed=0,1,2,3", "callbacks.trouble._target_=trouble.Trouble"
@@ -56,6 +57,7 @@ def test_an_exit_without_a_result_is_a_crash_and_a_stop_is_none(small):
 
 
 @pytest.mark.integration
+@pytest.mark.real("launcher")
 def test_a_crash_before_the_manifest_counts_without_the_sweeps_record(small):
     Path("early.py").write_text(IDEA)
     with pytest.raises(lm.UserError, match="2 of 4 jobs failed"):

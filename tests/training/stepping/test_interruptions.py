@@ -46,6 +46,7 @@ def test_a_signal_saves_at_the_step_boundary_and_the_run_resumes_exactly(small, 
 
 
 @pytest.mark.integration
+@pytest.mark.real("launcher")
 def test_runs_killed_at_random_moments_end_as_the_uninterrupted_one(small):
     arguments = *small, *HARD, "train.save_every=2", "train.steps=90"
     whole, run, rng = train(*arguments, "run.name=whole"), job_of(*arguments).folder, random.Random(0)
