@@ -51,7 +51,7 @@ def swept_by_experiment(name):
 
 
 def shrunk(words, small):
-    """What the page gives is kept, but for its steps and seeds. The test's clock makes minutes short."""
+    """What the page gives is kept, but for its length and its seeds."""
     given = dict(word.split("=", 1) for word in words if "=" in word)
     if given.get("experiment", "").endswith("confirm.yaml"):  # it repeats a sweep that was shrunk
         return words
@@ -59,8 +59,12 @@ def shrunk(words, small):
     budgets = {*BUDGET_KEYS} & {*given, *swept_by_experiment(given.get("experiment"))}
     if budgets:
         smaller.pop("train.steps", None)
+    if "train.minutes" in budgets - given.keys():
+        smaller["train.minutes"] = "0.001,0.002"
     if "train.epochs" in budgets:
         smaller["data.max_tokens"] = "128"
+    if "train.minutes" in given:
+        smaller["train.minutes"] = "0.002"
     if "train.steps" in given:
         smaller["train.steps"] = ",".join(str(min(16, int(steps) // 10)) for steps in given["train.steps"].split(","))
     if "experiment" in given:
@@ -134,6 +138,8 @@ class Shell(ExitStack):
                 self.command(command)
             case ["python", "-m", "lm.train", *arguments]:
                 main(arguments)
+            case ["python", "-m", "json.tool", *_]:
+                subprocess.run([sys.executable, *words[1:]], check=True)
             case ["python", "-m", module, *arguments]:
                 self.monkeypatch.setattr("sys.argv", [module, *arguments, *SMALLER_BENCHMARKS.get(module, [])])
                 runpy.run_module(module, run_name="__main__")

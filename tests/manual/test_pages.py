@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, WORDS, runs_in, ticking_clock, train
+from helpers import SMALL, WORDS, runs_in, train
 from manual.blocks import MANUAL, ROOT, blocks_of, fixed_words
 from manual.shell import Shell
 
@@ -17,7 +17,9 @@ from lm import cli
 RUNNABLE = "sh", "python", "yaml"
 REASONS = {"needs a GPU", "needs a cluster", "needs Discord", "needs Ollama", "needs the network", "takes minutes"}
 # Samples and verdicts that only a run of the full size gives, by a part of their line.
-OF_THE_FULL_SIZE = {}
+OF_THE_FULL_SIZE = {
+    "data.md": ["What about war?", "To be prepared"],
+}
 
 
 def write_inputs(folder):
@@ -53,7 +55,6 @@ def follow(small, chat_run, tmp_path, monkeypatch, capsys):
 
     speeches = sotu.fileids()[-10:]
     monkeypatch.setattr(sotu, "fileids", lambda: speeches)
-    monkeypatch.setattr("lm.training.stepping.stopwatch.clock", ticking_clock(15))
     monkeypatch.setenv("LM_CACHE", str(tmp_path / "cache"))
     write_inputs(tmp_path)
 
@@ -66,7 +67,8 @@ def follow(small, chat_run, tmp_path, monkeypatch, capsys):
         printed = " ".join("".join(capsys.readouterr()).split())
         shown = [line for block in blocks if block.kind == "text" for line in block.content.splitlines()]
         fixed = [line for line in shown if not any(part in line for part in OF_THE_FULL_SIZE.get(page.name, ()))]
-        assert [words for words in fixed_words("\n".join(fixed)) if words not in printed] == [], printed
+        missing = [words for words in fixed_words("\n".join(fixed)) if words not in printed]
+        assert not missing, f"{missing} are not in: {printed}"
 
     return follow
 

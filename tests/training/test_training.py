@@ -124,7 +124,8 @@ def test_budgets(small):
 def test_a_finished_run_is_skipped_and_its_config_repeats_it(small, tmp_path, text_folder, capsys):
     shutil.copytree(text_folder, tmp_path / "ログ ${x} (1)")
     arguments = *small, "data.path=ログ ${x} (1)", "run.name=実験 ${y}"
-    first = train(*arguments)
+    main(list(arguments))
+    [first] = runs_in("runs/実験 ${y}")
     shown, written = capsys.readouterr(), (first.path / "result.json").stat().st_mtime_ns
     assert all(part in shown.out for part in ("bits per byte", "Sample:", "lm generate 'runs/実験 ${y}/", "Passes"))
     assert all(line.startswith("Warning: ") for line in shown.err.splitlines())
@@ -165,7 +166,7 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_tokenizer(trained_run, 
     assert start["val/bpb"] == pytest.approx(trained_run.result().val_bpb, rel=1e-6)
     assert f"Before fine-tuning: {start['val/bpb']:.4f}" in capsys.readouterr().out
     ruined = train(*arguments, "optim.lr=3", "optim.warmup=0")
-    assert ruined.result().best_val_bpb > ruined.metrics()[0]["val/bpb"]
+    assert ruined.result().val_bpb > ruined.result().best_val_bpb == ruined.metrics()[0]["val/bpb"]
     assert "Fine-tuning made the model worse" in capsys.readouterr().err
     assert tuned.manifest().tokenizer_fingerprint == trained_run.manifest().tokenizer_fingerprint
     with pytest.raises(SystemExit):

@@ -1,14 +1,13 @@
 """Finds the long passages that a text shares with training text, so that a score can leave them out.
 
-Training text is kept as hashes of its pieces: windows at even steps, whole lines, and each turn with the one before
-it. A long passage was seen if such pieces cover it, and a short document only if it is a copy. Spacing, speakers
+Training text is kept as hashes of its pieces: windows at even steps, whole lines, each turn with the one before it,
+and documents. A long passage was seen if such pieces cover it, and a document if it is a copy. Spacing, speakers
 and the case of ASCII letters make no difference, and neither does the tokenizer.
 """
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
@@ -17,9 +16,10 @@ from lm.data.tokenizers.base import Tokenizer
 
 # Lengths are in letters. A character of an Asian script counts as two, and white space as none.
 LONG_PASSAGE = 100  # about 20 English words; stock phrases are shorter
-WINDOW = 32
+WINDOW = 80
 STEP = 16
 SHORTEST_LINE = 20
+STOCK_CONTEXTS = 4  # a line or a turn that follows so many different ones is a stock phrase
 SCRAPS_BYTES = 200  # the edges of copied passages can leave this much, which is no text to score on
 DOCUMENT, TURN, LINE = _BREAKS = b"\0\1\n"
 _NO_LETTERS = bytes([*range(LINE), *range(LINE + 1, 0x21), *range(0xC0, 0x100)])  # the last start UTF-8 sequences
@@ -82,8 +82,10 @@ class Text:
 
     def hashes(self) -> np.ndarray:
         """All that is needed to recognise its passages later, sorted."""
-        pieces = chain(self._pieces(STEP), [self._short_documents()])
-        return np.unique(np.concatenate([hashes for _, _, hashes in pieces]))
+        lines, pairs, *windows = (hashes for _, _, hashes in self._pieces(STEP))
+        is_stock = _is_stock(self._between(self.turns)[2])
+        rare = lines[~_is_stock(lines)], pairs[~(is_stock & np.roll(is_stock, 1))]
+        return np.unique(np.concatenate([*rare, *windows, self._between(self.documents)[2]]))
 
     def without(self, *known: np.ndarray) -> Scored:
         """What is left to score, given the `hashes` of each text that was trained on."""
@@ -105,7 +107,7 @@ class Text:
         edges = np.union1d(np.flatnonzero(np.diff(covered)) + 1, self.documents)
         starts, ends = edges[:-1], edges[1:]
         is_long = covered[starts] & (ends - starts >= LONG_PASSAGE)
-        firsts, lasts, hashes = self._short_documents()
+        firsts, lasts, hashes = self._between(self.documents)
         is_copy = _among(hashes, known)
         starts = np.append(starts[is_long], firsts[is_copy])
         ends = np.append(ends[is_long], lasts[is_copy])
@@ -135,9 +137,8 @@ class Text:
                 hashes = (hashes ^ (hashes >> 32) ^ words[starts + offset]) * _MULTIPLIER
             yield starts, starts + WINDOW, hashes
 
-    def _short_documents(self) -> Pieces:
-        is_short = np.diff(self.documents) < LONG_PASSAGE
-        return self._hashed(self.documents[:-1][is_short], self.documents[1:][is_short])
+    def _between(self, edges: np.ndarray) -> Pieces:
+        return self._hashed(edges[:-1], edges[1:])
 
     def _hashed(self, starts: np.ndarray, ends: np.ndarray) -> Pieces:
         letters = memoryview(self.letters)
@@ -154,6 +155,13 @@ class Text:
         firsts = np.where(opens, ends, np.roll(ends, 1) * after_end_of_document)
         firsts[0] = 0
         return np.maximum(ends - 1, np.maximum.accumulate(firsts)).clip(max=len(self.letters) - 1)
+
+
+def _is_stock(hashes: np.ndarray) -> np.ndarray:
+    """Stock phrases in a new order are new text, as in chats that are made from templates."""
+    _, firsts = np.unique(hashes * _MULTIPLIER + np.roll(hashes, 1), return_index=True)
+    distinct, contexts = np.unique(hashes[firsts], return_counts=True)
+    return np.isin(hashes, distinct[contexts >= STOCK_CONTEXTS])
 
 
 def _among(hashes: np.ndarray, known: Sequence[np.ndarray]) -> np.ndarray:

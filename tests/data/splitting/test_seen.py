@@ -96,6 +96,16 @@ def test_shuffled_lines_and_rewrapped_capitals_are_found_and_stock_phrases_stay(
     assert scored_text(corpus) == fresh
 
 
+@pytest.mark.parametrize("as_chats", [False, True])
+def test_stock_phrases_in_a_new_order_are_scored_and_a_copy_of_them_is_not(write, as_chats):
+    rng = random.Random(0)
+    phrases = [written(OLD, 30, number) for number in range(30)]
+    texts = [rng.choices(phrases, k=60) for _ in range(61)]
+    rows = [chat(*text) if as_chats else {"text": "\n".join(text)} for text in texts]
+    data = DataConfig(path=write("a.jsonl", rows[1:]), val_path=write("b.jsonl", rows[:2]))
+    assert prepare(data, TOKENIZER).summary.left_out == pytest.approx(0.5, abs=0.15)
+
+
 def test_a_repeated_instruction_is_read_but_not_scored_and_a_short_answer_stays(write):
     instruction = written(OLD, 300)
     rows = [chat(f"{written(NEW, 60, number)} {instruction}", "YES") for number in range(40)]
