@@ -3,6 +3,7 @@
 import io
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -140,6 +141,9 @@ class Shell(ExitStack):
                 main(arguments)
             case ["python", "-m", "json.tool", *_]:
                 subprocess.run([sys.executable, *words[1:]], check=True)
+            case ["python", "-m", "benchmarks.commands", *flags, one, other]:
+                commands = (shlex.join([settings, *self.small]) for settings in (one, other))
+                subprocess.run([sys.executable, "-m", "benchmarks.commands", *flags, *commands], cwd=ROOT, check=True)
             case ["python", "-m", module, *arguments]:
                 self.monkeypatch.setattr("sys.argv", [module, *arguments, *SMALLER_BENCHMARKS.get(module, [])])
                 runpy.run_module(module, run_name="__main__")
