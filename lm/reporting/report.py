@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lm.data.summary import HIGH_OVERLAP
 from lm.errors import UserError, require, require_choice
 from lm.keys import Kind, within
 from lm.reporting.collecting.arms import (
@@ -249,6 +250,7 @@ class Report(Selection):
                 unscored=bool(arm.unscored),
                 edited=all(run.name in edited for run in arm.runs),
                 warms_up=any(run.warms_up for run in arm.runs),
+                scores_seen_text=any((run.manifest.overlap or 0) >= HIGH_OVERLAP for run in arm.runs),
                 unequal_text={
                     other for other, rival in self.arms.items() if any(map(read_unequal_text, arm.runs, rival.runs))
                 },

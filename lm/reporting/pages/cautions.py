@@ -29,7 +29,7 @@ def _overlap(report: Report) -> Iterator[str]:
     if overlap >= HIGH_OVERLAP:
         yield (
             f"{overlap:.0%} of the validation text also occurs in the training text. So the scores are too good, and "
-            "the verdicts favour whatever learns text by heart. Train the runs again: lm now leaves that text out."
+            "favour whatever learns text by heart. Train the runs again: lm now leaves that text out."
         )
     if any(run.manifest.unknown_past for run in report.runs):
         yield f"The scores may be too good: {UNKNOWN_PAST}."

@@ -91,10 +91,15 @@ def test_a_copy_from_a_seed_auto_sweep_is_a_seed_like_any_other(lab):
 @pytest.mark.parametrize(
     ("overlap", "shown", "cautions"), [(None, "not recorded", 0), (0.01, "1.0%", 0), (0.6, "60.0%", 1)]
 )
-def test_the_overlap_is_stated_and_a_large_one_is_a_caution(lab, overlap, shown, cautions):
+def test_the_overlap_is_stated_and_a_large_one_bars_a_verdict(lab, overlap, shown, cautions):
     lab.run(2.0, seed=3, overlap=None)  # an earlier lm's, on the same text
-    lab.sweep(PLE, lambda *_: 2, extra=lambda at: {"overlap": overlap if at["model.ple"] else None})
-    page = Page(analyse(lab.folder))
+    lab.sweep(
+        PLE,
+        lambda at, seed: 2 + seed / 100 - (0.1 + seed / 1000) * at["model.ple"],
+        extra=lambda at: {"overlap": overlap if at["model.ple"] else None},
+    )
+    page = Page(report := analyse(lab.folder))
+    assert [effect.verdict for effect in report.effects] == ["cannot tell" if cautions else "helps"]
     assert dict(page.tables["setup"].rows)["Overlap"].startswith(shown)
     assert [caution[:26] for caution in page.cautions] == ["60% of the validation text"] * cautions
 
