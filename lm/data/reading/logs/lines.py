@@ -42,6 +42,8 @@ IRC_SPEECH = (
 )
 IRC_NOTICE = re.compile(rf"{_STAMP}\s{{0,2}}(?:-!-|\*\*\*|-->\s\D|<--|--\t|\*\t|\* .*[@#])|--- |\*{{4}} |Session ")
 IRC_DAY = re.compile(r"(?:-|\*|#|Session )\D*(?<= )([A-Z][a-z]{2} [ \d]\d .{0,9}\d{4}|\d{4}-\d\d-\d\d)")
+# What was said with /me. Other clients than irssi and WeeChat write their own notices in the same way.
+IRC_ACTION = re.compile(r"^([^<*]{0,40}\d)(?:  \* |\t \*\t)(\S{1,40}) ")
 IRC_STYLES = re.compile(r"\x1b\[[\d;]{0,20}m|\x03(?:\d\d?(?:,\d\d?)?)?|[\x02\x0f\x11\x16\x1d-\x1f]")
 NAME_AND_COLON = rf"(?=\W?(?:\w{{3}},? )?\d){_STAMP}(?P<speaker>\w(?:[^\s:\[\]()<>]{{0,30}}+ ?){{0,3}}):\s"
 
@@ -95,7 +97,8 @@ def _whatsapp(lines: Iterable[str]) -> Entries:
         rest = re.sub(r"^\W{0,2}~\s", "", rest).rstrip()  # the sign of a name that is not among the contacts
         if head and not wording.WHATSAPP_NOTICE_LINE.match(without_marks(rest).replace("\xa0", " ")):
             # An iPhone puts a mark before whatever WhatsApp itself wrote. On Android one means nothing.
-            rest = without_marks(rest) if head["dash"] else rest
+            # Nor does it before a mention.
+            rest = without_marks(rest) if head["dash"] else rest.replace(": \u200e@", ": @", 1)
             rest = re.sub(r":(\s|$)", ": ", rest, count=1)
             yield number, whatsapp_entry(read_stamp(head[0]), rest, wording.WHATSAPP_MEDIA)
         elif rest:
@@ -194,7 +197,8 @@ def _is_discord(top: Sequence[str]) -> bool:
 def _line_log(lines: Iterable[str], heads: str) -> Entries:
     """A head without a speaker starts a notice."""
     day = ""
-    for number, head, rest in blocks((IRC_STYLES.sub("", line) for line in lines), re.compile(heads).match):
+    lines = (IRC_ACTION.sub(r"\1 <\2> /me ", IRC_STYLES.sub("", line)) for line in lines)
+    for number, head, rest in blocks(lines, re.compile(heads).match):
         if head and head["speaker"]:
             parts = head.groupdict("")
             time = parts.get("seconds") or parts["time"] + parts["half"]

@@ -51,8 +51,19 @@ def test_what_whatsapp_wrote_is_not_speech(read, write):
     others = "~\u202fBlue: IMG-1.jpg (file attached)\nOur tent", "Blue: At ten: sharp <This message was edited>"
     found = read(write("a.txt", whatsapp("01/03/2024, 10:00 -", *notices, *others)))
     assert found.turns == [("Blue", "Our tent <|attachment|>"), ("Blue", "At ten: sharp")]
-    marked = "Walks: \u200eViestit ovat salattuja.", "Red: \u200ekuva jätetty pois", "Red: Hei"
-    assert read(write("b.txt", whatsapp("[1.3.2025 klo 10.00.05]", *marked))).turns == [("Red", "Hei")]
+    marked = "Walks: \u200eViestit ovat salattuja.", "Red: \u200ekuva jätetty pois", "Red: \u200e@Blue hei"
+    assert read(write("b.txt", whatsapp("[1.3.2025 klo 10.00.05]", *marked))).turns == [("Red", "@Blue hei")]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "10:00 <red> Hi\n10:01  * blue waves\n10:02 -!- red has quit\n",
+        "2024-03-01 10:00:00\tred\tHi\n2024-03-01 10:01:00\t *\tblue waves\n2024-03-01 10:02:00\t<--\tred has quit\n",
+    ],
+)
+def test_an_action_on_irc_is_speech(read, write, log):
+    assert read(write("a.log", log)).turns == [("red", "Hi"), ("blue", "/me waves")]
 
 
 def test_a_chat_of_notices_alone_is_no_text_and_a_second_export_in_a_file_is_pointed_out(read, write, tmp_path):
