@@ -5,19 +5,23 @@ And what must hold for it to repeat a run from its config.
 
 import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from lm.config.composing.starting_model import LONGEST_CONTEXT
 from lm.config.sweep import RunSpec
 from lm.console import Remarks
+from lm.data.reading.sources import urls_in
 from lm.errors import UserError
 from lm.keys import as_typed, within
+from lm.privacy import without_credentials
 from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.storage.folder import RunFolder
 from lm.storage.identity import first_difference
 from lm.storage.model_folder import find_model
 from lm.storage.own_code import edited_ideas, find_copy
 from lm.storage.records import FILE
+from lm.storage.texts import corpus_of
 from lm.training.job import Job
 from lm.training.starting_model import check_start
 
@@ -82,11 +86,11 @@ def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
     if run := _run_behind(spec, "plugins"):
         keys = run.manifest().definitions.keys() & job.fingerprints.keys()
         _require_same_code(run, job, keys if _run_behind(spec, "optim.name") else keys - {"optim"})
-    text_keys = [key for key in job.settings if within(key, "data", "tokenizer") or key == "train.init_from"]
-    if not (run := _run_behind(spec, "data.path")) or len(set(map(spec.sources.get, text_keys))) > 1:
+    run = next(filter(None, (_run_behind(spec, key) for key in job.settings)), None)
+    if not run or _is_named_anew(run, spec, job, "data.path"):
         return
     manifest = run.manifest()
-    if manifest.data_fingerprint != job.data_fingerprint:
+    if manifest.data_fingerprint != job.data_fingerprint and _text_has_changed(run, spec, job):
         files = [f"{key}={as_typed(job.settings[key])}" for key in TEXT_FILES if job.settings[key]]
         raise UserError(
             f"{' or '.join(files) or 'The built-in text'} is not what {run.path} was trained on, and the run keeps "
@@ -94,6 +98,24 @@ def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
         )
     if (manifest.code_hash, manifest.precision) != (job.code_hash, job.hardware.precision):
         remarks.warn(f"{run.path} was trained with another lm, torch or precision, so the weights may differ.")
+
+
+def _is_named_anew(run: RunFolder, spec: RunSpec, job: Job, key: str) -> bool:
+    """A URL is given again because lm does not store it, which does not ask for another text."""
+    path = without_credentials(job.settings[key])
+    return not _run_behind(spec, key) and not (urls_in(path) and path == settings_of(run.config())[key])
+
+
+def _text_has_changed(run: RunFolder, spec: RunSpec, job: Job) -> bool:
+    """Other settings give other tokens too, so with those the text is read once more, as the run read it."""
+    keys = [key for key in job.settings if within(key, "data", "tokenizer") or key == "train.init_from"]
+    if len(set(map(spec.sources.get, keys))) == 1:
+        return True
+    if run.config()["data"]["val_path"] and _is_named_anew(run, spec, job, "data.val_path"):
+        return False
+    with suppress(UserError):  # the run may have lost its model
+        return corpus_of(run, find_model(run.path).tokenizer()).fingerprint != run.manifest().data_fingerprint
+    return False
 
 
 def _require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:

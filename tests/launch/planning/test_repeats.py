@@ -2,7 +2,10 @@
 
 import re
 import shutil
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from threading import Thread
 
 import pytest
 from helpers import runs_in, same_weights, train, weights_of
@@ -38,14 +41,29 @@ def test_a_changed_text_or_plug_in_is_refused_and_the_runs_own_copy_repeats_it(s
     [own_copy] = re.findall(r"plugins=\S+", str(refusal.value))
     assert repeat(run, "plugins=mine.py")[0].id != run.manifest().id
 
-    Path("text/0.txt").write_text("Another text under the same name.")
-    with pytest.raises(UserError, match=r"data\.path=\S+/text is not what .* was trained on"):
-        repeat(run, own_copy)
-    assert repeat(run, own_copy, "data.path=text")[0].id != run.manifest().id
     assert repeat(run, own_copy, "tokenizer.type=char")
+    Path("text/0.txt").write_text("Another text under the same name.")
+    for words in [], ["tokenizer.type=char"], ["data.val_fraction=0.2"]:
+        with pytest.raises(UserError, match=r"data\.path=\S+/text is not what .* was trained on"):
+            repeat(run, own_copy, *words)
+    assert repeat(run, own_copy, "data.path=text")[0].id != run.manifest().id
 
     main(["--config", str(run.path), "run.name=again", own_copy, f"data.path={text_folder}"])
     assert same_weights(run, *runs_in("runs/again"))
+
+
+def test_a_url_that_is_given_again_must_have_the_same_text(small, text_folder, monkeypatch):
+    shutil.copytree(text_folder, "served")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory="served")) as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"data.path=http://127.0.0.1:{server.server_port}/0.txt"
+        run = train(*small, url, "train.steps=2")
+        assert repeat(run, url)[0].id == run.manifest().id
+        Path("served/0.txt").write_text(Path("served/1.txt").read_text())
+        monkeypatch.setenv("LM_CACHE", str(Path("another cache").absolute()))
+        with pytest.raises(UserError, match=r"is not what .* was trained on"):
+            repeat(run, url)
+        server.shutdown()
 
 
 def test_other_starting_weights_are_refused(small, trained_run):
