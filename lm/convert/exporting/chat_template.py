@@ -11,11 +11,13 @@ from lm.inference.chat_roles import ChatRoles
 JINJA = Template("""\
 {%- set speakers = $speakers -%}
 {%- set turns = messages -%}
+{%- set dropped = $dropped -%}
+{%- set tools = none if 'system' in dropped else tools -%}
 {%- if tools and not (messages and messages[0]['role'] == 'system') -%}
   {%- set turns = [{'role': 'system', 'content': ''}] + messages -%}
 {%- endif -%}
 $preamble
-{%- for message in turns -%}
+{%- for message in turns if message['role'] not in dropped -%}
   {%- set said = namespace(text='') -%}
   {%- if message['content'] is string -%}
     {%- set said.text = message['content'] -%}
@@ -63,9 +65,7 @@ def jinja_template(
     stranger = _write(before) + "{{- message['role']" + unmarked + " -}}" + _write(after)
     if not tokenizer.spells_roles:
         message = _literal(f"This model has no such speaker. Choose from {', '.join(starts)}.")
-        refusal = "{{- raise_exception(" + message + ") -}}"
-        # llama.cpp tries these two on every template, and stops at an error.
-        stranger = _either("message['role'] in ['system', 'tool']", stranger, refusal)
+        stranger = "{{- raise_exception(" + message + ") -}}"
     trimmed = " | trim" if chat.trims else ""
     said = "{{- said.text" + unmarked + trimmed + " -}}" + _write(chat.end_of_turn)
     if marks_answers:
@@ -76,7 +76,8 @@ def jinja_template(
         preamble = _either("turns and turns[0]['role'] == 'system'", preamble, _write(chat.preamble(None)))
     said += _write(chat.gap)
     prompt = _write(starts["assistant"])
-    return JINJA.substitute(speakers=_literal(starts), preamble=preamble, stranger=stranger, said=said, prompt=prompt)
+    lists = {"speakers": _literal(starts), "dropped": _literal(_dropped(tokenizer))}
+    return JINJA.substitute(lists, preamble=preamble, stranger=stranger, said=said, prompt=prompt)
 
 
 def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]) -> str:
@@ -94,12 +95,20 @@ def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]
     tools = write("<tools>\n") + "{{ range $.Tools }}{{ json . }}" + write("\n") + "{{ end }}" + write("</tools>")
     default = "" if chat.default_system is None else write(chat.turn("system", chat.default_system))
     opening = write(chat.opening.removeprefix("".join(names[id] for id in tokenizer.prompt_start[:1])))
-    opening += when("not .System", when(".Tools", write(starts["system"]) + tools + end, default))
+    if "system" not in _dropped(tokenizer):
+        opening += when("not .System", when(".Tools", write(starts["system"]) + tools + end, default))
     start = "".join(when(f'eq .Role "{role}"', write(starts[role])) for role in ("system", "user", "assistant", "tool"))
     listed = when('and $.Tools (eq $turn 0) (eq .Role "system")', write("\n\n") + tools)
     call = when("or $call $message.Content", write("\n")) + OLLAMA_CALL
     turn = start + "{{ .Content }}" + listed + "{{ range $call, $_ := .ToolCalls }}" + call + "{{ end }}" + end
+    for role in _dropped(tokenizer):
+        turn = when(f'ne .Role "{role}"', turn)
     return opening + "{{ range $turn, $message := .Messages }}" + turn + "{{ end }}" + write(starts["assistant"])
+
+
+def _dropped(tokenizer: Tokenizer) -> list[str]:
+    """Chat programs send these to any model. As in lm serve, one that has seen none does not read them."""
+    return [role for role in ("system", "tool") if not (tokenizer.knows(role) or tokenizer.spells_roles)]
 
 
 def _chat_format(tokenizer: Tokenizer, names: Sequence[str], mark: str = "") -> ChatFormat:
@@ -115,7 +124,7 @@ def _chat_format(tokenizer: Tokenizer, names: Sequence[str], mark: str = "") -> 
 
 def _starts(tokenizer: Tokenizer, roles: ChatRoles, chat: ChatFormat) -> dict[str, str]:
     """Chat programs always say user and assistant, so those stand for whoever asks and answers in this model."""
-    others = {name: chat.start(name) for name in ("human", "gpt", "system") if tokenizer.knows(name)}
+    others = {name: chat.start(name) for name in ("human", "gpt", "system", "tool") if tokenizer.knows(name)}
     return others | chat.starts | {"user": chat.start(roles.asks), "assistant": chat.start(roles.answers)}
 
 

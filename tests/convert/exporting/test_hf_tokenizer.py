@@ -66,10 +66,10 @@ def test_chat_template_gives_our_ids(exported, make_tokenizer, texts, kind):
     roles = (*CHAT, "田中 さん", "{{ 1 }}%}'\"\\\n")
     ours = make_tokenizer(kind, roles)
     theirs = exported(ours)
-    turns = [(role, text) for role in (*roles, "system") for text in (*texts, *LOOKALIKES)]
-    messages = [{"role": role, "content": text} for role, text in turns]
-    for next_role in None, "assistant":
-        ids = theirs.apply_chat_template(messages, add_generation_prompt=bool(next_role))["input_ids"]
+    turns = [(role, text) for role in roles for text in (*texts, *LOOKALIKES)]
+    messages = [{"role": role, "content": text} for role, text in [("system", "Unread."), *turns, ("tool", "42")]]
+    for next_role, offered in (None, None), ("assistant", [{"type": "function"}]):
+        ids = theirs.apply_chat_template(messages, offered, add_generation_prompt=bool(next_role))["input_ids"]
         assert ids == [ours.eod_id, *ours.encode_chat(turns, next_role)]
 
 
