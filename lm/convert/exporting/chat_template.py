@@ -8,6 +8,7 @@ from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import ChatFormat, PublishedTokenizer
 from lm.inference.chat_roles import ChatRoles
 
+# A message is read before it is dropped. Otherwise llama.cpp would move its text into the next one.
 JINJA = Template("""\
 {%- set speakers = $speakers -%}
 {%- set turns = messages -%}
@@ -17,7 +18,7 @@ JINJA = Template("""\
   {%- set turns = [{'role': 'system', 'content': ''}] + messages -%}
 {%- endif -%}
 $preamble
-{%- for message in turns if message['role'] not in dropped -%}
+{%- for message in turns -%}
   {%- set said = namespace(text='') -%}
   {%- if message['content'] is string -%}
     {%- set said.text = message['content'] -%}
@@ -39,12 +40,14 @@ $preamble
     {%- set written = '{"name": ' + (call['name'] | tojson) + ', "arguments": ' + arguments + '}' -%}
     {%- set said.text = said.text + ('\\n' if said.text else '') + '<tool_call>\\n' + written + '\\n</tool_call>' -%}
   {%- endfor -%}
-  {%- if message['role'] in speakers -%}
-    {{- speakers[message['role']] -}}
-  {%- else -%}
-    $stranger
+  {%- if message['role'] not in dropped -%}
+    {%- if message['role'] in speakers -%}
+      {{- speakers[message['role']] -}}
+    {%- else -%}
+      $stranger
+    {%- endif -%}
+    $said
   {%- endif -%}
-  $said
 {%- endfor -%}
 {%- if add_generation_prompt -%}$prompt{%- endif -%}""")
 # Ollama finds the calls in a reply by this plain text.
