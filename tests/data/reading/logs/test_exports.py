@@ -22,7 +22,7 @@ RIGHT = {
     "telegram_account.json": (TURNS + TURNS[:2], "notices: 1"),
     "whatsapp_android.txt": (TURNS, "media, or empty: 1"),
     "whatsapp_export.zip": (TURNS, "notices: 1"),
-    "irc.log": ([(name.lower(), text.partition("\n")[0]) for name, text in TURNS], "notices: 3"),
+    "irc.log": ([*((name, text.partition("\n")[0]) for name, text in SLACK[:4]), ("tevin", "/me waves")], "notices: 2"),
     "line_ja.txt": ([("森川", "日曜は空いてる？"), ("春野", "午前なら\n大丈夫")], "notices: 1"),
     "slack_export": (SLACK, "notices: 1"),
     "slack_export/walks": (SLACK, "notices: 1"),
