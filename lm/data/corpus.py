@@ -246,7 +246,7 @@ def _prepare(
     def build(folder: Path) -> None:
         people = _known_people(earlier, existing)
         split = split_text(data, [READERS[edition](source, data, people) for source in sources], earlier)
-        tokenizer = _tokenizer_for(split, wanted, existing)
+        tokenizer = _tokenizer_for(split, wanted, existing, edition)
         _write(folder, split, tokenizer, edition, data, earlier, people)
         if key() != key_at_start:
             raise UserError(f"{sources[0].name} changed while it was being read. Run again, or train on a copy.")
@@ -263,7 +263,7 @@ def _known_people(earlier: History, tokenizer: Tokenizer | None) -> dict[str, st
     return pseudonyms | dict(entry.split("\t") for entry in earlier.people.tolist())
 
 
-def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | None) -> Tokenizer:
+def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | None, edition: int) -> Tokenizer:
     """It may add to the split's warnings."""
     symbols = SYMBOLS if split.has_placeholders else ()
     existing = existing and existing.with_symbols(symbols)
@@ -273,7 +273,7 @@ def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | 
     if existing:
         return existing
     with_placeholders = replace(wanted, symbols=[*wanted.symbols, *symbols])
-    tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, with_placeholders)
+    tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, with_placeholders, keeps_spaces=edition > 3)
     if tokenizer.vocab_size < wanted.vocab_size and wanted.type != "char":
         split.warnings.append(
             f"The text is too small for tokenizer.vocab_size={wanted.vocab_size}: "

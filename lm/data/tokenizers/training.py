@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from sentencepiece import SentencePieceTrainer
 
@@ -22,7 +23,9 @@ CHARACTER_COVERAGE = 0.9995
 UNLEARNABLE = re.compile("[\u2581\u2585\0]")
 
 
-def train_tokenizer(passages: Iterable[Passage], total_bytes: int, config: TokenizerConfig) -> SentencePieceTokenizer:
+def train_tokenizer(
+    passages: Iterable[Passage], total_bytes: int, config: TokenizerConfig, keeps_spaces: bool = True
+) -> SentencePieceTokenizer:
     sentences, roles = _sample(passages, min(1, SAMPLE_BYTES / total_bytes))
     controls = [END_OF_TURN, *map(role_piece, roles)] if roles else []
     symbols = list(dict.fromkeys(symbol.replace(" ", SPACE_MARK) for symbol in config.symbols))
@@ -42,16 +45,22 @@ def train_tokenizer(passages: Iterable[Passage], total_bytes: int, config: Token
     try:
         with progress("Training the tokenizer", 1):
             tokenizer = SentencePieceTokenizer(_train(sentences, config.type, size, controls, symbols))
+            # Where spaces are rare, as in Japanese, byte fallback would turn them into U+2581.
+            if keeps_spaces and tokenizer.decode(tokenizer.encode(" ")) != " ":
+                model = _train(sentences, config.type, size, controls, symbols, required_chars=SPACE_MARK)
+                tokenizer = SentencePieceTokenizer(model)
     except (RuntimeError, ValueError) as error:
         if sizes := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
-            raise too_small(int(sizes[1])) from error
+            raise too_small(int(sizes[1]) + 1) from error  # with room for the space
         raise UserError(f"No tokenizer can be trained ({error}). Check data.path and tokenizer.symbols.") from error
     if tokenizer.vocab_size > config.vocab_size:
         raise too_small(tokenizer.vocab_size)
     return tokenizer
 
 
-def _train(sentences: list[str], model_type: str, size: int, controls: list[str], symbols: list[str]) -> bytes:
+def _train(
+    sentences: list[str], model_type: str, size: int, controls: list[str], symbols: list[str], **options: Any
+) -> bytes:
     model = io.BytesIO()
     SentencePieceTrainer.train(
         sentence_iterator=iter(sentences or [" "]),  # it refuses to train on nothing
@@ -72,6 +81,7 @@ def _train(sentences: list[str], model_type: str, size: int, controls: list[str]
         remove_extra_whitespaces=False,
         add_dummy_prefix=False,
         unk_surface="",
+        **options,
     )
     return _with_coarse_scores(model.getvalue()) if model_type == "unigram" else model.getvalue()
 

@@ -103,9 +103,9 @@ def test_char_has_the_bytes_three_specials_and_every_character():
 @pytest.mark.parametrize("vocab_size", [1, 100, 300])
 def test_too_small_a_vocabulary_is_refused_with_a_size_that_works(type, vocab_size):
     text = "".join(map(chr, range(0x4E00, 0x4E00 + 100))) * 3
-    with pytest.raises(UserError, match=r"too small .* Set tokenizer\.vocab_size=359 or more"):
+    with pytest.raises(UserError, match=r"too small .* Set tokenizer\.vocab_size=360 or more"):
         train(text, type=type, vocab_size=vocab_size)
-    assert train(text, type=type, vocab_size=359).vocab_size == 359
+    assert train(text, type=type, vocab_size=360).vocab_size == 360
 
 
 def test_a_symbol_cannot_be_a_control_token():
@@ -138,3 +138,11 @@ def test_a_damaged_file_is_named(name, kind, content, write, tmp_path):
     write(name, content)
     with pytest.raises(UserError, match=f"{name} is not a usable"):
         load_tokenizer(tmp_path, kind)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
+@pytest.mark.parametrize("rare", ["", " "])
+def test_a_space_is_kept_though_the_training_text_has_next_to_none(kind, rare):
+    text = "今日は晴れです。明日は雨でしょう。\n" * 300 + f"雨{rare}です"
+    tokenizer = train_tokenizer([Passage(text)], len(text), TokenizerConfig(kind, 300))
+    assert tokenizer.decode(tokenizer.encode("雨 です")) == "雨 です"
