@@ -103,7 +103,7 @@ class TrainConfig:
     recompute: Annotated[bool, Kind.SPEED] = False
     log_every: Annotated[int, Kind.RECORDING] = 10
     eval_every: int | None = None  # None: four times a run, and at least every 1,000 steps
-    save_every: Annotated[int | None, Kind.RECORDING] = None  # beside the save after each validation
+    save_every: Annotated[int | None, Kind.RECORDING] = None  # beside the save before each validation
     save_minutes: Annotated[float, Kind.RECORDING] = 3.0
     init_from: Annotated[str | None, Kind.PATH | Kind.RUN | Kind.INDIRECT] = None
 
