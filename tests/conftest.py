@@ -19,6 +19,10 @@ def pytest_configure(config):
     os.environ["HF_MODULES_CACHE"] = modules.name
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the libraries are imported by now, and their objects all stay
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

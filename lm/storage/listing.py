@@ -67,6 +67,8 @@ def _read_row(run: RunFolder) -> Row:
         row |= _origin(run.manifest())
         row |= _settings(settings_of(run.config()))
         row |= _outcome(run.outcome())
+        if run.manifest().unknown_past and row["status"] == "finished":
+            row["note"] = " ".join(filter(None, [row["note"], "Its starting model may have seen this text."]))
     except DAMAGE as error:
         row |= {"status": "damaged", "note": without_credentials(str(error))}
     if row["release"] not in (None, __version__):

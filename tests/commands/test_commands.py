@@ -60,6 +60,7 @@ def test_tokens_are_banned_by_name_or_id(model):
         model.generate(temprature=0)
 
 
+@pytest.mark.integration
 def test_a_moved_model_loads_without_the_training_stack(trained_run, model, tmp_path):
     moved = shutil.copytree(trained_run.model, tmp_path / "moved")
     script = f"""import sys, lm

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import config_of, job_of, losses_of, random_ids, same_weights, small_model, train, weights_of
+from helpers import config_of, job_of, losses_of, random_ids, runs_in, same_weights, small_model, train, weights_of
 from transformers import AutoModelForCausalLM
 from wandb_files import read_offline_runs
 
@@ -129,7 +129,8 @@ def test_compiled_ideas_give_the_eager_loss_and_gradients(ideas):
 
 def test_a_model_runs_only_the_plugin_that_is_named(small, plugin, capsys):
     file = plugin("mine.py", gate=f"open('ran', 'w').close()\n{GATE}")
-    run, ids = train(*small, f"plugins={file}", "ideas.gate=true", "ideas.softcap=true"), [5, 6, 7]
+    main([*small, f"plugins={file}", "ideas.gate=true", "ideas.softcap=true"])
+    [run], ids = runs_in("runs/default"), [5, 6, 7]
     assert f"--plugin {file}" in capsys.readouterr().out
     assert (run.plugins / "mine.py").read_text() == file.read_text()
     Path("ran").unlink()

@@ -114,6 +114,7 @@ def test_a_dry_run_plans_for_a_device_that_is_not_there(small, capsys, words, de
     assert not Path("runs").exists()
 
 
+@pytest.mark.integration
 def test_a_dry_run_says_what_it_could_show_from_a_pilot_or_an_earlier_sweep(small, capsys):
     def least(*words, source="runs/earlier"):
         main(["-m", *small, "model.qk_norm=false,true", "run.dry=true", *words])

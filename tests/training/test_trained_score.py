@@ -86,7 +86,7 @@ def test_the_best_checkpoint_and_the_advice_follow_the_answers(run, masked, caps
         reply = model.chat([{"role": "user", "content": f"Paint {thing} 7 {colour}"}], temperature=0)
         assert "".join(reply) == f"{colour} 色."
     capsys.readouterr()
-    train(*masked)
+    main(list(masked))
     shown = capsys.readouterr()
     assert f"{result.val_bpb_trained:.4f} bits per byte on the trained tokens" in shown.out
     question, answer = painting(12, 12)[0]

@@ -35,7 +35,7 @@ def test_a_run_learns_and_leaves_its_folder(trained_run):
     assert result.best_val_bpb == min(row["val/bpb"] for row in rows if "val/bpb" in row)
     assert [row["step"] for row in rows if metrics.MAX_ATTENTION_LOGIT in row] == [15, 30, 45, 60]
     for name in "last", "best":
-        assert torch.load(trained_run.checkpoint(name), weights_only=True)["format_version"] == 2
+        assert torch.load(trained_run.checkpoint(name), weights_only=True)["format_version"] == 3
 
 
 def test_bits_per_byte_is_the_plain_formula(small, tmp_path):

@@ -1,8 +1,8 @@
 """From the values that won to a typed `Config`: OmegaConf converts them and resolves `${...}`."""
 
-import copy
 import functools
 import glob
+import pickle
 import re
 from dataclasses import replace
 from datetime import datetime
@@ -37,7 +37,7 @@ class Builder:
     def build(self, winners: Winners) -> Config:
         draft = self._draft(winners)
         try:
-            config: Any = OmegaConf.to_object(OmegaConf.merge(_blank(), draft))
+            config: Any = OmegaConf.to_object(OmegaConf.unsafe_merge(pickle.loads(_pickled_defaults()), draft))
         except OmegaConfBaseException as error:
             problem = f"{error.full_key} has no usable value ({str(error).splitlines()[0]}). Give it one."
             raise self._failure or UserError(problem) from error
@@ -68,7 +68,7 @@ class Builder:
         OmegaConf.register_new_resolver("round_up", round_up, replace=True)
         OmegaConf.register_new_resolver("d_ff_matching_ple", self._d_ff_matching_ple, replace=True)
         OmegaConf.register_new_resolver("fine_tuning_rate", self._fine_tuning_rate, replace=True)
-        draft = copy.deepcopy(_blank())
+        draft = pickle.loads(_pickled_defaults())
         if any(setting.is_budget for setting in winners.values()):
             draft.train.steps = None
         for key, setting in winners.items():
@@ -122,8 +122,9 @@ class Builder:
 
 
 @functools.cache
-def _blank() -> DictConfig:
-    return OmegaConf.structured(Config)
+def _pickled_defaults() -> bytes:
+    """Unpickling a config is several times as quick as making or copying one."""
+    return pickle.dumps(OmegaConf.structured(Config))
 
 
 def _data(root: DictConfig) -> DataConfig:

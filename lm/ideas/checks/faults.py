@@ -116,9 +116,10 @@ def unusable_votes(probe: Probe) -> str | None:
 
 def unusable_hook(probe: Probe) -> str | None:
     model = probe.model
-    if _around_the_model(probe) != _around_the_model(probe):
+    rounds = ROUNDS_WITH_CHANCE if model.hooks.batch else 1
+    if _around_the_model(probe, rounds) != _around_the_model(probe, rounds):
         return "edits the same batch differently each time. Keep what changes in a buffer, or go by context.progress."
-    batches = [probe.batch(seed) for seed in range(0, ROUNDS_WITH_CHANCE, 2)]
+    batches = [probe.batch(seed) for seed in range(0, rounds, 2)]
     if not any(batch.weights.any() for batch in batches):
         return "gives every token a weight of 0, so nothing would be learnt. Keep some of batch.weights."
     given_away = sum(((batch.inputs == batch.targets) * batch.weights).sum() for batch in batches)
@@ -247,7 +248,8 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
 
 def are_alike(one: Probe, other: Probe) -> bool:
     """Whether the two would train to the same result, bit for bit."""
-    if _weights(one) != _weights(other) or _around_the_model(one) != _around_the_model(other):
+    rounds = ROUNDS_WITH_CHANCE if one.model.hooks.batch or other.model.hooks.batch else 1
+    if _weights(one) != _weights(other) or _around_the_model(one, rounds) != _around_the_model(other, rounds):
         return False
     ids = one.ids(1)
     seeds = range(ROUNDS_WITH_CHANCE)  # which also stand for points of the run
@@ -271,9 +273,9 @@ def _weights(probe: Probe) -> list[str]:
     return sorted(repr((_checksum(weight), weight.requires_grad, how)) for weight, how in treatments.items())
 
 
-def _around_the_model(probe: Probe) -> list[object]:
+def _around_the_model(probe: Probe, rounds: int) -> list[object]:
     """The batches that it would train on, and how its weights would be averaged."""
-    batches = [[*map(_checksum, vars(probe.batch(seed)).values())] for seed in range(ROUNDS_WITH_CHANCE)]
+    batches = [[*map(_checksum, vars(probe.batch(seed)).values())] for seed in range(rounds)]
     return [batches, [probe.model.hooks.share(step, step / AVERAGED_STEPS) for step in range(2, AVERAGED_STEPS + 1)]]
 
 

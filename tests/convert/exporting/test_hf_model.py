@@ -113,6 +113,7 @@ def test_own_code_trains_on_labels(both):
     assert all(weight.grad.any() for weight in theirs.parameters())
 
 
+@pytest.mark.integration
 def test_the_cards_example_runs_without_lm(make_model, make_tokenizer, tmp_path):
     export(make_model(make_tokenizer(roles=("user", "assistant")), ple=True), "hf", tmp_path / "hf")
     card = MarkdownIt().parse((tmp_path / "hf" / "README.md").read_text(encoding="utf-8"))

@@ -11,6 +11,7 @@ from lm.cli import main as command
 from lm.train import main
 
 REAL = "model.d_model=72", "model.d_ff=192", "train.batch_size=1", "train.epochs=2", "train.log_every=100", "run.jobs=1"
+REAL += "optim=adamw", "data.max_tokens=1600", "hardware.precision=fp32"
 ASKED = "-m", "model.dropout=0,0.6", "seed=0,1"
 
 

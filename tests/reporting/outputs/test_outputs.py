@@ -56,6 +56,7 @@ def confirmation(folder):
     return OmegaConf.to_container(OmegaConf.load(folder / "confirm.yaml"), resolve=True)
 
 
+@pytest.mark.integration
 def test_the_command_writes_every_file_without_the_training_stack(lab):
     script = """
 import argparse, sys

@@ -100,6 +100,7 @@ def test_without_a_sweep_the_factors_are_config_keys(lab):
     assert config_names(build_workspace(lab.rates(record=False))) == {"arm", "seed", "model.qk_norm", "optim.lr"}
 
 
+@pytest.mark.integration
 def test_the_dashboard_is_saved_for_the_sweeps_runs(lab, server):
     lab.folder = lab.folder.with_name("it's lr=1 実験 🧪")
     done = dashboard(server, lab.toggles(seeds=[0]))
@@ -117,6 +118,7 @@ def test_the_dashboard_is_saved_for_the_sweeps_runs(lab, server):
 
 
 @pytest.mark.parametrize(("logged_in", "message"), [(False, "You are not logged in"), (True, "W&B did not save")])
+@pytest.mark.integration
 def test_a_dashboard_that_cannot_be_saved_gives_one_message(lab, server, logged_in, message):
     server.status = 401
     done = dashboard(server, lab.toggles(seeds=[0]), logged_in)
