@@ -18,6 +18,7 @@ from lm.data.masks import trained_in_validation, trained_tokens
 from lm.data.splitting.seen import Scored
 from lm.launch.measuring.rates import _score as trial_score
 from lm.storage.checkpoint import load_checkpoint
+from lm.train import main
 from lm.training.job import load_corpus, training_batches
 
 THINGS, COLOURS = ["lamp", "river", "wagon"], ["red", "green", "blue"]
