@@ -35,6 +35,7 @@ def fragment(model):
     router = block.attention.out
     model.norm.weight.data *= 2
 """
+QUICKER = "run.jobs=1", "model.n_layers=1", "train.steps=4", "train.eval_every=100", "data.val_fraction=0.03"
 SMALLER_BENCHMARKS = {
     "benchmarks.samples": ["--samples", "2"],
     "benchmarks/prepare.py": ["--megabytes", "0.05", "--formats", "txt"],
@@ -56,22 +57,26 @@ def shrunk(words, small):
     given = dict(word.split("=", 1) for word in words if "=" in word)
     if given.get("experiment", "").endswith("confirm.yaml"):  # it repeats a sweep that was shrunk
         return words
-    smaller = dict(word.split("=", 1) for word in small) | {"run.jobs": "1"} if "run.extend" not in given else {}
+    smaller = dict(word.split("=", 1) for word in (*small, *QUICKER)) if "run.extend" not in given else {}
     budgets = {*BUDGET_KEYS} & {*given, *swept_by_experiment(given.get("experiment"))}
     if budgets:
         smaller.pop("train.steps", None)
     if "train.minutes" in budgets - given.keys():
         smaller["train.minutes"] = "0.001,0.002"
     if "train.epochs" in budgets:
-        smaller["data.max_tokens"] = "128"
+        smaller["data.max_tokens"] = "64"
     if "train.minutes" in given:
         smaller["train.minutes"] = "0.002"
     if "train.steps" in given:
         smaller["train.steps"] = ",".join(str(min(16, int(steps) // 10)) for steps in given["train.steps"].split(","))
     if "experiment" in given:
-        smaller |= {"seed": "0", "train.eval_every": "100"}
+        smaller["seed"] = "0"
     elif given.get("seed") == "0,1,2":
         smaller["seed"] = "0,1"
+    if "model/arch" in given:  # llama.cpp needs two layers of gemma
+        smaller["model.n_layers"] = "2"
+    if given.get("experiment") == "depth":  # its arms differ in that alone
+        del smaller["model.n_layers"]
     if "train.init_from" in given:
         smaller = {key: value for key, value in smaller.items() if not within(key, "model", "tokenizer")}
     for key in {"data.path", "run.jobs", "hardware"} & given.keys():
@@ -120,9 +125,9 @@ class Shell(ExitStack):
             main([f"{file.parent.name}={file.stem}"])
         elif "@lm." in content:
             for name in Catalog([file]).ideas.keys() - Catalog([]).ideas.keys():
-                train(*self.small, f"plugins={file}", f"ideas.{name}=true", "run.root=tried")
+                train(*self.small, *QUICKER[1:], f"plugins={file}", f"ideas.{name}=true", "run.root=tried")
             for name in re.findall(r"@lm\.schedule.*\ndef (\w+)", content):
-                train(*self.small, f"plugins={file}", f"optim.schedule={name}", "run.root=tried")
+                train(*self.small, *QUICKER[1:], f"plugins={file}", f"optim.schedule={name}", "run.root=tried")
 
     def command(self, words):
         match words:

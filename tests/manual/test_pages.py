@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -16,9 +17,15 @@ from lm import cli
 
 RUNNABLE = "sh", "python", "yaml"
 REASONS = {"needs a GPU", "needs a cluster", "needs Discord", "needs Ollama", "needs the network", "takes minutes"}
-# Samples and verdicts that only a run of the full size gives, by a part of their line.
-OF_THE_FULL_SIZE = {
-    "data.md": ["What about war?", "To be prepared"],
+# What only a run of the full size on the page's own text prints: verdicts, quotations of that text, and samples.
+OF_THE_FULL_SIZE = re.compile(
+    r"\b(helps|hurts|better)\b[.,]?|a\.txt|What about war.*|To be prepared.*|Confirmed: .*|Rare passages:|× \".*"
+    r"|PROTP.*|Our national defense.*|What about taxes.*|Mean, I propose.*|Of course, we make.*"
+)
+# The sweeps that a page takes for granted.
+EARLIER_SWEEPS = {
+    "runs.md": ["run.name=ple model.ple=false,true model.qk_norm=false,true seed=0 optim.lr=0.1 train.steps=160"],
+    "reports.md": [f"run.name={name} ideas.input_noise=false,true seed=0" for name in ("short", "long")],
 }
 
 
@@ -29,7 +36,8 @@ def write_inputs(folder):
     def said():
         return " ".join(map(rng.choice, WORDS)) + f" {rng.randrange(1000)}."
 
-    turns = ([("user", said()), ("assistant", said())] for _ in range(150))
+    passage = " ".join(said() for _ in range(9))  # as in real text, some of the validation text was trained on
+    turns = ([("user", said()), ("assistant", said() + passage * (number % 8 == 0))] for number in range(150))
     rows = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
     lines = ["13/01/2024, 09:00 - Red added Blue", "13/01/2024, 09:01 - Red: See https://example.com/map"]
@@ -61,13 +69,14 @@ def follow(small, chat_run, tmp_path, monkeypatch, capsys):
     def follow(page):
         blocks = [block for block in blocks_of(page) if not block.why_not_run]
         with Shell(small, chat_run.path, monkeypatch) as shell:
+            for words in EARLIER_SWEEPS.get(page.name, ()):
+                lm.sweep(*words.split())
             for block in blocks:
                 if block.kind in RUNNABLE:
                     shell.follow(block)
         printed = " ".join("".join(capsys.readouterr()).split())
-        shown = [line for block in blocks if block.kind == "text" for line in block.content.splitlines()]
-        fixed = [line for line in shown if not any(part in line for part in OF_THE_FULL_SIZE.get(page.name, ()))]
-        missing = [words for words in fixed_words("\n".join(fixed)) if words not in printed]
+        shown = "\n".join(block.content for block in blocks if block.kind == "text")
+        missing = [words for words in fixed_words(OF_THE_FULL_SIZE.sub("...", shown)) if words not in printed]
         assert not missing, f"{missing} are not in: {printed}"
 
     return follow

@@ -55,7 +55,9 @@ def test_llama_cpp_gives_our_greedy_text(make_model, tmp_path, settings):
 @needs_llama_cpp
 def test_a_trained_gemma_with_ple_gives_one_text_in_all_three(corpus, tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(corpus[:2] * 40), encoding="utf-8")
+    (tmp_path / "val.txt").write_text("The state of a river is new.", encoding="utf-8")
     gemma = "model/arch=gemma", "model.ple=true", "model.context=32", "train.steps=40", "train.log_every=40"
+    gemma += f"data.val_path={tmp_path / 'val.txt'}", "train.eval_every=40"
     run, prompt = train(*SMALL, *gemma, f"data.path={tmp_path / 'text.txt'}", f"run.root={tmp_path}").path, "The state"
     for form in "hf", "gguf":
         export(run, form, tmp_path / form)
