@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from lm.data.speakers import usual_name
 from lm.errors import UserError
 from lm.files import make_output_folder, write_json, write_text
+from lm.privacy import without_credentials
 from lm.storage import bounded_yaml
 from lm.storage.records import Damaged, Failure, Manifest, Record, Result, read_record
 from lm.storage.stored_config import as_stored, following_its_run
@@ -33,6 +34,8 @@ Status = Literal["finished", "diverged", "failed", "unfinished"]
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The files of one run. `lm runs` and the report both read a run through this."""
+
     path: Path
 
     @property
@@ -49,7 +52,7 @@ class RunFolder:
         return self.path / "plugins"
 
     def plugin_copy(self, number: int, plugin: str) -> Path | None:
-        """Of the file or module that is at that place in the run's `plugins`."""
+        """Find the copy of the file or module that is at that place in the run's `plugins`."""
         path = Path(plugin)
         is_file = "/" in plugin or path.suffix == ".py"
         names = [*path.parent.parts, path.stem.replace(".", "_")] if is_file else plugin.split(".")
@@ -65,11 +68,11 @@ class RunFolder:
 
     def has_result(self) -> bool:
         with suppress(Damaged):
-            return (self.path / "result.json").is_file() and bool(self.result())
+            return bool(self.result())
         return False
 
     def has_model(self) -> bool:
-        """Whole, as far as that shows without loading it."""
+        """Tell whether its model is whole, as far as that shows without loading it."""
         with suppress(OSError, ValueError, SafetensorError), safe_open(self.model / "model.safetensors", "numpy"):
             json.loads((self.model / "config.json").read_bytes())
             return any(file.stat().st_size for file in self.model.glob("*tokenizer*"))
@@ -100,7 +103,7 @@ class RunFolder:
             yield
 
     def config(self) -> dict[str, Any]:
-        """With every key, and with paths that follow a moved project."""
+        """Read its config, with every key, and with paths that follow a moved project."""
         path = self.path / "config.yaml"
         try:
             config = _parse(path.read_bytes())
@@ -123,17 +126,19 @@ class RunFolder:
         write_text(self.path / "config.yaml", yaml.safe_dump(seed_last, sort_keys=False, allow_unicode=True))
 
     def manifest(self) -> Manifest:
-        return self._read("manifest.json", Manifest, START_OVER)
+        """Read it without any credential that an earlier lm stored in its command."""
+        manifest = self._read("manifest.json", Manifest, START_OVER)
+        return replace(manifest, command=without_credentials(manifest.command))
 
     def result(self) -> Result:
         resuming = f"Make it again with run.resume={shlex.quote(str(self.path))}"
-        cure = resuming if self.checkpoint("last").is_file() else START_OVER
-        return self._read("result.json", Result, cure)
+        hint = resuming if self.checkpoint("last").is_file() else START_OVER
+        return self._read("result.json", Result, hint)
 
     def failure(self) -> Failure | None:
-        """None also where the file is damaged: another try finds the failure again."""
+        """Read why it failed. A damaged file gives None, since another try finds the failure again."""
         with suppress(Damaged):
-            return self._failure() if (self.path / "failure.json").is_file() else None
+            return self._failure()
         return None
 
     def crashed(self) -> bool:
@@ -144,10 +149,13 @@ class RunFolder:
         """How the run ended. Unlike `status`, this passes over no damage."""
         if (self.path / "result.json").is_file():
             return self.result()
-        return self._failure() if (self.path / "failure.json").is_file() else None
+        return self._failure()
 
-    def _failure(self) -> Failure:
-        return self._read("failure.json", Failure, "Repeat the run's command, which tries it again.")
+    def _failure(self) -> Failure | None:
+        if not (self.path / "failure.json").is_file():
+            return None
+        failure = self._read("failure.json", Failure, "Repeat the run's command, which tries it again.")
+        return replace(failure, message=without_credentials(failure.message))
 
     def write(self, record: Manifest | Result | Failure) -> None:
         name = f"{type(record).__name__.lower()}.json"
@@ -182,12 +190,12 @@ class RunFolder:
     def write_metrics(self, rows: list[dict[str, float]]) -> None:
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
-    def _read(self, name: str, kind: type[Record], cure: str) -> Record:
-        return read_record(self.path / name, FORMAT_VERSIONS[name], kind, cure)
+    def _read(self, name: str, kind: type[Record], hint: str) -> Record:
+        return read_record(self.path / name, FORMAT_VERSIONS[name], kind, hint)
 
 
 def _parse(text: bytes) -> Any:
-    """Section by section, since runs have most of those in common. The result is shared, so it must not be changed."""
+    """Parse by section, since runs have most of those in common. The result is shared, and must not be changed."""
     with suppress(yaml.YAMLError, AttributeError):  # such as an alias to another section
         sections = map(_parse_section, re.split(rb"(?<=\n)(?=[a-z])", text))
         return {key: value for section in sections for key, value in section.items()}
@@ -200,7 +208,7 @@ def _parse_section(text: bytes) -> Any:
 
 
 def run_folders(folder: Path, also: str = "") -> Iterator[Path]:
-    """At any depth, but not in hidden folders. `also` names one more file that marks a run."""
+    """Find the runs at any depth, but not in hidden folders. `also` names one more file that marks a run."""
     visited = set()
     for parent, children, files in os.walk(folder, followlinks=True):
         path = Path(parent)

@@ -20,7 +20,7 @@ from lm.privacy import without_credentials
 from lm.schema import BUDGET_KEYS, MARKS, PATH_KEYS, Settings, settings_of
 from lm.storage.arm_id import ARM
 from lm.storage.folder import DAMAGE, GROUPS, RunFolder, masking, run_folders
-from lm.storage.records import Failure, Manifest, Result
+from lm.storage.records import Failure, Result
 
 CHOICES = *GROUPS, ARM
 RESULTS = tuple(part.name for part in fields(Result) if part.type in (int, int | None, float, float | None, bool))
@@ -47,7 +47,7 @@ def is_switch(key: str) -> bool:
 
 
 def list_runs(folder: Path) -> list[Row]:
-    """Text by text, the best first."""
+    """List the runs by validation text, with the best of each text first."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the folder that holds the runs.")
     return in_order(rows_below(folder), "score")
@@ -58,35 +58,33 @@ def rows_below(folder: Path) -> list[Row]:
 
 
 def _read_row(run: RunFolder) -> Row:
-    """With as much as can be read."""
+    """Read as much of a run as is undamaged."""
     row = Row(dict.fromkeys(FIELDS), folder=str(run.path))
+    notes = []
     try:
-        if not (run.path / "manifest.json").exists() and (failure := run.failure()):  # it failed before it began
+        if not (run.path / "manifest.json").exists() and (failure := run.failure()):  # It failed before it began.
             row |= _outcome(failure)
             return row
-        row |= _origin(run.manifest())
+        manifest = run.manifest()
+        row |= {
+            "text": manifest.val_fingerprint[:12],
+            "date": datetime.fromisoformat(manifest.created).astimezone().strftime("%Y-%m-%d %H:%M:%S"),
+            "release": manifest.packages.get("lm"),
+            "code_hash": manifest.code_hash,
+            "command": manifest.command,
+            ARM: manifest.arm,
+            **manifest.choices,
+            **{f"code.{name}": fingerprint for name, fingerprint in manifest.definitions.items()},
+        }
         row |= _settings(settings_of(run.config()))
         row |= _outcome(run.outcome())
-        if run.manifest().unknown_past and row["status"] == "finished":
-            row["note"] = " ".join(filter(None, [row["note"], "Its starting model may have seen this text."]))
+        if manifest.unknown_past and row["status"] == "finished":
+            notes.append("Its starting model may have seen this text.")
     except DAMAGE as error:
         row |= {"status": "damaged", "note": without_credentials(str(error))}
-    if row["release"] not in (None, __version__):
-        row["note"] = " ".join(filter(None, [f"Made by lm {row['release']}.", row["note"]]))
+    made_by = row["release"] not in (None, __version__) and f"Made by lm {row['release']}."
+    row["note"] = " ".join(filter(None, [made_by, row["note"], *notes])) or None
     return row
-
-
-def _origin(manifest: Manifest) -> dict[str, Any]:
-    return {
-        "text": manifest.val_fingerprint[:12],
-        "date": datetime.fromisoformat(manifest.created).astimezone().strftime("%Y-%m-%d %H:%M:%S"),
-        "release": manifest.packages.get("lm"),
-        "code_hash": manifest.code_hash,
-        "command": without_credentials(manifest.command),
-        ARM: manifest.arm,
-        **manifest.choices,
-        **{f"code.{name}": fingerprint for name, fingerprint in manifest.definitions.items()},
-    }
 
 
 def _settings(settings: Settings) -> dict[str, Any]:
@@ -100,7 +98,7 @@ def _outcome(outcome: Result | Failure | None) -> dict[str, Any]:
     if outcome is None:
         return {"status": "unfinished"}
     if isinstance(outcome, Failure):
-        return {"status": "diverged" if outcome.diverged else "failed", "note": without_credentials(outcome.message)}
+        return {"status": "diverged" if outcome.diverged else "failed", "note": outcome.message}
     numbers = {name: getattr(outcome, name) for name in RESULTS} | {"score": outcome.scores().final}
     finite = {name: number for name, number in numbers.items() if number is None or math.isfinite(number)}
     row = finite | {"status": "finished" if "score" in finite else "diverged"}
@@ -122,7 +120,7 @@ def require_key(key: str, flag: str, rows: Iterable[Row]) -> None:
 
 
 def in_order(rows: Sequence[Row], key: str, reverse: bool = False) -> list[Row]:
-    """Those that lack the key come last. Scores are ranked only within a text, and the commonest text comes first."""
+    """Sort the rows; those without the key come last. Scores are ranked within a text, the commonest text first."""
 
     def place(row: Row) -> tuple[bool, Any]:
         return (False, row[key]) if isinstance(row[key], int | float) else (True, as_typed(row[key]))
@@ -137,7 +135,7 @@ def in_order(rows: Sequence[Row], key: str, reverse: bool = False) -> list[Row]:
 
 @dataclass(frozen=True)
 class Condition:
-    """One --where."""
+    """The filter that one --where gives."""
 
     key: str
     sign: str
@@ -159,13 +157,12 @@ class Condition:
         if self.key == "date" and value:
             value = value[: len(self.wanted)]  # a day stands for all its hours
         if self.sign not in ORDERS:
-            return any(self._is(value, one) for one in (self.wanted, *self._alternatives())) != (self.sign == "!=")
+            alternatives = [] if self.wanted.startswith("[") else self.wanted.split(",")
+            matches = any(self._is(value, one) for one in (self.wanted, *alternatives))
+            return not matches if self.sign == "!=" else matches
         if self.key == "date":
             return bool(value) and ORDERS[self.sign](value, self.wanted)
         return isinstance(value, int | float) and ORDERS[self.sign](value, float(self.wanted))
-
-    def _alternatives(self) -> list[str]:
-        return [] if self.wanted.startswith("[") else self.wanted.split(",")
 
     def _is(self, value: Any, wanted: str) -> bool:
         if isinstance(value, bool | None):

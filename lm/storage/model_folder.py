@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import safetensors.torch
 import torch
+from pydantic import Field, PlainValidator
 from torch import Tensor
 
 from lm.console import warn
@@ -29,7 +30,8 @@ from lm.plugins.loading import files_read
 from lm.storage.checkpoint import load_checkpoint
 from lm.storage.choosing import one_run
 from lm.storage.folder import RunFolder
-from lm.storage.own_code import IDEA_KEYS, describe_ideas, edited_ideas, find_ideas
+from lm.storage.own_code import Stored, describe_ideas, edited_ideas, find_ideas
+from lm.storage.records import validated
 
 FORMAT_VERSION = 4
 
@@ -55,7 +57,7 @@ def describe_model(
 def save_model(
     folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any], ideas: Ideas = NO_IDEAS
 ) -> None:
-    """Replace `folder`."""
+    """Write the model folder, in place of any that is there."""
     # Copies, since an idea may use one weight in two places.
     weights = {name: weight.cpu().contiguous().clone() for name, weight in model.state_dict().items()}
     content = safetensors.torch.save(weights)
@@ -64,17 +66,27 @@ def save_model(
         (draft / "model.safetensors").write_bytes(content)
 
 
+def _model_config(settings: Any) -> ModelConfig:
+    """Refuse a key of a newer lm, which pydantic would pass over."""
+    try:
+        return ModelConfig(**settings).explicit()
+    except TypeError as error:
+        raise ValueError(error) from error
+
+
 @dataclass(frozen=True)
 class StoredModel:
+    """A model on disk: the path of its weights, and its config.json."""
+
     weights: Path  # model.safetensors, or a checkpoint
-    config: ModelConfig
+    config: Annotated[ModelConfig, Field(alias="model"), PlainValidator(_model_config)]
     vocab_size: int
-    tokenizer_kind: str
+    tokenizer_kind: Annotated[str, Field(alias="tokenizer")]
     provenance: dict[str, Any]
-    ideas: dict[str, dict[str, Any]]
+    ideas: Stored
     ideas_seed: int
     cacheable: bool
-    checksum: str | None  # lm 0.1 and 0.2 stored none
+    weights_sha256: str | None = None  # lm 0.1 and 0.2 stored none
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.weights.parent, self.tokenizer_kind)
@@ -84,7 +96,7 @@ class StoredModel:
 
     @property
     def run(self) -> RunFolder | None:
-        """The one that it lies in."""
+        """The run that it lies in, if any."""
         run = RunFolder(self.weights.absolute().parents[1])
         return run if run.exists() else None
 
@@ -96,7 +108,7 @@ class StoredModel:
         return Cast(noted.get("roles", []), noted.get("masked_roles", []), noted.get("roles_ranked", False))
 
     def find_ideas(self, plugins: Sequence[str | Path] = ()) -> Ideas:
-        """Among lm's own, the running script's and `plugins`. Never among the files beside the model."""
+        """Look among lm's ideas, the running script's and `plugins`, and never in the files beside the model."""
         return find_ideas(self.ideas, self.ideas_seed, plugins, RunFolder(self.weights.parent.parent))
 
     @contextmanager
@@ -113,22 +125,22 @@ class StoredModel:
             raise self._damage("is missing, damaged or another model's") from error
 
     def require_finite(self, model: Transformer) -> None:
-        """Once it has the weights. An idea's buffer, such as a mask, may hold an infinity."""
+        """Check the loaded parameters. An idea's buffer, such as a mask, may hold an infinity."""
         for name, weight in model.named_parameters():
             if not weight.isfinite().all():
                 raise self._damage(f"is damaged: {name} holds a number that is not finite")
 
     def _checked_weights(self) -> dict[str, Tensor]:
         weights = safetensors.torch.load_file(self.weights)
-        if self.checksum and file_digest(self.weights) != self.checksum:
+        if self.weights_sha256 and file_digest(self.weights) != self.weights_sha256:
             raise self._damage("is damaged or another model's: its checksum is not the one in config.json")
         return weights
 
     def _damage(self, what: str) -> UserError:
         run = RunFolder(self.weights.parent.parent)
         can_mend = self.weights.parent == run.model and run.checkpoint("last").is_file()
-        cure = f"Delete {run.model} and make it again with {_resume(run)}" if can_mend else "Restore it from a copy."
-        return UserError(f"{self.weights} {what}. {cure}")
+        hint = f"Delete {run.model} and make it again with {_resume(run)}" if can_mend else "Restore it from a copy."
+        return UserError(f"{self.weights} {what}. {hint}")
 
     def load(self, device: str = "cpu", ideas: Ideas | None = None) -> tuple[Transformer, Tokenizer]:
         try:
@@ -159,45 +171,23 @@ class StoredModel:
 
 
 def find_model(path: str | Path) -> StoredModel:
-    """From a run, a model folder or a run's checkpoint."""
+    """Find the model of a run, a model folder or a run's checkpoint."""
     path = one_run(path)
     run = RunFolder(path)
     for weights in [path] if path.suffix == ".ckpt" else [folder / "model.safetensors" for folder in (run.model, path)]:
-        if weights.with_name("config.json").is_file():
-            return _read_settings(weights)
+        if (file := weights.with_name("config.json")).is_file():
+            settings = read_json(file, FORMAT_VERSION) | {"weights": weights}
+            if not settings.get("ideas"):
+                settings |= {"ideas": {}, "ideas_seed": 0, "cacheable": True}
+            return validated(StoredModel, settings, file, "Restore it, or upgrade lm if it is from a newer lm.")
     if path.suffix == ".ckpt" and path.is_file():
         raise UserError(f"{path.with_name('config.json')} is missing, and {path.name} needs it. Restore it.")
     if run.exists():
         last = run.checkpoint("last")
-        cure = f"Use {last}, or finish it with {_resume(run)}" if last.exists() else "Repeat its command."
-        raise UserError(f"{path} has no model yet: the run is {run.status()}. {cure}")
+        hint = f"Use {last}, or finish it with {_resume(run)}" if last.exists() else "Repeat its command."
+        raise UserError(f"{path} has no model yet: the run is {run.status()}. {hint}")
     raise UserError(f"{path} is not a run or a model folder. Check the path: `lm runs` lists the runs.")
 
 
 def _resume(run: RunFolder) -> str:
     return "python -m lm.train " + shlex.quote(f"run.resume={run.path}")
-
-
-def _read_settings(weights: Path) -> StoredModel:
-    path = weights.with_name("config.json")
-    settings = read_json(path, FORMAT_VERSION)
-    try:
-        config = ModelConfig(**settings["model"]).explicit()
-        ideas = {name: {key: idea[key] for key in IDEA_KEYS} for name, idea in dict(settings.get("ideas", {})).items()}
-        for idea in ideas.values():
-            idea["options"] = dict(idea["options"])
-        return StoredModel(
-            weights=weights,
-            config=config,
-            vocab_size=settings["vocab_size"],
-            tokenizer_kind=settings["tokenizer"],
-            provenance=settings["provenance"],
-            ideas=ideas,
-            ideas_seed=settings["ideas_seed"] if ideas else 0,
-            cacheable=settings["cacheable"] if ideas else True,
-            checksum=settings.get("weights_sha256"),
-        )
-    except UserError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is damaged, or from a newer lm ({error}). Restore it, or upgrade lm.") from error

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic needs this one.
+
 from lm.console import warn
 from lm.errors import UserError
 from lm.files import write_text
@@ -12,12 +14,21 @@ from lm.ideas.chosen import Choice, Ideas
 from lm.plugins.catalog import Catalog, Definition, built_in_idea
 from lm.storage.folder import RunFolder
 
-IDEA_KEYS = "options", "built_in", "fingerprint", "plugin"
-Stored = Mapping[str, Mapping[str, Any]]
+
+class StoredIdea(TypedDict):
+    """An idea, as a model folder names it."""
+
+    options: dict[str, Any]
+    built_in: bool
+    fingerprint: str
+    plugin: str  # It is the file's name alone, since a model folder gets passed on.
+
+
+Stored = Mapping[str, StoredIdea]
 
 
 def keep_copies(run: RunFolder, definitions: Iterable[Definition]) -> list[str]:
-    """Returns the `plugins` that repeat the run: as they were given, or the copy where the code had no file."""
+    """Copy the code into the run, and return the `plugins` that repeat it: the copy, where code had no file."""
     written: dict[Path, str] = {}
     plugins = []
     for number, (code, plugin) in enumerate({own.code: own.plugin for own in definitions if not own.built_in}.items()):
@@ -35,8 +46,7 @@ def find_copy(run: RunFolder, name: str) -> Path | None:
     return next((file for file in sorted(run.plugins.rglob("*.py")) if file.as_posix().endswith(f"/{name}")), None)
 
 
-def describe_ideas(ideas: Ideas) -> dict[str, dict[str, Any]]:
-    """A plug-in by its file's name alone: a model folder gets passed on."""
+def describe_ideas(ideas: Ideas) -> Stored:
     return {
         name: {
             "options": choice.options,
@@ -72,10 +82,8 @@ def edited_ideas(stored: Stored, ideas: Ideas) -> list[str]:
     return [name for name in own.keys() & stored.keys() if own[name].fingerprint != stored[name]["fingerprint"]]
 
 
-def _about_the_copy(run: RunFolder, idea: Mapping[str, Any]) -> str:
-    copy = find_copy(run, str(idea["plugin"]))
-    return (
-        f" The run keeps the code that it was trained with, for you to read and use: {shlex.quote(str(copy))}"
-        if copy
-        else ""
-    )
+def _about_the_copy(run: RunFolder, idea: StoredIdea) -> str:
+    copy = find_copy(run, idea["plugin"])
+    if not copy:
+        return ""
+    return f" The run keeps the code that it was trained with, for you to read and use: {shlex.quote(str(copy))}"

@@ -1,19 +1,17 @@
 """A run's manifest, result and failure. They are read back into these types, so damage is found at the file."""
 
+import functools
+import json
 import math
 import zlib
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import UnionType
-from typing import Any, NamedTuple, TypeVar, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from lm.console import explain
 from lm.errors import Diverged, Interrupted, UserError
-from lm.files import check_version, read_json
-from lm.storage.arm_id import ArmId
+from lm.files import check_version
 
-ANY_VERSION = 2**63
 OVERFIT_SHARE = 0.01
 OVERFIT_BITS = 0.005  # near a score of 0, a share alone would be noise
 FILE = "file "  # among a manifest's definitions, this and a name stand for a file that the user's code reads
@@ -26,12 +24,26 @@ Record = TypeVar("Record")
 
 
 class Damaged(UserError):
-    """A file that cannot be used. One from a newer lm is sound, and is not this."""
+    """A stored file cannot be used. One from a newer lm is sound, and does not raise this."""
+
+
+# An "arm" is as the user wrote it. A "rung" is the baseline at a multiple of its budget. A "trial" tries a setting
+# for a search. A "proxy" is scaled down. A "confirmation" repeats a comparison on fresh seeds and unused text.
+Role = Literal["arm", "rung", "trial", "proxy", "confirmation"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Why a run was made, and how it differs from the run that it was derived from."""
+
+    role: Role = "arm"
+    overrides: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    budget_multiple: float | None = None  # of a rung
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Where a run came from."""
+    """The provenance of a run: its command, code, data and hardware."""
 
     id: str  # the hash that ends the folder's name
     created: str  # ISO 8601, UTC
@@ -59,6 +71,7 @@ class Manifest:
     start_digest: str | None = None  # of the stored weights that it started from
     left_out: float = 0.0  # the share of the validation text that was trained on, and is not scored
     unknown_past: bool = False  # whether lm did not know all that the starting model was trained on
+    variant: Variant | None = None  # how lm derived it; None for a run as the user wrote it, and before lm 0.4
 
     @property
     def wandb_id(self) -> str:
@@ -67,6 +80,8 @@ class Manifest:
 
 
 class Scores(NamedTuple):
+    """The validation scores of a run."""
+
     final: float  # in bits per byte
     best: float
     loss: float
@@ -97,7 +112,7 @@ class TextBlocks:
 
     def __post_init__(self) -> None:
         if not len(self.bytes) == len(self.nats) == len(self.best_nats):
-            raise TypeError("the lists of 'val_blocks' differ in length")
+            raise ValueError("its lists differ in length")
 
     def shares_of_score(self, metric: str) -> list[float]:
         """They add up to the final or the best bits per byte."""
@@ -107,6 +122,8 @@ class TextBlocks:
 
 @dataclass(frozen=True)
 class Result:
+    """What a finished run measured."""
+
     steps: int
     tokens: int
     parameters: int
@@ -169,7 +186,7 @@ class Result:
 
     @property
     def yardstick(self) -> float | None:
-        """The counts' score on the tokens that `scores` is on."""
+        """The score of the n-gram baseline, on the tokens that `scores` is on."""
         return self.counts_bpb_trained if self.masked else self.counts_bpb
 
     def against_counts(self, subject: str, score: float) -> str | None:
@@ -200,45 +217,42 @@ class Failure:
         return not self.diverged and not self.interrupted
 
 
-def read_record(path: Path, version: int, kind: type[Record], cure: str) -> Record:
+def read_record(path: Path, version: int, kind: type[Record], hint: str) -> Record:
+    """Read what `write_json` wrote of a dataclass. A field that an older file lacks gets its default."""
     try:
-        content = read_json(path, ANY_VERSION)
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        raise Damaged(f"{path} is missing. {cure}") from None
-    except UserError as error:
-        raise Damaged(f"{path} is damaged ({error.__cause__ or 'it has no format_version'}). {cure}") from error
+        raise Damaged(f"{path} is missing. {hint}") from None
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged ({error}). {hint}") from error
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise Damaged(f"{path} is damaged (it has no format_version). {hint}")
     check_version(path, content, version)
     if kind is Failure and content["format_version"] == 1:
         content["interrupted"] = str(content.get("message")).startswith(INTERRUPTIONS_OF_FORMAT_1)
+    return validated(kind, content, path, hint)
+
+
+@functools.cache
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter  # A command that reads no record starts without it.
+
+    return TypeAdapter(kind)
+
+
+def validated(kind: Any, content: object, path: Path, hint: str) -> Any:
+    """Give the content of a file its type. The error names the field but not its value, which may be a secret."""
+    from pydantic import ValidationError
+
     try:
-        return _as(kind, content, "")
-    except TypeError as error:
-        raise Damaged(f"{path} is damaged: {error}. {cure}") from error
-
-
-def _as(kind: Any, value: Any, name: str) -> Any:
-    if isinstance(kind, UnionType):  # always X | None
-        return None if value is None else _as(get_args(kind)[0], value, name)
-    if kind is ArmId:
-        return ArmId(_as(dict[str, Any], value, name))
-    outer = dict if is_dataclass(kind) else int | float if kind in (int, float) else get_origin(kind) or kind
-    if kind is not Any and not isinstance(value, outer):
-        raise TypeError(f"'{name}' is {'null' if value is None else 'of the wrong type'}")
-    if is_dataclass(kind):
-        return _filled(kind, value)
-    if outer is list:
-        return [_as(get_args(kind)[0], item, name) for item in value]
-    if outer is dict:
-        return {key: _as(get_args(kind)[1], item, key) for key, item in value.items()}
-    return value
-
-
-def _filled(kind: Any, content: Mapping[str, Any]) -> Any:
-    """A field that an older file lacks gets its default."""
-    given = {}
-    for part in fields(kind):
-        if part.name in content:
-            given[part.name] = _as(part.type, content[part.name], part.name)
-        elif part.default is MISSING and part.default_factory is MISSING:
-            raise TypeError(f"it lacks '{part.name}'")
-    return kind(**given)
+        return _adapter(kind).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+    name = ".".join(map(str, first["loc"]))
+    if first["type"] == "missing":
+        problem = f"it lacks '{name}'"
+    elif first["input"] is None:
+        problem = f"'{name}' is null"
+    else:
+        problem = f"'{name}' is not valid ({first['msg']})"
+    raise Damaged(f"{path} is damaged: {problem}. {hint}")

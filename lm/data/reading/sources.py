@@ -5,16 +5,14 @@ import mimetypes
 import os
 import re
 import shutil
-from base64 import b64encode
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from http.client import HTTPException, HTTPResponse
+from http.client import responses
 from importlib.metadata import distribution
 from pathlib import Path
-from string import punctuation
-from urllib.parse import quote, unquote, urlsplit
-from urllib.request import Request, urlopen
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from lm.console import progress
 from lm.data.cache import DOWNLOADS, cached, digest, find_cached
@@ -37,14 +35,14 @@ class TextSource:
     named: set[Path]  # one by one, and not by a folder or a pattern
 
     def content_key(self) -> str:
-        """Covers all that decides the text, and not where the files lie."""
+        """Give a digest of all that decides the text, and not where the files lie."""
         try:
             return digest([(name, file_digest(file)) for name, file in zip(self._names(), self.files, strict=True)])
         except OSError as error:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check {self.name}.") from error
 
     def _names(self) -> list[object]:
-        """Those of several count, below the folder that they share: an export's channels follow from them."""
+        """The names of several files count, below the folder that they share: an export's channels follow from them."""
         if len(self.files) == 1:
             return [format_suffixes(self.files[0])]
         shared = os.path.commonpath([file.absolute() for file in self.files])
@@ -109,7 +107,7 @@ def _matches(key: str, entry: str, sha256: str | None) -> list[Path]:
 
 
 def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
-    """Each file once, in order of name, leaving out hidden ones such as .git and .DS_Store, and our own runs."""
+    """Give each file once, in order of name, without hidden ones such as .git, and without lm's own runs."""
     if (real := path.resolve()) in seen:
         return
     seen.add(real)
@@ -129,15 +127,11 @@ def _download(url: str, sha256: str | None) -> Path:
             kept = next(earlier.glob("[!.]*"))
             shutil.copyfile(kept, folder / _file_name(kept.name, ""))
             return
-        request = _request(with_credentials(url))
+        address = with_credentials(url)
         try:
-            with urlopen(request, timeout=TIMEOUT_SECONDS) as reply:
-                path = folder / _file_name(unquote(urlsplit(request.full_url).path), reply.headers.get_content_type())
-                with path.open("wb") as file:
-                    file.writelines(_blocks(reply))
-        except (OSError, ValueError, HTTPException) as error:
-            reason = without_credentials(str(error))
-            raise UserError(f"Cannot download {url}: {reason}. Check the URL, or use a local copy.") from error
+            path = _fetch(address, folder)
+        except Exception as error:
+            raise UserError(f"Cannot download {url}: {_reason(error)}. Check the URL, or use a local copy.") from None
         if sha256 and (found := file_digest(path)) != sha256.lower():
             raise UserError(
                 f"{url} has the checksum {found}, not data.sha256={sha256}. "
@@ -148,7 +142,7 @@ def _download(url: str, sha256: str | None) -> Path:
 
 
 def find_download(url: str, sha256: str | None) -> Path | None:
-    """Its folder in the cache. An earlier lm's copy counts, since the URL may no longer give what a run needs."""
+    """Find its folder in the cache. An earlier lm's copy counts, since the URL may no longer give what a run needs."""
     names = [url]
     with suppress(UserError):  # In the folder's key, lm 0.3 did not hide the path, and lm 0.2 hid nothing.
         names.append(re.sub(f"(?<=[^/]/){TAG.pattern}", lambda path: with_credentials(path[0]), url))
@@ -156,30 +150,46 @@ def find_download(url: str, sha256: str | None) -> Path | None:
     return next(filter(None, (find_cached(DOWNLOADS, digest(name, sha256)) for name in names)), None)
 
 
-def _request(url: str) -> Request:
-    """urllib would take a login for a part of the host's name."""
-    login = re.search(r"(?<=://)([^/?#]+)@", url)
-    request = Request(quote(url.replace(login[0], "", 1) if login else url, safe=punctuation))
-    if login:
-        request.add_unredirected_header("Authorization", f"Basic {b64encode(unquote(login[1]).encode()).decode()}")
-    return request
+def _fetch(url: str, folder: Path) -> Path:
+    """Save the bytes as the server has them. A login goes only to this URL, and none is taken from ~/.netrc."""
+    import requests  # It is slow to import.
+
+    parts = urlsplit(url)
+    login = parts.username and (unquote_to_bytes(parts.username), unquote_to_bytes(parts.password or ""))
+    certificates = ssl.get_default_verify_paths().cafile or True
+    with requests.Session() as session:
+        session.headers["Accept-Encoding"] = "identity"
+        session.auth = login or (lambda request: request)
+        session.rebuild_auth = lambda request, _: request.headers.pop("Authorization", None)  # type: ignore
+        with session.get(url, stream=True, timeout=TIMEOUT_SECONDS, verify=certificates) as reply:
+            if reply.status_code >= 300:
+                raise UserError(f"HTTP Error {reply.status_code}: {responses.get(reply.status_code, 'unknown')}")
+            content_type = reply.headers.get("Content-Type", "text/plain").partition(";")[0].strip().lower()
+            path = folder / _file_name(unquote(parts.path), content_type)
+            size = reply.raw.length_remaining or 0
+            reply.raw.enforce_content_length = False
+            with path.open("wb") as file, progress("Downloading", size) as update:
+                for block in reply.raw.stream(1 << 18, decode_content=False):
+                    file.write(block)
+                    update(file.tell())
+                if file.tell() < size:
+                    raise UserError(f"it ended after {file.tell():,} of {size:,} bytes")
+    return path
+
+
+def _reason(error: BaseException) -> str:
+    """Say why a download failed, in the words of lm or of the system. Those of requests quote the URL's secrets."""
+    if isinstance(error, UserError):
+        return str(error)
+    while error.__context__:
+        error = error.__context__
+    return getattr(error, "strerror", None) or type(error).__name__
 
 
 def _file_name(path: str, content_type: str) -> str:
-    """It has only the path's known suffixes, since the rest may be a key. Without one, the server names the format."""
+    """Name a download by its known suffixes alone, since the rest may be a key, or else by its content type."""
     if content_type == "text/html":
-        raise ValueError("it is a web page, not a data file")
+        raise UserError("it is a web page, not a data file")
     suffix, compression = format_suffixes(Path(path))
     known = (suffix if suffix in (*FORMATS, ARCHIVE) else "") + compression
     return "download" + (known or mimetypes.guess_extension(content_type) or "")
-
-
-def _blocks(reply: HTTPResponse) -> Iterator[bytes]:
-    size = reply.length or 0
-    done = 0
-    with progress("Downloading", size) as update:
-        while block := reply.read(1 << 18):
-            yield block
-            update(done := done + len(block))
-    if done < size:
-        raise ValueError(f"it ended after {done:,} of {size:,} bytes")

@@ -1,7 +1,11 @@
+import base64
+import gzip
 import hashlib
 import os
+import socket
 import sys
 import threading
+import traceback
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import unquote
 
@@ -56,8 +60,23 @@ def server(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            requests.append(unquote(self.path))
-            self.send_response(404 if "missing" in self.path else 200)
+            login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
+            requests.append(login + unquote(self.path))
+            if "garbled" in self.path:
+                self.wfile.write(self.path.encode() + b"\r\n\r\n")
+                return
+            if "/to/" in self.path:
+                self.send_response(302)
+                self.send_header("Location", self.path if "loop" in self.path else unquote(self.path.split("/to/")[1]))
+                self.end_headers()
+                return
+            if "packed" in self.path:
+                self.send_response(200)
+                self.send_header("Content-Encoding", "gzip")
+                self.end_headers()
+                self.wfile.write(gzip.compress(BODY))
+                return
+            self.send_response(404 if "missing" in self.path else 200, self.path)
             self.send_header("Content-Type", "text/html" if "page" in self.path else "text/csv")
             self.send_header("Content-Length", str(len(BODY) + ("short" in self.path)))
             self.end_headers()
@@ -103,6 +122,32 @@ def test_a_failed_download_is_explained_and_not_cached(path, sha256, message, se
         with pytest.raises(UserError, match=message):
             find_source("data.path", url + path, sha256)
     assert len(requests) == 2
+
+
+@pytest.mark.parametrize("fault", ["missing", "short", "garbled", "to/loop", "to/gopher%3A", "refused", "no port"])
+def test_no_secret_of_a_url_reaches_a_message(fault, server):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        hosts = {"refused": f"127.0.0.1:{deaf.getsockname()[1]}", "no port": "127.0.0.1:x"}
+        host = hosts.get(fault, server[0].removeprefix("http://"))
+        secret = "sesame"
+        with pytest.raises(UserError, match="Cannot download") as raised:
+            find_source("data.path", f"http://{secret}:{secret}@{host}/{fault}/{secret}.txt?key={secret}")
+    assert secret not in "".join(traceback.format_exception(raised.value))
+    assert ("Connection refused" in str(raised.value)) == (fault == "refused")
+
+
+def test_a_login_goes_to_its_url_alone_and_none_comes_from_netrc(server, write, monkeypatch):
+    url, requests = server
+    monkeypatch.setenv("NETRC", write("netrc", "default login other password other"))
+    names(url.replace("//", "//é:p%40ss@") + "/to//a.txt")
+    names(url + "/to//b.txt")
+    assert requests == ["é:p@ss/to//a.txt", "/a.txt", "/to//b.txt", "/b.txt"]
+
+
+def test_a_compressed_file_stays_so_whatever_the_server_calls_it(server):
+    (file,) = find_source("data.path", server[0] + "/packed.txt.gz").files
+    assert gzip.decompress(file.read_bytes()) == BODY
 
 
 @pytest.mark.parametrize("hides_the_query", [False, True], ids=["lm 0.2", "lm 0.3"])
