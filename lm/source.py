@@ -11,16 +11,24 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent
 PROSE = re.compile(r"[a-z]{3} \w|\w [a-z]{3}")
 
-Line = tuple[Path, int]  # a file, and a line in it
+Line = tuple[Path, int]
 
 
 def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def code_digest(*paths: str, with_messages: bool = True) -> str:
+    """Return the fingerprint of these files and folders of lm. A path that does not exist is an error."""
+    files = []
+    for path in map(PACKAGE.joinpath, paths):
+        files += sorted(path.rglob("[a-z_]*.py")) if path.is_dir() else [path]
+    return digest([outline(ast.parse(file.read_bytes()), with_messages) for file in files])
+
+
 def outline(node: object, with_messages: bool = True) -> object:
-    """A syntax tree as plain data. Unlike `ast.dump`, it is the same under every version of Python."""
-    if not with_messages and _computes_nothing(node):
+    """Return a syntax tree as plain data. Unlike `ast.dump`, it is the same under every version of Python."""
+    if not with_messages and _is_message(node):
         return "message"
     if isinstance(node, ast.Constant):
         return repr(node.value)
@@ -32,13 +40,13 @@ def outline(node: object, with_messages: bool = True) -> object:
     return node
 
 
-def _computes_nothing(node: object) -> bool:
-    """In lm's own code: a sentence, an error, and where a name is imported from."""
+def _is_message(node: object) -> bool:
+    """Whether it is a sentence for the user or an error, neither of which computes anything in lm's own code."""
     if isinstance(node, ast.JoinedStr):
-        return any(map(_computes_nothing, node.values))
+        return any(map(_is_message, node.values))
     if isinstance(node, ast.Constant):
         return isinstance(node.value, str) and bool(PROSE.search(node.value))
-    return isinstance(node, ast.Raise | ast.ImportFrom)
+    return isinstance(node, ast.Raise)
 
 
 def _does_nothing(node: object) -> bool:

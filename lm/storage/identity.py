@@ -6,20 +6,31 @@ from importlib.metadata import version
 
 from lm.keys import Kind
 from lm.schema import Settings, is_of
-from lm.source import code_behind, digest
+from lm.source import code_digest, digest
 
-# A result follows from whatever these can reach.
-TRAINING_CODE = (
-    "lm.launch.running.in_process.train_here",
-    "lm.launch.planning.budget.total_steps",
-    "lm.ideas.checks.examine.examine",
-)
-BESIDE_THE_RESULT = (
-    *("load_corpus", "find_prepared", "Reader"),  # these count through the fingerprint of the tokens
-    "one_run",  # this through that of the starting weights
-    *("Catalog", "Code"),  # and these through that of the user's code
-    *("RunFolder", "record_start", "provenance", "mirror_of", "_Terminal", "LanguageModel"),  # these keep and show
-    *("_decoding_speed", "_with_yardstick", "with_advice", "blaming", "warn", "note_once", "code_hash"),
+# The files and folders of lm that decide a run's numbers. A test watches a real run for any that are missing here.
+# The text, the starting weights and the user's code count by their own fingerprints.
+NUMERICAL_CODE = (
+    "model",
+    "ops",
+    "ideas/apply.py",
+    "ideas/checks/examine.py",
+    "ideas/checks/probe.py",
+    "data/batches.py",
+    "data/blocks.py",
+    "data/corpus.py",
+    "data/masks.py",
+    "data/splitting",
+    "data/token_streams.py",
+    "inference/scoring.py",
+    "training/finish.py",
+    "training/fit.py",
+    "training/job.py",
+    "training/mixing.py",
+    "training/optimizers",
+    "training/starting_model.py",
+    "training/stepping",
+    "launch/planning/budget.py",
 )
 # Callbacks that are known only to watch. Any other can change the result.
 WATCHERS = {
@@ -33,13 +44,13 @@ CALLBACK_INTERVAL = "train.log_every"  # a callback acts on what this lets it se
 
 
 def acting_callbacks(settings: Settings) -> list[str]:
-    """Such as ["callbacks.early_stopping"], from settings by dotted key."""
+    """Return the keys of the callbacks that can change the result, such as ["callbacks.early_stopping"]."""
     named = dict.fromkeys(".".join(key.split(".")[:2]) for key in settings if key.startswith("callbacks."))
     return [name for name in named if settings.get(f"{name}._target_") not in WATCHERS]
 
 
 def arm_settings(settings: Settings) -> Settings:
-    """Those that can change the result."""
+    """Return the settings that can change the result."""
     acting = tuple(f"{name}." for name in acting_callbacks(settings))
     also = (*acting, CALLBACK_INTERVAL) if acting else ()
     return {
@@ -50,12 +61,12 @@ def arm_settings(settings: Settings) -> Settings:
 
 
 def defining_settings(settings: Settings) -> Settings:
-    """Those that count as they are written."""
+    """Return the settings that count as they are written, unlike a path, whose content counts."""
     return {key: value for key, value in arm_settings(settings).items() if not is_of(key, Kind.INDIRECT)}
 
 
 def first_difference(one: Settings, other: Settings) -> str | None:
-    """A key that makes them two runs."""
+    """Return a key that makes them two different runs, if there is one."""
     ours = defining_settings(one)
     theirs = defining_settings(other)
     keys = sorted(ours | theirs, key=lambda key: key == CALLBACK_INTERVAL)
@@ -73,8 +84,8 @@ def code_marks(definitions: Mapping[str, str], settings: Settings) -> dict[str, 
 
 @functools.cache
 def code_hash() -> str:
-    """Of the source that training runs: lm's, and the release of torch."""
-    source = code_behind(TRAINING_CODE, BESIDE_THE_RESULT, with_messages=False)
+    """Return the fingerprint of the code that decides a run's numbers: lm's own, and the release of torch."""
+    source = code_digest(*NUMERICAL_CODE, with_messages=False)
     return digest([source, version("torch").partition("+")[0]])
 
 

@@ -43,16 +43,33 @@ def test_lms_code_counts_and_its_comments_do_not(small, edit_lm):
     assert job_of(*small).id != before
 
 
-def test_moving_and_joining_files_changes_no_identity(edit_lm):
-    before, package = identity.code_hash(), source.PACKAGE
-    (package / "ops/rotary.py").rename(package / "turning.py")
-    with (package / "model/layers.py").open("a") as file:
-        file.write((package / "model/additions.py").read_text() + "\n\ndef unused():\n    return 1\n")
-    (package / "model/additions.py").unlink()
-    for file in package.rglob("*.py"):
-        text = file.read_text().replace("lm.ops.rotary", "lm.turning")
-        file.write_text(text.replace("lm.model.additions", "lm.model.layers"))
-    assert identity.code_hash() == before
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("ops/loss.py", "(1 + 2 * z_loss", "(1 + z_loss"),
+        ("ops/loss.py", "from torch.utils.checkpoint import checkpoint", "from other import checkpoint"),
+        ("ideas/apply.py", "in sorted(ideas)", "in list(ideas)"),
+        ("inference/scoring.py", "stream_length - 1", "stream_length - 2"),
+    ],
+)
+def test_an_edit_to_the_mathematics_changes_the_hash(edit_lm, file, old, new):
+    before = identity.code_hash()
+    edit_lm(file, old, new)
+    assert identity.code_hash() != before
+
+
+def test_a_path_that_has_moved_is_an_error_and_is_not_left_out():
+    with pytest.raises(FileNotFoundError):
+        source.code_digest("model", "elsewhere")
+
+
+# These store, show or check. Or they count by a fingerprint of what they make, as tokens and plug-ins do.
+BESIDE_THE_NUMBERS = (
+    *("console", "errors", "files", "keys", "privacy", "schema", "source", "storage/", "launch/", "plugins/"),
+    *("data/cache", "data/config", "data/count_model", "data/speakers", "data/summary", "data/tokenizers/"),
+    *("ideas/library/", "ideas/chosen", "ideas/checks/faults", "inference/generation", "inference/sampling"),
+    *("training/callbacks", "training/machine/", "training/manifest", "training/wandb_mirror"),
+)
 
 
 def test_no_code_that_runs_in_training_is_left_out(small, tmp_path):
@@ -62,27 +79,23 @@ def test_no_code_that_runs_in_training_is_left_out(small, tmp_path):
     words = *small, "data.path=chats.json", "ideas.bigram_rows=true", "model.ple=true", "model.doc_mask=true"
     parent = train(*words, "train.steps=1")
     job = job_of(*words, f"train.init_from={parent.path}", "optim=muon", "loss.ignore_roles=[a]", "train.steps=2")
-    called, beside = set(), []
+    called = set()
 
     def watch(frame, event, _):
         code = frame.f_code
-        if event == "return" and beside and beside[-1] is frame:
-            beside.pop()
-        elif event == "call" and not beside and code.co_filename.startswith(str(source.PACKAGE)):
-            if code.co_qualname.partition(".")[0] in identity.BESIDE_THE_RESULT:
-                beside.append(frame)
-            elif "library" not in code.co_filename:  # an idea has a fingerprint of its own
-                called.add((Path(code.co_filename), code.co_qualname.partition(".")[0]))
+        if event == "call" and code.co_filename.startswith(str(source.PACKAGE)) and code.co_qualname[0] != "<":
+            called.add((code.co_filename, code.co_qualname.partition(".")[0]))
 
     sys.setprofile(watch)
     try:
         train_here(job)
     finally:
         sys.setprofile(None)
-    reached = source.reachable(identity.TRAINING_CODE, identity.BESIDE_THE_RESULT)
-    covered = {(file, getattr(node, "name", "")) for (file, _), (node, _) in reached.items()}
-    assert {"Muon", "RowAdagrad", "TrainingBatches", "masked_edges"} <= {name for _, name in called}
-    assert {(file, name) for file, name in called - covered if not name.startswith("<")} == set()
+    files = {name: Path(file).relative_to(source.PACKAGE).as_posix() for file, name in called}
+    for name in "Muon", "RowAdagrad", "TrainingBatches", "LossMask", "TrainingModule", "losses_by_token":
+        assert files[name].startswith(identity.NUMERICAL_CODE), name
+    ran = {Path(file).relative_to(source.PACKAGE).as_posix() for file, _ in called}
+    assert {file for file in ran if not file.startswith(identity.NUMERICAL_CODE + BESIDE_THE_NUMBERS)} == set()
 
 
 def test_tokens_are_made_again_when_their_code_changes(small, edit_lm):
