@@ -99,7 +99,6 @@ def flags() -> argparse.ArgumentParser:
     add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
     add("--resolve", action="store_true", help="with --cfg: accepted, since ${...} is always resolved")
     add("-i", "--info", nargs="?", const="all", metavar="TOPIC", help="print where each setting comes from, and stop")
-    add("-sc", "--shell-completion", metavar="install=SHELL", help="print the code for completion in bash, zsh or fish")
     add("--hydra-help", action="store_true", help="show what lm does with Hydra's own settings, and stop")
     add("--version", action="store_true", help="show lm's version, and stop")
     add("-cn", "--config-name", help=hidden)
@@ -121,7 +120,7 @@ def parse(argv: Sequence[str]) -> Command:
     _refuse_several_runs(argv)
     if args.info and args.info not in INFO_TOPICS:
         raise UserError(f"--info {args.info} is not valid: it must be one of {', '.join(INFO_TOPICS)}.")
-    printing = "help", "hydra_help", "version", "shell_completion", "cfg", "info"
+    printing = "help", "hydra_help", "version", "cfg", "info"
     shows = [name for name in printing if getattr(args, name)]
     if args.cfg and args.info:
         raise UserError("--cfg and --info each print something else. Give one of them.")

@@ -1,4 +1,4 @@
-"""The flags that only print: --help, --hydra-help, --version, --cfg, --info and completion."""
+"""The flags that only print: --help, --hydra-help, --version, --cfg and --info."""
 
 import functools
 import textwrap
@@ -10,7 +10,6 @@ from omegaconf import OmegaConf
 
 from lm import __version__
 from lm.config.command import Command, flags
-from lm.config.completion import completion
 from lm.config.launcher import hydra_config
 from lm.config.reading.experiments import experiment_files, experiment_folders
 from lm.config.reading.groups import Conf
@@ -53,8 +52,6 @@ def printed(command: Command) -> str:
     if command.shows == "hydra-help":
         cures = {start.rstrip("."): cure for start, cure in CURES.items()} | {"hydra/job_logging": LOGS}
         return HYDRA_HELP + "\n".join(f"  {key:<21} {cure}" for key, cure in cures.items())
-    if command.shows == "shell-completion":
-        return completion(str(command.topic))
     if command.shows == "help":
         return _help(Conf(command.config_dirs))
     return _config(command) if command.shows == "cfg" else _info(command)

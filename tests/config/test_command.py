@@ -1,6 +1,5 @@
 """Flags, the question of a sweep, stored runs, and Hydra's own settings."""
 
-import os
 import shlex
 import subprocess
 import sys
@@ -12,7 +11,6 @@ from helpers import config_of
 
 from lm import __version__
 from lm.config.command import parse
-from lm.config.completion import candidates
 from lm.config.expand import expand
 from lm.errors import UserError
 from lm.schema import BUDGETS
@@ -187,29 +185,3 @@ def test_reading_a_command_imports_no_torch():
     script = "import sys, lm.train; lm.train.main(sys.argv[1:]); assert 'torch' not in sys.modules"
     words = "experiment=toggles", "optim=adamw", "callbacks=early_stopping", "--cfg", "all"
     subprocess.run([sys.executable, "-c", script, *words], check=True, capture_output=True)
-
-
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        ("mod", ["model.", "model/arch=", "model="]),
-        ("model.qk", ["model.qk_norm="]),
-        ("~model.qk", ["~model.qk_norm"]),
-        ("model.ple=false,t", ["model.ple=false,true"]),
-        ("-cd more model=w", ["model=wide"]),
-        ("loggers=[csv,t", ["loggers=[csv,tensorboard"]),
-        ("experiment=tog", ["experiment=toggles"]),
-        ("data.path=more/m", ["data.path=more/model/"]),
-        ("model.arch=g", ["model.arch=gpt2", "model.arch=gemma"]),
-        ("--mu", ["--multirun"]),
-    ],
-)
-def test_completion(typed, expected, write):
-    write("more/model/wide.yaml", "")
-    assert candidates(f"python -m lm.train {typed}") == expected
-
-
-def test_completion_in_bash(capsys):
-    call = 'COMP_LINE="python -m lm.train model=ti"; COMP_POINT=99; _lm_train "$PYTHON" ti; echo "${COMPREPLY[@]}"'
-    script, environment = f"{shown(capsys, '-sc install=bash')}\n{call}", {**os.environ, "PYTHON": sys.executable}
-    assert subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True).stdout == "tiny\n"
