@@ -12,7 +12,7 @@ AUTO = "auto"  # stands for a value that lm chooses
 
 
 class Kind(Flag):
-    """Said once, as `Annotated[TYPE, Kind.X]` on a field of the schema. A section's kind holds for all its keys."""
+    """A kind marks a field of the schema, as `Annotated[TYPE, Kind.X]`. A section's kind holds for all its keys."""
 
     SPEED = auto()  # changes only time and memory
     RECORDING = auto()  # changes only what is logged and saved
@@ -32,14 +32,14 @@ class Kind(Flag):
 
 
 class OneOf(tuple[str, ...]):
-    """A key's choices, as `Annotated[str, OneOf(...)]`."""
+    """These are a key's choices, as `Annotated[str, OneOf(...)]`."""
 
     def __new__(cls, *choices: str) -> "OneOf":
         return super().__new__(cls, choices)
 
 
 class Unit(NamedTuple):
-    """A budget in a report's words."""
+    """A unit has the phrases in which a report speaks of a budget."""
 
     holds_equal: str
     one: str
@@ -67,12 +67,12 @@ def is_option_of(key: str, *sections: str) -> bool:
 
 
 def owner(key: str) -> str:
-    """Such as "ideas.NAME", for "ideas.NAME.OPTION"."""
+    """The first two parts of a key, such as "ideas.NAME" for "ideas.NAME.OPTION"."""
     return ".".join(key.split(".")[:2])
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"model": {"ple": True}} as {"model.ple": True}."""
+    """Turn {"model": {"ple": True}} into {"model.ple": True}."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
@@ -80,7 +80,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def as_typed(value: Any) -> str:
-    """As it would stand after `key=`."""
+    """The value as it would stand after `key=`."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_typed, value))}]"
     if isinstance(value, float):

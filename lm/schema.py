@@ -30,12 +30,8 @@ class LossConfig:
     def __post_init__(self) -> None:
         require(0 <= self.z_loss < math.inf, "loss.z_loss", self.z_loss, "0 or more")
         require_positive("loss", self, "chunk_tokens")
-        require(
-            self.sampled_tokens is None or self.sampled_tokens >= 64,
-            "loss.sampled_tokens",
-            self.sampled_tokens,
-            "64 or more",
-        )
+        sampled = self.sampled_tokens
+        require(sampled is None or sampled >= 64, "loss.sampled_tokens", sampled, "64 or more")
 
 
 @dataclass
@@ -51,9 +47,8 @@ class OptimConfig:
     schedule: str = "wsd"  # a built-in one, or a plug-in's
     decay_fraction: float = 0.8
     final_lr_ratio: float = 0.0
-    options: Annotated[dict[str, Any], Kind.SECRET] = field(
-        default_factory=dict
-    )  # of a plug-in's optimizer or schedule
+    # These are the options of a plug-in's optimizer or schedule.
+    options: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_positive("optim", self, "lr", "adamw_lr_ratio")
@@ -155,9 +150,8 @@ class Config:
     wandb: Annotated[WandbConfig, Kind.RECORDING] = field(default_factory=WandbConfig)
     plugins: Annotated[list[str], Kind.SURROUNDINGS | Kind.TEXT] = field(default_factory=list)
     ideas: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)  # each one that is on: its options
-    callbacks: Annotated[dict[str, Any], Kind.SECRET] = field(
-        default_factory=dict
-    )  # each one's `_target_` and arguments
+    # Each callback and logger has a `_target_`, and its arguments.
+    callbacks: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)
     loggers: Annotated[dict[str, Any], Kind.SURROUNDINGS | Kind.SECRET] = field(default_factory=dict)
     seed: int = 0
 
@@ -195,12 +189,12 @@ MARKS = dict(_marks(Config))  # by key
 
 @functools.cache
 def keys_of(kinds: Kind) -> tuple[str, ...]:
-    """Those of any of the kinds."""
+    """The keys that are of any of those kinds."""
     return tuple(key for key, marks in MARKS.items() if any(isinstance(mark, Kind) and mark & kinds for mark in marks))
 
 
 def is_of(key: str, kinds: Kind) -> bool:
-    """Also for a key that the user names, such as loggers.NAME.OPTION."""
+    """Whether the key is of any of those kinds. It may be one that the user names, such as loggers.NAME.OPTION."""
     return key in keys_of(kinds) or key.partition(".")[0] in keys_of(kinds)
 
 
@@ -208,6 +202,7 @@ BUDGET_KEYS = keys_of(Kind.BUDGET)
 BUDGETS = tuple(key.removeprefix("train.") for key in BUDGET_KEYS)
 UNITS = {key: mark for key, marks in MARKS.items() for mark in marks if isinstance(mark, Unit)}
 PATH_KEYS = keys_of(Kind.PATH)
+DEFAULTS = flatten(asdict(Config()))
 # What a model passes on to a run that starts from it, beside its own model.* and ideas.
 INHERITED_KEYS = (
     *("loss.ignore_roles", "loss.ignore_symbols", "tokenizer.symbols", "loss.z_loss", "train.batch_size"),
@@ -216,12 +211,7 @@ INHERITED_KEYS = (
 
 
 def settings_of(config: Config | Mapping[str, Any]) -> Settings:
-    """With `ideas.NAME` true where that is on."""
+    """A config by dotted key, with `ideas.NAME` true for each idea that is on."""
     nested = asdict(config) if isinstance(config, Config) else config
     ideas = {f"ideas.{name}": True for name in nested.get("ideas") or {}}
-    return _defaults() | ideas | flatten(nested)
-
-
-@functools.cache
-def _defaults() -> Settings:
-    return flatten(asdict(Config()))
+    return DEFAULTS | ideas | flatten(nested)

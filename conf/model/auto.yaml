@@ -1,5 +1,5 @@
 # @package _global_
-# The best recipe that lm knows. lm/config/composing/auto.py fits the keys marked * to the text and the budget.
+# The best recipe that lm knows. lm/config/auto.py fits the keys marked * to the text and the budget.
 # Until then, round_up keeps their values valid beside whatever the user has set.
 model:
   arch: llama

@@ -1,4 +1,4 @@
-"""A command: the words and flags of `python -m lm.train`, `lm.fit` and `lm.sweep`."""
+"""A command: the overrides and flags of `python -m lm.train`, `lm.fit` and `lm.sweep`."""
 
 import argparse
 import os
@@ -27,10 +27,10 @@ INFO_TOPICS = "all", "config", "defaults", "defaults-tree", "plugins", "searchpa
 
 @dataclass(frozen=True)
 class Command:
-    """The flags, read, and the words, as they were typed."""
+    """A command has its flags, read, and its overrides, as they were typed."""
 
     argv: list[str]
-    words: list[str]  # the settings, without the flags
+    overrides: list[str]
     multirun: bool
     json: bool
     config_file: Path | None
@@ -44,16 +44,16 @@ class Command:
         return f"{PROGRAM} {shlex.join(without_credentials(self.argv))}".strip()
 
     def preview(self) -> Sweep:
-        """To look at only: no plug-in that a stored config names is run."""
-        return expand(self.words, self.config_file, config_dirs=self.config_dirs, training=False)
+        """The sweep to look at, for which no plug-in that a stored config names is run."""
+        return expand(self.overrides, self.config_file, config_dirs=self.config_dirs, training=False)
 
     def sweep(self) -> Sweep:
-        """To train."""
+        """The sweep to train."""
         if self.shows:
             raise UserError(f"--{self.shows} only prints, and trains nothing. Run it in a shell: {self.text}")
         if sys.platform == "win32":
             raise UserError("lm trains on Linux and macOS. On Windows, run `wsl --install` and use lm inside WSL.")
-        sweep = expand(self.words, self.config_file, config_dirs=self.config_dirs)
+        sweep = expand(self.overrides, self.config_file, config_dirs=self.config_dirs)
         if self.json and sweep.run.dry:
             raise UserError("--json prints a sweep's report, and a dry run makes none. Leave out --json or run.dry.")
         if not self.multirun:
@@ -61,11 +61,11 @@ class Command:
         return sweep
 
     def _check_single(self, sweep: Sweep) -> None:
-        cure = f"Add -m to run it (in Python, call lm.sweep): {PROGRAM} -m {shlex.join(self.argv)}"
+        hint = f"Add -m to run it (in Python, call lm.sweep): {PROGRAM} -m {shlex.join(self.argv)}"
         if sweep.question.auto_seeds:
-            raise UserError(f"seed=auto is a sweep of as many seeds as it takes. {cure}")
+            raise UserError(f"seed=auto is a sweep of as many seeds as it takes. {hint}")
         if len(sweep.specs) > 1:
-            raise UserError(f"That is a sweep of {len(sweep.specs)} jobs. {cure}")
+            raise UserError(f"That is a sweep of {len(sweep.specs)} jobs. {hint}")
         if asked := [f"ablation.{name}" for name in sweep.question.given]:
             warn(f"A single run has no report, so {' and '.join(asked)} will do nothing. Add -m for a sweep.")
         if (source := sweep.specs[0].sources.get("run.jobs")) and source.rank == Rank.COMMAND_LINE:
@@ -89,7 +89,7 @@ def flags() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     hidden = argparse.SUPPRESS
-    add("words", nargs="*", metavar="key=value", help="a group's option, or any key's value; ~key removes one")
+    add("overrides", nargs="*", metavar="key=value", help="a group's option, or any key's value; ~key removes one")
     add("-h", "--help", action="store_true", help="show this, and stop")
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
@@ -133,7 +133,7 @@ def parse(argv: Sequence[str]) -> Command:
     topic = getattr(args, shows[0]) if shows else None
     return Command(
         argv=[word for word in argv if not word.startswith("--j")],  # with --json it is the same sweep
-        words=args.words,
+        overrides=args.overrides,
         multirun=args.multirun,
         json=args.json,
         config_file=args.config and one_run(args.config),

@@ -1,21 +1,20 @@
-"""From a command's words to its sweep: read, stack, cross the axes, compose each run, check."""
+"""From a command's overrides to its sweep: read the request, cross the axes, compose each run, and check them."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lm.config.checks import check_idle
-from lm.config.composing.compose import Composed, Composer
-from lm.config.composing.starting_model import require_text
-from lm.config.keys import OPTIMIZER_OPTIONS, QUESTION_KEYS, TARGET_SECTIONS, canonical, is_key, unknown_key
-from lm.config.precedence import Rank, Setting, Winners, pin, stack
-from lm.config.reading.groups import Conf
-from lm.config.reading.layers import Layers, gather
-from lm.config.reading.words import MOST_JOBS
-from lm.config.sweep import RunSpec, Sweep, check_grid, read_question
+from lm.config.compose import Composer
+from lm.config.experiments import Request, read_request
+from lm.config.groups import Conf
+from lm.config.keys import OPTIMIZER_OPTIONS, QUESTION_KEYS, TARGET_SECTIONS, canonical, is_key, is_switch, unknown_key
+from lm.config.overrides import MOST_JOBS
+from lm.config.precedence import Rank, Resolved, Setting, resolve, value_of
+from lm.config.sweep import RunSpec, Sweep, read_question
 from lm.errors import UserError
 from lm.keys import AUTO, owner, within
 from lm.schema import Settings
@@ -24,39 +23,42 @@ from lm.storage.arm_id import ARM, ArmId, distinct
 ABSENT: Any = object()  # the level of an option whose idea, optimizer or callback the run does not have
 
 
-@dataclass(frozen=True)
 class _Grid:
-    """One arm of one experiment, with its axes."""
+    """A grid is one arm of one experiment, with its axes."""
 
-    arm: ArmId  # the experiment's name and the arm's, where those are axes
-    settings: list[Setting]  # the weakest first
-    winners: Winners
-    axes: list[Setting]
-    in_arm: list[Setting]
+    def __init__(self, request: Request, experiment: str, arm: str) -> None:
+        in_arm = request.arms.get(arm, [])
+        settings = [*request.experiments[experiment], *in_arm, *request.command_line]
+        self.resolved = resolve(settings)
+        _check_levels(self.resolved)
+        self.auto_seed = value_of(self.resolved, "seed") == AUTO
+        self.settings = [s for s in settings if s.key not in QUESTION_KEYS and not (self.auto_seed and s.key == "seed")]
+        # An axis keeps its place when a later setting gives it other levels.
+        keys = dict.fromkeys(setting.key for setting in self.settings if setting.source.rank >= Rank.AXIS)
+        self.axes = [self.resolved[key] for key in keys if key in self.resolved and self.resolved[key].swept]
+        self.own_keys = [setting.key for setting in (*self.axes, *in_arm) if setting.key in self.resolved]
+        names = {"experiment": experiment} if len(request.experiments) > 1 else {}
+        self.arm = ArmId(names).at({ARM: arm} if arm else {})
 
     def points(self) -> Iterator[list[Setting]]:
-        """The settings of each run."""
-        settings = [s for s in self.settings if s.key not in QUESTION_KEYS and not (self.auto_seed and s.key == "seed")]
+        """The settings of each run, with every axis pinned to one level."""
         for indices in itertools.product(*(range(len(axis.levels)) for axis in self.axes)):
-            yield pin(settings, dict(zip(self.axes, indices, strict=True)))
-
-    @property
-    def auto_seed(self) -> bool:
-        return "seed" in self.winners and self.winners["seed"].value == AUTO
-
-    @property
-    def own_keys(self) -> list[str]:
-        return [setting.key for setting in (*self.axes, *self.in_arm) if setting.key in self.winners]
+            levels = dict(zip(self.axes, indices, strict=True))
+            yield [replace(setting, pinned=levels.get(setting, 0)) for setting in self.settings]
 
 
 def expand(
-    words: Sequence[str], config_file: Path | None = None, *, config_dirs: Sequence[Path] = (), training: bool = True
+    overrides: Sequence[str],
+    config_file: Path | None = None,
+    *,
+    config_dirs: Sequence[Path] = (),
+    training: bool = True,
 ) -> Sweep:
-    """Without `training`, no plug-in that a stored config names is run."""
+    """The sweep that a command asks for. Without `training`, no plug-in that a stored config names is run."""
     conf = Conf(config_dirs)
-    layers = gather(words, config_file, conf)
+    request = read_request(overrides, config_file, conf)
 
-    grids = [_grid(layers, experiment, arm) for experiment in layers.experiments for arm in layers.arms or [""]]
+    grids = [_Grid(request, experiment, arm) for experiment in request.experiments for arm in request.arms or [""]]
     if sum(math.prod(len(axis.levels) for axis in grid.axes) for grid in grids) > MOST_JOBS:
         raise UserError(f"That is more than {MOST_JOBS:,} jobs. Sweep fewer levels, or list ablation.arms.")
 
@@ -65,48 +67,44 @@ def expand(
 
     runs = [run for _, run in placed]
     swept = list(dict.fromkeys(axis.key for grid in grids for axis in grid.axes))
-    check_idle(layers, runs, composer.options_seen, conf)
-    _check_auto_rate(runs, swept, layers.tuned)
-    if training:
-        for run in runs:
-            require_text(run.config, run.winners)
+    check_idle(request, runs, swept, composer.defaults_seen, conf)
+    _check_auto_rate(runs, swept, request.tuned)
+    for run in runs:
+        text = run.sources.get("data.path")
+        if training and run.config.train.init_from and (not text or text.rank == Rank.DEFAULT_OPTION):
+            raise UserError(
+                "train.init_from does not bring its own text. Set data.path, or data=sotu for the built-in speeches."
+            )
 
     keys = list(dict.fromkeys(key for grid in grids for key in grid.own_keys))
-    rows = _at_first_level([_values_of(run, keys) for run in runs])
+    rows = _at_first_level([{key: _level(run, key) for key in keys} for run in runs])
     names = {key: _axis_name(key, runs) for key in swept if key != "seed" and key in rows[0]}
-    specs = [_spec(grid, run, row, names) for (grid, run), row in zip(placed, rows, strict=True)]
+    specs = []
+    for (grid, run), row in zip(placed, rows, strict=True):
+        arm = grid.arm.at({name: row[key] for key, name in names.items()})
+        varied = {names.get(key, key): row[key] for key in grid.own_keys if key in row}
+        specs.append(replace(run, arm=arm, varied=varied, auto_seed=grid.auto_seed))
     names = {key: key for key in grids[0].arm} | names
-    question, *others = (read_question(grid.winners, names) for grid in grids)
+    question, *others = (read_question(grid.resolved, names) for grid in grids)
     if any(other != question for other in others):
         raise UserError("ablation.* and seed=auto must be the same for every job. Set them on the command line.")
-    return Sweep(_in_order(specs), _tuned(layers, names, conf), layers.launcher, question, layers.afresh)
+    return Sweep(_in_order(specs), _tuned(request, names, conf), request.launcher, question, request.afresh)
 
 
-def _grid(layers: Layers, experiment: str, arm: str) -> _Grid:
-    in_arm = layers.arms.get(arm, [])
-    settings = [*layers.experiments[experiment], *in_arm, *layers.typed]
-    winners = stack(settings)
-    check_grid(winners)
-    # An axis keeps its place when a later setting gives it other levels.
-    keys = dict.fromkeys(s.key for s in settings if s.source.rank >= Rank.AXIS and s.key not in QUESTION_KEYS)
-    axes = [winners[key] for key in keys if key in winners and winners[key].swept]
-    names = {"experiment": experiment} if len(layers.experiments) > 1 else {}
-    return _Grid(ArmId(names).at({ARM: arm} if arm else {}), settings, winners, axes, in_arm)
-
-
-def _spec(grid: _Grid, run: Composed, values: Settings, axis_names: dict[str, str]) -> RunSpec:
-    return RunSpec(
-        config=run.config,
-        choices=run.choices,
-        arm=grid.arm.at({name: values[key] for key, name in axis_names.items()}),
-        varied={axis_names.get(key, key): values[key] for key in grid.own_keys if key in values},
-        auto_rate=run.auto_rate,
-        auto_seed=grid.auto_seed,
-        sources={key: setting.source for key, setting in run.winners.items()},
-        withheld_plugins=run.withheld_plugins,
-        by_passes=run.by_passes,
-        recipe=run.recipe,
-    )
+def _check_levels(grid: Resolved) -> None:
+    """Refuse what one arm cannot have."""
+    for key, setting in grid.items():
+        if not setting.levels:
+            raise UserError(f"The sweep over {key} has no levels. Give at least one.")
+        if key.startswith("run.") and setting.swept:
+            raise UserError(
+                f"{key} cannot be swept, since a sweep has one folder. Give one value; quote any comma in it."
+            )
+        if key in ("seed", "optim.lr") and setting.swept and AUTO in setting.levels:
+            raise UserError(f"{key}=auto cannot be one level among others. Write {key}=auto alone, or list numbers.")
+        is_of_sweep = key in QUESTION_KEYS or (key == "seed" and setting.value == AUTO)
+        if is_of_sweep and setting.source.rank == Rank.ARM:
+            raise UserError(f"{key}={setting.value}{setting.source.where} concerns every arm. Set it outside the arms.")
 
 
 def _in_order(specs: list[RunSpec]) -> list[RunSpec]:
@@ -118,7 +116,7 @@ def _in_order(specs: list[RunSpec]) -> list[RunSpec]:
     return sorted(once.values(), key=lambda spec: seeds.index(spec.config.seed))
 
 
-def _check_auto_rate(runs: list[Composed], swept: list[str], tuned: list[str]) -> None:
+def _check_auto_rate(runs: list[RunSpec], swept: list[str], tuned: list[str]) -> None:
     if not any(run.auto_rate for run in runs):
         return
     if "optim.lr" in tuned:
@@ -130,45 +128,42 @@ def _check_auto_rate(runs: list[Composed], swept: list[str], tuned: list[str]) -
         raise UserError("optim.lr is auto in one arm and swept in another. Give each arm auto or one rate.")
 
 
-def _tuned(layers: Layers, axis_names: dict[str, str], conf: Conf) -> list[str]:
+def _tuned(request: Request, axis_names: dict[str, str], conf: Conf) -> list[str]:
     """A tuned key lapses when the command line gives it one value."""
     tuned = []
-    for key in map(canonical, layers.tuned):
+    for key in map(canonical, request.tuned):
         if not is_key(key) and not conf.is_group(key):
             raise unknown_key(key, " in ablation.tuned")
         if (name := axis_names.get(key, key)) in axis_names.values():
             tuned.append(name)
-        elif all(setting.key != key or setting.swept for setting in layers.typed):
+        elif all(setting.key != key or setting.swept for setting in request.command_line):
             conf.remarks.warn(f"ablation.tuned names {key}, which is not an axis. Give it levels, as in {key}=A,B.")
     return tuned
 
 
-def _values_of(run: Composed, keys: list[str]) -> Settings:
-    nested = asdict(run.config)
-    return {key: _value(run, nested, key) for key in keys}
-
-
-def _value(run: Composed, nested: dict[str, Any], key: str) -> Any:
+def _level(run: RunSpec, key: str) -> Any:
+    """The value that a key or a group came to in that run."""
     if not is_key(key):
         return run.choices.get(key)
-    if within(key, "ideas") and key == owner(key):
+    if is_switch(key):
         return key.removeprefix("ideas.") in run.config.ideas
-    value: Any = nested
+    value: Any = run.config
     for part in _as_option(run, key).split("."):
+        value = vars(value) if is_dataclass(value) else value
         if not isinstance(value, dict) or part not in value:
-            is_there = within(key, *TARGET_SECTIONS) and f"{owner(key)}._target_" in run.winners
+            is_there = within(key, *TARGET_SECTIONS) and f"{owner(key)}._target_" in run.sources
             return None if is_there else ABSENT  # an argument that is left to its class is a level of its own
         value = value[part]
     return value
 
 
-def _as_option(run: Composed, key: str) -> str:
+def _as_option(run: RunSpec, key: str) -> str:
     """A key such as optim.weight_decay is a plug-in optimizer's option, where that has one of the name."""
     option = key.replace("optim", OPTIMIZER_OPTIONS, 1)
     return option if within(key, "optim") and key.removeprefix("optim.") in run.config.optim.options else key
 
 
-def _axis_name(key: str, runs: list[Composed]) -> str:
+def _axis_name(key: str, runs: list[RunSpec]) -> str:
     names = {_as_option(run, key) for run in runs}
     return names.pop() if len(names) == 1 else key
 

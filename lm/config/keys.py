@@ -7,11 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 from lm.errors import UserError
-from lm.keys import flatten, is_option_of, within
-from lm.schema import Config
+from lm.keys import is_option_of, owner, within
+from lm.schema import DEFAULTS, Config
 from lm.storage.folder import GROUPS
 
-DEFAULTS = flatten(asdict(Config()))
 KEYS = tuple(DEFAULTS)
 SECTIONS = tuple(asdict(Config()))
 TARGET_SECTIONS = "callbacks", "loggers"  # also groups, of which several options can be chosen
@@ -22,7 +21,7 @@ SWEEP_KEYS = "experiment", "ablation.arms", "ablation.tuned", "ablation.own_idea
 
 
 def literal(value: Any) -> Any:
-    """With every "${" escaped. OmegaConf reads the backslashes before one in pairs."""
+    """The value with every "${" escaped. OmegaConf reads the backslashes before one in pairs."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -31,7 +30,7 @@ def literal(value: Any) -> Any:
 
 
 def typed(text: str) -> str:
-    """The reverse of `literal`."""
+    """The text as it was typed, which is the reverse of `literal`."""
     return re.sub(r"(?<!\\)((?:\\\\)*+)\\\$\{", lambda found: found[1][::2] + "${", text)
 
 
@@ -57,6 +56,11 @@ def dotted(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def is_key(key: str) -> bool:
     return key in DEFAULTS or (within(key, *OPEN_SECTIONS) and all(key.split(".")))
+
+
+def is_switch(key: str) -> bool:
+    """Whether it is `ideas.NAME`, which turns an idea on or off."""
+    return within(key, "ideas") and key == owner(key)
 
 
 def unknown_key(key: str, where: str = "", also: Iterable[str] = ()) -> UserError:

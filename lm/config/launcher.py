@@ -1,16 +1,21 @@
-"""The launcher's settings, which Hydra composes itself."""
+"""Hydra's own settings. It composes those of the launcher itself, and the others get a warning."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import yaml
 from hydra import compose, initialize
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from lm.config.groups import Conf
 from lm.errors import UserError, import_extra
+from lm.keys import as_typed
 
 # By the name of its class.
 LAUNCHERS = {
@@ -19,6 +24,57 @@ LAUNCHERS = {
     "LocalLauncher": "submitit_local",
     "SlurmLauncher": "submitit_slurm",
 }
+FOLDERS = "Runs go in <run.root>/<run.name>/, so set those keys."
+# By the start of the key. The first that fits counts.
+HINTS = {
+    "hydra.run": FOLDERS,
+    "hydra.sweep.": FOLDERS,
+    "hydra/output": FOLDERS,
+    "hydra.output_subdir": "A run's config is always the config.yaml in its folder.",
+    "hydra/sweeper": "A sweep is a grid of key=a,b; list ablation.arms, or tune the rate with optim.lr=auto.",
+    "hydra.sweeper": "Give axes as key=a,b or hydra.sweeper.params.KEY=a,b, or list ablation.arms.",
+    "hydra.mode": "Add -m for a sweep, and leave it out for one run.",
+    "hydra.job.name": "Name the runs with run.name.",
+    "hydra.job.chdir": "The working folder never changes. " + FOLDERS,
+    "hydra.job.env": "Set the variable in your shell, which jobs inherit, or under Slurm in hydra.launcher.setup.",
+    "hydra.job.": FOLDERS,
+    "hydra.searchpath": "Add a folder with --config-dir.",
+    "hydra.callbacks": "Lightning's callbacks go in callbacks.NAME.",
+    "hydra/callbacks": "Lightning's callbacks go in callbacks.NAME.",
+}
+LOGS = "A job's output is in its train.log, and loggers= adds Lightning's loggers."
+OTHERWISE = "Only hydra/launcher, hydra.launcher.* and hydra.sweeper.params.* have an effect."
+
+
+def is_hydra_key(override: str) -> bool:
+    return override.lstrip("+~").startswith(("hydra.", "hydra/"))
+
+
+def as_hydra_value(value: Any) -> str:
+    """The value in the grammar of Hydra's overrides, which escapes otherwise than JSON."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_hydra_value, value))}]"
+    return QuotedString(value, Quote.double).with_quotes() if isinstance(value, str) else as_typed(value)
+
+
+def launcher_overrides(overrides: list[str], conf: Conf) -> list[str]:
+    """The overrides that choose or set up the launcher. Any other gets a warning."""
+    kept = []
+    launched = any(re.match(r"\+*hydra/launcher=(?!basic$)", override) for override in overrides)
+    for override in overrides:
+        key, _, value = override.lstrip("+~").partition("=")
+        if re.match(r"hydra[./]launcher(\.|$)", key) or (launched and key.startswith("hydra.job.env_")):
+            # Hydra takes a new entry of a mapping, such as additional_parameters, only with a plus.
+            is_entry = override.startswith("hydra.") and (key.count(".") > 2 or value.startswith("{"))
+            kept.append(f"++{override}" if is_entry else override)
+            if key == "hydra/launcher" and value in conf.options(key):
+                folders = [f"file://{folder.absolute()}" for folder in conf.own_folders]
+                kept.append(f"hydra.searchpath={as_hydra_value(folders)}")
+        elif (key, value) != ("hydra/sweeper", "basic"):
+            fallback = LOGS if "logging" in key or key == "hydra.verbose" else OTHERWISE
+            hint = next((hint for start, hint in HINTS.items() if key.startswith(start)), fallback)
+            conf.remarks.warn(f"{key} does nothing in lm. {hint}")
+    return kept
 
 
 @contextmanager
@@ -34,13 +90,13 @@ def own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = theirs
 
 
-def hydra_config(words: list[str]) -> DictConfig:
+def hydra_config(overrides: list[str]) -> DictConfig:
     for extra in "joblib", "submitit":
-        if any(word.lstrip("+").startswith(f"hydra/launcher={extra}") for word in words):
+        if any(override.lstrip("+").startswith(f"hydra/launcher={extra}") for override in overrides):
             import_extra(f"hydra_plugins.hydra_{extra}_launcher", extra)
     try:
         with own_hydra():
-            return compose(overrides=words, return_hydra_config=True).hydra
+            return compose(overrides=overrides, return_hydra_config=True).hydra
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         problem = str(error).splitlines()[0]
         known = f"{', '.join(LAUNCHERS.values())} and yours in conf/hydra/launcher"

@@ -1,23 +1,20 @@
-"""Which setting beats which. This is decided here and nowhere else.
-
-A later setting beats an earlier one, and they come in the order of `Rank`. An experiment comes after those that it
-builds on. A group's option stands below every plain value, except that an option chosen by an axis, an arm or the
-command line beats an experiment's plain values for the keys that it sets.
-"""
+"""Which setting wins. A run's settings are an ordered list of layers, and a later setting beats an earlier one."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from lm.config.keys import OPEN_SECTIONS, OPTIMIZER_OPTIONS, TARGET_SECTIONS
-from lm.keys import AUTO, is_option_of, owner, within
+from lm.config.keys import DEFAULTS, OPEN_SECTIONS, OPTIMIZER_OPTIONS, TARGET_SECTIONS
+from lm.keys import is_option_of, owner, within
 from lm.plugins.decorators import BUILT_IN_SCHEDULES
 from lm.schema import BUDGET_KEYS
 
 
 class Rank(IntEnum):
+    """The kinds of source, from the weakest to the strongest."""
+
     DEFAULT_OPTION = 0
     STARTING_MODEL = 1  # train.init_from
     CHOSEN_OPTION = 2
@@ -29,14 +26,15 @@ class Rank(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Where a setting comes from."""
+    """A source is where a setting comes from, such as a file or the command line."""
 
     name: str
     rank: Rank
     file: Path | None = None
-    stored: bool = False  # it came with a run or a model, so its plug-ins run only in order to train
-    complete: bool = False  # it lists every key, whether or not anyone set it
-    is_default: bool = False  # its values are lm's, and not the user's
+    stored: bool = False  # It came with a run or a model, so its plug-ins run only in order to train.
+    complete: bool = False  # It lists every key, whether or not anyone set it.
+    is_default: bool = False  # Its values are lm's, and not the user's.
+    chosen_by: Rank = Rank.DEFAULT_OPTION  # For a group's option, this is the rank of the setting that chose it.
 
     @property
     def is_option(self) -> bool:
@@ -44,7 +42,7 @@ class Source:
 
     @property
     def where(self) -> str:
-        """For the middle of a message."""
+        """The phrase that follows a key in a message."""
         return "" if self.rank == Rank.COMMAND_LINE else f" in {self.name}"
 
 
@@ -53,12 +51,12 @@ REMOVE: Any = type("Remove", (), {"__repr__": lambda self: "~"})()  # the value 
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    """One `key=value`, or `key=a,b`, from the command line or a file."""
+    """A setting is one `key=value`, or `key=a,b`, from the command line or a file."""
 
     key: str
-    levels: list[Any]  # more than one makes the key an axis of a sweep
+    levels: list[Any]  # More than one makes the key an axis of a sweep.
     source: Source
-    pinned: int | None = None  # the level that one job has
+    pinned: int | None = None  # This is the index of the level that one run has.
 
     @property
     def value(self) -> Any:
@@ -78,49 +76,76 @@ class Setting:
         return self.key in BUDGET_KEYS and bool(any(self.levels) if self.pinned is None else self.value)
 
 
-Winners = dict[str, Setting]  # by key, the weakest first
+Resolved = dict[str, Setting]  # The resolved settings have the one that wins for each key, the weakest first.
 
 
-def is_given(winners: Winners, key: str) -> bool:
-    return key in winners and not winners[key].source.is_default
+@dataclass
+class Layers:
+    """The layers hold all the settings of one run. `resolve` lists them in their order."""
+
+    overrides: list[Setting]  # These are the experiment's values and axes, the arm, and then the command line.
+    default_options: list[Setting] = field(default_factory=list)
+    starting_model: list[Setting] = field(default_factory=list)
+    chosen_options: list[Setting] = field(default_factory=list)
+    fitted: list[Setting] = field(default_factory=list)  # lm fills in these keys, which the user has left open.
+
+    def resolve(self) -> Resolved:
+        layers = self.default_options, self.starting_model, self.chosen_options, self.fitted, self._overrides_in_force()
+        return self._without_stale_options(resolve(setting for layer in layers for setting in layer))
+
+    def _overrides_in_force(self) -> list[Setting]:
+        """An option that is chosen after the experiment beats the experiment's values, for the keys that it sets."""
+        keys = {setting.key for setting in self.chosen_options if setting.source.chosen_by > Rank.EXPERIMENT}
+        if "optim.name" in keys:
+            keys.add("optim.lr")
+        if keys.intersection(BUDGET_KEYS):
+            keys.update(BUDGET_KEYS)
+        beaten = {key for key in keys if (last := latest(self.overrides, key)) and last.source.rank == Rank.EXPERIMENT}
+        # What `~key` removes must not displace an option's value, which is the one to go back to.
+        removed = {s.key for s in self.overrides if not latest(self.overrides, s.key)} & DEFAULTS.keys()
+        beaten |= removed.difference(BUDGET_KEYS)
+        return [setting for setting in self.overrides if setting.key not in beaten or setting.removes]
+
+    def _without_stale_options(self, resolved: Resolved) -> Resolved:
+        """An optimizer's options go with it when a later source chooses another one."""
+        final = {key: resolved[key].value for key in ("optim", "optim.name") if key in resolved}
+        stale = {s.source for s in self.overrides if s.key in final and s.value != final[s.key] and not s.removes}
+        stale -= {resolved[key].source for key in final}
+        schedule = resolved.get("optim.schedule")
+        if schedule and schedule.value not in BUILT_IN_SCHEDULES:
+            stale.discard(schedule.source)  # The options may be the schedule's.
+        return {key: s for key, s in resolved.items() if not (within(key, OPTIMIZER_OPTIONS) and s.source in stale)}
 
 
-def settings_from(values: Mapping[str, Any], source: Source) -> list[Setting]:
-    return [Setting(key, [value], source) for key, value in values.items()]
-
-
-def latest(settings: Sequence[Setting], key: str) -> Setting | None:
-    """For the few keys that say what else there is to read, before there is anything to stack."""
-    for setting in reversed(settings):
-        if setting.key == key or (setting.removes and within(key, setting.key)):
-            return None if setting.removes else setting
-    return None
-
-
-def stack(settings: Iterable[Setting]) -> Winners:
-    winners: Winners = {}
+def resolve(settings: Iterable[Setting]) -> Resolved:
+    """Apply the settings in their order, so that the later wins."""
+    resolved: Resolved = {}
     for setting in settings:
-        for key in displaced_by(setting, winners):
-            del winners[key]
+        for key in displaced_by(setting, resolved):
+            del resolved[key]
         if setting.removes:
             continue
-        winners.pop(setting.key, None)
-        winners[setting.key] = setting
-        if is_option_of(setting.key, "ideas") and _turns_on(setting, winners.get(idea := owner(setting.key))):
-            winners[idea] = Setting(idea, [True], setting.source)
-    return winners
+        resolved.pop(setting.key, None)
+        resolved[setting.key] = setting
+        if is_option_of(setting.key, "ideas"):
+            # An option turns its idea on, unless the idea is being swept, or is switched off right beside it.
+            idea = owner(setting.key)
+            switch = resolved.get(idea)
+            if not (switch and (switch.swept or switch.source is setting.source)):
+                resolved[idea] = Setting(idea, [True], setting.source)
+    return resolved
 
 
-def displaced_by(setting: Setting, winners: Winners) -> list[str]:
+def displaced_by(setting: Setting, resolved: Resolved) -> list[str]:
     """The keys that go when this setting comes."""
     if setting.removes:
-        gone = [key for key, earlier in winners.items() if _is_removed(earlier, setting.key)]
-        lost_budget = any(winners[key].is_budget for key in gone)
-        return [key for key in winners if key in gone or (lost_budget and key in BUDGET_KEYS)]
+        gone = [key for key, earlier in resolved.items() if _is_removed(earlier, setting.key)]
+        lost_budget = any(resolved[key].is_budget for key in gone)
+        return [key for key in resolved if key in gone or (lost_budget and key in BUDGET_KEYS)]
     if setting.is_budget:
-        return [key for key in BUDGET_KEYS if key in winners and winners[key].source is not setting.source]
-    if setting.key in TARGET_SECTIONS:  # a stored config does not say which of its entries came from the group
-        return [key for key, earlier in winners.items() if within(key, setting.key) and earlier.source.complete]
+        return [key for key in BUDGET_KEYS if key in resolved and resolved[key].source is not setting.source]
+    if setting.key in TARGET_SECTIONS:  # A stored config does not say which of its entries came from the group.
+        return [key for key, earlier in resolved.items() if within(key, setting.key) and earlier.source.complete]
     return []
 
 
@@ -131,31 +156,17 @@ def _is_removed(earlier: Setting, key: str) -> bool:
     return earlier.key == key or within(earlier.key, key)
 
 
-def _turns_on(option: Setting, switch: Setting | None) -> bool:
-    """An option turns its idea on, unless the idea is being swept, or is switched off right beside it."""
-    return switch is None or not (switch.swept or switch.source is option.source)
+def latest(settings: Sequence[Setting], key: str) -> Setting | None:
+    """The setting that wins for one key. It serves the few keys that say what else there is to read."""
+    for setting in reversed(settings):
+        if setting.key == key or (setting.removes and within(key, setting.key)):
+            return None if setting.removes else setting
+    return None
 
 
-def pin(settings: Iterable[Setting], indices: Mapping[Setting, int]) -> list[Setting]:
-    """As one job of a sweep sees them."""
-    return [replace(setting, pinned=indices.get(setting, 0)) if setting.swept else setting for setting in settings]
+def value_of(resolved: Resolved, key: str) -> Any:
+    return resolved[key].value if key in resolved else DEFAULTS[key]
 
 
-def without_auto(settings: Iterable[Setting], key: str) -> list[Setting]:
-    """Leaves the key at the value that it would have had."""
-    return [s for s in settings if s.key != key or not (s.swept or s.value == AUTO)]
-
-
-def over_options(given: list[Setting], below: list[Setting], claimed: set[str]) -> Winners:
-    """`below` is what the options and the starting model set; `claimed`, the keys where they beat an experiment."""
-    if claimed.intersection(BUDGET_KEYS):
-        claimed = claimed.union(BUDGET_KEYS)
-    beaten = {key for key in claimed if (last := latest(given, key)) and last.source.rank == Rank.EXPERIMENT}
-    winners = stack([*sorted(below, key=lambda s: s.source.rank), *(s for s in given if s.key not in beaten)])
-    # An optimizer's options go with it when another one is chosen.
-    final = {key: winners[key].value for key in ("optim", "optim.name") if key in winners}
-    outvoted = {s.source for s in given if s.key in final and s.value != final[s.key] and not s.removes}
-    outvoted -= {winners[key].source for key in final}
-    if (schedule := winners.get("optim.schedule")) and schedule.value not in BUILT_IN_SCHEDULES:  # they may be its own
-        outvoted.discard(schedule.source)
-    return {key: s for key, s in winners.items() if not (within(key, OPTIMIZER_OPTIONS) and s.source in outvoted)}
+def settings_from(values: Mapping[str, Any], source: Source) -> list[Setting]:
+    return [Setting(key, [value], source) for key, value in values.items()]

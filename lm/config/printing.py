@@ -10,10 +10,9 @@ from omegaconf import OmegaConf
 
 from lm import __version__
 from lm.config.command import Command, flags
-from lm.config.launcher import hydra_config
-from lm.config.reading.experiments import experiment_files, experiment_folders
-from lm.config.reading.groups import Conf
-from lm.config.reading.words import CURES, LOGS
+from lm.config.experiments import experiment_files, experiment_folders
+from lm.config.groups import Conf
+from lm.config.launcher import HINTS, LOGS, hydra_config
 from lm.config.sweep import Sweep
 from lm.errors import UserError
 
@@ -34,7 +33,7 @@ Repeat a command to resume it. Whatever has finished is skipped.
 groups:
 """
 HYDRA_HELP = """\
-lm reads Hydra's words, groups and defaults lists, and starts a sweep's jobs through Hydra's launchers.
+lm reads Hydra's overrides, groups and defaults lists, and starts a sweep's jobs through Hydra's launchers.
 
 These work:
   hydra/launcher=NAME            basic, joblib, submitit_local, submitit_slurm, or yours in conf/hydra/launcher
@@ -50,8 +49,8 @@ def printed(command: Command) -> str:
     if command.shows == "version":
         return f"lm {__version__}"
     if command.shows == "hydra-help":
-        cures = {start.rstrip("."): cure for start, cure in CURES.items()} | {"hydra/job_logging": LOGS}
-        return HYDRA_HELP + "\n".join(f"  {key:<21} {cure}" for key, cure in cures.items())
+        hints = {start.rstrip("."): hint for start, hint in HINTS.items()} | {"hydra/job_logging": LOGS}
+        return HYDRA_HELP + "\n".join(f"  {key:<21} {hint}" for key, hint in hints.items())
     if command.shows == "help":
         return _help(Conf(command.config_dirs))
     return _config(command) if command.shows == "cfg" else _info(command)
@@ -69,7 +68,7 @@ def _yaml(content: Any) -> str:
 
 
 def _job(sweep: Sweep) -> dict[str, Any]:
-    """The first one. What a stored config names is shown, although it has not been run."""
+    """The first run's config. What a stored config names is shown, although it has not been run."""
     spec = sweep.specs[0]
     content: dict[str, Any] = asdict(spec.config) | {"plugins": spec.withheld_plugins or spec.config.plugins}
     content["optim"] |= {"lr": "auto"} if spec.auto_rate else {}
@@ -93,8 +92,8 @@ def _config(command: Command) -> str:
     content |= {} if command.topic == "hydra" else _job(sweep)
     for part in filter(None, (command.package or "").removeprefix("_global_").split(".")):
         if not isinstance(content, dict) or part not in content:
-            cure = f"Choose one of {', '.join(content)}." if isinstance(content, dict) and content else "Shorten it."
-            raise UserError(f"--package {command.package}: there is no '{part}'. {cure}")
+            hint = f"Choose one of {', '.join(content)}." if isinstance(content, dict) and content else "Shorten it."
+            raise UserError(f"--package {command.package}: there is no '{part}'. {hint}")
         content = content[part]
     return _yaml(content)
 

@@ -4,24 +4,35 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from lm.config.composing.auto import Recipe
 from lm.config.composing.by_passes import Rules
-from lm.config.keys import QUESTION_KEYS, canonical, typed
-from lm.config.precedence import Rank, Source, Winners
-from lm.errors import UserError, require, require_choice
-from lm.keys import AUTO
+from lm.config.keys import canonical, typed
+from lm.config.precedence import Rank, Resolved, Source, value_of
+from lm.errors import UserError, require
+from lm.keys import AUTO, as_typed
 from lm.schema import Config, RunConfig
 from lm.storage.arm_id import ArmId, axes_of
 from lm.storage.sweep_record import Question
 
-METRICS = "final", "best"
+Positive = Annotated[float, Field(gt=0, lt=math.inf)]
+# Each has its type, and what a message calls that type.
+QUESTION_FIELDS: dict[str, tuple[Any, str]] = {
+    "by": (str, "an axis of this sweep"),
+    "metric": (Literal["final", "best"], "one of final, best"),
+    "margin": (Annotated[float, Field(ge=0, lt=math.inf)], "0 or more, in bits per byte"),
+    "ladder": (Positive | list[Positive], "a list of multiples above 0, such as [0.5,1,2]"),
+    "confirms": (list[Annotated[str, Field(min_length=1)]], "a list of two runs, as a report's confirm.yaml has it"),
+    "minutes": (Positive, "above 0"),
+}
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    """One run, as the words describe it."""
+    """A spec is one run, as the command describes it."""
 
     config: Config
     choices: dict[str, str]  # of Hydra's groups
@@ -36,7 +47,7 @@ class RunSpec:
 
     @property
     def automatic_keys(self) -> list[str]:
-        """Those whose values lm chooses."""
+        """The keys whose values lm chooses."""
         keys = []
         if self.auto_rate:
             keys.append("optim.lr")
@@ -59,13 +70,13 @@ class RunSpec:
         return replace(self, config=config, sources=sources)
 
     def gives(self, key: str) -> bool:
-        """Whether the user has set it, in words or in a file, so that lm may not choose."""
+        """Whether the user has set it, on the command line or in a file, so that lm may not choose."""
         return key in self.sources and not self.sources[key].is_default
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """All the runs that a command asks for, and the question about them. A single run is a sweep of one."""
+    """A sweep is all the runs that a command asks for, with the question about them. It may have just one."""
 
     specs: list[RunSpec]
     tuned: list[str]
@@ -92,71 +103,40 @@ class Sweep:
         return replace(self, specs=specs, question=replace(self.question, auto_seeds=False))
 
 
-def read_question(winners: Winners, axes: Mapping[str, str]) -> Question:
-    """`axes` gives the name of each axis, by the key that was swept."""
-    values: dict[str, Any] = {}
-    for key in QUESTION_KEYS:
-        if setting := winners.get(key):
-            if setting.swept:
-                listed = ",".join(map(str, setting.levels))
-                cure = f"Write '{key}=[{listed}]'." if key == "ablation.ladder" else "Give one value."
-                raise UserError(f"{key} cannot be swept. {cure}")
-            if setting.value is not None:
-                values[key.removeprefix("ablation.")] = setting.value
-
-    metric = values.get("metric", "final")
-    margin = values.get("margin")
-    ladder = values.get("ladder", [])
-    require_choice("ablation.metric", metric, METRICS)
-    is_margin = margin is None or (_is_number(margin) and margin >= 0)
-    require(is_margin, "ablation.margin", margin, "0 or more, in bits per byte")
-    rungs = ladder if isinstance(ladder, list) else [ladder]
-    are_multiples = all(_is_number(rung) and rung > 0 for rung in rungs)
-    require(are_multiples, "ablation.ladder", ladder, "a list of multiples above 0, such as [0.5,1,2]")
-    auto_seeds = "seed" in winners and winners["seed"].levels == [AUTO]
-    margin = None if margin is None else float(margin)
-    confirms = values.get("confirms", [])
-    are_runs = isinstance(confirms, list) and all(isinstance(run, str) and run for run in confirms)
-    require(are_runs, "ablation.confirms", confirms, "a list of two runs, as a report's confirm.yaml has it")
-    minutes = values.get("minutes")
-    require(minutes is None or (_is_number(minutes) and minutes > 0), "ablation.minutes", minutes, "above 0")
-    require(not (minutes and confirms), "ablation.minutes", minutes, "unset in a confirmation, which runs as it is")
-    return Question(
-        by=_by(values.get("by"), axes),
-        metric=metric,
-        margin=margin,
-        ladder=sorted(set(map(float, rungs))),
-        auto_seeds=auto_seeds,
-        confirms=list(map(typed, confirms)),
-        minutes=minutes,
+def read_question(resolved: Resolved, axes: Mapping[str, str]) -> Question:
+    """The question that the `ablation.*` keys ask. `axes` gives the name of each axis, by the key that was swept."""
+    values = {}
+    for name, (kind, expected) in QUESTION_FIELDS.items():
+        key = f"ablation.{name}"
+        setting = resolved.get(key)
+        if setting and setting.swept:
+            hint = f"Write '{key}={as_typed(setting.levels)}'." if name == "ladder" else "Give one value."
+            raise UserError(f"{key} cannot be swept. {hint}")
+        if setting and setting.value is not None:
+            try:
+                values[name] = TypeAdapter(kind).validate_python(setting.value, strict=True)
+            except ValidationError:
+                raise UserError(f"{key}={setting.value} is not valid: it must be {expected}.") from None
+    question = Question(**values)
+    ladder = question.ladder if isinstance(question.ladder, list) else [question.ladder]
+    minutes = question.minutes
+    require(
+        not (minutes and question.confirms), "ablation.minutes", minutes, "unset in a confirmation, which runs as it is"
+    )
+    return replace(
+        question,
+        by=_by(question.by, axes),
+        ladder=sorted(set(ladder)),
+        auto_seeds=value_of(resolved, "seed") == AUTO,
+        confirms=list(map(typed, question.confirms)),
     )
 
 
-def _is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _by(key: object, axes: Mapping[str, str]) -> str | None:
+def _by(key: str | None, axes: Mapping[str, str]) -> str | None:
     if key is None:
         return None
-    name = axes.get(canonical(str(key)), canonical(str(key)))
+    name = axes.get(canonical(key), canonical(key))
     if name not in axes.values():
-        cure = f"Choose one of {', '.join(axes.values())}" if axes else f"Sweep it, as in {key}=A,B"
-        raise UserError(f"ablation.by={key} is not an axis of this sweep. {cure}, or remove it with '~ablation.by'.")
+        hint = f"Choose one of {', '.join(axes.values())}" if axes else f"Sweep it, as in {key}=A,B"
+        raise UserError(f"ablation.by={key} is not an axis of this sweep. {hint}, or remove it with '~ablation.by'.")
     return name
-
-
-def check_grid(grid: Winners) -> None:
-    """Refuse what one arm cannot have."""
-    for key, setting in grid.items():
-        if not setting.levels:
-            raise UserError(f"The sweep over {key} has no levels. Give at least one.")
-        if key.startswith("run.") and setting.swept:
-            raise UserError(
-                f"{key} cannot be swept, since a sweep has one folder. Give one value; quote any comma in it."
-            )
-        if key in ("seed", "optim.lr") and setting.swept and AUTO in setting.levels:
-            raise UserError(f"{key}=auto cannot be one level among others. Write {key}=auto alone, or list numbers.")
-        is_of_sweep = key in QUESTION_KEYS or (key == "seed" and setting.value == AUTO)
-        if is_of_sweep and setting.source.rank == Rank.ARM:
-            raise UserError(f"{key}={setting.value}{setting.source.where} concerns every arm. Set it outside the arms.")

@@ -50,14 +50,16 @@ def _library_folders() -> list[Path]:
     return [Path(folder).resolve() for folder in (*known, *installed)]
 
 
+@functools.cache
 def is_library(path: Path) -> bool:
+    """It is cached, since every plan asks about hundreds of functions, and resolving a path is slow."""
     path = path.resolve()
     return bool({"site-packages", "dist-packages"} & {*path.parts}) or any(map(path.is_relative_to, _library_folders()))
 
 
 @contextmanager
-def blaming(who: str, cure: str = "", only_own_lines: bool = False) -> Iterator[None]:
-    """`cure` is for an error that arose in lm or torch, from what the user's code handed them."""
+def blaming(who: str, hint: str = "", only_own_lines: bool = False) -> Iterator[None]:
+    """Report an error at the user's own lines. `hint` is for one that arose in lm or torch instead."""
     try:
         yield
     except PluginError:
@@ -67,7 +69,7 @@ def blaming(who: str, cure: str = "", only_own_lines: bool = False) -> Iterator[
         if not lines and (only_own_lines or isinstance(error, UserError)):
             raise
         what = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        where = lines or (f"\n{cure}" if cure else "")
+        where = lines or (f"\n{hint}" if hint else "")
         raise PluginError(f"{who} failed. {plain_names(what)}{where}") from error
 
 
@@ -78,7 +80,7 @@ def users_lines(error: BaseException) -> str:
 
 
 def plain_names(text: str) -> str:
-    """With a plug-in's modules called what the user calls them."""
+    """The text with a plug-in's modules called what the user calls them."""
     return re.sub(rf"{PRIVATE_PACKAGE}\d+\.", "", text)
 
 
@@ -111,12 +113,6 @@ def require_unpatched() -> None:
                     )
 
 
-@functools.cache
-def _is_library_file(file: str) -> bool:
-    """Every plan asks this of hundreds of functions, and resolving a path is slow."""
-    return is_library(Path(file))
-
-
 def _users_place(member: object, generated: bool) -> str | None:
     if inspect.isclass(member):
         member = vars(member).get("forward")
@@ -124,6 +120,6 @@ def _users_place(member: object, generated: bool) -> str | None:
         return None
     file = member.__code__.co_filename
     by_a_dataclass = generated and file == "<string>"
-    if by_a_dataclass or file.startswith("<frozen") or _is_library_file(file):
+    if by_a_dataclass or file.startswith("<frozen") or is_library(Path(file)):
         return None
     return f"{file}, line {member.__code__.co_firstlineno}"

@@ -26,37 +26,38 @@ from lm.plugins.loading import loaded
 from lm.plugins.snapshot import Code, Module, is_standard, read_file, with_helpers
 from lm.source import digest
 
-PICKLED = '''\
-"""{name} had no source that could be copied. This copy needs the Python that made it, {python}."""
-
-{imports}
-
-FINGERPRINT = "{fingerprint}"
-{name} = {declare}(pickle.loads({payload!r}))
-'''
 # The same statement compiles to these or not, by whether it stands in a cell, a file or a function.
 SCOPING = "PUSH_NULL", "RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "EXTENDED_ARG"
 ALIKE = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
 
 
 def capture(live: Any, kind: str | None) -> Code:
-    """`live` is a function or a class, and `kind` the decorator that it has."""
+    """Copy a live function or class as a plug-in. `kind` is the decorator that it has."""
     name = live.__name__
-    wanted = _Shape(live)
+    wanted = _Behaviour(live)
     for attempt in _from_its_file, _from_its_source:
         with suppress(Exception):  # whatever is wrong with a copy, the next kind may do
             code = attempt(live)
             package = loaded(code)
-            if _Shape(package.declared[kind, name] if kind else getattr(package.module, name)).parts == wanted.parts:
+            copy = package.declared[kind, name] if kind else getattr(package.module, name)
+            if _Behaviour(copy).parts == wanted.parts:
                 return code
     try:
         payload = cloudpickle.dumps(live)
     except Exception as error:
-        cure = "Put it in a file, for plugins=."
-        raise UserError(f"{name} uses something that cannot be copied ({error}). {cure}") from error
+        raise UserError(
+            f"{name} uses something that cannot be copied ({error}). Put it in a file, for plugins=."
+        ) from error
     imports = "\n".join(f"import {module}" for module in sorted({"lm", "pickle", *wanted.modules}))
-    details = {"python": sys.version.split()[0], "fingerprint": digest(wanted.parts), "payload": payload}
-    text = PICKLED.format(name=name, imports=imports, declare=f"lm.{kind}" if kind else "", **details)
+    declare = f"lm.{kind}" if kind else ""
+    text = f'''\
+"""{name} had no source that could be copied. This copy needs the Python that made it, {sys.version.split()[0]}."""
+
+{imports}
+
+FINGERPRINT = "{digest(wanted.parts)}"
+{name} = {declare}(pickle.loads({payload!r}))
+'''
     return with_helpers(Module(name, f"<{name}>", text))
 
 
@@ -106,7 +107,7 @@ def _outer_names(code: CodeType) -> Iterator[str]:
 
 
 class _Pieces:
-    """Statements that define a name, each after those that it needs."""
+    """These are the statements that define a name, each after those that it needs."""
 
     def __init__(self, live: Any) -> None:
         self.home = live.__module__
@@ -165,8 +166,12 @@ def _source(value: Any) -> tuple[str, tuple[str, int]]:
     raise LookupError(f"{value.__name__} has no source")
 
 
-class _Shape:
-    """What a live object computes, as plain data: its instructions and every value that they name."""
+class _Behaviour:
+    """This is what a live object computes, as plain data: its instructions and every value that they name.
+
+    A copy is used only if it behaves as the live object does, so stale source is never trained. The digest of `parts`
+    is a pickled idea's fingerprint, which runs have stored.
+    """
 
     def __init__(self, live: Any) -> None:
         self.home = live.__module__

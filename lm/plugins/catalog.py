@@ -13,6 +13,7 @@ from typing import Any
 
 from lm.console import note_once
 from lm.errors import UserError
+from lm.keys import as_typed
 from lm.plugins.capture import capture
 from lm.plugins.decorators import BUILT_IN_OPTIMIZERS, BUILT_IN_SCHEDULES, declared
 from lm.plugins.loading import loaded
@@ -27,7 +28,7 @@ LEADING_ARGUMENTS = {"idea": ("model",), "optimizer": ("model", "lr"), "schedule
 
 @dataclass(frozen=True)
 class Definition:
-    """A function or class of the user's, by its code. Plain data, so that it can go to another process."""
+    """A definition is a function or class of the user's, by its code. It is plain data, so it can be pickled."""
 
     kind: str  # idea, optimizer, schedule, or target for what a `_target_` names
     name: str
@@ -55,10 +56,15 @@ class Definition:
         return self.code.fingerprint(self.name.partition(".")[0])
 
     @property
-    def word(self) -> str:
-        """What turns it on."""
+    def setting(self) -> tuple[str, str | bool]:
+        """The key and the value that turn it on."""
         key = {"optimizer": "optim", "schedule": "optim.schedule"}.get(self.kind)
-        return f"{key}={self.name}" if key else f"ideas.{self.name}=true"
+        return (key, self.name) if key else (f"ideas.{self.name}", True)
+
+    @property
+    def word(self) -> str:
+        """The override that turns it on."""
+        return "=".join(map(as_typed, self.setting))
 
     @property
     def summary(self) -> str:
@@ -98,7 +104,7 @@ class Definition:
 
 
 class Catalog:
-    """Finds ideas, optimizers and targets by name. Making one runs the plug-ins."""
+    """A catalog finds ideas, optimizers, schedules and targets by name. Making one runs the plug-ins."""
 
     def __init__(self, plugins: Sequence[str | Path] = ()) -> None:
         self.plugins = {str(plugin): read_plugin(plugin) for plugin in plugins}
@@ -112,31 +118,27 @@ class Catalog:
 
     @property
     def ideas(self) -> dict[str, Definition]:
-        return {name: self.idea(name) for name in sorted({*self._names("idea"), *built_in_ideas()})}
+        return {name: self.idea(name) for name in sorted({*self.names("idea"), *built_in_ideas()})}
 
     @property
     def optimizers(self) -> dict[str, Definition]:
-        """Without the built-in ones, which are no plug-ins."""
-        return {name: self.optimizer(name) for name in self._names("optimizer")}
+        return {name: own for name in self.names("optimizer") if (own := self.optimizer(name))}
 
     @property
     def schedules(self) -> dict[str, Definition]:
-        return {name: own for name in self._names("schedule") if (own := self.schedule(name))}
+        return {name: own for name in self.names("schedule") if (own := self.schedule(name))}
 
     def schedule(self, name: str) -> Definition | None:
-        """None for a built-in one."""
         return self._choose("schedule", name, BUILT_IN_SCHEDULES)
 
     def idea(self, name: str) -> Definition:
         return self._choose("idea", name, built_in_ideas()) or built_in_idea(name)
 
-    def optimizer(self, name: str) -> Definition:
-        if found := self._choose("optimizer", name, BUILT_IN_OPTIMIZERS):
-            return found
-        raise LookupError(f"{name} is built in")
+    def optimizer(self, name: str) -> Definition | None:
+        return self._choose("optimizer", name, BUILT_IN_OPTIMIZERS)
 
     def own(self, kind: str, name: str) -> Definition | None:
-        """The user's, if there is one. A plug-in that the command names comes before the running script."""
+        """The user's definition, if any. A plug-in that the command names comes before the running script."""
         key = kind, name
         if key not in self._given and key not in self._captured and name in declared(kind):
             self._captured[key] = Definition(kind, name, capture(declared(kind)[name], kind))
@@ -159,11 +161,12 @@ class Catalog:
                 return Definition("target", name, own, own.main.file)
         return None
 
-    def _names(self, kind: str) -> list[str]:
+    def names(self, kind: str) -> list[str]:
+        """The names of the user's own definitions of that kind."""
         return sorted({*declared(kind), *(name for its_kind, name in self._given if its_kind == kind)})
 
     def _choose(self, kind: str, name: str, built_in: Sequence[str]) -> Definition | None:
-        """None for a built-in one."""
+        """The user's definition of that name, or None for a built-in one. Any other name is refused."""
         own = self.own(kind, name)
         if own and name in built_in:
             note_once(f"Your {kind} {name} is used in place of the built-in one.")
@@ -171,7 +174,7 @@ class Catalog:
             note_once(f"The {kind} {name} of {own.plugin} is used in place of the one that was defined here.")
         if own or name in built_in:
             return own
-        known = [*self._names(kind), *built_in]
+        known = [*self.names(kind), *built_in]
         undecorated = [plugin for plugin, code in self.plugins.items() if hasattr(loaded(code).module, name)]
         if undecorated:
             hint = f"Put @lm.{kind} on that function in {undecorated[0]}."

@@ -1,4 +1,4 @@
-"""A function's keyword arguments as config keys, typed by their annotations or defaults."""
+"""A function's keyword arguments as config keys, typed by their annotations or defaults and checked by pydantic."""
 
 import difflib
 import dis
@@ -11,16 +11,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
+from pydantic_core import to_jsonable_python
+
 from lm.errors import UserError
 from lm.keys import as_typed
 
 REQUIRED: Any = inspect.Parameter.empty
-WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+PLAIN_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
 
 @dataclass(frozen=True)
 class Option:
-    """One keyword argument of an idea or an optimizer."""
+    """An option is one keyword argument of an idea, an optimizer or a schedule."""
 
     name: str
     kind: Any
@@ -30,7 +33,7 @@ class Option:
         return f"{self.name} (required)" if self.default is REQUIRED else f"{self.name}={as_typed(self.default)}"
 
     def stored(self, value: Any, key: str) -> Any:
-        """As a config holds it."""
+        """The value as a config holds it."""
         try:
             return _convert(value, self.kind)
         except ValueError:
@@ -39,7 +42,7 @@ class Option:
             raise UserError(f"{key}={as_typed(value)} is not valid: it must be {_expected(self.kind)}.{hint}") from None
 
     def passed(self, value: Any) -> Any:
-        """As the function gets it. A config has lists only."""
+        """The value as the function gets it, since a config has lists only."""
         wants_tuple = isinstance(self.default, tuple) or (typing.get_origin(self.kind) or self.kind) is tuple
         return tuple(value) if wants_tuple and isinstance(value, list) else value
 
@@ -91,32 +94,27 @@ def _kind(annotation: Any, default: Any) -> Any:
     return Any if default is None or default is REQUIRED else type(default)
 
 
+def _items(value: Any) -> list[Any]:
+    """A value, or the items of a list at any depth."""
+    return [item for part in value for item in _items(part)] if isinstance(value, list | tuple) else [value]
+
+
 def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else type(value) in WORDS
+    return all(type(item) in PLAIN_TYPES for item in _items(value))
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if not _is_plain(value) or (isinstance(value, float) and math.isnan(value)):
-        raise ValueError
-    if origin in (typing.Union, types.UnionType):
-        for member in sorted(arguments, key=lambda member: member is not type(value)):
-            with suppress(ValueError):
-                return _convert(value, member)
-    elif origin is Literal:
-        return arguments[arguments.index(value)]
-    elif origin in (list, tuple, Sequence):
-        if isinstance(value, list | tuple):
-            fixed = origin is tuple and arguments and arguments[-1] is not Ellipsis
-            kinds = arguments if fixed else [arguments[0] if arguments else Any] * len(value)
-            return [_convert(item, its_kind) for item, its_kind in zip(value, kinds, strict=True)]
-    elif origin not in WORDS:
-        return _convert(value, list) if isinstance(value, tuple) else value
-    elif type(value) is kind:
-        return value
-    elif type(value) in (int, float) and (kind in (float, str) or (kind is int and float(value).is_integer())):
-        return kind(value)
-    raise ValueError
+    try:
+        adapter = TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True))
+    except PydanticSchemaGenerationError:  # No config could hold an instance of that class.
+        adapter = TypeAdapter(Any)
+    converted = to_jsonable_python(adapter.validate_python(value))
+    for old, new in zip(_items(value), _items(converted), strict=True):
+        is_nan = isinstance(new, float) and math.isnan(new)
+        # pydantic would take true for 1, and 1 for true.
+        if is_nan or not _is_plain(old) or isinstance(old, bool) != isinstance(new, bool):
+            raise ValueError
+    return converted
 
 
 def _expected(kind: Any) -> str:
@@ -127,4 +125,4 @@ def _expected(kind: Any) -> str:
         return "one of " + ", ".join(map(as_typed, arguments))
     if origin in (list, tuple, Sequence):
         return f"a list, such as [1,2], that fits {kind}" if arguments else "a list, such as [1,2]"
-    return WORDS.get(origin, "a number, text, true, false, null or a list")
+    return PLAIN_TYPES.get(origin, "a number, text, true, false, null or a list")

@@ -126,6 +126,12 @@ def test_a_tilde_removes_a_value_an_axis_or_an_arm(capsys):
     assert "~model.n_layers does nothing" in capsys.readouterr().err
 
 
+def test_a_removed_value_goes_back_to_the_options(write):
+    write("e.yaml", "defaults: [{optim: adamw}, {model: tiny}]\noptim: {lr: 0.5}\nmodel: {n_layers: 1}")
+    config = config_of("experiment=e.yaml", "~optim.lr", "~model.n_layers")
+    assert (config.optim.lr, config.model.n_layers) == (0.002, 2)
+
+
 def test_removing_a_stored_budget_restores_the_default(stored):
     assert expand(["~train.epochs"], stored("train.epochs=2")).specs[0].config.train.steps == 560
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from lm.config.expand import expand
+from lm.config.experiments import experiment_files
+from lm.config.groups import Conf
 from lm.config.keys import KEYS, SWEEP_KEYS, literal, typed
-from lm.config.reading.experiments import experiment_files
-from lm.config.reading.groups import Conf
 from lm.data.corpus import prepare
 from lm.errors import UserError
 from lm.model.init import weightless_model

@@ -7,11 +7,13 @@ from typing import Any
 
 from lm.data.corpus import text_bytes
 from lm.errors import UserError
-from lm.keys import AUTO, as_typed
-from lm.schema import Config, Settings, settings_of
+from lm.keys import AUTO, as_typed, owner
+from lm.schema import Config, HardwareConfig, Settings, settings_of
 
 SHAPES = (1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (6, 256), (6, 384), (8, 512), (12, 768)
 VOCABULARIES = {0: 1024, 50_000: 2048, 400_000: 4096, 4_000_000: 8192, 60_000_000: 16384}  # from so many bytes
+CONTEXTS = {0: 64, 192: 128, 384: 256}  # from this width
+MEMORIES = {0: 2048, 30: 4096, 240: 8192}  # from so many seconds of training
 BYTES_PER_TOKEN = 4
 TOKENS_PER_WEIGHT = 20  # a larger shape must get this many
 REPEATED_TOKENS_PER_WEIGHT = 7  # or this many, where that makes SOME_PASSES
@@ -32,7 +34,7 @@ MOST_USEFUL_CORES = 8
 
 @dataclass(frozen=True)
 class Recipe:
-    """What model=auto has chosen."""
+    """A recipe is what model=auto has chosen for the keys that the user left open."""
 
     values: Settings
     text_bytes: int
@@ -47,28 +49,43 @@ class Recipe:
 
 
 def choose(config: Config, given_keys: Collection[str]) -> Recipe:
-    """`config` has what the user has set, which the rest is fitted around."""
+    """Fit the keys that are not given around those that are, whose values `config` has."""
     if config.train.init_from:
         raise UserError("model=auto plans a new model, and train.init_from has its own shape. Leave out model=auto.")
     given = {key: value for key, value in settings_of(config).items() if key in given_keys}
     size = text_bytes(config.data)
     tokens = min(size / BYTES_PER_TOKEN, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
-    plans = [_Plan(config, given, _device(config), tokens, *shape) for shape in SHAPES]
+    plans = [_Candidate(config, given, _device(config), tokens, *shape) for shape in SHAPES]
     fitting = [plans[0], *(plan for plan in plans[1:] if plan.weights <= WEIGHTS_PER_TOKEN * tokens)]
     plan = [plans[0], *(plan for plan in fitting if plan.is_affordable)][-1]
     is_last = plan is fitting[-1]
     members = min(MOST_MEMBERS, max(1, int(plan.passes / PASSES_PER_MEMBER))) if is_last and plan.has_a_cost else 1
-    values = {key: value for key, value in plan.values(members).items() if key not in given_keys}
+    switched_off = set(given_keys) - given.keys()  # An option of such an idea would turn it on again.
+    values = plan.values(members)
+    values = {key: value for key, value in values.items() if key not in given_keys and owner(key) not in switched_off}
     if config.train.minutes and "train.minutes" not in given_keys and config.hardware.ranks > 1:
         # Steps cannot be timed on several devices, so the default time becomes roughly as much arithmetic.
         values |= {"train.minutes": None, "train.flops": float(f"{plan.tokens * plan.flops_per_token:.2g}")}
     return Recipe(values, size, plan.device, is_largest=members == MOST_MEMBERS)
 
 
+def prior_tokens_per_second(hardware: HardwareConfig, device: str, flops_per_token: float) -> float:
+    """A guess at the speed of training, before any step has been timed."""
+    from lm.ops.devices import usable_cores
+
+    cores = min(hardware.threads or usable_cores(), MOST_USEFUL_CORES) if device == "cpu" else 1
+    return FLOPS_PER_SECOND[device] * cores**0.7 * hardware.ranks / (flops_per_token + OTHER_WORK)
+
+
 def round_up(value: int, *factors: int | None) -> int:
-    """To a multiple of the product of those factors that are set."""
+    """Round up to a multiple of the product of those factors that are set."""
     multiple = math.prod(filter(None, factors))
     return math.ceil(value / multiple) * multiple
+
+
+def _from_table(table: dict[int, int], amount: float) -> int:
+    """The value of the highest threshold that the amount reaches."""
+    return max(value for least, value in table.items() if amount >= least)
 
 
 def _device(config: Config) -> str:
@@ -78,8 +95,8 @@ def _device(config: Config) -> str:
 
 
 @dataclass
-class _Plan:
-    """One shape, and how far the budget would take it."""
+class _Candidate:
+    """A candidate is one shape of model, with how far the budget would take it."""
 
     config: Config
     given: Settings
@@ -93,10 +110,9 @@ class _Plan:
         heads = self.given.get("model.n_heads") or self.given.get("model.n_kv_heads")
         self.width = self.given.get("model.d_model", round_up(self.width, 2, heads))
         self.weights = 10 * self.layers * self.width**2
-        self.context = self.given.get("model.context", 64 if self.width < 192 else 128 if self.width < 384 else 256)
-        size = self.text_tokens * BYTES_PER_TOKEN
-        fitting = max(vocabulary for least, vocabulary in VOCABULARIES.items() if size >= least)
-        self.vocabulary = self.given.get("tokenizer.vocab_size", fitting)
+        self.context = self.given.get("model.context", _from_table(CONTEXTS, self.width))
+        vocabulary = _from_table(VOCABULARIES, self.text_tokens * BYTES_PER_TOKEN)
+        self.vocabulary = self.given.get("tokenizer.vocab_size", vocabulary)
         self.sampled = min(self.vocabulary // 8, 1024) if self.vocabulary >= 4096 and self.device == "cpu" else None
 
     @property
@@ -115,11 +131,7 @@ class _Plan:
 
     @property
     def tokens_per_second(self) -> float:
-        from lm.ops.devices import usable_cores
-
-        hardware = self.config.hardware
-        cores = min(hardware.threads or usable_cores(), MOST_USEFUL_CORES) if self.device == "cpu" else 1
-        return FLOPS_PER_SECOND[self.device] * cores**0.7 * hardware.ranks / (self.flops_per_token + OTHER_WORK)
+        return prior_tokens_per_second(self.config.hardware, self.device, self.flops_per_token)
 
     @property
     def tokens(self) -> float:
@@ -175,7 +187,7 @@ class _Plan:
         """A longer one scores better, and takes longer to score."""
         if not self.config.model.rotary:
             return None
-        return 2048 if seconds < 30 else 4096 if seconds < 240 else 8192
+        return _from_table(MEMORIES, seconds)
 
     def _batch_size(self, tokens: float) -> int:
         if self.config.train.steps or "train.batch_size" in self.given:

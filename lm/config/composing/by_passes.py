@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lm.config.precedence import Setting, Winners
+from lm.config.precedence import Resolved, Setting
 from lm.errors import UserError
 from lm.keys import within
 from lm.schema import Config, settings_of
@@ -19,6 +19,8 @@ POINT = rf"({NUMBER})@({NUMBER})"
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule gives a key's value for any number of passes, by linear interpolation over their logarithm."""
+
     points: dict[float, float]  # the value by the number of passes, the fewest first
 
     def at(self, passes: float) -> float:
@@ -34,15 +36,15 @@ class Rule:
 Rules = dict[str, Rule]  # by key
 
 
-def take_rules(winners: Winners) -> tuple[Winners, Rules]:
+def take_rules(resolved: Resolved) -> tuple[Resolved, Rules]:
     """Until the run's length is known, such a key has its value for the fewest passes."""
-    rules = {key: _read(setting) for key, setting in winners.items() if str(setting.value).startswith(OPENING)}
-    for setting in winners.values():
+    rules = {key: _read(setting) for key, setting in resolved.items() if str(setting.value).startswith(OPENING)}
+    for setting in resolved.values():
         for key in rules:
             if re.search(rf"(?<!\\)\$\{{{re.escape(key)}\}}", str(setting.value)):
                 raise UserError(f"{setting.key} refers to {key}, which follows the passes. Give either one a number.")
-    first = {key: Setting(key, [next(iter(rule.points.values()))], winners[key].source) for key, rule in rules.items()}
-    return winners | first, rules
+    first = {key: Setting(key, [next(iter(rule.points.values()))], resolved[key].source) for key, rule in rules.items()}
+    return resolved | first, rules
 
 
 def _read(setting: Setting) -> Rule:
@@ -60,7 +62,7 @@ def _read(setting: Setting) -> Rule:
 
 
 def rules_in_force(rules: Rules, config: Config) -> Rules:
-    """Without those of ideas that are off."""
+    """Check the rules, and leave out those of ideas that are off."""
     settings = settings_of(config)
     rules = {key: rule for key, rule in rules.items() if key in settings}
     for key, rule in rules.items():
@@ -75,6 +77,7 @@ def rules_in_force(rules: Rules, config: Config) -> Rules:
 
 
 def fitted(config: Config, rules: Rules, passes: float) -> Config:
+    """The config with each rule's value for that many passes."""
     for key, rule in rules.items():
         config = _with_value(config, key.split("."), rule.at(passes))
     return config

@@ -1,29 +1,23 @@
-"""Groups and their options: ours, and those in the user's own conf folders. Hydra follows their defaults lists."""
+"""Config groups and their options, in lm's conf folder and the user's own. Their files are laid out as Hydra's."""
 
 import copy
 import difflib
 import functools
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.defaults_list import create_defaults_list
-from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled
 from lm.config.keys import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
 from lm.console import Remarks, explain
-from lm.errors import UserError
+from lm.errors import UserError, require
 from lm.schema import OPTIMIZERS
 from lm.storage.bounded_yaml import require_few_repeats
 from lm.storage.folder import GROUPS
@@ -35,7 +29,7 @@ OUR_GROUPS = *GROUPS, *TARGET_SECTIONS
 
 
 def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
-    """Its text and its content, with `${...}` left for later."""
+    """A file's text and its content, with `${...}` left for later."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         content = copy.deepcopy(_parsed(text))
@@ -50,7 +44,7 @@ def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
 
 @functools.lru_cache(256)
 def _parsed(text: str) -> Any:
-    """None if it is no mapping."""
+    """The content of that YAML, or None if it is no mapping."""
     root = yaml.compose(text, yaml.SafeLoader)
     require_few_repeats(root)
     is_mapping = root is None or root.tag.endswith((":map", ":null"))
@@ -75,7 +69,7 @@ def _entries(node: yaml.Node | None) -> list[tuple[Any, yaml.Node]]:
 
 
 def yaml_files(folder: Path) -> dict[str, Path]:
-    """By name."""
+    """The folder's YAML files, by name."""
     return {file.stem: file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() in SUFFIXES}
 
 
@@ -85,6 +79,8 @@ def without_suffix(name: str) -> str:
 
 @dataclass(frozen=True)
 class OptionFile:
+    """An option is made of one or more such files."""
+
     group: str
     name: str
     path: Path | None  # None for a plug-in's optimizer
@@ -92,7 +88,7 @@ class OptionFile:
 
 
 class Conf:
-    """The conf folders, as one command sees them. Nothing outlives it, so the next one sees edits."""
+    """These are the conf folders, as one command sees them. Nothing outlives it, so the next one sees edits."""
 
     def __init__(self, config_dirs: Sequence[Path] = (), remarks: Remarks | None = None) -> None:
         for folder in config_dirs:
@@ -142,76 +138,56 @@ class Conf:
             if not isinstance(name, str) or not (path := self.find(option)):
                 choices = ", ".join(self.options(group))
                 raise UserError(f"{group}={name} is not valid: it must be one of {choices}.")
-            self._composed[option] = [self._load(*entry) for entry in self._defaults_list(option, path)]
+            self._composed[option] = self._with_defaults(path, *posixpath.split(without_suffix(option)))
         return self._composed[option]
 
-    def _defaults_list(self, option: str, path: Path) -> list[tuple[str, str]]:
-        # A repository of our own leaves alone any Hydra that the calling program has initialised.
-        repository = ConfigRepository(ConfigSearchPathImpl())
-        repository.sources = [_HydraSource(self)]
-        try:
-            entries = create_defaults_list(repository, option, [], prepend_hydra=False, skip_missing=False).defaults
-        except RecursionError:
+    def _with_defaults(self, path: Path, group: str, name: str, included_by: tuple[Path, ...] = ()) -> list[OptionFile]:
+        """An option's file, and those that its defaults list names, in the order in which Hydra would merge them."""
+        if path in included_by:
             raise UserError(
                 f"{path} includes itself through its defaults. To build on an option, give your file another name."
-            ) from None
-        except UserError:
-            raise
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            problem = str(error).splitlines()[0]
-            raise UserError(f"The defaults of {path} cannot be followed ({problem}). Correct that entry.") from error
-        return [(str(entry.config_path), entry.package or "") for entry in entries]
-
-    def _load(self, option: str, package: str) -> OptionFile:
-        group, name = posixpath.split(without_suffix(option))
-        path = self.find(option)
-        assert path
-        content = read_yaml(path)[1]
+            )
+        text, content = read_yaml(path)
         if not content:
             self.remarks.warn(f"{path} sets nothing.")
-        values = _values(content, package)
+        own = OptionFile(group, name, path, _values(text, content, group, name))
         if group == "optim" and name in OPTIMIZERS:
-            values.setdefault("optim.name", name)
-        for key in values:
+            own.values.setdefault("optim.name", name)
+        for key in own.values:
             if not is_key(key):
                 raise unknown_key(key, f" in {path}")
-        return OptionFile(group, name, path, values)
+
+        entries = content.get("defaults") or []
+        require(isinstance(entries, list), f"{path}: defaults", entries, "a list")
+        files = []
+        for keywords, named in _entries_of_defaults(entries):
+            option = posixpath.normpath(posixpath.join(group, named)).lstrip("/")
+            if named == "_self_":
+                files.append(own)
+            elif found := self.find(option):
+                # An option is composed alone, so there is nothing to override, and the file builds on that option.
+                at = files.index(own) if "override" in keywords and own in files else len(files)
+                files[at:at] = self._with_defaults(
+                    found, *posixpath.split(without_suffix(option)), (*included_by, path)
+                )
+            elif "optional" not in keywords:
+                raise UserError(
+                    f"The defaults of {path} cannot be followed (there is no {option}). Correct that entry."
+                )
+        return files if own in files else [*files, own]
 
 
-class _HydraSource(FileConfigSource):
-    """Shows Hydra the files that `Conf` finds."""
-
-    def __init__(self, conf: Conf) -> None:
-        super().__init__("lm", str(conf.ours))
-        self.conf = conf
-
-    def is_config(self, config_path: str) -> bool:
-        return bool(self.conf.find(config_path))
-
-    def is_group(self, config_path: str) -> bool:
-        return bool(self.conf.options(config_path))
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = self.conf.find(config_path)
-        assert path
-        text, content = read_yaml(path)
-        package = _package(text, content, posixpath.dirname(config_path), path.stem)
-        defaults = content.get("defaults") or []
-        if isinstance(defaults, list):
-            defaults = _as_includes(defaults)
-        config = OmegaConf.create({"defaults": defaults})
-        return ConfigResult(self.provider, self.path, config, {"package": package or "_global_"})
-
-
-def _as_includes(defaults: list[Any]) -> list[Any]:
-    """An option is composed alone, so there is nothing to override: it includes that group's option instead."""
-    overrides = [
-        entry for entry in defaults if isinstance(entry, dict) and str(*list(entry)[:1]).startswith("override ")
-    ]
-    rest = [entry for entry in defaults if entry not in overrides]
-    rest += [] if "_self_" in rest else ["_self_"]
-    included = [{group.removeprefix("override "): name for group, name in entry.items()} for entry in overrides]
-    return [*rest[: rest.index("_self_")], *included, *rest[rest.index("_self_") :]]
+def _entries_of_defaults(entries: list[Any]) -> Iterator[tuple[list[str], str]]:
+    """Each option that a defaults list names, with its keywords: `optional arch: gpt2` is ["optional"], "arch/gpt2"."""
+    for entry in entries:
+        if not isinstance(entry, dict):
+            yield [], str(entry)
+            continue
+        for phrase, names in entry.items():
+            *keywords, group = str(phrase).split(" ")
+            for name in names if isinstance(names, list) else [names]:
+                if name is not None:
+                    yield keywords, f"{group}/{name}"
 
 
 def _package(text: str, content: dict[Any, Any], group: str, name: str) -> str:
@@ -225,16 +201,16 @@ def _package(text: str, content: dict[Any, Any], group: str, name: str) -> str:
     return f"{section}.{name}" if section in TARGET_SECTIONS and "_target_" in content else section
 
 
-def _values(content: dict[Any, Any], package: str) -> dict[str, Any]:
-    """By dotted key, without sections that were left empty."""
+def _values(text: str, content: dict[Any, Any], group: str, name: str) -> dict[str, Any]:
+    """A file's values by dotted key, without sections that were left empty."""
+    package = _package(text, content, group, name)
     values = dotted({k: v for k, v in content.items() if k != "defaults"}, f"{package}." if package else "")
     return {key: value for key, value in values.items() if value is not None or key not in SECTIONS or is_key(key)}
 
 
 def _why_foreign(path: Path, group: str) -> str | None:
-    """A key that is not lm's, nor a slip for one."""
-    text, content = read_yaml(path)
-    for key in _values(content, _package(text, content, group, path.stem)):
+    """A file is another project's if it has a key that is not lm's, nor a slip for one."""
+    for key in _values(*read_yaml(path), group, path.stem):
         key = key.replace("optim.options.", "optim.")
         if not is_key(key) and not difflib.get_close_matches(key, KEYS, cutoff=0.9):
             return f"lm has no key {key}"

@@ -1,0 +1,228 @@
+"""Composing one run's config: its layers are gathered, resolved, and converted to a typed `Config`."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from lm.config.composing.auto import Recipe, choose
+from lm.config.composing.by_passes import rules_in_force, take_rules
+from lm.config.composing.starting_model import LAYOUT_KEYS, fitting_layout, inherited_values, rate_factor
+from lm.config.groups import OUR_GROUPS, Conf, OptionFile
+from lm.config.keys import TARGET_SECTIONS, is_key, is_switch, literal, unknown_key
+from lm.config.own_code import Plugins
+from lm.config.precedence import Layers, Rank, Resolved, Setting, Source, latest, settings_from, value_of
+from lm.config.sweep import RunSpec
+from lm.config.typed_config import Builder, absolute, explaining
+from lm.errors import UserError, require
+from lm.keys import AUTO, Kind, is_option_of, owner, within
+from lm.plugins.catalog import Catalog
+from lm.schema import is_of
+from lm.storage.arm_id import ArmId
+
+OptionFiles = dict[str, list[OptionFile]]  # by group
+
+
+class Composer:
+    """A composer makes the runs of one command, which share its conf folders and plug-ins."""
+
+    def __init__(self, conf: Conf, training: bool) -> None:
+        self.conf = conf
+        self.training = training
+        self.builder = Builder()
+        self.defaults_seen: Resolved = {}  # These are the settings below the overrides, of all the runs so far.
+        self._catalog = functools.cache(Catalog)
+        self._recipes: dict[str, Recipe] = {}
+
+    def compose(self, overrides: list[Setting]) -> RunSpec:
+        """The run that those overrides describe. They come with the weakest first, and each at one level."""
+        rate = latest(overrides, "optim.lr")
+        auto_rate = bool(rate and rate.value == AUTO)
+        if auto_rate:  # The search starts at the rate that the run would have had.
+            overrides = [s for s in overrides if s.key != "optim.lr" or not (s.swept or s.value == AUTO)]
+        chosen = self._chosen(overrides)
+
+        # The optimizer may be a plug-in's, and the option of any other group may name that plug-in.
+        others = {group: setting for group, setting in chosen.items() if group != "optim"}
+        plugins = self._plugins(self._layers(overrides, others, self._options(others)))
+        options = self._options(chosen, plugins)
+        layers = self._layers(overrides, chosen, options)
+        plugins = self._plugins(layers)
+
+        if init_from := self._inherit(layers):
+            is_chosen = any(file.group == "optim" for group in chosen for file in options[group])
+            resolved = layers.resolve()
+            given = {key for key, setting in resolved.items() if not setting.source.is_default}
+            rate = value_of(resolved, "optim.lr")
+            values = {}
+            if not is_chosen and "optim.name" not in given:
+                options["optim"] = self.conf.compose("optim", "finetune")
+                values = options["optim"][-1].values
+            elif isinstance(rate, float) and value_of(resolved, "optim.name") not in plugins.optimizers:
+                values = {"optim.lr": float(f"{rate * rate_factor(init_from):.2g}")}
+            _fill_in(
+                layers, {key: values[key] for key in values if key not in given}, "the defaults for train.init_from"
+            )
+
+        spec = self._build(layers, plugins, auto_rate)
+        preset = self.conf.ours / "model/auto.yaml"
+        if any(file.path == preset for files in options.values() for file in files):
+            recipe = self._recipe(spec, {key for key, source in spec.sources.items() if source.file != preset})
+            _fill_in(layers, recipe.values, "model=auto")
+            spec = replace(self._build(layers, plugins, auto_rate), recipe=recipe)
+
+        for setting in *layers.default_options, *layers.starting_model, *layers.chosen_options, *layers.fitted:
+            self.defaults_seen[setting.key] = setting
+        return replace(spec, choices=_choices(chosen, options, spec))
+
+    def _chosen(self, overrides: list[Setting]) -> Resolved:
+        """The settings that choose a group's option. A group keeps the place where it was last chosen."""
+        chosen = {s.key: s for s in overrides if not is_key(s.key) and s is latest(overrides, s.key)}
+        for group, setting in chosen.items():
+            if not self.conf.is_group(group):
+                raise unknown_key(group, setting.source.where, self.conf.groups())
+        return chosen
+
+    def _options(self, chosen: Resolved, plugins: Plugins | None = None) -> OptionFiles:
+        """Each group's files. One option can bring another group's, unless that group is chosen itself."""
+        options: OptionFiles = {}
+        for group in dict.fromkeys([*OUR_GROUPS, *chosen]):
+            if group in chosen:
+                files = self._files(chosen[group], plugins)
+                options[group] = [file for file in files if file.group == group or file.group not in chosen]
+        taken = {*chosen, *(file.group for files in options.values() for file in files)}
+        defaults = self.conf.default_choices.items()
+        return {group: self.conf.compose(group, name) for group, name in defaults if group not in taken} | options
+
+    def _files(self, choice: Setting, plugins: Plugins | None) -> list[OptionFile]:
+        group = choice.key
+        name = choice.value
+        if group in TARGET_SECTIONS:
+            return [file for one in _names(choice) for file in self.conf.compose(group, one)]
+        if name is None and group not in self.conf.default_choices:
+            return []
+        if group == "optim" and plugins:
+            file = self.conf.find(f"optim/{name}")
+            is_own_file = file and not file.is_relative_to(self.conf.ours)
+            if name in plugins.optimizers and not is_own_file:
+                return [OptionFile(group, name, None, {"optim.name": name})]
+            if not file:
+                known = ", ".join(sorted({*self.conf.options(group), *plugins.optimizers}))
+                raise UserError(
+                    f"optim={name} is not valid: it must be one of {known}. For one of your own, add plugins=FILE."
+                )
+        return self.conf.compose(group, name)
+
+    def _layers(self, overrides: list[Setting], chosen: Resolved, options: OptionFiles) -> Layers:
+        layers = Layers(overrides)
+        for group, files in options.items():
+            for file in files:
+                is_ours = not file.path or file.path.is_relative_to(self.conf.ours)
+                name = f"{file.group}={file.name}" if is_ours else str(file.path)
+                source = Source(name, Rank.DEFAULT_OPTION, file.path, is_default=is_ours)
+                if group in chosen:
+                    source = replace(source, rank=Rank.CHOSEN_OPTION, chosen_by=chosen[group].source.rank)
+                    layers.chosen_options += settings_from(file.values, source)
+                else:
+                    layers.default_options += settings_from(file.values, source)
+        return layers
+
+    def _plugins(self, layers: Layers) -> Plugins:
+        return Plugins(layers.resolve().get("plugins"), self.training, self.conf.remarks, self._catalog)
+
+    def _inherit(self, layers: Layers) -> str | None:
+        """Add the layer of train.init_from and return that path, unless the run has started before."""
+        resolved = layers.resolve()
+        if not value_of(resolved, "train.init_from"):
+            return None
+        draft = self.builder.draft(take_rules(_active(resolved))[0])
+        with explaining():
+            init_from = absolute(draft.train.init_from)
+            if not init_from or draft.run.resume or draft.run.extend:
+                return None
+        if not resolved["train.init_from"].source.complete:  # A stored config describes another start.
+            layers.overrides = [
+                s for s in layers.overrides if not (s.source.complete and is_of(s.key, Kind.OF_THE_START))
+            ]
+
+        lists_its_ideas = any(setting.source.complete for setting in resolved.values())
+        values = inherited_values(init_from, with_ideas=not lists_its_ideas)
+        layout = {name: values.pop(key) for name in LAYOUT_KEYS if (key := f"data.{name}") in values}
+        given = {key for key, setting in resolved.items() if not setting.source.is_default}
+        if layout := {name: value for name, value in layout.items() if f"data.{name}" not in given}:
+            values |= fitting_layout(self.builder.data(draft), layout, self.conf.remarks)
+        values = literal(values)
+        if rows := values.get("train.batch_size"):
+            values["train.batch_size"] = f"${{round_up:{rows},${{hardware.devices}},${{hardware.nodes}}}}"
+        source = Source(f"train.init_from={init_from}", Rank.STARTING_MODEL, stored=True, is_default=True)
+        layers.starting_model = settings_from(values, source)
+        return init_from
+
+    def _recipe(self, spec: RunSpec, given: set[str]) -> Recipe:
+        """What model=auto chooses. It is the same for every seed, so it is worked out once."""
+        config = replace(spec.config, seed=0)
+        key = repr((config, sorted(given - {"seed"})))
+        if key not in self._recipes:
+            self._recipes[key] = choose(config, given)
+        return self._recipes[key]
+
+    def _build(self, layers: Layers, plugins: Plugins, auto_rate: bool) -> RunSpec:
+        resolved = plugins.route_optimizer(layers.resolve(), auto_rate)
+        active, rules = take_rules(_active(resolved))
+        config = plugins.bind(self.builder.build(active), resolved)
+        if auto_rate and (config.run.resume or config.run.extend):
+            raise UserError("optim.lr=auto finds a rate for a new run, but this one has its own. Leave it out.")
+        return RunSpec(
+            config,
+            choices={},
+            arm=ArmId({}),
+            varied={},
+            auto_rate=auto_rate,
+            sources={key: setting.source for key, setting in resolved.items() if is_key(key) or key in TARGET_SECTIONS},
+            withheld_plugins=plugins.withheld,
+            by_passes=rules_in_force(rules, config),
+        )
+
+
+def _fill_in(layers: Layers, values: dict[str, Any], name: str) -> None:
+    layers.fitted = settings_from(values, Source(name, Rank.CHOSEN_OPTION, is_default=True))
+
+
+def _names(choice: Setting) -> list[Any]:
+    """The options that a choice names. `callbacks=` and `loggers=` can name several, or none."""
+    names = choice.value if isinstance(choice.value, list) else [choice.value]
+    return [name for name in names if name is not None and (name != "none" or choice.key not in TARGET_SECTIONS)]
+
+
+def _active(resolved: Resolved) -> Resolved:
+    """The settings that go into the config as they are. A callback's arguments do so only where it has a class."""
+    active = {}
+    for key, setting in resolved.items():
+        if is_option_of(key, *TARGET_SECTIONS):
+            target = resolved.get(f"{owner(key)}._target_")
+            if not target:
+                continue
+            is_class = isinstance(target.value, str) and "." in target.value
+            require(is_class, target.key, target.value, "such as package.module.Class")
+        elif within(key, *TARGET_SECTIONS):
+            raise UserError(
+                f"{key}{setting.source.where} needs a class. Write {key}._target_=package.module.Class, "
+                f"or choose a ready one with {key.replace('.', '=')}."
+            )
+        elif key == "plugins" or is_switch(key) or not is_key(key):
+            continue
+        active[key] = setting
+    return active
+
+
+def _choices(chosen: Resolved, options: OptionFiles, spec: RunSpec) -> dict[str, str]:
+    """Each group's option, as a run records it."""
+    choices: dict[str, str] = {}
+    for group, files in options.items():
+        if group in chosen:
+            choices |= {file.group: file.name for file in files if file.group in OUR_GROUPS}
+            if names := _names(chosen[group]):
+                choices[group] = "+".join(names)
+        # A default that was overridden says nothing about the run.
+        elif all(spec.sources[key].is_option for file in files for key in file.values if key in spec.sources):
+            choices[group] = files[-1].name
+    return {group: choices[group] for group in [*OUR_GROUPS, *choices] if group in choices}

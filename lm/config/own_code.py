@@ -1,0 +1,172 @@
+"""The settings that concern the user's own code: `plugins`, and the options of ideas, optimizers and schedules."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lm.config.keys import DEFAULTS, OPTIMIZER_OPTIONS, TARGET_SECTIONS, is_switch, unknown_key
+from lm.config.precedence import Rank, Resolved, Setting, Source, value_of
+from lm.console import Remarks
+from lm.errors import UserError
+from lm.files import user_path
+from lm.keys import Kind, owner, within
+from lm.plugins.catalog import Catalog, Definition
+from lm.privacy import without_credentials
+from lm.schema import OPTIMIZERS, Config, OptimConfig, is_of
+
+FALLBACK_RATE = 0.002
+
+
+def plugin_paths(setting: Setting | None) -> list[str]:
+    """The plug-ins that the setting names: files as absolute paths, and modules by name."""
+    if setting is None or setting.value in (None, "[]"):
+        return []
+    if setting.swept:
+        together = ",".join(map(str, setting.levels))
+        raise UserError(f"plugins cannot be swept. To load several, write 'plugins=[{together}]'.")
+    try:
+        value: Any = OmegaConf.to_container(OmegaConf.create({"plugins": setting.value}), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"plugins={setting.value}{setting.source.where} cannot be resolved. Give a path.") from error
+    names = value["plugins"] if isinstance(value["plugins"], list) else [value["plugins"]]
+    if not all(isinstance(name, str) and name for name in names):
+        raise UserError(f"plugins={setting.value} is not valid: it must be a file, a module, or a list of them.")
+    return list(dict.fromkeys(_located(name, setting.source) for name in names))
+
+
+def _located(name: str, source: Source) -> str:
+    path = user_path(name)
+    if re.fullmatch(r"[\w.]+", name) and path.suffix != ".py":
+        return name
+    places = [path, source.file.parent / path] if source.file else [path]
+    found = next((place for place in places if place.exists()), None)
+    if not found and "," in name:
+        raise UserError(f"plugins={name}{source.where} is not a file. To load several, write [{name}].")
+    return str((found or path).resolve())
+
+
+class Plugins:
+    """These are one run's plug-ins. Those of a stored config are withheld unless the user asks to train from it."""
+
+    def __init__(
+        self, setting: Setting | None, training: bool, remarks: Remarks, catalog: Callable[..., Catalog]
+    ) -> None:
+        self.training = training
+        self.remarks = remarks
+        named = plugin_paths(setting)
+        self.withheld = named if setting and setting.source.stored and not training else []
+        self.paths = [] if self.withheld else named
+        self.catalog = catalog(tuple(self.paths))
+        self.optimizers = self.catalog.names("optimizer")
+
+    def _options_of_schedules(self) -> set[str]:
+        """They include those of schedules that this run does not use, since another run of the sweep may."""
+        return {name for schedule in self.catalog.schedules.values() for name in schedule.options}
+
+    def _is_unchecked(self, settings: list[Setting]) -> bool:
+        """Whether to take the settings as they were stored, since the code that would check them is not to run."""
+        stored = [setting.source.stored for setting in settings]
+        return not self.training and any(stored) and (all(stored) or bool(self.withheld))
+
+    def route_optimizer(self, resolved: Resolved, auto_rate: bool) -> Resolved:
+        """Give the optimizer the keys that are its own, and refuse those that it would ignore."""
+        named = resolved.get("optim.name")
+        name = str(value_of(resolved, "optim.name"))
+        options = [setting for key, setting in resolved.items() if within(key, OPTIMIZER_OPTIONS)]
+        if named and self._is_unchecked([named, *options]) and (name not in OPTIMIZERS or options):
+            return resolved
+        if options:  # An unknown schedule is not to be blamed on its options.
+            self.catalog.schedule(str(value_of(resolved, "optim.schedule")))
+        optimizer = self.catalog.optimizer(name)
+        if not optimizer:
+            known = [f"optim.{option}" for option in self._options_of_schedules()]
+            for option in options:
+                if (key := option.key.replace(OPTIMIZER_OPTIONS, "optim")) not in known:
+                    raise unknown_key(key, f"{option.source.where} for {name}", known)
+            return resolved
+        routed = {}
+        for key, setting in resolved.items():
+            if not is_of(key, Kind.OF_BUILT_IN_OPTIMIZERS):
+                routed[key] = setting
+            elif self._goes_to_option(setting, resolved, optimizer):
+                routed[key.replace("optim", OPTIMIZER_OPTIONS)] = setting
+        if "optim.lr" not in routed or routed["optim.lr"].source.rank == Rank.DEFAULT_OPTION:
+            rate = optimizer.default_lr
+            if rate is None:
+                rate = FALLBACK_RATE
+                if not auto_rate:
+                    self.remarks.note(f"optim={name} has no default for lr, so it gets {rate}. Set optim.lr.")
+            routed["optim.lr"] = Setting("optim.lr", [rate], Source(f"optim={name}", Rank.CHOSEN_OPTION))
+        return routed
+
+    def _goes_to_option(self, setting: Setting, resolved: Resolved, optimizer: Definition) -> bool:
+        """Whether a key of the built-in optimizers, such as optim.betas, sets this optimizer's option of that name."""
+        key = setting.key
+        source = setting.source
+        name = optimizer.name
+        short = key.removeprefix("optim.")
+        has_option = short in optimizer.options
+        untouched = setting.value == DEFAULTS[key]
+        explicit = resolved.get(f"{OPTIMIZER_OPTIONS}.{short}")
+        if source.complete and (untouched or source is not resolved["optim.name"].source):
+            if not untouched:
+                self.remarks.warn(f"{key}={setting.value}{source.where} is not carried over to optim={name}.")
+            return False
+        # An arm that a report wrote spells out every key in which it differs from a complete config.
+        spelled_out = untouched and source.rank == Rank.ARM and any(s.source.complete for s in resolved.values())
+        if spelled_out and (not has_option or (explicit and explicit.source is source)):
+            return False
+        if has_option and not source.complete:
+            return True
+        if source.is_option:
+            self.remarks.note(f"optim={name} has no {short}, so {key}{source.where} is left out.")
+            return False
+        hint = f"Set {OPTIMIZER_OPTIONS}.{short}" if has_option else f"Give its function an argument `{short}`"
+        raise UserError(
+            f"optim={name} would ignore {key}{source.where}. {hint}, or leave the key out ('~{key}' removes a file's)."
+        )
+
+    def bind(self, config: Config, resolved: Resolved) -> Config:
+        """The config with every option of the optimizer and of the ideas that are on, typed and without credentials."""
+        ideas = {}
+        for key in sorted(filter(is_switch, resolved)):
+            switch = resolved[key]
+            if not isinstance(switch.value, bool):
+                raise UserError(
+                    f"{key}={switch.value}{switch.source.where} is not valid: it must be true or false. "
+                    f"Set an option as {key}.OPTION=value."
+                )
+            name = key.removeprefix("ideas.")
+            given = config.ideas.get(name, {})
+            settings = [setting for setting in resolved.values() if owner(setting.key) == key]
+            idea = None if self._is_unchecked(settings) else self.catalog.idea(name)
+            if switch.value:
+                ideas[name] = idea.bind(given) if idea else given
+        keys = "optim.name", "optim.schedule", OPTIMIZER_OPTIONS
+        settings = [setting for key, setting in resolved.items() if owner(key) in keys]
+        options = config.optim.options if self._is_unchecked(settings) else self._bound_options(config.optim)
+        return replace(
+            config,
+            plugins=self.paths,
+            ideas=without_credentials(ideas),
+            optim=replace(config.optim, options=without_credentials(options)),
+            **{name: without_credentials(getattr(config, name)) for name in TARGET_SECTIONS},
+        )
+
+    def _bound_options(self, optim: OptimConfig) -> dict[str, Any]:
+        bound = {}
+        if optimizer := self.catalog.own("optimizer", optim.name):
+            others = self._options_of_schedules() - optimizer.options.keys()
+            bound = optimizer.bind({name: value for name, value in optim.options.items() if name not in others})
+        if schedule := self.catalog.schedule(optim.schedule):
+            for name in schedule.options:
+                if name in bound or f"optim.{name}" in DEFAULTS:
+                    raise UserError(
+                        f"optim.{name} is taken, so the schedule {schedule.name} cannot have that option. Rename it."
+                    )
+            bound |= schedule.bind({name: optim.options[name] for name in schedule.options.keys() & optim.options})
+        return bound

@@ -1,1 +1,0 @@
-"""From the words of a command, and the files that they name, to settings."""
