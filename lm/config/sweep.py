@@ -16,6 +16,7 @@ from lm.errors import UserError, require
 from lm.keys import AUTO, as_typed
 from lm.schema import Config, RunConfig
 from lm.storage.arm_id import ArmId, axes_of
+from lm.storage.records import Variant
 from lm.storage.sweep_record import Question
 
 Positive = Annotated[float, Field(gt=0, lt=math.inf)]
@@ -44,6 +45,7 @@ class RunSpec:
     withheld_plugins: list[str] = field(default_factory=list)  # a stored config's, when it is only looked at
     by_passes: Rules = field(default_factory=dict)  # the keys that the planner fits to the run's length
     recipe: Recipe | None = None  # model=auto's
+    variant: Variant = field(default_factory=Variant)  # how lm derived it, if it did
 
     @property
     def automatic_keys(self) -> list[str]:
