@@ -44,8 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.reporting.answers import answer_for, print_answer, print_json, write_table
-    from lm.reporting.outputs.one_table import TableFile
+    from lm.reporting.answers import answer_for, print_answer, print_json
+    from lm.reporting.outputs.writing import TableFile
 
     if (args.table or args.to or args.label) and not (args.table and args.to):
         raise UserError("To write one table, give both --table and --to, as in: --table effects --to effects.tex")
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     choices = {"tuned": args.tuned, "baselines": args.baseline, "by": args.by, "metric": args.metric}
     answer = answer_for(args.folders, out=args.out, **choices)
     if table:
-        write_table(answer, table)
+        table.write(answer)
     (print_json if args.json else print_answer)(answer)
     if table:
         say_aside(f"Wrote the table {table.name} to {table.path}.")

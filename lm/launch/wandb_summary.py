@@ -1,18 +1,11 @@
 """A sweep's answer as a W&B run of its own, with its tables and plots."""
 
 import io
-from collections.abc import Mapping
-from typing import Any
 
+from lm.console import one_line
 from lm.reporting import Report
 from lm.reporting.forecast import Forecast
-from lm.reporting.outputs.forecast import forecast_json
-from lm.reporting.outputs.json_and_csv import as_json
-from lm.reporting.pages.columns import Table
-from lm.reporting.pages.forecast import ForecastPage
-from lm.reporting.pages.page import Page
-from lm.reporting.pages.sharing import for_sharing
-from lm.reporting.plots.figures import Plot, draw_plots, draw_scales
+from lm.reporting.outputs.writing import for_sharing
 from lm.schema import WandbConfig
 from lm.training.wandb_mirror import wandb_run
 
@@ -27,28 +20,16 @@ def log_summary(answer: Report | Forecast, config: WandbConfig) -> None:
     ) as run:
         if run is None:
             return
-        if isinstance(answer, Forecast):
-            forecast_page = ForecastPage(answer)
-            _log(run, forecast_page.tables, draw_scales(forecast_page.forecast, "png"), forecast_json(forecast_page))
-        else:
-            report = for_sharing(answer)
-            page = Page(report)
-            _log(run, page.tables, draw_plots(report, "png"), as_json(report, page))
+        import wandb
+        from PIL import Image
 
-
-def _log(run: Any, tables: Mapping[str, Table], plots: Mapping[str, Plot], content: Mapping[str, Any]) -> None:
-    import wandb
-    from PIL import Image
-
-    logged = {
-        f"report/{key}": wandb.Table(columns=[column.title for column in table.columns], data=[*table.rows])
-        for key, table in tables.items()
-    }
-    for key, table in logged.items():
-        table.bind_to_run(run, key, 0)  # else W&B also makes it an artifact, and records that by its absolute path
-    images = {
-        f"report/{key}_plot": wandb.Image(Image.open(io.BytesIO(plot.images["png"])), caption=plot.caption)
-        for key, plot in plots.items()
-    }
-    run.log(logged | images)
-    run.summary.update({key: content[key] for key in SUMMARY_FIELDS})
+        shared = for_sharing(answer, "png")
+        logged: dict[str, wandb.Table | wandb.Image] = {}
+        for key, table in shared.document.tables.items():
+            entry = wandb.Table(columns=list(map(one_line, table.columns)), data=[*table.rows])
+            entry.bind_to_run(run, f"report/{key}", 0)  # else W&B makes it an artifact, and records its absolute path
+            logged[f"report/{key}"] = entry
+        for key, plot in shared.document.plots.items():
+            logged[f"report/{key}_plot"] = wandb.Image(Image.open(io.BytesIO(plot.images["png"])), caption=plot.caption)
+        run.log(logged)
+        run.summary.update({key: shared.content[key] for key in SUMMARY_FIELDS})

@@ -2,12 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lm.errors import UserError
 from lm.reporting.collecting.factors import is_bundle
 from lm.reporting.findings.effects import Effect
+from lm.reporting.pages.sharing import Redactor
 from lm.reporting.report import Report, analyse
 
 
@@ -26,6 +28,10 @@ class Comparison:
     reports: list[Report]
     changes: list[Change]
     out: Path | None = None  # where its files go
+
+    @cached_property
+    def redact(self) -> Redactor:
+        return Redactor(self.reports, [report.folder for report in self.reports])
 
 
 def compare(folders: Sequence[Path], **question: Any) -> Comparison:

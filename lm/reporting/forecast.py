@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from lm.errors import UserError
 from lm.reporting.findings.effects import DEPENDS, Effect
+from lm.reporting.pages.sharing import Redactor
 from lm.reporting.report import Report, analyse
 from lm.reporting.statistics.t_test import Estimate
 from lm.storage.scales_record import ScalesRecord, read_scales_record
@@ -45,6 +46,10 @@ class Forecast:
     record: ScalesRecord
     reports: list[Report]  # of the copies
     out: Path | None  # where its files go
+
+    @cached_property
+    def redact(self) -> Redactor:
+        return Redactor(self.reports, [report.folder for report in self.reports])
 
     @property
     def name(self) -> str:

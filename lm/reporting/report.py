@@ -28,6 +28,7 @@ from lm.reporting.findings.effects import DEFAULT_MARGIN, Effect
 from lm.reporting.findings.ladders import Ladder, Speedup, find_ladders, speedup, timed_budget
 from lm.reporting.findings.questions import Answers, ask, replay
 from lm.reporting.findings.tries import Tries, count_tries
+from lm.reporting.pages.sharing import Redactor
 from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
 from lm.schema import BUDGET_KEYS, keys_of
 from lm.storage.arm_id import ArmId
@@ -48,7 +49,10 @@ class Report(Selection):
     by: str | None
     metric: str
     out: Path | None  # where its files go; None if they could not be written
-    shared: bool = False  # it is for others to see, and names no private path
+
+    @cached_property
+    def redact(self) -> Redactor:
+        return Redactor([self], [self.folder, self.out])
 
     @property
     def name(self) -> str:
@@ -241,7 +245,8 @@ class Report(Selection):
         edited = {job.folder for job in self.record.jobs if job.edited}
         scores = {}
         for levels, arm in self.arms.items():
-            crashes = {run.seed: run.failure.message for run in arm.runs if run.failure and run.crashed}
+            # A note shortens these, and could then no longer be redacted.
+            crashes = {run.seed: self.redact(run.failure.message) for run in arm.runs if run.failure and run.crashed}
             scores[levels] = ArmScores(
                 text=arm.text,
                 by_seed=arm.scores,

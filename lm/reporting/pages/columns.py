@@ -1,42 +1,10 @@
-"""The columns of a report: what one is, and the measures of a run that every output lists."""
+"""The measures of a run that every output lists."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from lm.console import one_line
-from lm.reporting.collecting.arms import Arm, timed_in_turns
+from lm.reporting.collecting.arms import Arm
 from lm.reporting.pages.wording import NOTHING, compact
-
-
-@dataclass
-class Column:
-    """HTML, Markdown and W&B have room for all columns."""
-
-    title: str
-    cells: list[str]
-    words: bool = False  # and not numbers
-    in_terminal: bool = True
-    in_latex: bool = True
-
-    def __post_init__(self) -> None:
-        self.title = one_line(self.title)
-        self.cells = list(map(one_line, self.cells))
-
-
-@dataclass
-class Table:
-    """Plain text, which each output lays out in its own way."""
-
-    title: str
-    columns: list[Column]
-    caption: str = ""
-
-    @property
-    def rows(self) -> list[list[str]]:
-        return [list(row) for row in zip(*(column.cells for column in self.columns), strict=True)]
-
-    def row(self, index: int) -> dict[str, str]:
-        return {column.title: column.cells[index] for column in self.columns}
 
 
 @dataclass(frozen=True)
@@ -51,15 +19,11 @@ class Measure:
     timed: Callable[[Arm], float | None] | None = None  # for a time or a speed: from steps that were timed in turns
     clock_title: str | None = None  # where they were not; without it, there is no column then
 
-    def column(self, arms: Collection[Arm]) -> Column | None:
-        if self.timed and timed_in_turns(arms):
-            title = self.title
-            values = list(map(self.timed, arms))
-        else:
-            title = self.clock_title if self.timed else self.title
-            values = [arm.mean(self.field) for arm in arms]
-        cells = [NOTHING if value is None else self.shown(value) for value in values]
-        return Column(title, cells, in_latex=self.in_latex) if title else None
+    def cell(self, arm: Arm, in_turns: bool) -> dict[str, str]:
+        """Its column's title and the arm's value, or nothing if it has no column."""
+        title = self.clock_title if self.timed and not in_turns else self.title
+        value = self.timed(arm) if self.timed and in_turns else arm.mean(self.field)
+        return {title: NOTHING if value is None else self.shown(value)} if title else {}
 
 
 SECONDS = Measure(

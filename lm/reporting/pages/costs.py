@@ -6,7 +6,7 @@ from statistics import fmean
 from lm.reporting.collecting.arms import timed_in_turns
 from lm.reporting.findings.effects import Effect
 from lm.reporting.findings.ladders import Ratio, Speedup
-from lm.reporting.pages.columns import Column, Table
+from lm.reporting.pages.document import Table
 from lm.reporting.pages.wording import NOTHING, counted
 from lm.reporting.report import Report
 from lm.reporting.statistics.t_test import ALPHA, critical_z
@@ -98,15 +98,17 @@ def speedups(report: Report) -> Table:
             return NOTHING
         return "1" if found.place == "baseline" else _times(ratio, "", found.seeds)
 
-    ranked = report.speedups.values()
-    columns = [
-        Column("Arm", [arm.label for arm in report.speedups], words=True),
-        Column("In FLOPs", [cell(found.flops, found) for found in ranked]),
-        Column("In seconds", [cell(found.seconds, found) for found in ranked]),
-        Column("Note", [_remark(found) for found in ranked], words=True, in_terminal=False, in_latex=False),
+    rows = [
+        {
+            "Arm": arm.label,
+            "In FLOPs": cell(found.flops, found),
+            "In seconds": cell(found.seconds, found),
+            "Note": _remark(found),
+        }
+        for arm, found in report.speedups.items()
     ]
     caption = (
         "What the baseline must spend to reach the arm's score, divided by what the arm spent. Above 1, the arm saves. "
         "Brackets hold 95% intervals; those in seconds include the error of the timing."
     )
-    return Table("Speed-ups", columns, caption)
+    return Table("Speed-ups", rows, caption, text=["Note"], listed={"Note": "{}"}, not_in_latex=["Note"])

@@ -1,22 +1,23 @@
-"""A forecast in words. They are the same for the terminal and for sharing, so they name no private path."""
+"""A forecast in words."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict
+from typing import Any
 
 from lm.console import one_line
-from lm.privacy import shareable
 from lm.reporting.findings.effects import Effect
 from lm.reporting.forecast import Forecast, Trend
-from lm.reporting.pages.columns import Column, Table
+from lm.reporting.pages.cautions import cautions
+from lm.reporting.pages.document import BasePage, Table
+from lm.reporting.pages.fields import QUESTION_FIELDS, attributes, effect_lists, question_fields
 from lm.reporting.pages.headline import quoted_name, unit
-from lm.reporting.pages.page import Page
-from lm.reporting.pages.sharing import for_sharing
 from lm.reporting.pages.wording import compact, counted, listing, outcome_and_size
 from lm.storage.scales_record import Size
 
 REPEATED = "the real runs repeat their text, and there small copies have pointed the wrong way"
 REASONS = {
+    None: "the copies agree, and the trend holds",
     "repeated": REPEATED,
     "unscaled": "its parameters did not shrink in step with the baseline's",
     "disagreement": "the copies point different ways",
@@ -26,31 +27,33 @@ REASONS = {
 }
 
 
-class ForecastPage:
+class ForecastPage(BasePage):
     """A forecast in words."""
 
     def __init__(self, forecast: Forecast) -> None:
-        self.forecast = replace(forecast, reports=list(map(for_sharing, forecast.reports)))
+        self.forecast = forecast
         self.record = forecast.record
-        self.pages = list(map(Page, self.forecast.reports))
-        self.copies = [compact(copy.size.parameters) for copy in self.record.copies]
-        self.title = one_line(f"Report on {forecast.name}, from {len(self.copies)} scaled-down copies")
+        self.trends = forecast.trends_by + forecast.trends
+        self.sizes = [compact(proxy.size.parameters) for proxy in self.record.copies]
+        self.title = f"Report on {forecast.name}, from {len(self.sizes)} scaled-down copies"
         self.answer = list(map(one_line, self._answer()))
         self.cautions = list(map(one_line, self._cautions()))
-        tables = {"effects": self._outlooks(), "scales": self._effects(), "copies": self._sizes()}
-        self.tables = {name: table for name, table in tables.items() if table.rows}
+        self.tables = {"effects": self._outlooks(), "scales": self._effects(), "copies": self._sizes()}
 
-    @property
-    def trends(self) -> list[Trend]:
-        return self.forecast.trends_by + self.forecast.trends
-
-    def note(self, trend: Trend) -> str:
-        if not trend.doubt:
-            return "the copies agree, and the trend holds"
-        if trend.doubt in REASONS:
-            return REASONS[trend.doubt]
-        unsound = (effect for effect in reversed(trend.effects) if effect.note and not _is_plain(effect))
-        return f"in a copy, {next(unsound, trend.largest).note}"
+    def fields(self) -> dict[str, Any]:
+        return {
+            "name": self.forecast.name,
+            **question_fields(self.forecast.reports[-1]),
+            "effects": list(map(_trend_fields, self.forecast.trends)),
+            "effects_by": list(map(_trend_fields, self.forecast.trends_by)),
+            "real": asdict(self.record.real),
+            "scales": [
+                {"folder": proxy.folder, **asdict(proxy.size), **effect_lists(report)}
+                for proxy, report in zip(self.record.copies, self.forecast.reports, strict=True)
+            ],
+            "seeds": self.record.seeds,
+            "next_step": self.record.next_step and asdict(self.record.next_step),
+        }
 
     def _answer(self) -> Iterator[str]:
         by = self.forecast.reports[-1].by
@@ -80,52 +83,64 @@ class ForecastPage:
     def _cautions(self) -> Iterator[str]:
         times = self.record.real.parameters / self.record.copies[-1].size.parameters
         yield f"This is a forecast. No real run was made, and one has {times:,.3g} times the largest copy's parameters."
-        if unscaled := list(dict.fromkeys(shareable(arm) for copy in self.record.copies for arm in copy.unscaled)):
+        if unscaled := list(dict.fromkeys(arm for proxy in self.record.copies for arm in proxy.unscaled)):
             yield (
                 f"The parameters of {listing(unscaled)} did not shrink in step with the baseline's, so there is no "
                 "forecast there. An idea's options are not scaled: have it take its sizes from model.config."
             )
         where = defaultdict(list)
-        for copy, page in zip(self.copies, self.pages, strict=True):
-            for caution in page.cautions:
-                where[caution].append(copy)
-        yield from (f"At {listing(copies)}: {caution}" for caution, copies in where.items())
+        for size, report in zip(self.sizes, self.forecast.reports, strict=True):
+            for caution in cautions(report):
+                where[caution].append(size)
+        yield from (f"At {listing(sizes)}: {caution}" for caution, sizes in where.items())
         if others := len(list(self.forecast.folder.glob("*/manifest.json"))):
             yield f"The folder also holds {counted(others, 'run')} of other commands, which this report leaves out."
 
-    def _changes(self) -> Column:
-        return Column("Change", [trend.name for trend in self.trends], words=True)
-
     def _outlooks(self) -> Table:
-        outlooks = Column("In the real runs", [trend.outlook for trend in self.trends], words=True)
-        notes = Column("Why", list(map(self.note, self.trends)), words=True)
-        return Table("Forecast", [self._changes(), outlooks, notes])
+        rows = [{"Change": trend.name, "In the real runs": trend.outlook, "Why": _note(trend)} for trend in self.trends]
+        return Table("Forecast", rows, text=["In the real runs", "Why"])
 
     def _effects(self) -> Table:
-        columns = [
-            Column(f"{copy} parameters", [outcome_and_size(trend.effects[at]) for trend in self.trends], words=True)
-            for at, copy in enumerate(self.copies)
+        titles = [f"{size} parameters" for size in self.sizes]
+        rows = [
+            {"Change": trend.name, **dict(zip(titles, map(outcome_and_size, trend.effects), strict=True))}
+            for trend in self.trends
         ]
         caption = (
             f"Each copy's verdict, its difference in {unit(self.forecast.reports[-1])} (negative is better) and the "
             f"95% interval, on {len(self.record.seeds)} seeds."
         )
-        return Table("Effects in the copies", [self._changes(), *columns], caption)
+        return Table("Effects in the copies", rows, caption, text=titles)
 
     def _sizes(self) -> Table:
-        sizes = [*(copy.size for copy in self.record.copies), self.record.real]
-        columns = {
-            "Parameters": [compact(size.parameters) for size in sizes],
-            "Layers": [str(size.layers) for size in sizes],
-            "Width": [str(size.width) for size in sizes],
-            "Text tokens": [compact(size.text_tokens) for size in sizes],
-            "Passes": [f"{size.passes:.3g}" for size in sizes],
-            "Steps": [f"{size.steps:,}" for size in sizes],
-            "FLOPs": [compact(size.flops) for size in sizes],
-        }
-        folders = Column("Folder", [*(copy.folder for copy in self.record.copies), "(the real runs)"], words=True)
+        sizes = {proxy.folder: proxy.size for proxy in self.record.copies} | {"(the real runs)": self.record.real}
+        rows = [
+            {
+                "Folder": folder,
+                "Parameters": compact(size.parameters),
+                "Layers": str(size.layers),
+                "Width": str(size.width),
+                "Text tokens": compact(size.text_tokens),
+                "Passes": f"{size.passes:.3g}",
+                "Steps": f"{size.steps:,}",
+                "FLOPs": compact(size.flops),
+            }
+            for folder, size in sizes.items()
+        ]
         caption = "The FLOPs are of all runs, and the rest is the baseline's. lm report on a copy's folder says more."
-        return Table("The copies", [folders, *(Column(*column) for column in columns.items())], caption)
+        return Table("The copies", rows, caption)
+
+
+def _trend_fields(trend: Trend) -> dict[str, Any]:
+    where = ["by", "at"] if trend.largest.by else []
+    return attributes(trend.largest, *where, *QUESTION_FIELDS) | {"verdict": trend.outlook, "note": _note(trend)}
+
+
+def _note(trend: Trend) -> str:
+    if trend.doubt in REASONS:
+        return REASONS[trend.doubt]
+    unsound = (effect for effect in reversed(trend.effects) if effect.note and not _is_plain(effect))
+    return f"in a copy, {next(unsound, trend.largest).note}"
 
 
 def _is_plain(effect: Effect) -> bool:

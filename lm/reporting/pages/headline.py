@@ -106,11 +106,10 @@ def about_the_winner(report: Report) -> str | None:
     return f"{whose} best run is seed {winner.run.seed}, at {winner.score:.4f} {unit(report)}{when}."
 
 
-def against_counts(report: Report) -> list[str]:
+def against_counts(report: Report) -> str | None:
     if not ((result := report.measured_by_counts) and report.best_arm and report.best_arm.score):
-        return []
-    subject = "the best arm" if len(report.arms) > 1 else "this model"
-    return list(filter(None, [result.against_counts(subject, report.best_arm.score)]))
+        return None
+    return result.against_counts("the best arm" if len(report.arms) > 1 else "this model", report.best_arm.score)
 
 
 def arm_name(report: Report, arm: Arm) -> str:

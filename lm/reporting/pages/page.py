@@ -1,44 +1,85 @@
 """The Page: all that a report says, and the commands that it offers, worded once for every output."""
 
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from lm.console import one_line
 from lm.keys import as_typed
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.costs import worth
+from lm.reporting.pages.document import BasePage, Paragraph
 from lm.reporting.pages.edits import edits
+from lm.reporting.pages.fields import attributes, report_fields, winner_fields
 from lm.reporting.pages.headline import about_the_winner, against_counts, answer
 from lm.reporting.pages.setup import held_equal, scope
-from lm.reporting.pages.sharing import from_here, typed_path
+from lm.reporting.pages.sharing import from_here
 from lm.reporting.pages.tables import tables
-from lm.reporting.pages.wording import shell_line
+from lm.reporting.pages.wording import Command
 from lm.reporting.report import Report
 from lm.storage.folder import RunFolder
 from lm.storage.records import FILE
 
 CONFIRMATION = "confirm.yaml"
 LADDER = "ablation.ladder="
+BITS_PER_BYTE = "Bits per byte is how well a model predicts text that it was not trained on: the fewer the better."
 
 
-class Page:
+class Page(BasePage):
     """A report in words."""
 
     def __init__(self, report: Report) -> None:
-        self.scope = scope(report)
+        self.report = report
+        self.title = f"Report on {report.name}: {scope(report)}"
         self.answer = list(map(one_line, answer(report)))
         self.held_equal = held_equal(report)
-        self.worth = [*worth(report), *against_counts(report)]
+        self.worth = worth(report)
+        self.remarks = list(filter(None, [self.held_equal, *self.worth, against_counts(report)]))
         self.cautions = cautions(report)
         self.winner = about_the_winner(report)
         self.generate_command = _generate_command(report)
-        self.confirm_title = "Confirm on fresh seeds" + (" and unused text" if report.tries.in_turn else "")
         self.confirm_command = confirm_command(report)
-        self.edits = edits(report)
         self.next_rung_command = _next_rung_command(report)
-        self.tables = {name: table for name, table in tables(report).items() if table.rows}
+        self.edits = edits(report)
+        self.tables = tables(report)
+        self.paragraphs = {
+            "effects_by" if report.parts else "effects": [Paragraph(BITS_PER_BYTE)],
+            "next": list(self._next_steps()),
+            "versions": [Paragraph(edit.title, edit.lines) for edit in self.edits],
+        }
+
+    def _next_steps(self) -> Iterator[Paragraph]:
+        if self.next_rung_command:
+            yield Paragraph("Extend the ladder, which reuses every finished run:", [self.next_rung_command])
+        if self.generate_command:
+            yield Paragraph(f"{self.winner} Try it:", [self.generate_command])
+        if self.confirm_command:
+            why = ", since adding seeds until a verdict appears finds false ones"
+            if self.report.tries.in_turn:
+                why = " and unused text, comparing only the best try with the baseline"
+            yield Paragraph(f"Confirm on fresh seeds{why}:", [self.confirm_command])
+
+    def fields(self) -> dict[str, Any]:
+        return report_fields(self.report) | {
+            "versions": [
+                {
+                    **attributes(edit.version, "factor", "level", "number"),
+                    "latest": edit.version.is_latest,
+                    "diff": edit.lines,
+                }
+                for edit in self.edits
+            ],
+            "winner": winner_fields(self.report, self.generate_command),
+            "confirm_command": self.confirm_command,
+        }
+
+
+def typed_path(folder: Path) -> Path:
+    """A folder as a command names it."""
+    return Path(from_here(str(folder)))
 
 
 def confirm_command(report: Report) -> str | None:
@@ -46,7 +87,7 @@ def confirm_command(report: Report) -> str | None:
     has_claim = report.finalists if report.tries.in_turn else any(effect.pairs for effect in report.effects)
     if report.out is None or report.record.question.confirmation or not has_claim:
         return None
-    return shell_line(["python", "-m", "lm.train", "-m", f"experiment={typed_path(report, report.out) / CONFIRMATION}"])
+    return Command(["python", "-m", "lm.train", "-m", f"experiment={typed_path(report.out) / CONFIRMATION}"])
 
 
 def plugins_of(report: Report, run: StoredRun) -> list[str]:
@@ -59,7 +100,7 @@ def plugins_of(report: Report, run: StoredRun) -> list[str]:
         if copy is None or (reads_files and _same_text(copy, Path(plugin))):
             plugins.append(from_here(plugin))
         else:
-            plugins.append(str(typed_path(report, report.folder) / run.name / copy.relative_to(run.path)))
+            plugins.append(str(typed_path(report.folder) / run.name / copy.relative_to(run.path)))
     return plugins
 
 
@@ -72,9 +113,9 @@ def _same_text(one: Path, other: Path) -> bool:
 def _generate_command(report: Report) -> str | None:
     if not (winner := report.winner):
         return None
-    model = typed_path(report, report.folder) / winner.run.name / winner.weights
+    model = typed_path(report.folder) / winner.run.name / winner.weights
     plugins = [word for plugin in plugins_of(report, winner.run) for word in ("--plugin", plugin)]
-    return shell_line(["lm", "generate", str(model), *plugins, "--prompt", "The"])
+    return Command(["lm", "generate", str(model), *plugins, "--prompt", "The"])
 
 
 def _next_rung_command(report: Report) -> str | None:
@@ -92,4 +133,4 @@ def _next_rung_command(report: Report) -> str | None:
         words = [word for word in shlex.split(command) if not word.lstrip("+").startswith(LADDER)]
     except ValueError:
         words = []
-    return shell_line([*words, LADDER + as_typed(sorted(multiples | further))])
+    return Command([*words, LADDER + as_typed(sorted(multiples | further))])

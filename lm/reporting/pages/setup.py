@@ -7,7 +7,7 @@ from lm.data.summary import percent
 from lm.keys import AUTO, as_typed
 from lm.model.config import ModelConfig
 from lm.reporting.collecting.stored_runs import DAMAGE, StoredRun
-from lm.reporting.pages.columns import Column, Table
+from lm.reporting.pages.document import Table
 from lm.reporting.pages.wording import compact, counted, listing
 from lm.reporting.report import Report
 from lm.schema import BUDGET_KEYS, UNITS
@@ -62,7 +62,6 @@ def _span(values: Iterable[float]) -> str:
 
 
 def setup(report: Report) -> Table:
-    """The command comes last."""
     runs = [arm.runs[0] for arm in report.arms.values()]
     sizes = {run.text: run.result.val_bytes for run in report.compared_runs if run.result}
     manifests = [run.manifest for run in report.runs if run.manifest.overlap is not None]
@@ -85,8 +84,8 @@ def setup(report: Report) -> Table:
         "Seeds": [f"{seeds} (seed=auto)" if report.record.question.auto_seeds else seeds],
         "Command": report.record.commands + commands if len(commands) < len(runs) else commands,
     }
-    values = Column("Value", [_distinct(texts) for texts in aspects.values()], words=True)
-    return Table("Setup", [Column("What", list(aspects), words=True), values] if runs else [])
+    rows = [{"What": what, "Value": _distinct(texts)} for what, texts in aspects.items() if runs]
+    return Table("Setup", rows, text=["Value"], listed={"Value": "{}"})
 
 
 def _amounts(key: str, *sizes: float) -> str:

@@ -1,38 +1,85 @@
-"""A report as others may see it: with no credential, and no path that leads out of the working folder."""
+"""Redaction: what is made to be shared has no credential, and no path that leads out of the working folder."""
 
-import functools
 import glob
+import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from lm.console import one_line
 from lm.keys import Kind
 from lm.privacy import TAG, shareable
-from lm.reporting.collecting.factors import Factor
-from lm.reporting.collecting.selection import Fate
-from lm.reporting.collecting.stored_runs import StoredRun
-from lm.reporting.report import Report
+from lm.reporting.collecting.selection import Selection
+from lm.reporting.pages.wording import Command
 from lm.schema import is_of
 from lm.storage.arm_id import ARM
-from lm.storage.sweep_record import SweepRecord
-
-ByKey = TypeVar("ByKey", bound=dict[str, Any])
 
 
-def for_sharing(report: Report) -> Report:
-    """The same findings. Every file but confirm.yaml is drawn from this, so none needs care of its own."""
-    clean = _Cleaner(report.fates)
-    return replace(
-        report,
-        factors=[Factor(factor.name, clean.value(factor.name, factor.levels)) for factor in report.factors],
-        fates=list(map(clean.fate, report.fates)),
-        rungs=list(map(clean.fate, report.rungs)),
-        record=clean.record(report.record),
-        versions=[replace(version, level=clean.value(version.factor, version.level)) for version in report.versions],
-        shared=True,
-    )
+class Redactor:
+    """Replaces the private settings, commands, messages and folders of some runs, wherever a text quotes them.
+
+    It knows each of them in full. So a text must be redacted before it is shortened or escaped.
+    """
+
+    def __init__(self, selections: Iterable[Selection], folders: Iterable[Path | None]) -> None:
+        self._aliases: dict[str, str] = {}
+        self._uses: Counter[tuple[str, str]] = Counter()
+        texts = list(map(str, filter(None, folders)))
+        for selection in selections:
+            texts += selection.record.commands
+            self._learn({factor.name: factor.levels for factor in selection.factors})
+            self._learn(selection.record.axes)
+            for search in selection.record.rates:
+                self._learn(search.levels)
+            for fate in selection.fates + selection.rungs:
+                texts.append(fate.detail)
+                self._learn(fate.run.config if fate.run else fate.levels, fate.name)
+                if fate.run:
+                    texts += fate.run.manifest.command, fate.run.failure.message if fate.run.failure else ""
+        self._compile()
+        self._aliases = {text: shareable(self(text)) for text in set(texts)} | self._aliases
+        self._compile()
+
+    def __call__(self, value: Any) -> Any:
+        """The same text, document or JSON, with every text in it redacted."""
+        if isinstance(value, Command):
+            return Command(shareable(self(value.words)))
+        if isinstance(value, str):
+            return self._pattern.sub(lambda found: self._private[found[0]], value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(self, value))
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **self(vars(value)))
+        return value
+
+    def _learn(self, settings: Mapping[str, Any], folder: str | None = None) -> None:
+        for key, value in settings.items():
+            if isinstance(value, list | tuple):
+                for item in value:
+                    self._learn({key: item}, folder)
+            elif isinstance(value, str) and key != ARM and not is_of(key, Kind.TEXT_LIST):
+                # An earlier lm named a run's folder after its levels as they were typed, a URL's path included.
+                if folder and TAG.search(value) and f"{key.rpartition('.')[2]}_" in folder:
+                    self._aliases[folder] = f"…-{folder.rpartition('-')[2]}"  # its id is enough to find it
+                if value not in self._aliases:
+                    self._aliases[value] = self._alias(key, value)
+
+    def _alias(self, key: str, value: str) -> str:
+        """Two values of one key stay two, even where only their folders told them apart."""
+        alias = shareable({key: value})[key]
+        self._uses[key, alias] += 1
+        return alias if self._uses[key, alias] == 1 else f"{alias} ({self._uses[key, alias]})"
+
+    def _compile(self) -> None:
+        private = {text: alias for text, alias in self._aliases.items() if text != alias}
+        self._private = {one_line(text): one_line(alias) for text, alias in private.items()} | private
+        longest_first = sorted(self._private, key=len, reverse=True)
+        choices = "|".join(map(re.escape, longest_first)) or "(?!)"  # the last matches nothing
+        self._pattern = re.compile(rf"(?<![\w…])(?:{choices})")
 
 
 def from_here(value: Any) -> Any:
@@ -48,82 +95,3 @@ def from_here(value: Any) -> Any:
             # A bare name could pass for a built-in text's or a module's, and the others for an option or the home.
             return f"./{rest}" if rest.startswith(("-", "~")) or not {"/", "."} & set(rest) else rest
     return value
-
-
-def typed_path(report: Report, folder: Path) -> Path:
-    """The folder of the runs or of the report, as a command names it."""
-    path = from_here(str(folder))
-    return Path(shareable(path) if report.shared else path)
-
-
-class _Cleaner:
-    def __init__(self, fates: list[Fate]) -> None:
-        self.aliases: dict[tuple[str, str], str] = {}
-        self.uses: Counter[tuple[str, str]] = Counter()
-        self.text = functools.cache(self._text)
-        self.folders: dict[str, str] = {}
-        for fate in fates:
-            if fate.name and _may_hold_credential(fate.name, fate.run.config if fate.run else fate.levels):
-                self.folders[fate.name] = f"…-{fate.name.rpartition('-')[2]}"  # its id is enough to find it
-
-    def fate(self, fate: Fate) -> Fate:
-        return replace(
-            fate,
-            name=fate.name and self.folder(fate.name),
-            levels=self.settings(fate.levels),
-            detail=self.text(fate.detail),
-            run=fate.run and self.run(fate.run),
-        )
-
-    def run(self, run: StoredRun) -> StoredRun:
-        return replace(
-            run,
-            name=self.folder(run.name),
-            config=self.settings(run.config),
-            manifest=replace(run.manifest, command=self.text(run.manifest.command)),
-            failure=run.failure and replace(run.failure, message=self.text(run.failure.message)),
-        )
-
-    def record(self, record: SweepRecord) -> SweepRecord:
-        jobs = [
-            replace(job, levels=self.settings(job.levels), folder=job.folder and self.folder(job.folder))
-            for job in record.jobs
-        ]
-        return replace(
-            record,
-            command=self.text(record.command),
-            earlier_commands=list(map(self.text, record.earlier_commands)),
-            axes=self.settings(record.axes),
-            jobs=jobs,
-            rates=[replace(search, levels=self.settings(search.levels)) for search in record.rates],
-        )
-
-    def settings(self, settings: ByKey) -> ByKey:
-        return type(settings)({key: self.value(key, value) for key, value in settings.items()})
-
-    def value(self, key: str, value: Any) -> Any:
-        """Two values of one key stay two, even where only their folders told them apart."""
-        if isinstance(value, list | tuple):
-            return type(value)(self.value(key, item) for item in value)
-        if not isinstance(value, str) or key == ARM or is_of(key, Kind.TEXT_LIST):
-            return value
-        if (key, value) not in self.aliases:
-            alias = shareable({key: value})[key]
-            self.uses[key, alias] += 1
-            number = self.uses[key, alias]
-            self.aliases[key, value] = alias if number == 1 else f"{alias} ({number})"
-        return self.aliases[key, value]
-
-    def folder(self, name: str) -> str:
-        return self.folders.get(name, name)
-
-    def _text(self, text: str) -> str:
-        for name, alias in self.folders.items():
-            text = text.replace(name, alias)
-        return shareable(text)
-
-
-def _may_hold_credential(folder: str, settings: Mapping[str, Any]) -> bool:
-    """An earlier lm named a run's folder after its levels as they were typed, a URL's path included."""
-    hidden = [key for key, value in settings.items() if TAG.search(str(value))]
-    return any(f"{key.rpartition('.')[2]}_" in folder for key in hidden)

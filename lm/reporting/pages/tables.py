@@ -1,24 +1,35 @@
-"""The report's tables, column by column."""
+"""The report's tables."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from lm.console import one_line
 from lm.keys import as_typed
 from lm.reporting.collecting.arms import Arm, timed_in_turns
 from lm.reporting.findings.effects import Effect
-from lm.reporting.pages.columns import MEASURES, SECONDS, Column, Table
+from lm.reporting.pages.columns import MEASURES, SECONDS
 from lm.reporting.pages.costs import price, speedups
+from lm.reporting.pages.document import Table
 from lm.reporting.pages.headline import arm_name, on_tokens, unit
 from lm.reporting.pages.setup import setup
-from lm.reporting.pages.wording import NOTHING, compact, fixed, interval, listing, p_value, signed
+from lm.reporting.pages.wording import (
+    NOTHING,
+    arrows,
+    compact,
+    fixed,
+    interval,
+    listing,
+    p_value,
+    signed,
+    with_interval,
+)
 from lm.reporting.report import Report
+
+MOST_EXCEPTIONS = 16  # in the terminal
 
 
 def tables(report: Report) -> dict[str, Table]:
-    """The most important first."""
-    keys = one_line(" and ".join(dict.fromkeys(part.by or "" for part in report.parts)))
+    keys = " and ".join(dict.fromkeys(part.by or "" for part in report.parts))
     effects = _effects(report, "Effects", report.effects, _method(report))
     if report.parts:
         effects = _effects(report, "Effects, averaged over the other factors", report.effects, caption="")
@@ -56,43 +67,58 @@ def _method(report: Report) -> str:
 
 
 def _effects(report: Report, title: str, effects: Sequence[Effect], caption: str) -> Table:
-    averages = not any(effect.by for effect in effects)
-    columns = [
-        Column("Change", [effect.name + effect.where for effect in effects], words=True),
-        Column("Against", [as_typed(e.baseline) for e in effects], words=True, in_terminal=averages, in_latex=averages),
-        Column("Verdict", [e.outcome for e in effects], words=True),
-        Column("Difference", [signed(e.estimate.difference) for e in effects]),
-        Column("95% interval", [interval(e.estimate) for e in effects]),
-        Column("p", [p_value(e.p_adjusted) for e in effects], in_terminal=False),
-        Column("Seeds", [str(e.estimate.seeds) for e in effects], in_terminal=False),
-        Column("Price", [price(report, e) for e in effects], words=True, in_terminal=False, in_latex=False),
-        Column("Note", [e.note for e in effects], words=True, in_terminal=False, in_latex=False),
+    rows = [
+        {
+            "Change": effect.name + effect.where,
+            "Against": as_typed(effect.baseline),
+            "Verdict": effect.outcome,
+            "Difference": signed(effect.estimate.difference),
+            "95% interval": interval(effect.estimate),
+            "p": p_value(effect.p_adjusted),
+            "Seeds": str(effect.estimate.seeds),
+            "Price": price(report, effect),
+            "Note": effect.note,
+        }
+        for effect in effects
     ]
-    return Table(f"{title} (exploratory)" if report.exploratory else title, columns, caption)
+    seeds = "{} seed(s)" if any(effect.estimate.seeds == 1 for effect in effects) else "{} seeds"
+    by_level = {"Against": "against {}"} if any(effect.by for effect in effects) else {}  # the names take its room
+    return Table(
+        f"{title} (exploratory)" if report.exploratory else title,
+        rows,
+        caption,
+        text=["Against", "Verdict", "Price", "Note"],
+        listed={**by_level, "Seeds": seeds, "p": "p {}", "Note": "{}", "Price": "{}"},
+        not_in_latex=[*by_level, "Price", "Note"],
+    )
 
 
 def _arms(report: Report) -> Table:
-    arms = report.arms.values()
-    columns = [
-        Column("Arm", [arm_name(report, arm) for arm in arms], words=True),
-        Column("n", [str(len(arm.runs)) for arm in arms]),
-        Column("Final bits/byte", [_score(replace(arm, metric="final")) for arm in arms]),
-        Column("Best bits/byte", [fixed(replace(arm, metric="best").score) for arm in arms]),
-        Column("Training loss", [fixed(_training_loss(arm), 3) for arm in arms]),
-        Column("Validation loss", [fixed(replace(arm, metric="loss").score, 3) for arm in arms]),
+    arms = list(report.arms.values())
+    rows = [
+        {
+            "Arm": arm_name(report, arm),
+            "n": str(len(arm.runs)),
+            "Final bits/byte": _score(replace(arm, metric="final")),
+            "Best bits/byte": fixed(replace(arm, metric="best").score),
+            "Training loss": fixed(_training_loss(arm), 3),
+            "Validation loss": fixed(replace(arm, metric="loss").score, 3),
+            **({"All tokens": fixed(arm.mean("val_bpb"))} if report.trained else {}),
+        }
+        for arm in arms
     ]
     caption = (
         "Means over the n seeds, ± their typical spread (one standard deviation). Losses are in nats per token; "
         "the training loss is over the last tenth of the run, and includes any dropout."
     )
     if report.trained:
-        columns.append(Column("All tokens", [fixed(arm.mean("val_bpb")) for arm in arms], in_latex=False))
         caption += f' The scores are {on_tokens(report)}. "All tokens" is the final bits per byte with the masked ones.'
     if report.record.question.confirmation:
         caption += " Each seed is scored on another text, so the spread is wide. It cancels in the effect."
     if report.seeds_differ:
         caption += " The arms ran different seeds, so compare them by the effects and not by these means."
-    return Table("Arms", columns, caption)
+    best_row = arms.index(report.best_arm) if report.best_arm else None
+    return Table("Arms", rows, caption, not_in_latex=["All tokens"], best_row=best_row)
 
 
 def _training_loss(arm: Arm) -> float | None:
@@ -112,99 +138,100 @@ def _score(arm: Arm) -> str:
 
 
 def _costs(report: Report) -> Table:
-    arms = report.arms.values()
-    columns = [Column("Arm", [arm_name(report, arm) for arm in arms], words=True)]
-    columns += filter(None, (measure.column(arms) for measure in sorted(MEASURES, key=lambda measure: measure.place)))
+    rows = []
+    for arm in report.arms.values():
+        rows.append({"Arm": arm_name(report, arm)})
+        for measure in sorted(MEASURES, key=lambda measure: measure.place):
+            rows[-1] |= measure.cell(arm, report.timed_in_turns)
     source = "Seconds are from steps timed in turns with the other arms."
-    if not timed_in_turns(arms):
+    if not report.timed_in_turns:
         source = (
             "Clock seconds depend on what else the machine was doing, so they do not show which arm is faster. "
             "A sweep with ablation.ladder or train.minutes times the arms in turns."
         )
-    return Table("What a run costs", columns, f"FLOPs are for training. {source}")
+    extras = [measure.title for measure in MEASURES if measure.title and not measure.in_latex]
+    return Table("What a run costs", rows, f"FLOPs are for training. {source}", not_in_latex=extras)
 
 
 def _ladder(report: Report) -> Table:
-    rungs = [rung for ladder in report.ladders for rung in ladder.rungs.values()]
-    columns = [
-        Column("Baseline", [rung.label for rung in rungs], words=True),
-        Column("Times the budget", [f"{multiple:g}" for ladder in report.ladders for multiple in ladder.rungs]),
-        Column("n", [str(len(rung.runs)) for rung in rungs]),
-        Column(
-            f"{report.metric.capitalize()} bits/byte", ["diverged" if r.diverged else fixed(r.score) for r in rungs]
-        ),
-        Column("Tokens", [compact(rung.mean("tokens")) for rung in rungs]),
-        Column("FLOPs", [compact(rung.mean("flops")) for rung in rungs]),
-        *filter(None, [SECONDS.column(rungs)]),
+    rungs = [each for ladder in report.ladders for each in ladder.rungs.items()]
+    in_turns = timed_in_turns(rung for _, rung in rungs)
+    rows = [
+        {
+            "Baseline": rung.label,
+            "Times the budget": f"{multiple:g}",
+            "n": str(len(rung.runs)),
+            f"{report.metric.capitalize()} bits/byte": "diverged" if rung.diverged else fixed(rung.score),
+            "Tokens": compact(rung.mean("tokens")),
+            "FLOPs": compact(rung.mean("flops")),
+            **SECONDS.cell(rung, in_turns),
+        }
+        for multiple, rung in rungs
     ]
-    return Table("The ladder", columns)
+    return Table("The ladder", rows)
 
 
 def _rates(report: Report) -> Table:
-    searches = report.record.rates
-    tried = []
-    for search in searches:
+    tried = "Rates tried, with their bits per byte"
+    rows = []
+    for search in report.record.rates:
         trials = sorted(search.trials, key=lambda trial: trial[0])
-        tried.append(
-            ", ".join(f"{as_typed(rate)}: {'diverged' if bpb is None else fixed(bpb)}" for rate, bpb in trials)
-        )
-    columns = [
-        Column("Arm", [search.levels.label or "all runs" for search in searches], words=True),
-        Column("Chosen", [as_typed(search.rate) for search in searches]),
-        Column("Rates tried, with their bits per byte", tried, words=True),
-    ]
+        scores = ", ".join(f"{as_typed(rate)}: {'diverged' if bpb is None else fixed(bpb)}" for rate, bpb in trials)
+        rows.append({"Arm": search.levels.label or "all runs", "Chosen": as_typed(search.rate), tried: scores})
     caption = (
         "Each arm's rate was chosen on another seed, and scored on a part of the training text that was held out. "
         "The choice saw neither the seeds nor the text that the verdicts use."
     )
-    return Table("Learning rates", columns, caption)
+    return Table("Learning rates", rows, caption, text=[tried], listed={"Chosen": "{}", tried: "tried {}"})
 
 
 def _tuning(report: Report) -> Table:
-    chosen = {arm for arm in report.arms.values() if arm.score is not None}
-    arms = [arm for tried in report.trials.values() for arm in tried if report.tuned]
-    columns = [
-        Column("Arm", [arm.levels.label or "all runs" for arm in arms], words=True),
-        Column("Level", [arm.tuned.label for arm in arms], words=True),
-        Column("n", [str(len(arm.runs)) for arm in arms]),
-        Column(f"{report.metric.capitalize()} bits/byte", [_score(arm) for arm in arms]),
-        Column("Chosen", ["best" if arm in chosen else "" for arm in arms], words=True),
+    rows = [
+        {
+            "Arm": levels.label or "all runs",
+            "Level": arm.tuned.label,
+            "n": str(len(arm.runs)),
+            f"{report.metric.capitalize()} bits/byte": _score(arm),
+            "Chosen": "best" if arm is report.arms[levels] and arm.score is not None else "",
+        }
+        for levels, tried in report.trials.items()
+        for arm in tried
+        if report.tuned
     ]
-    return Table("Tuning", columns, "Levels are ranked seed for seed.")
+    return Table("Tuning", rows, "Levels are ranked seed for seed.", text=["Level", "Chosen"])
 
 
 def _interactions(report: Report) -> Table:
-    cells: dict[str, dict[str, str]] = {}
+    empty = {found.second.name: NOTHING for found in report.interactions}
+    rows: dict[str, dict[str, str]] = {}
     for found in report.interactions:
-        reach = "" if found.estimate.low is None else f" ({interval(found.estimate)})"
-        cells.setdefault(found.second.name, {})[found.first.name] = signed(found.estimate.difference) + reach
-    firsts = list(dict.fromkeys(found.first.name for found in report.interactions))
-    columns = [Column(second, [own.get(first, NOTHING) for first in firsts]) for second, own in cells.items()]
+        row = rows.setdefault(found.first.name, {"Together with": found.first.name, **empty})
+        row[found.second.name] = with_interval(found.estimate)
     caption = (
         "Both changes together, less the sum of each alone, with a 95% interval and no verdict. "
         "Near zero they simply add up; negative means better together."
     )
-    return Table("Interactions", [Column("Together with", firsts, words=True), *columns], caption)
+    return Table("Interactions", list(rows.values()), caption)
 
 
 def _changes(report: Report) -> Table:
-    found = [(effect, changes) for effect in report.effects if (changes := report.changes(effect))]
-    keys = [[f"{key} {as_typed(old)} → {as_typed(new)}" for key, (old, new) in each.items()] for _, each in found]
-    columns = [
-        Column("Change", [effect.name for effect, _ in found], words=True),
-        Column("Keys", list(map(", ".join, keys)), words=True),
+    rows = [
+        {"Change": effect.name, "Keys": keys} for effect in report.effects if (keys := arrows(report.changes(effect)))
     ]
-    return Table("What each change sets", columns)
+    return Table("What each change sets", rows, text=["Keys"], listed={"Keys": "{}"})
 
 
 def _exceptions(report: Report) -> Table:
-    fates = [fate for fate in report.fates if fate.status != "ladder" and (fate.status != "finished" or fate.detail)]
-    fates.sort(key=lambda fate: fate.status)
-    names = [f"{f.levels.label} seed={f.seed}" if f.levels else f.name or f"seed={f.seed}" for f in fates]
-    columns = [
-        Column("Run", names, words=True),
-        Column("Status", [fate.status for fate in fates], words=True),
-        Column("Why", [fate.detail for fate in fates], words=True),
-        Column("Folder", [fate.name or NOTHING for fate in fates], words=True),
+    rows = [
+        {
+            "Run": f"{fate.levels.label} seed={fate.seed}" if fate.levels else fate.name or f"seed={fate.seed}",
+            "Status": fate.status,
+            "Why": fate.detail,
+            "Folder": fate.name or NOTHING,
+        }
+        for fate in sorted(report.fates, key=lambda fate: fate.status)
+        if fate.status != "ladder" and (fate.status != "finished" or fate.detail)
     ]
-    return Table("Runs that diverged, crashed, stopped early or do not count", columns)
+    title = "Runs that diverged, crashed, stopped early or do not count"
+    listed = {"Status": "{}", "Why": "{}", "Folder": "in {}"}
+    return Table(title, rows, text=list(listed), listed=listed, most_listed=MOST_EXCEPTIONS)

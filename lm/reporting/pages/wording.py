@@ -2,9 +2,11 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lm.console import one_line
+from lm.keys import as_typed
 from lm.reporting.findings.effects import Effect
 from lm.reporting.statistics.t_test import Estimate
 
@@ -31,12 +33,14 @@ def interval(found: Estimate) -> str:
     return NOTHING if found.low is None else f"{signed(found.low)} to {signed(found.high)}"
 
 
+def with_interval(found: Estimate) -> str:
+    return signed(found.difference) + ("" if found.low is None else f" ({interval(found)})")
+
+
 def outcome_and_size(effect: Effect | None) -> str:
     if effect is None:
         return NOTHING
-    found = effect.estimate
-    reach = "" if found.low is None else f" ({interval(found)})"
-    return f"{effect.outcome}, {signed(found.difference)}{reach}" if found.seeds else effect.outcome
+    return f"{effect.outcome}, {with_interval(effect.estimate)}" if effect.estimate.seeds else effect.outcome
 
 
 def compact(value: float | None) -> str:
@@ -45,6 +49,10 @@ def compact(value: float | None) -> str:
     rounded = float(f"{value:.3g}")
     size, suffix = next((unit for unit in UNITS if rounded >= unit[0]), (1, ""))
     return f"{rounded / size:.3g}{suffix}"
+
+
+def arrows(changes: Mapping[str, tuple[Any, Any]]) -> str:
+    return ", ".join(f"{key} {as_typed(old)} → {as_typed(new)}" for key, (old, new) in changes.items())
 
 
 def counted(count: int, noun: str) -> str:
@@ -57,10 +65,20 @@ def listing(names: Sequence[str], conjunction: str = "and") -> str:
     return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def shell_line(words: Iterable[str]) -> str:
-    """A command that is safe to print and to paste. Plain quotes would leave a terminal's escapes live."""
-    quoted = [shlex.quote(word) if one_line(word) == word else f"$'{''.join(map(_inert, word))}'" for word in words]
-    return " ".join(quoted)
+class Command(str):
+    """A command line that is safe to print and to paste. It keeps its words, so that each can be redacted."""
+
+    words: list[str]
+
+    def __new__(cls, words: list[str]) -> "Command":
+        command = super().__new__(cls, " ".join(map(_quoted, words)))
+        command.words = words
+        return command
+
+
+def _quoted(word: str) -> str:
+    """Plain quotes would leave a terminal's escapes live."""
+    return shlex.quote(word) if one_line(word) == word else f"$'{''.join(map(_inert, word))}'"
 
 
 def _inert(char: str) -> str:

@@ -2,59 +2,49 @@
 
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
+from lm.reporting.comparison import Comparison
 from lm.reporting.findings.over_training import DifferenceCurve, difference_curve
 from lm.reporting.forecast import Forecast
+from lm.reporting.pages.document import Plot
 from lm.reporting.plots.arms import compute_figure, costs_figure, curves_figure, tuning_figure
-from lm.reporting.plots.effects import by_level_figure, differences_figure, effects_figure, speedups_figure
-from lm.reporting.plots.scales import scales_figure
+from lm.reporting.plots.effects import (
+    by_level_figure,
+    differences_figure,
+    effects_figure,
+    scales_figure,
+    speedups_figure,
+)
 from lm.reporting.plots.style import plot_style
 from lm.reporting.report import Report
 
-FIGURES = "effects_by", "effects", "speedups", "compute", "curves", "differences", "tuning", "cost", "scales"
 MOST_CURVES = 6
 
 NamedFigure = tuple[str, str, str, Figure]  # its name, title and caption come first
 
 
-@dataclass(frozen=True)
-class Plot:
-    """A figure, drawn."""
-
-    title: str
-    caption: str
-    images: dict[str, bytes]  # by format: svg, png or pdf
-
-
-def draw_plots(report: Report, *formats: str) -> dict[str, Plot]:
-    """Those of the figures that have something to show. A PDF is for a paper, and as wide as one of its columns."""
-    return _drawn(lambda: _figures(report), formats)
-
-
-def draw_scales(forecast: Forecast, *formats: str) -> dict[str, Plot]:
-    if not forecast.trends:
-        return {}
-    caption = "Bars are 95% intervals, and the dashed line is the size of the real runs."
-    return _drawn(lambda: [("scales", "Effects against size", caption, scales_figure(forecast))], formats)
-
-
-def _drawn(figures: Callable[[], Iterable[NamedFigure]], formats: Iterable[str]) -> dict[str, Plot]:
+def draw_plots(answer: Report | Forecast | Comparison, *formats: str) -> dict[str, Plot]:
+    """Draws the figures that have something to show. A PDF is for a paper, and as wide as one of its columns."""
     plots: dict[str, Plot] = {}
     for suffix in formats:
         with plot_style(column=suffix == "pdf"):
-            for name, title, caption, figure in figures():
-                plots.setdefault(name, Plot(title, caption, {})).images[suffix] = _image(figure, suffix)
+            for name, title, caption, figure in _figures(answer):
+                image = io.BytesIO()
+                no_date = {"CreationDate" if suffix == "pdf" else "Date": None}
+                figure.savefig(image, format=suffix, dpi=130, metadata=no_date)
+                plots.setdefault(name, Plot(title, caption, {})).images[suffix] = image.getvalue()
     return plots
 
 
-def _image(figure: Figure, suffix: str) -> bytes:
-    image = io.BytesIO()
-    figure.savefig(image, format=suffix, dpi=130, metadata={"CreationDate" if suffix == "pdf" else "Date": None})
-    return image.getvalue()
+def _figures(answer: Report | Forecast | Comparison) -> Iterator[NamedFigure]:
+    if isinstance(answer, Report):
+        yield from _report_figures(answer)
+    elif isinstance(answer, Forecast) and answer.trends:
+        caption = "Bars are 95% intervals, and the dashed line is the size of the real runs."
+        yield "scales", "Effects against size", caption, scales_figure(answer)
 
 
 def _difference_curves(report: Report) -> list[DifferenceCurve]:
@@ -66,7 +56,7 @@ def _difference_curves(report: Report) -> list[DifferenceCurve]:
     return list(itertools.islice(filter(None, curves), MOST_CURVES))
 
 
-def _figures(report: Report) -> Iterator[NamedFigure]:
+def _report_figures(report: Report) -> Iterator[NamedFigure]:
     arms = [arm for arm in report.arms.values() if arm.text == report.texts[0]]
     scope = " Arms scored on text 1 only." if len(report.texts) > 1 else ""
     band = " The grey band is too small to matter." if report.margin else ""

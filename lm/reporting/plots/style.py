@@ -18,6 +18,7 @@ from rich.cells import cell_len
 from lm.console import one_line
 from lm.keys import as_typed
 from lm.reporting.collecting.factors import is_number
+from lm.reporting.pages.sharing import Redactor
 from lm.reporting.pages.wording import compact
 from lm.reporting.report import Report
 
@@ -52,39 +53,38 @@ def score_label(report: Report) -> str:
     return ("\n" if in_column() else " ").join(lines)
 
 
-def level_axis(axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
+def level_axis(axes: Axes, key: str, levels: Sequence[Any], redact: Redactor) -> dict[Any, float]:
     """Label the x axis with a key's levels, and return their places: on a log scale where that is possible."""
     logarithmic = all(is_number(level) and 0 < level < np.inf for level in levels)
     levels = sorted(levels) if all(map(is_number, levels)) else levels
     places = {level: float(np.log(level)) if logarithmic else place for place, level in enumerate(levels)}
-    axes.set_xticks(list(places.values()), [shorten(as_typed(level), 16) for level in levels])
+    axes.set_xticks(list(places.values()), [shorten(as_typed(level), 16, redact) for level in levels])
     if in_column() and sum(len(label.get_text()) + 2 for label in axes.get_xticklabels()) > 40:
         axes.tick_params("x", labelrotation=90)
     axes.set_xlabel(one_line(key))
     return places
 
 
-def panel_row(count: int, names: Sequence[str], report: Report, **sharing: Any) -> tuple[Figure, list[Axes]]:
-    """Panels above a legend of the arms: side by side, or in a column one below the other."""
-    figure = arms_figure(min(WIDTH, 2 + 3 * count), COLUMN_PANEL * count if in_column() else 3.5, names)
-    panels = list(figure.subplots(*((count, 1) if in_column() else (1, count)), squeeze=False, **sharing).flat)
+def panels_in_a_row(figure: Figure, count: int, **sharing: Any) -> list[Axes]:
+    """They stand side by side, or in a paper's column one below the other."""
+    return list(figure.subplots(*((count, 1) if in_column() else (1, count)), squeeze=False, **sharing).flat)
+
+
+def score_panels(count: int, names: Sequence[str], report: Report, **sharing: Any) -> tuple[Figure, list[Axes]]:
+    """Panels of the arms' scores, above a legend of their names."""
+    figure = new_figure(min(WIDTH, 2 + 3 * count), COLUMN_PANEL * count if in_column() else 3.5)
+    legend(figure, names, report.redact)
+    panels = panels_in_a_row(figure, count, **sharing)
     for axes in panels if in_column() else panels[:1]:
         axes.set_ylabel(score_label(report))
     return figure, panels
 
 
-def arms_figure(width: float, height: float, names: Sequence[str]) -> Figure:
-    """With a legend of the arms, below that height."""
-    figure = new_figure(width, height)
-    legend(figure, [look(index) for index in range(len(names))], names)
-    return figure
-
-
-def legend(figure: Figure, looks: Sequence[dict[str, Any]], names: Sequence[str]) -> None:
+def legend(figure: Figure, names: Sequence[str], redact: Redactor, first_style: int = 0) -> None:
     """In as many columns as fit. The figure grows by its height."""
-    handles = [Line2D([], [], **line) for line in looks]
+    handles = [Line2D([], [], **line_style(first_style + index)) for index in range(len(names))]
     longest = LONGEST_IN_COLUMN if in_column() else LONGEST_LABEL
-    labels = [f" {shorten(name, longest)}" for name in names]  # one that began with "_" would be left out
+    labels = [f" {shorten(name, longest, redact)}" for name in names]  # one that began with "_" would be left out
     em = matplotlib.rcParams["font.size"] / 72  # in inches
     widest = (4.5 + 0.55 * max(map(cell_len, labels))) * em
     columns = max(1, min(len(labels), int(figure.get_figwidth() / widest)))
@@ -92,7 +92,7 @@ def legend(figure: Figure, looks: Sequence[dict[str, Any]], names: Sequence[str]
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
-def look(index: int) -> dict[str, Any]:
+def line_style(index: int) -> dict[str, Any]:
     lap, colour = divmod(index, len(ARM_COLOURS))
     return {"color": ARM_COLOURS[colour], "marker": MARKERS[index % 5], "linestyle": DASHES[lap % len(DASHES)]}
 
@@ -103,8 +103,9 @@ def compact_x(axes: Axes, name: str) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: compact(value)))
 
 
-def shorten(text: str, length: int) -> str:
-    text = one_line(text)
+def shorten(text: str, length: int, redact: Redactor) -> str:
+    """Every name that a figure shows passes through here, since an image cannot be redacted later."""
+    text = one_line(redact(text))
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.reporting.outputs.json_and_csv import as_json
 from lm.reporting.pages.page import Page
 from lm.reporting.plots.figures import draw_plots
 from lm.storage.sweep_record import Timing
@@ -31,7 +30,7 @@ def climb(lab, worth, baseline=law, multiples=(0.5, 2)):
 def outputs(folder, **options):
     report = analyse(folder, **options)
     page = Page(report)
-    return page, as_json(report, page)["arms"]
+    return page, page.as_json()["arms"]
 
 
 def test_a_speed_up_is_read_off_the_ladder_in_flops_and_in_timed_seconds(lab):

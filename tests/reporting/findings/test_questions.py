@@ -11,11 +11,9 @@ from scipy import stats
 
 from lm.errors import UserError
 from lm.reporting import analyse, open_arms
-from lm.reporting.answers import make_report
+from lm.reporting.answers import make_report, print_answer
 from lm.reporting.outputs import writing
-from lm.reporting.outputs.json_and_csv import as_json
 from lm.reporting.outputs.notebook import Results
-from lm.reporting.outputs.terminal import print_report
 from lm.reporting.pages.page import Page
 from lm.storage.sweep_record import Timing
 
@@ -29,7 +27,7 @@ def flipping(at, seed):
 
 def content(folder, **options):
     report = analyse(folder, **options)
-    return as_json(report, Page(report))
+    return Page(report).as_json()
 
 
 def test_a_sign_that_flips_is_the_headline_without_being_asked(lab):
@@ -125,7 +123,7 @@ def test_the_winner_is_the_best_weights_that_were_kept(lab, best_step, checkpoin
     assert Results(report).winner == runs[seed].path / model
     assert page.winner == f"The best run is seed {seed}, at {words}"
     assert page.generate_command.split()[2] == str(runs[seed].path / model)
-    assert as_json(report, page)["winner"]["val_bpb"] == float(words[:6])
+    assert page.as_json()["winner"]["val_bpb"] == float(words[:6])
 
 
 def test_a_bad_question_names_the_cure(lab):
@@ -288,7 +286,7 @@ def test_a_read_only_folder_still_gets_its_tables(lab, capsys, monkeypatch):
         raise OSError(errno.EROFS, "Read-only file system", str(path))
 
     monkeypatch.setattr(writing, "write_json", refuse)  # permissions would not stop root
-    print_report(make_report(lab.sweep(PLE, lambda at, _: 2 - at["model.ple"])))
+    print_answer(make_report(lab.sweep(PLE, lambda at, _: 2 - at["model.ple"])))
     printed = capsys.readouterr()
     assert "model.ple=true helps." in printed.out
     assert "report.html" not in printed.out

@@ -12,10 +12,10 @@ from lm.errors import UserError
 from lm.reporting import analyse, open_arms
 from lm.reporting.answers import make_report
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.reporting.outputs.documents import as_html
+from lm.reporting.outputs.renderers import as_html
+from lm.reporting.outputs.writing import for_sharing
 from lm.reporting.pages.headline import answer
 from lm.reporting.pages.page import Page
-from lm.reporting.pages.sharing import for_sharing
 from lm.storage.sweep_record import CONFIRMING_SEEDS, Question
 
 GATE = {"ideas.gate": [False, True]}
@@ -91,8 +91,7 @@ def test_a_diff_is_short_inert_and_holds_no_secret(lab):
     lines = ['API_KEY = "hunter2"', 'auth = "hf_aB3dE5fG7hJ9kL1mN3pQ5rS7"', 'open("/home/ann/a.txt")', "# <b>\x1b[2J"]
     for job in (job for job in lab.record.jobs if job.levels["ideas.gate"] and not job.edited):
         (lab.folder / job.folder / "plugins/gate.py").write_text("\n".join(lines + ["x = 1"] * 99))
-    report = for_sharing(analyse(lab.folder))
-    html = as_html(report, Page(report), {})
+    html = as_html(for_sharing(analyse(lab.folder)).document)
     assert not [text for text in ("hunter2", "aB3dE5", "/home/ann", "# <b>", "\x1b") if text in html]
     assert "API_KEY" in html
     assert html.count("x = 1") < 12

@@ -18,9 +18,8 @@ from omegaconf import OmegaConf
 import lm
 from lm.console import console
 from lm.reporting import analyse
-from lm.reporting.answers import make_report
+from lm.reporting.answers import make_report, print_answer
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.reporting.outputs.terminal import print_report
 
 AWKWARD = ["<b>x</b> | *y* [z](w)", "=1+1", "日本語 $a^$", "_hidden"]
 
@@ -97,7 +96,7 @@ assert not {"torch", "lightning", "hydra", "wandb", "pandas"} & set(sys.modules)
 def test_the_terminal_fits_80_columns_and_cuts_no_number(lab, capsys, monkeypatch):
     monkeypatch.setattr(console, "size", (80, 24))
     report = analyse(lab.toggles())
-    print_report(report)
+    print_answer(report)
     printed = capsys.readouterr().out
     assert max(len(line) for line in printed.splitlines() if str(lab.folder) not in line) <= 80
     for arm in report.arms.values():
@@ -107,7 +106,7 @@ def test_the_terminal_fits_80_columns_and_cuts_no_number(lab, capsys, monkeypatc
         score, size = f"{arm.score:.4f}", "1.52M" if arm.levels["model.ple"] else "951k"
         quality = f"3 {score} ± {arm.spread:.4f} {score} {2.4 * arm.score:.3f} {2.5 * arm.score:.3f}"
         cost = f"{size} 410k 2.46T {33 if arm.levels['model.ple'] else 30} 6M 512"
-        assert " ".join(cell for row in rows for cell in row) == f"{quality} {cost}"
+        assert " ".join(cell for row in rows for cell in row) == f"{cost} {quality}"
     assert "parameters +60%" in printed
 
 
@@ -129,7 +128,7 @@ def test_a_users_text_stays_text(lab, capsys):
     assert "\n\\_hidden &" in latex
     assert "'=1+1" in {row["arm"] for row in read_csv(lab.folder)}
 
-    print_report(report)
+    print_answer(report)
     lines = capsys.readouterr().out.splitlines()
     generate, confirm = (shlex.split(line) for line in lines if line.startswith(("  lm generate", "  python")))
     assert generate[:4] == ["lm", "generate", str(report.winner.path), "--prompt"]
@@ -141,7 +140,7 @@ def test_control_characters_in_names_keys_and_paths_reach_no_output(lab, capsys)
     lab.folder, key = lab.folder.with_name(f"a{live}"), f"optim.options.k{live}"
     sets = {"plain": {}, f"b{live}\0": {"data.path": f"c{live}\0", f"optim.options.j{live}": 1}}
     results = lm.report(lab.sweep({"arm": list(sets), key: [1, 2]}, lambda *_: 2, seeds=[0, 1], sets=sets), by=key)
-    print_report(results._report)
+    print_answer(results._report)
     printed, figures = capsys.readouterr().out, sorted(lab.folder.glob("report-figures/*.svg"))
     files = [*figures, *(lab.folder / f"report.{kind}" for kind in ("tex", "md", "html"))]
     outputs = printed, repr(results), results._repr_html_(), *(file.read_bytes().decode() for file in files)
@@ -166,7 +165,7 @@ def test_control_characters_in_names_keys_and_paths_reach_no_output(lab, capsys)
 def test_a_sweep_with_little_to_show_still_gets_a_report(lab, capsys, fate, seeds, tuned, answer):
     lab.sweep({"optim.clip": [1.0, math.inf]}, lambda *_: fate, seeds, tuned=tuned)
     (lab.folder / "run1-seed0" / "metrics.jsonl").write_text("damaged\n")
-    print_report(make_report(lab.folder, planned_only=True))
+    print_answer(make_report(lab.folder, planned_only=True))
     report = read_report(lab.folder)
     assert answer in report["answer"]
     assert answer in capsys.readouterr().out

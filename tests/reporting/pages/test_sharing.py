@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from wandb_files import read_offline_runs
 
+import lm
 from lm.config.expand import expand
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import analyse
@@ -28,7 +29,7 @@ TEXTS = ["/home/alice/one/text.txt", "/home/alice/two/text.txt", URL]
 def private_sweep(lab):
     """As an earlier lm stored it, with the credential in a folder's name too."""
     command = f"python -m lm.train -m {shlex.quote('data.path=' + ','.join(TEXTS))}"
-    origin = {"command": command, "keys": {"plugins": ["/home/alice/idea.py"]}}
+    origin = {"command": command, "keys": {"plugins": ["/home/alice/it's/idea.py"]}}
     lab.sweep({"model.ple": [False, True], "data.path": TEXTS}, lambda at, _: 2, extra=lambda _: origin)
     jobs = []
     for job in lab.record.jobs:
@@ -38,7 +39,9 @@ def private_sweep(lab):
             job = replace(job, folder=name)
         jobs.append(job)
     (lab.folder / jobs[0].folder / "result.json").unlink()
-    RunFolder(lab.folder / jobs[0].folder).write(Failure(False, None, f"Cannot read {TEXTS[0]} or {URL}"))
+    RunFolder(lab.folder / jobs[0].folder).write(
+        Failure(False, None, f"Cannot read {TEXTS[0]} or {URL}" + " at all" * 20)
+    )
     (lab.folder / jobs[1].folder / "manifest.json").write_text("{")
     return lab.amend(command=command, jobs=jobs)
 
@@ -66,6 +69,16 @@ def test_no_file_holds_a_credential_or_a_private_path(private_sweep, record):
     levels = next(factor["levels"] for factor in content["factors"] if factor["name"] == "data.path")
     assert levels[:2] == ["…/text.txt", "…/text.txt (2)"]
     assert [each["difference"] for each in content["effects_by"]] == list(Results(report).effects_by.difference)
+
+
+def test_a_comparison_and_a_notebook_hold_none_either(private_sweep, tmp_path):
+    other = shutil.copytree(private_sweep, tmp_path / "other")
+    results = lm.report(private_sweep, other, out=tmp_path / "both")
+    assert TEXTS[1] in "".join(results.effects.change)
+    for file in (tmp_path / "both").glob("report.*"):
+        assert_clean(file.read_bytes(), private_sweep, file.name)
+        assert "…/text.txt (2)" in file.read_text("utf-8")
+    assert_clean(results._repr_html_().encode(), private_sweep, "the notebook")
 
 
 def test_the_summary_run_holds_none_either(private_sweep):

@@ -1,10 +1,8 @@
-"""The report for programs: report.json and runs.csv."""
+"""The fields that programs read, in report.json, runs.csv and the data frames."""
 
 import csv
 import io
-import json
 import os
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean, stdev
@@ -16,38 +14,38 @@ from lm.reporting.collecting.arms import Arm
 from lm.reporting.collecting.selection import Fate
 from lm.reporting.findings.effects import Effect
 from lm.reporting.pages.columns import MEASURES
-from lm.reporting.pages.page import Page
 from lm.reporting.report import Report
 from lm.storage.arm_id import ArmId
 
-FORMAT_VERSION = 2
 RESULT_COLUMNS = "val_bpb", "val_loss", *(measure.field for measure in MEASURES), "stopped_early"
 TRAINED_COLUMNS = {"val_bpb_trained": "final", "best_val_bpb_trained": "best", "val_loss_trained": "loss"}
 MANIFEST_COLUMNS = "created", "code_hash", "precision", "val_fingerprint"
-EFFECT_FIELDS: dict[str, Callable[[Effect], Any]] = {
-    "factor": lambda effect: effect.factor,
-    "baseline": lambda effect: effect.baseline,
-    "level": lambda effect: effect.level,
-    "difference": lambda effect: effect.estimate.difference,
-    "low": lambda effect: effect.estimate.low,
-    "high": lambda effect: effect.estimate.high,
-    "seeds": lambda effect: effect.estimate.seeds,
-    "p_adjusted": lambda effect: effect.p_adjusted,
-    "verdict": lambda effect: effect.outcome,
-    "covers_text": lambda effect: effect.covers_text,
-    "seeds_needed": lambda effect: effect.seeds_needed,
-    "level_diverged": lambda effect: sum(loss.crash is None for loss in effect.level_losses),
-    "baseline_diverged": lambda effect: sum(loss.crash is None for loss in effect.baseline_losses),
-    "level_crashed": lambda effect: sum(loss.crash is not None for loss in effect.level_losses),
-    "baseline_crashed": lambda effect: sum(loss.crash is not None for loss in effect.baseline_losses),
-    "note": lambda effect: effect.note,
-}
+ESTIMATE_FIELDS = "difference", "low", "high", "seeds"
+QUESTION_FIELDS = "factor", "baseline", "level"
+LOSS_FIELDS = "level_diverged", "baseline_diverged", "level_crashed", "baseline_crashed"
+VERDICT_FIELDS = "p_adjusted", "verdict", "covers_text", "seeds_needed"
+EFFECT_FIELDS = *QUESTION_FIELDS, *ESTIMATE_FIELDS, *VERDICT_FIELDS, *LOSS_FIELDS, "note"
 
 
-def as_json(report: Report, page: Page) -> dict[str, Any]:
-    content = {
+def attributes(source: object, *names: str) -> dict[str, Any]:
+    """Those that it lacks are None."""
+    return {name: getattr(source, name, None) for name in names}
+
+
+def question_fields(report: Report) -> dict[str, Any]:
+    return {"score": report.score_name, **attributes(report, "metric", "margin", "by")}
+
+
+def effect_lists(report: Report) -> dict[str, Any]:
+    return {
+        "effects": list(map(effect_fields, report.effects)),
+        "effects_by": list(map(effect_fields, report.effects_by)),
+    }
+
+
+def report_fields(report: Report) -> dict[str, Any]:
+    return {
         "name": report.name,
-        "answer": " ".join(page.answer),
         "exploratory": report.exploratory,
         "tries": report.tries.count,
         "best_try": report.finalists[1].levels if report.finalists else None,
@@ -55,19 +53,15 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
         "confirmed": report.confirmed,
         "factors": [{"name": f.name, "levels": f.levels, "tuned": f.name in report.tuned} for f in report.factors],
         "runs_folder": _runs_folder(report),
-        "metric": report.metric,
-        "score": report.score_name,
-        "margin": report.margin,
-        "by": report.by,
+        **question_fields(report),
         "auto_seeds": report.record.question.auto_seeds,
-        "effects": list(map(effect_fields, report.effects)),
-        "effects_by": list(map(effect_fields, report.effects_by)),
+        **effect_lists(report),
         "sign_flips": [effect_fields(part) for e in report.effects for parts in e.flips.values() for part in parts],
         "interactions": [
             {
                 "factors": [found.first.factor, found.second.factor],
                 "levels": [found.first.level, found.second.level],
-                **{name: getattr(found.estimate, name) for name in ("difference", "low", "high", "seeds")},
+                **attributes(found.estimate, *ESTIMATE_FIELDS),
             }
             for found in report.interactions
         ],
@@ -77,29 +71,11 @@ def as_json(report: Report, page: Page) -> dict[str, Any]:
             [{"multiple": multiple, **arm_fields(report, rung)} for multiple, rung in ladder.rungs.items()]
             for ladder in report.ladders
         ],
-        "versions": [
-            {
-                **{name: getattr(edit.version, name) for name in ("factor", "level", "number")},
-                "latest": edit.version.is_latest,
-                "diff": edit.lines,
-            }
-            for edit in page.edits
-        ],
-        "rates": [asdict(search) for search in report.record.rates],
-        "winner": _winner(report, page),
-        "confirm_command": page.confirm_command,
-        "warnings": page.cautions,
+        "rates": list(map(asdict, report.record.rates)),
         "runs": [
-            {"folder": f.name, "levels": f.levels, "seed": f.seed, "status": f.status, "detail": f.detail}
-            for f in report.fates
+            {"folder": fate.name, **attributes(fate, "levels", "seed", "status", "detail")} for fate in report.fates
         ],
     }
-    return plain_json(content)
-
-
-def plain_json(content: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no infinity, but a level can be one."""
-    return json.loads(json.dumps(content), parse_constant=lambda name: str(float(name)))
 
 
 def _runs_folder(report: Report) -> str | None:
@@ -110,7 +86,7 @@ def _runs_folder(report: Report) -> str | None:
     return way if is_direct or all(end.is_relative_to(Path.cwd()) for end in ends) else None
 
 
-def _winner(report: Report, page: Page) -> dict[str, Any] | None:
+def winner_fields(report: Report, command: str | None) -> dict[str, Any] | None:
     if not (winner := report.winner):
         return None
     return {
@@ -119,7 +95,7 @@ def _winner(report: Report, page: Page) -> dict[str, Any] | None:
         "step": winner.step,
         "val_bpb": None if report.trained else winner.score,
         "val_bpb_trained": winner.score if report.trained else None,
-        "command": page.generate_command,
+        "command": command,
     }
 
 
@@ -129,7 +105,7 @@ def as_csv(report: Report) -> str:
     writer.writerow(map(_inert, run_fields(report, Fate(None, ArmId(), None, "missing"))))
     for fate in report.fates:
         typed = {name: one_line(as_typed(level)) for name, level in fate.levels.items()}
-        writer.writerow(_inert(typed.get(name, cell)) for name, cell in run_fields(report, fate).items())
+        writer.writerow(map(_inert, report.redact(run_fields(report, fate) | typed).values()))
     return text.getvalue()
 
 
@@ -140,16 +116,20 @@ def run_fields(report: Report, fate: Fate) -> dict[str, Any]:
         "status": fate.status,
         "seed": fate.seed,
         **{factor.name: fate.levels.get(factor.name) for factor in report.factors},
-        **{name: getattr(run and run.result, name, None) for name in RESULT_COLUMNS},
+        **attributes(run and run.result, *RESULT_COLUMNS),
         **{name: getattr(run and run.scores, score, None) for name, score in TRAINED_COLUMNS.items() if report.trained},
-        **{name: getattr(run and run.manifest, name, None) for name in MANIFEST_COLUMNS},
+        **attributes(run and run.manifest, *MANIFEST_COLUMNS),
         "detail": fate.detail,
     }
 
 
 def effect_fields(effect: Effect) -> dict[str, Any]:
-    where = {"by": effect.by, "at": effect.at} if effect.by else {}
-    return where | {name: read(effect) for name, read in EFFECT_FIELDS.items()}
+    fields = attributes(effect, "by", "at") if effect.by else {}
+    fields |= attributes(effect, *EFFECT_FIELDS) | attributes(effect.estimate, *ESTIMATE_FIELDS)
+    for side, losses in ("level", effect.level_losses), ("baseline", effect.baseline_losses):
+        for ending in "diverged", "crashed":
+            fields[f"{side}_{ending}"] = sum(loss.ending == ending for loss in losses)
+    return fields | {"verdict": effect.outcome}
 
 
 def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
