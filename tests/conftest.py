@@ -49,7 +49,7 @@ def quick_parts(request, monkeypatch):
             monkeypatch.setattr(f"{module}.start_worker", lambda: None)
     if "clock" not in real:
         monkeypatch.setattr("lm.training.stepping.stopwatch.clock", ticking_clock())
-        monkeypatch.setattr("lm.training.stepping.stopwatch.LAP_SECONDS", 1e-9)  # so that a lap has one step
+    monkeypatch.setattr("lm.training.stepping.stopwatch.LAP_SECONDS", 1e-9)  # so that a lap has one step
     monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"] if "figures" in real else [])
     monkeypatch.setattr("lm.training.finish.TIMED_TOKENS", 3)
 

@@ -22,6 +22,7 @@ def test_importing_lm_loads_no_library():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 
 
+@pytest.mark.integration
 @pytest.mark.real("launcher")
 def test_fit_gives_the_commands_run_and_leaves_the_caller_alone(small, capsys):
     state = torch.get_rng_state()

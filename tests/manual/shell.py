@@ -73,7 +73,7 @@ def shrunk(words, small):
         smaller["seed"] = "0"
     elif given.get("seed") == "0,1,2":
         smaller["seed"] = "0,1"
-    if "model/arch" in given:  # llama.cpp needs two layers of gemma
+    if "model/arch" in given or given.get("experiment") in ("league", "swift_parts"):  # these need two layers
         smaller["model.n_layers"] = "2"
     if given.get("experiment") == "depth":  # its arms differ in that alone
         del smaller["model.n_layers"]
