@@ -19,7 +19,8 @@ RUNNABLE = "sh", "python", "yaml"
 REASONS = {"needs a GPU", "needs a cluster", "needs Discord", "needs Ollama", "needs the network", "takes minutes"}
 # What only a run of the full size on the page's own text prints: verdicts, quotations of that text, and samples.
 OF_THE_FULL_SIZE = re.compile(
-    r"\S+ helps\.|\b(helps|hurts|better)\b[.,]?|a\.txt|What about war.*|To be prepared.*|Confirmed: .*|Rare passages:|× \".*"
+    r"\S+ helps\.|\b(helps|hurts|better)\b[.,]?|a\.txt|What about war.*|To be prepared.*|Confirmed: .*"
+    r'|Rare passages:|× ".*'
     r"|PROTP.*|Our national defense.*|What about taxes.*|Mean, I propose.*|Of course, we make.*"
 )
 # The sweeps that a page takes for granted.
