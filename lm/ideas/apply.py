@@ -16,7 +16,7 @@ from lm.errors import UserError
 from lm.model.additions import Treatment
 from lm.model.attention import Attention
 from lm.model.blocks import Block, FeedForward
-from lm.model.context import Context, ambient
+from lm.model.context import AnyCall, Context, ambient
 from lm.model.hooks import Reader
 from lm.model.init import stream_seed
 from lm.model.layers import Function, Head
@@ -176,12 +176,8 @@ def accept_any_call(model: Transformer) -> None:
     for part in *named_parts(model).values(), *(part for part in in_sequences if _takes_context(part.forward, skip=0)):
         if isinstance(part, Function) and not _takes_context(part.function, skip=0):
             part.function = functools.partial(_without_context, part.function)
-        if not isinstance(part, _AnyCall):
+        if not isinstance(part, AnyCall):
             part.__class__ = _with_any_call(cast(Any, type(part)))  # unlike a wrapper, it keeps the weights' names
-
-
-class _AnyCall:
-    """Marks a class whose `forward` takes the context or not."""
 
 
 @functools.cache
@@ -195,7 +191,7 @@ def _with_any_call(kind: Any) -> type:
             ambient.context = context
         return kind.forward(self, x, context) if takes_context else kind.forward(self, x)
 
-    return type(kind.__name__, (kind, _AnyCall), {"forward": forward, "__module__": kind.__module__})
+    return type(kind.__name__, (kind, AnyCall), {"forward": forward, "__module__": kind.__module__})
 
 
 def _takes_context(function: Callable[..., Any], skip: int) -> bool:

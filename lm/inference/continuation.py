@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from lm.data.tokenizers.base import Tokenizer
 from lm.inference.generation import Generation
 from lm.inference.sampling import Sampling
-from lm.model.transformer import Transformer
+from lm.model.causal_lm import CausalLM
 
 
 class TextStream:
@@ -38,7 +38,7 @@ class Continuation:
 
     def __init__(
         self,
-        model: Transformer,
+        model: CausalLM,
         tokenizer: Tokenizer,
         prompts: list[list[int]],
         sampling: Sampling,
@@ -73,11 +73,11 @@ class Continuation:
         return (text for _, text in self if text)
 
     def token_counts(self, row: int) -> tuple[int, int]:
-        """Those of its prompt, and those written so far."""
+        """Return the number of tokens in the row's prompt, and of those written so far."""
         return self.prompt_lengths[row], len(self.generation.tokens[row]) - self.prompt_lengths[row]
 
     def was_cut_short(self, row: int) -> bool:
-        """By max_new_tokens, once the iteration is over."""
+        """Whether max_new_tokens ended the row. Ask once the iteration is over."""
         return row in self.generation.going
 
 

@@ -39,7 +39,7 @@ def evaluate(
     include_seen: bool = False,
 ) -> Evaluation:
     """`path` is the model's. The masks are those of its training, unless roles are named."""
-    context = model.model.config.reach
+    context = model.model.max_length
     require(stride is None or 0 < stride <= context, "--stride", stride, f"from 1 to {context}")
     loss = run.config().get("loss", {}) if (run := _own_run(path)) else {}
     symbols = loss.get("ignore_symbols", [])

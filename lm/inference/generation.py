@@ -5,20 +5,18 @@ The window rule: a row is read whole while it fits the context. When it no longe
 `model.memory` takes the place of a shorter context.
 """
 
-import functools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lm.errors import UserError
 from lm.inference.sampling import Sampling, choose, filter_logits
-from lm.model.context import Cache
-from lm.model.transformer import Transformer
+from lm.model.causal_lm import CausalLM, predict_in_pieces
+from lm.model.context import Cache, Cursor
 from lm.ops.compiler import require_compiler
 
 SMALLEST_CACHE = 1024
@@ -26,8 +24,8 @@ ROOM = 128  # at least, for new tokens
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients inside; every module's own mode again afterwards."""
+def evaluating(model: CausalLM) -> Iterator[None]:
+    """Turn dropout and gradients off inside, and give every module its own mode back afterwards."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
@@ -45,13 +43,8 @@ def check_ids(ids: Sequence[int], vocab_size: int) -> None:
             raise UserError(f"Token id {token} is not in the vocabulary. Use ids from 0 to {vocab_size - 1}.")
 
 
-def _last_logits(model: Transformer, ids: Tensor, **options: Any) -> Tensor:
-    return model.logits(model(ids, **options)[:, -1])
-
-
-@functools.cache
-def _compiled_last_logits(whole: bool) -> Callable[..., Tensor]:
-    return torch.compile(_last_logits, fullgraph=whole)
+def _last_logits(model: CausalLM, ids: Tensor, cache: Cache | None = None, **inputs: Tensor) -> Tensor:
+    return model.predict(ids, cursor=cache and Cursor(cache, ids), **inputs).logits(last=1)[:, 0]
 
 
 class Generation:
@@ -62,7 +55,7 @@ class Generation:
 
     def __init__(
         self,
-        model: Transformer,
+        model: CausalLM,
         prompts: Sequence[Sequence[int]],
         sampling: Sampling,
         compile: bool = False,
@@ -73,7 +66,7 @@ class Generation:
         if len(set(sampling.barred_ids(new_tokens=0))) == model.vocab_size:
             raise UserError("Every token is banned or held back, so there is nothing to generate. Ban fewer.")
         if compile:
-            if not model.additions.cacheable:
+            if not model.cacheable:
                 why = "Compiled generation needs the cache, which this model's ideas rule out."
                 raise UserError(f"{why} Leave out compile.")
             require_compiler(model.device.type, "Compiled generation")
@@ -81,9 +74,9 @@ class Generation:
         self.sampling = sampling
         self.first_tokens = dict(first_tokens or {})
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
-        self.window_starts = [max(0, len(row) - model.config.reach) for row in self.tokens]
+        self.window_starts = [max(0, len(row) - model.max_length) for row in self.tokens]
         self.going = list(range(len(prompts)))
-        self.step = _compiled_last_logits(not model.additions.ideas) if compile else _last_logits
+        self.step = torch.compile(_last_logits) if compile else _last_logits
         first_seed = torch.Generator().seed() // 4 if sampling.seed is None else sampling.seed
         self.generators = [torch.Generator().manual_seed(first_seed + row) for row in self.going]
         self.cache: Cache | None = None
@@ -113,7 +106,7 @@ class Generation:
             yield chosen
 
     def _next_logits(self) -> Tensor:
-        if not self.model.additions.cacheable:
+        if not self.model.cacheable:
             return self._read_each_alone()
         if self.cache is None or self.cache.length == self.cache.capacity:
             return self._read_windows()
@@ -121,14 +114,14 @@ class Generation:
         return self.step(self.model, ids, cache=self.cache, **self._skip_padding(self.cache.length, 1))
 
     def _windows(self) -> list[list[int]]:
-        context = self.model.config.reach
+        context = self.model.max_length
         for row in self.going:
             if len(self.tokens[row]) - self.window_starts[row] > context:
                 self.window_starts[row] = len(self.tokens[row]) - max(1, context // 2)
         return [self.tokens[row][self.window_starts[row] :] for row in self.going]
 
     def _read_each_alone(self) -> Tensor:
-        """With no cache and no padding: the slow way, which is right for any model."""
+        """Read the rows with no cache and no padding, which is slow but right for any model."""
         self.cached_rows = self.going
         rows = (torch.tensor([window], device=self.model.device) for window in self._windows())
         return torch.cat([_last_logits(self.model, ids) for ids in rows])
@@ -142,13 +135,13 @@ class Generation:
         self.padding = torch.tensor(padding, device=device)[:, None] if any(padding) else None
         self.cached_rows = self.going
         # A full cache is read again into one twice as large. There are few sizes, since each is compiled anew.
-        self.cache = Cache(min(self.model.config.reach, max(SMALLEST_CACHE, 2 ** (width + ROOM).bit_length())))
+        self.cache = Cache(min(self.model.max_length, max(SMALLEST_CACHE, 2 ** (width + ROOM).bit_length())))
         ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
-        [last] = deque(self.model.in_pieces(ids, self.cache, **self._skip_padding(0, width)), maxlen=1)
-        return self.model.logits(last[:, -1])
+        [prediction] = deque(predict_in_pieces(self.model, ids, self.cache, **self._skip_padding(0, width)), maxlen=1)
+        return prediction.logits(last=1)[:, 0]
 
     def _skip_padding(self, start: int, count: int) -> dict[str, Tensor]:
-        """The mask and positions of `count` tokens from `start`, for rows padded on the left."""
+        """Return the mask and positions of `count` tokens from `start`, for rows padded on the left."""
         if self.padding is None:
             return {}
         positions = torch.arange(start + count, device=self.padding.device) - self.padding
@@ -156,8 +149,8 @@ class Generation:
 
 
 def generate_ids(
-    model: Transformer, prompts: Sequence[Sequence[int]], sampling: Sampling, compile: bool = False
+    model: CausalLM, prompts: Sequence[Sequence[int]], sampling: Sampling, compile: bool = False
 ) -> list[list[int]]:
-    """The new tokens after each prompt."""
+    """Return the new tokens after each prompt."""
     steps = list(Generation(model, prompts, sampling, compile))
     return [[chosen[row] for chosen in steps if row in chosen] for row in range(len(prompts))]

@@ -97,7 +97,7 @@ class LanguageModel:
             raise UserError("There are no logits without a token. Pass at least one id.")
         check_ids([int(rows.min()), int(rows.max())], self.model.vocab_size)
         with evaluating(self.model):
-            return self.model.logits(self.model(torch.atleast_2d(rows))).view(*rows.shape, -1)
+            return self.model.predict(torch.atleast_2d(rows)).logits().view(*rows.shape, -1)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], role: str | None = None) -> list[int]:
         roles = self._roles_when(role)
@@ -151,7 +151,7 @@ def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:
 
 
 def _text_of(message: Mapping[str, Any]) -> str:
-    """As training reads it."""
+    """Return a message's text as training reads it."""
     calls = list(map(call_text, message.get("tool_calls") or ()))
     content = message.get("content") or message.get("refusal") or ""
     parts = [content] if isinstance(content, str | Mapping) or not isinstance(content, Sequence) else content

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lm.inference.generation import evaluating
-from lm.model.transformer import Transformer
+from lm.model.causal_lm import CausalLM, predict_in_pieces
 from lm.ops.linear import quick_linear_maps
 
 LOGIT_ROWS = 512
@@ -55,10 +55,6 @@ class Window:
     end: int
     scored: int
 
-    @property
-    def targets(self) -> slice:
-        return slice(self.end + 1 - self.scored, self.end + 1)
-
 
 def windows(stream_length: int, context: int, stride: int | None = None) -> list[Window]:
     last = stream_length - 1
@@ -75,7 +71,7 @@ def windows(stream_length: int, context: int, stride: int | None = None) -> list
 def alike_batches(
     items: Iterable[Item], shape: Callable[[Item], tuple[int, ...]], size: int = 0
 ) -> Iterator[list[Item]]:
-    """Neighbours of one shape, whose first number is the length. Those need no padding."""
+    """Yield batches of neighbours with one shape, which need no padding. A shape's first number is the length."""
     for (length, *_), group in groupby(items, key=shape):
         alike = list(group)
         most = size or max(1, TOKENS_PER_BATCH // length)
@@ -83,8 +79,8 @@ def alike_batches(
 
 
 @contextmanager
-def exactly(model: Transformer) -> Iterator[None]:
-    """Training lets a GPU round fp32 products to 10 bits. A score must not depend on the device."""
+def exactly(model: CausalLM) -> Iterator[None]:
+    """Evaluate in true fp32. Training allows a GPU's TF32, but a score must not depend on the device."""
     before = [operation.fp32_precision for operation in ROUNDING_OPERATIONS]
     _set_precisions(["ieee"] * len(before))
     try:
@@ -103,49 +99,48 @@ def _set_precisions(precisions: list[str]) -> None:
 
 
 def ids_in(batch: list[Window], tokens: np.ndarray, device: torch.device) -> Tensor:
-    """Each window's inputs, and the token after them."""
+    """Return each window's inputs, with the token after them."""
     rows = np.stack([tokens[window.start : window.end + 1] for window in batch])
     return torch.from_numpy(rows.astype(np.int64)).to(device)
 
 
 def predictions(
-    model: Transformer, tokens: np.ndarray, parts: list[Window], batch_size: int = 0
-) -> Iterator[tuple[list[Window], Tensor, Tensor]]:
-    """Each batch of windows, a piece at a time, with the hidden state and the target of every token that it scores."""
+    model: CausalLM, tokens: np.ndarray, parts: list[Window], batch_size: int = 0
+) -> Iterator[tuple[np.ndarray, Iterator[Tensor], Tensor]]:
+    """Yield the scored tokens of each forward pass: their places in the stream, their logits, and the tokens.
+
+    The places are (batch, time). The other two are flat, and the logits come LOGIT_ROWS at a time.
+    """
     for batch in alike_batches(parts, lambda window: (window.end - window.start, window.scored), batch_size):
         ids = ids_in(batch, tokens, model.device)
-        inputs = ids[:, :-1].clone()  # or an idea could reach the targets through it
-        unscored = inputs.size(1) - batch[0].scored
+        unscored = ids.size(1) - 1 - batch[0].scored
         end = 0
-        for hidden in model.in_pieces(inputs):
-            end += hidden.size(1)
-            if (scored := min(hidden.size(1), end - unscored)) > 0:
-                pieces = [Window(window.start, window.start + end, scored) for window in batch]
-                yield pieces, hidden[:, -scored:].flatten(0, 1), ids[:, end + 1 - scored : end + 1].flatten()
+        for _, rows, head in predict_in_pieces(model, ids[:, :-1]):
+            end += rows.size(1)
+            if (scored := min(rows.size(1), end - unscored)) > 0:
+                columns = np.arange(end + 1 - scored, end + 1)
+                places = np.add.outer([window.start for window in batch], columns)
+                logits = map(head, rows[:, -scored:].flatten(0, 1).split(LOGIT_ROWS))
+                yield places, logits, ids[:, end + 1 - scored : end + 1].flatten()
 
 
 def losses_by_token(
-    model: Transformer,
+    model: CausalLM,
     tokens: np.ndarray,
     parts: list[Window],
     batch_size: int = 0,
     on_progress: Callable[[int], None] = lambda tokens_done: None,
 ) -> np.ndarray:
-    """In nats, for each token of the stream. It is 0 for those that these windows do not score."""
+    """Return each token's loss in nats. It is 0 for those that these windows do not score."""
     nats = np.zeros(len(tokens))
     tokens_done = 0
     with exactly(model), quick_linear_maps(model.device):
-        for batch, hidden, targets in predictions(model, tokens, parts, batch_size):
-            positions = np.add.outer([window.end + 1 for window in batch], np.arange(-batch[0].scored, 0))
-            nats[positions.ravel()] = _token_losses(model, hidden, targets)
+        for places, logits, targets in predictions(model, tokens, parts, batch_size):
+            # They are written in place: small tensors kept between the large ones would fragment the heap.
+            losses = torch.empty(len(targets), device=targets.device)
+            for wanted, out in zip(targets.split(LOGIT_ROWS), losses.split(LOGIT_ROWS), strict=True):
+                out.copy_(F.cross_entropy(next(logits).float(), wanted, reduction="none"))
+            nats[places.ravel()] = losses.cpu().numpy()
             tokens_done += len(targets)
             on_progress(tokens_done)
     return nats
-
-
-def _token_losses(model: Transformer, hidden: Tensor, targets: Tensor) -> np.ndarray:
-    # Written in place: small tensors kept between the large ones would fragment the heap without bound.
-    losses = torch.empty(len(targets), device=targets.device)
-    for states, wanted, out in zip(*(rows.split(LOGIT_ROWS) for rows in (hidden, targets, losses)), strict=True):
-        out.copy_(F.cross_entropy(model.logits(states).float(), wanted, reduction="none"))
-    return losses.cpu().numpy().astype(np.float64)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lm.model.attention import Attention
 from lm.model.config import ModelConfig
 from lm.model.context import Context
-from lm.model.layers import Linear, make_norm, make_out_norm
+from lm.model.layers import Linear, RMSNorm, make_norm, make_out_norm
 from lm.ops.dropout import dropout
 
 
@@ -35,8 +35,37 @@ class FeedForward(nn.Module):
         self.out_norm = make_out_norm(config)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        y = self.down(self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x))
+        inner = self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
+        y = self.down(inner)
         return self.out_norm(y) if self.out_norm else y
+
+
+class PerLayerEmbeddings(nn.Module):
+    """Gives each layer a small embedding of the token, looked up or projected or both, as in Gemma 3n."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.d_ple = config.d_ple
+        width = config.n_layers * config.d_ple
+        self.table = nn.Embedding(vocab_size, width) if config.ple_source != "projection" else None
+        self.projection = Linear(config.d_model, width, bias=False) if config.ple_source != "table" else None
+        self.norm = RMSNorm(config.d_ple, config.norm_eps, gain=config.arch != "gemma" or self.projection is not None)
+
+    def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
+        parts = [self.table(ids) * self.d_ple**0.5] if self.table else []
+        parts += [self.projection(x)] if self.projection else []
+        return self.norm(sum(parts[1:], parts[0]).unflatten(-1, (-1, self.d_ple))).unbind(2)
+
+
+class GemmaPerLayerEmbeddings(PerLayerEmbeddings):
+    """Normalises the projection alone, where the other families normalise the sum."""
+
+    def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
+        by_layer = -1, self.d_ple
+        parts = [self.table(ids).unflatten(-1, by_layer) * self.d_ple**0.5] if self.table else []
+        if self.projection:
+            parts.append(self.norm(self.projection(x).unflatten(-1, by_layer) * x.size(-1) ** -0.5))
+        return (sum(parts[1:], parts[0]) * 0.5**0.5).unbind(2)
 
 
 class PLEBranch(nn.Module):
@@ -58,8 +87,10 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.dropout_rate = config.dropout
-        self.attention_norm, self.attention = make_norm(config), Attention(config)
-        self.feed_forward_norm, self.feed_forward = make_norm(config), FeedForward(config)
+        self.attention_norm = make_norm(config)
+        self.attention = Attention(config)
+        self.feed_forward_norm = make_norm(config)
+        self.feed_forward = FeedForward(config)
         self.ple = PLEBranch(config) if config.ple else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

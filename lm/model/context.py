@@ -1,21 +1,27 @@
 """What every part of the model is told beside its input, and what the model keeps of the tokens seen so far."""
 
+import copy
 import threading
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lm.errors import UserError
-from lm.ops.dropout import swap_random_state
+from lm.model.config import ModelConfig
+from lm.ops.attention import causal_mask
+from lm.ops.dropout import draw_noise, swap_random_state
+from lm.ops.rotary import rotation_at
 
 FINISHED = torch.ones((), device="cpu")  # the progress outside training
 ambient = threading.local()  # `.context`, for a part that a wrapper calls with x alone
 
+BlockOutput = tuple[Tensor, dict[str, Any], list[Tensor], Tensor | None]
+
 
 class Cache:
-    """Room for `capacity` tokens. A slot holds one tensor's history: the ids, a layer's keys, an idea's values."""
+    """A key-value cache for `capacity` tokens. A slot holds one history: the ids, a layer's keys, an idea's values."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -23,19 +29,24 @@ class Cache:
         self.slots: list[Tensor] = []
 
     def extend(self, slot: int, new: Tensor, dim: int) -> Tensor:
-        """Take the new tokens' values, with time along `dim`, and return all of them so far."""
+        """Store the values of the latest tokens, with time along `dim`, and return those of all the tokens."""
         if slot == len(self.slots):
             self.slots.append(new.new_empty((*new.shape[:dim], self.capacity, *new.shape[dim + 1 :])))
-        self.slots[slot].narrow(dim, self.length, new.size(dim)).copy_(new)
-        return self.slots[slot].narrow(dim, 0, self.length + new.size(dim))
+        self.slots[slot].narrow(dim, self.length - new.size(dim), new.size(dim)).copy_(new)
+        return self.slots[slot].narrow(dim, 0, self.length)
 
 
 class Cursor:
-    """Deals out the slots in the order of the calls, which is the same in every pass, whatever an idea has added."""
+    """One forward pass's access to the cache, to which it appends `ids`.
 
-    def __init__(self, cache: Cache) -> None:
+    It deals out the slots in the order of the calls, which is the same in every pass, whatever an idea has added.
+    """
+
+    def __init__(self, cache: Cache, ids: Tensor) -> None:
+        cache.length += ids.size(1)
         self.cache = cache
-        self.slot = -1
+        self.slot = 0
+        self.all_ids = cache.extend(0, ids, dim=1)
 
     def extend(self, new: Tensor, dim: int) -> Tensor:
         self.slot += 1
@@ -44,6 +55,8 @@ class Cursor:
 
 @dataclass
 class Context:
+    """What each part is told about the forward pass, beside its input."""
+
     ids: Tensor  # (batch, time)
     positions: Tensor  # (batch or 1, time)
     length: int  # of the text so far, with what is in the cache and within attention's sight
@@ -62,7 +75,7 @@ class Context:
 
     @classmethod
     def of(cls, ids: Tensor, progress: Tensor) -> "Context":
-        """For whole rows, outside the model."""
+        """Make the context of whole rows, for an edit that runs outside the model."""
         return cls(ids, torch.arange(ids.size(1), device=ids.device)[None], ids.size(1), progress=progress)
 
     def earlier(self, x: Tensor, steps: int = 1) -> Tensor:
@@ -94,26 +107,78 @@ class Context:
         self.losses.append(term.float().reshape(()))
 
     def history(self, x: Tensor, dim: int) -> Tensor:
-        """x for the last `length` tokens."""
+        """Return x for the last `length` tokens, of which the earlier ones come from the cache."""
         return x if self.cursor is None else self.cursor.extend(x, dim).narrow(dim, -self.length, self.length)
 
     def swap_streams(self) -> None:
-        """Before and after lm draws its own dropout, so that an idea's draws do not move it."""
+        """Call this before and after lm draws its own dropout, so that an idea's draws do not move it."""
         if self.dropout_stream is not None:
             self.dropout_stream = swap_random_state(self.dropout_stream, self.ids.device)
 
+    def draw_noise(self, x: Tensor, rate: float) -> Tensor | None:
+        """Draw the noise for dropout on x, unless the rate is 0."""
+        if not rate:
+            return None
+        self.swap_streams()
+        noise = draw_noise(x.shape, x.device)
+        self.swap_streams()
+        return noise
+
     def fork(self) -> "Context":
-        """A copy to write to, so that a block that is computed again starts from what it had the first time."""
-        return Context(  # spelt out, since dataclasses.replace is several times slower
-            ids=self.ids,
-            positions=self.positions,
-            length=self.length,
-            shared=dict(self.shared),
-            progress=self.progress,
-            mask=self.mask,
-            rotation=self.rotation,
-            cursor=self.cursor,
-            noise=self.noise,
-            ple=self.ple,
-            dropout_stream=self.dropout_stream,
-        )
+        """Return a copy to write to, so that a block that is computed again starts from what it had at first."""
+        own = copy.copy(self)
+        own.shared = dict(self.shared)
+        own.losses = []
+        return own
+
+
+def new_context(
+    config: ModelConfig,
+    eod_id: int,
+    ids: Tensor,
+    cursor: Cursor | None = None,
+    mask: Tensor | None = None,
+    positions: Tensor | None = None,
+    **fields: Any,
+) -> Context:
+    """Work out the positions and the attention mask of a pass over `ids`, which follow whatever is in the cache.
+
+    `mask` is true where a key may be seen: (batch, keys) for padding, or (batch, time, keys). It only ever narrows
+    causal attention.
+    """
+    all_ids = cursor.all_ids if cursor else ids
+    time = ids.size(1)
+    end = all_ids.size(1)
+    if end > config.reach:
+        raise UserError(f"{end} tokens do not fit the model's context of {config.reach}. Pass fewer.")
+    if positions is None:
+        positions = torch.arange(end - time, end, device=ids.device)[None]
+    keys = min(end, time + config.context - 1)  # attention's window slides over a longer text
+    if mask is not None:
+        mask = (mask[:, None] if mask.dim() == 2 else mask)[..., -keys:].bool()
+    if config.doc_mask:
+        documents = (all_ids[:, -keys:] == eod_id).cumsum(1)
+        same_document = documents[:, -time:, None] == documents[:, None]
+        mask = same_document if mask is None else mask & same_document
+    mask = causal_mask(time, keys, mask, ids.device, config.context)
+    rotation = rotation_at(positions, config.head_size, config.rope_base) if config.rotary else None
+    return Context(ids, positions, keys, mask=mask, rotation=rotation, cursor=cursor, **fields)
+
+
+class AnyCall:
+    """Marks a module that may be called with the context or without. Each part is one, once an idea is applied."""
+
+
+def call_part(part: nn.Module, x: Tensor, context: Context) -> Tensor:
+    """Call a part outside the blocks, with the context if it takes one."""
+    if not isinstance(part, AnyCall):
+        return part(x)
+    x = part(x, context)
+    ambient.context = None
+    return x
+
+
+def call_block(block: nn.Module, x: Tensor, context: Context) -> BlockOutput:
+    """Call a block and return what it wrote. Having no side effects, this can be compiled and computed again."""
+    own = context.fork()
+    return block(x, own), own.shared, own.losses, own.dropout_stream

@@ -11,6 +11,7 @@ from lm.errors import UserError
 from lm.model.context import Context
 from lm.model.mixer import Mixer
 from lm.ops import IGNORE
+from lm.ops.loss import Chunk
 
 Reader = Callable[[Tensor, Tensor], object]
 
@@ -25,15 +26,6 @@ class Batch:
 
     def replace(self, **changes: Tensor) -> "Batch":
         return dataclasses.replace(self, **changes)
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Some of a step's tokens, one to a row."""
-
-    logits: Tensor  # (tokens, vocab_size)
-    targets: Tensor
-    losses: Tensor  # each token's: the cross-entropy, or what an earlier idea made of it
 
 
 class Hooks(nn.Module):

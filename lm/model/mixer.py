@@ -1,17 +1,23 @@
-"""Mixing a network's prediction with the votes of simpler predictors, by weights that follow the place in the text."""
+"""Interpolating a network's prediction with simpler predictors, as a mixture of experts (Jacobs et al. 1991).
+
+The manual calls an expert's unnormalised distribution a set of votes. A gate weighs the experts anew at each token.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
+from lm.model.causal_lm import Prediction, Predictor
+from lm.model.context import Cursor
 
 NO_TOKEN = -1
-CLUES_PER_SET = 4
-UNFITTED_BIAS = -8.0  # votes count for almost nothing until they have been tried
+FEATURES_PER_SET = 4
+UNFITTED_BIAS = -8.0  # the experts count for almost nothing until the gate is fitted
 TINY = 1e-30
 RIDGE = 3.0
 FITTING_STEPS = 40
@@ -26,85 +32,88 @@ class Past(NamedTuple):
 
 
 class Votes(NamedTuple):
+    """Sparse, unnormalised expert distributions: one for each set."""
+
     tokens: Tensor  # broadcasts to the votes
     votes: Tensor  # (batch, time, sets, slots), each 0 or more
     evidence: Tensor  # broadcasts to (batch, time, sets): how much text they rest on
 
 
-class Opinions(NamedTuple):
-    """What the network and each set of votes predict, and the clues to which of them is right."""
+class Distributions(NamedTuple):
+    """What the network and each expert predict, and the features from which the gate weighs them."""
 
     network: Tensor  # (batch, time, vocab_size)
-    ballots: list[Votes]
-    totals: Tensor  # (batch, time, all sets)
-    clues: Tensor  # (batch, time, clues)
+    experts: list[Votes]
+    totals: Tensor  # (batch, time, all sets): what each expert distribution sums to
+    features: Tensor  # (batch, time, features)
 
-    def chances_of(self, targets: Tensor) -> Tensor:
-        """The network's and then each set's, for targets of shape (batch, time)."""
-        hits = [(ballot.votes * (ballot.tokens == targets[..., None, None])).sum(3) for ballot in self.ballots]
+    def probabilities_of(self, targets: Tensor) -> Tensor:
+        """Return the network's and then each expert's probability of targets of shape (batch, time)."""
+        hits = [(votes * (tokens == targets[..., None, None])).sum(3) for tokens, votes, _ in self.experts]
         return torch.cat((self.network.gather(2, targets[..., None]), torch.cat(hits, 2) / (self.totals + TINY)), 2)
 
 
-Voter = Callable[[Past], tuple[Tensor, Tensor, Tensor]]
+ExpertFunction = Callable[[Past], tuple[Tensor, Tensor, Tensor]]
 
 
 class Mixer(nn.Module):
-    """Each set of votes is scaled to sum to 1, and so are their shares. So the mix sums to 1, whatever the votes."""
+    """Holds the experts and the gate. Each distribution is normalised, as are the weights, so the mixture sums to 1."""
 
-    gate: Tensor  # from the clues and a 1, to the log odds of each set against the network
+    gate: Tensor  # from the features and a 1, to the log odds of each expert against the network
 
     def __init__(self) -> None:
         super().__init__()
-        self.voters = nn.ModuleList()
+        self.voters = nn.ModuleList()  # the experts, under the name that stored weights have
         self.sets: list[int] = []
-        self._heard: list[Opinions] | None = None
+        self._recorded: list[Distributions] | None = None
 
-    def add(self, voter: nn.Module, sets: int) -> None:
-        self.voters.append(voter)
+    def add(self, expert: nn.Module, sets: int) -> None:
+        self.voters.append(expert)
         self.sets.append(sets)
-        gate = torch.zeros(CLUES_PER_SET * sum(self.sets) + 2, sum(self.sets))
+        gate = torch.zeros(FEATURES_PER_SET * sum(self.sets) + 2, sum(self.sets))
         gate[-1] = UNFITTED_BIAS
         self.register_buffer("gate", gate)
 
     @property
     def readers(self) -> list[Callable[[Tensor, Tensor], object]]:
-        return [voter.read_text for voter in self.voters if hasattr(voter, "read_text")]  # type: ignore[misc]
+        return [expert.read_text for expert in self.voters if hasattr(expert, "read_text")]  # type: ignore[misc]
 
     def forward(self, logits: Tensor, past: Past) -> Tensor:
-        """The log of the mixed probabilities."""
-        opinions = self._opinions(logits, past)
-        if self._heard is not None:
-            self._heard.append(opinions)
+        """Return the log of the mixed probabilities."""
+        distributions = self._distributions(logits, past)
+        if self._recorded is not None:
+            self._recorded.append(distributions)
             return logits
-        shares = _shares(opinions.clues, opinions.totals, self.gate)
-        mixed = opinions.network.mul_(shares[..., :1])
-        scales = (shares[..., 1:] / (opinions.totals + TINY)).split(self.sets, 2)
-        for (tokens, votes, _), scale in zip(opinions.ballots, scales, strict=True):
+        network, experts, totals, features = distributions
+        weights = _mixture_weights(features, totals, self.gate)
+        mixed = network.mul_(weights[..., :1])
+        scales = (weights[..., 1:] / (totals + TINY)).split(self.sets, 2)
+        for (tokens, votes, _), scale in zip(experts, scales, strict=True):
             weighted = scale[:, :, None] @ votes if tokens.size(2) == 1 else scale[..., None] * votes
             mixed.scatter_add_(2, tokens.flatten(2), weighted.flatten(2))
         return mixed.add_(TINY).log_()
 
     @contextmanager
-    def listening(self) -> Iterator[list[Opinions]]:
-        """Inside, each pass adds its opinions to the list, and mixes nothing."""
-        self._heard = []
+    def recording(self) -> Iterator[list[Distributions]]:
+        """Inside, each pass adds its distributions to the list, and mixes nothing."""
+        self._recorded = []
         try:
-            yield self._heard
+            yield self._recorded
         finally:
-            self._heard = None
+            self._recorded = None
 
-    def fit(self, clues: Tensor, totals: Tensor, chances: Tensor) -> None:
-        """Choose the gate that would have predicted some tokens best. Each of those is a row."""
-        centre = clues.mean(0)
-        spread = clues.std(0, correction=0) + 0.01
-        standard = (clues - centre) / spread
+    def fit(self, features: Tensor, totals: Tensor, probabilities: Tensor) -> None:
+        """Fit the gate by maximum likelihood with a ridge penalty. Each row describes one held-out token."""
+        centre = features.mean(0)
+        spread = features.std(0, correction=0) + 0.01
+        standard = (features - centre) / spread
         gate = torch.zeros_like(self.gate, device="cpu", requires_grad=True)
         optimizer = torch.optim.LBFGS([gate], max_iter=FITTING_STEPS, history_size=10, line_search_fn="strong_wolfe")
 
         def loss() -> Tensor:
             optimizer.zero_grad()
-            nats = -((_shares(standard, totals, gate) * chances).sum(1) + TINY).log().sum()
-            total = (nats + RIDGE * gate[:-1].square().sum() + gate[-1].square().sum() / 100) / len(clues)
+            nats = -((_mixture_weights(standard, totals, gate) * probabilities).sum(1) + TINY).log().sum()
+            total = (nats + RIDGE * gate[:-1].square().sum() + gate[-1].square().sum() / 100) / len(features)
             total.backward()
             return total
 
@@ -112,28 +121,47 @@ class Mixer(nn.Module):
         slopes = gate.detach()[:-1] / spread[:, None]
         self.gate.copy_(torch.cat((slopes, gate.detach()[-1:] - centre @ slopes)))
 
-    def _opinions(self, logits: Tensor, past: Past) -> Opinions:
+    def _distributions(self, logits: Tensor, past: Past) -> Distributions:
         network = logits.softmax(2)
-        ballots = [_checked(voter(past), sets, logits) for voter, sets in zip(self.voters, self.sets, strict=True)]
-        summaries = torch.cat([_summary(ballot, network) for ballot in ballots], 3)
+        experts = [_checked(expert(past), sets, logits) for expert, sets in zip(self.voters, self.sets, strict=True)]
+        summaries = torch.cat([_summary(expert, network) for expert in experts], 3)
         totals, agreement, most, evidence = summaries.unbind(2)
         shares = torch.stack((agreement, most), 2) / (totals[:, :, None] + TINY)
         agreed = shares[:, :, 0].masked_fill(totals == 0, 1)
         logs = torch.cat((totals + 1, evidence + 1, agreed + 1e-9, network.amax(2, keepdim=True)), 2).log()
-        return Opinions(network, ballots, totals, torch.cat((logs, shares[:, :, 1]), 2))
+        return Distributions(network, experts, totals, torch.cat((logs, shares[:, :, 1]), 2))
 
 
-def _summary(ballot: Votes, network: Tensor) -> Tensor:
-    """Four numbers for each set, as (batch, time, 4, sets). The second says how far the network agrees."""
-    tokens, votes, evidence = ballot
+@dataclass
+class Mixture:
+    """Wraps a model's `predict`, and mixes its prediction with those of the mixer's experts."""
+
+    predict: Predictor
+    mixer: Mixer
+
+    def __call__(
+        self, ids: Tensor, cursor: Cursor | None = None, mask: Tensor | None = None, **inputs: Any
+    ) -> Prediction:
+        prediction = self.predict(ids, cursor=cursor, mask=mask, **inputs)
+        all_ids = cursor.all_ids if cursor else ids
+        all_hidden = cursor.extend(prediction.hidden, dim=1) if cursor else prediction.hidden
+        if mask is not None:
+            all_ids = all_ids.where((mask if mask.dim() == 2 else mask[:, -1]).bool(), NO_TOKEN)
+        past = Past(all_ids, all_hidden.float(), ids.size(1))
+        return Prediction(prediction.hidden, self.mixer(prediction.logits().float(), past))
+
+
+def _summary(expert: Votes, network: Tensor) -> Tensor:
+    """Return each set's total, agreement with the network, largest vote and evidence, as (batch, time, 4, sets)."""
+    tokens, votes, evidence = expert
     own = network.gather(2, tokens.flatten(2)).sqrt_().view(tokens.shape)
     agreement = (votes @ own.mT)[..., 0] if tokens.size(2) == 1 else (votes * own).sum(3)
     return torch.stack((votes.sum(3), agreement, votes.amax(3), evidence), 2)
 
 
-def _shares(clues: Tensor, totals: Tensor, gate: Tensor) -> Tensor:
-    """The network's, and then each set's. A set with a faint vote gets little, and one without a vote gets none."""
-    odds = clues @ gate[:-1] + gate[-1] + (totals / (totals + 1)).log()
+def _mixture_weights(features: Tensor, totals: Tensor, gate: Tensor) -> Tensor:
+    """Return the network's weight and then each expert's. An expert whose total is small gets little, or none."""
+    odds = features @ gate[:-1] + gate[-1] + (totals / (totals + 1)).log()
     return nn.functional.pad(odds, (1, 0)).softmax(-1)
 
 

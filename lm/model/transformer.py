@@ -1,6 +1,6 @@
-"""The decoder of every family: token ids in, hidden states out."""
+"""The model as ideas and training see it, which users know as `lm.Model`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,74 +9,22 @@ from torch import Tensor, nn
 
 from lm.errors import UserError
 from lm.model.additions import Additions
-from lm.model.blocks import Block
+from lm.model.causal_lm import Ensemble, Prediction, Predictor
 from lm.model.config import ModelConfig
-from lm.model.context import FINISHED, Cache, Context, Cursor, ambient
+from lm.model.context import BlockOutput, Context, call_block, call_part, new_context
+from lm.model.decoder import Decoder
 from lm.model.hooks import Batch, Hooks, Reader
-from lm.model.layers import Head, Linear, RMSNorm, as_module, make_norm
-from lm.model.mixer import NO_TOKEN, Past, Voter
-from lm.ops.attention import causal_mask
-from lm.ops.dropout import draw_noise, dropout
-from lm.ops.rotary import rotation_at
-
-BlockOutput = tuple[Tensor, dict[str, Any], list[Tensor], Tensor | None]
+from lm.model.layers import Head, as_module
+from lm.model.mixer import ExpertFunction, Mixture
 
 
-def call_block(block: nn.Module, x: Tensor, context: Context) -> BlockOutput:
-    """With no side effects, so that it can be compiled and computed again: what the block writes is returned."""
-    own = context.fork()
-    return block(x, own), own.shared, own.losses, own.dropout_stream
-
-
-def _without_padding(text: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None:
-        return text
-    return text.where((mask if mask.dim() == 2 else mask[:, -1]).bool(), NO_TOKEN)
-
-
-class PerLayerEmbeddings(nn.Module):
-    """A small embedding of each token for each layer: looked up, projected from the main embedding, or both."""
-
-    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
-        super().__init__()
-        self.d_ple = config.d_ple
-        width = config.n_layers * config.d_ple
-        self.table = nn.Embedding(vocab_size, width) if config.ple_source != "projection" else None
-        self.projection = Linear(config.d_model, width, bias=False) if config.ple_source != "table" else None
-        self.norm = RMSNorm(config.d_ple, config.norm_eps, gain=config.arch != "gemma" or self.projection is not None)
-
-    def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
-        parts = [self.table(ids) * self.d_ple**0.5] if self.table else []
-        parts += [self.projection(x)] if self.projection else []
-        return self.norm(sum(parts[1:], parts[0]).unflatten(-1, (-1, self.d_ple))).unbind(2)
-
-
-class GemmaPerLayerEmbeddings(PerLayerEmbeddings):
-    """Normalises the projection alone, where the other families normalise the sum."""
-
-    def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
-        by_layer = -1, self.d_ple
-        parts = [self.table(ids).unflatten(-1, by_layer) * self.d_ple**0.5] if self.table else []
-        if self.projection:
-            parts.append(self.norm(self.projection(x).unflatten(-1, by_layer) * x.size(-1) ** -0.5))
-        return (sum(parts[1:], parts[0]) * 0.5**0.5).unbind(2)
-
-
-class Transformer(nn.Module):
-    """`eod_id` is the token that starts a new document, for `doc_mask`."""
+class Transformer(Decoder):
+    """A decoder with the methods that ideas call, and with the other members of its ensemble. It is a `CausalLM`."""
 
     def __init__(self, config: ModelConfig, vocab_size: int, eod_id: int = 0) -> None:
-        super().__init__()
-        self.config, self.vocab_size, self.eod_id = config, vocab_size, eod_id
-        self.embedding: nn.Module = nn.Embedding(vocab_size, config.d_model)
-        self.positions = None if config.rotary else nn.Embedding(config.context, config.d_model)
-        per_layer = GemmaPerLayerEmbeddings if config.arch == "gemma" else PerLayerEmbeddings
-        self.ple = per_layer(config, vocab_size) if config.ple else None
-        self.blocks: Any = nn.ModuleList(Block(config) for _ in range(config.n_layers))
-        self.norm = make_norm(config)
-        self.head: Any = Head(self.embedding)
-        if not config.tied_head:
-            self.head.weight = nn.Parameter(torch.zeros(vocab_size, config.d_model))  # type: ignore[misc]
+        super().__init__(config, vocab_size, eod_id)
+        self.context_length = config.context
+        self.max_length = config.reach
         alone = replace(config, members=1)
         self.others: Any = nn.ModuleList(Transformer(alone, vocab_size, eod_id) for _ in range(config.members - 1))
         self.hooks = Hooks()
@@ -88,8 +36,12 @@ class Transformer(nn.Module):
         return next(self.parameters()).device
 
     @property
+    def cacheable(self) -> bool:
+        return self.additions.cacheable
+
+    @property
     def members(self) -> list["Transformer"]:
-        """Each trains alone. Outside training, the model predicts by the mean of their logits."""
+        """The networks of the ensemble, each of which trains alone."""
         return [self, *self.others]
 
     @property
@@ -100,12 +52,34 @@ class Transformer(nn.Module):
         hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head) or self.hooks.logits
         return head.weight if plain and not hooked else None
 
+    def predict(self, ids: Tensor, **inputs: Any) -> Prediction:
+        """Predict with the whole model. The ensemble and the mixer take no part in training."""
+        predict: Predictor = self.predict_alone
+        if self.others and not self.training:
+            predict = Ensemble([member.predict_alone for member in self.members])
+        if self.hooks.mixer.voters and not self.training:
+            predict = Mixture(predict, self.hooks.mixer)
+        return predict(ids, **inputs)
+
+    def predict_alone(
+        self, ids: Tensor, run_block: Callable[..., BlockOutput] = call_block, **inputs: Any
+    ) -> Prediction:
+        """Predict with this network and the ideas' edits of its logits. `inputs` are those of `new_context`."""
+        context = new_context(self.config, self.eod_id, ids, **inputs)
+        hidden = context.hidden = self(ids, context, run_block)
+        if not self.hooks.logits:
+            return Prediction(hidden, hidden, self.head)
+        logits = self.head(hidden).float()
+        for edit in self.hooks.logits:
+            logits = call_part(edit, logits, context)
+        return Prediction(hidden, logits)
+
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         self.size_buffers({name: value.shape for name, value in state_dict.items()})
         return super().load_state_dict(state_dict, strict, assign)
 
     def size_buffers(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """A buffer that an idea has left empty may take any size."""
+        """Give the buffers that ideas have left empty their stored shapes."""
         for name in self.additions.empty_buffers & shapes.keys():
             owner, _, own_name = name.rpartition(".")
             setattr(self.get_submodule(owner), own_name, self.get_buffer(name).new_zeros(shapes[name]))
@@ -139,8 +113,8 @@ class Transformer(nn.Module):
         """For an idea: train on `edit(chunk, context)`, one loss for each token, in place of the cross-entropy."""
         self.hooks.loss.append(as_module(edit))
 
-    def mix_in(self, vote: Voter, sets: int) -> None:
-        """For an idea: outside training, mix the prediction with the `sets` sets of votes of `vote(past)`."""
+    def mix_in(self, vote: ExpertFunction, sets: int) -> None:
+        """For an idea: outside training, interpolate with the `sets` expert distributions of `vote(past)`."""
         self.hooks.mixer.add(as_module(vote), sets)
 
     def read_text(self, read: Reader) -> None:
@@ -157,131 +131,3 @@ class Transformer(nn.Module):
                 "model.average_weights takes a function of (step, progress), and only one idea may call it."
             )
         self.hooks.averaging = share
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Of any rows of what `forward` gave. An edit or a mix needs whole texts, so there it has made them."""
-        return hidden if self._makes_logits else self.head(hidden)
-
-    def forward(
-        self,
-        ids: Tensor,
-        *,
-        mask: Tensor | None = None,
-        positions: Tensor | None = None,
-        cache: Cache | None = None,
-        run_block: Callable[..., BlockOutput] = call_block,
-        losses: list[Tensor] | None = None,
-        dropout_stream: Tensor | None = None,
-        progress: Tensor = FINISHED,
-    ) -> Tensor:
-        """Hidden states (batch, time, d_model) for ids (batch, time) that follow whatever is in `cache`.
-
-        `mask` is true where a key may be seen: (batch, keys) for padding, or (batch, time, keys). It only ever narrows
-        causal attention. The rest is for training: `run_block` compiles and recomputes, `losses` receives the ideas'
-        terms, and `dropout_stream` is the random state for lm's dropout, where ideas draw from the current one.
-        """
-        if (end := (cache.length if cache else 0) + ids.size(1)) > self.config.reach:
-            raise UserError(f"{end} tokens do not fit the model's context of {self.config.reach}. Pass fewer.")
-        cursor = Cursor(cache) if cache else None
-        text = cursor.extend(ids, dim=1) if cursor else ids
-        context = self._context(ids, text, mask, positions, cursor)
-        context.losses = [] if losses is None else losses
-        context.dropout_stream = dropout_stream
-        context.progress = progress
-        x = hidden = self._hidden(context, run_block)
-        if self._makes_logits:
-            x = self._logits(hidden, context)
-        if self.others and not self.training:
-            for member in self.others:
-                own = replace(context, shared={})
-                x = x + member._logits(member._hidden(own, run_block), own)
-            x = x / self.config.members
-        if self._mixes:
-            every_hidden = cursor.extend(hidden, dim=1) if cursor else hidden
-            x = self.hooks.mixer(x, Past(_without_padding(text, mask), every_hidden.float(), ids.size(1)))
-        if cache:
-            cache.length = text.size(1)
-        return x
-
-    def _hidden(self, context: Context, run_block: Callable[..., BlockOutput]) -> Tensor:
-        ids = context.ids
-        x = self._call(self.embedding, ids, context)
-        if self.config.arch == "gemma":
-            x = x * self.config.d_model**0.5
-        if self.positions:
-            x = x + self.positions(context.positions)
-        x = dropout(x, self._noise(x, context), self.config.dropout)
-        ple = self.ple(ids, x) if self.ple else [None]
-        for layer, block in enumerate(self.blocks):
-            context.noise = self._noise(x, context), self._noise(x, context)
-            context.ple = ple[layer % len(ple)]
-            # A fork, since a block that is computed again later is handed the same object.
-            x, context.shared, added, context.dropout_stream = run_block(block, x, context.fork())
-            context.losses.extend(added)
-        return self._call(self.norm, x, context)
-
-    def _logits(self, hidden: Tensor, context: Context) -> Tensor:
-        context.hidden = hidden
-        logits = self.head(hidden).float()
-        for edit in self.hooks.logits:
-            logits = self._call(edit, logits, context)
-        return logits
-
-    def in_pieces(self, ids: Tensor, cache: Cache | None = None, **of_all: Tensor) -> Iterator[Tensor]:
-        """What `forward` gives, a context at a time, which is cheaper. `of_all` has its mask and positions."""
-        length = ids.size(1)
-        size = self.config.context if self.additions.cacheable else length
-        if length <= size:
-            yield self(ids, cache=cache, **of_all)
-            return
-        cache = cache or Cache(length)
-        for start in range(0, length, size):
-            end = start + size
-            options = {name: value[:, 0 if name == "mask" else start : end] for name, value in of_all.items()}
-            yield self(ids[:, start:end].clone(), cache=cache, **options)  # a copy, or an idea could reach later tokens
-
-    @property
-    def _mixes(self) -> bool:
-        return bool(self.hooks.mixer.voters) and not self.training
-
-    @property
-    def _makes_logits(self) -> bool:
-        return bool(self.hooks.logits) or self._mixes or bool(self.others and not self.training)
-
-    def _context(
-        self, ids: Tensor, text: Tensor, mask: Tensor | None, positions: Tensor | None, cursor: Cursor | None
-    ) -> Context:
-        end = text.size(1)
-        start = end - ids.size(1)
-        if positions is None:
-            positions = torch.arange(start, end, device=ids.device)[None]
-        first_seen = max(0, start + 1 - self.config.context)
-        context = Context(ids, positions, end - first_seen, cursor=cursor)
-        context.mask = self._attention_mask(ids, text[:, first_seen:], None if mask is None else mask[..., first_seen:])
-        if self.config.rotary:
-            context.rotation = rotation_at(positions, self.config.head_size, self.config.rope_base)
-        return context
-
-    def _call(self, part: nn.Module, x: Tensor, context: Context) -> Tensor:
-        if not self.additions.ideas:
-            return part(x)
-        x = part(x, context)
-        ambient.context = None
-        return x
-
-    def _attention_mask(self, ids: Tensor, all_ids: Tensor, mask: Tensor | None) -> Tensor | None:
-        if mask is not None:
-            mask = mask.bool()[:, None] if mask.dim() == 2 else mask.bool()
-        if self.config.doc_mask:
-            documents = (all_ids == self.eod_id).cumsum(1)
-            same_document = documents[:, -ids.size(1) :, None] == documents[:, None]
-            mask = same_document if mask is None else mask & same_document
-        return causal_mask(ids.size(1), all_ids.size(1), mask, ids.device, self.config.context)
-
-    def _noise(self, x: Tensor, context: Context) -> Tensor | None:
-        if not (self.training and self.config.dropout):
-            return None
-        context.swap_streams()
-        noise = draw_noise(x.shape, x.device)
-        context.swap_streams()
-        return noise

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,15 @@ HeadFunction = Callable[[Tensor], Tensor]
 ChunkKernel = Callable[..., tuple[Tensor, Tensor]]
 # Adds up the loss of some rows' logits, given each row's right column, and returns its gradient.
 ChunkTerms = Callable[[Tensor, slice, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some of a step's tokens, one to a row."""
+
+    logits: Tensor  # (tokens, vocab_size)
+    targets: Tensor
+    losses: Tensor  # each token's: the cross-entropy, or what an earlier idea made of it
 
 
 class LossTerms(NamedTuple):
@@ -184,20 +194,21 @@ def edited_loss(
     hidden: Tensor,
     head: HeadFunction,
     targets: Tensor,
-    edit: Callable[[Tensor, Tensor, Tensor], Tensor],
+    edit: Callable[[Chunk], Tensor],
     *,
     z_loss: float,
     chunk_tokens: int,
     divisor: float | Tensor,
     shares: Tensor | None = None,
 ) -> LossTerms:
-    """The same, with `edit(logits, targets, losses)` in the total. Each chunk is computed again for its gradient."""
+    """The same, with `edit(chunk)` in the total. Each chunk is computed again for its gradient."""
 
     def sums(states: Tensor, wanted: Tensor, counted: Tensor) -> Tensor:
         logits = head(states).float()
         log_mass = logits.logsumexp(1)
         losses = log_mass - logits.gather(1, wanted[:, None])[:, 0]
-        return (torch.stack((edit(logits, wanted, losses), losses, z_loss * log_mass.square())) * counted).sum(1)
+        edited = edit(Chunk(logits, wanted, losses))
+        return (torch.stack((edited, losses, z_loss * log_mass.square())) * counted).sum(1)
 
     shares = targets != IGNORE if shares is None else shares
     rows = hidden.flatten(0, -2), targets.flatten().clamp(min=0), shares.flatten().float()

@@ -1,4 +1,4 @@
-"""Fitting a model's mixing weights, on the text that its training has set aside."""
+"""Fitting the mixer's gate, on the text that training has set aside."""
 
 import numpy as np
 import torch
@@ -15,15 +15,15 @@ def fit_mixer(model: Transformer, tokens: np.ndarray, trained: np.ndarray, batch
     """`trained` says which of the tokens count. The result depends on the weights alone, so resuming is exact."""
     mixer = model.hooks.mixer
     # A short prompt leaves little to look back on. Weights that never met that make a sample stutter.
-    openings = windows(len(tokens), min(OPENING_TOKENS, model.config.reach), OPENING_EVERY)
-    parts = windows(len(tokens), model.config.reach) + openings
+    openings = windows(len(tokens), min(OPENING_TOKENS, model.max_length), OPENING_EVERY)
+    parts = windows(len(tokens), model.max_length) + openings
     rows = []
-    with exactly(model), quick_linear_maps(model.device), mixer.listening() as heard:
-        for pieces, _, targets in predictions(model, tokens, parts, batch_size):
-            opinions = heard.pop()
-            chances = opinions.chances_of(targets.view(len(pieces), -1))
-            counted = torch.from_numpy(np.stack([trained[piece.targets] for piece in pieces]))
-            rows.append([values.cpu()[counted] for values in (opinions.clues, opinions.totals, chances)])
-    if sum(len(clues) for clues, _, _ in rows):
+    with exactly(model), quick_linear_maps(model.device), mixer.recording() as recorded:
+        for places, _, targets in predictions(model, tokens, parts, batch_size):
+            distributions = recorded.pop()
+            probabilities = distributions.probabilities_of(targets.view(places.shape))
+            columns = distributions.features, distributions.totals, probabilities
+            rows.append([column.cpu()[torch.from_numpy(trained[places])] for column in columns])
+    if sum(len(features) for features, _, _ in rows):
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
-            mixer.fit(*(torch.cat(parts) for parts in zip(*rows, strict=True)))
+            mixer.fit(*map(torch.cat, zip(*rows, strict=True)))

@@ -114,7 +114,7 @@ def test_the_loss_through_any_head_is_the_plain_one(ideas):
     model, ids, found = step_of(
         ideas("softcap", mine="model.head = nn.Sequential(nn.Linear(16, 16), model.head, nn.Tanh())")
     )
-    logits = model.logits(model(ids[:, :-1])).flatten(0, 1)
+    logits = model.predict(ids[:, :-1]).logits().flatten(0, 1)
     loss = torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten()) + 0.01 * logits.logsumexp(1).square().mean()
     torch.testing.assert_close(found, (loss, *torch.autograd.grad(loss, list(model.parameters()))))
 

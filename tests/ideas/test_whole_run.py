@@ -118,7 +118,7 @@ def test_the_loss_is_the_weighted_mean_of_the_plain_formula(everything, examples
 
     weights = (torch.arange(16) < 4 + 16 * 2 / 8) * (1 + inputs % 3) * (targets != IGNORE)
     smoothing = 0.1 if "ideas.label_smoothing=true" in words else 0
-    losses = F.cross_entropy(model.logits(model(inputs)).mT, ids[:, 1:], reduction="none", label_smoothing=smoothing)
+    losses = F.cross_entropy(model.predict(inputs).logits().mT, ids[:, 1:], reduction="none", label_smoothing=smoothing)
     wanted = (losses * weights).sum() / weights.sum()
     gradients = (torch.autograd.grad(loss, list(model.parameters())) for loss in (found, wanted))
     torch.testing.assert_close(found, wanted)

@@ -18,7 +18,7 @@ def test_members_predict_by_the_mean_of_their_logits():
     model, ids = small_model(members=3), random_ids(2, 12)
     first = {name: weight for name, weight in model.state_dict().items() if not name.startswith("others.")}
     members = [model_with(first, model.others[0].config, 50).eval(), *model.others]
-    torch.testing.assert_close(model.logits(model(ids)), sum(one.logits(one(ids)) for one in members) / 3)
+    torch.testing.assert_close(model.predict(ids).logits(), sum(one.logits(one(ids)) for one in members) / 3)
 
 
 def test_each_member_trains_as_it_would_alone_with_its_ideas_and_costs_as_much(small):

@@ -1,5 +1,4 @@
 import copy
-import itertools
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from lm.errors import UserError
 from lm.ideas.checks.probe import Probe, forward_flops
 from lm.model import size
 from lm.model.config import LARGEST, ModelConfig
-from lm.model.context import Cache
+from lm.model.context import Cache, Cursor
 from lm.model.init import fresh_model, weightless_model
 from lm.ops.loss import chunked_loss
 
@@ -125,8 +124,8 @@ def test_grouped_heads_are_full_heads_that_share_keys_and_values(training, edite
 
 
 def test_the_cache_holds_only_the_shared_heads():
-    cache = Cache(12)
-    small_model(**GROUPED)(random_ids(1, 5), cache=cache)
+    cache, ids = Cache(12), random_ids(1, 5)
+    small_model(**GROUPED).predict(ids, cursor=Cursor(cache, ids))
     assert [slot.shape for slot in cache.slots[1:]] == [(1, 2, 12, 4)] * 4
 
 
@@ -142,19 +141,19 @@ def test_several_tokens_on_top_of_a_cache_do_not_see_their_future(settings):
     ids[0, 5] = model.eod_id
     with torch.no_grad():
         cache = Cache(12)
-        pieces = [model(ids[:, a:b], cache=cache) for a, b in itertools.pairwise([0, 3, 7, 8, 12])]
+        pieces = [model.predict(part, cursor=Cursor(cache, part)).hidden for part in ids.tensor_split([3, 7, 8], 1)]
         torch.testing.assert_close(torch.cat(pieces, dim=1), model(ids))
 
 
 @pytest.mark.parametrize("shape", [(2, 12), (2, 12, 12)])
 def test_a_mask_that_allows_everything_is_still_causal(shape):
     model, ids = small_model(), random_ids(2, 12)
-    torch.testing.assert_close(model(ids, mask=torch.ones(shape)), model(ids))
+    torch.testing.assert_close(model.predict(ids, mask=torch.ones(shape)).hidden, model(ids))
 
 
 def test_padding_is_not_seen():
     model, ids = small_model(), random_ids(1, 12)
-    padded = model(ids, mask=torch.arange(12)[None] >= 4)
+    padded = model.predict(ids, mask=torch.arange(12)[None] >= 4).hidden
     assert padded.isfinite().all()
     torch.testing.assert_close(padded[:, 4:], model(ids[:, 4:]))
 

@@ -85,7 +85,7 @@ def test_new_roles_leave_the_model_as_it_was_on_plain_text(tuning, chats, traine
     tokenizer = load_corpus(job.config).tokenizer
     model, ids = starting_model(job, tokenizer).eval(), before.tokenizer.encode("the cat sees 海")
     assert (tokenizer.roles, tokenizer.encode("the cat sees 海")) == (["user", "assistant"], ids)
-    torch.testing.assert_close(model.logits(model(torch.tensor([ids])))[0, :, :-3], before.logits(ids))
+    torch.testing.assert_close(model.predict(torch.tensor([ids])).logits()[0, :, :-3], before.logits(ids))
 
 
 def test_a_plain_model_learns_to_chat(tuning, chats, tmp_path):
@@ -120,4 +120,4 @@ def test_every_built_in_idea_takes_new_speakers_and_keeps_what_it_knew(small, ch
     ids = before.tokenizer.encode("the cat sees 海")
     assert after.tokenizer.roles == ["user", "assistant"]
     start = starting_model(job, after.tokenizer).eval()
-    torch.testing.assert_close(start.logits(start(torch.tensor([ids])))[0, :, :-3], before.logits(ids))
+    torch.testing.assert_close(start.predict(torch.tensor([ids])).logits()[0, :, :-3], before.logits(ids))

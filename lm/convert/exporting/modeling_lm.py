@@ -11,6 +11,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from lm.convert.exporting.plugin_api import IDEAS
 from lm.ideas.apply import apply_ideas
 from lm.model.config import ModelConfig
+from lm.model.context import Cursor
 from lm.model.init import fresh_model
 from lm.model.transformer import Transformer
 
@@ -73,13 +74,13 @@ class LmForCausalLM(PreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: Cache | None = None,
-        past_key_values: Cache | None = None,  # the same, before transformers renamed it
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        cache = past_key_values if cache is None else cache
+        if any(isinstance(value, Cache) for value in kwargs.values()):  # ignored, it would give wrong logits
+            raise TypeError("Pass the cache as cache=, with transformers 5.27 or later.")
         padded = attention_mask is not None and bool((attention_mask[:, 1:] > attention_mask[:, :-1]).any())
         if not self.config.lm_cacheable and (use_cache or cache is not None or padded):
             raise ValueError(
@@ -88,7 +89,8 @@ class LmForCausalLM(PreTrainedModel, GenerationMixin):
         if cache is None and use_cache:
             cache = DynamicCache()
         view: Any = None if cache is None else CacheView(cache)
-        hidden = self.model(input_ids, mask=attention_mask, positions=position_ids, cache=view)
-        logits = self.model.logits(hidden[:, -logits_to_keep:])
+        cursor = view and Cursor(view, input_ids)
+        prediction = self.model.predict(input_ids, cursor=cursor, mask=attention_mask, positions=position_ids)
+        logits = prediction.logits(last=logits_to_keep)
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         return CausalLMOutputWithPast(loss, logits, cache)

@@ -12,7 +12,7 @@ from lm.ideas.apply import treatments_of
 from lm.ideas.checks.probe import Probe, WithoutDropout, chunk_of, gap, progress_at
 from lm.ideas.checks.stand_in import StandIn, WrongDeviceError, on_stand_in
 from lm.model.attention import Attention
-from lm.model.context import Cache, Context
+from lm.model.context import Cache, Context, Cursor
 from lm.plugins.blame import users_lines
 
 # Shares of the largest logit. Routing tokens or an FFT moves earlier logits by about 1e-6; anything else, by nothing.
@@ -90,8 +90,8 @@ def unusable_output(probe: Probe) -> str | None:
                 "numbers with torch, and keep what changes in a buffer (register_buffer)."
             )
         with torch.no_grad():
-            hidden = model.eval()(ids)
-            if gap(model.logits(hidden)[0, :1], model.logits(hidden[0, :1])) > KERNEL_ROUNDING:
+            _, rows, head = model.eval().predict(ids)
+            if gap(head(rows)[0, :1], head(rows[0, :1])) > KERNEL_ROUNDING:
                 return "lets model.head see later tokens. The head must treat each position alone."
     return None
 
@@ -106,11 +106,10 @@ def short_of_its_memory(probe: Probe) -> str | None:
 
 
 def unusable_votes(probe: Probe) -> str | None:
-    with probe.model.hooks.mixer.listening() as heard:
+    with probe.model.hooks.mixer.recording() as recorded:
         probe.run(probe.ids(1), training=False)
-    for ballot in (ballot for opinions in heard for ballot in opinions.ballots):
-        if not ballot.votes.any():
-            return "casts no vote on a text that repeats itself, so it would change nothing. Check what it returns."
+    if not all(expert.votes.any() for distributions in recorded for expert in distributions.experts):
+        return "casts no vote on a text that repeats itself, so it would change nothing. Check what it returns."
     return None
 
 
@@ -140,7 +139,7 @@ def remembers_validation(probe: Probe) -> str | None:
     probe.run(probe.ids(2), training=False)  # another text than the one below
     before = behaviour(probe)
     with probe.seeded(0), torch.no_grad():
-        probe.model.eval().logits(probe.model(probe.ids(1)))
+        probe.model.eval().predict(probe.ids(1)).logits()
         if behaves_otherwise(before, probe):
             return (
                 "remembers the text that it is scored on, so its score would be too good to be true. "
@@ -297,11 +296,11 @@ def suits_the_cache(probe: Probe) -> bool:
     with probe.shaken(0):
         whole = probe.run(ids, training=False).logits
         cache = Cache(length)
-        cuts = sorted({0, length, *(cut for cut in (2, 3, 4, length - 2, length - 1) if 0 < cut < length)})
+        cuts = sorted({cut for cut in (2, 3, 4, length - 2, length - 1) if 0 < cut < length})
         padding = length // 3
         places = torch.arange(length, device=ids.device)[None] - padding
         try:
-            pieces = [probe.run(ids[:, a:b], False, cache=cache).logits for a, b in itertools.pairwise(cuts)]
+            pieces = [probe.run(part, False, cursor=Cursor(cache, part)).logits for part in ids.tensor_split(cuts, 1)]
             padded = probe.run(ids.roll(padding, 1), False, mask=places >= 0, positions=places.clamp(min=0)).logits
         except Exception:  # it was written for whole texts, and is right for those
             return False

@@ -15,11 +15,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from lm.ideas.apply import let_read, own_stream
 from lm.model.config import ModelConfig
 from lm.model.context import FINISHED, Context
-from lm.model.hooks import Batch, Chunk
+from lm.model.hooks import Batch
 from lm.model.init import stream_seed, weightless_model
 from lm.model.size import forward_flops_per_token
 from lm.model.transformer import Transformer
 from lm.ops.dropout import random_state, random_states, replaying, seed_noise
+from lm.ops.loss import Chunk
 
 ROW_FLOPS = 1e9  # a large model is probed on less than its context, so that the checks take seconds
 SHORTEST_PROBE = 32
@@ -83,7 +84,7 @@ class Probe:
         losses: list[Tensor] = []
         with self.seeded(seed) as buffers, torch.set_grad_enabled(training):
             start = random_state(model.device)
-            logits = model.logits(model(ids, losses=losses, dropout_stream=start, progress=progress, **options))
+            logits = model.predict(ids, losses=losses, dropout_stream=start, progress=progress, **options).logits()
             if training and model.hooks.loss:
                 chunk = chunk_of(logits, ids)
                 losses.append((model.hooks.edited_losses(chunk, Context.of(ids, progress)) - chunk.losses).mean())
@@ -186,5 +187,5 @@ def _count(probe: Probe, length: int) -> float:
     with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False), torch.no_grad(), counter:
         for seed in range(passes):
             seed_noise(seed, ids.device)
-            model.logits(model(ids, progress=torch.tensor((seed + 0.5) / passes)))
+            model.predict(ids, progress=torch.tensor((seed + 0.5) / passes)).logits()
     return counter.get_total_flops() / ids.numel() / passes

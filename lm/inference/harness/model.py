@@ -34,7 +34,7 @@ class HarnessModel(LM):
         self.vocabulary = loaded.tokenizer
         self.roles = roles
         self.plain_start = plain_start(loaded.tokenizer, loaded.roles)
-        self.context = self.model.config.reach
+        self.context = self.model.max_length
         self.prompts = self.cut_prompts = 0
         self._chats: dict[str, list[dict[str, str]]] = {}
 
@@ -123,9 +123,10 @@ class HarnessModel(LM):
         with progress("Scoring", len(rows)) as update, exactly(self.model):
             for batch in alike_batches(order, lambda index: (len(rows[index]),)):
                 ids = torch.tensor([rows[index] for index in batch], device=self.model.device)
-                for index, hidden, row in zip(batch, self.model(ids[:, :-1]), ids, strict=True):
+                _, head_inputs, head = self.model.predict(ids[:, :-1])
+                for index, head_input, row in zip(batch, head_inputs, ids, strict=True):
                     wanted = row[-len(pairs[index][1]) :]
-                    odds = self.model.logits(hidden[-len(wanted) :]).float().log_softmax(-1)
+                    odds = head(head_input[-len(wanted) :]).float().log_softmax(-1)
                     scores[index] = float(odds.gather(1, wanted[:, None]).sum()), odds.argmax(-1).equal(wanted)
                 update(len(scores))
         return [scores[index] for index in range(len(rows))]

@@ -13,8 +13,8 @@ import torch
 
 from lm.console import progress
 from lm.data.tokenizers.base import Tokenizer
-from lm.inference.scoring import LOGIT_ROWS, exactly, predictions, windows
-from lm.model.transformer import Transformer
+from lm.inference.scoring import exactly, predictions, windows
+from lm.model.causal_lm import CausalLM
 
 BLOCK_TOKENS = 16_384
 OVERHANG_TOKENS = 128  # read past a block's end, so that the border does not cut a secret in two
@@ -53,7 +53,7 @@ class Recall:
     checked_tokens: int
 
 
-def recall(model: Transformer, blocks: Blocks, seconds: float, title: str) -> Recall:
+def recall(model: CausalLM, blocks: Blocks, seconds: float, title: str) -> Recall:
     """Stop after `seconds`. The progress is the share of the text or of the time, whichever is further on."""
     began = time.monotonic()
     spans = []
@@ -78,19 +78,19 @@ def recall(model: Transformer, blocks: Blocks, seconds: float, title: str) -> Re
     return Recall(blocks, tokens_in_view=_window(model)[1], spans=spans, checked_tokens=checked)
 
 
-def _window(model: Transformer) -> tuple[int, int]:
+def _window(model: CausalLM) -> tuple[int, int]:
     """Its width and its stride."""
-    width = min(model.config.context, LONGEST_WINDOW)
+    width = min(model.context_length, LONGEST_WINDOW)
     return width, max(1, width // 2)
 
 
-def _first_choices(model: Transformer, tokens: np.ndarray, start: int) -> Iterator[np.ndarray]:
+def _first_choices(model: CausalLM, tokens: np.ndarray, start: int) -> Iterator[np.ndarray]:
     """For the block's tokens in order, whether each is the likeliest. As in generation, it follows half a context."""
     width, stride = _window(model)
     lead = min(start, stride)
     tokens = tokens[start - lead : start + BLOCK_TOKENS + OVERHANG_TOKENS]
     first, *rest = windows(len(tokens), width, stride)
     first = replace(first, scored=first.scored - (lead - 1))  # the lead is only read
-    for _, hidden, targets in predictions(model, tokens, [first, *rest]):
-        choices = torch.cat([model.logits(part).argmax(-1) for part in hidden.split(LOGIT_ROWS)])
+    for _, logits, targets in predictions(model, tokens, [first, *rest]):
+        choices = torch.cat([part.argmax(-1) for part in logits])
         yield (choices == targets).cpu().numpy()

@@ -142,4 +142,4 @@ class ServedModel:
 
     @property
     def _reach(self) -> int:
-        return self.model.model.config.reach
+        return self.model.model.max_length

@@ -11,12 +11,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lm.model.context import Cache
+from lm.model.context import Cache, Cursor
 from lm.model.init import fresh_model, weightless_model
 from lm.model.transformer import Transformer
 from lm.training.job import Job
 from lm.training.machine.hardware import DTYPES
-from lm.training.stepping.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches_per_step
+from lm.training.stepping.module import TrainingModule, micro_batch_size, micro_batches_per_step
+from lm.training.stepping.objective import MicroBatch
 
 
 class _PeakMemory(TorchDispatchMode):
@@ -96,6 +97,7 @@ def inference_memory(job: Job, vocab_size: int) -> int | None:
     @torch.no_grad()
     def read_prompts(model: Transformer) -> None:
         ids = torch.zeros(job.config.train.batch_size, context, dtype=torch.long, device=job.hardware.device)
-        model.logits(model.eval()(ids, cache=Cache(context) if job.model_facts.cacheable else None)[:, -1])
+        cursor = Cursor(Cache(context), ids) if job.model_facts.cacheable else None
+        model.eval().predict(ids, cursor=cursor).logits(last=1)
 
     return _rehearse(job, vocab_size, read_prompts)

@@ -144,11 +144,12 @@ class Recorder(Callback):
         for index, term in enumerate(terms):
             self._require_finite(term, self.tally.step - len(ours) + 1 + index // len(LOSS_TERMS))
         latest = dict(zip(LOSS_TERMS, terms[-len(LOSS_TERMS) :], strict=True))
-        if (
-            self.batches.is_blank(self.tally.step - 1) or not latest[metrics.TRAIN_LOSS]
-        ):  # a 0 would pass for a perfect prediction
+        # A step without targets has a loss of 0, which would pass for a perfect prediction.
+        if self.batches.is_blank(self.tally.step - 1) or not latest[metrics.TRAIN_LOSS]:
             del latest[metrics.TRAIN_LOSS], latest[metrics.Z_TERM]
-        return {name: term for name, term in latest.items() if name != metrics.EXTRA_LOSS or self.module.adds_loss}
+        if not self.module.objective.has_extra_term:
+            del latest[metrics.EXTRA_LOSS]
+        return latest
 
     def _require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):

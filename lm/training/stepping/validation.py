@@ -63,7 +63,7 @@ class Validation:
     def of(self, model: Transformer, ranks: Ranks) -> Validated:
         tokens = self.corpus.val
         trained = self.trained
-        ours = windows(len(tokens), model.config.reach)[ranks.rank :: ranks.count]
+        ours = windows(len(tokens), model.max_length)[ranks.rank :: ranks.count]
         scored = self.corpus.val_scored.flags
         losses = losses_by_token(model, tokens, ours, self.batch_size) * scored
         totals = [float(losses.sum()), float(losses[trained.flags].sum()) if trained else 0.0]
@@ -102,5 +102,6 @@ def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
             if isinstance(module, Attention):
                 hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         for window in windows(len(tokens), model.config.context)[:PROBED_WINDOWS]:
-            model(ids_in([window], tokens, model.device)[:, :-1])
+            for member in model.members:
+                member(ids_in([window], tokens, model.device)[:, :-1])
     return float(torch.stack(peaks).max()) if peaks else math.nan  # an idea may have replaced all attention

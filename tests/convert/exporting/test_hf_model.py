@@ -102,6 +102,15 @@ def test_own_code_reads_each_token_once(both):
     assert lengths == [3, 1, 1, 1]
 
 
+def test_own_code_goes_on_from_its_cache_and_refuses_one_under_another_name(both):
+    ours, theirs = both(ple=True)
+    ids = two_documents(ours)
+    cache = theirs(ids[:, :60], use_cache=True).cache
+    with pytest.raises(TypeError, match="as cache="):
+        theirs(ids[:, 60:], past_key_values=cache)
+    torch.testing.assert_close(theirs(ids[:, 60:], cache=cache).logits, ours.logits(ids)[:, 60:], atol=1e-4, rtol=0)
+
+
 def test_own_code_trains_on_labels(both):
     ours, theirs = both(ple=True)
     ids = two_documents(ours)

@@ -103,7 +103,7 @@ def plain_logits(idea, weights, ids):
 def test_it_is_its_formula(ideas, name):
     model, ids = perturbed(ideas(name)), random_ids(1, 12)
     expected = plain_logits(name, model.state_dict(), ids[0])
-    torch.testing.assert_close(model.logits(model(ids))[0], expected, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(model.predict(ids).logits()[0], expected, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("names", [*([name] for name in built_in_ideas()), COMPATIBLE], ids="+".join)

@@ -251,7 +251,7 @@ def test_the_probabilities_sum_to_1_whatever_the_text_and_the_weights(ideas):
     @given(TEXTS, TEXTS, st.integers(0, 99))
     @settings(max_examples=30)
     def check(text, ids, seed):
-        total = mixing_model(ideas, text, seed)(torch.tensor([ids[:40]])).exp().sum(2)
+        total = mixing_model(ideas, text, seed).predict(torch.tensor([ids[:40]])).logits().exp().sum(2)
         torch.testing.assert_close(total, torch.ones_like(total))
 
     check()
@@ -265,10 +265,18 @@ def test_generation_agrees_with_scoring_also_in_padded_rows(ideas, members):
     for prompt, new in zip(prompts, generate_ids(model, prompts, Sampling(18, temperature=0)), strict=True):
         tokens = np.array(prompt + new)
         with torch.no_grad():
-            whole = model(torch.tensor(tokens[None, :-1]))[0]
+            whole = model.predict(torch.tensor(tokens[None, :-1])).logits()[0]
         assert whole.argmax(1)[len(prompt) - 1 :].tolist() == new
         nats = losses_by_token(model, tokens, windows(len(tokens), 40))
         np.testing.assert_allclose(nats[1:], -whole[range(len(whole)), tokens[1:]], atol=1e-4)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_forward_gives_hidden_states_whatever_wraps_the_network(ideas, training):
+    model = mixing_model(ideas, [0, 1, 2, 3], members=2)
+    model.edit_logits(lambda logits: 2 * logits)
+    ids = torch.tensor([[1, 2, 3]])
+    torch.testing.assert_close(model.train(training)(ids), small_model()(ids))
 
 
 def test_the_manuals_voter_trains(small):
@@ -282,9 +290,9 @@ def test_fitting_finds_the_shares_that_the_tokens_were_drawn_by():
     mixer = Mixer()
     mixer.add(torch.nn.Identity(), sets=1)
     generator = torch.Generator().manual_seed(0)
-    clues = torch.randn(20_000, len(mixer.gate) - 1, generator=generator) * 2 + 1
-    by_the_votes = torch.rand(len(clues), generator=generator) < (clues[:, 0] - 2).sigmoid()
-    mixer.fit(clues, torch.ones(len(clues), 1), torch.stack((~by_the_votes, by_the_votes), 1).float())
+    features = torch.randn(20_000, len(mixer.gate) - 1, generator=generator) * 2 + 1
+    by_the_votes = torch.rand(len(features), generator=generator) < (features[:, 0] - 2).sigmoid()
+    mixer.fit(features, torch.ones(len(features), 1), torch.stack((~by_the_votes, by_the_votes), 1).float())
     assert mixer.gate[:, 0].tolist() == pytest.approx([1, 0, 0, 0, 0, math.log(2) - 2], abs=0.1)
 
 
@@ -323,7 +331,7 @@ def test_they_help_and_the_model_is_resumed_loaded_and_exported_whole(small, in_
     ids = torch.tensor(planned_corpus(job_of(*small, *BOTH)).val[None, :40].astype(np.int64))
     theirs = AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)
     with torch.no_grad():
-        torch.testing.assert_close(theirs(ids).logits, ours(ids))
+        torch.testing.assert_close(theirs(ids).logits, ours.predict(ids).logits())
     new = theirs.generate(ids[:, :20], max_new_tokens=8, min_new_tokens=8, do_sample=False)[0, 20:].tolist()
     assert [new] == generate_ids(ours, ids[:, :20].tolist(), Sampling(8, temperature=0))
 

@@ -1,0 +1,100 @@
+"""The training objective: the cross-entropy and the z-loss, with whatever ideas make of them or add to them."""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lm.model.context import BlockOutput, Context, call_block
+from lm.model.init import stream_seed
+from lm.model.transformer import Transformer
+from lm.ops.dropout import random_state, random_states, replaying, seed_noise
+from lm.ops.loss import chunk_kernel, chunked_loss, edited_loss
+from lm.training.job import Job
+
+LOSS_CHUNK_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 8192}
+SHAPES_PER_MODEL = 64
+
+
+class MicroBatch(NamedTuple):
+    """The rows that one device trains on at a time."""
+
+    inputs: Tensor
+    targets: Tensor
+    divisor: float | Tensor  # makes the average over micro-batches and devices the mean over the step's targets
+    dropout_seed: int
+    rows: slice | None = None  # where ideas edit the batch, it has all the step's rows, and these are its own
+    weights: Tensor | None = None  # how much each target counts, once ideas have edited the batch
+
+
+class Objective:
+    """Computes a micro-batch's loss, as the mean over the members of the ensemble."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.has_extra_term = False  # an idea has added to the loss, or edited it
+        self.run_block: Callable[..., BlockOutput] = call_block
+        self.kernel = chunk_kernel
+        if job.compile:
+            self._compile(whole=not job.own_code.ideas)
+        if job.config.train.recompute and not job.model_facts.keeps_state:
+            self.run_block = functools.partial(_recomputed, self.run_block)
+
+    def _compile(self, whole: bool) -> None:
+        """Compile one block for every layer. An idea may make layers unlike, or do what cannot be compiled."""
+        # torch counts the shapes of all the models in a process against one limit, and timing puts many arms in one.
+        torch._dynamo.config.recompile_limit += SHAPES_PER_MODEL
+        torch._dynamo.config.accumulated_recompile_limit += SHAPES_PER_MODEL
+        eager_noise: dict[str, Any] = {"fallback_random": True}
+        dynamic = False if whole else None
+        self.run_block = torch.compile(call_block, dynamic=dynamic, fullgraph=whole, options=eager_noise)
+        self.kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
+
+    def __call__(self, model: Transformer, batch: MicroBatch, progress: Tensor) -> Tensor:
+        """Return three numbers: the total loss, and the cross-entropy and the z-loss that are part of it."""
+        losses = [self._of_member(model, batch, progress, batch.dropout_seed)]
+        for index, other in enumerate(model.others):
+            losses.append(self._of_member(other, batch, progress, stream_seed(batch.dropout_seed, index)))
+        return torch.stack(losses).mean(0)
+
+    def _of_member(self, model: Transformer, batch: MicroBatch, progress: Tensor, seed: int) -> Tensor:
+        device = batch.inputs.device
+        seed_noise(seed, device)
+        stream = None
+        if self.job.model_facts.draws:  # the ideas get random numbers of their own, and lm's dropout keeps these
+            stream = random_state(device)
+            seed_noise(stream_seed(seed, "ideas"), device)
+        extra: list[Tensor] = []
+        _, rows, head = model.predict_alone(
+            batch.inputs, self.run_block, losses=extra, dropout_stream=stream, progress=progress
+        )
+        config = self.job.config.loss
+        options: dict[str, Any] = {
+            "z_loss": config.z_loss,
+            "chunk_tokens": config.chunk_tokens or LOSS_CHUNK_TOKENS[self.job.hardware.device],
+            "divisor": batch.divisor,
+            "shares": batch.weights,
+        }
+        if model.hooks.loss:
+            edit = functools.partial(model.hooks.edited_losses, context=Context.of(batch.inputs, progress))
+            loss = edited_loss(rows, head, batch.targets, edit, **options)
+        elif (matrix := model.head_matrix) is None:
+            trained = [weight for weight in model.parameters() if weight.requires_grad]
+            loss = chunked_loss(rows, head, batch.targets, kernel=self.kernel, weights=trained, **options)
+        else:
+            sampled = config.sampled_tokens
+            loss = chunked_loss(rows, matrix, batch.targets, kernel=self.kernel, sampled_tokens=sampled, **options)
+        self.has_extra_term |= bool(extra or model.hooks.loss)
+        return torch.stack((sum(extra, loss.total), loss.cross_entropy, loss.z_term))
+
+
+def _recomputed(run_block: Callable[..., BlockOutput], block: nn.Module, x: Tensor, context: Context) -> BlockOutput:
+    """Checkpoint a block's activations. The random numbers are replayed here, since torch does not do so on MPS."""
+    contexts = nullcontext(), replaying(random_states(x.device))
+    return checkpoint(
+        run_block, block, x, context, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: contexts
+    )
