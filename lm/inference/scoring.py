@@ -55,6 +55,10 @@ class Window:
     end: int
     scored: int
 
+    @property
+    def targets(self) -> slice:
+        return slice(self.end + 1 - self.scored, self.end + 1)
+
 
 def windows(stream_length: int, context: int, stride: int | None = None) -> list[Window]:
     last = stream_length - 1

@@ -106,8 +106,7 @@ def test_earlier_is_the_value_that_many_tokens_back_in_the_same_document(row, st
     for start, end in itertools.pairwise(edges):
         same = documents[:, start:end, None] == documents[:, None, :end] if masked else None
         context = Context(ids[:, start:end], ids, end, mask=causal_mask(end - start, end, same, ids.device, end))
-        context.cursor = Cursor(cache)
+        context.cursor = Cursor(cache, context.ids)
         pieces += context.earlier(values[:, start:end], steps)[0].tolist()
-        cache.length = end
     seen = [t >= steps and documents[0, t - steps] == documents[0, t] for t in range(len(row))]
     assert pieces == [t - steps + 1 if seen[t] else 0 for t in range(len(row))]

@@ -161,7 +161,7 @@ def test_the_experts_balance_loss_is_the_switch_transformers(ideas):
     model, losses, routed = perturbed(ideas("mixture_of_experts")), [], []
     for block in model.blocks:
         block.feed_forward.router.register_forward_hook(lambda *call: routed.append(call[2].softmax(-1)))
-    model(random_ids(2, 12), losses=losses)
+    model.predict(random_ids(2, 12), losses=losses)
     for loss, odds in zip(losses, routed, strict=True):
         picks = list(itertools.chain(*odds.argsort(descending=True)[:, :2].tolist()))
         assert loss.item() == pytest.approx(
