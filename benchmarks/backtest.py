@@ -7,11 +7,10 @@ from pathlib import Path
 
 import lm
 from lm.config.expand import expand
-from lm.launch.copies.choosing import Design, copy_sets
-from lm.launch.copies.real_sweep import RealSweep, size_of
-from lm.launch.copies.running import plan_copies, train_copies
-from lm.launch.copies.scaling import Copy, fair_copies
+from lm.launch.proxies import RealSweep, proxy_sets, size_of
 from lm.launch.running.launchers import read_launcher
+from lm.launch.scaling import Proxy
+from lm.launch.sweep import run_proxies
 from lm.reporting import Report, analyse
 from lm.reporting.answers import make_forecast
 from lm.reporting.forecast import Forecast
@@ -44,17 +43,14 @@ def foresee(words: Sequence[str]) -> Forecast:
     real = RealSweep(expand(list(words)), "python -m benchmarks.backtest", read_launcher([]))
     folder = real.asked.folder
     seeds = real.seeds[0]
-    fair = fair_copies(real.plan)
     most = SHARE_OF_FLOPS * size_of(real.plan).flops
 
-    def fits(copies: list[Copy]) -> bool:
-        return sum(size_of(real.plan_of(copy, seeds, folder)).flops for copy in copies) <= most
+    def fits(proxies: list[Proxy]) -> bool:
+        return sum(size_of(real.plan_of(proxy, seeds, folder)).flops for proxy in proxies) <= most
 
-    small = [copy for copy in fair if copy.flops < most / len(real.plan.jobs)]
-    copies = next(filter(fits, reversed(list(copy_sets(small)))))
-    record, plans = plan_copies(real, Design(copies, seeds, minutes=0, seconds=0, next_step=None), folder)
-    record.write(folder)
-    train_copies(plans)
+    small = [proxy for proxy in real.proxies if proxy.tokens * proxy.flops_per_token < most / len(real.plan.jobs)]
+    proxies = next(filter(fits, reversed(list(proxy_sets(small)))))
+    run_proxies(real, real.record(proxies, seeds, folder, minutes=0), folder, show=lambda _: None)
     return make_forecast(folder)
 
 

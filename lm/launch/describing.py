@@ -1,13 +1,25 @@
-"""What the user is told before training: the text, and the job or the plan."""
+"""What the user is told before training: the text, the job or the plan, and in a dry run its cost."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
-from lm.console import say, warn
+from lm.console import duration, one_line, say, warn
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
+from lm.launch.measuring.cost import estimate_cost
+from lm.launch.measuring.rates import FIRST_TRIALS, MOST_TRIALS
 from lm.launch.planning.plan import Plan
-from lm.storage.folder import masking
+from lm.launch.running.jobs import find_elsewhere
+from lm.reporting import analyse
+from lm.reporting.pages.forecast import passes_over
+from lm.reporting.pages.wording import compact
+from lm.reporting.statistics.noise import expected_resolution
+from lm.storage.folder import DAMAGE, RunFolder, masking
+from lm.storage.scales_record import ScalesRecord, Size
+from lm.storage.sweep_record import SEED_LOOKS
 from lm.training.job import Job, Origin, training_batches
 
 MANY_PASSES = 10
@@ -80,12 +92,13 @@ def describe_job(job: Job) -> None:
     say(f"Run: {job.folder.path}\n")
 
 
-def describe_plan(plan: Plan, elsewhere: set[str], at_once: int) -> None:
-    words = {"unfinished": "to run", "failed": "to try again"}
+def describe_plan(plan: Plan, at_once: int) -> None:
+    elsewhere = find_elsewhere(plan, plan.jobs)
+    wording = {"unfinished": "to run", "failed": "to try again"}
     counts = Counter(
         "finished under another name"
         if job.id in elsewhere
-        else words.get(status := job.folder.status(), f"already {status}")
+        else wording.get(status := job.folder.status(), f"already {status}")
         for job in plan.jobs
     )
     to_start = " to start with" if plan.sweep.question.auto_seeds else ""
@@ -102,3 +115,66 @@ def describe_plan(plan: Plan, elsewhere: set[str], at_once: int) -> None:
     for skipped in (job for job in plan.planned if job.skipped):
         say(f"  Skipped {Origin(arm=skipped.levels).arm_label} seed={skipped.seed}: {skipped.skipped}")
     say()
+
+
+def describe_proxies(record: ScalesRecord, folder: Path) -> None:
+    def described(size: Size) -> str:
+        shape = f"{size.layers} layers of width {size.width}"
+        return f"{compact(size.parameters)} parameters ({shape}), {passes_over(size)}, in {size.steps:,} steps"
+
+    say(f"The real runs: {described(record.real)}. That sweep takes {compact(record.real.flops)} FLOPs.")
+    say(f"In its place, lm trains {len(record.copies)} scaled-down copies on {len(record.seeds)} seeds, in {folder}:")
+    for proxy in record.copies:
+        say(f"  {described(proxy.size)}")
+    say(f"The copies take {compact(sum(proxy.size.flops for proxy in record.copies))} FLOPs.")
+
+
+def describe_cost(plan: Plan, waiting: list[Job]) -> None:
+    flops = compact(sum(job.flops for job in waiting))
+    subject = "one after another, the jobs" if plan.is_sweep else "training"
+    if plan.planner.elsewhere:
+        say(f"Dry run: {subject} would take {flops} FLOPs. For the time, repeat this where it will run.")
+        return
+    cost = estimate_cost(plan, waiting)
+    shortest = cost.seconds(cost.seeds, FIRST_TRIALS)
+    longest = cost.seconds(SEED_LOOKS[-1] if plan.sweep.question.auto_seeds else cost.seeds, MOST_TRIALS)
+    up_to = f" at the shortest and {duration(longest)} at the longest" if longest > shortest else ""
+    say(f"Dry run: {subject} would take about {duration(shortest)}{up_to}, and {flops} FLOPs.")
+
+
+def describe_resolution(plan: Plan) -> None:
+    """Give the minimum detectable effect, from the seed variance of an earlier sweep on the same text."""
+    question = plan.sweep.question
+    axes = {axis: levels for axis, levels in plan.sweep.axes.items() if axis not in plan.sweep.tuned}
+    if not (questions := sum(len(levels) - 1 for levels in axes.values())):
+        return
+    if question.by in axes:
+        questions += (questions - len(axes[question.by]) + 1) * len(axes[question.by])
+    seeds = SEED_LOOKS[-1] if question.auto_seeds else len({job.config.seed for job in plan.jobs})
+    if seeds == 1:
+        say("One seed never gives a verdict. Add seed=0,1,2.")
+        return
+    analyses = len(SEED_LOOKS) if question.auto_seeds else 1
+    for folder in _sweeps_on_the_same_text(plan):
+        with suppress(*DAMAGE):
+            estimates = [effect.estimate for effect in analyse(folder, planned_only=True).effects]
+            if least := expected_resolution(estimates, seeds, questions, analyses):
+                say(
+                    f"With {seeds} seeds it would probably show a difference of {least:.2g} bits per byte or more, "
+                    f"if its seeds vary like those of {one_line(str(folder))}."
+                )
+                return
+    say("How small a difference it would show is not known until a sweep has run on this text.")
+
+
+def _sweeps_on_the_same_text(plan: Plan) -> list[Path]:
+    """Those whose runs were nearest in length come first."""
+    job = plan.jobs[0]
+    text = plan.planner.corpus(job.config).val_fingerprint
+    distances = {}
+    for file in sorted(Path(plan.sweep.run.root).glob("*/sweep.json")):
+        with suppress(*DAMAGE):
+            run = next(filter(RunFolder.has_result, map(RunFolder, sorted(file.parent.iterdir()))), None)
+            if run and run.manifest().val_fingerprint == text:
+                distances[file.parent] = abs(math.log(run.result().tokens / job.tokens))
+    return sorted(distances, key=distances.__getitem__)

@@ -9,11 +9,11 @@ from lm.data.masks import trained_in_validation
 from lm.data.summary import UNKNOWN_PAST
 from lm.errors import UserError
 from lm.inference.language_model import LanguageModel, load_with
-from lm.launch.describing import describe_job, describe_texts
-from lm.launch.measuring.rates import choose_rates
-from lm.launch.measuring.timing import time_arms
+from lm.launch.describing import describe_cost, describe_job, describe_texts
+from lm.launch.measuring.cost import time_arms
+from lm.launch.measuring.rates import search_rates
 from lm.launch.planning.plan import Plan
-from lm.launch.running.jobs import job_runner
+from lm.launch.running.jobs import run_policy
 from lm.launch.running.launchers import read_launcher, run_isolated
 from lm.launch.running.progress import Relay, bits_per_byte
 from lm.storage import metrics
@@ -39,14 +39,11 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
     time_arms(plan, here=may_train_here and not plan.unused_plugins)
     if ranks.leads:
         describe_texts(plan)
-    if not config.run.dry:
-        choose_rates(plan, job_runner(sweep, read_launcher([])))
+    run_policy(search_rates(plan), plan, read_launcher([]))
     [job] = plan.jobs
     if ranks.leads:
         describe_job(job)
     if config.run.dry:
-        from lm.launch.measuring.dry_run import describe_cost  # it brings in the reports
-
         describe_cost(plan, [job])
     elif (failure := job.folder.failure()) and failure.diverged:
         raise UserError(f"This run was tried before. {failure.message}")

@@ -1,27 +1,31 @@
 """A sweep as the user sees it: the plan, progress over all the jobs, and the report, also in W&B."""
 
 import functools
+import itertools
 from collections.abc import Callable
+from pathlib import Path
 
 from lm.config.sweep import Sweep
-from lm.console import duration, say
+from lm.console import duration, say, warn
+from lm.data.reading.sources import some
 from lm.errors import UserError, require
-from lm.launch.copies.choosing import Chooser
-from lm.launch.copies.real_sweep import RealSweep
-from lm.launch.copies.running import find_folder, plan_copies, plans_again, train_copies
+from lm.launch.describing import describe_cost, describe_plan, describe_proxies, describe_resolution, describe_texts
 from lm.launch.folders.confirmation import plan_confirmation
-from lm.launch.folders.home import at_home
+from lm.launch.folders.home import Home, at_home
+from lm.launch.measuring.cost import time_arms
+from lm.launch.measuring.rates import search_rates
 from lm.launch.planning.plan import Plan
-from lm.launch.running.jobs import unsettled
+from lm.launch.proxies import Chooser, RealSweep
+from lm.launch.running.jobs import Policy, run_policy, still_to_train, unsettled
 from lm.launch.running.launchers import Launcher, read_launcher
-from lm.launch.running.plans import carry_out, require_settled
 from lm.launch.running.processes import call_isolated
 from lm.launch.wandb_summary import log_summary
-from lm.reporting import Report
+from lm.reporting import Report, open_arms
 from lm.reporting.answers import make_forecast, make_report
 from lm.reporting.forecast import ONE_PASS, Forecast
 from lm.reporting.pages.forecast import REPEATED
-from lm.training.job import Job
+from lm.storage.scales_record import ScalesRecord
+from lm.storage.sweep_record import SEED_LOOKS
 from lm.training.machine.ranks import current_ranks
 
 Answer = Report | Forecast
@@ -34,8 +38,7 @@ def run_sweep(sweep: Sweep, command: str, show: Show, began: float) -> None:
         raise UserError(f"Each of {ranks.launcher}'s processes would run the whole sweep. Start it with python alone.")
     launcher = read_launcher(sweep.launcher_overrides, sweep.run.jobs)
     if minutes := sweep.question.minutes:
-        real = RealSweep(sweep, command, launcher)
-        _run_in_time(real, Chooser(real, minutes, began), launcher, show)
+        _run_in_time(Chooser(RealSweep(sweep, command, launcher), minutes, began), launcher, show)
     else:
         _run_as_written(sweep, command, launcher, show)
 
@@ -49,39 +52,90 @@ def _run_as_written(sweep: Sweep, command: str, launcher: Launcher, show: Show) 
     make_plan = functools.partial(Plan, command=command, elsewhere=launcher.on_cluster)
     plan = plan_confirmation(sweep, make_plan) if sweep.question.confirms else make_plan(sweep)
     with at_home(plan) as home:
-        new_jobs = carry_out(plan, home, launcher)
+        new_jobs = run_policy(_sweep_policy(plan, home, launcher), plan, launcher)
         if not sweep.run.dry:
-            _conclude(plan.jobs, new_jobs, lambda: make_report(home.folder, planned_only=True), show)
+            _conclude([plan], new_jobs, lambda: make_report(home.folder, planned_only=True), show)
 
 
-def _run_in_time(real: RealSweep, chooser: Chooser, launcher: Launcher, show: Show) -> None:
-    folder, record = find_folder(real)
+def _run_in_time(chooser: Chooser, launcher: Launcher, show: Show) -> None:
+    real = chooser.real
+    folder, record = real.find_folder()
     if record and record.minutes == chooser.minutes and record.seeds in real.seeds:
-        plans = plans_again(real, record, folder)
+        describe_proxies(record, folder)
     elif fitting := chooser.real_sweep_that_fits():
         say(f"The real sweep fits in ablation.minutes={chooser.minutes:g}, so it needs no copies.")
         _run_as_written(fitting, real.command, launcher, show)
         return
     else:
-        design = chooser.design()
-        record, plans = plan_copies(real, design, folder)
-        say(f"That is about {duration(design.seconds)} here.")
+        record, seconds = chooser.choose_proxies(folder)
+        describe_proxies(record, folder)
+        say(f"That is about {duration(seconds)} here.")
     if any(job.passes > ONE_PASS for job in real.plan.arms):
         real.plan.remarks.warn(f"Beyond one pass, the copies will show a trend and give no forecast: {REPEATED}.")
     if real.asked.question.ladder:
         real.plan.remarks.note("The copies leave out ablation.ladder, since a speed-up holds for one size alone.")
     if not real.asked.run.dry:
-        record.write(folder)
-        new_jobs = train_copies(plans)
-        _conclude([job for plan in plans for job in plan.jobs], new_jobs, lambda: make_forecast(folder), show)
+        run_proxies(real, record, folder, show)
 
 
-def _conclude(jobs: list[Job], new_jobs: int, make_answer: Callable[[], Answer], show: Show) -> None:
-    if len(unsettled(jobs)) < len(jobs):
+def run_proxies(real: RealSweep, record: ScalesRecord, folder: Path, show: Show) -> None:
+    """Train the record's proxy sweeps, the smallest first, and show the forecast."""
+    record.write(folder)
+    scales = [planned.scale for planned in record.copies]
+    plans = [real.plan_of(proxy, record.seeds, folder) for proxy in real.proxies if proxy.scale in scales]
+    new_jobs = 0
+    for number, plan in enumerate(plans, 1):
+        say(f"\nCopy {number} of {len(plans)}")
+        launcher = read_launcher(plan.sweep.launcher_overrides, plan.sweep.run.jobs)
+        with at_home(plan) as home:
+            new_jobs += run_policy(_sweep_policy(plan, home, launcher), plan, launcher)
+    _conclude(plans, new_jobs, lambda: make_forecast(folder), show)
+
+
+def _sweep_policy(plan: Plan, home: Home, launcher: Launcher) -> Policy:
+    """Ask for the trials of any search, then for the planned jobs, then for more seeds. A dry run asks for none."""
+    time_arms(plan)
+    describe_texts(plan)
+    yield from search_rates(plan)
+    describe_plan(plan, launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
+    if plan.sweep.run.dry:
+        describe_cost(plan, still_to_train(plan))
+        describe_resolution(plan)
+        return
+    home.write_record(plan)
+    yield plan.jobs
+    if plan.sweep.question.auto_seeds:
+        yield from _more_seeds(plan, home)
+    home.write_record(plan)
+    if edited := sorted({file for job in plan.arms for file in plan.planner.corpus(job.config).edited_files()}):
+        warn(f"{some(edited)} changed during the sweep, which kept to the old text. Repeat it to train on the new.")
+
+
+def _more_seeds(plan: Plan, home: Home) -> Policy:
+    """seed=auto is a group sequential design: after each interim analysis, only the open questions get more seeds.
+
+    A repeat analyses the same scores, and so asks for the same seeds.
+    """
+    for done, wanted in itertools.pairwise(SEED_LOOKS):
+        have_ended = all(job.folder.crashed() for job in unsettled(plan.jobs))
+        if not have_ended or not (arms := open_arms(home.folder)):
+            return
+        say(f"\nAfter {done} seeds a question is still open, so {len(arms)} arms go on to {wanted}.")
+        plan.add_seeds(arms, range(done, wanted))
+        home.write_record(plan)
+        yield [job for job in plan.jobs if job.config.seed >= done]
+
+
+def _conclude(plans: list[Plan], new_jobs: int, make_answer: Callable[[], Answer], show: Show) -> None:
+    jobs = [job for plan in plans for job in plan.jobs]
+    failed = unsettled(jobs)
+    if len(failed) < len(jobs):
         answer = make_answer()
         say()
         show(answer)
         if new_jobs and (wandb := jobs[0].config.wandb).mode != "disabled":
             # In a process of its own, since ending W&B here would also end a run that the user has open.
             call_isolated(functools.partial(log_summary, answer, wandb))
-    require_settled(jobs)
+    if failed:
+        first = f" The first: {failure.message}" if (failure := failed[0].folder.failure()) else ""
+        raise UserError(f"{len(failed)} of {len(jobs)} jobs failed. Repeat the command to try them again.{first}")

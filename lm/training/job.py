@@ -18,7 +18,7 @@ from lm.storage.arm_id import ARM, ArmId
 from lm.storage.folder import RunFolder
 from lm.storage.identity import acting_callbacks
 from lm.storage.model_folder import find_model
-from lm.storage.records import FILE
+from lm.storage.records import FILE, Variant
 from lm.storage.texts import history_of, inherited
 from lm.training.machine.hardware import Hardware
 
@@ -30,7 +30,7 @@ class Origin:
     command: str = ""
     choices: dict[str, str] = field(default_factory=dict)  # of Hydra's groups
     arm: ArmId = field(default_factory=ArmId)
-    rung: float | None = None  # the multiple of the arm's budget, in a ladder
+    variant: Variant = field(default_factory=Variant)
     automatic: list[str] = field(default_factory=list)  # the keys whose values lm chose
 
     @property
@@ -38,7 +38,9 @@ class Origin:
         """With a path cut to its last name."""
         names = {axis: Path(level).name or level for axis, level in self.arm.items() if isinstance(level, str)}
         names.pop(ARM, None)
-        return self.arm.at(names).at({"budget": f"{self.rung:g}x"} if self.rung else {}).label
+        if multiple := self.variant.budget_multiple:
+            names["budget"] = f"{multiple:g}x"
+        return self.arm.at(names).label
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,6 @@ class Job:
     config: Config
     hardware: Hardware
     origin: Origin = field(default_factory=Origin)
-    trial: bool = False  # it is scored on a part of the training text, to choose a setting
 
     data_fingerprint: str = ""
     cache_key: str = ""  # of its tokens
@@ -97,6 +98,11 @@ class Job:
     start_digest: str | None = None  # of the stored weights that it starts from
     id: str = ""
     folder: RunFolder = field(default_factory=lambda: RunFolder(Path()))
+
+    @property
+    def trial(self) -> bool:
+        """Whether it tries a setting for a search, and so is scored on a part of the training text."""
+        return self.origin.variant.role == "trial"
 
     @property
     def label(self) -> str:

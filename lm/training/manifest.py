@@ -41,6 +41,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
         return
     keep_history(job.folder, corpus)
     _write_config(job)
+    variant = job.origin.variant
     job.folder.write(
         Manifest(
             id=job.id,
@@ -59,7 +60,8 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             resumed_with=[],
             steps=job.steps,
             definitions=job.fingerprints,
-            rung=job.origin.rung,
+            rung=variant.budget_multiple,
+            variant=None if variant.role == "arm" else variant,
             automatic=job.origin.automatic,
             overlap=corpus.summary.overlap,
             left_out=corpus.summary.left_out,

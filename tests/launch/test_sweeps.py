@@ -17,6 +17,7 @@ from lm.launch.running.launchers import free_slot, read_launcher
 from lm.reporting.outputs.wandb_dashboard import build_workspace
 from lm.reporting.pages.wording import compact
 from lm.train import main
+from lm.training.stepping.stopwatch import Stopwatch
 
 GRID = "-m", "model.ple=false,true", "seed=0,1"
 
@@ -115,12 +116,15 @@ def test_a_dry_run_plans_for_a_device_that_is_not_there(small, capsys, words, de
 
 
 @pytest.mark.integration
-def test_a_dry_run_says_what_it_could_show_from_a_pilot_or_an_earlier_sweep(small, capsys):
-    def least(*words, source="runs/earlier"):
+def test_a_dry_run_says_what_it_could_show_from_an_earlier_sweep(small, capsys):
+    def dry(*words):
         main(["-m", *small, "model.qk_norm=false,true", "run.dry=true", *words])
-        return [*map(float, re.findall(rf"show a difference of (\S+) .* that of {source}", capsys.readouterr().out))]
+        return capsys.readouterr().out
 
-    assert least("seed=0,1,2", source="the pilot")[0] > 0
+    def least(*words):
+        return [*map(float, re.findall(r"show a difference of (\S+) .* those of runs/earlier", dry(*words)))]
+
+    assert "is not known until a sweep has run" in dry("seed=0,1,2")
     assert not Path("runs").exists()
     report = lm.sweep(*small, "model.ple=false,true", "seed=0,1,2", "run.name=earlier")
     assert report.effects.covers_text.all()
@@ -128,7 +132,20 @@ def test_a_dry_run_says_what_it_could_show_from_a_pilot_or_an_earlier_sweep(smal
     reach = report.effects.high[0] - report.effects.difference[0]
     assert 1.5 * reach > least("seed=0,1,2")[0] > reach > least("seed=0,1,2,3,4,5,6,7,8,9")[0] / 4
     assert least("seed=0,1,2") > least("seed=0,1,2,3,4")
-    assert least("seed=0,1,2", "data.val_fraction=0.4", source="the pilot")
+    assert "is not known until a sweep has run" in dry("seed=0,1,2", "data.val_fraction=0.4")
+
+
+@pytest.mark.parametrize(
+    ("words", "timed"),
+    [([], 1), (["ablation.ladder=[0.5,2]"], 1), (["model.d_model=256", "train.batch_size=4096"], 0)],
+)
+def test_a_dry_run_trains_nothing_and_times_one_quick_job_at_most(small, capsys, monkeypatch, words, timed):
+    watched, start_watch = [], Stopwatch.__init__
+    monkeypatch.setattr("lm.launch.running.jobs.launch", lambda *_: pytest.fail("A job was started."))
+    monkeypatch.setattr(Stopwatch, "__init__", lambda *given: watched.append(start_watch(*given)))
+    main(["-m", *small, "model.n_layers=2,3,4", "seed=0,1", "run.dry=true", *words])
+    assert "would take about" in capsys.readouterr().out
+    assert len(watched) == timed
 
 
 @pytest.mark.parametrize("device", ["auto", "mps"])

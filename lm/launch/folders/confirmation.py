@@ -12,6 +12,7 @@ from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import hashable
 from lm.launch.planning.plan import Plan
+from lm.launch.planning.variants import derive
 from lm.reporting.collecting.stored_runs import StoredRun, read_runs
 from lm.schema import settings_of
 from lm.storage.folder import RunFolder
@@ -20,7 +21,7 @@ from lm.storage.sweep_record import CONFIRMING_SEEDS, read_sweep_record
 from lm.training.job import Job
 
 MOST_CONFIRMATIONS = FRESH_PARTS // CONFIRMING_SEEDS
-CURE = "`lm report` on the folder of the tries writes confirm.yaml again."
+HINT = "`lm report` on the folder of the tries writes confirm.yaml again."
 
 
 def plan_confirmation(sweep: Sweep, make_plan: Callable[[Sweep], Plan]) -> Plan:
@@ -56,7 +57,7 @@ def _require_one_question(sweep: Sweep) -> None:
     if not is_pair or sweep.question.ladder or sweep.tuned or any(spec.auto_rate for spec in sweep.specs):
         raise UserError(
             f"ablation.confirms is for two arms on {CONFIRMING_SEEDS} seeds, with no ladder and nothing to tune. "
-            f"Run the command as the report printed it. {CURE}"
+            f"Run the command as the report printed it. {HINT}"
         )
     if any(spec.config.data.fresh_part is not None for spec in sweep.specs):
         raise UserError("With ablation.confirms, lm chooses data.fresh_part. Leave it out.")
@@ -70,15 +71,16 @@ def _confirmations(root: Path) -> Iterator[tuple[int, Path]]:
 
 
 def _numbered(sweep: Sweep, number: int) -> Sweep:
-    """With a part for each seed, the scatter between the seeds includes the luck of the text."""
+    """Each seed has a part of the text, so the variance between the seeds includes that of the text."""
     seeds = sorted({spec.config.seed for spec in sweep.specs})
     used = (number - 1) * CONFIRMING_SEEDS
     run = replace(sweep.run, name=f"{sweep.run.name}_{number}") if used else sweep.run
     specs = []
     for spec in sweep.specs:
-        config = spec.config
-        data = replace(config.data, fresh_part=used + seeds.index(config.seed))
-        specs.append(replace(spec, config=replace(config, data=data, run=run, seed=config.seed + used)))
+        seed = spec.config.seed
+        in_its_folder = spec.with_config(replace(spec.config, run=run))
+        overrides = {"seed": seed + used, "data.fresh_part": used + seeds.index(seed)}
+        specs.append(derive(in_its_folder, "confirmation", overrides))
     return replace(sweep, specs=specs, question=replace(sweep.question, confirmation=number))
 
 
@@ -86,7 +88,7 @@ def _require_same_code(plan: Plan) -> None:
     for path, job in zip(plan.sweep.question.confirms, plan.arms, strict=False):
         tried = RunFolder(user_path(path))
         if not tried.exists():
-            raise UserError(f"ablation.confirms names {path}, which is not a run. {CURE}")
+            raise UserError(f"ablation.confirms names {path}, which is not a run. {HINT}")
         before = tried.manifest().definitions
         for name in before | job.fingerprints:
             if before.get(name) != job.fingerprints.get(name):

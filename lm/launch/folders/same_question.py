@@ -34,8 +34,7 @@ def other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
         names = sweep.axes.get(ARM, []) + [axis.rpartition(".")[2] for axis in sweep.axes if axis != ARM]
         return "-".join(names) or "seeds"
 
-    specs = {spec.arm: spec for spec in sweep.specs}
-    planned = [(specs[job.origin.arm], job) for job in plan.arms]
+    planned = [(plan.spec_of(job), job) for job in plan.arms]
     asked = {arm_on(spec, record.axes): (spec, job) for spec, job in planned}
     stored = _stored_arms(folder, record)
     if not stored:  # its sweep is only starting

@@ -13,6 +13,7 @@ from lm.launch.planning.idle_axes import require_effect
 from lm.launch.planning.planner import Planner
 from lm.launch.planning.same_text import with_same_text
 from lm.launch.planning.starts import check_repeat
+from lm.launch.planning.variants import derive, overridden
 from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
 from lm.schema import INHERITED_KEYS
@@ -50,7 +51,9 @@ class Plan:
         self.planned: list[PlannedJob] = []
         self._uses: Counter[str] = Counter()
         baselines = []
-        for spec in map(self._with_chosen_rate, self.specs):
+        for spec in self.specs:
+            if search := self.rates.get(spec.arm):
+                spec = spec.with_config(overridden(spec.config, {"optim.lr": search.rate}))
             try:
                 job = self._add(spec)
                 if self.is_sweep and self._is_baseline(spec):
@@ -65,8 +68,9 @@ class Plan:
             self.update()
             return
         for spec, baseline in baselines:
-            for rung in sorted({*self.sweep.question.ladder} - {1}):
-                self._add(spec.with_steps(max(1, round(rung * baseline.steps))), rung, baseline)
+            for multiple in sorted({*self.sweep.question.ladder} - {1}):
+                steps = max(1, round(multiple * baseline.steps))
+                self._add(derive(spec, "rung", {"train.steps": steps}, multiple), timed_as=baseline)
         seeds = list(dict.fromkeys(job.config.seed for job in self.jobs))
         self.jobs.sort(key=lambda job: seeds.index(job.config.seed))
 
@@ -76,16 +80,18 @@ class Plan:
 
     @property
     def arms(self) -> list[Job]:
-        """One job of each, without the ladder's."""
-        return list({job.origin.arm: job for job in self.jobs if not job.origin.rung}.values())
+        """One job of each arm, and none of a ladder."""
+        return list({job.origin.arm: job for job in self.jobs if job.origin.variant.role != "rung"}.values())
+
+    def spec_of(self, job: Job) -> RunSpec:
+        return next(spec for spec in self.specs if spec.arm == job.origin.arm)
 
     @property
     def fits(self) -> list[str]:
         """What lm has fitted to the arms' text and length, or taken from their starting model, in words."""
-        specs = {spec.arm: spec for spec in self.specs}
         fits = []
         for job in self.arms:
-            spec = specs[job.origin.arm]
+            spec = self.spec_of(job)
             if spec.recipe:
                 fits.append(spec.recipe.describe(job.settings))
             elif spec.by_passes:
@@ -102,20 +108,17 @@ class Plan:
         rates = list(self.rates.values())
         return SweepRecord(self.planner.command, sweep.axes, sweep.tuned, self.planned, sweep.question, rates)
 
-    def _add(self, spec: RunSpec, rung: float | None = None, timed_as: Job | None = None) -> Job:
-        job = self.planner.job(spec, rung=rung)
+    def _add(self, spec: RunSpec, timed_as: Job | None = None) -> Job:
+        job = self.planner.job(spec)
         check_repeat(spec, job, self.remarks)
         self._uses[job.id] += 1
         if self._uses[job.id] > 1:
-            job = self.planner.job(spec, rung=rung, twin=True)
+            job = self.planner.job(spec, twin=True)
         timing = self.planner.timings.get((timed_as or job).timing_key)
         self.jobs.append(job)
-        self.planned.append(PlannedJob(spec.arm, spec.config.seed, job.folder.path.name, None, rung, timing))
+        multiple = spec.variant.budget_multiple
+        self.planned.append(PlannedJob(spec.arm, spec.config.seed, job.folder.path.name, None, multiple, timing))
         return job
-
-    def _with_chosen_rate(self, spec: RunSpec) -> RunSpec:
-        search = self.rates.get(spec.arm)
-        return spec.with_rate(search.rate) if search else spec
 
     def _is_baseline(self, spec: RunSpec) -> bool:
         free = self.sweep.question.by, *self.sweep.tuned

@@ -46,10 +46,10 @@ class Planner:
         self.timings: dict[str, Timing] = {}  # by timing key; until its arm is timed, a job of minutes has one step
         self._done: dict[str, Any] = {}
 
-    def job(self, spec: RunSpec, *, rung: float | None = None, trial: bool = False, twin: bool = False) -> Job:
+    def job(self, spec: RunSpec, *, twin: bool = False) -> Job:
         """`twin` keeps it apart from another job of the sweep that would be the same run."""
-        origin = Origin(self.command, spec.choices, spec.arm, rung, spec.automatic_keys)
-        job = replace(self._place(spec.config), origin=origin, trial=trial)
+        origin = Origin(self.command, spec.choices, spec.arm, spec.variant, spec.automatic_keys)
+        job = replace(self._place(spec.config), origin=origin)
         corpus = self._read_text(job, spec)
         job = self._examine(job, corpus)
         job = self._add_text(job, corpus)
@@ -146,10 +146,9 @@ class Planner:
         else:
             weights = starting_weights(job, self._is_untimed(job), self.remarks)
             start = self._once(["weights", weights], lambda: file_digest(weights)) if weights else None
-            timed_steps = job.steps if job.config.train.minutes else None
-            apart = [spec.arm, job.origin.rung] if twin else None
+            apart = [spec.arm, spec.variant.budget_multiple] if twin else None
             job = replace(
-                job, id=run_id(job.settings, **_resolved(job, spec), steps=timed_steps, start=start, twin=apart)
+                job, id=run_id(job.settings, **_resolved(job, spec), steps=job.steps, start=start, twin=apart)
             )
             job = replace(job, folder=self._folder(job), start_digest=start)
         # Compiling changes the rounding, so a run keeps to its first choice.

@@ -1,14 +1,14 @@
-"""Carrying out jobs. One that has finished under another run.name is copied, and not trained again."""
+"""The one loop that runs jobs. A job that has finished under another run.name is copied, and not trained again."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from lm.config.sweep import Sweep
 from lm.console import say
 from lm.errors import UserError
 from lm.files import atomic
+from lm.launch.planning.plan import Plan
 from lm.launch.running.crashes import trying_again
 from lm.launch.running.launchers import Launcher, launch
 from lm.launch.running.progress import watching
@@ -18,14 +18,45 @@ from lm.training.job import Job
 
 SETTLED = "finished", "diverged"
 
+# A policy yields the jobs that it wants next. When it is resumed they have ended, and their folders hold the results.
+# It decides from those alone, so a command that is repeated retraces its steps and trains only what is missing.
+Policy = Iterator[list[Job]]
 
-def find_elsewhere(jobs: Sequence[Job]) -> dict[str, RunFolder]:
-    """By id, for those of the jobs that have not been started here."""
+
+def run_policy(policy: Policy, plan: Plan, launcher: Launcher) -> int:
+    """Run what the policy asks for until it asks for no more. Return how many jobs were new to the folder."""
+    count = 0
+    for jobs in policy:
+        new = unsettled(list({job.id: job for job in jobs}.values()))
+        count += len(new)
+        elsewhere = find_elsewhere(plan, new)
+        for job in new:
+            if source := elsewhere.get(job.id):
+                with atomic(job.folder.path) as draft:  # without its W&B files, which would be synced twice
+                    shutil.copytree(source.path, draft, ignore=shutil.ignore_patterns("wandb", ".lock"))
+                say(f"{job.label}: copied from {source.path}")
+        if waiting := unsettled(new):
+            with trying_again(waiting), watching(waiting):
+                launch(waiting, launcher, plan.sweep.folder)
+    return count
+
+
+def unsettled(jobs: list[Job]) -> list[Job]:
+    return [job for job in jobs if job.folder.status() not in SETTLED]
+
+
+def still_to_train(plan: Plan) -> list[Job]:
+    elsewhere = find_elsewhere(plan, plan.jobs)
+    return [job for job in unsettled(plan.jobs) if job.id not in elsewhere]
+
+
+def find_elsewhere(plan: Plan, jobs: Sequence[Job]) -> dict[str, RunFolder]:
+    """Find, by id, the runs under other names that can stand for those jobs which have not been started here."""
     wanted = {job.id: job for job in jobs if not job.folder.path.exists()}
     found: dict[str, RunFolder] = {}
-    if not wanted:
+    if not wanted or plan.sweep.afresh:
         return found
-    root = Path(jobs[0].config.run.root)
+    root = Path(plan.sweep.run.root)
     for path in sorted([*root.glob("*/*-*"), *root.glob(f"*/{TRIALS_FOLDER}/*-*")]):
         job = wanted.get(path.name.rpartition("-")[2])
         with suppress(UserError, OSError):  # another folder's damage is no reason to stop
@@ -42,31 +73,3 @@ def _can_stand_for(run: RunFolder, job: Job) -> bool:
     stored = settings_of(run.config())
     same_code = all(change["code_hash"] == job.code_hash for change in run.manifest().resumed_with)
     return same_code and all(stored.get(key) == value for key, value in watching.items())
-
-
-def copy_in(source: RunFolder, job: Job) -> None:
-    """Without its W&B files, which would be synced twice."""
-    with atomic(job.folder.path) as draft:
-        shutil.copytree(source.path, draft, ignore=shutil.ignore_patterns("wandb", ".lock"))
-
-
-def unsettled(jobs: list[Job]) -> list[Job]:
-    return [job for job in jobs if job.folder.status() not in SETTLED]
-
-
-def job_runner(sweep: Sweep, launcher: Launcher) -> Callable[[list[Job]], int]:
-    """Returns a function that settles the jobs which it can, and says how many were new to the folder."""
-
-    def run(jobs: list[Job]) -> int:
-        new = unsettled(jobs)
-        elsewhere = {} if sweep.afresh else find_elsewhere(new)
-        for job in new:
-            if source := elsewhere.get(job.id):
-                copy_in(source, job)
-                say(f"{job.label}: copied from {source.path}")
-        if waiting := unsettled(new):
-            with trying_again(waiting), watching(waiting):
-                launch(waiting, launcher, sweep.folder)
-        return len(new)
-
-    return run

@@ -33,6 +33,9 @@ def test_a_sweep_for_a_gpu_is_answered_from_copies_here(small, unbudgeted, capsy
     for scale in answer["scales"]:
         runs = runs_in(Path("runs/default", scale["folder"]))
         assert [run.result().parameters for run in runs] == [scale["parameters"]] * 4
+        for run in runs:
+            variant = run.manifest().variant
+            assert (variant.role, variant.overrides["model.d_model"]) == ("proxy", run.config()["model"]["d_model"])
         assert scale["passes"] == pytest.approx(2, rel=0.05)
         assert scale["text_tokens"] / scale["parameters"] == pytest.approx(
             real["text_tokens"] / real["parameters"], 0.01

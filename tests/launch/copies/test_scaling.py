@@ -5,10 +5,9 @@ from hypothesis import strategies as st
 
 from lm.config.expand import expand
 from lm.data.token_streams import STRETCH_TOKENS, even_stretches
-from lm.launch.copies.choosing import copy_sets
-from lm.launch.copies.real_sweep import RealSweep
-from lm.launch.copies.scaling import fair_copies
+from lm.launch.proxies import RealSweep, proxy_sets
 from lm.launch.running.launchers import read_launcher
+from lm.launch.scaling import fair_proxies
 
 LARGE = "model.d_model=128", "model.n_layers=4", "model.context=64", "model.d_ple=32", "train.batch_size=1"
 
@@ -18,7 +17,7 @@ def plans(unbudgeted, *words):
     real = RealSweep(
         expand([*unbudgeted, *LARGE, "train.epochs=40", "optim.warmup=200", *words]), "", read_launcher([])
     )
-    return real.plan, [real.plan_of(copy, [0], real.asked.folder) for copy in fair_copies(real.plan)[::3]]
+    return real.plan, [real.plan_of(copy, [0], real.asked.folder) for copy in fair_proxies(real.plan)[::3]]
 
 
 def text_per_parameter(plan):
@@ -62,7 +61,7 @@ def test_a_short_run_has_no_fair_copy(unbudgeted):
 
 def test_each_copy_is_at_least_twice_the_one_before(unbudgeted):
     real, _ = plans(unbudgeted, "model.ple=false,true")
-    sets = [[copy.facts.parameters for copy in copies] for copies in copy_sets(fair_copies(real))]
+    sets = [[copy.parameters for copy in copies] for copies in proxy_sets(fair_proxies(real))]
     assert {len(sizes) for sizes in sets} == {2, 3}
     assert all(min(np.diff(np.log2(sizes))) >= 1 for sizes in sets)
 

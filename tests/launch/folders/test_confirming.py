@@ -55,6 +55,7 @@ def test_each_confirmation_has_the_winners_code_and_text_and_seeds_of_its_own(at
     assert shlex.split(Page(tries).confirm_command)[-1] == CONFIRM
     first = carry_out([CONFIRM], gain=0.2)
     assert Page(first).answer == ['Confirmed: "mine_v1" helps on fresh seeds and unused text.']
+    assert {run.manifest.variant.role for run in first.runs} == {"confirmation"}
     assert first.best_arm.runs[0].code == tries.versions[0].run.code != tries.versions[1].run.code
     assert carry_out([CONFIRM], gain=-1).confirmed  # a repeat finds its runs
 

@@ -40,6 +40,8 @@ def test_one_run_chooses_its_rate_once(small, capsys):
     assert rates[0] < run.config()["optim"]["lr"] < rates[-1]
     assert run.config()["optim"]["lr"] == min(trials, key=lambda trial: trial.result().val_bpb).config()["optim"]["lr"]
     assert all(trial.config()["seed"] != run.config()["seed"] for trial in trials)
+    variants = [trial.manifest().variant for trial in trials]
+    assert sorted((each.role, each.overrides["optim.lr"]) for each in variants) == [("trial", rate) for rate in rates]
     capsys.readouterr()
     main([*small, "optim.lr=auto"])
     assert "bits per byte, 0 s" not in capsys.readouterr().out
@@ -63,7 +65,7 @@ def test_a_dry_run_gives_the_shortest_and_the_longest_time(small, capsys):
 
 
 def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small, monkeypatch):
-    monkeypatch.setattr("lm.launch.running.plans.SEED_LOOKS", (3, 5))
+    monkeypatch.setattr("lm.launch.sweep.SEED_LOOKS", (3, 5))
     # Another dropout rate by a hair changes nothing that three seeds can show, and a margin of 0 keeps it open.
     arguments = (
         "-m",

@@ -10,8 +10,9 @@ import pytest
 from helpers import job_of, losses_of, runs_in, same_weights, train
 
 from lm.config.expand import expand
-from lm.launch.measuring import timing
+from lm.launch.measuring import cost
 from lm.launch.planning.plan import Plan
+from lm.storage.records import Variant
 from lm.storage.sweep_record import Timing, read_sweep_record
 from lm.train import main
 from lm.training.stepping.module import TrainingModule
@@ -50,6 +51,11 @@ def test_minutes_are_timed_once_and_a_ladder_extends_the_baseline(unbudgeted, ca
         shallow.timing,
         2 * steps[shallow.folder],
     )
+    stored = {run.path.name: run.manifest().variant for run in runs_in("runs/default")}
+    assert (stored[shallow.folder], stored[rung.folder]) == (
+        None,
+        Variant("rung", {"train.steps": steps[rung.folder]}, 2),
+    )
     assert len({(run.config()["model"]["n_layers"], run.result().steps) for run in runs_in("runs/second")}) == 2
     assert len(json.loads(Path("runs/default/report.json").read_text())["arms"]) == 2
 
@@ -60,7 +66,7 @@ def test_minutes_are_timed_once_and_a_ladder_extends_the_baseline(unbudgeted, ca
 
 def planned(*words):
     plan = Plan(expand(list(words)), "")
-    timing.time_arms(plan)
+    cost.time_arms(plan)
     return plan
 
 
@@ -77,7 +83,8 @@ def test_a_ladder_is_made_for_each_level_of_by(unbudgeted):
         ),
         "",
     )
-    rungs = [(job.origin.arm["train.steps"], job.config.model.ple, job.steps) for job in plan.jobs if job.origin.rung]
+    derived = [job for job in plan.jobs if job.origin.variant.role == "rung"]
+    rungs = [(job.origin.arm["train.steps"], job.config.model.ple, job.steps) for job in derived]
     assert rungs == [(8, False, 4), (8, False, 16), (16, False, 8), (16, False, 32)]
     assert len({job.folder for job in plan.jobs}) == 8
 
@@ -87,19 +94,19 @@ def test_the_error_of_a_ratio_of_times_covers_it_whatever_the_machine_does(arms)
     rng, covered = np.random.default_rng(0), 0
     for _ in range(400):
         laps = np.arange(1, arms + 1) * np.exp(rng.normal(0, 0.5, (10, 1)) + rng.normal(0, 0.1, (10, arms)))
-        one, two, *_ = timing.summarise(list("abcde"[:arms]), laps)
+        one, two, *_ = cost.summarise(list("abcde"[:arms]), laps)
         covered += abs(np.log(two.seconds / one.seconds / 2)) < 1.96 * np.hypot(one.error, two.error)
     assert 0.92 <= covered / 400 <= 0.98
 
 
 def test_arms_are_compared_only_by_times_that_were_taken_in_turns():
     entries = [(0, Timing(1, 0, "a")), (1, Timing(9, 0, "b"))]
-    group, known = timing.best_group(["a", "b"], entries)
+    group, known = cost.best_group(["a", "b"], entries)
     assert (group, list(known)) == (0, ["a"])
-    [added] = timing.on_scale_of(known, [Timing(3, 0.03, "a"), Timing(6, 0.04, "b")])
+    [added] = cost.on_scale_of(known, [Timing(3, 0.03, "a"), Timing(6, 0.04, "b")])
     assert (added.key, added.seconds, added.error) == ("b", pytest.approx(2), pytest.approx(0.05))
     entries.append((group, added))
-    assert [timing.best_group(keys, entries)[1]["b"].seconds for keys in (["b"], ["a", "b"])] == [9, added.seconds]
+    assert [cost.best_group(keys, entries)[1]["b"].seconds for keys in (["b"], ["a", "b"])] == [9, added.seconds]
 
 
 def test_only_a_whole_run_is_reused_and_never_under_config(small, capsys):

@@ -6,9 +6,8 @@ from reporting.conftest import Lab
 
 import lm
 from lm.config.expand import expand
-from lm.launch.copies.real_sweep import RealSweep
-from lm.launch.copies.scaling import fair_copies
 from lm.launch.planning.plan import Plan
+from lm.launch.proxies import RealSweep
 from lm.launch.running.launchers import read_launcher
 from lm.reporting import analyse
 
@@ -63,14 +62,14 @@ def test_a_budget_that_was_meant_to_differ_stays(plan_of):
 def test_rungs_and_later_seeds_get_it_too(plan_of):
     plan = plan_of(TOKENIZERS, "model.ple=false,true", "ablation.by=tokenizer.type", "ablation.ladder=[2]", "seed=auto")
     plan.add_seeds([job.origin.arm for job in plan.arms], [7])
-    read = [bytes_of(plan, job)[1] / (job.origin.rung or 1) for job in plan.jobs]
+    read = [bytes_of(plan, job)[1] / (job.origin.variant.budget_multiple or 1) for job in plan.jobs]
     assert read == pytest.approx([read[0]] * 24, rel=0.04)
 
 
 def test_scaled_down_copies_get_it_too(plan_of):
     words = TOKENIZERS, "model.d_model=128", "train.batch_size=1", "train.steps=4000"
     real = RealSweep(plan_of(*words).sweep, "", read_launcher([]))
-    plan = real.plan_of(fair_copies(real.plan)[0], [0], real.asked.folder)
+    plan = real.plan_of(real.proxies[0], [0], real.asked.folder)
     one, other = (bytes_of(plan, job) for job in plan.jobs)
     assert other == pytest.approx(one, rel=0.04)
 

@@ -1,25 +1,26 @@
-"""How long each arm's step takes, measured once in turns and kept, and how long a plan would take."""
+"""How long jobs take: a prior from their FLOPs, timed steps, and the one estimate of a plan's cost."""
 
 import functools
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 from scipy import special
 
-from lm.console import duration, say
+from lm.config.composing.auto import prior_tokens_per_second
+from lm.console import say
 from lm.errors import UserError
 from lm.files import make_output_folder, read_json, write_json
-from lm.launch.measuring.rates import FIRST_TRIALS, MOST_TRIALS, searched_arms
+from lm.launch.measuring.rates import FIRST_TRIALS
 from lm.launch.planning.plan import Plan
 from lm.launch.running.processes import call_isolated
 from lm.launch.running.progress import steps_done
 from lm.source import digest
-from lm.storage.sweep_record import SEED_LOOKS, Timing
+from lm.storage.sweep_record import Timing
 from lm.training.job import Job
 
 FORMAT_VERSION = 1
@@ -28,13 +29,73 @@ MOST_ROUNDS = 60
 ROUGH_ROUNDS = 4
 GOOD_ERROR = 0.005
 SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of its run
+SLOWEST_DRY_STEP = 0.5  # in seconds. A dry run times no step that the prior expects to take longer.
+SECONDS_TO_START_JOB = 1
+USUAL_TRIALS = FIRST_TRIALS + 1
 
 # Each entry belongs to a group of arms whose times are on one scale. Entries are only ever added.
 Entry = tuple[int, Timing]
 
 
+@dataclass(frozen=True)
+class Cost:
+    """The parts of a plan's time, in seconds."""
+
+    baseline: Job
+    seeds: int  # that are planned
+    waiting: float  # for the planned jobs that are still to train
+    per_seed: float
+    per_trial: float  # for one trial of each arm that searches
+
+    def seconds(self, seeds: int, trials: int = USUAL_TRIALS) -> float:
+        return self.waiting + (seeds - self.seeds) * self.per_seed + trials * self.per_trial
+
+
+def estimate_cost(plan: Plan, waiting: list[Job], at_once: int = 1) -> Cost:
+    speeds = _rough_speeds(plan, at_once)
+
+    def seconds(job: Job) -> float:
+        step, validation = speeds[job.timing_key]
+        training = 60 * job.config.train.minutes if job.config.train.minutes else job.steps * step
+        return (training + math.ceil(job.steps / job.eval_every) * validation + SECONDS_TO_START_JOB) / at_once
+
+    left = [seconds(job) * (1 - steps_done(job) / job.steps) for job in waiting]
+    last_alone = max(left, default=0) * (at_once - 1) / 2
+    seeds = len({job.config.seed for job in plan.jobs})
+    per_trial = sum(seconds(job) for job in plan.arms if "optim.lr" in job.origin.automatic)
+    return Cost(plan.jobs[0], seeds, sum(left) + last_alone, sum(map(seconds, plan.jobs)) / seeds, per_trial)
+
+
+def prior_seconds(job: Job, tokens: float, flops_per_token: int) -> float:
+    """Guess how long the job's hardware takes to train on that many tokens, with nothing timed."""
+    device = "gpu" if job.hardware.device == "cuda" else job.hardware.device
+    return tokens / prior_tokens_per_second(job.config.hardware, device, flops_per_token)
+
+
+def _rough_speeds(plan: Plan, at_once: int = 1) -> dict[str, np.ndarray]:
+    """Return the seconds of a step and of a validation, by timing key.
+
+    A dry run answers at once: it times the first job at most, and corrects the others' priors by that one's error.
+    """
+    jobs = {job.timing_key: job for job in plan.jobs}
+    sharing = at_once if all(job.hardware.device == "cpu" for job in plan.jobs) else 1
+
+    def timed(jobs: list[Job]) -> np.ndarray:
+        return np.array(call_isolated(functools.partial(_one_lap_each, jobs, sharing), variables=[{}] * sharing))
+
+    def prior(job: Job) -> np.ndarray:
+        validated = len(plan.planner.corpus(job.config).val) / 3  # scoring is a third of the work of training
+        return np.array([prior_seconds(job, n, job.flops_per_token) for n in (job.config.tokens_per_step, validated)])
+
+    if not plan.sweep.run.dry:
+        return dict(zip(jobs, timed(list(jobs.values())), strict=True))
+    first = plan.jobs[0]
+    correction = timed([first])[0] / prior(first) if prior(first)[0] <= SLOWEST_DRY_STEP else sharing
+    return {key: correction * prior(job) for key, job in jobs.items()}
+
+
 def time_arms(plan: Plan, here: bool = False) -> None:
-    """Where the budget is in minutes, or there is a ladder. A dry run stores nothing. `here` allows this process."""
+    """Time the steps where the budget is in minutes, or there is a ladder. `here` allows this process to do it."""
     arms = plan.arms
     run = plan.sweep.run
     minutes = any(job.config.train.minutes for job in arms)
@@ -50,19 +111,30 @@ def time_arms(plan: Plan, here: bool = False) -> None:
         )
         return
     jobs = list({job.timing_key: job for job in arms}.values())
-    is_rough = not plan.is_sweep and plan.specs[0].recipe  # it is compared with nothing, so a rough time will do
-    rounds = (ROUGH_ROUNDS, ROUGH_ROUNDS) if is_rough else (FEWEST_ROUNDS, MOST_ROUNDS)
-    measure = functools.partial(_measure, jobs, *rounds)
-    laps = measure if here else functools.partial(call_isolated, measure)
+    keys = [job.timing_key for job in jobs]
     file = Path(run.root, ".timings", "timings.json")
-    if run.dry:
-        plan.planner.timings = _timings(jobs, _read(file), laps)
-    else:
+
+    def measured() -> list[list[float]]:
+        timed = f"{len(jobs)} arms in turns" if len(jobs) > 1 else "1 arm"
+        say(f"Timing the steps of {timed}. Leave the machine otherwise idle.")
+        is_rough = not plan.is_sweep and plan.specs[0].recipe  # it is compared with nothing, so a rough time will do
+        rounds = (ROUGH_ROUNDS, ROUGH_ROUNDS) if is_rough else (FEWEST_ROUNDS, MOST_ROUNDS)
+        measure = functools.partial(_laps_in_turns, jobs, *rounds)
+        return measure() if here else call_isolated(measure)
+
+    def estimated() -> list[list[float]]:
+        plan.remarks.note("A dry run only estimates the steps that train.minutes will come to.")
+        speeds = _rough_speeds(plan)
+        return [[speeds[key][0] for key in keys]] * FEWEST_ROUNDS
+
+    if not run.dry:
         make_output_folder(file.parent)
         with FileLock(file.with_suffix(".lock")):  # two commands that timed at once would also slow each other
-            plan.planner.timings = _timings(jobs, entries := _read(file), laps)
+            plan.planner.timings = _timings(keys, entries := _read(file), measured)
             stored = [{"group": group, "seconds": t.seconds, "error": t.error, "key": t.key} for group, t in entries]
             write_json(file, {"timings": stored}, FORMAT_VERSION)
+    elif minutes:
+        plan.planner.timings = _timings(keys, _read(file), estimated)
     plan.update()
 
 
@@ -76,13 +148,10 @@ def _read(file: Path) -> list[Entry]:
         raise UserError(f"{file} is damaged ({error}). Restore it, or delete it to time the steps again.") from error
 
 
-def _timings(jobs: list[Job], entries: list[Entry], laps: Callable[[], list[list[float]]]) -> dict[str, Timing]:
+def _timings(keys: list[str], entries: list[Entry], laps: Callable[[], list[list[float]]]) -> dict[str, Timing]:
     """Adds to `entries` whatever it has to measure."""
-    keys = [job.timing_key for job in jobs]
     group, known = best_group(keys, entries)
     if len(known) < len(keys):
-        arms = f"{len(jobs)} arms in turns" if len(jobs) > 1 else "1 arm"
-        say(f"Timing the steps of {arms}. Leave the machine otherwise idle.")
         fresh = on_scale_of(known, summarise(keys, laps()))
         entries += [(group, timing) for timing in fresh]
         known |= {timing.key: timing for timing in fresh}
@@ -125,7 +194,8 @@ def on_scale_of(known: dict[str, Timing], measured: Sequence[Timing]) -> list[Ti
     return [replace(t, seconds=float(factor * t.seconds), error=(t.error**2 + variance) ** 0.5) for t in new]
 
 
-def _measure(jobs: list[Job], fewest: int = FEWEST_ROUNDS, most: int = MOST_ROUNDS) -> list[list[float]]:
+def _laps_in_turns(jobs: list[Job], fewest: int, most: int) -> list[list[float]]:
+    """Return each job's seconds for a step, by round. A change in the machine's speed falls on all alike."""
     from lm.training.stepping.stopwatch import rounds_of_laps, stopwatches
 
     watches = stopwatches(jobs)
@@ -145,38 +215,8 @@ def _measure(jobs: list[Job], fewest: int = FEWEST_ROUNDS, most: int = MOST_ROUN
     return laps
 
 
-def estimate(plan: Plan, waiting: list[Job]) -> str:
-    """Such as "about 3.0 min", or a range where lm will decide how many runs it takes."""
-    searched = [job for _, job in searched_arms(plan)]
-    auto_seeds = plan.sweep.question.auto_seeds
-    seconds = run_timer(plan.jobs if searched or auto_seeds else waiting)
-    trial = sum(map(seconds, searched))
-    shortest = sum(seconds(job) * (1 - steps_done(job) / job.steps) for job in waiting) + FIRST_TRIALS * trial
-    if not searched and not auto_seeds:
-        return f"about {duration(shortest)}"
-    longest = shortest + (MOST_TRIALS - FIRST_TRIALS) * trial
-    if auto_seeds:
-        longest += sum(map(seconds, plan.jobs)) * (SEED_LOOKS[-1] / SEED_LOOKS[0] - 1)
-    return f"about {duration(shortest)} at the shortest and {duration(longest)} at the longest"
-
-
-def run_timer(jobs: list[Job], at_once: int = 1) -> Callable[[Job], float]:
-    """Times them roughly. The function gives the seconds of a whole run that is like one of them."""
-    arms = {job.timing_key: job for job in jobs}
-    sharing = at_once if all(job.hardware.device == "cpu" for job in jobs) else 1
-    measure = functools.partial(_steps_and_validations, list(arms.values()), sharing)
-    speeds = dict(zip(arms, call_isolated(measure, variables=[{}] * sharing) if arms else [], strict=True))
-
-    def seconds(job: Job) -> float:
-        step, validation = speeds[job.timing_key]
-        training = 60 * job.config.train.minutes if job.config.train.minutes else job.steps * step
-        return training + math.ceil(job.steps / job.eval_every) * validation
-
-    return seconds
-
-
-def _steps_and_validations(jobs: list[Job], sharing: int) -> list[tuple[float, float]]:
-    """Each one's seconds for a step and for a validation."""
+def _one_lap_each(jobs: list[Job], sharing: int) -> list[tuple[float, float]]:
+    """Return each job's seconds for a step and for a validation. Only one model is in memory at a time."""
     import torch
 
     from lm.training.stepping.stopwatch import Stopwatch

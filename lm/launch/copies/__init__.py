@@ -1,1 +1,0 @@
-"""ablation.minutes: answering from scaled-down copies of a sweep that would take too long."""
