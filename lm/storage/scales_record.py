@@ -1,4 +1,4 @@
-"""scales.json: the real sweep that a folder's scaled-down copies stand for, and which of them lm chose."""
+"""scales.json: the real sweep that a folder's proxy sweeps stand for, and which of them lm chose."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ FILE_NAME = "scales.json"
 
 @dataclass(frozen=True)
 class Size:
-    """Of a sweep's baseline, but for the FLOPs."""
+    """The size of a sweep's baseline, and the FLOPs of the whole sweep."""
 
     parameters: int
     text_tokens: int  # that it trains on, each counted once
@@ -25,6 +25,8 @@ class Size:
 
 @dataclass(frozen=True)
 class PlannedCopy:
+    """One proxy sweep, which the manual and this file's fields call a copy."""
+
     folder: str  # of an ordinary sweep, inside the record's own
     scale: float
     size: Size
@@ -36,7 +38,7 @@ class NextStep:
     """What a surer answer would take."""
 
     minutes: int
-    parameters: int  # of the largest copy then
+    parameters: int  # of the largest proxy then
 
 
 @dataclass(frozen=True)
@@ -59,5 +61,5 @@ def holds_copies(folder: Path) -> bool:
 
 
 def read_scales_record(folder: Path) -> ScalesRecord:
-    cure = "Delete it and repeat the sweep's command, which reuses the finished runs."
-    return read_record(folder / FILE_NAME, FORMAT_VERSION, ScalesRecord, cure)
+    hint = "Delete it and repeat the sweep's command, which reuses the finished runs."
+    return read_record(folder / FILE_NAME, FORMAT_VERSION, ScalesRecord, hint)

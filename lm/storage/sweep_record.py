@@ -12,8 +12,7 @@ from lm.storage.records import read_record
 
 FORMAT_VERSION = 2
 
-
-SEED_LOOKS = 3, 5, 10, 20  # how many seeds seed=auto has run each time that it looks at the scores
+SEED_LOOKS = 3, 5, 10, 20  # how many seeds seed=auto has run at each interim analysis
 CONFIRMING_SEEDS = 5
 
 
@@ -88,12 +87,12 @@ class SweepRecord:
 
 
 def read_sweep_record(folder: Path) -> SweepRecord | None:
-    """Without the credentials that an earlier lm stored in it."""
+    """Read the folder's record, if it has one, without the credentials that an earlier lm stored in it."""
     path = folder / "sweep.json"
     if not path.is_file():
         return None
-    cure = "Repeat the sweep's command, which writes it again, or delete it."
-    record = read_record(path, FORMAT_VERSION, SweepRecord, cure)
+    hint = "Repeat the sweep's command, which writes it again, or delete it."
+    record = read_record(path, FORMAT_VERSION, SweepRecord, hint)
     # An earlier lm timed all of a sweep's arms together.
     scale = digest([job.timing.seconds for job in record.jobs if job.timing])
     jobs = [

@@ -29,7 +29,7 @@ LOCK = ".sweep.lock"  # held while a sweep runs
 
 
 def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
-    """What the new command does not say stays as it was."""
+    """Merge the plan into the folder's record. What the new command does not say stays as it was."""
     record = replace(plan.record, extended=_extended(earlier, plan))
     kept = _kept_jobs(earlier, plan)
     if not kept or (record.question.auto_seeds and not any(job.edited for job in kept)):
@@ -56,7 +56,7 @@ def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
 
 
 def _kept_jobs(earlier: SweepRecord, plan: Plan) -> list[PlannedJob]:
-    """Those that have ended, and either are not planned again or ran another version of the code."""
+    """Return the jobs that have ended, and either are not planned again or ran another version of the code."""
     planned = {_place(job) for job in plan.planned}
     levels = {job.folder: job.levels for job in plan.planned if job.folder}
     arms = {job.levels for job in plan.planned}
@@ -148,7 +148,7 @@ def _find_home(plan: Plan) -> Home:
 
 
 def _record_in(folder: Path) -> SweepRecord | None:
-    """None where the folder is free: no sweep has begun a run in it, and none is about to."""
+    """Return None where the folder is free: no sweep has begun a run in it, and none is about to."""
     with suppress(Damaged):  # the sweep writes it again
         record = read_sweep_record(folder)
         if record and (_is_in_use(folder) or any(job.folder and (folder / job.folder).exists() for job in record.jobs)):

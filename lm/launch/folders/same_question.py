@@ -11,10 +11,10 @@ from lm.config.sweep import RunSpec
 from lm.keys import AUTO, as_typed, hashable, is_option_of, owner
 from lm.launch.folders.confirmation import is_planned
 from lm.launch.planning.plan import Plan
-from lm.reporting.collecting.stored_runs import DAMAGE, read_runs
+from lm.reporting.collecting.stored_runs import read_runs
 from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.storage.arm_id import ARM, ArmId
-from lm.storage.folder import GROUPS, RunFolder
+from lm.storage.folder import DAMAGE, GROUPS, RunFolder
 from lm.storage.identity import arm_settings
 from lm.storage.sweep_record import SEED_LOOKS, Question, SweepRecord
 from lm.training.job import Job
@@ -23,7 +23,7 @@ TEXT = "text"  # stands for the data.* and tokenizer.* keys, which count through
 
 
 def other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
-    """What sets the plan's question apart from the folder's, in a word or two. Nothing if it is the same."""
+    """Name what sets the plan's question apart from the folder's. The name is empty if nothing does."""
     sweep = plan.sweep
     if sweep.question.confirmation or record.question.confirmation:  # nothing can be added to one
         is_same = sweep.question.confirmation == record.question.confirmation
@@ -69,7 +69,7 @@ class _StoredArm:
 
 
 def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, _StoredArm]:
-    """From one run of each arm that has begun, in its latest version."""
+    """Describe each arm that has begun, from one run of its latest version."""
     searched = {search.levels for search in record.rates}
     arms = {}
     for job in sorted(record.jobs, key=lambda job: job.edited):
@@ -86,7 +86,7 @@ def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, _StoredArm]:
 
 
 def _compared(settings: Settings, text: str, device: str, precision: str, auto_rate: bool) -> Settings:
-    """What the settings came to."""
+    """Return the settings that tell arms apart, with what the text and the hardware came to."""
     by_content = "data.", "tokenizer.", "seed"
     compared = {key: hashable(value) for key, value in arm_settings(settings).items() if not key.startswith(by_content)}
     compared |= {"hardware.device": device, "hardware.precision": precision, TEXT: text}
@@ -94,7 +94,7 @@ def _compared(settings: Settings, text: str, device: str, precision: str, auto_r
 
 
 def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
-    """The job's side of them."""
+    """Return the job's value of each key in which it differs from the stored arm."""
     hardware = job.hardware.device, job.hardware.precision
     settings = _compared(job.settings, job.data_fingerprint, *hardware, spec.auto_rate)
     # An edit of the code can change its options' defaults.
@@ -110,7 +110,7 @@ def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
 
 
 def _shared_differences(stored: list[_StoredArm], record: SweepRecord, spec: RunSpec, job: Job) -> Settings:
-    """Those of a new arm that cannot be put down to its being another arm."""
+    """Return the differences of a new arm that cannot be put down to its being another arm."""
     first = stored[0].settings
     own = {*record.axes, *spec.varied, *(key for key in job.origin.automatic if key != "optim.lr")}
     varying = {key for arm in stored for key in arm.settings | first if arm.settings.get(key) != first.get(key)}
@@ -141,7 +141,7 @@ def _names(command: str, spec: RunSpec, axis: str) -> bool:
 
 
 def arm_on(spec: RunSpec, axes: Mapping[str, list[Any]]) -> ArmId:
-    """Also on those of the folder's axes where the command gives only one level."""
+    """Return the spec's levels on the folder's axes, also where the command gives only one level."""
     known = settings_of(spec.config) | spec.choices | spec.arm
     # What is no setting is an idea that is off, or one of its options, which then sits at its first level.
     return ArmId({axis: known.get(axis, False if axis.count(".") == 1 else levels[0]) for axis, levels in axes.items()})

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock
 from scipy import special
 
@@ -149,7 +150,7 @@ def _read(file: Path) -> list[Entry]:
 
 
 def _timings(keys: list[str], entries: list[Entry], laps: Callable[[], list[list[float]]]) -> dict[str, Timing]:
-    """Adds to `entries` whatever it has to measure."""
+    """Return the timing of each key, and add to `entries` whatever had to be measured."""
     group, known = best_group(keys, entries)
     if len(known) < len(keys):
         fresh = on_scale_of(known, summarise(keys, laps()))
@@ -161,7 +162,7 @@ def _timings(keys: list[str], entries: list[Entry], laps: Callable[[], list[list
 
 
 def best_group(keys: Sequence[str], entries: Sequence[Entry]) -> tuple[int, dict[str, Timing]]:
-    """The group that first held all these arms, so that a command always gets the same times; else the fullest."""
+    """Return the group that first held all these arms, so that a repeat gets the same times, or else the fullest."""
     groups: dict[int, dict[str, Timing]] = {}
     for group, timing in entries:
         if timing.key in keys:
@@ -173,7 +174,7 @@ def best_group(keys: Sequence[str], entries: Sequence[Entry]) -> tuple[int, dict
 
 
 def summarise(keys: Sequence[str], laps: Sequence[Sequence[float]]) -> list[Timing]:
-    """From seconds by round and arm. What a round's arms have in common is the machine's, and no error of a ratio."""
+    """Average the seconds by round and arm. Each round is a block: what its arms share is no error of a ratio."""
     logs = np.log(laps)
     arms = len(keys)
     own = (logs - logs.mean(1, keepdims=True)) * (arms / (arms - 1)) ** 0.5 if arms > 1 else logs
@@ -186,7 +187,7 @@ def summarise(keys: Sequence[str], laps: Sequence[Sequence[float]]) -> list[Timi
 
 
 def on_scale_of(known: dict[str, Timing], measured: Sequence[Timing]) -> list[Timing]:
-    """The new arms' times as they would have been when the known ones were timed."""
+    """Return the new arms' times as they would have been when the known ones were timed."""
     again = [timing for timing in measured if timing.key in known]
     factor = np.exp(np.mean([np.log(known[t.key].seconds / t.seconds) for t in again])) if again else 1
     variance = sum(t.error**2 + known[t.key].error ** 2 for t in again) / max(1, len(again)) ** 2
@@ -196,29 +197,30 @@ def on_scale_of(known: dict[str, Timing], measured: Sequence[Timing]) -> list[Ti
 
 def _laps_in_turns(jobs: list[Job], fewest: int, most: int) -> list[list[float]]:
     """Return each job's seconds for a step, by round. A change in the machine's speed falls on all alike."""
-    from lm.training.stepping.stopwatch import rounds_of_laps, stopwatches
+    from lm.training.stepping.stopwatch import Stopwatch
 
-    watches = stopwatches(jobs)
+    threads = torch.get_num_threads()
+    watches = [Stopwatch(job, threads) for job in jobs]
     keys = [job.timing_key for job in jobs]
-    laps = []
+    laps: list[list[float]] = []
     budgets = [
         60 * (job.config.train.minutes or 0) or job.steps * watch.lap()
         for job, watch in zip(jobs, watches, strict=True)
     ]
     deadline = time.monotonic() + sum(min(SECONDS_PER_ARM, budget / 3) for budget in budgets)
-    for lap in rounds_of_laps(watches):
-        laps.append(lap)
-        if len(laps) >= fewest and len(laps) % 2 == 0:
-            exact = max(timing.error for timing in summarise(keys, laps)) < GOOD_ERROR
-            if exact or len(laps) >= most or time.monotonic() > deadline:
+    while len(laps) < most:
+        # Going forwards and then backwards cancels a steady drift.
+        laps.append([watch.lap() for watch in watches])
+        laps.append([watch.lap() for watch in reversed(watches)][::-1])
+        if len(laps) >= fewest:
+            is_exact = max(timing.error for timing in summarise(keys, laps)) < GOOD_ERROR
+            if is_exact or time.monotonic() > deadline:
                 break
     return laps
 
 
 def _one_lap_each(jobs: list[Job], sharing: int) -> list[tuple[float, float]]:
     """Return each job's seconds for a step and for a validation. Only one model is in memory at a time."""
-    import torch
-
     from lm.training.stepping.stopwatch import Stopwatch
 
     threads = max(1, torch.get_num_threads() // sharing)

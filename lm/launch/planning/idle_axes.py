@@ -20,7 +20,8 @@ def require_effect(sweep: Sweep, arms: Sequence[Job]) -> None:
     by_arm = {job.origin.arm: job for job in arms}
     for axis, (baseline, *others) in sweep.axes.items():
         for level in others:
-            if axis == ARM and _written(sweep, level) == _written(sweep, baseline) is not None:
+            written = _written(sweep, level) if axis == ARM else None
+            if written is not None and written == _written(sweep, baseline):
                 continue  # the same arm twice, as a check of lm itself
             changed = [arm for arm in by_arm if arm == arm.at({axis: level})]
             partners = {arm: arm.at({axis: baseline}) for arm in changed}
@@ -30,7 +31,7 @@ def require_effect(sweep: Sweep, arms: Sequence[Job]) -> None:
 
 
 def _written(sweep: Sweep, arm: str) -> dict[str, Any] | None:
-    """What a named arm sets. None if the command line has replaced any of it."""
+    """Return what a named arm sets, or None if the command line has replaced any of it."""
     spec = next(spec for spec in sweep.specs if spec.arm[ARM] == arm)
     own = {key: value for key, value in spec.varied.items() if key not in (*spec.arm, "seed")}
     is_replaced = any(spec.sources[key].rank != Rank.ARM for key in own.keys() & spec.sources.keys())
@@ -49,7 +50,7 @@ def _unused(job: Job) -> dict[str, str]:
 
 
 def _what_it_does(job: Job) -> dict[str, Any]:
-    """Its settings, with those that count only through what they come to replaced by that."""
+    """Return its settings, with those that count only through what they come to replaced by that."""
     config = job.config
     model = replace(config.model.explicit(), n_kv_heads=config.model.kv_heads, head_dim=config.model.head_size)
     settings = settings_of(replace(config, model=model))

@@ -14,11 +14,11 @@ from lm.plugins.loading import files_read
 from lm.schema import OPTIMIZERS, Config, settings_of
 from lm.training.job import OwnCode
 
-TRIAL_TOKENS = 8
+PROBE_TOKENS = 8
 
 
 def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
-    """With the ideas on seed 0, so that a budget in FLOPs comes to the same steps for every seed."""
+    """The ideas are put on seed 0, so that a budget in FLOPs comes to the same steps for every seed."""
     ideas = Ideas({name: Choice(catalog.idea(name), options) for name, options in config.ideas.items()}, seed=0)
     definition = catalog.own("optimizer", config.optim.name)
     if not definition and config.optim.name not in OPTIMIZERS:
@@ -33,7 +33,7 @@ def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
 
 
 def _targets(key: str, value: object) -> Iterator[tuple[str, str]]:
-    """At any depth. An item of a list is named by its place."""
+    """Yield every `_target_`, at any depth. An item of a list is named by its place."""
     if key.endswith("._target_"):
         yield key, str(value)
     elif isinstance(value, dict | list | tuple):
@@ -42,14 +42,14 @@ def _targets(key: str, value: object) -> Iterator[tuple[str, str]]:
 
 
 def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, str]:
-    """Those that the user's code reads when it is tried."""
+    """Return the digest of each file that the user's code reads when it is tried."""
     codes = [definition.code for definition in own.acting(settings_of(config)).values() if not definition.built_in]
     if not codes:
         return {}
 
-    def trial() -> None:
+    def run_once() -> None:
         model = own.ideas.applied_to(fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=0))
-        probe = Probe(model, min(config.model.context, TRIAL_TOKENS))
+        probe = Probe(model, min(config.model.context, PROBE_TOKENS))
         probe.read_text()
         probe.batch(0)
         for training in False, True:
@@ -61,4 +61,4 @@ def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, s
 
     options = [value for options in (*config.ideas.values(), config.optim.options) for value in options.values()]
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        return files_read(codes, options, trial)
+        return files_read(codes, options, run_once)

@@ -88,7 +88,7 @@ class Plan:
 
     @property
     def fits(self) -> list[str]:
-        """What lm has fitted to the arms' text and length, or taken from their starting model, in words."""
+        """What lm has fitted to the arms' text and length, or taken from their starting model, as sentences."""
         fits = []
         for job in self.arms:
             spec = self.spec_of(job)

@@ -13,7 +13,7 @@ from lm.training.job import Job
 
 
 def with_same_text(sweep: Sweep, arms: Sequence[Job], planner: Planner) -> Sweep:
-    """For arms with different tokenizers, and for any arms where no budget is given. Each reads as its baseline."""
+    """Make each arm read as much as its baseline, where their tokenizers differ or no budget is given."""
     specs = {spec.arm: spec for spec in sweep.specs}
     jobs = {job.origin.arm: job for job in arms}
     corpora = {arm: planner.corpus(job.config) for arm, job in jobs.items()}
@@ -53,14 +53,14 @@ def _is_at_equal_cost(spec: RunSpec) -> bool:
 
 
 def _budget(spec: RunSpec) -> list[object]:
-    """Empty where lm's default number of steps or tokens holds."""
+    """Return the budget, or nothing where lm's default number of steps or tokens holds."""
     if _is_at_equal_cost(spec) or any(map(spec.gives, BUDGET_KEYS)):
         return [getattr(spec.config.train, key.removeprefix("train.")) for key in BUDGET_KEYS]
     return []
 
 
 def _asked(spec: RunSpec) -> str:
-    """The text and the budget. A cut counts only where the user varies it, since a scaled-down copy has lm's own."""
+    """Describe its text and budget. A cut counts only where the user varies it, since a proxy run has lm's own."""
     data = replace(spec.config.data, max_tokens=None, thin_to=None)
     return repr([data, spec.varied.get("data.max_tokens"), spec.varied.get("data.thin_to"), _budget(spec)])
 

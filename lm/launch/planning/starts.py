@@ -29,7 +29,7 @@ TEXT_FILES = "data.path", "data.val_path", "tokenizer.path"
 
 
 def starting_weights(job: Job, is_untimed: bool, remarks: Remarks) -> Path | None:
-    """The file that a new run starts from, once it has been checked."""
+    """Return the file that a new run starts from, once it has been checked."""
     if job.config.run.extend:
         run = RunFolder(Path(job.config.run.extend))
         _check_extension(run, job, is_untimed)
@@ -65,7 +65,7 @@ def check_resume(run: RunFolder, job: Job, may_change: Sequence[str] = ()) -> No
 
 
 def _run_behind(spec: RunSpec, key: str) -> RunFolder | None:
-    """The run whose own config gives that key, as under --config."""
+    """Return the run whose own config gives that key, as under --config."""
     source = spec.sources.get(key)
     if not (source and source.stored and source.file and source.file.name == "config.yaml"):
         return None
@@ -124,7 +124,7 @@ def _require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:
     for key in changed:
         if not key.startswith(FILE) and not _is_built_in(run, job, key):
             name = key.removesuffix("._target_")
-            raise UserError(f"The code of {name} is not what {run.path} was started with. {_cure(run, job, key)}")
+            raise UserError(f"The code of {name} is not what {run.path} was started with. {_hint(run, job, key)}")
     for key in changed:
         if key.startswith(FILE) and key in before:  # lm 0.2 noted no files
             raise UserError(
@@ -155,7 +155,7 @@ def _value(settings: Settings, key: str) -> str:
 
 
 def _is_built_in(run: RunFolder, job: Job, key: str) -> bool:
-    """Both then and now. Such an idea may change, like all of lm."""
+    """Whether the idea was built in, and still is. Such an idea may change, like all of lm."""
     definition = job.own_code.definitions.get(key)
     if not (definition and definition.built_in):
         return False
@@ -163,8 +163,8 @@ def _is_built_in(run: RunFolder, job: Job, key: str) -> bool:
     return not last.exists() or bool(find_model(last).ideas.get(definition.name, {}).get("built_in"))
 
 
-def _cure(run: RunFolder, job: Job, key: str) -> str:
+def _hint(run: RunFolder, job: Job, key: str) -> str:
     definition = job.own_code.definitions.get(key)
-    if definition and (copy := find_copy(run, definition.code.main.relative_path.as_posix())):
-        return f"Go on with the run's own copy: plugins={shlex.quote(str(copy))}"
+    if definition and (snapshot := find_copy(run, definition.code.main.relative_path.as_posix())):
+        return f"Go on with the run's own copy: plugins={shlex.quote(str(snapshot))}"
     return "Use the plug-ins that it had."

@@ -16,7 +16,7 @@ POLL_SECONDS = {"submitit_slurm": 20, "submitit_local": 0.5}  # Slurm's controll
 
 
 def wait_for_submitted(folder: Path, launcher: str) -> None:
-    """Until none of the jobs that were submitted for this sweep's folder is queued or running."""
+    """Wait until none of the jobs that were submitted for this sweep's folder is queued or running."""
     if launcher not in POLL_SECONDS:
         return
     files = folder.glob(f"{SCRATCH_PREFIX}*/.submitit/*/*_submitted.pkl")
@@ -44,6 +44,6 @@ def _running(ids: set[str], folder: Path) -> set[str]:
     found = set()
     for id in filter(str.isdigit, ids):
         with suppress(psutil.Error):
-            if any(str(folder.absolute()) in word for word in psutil.Process(int(id)).cmdline()):
+            if any(str(folder.absolute()) in argument for argument in psutil.Process(int(id)).cmdline()):
                 found.add(id)
     return found

@@ -49,7 +49,7 @@ class Launcher:
 
 
 def _room_for(jobs: list[Job]) -> int:
-    """A job to each core or GPU, as far as the memory goes."""
+    """Allow a job to each core or GPU, as far as the memory goes."""
     places = {"cpu": torch.get_num_threads(), "cuda": torch.cuda.device_count(), "mps": 1}
 
     def room(job: Job) -> int:
@@ -137,7 +137,7 @@ def run_isolated(
     stop_signal: Callable[[], int] = lambda: 0,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> None:
-    """In a process of its own for each device, with the output in the job's log."""
+    """Train the job in a process of its own for each device, with the output in its log."""
     variables = [{**(environment or {}), **own} for own in rank_variables(job.config.hardware.devices)]
     call = functools.partial(_train, job, cores)
     with recording_failure(job):
@@ -152,7 +152,7 @@ def _train(job: Job, cores: int | None) -> None:
 
 @contextmanager
 def _recording_failure(job: Job) -> Iterator[None]:
-    """In a warning, where its folder could not take it. The other jobs go on."""
+    """Warn of a failure that the job's folder could not record. The other jobs go on."""
     try:
         yield
     except UserError as error:

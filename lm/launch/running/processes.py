@@ -44,7 +44,7 @@ _idle: list[_Worker] = []  # kept between calls, so that only a notebook's first
 
 
 def start_worker() -> None:
-    """It imports beside the caller's own work."""
+    """Start a worker now, so that it imports beside the caller's own work."""
     _idle.append(_take_worker())
 
 
@@ -69,7 +69,7 @@ def call_isolated(
     stop_signal: Callable[[], int] = lambda: 0,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Value:
-    """In one process for each set of `variables`. Signals reach them, as does one that `stop_signal` returns.
+    """Call it in one process for each set of `variables`. Signals reach them, as does one that `stop_signal` returns.
 
     Any failure is one UserError.
     """

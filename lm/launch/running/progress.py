@@ -37,7 +37,7 @@ def bits_per_byte(score: float, masked: bool) -> str:
 
 
 def pace(row: Mapping[str, float]) -> str:
-    """Of a row of metrics.jsonl. Step 0 has none, and a step whose targets are all masked has no loss."""
+    """Describe a row of metrics.jsonl. Step 0 has none, and a step whose targets are all masked has no loss."""
     forms = {metrics.TRAIN_LOSS: "loss {:.3f}", metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s"}
     return "  ".join(form.format(row[name]) for name, form in forms.items() if name in row)
 
@@ -68,15 +68,15 @@ def watching(jobs: list[Job]) -> Iterator[None]:
 
 def _watch(jobs: list[Job], over: threading.Event) -> None:
     going = list(jobs)
-    last_look = False
+    is_over = False
     total = sum(job.flops for job in jobs)
 
     def work_left() -> float:
         return sum((1 - steps_done(job) / job.steps) * job.flops for job in going)
 
     with progress("Trials" if jobs[0].trial else "Sweep", total, start=total - work_left()) as update:
-        while not last_look:
-            last_look = over.wait(WATCH_SECONDS)
+        while not is_over:
+            is_over = over.wait(WATCH_SECONDS)
             with suppress(UserError, OSError):
                 for job in [job for job in going if job.folder.status() != "unfinished"]:
                     going.remove(job)

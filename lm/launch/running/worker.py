@@ -1,4 +1,4 @@
-"""A process that imports the libraries once, and then runs each task in fresh copies of itself.
+"""A process that imports the libraries once, and then runs each task in a fresh child process.
 
 So a job starts quickly and inherits nothing: no W&B run, no compiled code, no plug-in. Unlike multiprocessing's own
 fork server it never imports the caller's script, which therefore needs no `__main__` guard.
@@ -33,8 +33,8 @@ SILENT_EXIT = "The training process ended with no result. Look for exit() or os.
 
 @dataclass(frozen=True)
 class Task:
-    call: bytes  # pickled, so that only the copy reads it
-    environments: list[dict[str, str]]  # one for each copy
+    call: bytes  # pickled, so that only the child reads it
+    environments: list[dict[str, str]]  # one for each child
     folder: str
     import_path: list[str]
     log: Path | None
@@ -52,7 +52,7 @@ def serve(descriptor: int) -> None:
     owner = Connection(descriptor)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    gc.disable()  # the libraries make a million objects that all stay, and every copy would walk through them again
+    gc.disable()  # the libraries make a million objects that all stay, and every child would walk through them again
     if FORKS:
         defer_torchmetrics()
         for name in PRELOADED:
@@ -73,7 +73,7 @@ def _supervise(task: Task, owner: Connection) -> Outcome:
     with reader, writer:
         children: list[BaseProcess] = []
         for environment in task.environments:
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a signal then waits until the copy is ready
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a signal then waits until the child is ready
             arguments = task, environment, writer, owner if FORKS else None
             children.append(context.Process(target=_child, args=arguments))  # type: ignore[attr-defined]
             children[-1].start()
@@ -134,7 +134,7 @@ def _child(task: Task, environment: dict[str, str], outcome: Connection, owner: 
 
 
 def outcome_of(error: Exception | Stopped) -> Outcome:
-    """With an error that can be sent to another process. One that the user cannot cure leaves its traceback."""
+    """Make the error fit to be sent to another process. One that the user cannot mend leaves its traceback."""
     if isinstance(error, UserError | Stopped):
         return Outcome(error=error)
     if not isinstance(error, OSError):

@@ -131,19 +131,19 @@ class Arm:
 
     @property
     def timed_speed(self) -> float | None:
-        """In tokens per second."""
+        """The speed in tokens per second, from steps timed in turns."""
         tokens = self.mean("tokens")
         return tokens / self.seconds if self.timing and tokens and self.seconds else None
 
     def mean(self, measure: str) -> float | None:
-        """Over the runs that finished."""
+        """Return the mean of a field of the result, over the runs that finished."""
         values = [getattr(run.result, measure) for run in self.runs if run.result]
         finite = [value for value in values if value is not None and math.isfinite(value)]
         return fmean(finite) if finite else None
 
 
 def read_unequal_text(one: StoredRun, other: StoredRun) -> bool:
-    """Through their tokenizers, as at equal steps. At equal FLOPs or minutes, that is a part of the question."""
+    """Whether their tokenizers gave them unequal text. At equal FLOPs or minutes, that is a part of the question."""
     if one.manifest.tokenizer_fingerprint == other.manifest.tokenizer_fingerprint or not (one.result and other.result):
         return False
     budgets = {one.budget[0], other.budget[0]}
@@ -159,38 +159,38 @@ def read_unequal_text(one: StoredRun, other: StoredRun) -> bool:
 
 
 def timed_in_turns(arms: Iterable[Arm]) -> bool:
-    """Only then do their seconds compare. By the clock, the machine's load would pass for an arm's speed."""
+    """Whether their seconds compare. Timed apart, the machine's load would pass for an arm's speed."""
     timings = [arm.timing for arm in arms]
     return all(timings) and len({timing.scale for timing in timings if timing}) == 1
 
 
 def gather_trials(selection: Selection, fates: Iterable[Fate], metric: str) -> dict[ArmId, list[Arm]]:
-    """Each arm at every tuned level that it was tried at, in the order of the levels."""
+    """Return each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
     runs = defaultdict(list)
     for fate in fates:
         if fate.run:
             runs[tuple(factor.levels.index(fate.levels[factor.name]) for factor in factors)].append(fate.run)
-    trials: dict[ArmId, list[Arm]] = {}
+    arms: dict[ArmId, list[Arm]] = {}
     for places in sorted(runs):
         levels = ArmId({factor.name: factor.levels[place] for factor, place in zip(factors, places, strict=True)})
         compared = levels.without(*selection.tuned)
         arm = Arm(compared, levels.without(*compared), sorted(runs[places], key=lambda run: run.seed), metric)
-        trials.setdefault(compared, []).append(arm)
-    return trials
+        arms.setdefault(compared, []).append(arm)
+    return arms
 
 
 def best(arms: Sequence[Arm]) -> Arm:
-    """The lowest score, seed for seed, among those that diverged or crashed least often."""
+    """Return the arm with the lowest score, seed for seed, among those that diverged or crashed least often."""
     if not (scored := [arm for arm in arms if arm.scores]):
         return arms[0]
     least = min(arm.lost / len(arm.scores) for arm in scored)
     rivals = [arm for arm in scored if arm.lost / len(arm.scores) == least]
-    return rivals[0] if len(rivals) == 1 or least == 1 else rivals[int(np.argmin(_means_without_luck(rivals)))]
+    return rivals[0] if len(rivals) == 1 or least == 1 else rivals[int(np.argmin(_means_adjusted_for_seeds(rivals)))]
 
 
-def _means_without_luck(arms: Sequence[Arm]) -> np.ndarray:
-    """A least-squares fit of score = arm + seed, so that no arm gains by having run only on lucky seeds.
+def _means_adjusted_for_seeds(arms: Sequence[Arm]) -> np.ndarray:
+    """Return the least-squares means of score = arm + seed, so that no arm gains by having run only on good seeds.
 
     With the same seeds everywhere these are the plain means, and two arms differ by their paired difference.
     """
@@ -203,5 +203,5 @@ def _means_without_luck(arms: Sequence[Arm]) -> np.ndarray:
     if ran.all():
         return means
     residuals = (scores - ran * means[:, None]).sum(0)
-    luck = np.linalg.lstsq(np.diag(ran.sum(0)) - ran.T @ shares, residuals, rcond=1e-9)[0]
-    return means - shares @ luck
+    seed_effects = np.linalg.lstsq(np.diag(ran.sum(0)) - ran.T @ shares, residuals, rcond=1e-9)[0]
+    return means - shares @ seed_effects

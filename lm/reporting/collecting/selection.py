@@ -1,7 +1,6 @@
 """Deciding which runs count: one per arm and seed, and the rungs of ladders. Every other is listed with the reason."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,26 +9,29 @@ from typing import Any, Literal, get_args
 from lm.errors import UserError
 from lm.keys import AUTO
 from lm.reporting.collecting.factors import Factor, find_factors, with_baseline
-from lm.reporting.collecting.stored_runs import StoredRun, failure_in, on_shared_tokens, read_runs
+from lm.reporting.collecting.inferring import Levels, baselines_of, early_crashes, role_of
+from lm.reporting.collecting.stored_runs import StoredRun, on_shared_tokens, read_runs
 from lm.reporting.collecting.versions import Version, split_versions
-from lm.schema import BUDGET_KEYS
 from lm.storage.arm_id import ArmId
+from lm.storage.folder import RunFolder
 from lm.storage.records import Failure
 from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 Counted = Literal["finished", "diverged", "crashed"]
-LeftOut = Literal["missing", "skipped", "superseded", "other text", "not in sweep", "incomplete", "damaged"]
-Standing = Counted | Literal["ladder"] | LeftOut
+Status = (
+    Counted
+    | Literal["ladder", "missing", "skipped", "superseded", "other text", "not in sweep", "incomplete", "damaged"]
+)
 
 
 @dataclass(frozen=True)
 class Fate:
-    """What became of one run folder or planned job."""
+    """The status of one run folder or planned job: whether it counts, and if not, why."""
 
     name: str | None  # its folder; None where the job was skipped
     levels: ArmId  # empty where they are not known; a rung has its baseline's
     seed: int | None
-    status: Standing
+    status: Status
     detail: str = ""
     run: StoredRun | None = None
     multiple: float = 1  # of the baseline's budget, for a rung
@@ -75,14 +77,14 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     planned_only = record is not None and (planned_only or record.question.auto_seeds or bool(record.question.confirms))
     record = record or SweepRecord(command="", axes={}, tuned=[], jobs=[])
 
-    runs = _as_planned([*runs, *_early_crashes(folder, runs, record)], record)
+    runs = _as_planned([*runs, *early_crashes(folder, runs, record)], record)
     by_name = {run.name: run for run in runs}
     begun = [(job, by_name[job.folder]) for job in record.jobs if job.folder in by_name]
     plan = {run: job.levels for job, run in begun if job.rung is None}
     planned = {run for _, run in begun}
-    others = [run for run in runs if run not in planned and _has_outcome(run, run.manifest.rung) and not planned_only]
-    others = [run for run in others if run.config["data.fresh_part"] is None]
-    in_arms = {*plan, *(run for run in others if run.manifest.rung is None)}
+    loose = [] if planned_only else [run for run in runs if run not in planned and _has_outcome(run, run.manifest.rung)]
+    loose_rungs = [run for run in loose if role_of(run) == "rung"]
+    in_arms = {*plan, *(run for run in loose if role_of(run) not in ("rung", "confirmation"))}
 
     axes = record.axes | {name: record.axes.get(name, []) for job in record.jobs for name in job.levels}
     factors, levels = find_factors([run for run in runs if run in in_arms], plan, axes, [*record.tuned, *tuned])
@@ -98,30 +100,34 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     tuned = [name for name in names if name in record.tuned or name in tuned]
 
     fates = _newest([run for run in runs if run in in_arms and run.ended], levels, tuned)
-    counted = {fate.run: fate for fate in fates if fate.run and fate.counts}
-    # One for each baseline, multiple and seed: the sweep's own, or else the newest.
-    found = *_rungs_by_settings([run for run in others if run not in in_arms], counted), *_rungs_by_plan(begun, counted)
+    counted = {fate.run: fate.levels for fate in fates if fate.run and fate.counts}
+    # There is one rung for each baseline, budget multiple and seed: the sweep's own, or else the newest.
+    found = [_rung(*each) for each in (*baselines_of(loose_rungs, counted), *_planned_rungs(begun, counted))]
     rungs = list({(rung.levels, rung.multiple, rung.seed): rung for rung in found}.values())
 
     fates += _missing([job for job in record.jobs if job.folder not in damaged], by_name, folder)
     listed = in_arms | {fate.run for fate in fates}
     on_ladder = {rung.run: rung for rung in rungs}
-    rivals = {(run.signature(axes), run.seed): fate for run, fate in counted.items()}
+    rivals = {(run.signature(axes), run.seed): run for run in counted}
     for run in (run for run in runs if run not in listed):
-        if run in planned or run in others:
+        if run in planned or run in loose_rungs:
             fates.append(on_ladder.get(run) or _fate(run, ArmId(), "superseded", "a rung that no baseline here needs"))
+        elif not _has_outcome(run, run.manifest.rung):
+            fates.append(_fate(run, ArmId(), "incomplete", _what_happened(run.failure)))
+        elif rival := rivals.get((run.signature(axes), run.seed)):
+            fates.append(_fate(run, counted[rival], "superseded", f"by {rival.name}"))
         else:
-            fates.append(_outsider(run, rivals.get((run.signature(axes), run.seed)), folder, record))
+            fates.append(_fate(run, ArmId(), "not in sweep", _why_not_in_sweep(run, folder, record)))
     fates += [Fate(name, ArmId(), None, "damaged", problem) for name, problem in damaged.items()]
     return _with_scores(Selection(factors, tuned, fates, rungs, record, versions))
 
 
 def choices(names: Sequence[str]) -> str:
-    """The cure for naming a key that is no factor."""
+    """Return the hint for naming a key that is no factor."""
     return f"Choose from: {', '.join(names)}." if names else "Sweep over it first."
 
 
-def _fate(run: StoredRun, levels: ArmId, status: Standing, detail: str = "") -> Fate:
+def _fate(run: StoredRun, levels: ArmId, status: Status, detail: str = "") -> Fate:
     return Fate(run.name, levels, run.seed, status, detail, run)
 
 
@@ -137,21 +143,8 @@ def _with_scores(selection: Selection) -> Selection:
     return replace(selection, fates=fates, rungs=rungs)
 
 
-def _early_crashes(folder: Path, runs: Sequence[StoredRun], record: SweepRecord) -> Iterator[StoredRun]:
-    """Of one that crashed while it started, an earlier lm kept only the failure. Another seed says what it was."""
-    by_name = {run.name: run for run in runs}
-    others = {job.levels: by_name[job.folder] for job in record.jobs if job.folder in by_name and not job.rung}
-    for job in record.jobs:
-        if job.folder is None or job.folder in by_name or job.rung or job.levels not in others:
-            continue
-        path = folder / job.folder
-        if not (path / "manifest.json").exists() and (failure := failure_in(path)) and failure.crashed:
-            crash = replace(others[job.levels], name=job.folder, path=path, result=None, failure=failure)
-            yield replace(crash, config=crash.config | {"seed": job.seed})
-
-
 def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRun]:
-    """Each run with its timing, and with AUTO for a rate that lm chose: such a rate tells no arms apart."""
+    """Return each run with its timing, and with AUTO for a rate that lm chose: such a rate tells no arms apart."""
     jobs = {job.folder: job for job in sorted(record.jobs, key=lambda job: job.rung is None)}
     signatures = {run: run.signature() for run in runs}
     # A reused run's manifest does not know that its rate was chosen, but the plan or another seed does.
@@ -170,53 +163,41 @@ def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRu
     ]
 
 
-def _newest(runs: Sequence[StoredRun], levels: Mapping[StoredRun, ArmId], tuned: Sequence[str]) -> list[Fate]:
+def _newest(runs: Sequence[StoredRun], levels: Levels, tuned: Sequence[str]) -> list[Fate]:
     """Within an arm, the newest run decides the chosen rate, the fitted settings and the text."""
     newest: dict[Hashable, Any] = {}
     fates = []
     for run in reversed(runs):
-        trial = levels[run]
-        arm = trial.without(*tuned)
-        if run.config["optim.lr"] == AUTO and newest.setdefault(("rate", trial), run.rate) != run.rate:
-            fate = _fate(run, trial, "superseded", "by a newer choice of optim.lr")
-        elif run.fitted and newest.setdefault(("fit", trial), run.fitted) != run.fitted:
-            fate = _fate(run, trial, "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes")
-        elif (rival := newest.setdefault(("run", trial, run.seed), run)) is not run:
-            fate = _fate(run, trial, "superseded", f"by {rival.name}")
+        cell = levels[run]
+        arm = cell.without(*tuned)
+        if run.config["optim.lr"] == AUTO and newest.setdefault(("rate", cell), run.rate) != run.rate:
+            fate = _fate(run, cell, "superseded", "by a newer choice of optim.lr")
+        elif run.fitted and newest.setdefault(("fit", cell), run.fitted) != run.fitted:
+            fate = _fate(run, cell, "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes")
+        elif (rival := newest.setdefault(("run", cell, run.seed), run)) is not run:
+            fate = _fate(run, cell, "superseded", f"by {rival.name}")
         elif newest.setdefault(("text", arm), run.text) != run.text:
-            fate = _fate(run, trial, "other text", "scored on other text than the newest run of its arm")
+            fate = _fate(run, cell, "other text", "scored on other text than the newest run of its arm")
         elif run.result:
             detail = f"stopped early, at step {run.result.steps}" if run.result.stopped_early else ""
-            fate = _fate(run, trial, "finished", detail)
+            fate = _fate(run, cell, "finished", detail)
         else:
-            fate = _fate(run, trial, "diverged" if run.diverged else "crashed", _what_happened(run.failure))
+            fate = _fate(run, cell, "diverged" if run.diverged else "crashed", _what_happened(run.failure))
         fates.append(fate)
     return fates[::-1]
 
 
-def _rungs_by_plan(begun: Sequence[tuple[PlannedJob, StoredRun]], counted: Mapping[StoredRun, Fate]) -> list[Fate]:
-    placed = [((job.levels, frozenset(run.code.items())), job.rung, run) for job, run in begun]
-    baselines = {arm: counted[run].levels for arm, rung, run in placed if rung is None and run in counted}
-    climbed = [(arm, rung, run) for arm, rung, run in placed if arm in baselines and _has_outcome(run, rung)]
-    return [_rung(run, baselines[arm], rung) for arm, rung, run in climbed if rung]
-
-
-def _rungs_by_settings(unplanned: Sequence[StoredRun], counted: Mapping[StoredRun, Fate]) -> Iterator[Fate]:
-    """A rung differs from its baseline in the budget alone, and by the multiple that its manifest gives."""
-    baselines: dict[Hashable, dict[int, ArmId]] = defaultdict(dict)
-    for run, fate in counted.items():
-        baselines[_without_budget(run)].setdefault(run.steps, fate.levels)
-    for run in unplanned:
-        multiple = run.manifest.rung or 1
-        for steps, levels in baselines[_without_budget(run)].items():
-            if abs(steps * multiple - run.steps) <= 1:
-                yield _rung(run, levels, multiple)
-
-
-def _without_budget(run: StoredRun) -> Hashable:
-    settings = run.identity | {"optim.lr": run.rate}
-    kept = frozenset((key, value) for key, value in settings.items() if key not in BUDGET_KEYS)
-    return kept, run.text, frozenset(run.manifest.definitions.items())
+def _planned_rungs(
+    begun: Sequence[tuple[PlannedJob, StoredRun]], counted: Levels
+) -> Iterator[tuple[StoredRun, ArmId, float]]:
+    """A rung belongs to the baseline that was planned with its levels, and that ran the same version of the code."""
+    baselines = [(job.levels, run) for job, run in begun if not job.rung and run in counted]
+    for job, run in begun:
+        if job.rung and _has_outcome(run, job.rung):
+            for levels, baseline in reversed(baselines):
+                if (levels, baseline.code) == (job.levels, run.code):
+                    yield run, counted[baseline], job.rung
+                    break
 
 
 def _rung(run: StoredRun, baseline: ArmId, multiple: float) -> Fate:
@@ -229,23 +210,18 @@ def _missing(jobs: Sequence[PlannedJob], by_name: Mapping[str, StoredRun], folde
         if job.folder is None:
             yield Fate(None, job.levels, job.seed, "skipped", job.skipped or "")
         elif not (run := by_name.get(job.folder)) or not _has_outcome(run, job.rung):
-            failure = failure_in(folder / job.folder)
+            failure = RunFolder(folder / job.folder).failure()
             which = f"the rung at {job.rung:g} times the budget: " if job.rung else ""
             detail = _what_happened(failure) if run or failure else "not started"
             yield Fate(job.folder, job.levels, job.seed, "missing", which + detail, run)
 
 
-def _outsider(run: StoredRun, rival: Fate | None, folder: Path, record: SweepRecord) -> Fate:
-    if not _has_outcome(run, run.manifest.rung):
-        return _fate(run, ArmId(), "incomplete", _what_happened(run.failure))
-    if rival:
-        return _fate(run, rival.levels, "superseded", f"by {rival.name}")
-    detail = f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
+def _why_not_in_sweep(run: StoredRun, folder: Path, record: SweepRecord) -> str:
+    if role_of(run) == "confirmation" or record.question.confirms:
+        return "a confirmation has a report of its own, which counts only the runs that it chose"
     if record.question.auto_seeds:
-        detail = "not part of this seed=auto sweep, whose verdicts hold only for the runs that it chose"
-    if run.config["data.fresh_part"] is not None or record.question.confirms:
-        detail = "a confirmation has a report of its own, which counts only the runs that it chose"
-    return _fate(run, ArmId(), "not in sweep", detail)
+        return "not part of this seed=auto sweep, whose verdicts hold only for the runs that it chose"
+    return f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
 
 
 def _what_happened(failure: Failure | None) -> str:

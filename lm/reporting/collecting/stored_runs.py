@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from lm.keys import AUTO, hashable, is_option_of, owner, within
-from lm.privacy import without_credentials
 from lm.schema import BUDGET_KEYS, settings_of
 from lm.storage import metrics
 from lm.storage.folder import DAMAGE, RunFolder, masking, run_folders
@@ -94,7 +92,7 @@ class StoredRun:
 
     @property
     def warms_up(self) -> bool:
-        """For most of its steps. Such a run shows how training starts, and not how well it learns."""
+        """Whether most of its steps are warm-up. Such a run shows how training starts, and not how well it learns."""
         return 2 * self.value("optim.warmup") > self.steps
 
     @property
@@ -113,7 +111,7 @@ class StoredRun:
         return settings | dict.fromkeys(acting_callbacks(self.config), True)
 
     def signature(self, axes: Collection[str] = ()) -> frozenset[tuple[str, Any]]:
-        """Equal for the runs of one arm. A key that is absent is at its default, like one that is None."""
+        """This is equal for the runs of one arm. A key that is absent is at its default, like one that is None."""
         chosen = self.identity | {key: self.config[key] for key in axes if key in self.config}
         return frozenset((key, value) for key, value in chosen.items() if value is not None)
 
@@ -150,7 +148,7 @@ class StoredRun:
 
 
 def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
-    """The runs, oldest first, and what is wrong with each folder that cannot be read."""
+    """Return the runs, oldest first, and what is wrong with each folder that cannot be read."""
     runs = []
     damaged = {}
     for path in run_folders(folder):
@@ -160,14 +158,6 @@ def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
         except DAMAGE as error:
             damaged[name] = " ".join(str(error).split())
     return sorted(runs, key=lambda run: (run.created, run.name)), damaged
-
-
-def failure_in(folder: Path) -> Failure | None:
-    """Also of a folder that holds nothing else."""
-    with suppress(*DAMAGE):
-        failure = RunFolder(folder).failure()
-        return failure and replace(failure, message=without_credentials(failure.message))
-    return None
 
 
 def _read_run(name: str, folder: RunFolder) -> StoredRun:
@@ -181,10 +171,10 @@ def _read_run(name: str, folder: RunFolder) -> StoredRun:
         name=name,
         path=folder.path,
         config=config | dict.fromkeys(fitted, AUTO),
-        manifest=replace(manifest, command=without_credentials(manifest.command)),
+        manifest=manifest,
         created=created.replace(tzinfo=created.tzinfo or UTC),
         result=result,
-        failure=None if result else failure_in(folder.path),
+        failure=outcome if isinstance(outcome, Failure) else None,
         rate=config["optim.lr"],
         fitted=fitted,
     )
@@ -203,7 +193,7 @@ def _from_the_last_start(manifest: Manifest) -> Manifest:
 
 
 def _blow_up(run: StoredRun, result: Result) -> str | None:
-    """Why a run that finished counts as diverged. Huge scores differ so widely that no test would tell them apart."""
+    """Say why a finished run counts as diverged. Huge scores differ so widely that no test would tell them apart."""
     scores = result.scores()  # on masked tokens, a sound model does worse than guessing
     if not math.isfinite(result.val_bpb + scores.final):
         return "The final loss is not finite."
@@ -222,14 +212,14 @@ def _points(rows: Sequence[Mapping[str, float]], *columns: str) -> list[tuple[fl
 
 
 def shared_scores(result: Result, own: Masks, left_out: Masks) -> Scores | None:
-    """Of a run that masked `own`, without the tokens that any arm masks. None where it has no such score."""
+    """Score a run that masked `own` without the tokens that any arm masks. Return None if it has no such score."""
     if own == left_out and (result.masked or not left_out):
         return result.scores()
     return result.scores_without(left_out)
 
 
 def on_shared_tokens(runs: Sequence[StoredRun]) -> dict[StoredRun, StoredRun]:
-    """Each run, and the same with the scores that it is compared by."""
+    """Map each run to the same run with the scores that it is compared by."""
     scored = {}
     for text in {run.text for run in runs}:
         rivals = [run for run in runs if run.text == text]

@@ -1,19 +1,18 @@
 """Versions of the user's code. Each becomes a level of its own, so that an edit never erases what came before it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lm.keys import as_typed, within
 from lm.reporting.collecting.factors import Factor
+from lm.reporting.collecting.inferring import Levels
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.storage.arm_id import ArmId
 from lm.storage.records import FILE
 
 CODE = "code"  # the factor of versions, where every arm has the code that was edited
-
-Levels = Mapping[StoredRun, ArmId]
 
 
 @dataclass(frozen=True)
@@ -69,20 +68,20 @@ def _edited(levels: Levels) -> list[str]:
 
 
 def _host(name: str, factors: Sequence[Factor], levels: Levels) -> str:
-    """The factor that best tells the runs which have that code from those which do not."""
+    """Return the factor that best tells the runs which have that code from those which do not."""
 
-    def reach(factor: Factor) -> int:
+    def runs_covered(factor: Factor) -> int:
         with_it = {arm[factor.name] for run, arm in levels.items() if name in run.code}
         return sum(arm[factor.name] in with_it for arm in levels.values())
 
-    host = min(factors, key=reach, default=None)
-    return host.name if host and reach(host) < len(levels) else CODE
+    host = min(factors, key=runs_covered, default=None)
+    return host.name if host and runs_covered(host) < len(levels) else CODE
 
 
 def _versions_at(
     factor: str, level: Any, runs: Sequence[StoredRun], names: Sequence[str], earlier: Collection[StoredRun]
 ) -> dict[StoredRun, Version]:
-    """Empty unless there are several. `runs` has the oldest first."""
+    """Return each run's version, or nothing unless there are several. `runs` has the oldest first."""
     alike = defaultdict(list)
     for run in runs:
         alike[tuple((name, run.code[name]) for name in names if name in run.code)].append(run)

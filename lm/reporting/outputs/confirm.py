@@ -37,63 +37,44 @@ def write_confirmation(report: Report, out: Path) -> None:
     if not confirm_command(report):
         (out / CONFIRMATION).unlink(missing_ok=True)  # an earlier report's would pass for this one's
         return
-    header, experiment = _of_finalists(report, report.finalists) if report.finalists else _of_all(report)
+    finalists = report.finalists
+    paired = {levels for effect in report.effects + report.effects_by for levels in effect.arms}
+    arms = finalists or [arm for levels, arm in report.arms.items() if levels in paired]
+    ablation: dict[str, Any] = Question(metric=report.metric, margin=report.record.question.margin).given
+    if finalists:
+        header = OF_TRIES
+        axes: list[Factor] = []
+        named = {arm.levels: _settings(arm) | {"plugins": plugins_of(report, arm.runs[0])} for arm in arms}
+        seeds = CONFIRMING_SEEDS
+        ablation["confirms"] = [str(arm.runs[0].path.absolute()) for arm in arms]
+    else:
+        header = HEADER
+        axes, named = _layout(report, arms)
+        seeds = max(FEWEST_SEEDS, *(len(arm.runs) for arm in arms))
+        if any(axis.name == report.by for axis in axes) or (report.by == ARM and len(axes) + 1 == len(report.compared)):
+            ablation["by"] = report.by
+        elif report.by:
+            header += WITHOUT_BY
+        if ladder := report.record.question.ladder:
+            ablation["ladder"] = ladder
+
+    first, *later = named.values()
+    shared = {key: value for key, value in first.items() if all(key in settings for settings in later)}
+    if later:
+        ablation["arms"] = _named_arms(named, shared, [] if finalists else report.tuned)
+    first_seed = 1 + max(fate.seed or 0 for fate in report.fates)
+    params = {axis.name: ",".join(as_typed(_quoted(level)) for level in from_here(axis.levels)) for axis in axes}
+    params["seed"] = ",".join(map(str, range(first_seed, first_seed + seeds)))
+    experiment = _base_config(report, arms, shared)
+    if ablation:
+        experiment["ablation"] = ablation
+    experiment["hydra"] = {"sweeper": {"params": params}}
     text = yaml.safe_dump(literal(from_here(without_credentials(experiment))), sort_keys=False, allow_unicode=True)
     write_text(out / CONFIRMATION, header + text)
 
 
-def _of_finalists(report: Report, arms: Sequence[Arm]) -> tuple[str, dict[str, Any]]:
-    plugins = {arm: {"plugins": plugins_of(report, arm.runs[0])} for arm in arms}
-    named = {arm.levels: _settings(arm, pin_rate=True) | plugins[arm] for arm in arms}
-    shared = _shared(named)
-    experiment = _base_config(report, arms, shared) | plugins[arms[0]]
-    runs = [str(arm.runs[0].path.absolute()) for arm in arms]
-    experiment["ablation"] = {"arms": _named_arms(named, shared, []), "confirms": runs, **_scoring(report)}
-    experiment["hydra"] = {"sweeper": {"params": {"seed": _unused_seeds(report, CONFIRMING_SEEDS)}}}
-    return OF_TRIES, experiment
-
-
-def _of_all(report: Report) -> tuple[str, dict[str, Any]]:
-    paired = {levels for effect in report.effects + report.effects_by for levels in effect.arms}
-    arms = [arm for levels, arm in report.arms.items() if levels in paired]
-    axes, named = _layout(report, arms)
-    shared = _shared(named)
-    experiment = _base_config(report, arms, shared)
-
-    names = [axis.name for axis in axes]
-    asks_by = report.by in names or (report.by == ARM and len(names) + 1 == len(report.compared))
-    ablation = {
-        "arms": _named_arms(named, shared, report.tuned) if len(named) > 1 else None,
-        "by": report.by if asks_by else None,
-        **_scoring(report),
-        "ladder": report.record.question.ladder or None,
-    }
-    if ablation := {key: value for key, value in ablation.items() if value is not None}:
-        experiment["ablation"] = ablation
-    params = {axis.name: ",".join(as_typed(_quoted(level)) for level in from_here(axis.levels)) for axis in axes}
-    params["seed"] = _unused_seeds(report, max(FEWEST_SEEDS, *(len(arm.runs) for arm in arms)))
-    experiment["hydra"] = {"sweeper": {"params": params}}
-    return HEADER + WITHOUT_BY if report.by and not asks_by else HEADER, experiment
-
-
-def _shared(arms: dict[ArmId, Settings]) -> Settings:
-    """The first one's value of each key that they all have."""
-    first, *later = arms.values()
-    return {key: value for key, value in first.items() if all(key in settings for settings in later)}
-
-
-def _scoring(report: Report) -> dict[str, Any]:
-    """Those of the question's keys that say how runs are compared, where they are not at their defaults."""
-    return Question(metric=report.metric, margin=report.record.question.margin).given
-
-
-def _unused_seeds(report: Report, count: int) -> str:
-    first = 1 + max(fate.seed for fate in report.fates if fate.seed is not None)
-    return ",".join(map(str, range(first, first + count)))
-
-
 def _layout(report: Report, arms: Sequence[Arm]) -> tuple[list[Factor], dict[ArmId, Settings]]:
-    """The factors that stay axes, and the settings at each combination of the others."""
+    """Return the factors that stay axes, and the settings at each combination of the others."""
     by = [factor for factor in report.compared if factor.name == report.by != ARM]
     plain = [factor for factor in report.compared if factor in by or _is_plain(factor, arms)]
     for axes in filter(None, [plain, by]):
@@ -102,7 +83,7 @@ def _layout(report: Report, arms: Sequence[Arm]) -> tuple[list[Factor], dict[Arm
         # Rates that differ across a grid cannot be pinned, but the search gives them again.
         if len(report.compared) > 1 and (named := _beside(report, arms, axes, pin_rate=False)):
             return axes, named
-    return [], {arm.levels: _settings(arm, pin_rate=True) for arm in arms}
+    return [], {arm.levels: _settings(arm) for arm in arms}
 
 
 def _is_plain(factor: Factor, arms: Sequence[Arm]) -> bool:
@@ -114,7 +95,7 @@ def _is_plain(factor: Factor, arms: Sequence[Arm]) -> bool:
 
 
 def _beside(report: Report, arms: Sequence[Arm], axes: Sequence[Factor], pin_rate: bool) -> dict[ArmId, Settings]:
-    """What is left to set beside these axes. Empty if no settings would give exactly these arms."""
+    """Return what is left to set beside these axes, or nothing if no settings would give exactly these arms."""
     names = [axis.name for axis in axes]
     given = _set_by(report, arms, names)
     named: dict[ArmId, Settings] = defaultdict(dict)
@@ -138,7 +119,7 @@ def _beside(report: Report, arms: Sequence[Arm], axes: Sequence[Factor], pin_rat
 
 
 def _set_by(report: Report, arms: Sequence[Arm], axes: Sequence[str]) -> set[str]:
-    """The keys that are left to these axes: their own, and those that a group among them sets."""
+    """Return the keys that are left to these axes: their own, and those that a group among them sets."""
     groups = [effect for effect in report.effects if effect.factor in axes and is_bundle(effect.factor)]
     given = {*axes, *(key for effect in groups for key in report.changes(effect) if key != "optim.lr")}
     configs = [arm.runs[0].config for arm in arms]
@@ -159,28 +140,28 @@ def _grid_size(axes: Sequence[Factor]) -> int:
     return math.prod(sizes.values())
 
 
-def _settings(arm: Arm, pin_rate: bool) -> Settings:
+def _settings(arm: Arm, pin_rate: bool = True) -> Settings:
     run = arm.runs[0]
     keys = [*(key for key in run.identity if key in run.config), *keys_of(Kind.SPEED | Kind.RECORDING)]
     return {key: run.config[key] for key in keys} | run.fitted | ({"optim.lr": run.rate} if pin_rate else {})
 
 
 def _base_config(report: Report, arms: Sequence[Arm], shared: Settings) -> dict[str, Any]:
-    """The first arm's stored config, with `shared` in place of what makes it that arm."""
+    """Return the first arm's stored config, with `shared` in place of what makes it that arm."""
     config = next(folder for run in arms[0].runs if (folder := RunFolder(run.path)).exists()).config()
-    own = _settings(arms[0], pin_rate=True).keys() - shared.keys()
+    own = _settings(arms[0]).keys() - shared.keys()
     config = _without(config, own | {"seed", "ideas", "run.resume", "run.dry"})
     if "optim.lr" in shared:
         config.setdefault("optim", {})["lr"] = shared["optim.lr"]
     config |= {key: value for key, value in shared.items() if within(key, "ideas")}
-    if plugins := list(dict.fromkeys(plugin for arm in arms for plugin in arm.runs[0].config["plugins"])):
-        config["plugins"] = plugins
+    every_plugin = dict.fromkeys(plugin for arm in arms for plugin in arm.runs[0].config["plugins"])
+    config["plugins"] = list(shared.get("plugins", every_plugin))
     config.setdefault("run", {})["name"] = f"{report.name}_confirm"
     return config
 
 
 def _without(config: dict[str, Any], keys: set[str], prefix: str = "") -> dict[str, Any]:
-    """Also without the tables that this leaves empty."""
+    """Return the config without these keys, and without the tables that this leaves empty."""
     kept = {name: value for name, value in config.items() if f"{prefix}{name}" not in keys}
     kept |= {name: _without(value, keys, f"{prefix}{name}.") for name, value in kept.items() if isinstance(value, dict)}
     return {name: value for name, value in kept.items() if value != {}}
@@ -201,7 +182,7 @@ def _named_arms(arms: dict[ArmId, Settings], shared: Settings, tuned: Sequence[s
 
 
 def _quoted(level: Any) -> Any:
-    """Text in quotes, where Hydra would read it as something else."""
+    """Put text in quotes where Hydra would read it as something else."""
     if isinstance(level, tuple):
         return tuple(map(_quoted, level))
     if not isinstance(level, str) or re.fullmatch(r"[\w./+-]+", level, re.ASCII):

@@ -1,12 +1,10 @@
-"""Timing the steps of several jobs in turns, so that a change in the machine's speed falls on all alike."""
+"""Timing a job's training steps and its validation."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter as clock
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 
 from lm.inference.scoring import losses_by_token, windows
@@ -62,15 +60,3 @@ class Stopwatch(Callback):
         began = clock()
         losses_by_token(model, self.corpus.val, sample, len(sample))
         return (clock() - began) * len(every_window) / len(sample) / config.hardware.ranks
-
-
-def rounds_of_laps(watches: list[Stopwatch]) -> Iterator[list[float]]:
-    """Forwards and backwards in turn, which cancels a steady drift."""
-    while True:
-        yield [watch.lap() for watch in watches]
-        yield [watch.lap() for watch in reversed(watches)][::-1]
-
-
-def stopwatches(jobs: list[Job]) -> list[Stopwatch]:
-    threads = torch.get_num_threads()
-    return [Stopwatch(job, threads) for job in jobs]
