@@ -34,6 +34,7 @@ def training_runs():
     return [run for run in runs_in("runs/default") if run.status() == "unfinished" and run.metrics()]
 
 
+@pytest.mark.integration
 @pytest.mark.real("launcher", "figures")
 def test_a_sweep_ends_in_a_verdict_and_grows_by_its_new_jobs_only(small, text_folder, capsys):
     main([*small, *GRID, "wandb.mode=offline"])

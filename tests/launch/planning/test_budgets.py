@@ -31,6 +31,7 @@ def test_flops_and_tokens_per_parameter_are_met_to_the_nearest_step(unbudgeted):
         assert abs(job.tokens - 2 * job.model_facts.parameters) <= 32
 
 
+@pytest.mark.real("clock")
 def test_minutes_are_timed_once_and_a_ladder_extends_the_baseline(unbudgeted, capsys):
     arguments = "-m", *unbudgeted, "train.minutes=0.002", "model.n_layers=1,6", "ablation.ladder=[1,2]"
     main([*arguments, "seed=0"])
