@@ -36,8 +36,7 @@ def run(args: argparse.Namespace) -> None:
         data = data_from_flags(args, args.path)
         tokenizer = TokenizerConfig() if args.vocab_size is None else TokenizerConfig(vocab_size=args.vocab_size)
         reader = Reader(find_source("data.path", data.path), data)
-        [found] = survey(reader)
-        documents = found.documents
+        [documents] = survey(reader)
         asked = [role for word in args.ignore_roles for role in _roles_in(word, documents.turns)]
         masked = {name_among(role, documents.turns) for role in asked}
         speakers = f"among the speakers ({some(list(documents.turns)) or 'there are none'})"
@@ -49,13 +48,13 @@ def run(args: argparse.Namespace) -> None:
         say(f"In all: {count_of_documents(len(documents.keys))}, {documents.bytes:,} bytes of text")
         if turns := [f"{role} {count:,}{_mask_note(role, masked)}" for role, count in documents.turns.items()]:
             say(f"Turns: {some(turns)}")
-        for warning in found.warnings:
+        for warning in reader.warnings:
             warn(with_flags(warning))
         corpus = prepare(data, tokenizer)
     for line in corpus.describe():
         say(line)
     for warning in corpus.warnings:
-        if warning not in found.warnings:
+        if warning not in reader.warnings:
             warn(warning)
 
 

@@ -1,5 +1,6 @@
 """Training batches as a pure function of the step, so that resuming needs no state."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,7 +33,7 @@ class TrainingBatches:
         self.context = context
         self.batch_size = batch_size
         self.seed = seed
-        self.windows_per_pass = -(-len(self.tokens) // context)
+        self.windows_per_pass = math.ceil(len(self.tokens) / context)
         self.tokens_per_pass = self.windows_per_pass * context
         self._latest_pass = (-1, np.empty(0, np.int64))
 

@@ -8,7 +8,7 @@ import numpy as np
 from lm.data.corpus import Corpus
 from lm.data.speakers import usual_name
 from lm.data.splitting.seen import Scored
-from lm.data.token_streams import chunks, followed_by, positions_of
+from lm.data.token_streams import followed_by, positions_of
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
 
@@ -25,43 +25,44 @@ class LossMask:
     ) -> None:
         self.tokens = np.asarray(tokens)
         self._ids = [tokenizer.token_id(symbol) for symbol in symbols]
-        self._stretches = [edges for edges in (masked_edges(tokens, tokenizer, roles), marked) if len(edges)]
+        edges = np.asarray(marked, np.int64)
+        spans = [(edges[::2], edges[1::2]), *_turn_spans(tokens, tokenizer, roles)]
+        starts, ends = map(np.concatenate, zip(*spans, strict=True))
+        self.starts = np.sort(starts[starts < ends])
+        self._ends = np.sort(ends[starts < ends])
 
     def __bool__(self) -> bool:
-        return bool(self._ids or self._stretches)
+        return bool(self._ids or len(self.starts))
 
     def covers(self, positions: np.ndarray) -> np.ndarray:
-        covered = np.isin(self.tokens[positions], self._ids)
-        for edges in self._stretches:
-            covered |= np.searchsorted(edges, positions, side="right") % 2 == 1
-        return covered
+        """Spans may overlap, so a token is within one if more have begun than have ended."""
+        in_a_span = self.starts.searchsorted(positions, "right") > self._ends.searchsorted(positions, "right")
+        return in_a_span | np.isin(self.tokens[positions], self._ids)
 
 
-def masked_edges(tokens: np.ndarray, tokenizer: Tokenizer, roles: Sequence[str]) -> np.ndarray:
-    """The edges of the turns of a chat, found in its tokens.
+def _turn_spans(tokens: np.ndarray, tokenizer: Tokenizer, roles: Sequence[str]) -> Iterator[Spans]:
+    """Find the turns of these roles in the tokens of a chat.
 
-    A turn of these roles is masked from its role token to its end-of-turn token. So is all that an imported model's
-    chat format puts around the other turns, which leaves their text and their end-of-turn tokens.
+    Each is masked from its role token to its end-of-turn token. So is all that an imported model's chat format puts
+    around the other turns, which leaves their text and their end-of-turn tokens.
     """
     if not roles or tokenizer.end_of_turn_id is None:
-        return np.empty(0, np.int64)
+        return
     turn_ends = positions_of(tokens, [tokenizer.end_of_turn_id]) + 1
-    if isinstance(tokenizer, PublishedTokenizer):
-        return _merged(list(_published_spans(tokens, tokenizer, roles, turn_ends)), len(tokens))
-    starts = positions_of(tokens, [tokenizer.role_id(role) for role in roles])
-    return np.column_stack([starts, _next(turn_ends, starts, len(tokens))]).ravel()
 
+    def whole_turns(starts: np.ndarray) -> Spans:
+        return starts, np.append(turn_ends, len(tokens))[turn_ends.searchsorted(starts, "right")]
 
-def _published_spans(
-    tokens: np.ndarray, tokenizer: Tokenizer, roles: Sequence[str], turn_ends: np.ndarray
-) -> Iterator[Spans]:
-    """A role's name is ordinary text here, so it counts only after the control token that ends a turn or a document."""
+    if not isinstance(tokenizer, PublishedTokenizer):
+        yield whole_turns(positions_of(tokens, [tokenizer.role_id(role) for role in roles]))
+        return
+
+    # A role's name is ordinary text here, so it counts only after the control token that ends a turn or a document.
     documents = positions_of(tokens, [tokenizer.eod_id])
     after_turns = turn_ends + len(tokenizer.turn_end()) - 1
     yield turn_ends, after_turns
     ends_of_chats = np.intersect1d(documents, after_turns)
     yield ends_of_chats, ends_of_chats + 1
-
     for role in tokenizer.roles:
         preamble = tokenizer.document_start(role)
         start = tokenizer.turn_start(role)
@@ -69,18 +70,7 @@ def _published_spans(
         yield chats + 1, chats + len(preamble)
         starts = np.append(chats + len(preamble), followed_by(tokens, after_turns, start))
         is_masked = start in map(tokenizer.turn_start, roles)
-        yield starts, _next(turn_ends, starts, len(tokens)) if is_masked else starts + len(start)
-
-
-def _next(ends: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
-    return np.append(ends, length)[np.searchsorted(ends, starts, side="right")]
-
-
-def _merged(spans: list[Spans], length: int) -> np.ndarray:
-    starts, ends = (np.sort(np.concatenate(side)).clip(max=length) for side in zip(*spans, strict=True))
-    apart = starts[1:] > ends[:-1]
-    edges = np.column_stack([np.append(starts[:1], starts[1:][apart]), np.append(ends[:-1][apart], ends[-1:])])
-    return edges[edges[:, 0] < edges[:, 1]].ravel()
+        yield whole_turns(starts) if is_masked else (starts, starts + len(start))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +87,10 @@ def _trained_flags(
 ) -> np.ndarray:
     """For each token of a held-out stream, whether it is a target that training would not have masked."""
     mask = LossMask(tokens, tokenizer, symbols, roles, marked)
-    flags = np.concatenate([~mask.covers(start + np.arange(len(chunk))) for start, chunk in chunks(tokens)])
+    flags = ~mask.covers(np.arange(len(tokens)))
     flags[0] = False  # no target
     if roles and tokens[0] != tokenizer.eod_id:  # a trial's text may begin inside a turn, whose speaker is cut off
-        first_turn = masked_edges(tokens, tokenizer, tokenizer.roles)[:1]
+        first_turn = LossMask(tokens, tokenizer, [], tokenizer.roles, ()).starts[:1]
         first_document = positions_of(tokens, [tokenizer.eod_id])[:1]
         flags[: min([*first_turn, *first_document, len(tokens)])] = False
     return flags
@@ -109,7 +99,7 @@ def _trained_flags(
 def trained_tokens(
     tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges, among: Scored
 ) -> TrainedTokens | None:
-    """None where nothing is masked, or no text is left."""
+    """Find the trained tokens among the scored ones. It is None where nothing is masked, or no text is left."""
     if not (symbols or roles or len(marked)):
         return None
     flags = _trained_flags(tokens, tokenizer, symbols, roles, marked) & among.flags
@@ -132,7 +122,7 @@ class Parts:
     sizes: np.ndarray  # each token's bytes, if it is scored
 
     def totals(self, values: np.ndarray | int) -> list[float]:
-        """By part, of a value for each token."""
+        """Sum a value for each token by part."""
         return np.bincount(self.labels, values * self.counted, len(self.masks)).tolist()
 
 

@@ -3,17 +3,16 @@
 The edges of a stream are alternately where a placeholder or a turn that is marked as bad begins, and the place after.
 """
 
-from array import array
+import math
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import cache
 from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
 
-from lm.data.reading.passages import MarkedTurn, Passage, cut
+from lm.data.reading.passages import MarkedTurn, Passage, cut, renamed
 from lm.data.speakers import SOMEONE, name_among, usual_name
-from lm.data.splitting.held_out import shuffled
 from lm.data.tokenizers.base import Tokenizer
 
 BATCH_CHARACTERS = 500_000
@@ -44,35 +43,25 @@ def role_for(name: str, tokenizer: Tokenizer, edition: int) -> str:
 
 
 def in_own_names(passages: Iterable[Passage], tokenizer: Tokenizer, edition: int) -> Iterator[Passage]:
-    own_name = cache(partial(role_for, tokenizer=tokenizer, edition=edition))
-    for passage in passages:
-        name = passage.role and own_name(passage.role)
-        yield passage if name == passage.role else passage._replace(role=name)
+    return renamed(passages, lambda name: role_for(name, tokenizer, edition))
 
 
-def encode_marked(passages: Iterable[Passage], tokenizer: Tokenizer, edges: "array[int]") -> Iterator[np.ndarray]:
-    """As `encode_passages`, adding to `edges` as it goes."""
+def encode_marked(passages: Iterable[Passage], tokenizer: Tokenizer, edges: list[int]) -> Iterator[np.ndarray]:
+    """Encode as `encode_passages` does, and add the edges of the marked turns and the placeholders to `edges`."""
     done = 0
     for is_marked, run in groupby(passages, lambda passage: isinstance(passage, MarkedTurn)):
         if is_marked:
             for turn in run:
                 tokens = np.concatenate(list(encode_passages([turn], tokenizer)))
-                edges.extend([done + turn.opens_document, done + len(tokens)])  # a document's end is still learnt
+                edges += done + turn.opens_document, done + len(tokens)  # A document's end is still learnt.
                 done += len(tokens)
                 yield tokens
         else:
             for tokens in encode_passages(run, tokenizer):
+                for place in np.flatnonzero(np.isin(tokens, tokenizer.placeholder_ids)).tolist():
+                    edges += done + place, done + place + 1
                 done += len(tokens)
                 yield tokens
-
-
-def with_placeholders_marked(edges: "array[int]", tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
-    turns = np.array(edges, np.int64)
-    if not tokenizer.placeholder_ids:
-        return turns
-    places = positions_of(tokens, tokenizer.placeholder_ids)
-    places = places[np.searchsorted(turns, places, side="right") % 2 == 0]
-    return np.sort(np.concatenate([turns, places, places + 1]))
 
 
 def encode_passages(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
@@ -138,42 +127,32 @@ def text_sizes(tokens: np.ndarray, tokenizer: Tokenizer, roles: Iterable[str]) -
     return sizes
 
 
-def count_text(tokens: np.ndarray, tokenizer: Tokenizer) -> tuple[int, int]:
-    """The documents and the bytes that the tokens stand for."""
-    counts = np.sum([np.bincount(chunk, minlength=tokenizer.vocab_size) for _, chunk in chunks(tokens)], axis=0)
-    text_bytes = sum(int(count) * len(tokenizer.token_bytes(id)) for id, count in enumerate(counts))
-    return int(counts[tokenizer.eod_id]), text_bytes
+def edges_among(edges: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Find where the marked stretches come to lie in `tokens[positions]`."""
+    if not len(edges):
+        return edges
+    stretch = np.searchsorted(edges, positions, side="right")  # It is odd within a marked one.
+    borders = np.flatnonzero(np.diff(stretch, prepend=-1, append=-1))
+    return np.column_stack([borders[:-1], borders[1:]])[stretch[borders[:-1]] % 2 == 1].ravel()
 
 
-def edges_within(edges: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """Those of tokens[start:stop]."""
-    spans = edges.clip(start, stop).reshape(-1, 2) - start
-    return spans[spans[:, 0] < spans[:, 1]].ravel()
+def shuffled(count: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(count)  # NumPy never changes this generator's stream.
 
 
-def sample_documents(tokens: np.ndarray, eod_id: int, count: int) -> Iterator[np.ndarray]:
-    """`count` tokens of shuffled documents: the first ones in the files are often unlike the rest."""
-    starts = np.append(positions_of(tokens, [eod_id]), len(tokens))
-    for index in shuffled(len(starts) - 1):
-        document = tokens[starts[index] : starts[index + 1]][:count]
-        yield from (chunk for _, chunk in chunks(document))
-        if (count := count - len(document)) == 0:
-            return
-
-
-def edges_in_sample(edges: np.ndarray, tokens: np.ndarray, eod_id: int, count: int) -> np.ndarray:
-    """Those of `sample_documents`."""
+def sample_documents(tokens: np.ndarray, eod_id: int, count: int) -> np.ndarray:
+    """Choose the positions of `count` tokens, in shuffled documents: a file's first ones are often unlike the rest."""
     starts = positions_of(tokens, [eod_id])
     order = shuffled(len(starts))
     lengths = np.diff(starts, append=len(tokens))[order]
-    new_starts = (lengths.cumsum() - lengths)[order.argsort()]
-    documents = np.searchsorted(starts, edges[::2], side="right") - 1
-    return edges_within(np.sort(edges + (new_starts - starts)[documents].repeat(2)), 0, count)
+    new_starts = lengths.cumsum() - lengths
+    taken = (count - new_starts).clip(0, lengths)
+    return np.arange(count) + (starts[order] - new_starts).repeat(taken)
 
 
 def even_stretches(length: int, count: int) -> np.ndarray:
-    """For each of so many tokens, whether it is among `count` that lie in stretches at even distances."""
-    stretches = -(-count // STRETCH_TOKENS)
+    """Tell for each of so many tokens whether it is among `count` that lie in stretches at even distances."""
+    stretches = math.ceil(count / STRETCH_TOKENS)
     places = np.arange(count)
     gaps_before = places * stretches // count
     kept = np.zeros(length, bool)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from lm.console import progress
 from lm.data.config import DataConfig
-from lm.data.corpus import Corpus, encode_for_scoring
+from lm.data.corpus import Corpus
+from lm.data.encoding import encode_for_scoring
 from lm.data.masks import trained_tokens
 from lm.data.speakers import name_among
 from lm.data.splitting.seen import Scored, Text

@@ -7,12 +7,12 @@ import numpy as np
 
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import Corpus, cached_training_tokens, prepare
-from lm.data.reading.passages import by_document
+from lm.data.reading.passages import Part
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_download, find_source, urls_in
-from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History
+from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, Ledger
 from lm.data.splitting.seen import Text
-from lm.data.splitting.split import training_side
+from lm.data.splitting.split import divide, edges_of_ends
 from lm.data.token_streams import encode_passages
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
@@ -21,13 +21,13 @@ from lm.storage.model_folder import StoredModel, find_model
 
 
 def corpus_of(run: RunFolder, tokenizer: Tokenizer) -> Corpus:
-    """From its files as they are now. The fingerprint tells whether they have changed."""
+    """Prepare a run's corpus from its files as they are now. The fingerprint tells whether they have changed."""
     data = DataConfig(**run.config()["data"])
     return prepare(data, TokenizerConfig(add_roles=False), tokenizer, run.manifest().data_fingerprint, inherited(run))
 
 
 def keep_history(run: RunFolder, corpus: Corpus) -> None:
-    """Beside the model and not in it: whoever has these files can test a guess at the text."""
+    """Save it beside the model and not in it, since whoever has these files can test a guess at the text."""
     documents = History.load(corpus.folder / HISTORY_FILE)
     replace(documents, passages=corpus.text(corpus.train).hashes()).save(run.path / HISTORY_FILE)
     if (ancestors := corpus.inherited()) or ancestors.has_gaps:
@@ -35,14 +35,14 @@ def keep_history(run: RunFolder, corpus: Corpus) -> None:
 
 
 def inherited(run: RunFolder) -> History:
-    """What its split took into account."""
+    """Read the history that its split took into account."""
     if (file := run.path / INHERITED_FILE).is_file():
         return History.load(file)
     return UNKNOWN_HISTORY if run.config()["train"]["init_from"] else NO_HISTORY
 
 
 def history_of(model_path: str) -> History:
-    """Of a model and its ancestors."""
+    """Find all that a model and its ancestors were trained on."""
     stored = find_model(model_path)
     if not (run := stored.run):
         ancestors = UNKNOWN_HISTORY if stored.provenance.get("fine_tuned") else NO_HISTORY
@@ -74,10 +74,11 @@ def _own_history(run: RunFolder, stored: StoredModel) -> History:
 def _still_there(data: DataConfig, kept: History, tokenizer: Tokenizer) -> np.ndarray:
     """The passages of a changed text that were trained on. Without a record of its documents, any may have been."""
     reader = Reader(find_source("data.path", data.path, data.sha256), data)
-    passages = reader.passages("Comparing")
+    trained: Part = reader.passages
     if kept:
-        starts = [kept.trained_start(passage.text for passage in document) for document in by_document(passages)]
-        passages = training_side(reader, np.array(starts), "Comparing")
+        lengths = Ledger.of(trained("Reading")).lengths
+        trained, _ = divide(trained, edges_of_ends(kept.trained_starts(trained("Comparing")), lengths))
+    passages = trained("Comparing")
     return Text(np.concatenate(list(encode_passages(passages, tokenizer))), tokenizer).hashes()
 
 

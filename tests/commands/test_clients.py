@@ -9,7 +9,7 @@ from starlette.testclient import TestClient
 import lm
 from lm.console import note_once
 from lm.data.config import DataConfig
-from lm.data.corpus import encode_for_scoring
+from lm.data.encoding import encode_for_scoring
 from lm.data.tokenizers.base import Tokenizer
 from lm.inference.language_model import LanguageModel
 from lm.inference.serving.app import Server

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceTrainer
 
 from lm.data.config import DataConfig, TokenizerConfig
-from lm.data.corpus import encode_for_scoring, prepare
+from lm.data.corpus import prepare
+from lm.data.encoding import encode_for_scoring
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
 from lm.data.splitting.split import split_text

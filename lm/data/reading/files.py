@@ -16,16 +16,19 @@ from lm.errors import UserError
 MOST_ENTRIES = 200_000
 MOST_UNPACKED_BYTES = 4 * 10**9  # of the files that would be read
 ENCRYPTED = 1  # among an entry's flags
-ZIP_ERRORS = zipfile.BadZipFile, NotImplementedError
 
 
 class Streams(NamedTuple):
+    """Three views of one open file."""
+
     stored: IO[bytes]  # tells how far the reading has come
     binary: IO[bytes]  # decompressed
     text: IO[str]
 
 
 class File(NamedTuple):
+    """A file on disk or in a zip."""
+
     path: Path  # for one in a zip, as if that were a folder
     size: int
     open_stored: Callable[[], IO[bytes]]
@@ -39,6 +42,11 @@ class File(NamedTuple):
     def suffix(self) -> str:
         return format_suffixes(self.path)[0]
 
+    @property
+    def unit(self) -> str:
+        """What the numbers of its records count."""
+        return "row" if self.suffix == ".parquet" else "line"
+
     @contextmanager
     def open(self, encoding: str) -> Iterator[Streams]:
         """Whatever goes wrong in reading it becomes a message that names it."""
@@ -50,7 +58,7 @@ class File(NamedTuple):
                 without_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
                 yield Streams(stored, binary, io.TextIOWrapper(binary, without_mark))
         except BadRecord as error:
-            place = f"{path}, line {error.line}" if error.line else path
+            place = f"{path}, {self.unit} {error.line}" if error.line else path
             raise UserError(f"{place}: {error}.") from error
         except UnicodeError as error:
             reason = getattr(error, "reason", str(error))
@@ -60,17 +68,17 @@ class File(NamedTuple):
                 f"{path} is not {encoding} text ({reason}). If it is text, name "
                 "its encoding, such as data.encoding=utf-16, data.encoding=cp1252 or data.encoding=cp932."
             ) from error
-        except (*READ_ERRORS, *ZIP_ERRORS) as error:
+        except READ_ERRORS as error:
             raise _unreadable(path, error) from error
 
 
 def unzipped(path: Path) -> tuple[list[File], list[Path]]:
-    """The files to read in it, and those of no known format. Nothing is unpacked to disk."""
+    """List the files to read in a zip, and those of no known format. Nothing is unpacked to disk."""
     if format_suffixes(path) != (ARCHIVE, ""):
         return [File.on_disk(path)], []
     try:
         archive = zipfile.ZipFile(path)
-    except (*READ_ERRORS, *ZIP_ERRORS, UnicodeError) as error:
+    except (*READ_ERRORS, UnicodeError) as error:
         raise _unreadable(path, error) from error
     if len(archive.filelist) > MOST_ENTRIES:
         raise _past_limit(path, f"{MOST_ENTRIES:,} entries")

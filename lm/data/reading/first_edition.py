@@ -5,18 +5,13 @@ Never correct it.
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lm.data.config import DataConfig
 from lm.data.reading.fields import clean
-from lm.data.reading.formats import FORMATS, Format, OpenFile, format_suffixes
-from lm.data.reading.omissions import Omissions
+from lm.data.reading.formats import FORMATS, OpenFile
 from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json
 from lm.data.reading.passages import Passage, plain_document
-from lm.data.reading.reader import SecondReader
-from lm.data.reading.sources import TextSource
 from lm.data.reading.tables import SEPARATORS, cells, read_table
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -34,18 +29,7 @@ def _table(file: OpenFile) -> Records:
     return read_table(file.text, header, wanted=(), quotes=True, drops_padding=False)
 
 
-class FirstReader(SecondReader):
-    """The reader of lm's first stored runs."""
-
-    edition = 1
-    formats = FORMATS | {".json": Format(_json), ".csv": Format(_table), ".tsv": Format(_table)}
-
-    def __init__(self, source: TextSource, config: DataConfig, known_people: dict[str, str] | None = None) -> None:
-        files = [file for file in source.files if format_suffixes(file)[1] in ("", ".gz")]
-        super().__init__(replace(source, files=files), config)
-
-    def _record_passages(self, record: Any) -> Iterator[Passage]:
-        return _record_passages(record, self.config.text_field, self.omissions)
+FIRST_FORMATS = FORMATS | {".json": _json, ".csv": _table, ".tsv": _table}
 
 
 def _header(line: str, field: str | None) -> tuple[bool, str]:
@@ -61,7 +45,7 @@ def _matching(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
     return [name for word in wanted for name in names if name.strip().lower() == word.strip().lower()]
 
 
-def _record_passages(record: Any, text_field: str | None, omissions: Omissions) -> Iterator[Passage]:
+def first_passages(record: Any, text_field: str | None) -> Iterator[Passage]:
     """The record's documents, usually one."""
     if isinstance(record, dict):
         name = text_field or _usual_field(record)
@@ -73,15 +57,12 @@ def _record_passages(record: Any, text_field: str | None, omissions: Omissions) 
         if isinstance(value, str) and name.strip().lower() in CHAT_FIELDS and value.startswith("[{"):
             value = parse_json(value)  # a chat in the cell of a table
         if isinstance(value, list):
-            turns = [turn for message in value if (turn := _turn(message, omissions))]
-            passages = [Passage(text, role, index == 0) for index, (role, text) in enumerate(turns)]
+            turns = [turn for message in value if (turn := _turn(message))]
+            yield from (Passage(text, role, index == 0) for index, (role, text) in enumerate(turns))
         elif value is None or isinstance(value, str):
-            passages = list(plain_document([clean(value or "")]))
+            yield from plain_document([clean(value or "")])
         else:
             raise BadRecord("not text or a list of messages")
-        if not passages:
-            omissions.count("Left out records without text")
-        yield from passages
 
 
 def _usual_field(record: dict[str, Any]) -> str:
@@ -106,27 +87,17 @@ def _follow(value: Any, steps: list[str]) -> Iterator[Any]:
         raise BadRecord(f"there is no field {steps[0]!r}")
 
 
-def _turn(message: Any, omissions: Omissions) -> tuple[str, str] | None:
+def _turn(message: Any) -> tuple[str, str] | None:
     fields = message if isinstance(message, dict) else {}
     role = _first(fields, ROLE_FIELDS)
     content = _first(fields, CONTENT_FIELDS)
     has_content = content is not None or "tool_calls" in fields or _matching(fields, CONTENT_FIELDS)
     if not (isinstance(role, str) and role.strip() and has_content):
         raise BadRecord("a message needs a role and content")
-    if fields.get("tool_calls"):
-        omissions.count("Left out tool calls")
-    texts = []
-    parts = content if isinstance(content, list) else [content or ""]
-    for part in parts:
-        text = part.get("text") if isinstance(part, dict) else part
-        if isinstance(text, str):
-            texts.append(text)
-        else:
-            omissions.count("Left out message parts that are not text")
-    if not any(texts):
-        omissions.count("Left out messages without text")
-        return None
-    return clean(role.strip()), clean("".join(texts))
+    parts = content if isinstance(content, list) else [content]
+    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    said = "".join(text for text in texts if isinstance(text, str))
+    return (clean(role.strip()), clean(said)) if said else None
 
 
 def _first(message: dict[str, Any], wanted: Sequence[str]) -> Any:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import zipfile
 import zlib
 from collections.abc import Callable, Container
 from functools import partial
@@ -28,7 +29,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     # Large dumps are often made with --long=31, which is refused by default.
     ".zst": lambda file: zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
-READ_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError
+READ_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, NotImplementedError
 
 
 class OpenFile(NamedTuple):
@@ -42,11 +43,7 @@ class OpenFile(NamedTuple):
     finds_text: Callable[[list[str]], bool]  # in a record with these fields
 
 
-class Format(NamedTuple):
-    """How to stream the records of a file."""
-
-    read: Callable[[OpenFile], Records]
-    unit: str = "line"  # what the records' numbers count
+Format = Callable[[OpenFile], Records]
 
 
 def _jsonl(file: OpenFile) -> Records:
@@ -73,7 +70,7 @@ def _table(file: OpenFile, usual_separator: str) -> Records:
 
 
 def _parquet(file: OpenFile) -> Records:
-    """The wanted columns, and those that hold text. Others, such as images, can be far larger."""
+    """Read the wanted columns, and those that hold text. Others, such as images, can be far larger."""
     from pyarrow import ArrowException, parquet  # slow to import
 
     try:
@@ -90,12 +87,12 @@ def _parquet(file: OpenFile) -> Records:
 # A folder is searched for these suffixes. None is plain text, as is a file with any other that is given by name.
 FORMATS: dict[str, Format | None] = {
     **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst", ".log", WEECHAT]),
-    ".jsonl": Format(_jsonl),
-    ".ndjson": Format(_jsonl),
-    ".json": Format(_json),
-    ".csv": Format(lambda file: _table(file, ",")),
-    ".tsv": Format(lambda file: _table(file, "\t")),
-    ".parquet": Format(_parquet, unit="row"),
+    ".jsonl": _jsonl,
+    ".ndjson": _jsonl,
+    ".json": _json,
+    ".csv": partial(_table, usual_separator=","),
+    ".tsv": partial(_table, usual_separator="\t"),
+    ".parquet": _parquet,
 }
 
 

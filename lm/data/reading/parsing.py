@@ -16,7 +16,7 @@ Records = Iterator[tuple[int, Any]]  # each after the number of the line or row 
 
 
 class Number(str):
-    """It stays as it was spelt, so a message of 1.50 is the same text as in a CSV file."""
+    """A JSON number, kept as it was spelt, so that a message of 1.50 is the same text as in a CSV file."""
 
     __slots__ = ()
 
@@ -28,11 +28,16 @@ _NOT_BLANK = re.compile(r"\S")
 
 
 class BadRecord(Exception):
-    """What is wrong and the cure; whoever catches it adds the file."""
+    """A record cannot be read. The message says why and gives a hint, and `File.open` adds the file's name."""
 
     def __init__(self, problem: str, line: int | None = None) -> None:
         super().__init__(problem)
         self.line = line
+
+
+def at_line(error: Exception, line: int) -> BadRecord:
+    """Give the error of one record its place. Only nesting makes a reader run out of stack."""
+    return BadRecord(TOO_DEEP if isinstance(error, RecursionError) else str(error), line)
 
 
 def read_blocks(file: IO[str]) -> Iterator[str]:
@@ -55,7 +60,7 @@ def _without_nul(text: str) -> str:
 
 def parse_json(text: str, line: int | None = None) -> Any:
     try:
-        return _within_limit(_JSON.decode(text), text.count("[") + text.count("{"), line)
+        return _within_limit(_JSON.decode(text), text, line)
     except json.JSONDecodeError as error:
         cure = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else "Fix the line"
         raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {cure}", line) from error
@@ -63,14 +68,22 @@ def parse_json(text: str, line: int | None = None) -> Any:
         raise BadRecord(TOO_DEEP, line) from error
 
 
-def _within_limit(value: Any, brackets: int, line: int | None) -> Any:
-    """What reads a record later calls itself for each level."""
-    level = [value] if brackets > MOST_LEVELS else []
-    for _ in range(MOST_LEVELS + 1):
-        if not (level := [part for part in level if isinstance(part, dict | list)]):
-            return value
-        level = [item for part in level for item in (part.values() if isinstance(part, dict) else part)]
-    raise BadRecord(TOO_DEEP, line)
+def _within_limit(value: Any, text: str, line: int | None) -> Any:
+    """Refuse deep nesting now, since the readers of a record call themselves for each level."""
+    if text.count("[") + text.count("{") > MOST_LEVELS and is_deeper(value, MOST_LEVELS):
+        raise BadRecord(TOO_DEEP, line)
+    return value
+
+
+def is_deeper(value: Any, levels: int) -> bool:
+    """Tell whether its lists and objects are nested more than so many levels deep."""
+    level = [value]
+    for _ in range(levels + 1):
+        nested = [part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list)]
+        if not nested:
+            return False
+        level = [item for items in nested for item in items]
+    return True
 
 
 def ends_early(error: BaseException | None) -> bool:
@@ -125,7 +138,7 @@ class JsonStream:
                 self._expect(",")
 
     def keys(self) -> Iterator[str]:
-        """Those of the next object. The caller reads the value of each."""
+        """Give the keys of the next object. The caller reads the value of each."""
         self._expect("{")
         while not self.take("}"):
             key = str(self.value()[1])
@@ -154,9 +167,9 @@ class JsonStream:
                 raise BadRecord(TOO_DEEP, line) from error
             else:
                 if end < len(self.text) or not self._read_more():
-                    brackets = sum(self.text.count(mark, self.position, end) for mark in "[{")
+                    text = self.text[self.position : end]
                     self._advance(end)
-                    return line, _within_limit(value, brackets, line)
+                    return line, _within_limit(value, text, line)
 
     def _advance(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)

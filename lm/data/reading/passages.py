@@ -1,7 +1,8 @@
 """The unit that text streams in, so that no document has to fit in memory."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -19,9 +20,12 @@ class Passage(NamedTuple):
 
 
 class MarkedTurn(Passage):
-    """One that its file marks as bad. The model reads it, and is not trained to write it."""
+    """A turn that its file marks as bad. The model reads it, and is not trained to write it."""
 
     __slots__ = ()
+
+
+Part = Callable[[str], Iterator[Passage]]  # It reads a text afresh, under a progress bar with this title.
 
 
 def by_document(passages: Iterable[Passage]) -> Iterator[Iterator[Passage]]:
@@ -33,6 +37,14 @@ def by_document(passages: Iterable[Passage]) -> Iterator[Iterator[Passage]]:
         return count
 
     return (document for _, document in groupby(passages, number))
+
+
+def renamed(passages: Iterable[Passage], name_of: Callable[[str], str]) -> Iterator[Passage]:
+    """Give each turn's speaker another name."""
+    name_of = cache(name_of)
+    for passage in passages:
+        name = passage.role and name_of(passage.role)
+        yield passage if name == passage.role else passage._replace(role=name)
 
 
 def cut(blocks: Iterable[str], size: int = PASSAGE_CHARACTERS) -> Iterator[str]:
@@ -72,7 +84,7 @@ def plain_documents(blocks: Iterable[str]) -> Iterator[Passage]:
 
 
 def plain_document(blocks: Iterable[str]) -> Iterator[Passage]:
-    """The passages of one text; none if it is blank."""
+    """Give the passages of one text, or none if it is blank."""
     pieces = cut(blocks)
     opening = []
     for piece in pieces:

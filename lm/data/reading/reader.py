@@ -3,19 +3,20 @@
 import copy
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from lm.console import progress
 from lm.data.cache import digest
 from lm.data.config import DataConfig
 from lm.data.reading.files import File, Streams, unzipped
-from lm.data.reading.formats import ARCHIVE, FORMATS, LATEST_EDITION, WEECHAT, OpenFile
+from lm.data.reading.first_edition import FIRST_FORMATS, first_passages
+from lm.data.reading.formats import ARCHIVE, FORMATS, LATEST_EDITION, WEECHAT, OpenFile, format_suffixes
 from lm.data.reading.logs.finding import Logs
 from lm.data.reading.omissions import Omissions
-from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records, read_blocks
-from lm.data.reading.passages import Passage, plain_document, plain_documents
+from lm.data.reading.parsing import BadRecord, at_line, read_blocks
+from lm.data.reading.passages import Passage, plain_document, plain_documents, renamed
 from lm.data.reading.records import RecordReader
 from lm.data.reading.sources import TextSource, nothing_to_read, some
 from lm.data.speakers import plain_speaker
@@ -34,21 +35,36 @@ _last_logs: dict[str, Logs] = {}  # those of data.path and data.val_path, so tha
 
 
 class Reader:
-    """Reads one source, as often as it is asked. The conversations of its logs come last."""
+    """Reads one source, as often as it is asked. The conversations of its logs come last.
+
+    An earlier edition gives stored runs the tokens that they started with. The third is that of lm 0.3. The second
+    knows no logs and no zips, and the first also no compression but gzip.
+    """
 
     edition = LATEST_EDITION
-    formats = FORMATS
 
-    def __init__(self, source: TextSource, config: DataConfig, known_people: dict[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        source: TextSource,
+        config: DataConfig,
+        known_people: dict[str, str] | None = None,
+        edition: int = LATEST_EDITION,
+    ) -> None:
         """`known_people` are the names that an earlier text gave. Those of this one are added to it."""
+        if edition == 1:
+            source = replace(source, files=[file for file in source.files if format_suffixes(file)[1] in ("", ".gz")])
         self.source = source
+        self.edition = edition
         self.config = config
         self.known_people = {} if known_people is None else known_people
         self.new_names: dict[str, str] = {}  # of speakers
         self.omissions = Omissions()  # of the last reading
+        self.warnings: list[str] = []  # of the first, once `survey` has made that
 
     @cached_property
     def logs(self) -> Logs:
+        if self.edition < 3:
+            return Logs([], DataConfig(), self.source, self.edition, {})
         files: list[File] = []
         skipped: list[Path] = []
         for readable, unknown in map(unzipped, self.source.files):
@@ -70,7 +86,10 @@ class Reader:
 
     @property
     def files(self) -> Sequence[File]:
-        """Those that are no logs."""
+        """The files that are no logs."""
+        if self.edition < 3:
+            paths = [path for path in self.source.files if path.suffix.lower() != ARCHIVE]
+            return self._of_its_edition(list(map(File.on_disk, paths)))
         return self.logs.others
 
     def _of_its_edition(self, files: list[File]) -> list[File]:
@@ -81,29 +100,27 @@ class Reader:
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
 
-        @cache
         def final_name(role: str) -> str:
             role = (self.edition > 3 and plain_speaker(role)) or role
             return self.new_names.get(role, role)
 
         self.omissions = copy.deepcopy(self.logs.omissions)
-        self._records = RecordReader(self.config, self.omissions, self.edition)
         has_text = False
-        for passage in self._all_passages(title):
-            name = passage.role and final_name(passage.role)
-            yield passage if name == passage.role else passage._replace(role=name)
-            has_text = has_text or bool(passage.text)
+        for passage in renamed(self._all_passages(title), final_name):
+            yield passage
+            has_text = True
         if not has_text:
             cure = " ".join(self.omissions.warnings(0)) or "Check the path and data.text_field."
             raise UserError(f"{self.source.name} is empty: it holds no text. {cure}")
 
     def _all_passages(self, title: str) -> Iterator[Passage]:
         conversations = self.logs.conversations
+        records = RecordReader(self.config, self.omissions, self.edition)
         done = unreported = 0
         with progress(title, sum(file.size for file in self.files) + conversations.size) as update:
             for file in self.files:
                 with file.open(self.config.encoding) as streams:
-                    for passage in self._read_file(file, streams):
+                    for passage in self._read_file(file, streams, records):
                         yield passage
                         if passage.role is None and (marker := _MARKER.search(passage.text)):
                             said = f"{marker[0]} is trained on as ordinary text, in {{}}. {MARKERS[marker[0]]}"
@@ -115,46 +132,19 @@ class Reader:
                 done += file.size
             yield from conversations.passages(lambda size: update(done + size))
 
-    def _read_file(self, file: File, streams: Streams) -> Iterator[Passage]:
-        if format := self.formats.get(file.suffix):
-            records = self._records
-            opened = OpenFile(
-                streams.binary, streams.text, self.config, self.edition, records.wanted, records.finds_text
-            )
-            return self._read_records(format.read(opened), file.path, format.unit)
-        return (plain_documents if self.edition > 3 else plain_document)(read_blocks(streams.text))
-
-    def _read_records(self, records: Records, path: Path, unit: str) -> Iterator[Passage]:
-        for number, record in records:
-            self.omissions.place = path, unit, number
+    def _read_file(self, file: File, streams: Streams, records: RecordReader) -> Iterator[Passage]:
+        read = (FIRST_FORMATS if self.edition == 1 else FORMATS).get(file.suffix)
+        if not read:
+            yield from (plain_documents if self.edition > 3 else plain_document)(read_blocks(streams.text))
+            return
+        opened = OpenFile(streams.binary, streams.text, self.config, self.edition, records.wanted, records.finds_text)
+        unit = file.unit
+        for number, record in read(opened):
+            self.omissions.place = file.path, unit, number
             try:
-                yield from self._record_passages(record)
-            except BadRecord as error:
-                raise UserError(f"{path}, {unit} {number}: {error}.") from error
-            except RecursionError as error:
-                raise UserError(f"{path}, {unit} {number}: {TOO_DEEP}.") from error
-
-    def _record_passages(self, record: Any) -> Iterator[Passage]:
-        return self._records.passages(record)
-
-
-class ThirdReader(Reader):
-    """For the stored runs of lm 0.3."""
-
-    edition = 3
-
-
-class SecondReader(Reader):
-    """For stored runs. It knows no logs, no zips and fewer shapes, and never doubts a one-column table's quotes."""
-
-    edition = 2
-
-    @cached_property
-    def logs(self) -> Logs:
-        return Logs([], DataConfig(), self.source, self.edition, {})
-
-    @property
-    def files(self) -> Sequence[File]:
-        return self._of_its_edition(
-            [File.on_disk(path) for path in self.source.files if path.suffix.lower() != ARCHIVE]
-        )
+                if self.edition == 1:
+                    yield from first_passages(record, self.config.text_field)
+                else:
+                    yield from records.passages(record)
+            except (BadRecord, RecursionError) as error:
+                raise at_line(error, number) from error

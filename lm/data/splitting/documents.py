@@ -3,9 +3,10 @@
 import hashlib
 import zipfile
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,8 @@ INHERITED_FILE = "inherited_documents.npz"
 SHORTEST_OPENING = 50  # characters; by chance, a document may start with the whole of a shorter one
 
 
-class Content:
-    """Gives the key of the text so far. Copies that differ in speakers, letter case or spacing have the same."""
+class ContentHash:
+    """A running hash of a text. Copies that differ in speakers, letter case or spacing have the same key."""
 
     def __init__(self) -> None:
         self._hash = hashlib.blake2b(digest_size=8)
@@ -34,7 +35,7 @@ class Content:
 
 
 class Ledger:
-    """Notes the documents and turns that pass through `watch`. It is whole once they all have."""
+    """Statistics of the documents and turns that pass through `watch`. They are complete once all have passed."""
 
     def __init__(self) -> None:
         self.bytes = 0
@@ -45,10 +46,16 @@ class Ledger:
         self.lengths = np.empty(0, np.int64)  # in characters
         self.sizes = np.empty(0, np.int64)  # in bytes
 
+    @classmethod
+    def of(cls, passages: Iterable[Passage]) -> "Ledger":
+        documents = cls()
+        deque(documents.watch(passages), maxlen=0)
+        return documents
+
     def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
         keys, lengths, sizes = array("Q"), array("q"), array("q")
         for document in by_document(passages):
-            content = Content()
+            content = ContentHash()
             length = size = 0
             self.hash.update(b"\xff")  # 0xFD to 0xFF never occur in UTF-8, so text cannot pass for structure
             for passage in document:
@@ -102,11 +109,15 @@ class History:
     def fingerprint(self) -> str:
         return " ".join(hashlib.sha256(np.asarray(part).tobytes()).hexdigest() for part in vars(self).values())
 
-    def trained_start(self, texts: Iterable[str]) -> int:
-        """How many of a document's first characters were trained on: it may have grown, or been cut, since."""
-        content = Content()
+    def trained_starts(self, passages: Iterable[Passage], needed: Iterable[bool] = repeat(True)) -> np.ndarray:
+        """Count each document's first characters that were trained on. It may have grown, or been cut, since."""
+        documents = zip(by_document(passages), needed, strict=False)
+        return np.array([self._trained_start(document) if is_needed else 0 for document, is_needed in documents])
+
+    def _trained_start(self, document: Iterable[Passage]) -> int:
+        content = ContentHash()
         position = longest = 0
-        for text in texts:
+        for text, *_ in document:
             first, last = np.searchsorted(self.lengths, [max(position + 1, SHORTEST_OPENING), position + len(text) + 1])
             done = 0
             for length in self.lengths[first:last].tolist():

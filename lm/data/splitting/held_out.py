@@ -6,6 +6,7 @@ import numpy as np
 
 from lm.data.config import DataConfig
 from lm.data.splitting.documents import History, Ledger
+from lm.data.token_streams import shuffled
 
 USUAL_SHARE = 0.05
 MOST_BYTES = 300_000
@@ -19,19 +20,19 @@ TOO_MUCH = 1.5
 
 
 def by_content(
-    documents: Ledger, config: DataConfig, earlier: History, lots: Sequence[int], edition: int
+    documents: Ledger, config: DataConfig, earlier: History, split_keys: Sequence[int], edition: int
 ) -> np.ndarray:
     """Each document has a rank that follows from its content, and the lowest are held out.
 
     More text can only tighten each limit here, so no training text becomes validation text when documents are added.
     Few documents can miss the share by far in that way, and then the share comes first.
-    `lots` give the ranks of the last documents: a log's conversations, which can still grow.
+    `split_keys` give the ranks of the last documents: a log's conversations, which can still grow.
     """
     keys, lengths, sizes = documents.keys, documents.lengths, documents.sizes
     share = config.val_fraction or max(_usual_share(documents.bytes), min(FLOOR_SHARE, FLOOR_BYTES / documents.bytes))
     if config.split == "tail":
         return _tail(lengths, share)
-    ranks = _ranks(keys, lots, config.val_fraction or USUAL_SHARE, earlier)
+    ranks = _ranks(keys, split_keys, config.val_fraction or USUAL_SHARE, earlier)
     if config.split == "documents":
         whole = _lowest(ranks, sizes, config.val_fraction) | (ranks == ranks.min())
         return np.where(whole & (keys != keys[ranks.argmax()]), 0, lengths)
@@ -67,9 +68,9 @@ def _exact_share(ranks: np.ndarray, lengths: np.ndarray, share: float) -> np.nda
     return np.where(is_whole[copy_of], 0, np.where(is_long[copy_of], ends, lengths))
 
 
-def _ranks(keys: np.ndarray, lots: Sequence[int], share: float, earlier: History) -> np.ndarray:
+def _ranks(keys: np.ndarray, split_keys: Sequence[int], share: float, earlier: History) -> np.ndarray:
     """From 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen."""
-    ranks = np.append(keys[: len(keys) - len(lots)], np.array(lots, np.uint64)) / 2.0**64
+    ranks = np.append(keys[: len(keys) - len(split_keys)], np.array(split_keys, np.uint64)) / 2.0**64
     ranks[np.isin(keys, earlier.held_out) & (ranks >= share)] *= share
     ranks[np.isin(keys, earlier.trained)] = np.inf
     return ranks
@@ -96,10 +97,6 @@ def by_position(lengths: np.ndarray, total_bytes: int, config: DataConfig) -> np
         if config.split == "documents" or 0.5 <= lengths[whole].sum() / wanted <= 2:
             return np.where(whole, 0, lengths)
     return _tail(lengths, share)
-
-
-def shuffled(count: int) -> np.ndarray:
-    return np.random.RandomState(0).permutation(count)  # NumPy never changes this generator's stream
 
 
 def _shuffled_documents(lengths: np.ndarray, wanted: float) -> np.ndarray:

@@ -34,11 +34,3 @@ def choose_aside(tokens: np.ndarray, eod_id: int, is_new: np.ndarray, wanted: fl
         if taken >= 0.75 * wanted:
             return chosen
     return (new_before[:-1] >= new - wanted) & (new_before[:-1] < new)
-
-
-def edges_among(edges: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """Where the edges of stretches come to lie among the tokens that are kept."""
-    if not len(edges):
-        return edges
-    spans = np.append(0, kept.cumsum())[edges].reshape(-1, 2)
-    return spans[spans[:, 0] < spans[:, 1]].ravel()

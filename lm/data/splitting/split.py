@@ -1,18 +1,20 @@
 """Divides the text into a training and a validation part. Nothing here depends on the run's seed."""
 
-from collections import Counter, deque
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from lm.data.config import DataConfig
-from lm.data.reading.passages import Passage, by_document
+from lm.data.reading.passages import Part, Passage
 from lm.data.reading.reader import Reader
 from lm.data.speakers import merged_names
 from lm.data.splitting.documents import NO_HISTORY, History, Ledger
-from lm.data.splitting.fresh_parts import Part, hold_out
+from lm.data.splitting.fresh_parts import fresh_part
 from lm.data.splitting.held_out import by_content, by_position
 from lm.errors import UserError
 
@@ -24,50 +26,40 @@ class Split:
     train: Part
     val: Part
     method: str
-    val_source: str  # its key and path
     total_bytes: int  # of data.path
     warnings: list[str]
     notes: list[str]  # on how data.path was read
     has_placeholders: bool
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What a first reading found."""
-
-    documents: Ledger
-    warnings: list[str]
-
-
-def survey(*readers: Reader) -> list[Survey]:
+def survey(*readers: Reader) -> list[Ledger]:
     """Read each once, which refuses a broken or empty one. From then on they give each speaker one name."""
-    ledgers = [Ledger() for _ in readers]
-    for reader, documents in zip(readers, ledgers, strict=True):
-        deque(documents.watch(reader.passages("Reading")), maxlen=0)
-    roles = [role for documents in ledgers for role in documents.turns]
-    surveys = []
-    for reader, documents in zip(readers, ledgers, strict=True):
+    surveys = [Ledger.of(reader.passages("Reading")) for reader in readers]
+    new_names = merged_names(role for documents in surveys for role in documents.turns)
+    for reader, documents in zip(readers, surveys, strict=True):
+        reader.warnings = reader.omissions.warnings(documents.bytes)
         if reader.edition > 1:
-            reader.new_names = merged_names(roles)
-        turns: Counter[str] = Counter()
-        for role, count in documents.turns.items():
-            turns[reader.new_names.get(role, role)] += count
-        documents.turns = turns
-        surveys.append(Survey(documents, reader.omissions.warnings(documents.bytes)))
+            reader.new_names = new_names
+            documents.turns = Counter(new_names.get(role, role) for role in documents.turns.elements())
     return surveys
 
 
 def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_HISTORY) -> Split:
     """`readers` are those of data.path, and of data.val_path if it is set. `earlier` is the starting model's."""
     surveys = survey(*readers)
-    warnings = list(dict.fromkeys(warning for found in surveys for warning in found.warnings))
-    reader, documents = readers[-1], surveys[-1].documents  # which give the validation part
-    if config.val_path is None:
-        cuts = _past_known_documents(reader, documents, _cuts(reader, documents, config, earlier), earlier)
-        train: Part = partial(training_side, reader, cuts)
-        method = _method(cuts, documents)
-    else:
-        cuts = _past_known_documents(reader, documents, np.zeros_like(documents.lengths), earlier)
+    warnings = list(dict.fromkeys(warning for reader in readers for warning in reader.warnings))
+    reader = readers[-1]  # It gives the validation part.
+    lengths = surveys[-1].lengths
+    cuts = _cuts(reader, surveys[0], config, earlier) if config.val_path is None else np.zeros_like(lengths)
+    # lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by.
+    if earlier and (reader.edition < 4 or not len(earlier.passages)):
+        cuts = np.maximum(cuts, earlier.trained_starts(reader.passages("Comparing"), needed=cuts < lengths))
+    if (cuts == lengths).all():
+        raise nothing_new(reader.source.name)
+
+    train, val = divide(reader.passages, edges_of_ends(cuts, lengths))
+    method = _method(cuts, lengths)
+    if config.val_path is not None:
         train = readers[0].passages
         method = "data.val_path"
         if cuts.any():
@@ -75,16 +67,15 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
                 f"The model of train.init_from was trained on {np.count_nonzero(cuts):,} of the documents in "
                 "data.val_path, or on their start. That text is left out of the score."
             )
-    val: Part = partial(validation_side, reader, cuts)
     if config.fresh_part is not None:
-        train, val = hold_out(train, config.fresh_part, earlier)
+        train, val = divide(train, fresh_part(train, config.fresh_part, earlier))
         method = f"part {config.fresh_part} of the training text"
     logs = [each.logs.conversations for each in readers]
     # Before the fourth edition, a log without a link or the like got no tokens for them.
     used = (log.messages if reader.edition > 3 else log.placeholders.total() for log in logs)
     has_placeholders = config.placeholders and any(used)
     notes = readers[0].omissions.notes
-    return Split(train, val, method, reader.source.name, surveys[0].documents.bytes, warnings, notes, has_placeholders)
+    return Split(train, val, method, surveys[0].bytes, warnings, notes, has_placeholders)
 
 
 def nothing_new(source: str) -> UserError:
@@ -94,28 +85,38 @@ def nothing_new(source: str) -> UserError:
     )
 
 
-def training_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
-    for cut, document in zip(cuts, by_document(reader.passages(title)), strict=False):
-        left = int(cut)
-        for passage in document:
-            if left > 0:
-                yield passage if len(passage.text) <= left else passage._replace(text=passage.text[:left])
-            left -= len(passage.text)
+def edges_of_ends(cuts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Find the edges of what follows the cut in each document."""
+    ends = lengths.cumsum()
+    return np.column_stack([ends - lengths + cuts, ends])[cuts < lengths].ravel()
 
 
-def validation_side(reader: Reader, cuts: np.ndarray, title: str) -> Iterator[Passage]:
-    for cut, document in zip(cuts, by_document(reader.passages(title)), strict=False):
-        left = int(cut)
-        for passage in document:
-            if left < len(passage.text):
-                yield passage if left < 0 else passage._replace(text=passage.text[left:], opens_document=True)
-            left -= len(passage.text)
+def divide(text: Part, edges: np.ndarray) -> tuple[Part, Part]:
+    """Give the text without some stretches, and those. `edges` are the characters where they begin and end, in turn."""
+    places = edges.tolist()
+
+    def side(inside: bool, title: str) -> Iterator[Passage]:
+        position = 0
+        was_wanted = False
+        for passage in text(title):
+            end = position + len(passage.text)
+            within = places[bisect_right(places, position) : bisect_left(places, end)]
+            for first, last in pairwise([position, *within, end]):
+                is_wanted = bisect_right(places, first) % 2 == inside
+                if is_wanted:
+                    stretch = passage.text[first - position : last - position]
+                    # What follows a gap opens a document.
+                    yield passage._replace(text=stretch, opens_document=passage.opens_document or not was_wanted)
+                was_wanted = is_wanted
+            position = end
+
+    return partial(side, False), partial(side, True)
 
 
 def _cuts(reader: Reader, documents: Ledger, config: DataConfig, earlier: History) -> np.ndarray:
     lengths = documents.lengths
     if config.holds_out_by == "content":
-        cuts = by_content(documents, config, earlier, reader.logs.conversations.lots, reader.edition)
+        cuts = by_content(documents, config, earlier, reader.logs.conversations.split_keys, reader.edition)
     else:
         cuts = by_position(lengths, documents.bytes, config)
     if cuts.any() and ((cuts < lengths).any() or earlier):
@@ -128,20 +129,8 @@ def _cuts(reader: Reader, documents: Ledger, config: DataConfig, earlier: Histor
     raise UserError(f"{reader.source.name} is one character, which leaves the validation part empty. Add text.")
 
 
-def _past_known_documents(reader: Reader, documents: Ledger, cuts: np.ndarray, earlier: History) -> np.ndarray:
-    """lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by."""
-    if earlier and (reader.edition < 4 or not len(earlier.passages)):
-        cuts = cuts.copy()
-        for index, document in zip(range(len(cuts)), by_document(reader.passages("Comparing")), strict=False):
-            if cuts[index] < documents.lengths[index]:
-                cuts[index] = max(cuts[index], earlier.trained_start(passage.text for passage in document))
-    if (cuts == documents.lengths).all():
-        raise nothing_new(reader.source.name)
-    return cuts
-
-
-def _method(cuts: np.ndarray, documents: Ledger) -> str:
-    if not ((cuts > 0) & (cuts < documents.lengths)).any():
+def _method(cuts: np.ndarray, lengths: np.ndarray) -> str:
+    if not ((cuts > 0) & (cuts < lengths)).any():
         return "whole documents"
-    is_tail = not cuts[np.argmax(cuts < documents.lengths) + 1 :].any()
+    is_tail = not cuts[np.argmax(cuts < lengths) + 1 :].any()
     return "the end of the text" if is_tail else "the ends of long documents"

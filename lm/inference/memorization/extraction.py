@@ -8,7 +8,7 @@ import numpy as np
 
 from lm.console import progress
 from lm.data.config import DataConfig
-from lm.data.corpus import encode_for_scoring
+from lm.data.encoding import encode_for_scoring
 from lm.inference.evaluation import own_corpus
 from lm.inference.language_model import LanguageModel
 from lm.inference.memorization.count_table import passages_in_table

@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from lm.data.reading.parsing import is_deeper
 from lm.inference.language_model import Options
 
 MOST_TOKENS = 4096  # of one reply
@@ -27,7 +28,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class Refusal(Exception):
-    """It becomes an error in OpenAI's shape."""
+    """A request that is refused. It becomes an error in OpenAI's shape."""
 
     def __init__(self, message: str, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -152,10 +153,6 @@ def _read_json(body: bytes) -> Any:
         raise too_deep from None
     except ValueError:
         raise Refusal("The body is not valid JSON. Send one JSON object, in UTF-8.") from None
-    level = [content]
-    for _ in range(MOST_DEPTH + 1):
-        nested = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
-        if not nested:
-            return content
-        level = [item for items in nested for item in items]
-    raise too_deep
+    if is_deeper(content, MOST_DEPTH):
+        raise too_deep
+    return content

@@ -19,7 +19,7 @@ import lm
 from lm.convert.exporting.targets import export
 from lm.convert.importing.models import import_model
 from lm.convert.importing.tokenizer import read_published_tokenizer
-from lm.data.masks import masked_edges
+from lm.data.masks import LossMask
 from lm.data.reading.passages import Passage
 from lm.data.token_streams import encode_passages
 from lm.training.job import load_corpus
@@ -188,7 +188,7 @@ def test_masking_leaves_the_other_turns_text_and_their_ends(published, chats, ma
     ours = published[1].tokenizer
     passages = [Passage(text, role, index == 0) for chat in chats for index, (role, text) in enumerate(chat)]
     tokens = np.concatenate(list(encode_passages(passages, ours)))
-    kept = np.searchsorted(masked_edges(tokens, ours, [masked]), np.arange(len(tokens)), side="right") % 2 == 0
+    kept = ~LossMask(tokens, ours, [], [masked], []).covers(np.arange(len(tokens)))
     shown = b"".join(b"|" if id == ours.end_of_turn_id else ours.token_bytes(id) for id in tokens[kept].tolist())
     assert shown.decode() == "".join(f"{passage.text}|" for passage in passages if passage.role != masked)
 

@@ -41,8 +41,8 @@ def parquet_bytes(records):
 
 def read(path, **settings):
     reader = Reader(find_source("data.path", path), DataConfig(**settings))
-    [found] = survey(reader)
-    return list(reader.passages("")), found.warnings
+    survey(reader)
+    return list(reader.passages("")), reader.warnings
 
 
 def texts(path, **settings):

@@ -20,9 +20,9 @@ from lm.errors import UserError
 def read(path, **settings):
     """The turns, with a ! after the role of a marked one, and the warnings without their places."""
     reader = Reader(find_source("data.path", str(path)), DataConfig(**settings))
-    [found] = survey(reader)
+    survey(reader)
     turns = [(p.role and p.role + "!" * isinstance(p, MarkedTurn), p.text) for p in reader.passages("")]
-    return turns, [re.sub(", the first in .*", "", warning) for warning in found.warnings]
+    return turns, [re.sub(", the first in .*", "", warning) for warning in reader.warnings]
 
 
 def said(*turns):

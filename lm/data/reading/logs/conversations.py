@@ -64,7 +64,7 @@ class _Placed(NamedTuple):
 
 
 class Conversations:
-    """Add each file's messages, then call `finish`."""
+    """Sorts messages into conversations. Add each file's messages, then call `finish`."""
 
     def __init__(self, config: DataConfig, edition: int, known_people: dict[str, str]) -> None:
         self.config = config
@@ -73,7 +73,7 @@ class Conversations:
         self.names: dict[str, str] = {}  # by the ids that mentions use
         self.placeholders: Counter[str] = Counter()
         self.messages = self.repeats = self.rare_speakers = 0
-        self.lots = array("Q")  # for each conversation: what decides its side, and stays as it grows
+        self.split_keys = array("Q")  # for each conversation: what decides its side, and stays as it grows
         self._texts = Spool()
         self._finished = Spool()
         self._channel_numbers: dict[Hashable, int] = {}
@@ -128,10 +128,10 @@ class Conversations:
             merge_overlaps(chats, texts, people, times, self._files)
         speakers = self._final_speakers(chats)
         for chat in chats:
-            for conversation in self._parted(chat, speakers):
+            for conversation in self._sessions(chat, speakers):
                 turns = [(speakers[turn.speaker], self._final_text(turn.text.decode())) for turn in conversation]
                 self._finished.append(json.dumps(turns, ensure_ascii=False))
-                self.lots.append(_lot(conversation))
+                self.split_keys.append(_split_key(conversation))
                 self.messages += len(turns)
         self.repeats = len(order) - self.messages
         self._texts = Spool()
@@ -141,20 +141,19 @@ class Conversations:
         done = 0
         for conversation in self._finished.read(range(len(self._finished))):
             on_progress(done := done + len(conversation))
-            (speaker, text), *others = json.loads(conversation)
-            yield Passage(text, speaker, opens_document=True)
-            for speaker, text in others:
-                yield Passage(text, speaker)
+            for index, (speaker, text) in enumerate(json.loads(conversation)):
+                yield Passage(text, speaker, opens_document=index == 0)
 
     def _without_repeats(self, numbers: Iterable[int]) -> Iterator[int]:
-        """For the exports that name their channel."""
+        """Drop the messages that two files have, among the exports that name their channel."""
         for _, same_moment in groupby(numbers, lambda number: (self._channels[number], self._times[number])):
             files: dict[int, int] = {}
             for number in same_moment:
                 if files.setdefault(self._hashes[number], self._files[number]) == self._files[number]:
                     yield number
 
-    def _parted(self, chat: np.ndarray, speakers: dict[int, str]) -> Iterator[list[_Placed]]:
+    def _sessions(self, chat: np.ndarray, speakers: dict[int, str]) -> Iterator[list[_Placed]]:
+        """Cut a chat into conversations, at long pauses and where one grows too long."""
         gap = 60 * self.config.gap_minutes
         conversation: list[_Placed] = []
         size = 0
@@ -217,7 +216,7 @@ class Conversations:
         return self._plain_name(self.names.get(person) or label)
 
 
-def _lot(conversation: list[_Placed]) -> int:
+def _split_key(conversation: list[_Placed]) -> int:
     first = conversation[0]
     if math.isnan(first.time):
         opening = b"".join(message.text for message in conversation)[:OPENING_BYTES]

@@ -99,10 +99,8 @@ def _telegram(row: Row, log: LogFile) -> Iterator[Entry]:
         channel = "Telegram", chat.get("id") or (log.path, chat.get("number")), topics.get(row.get("id"))
         time = row.get("date_unixtime") or row["date"]
         person = person_in("Telegram", row.get("from_id"))
-        is_bot = bool(row.get("via_bot")) or (chat.get("type"), row.get("from_id")) == (
-            "bot_chat",
-            f"user{chat.get('id')}",
-        )
+        is_the_chats_bot = chat.get("type") == "bot_chat" and row.get("from_id") == f"user{chat.get('id')}"
+        is_bot = bool(row.get("via_bot")) or is_the_chats_bot
         yield Message(row.get("from") or SOMEONE, text, time, channel, "photo" in row or "file" in row, person, is_bot)
 
 
@@ -245,13 +243,15 @@ def _folder_with(account: str) -> Callable[[LogFile], list[Path]]:
 
 
 class Export(NamedTuple):
+    """How to read the export of one chat program."""
+
     name: str
     read: Callable[[Row, LogFile], Iterator[Entry]]
     folders: Callable[[LogFile], list[Path]] = lambda log: []  # whose other files are settings and attachments
 
 
 def find_export(row: Row, edition: int) -> Export | None:
-    """By one row of a file."""
+    """Recognise an export by one row of its file."""
     match row:
         case {"type": str(), "timestamp": _, "content": _, "author": {"name": _, "isBot": _}}:
             return Export("DiscordChatExporter", _discord, _discord_folders)

@@ -13,7 +13,7 @@ from lm.console import progress
 from lm.data.config import DataConfig
 from lm.data.reading.chats import is_message
 from lm.data.reading.files import File, Streams
-from lm.data.reading.formats import FORMATS
+from lm.data.reading.formats import FORMATS, Format
 from lm.data.reading.logs import lines, third_edition
 from lm.data.reading.logs.conversations import Conversations
 from lm.data.reading.logs.exports import find_export
@@ -21,7 +21,7 @@ from lm.data.reading.logs.messages import BOTS, MEDIA, Entries, Entry, LeftOut, 
 from lm.data.reading.logs.row_streams import Rows, listed_rows, table_rows
 from lm.data.reading.logs.rows import RowReader, find_layout
 from lm.data.reading.omissions import Omissions
-from lm.data.reading.parsing import TOO_DEEP, BadRecord, JsonStream, read_lines
+from lm.data.reading.parsing import BadRecord, JsonStream, at_line, read_lines
 from lm.data.reading.sources import TextSource, some
 from lm.data.speakers import SOMEONE
 from lm.errors import UserError
@@ -75,8 +75,8 @@ class Logs:
 
     def _recognise(self, file: File) -> Log | None:
         """A file that cannot be read is left to the ordinary reader, which says why."""
-        if FORMATS.get(file.suffix):
-            return self._recognise_rows(file)
+        if format := FORMATS.get(file.suffix):
+            return self._recognise_rows(file, format)
         if pattern := self.config.pattern:
             compiled = re.compile(pattern)
             return Log("data.pattern", lambda streams: lines.by_pattern(read_lines(streams.text), compiled, file.path))
@@ -99,10 +99,10 @@ class Logs:
             )
         return None
 
-    def _recognise_rows(self, file: File) -> Log | None:
+    def _recognise_rows(self, file: File, format: Format) -> Log | None:
         config = self.config
-        for rows_of in (listed_rows, table_rows) if file.suffix == ".json" else (table_rows,):
-            read = functools.partial(rows_of, suffix=file.suffix, config=config)
+        as_table = functools.partial(table_rows, read=format, config=config)
+        for read in (listed_rows, as_table) if file.suffix == ".json" else (as_table,):
             top = []
             with suppress(UserError), file.open(config.encoding) as streams:
                 for _, row, _ in itertools.islice(read(streams), FIRST_ROWS):
@@ -117,7 +117,7 @@ class Logs:
             return Log(
                 export.name, lambda streams: _adapted(read(streams), export.read, log), folders=export.folders(log)
             )
-        if rows_of is listed_rows and not config.names_a_log and (config.text_field or is_message(top[0])):
+        if read is listed_rows and not config.names_a_log and (config.text_field or is_message(top[0])):
             return None  # a chat
         try:
             layout = find_layout(top, config)
@@ -157,14 +157,14 @@ class Logs:
         done = 0
         with progress("Reading the messages", sum(file.size for file, _ in logs)) as update:
             for file, log in logs:
-                unit = table.unit if (table := FORMATS.get(file.suffix)) else "line"
+                unit = file.unit
                 with file.open(self.config.encoding) as streams:
                     for count, (number, entry) in enumerate(log.entries(streams)):
                         self.omissions.place = file.path, unit, number
                         try:
                             self._add(entry, file.path)
                         except BadRecord as error:
-                            raise UserError(f"{file.path}, {unit} {number}: {error}.") from error
+                            raise at_line(error, number) from error
                         if count % MESSAGES_BETWEEN_UPDATES == 0:
                             update(done + streams.stored.tell())
                 if conversations.end_file(log.is_in_order):
@@ -190,7 +190,7 @@ class Logs:
 
     def _notes(self, kinds: Sequence[str]) -> Iterator[str]:
         found = self.conversations
-        yield f"Messages: {found.messages:,}; conversations: {len(found.lots):,}; read as {some(kinds, 3)}"
+        yield f"Messages: {found.messages:,}; conversations: {len(found.split_keys):,}; read as {some(kinds, 3)}"
         if found.repeats:
             yield f"Messages that two files have, and that count once: {found.repeats:,}"
         if found.rare_speakers:
@@ -210,10 +210,8 @@ def _adapted(rows: Rows, adapter: Callable[[Any, LogFile], Iterator[Entry]], log
             for entry in adapter(row, log):
                 hash(isinstance(entry, LeftOut) or entry)  # refuses a list or an object in place of a name or an id
                 yield number, entry
-        except BadRecord as error:
-            raise BadRecord(str(error), number) from error
-        except RecursionError as error:
-            raise BadRecord(TOO_DEEP, number) from error
+        except (BadRecord, RecursionError) as error:
+            raise at_line(error, number) from error
         except MISSHAPEN as error:
             raise BadRecord(
                 f"this is not shaped like the export's other messages ({error!r}). Remove it", number

@@ -135,12 +135,11 @@ def _is_whatsapp(top: Sequence[str]) -> bool:
     if not (WHATSAPP_HEAD.match(top[0]) or 2 * len(heads) > len(top)) or LOG_LEVEL.search(heads[0][0]):
         return False
     entries = [entry for _, entry in _whatsapp(top)]
-    speakers = _speakers(entries)
-    return 10 * len(speakers) >= len(entries) or bool(wording.WHATSAPP_OPENING.search(top[0]))
+    return 10 * len(_speakers(entries)) >= len(entries) or bool(wording.WHATSAPP_OPENING.search(top[0]))
 
 
 def _speakers(entries: Iterable[Entry]) -> list[str]:
-    """One for each message. None at all in a program's log."""
+    """List the speaker of each message, or none at all in a program's log."""
     speakers = [entry.speaker for entry in entries if isinstance(entry, Message)]
     return [] if any(map(LOG_LEVEL.match, speakers)) else speakers
 
@@ -182,10 +181,8 @@ def _discord(lines: Iterable[str]) -> Entries:
                 yield number, LeftOut(NOTICES, text)
             else:
                 has_attachment = "{Attachments}" in extras or "{Stickers}" in extras
-                yield (
-                    number,
-                    Message(speaker.strip().removesuffix("(pinned)"), text, read_stamp(head[0]), None, has_attachment),
-                )
+                speaker = speaker.strip().removesuffix("(pinned)")
+                yield number, Message(speaker, text, read_stamp(head[0]), None, has_attachment)
     if not re.search(r"={62} *\nExported\s", rest):
         yield number, LeftOut("Read exports that are incomplete, since they lack their closing lines")
 

@@ -8,7 +8,7 @@ from typing import Any
 from lm.data.config import FIELD_KEYS, DataConfig
 from lm.data.reading.fields import plain_name
 from lm.data.reading.files import Streams
-from lm.data.reading.formats import FORMATS, LATEST_EDITION, OpenFile
+from lm.data.reading.formats import LATEST_EDITION, Format, OpenFile
 from lm.data.reading.logs.rows import KNOWN, bare_name, could_head_a_log, value_at
 from lm.data.reading.parsing import BadRecord, JsonStream
 
@@ -19,6 +19,8 @@ LISTS_OF_CHATS = "chats", "left_chats", "list"  # Telegram's, for a whole accoun
 
 
 class _Wanted:
+    """The names of the columns that a log may need, in any spelling."""
+
     def __init__(self, config: DataConfig) -> None:
         given = (getattr(config, key) for key in FIELD_KEYS)
         self.names = KNOWN | {bare_name(part) for name in given if name for part in (name, name.partition(".")[0])}
@@ -27,12 +29,10 @@ class _Wanted:
         return bare_name(name) in self.names
 
 
-def table_rows(streams: Streams, suffix: str, config: DataConfig) -> Rows:
+def table_rows(streams: Streams, read: Format, config: DataConfig) -> Rows:
     """Where data.speaker_field leads into a list, each record is a channel and that list has its rows."""
-    format = FORMATS[suffix]
-    assert format
     finds_text = partial(could_head_a_log, config=config)
-    records = format.read(OpenFile(streams.binary, streams.text, config, LATEST_EDITION, _Wanted(config), finds_text))
+    records = read(OpenFile(streams.binary, streams.text, config, LATEST_EDITION, _Wanted(config), finds_text))
     outer = (config.speaker_field or "").partition(".")[0]
     header: Header = {}
     for count, (number, record) in enumerate(records):
@@ -43,8 +43,8 @@ def table_rows(streams: Streams, suffix: str, config: DataConfig) -> Rows:
             yield number, record, header
 
 
-def listed_rows(streams: Streams, suffix: str, config: DataConfig) -> Rows:
-    """Those under `messages`. None, unless the file's first object has such a list."""
+def listed_rows(streams: Streams) -> Rows:
+    """Give the rows under `messages`. There are none unless the file's first object has such a list."""
     stream = JsonStream(streams.text)
     numbers = itertools.count(1)
     has_rows = False

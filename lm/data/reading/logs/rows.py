@@ -76,6 +76,8 @@ class Layout:
 
 
 class RowReader:
+    """Turns each row of a log into a message."""
+
     def __init__(self, layout: Layout, omissions: Omissions) -> None:
         self.layout = layout
         self.omissions = omissions
@@ -105,11 +107,8 @@ class RowReader:
             yield LeftOut("Left out rows without a speaker", said)
         else:
             time = " ".join([as_text(value_at(row, name)) for name in layout.times])
-            channel = (
-                log.path,
-                log.header.get("number"),
-                *[_place(as_text(value_at(row, name))) for name in layout.channels],
-            )
+            places = [_place(as_text(value_at(row, name))) for name in layout.channels]
+            channel = log.path, log.header.get("number"), *places
             has_attachment = any(row.get(name) not in (None, "", "[]", []) for name in layout.attachments)
             is_bot = any(plain_name(mark) in ("true", "1") for mark in marks)
             yield Message(speaker, said, time, channel, has_attachment, person_in("table", own_id), is_bot)
@@ -151,7 +150,7 @@ def _text_in(value: Any, field: str) -> str:
 
 
 def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig) -> Layout | None:
-    """From the first rows. None unless they are messages."""
+    """Find the layout from the first rows. It is None unless they are messages."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     choices = ", ".join(map(shlex.quote, map(str, names)))[:500]
 

@@ -50,9 +50,8 @@ _IS_MORNING = re.compile(_MORNING, re.IGNORECASE)
 _IS_AFTERNOON = re.compile(_AFTERNOON, re.IGNORECASE)
 _LEAP_YEAR = datetime(2000, 1, 1)  # for what a date does not say
 
-Readings = tuple[
-    float, float
-]  # in seconds, with the day first and with the month first; NaN where there is no such day
+# A time in seconds, read with the day first and with the month first. It is NaN where there is no such day.
+Readings = tuple[float, float]
 
 
 class Clock:
@@ -102,21 +101,19 @@ class Clock:
 
 
 def read_time(text: str) -> Readings | None:
-    """One without a zone counts as UTC, so that every machine reads it alike."""
+    """Parse a time. One without a zone counts as UTC, so that every machine reads it alike."""
     if _NUMBER.fullmatch(text) and math.isfinite(seconds := float(text.replace(",", "."))):
         while seconds > LATEST_SECOND:
             seconds /= 1000
         return seconds, seconds
-    try:
+    with suppress(ValueError):
         return _of_moment(datetime.fromisoformat(text))
-    except ValueError:
-        pass
     if (found := _IN_DIGITS.fullmatch(text)) and found.lastgroup:
         day_first, month_first = _midnights(day) if (day := found["date"] or found["date_last"]) else (0, 0)
         seconds = _since_midnight(found["time"]) if found["time"] else 0
-        return (
-            None if math.isnan(day_first) and math.isnan(month_first) else (day_first + seconds, month_first + seconds)
-        )
+        if math.isnan(day_first) and math.isnan(month_first):
+            return None
+        return day_first + seconds, month_first + seconds
     with suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
         parse = functools.partial(parser.parse, text[:100], default=_LEAP_YEAR, tzinfos=_as_utc)
         return _of_moment(parse(dayfirst=not text[:4].isdigit()))[0], _of_moment(parse(dayfirst=False))[0]
@@ -125,7 +122,7 @@ def read_time(text: str) -> Readings | None:
 
 @functools.lru_cache(4096)
 def read_stamp(stamp: str) -> Readings:
-    """For a log that is in order, whose times only show its pauses. So any calendar can be counted like ours."""
+    """Parse the time of a log that is in order. It only has to show the pauses, so any calendar counts like ours."""
     day = re.search(ANY_DATE, stamp)
     rest = stamp.replace(day[0], " ") if day else stamp
     hour, minute, *second = map(int, _DIGITS.findall(re.findall(ANY_CLOCK, rest)[0]))

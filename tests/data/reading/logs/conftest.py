@@ -11,11 +11,11 @@ class Reading:
     def __init__(self, path, **settings):
         path = [*map(str, path)] if isinstance(path, list) else str(path)
         reader = Reader(find_source("data.path", path), DataConfig(**settings))
-        [found] = survey(reader)
+        survey(reader)
         self.chats = [[(turn.role, turn.text) for turn in chat] for chat in by_document(reader.passages(""))]
         self.turns = [turn for chat in self.chats for turn in chat]
         self.texts = [[text for _, text in chat] for chat in self.chats]
-        self.warnings = " ".join(found.warnings)
+        self.warnings = " ".join(reader.warnings)
         self.notes = " ".join(reader.omissions.notes)
 
 

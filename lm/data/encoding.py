@@ -1,0 +1,168 @@
+"""Turning a text into tokens: split in two and written to a folder of the cache, or whole, to be scored."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lm.console import warn
+from lm.data import token_streams as streams
+from lm.data.cache import TOKENS_VERSION, digest
+from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.placeholders import SYMBOLS
+from lm.data.reading.formats import LATEST_EDITION
+from lm.data.reading.passages import Passage
+from lm.data.reading.reader import Reader
+from lm.data.reading.sources import TextSource, find_source
+from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Ledger
+from lm.data.splitting.seen import Scored, Text
+from lm.data.splitting.split import Split, nothing_new, split_text, survey
+from lm.data.summary import Summary, lost_share, skipped_files, unknown_roles
+from lm.data.tokenizers.base import Tokenizer
+from lm.data.tokenizers.training import train_tokenizer
+from lm.files import file_digest, write_json
+
+EARLIER_READING = (
+    "This run keeps the tokens that it started with, which an earlier lm made. A new run may read, split and score "
+    "the text in another way, as `lm data` shows."
+)
+
+
+class Encoded(NamedTuple):
+    """A text that is to be scored."""
+
+    tokens: np.ndarray
+    bytes: int
+    marked: np.ndarray  # as `Corpus.val_marked`
+    roles: list[str]
+    lost: float  # the share of the text that the tokenizer loses
+
+
+def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer, earlier: History = NO_HISTORY) -> Encoded:
+    """Tokenize all of `data.path`, laid out like `Corpus.val`."""
+    reader = Reader(find_source("data.path", data.path, data.sha256), data, _known_people(earlier, tokenizer))
+    [documents] = survey(reader)
+    passages = streams.in_own_names(reader.passages("Tokenizing"), tokenizer, reader.edition)
+    edges: list[int] = []
+    tokens = np.concatenate(list(streams.encode_marked(passages, tokenizer, edges)))
+    for warning in (
+        skipped_files([reader.source]) + reader.warnings + unknown_roles(tokenizer, reader.edition, documents)
+    ):
+        warn(warning)
+    lost = lost_share(tokenizer, reader.passages("Checking"))
+    return Encoded(tokens, documents.bytes, np.array(edges, np.int64), list(documents.turns), lost)
+
+
+def _known_people(earlier: History, tokenizer: Tokenizer | None) -> dict[str, str]:
+    """A model of lm 0.3 has no such record, but its pseudonyms are their own keys."""
+    pseudonyms = {role: role for role in (tokenizer.roles if tokenizer else ()) if role.startswith("member-")}
+    return pseudonyms | dict(entry.split("\t") for entry in earlier.people.tolist())
+
+
+def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | None, edition: int) -> Tokenizer:
+    """Train the tokenizer, or extend the existing one. This may add to the split's warnings."""
+    symbols = SYMBOLS if split.has_placeholders else ()
+    existing = existing and existing.with_symbols(symbols)
+    if existing and wanted.add_roles:
+        passages = split.train("Finding speakers")
+        return existing.with_roles(dict.fromkeys(passage.role for passage in passages if passage.role is not None))
+    if existing:
+        return existing
+    with_placeholders = replace(wanted, symbols=[*wanted.symbols, *symbols])
+    tokenizer = train_tokenizer(split.train("Sampling"), split.total_bytes, with_placeholders, keeps_spaces=edition > 3)
+    if tokenizer.vocab_size < wanted.vocab_size and wanted.type != "char":
+        split.warnings.append(
+            f"The text is too small for tokenizer.vocab_size={wanted.vocab_size}: "
+            f"the vocabulary shrank to {tokenizer.vocab_size:,}."
+        )
+    return tokenizer
+
+
+def write_corpus(
+    folder: Path,
+    sources: list[TextSource],
+    data: DataConfig,
+    wanted: TokenizerConfig,
+    existing: Tokenizer | None,
+    earlier: History,
+    edition: int,
+) -> None:
+    """Split the text, and fill the folder with the tokens of both parts, their tokenizer and their summary."""
+    people = _known_people(earlier, existing)
+    split = split_text(data, [Reader(source, data, people, edition) for source in sources], earlier)
+    tokenizer = _tokenizer_for(split, wanted, existing, edition)
+
+    def write(file: Path, passages: Iterable[Passage]) -> tuple[np.ndarray, np.ndarray]:
+        if edition > 1:
+            passages = streams.in_own_names(passages, tokenizer, edition)
+        edges: list[int] = []
+        streams.write_tokens(file, streams.encode_marked(passages, tokenizer, edges))
+        return streams.open_tokens(file, tokenizer), np.array(edges, np.int64)
+
+    train_file, val_file = folder / "train.bin", folder / "val.bin"
+    train_text, val_text = Ledger(), Ledger()
+    train, train_marked = write(train_file, train_text.watch(split.train("Tokenizing")))
+    val, val_marked = write(val_file, val_text.watch(split.val("Holding out")))
+    train_documents, train_bytes = len(train_text.keys), train_text.bytes
+    lost = lost_share(tokenizer, split.val("Checking"))
+    # Before the training text is cut, so that runs on more and less of it are scored alike.
+    hashes = Text(train, tokenizer, train_text.turns).hashes()
+    unseen = Text(val, tokenizer, val_text.turns).without(hashes, earlier.passages)
+    scored = unseen if edition > 3 else Scored.all_of(streams.text_sizes(val, tokenizer, []))
+    if scored.left_out and scored.is_empty:
+        raise nothing_new(sources[-1].name)
+    uncut = len(train)
+    if data.max_tokens and data.max_tokens < len(train):
+        kept = streams.sample_documents(train, tokenizer.eod_id, data.max_tokens)
+        train, train_marked = train[kept], streams.edges_among(train_marked, kept)
+    if data.thin_to and data.thin_to < len(train):
+        kept = np.flatnonzero(streams.even_stretches(len(train), data.thin_to))
+        train, train_marked = train[kept], streams.edges_among(train_marked, kept)
+    if len(train) < uncut:
+        streams.write_tokens(train_file, [train])
+        train_documents = int((train == tokenizer.eod_id).sum())
+        train_bytes = int(streams.text_sizes(train, tokenizer, []).sum())
+    tokenizer.save(folder)
+    named = np.array(sorted(map("\t".join, people.items())), str)
+    replace(History.of(train_text, val_text), people=named).save(folder / HISTORY_FILE)
+    earlier.save(folder / INHERITED_FILE)
+    is_new = np.ones(len(train), bool)
+    if edition > 3 and len(earlier.passages):
+        is_new = Text(train, tokenizer, train_text.turns).without(earlier.passages).flags
+    np.savez_compressed(folder / "marks.npz", train_marked, val_marked, is_new, scored.flags, scored.sizes)
+
+    summary = Summary(
+        train_documents=train_documents,
+        train_bytes=train_bytes,
+        train_tokens=len(train),
+        val_documents=len(val_text.keys),
+        val_bytes=scored.bytes if scored.left_out else val_text.bytes,
+        val_tokens=int(scored.flags.sum()) + 1,
+        split_method=split.method,
+        left_out=scored.left_out,
+        overlap=unseen.left_out - scored.left_out,
+        unknown_past=bool(earlier.has_gaps),
+        lost=lost,
+        roles=sorted(train_text.turns, key=lambda role: -train_text.trained_roles[role]),
+        marked_roles=[role for role in train_text.turns if role not in train_text.trained_roles],
+        notes=split.notes,
+    )
+    contents = [tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)]
+    if len(train_marked) or len(val_marked):  # without any, the fingerprint is that of stored runs
+        contents += [hashlib.sha256(edges.astype("<i8").tobytes()).hexdigest() for edges in (train_marked, val_marked)]
+    if edition > 3:  # so that no run of an earlier lm passes for one that leaves passages out
+        contents.append(scored.fingerprint)
+    val_fingerprint = val_text.hash.hexdigest()
+    warnings = split.warnings + unknown_roles(tokenizer, edition, train_text, val_text) + summary.warnings()
+    record = {
+        "edition": edition,
+        "tokenizer": tokenizer.kind,
+        "fingerprint": digest(*contents),
+        "val_fingerprint": digest(val_fingerprint, scored.fingerprint) if scored.fingerprint else val_fingerprint,
+        "summary": asdict(summary),
+        "warnings": warnings if edition == LATEST_EDITION else [EARLIER_READING, *warnings],
+    }
+    write_json(folder / "corpus.json", record, TOKENS_VERSION)
