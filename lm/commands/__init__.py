@@ -19,9 +19,12 @@ _FLAG_FOR = {
 }
 
 
-def add_run_argument(parser: argparse.ArgumentParser) -> None:
-    """It takes all the words that a shell makes of a pattern, for `chosen_run`."""
+def add_model_arguments(parser: argparse.ArgumentParser, with_device: bool = True) -> None:
+    """Add what names a stored model. RUN takes all the paths that a shell makes of a pattern, for `chosen_run`."""
     parser.add_argument("run", nargs="+", metavar="RUN", help="one run, model folder or checkpoint")
+    add_plugin_flag(parser, "a file or module whose ideas the model may run")
+    if with_device:
+        parser.add_argument("--device", default="cpu", help="cpu (default), cuda or mps")
 
 
 def chosen_run(args: argparse.Namespace) -> str:
@@ -30,9 +33,7 @@ def chosen_run(args: argparse.Namespace) -> str:
     return str(one_run(*args.run))
 
 
-def add_plugin_flag(
-    parser: argparse.ArgumentParser, help: str = "a file or module whose ideas the model may run"
-) -> None:
+def add_plugin_flag(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument(
         "--plugin", dest="plugins", action="append", default=[], metavar="FILE", help=f"{help} (can be repeated)"
     )
@@ -63,7 +64,7 @@ def _switch(word: str) -> bool:
 
 
 def reading_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
+    """Collect the reading flags that were given."""
     return {name: value for name in READING_KEYS if (value := getattr(args, name)) is not None}
 
 
@@ -72,7 +73,7 @@ def data_from_flags(args: argparse.Namespace, paths: list[str]) -> DataConfig:
 
 
 def with_flags(message: str, more: dict[str, str] | None = None) -> str:
-    """A message about the data, naming the command's flags where training has keys."""
+    """Reword a message about the data, naming the command's flags where training has keys."""
     flags = _FLAG_FOR | (more or {})
 
     def flag(found: re.Match[str]) -> str:

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import lm
 from lm.commands import (
-    add_plugin_flag,
+    add_model_arguments,
     add_reading_flags,
-    add_run_argument,
     advising_flags,
     chosen_run,
     data_from_flags,
@@ -42,15 +41,13 @@ Output = tuple[dict[str, Any], Iterable[str]]  # for --json, and as text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_run_argument(parser)
+    add_model_arguments(parser)
     add("--data", nargs="+", metavar="PATH", help="files, folders, globs or URLs; default: the run's validation text")
     add_reading_flags(parser)
     add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
     add("--ignore-roles", nargs="+", metavar="ROLE", help="also score without these turns; default: as in training")
     add("--include-seen", action="store_true", default=None, help="also score what the model was trained on")
-    add("--device", default="cpu", help="cpu (default), cuda or mps")
     add("--json", action="store_true", help="print one JSON object")
-    add_plugin_flag(parser)
     add = parser.add_argument_group("tasks of lm-evaluation-harness").add_argument
     add("--tasks", nargs="+", metavar="TASK", help="names such as hellaswag, or .yaml task files")
     add("--limit", type=int, metavar="N", help="use only the first N examples of each task")

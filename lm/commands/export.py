@@ -2,18 +2,17 @@
 
 import argparse
 
-from lm.commands import add_plugin_flag, add_run_argument, chosen_run
+from lm.commands import add_model_arguments, chosen_run
 from lm.console import say
 from lm.convert.exporting.targets import TARGETS, export
 from lm.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_argument(parser)
+    add_model_arguments(parser, with_device=False)
     parser.add_argument("--to", required=True, choices=TARGETS, help="hf is for transformers")
     parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--roles", nargs=2, metavar=("YOU", "MODEL"), help="in a chat: who asks and who answers")
-    add_plugin_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import lm
-from lm.commands import add_plugin_flag, add_run_argument, chosen_run
+from lm.commands import add_model_arguments, chosen_run
 from lm.console import harmless, say, say_aside, warn
 
 if TYPE_CHECKING:
@@ -18,13 +18,12 @@ def _token(text: str) -> int | str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_argument(parser)
-    parser.add_argument("--prompt", action="append", help="the text to continue; repeat it for a batch")
-    parser.add_argument("--chat", action="store_true", help="answer each line that you type, or each --prompt")
-    parser.add_argument("--system", help="with --chat: a system message to start with")
-    parser.add_argument("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat: who asks and who answers")
-    parser.add_argument("--device", default="cpu", help="cpu (default), cuda or mps")
-    add_plugin_flag(parser)
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--prompt", action="append", help="the text to continue; repeat it for a batch")
+    add("--chat", action="store_true", help="answer each line that you type, or each --prompt")
+    add("--system", help="with --chat: a system message to start with")
+    add("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat: who asks and who answers")
     # An option that is not given stays out of the namespace, so that the defaults live in one place.
     add = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS).add_argument
     add("--max-new-tokens", type=int, metavar="N", help="default 200")

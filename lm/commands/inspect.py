@@ -1,15 +1,11 @@
 """Show a model's parameters, FLOPs and memory, without training it."""
 
 import argparse
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from lm.commands import add_plugin_flag
 from lm.console import say, warn
 from lm.errors import UserError
-
-if TYPE_CHECKING:
-    from lm.training.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +25,7 @@ def run(args: argparse.Namespace) -> None:
     if withheld := specs[0].withheld_plugins:
         raise UserError(f"That run names the plug-in {withheld[0]}, which lm runs only if you do. Add --plugin FILE.")
 
+    from lm.ideas.checks.examine import flops_by_idea
     from lm.launch.planning.planner import sketch_job
     from lm.model import size
     from lm.training.machine.memory import inference_memory, model_to_count, training_memory
@@ -50,7 +47,9 @@ def run(args: argparse.Namespace) -> None:
     without_embeddings = total - size.embedding_parameter_count(model)
     _section("Parameters", size.parameters_by_part(model) | {"total": total, "without embeddings": without_embeddings})
     flops = {"forward": job.model_facts.forward_flops, "training": job.flops_per_token}
-    _section("FLOPs per token", flops | _added_flops(job, vocab_size))
+    for name, added in flops_by_idea(shape, vocab_size, job.own_code.ideas).items():
+        flops[f"of that, ideas.{name}"] = 3 * added
+    _section("FLOPs per token", flops)
     if not config.train.minutes:  # which only timing turns into tokens
         budget = {"tokens": job.tokens, "tokens per parameter": round(job.tokens / total, 2)}
         _section("Training budget", budget | {"FLOPs": job.flops})
@@ -58,25 +57,17 @@ def run(args: argparse.Namespace) -> None:
     _section(
         f"Tensor memory on {hardware.device} for a batch of {config.train.batch_size} x {shape.context}, in MiB",
         {
-            f"training ({hardware.precision}, {at_once} at a time)": _mebibytes(training_memory, job, vocab_size),
-            "inference (fp32)": _mebibytes(inference_memory, job, vocab_size),
+            f"training ({hardware.precision}, {at_once} at a time)": _mebibytes(training_memory(job, vocab_size)),
+            "inference (fp32)": _mebibytes(inference_memory(job, vocab_size)),
         },
     )
 
 
-def _added_flops(job: "Job", vocab_size: int) -> dict[str, int]:
-    from lm.ideas.checks.examine import flops_by_idea
-
-    added = flops_by_idea(job.config.model, vocab_size, job.own_code.ideas)
-    return {f"of that, ideas.{name}": 3 * flops for name, flops in added.items()}
+def _mebibytes(size: int | None) -> float | str:
+    return "not known without a run" if size is None else round(size / 2**20, 1)
 
 
-def _mebibytes(memory: Callable[["Job", int], int | None], job: "Job", vocab_size: int) -> float | str:
-    found = memory(job, vocab_size)
-    return "not known without a run" if found is None else round(found / 2**20, 1)
-
-
-def _section(title: str, rows: dict[str, int] | dict[str, float] | dict[str, float | str]) -> None:
+def _section(title: str, rows: Mapping[str, float | str]) -> None:
     say(f"\n{title}")
     for name, value in rows.items():
         say(f"  {name:<36}{value if isinstance(value, str) else format(value, ','):>22}")

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 import lm
-from lm.commands import add_plugin_flag, add_run_argument, chosen_run
+from lm.commands import add_model_arguments, chosen_run
 from lm.console import one_line, say
 from lm.errors import UserError, import_extra, require
 
@@ -16,7 +16,7 @@ SECONDS_TO_FINISH = 1  # for the replies that are under way at Ctrl-C
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_run_argument(parser)
+    add_model_arguments(parser)
     add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes any that is free")
     add("--host", default="127.0.0.1", metavar="H", help="default 127.0.0.1, this machine alone; another needs a key")
     add(
@@ -25,15 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"what clients must send; default ${KEY_VARIABLE}, which other users cannot see",
     )
     add("--name", help="what clients call the model; default: its folder's name")
-    add("--device", default="cpu", help="cpu (default), cuda or mps")
-    add_plugin_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     require(0 <= args.port < 2**16, "--port", args.port, "from 0 to 65535")
     require(args.name != "", "--name", args.name, "a name")
     path = chosen_run(args)
-    uvicorn, *_ = [import_extra(module, "serve") for module in ("uvicorn", "starlette", "pydantic")]
+    uvicorn = import_extra("uvicorn", "serve")
+    import_extra("starlette", "serve")
     from lm.inference.serving.app import Server, is_loopback
     from lm.inference.serving.replies import ServedModel
 

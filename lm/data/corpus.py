@@ -28,7 +28,7 @@ from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import SentencePieceTokenizer, load_tokenizer, read_tokenizer
 from lm.errors import UserError
 from lm.files import read_json, user_path, write_json
-from lm.source import code_behind
+from lm.source import code_digest
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,8 +137,8 @@ class Corpus:
 
 @functools.cache
 def tokenizing_code() -> list[str]:
-    """When any of it changes, the tokens are made again."""
-    return [code_behind([f"{__name__}.prepare"], stops=["progress", "warn"]), version("sentencepiece")]
+    """Fingerprint the code that makes tokens. When any of it changes, the tokens are made again."""
+    return [code_digest("data", "files.py", "privacy.py"), version("sentencepiece")]
 
 
 def prepare(

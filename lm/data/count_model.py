@@ -1,6 +1,5 @@
-"""The yardstick: what counting alone scores, by interpolated, modified Kneser-Ney (Chen and Goodman 1998)."""
+"""The n-gram baseline: what counting alone scores, by interpolated, modified Kneser-Ney (Chen and Goodman 1998)."""
 
-import functools
 import zipfile
 from contextlib import suppress
 
@@ -9,7 +8,7 @@ import numpy as np
 from lm.data.cache import digest
 from lm.data.corpus import Corpus
 from lm.files import atomic
-from lm.source import code_behind
+from lm.source import code_digest
 
 ORDER = 5
 MOST_TOKENS = 8_000_000  # the last so many of the training text
@@ -19,7 +18,8 @@ UNSEEN = -1
 
 def count_losses(corpus: Corpus) -> np.ndarray:
     """In nats, for each validation token. They are kept beside the tokens, where the cache can be written to."""
-    file = corpus.folder / f".counts-{digest(corpus.fingerprint, _code())[:16]}.npz"
+    key = digest(corpus.fingerprint, code_digest("data/count_model.py"))
+    file = corpus.folder / f".counts-{key[:16]}.npz"
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as stored:
         return stored["nats"]
     nats = -np.log(probabilities(corpus.train[-MOST_TOKENS:], corpus.val, corpus.tokenizer.vocab_size))
@@ -27,11 +27,6 @@ def count_losses(corpus: Corpus) -> np.ndarray:
     with suppress(OSError), atomic(file) as draft, draft.open("wb") as out:
         np.savez(out, nats=nats)
     return nats
-
-
-@functools.cache
-def _code() -> str:
-    return code_behind([f"{__name__}.probabilities", f"{__name__}.MOST_TOKENS"])
 
 
 def probabilities(train: np.ndarray, val: np.ndarray, vocab_size: int, order: int = ORDER) -> np.ndarray:

@@ -103,9 +103,9 @@ def lost_share(tokenizer: Tokenizer, passages: Iterable[Passage]) -> float:
     return lost / max(1, total)
 
 
-def require_lossless(lost: float, whose: str, cure: str) -> None:
+def require_lossless(lost: float, whose: str, hint: str) -> None:
     if lost > MOST_LOST:
         raise UserError(
             f"{whose} loses some of this text: {lost:.1%} of its characters, such as line breaks, spaces or another "
-            f"script. That would flatter the score. {cure}"
+            f"script. That would flatter the score. {hint}"
         )

@@ -18,7 +18,7 @@ FORMAT_VERSION = 3
 
 @dataclass
 class Tally:
-    """What a run has added up so far."""
+    """The training state: the step, the times and the best scores so far."""
 
     step: int = 0
     train_seconds: float = 0.0

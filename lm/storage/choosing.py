@@ -19,7 +19,7 @@ OWN_FILES = "manifest.json", "result.json", "config.yaml", "config.json"  # of a
 
 
 def one_run(*given: str | Path) -> Path:
-    """`given` is a path, a pattern, or the words that a shell made of one. The caller checks what the path holds."""
+    """`given` is a path, a pattern, or the paths that a shell made of one. The caller checks what the path holds."""
     matches = list(dict.fromkeys(match for word in given for match in _matches(user_path(word))))
     if len(matches) > 1:
         raise UserError(_choice_among(matches))

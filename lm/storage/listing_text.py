@@ -56,12 +56,12 @@ def _table(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
     usual = {key: value for (key, value), count in counts.items() if count > USUAL_SHARE * len(known)}
     yield _heading(known)
     if usual:
-        yield f"Unless a row says otherwise: {' '.join(_words(usual))}"
+        yield f"Unless a row says otherwise: {' '.join(_as_overrides(usual))}"
 
     lines = [[*columns, "settings that differ" if keys else ""]]
     for row in rows:
         own = _stated(row, keys) | {key: hashable(row[key]) for key in usual} if "seed" in row else {}
-        remarks = _words({key: value for key, value in own.items() if (key, value) not in usual.items()})
+        remarks = _as_overrides({key: value for key, value in own.items() if (key, value) not in usual.items()})
         if row["note"]:
             remarks.append(f"({textwrap.shorten(row['note'], LONGEST_NOTE, placeholder=' …')})")
         lines.append([*(_cell(key, row[key]) for key in columns), " ".join(remarks)])
@@ -106,7 +106,7 @@ def _stated(row: Row, keys: set[str]) -> dict[str, Any]:
     return {key: hashable(value) for key, value in row.items() if key in keys and value is not None}
 
 
-def _words(settings: dict[str, Any]) -> list[str]:
+def _as_overrides(settings: dict[str, Any]) -> list[str]:
     return [f"{key}={_typed(value)}" for key, value in settings.items()]
 
 

@@ -18,7 +18,7 @@ class TemplateError(Exception):
 
 
 class LimitError(Exception):
-    """It reads on from "The template"."""
+    """The template went past a limit. The message continues the words "The template"."""
 
 
 def bounded(render: Callable[[], str]) -> str:

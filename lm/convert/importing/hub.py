@@ -9,7 +9,7 @@ from typing import Any
 
 from lm.errors import UserError, import_extra
 
-NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 FILE_ENDINGS = ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".model", ".gguf", ".tar", ".zip"
 SMALL_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
@@ -18,18 +18,18 @@ SMALL_FILES = (
 
 
 def is_hub_name(source: str) -> bool:
-    """OWNER/NAME, where nothing here is called OWNER and NAME is not like a file's."""
-    return bool(NAME.fullmatch(source)) and not source.endswith(FILE_ENDINGS) and not Path(source).parent.exists()
+    """Tell whether it is OWNER/NAME, where nothing here is called OWNER and NAME is not like a file's."""
+    return bool(HUB_NAME.fullmatch(source)) and not source.endswith(FILE_ENDINGS) and not Path(source).parent.exists()
 
 
 def download_settings(name: str) -> Path:
-    """All but the weights, which may be huge and are of no use if the model is refused."""
+    """Download all but the weights, which may be huge and are of no use if the model is refused."""
     with _asking_for(name) as hub:
         return Path(hub.snapshot_download(name, allow_patterns=list(SMALL_FILES)))
 
 
 def download_weights(name: str, folder: Path) -> None:
-    """They land in `folder`, beside its settings."""
+    """Download them into `folder`, beside its settings."""
     with _asking_for(name) as hub:
         hub.snapshot_download(name, allow_patterns="model*.safetensors*")
         if not any(folder.glob("*.safetensors")):

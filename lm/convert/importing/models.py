@@ -37,8 +37,6 @@ def import_model(source: str, tokenizer_file: Path | None, out: Path, chat_templ
             path = download_settings(source)
         imported, tokenizer = _read(path, given, chat_template, source if from_hub else None)
         model = _assemble(imported, tokenizer, source)
-        if not all(weight.isfinite().all() for weight in model.parameters()):
-            raise UserError(f"{source} is damaged: some of its weights are not finite. Get it again.")
         # The name without its path: a model folder gets passed on.
         origin = source if from_hub else path.absolute().name
         save_model(draft, model, tokenizer, {"imported_from": origin, "lm_version": __version__})
@@ -98,6 +96,7 @@ def _assemble(imported: Imported, tokenizer: Tokenizer, source: str) -> Transfor
             "Use the tokenizer that the model was trained with."
         )
     wanted = {name: list(weight.shape) for name, weight in weightless_model(config, vocab_size).state_dict().items()}
+    weights = {name: weight.float() for name, weight in weights.items()}
     found = {name: list(weight.shape) for name, weight in weights.items()}
     for name in wanted | found:
         if wanted.get(name) != found.get(name):
@@ -107,5 +106,4 @@ def _assemble(imported: Imported, tokenizer: Tokenizer, source: str) -> Transfor
             )
         if not weights[name].isfinite().all():
             raise UserError(f"{source} has NaN or infinite values in {name}. Import an earlier checkpoint.")
-    weights = {name: weight.float() for name, weight in weights.items()}
     return model_with(weights, config, vocab_size, tokenizer.eod_id)

@@ -51,7 +51,7 @@ Imported = tuple[dict[str, Tensor], ModelConfig, int]  # under our names; the la
 
 
 def rename_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Under our names, without the tied head and the stored masks. A name that is not theirs stays as it is."""
+    """Give the weights lm's names, and drop the tied head and the stored masks. An unknown name stays as it is."""
     bare = {WRAPPERS.sub("", name): weight for name, weight in weights.items()}
     return {_our_name(name): weight for name, weight in bare.items() if not name.endswith((*HEADS, *STORED_MASKS))}
 

@@ -36,13 +36,13 @@ def read_published_tokenizer(folder: Path, rows: int, with_chat: bool) -> Publis
 
 
 def read_gpt2_tokenizer(folder: Path) -> ByteBpeTokenizer:
-    cure = "Copy the model's tokenizer files there, or give its SentencePiece model with --tokenizer FILE."
+    hint = "Copy the model's tokenizer files there, or give its SentencePiece model with --tokenizer FILE."
     if not any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt")):
-        raise UserError(f"{folder} has no tokenizer.json, nor vocab.json and merges.txt. {cure}")
+        raise UserError(f"{folder} has no tokenizer.json, nor vocab.json and merges.txt. {hint}")
     with reading(folder, "a tokenizer") as transformers:
         backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
     if type(backend.decoder).__name__ != "ByteLevel" or backend.token_to_id("<|endoftext|>") is None:
-        raise UserError(f"The tokenizer in {folder} is not of GPT-2's kind, bytes with <|endoftext|>. {cure}")
+        raise UserError(f"The tokenizer in {folder} is not of GPT-2's kind, bytes with <|endoftext|>. {hint}")
     return ByteBpeTokenizer(backend.to_str().encode())
 
 
@@ -51,8 +51,8 @@ def _require_known_kind(folder: Path, backend: Any) -> None:
     if kind == "BPE" and not ("ByteLevel" in repr(backend.decoder) or backend.model.byte_fallback):
         kind = "BPE without bytes"
     if kind != "BPE":
-        cure = "lm reads only BPE, on bytes or with byte fallback. Choose another model."
-        raise UserError(f"The tokenizer in {folder} is {kind}. {cure}")
+        hint = "lm reads only BPE, on bytes or with byte fallback. Choose another model."
+        raise UserError(f"The tokenizer in {folder} is {kind}. {hint}")
 
 
 def _end_ids(folder: Path, theirs: Any) -> list[int]:
@@ -71,5 +71,5 @@ def _separator(folder: Path, theirs: Any, ends: list[int], in_turns: str) -> int
     for id in *ends, *usual, theirs.bos_token_id, theirs.pad_token_id:
         if id in controls and controls[id] not in in_turns:
             return id
-    cure = NO_TEMPLATE if in_turns else "Set eos_token in its tokenizer_config.json."
-    raise UserError(f"The tokenizer in {folder} has no control token that can separate documents. {cure}")
+    hint = NO_TEMPLATE if in_turns else "Set eos_token in its tokenizer_config.json."
+    raise UserError(f"The tokenizer in {folder} has no control token that can separate documents. {hint}")

@@ -22,7 +22,7 @@ class _Field(NamedTuple):
     in_a_list: bool
 
 
-def cure(record: Any, has_template: bool) -> str:
+def hint_for(record: Any, has_template: bool) -> str:
     fields = list(_fields(record)) if isinstance(record, dict) else []
     if not fields:
         return "Remove the record"

@@ -133,7 +133,7 @@ class Fields:
 
 
 class NoSuchField(BadRecord):
-    """Whoever has the whole record adds the cure."""
+    """Whoever has the whole record adds the hint."""
 
 
 @functools.lru_cache(256)

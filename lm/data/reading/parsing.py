@@ -62,8 +62,8 @@ def parse_json(text: str, line: int | None = None) -> Any:
     try:
         return _within_limit(_JSON.decode(text), text, line)
     except json.JSONDecodeError as error:
-        cure = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else "Fix the line"
-        raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {cure}", line) from error
+        hint = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else "Fix the line"
+        raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {hint}", line) from error
     except RecursionError as error:
         raise BadRecord(TOO_DEEP, line) from error
 

@@ -110,8 +110,8 @@ class Reader:
             yield passage
             has_text = True
         if not has_text:
-            cure = " ".join(self.omissions.warnings(0)) or "Check the path and data.text_field."
-            raise UserError(f"{self.source.name} is empty: it holds no text. {cure}")
+            hint = " ".join(self.omissions.warnings(0)) or "Check the path and data.text_field."
+            raise UserError(f"{self.source.name} is empty: it holds no text. {hint}")
 
     def _all_passages(self, title: str) -> Iterator[Passage]:
         conversations = self.logs.conversations

@@ -7,7 +7,7 @@ from typing import Any
 
 from lm.data.config import DataConfig
 from lm.data.reading import chats
-from lm.data.reading.advice import cure, text_beside_exchange
+from lm.data.reading.advice import hint_for, text_beside_exchange
 from lm.data.reading.chats import CHAT_FIELDS, ChatReader, as_messages, is_exchange, is_false, is_message, is_zero
 from lm.data.reading.fields import Fields, NoSuchField, Template, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions
@@ -58,7 +58,7 @@ class RecordReader:
         try:
             documents = self._documents(record, fields)
         except NoSuchField as error:
-            raise BadRecord(f"{error}. {cure(record, bool(self.template))}") from error
+            raise BadRecord(f"{error}. {hint_for(record, bool(self.template))}") from error
         if self._is_marked_bad(fields, documents):
             return
         is_chat_as_text = len(fields.record) > 2 and not self._asked_for and _is_text_beside_exchange(fields)

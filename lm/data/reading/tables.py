@@ -86,12 +86,12 @@ def read_table(
             number += len(row_lines)
             row_lines.clear()
     except csv.Error as error:
-        cure = 'Put the cell in "quotes" and double those in it'
+        hint = 'Put the cell in "quotes" and double those in it'
         if quotes is not False and any('"' in line for line in row_lines):
-            cure += f". {QUOTES_AS_TEXT}"
+            hint += f". {QUOTES_AS_TEXT}"
         if str(error) == "unexpected end of data":
-            cure = f"The file is incomplete, or a quote is never closed. {QUOTES_AS_TEXT}"
-        raise BadRecord(f"a broken row ({error}). {cure}", number) from error
+            hint = f"The file is incomplete, or a quote is never closed. {QUOTES_AS_TEXT}"
+        raise BadRecord(f"a broken row ({error}). {hint}", number) from error
 
 
 def _look_like_rows(lines: list[str], separator: str) -> bool:

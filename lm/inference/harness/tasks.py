@@ -50,10 +50,10 @@ def run_tasks(
             raise
         except Exception as error:  # a task is configuration and code, and can fail in any way
             closed = not download and ("offline" in repr(error).lower() or isinstance(error, ConnectionError))
-            cure = "Add --download to let it fetch what it needs." if closed else "Check the task and its data."
+            hint = "Add --download to let it fetch what it needs." if closed else "Check the task and its data."
             reason = " ".join(str(error).split())[:500].rstrip(".")
             raise UserError(
-                f"The harness failed on {', '.join(tasks)} ({type(error).__name__}: {reason}). {cure}"
+                f"The harness failed on {', '.join(tasks)} ({type(error).__name__}: {reason}). {hint}"
             ) from error
     if adapter.cut_prompts:
         warn(
@@ -95,8 +95,8 @@ def _find(tasks: Sequence[str]) -> tuple[list[str], Any]:
     manager = TaskManager(include_path=groups, include_defaults=bool(groups) or len(files) < len(tasks))
     for name in (task for task in tasks if task not in files and task not in manager.all_tasks):
         near = difflib.get_close_matches(name, manager.all_tasks)
-        cure = f"Did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` lists them."
-        raise UserError(f"The harness has no task {name!r}, and it is no .yaml file. {cure}")
+        hint = f"Did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` lists them."
+        raise UserError(f"The harness has no task {name!r}, and it is no .yaml file. {hint}")
     return [str(files.get(task, task)) for task in tasks], manager
 
 

@@ -12,7 +12,7 @@ from lm.inference.memorization.recall import CONTROL, Blocks
 from lm.model.transformer import Transformer
 
 TOKENS_AT_ONCE = 2**22
-SMOOTHING = 50  # This is the weight of a token's own frequency, in counts.
+PRIOR_WEIGHT = 50  # This is the weight of a token's own frequency, in counts.
 WORD_BITS = 6  # Even a rare word takes fewer bits than this for each byte.
 LEAST_BITS = 14  # A phrase is listed if it takes so many more than a word would. All of a number's bits count.
 LEAST_CHARACTERS = 4
@@ -21,7 +21,7 @@ LEAST_CHARACTERS = 4
 def passages_in_table(model: Transformer, blocks: Blocks) -> list[RecalledPassage]:
     """Each once. Those that look most like chance come first, as keys and codes do."""
     # An idea's file is loaded as a module of its own, so isinstance would not know its class.
-    table = next((voter for voter in model.hooks.mixer.voters if hasattr(voter, "phrase_keys")), None)
+    table = next((expert for expert in model.hooks.mixer.voters if hasattr(expert, "phrase_keys")), None)
     if table is None:
         return []
     found = {}
@@ -54,8 +54,8 @@ def _unlikely_phrases(table: Any, tokens: np.ndarray, blocks: Blocks) -> tuple[n
         is_stored = stored[stored.searchsorted(keys)] == keys
         own = _occurrences(keys[is_stored])[:, None]
         places = ends[is_stored, None] - np.arange(length)
-        prior = SMOOTHING * (singles[places] - own + 1) / len(tokens)
-        chances = ((pairs[places] - own).clip(min=0) + prior) / ((singles[places - 1] - own).clip(min=0) + SMOOTHING)
+        prior = PRIOR_WEIGHT * (singles[places] - own + 1) / len(tokens)
+        chances = ((pairs[places] - own).clip(min=0) + prior) / ((singles[places - 1] - own).clip(min=0) + PRIOR_WEIGHT)
         excess = (-np.log2(chances) - allowed[places]).sum(1)
         is_rare_text = (own[:, 0] <= MOST_COPIES) & blocks.is_text[tokens[places]].all(1)
         for row in np.flatnonzero(is_rare_text & (excess > LEAST_BITS)):

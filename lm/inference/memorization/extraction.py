@@ -9,6 +9,7 @@ import numpy as np
 from lm.console import progress
 from lm.data.config import DataConfig
 from lm.data.encoding import encode_for_scoring
+from lm.data.token_streams import followed_by
 from lm.inference.evaluation import own_corpus
 from lm.inference.language_model import LanguageModel
 from lm.inference.memorization.count_table import passages_in_table
@@ -34,16 +35,6 @@ class Copying:
     def copied_fraction(self) -> float:
         return self.copied_bytes / max(1, self.sampled_bytes)
 
-    def __add__(self, other: "Copying") -> "Copying":
-        longer = max(self, other, key=lambda part: part.longest_bytes)
-        return Copying(
-            sampled_bytes=self.sampled_bytes + other.sampled_bytes,
-            copied_bytes=self.copied_bytes + other.copied_bytes,
-            samples_with_copies=self.samples_with_copies + other.samples_with_copies,
-            longest_bytes=longer.longest_bytes,
-            longest_passage=longer.longest_passage,
-        )
-
 
 @dataclass(frozen=True)
 class Extraction:
@@ -59,7 +50,7 @@ class Extraction:
 def extract(
     model: LanguageModel, path: str, data: DataConfig | None, *, seconds: float, samples: int, min_bytes: int, seed: int
 ) -> Extraction:
-    """From `data`, or the text of the run at `path`. Of `samples` generated texts, every other one is greedy."""
+    """Prompt with `data`, or the text of the run at `path`. Of `samples` generated texts, every other one is greedy."""
     if data:
         train = encode_for_scoring(data, model.tokenizer)[0]
         held_out = train[:0]
@@ -78,13 +69,12 @@ def extract(
     prompts = [train[max(0, end - recalled.tokens_in_view) : end].tolist() for end in places]
     greedy_texts = _continue(model, prompts[::2], "Generating greedily", None)
     sampled_texts = _continue(model, prompts[1::2], "Sampling", seed)
-    greedy, sampled = (find_copies(texts, _turns(blocks, read), min_bytes) for texts in (greedy_texts, sampled_texts))
     return Extraction(
         passages=passages_in_table(model.model, blocks) + rare_passages(recalled, guessed),
         checked_tokens=recalled.checked_tokens,
         training_tokens=len(train) - 1,
-        greedy=greedy,
-        copying=greedy + sampled,
+        greedy=find_copies(greedy_texts, _turns(blocks, read), min_bytes),
+        copying=find_copies(greedy_texts + sampled_texts, _turns(blocks, read), min_bytes),
     )
 
 
@@ -97,17 +87,15 @@ def _prompt_ends(model: LanguageModel, blocks: Blocks, count: int, seed: int) ->
     for role in model.tokenizer.roles:
         if role not in model.cast.masked:
             opening = model.tokenizer.turn_start(role)
-            ends = places[places >= len(opening)]
-            for back, id in enumerate(reversed(opening), start=1):
-                ends = ends[blocks.tokens[ends - back] == id]
-            turns.append(ends)
+            befores = places[places >= len(opening)] - len(opening)
+            turns.append(followed_by(blocks.tokens, befores, opening) + len(opening))
     if sum(map(len, turns)):
         places = np.concatenate(turns)
     return np.random.default_rng(seed % 2**64).choice(places, count, replace=count > len(places)).tolist()
 
 
 def _continue(model: LanguageModel, prompts: list[list[int]], title: str, seed: int | None) -> list[str]:
-    """Greedily, if there is no seed."""
+    """Generate after each prompt: greedily, if there is no seed."""
     texts: list[str] = []
     with progress(title, len(prompts)) as update:
         for first in range(0, len(prompts), SAMPLES_PER_BATCH):
@@ -122,7 +110,7 @@ def _continue(model: LanguageModel, prompts: list[list[int]], title: str, seed: 
 
 
 def _turns(blocks: Blocks, count: int) -> Iterator[str]:
-    """Or documents, where there are no turns."""
+    """Give the turns of the first blocks, or their documents where there are no turns."""
     for text in blocks.texts(0, count, overhang=TOKENS_PER_SAMPLE):
         yield from (turn.decode(errors="ignore") for turn in text.split(CONTROL))
 

@@ -56,6 +56,8 @@ class Rarity:
 
 @dataclass
 class Candidate:
+    """A recalled span, with how hard it is to guess."""
+
     before: bytes  # what the model had in view
     text: bytes
     rarity: Rarity
@@ -136,8 +138,8 @@ def rarities(passages: Sequence[bytes], texts: Iterable[bytes]) -> list[Rarity]:
     joined = _PADDING + _PADDING.join(passages) + _PADDING
     counts, total = _counts(joined, texts)
     # The stretches of COPY_BYTES that hold a byte and those it is guessed from end at that byte, or soon after.
-    reach = COPY_BYTES - ORDER + 1
-    copies = sliding_window_view(np.pad(counts[COPY_BYTES], (0, reach - 1)), reach).max(axis=1)
+    width = COPY_BYTES - ORDER + 1
+    copies = sliding_window_view(np.pad(counts[COPY_BYTES], (0, width - 1)), width).max(axis=1)
     chance = np.full(len(joined), 1 / 256)
     for length in range(1, ORDER + 1):
         elsewhere = np.maximum(counts[length] - copies, 0)
@@ -157,7 +159,7 @@ def rarities(passages: Sequence[bytes], texts: Iterable[bytes]) -> list[Rarity]:
 def _counts(wanted: bytes, texts: Iterable[bytes]) -> tuple[dict[int, np.ndarray], int]:
     """By length, how often the texts have the bytes that end at each place in `wanted`. Then their size."""
     tables = {length: np.unique(hashes, return_inverse=True) for length, hashes in _hashes(wanted)}
-    tallies = {length: np.zeros(len(known), np.int64) for length, (known, _) in tables.items()}
+    counts = {length: np.zeros(len(known), np.int64) for length, (known, _) in tables.items()}
     total = 0
     for text in texts:
         total += len(text)
@@ -166,8 +168,8 @@ def _counts(wanted: bytes, texts: Iterable[bytes]) -> tuple[dict[int, np.ndarray
             seen, times = np.unique(hashes, return_counts=True)
             places = np.searchsorted(known, seen).clip(max=len(known) - 1)
             matches = known[places] == seen
-            tallies[length][places[matches]] += times[matches]
-    return {length: np.pad(tallies[length][which], (length - 1, 0)) for length, (_, which) in tables.items()}, total
+            counts[length][places[matches]] += times[matches]
+    return {length: np.pad(counts[length][which], (length - 1, 0)) for length, (_, which) in tables.items()}, total
 
 
 def _hashes(text: bytes) -> Iterator[tuple[int, np.ndarray]]:

@@ -35,16 +35,18 @@ def is_loopback(host: str) -> bool:
 
 
 class Server:
+    """The HTTP server of one model."""
+
     def __init__(self, served: ServedModel, api_key: str | None) -> None:
         self.served = served
         self.api_key = api_key
         self.queue = Queue()
         routes = [
-            Route("/health", _refusing(self.health)),
-            Route("/v1/models", _refusing(self.models)),
-            Route("/v1/models/{name:path}", _refusing(self.one_model)),
-            Route("/v1/chat/completions", _refusing(self.chat), methods=["POST"]),
-            Route("/v1/completions", _refusing(self.complete), methods=["POST"]),
+            Route("/health", self.health),
+            Route("/v1/models", self._guarded(self.models)),
+            Route("/v1/models/{name:path}", self._guarded(self.one_model)),
+            Route("/v1/chat/completions", self._guarded(self.chat), methods=["POST"]),
+            Route("/v1/completions", self._guarded(self.complete), methods=["POST"]),
         ]
         self.app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
 
@@ -52,11 +54,9 @@ class Server:
         return _json({"status": "ok", "queue": self.queue.length})
 
     async def models(self, http: HttpRequest) -> Response:
-        self._admit(http)
         return _json({"object": "list", "data": list(map(_model_object, self.served.names))})
 
     async def one_model(self, http: HttpRequest) -> Response:
-        self._admit(http)
         self.served.speaker(name := http.path_params["name"])
         return _json(_model_object(name))
 
@@ -65,6 +65,19 @@ class Server:
 
     async def complete(self, http: HttpRequest) -> Response:
         return await self._respond(http, TextRequest, self.served.go_on)
+
+    def _guarded(self, endpoint: Endpoint) -> Endpoint:
+        """Admit only those who may use the model, and answer any error in OpenAI's shape."""
+
+        async def guarded(http: HttpRequest) -> Response:
+            try:
+                self._admit(http)
+                return await endpoint(http)
+            except Exception as error:
+                refusal = _as_refusal(error)
+                return _json(refusal.body, refusal.status)
+
+        return guarded
 
     def _admit(self, http: HttpRequest) -> None:
         if self.api_key:
@@ -77,7 +90,6 @@ class Server:
             raise Refusal("Without an API key, lm answers only to localhost. Start it with one.", 403)
 
     async def _body(self, http: HttpRequest) -> bytes:
-        self._admit(http)
         if "origin" in http.headers and not http.headers.get("content-type", "").startswith("application/json"):
             raise Refusal("Send the header Content-Type: application/json.", 415)  # any web page can send the others
         too_large = Refusal(f"The body is over the limit of {MOST_BODY_BYTES:,} bytes. Send less text.", 413)
@@ -138,17 +150,6 @@ async def _as_events(chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str
     async for chunk in chunks:
         yield f"data: {json.dumps(chunk)}\n\n"
     yield "data: [DONE]\n\n"
-
-
-def _refusing(endpoint: Endpoint) -> Endpoint:
-    async def guarded(http: HttpRequest) -> Response:
-        try:
-            return await endpoint(http)
-        except Exception as error:
-            refusal = _as_refusal(error)
-            return _json(refusal.body, refusal.status)
-
-    return guarded
 
 
 def _as_refusal(error: Exception) -> Refusal:

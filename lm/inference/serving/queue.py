@@ -13,6 +13,8 @@ SECONDS_BETWEEN_PIECES = 0.03  # each wakes the server, which holds the writing 
 
 
 class Queue:
+    """The replies that are waiting or being written."""
+
     def __init__(self) -> None:
         self.length = 0
         self._writer = ThreadPoolExecutor(1)
@@ -30,7 +32,7 @@ class Queue:
 
 
 class Place:
-    """Of one reply."""
+    """One reply's place in the queue, and its text so far."""
 
     def __init__(self, continuation: Continuation, writer: ThreadPoolExecutor) -> None:
         self._texts: list[str] = []

@@ -76,8 +76,8 @@ class ServedModel:
         for known in self.names:
             if name == known or plain_speaker(name) == plain_speaker(known):
                 return known.removeprefix(f"{self.name}:")
-        cure = f"Ask for {self.name}, or for another that /v1/models lists."
-        raise Refusal(f"There is no model {name!r:.100}. {cure}", 404, "model", "model_not_found")
+        hint = f"Ask for {self.name}, or for another that /v1/models lists."
+        raise Refusal(f"There is no model {name!r:.100}. {hint}", 404, "model", "model_not_found")
 
     def answer(self, request: ChatRequest) -> Reply:
         speaker = self.speaker(request.model)

@@ -127,9 +127,9 @@ class Logs:
             return None
         for name in layout.unread_times[:1]:
             field = name.replace("{}", "")
-            cure = "Write them as in 2024-03-01 10:00"
+            hint = "Write them as in 2024-03-01 10:00"
             self.omissions.warn(
-                f"The times in {field} cannot be read, so rows keep their order in {{}}. {cure}", file.path
+                f"The times in {field} cannot be read, so rows keep their order in {{}}. {hint}", file.path
             )
         adapter = RowReader(layout, self.omissions)
         return Log(f"a log ({layout.describe()})", lambda streams: _adapted(read(streams), adapter, log), False)
