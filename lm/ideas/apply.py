@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
-from lm.model.additions import Treatment
+from lm.model.additions import ParameterGroup
 from lm.model.attention import Attention
 from lm.model.blocks import Block, FeedForward
+from lm.model.config import ModelConfig
 from lm.model.context import AnyCall, Context, ambient
 from lm.model.hooks import Reader
 from lm.model.init import stream_seed
@@ -36,17 +37,15 @@ WRAPPED: dict[str, tuple[type, ...]] = {
 
 
 def apply_ideas(model: Transformer, ideas: Mapping[str, Callable[[Transformer], object]], seed: int) -> Transformer:
-    """In the order of their names. Each draws from a stream of its own, and what it makes is kept as it made it."""
+    """Apply the ideas in the order of their names. Each draws from a random stream of its own."""
     if not ideas:
         return model
-    others, model.others = model.others, nn.ModuleList()  # an idea meets one network at a time
+    others = model.others
+    model.others = nn.ModuleList()  # an idea meets one network at a time
     _apply_to_one(model, ideas, seed)
     for index, other in enumerate(others):
         _apply_to_one(other, ideas, stream_seed(seed, "member", index))
         other.hooks.mixer = Mixer()  # the first one's mixes for them all
-        model.additions.treatments |= {
-            f"others.{index}.{path}": how for path, how in other.additions.treatments.items()
-        }
         for name, paths in other.additions.ideas.items():
             model.additions.ideas[name] += [f"others.{index}.{path}" for path in paths]
     model.others = others
@@ -56,7 +55,7 @@ def apply_ideas(model: Transformer, ideas: Mapping[str, Callable[[Transformer], 
 
 def _apply_to_one(model: Transformer, ideas: Mapping[str, Callable[[Transformer], object]], seed: int) -> None:
     config = model.config
-    treatments = usual_treatments(model)
+    group_of = default_parameter_groups(model)
     makers: dict[Tensor, str | None] = dict.fromkeys(model.parameters())
     accept_any_call(model)
     for name in sorted(ideas):
@@ -64,28 +63,31 @@ def _apply_to_one(model: Transformer, ideas: Mapping[str, Callable[[Transformer]
         model.additions.ideas[name] = []
         with own_stream(stream_seed(seed, "idea", name)), seeing_through_wrappers(model):
             returned = ideas[name](model)
-        _require_in_place(f"The idea {name}", model, returned, config_kept=vars(model.config) == vars(config))
+        if misuse := _misuse(model, returned, config):
+            raise UserError(f"The idea {name} {misuse}")
         _tie_head(name, model)
         accept_any_call(model)
         makers = dict.fromkeys(model.parameters(), name) | makers
-        treatments = usual_treatments(model) | treatments
-        _take_requests(name, model, treatments)
+        group_of = default_parameter_groups(model) | group_of
+        _take_requests(name, model, group_of)
     for path, parameter in model.named_parameters():
-        model.additions.treatments[path] = treatments[parameter]
+        model.additions.parameter_groups[path] = group_of[parameter]
         if maker := makers[parameter]:
             model.additions.ideas[maker].append(path)
     for module in model.modules():
         module._non_persistent_buffers_set.clear()  # stored, a buffer is the same after any resume, load or export
 
 
-def treatments_of(model: Transformer) -> dict[Tensor, Treatment]:
-    """With what its ideas have asked for."""
-    usual = usual_treatments(model)
-    return {weight: model.additions.treatments.get(name, usual[weight]) for name, weight in model.named_parameters()}
+def parameter_groups(model: Transformer) -> dict[Tensor, ParameterGroup]:
+    """Return each parameter's group, with what the ideas have asked for."""
+    groups = default_parameter_groups(model)
+    for member in model.members:
+        groups |= {member.get_parameter(name): group for name, group in member.additions.parameter_groups.items()}
+    return groups
 
 
-def usual_treatments(model: Transformer) -> dict[Tensor, Treatment]:
-    """Muon is for the matrices of linear layers, except those between tokens and vectors."""
+def default_parameter_groups(model: Transformer) -> dict[Tensor, ParameterGroup]:
+    """Give Muon the matrices of linear layers, except those between tokens and vectors, and AdamW the rest."""
     in_blocks = {module for member in model.members for module in member.blocks.modules()}
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     # Orthogonalised as one matrix, v's far larger gradient would take nearly all of the update from q and k.
@@ -98,7 +100,7 @@ def usual_treatments(model: Transformer) -> dict[Tensor, Treatment]:
             stacked = module in fused and module.out_features == sum(fused[module])
             if not is_head:
                 matrices[module.weight] = fused[module] if stacked else (module.out_features,)
-    return {parameter: Treatment(matrices.get(parameter, ())) for parameter in model.parameters()}
+    return {parameter: ParameterGroup(matrices.get(parameter, ())) for parameter in model.parameters()}
 
 
 @contextmanager
@@ -118,19 +120,21 @@ def let_read(readers: list[Reader], tokens: Tensor, weights: Tensor, seed: int) 
             read(tokens.clone(), weights.clone())
 
 
-def _require_in_place(title: str, model: Transformer, returned: object, config_kept: bool) -> None:
+def _misuse(model: Transformer, returned: object, config: ModelConfig) -> str | None:
+    """Say what is wrong with an idea that has returned `returned`, if it did not simply edit the model in place."""
     if isinstance(returned, nn.Module) and returned is not model:
-        raise UserError(f"{title} returns a module, which would not be used. Put it into the model instead.")
-    if not config_kept:
-        raise UserError(f"{title} changes model.config, but the model is already built. Set that model.* key instead.")
+        return "returns a module, which would not be used. Put it into the model instead."
+    if vars(model.config) != vars(config):
+        return "changes model.config, but the model is already built. Set that model.* key instead."
     if not isinstance(model.blocks, nn.ModuleList | nn.Sequential):
-        raise UserError(f"{title} leaves model.blocks as something other than a list. Make it an nn.ModuleList.")
+        return "leaves model.blocks as something other than a list. Make it an nn.ModuleList."
     if not isinstance(model.head, nn.Module):
-        raise UserError(f"{title} leaves model.head empty. Give it a module from hidden states to logits.")
+        return "leaves model.head empty. Give it a module from hidden states to logits."
+    return None
 
 
 def _tie_head(name: str, model: Transformer) -> None:
-    """A head that is tied follows the embedding to its new table."""
+    """Make a tied head follow the embedding to its new table."""
     present = set(model.modules())
     shape = model.vocab_size, model.config.d_model
     for head in present:
@@ -144,7 +148,7 @@ def _tie_head(name: str, model: Transformer) -> None:
                 )
 
 
-def _take_requests(name: str, model: Transformer, treatments: dict[Tensor, Treatment]) -> None:
+def _take_requests(name: str, model: Transformer, group_of: dict[Tensor, ParameterGroup]) -> None:
     present = set(model.parameters())
     for parameters, changes in model.requests:
         if not parameters or not present.issuperset(parameters):
@@ -152,12 +156,12 @@ def _take_requests(name: str, model: Transformer, treatments: dict[Tensor, Treat
                 f"The idea {name} calls model.optimize on something that holds no parameter of the model. Put it into "
                 "the model; a tied head's weight belongs to model.embedding."
             )
-        treatments |= {parameter: replace(treatments[parameter], **changes) for parameter in parameters}
+        group_of |= {parameter: replace(group_of[parameter], **changes) for parameter in parameters}
     model.requests.clear()
 
 
 def named_parts(model: Transformer) -> dict[str, nn.Module]:
-    """Those that are called with a tensor and the context."""
+    """Return the parts that are called with a tensor and the context."""
     parts = {"model.embedding": model.embedding, "model.norm": model.norm}
     parts |= {f"model.blocks[{layer}]": block for layer, block in enumerate(model.blocks)}
     parts |= {f"model.edit_logits({index})": edit for index, edit in enumerate(model.hooks.logits)}

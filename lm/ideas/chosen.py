@@ -39,8 +39,12 @@ class Ideas:
         return Ideas({name: self.chosen[name] for name in names}, self.seed)
 
     @property
+    def are_built_in(self) -> bool:
+        return all(choice.definition.built_in for choice in self.chosen.values())
+
+    @property
     def title(self) -> str:
-        """To start a sentence with."""
+        """Their name in a message, written to start a sentence."""
         names = ", ".join(sorted(self.chosen))
         if len(self.chosen) > 1:
             return f"One of the ideas {names}"

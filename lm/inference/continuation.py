@@ -29,7 +29,7 @@ class TextStream:
         return text[:cut]
 
     def finish(self) -> str:
-        """The text still held. A character that the token limit cut in half is left out."""
+        """Return the text still held. A character that the token limit cut in half is left out."""
         return self._held
 
 
@@ -52,7 +52,8 @@ class Continuation:
         # taken off, and the model has to write it again as the start of its first token.
         last = {row: tokenizer.token_bytes(ids[-1]) for row, ids in enumerate(prompts) if len(ids) > 1}
         spaced = [row for row, piece in last.items() if piece == b" " and not as_given]
-        word_starts = _word_starts(tokenizer, sampling) if spaced else []
+        usable = set(range(tokenizer.vocab_size)) - {*sampling.banned_ids, *sampling.stop_ids} if spaced else ()
+        word_starts = [id for id in sorted(usable) if tokenizer.token_bytes(id).startswith(b" ")]
         self.first_tokens = dict.fromkeys(spaced, word_starts) if word_starts else {}
         prompts = [ids[:-1] if row in self.first_tokens else ids for row, ids in enumerate(prompts)]
         self.generation = Generation(model, prompts, sampling, compile, self.first_tokens)
@@ -79,8 +80,3 @@ class Continuation:
     def was_cut_short(self, row: int) -> bool:
         """Whether max_new_tokens ended the row. Ask once the iteration is over."""
         return row in self.generation.going
-
-
-def _word_starts(tokenizer: Tokenizer, sampling: Sampling) -> list[int]:
-    usable = set(range(tokenizer.vocab_size)) - {*sampling.banned_ids, *sampling.stop_ids}
-    return [id for id in sorted(usable) if tokenizer.token_bytes(id).startswith(b" ")]

@@ -61,7 +61,7 @@ class LanguageModel:
     @overload
     def generate(self, prompt: list[list[int]], **options: Unpack[Options]) -> list[list[int]]: ...
     def generate(self, prompt: Any = "", **options: Unpack[Options]) -> Any:
-        """The continuation, without the prompt: text for text, ids for ids, and a list for a list of either."""
+        """Continue the prompt, which is left out: text for text, ids for ids, and a list for a list of either."""
         if isinstance(prompt, str):
             return self.generate([prompt], **options)[0]
         prompts = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
@@ -77,7 +77,7 @@ class LanguageModel:
         return generate_ids(self.model, prompts, self._sampling(options), options.get("compile", False))
 
     def stream(self, prompt: str = "", **options: Unpack[Options]) -> Iterator[str]:
-        """`generate`'s text as it comes, in whole characters."""
+        """Yield `generate`'s text as it comes, in whole characters."""
         return self.continuation([self.plain_prompt(prompt)], options).texts()
 
     def chat(
@@ -91,7 +91,7 @@ class LanguageModel:
         return self.continuation([ids], options, as_given=True).texts()
 
     def logits(self, ids: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
-        """Next-token logits at every position: (time, vocabulary) for a row, (batch, time, vocabulary) for rows."""
+        """Return the next-token logits: (time, vocabulary) for a row, and (batch, time, vocabulary) for rows."""
         rows = torch.as_tensor(ids, dtype=torch.long, device=self.model.device)
         if not rows.numel():
             raise UserError("There are no logits without a token. Pass at least one id.")
@@ -100,7 +100,9 @@ class LanguageModel:
             return self.model.predict(torch.atleast_2d(rows)).logits().view(*rows.shape, -1)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], role: str | None = None) -> list[int]:
-        roles = self._roles_when(role)
+        roles = choose_roles(self.tokenizer, self.cast)
+        if role is not None:
+            roles = choose_roles(self.tokenizer, self.cast, answers=roles.own_name(role, self.tokenizer))
         speakers = [roles.speaker_of(message, self.tokenizer) for message in messages]
         texts = list(map(_text_of, messages))
         if self.tokenizer.placeholder_ids:  # it was trained on a log
@@ -108,7 +110,7 @@ class LanguageModel:
         return self.tokenizer.chat_prompt(list(zip(speakers, texts, strict=True)), roles.answers)
 
     def plain_prompt(self, text: str, role: str | None = None) -> list[int]:
-        """With a `role`, it starts a turn of that speaker's."""
+        """Tokenize a prompt that is not a chat. With a `role`, it starts a turn of that speaker's."""
         start = plain_start(self.tokenizer, self.roles) if role is None else self.chat_prompt([], role)
         return start + self.tokenizer.encode(as_in_a_log(text) if self.tokenizer.placeholder_ids else text)
 
@@ -117,12 +119,6 @@ class LanguageModel:
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         compile = options.get("compile", False)
         return Continuation(self.model, self.tokenizer, prompts, self._sampling(options), stops, compile, as_given)
-
-    def _roles_when(self, answers: str | None) -> ChatRoles:
-        usual = choose_roles(self.tokenizer, self.cast)
-        if answers is None:
-            return usual
-        return choose_roles(self.tokenizer, self.cast, answers=usual.own_name(answers, self.tokenizer))
 
     def _sampling(self, options: Options) -> Sampling:
         if unknown := options.keys() - Options.__optional_keys__:

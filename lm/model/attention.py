@@ -18,7 +18,9 @@ EDITABLE = "q", "k", "v", "scores", "heads"
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.n_heads, self.kv_heads, self.widths = config.n_heads, config.kv_heads, config.qkv_widths
+        self.n_heads = config.n_heads
+        self.kv_heads = config.kv_heads
+        self.widths = config.qkv_widths
         self.dropout_rate = config.attention_dropout
         self.qkv = Linear(config.d_model, sum(self.widths), config.linear_bias)
         self.q_norm = RMSNorm(config.head_size, config.norm_eps) if config.normed_qk else None
@@ -36,7 +38,7 @@ class Attention(nn.Module):
         self.edits[what] = nn.ModuleList([*earlier, as_module(change)])
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each (batch, heads, time, head size). Keys and values may have fewer heads."""
+        """Return q, k and v, each (batch, heads, time, head size). Keys and values may have fewer heads."""
         heads = self.n_heads, self.kv_heads, self.kv_heads
         q, k, v = self.qkv(x).unflatten(-1, (sum(heads), -1)).split(heads, dim=2)
         if self.q_norm is not None and self.k_norm is not None:
@@ -52,11 +54,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = self.project(x, context)
-        heads = self._attend(q, context.history(k, dim=2), context.history(v, dim=2), context).transpose(1, 2)
-        y = self.out(self._edited("heads", heads, context).flatten(2))
-        return self.out_norm(y) if self.out_norm else y
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        k = context.history(k, dim=2)
+        v = context.history(v, dim=2)
         rate = self.dropout_rate if self.training else 0.0
         scores = None
         if self.edits and "scores" in self.edits:
@@ -67,7 +66,8 @@ class Attention(nn.Module):
         heads = attend(q, k, v, context.mask, rate) if scores is None else attend_with(scores, v, context.mask, rate)
         if rate:
             context.swap_streams()
-        return heads
+        y = self.out(self._edited("heads", heads.transpose(1, 2), context).flatten(2))
+        return self.out_norm(y) if self.out_norm else y
 
     def _edited(self, what: str, value: Tensor, context: Context) -> Tensor:
         if self.edits and what in self.edits:

@@ -15,7 +15,7 @@ from lm.ops.dropout import dropout
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    """Spelt out: torch's kernel rounds differently, which moves an imported GPT-2's logits by over 1e-3."""
+    """Apply GELU's tanh form, spelt out: torch's kernel moves an imported GPT-2's logits by over 1e-3."""
     return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
 
 

@@ -1,5 +1,6 @@
 """The model's settings. A field left at None takes its family's value."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -26,6 +27,8 @@ LARGEST = {
 
 @dataclass
 class ModelConfig:
+    """The `model.*` keys."""
+
     arch: Annotated[str, OneOf(*FAMILY_ACTIVATIONS)] = "llama"
     n_layers: int = 6
     d_model: int = 256
@@ -59,10 +62,8 @@ class ModelConfig:
         for key, rate in ("model.dropout", self.dropout), ("model.attn_dropout", self.attn_dropout):
             require(rate is None or 0 <= rate < 1, key, rate, "at least 0 and below 1")
         require(self.rotary or self.reach == self.context, "model.memory", self.memory, "null for model.arch=gpt2")
-        self._check_heads()
-
-    def _check_heads(self) -> None:
-        width, heads = f"model.d_model={self.d_model}", f"model.n_heads={self.n_heads}"
+        width = f"model.d_model={self.d_model}"
+        heads = f"model.n_heads={self.n_heads}"
         require(self.d_model % self.n_heads == 0, "model.n_heads", self.n_heads, f"a divisor of {width}")
         require(self.n_heads % self.kv_heads == 0, "model.n_kv_heads", self.n_kv_heads, f"a divisor of {heads}")
         if self.rotary and self.head_size % 2:
@@ -100,7 +101,9 @@ class ModelConfig:
     def ff_width(self) -> int:
         if self.d_ff is not None:
             return self.d_ff
-        return 4 * self.d_model if self.arch == "gpt2" else -(-(8 * self.d_model // 3) // 64) * 64
+        if self.arch == "gpt2":
+            return 4 * self.d_model
+        return 64 * math.ceil((8 * self.d_model // 3) / 64)
 
     @property
     def ff_activation(self) -> str:
@@ -117,7 +120,7 @@ class ModelConfig:
         return self.dropout if self.arch == "gpt2" else 0.0
 
     def explicit(self) -> "ModelConfig":
-        """The same model with its family's choices written out. None for the heads or norm_eps has a fixed meaning."""
+        """Return the config with its family's choices written out. None for the heads or norm_eps stays None."""
         return replace(
             self,
             d_ff=self.ff_width,

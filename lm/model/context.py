@@ -79,7 +79,7 @@ class Context:
         return cls(ids, torch.arange(ids.size(1), device=ids.device)[None], ids.size(1), progress=progress)
 
     def earlier(self, x: Tensor, steps: int = 1) -> Tensor:
-        """x, of shape (batch, time, ...), as it was `steps` tokens before. Zero before the text or document starts."""
+        """Return x (batch, time, ...) as it was `steps` tokens before, or zero before the text or document."""
         if steps < 0:
             raise UserError(f"context.earlier cannot look {-steps} ahead: no position may see later tokens.")
         if x.shape[:2] != self.ids.shape:
@@ -96,7 +96,7 @@ class Context:
         return torch.cat((x.new_zeros((len(x), time - known.size(1), *x.shape[2:])), known), dim=1)
 
     def distances(self) -> Tensor:
-        """How many tokens each key lies before each query, as (queries, keys). Negative for later keys."""
+        """Return how many tokens each key lies before each query, as (queries, keys). Later keys are negative."""
         keys = torch.arange(self.length, device=self.ids.device)
         return keys[-self.ids.size(1) :, None] - keys
 

@@ -59,7 +59,7 @@ class Hooks(nn.Module):
         return chunk.losses
 
     def share(self, step: int, progress: float) -> float:
-        """That of the weights after this step in their average."""
+        """Return how much this step's weights count in the running average."""
         share = self.averaging(step, progress) if self.averaging else 1
         if not isinstance(share, int | float) or not 0 <= share <= 1:
             raise UserError(

@@ -15,7 +15,7 @@ DEPTH_SCALED = ("attention.out.weight", "feed_forward.down.weight", "ple.project
 
 
 def stream_seed(*names: object) -> int:
-    """The seed of the random stream with these names, unrelated to that of any other."""
+    """Return the seed of the random stream with these names, which is unrelated to that of any other."""
     return int.from_bytes(hashlib.sha256(repr(names).encode()).digest()[:7])
 
 
@@ -29,7 +29,7 @@ class _SkipInit(TorchFunctionMode):
 
 
 def weightless_model(config: ModelConfig, vocab_size: int, eod_id: int = 0) -> Transformer:
-    """Shapes only: nothing is allocated."""
+    """Make a model on the meta device, which has shapes and allocates nothing."""
     with torch.device("meta"), _SkipInit():
         return Transformer(config, vocab_size, eod_id)
 
@@ -41,14 +41,13 @@ def model_with(weights: Mapping[str, Tensor], config: ModelConfig, vocab_size: i
 
 
 def fresh_model(config: ModelConfig, vocab_size: int, eod_id: int = 0, *, seed: int) -> Transformer:
-    """Each weight depends on the seed and its own name alone, so a toggle leaves all the others as they were."""
-    shapes = weightless_model(config, vocab_size).state_dict()
-    weights = {name: _initial_weight(name, shape.shape, config, seed) for name, shape in shapes.items()}
+    """Make a model in which each weight depends only on the seed and its name, so a toggle moves no other."""
+    weights = {}
+    for name, empty in weightless_model(config, vocab_size).state_dict().items():
+        if empty.dim() == 1:
+            weights[name] = torch.zeros(empty.shape) if name.endswith("bias") else torch.ones(empty.shape)
+        else:
+            std = STD / (2 * config.n_layers) ** 0.5 if config.arch == "llama" and name.endswith(DEPTH_SCALED) else STD
+            generator = torch.Generator().manual_seed(stream_seed(seed, "init", name))
+            weights[name] = std * torch.randn(empty.shape, generator=generator)
     return model_with(weights, config, vocab_size, eod_id)
-
-
-def _initial_weight(name: str, shape: torch.Size, config: ModelConfig, seed: int) -> Tensor:
-    if len(shape) == 1:
-        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-    std = STD / (2 * config.n_layers) ** 0.5 if config.arch == "llama" and name.endswith(DEPTH_SCALED) else STD
-    return std * torch.randn(shape, generator=torch.Generator().manual_seed(stream_seed(seed, "init", name)))

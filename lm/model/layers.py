@@ -31,7 +31,7 @@ def make_norm(config: ModelConfig) -> nn.Module:
 
 
 def make_out_norm(config: ModelConfig) -> nn.Module | None:
-    """Gemma also normalises what each part adds to the residual stream."""
+    """Make the norm that Gemma applies to what each part adds to the residual stream."""
     return make_norm(config) if config.arch == "gemma" else None
 
 

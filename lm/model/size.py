@@ -39,7 +39,7 @@ def parameters_by_part(model: Transformer) -> dict[str, int]:
 
 
 def forward_flops_per_token(model: Transformer) -> int:
-    """By the formula, which knows nothing of ideas: `lm.ideas.checks.probe` counts those."""
+    """Count by the formula, which knows nothing of ideas. Their FLOPs are counted by running the model."""
     config = model.config
     matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Head)]
     attention = 4 * config.members * config.n_layers * config.context * config.n_heads * config.head_size

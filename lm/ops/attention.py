@@ -12,7 +12,7 @@ LONGEST_BLOCKED = 1024
 
 
 def causal_mask(queries: int, keys: int, narrow: Tensor | None, device: torch.device, window: int) -> Tensor | None:
-    """The mask for `attend`, where the queries are the last of the keys; None where it needs none.
+    """Return the mask for `attend`, where the queries are the last of the keys, or None if it needs none.
 
     `narrow` broadcasts to (batch, queries, keys) and only hides keys. A query always sees itself: no row is empty.
     It sees at most the last `window` keys.
@@ -27,12 +27,12 @@ def causal_mask(queries: int, keys: int, narrow: Tensor | None, device: torch.de
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
-    """Keys or values, once for each query head that shares them."""
+    """Repeat keys or values for each query head that shares them, as in grouped-query attention."""
     return x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), dim=1)
 
 
 def hide_unseen(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """Scores (..., queries, keys), with -inf for each key that its query may not see."""
+    """Return the scores (..., queries, keys), with -inf for each key that its query may not see."""
     queries, keys = scores.shape[-2:]
     if mask is None:
         mask = torch.ones(queries, keys, dtype=torch.bool, device=scores.device).tril(keys - queries)
@@ -51,13 +51,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: f
 
 
 def attend_with(scores: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
-    """From scores (batch, heads, queries, keys) that were made elsewhere, and are not yet masked."""
+    """Attend by scores (batch, heads, queries, keys) that were made elsewhere, and are not yet masked."""
     weights = hide_unseen(scores, mask).softmax(-1).to(v.dtype)
     return dropout(weights, draw_noise(weights.shape, v.device) if dropout_rate else None, dropout_rate) @ v
 
 
 def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
-    """Plain matmuls over blocks of queries, skipping the keys in their future: SDPA's CPU backward is far slower."""
+    """Attend by plain matmuls over blocks of queries, skipping later keys. SDPA's CPU backward is far slower."""
     length = q.size(2)
     if mask is None:
         mask = torch.ones(length, length, dtype=torch.bool).tril()

@@ -17,12 +17,11 @@ TRITONS_LEAST_CAPABILITY = 7
 def can_compile(device: str) -> bool:
     headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
     compiler = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
-    backend = device == "cpu" or (device == "cuda" and _triton_runs())
-    return bool(headers and compiler and backend)
-
-
-def _triton_runs() -> bool:
-    """A plan for another machine has no card to ask."""
+    if not (headers and compiler):
+        return False
+    if device != "cuda":
+        return device == "cpu"
+    # A plan for another machine has no card to ask.
     is_too_old = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < TRITONS_LEAST_CAPABILITY
     return bool(importlib.util.find_spec("triton")) and not is_too_old
 

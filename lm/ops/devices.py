@@ -13,7 +13,7 @@ INSTALL = "install torch with --index-url https://download.pytorch.org/whl/"
 
 
 def best_device() -> str:
-    """As hardware.device names it."""
+    """Return the fastest usable device, as hardware.device names it."""
     if fault := gpu_fault():
         note_once(f"{fault} Until then lm uses the CPU.", "Warning")
     elif torch.cuda.device_count():
@@ -22,7 +22,7 @@ def best_device() -> str:
 
 
 def gpu_fault() -> str | None:
-    """Why torch cannot use the NVIDIA card that is there."""
+    """Say why torch cannot use the NVIDIA card that is there, if it cannot."""
     if not torch.cuda.device_count():  # the count includes unusable cards
         return None
     try:
@@ -42,7 +42,7 @@ def gpu_fault() -> str | None:
 
 
 def usable_cores() -> int:
-    """torch's own count, unless torchrun has lowered that to one without being asked."""
+    """Return torch's own number of threads, unless torchrun has lowered that to one without being asked."""
     parent = psutil.Process().parent()
     if "TORCHELASTIC_RUN_ID" in os.environ and parent and "OMP_NUM_THREADS" not in parent.environ():
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf

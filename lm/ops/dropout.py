@@ -12,22 +12,22 @@ LEVELS = 2**16
 
 
 def draw_noise(shape: Sequence[int], device: torch.device) -> Tensor:
-    """Uniform int16 values from the device's default generator."""
+    """Draw uniform int16 values from the device's default generator."""
     if device.type != "cpu":
         return torch.randint(-LEVELS // 2, LEVELS // 2, tuple(shape), dtype=torch.int16, device=device)
     # The CPU generator is serial and costs the same for any width, so cut four values from each word.
     count = math.prod(shape)
-    words = torch.randint(-(2**63), 2**63 - 1, (-(-count // 4),))
+    words = torch.randint(-(2**63), 2**63 - 1, ((count + 3) // 4,))
     return words.view(torch.int16)[:count].view(*shape)
 
 
 def _keeper(device: torch.device) -> Any:
-    """The module that has the device's generator. The stand-in for a GPU draws from the CPU's."""
+    """Return the module that has the device's generator. The stand-in for a GPU draws from the CPU's."""
     return torch if device.type in ("cpu", "meta") else torch.get_device_module(device)
 
 
 def seed_noise(seed: int, device: torch.device) -> None:
-    """Also the CPU's generator, from which `torch.rand(())` draws wherever the model is."""
+    """Seed the device's generator, and the CPU's, from which `torch.rand(())` draws wherever the model is."""
     torch.default_generator.manual_seed(seed)
     if (keeper := _keeper(device)) is not torch:
         keeper.manual_seed(seed)
@@ -38,7 +38,7 @@ def random_state(device: torch.device) -> Tensor:
 
 
 def random_states(device: torch.device) -> dict[torch.device, Tensor]:
-    """Of every generator that `seed_noise` seeds."""
+    """Return the state of every generator that `seed_noise` seeds."""
     return {place: random_state(place) for place in (device, torch.device("cpu"))}
 
 

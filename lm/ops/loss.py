@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from lm.ops import IGNORE
 
 HeadFunction = Callable[[Tensor], Tensor]
-ChunkKernel = Callable[..., tuple[Tensor, Tensor]]
 # Adds up the loss of some rows' logits, given each row's right column, and returns its gradient.
 ChunkTerms = Callable[[Tensor, slice, Tensor], Tensor]
 
@@ -33,11 +32,12 @@ class LossTerms(NamedTuple):
 
 
 def chunk_kernel(logits: Tensor, targets: Tensor, z_loss: float, shares: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """A chunk's two summed loss terms, and their gradient, which overwrites the logits."""
+    """Return a chunk's two summed loss terms, and their gradient, which overwrites the logits."""
     counted = (targets != IGNORE if shares is None else shares)[:, None].float()
     index = targets.clamp(min=0)[:, None]
     scores = logits.float()
-    chosen, peak = scores.gather(1, index), scores.amax(1, keepdim=True)
+    chosen = scores.gather(1, index)
+    peak = scores.amax(1, keepdim=True)
     mass = scores.sub_(peak).exp_().sum(1, keepdim=True)
     log_mass = peak + mass.log()
     sums = torch.stack(((log_mass - chosen) * counted, z_loss * log_mass.square() * counted)).sum((1, 2))
@@ -49,35 +49,11 @@ def chunk_kernel(logits: Tensor, targets: Tensor, z_loss: float, shares: Tensor 
     return sums, gradient.to(logits.dtype)
 
 
-def _product_dtype(head: Tensor) -> torch.dtype:
-    device = head.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
-
-
-def _with_matrix(
-    hidden: Tensor, head: Tensor, targets: Tensor, chunks: list[slice], terms: ChunkTerms
-) -> list[Tensor | None]:
-    """The gradients of the hidden states and of the head."""
-    dtype = _product_dtype(head)
-    hidden_grad = torch.empty_like(hidden)
-    head_grad = torch.zeros_like(head, dtype=torch.float32)
-    hidden, head = hidden.to(dtype), head.to(dtype)
-    for rows in chunks:
-        logits_grad = terms(hidden[rows] @ head.T, rows, targets[rows])
-        hidden_grad[rows] = logits_grad @ head
-        if dtype == head_grad.dtype:
-            head_grad.addmm_(logits_grad.T, hidden[rows])
-        else:
-            head_grad += logits_grad.T @ hidden[rows]
-        del logits_grad  # or it would live on beside the next chunk
-    return [hidden_grad, head_grad]
-
-
 def sample_columns(targets: Tensor, vocab_size: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`count` tokens: the targets, of which there are at most so many, and others at random.
+    """Choose `count` tokens for a sampled softmax (Jean et al. 2015): the targets, and others at random.
 
-    Also the log of how many tokens each stands for, which keeps the sum over the vocabulary right on average; and
-    each target's place among them.
+    It also returns the log of each one's importance weight, which keeps the sum over the vocabulary right on average,
+    and each target's place among them.
     """
     ids = targets.clamp(min=0)
     ranks = torch.rand(vocab_size, device=targets.device).index_fill_(0, ids, 2)
@@ -89,20 +65,30 @@ def sample_columns(targets: Tensor, vocab_size: int, count: int) -> tuple[Tensor
     return columns, stands_for.log().where(drawn, 0), places[ids].where(targets != IGNORE, IGNORE)
 
 
-def _with_samples(
-    hidden: Tensor, head: Tensor, targets: Tensor, chunks: list[slice], terms: ChunkTerms, count: int
+def _with_matrix(
+    hidden: Tensor, head: Tensor, targets: Tensor, chunks: list[slice], terms: ChunkTerms, sampled: int | None
 ) -> list[Tensor | None]:
-    """The same, estimated from `count` rows of the head for each chunk."""
-    dtype = _product_dtype(head)
+    """Return the gradients of the hidden states and the head. With `sampled`, each chunk uses so many of its rows."""
+    device = head.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
     hidden_grad = torch.empty_like(hidden)
     head_grad = torch.zeros_like(head, dtype=torch.float32)
     hidden = hidden.to(dtype)
+    matrix = head if sampled else head.to(dtype)
     for rows in chunks:
-        columns, log_weights, places = sample_columns(targets[rows], len(head), count)
-        sampled = head.index_select(0, columns).to(dtype)
-        logits_grad = terms(torch.addmm(log_weights.to(dtype), hidden[rows], sampled.T), rows, places)
-        hidden_grad[rows] = logits_grad @ sampled
-        head_grad.index_add_(0, columns, (logits_grad.T @ hidden[rows]).float())
+        if sampled:
+            columns, log_weights, places = sample_columns(targets[rows], len(head), sampled)
+            matrix = head.index_select(0, columns).to(dtype)
+            logits_grad = terms(torch.addmm(log_weights.to(dtype), hidden[rows], matrix.T), rows, places)
+            head_grad.index_add_(0, columns, (logits_grad.T @ hidden[rows]).float())
+        else:
+            logits_grad = terms(hidden[rows] @ matrix.T, rows, targets[rows])
+            if dtype == head_grad.dtype:
+                head_grad.addmm_(logits_grad.T, hidden[rows])
+            else:
+                head_grad += logits_grad.T @ hidden[rows]
+        hidden_grad[rows] = logits_grad @ matrix
+        del logits_grad  # or it would live on beside the next chunk
     return [hidden_grad, head_grad]
 
 
@@ -114,7 +100,7 @@ def _through_function(
     chunks: list[slice],
     terms: ChunkTerms,
 ) -> list[Tensor | None]:
-    """The same for any head that treats each row alone: autograd runs through it once for each chunk."""
+    """Return the gradients for any head that treats each row alone. Autograd runs through it once for each chunk."""
     hidden_grad = torch.empty_like(hidden)
     totals: dict[int, Tensor] = {}
     for rows in chunks:
@@ -151,12 +137,12 @@ def chunked_loss(
     z_loss: float,
     chunk_tokens: int,
     divisor: float | Tensor | None = None,
-    kernel: ChunkKernel = chunk_kernel,
+    kernel: Callable[..., tuple[Tensor, Tensor]] = chunk_kernel,
     weights: Sequence[Tensor] = (),
     shares: Tensor | None = None,
     sampled_tokens: int | None = None,
 ) -> LossTerms:
-    """The mean loss over the targets that are not IGNORE, or its sum over `divisor` for a part of a larger batch.
+    """Return the mean loss over the targets that are not IGNORE, or its sum over `divisor` for part of a batch.
 
     `head` is a matrix, or a function from hidden states to logits that may use any of `weights`. `shares` says how
     much each target counts, and is 0 where that is IGNORE. With `sampled_tokens`, the loss is estimated from so many
@@ -180,13 +166,11 @@ def chunked_loss(
         return logits_grad
 
     with torch.no_grad(), torch.autocast(device, enabled=False) if in_fp16 else nullcontext():
-        if not isinstance(head, Tensor):
-            gradients = _through_function(hidden, head, weights, targets, chunks, terms)
-        elif sampled:
-            gradients = _with_samples(hidden, head, targets, chunks, terms, sampled)
+        if isinstance(head, Tensor):
+            weights = [head]
+            gradients = _with_matrix(hidden, head, targets, chunks, terms, sampled)
         else:
-            gradients = _with_matrix(hidden, head, targets, chunks, terms)
-    weights = [head] if isinstance(head, Tensor) else weights
+            gradients = _through_function(hidden, head, weights, targets, chunks, terms)
     return LossTerms(_WithGradients.apply(sums, gradients, hidden, *weights) / divisor, *(sums / divisor))
 
 
@@ -201,7 +185,7 @@ def edited_loss(
     divisor: float | Tensor,
     shares: Tensor | None = None,
 ) -> LossTerms:
-    """The same, with `edit(chunk)` in the total. Each chunk is computed again for its gradient."""
+    """Return the loss with `edit(chunk)` for the cross-entropy. Each chunk is computed again for its gradient."""
 
     def sums(states: Tensor, wanted: Tensor, counted: Tensor) -> Tensor:
         logits = head(states).float()

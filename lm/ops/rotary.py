@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def rotation_at(positions: Tensor, head_size: int, base: float = 10_000) -> Tensor:
-    """Cosines and sines for (batch, time) positions, as (batch, time, 1, pairs, 2) in fp32."""
+    """Return the cosines and sines for (batch, time) positions, as (batch, time, 1, pairs, 2) in fp32."""
     rates = base ** (torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / -head_size)
     angles = positions[..., None, None] * rates
     return torch.stack((angles.cos(), angles.sin()), dim=-1)

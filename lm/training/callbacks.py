@@ -90,9 +90,9 @@ def check_attachments(job: Job) -> list[str]:
     warnings = []
     for name in job.config.callbacks:
         callback = _maker(job, "callbacks", name)()
-        for kind, cure in REFUSED.items():
+        for kind, hint in REFUSED.items():
             if isinstance(callback, kind):
-                raise UserError(f"callbacks.{name} is a {kind.__name__}, which cannot work in lm. {cure}")
+                raise UserError(f"callbacks.{name} is a {kind.__name__}, which cannot work in lm. {hint}")
         if unused := [hook for hook in NEVER_CALLED if _has_hook(callback, hook)]:
             warnings.append(f"callbacks.{name}: lm never calls {' or '.join(unused)}. Use on_validation_end.")
         masks = job.config.loss.ignore_roles or job.config.loss.ignore_symbols
@@ -137,8 +137,8 @@ def _partial(job: Job, key: str, entry: Mapping[str, Any]) -> functools.partial[
     try:
         target = own.function if own else pkgutil.resolve_name(entry["_target_"])
     except (AttributeError, ImportError, TypeError, ValueError) as error:
-        cure = "Write module.Class; for a file in another folder, add plugins=FILE."
-        raise UserError(f"{key}._target_={entry['_target_']} cannot be found ({error}). {cure}") from None
+        hint = "Write module.Class; for a file in another folder, add plugins=FILE."
+        raise UserError(f"{key}._target_={entry['_target_']} cannot be found ({error}). {hint}") from None
     if not callable(target):
         raise UserError(f"{key}._target_={entry['_target_']} is not a class. Write module.Class.")
     given = {name: _argument(job, f"{key}.{name}", value) for name, value in entry.items()}

@@ -56,29 +56,32 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     if not (resumes or extended or inherits_ideas(job.config)):  # those have been trained since they read theirs
         read_training_text(model.readers(), job.config, corpus)
     module = TrainingModule(model, job)
-    tally, saved = _restore(module, extended or folder, restart=bool(extended))
-    has_steps_left = bool(tally.unscored_row) or (tally.step < job.steps and not tally.stopped_early)
+    state, saved = _restore(module, extended or folder, restart=bool(extended))
+    has_steps_left = bool(state.unscored_row) or (state.step < job.steps and not state.stopped_early)
     if ranks.leads:
         if has_steps_left or not folder.exists():
-            record_start(job, corpus, tally.step)
+            record_start(job, corpus, state.step)
         folder.clear_failure()
         if not resumes:
             with atomic(folder.checkpoint("last").parent) as draft:
                 describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), job.own_code.ideas)
         if extended:
-            _inherit_record(folder, extended)
-        folder.rewind_metrics(tally.step + 1 if tally.step and not tally.unscored_row else tally.step)
-        _warn_of_damage(folder, tally)
+            for source in extended.path / "metrics.jsonl", extended.checkpoint("best"):
+                if source.exists():
+                    with atomic(folder.path / source.relative_to(extended.path)) as draft:
+                        shutil.copyfile(source, draft)
+        folder.rewind_metrics(state.step + 1 if state.step and not state.unscored_row else state.step)
+        _warn_of_damage(folder, state)
 
     # The result is written inside, since W&B may then wait for a network that has gone.
     with mirror_of(job) if ranks.leads and has_steps_left else nullcontext(Mirror()) as mirror:
         if has_steps_left:
             attachments = Attachments(job, saved.get("attachments"))
-            recorder = Recorder(module, corpus, tally, ranks, mirror=mirror, watcher=watcher, attachments=attachments)
+            recorder = Recorder(module, corpus, state, ranks, mirror=mirror, watcher=watcher, attachments=attachments)
             run_steps(module, recorder.batches, recorder, ranks, attachments, saved.get("scaler"))
         module.average.swap()
         if ranks.leads:
-            result = finish(job, model, corpus, tally, has_trained=has_steps_left)
+            result = finish(job, model, corpus, state, has_trained=has_steps_left)
             mirror.summarise(asdict(result))
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
@@ -93,38 +96,31 @@ def _require_as_planned(job: Job, corpus: Corpus) -> None:
             raise Interrupted(f"A file that your code reads {edited}: {path}. Repeat the command.")
 
 
-def _warn_of_damage(folder: RunFolder, tally: Tally) -> None:
-    if max((row[metrics.STEP] for row in folder.metrics()), default=0) < tally.logged_step:
-        warn(f"{folder.path / 'metrics.jsonl'} has lost rows up to step {tally.logged_step}, so the curves have a gap.")
+def _warn_of_damage(folder: RunFolder, state: Tally) -> None:
+    if max((row[metrics.STEP] for row in folder.metrics()), default=0) < state.logged_step:
+        warn(f"{folder.path / 'metrics.jsonl'} has lost rows up to step {state.logged_step}, so the curves have a gap.")
     if (folder.path / "result.json").is_file():
         lost = folder.model if folder.has_result() else folder.path / "result.json"
         warn(f"{lost} is damaged or missing. It is made again from {folder.checkpoint('last')}.")
 
 
 def _restore(module: TrainingModule, folder: RunFolder, restart: bool) -> tuple[Tally, dict[str, Any]]:
-    """Returns the tally, and the rest of the checkpoint."""
+    """Load the last checkpoint, if any. Return the training state, and the rest of the checkpoint."""
     path = folder.checkpoint("last")
     if not path.exists():
         return Tally(), {}
     saved = load_checkpoint(path)
     try:
-        tally = Tally(**saved["tally"])
+        state = Tally(**saved["tally"])
         module.model.load_state_dict(saved.pop("model"))
         module.optimizer_state = saved.pop("optimizer")
         module.average.aside = saved.pop("unaveraged", {})
         module.average.swap()
     except (KeyError, RuntimeError) as error:
-        cure = "Restore that, or delete it to start over."
-        raise UserError(f"{path} is not this run's last checkpoint. {cure}") from error
+        hint = "Restore that, or delete it to start over."
+        raise UserError(f"{path} is not this run's last checkpoint. {hint}") from error
     if restart:
-        tally = replace(tally, restarted_at=tally.step, stopped_early=False)
-    module.steps_done = tally.step
-    module.restarted_at = tally.restarted_at
-    return tally, saved
-
-
-def _inherit_record(folder: RunFolder, extended: RunFolder) -> None:
-    for source in extended.path / "metrics.jsonl", extended.checkpoint("best"):
-        if source.exists():
-            with atomic(folder.path / source.relative_to(extended.path)) as draft:
-                shutil.copyfile(source, draft)
+        state = replace(state, restarted_at=state.step, stopped_early=False)
+    module.steps_done = state.step
+    module.restarted_at = state.restarted_at
+    return state, saved

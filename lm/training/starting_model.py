@@ -12,7 +12,6 @@ from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError, require
 from lm.ideas.apply import let_read
 from lm.ideas.chosen import Ideas
-from lm.model.config import ModelConfig
 from lm.model.hooks import Reader
 from lm.model.init import fresh_model, stream_seed
 from lm.model.transformer import Transformer
@@ -82,7 +81,16 @@ def _with_new_tokens(name: str, table: Tensor, shape: torch.Size, tokenizer: Tok
 
 
 def check_start(config: Config, ideas: Ideas, stored: StoredModel) -> None:
-    _check_shape(config.model, stored.config)
+    """Refuse a shape or ideas that do not fit the stored weights."""
+    for name, value in asdict(config.model.explicit()).items():
+        if name not in CHANGEABLE and value != getattr(stored.config, name):
+            raise UserError(
+                f"model.{name}={value} does not fit the weights of train.init_from, which have "
+                f"{getattr(stored.config, name)}. Leave out model= and model.{name}: they come from that model."
+            )
+    if not stored.config.rotary:
+        learnt = f"at most {stored.config.context}, the positions that train.init_from has learnt"
+        require(config.model.context <= stored.config.context, "model.context", config.model.context, learnt)
     theirs = {name: (idea["built_in"], idea["options"]) for name, idea in stored.ideas.items()}
     ours = {name: (choice.definition.built_in, choice.options) for name, choice in ideas.chosen.items()}
     for name in sorted(theirs | ours):
@@ -91,14 +99,3 @@ def check_start(config: Config, ideas: Ideas, stored: StoredModel) -> None:
                 f"ideas.{name} is not as it was when the weights of train.init_from were trained. Leave out ideas.*, "
                 "which come from that model, and name the plug-ins that it used in plugins=."
             )
-
-
-def _check_shape(wanted: ModelConfig, stored: ModelConfig) -> None:
-    for name, value in asdict(wanted.explicit()).items():
-        if name not in CHANGEABLE and value != getattr(stored, name):
-            raise UserError(
-                f"model.{name}={value} does not fit the weights of train.init_from, which have "
-                f"{getattr(stored, name)}. Leave out model= and model.{name}: they come from that model."
-            )
-    learnt = f"at most {stored.context}, the positions that train.init_from has learnt"
-    require(stored.rotary or wanted.context <= stored.context, "model.context", wanted.context, learnt)

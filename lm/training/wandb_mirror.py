@@ -44,15 +44,6 @@ def _start(mode: str, folder: Path, **details: Any) -> Any:
     return wandb.init(mode=mode, dir=folder, settings=settings, **details)  # type: ignore[arg-type]
 
 
-def _finish(run: Any, exit_code: int) -> None:
-    import wandb
-
-    try:
-        run.finish(exit_code)
-    finally:
-        wandb.teardown()  # or its helper process would outlive ours
-
-
 @contextmanager
 def _session(mode: str, folder: Path, **details: Any) -> Iterator[Any]:
     # W&B would stage tables in the home folder. `wandb sync` needs them, and nothing would ever delete them there.
@@ -69,7 +60,12 @@ def _session(mode: str, folder: Path, **details: Any) -> Iterator[Any]:
     finally:
         if run:
             with _forgiven():
-                _finish(run, exit_code)
+                import wandb
+
+                try:
+                    run.finish(exit_code)
+                finally:
+                    wandb.teardown()  # or its helper process would outlive ours
         for name in unset:
             del os.environ[name]
 

@@ -84,7 +84,7 @@ def jinja_template(
 
 
 def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]) -> str:
-    """A Go template. Ollama puts the token that starts a prompt in front itself."""
+    """Write the Go template for Ollama, which itself puts in front the token that starts a prompt."""
 
     def write(text: str) -> str:
         return "{{ " + _literal(text) + " }}" if text else ""

@@ -1,7 +1,7 @@
 """An fp32 GGUF file for llama.cpp, with a Modelfile that no version of Ollama which would garble it accepts."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,14 +47,21 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     writer = gguf.GGUFWriter(folder / GGUF_FILE, arch)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     _add_shape(writer, model)
-    if config.arch == "gemma":
-        _add_gemma_shape(writer, config)
     writer.add_float32("general.sampling.temp", SAMPLING.temperature)
     writer.add_int32("general.sampling.top_k", SAMPLING.top_k)
     writer.add_float32("general.sampling.top_p", SAMPLING.top_p)
     writer.add_float32("general.sampling.min_p", SAMPLING.min_p)
     names = add_vocabulary(writer, tokenizer, roles)
-    tensors = dict(_tensors(model, gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)))
+    tensors = {}
+    if config.arch == "gemma":
+        _, weights = stock.as_gemma(model)
+        tensors["rope_freqs.weight"] = torch.ones(config.head_size // 2)
+    else:  # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3
+        _, weights = stock.as_llama(model, rotate_halves=config.qk_norm)
+    name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)
+    for name, weight in weights.items():
+        if "layer_scalar" not in name:
+            tensors[name_map.get_name(name, (".weight", ".bias"))] = weight
     if banned := tokenizer.placeholder_ids:
         tensors["output.weight"] = _head_without(banned, tensors.get("output.weight", tensors["token_embd.weight"]))
     for name, weight in tensors.items():
@@ -69,19 +76,19 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
 
 
 def _require_expressible(config: ModelConfig) -> None:
-    cure = "Export it with --to hf."
+    hint = "Export it with --to hf."
     if config.ple and config.arch != "gemma":
         raise UserError(
             f"llama.cpp runs model.ple=true only in the gemma family, and this has model.arch={config.arch}. "
             "Train it with model/arch=gemma, or export this one with --to hf."
         )
     if config.arch == "gpt2":
-        raise UserError(f"GGUF export is for the llama and gemma families, and this has model.arch=gpt2. {cure}")
+        raise UserError(f"GGUF export is for the llama and gemma families, and this has model.arch=gpt2. {hint}")
     if config.arch == "gemma" and config.n_layers == 1:
-        raise UserError(f"llama.cpp needs two layers in the gemma family, and this has model.n_layers=1. {cure}")
+        raise UserError(f"llama.cpp needs two layers in the gemma family, and this has model.n_layers=1. {hint}")
     # The document mask changes nothing within one document, and generation stops at its end.
     if obstacle := stock.obstacle(replace(config, doc_mask=False)):
-        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. {cure}")
+        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. {hint}")
 
 
 def _add_shape(writer: Any, model: Transformer) -> None:
@@ -98,29 +105,15 @@ def _add_shape(writer: Any, model: Transformer) -> None:
     writer.add_rope_dimension_count(config.head_size)
     writer.add_rope_freq_base(config.rope_base)
     writer.add_layer_norm_rms_eps(model.norm.eps)
-
-
-def _add_gemma_shape(writer: Any, config: ModelConfig) -> None:
-    writer.add_embedding_length_per_layer_input(config.d_ple if config.ple else 0)
-    # llama.cpp needs a layer with a sliding window. One as long as the context hides nothing.
-    writer.add_sliding_window_pattern([layer == 0 for layer in range(config.n_layers)])
-    writer.add_sliding_window(config.context)
-    writer.add_key_length_swa(config.head_size)
-    writer.add_value_length_swa(config.head_size)
-    writer.add_rope_dimension_count_swa(config.head_size)
-    writer.add_rope_freq_base_swa(config.rope_base)
-
-
-def _tensors(model: Transformer, names: Any) -> Iterator[tuple[str, Tensor]]:
-    config = model.config
     if config.arch == "gemma":
-        _, weights = stock.as_gemma(model)
-        yield "rope_freqs.weight", torch.ones(config.head_size // 2)
-    else:  # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3
-        _, weights = stock.as_llama(model, rotate_halves=config.qk_norm)
-    for name, weight in weights.items():
-        if "layer_scalar" not in name:
-            yield names.get_name(name, (".weight", ".bias")), weight
+        writer.add_embedding_length_per_layer_input(config.d_ple if config.ple else 0)
+        # llama.cpp needs a layer with a sliding window. One as long as the context hides nothing.
+        writer.add_sliding_window_pattern([layer == 0 for layer in range(config.n_layers)])
+        writer.add_sliding_window(config.context)
+        writer.add_key_length_swa(config.head_size)
+        writer.add_value_length_swa(config.head_size)
+        writer.add_rope_dimension_count_swa(config.head_size)
+        writer.add_rope_freq_base_swa(config.rope_base)
 
 
 def _head_without(banned: list[int], head: Tensor) -> Tensor:

@@ -52,8 +52,9 @@ CHAT_EXAMPLE = """tokenizer.apply_chat_template(
 
 
 def write(export: Export) -> list[str]:
-    model, tokenizer = export.model, export.tokenizer
-    write_tokenizer(export.draft, tokenizer, export.roles, model.config.reach)
+    model = export.model
+    tokenizer = export.tokenizer
+    write_tokenizer(export.draft, tokenizer, export.roles, model.max_length)
     if obstacle := ", ".join(f"ideas.{name}" for name in export.ideas.chosen) or stock.obstacle(model.config):
         settings = write_code(export.draft, model, export.ideas)
         weights = model.state_dict(prefix="model.")
@@ -65,11 +66,15 @@ def write(export: Export) -> list[str]:
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eod_id, "pad_token_id": tokenizer.eod_id}
     # No pad token here: Llama would stop training that row of the embedding.
     shared = {"vocab_size": model.vocab_size, "dtype": "float32", **ids, "pad_token_id": None}
-    cache = {} if model.additions.cacheable else {"use_cache": False}
+    cache = {} if model.cacheable else {"use_cache": False}
     _write_json(export.draft / "config.json", settings | shared | cache)
-    stops = {"eos_token_id": tokenizer.stop_ids}
-    banned = {"suppress_tokens": tokenizer.placeholder_ids} if tokenizer.placeholder_ids else {}
-    _write_json(export.draft / "generation_config.json", _sampling(model.config.reach) | ids | stops | banned | cache)
+    generation = {name: getattr(Sampling, name) for name in ("temperature", "top_k", "top_p", "repetition_penalty")}
+    # transformers has no window rule to go on with.
+    generation["max_new_tokens"] = min(Sampling.max_new_tokens, max(1, model.max_length // 2))
+    generation |= ids | {"do_sample": True, "eos_token_id": tokenizer.stop_ids}
+    if tokenizer.placeholder_ids:
+        generation["suppress_tokens"] = tokenizer.placeholder_ids
+    _write_json(export.draft / "generation_config.json", generation | cache)
     weights = {name: weight.contiguous().clone() for name, weight in weights.items()}  # q, k, v share memory
     (export.draft / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 
@@ -89,19 +94,12 @@ def _card(export: Export, form: str, load: str) -> str:
         parameters=parameter_count(export.model),
         version=__version__,
         form=form,
-        context=config.reach,
+        context=export.model.max_length,
         load=load,
         inputs=CHAT_EXAMPLE if export.tokenizer.roles else PROMPT_EXAMPLE,
         provenance=_code_block(export.provenance),
         settings=_code_block(settings),
     )
-
-
-def _sampling(context: int) -> dict[str, Any]:
-    defaults = Sampling()
-    names = "temperature", "top_k", "top_p", "repetition_penalty"
-    length = min(defaults.max_new_tokens, max(1, context // 2))  # transformers has no window rule to go on with
-    return {"do_sample": True, "max_new_tokens": length} | {name: getattr(defaults, name) for name in names}
 
 
 def _code_block(content: object) -> str:

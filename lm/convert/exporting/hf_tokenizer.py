@@ -68,8 +68,14 @@ def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
     controls = named(Piece.CONTROL, Piece.UNKNOWN)
     split = library.pre_tokenizers.Split
     splits = [split(mark, "removed")] if mark else []
-    if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
-        model = _unigram(library, proto, names)
+    spec = proto.trainer_spec
+    if spec.model_type == spec.UNIGRAM:
+        # SentencePiece ignores a symbol's stored score, and favours it by its length in bytes.
+        scores = [
+            0.1 * (len(piece.piece.encode()) - 1) if piece.type == Piece.USER_DEFINED else piece.score
+            for piece in proto.pieces
+        ]
+        model = library.models.Unigram(list(zip(names, scores, strict=True)), spec.unk_id, spec.byte_fallback)
     else:
         model = _bpe(library, proto, names)
         if symbols := named(Piece.USER_DEFINED):
@@ -87,22 +93,12 @@ def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
 
 
 def _name_openings(names: list[str]) -> str:
-    """A pattern for the "<0" of "<0x41>" and the like.
+    """Return a pattern for the "<0" of "<0x41>" and the like.
 
     Cut there, text that spells such a name cannot match its token; and no learnt piece joins a sign to a letter.
     """
     parts = filter(None, (re.fullmatch("([^A-Za-z]+)([A-Za-z].*)", name) for name in names))
     return "|".join(f"{re.escape(part[1])}(?={re.escape(part[2])})" for part in parts) or "(?!)"
-
-
-def _unigram(library: Any, proto: Any, names: list[str]) -> Any:
-    # SentencePiece ignores a symbol's stored score, and favours it by its length in bytes.
-    scores = [
-        0.1 * (len(piece.piece.encode()) - 1) if piece.type == Piece.USER_DEFINED else piece.score
-        for piece in proto.pieces
-    ]
-    spec = proto.trainer_spec
-    return library.models.Unigram(list(zip(names, scores, strict=True)), spec.unk_id, spec.byte_fallback)
 
 
 def _bpe(library: Any, proto: Any, names: list[str]) -> Any:
@@ -125,7 +121,7 @@ def _bpe(library: Any, proto: Any, names: list[str]) -> Any:
 
 
 def _normalizer(library: Any, spec: Any) -> Any:
-    """Ours change nothing, but a tokenizer from elsewhere may."""
+    """Convert the normalizer. Ours change nothing, but a tokenizer from elsewhere may."""
     normalizers = library.normalizers
     steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:

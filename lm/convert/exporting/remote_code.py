@@ -43,10 +43,10 @@ def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]
         "eod_id": model.eod_id,
         "lm_ideas": of_ideas,
         "lm_ideas_seed": ideas.seed,
-        "lm_cacheable": model.additions.cacheable,
+        "lm_cacheable": model.cacheable,
         "lm_buffer_shapes": {name: model.get_buffer(name).shape for name in sorted(model.additions.empty_buffers)},
         **shape_settings(model.config),  # other tools look for these
-        "max_position_embeddings": model.config.reach,
+        "max_position_embeddings": model.max_length,
     }
 
 
@@ -137,5 +137,5 @@ class _Relocated(ast.NodeTransformer):
         has_submodules = any(other.startswith(f"{alias.name}.") for other in self.flat)
         return alias.name in self.flat and bool(alias.asname or "." not in alias.name) and not has_submodules
 
-    def _refuse(self, what: str, cure: str) -> None:
-        raise UserError(f"The idea {self.definition.name} cannot be exported: {self.module.file} uses `{what}`. {cure}")
+    def _refuse(self, what: str, hint: str) -> None:
+        raise UserError(f"The idea {self.definition.name} cannot be exported: {self.module.file} uses `{what}`. {hint}")

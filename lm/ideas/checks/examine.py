@@ -21,6 +21,7 @@ from lm.model.init import fresh_model, weightless_model
 from lm.model.size import forward_flops_per_token, parameter_count
 from lm.model.transformer import Transformer
 from lm.plugins.blame import PluginError, blaming, require_unpatched
+from lm.plugins.loading import files_read, loaded
 
 NARROW_VOCABULARY = 256
 FINDERS = faults.unusable_output, faults.unusable_votes, faults.short_of_its_memory
@@ -45,32 +46,33 @@ class ModelFacts:
     cacheable: bool = True
     draws: bool = False  # an idea draws random numbers in training
     keeps_state: bool = False  # an idea changes its buffers in training
-    mixes: bool = False  # an idea votes, so some text is set aside to weigh its votes
+    mixes: bool = False  # an idea adds an expert, so some text is set aside to fit the gate
     plain_loss: bool = True  # no idea changes the head, the logits or the loss
     gpu_fault: str | None = None  # a warning on a CPU, and an error elsewhere
     warnings: list[str] = field(default_factory=list)
 
 
-_checked: dict[str, ModelFacts] = {}  # with lm's own ideas alone, which depend on nothing but their options
+_checked: dict[object, ModelFacts] = {}  # by the ideas' code, their options and the model's shape
 
 
 def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
-    """Refuses a faulty idea by name. A model without ideas is only counted."""
+    """Count the model, and refuse a faulty idea by name."""
     if not ideas:
         model = weightless_model(config, vocab_size)
         return ModelFacts(parameter_count(model), forward_flops_per_token(model), vocab_size)
     member = replace(config, members=1)
-    key = repr([member, vocab_size, eod_id, {name: choice.options for name, choice in ideas.chosen.items()}])
-    known = _checked if _are_built_in(ideas) else {}
-    if key not in known:
+    codes = tuple(choice.definition.code for choice in ideas.chosen.values())
+    options = {name: choice.options for name, choice in ideas.chosen.items()}
+    key = codes, repr([member, vocab_size, eod_id, options])
+    if not (one := _checked.get(key)):
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            known[key] = check(member, vocab_size, eod_id, ideas, tested=_are_built_in(ideas))
-    one = known[key]
+            one = check(member, vocab_size, eod_id, ideas, tested=ideas.are_built_in)
+        values = [value for own in options.values() for value in own.values()]
+        # A data file may change, so an idea that reads one is checked each time.
+        reads_files = any(loaded(code).read for code in codes) or files_read(codes, values, lambda: None)
+        if not reads_files:
+            _checked[key] = one
     return replace(one, parameters=config.members * one.parameters, forward_flops=config.members * one.forward_flops)
-
-
-def _are_built_in(ideas: Ideas) -> bool:
-    return all(choice.definition.built_in for choice in ideas.chosen.values())
 
 
 @dataclass
@@ -93,8 +95,8 @@ class _Bench:
             self.ideas.only(names).applied_to(model)
         except PluginError as error:
             if earlier := isinstance(error.__cause__, AttributeError) and list(model.additions.ideas)[:-1]:
-                cure = f"If {' or '.join(earlier)} has replaced that part, turn one of the two off."
-                raise PluginError(f"{error}\n{cure}") from None
+                hint = f"If {' or '.join(earlier)} has replaced that part, turn one of the two off."
+                raise PluginError(f"{error}\n{hint}") from None
             raise
         require_unpatched()
         probe = Probe(model, self.length)
@@ -102,7 +104,7 @@ class _Bench:
         return probe
 
     def forgets_its_text(self, probe: Probe) -> str | None:
-        """Whether a model that has read another text differs from it, once it has its weights and buffers."""
+        """Find state from `read_text` that is not saved: a model that read another text differs after loading."""
         if not probe.model.readers():
             return None
         before = faults.behaviour(probe)
@@ -136,7 +138,7 @@ class _Bench:
         return None
 
     def culprit(self, is_faulty: Callable[[Probe], object]) -> str:
-        """The first idea after which the fault is there."""
+        """Name the first idea after which the fault is there."""
         early = (name for end, name in enumerate(self.names[:-1], 1) if is_faulty(self.probe(self.names[:end])))
         return self.ideas.only([next(early, self.names[-1])] if self.names else []).title
 
@@ -144,11 +146,6 @@ class _Bench:
         with _naming_misfits(self.whole.model, self.ideas):
             if fault := finder(self.whole):
                 raise UserError(f"{self.culprit(finder)} {fault}")
-
-    def gpu_fault(self) -> str | None:
-        finder = functools.partial(faults.wrong_device, points_of_the_run=3 if self.whole.varies else 1)
-        fault = finder(self.probe(self.names))
-        return fault and f"{self.culprit(finder)} {fault}"
 
     def is_idle(self, name: str, among: Sequence[str]) -> bool:
         try:
@@ -159,11 +156,10 @@ class _Bench:
 
 
 def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, tested: bool = False) -> ModelFacts:
-    """Of `tested` ideas, it checks only that they suit this model and each other."""
+    """Run the checks. Of `tested` ideas, check only that they suit this model and each other."""
     real = _Bench(config, vocab_size, eod_id, ideas)
     bench = real
-    built_in = _are_built_in(ideas)
-    if built_in:  # those suit any vocabulary
+    if ideas.are_built_in:  # those suit any vocabulary
         length = affordable_length(config, vocab_size)
         bench = _Bench(config, min(vocab_size, NARROW_VOCABULARY), 0, ideas, length)
     with blaming(ideas.title, FIT):
@@ -178,7 +174,10 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, teste
         for name in bench.names:
             if all(either.is_idle(name, bench.names) for either in benches):
                 raise UserError(_why_idle(bench, name))
-        gpu_fault = None if built_in else bench.gpu_fault()
+        gpu_fault = None
+        on_a_gpu = functools.partial(faults.wrong_device, points_of_the_run=3 if probe.varies else 1)
+        if not ideas.are_built_in and (fault := on_a_gpu(bench.probe(bench.names))):
+            gpu_fault = f"{bench.culprit(on_a_gpu)} {fault}"
         uncached = next((either for either in benches if not faults.suits_the_cache(either.whole)), None)
         return ModelFacts(
             parameters=parameter_count(real.whole.model),
@@ -235,21 +234,20 @@ def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
     for kind, settings in asked.items():
         keys = " and ".join(f"model.{name}" for name, value in settings.items() if value)
         inner_norms = config.arch == "gemma" and kind is not Block
-        if (keys or inner_norms) and not _has(kind, probe):
-            who = bench.culprit(lambda early, kind=kind: not _has(kind, early))  # type: ignore[misc]
-            replaces = f"{who} replaces lm's {kind.__name__}"
+        if (keys or inner_norms) and _lacks(kind, probe):
+            replaces = f"{bench.culprit(functools.partial(_lacks, kind))} replaces lm's {kind.__name__}"
             if keys:
                 yield f"{replaces}, so there it must apply {keys} itself, from model.config."
             if inner_norms:
                 yield f"{replaces}, and with it the norms that gemma has there. Give it its own, or use llama."
 
 
-def _has(kind: type, probe: Probe) -> bool:
-    return any(isinstance(module, kind) for module in probe.model.modules())
+def _lacks(kind: type, probe: Probe) -> bool:
+    return not any(isinstance(module, kind) for module in probe.model.modules())
 
 
 def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[str, int]:
-    """The forward FLOPs per token that each adds to those before it."""
+    """Return the forward FLOPs per token that each idea adds to those before it."""
     bench = _Bench(replace(config, members=1), vocab_size, 0, ideas)
     counts = [forward_flops(bench.probe(bench.names[:end])) for end in range(len(bench.names) + 1)] if ideas else []
     added = [config.members * (after - before) for before, after in itertools.pairwise(counts)]
@@ -257,7 +255,7 @@ def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[st
 
 
 def require_no_leak(model: Transformer, ideas: Ideas) -> None:
-    """After training, which can open a gate that no check beforehand could find."""
+    """Check for leaks again, since training can open a gate that no check beforehand could find."""
     if ideas and (fault := faults.leak_now(Probe(model)) or faults.remembers_validation(Probe(model))):
         raise UserError(f"After training, this run gets no score. {ideas.title} {fault}")
 

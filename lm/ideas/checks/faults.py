@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from lm.ideas.apply import treatments_of
-from lm.ideas.checks.probe import Probe, WithoutDropout, chunk_of, gap, progress_at
+from lm.ideas.apply import parameter_groups
+from lm.ideas.checks.probe import Probe, WithoutDropout, chunk_of, progress_at, relative_error
 from lm.ideas.checks.stand_in import StandIn, WrongDeviceError, on_stand_in
 from lm.model.attention import Attention
 from lm.model.context import Cache, Context, Cursor
@@ -23,7 +23,7 @@ AVERAGED_STEPS = 100
 
 
 def leak_now(probe: Probe) -> str | None:
-    """With the weights as they are."""
+    """Find a position that sees later tokens, with the weights as they are."""
     draws = 4 if probe.varies else 1
     for training, seed in (False, 0), (False, 1), *((True, 1 + draw) for draw in range(draws)):
         ids, others = probe.ids(seed), probe.ids(seed + 2)
@@ -33,28 +33,25 @@ def leak_now(probe: Probe) -> str | None:
             for cut in sorted({1, probe.length // 2 + 1, probe.length - 1} & {*range(1, probe.length)}):
                 changed = others.clone()
                 changed[0, :cut] = ids[0, :cut]
-                if gap(logits[0, :cut], probe.run(changed, training, seed).logits[0, :cut]) > LEAK:
+                if relative_error(logits[0, :cut], probe.run(changed, training, seed).logits[0, :cut]) > LEAK:
                     changed[0] = ids[0]
-                    across = gap(logits[0], probe.run(changed, training, seed).logits[0]) > LEAK
-                    return _leak_in_words(across, training)
+                    across_rows = relative_error(logits[0], probe.run(changed, training, seed).logits[0]) > LEAK
+                    how = ", through the other rows of its batch" if across_rows else ""
+                    when = " in training" if training else ""
+                    return (
+                        f"lets a position see later tokens{how}{when}, so its score would be too good to be true. "
+                        "Look for a mean, norm, roll or convolution over time or over the batch, and use "
+                        "context.earlier(x, steps) to look back."
+                    )
     return None
 
 
-def _leak_in_words(across_rows: bool, training: bool) -> str:
-    seen = "later tokens, through the other rows of its batch" if across_rows else "later tokens"
-    when = " in training" if training else ""
-    return (
-        f"lets a position see {seen}{when}, so its score would be too good to be true. Look for a "
-        "mean, norm, roll or convolution over time or over the batch, and use context.earlier(x, steps) to look back."
-    )
-
-
 def mixes_rows(probe: Probe) -> str | None:
-    """A later row that sees an earlier one. The other way round is a leak."""
+    """Find a later row that sees an earlier one. The other way round is a leak."""
     ids = probe.ids(0)
     changed = torch.stack((probe.ids(2)[0], ids[1]))
-    with probe.shaken(0):
-        if gap(*(probe.run(rows, training=False).logits[1] for rows in (ids, changed))) > LEAK:
+    with probe.perturbed(0):
+        if relative_error(*(probe.run(rows, training=False).logits[1] for rows in (ids, changed))) > LEAK:
             return (
                 "lets one row of a batch see another, so its score would depend on how the text is batched. The first "
                 "dimension is the batch and the second is time: torch's recurrent layers need batch_first=True."
@@ -64,7 +61,7 @@ def mixes_rows(probe: Probe) -> str | None:
 
 def leak(probe: Probe) -> str | None:
     for size in 1, -1:
-        with probe.shaken(0, size):
+        with probe.perturbed(0, size):
             if found := leak_now(probe):
                 return found
     return leak_now(probe)
@@ -79,19 +76,19 @@ def unusable_output(probe: Probe) -> str | None:
         if first.logits.shape != (*ids.shape, model.vocab_size):
             return f"gives logits of shape {tuple(first.logits.shape)}. Give model.head one output for each token."
         if not all(value.isfinite().all() for value in (first.logits, *first.losses)):
-            cure = "Look for a division by zero, a log of zero or a negative vote."
-            return f"gives numbers that are not finite before any training. {cure}"
+            hint = "Look for a division by zero, a log of zero or a negative vote."
+            return f"gives numbers that are not finite before any training. {hint}"
         if training and not all(term.requires_grad for term in first.losses):
             return "adds a loss that no parameter can change. Compute it without .detach(), .item() or counting alone."
-    with probe.shaken(0):
-        if any(gap(*(probe.run(ids, training).logits for _ in "12")) > LEAK for training in (False, True)):
+    with probe.perturbed(0):
+        if any(relative_error(*(probe.run(ids, training).logits for _ in "12")) > LEAK for training in (False, True)):
             return (
                 "gives other results when it is run twice, so a run could not be repeated or resumed. Draw random "
                 "numbers with torch, and keep what changes in a buffer (register_buffer)."
             )
         with torch.no_grad():
             _, rows, head = model.eval().predict(ids)
-            if gap(head(rows)[0, :1], head(rows[0, :1])) > KERNEL_ROUNDING:
+            if relative_error(head(rows)[0, :1], head(rows[0, :1])) > KERNEL_ROUNDING:
                 return "lets model.head see later tokens. The head must treat each position alone."
     return None
 
@@ -130,7 +127,7 @@ def unusable_hook(probe: Probe) -> str | None:
         with probe.seeded(0):
             context = Context.of(ids, progress_at(0))
             both, first = (model.hooks.edited_losses(chunk_of(logits[:n], ids[:n]), context) for n in (2, 1))
-        if gap(both[: len(first)], first) > KERNEL_ROUNDING:
+        if relative_error(both[: len(first)], first) > KERNEL_ROUNDING:
             return "lets a token's loss depend on the others in its chunk. In edit_loss, treat each token alone."
     return None
 
@@ -156,7 +153,7 @@ def behaviour(probe: Probe) -> list[Tensor]:
 
 
 def behaves_otherwise(before: list[Tensor], probe: Probe) -> bool:
-    return any(gap(one, other) > LEAK for one, other in zip(before, behaviour(probe), strict=True))
+    return any(relative_error(one, other) > LEAK for one, other in zip(before, behaviour(probe), strict=True))
 
 
 def stray_parameter(probe: Probe) -> str | None:
@@ -171,7 +168,7 @@ def stray_parameter(probe: Probe) -> str | None:
 
 
 def wrong_device(probe: Probe, points_of_the_run: int = 1) -> str | None:
-    """For a model that has not run yet, since a part may keep what it makes in its first pass."""
+    """Find a tensor left on the CPU. The model must not have run, as a part may keep what it first makes."""
     try:
         with on_stand_in(probe.model):
             for seed in range(points_of_the_run):
@@ -190,21 +187,21 @@ def wrong_device(probe: Probe, points_of_the_run: int = 1) -> str | None:
 
 
 def _train_once(probe: Probe, seed: int) -> None:
-    """In a function of its own, as torch cannot move weights that a graph still holds."""
+    """Run one backward pass. Its graph ends with this function, as torch cannot move weights that one holds."""
     ids = probe.batch(seed).inputs
     weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
     torch.autograd.grad(probe.run(ids, training=True, seed=seed).loss(ids), weights, allow_unused=True)
 
 
 def dead_parameter(probe: Probe) -> str | None:
-    """As training would: a weight moves only once it has had a gradient, which may then open the way to others."""
+    """Find a parameter that never gets a gradient. As in training, one that has had a gradient then moves."""
     weights = {name: weight for name, weight in probe.model.named_parameters() if weight.requires_grad}
     if not weights:
         return "leaves the model with nothing to train. Keep requires_grad on for some parameter."
     alive: set[str] = set()
     routed = False
     for seed in range(ROUNDS_WITH_CHANCE if probe.varies else GRADIENT_ROUNDS):
-        with probe.shaken(seed // 2, (-1) ** seed, only=alive):
+        with probe.perturbed(seed // 2, (-1) ** seed, only=alive):
             loss = probe.run(probe.ids(seed), True, seed).loss(probe.ids(seed))
             found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if loss.requires_grad else []
         gradients = {name: gradient for name, gradient in zip(weights, found, strict=False) if gradient is not None}
@@ -230,7 +227,7 @@ def dead_parameter(probe: Probe) -> str | None:
 
 
 def _without_indices(name: str) -> str:
-    """But with its layer's."""
+    """Remove the indices from a parameter's name, except that of its layer."""
     return re.sub(r"(?<!blocks)\.\d+\b", "", name)
 
 
@@ -261,19 +258,19 @@ def are_alike(one: Probe, other: Probe) -> bool:
                 restore.callback(setattr, part, "edits", part.edits)
                 part.edits = nn.ModuleDict({"scores": nn.ModuleList(), **(part.edits or {})})
         for size, training, seed in cases:
-            with one.shaken(0, size, by_shape=True), other.shaken(0, size, by_shape=True):
+            with one.perturbed(0, size, by_shape=True), other.perturbed(0, size, by_shape=True):
                 if _outcome(one, ids, training, seed) != _outcome(other, ids, training, seed):
                     return False
     return True
 
 
 def _weights(probe: Probe) -> list[str]:
-    treatments = treatments_of(probe.model)
-    return sorted(repr((_checksum(weight), weight.requires_grad, how)) for weight, how in treatments.items())
+    group_of = parameter_groups(probe.model)
+    return sorted(repr((_checksum(weight), weight.requires_grad, how)) for weight, how in group_of.items())
 
 
 def _around_the_model(probe: Probe, rounds: int) -> list[object]:
-    """The batches that it would train on, and how its weights would be averaged."""
+    """Describe the batches that it would train on, and how its weights would be averaged."""
     batches = [[*map(_checksum, vars(probe.batch(seed)).values())] for seed in range(rounds)]
     return [batches, [probe.model.hooks.share(step, step / AVERAGED_STEPS) for step in range(2, AVERAGED_STEPS + 1)]]
 
@@ -293,7 +290,7 @@ def suits_the_cache(probe: Probe) -> bool:
     """Whether token by token, and beside padding, it gives what it gives for the whole text at once."""
     ids = probe.ids(1)
     length = probe.length
-    with probe.shaken(0):
+    with probe.perturbed(0):
         whole = probe.run(ids, training=False).logits
         cache = Cache(length)
         cuts = sorted({cut for cut in (2, 3, 4, length - 2, length - 1) if 0 < cut < length})
@@ -304,7 +301,10 @@ def suits_the_cache(probe: Probe) -> bool:
             padded = probe.run(ids.roll(padding, 1), False, mask=places >= 0, positions=places.clamp(min=0)).logits
         except Exception:  # it was written for whole texts, and is right for those
             return False
-    gaps = gap(whole, torch.cat(pieces, 1)), gap(whole[:, : length - padding], padded[:, padding:])
+    gaps = (
+        relative_error(whole, torch.cat(pieces, 1)),
+        relative_error(whole[:, : length - padding], padded[:, padding:]),
+    )
     return max(gaps) <= KERNEL_ROUNDING
 
 
@@ -312,6 +312,6 @@ def crosses_documents(probe: Probe) -> bool:
     ids, other = probe.ids(0), probe.ids(2)
     cut = probe.length // 2
     ids[:, cut] = probe.model.eod_id
-    with probe.shaken(0):
+    with probe.perturbed(0):
         both = [probe.run(rows, False).logits[:, cut:] for rows in (ids, torch.cat((other[:, :cut], ids[:, cut:]), 1))]
-    return gap(*both) > KERNEL_ROUNDING
+    return relative_error(*both) > KERNEL_ROUNDING

@@ -54,7 +54,7 @@ class Probe:
         self.length = length or affordable_length(model.config, model.vocab_size)
 
     def ids(self, seed: int) -> Tensor:
-        """Two rows. Odd seeds use few tokens, and the end of a document among them."""
+        """Draw two rows of tokens. Odd seeds use few tokens, and the end of a document among them."""
         generator = torch.Generator().manual_seed(seed)
         choices = torch.randperm(self.model.vocab_size, generator=torch.Generator().manual_seed(0))
         if seed % 2:
@@ -73,12 +73,12 @@ class Probe:
 
     @property
     def varies(self) -> bool:
-        """By chance or over the run. Then one pass may not show all that it does."""
+        """Whether its output varies by chance or over the run, so that one pass may not show all that it does."""
         first, *later = (done.logits for done in self.through_a_run)
         return self.draws or not all(torch.equal(first, other) for other in later)
 
     def run(self, ids: Tensor, training: bool, seed: int = 0, progress: Tensor | None = None, **options: Any) -> Pass:
-        """From that seed's random state and the same buffers, and leaving both as they were."""
+        """Run one pass from that seed's random state and the same buffers, and leave both as they were."""
         model = self.model.train(training)
         progress = (progress_at(seed) if progress is None else progress) if training else FINISHED
         losses: list[Tensor] = []
@@ -92,14 +92,14 @@ class Probe:
             return Pass(logits, losses, drew=not torch.equal(start, random_state(model.device)), kept_state=kept_state)
 
     def batch(self, seed: int) -> Batch:
-        """As the ideas would have it trained."""
+        """Draw a batch, and let the ideas edit it."""
         ids = self.ids(seed)
         with self.seeded(seed), own_stream(seed):
             hooks = self.model.train().hooks
             return hooks.edited_batch(ids, ids.roll(-1, 1), progress_at(seed), self.model.vocab_size)
 
     def read_text(self, seed: int = 0) -> None:
-        """A made-up training text, in which some tokens are common."""
+        """Let the ideas read a made-up training text, in which some tokens are common."""
         if readers := self.model.readers():
             tokens = torch.cat([self.ids(seed + part).flatten() for part in range(TEXT_PARTS)])
             let_read(readers, tokens, torch.ones(len(tokens)), seed)
@@ -117,7 +117,7 @@ class Probe:
             yield buffers
 
     @contextmanager
-    def shaken(
+    def perturbed(
         self, seed: int, size: float = 1, only: Collection[str] | None = None, by_shape: bool = False
     ) -> Iterator[None]:
         """Move the weights that train, so that every gate is open. A negative size opens what a positive one shuts."""
@@ -138,7 +138,7 @@ class Probe:
 
 
 def progress_at(seed: int) -> Tensor:
-    """The middle, the start and the end, and then points that spread evenly between them."""
+    """Return a point of the run: the middle, the start and the end, and then ones spread evenly between."""
     return torch.tensor((0.5, 0.0, 0.999)[seed] if seed < 3 else seed * 0.618034 % 1)
 
 
@@ -157,18 +157,14 @@ def _equal(one: Tensor | None, other: Tensor | None) -> bool:
     return one is other if one is None or other is None else torch.equal(one, other)
 
 
-def gap(one: Tensor, other: Tensor) -> float:
-    """The largest difference, as a share of the largest value. What is not finite on either side is left out."""
+def relative_error(one: Tensor, other: Tensor) -> float:
+    """Return the largest difference over the largest value. What is not finite on either side is left out."""
     one, other = (side.detach().float().where((one + other).isfinite(), 0) for side in (one, other))
     return float((one - other).abs().max() / one.abs().max().clamp(min=1e-30))
 
 
-def _attention(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
-    return 4 * q.numel() * k[2]
-
-
 def forward_flops(probe: Probe) -> int:
-    """For each token of a full context, in training. Matrix products, convolutions and attention count."""
+    """Count the FLOPs per token of a full context in training: matrix products, convolutions and attention."""
     context = probe.model.config.context
     long = _count(probe, probe.length)
     if probe.length == context:
@@ -181,7 +177,7 @@ def _count(probe: Probe, length: int) -> float:
     passes = PASSES_WITH_CHANCE if probe.varies else 1
     model = probe.model.train()
     ids = probe.ids(0)[:, :length]
-    known = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention}
+    known = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, *_, **__: 4 * q.numel() * k[2]}
     counter = FlopCounterMode(display=False, custom_mapping=known)
     # The counter does not know oneDNN's recurrent kernels, and without gradients attention is one call.
     with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False), torch.no_grad(), counter:

@@ -57,13 +57,15 @@ def resolve_hardware(config: HardwareConfig) -> Hardware:
     if kind == "gpu":
         bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return Hardware("cuda", torch.cuda.get_device_name(), _precision(config, "bf16" if bf16 else "fp16"), bf16)
-    name = str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
-    bf16 = kind == "cpu" and _cpu_has_bf16()
+    cpu = torch.cpu.get_capabilities()
+    name = str(cpu.get("cpu_name") or platform.machine())
+    has_instructions = kind == "cpu" and any(map(cpu.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    bf16 = has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return Hardware(kind, name, _precision(config, "bf16" if bf16 else "fp32"), bf16)
 
 
 def assumed_hardware(config: HardwareConfig) -> Hardware:
-    """For a job that is planned here and runs on another machine, which we cannot look at."""
+    """Describe the hardware of a job that is planned here and runs on another machine."""
     require(config.device != AUTO, "hardware", config.device, "cpu or gpu for jobs that go to another machine")
     device, fastest = ("cuda", "bf16") if config.device == "gpu" else (config.device, "fp32")
     return Hardware(device, "", _precision(config, fastest), native_bf16=False)
@@ -85,11 +87,6 @@ def _device_kind(config: HardwareConfig) -> str:
     if present < config.devices:
         raise MissingDeviceError(f"hardware.devices={config.devices}, but there is only {present}. Lower it.")
     return kind
-
-
-def _cpu_has_bf16() -> bool:
-    has_instructions = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
-    return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def should_compile(choice: bool | str, device: str, training_flops: float, minutes: float | None = None) -> bool:
@@ -114,14 +111,14 @@ def synchronize(device: str) -> None:
 
 
 def peak_memory_bytes(device: str) -> int:
-    """Tensors on a GPU; the whole process on a CPU."""
+    """Return the peak memory of the tensors on a GPU, or of the whole process on a CPU."""
     if device == "cuda":
         return torch.cuda.max_memory_allocated()
     return torch.mps.driver_allocated_memory() if device == "mps" else peak_resident_bytes()
 
 
 def require_room(config: Config, hardware: Hardware, vocab_size: int = SMALLEST_VOCABULARY) -> None:
-    """From the least that it needs, with one sequence at a time, so that a run which fits is never refused."""
+    """Refuse a run that cannot fit in memory. The estimate is a lower bound, with one sequence at a time."""
     shape = config.model
     limit = torch.cuda.get_device_properties(0).total_memory if hardware.device == "cuda" else host_memory_limit()
     parameters = parameter_count(weightless_model(shape, vocab_size))

@@ -14,7 +14,7 @@ M_MMAP_MAX = -4
 
 
 def peak_resident_bytes(usage: Any = None) -> int:
-    """Of this process, or of the one whose `usage` os.wait4 gave."""
+    """Return the peak resident memory of this process, or of the one whose `usage` os.wait4 gave."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
@@ -33,7 +33,7 @@ def host_memory_limit() -> int:
 
 
 def keep_freed_memory() -> None:
-    """By default malloc hands large tensors back to the system, and every step faults their pages in again."""
+    """Stop malloc from handing large tensors back to the system, or every step would fault their pages in."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

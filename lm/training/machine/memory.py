@@ -39,14 +39,14 @@ class _PeakMemory(TorchDispatchMode):
 
 
 def model_to_count(job: Job, vocab_size: int) -> Transformer:
-    """Without weights, unless ideas need some to edit."""
+    """Make the job's model without weights, unless ideas need some to edit."""
     if ideas := job.own_code.ideas:
         return ideas.applied_to(fresh_model(job.config.model, vocab_size, seed=ideas.seed))
     return weightless_model(job.config.model, vocab_size)
 
 
 def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) -> int | None:
-    """None where the user's code needs real values, as routing tokens does, or torch trips over an unusable GPU."""
+    """Return the peak bytes of `work`. It is None if the user's code needs real values, or a GPU is unusable."""
     model = model_to_count(job, vocab_size)
     weights = model.state_dict()
     own = bool(job.own_code.definitions)
@@ -64,7 +64,7 @@ def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) ->
 
 
 def rehearse_step(module: TrainingModule, parts: list[MicroBatch]) -> None:
-    """The allocations of one step, in Lightning's order. Its Trainer cannot run on tensors without storage."""
+    """Take one step in Lightning's order, since its Trainer cannot run on tensors without storage."""
     hardware = module.job.hardware
     module.optimizer.zero_grad()
     for part in parts:
@@ -76,7 +76,7 @@ def rehearse_step(module: TrainingModule, parts: list[MicroBatch]) -> None:
 
 
 def training_memory(job: Job, vocab_size: int) -> int | None:
-    """Bytes of tensors on one device, uncompiled."""
+    """Estimate the bytes of tensors that uncompiled training needs on one device."""
     config = job.config
     device = job.hardware.device
 
@@ -91,7 +91,7 @@ def training_memory(job: Job, vocab_size: int) -> int | None:
 
 
 def inference_memory(job: Job, vocab_size: int) -> int | None:
-    """Bytes of tensors to generate from a batch of prompts that fill the context."""
+    """Estimate the bytes of tensors needed to generate from a batch of prompts that fill the context."""
     context = job.config.model.context
 
     @torch.no_grad()

@@ -70,7 +70,7 @@ def check_launch(config: HardwareConfig) -> None:
 
 
 def rank_variables(devices: int) -> list[dict[str, str]]:
-    """As torchrun sets them. There is nothing to set for one device, or where srun has started every rank."""
+    """Return each rank's environment, as torchrun sets it. One device needs none, nor do ranks from srun."""
     if devices == 1 or current_ranks().count > 1:
         return [{}]
     with socket.create_server(("127.0.0.1", 0)) as probe:

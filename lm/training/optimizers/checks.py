@@ -24,7 +24,8 @@ def check_optimizer(job: Job, make_model: Callable[[], Transformer]) -> None:
         return build_optimizer(model, replace(config, lr=lr), job.hardware, job.own_code.optimizer)
 
     with blaming(title, "Its step() is called without a closure."), torch.random.fork_rng(devices=[]):
-        model, other = make_model(), make_model()
+        model = make_model()
+        other = make_model()
         optimizer = build(model)
         if optimizer.peak_rates == build(other, 2 * config.lr).peak_rates:
             raise UserError(f"{title} does not use its lr argument, so optim.lr would do nothing. Pass it on.")
@@ -37,8 +38,8 @@ def check_optimizer(job: Job, make_model: Callable[[], Transformer]) -> None:
         _take_steps(model, optimizer)
         _take_steps(other, resumed)
         if not _same_weights(model, other):
-            cure = "Keep all that it remembers in self.state or its groups."
-            raise UserError(f"{title} would not resume exactly. {cure}")
+            hint = "Keep all that it remembers in self.state or its groups."
+            raise UserError(f"{title} would not resume exactly. {hint}")
         _take_steps(model, optimizer, rate_factor=0.5)
         _take_steps(other, resumed)
         if _same_weights(model, other):

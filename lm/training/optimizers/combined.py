@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lm.errors import UserError
-from lm.ideas.apply import treatments_of
+from lm.ideas.apply import parameter_groups
 from lm.ideas.chosen import Choice
-from lm.model.additions import Treatment
+from lm.model.additions import ParameterGroup
 from lm.model.transformer import Transformer
 from lm.schema import OptimConfig
 from lm.training.machine.hardware import Hardware
 from lm.training.optimizers.muon import Muon
 from lm.training.optimizers.row_adagrad import RowAdagrad
 
-Treatments = dict[Tensor, Treatment]
+ParameterGroups = dict[Tensor, ParameterGroup]
 
 
 class Combined(Optimizer):
@@ -30,7 +30,8 @@ class Combined(Optimizer):
         self.every_part = [*parts, *for_tables]
         self.built_in = built_in
         super().__init__([group for part in self.every_part for group in part.param_groups], {})
-        self.peak_rates = self.rates = [group["lr"] for group in self.param_groups]
+        self.peak_rates = [group["lr"] for group in self.param_groups]
+        self.rates = self.peak_rates
         # An optimizer such as schedule-free AdamW trains at one point, and its eval() moves to the one to be scored.
         self.with_modes: list[Any] = [part for part in parts if hasattr(part, "eval") and hasattr(part, "train")]
         for part in self.with_modes:
@@ -66,7 +67,7 @@ class Combined(Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Of ours, only what was learnt: the settings come from the config, and may suit another device."""
+        """Return the state. Of lm's own optimizers it has no settings, which may change with the device."""
         states = [part.state_dict() for part in self.every_part]
         return {"parts": [state["state"] if self.built_in else state for state in states]}
 
@@ -85,29 +86,30 @@ def _adamw(parameters: list[Tensor], lr: float, config: OptimConfig) -> Optimize
     return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=True)
 
 
-def _muon_with_adamw(treatments: Treatments, config: OptimConfig, hardware: Hardware) -> list[Optimizer]:
-    rest, single = ([p for p, how in treatments.items() if len(how.matrices) == count] for count in (0, 1))
-    groups: list[dict[str, Any]] = [{"params": single}]  # checkpoints number the weights in this order
-    for rows in dict.fromkeys(how.matrices for how in treatments.values() if len(how.matrices) > 1):
-        groups.append({"params": [p for p, how in treatments.items() if how.matrices == rows], "stacked": rows})
+def _muon(group_of: ParameterGroups, config: OptimConfig, hardware: Hardware) -> Optimizer:
+    stacks: dict[tuple[int, ...], list[Tensor]] = {(): []}  # checkpoints number the weights in this order
+    for weight, how in group_of.items():
+        if how.matrices:
+            stacked = how.matrices if len(how.matrices) > 1 else ()
+            stacks.setdefault(stacked, []).append(weight)
+    groups = [{"params": weights, "stacked": stacked} for stacked, weights in stacks.items()]
     dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
-    muon = Muon(groups, config.lr, momentum=config.momentum, weight_decay=config.weight_decay, dtype=dtype)
-    return [muon, _adamw(rest, config.lr * config.adamw_lr_ratio, config)]
-
-
-BUILDERS: dict[str, Callable[[Treatments, OptimConfig, Hardware], list[Optimizer]]] = {
-    "muon": _muon_with_adamw,
-    "adamw": lambda treatments, config, _: [_adamw(list(treatments), config.lr, config)],
-}
+    return Muon(groups, config.lr, config.momentum, config.weight_decay, dtype)
 
 
 def build_optimizer(model: Transformer, config: OptimConfig, hardware: Hardware, own: Choice | None = None) -> Combined:
-    treatments = {weight: how for weight, how in treatments_of(model).items() if weight.requires_grad}
-    rest = {weight: how for weight, how in treatments.items() if not how.by_rows}
-    parts = _own_parts(own, model, config) if own else BUILDERS[config.name](rest, config, hardware)
+    group_of = {weight: how for weight, how in parameter_groups(model).items() if weight.requires_grad}
+    rest = {weight: how for weight, how in group_of.items() if not how.by_rows}
+    if own:
+        parts = _own_parts(own, model, config)
+    elif config.name == "muon":
+        others = [weight for weight, how in rest.items() if not how.matrices]
+        parts = [_muon(rest, config, hardware), _adamw(others, config.lr * config.adamw_lr_ratio, config)]
+    else:
+        parts = [_adamw(list(rest), config.lr, config)]
     for part in parts:
-        _give_own_groups(part, treatments, config.name)
-    tables = [{"params": [weight], "lr": how.lr} for weight, how in treatments.items() if how.by_rows]
+        _give_own_groups(part, group_of, config.name)
+    tables = [{"params": [weight], "lr": how.lr} for weight, how in group_of.items() if how.by_rows]
     return Combined(parts, built_in=not own, for_tables=[RowAdagrad(tables)] if tables else [])
 
 
@@ -128,12 +130,12 @@ def _own_parts(own: Choice, model: Transformer, config: OptimConfig) -> list[Opt
     return parts
 
 
-def _give_own_groups(optimizer: Optimizer, treatments: Treatments, name: str) -> None:
+def _give_own_groups(optimizer: Optimizer, group_of: ParameterGroups, name: str) -> None:
     """Move each parameter for which an idea has set a rate or a decay into a group that has it."""
     for group in list(optimizer.param_groups):
         by_settings = defaultdict(list)
         for weight in group["params"]:
-            how = treatments.get(weight, Treatment())
+            how = group_of.get(weight, ParameterGroup())
             if not how.by_rows:  # a plug-in's optimizer was given those too
                 by_settings[how.lr, how.weight_decay].append(weight)
         group["params"] = by_settings.pop((None, None), [])

@@ -26,7 +26,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _through_gram_matrix(x: Tensor) -> Tensor:
-    """The same iteration on the small square x @ x.T, touching the long side only twice.
+    """Run the Newton-Schulz iteration on the small Gram matrix x @ x.T, touching the long side only twice.
 
     It needs true fp32. In bf16, or in the TF32 that CUDA multiplies in, rounding can be as large as the update.
     """
@@ -61,12 +61,14 @@ class Muon(torch.optim.Optimizer):
                 self._update(matrices, group)
 
     def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
-        lr, momentum = group["lr"], group["momentum"]
+        lr = group["lr"]
+        momentum = group["momentum"]
         state = self.state[matrices[0]]
         gradients = torch.stack([matrix.grad for matrix in matrices])  # type: ignore[misc]
         if not state:
             state["velocities"] = torch.zeros_like(gradients)
-        nesterov = gradients.lerp_(state["velocities"].lerp_(gradients, 1 - momentum), momentum).to(self.dtype)
+        velocities = state["velocities"].lerp_(gradients, 1 - momentum)
+        nesterov = gradients.lerp_(velocities, momentum).to(self.dtype)
         torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
         count, height, columns = gradients.shape
         band = slice(0, 0)

@@ -1,7 +1,6 @@
 """Adagrad with one sum to each row of a table (as in Naumov et al. 2019). A row that was not used stays as it is."""
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 EPSILON = 1e-12
@@ -20,18 +19,16 @@ class RowAdagrad(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for table in group["params"]:
-                self._update(table, table.grad, group["lr"])
-
-    def _update(self, table: Tensor, gradient: Tensor, lr: float) -> None:
-        state = self.state[table]
-        if not state:
-            state["squares"] = table.new_zeros(len(table), 1)
-        squares = state["squares"]
-        if gradient.is_sparse:
-            gradient = gradient.coalesce()
-            [rows], values = gradient.indices(), gradient.values()
-            squares.index_add_(0, rows, values.square().mean(1, keepdim=True))
-            table.index_add_(0, rows, values / (squares[rows].sqrt() + EPSILON), alpha=-lr)
-        else:
-            squares += gradient.square().mean(1, keepdim=True)
-            table.addcdiv_(gradient, squares.sqrt() + EPSILON, value=-lr)
+                state = self.state[table]
+                if not state:
+                    state["squares"] = table.new_zeros(len(table), 1)
+                squares = state["squares"]
+                if table.grad.is_sparse:
+                    gradient = table.grad.coalesce()
+                    [rows] = gradient.indices()
+                    values = gradient.values()
+                    squares.index_add_(0, rows, values.square().mean(1, keepdim=True))
+                    table.index_add_(0, rows, values / (squares[rows].sqrt() + EPSILON), alpha=-group["lr"])
+                else:
+                    squares += table.grad.square().mean(1, keepdim=True)
+                    table.addcdiv_(table.grad, squares.sqrt() + EPSILON, value=-group["lr"])

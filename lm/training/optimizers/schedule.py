@@ -13,7 +13,7 @@ CHECKED_STEPS = 2000
 
 
 def rate_factor(step: int, total_steps: int, config: OptimConfig, own: Choice | None = None) -> float:
-    """For update number `step`, counted from 0."""
+    """Return the share of the peak learning rate for update number `step`, counted from 0."""
     warmup = min(1, (step + 1) / max(1, config.warmup))
     if own:
         return warmup * _own_factor(own, step / total_steps)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lm.data.batches import TrainingBatches
 from lm.errors import UserError
-from lm.ideas.apply import own_stream
+from lm.ideas.apply import own_stream, parameter_groups
 from lm.model.hooks import Batch
 from lm.model.init import stream_seed
 from lm.model.transformer import Transformer
@@ -42,7 +42,7 @@ def micro_batches_per_step(config: Config, device: str) -> int:
 def micro_batches(
     batches: TrainingBatches, config: Config, device: str, rank: int, start: int, whole: bool = False
 ) -> Iterator[MicroBatch]:
-    """One rank's part of every step from `start` on. Each depends on its step alone, so resuming is exact."""
+    """Yield one rank's part of every step from `start` on. Each depends on its step alone, so resuming is exact."""
     ranks = config.hardware.ranks
     parts = micro_batches_per_step(config, device)
     numbers = torch.arange(config.train.batch_size).chunk(ranks)[rank].tensor_split(parts)
@@ -80,11 +80,11 @@ class TrainingModule(LightningModule):
             self.set_sparse(True)
 
     def set_sparse(self, sparse: bool) -> None:
-        """Whether the tables that are trained by rows get a gradient for the rows of the batch alone."""
+        """Set whether the tables that are trained by rows get a gradient for the rows of the batch alone."""
         compiled = {part for member in self.model.members for part in member.blocks.modules() if self.job.compile}
-        for name, part in self.model.named_modules():
-            treatment = self.model.additions.treatments.get(f"{name}.weight")
-            if isinstance(part, nn.Embedding) and treatment and treatment.by_rows and part not in compiled:
+        tables = {weight for weight, how in parameter_groups(self.model).items() if how.by_rows}
+        for part in self.model.modules():
+            if isinstance(part, nn.Embedding) and part.weight in tables and part not in compiled:
                 part.sparse = sparse
 
     def training_step(self, batch: MicroBatch) -> Tensor:
@@ -146,8 +146,8 @@ class TrainingModule(LightningModule):
         if optim.clip:
             torch._foreach_mul_(gradients, (optim.clip / (self.grad_norm + 1e-6)).clamp(max=1))
         if self.config.callbacks and self.optimizer.rates != [group["lr"] for group in self.optimizer.param_groups]:
-            cure = "Write an @lm.schedule, and name it in optim.schedule."
-            raise UserError(f"A callback sets the learning rate, which lm's schedule would overwrite. {cure}")
+            hint = "Write an @lm.schedule, and name it in optim.schedule."
+            raise UserError(f"A callback sets the learning rate, which lm's schedule would overwrite. {hint}")
         factor = rate_factor(self.steps_done, self.job.steps, optim, self.job.own_code.schedule)
         if self.restarted_at:  # the rate had fallen to its end, so it warms up again
             factor *= min(1, (self.steps_done - self.restarted_at + 1) / max(1, optim.warmup))
@@ -156,7 +156,7 @@ class TrainingModule(LightningModule):
 
 
 def _gradient_values(weight: Tensor) -> Tensor:
-    """Its gradient's own numbers, each once, to measure and to scale."""
+    """Return a view of the gradient's values, each once, to measure and to scale."""
     if weight.grad is None:  # such as an expert that no token went to
         weight.grad = torch.zeros_like(weight)
     if not weight.grad.is_sparse:

@@ -33,11 +33,11 @@ class Watcher:
     stop_signal = 0  # once it is set, the job saves at the end of its step and stops
 
     def stepping(self, first_step: int) -> AbstractContextManager[object]:
-        """Entered around the steps."""
+        """Return a context that is entered around the steps."""
         return nullcontext()
 
     def logged(self, row: Mapping[str, float]) -> None:
-        """A row of metrics.jsonl."""
+        """Take note of a row of metrics.jsonl."""
 
     def stepped(self, step: int) -> None:
         pass
@@ -49,7 +49,7 @@ class Recorder(Callback):
 
     module: TrainingModule
     corpus: Corpus
-    tally: Tally
+    state: Tally
     ranks: Ranks
     mirror: Mirror
     watcher: Watcher
@@ -60,24 +60,27 @@ class Recorder(Callback):
         self.batches = training_batches(self.job.config, self.corpus)
         self.validation = Validation(self.job, self.corpus)
         self.cleanup = ExitStack()
-        self.last_row = self.tally.step, self.tally.train_seconds
+        self.last_row = self.state.step, self.state.train_seconds
         self.asked_to_end = False  # by a callback
-        self.saved_step = self.tally.step
+        self.saved_step = self.state.step
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         # Only now, since Lightning has just set signal handlers that would stop in the middle of a step.
-        self.cleanup.enter_context(self.watcher.stepping(self.tally.step))
-        if self.tally.step == 0 and self.job.config.train.init_from:
-            self._log_start()
+        self.cleanup.enter_context(self.watcher.stepping(self.state.step))
+        if self.state.step == 0 and self.job.config.train.init_from:
+            # This is what fine-tuning has to beat. If no step does, these weights stay the best.
+            scores = self._validate()
+            self._write({metrics.STEP: 0, metrics.TOKENS: 0, metrics.SECONDS: 0.0, **scores}, {})
             if inherits_ideas(self.job.config):  # only now, so that the score above is the earlier model's
                 read_training_text(self.module.model.hooks.mixer.readers, self.job.config, self.corpus)
-        if self.tally.unscored_row:
+        if self.state.unscored_row:
             self._log_with_scores(trainer)
-        self.last_save = self.step_began = time.perf_counter()
+        self.last_save = time.perf_counter()
+        self.step_began = self.last_save
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         if self.attachments.can_act:  # a callback may have changed the weights since, and the score must be theirs
-            scores = self._keeping_best(self._validate())
+            scores = self._validate()
             if self.ranks.leads:
                 *earlier, last = self.job.folder.metrics()
                 self.job.folder.write_metrics([*earlier, last | _finite(scores)])
@@ -94,10 +97,10 @@ class Recorder(Callback):
             raise Stopped(self.watcher.stop_signal) from exception
 
     def _has_whole_steps_to_save(self) -> bool:
-        """After a failure. The step that failed must have changed nothing yet, and no other rank may be waiting."""
+        """Whether a failure can be saved from: its step has changed nothing yet, and no other rank is waiting."""
         changes_early = self.job.model_facts.keeps_state or self.attachments.can_act
         return (
-            self.saved_step < self.tally.step == self.module.steps_done and self.ranks.count == 1 and not changes_early
+            self.saved_step < self.state.step == self.module.steps_done and self.ranks.count == 1 and not changes_early
         )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
@@ -105,9 +108,9 @@ class Recorder(Callback):
         train = self.job.config.train
         self.asked_to_end |= trainer.should_stop
         trainer.should_stop = False  # until the step is whole, and scored
-        if step == self.tally.step:
+        if step == self.state.step:
             return  # still accumulating
-        self.tally.step = step
+        self.state.step = step
         overdue = time.perf_counter() - self.last_save > 60 * train.save_minutes
         stop_signal, save_now, ends = self.ranks.max([self.watcher.stop_signal, overdue, self.asked_to_end])
         validates = bool(step % self.job.eval_every == 0 or step == self.job.steps or ends)
@@ -115,11 +118,11 @@ class Recorder(Callback):
         saves = stop_signal or save_now or (train.save_every and step % train.save_every == 0)
 
         losses = self._read_losses() if logs or saves else {}
-        self.tally.train_seconds += time.perf_counter() - self.step_began
+        self.state.train_seconds += time.perf_counter() - self.step_began
         row = {metrics.STEP: step, **losses, **self._measure()} if logs else {}
         if validates:
-            self.tally.unscored_row = row
-            self.tally.stopped_early = bool(ends)
+            self.state.unscored_row = row
+            self.state.stopped_early = bool(ends)
             self._save_last(trainer)  # first, so that a failure in validation loses no training
             self._log_with_scores(trainer)
         elif logs:
@@ -142,10 +145,10 @@ class Recorder(Callback):
         self.module.loss_terms.clear()
         terms = self.ranks.sum(ours.flatten().tolist())
         for index, term in enumerate(terms):
-            self._require_finite(term, self.tally.step - len(ours) + 1 + index // len(LOSS_TERMS))
+            self._require_finite(term, self.state.step - len(ours) + 1 + index // len(LOSS_TERMS))
         latest = dict(zip(LOSS_TERMS, terms[-len(LOSS_TERMS) :], strict=True))
         # A step without targets has a loss of 0, which would pass for a perfect prediction.
-        if self.batches.is_blank(self.tally.step - 1) or not latest[metrics.TRAIN_LOSS]:
+        if self.batches.is_blank(self.state.step - 1) or not latest[metrics.TRAIN_LOSS]:
             del latest[metrics.TRAIN_LOSS], latest[metrics.Z_TERM]
         if not self.module.objective.has_extra_term:
             del latest[metrics.EXTRA_LOSS]
@@ -161,73 +164,66 @@ class Recorder(Callback):
                 step,
             )
 
-    def _log_start(self) -> None:
-        """What fine-tuning has to beat. If no step does, these weights stay the best."""
-        scores = self._keeping_best(self._validate())
-        self._write({metrics.STEP: 0, metrics.TOKENS: 0, metrics.SECONDS: 0.0, **scores}, {})
-
     def _log_with_scores(self, trainer: Trainer) -> None:
         """Carry out the validation that is due, and end the training if that was its last."""
-        tally = self.tally
-        row = tally.unscored_row
-        tally.unscored_row = {}
+        state = self.state
+        row = state.unscored_row
+        state.unscored_row = {}
         self.attachments.show(trainer, row)
         self.attachments.call(trainer, self.module, "on_validation_start", "on_validation_epoch_start")
-        row |= self._keeping_best(self._validate())
+        row |= self._validate()
         self.attachments.show(trainer, row | {SCORE_FOR_CALLBACKS: metrics.score(row)})
         self.attachments.call(trainer, self.module, "on_validation_epoch_end", "on_validation_end")
         self._write(row, self.attachments.logged_by_callbacks(trainer))
-        ends = bool(self.ranks.max([tally.stopped_early or trainer.should_stop])[0])
-        tally.stopped_early = ends and tally.step < self.job.steps
-        trainer.should_stop = ends or tally.step == self.job.steps
+        ends = bool(self.ranks.max([state.stopped_early or trainer.should_stop])[0])
+        state.stopped_early = ends and state.step < self.job.steps
+        trainer.should_stop = ends or state.step == self.job.steps
 
     def _write(self, row: dict[str, float], from_callbacks: dict[str, float]) -> None:
-        self.tally.logged_step = self.tally.step
+        self.state.logged_step = self.state.step
         if self.ranks.leads:
             whole = _finite(row | from_callbacks)
             row = _finite(row)
             samples = metrics.VAL_BPB in row and self.job.config.wandb.samples
             self.job.folder.append_metrics(whole)
             self.mirror.log(whole, self._sample() if samples else None)
-            self.attachments.to_loggers(row, self.tally.step)  # Lightning passes on the callbacks' own
+            self.attachments.to_loggers(row, self.state.step)  # Lightning passes on the callbacks' own
             self.watcher.logged(row)
 
     def _measure(self) -> dict[str, float]:
         job = self.job
-        tally = self.tally
+        state = self.state
         parts = self.module.optimizer.parts
         step, seconds = self.last_row
-        self.last_row = tally.step, tally.train_seconds
-        speed = (tally.step - step) * job.config.tokens_per_step / (tally.train_seconds - seconds)
-        tally.peak_memory_bytes = max(tally.peak_memory_bytes, peak_memory_bytes(job.hardware.device))
+        self.last_row = state.step, state.train_seconds
+        speed = (state.step - step) * job.config.tokens_per_step / (state.train_seconds - seconds)
+        state.peak_memory_bytes = max(state.peak_memory_bytes, peak_memory_bytes(job.hardware.device))
         row = {
-            metrics.TOKENS: tally.step * job.config.tokens_per_step,
-            metrics.SECONDS: tally.train_seconds,
+            metrics.TOKENS: state.step * job.config.tokens_per_step,
+            metrics.SECONDS: state.train_seconds,
             metrics.GRAD_NORM: float(self.module.grad_norm),
             metrics.LEARNING_RATE: float(parts[0].param_groups[0]["lr"]),
             metrics.ADAMW_LEARNING_RATE: float(parts[-1].param_groups[0]["lr"]),
             metrics.TOKENS_PER_SECOND: speed,
-            metrics.PEAK_MEMORY: tally.peak_memory_bytes / 2**20,
+            metrics.PEAK_MEMORY: state.peak_memory_bytes / 2**20,
         }
         if peak_flops := job.hardware.peak_flops:
             row[metrics.MFU] = speed * job.flops_per_token / (peak_flops * self.ranks.count)
         return row
 
     def _validate(self) -> dict[str, float]:
+        """Score the model, and save its weights if they are the best so far."""
+        state = self.state
         began = time.perf_counter()
         with self.module.scored_weights():
-            if self.tally.step:
+            if state.step:
                 self.validation.fit_mixer(self.module.model)
-            scores, self.tally.part_nats, self.tally.block_nats = self.validation.of(self.module.model, self.ranks)
-        self._require_finite(scores[metrics.VAL_LOSS], self.tally.step)
-        self.tally.val_seconds += time.perf_counter() - began
-        return scores
-
-    def _keeping_best(self, scores: dict[str, float]) -> dict[str, float]:
-        tally = self.tally
-        best = tally.best_val_bpb_trained if self.validation.trained else tally.best_val_bpb
-        tally.best_val_bpb = min(tally.best_val_bpb, scores[metrics.VAL_BPB])
-        tally.best_val_bpb_trained = min(tally.best_val_bpb_trained, scores.get(metrics.VAL_BPB_TRAINED, math.inf))
+            scores, state.part_nats, state.block_nats = self.validation.of(self.module.model, self.ranks)
+        self._require_finite(scores[metrics.VAL_LOSS], state.step)
+        state.val_seconds += time.perf_counter() - began
+        best = state.best_val_bpb_trained if self.validation.trained else state.best_val_bpb
+        state.best_val_bpb = min(state.best_val_bpb, scores[metrics.VAL_BPB])
+        state.best_val_bpb_trained = min(state.best_val_bpb_trained, scores.get(metrics.VAL_BPB_TRAINED, math.inf))
         if metrics.score(scores) < best and self.ranks.leads:
             save_checkpoint(self.job.folder.checkpoint("best"), self._weights())
         return scores
@@ -239,12 +235,12 @@ class Recorder(Callback):
 
     def _weights(self) -> dict[str, Any]:
         with self.module.scored_weights():
-            return {"tally": asdict(self.tally), "model": self.module.model.state_dict()}
+            return {"tally": asdict(self.state), "model": self.module.model.state_dict()}
 
     def _save_last(self, trainer: Trainer) -> None:
         # An update can ruin the weights one step before the loss shows it.
         largest = [weight.detach().abs().max() for weight in self.module.optimizer.weights if weight.numel()]
-        self._require_finite(float(torch.stack(largest).max()), self.tally.step)
+        self._require_finite(float(torch.stack(largest).max()), self.state.step)
         attached = self.attachments.checkpoint(trainer, self.module) if self.attachments.callbacks else None
         if self.ranks.leads:
             weights = self._weights()
@@ -255,7 +251,7 @@ class Recorder(Callback):
                 rest["attachments"] = require_storable(attached, "A callback's state")
             save_checkpoint(self.job.folder.checkpoint("last"), weights | rest)
         self.ranks.wait_for_all()
-        self.saved_step = self.tally.step
+        self.saved_step = self.state.step
         self.last_save = time.perf_counter()
 
 

@@ -19,7 +19,6 @@ from lm.errors import UserError
 from lm.plugins.blame import blaming
 from lm.training.callbacks import Attachments
 from lm.training.job import Job
-from lm.training.machine.hardware import Hardware
 from lm.training.machine.ranks import Ranks
 from lm.training.stepping.module import TrainingModule, micro_batch_size, micro_batches, micro_batches_per_step
 
@@ -37,6 +36,21 @@ def run_steps(
     """Train from `module.steps_done` to the job's last step, unless a callback stops it earlier."""
     job = module.job
     device = job.hardware.device
+    options: dict[str, Any] = {"callbacks": [recorder], "barebones": True}
+    if attachments and (attachments.callbacks or attachments.loggers):
+        theirs = attachments.callbacks.values()
+        options = {
+            "callbacks": [attachments, *theirs, recorder],
+            "logger": attachments.loggers or False,
+            "default_root_dir": job.folder.path,
+            "log_every_n_steps": job.config.train.log_every,
+            "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in theirs),
+            "enable_model_summary": False,
+            "enable_progress_bar": False,
+            # From these, callbacks learn that validation comes by steps and not by epochs.
+            "val_check_interval": job.eval_every,
+            "check_val_every_n_epoch": None,
+        }
     for name in "lightning.pytorch", "lightning.fabric":
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -46,8 +60,8 @@ def run_steps(
             max_steps=max(job.steps, module.steps_done + 1),  # or it would not start for a validation that is due
             accumulate_grad_batches=micro_batches_per_step(job.config, device),
             use_distributed_sampler=False,
-            **_placing(job, ranks, _mixed_precision(job.hardware, scaler_state)),
-            **_watching(recorder, attachments),
+            **_hardware_options(job, ranks, scaler_state),
+            **options,
         )
         # So that callbacks and loggers count a resumed run's steps from its start. Lightning has no public way to
         # set these, short of resuming from a checkpoint in its own layout.
@@ -58,17 +72,17 @@ def run_steps(
         trainer.fit(module, micro_batches(batches, job.config, device, ranks.rank, module.steps_done, whole))
 
 
-def _mixed_precision(hardware: Hardware, scaler_state: dict[str, Any] | None) -> Iterator[MixedPrecision]:
-    if hardware.precision == "bf16":
-        yield MixedPrecision("bf16-mixed", hardware.device)
-    if hardware.precision == "fp16":
-        scaler = torch.amp.GradScaler(hardware.device)
+def _hardware_options(job: Job, ranks: Ranks, scaler_state: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the Trainer's arguments for the precision and the devices."""
+    device = job.hardware.device
+    plugins = []
+    if job.hardware.precision == "bf16":
+        plugins.append(MixedPrecision("bf16-mixed", device))
+    if job.hardware.precision == "fp16":
+        scaler = torch.amp.GradScaler(device)
         if scaler_state:
             scaler.load_state_dict(scaler_state)
-        yield MixedPrecision("16-mixed", hardware.device, scaler)
-
-
-def _placing(job: Job, ranks: Ranks, plugins: Iterator[MixedPrecision]) -> dict[str, Any]:
+        plugins.append(MixedPrecision("16-mixed", device, scaler))
     if ranks.count == 1:
         return {"devices": 1, "plugins": [LightningEnvironment(), *plugins]}
     cluster = SLURMEnvironment(auto_requeue=False) if ranks.launcher == "srun" else TorchElasticEnvironment()
@@ -81,25 +95,6 @@ def _placing(job: Job, ranks: Ranks, plugins: Iterator[MixedPrecision]) -> dict[
             broadcast_buffers=job.model_facts.keeps_state,  # counts are large, and the same everywhere
         ),
         "plugins": [cluster, *plugins],
-    }
-
-
-def _watching(recorder: Callback, attachments: Attachments | None) -> dict[str, Any]:
-    if not attachments or not (attachments.callbacks or attachments.loggers):
-        return {"callbacks": [recorder], "barebones": True}
-    theirs = attachments.callbacks.values()
-    job = attachments.job
-    return {
-        "callbacks": [attachments, *theirs, recorder],
-        "logger": attachments.loggers or False,
-        "default_root_dir": job.folder.path,
-        "log_every_n_steps": job.config.train.log_every,
-        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in theirs),
-        "enable_model_summary": False,
-        "enable_progress_bar": False,
-        # From these, callbacks learn that validation comes by steps and not by epochs.
-        "val_check_interval": job.eval_every,
-        "check_val_every_n_epoch": None,
     }
 
 

@@ -51,7 +51,7 @@ class Validation:
         self.config = job.config
 
     def by_block(self, values: np.ndarray) -> list[float]:
-        """The sums of a value for each token, over those that the run is judged by."""
+        """Sum a value of each token by block, over the tokens that the run is judged by."""
         return np.bincount(self.blocks, values * self.trained.flags if self.trained else values, BLOCKS).tolist()
 
     def fit_mixer(self, model: Transformer) -> None:
@@ -82,7 +82,7 @@ class Validation:
 
 
 def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
-    """Over every layer and head, on the first few windows. Fused attention never shows its logits."""
+    """Return the largest attention logit of any layer on the first few windows. Fused attention hides them."""
     peaks = []
 
     def record(attention: Attention, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:

@@ -145,7 +145,7 @@ def test_the_weight_average_spans_a_tenth_of_the_steps_so_far(ideas):
 def test_starting_values_and_rates(ideas):
     chosen = ideas("bigram", "untied_head", "zero_init", "softcap")
     model = chosen.applied_to(fresh_model(ModelConfig(n_layers=1, d_model=64), 500, seed=0))
-    weights, treatments = model.state_dict(), model.additions.treatments
+    weights, group_of = model.state_dict(), model.additions.parameter_groups
     zeros = {name for name, weight in weights.items() if not weight.any()}
     assert zeros == {
         "embedding.0.table.weight",
@@ -153,7 +153,7 @@ def test_starting_values_and_rates(ideas):
     }
     assert weights["embedding.0.table.weight"].shape == (2500, 64)
     assert (weights["blocks.0.scale"], weights["head.0.weight"].std()) == pytest.approx((0.1, 0.001), rel=0.02)
-    own_rates = {name: (how.lr, how.matrices) for name, how in treatments.items() if how.lr}
+    own_rates = {name: (how.lr, how.matrices) for name, how in group_of.items() if how.lr}
     assert own_rates == {"embedding.0.table.weight": (0.2, ()), "head.0.weight": (0.008, ())}
 
 

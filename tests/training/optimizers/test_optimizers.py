@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm.schema import OPTIMIZERS, OptimConfig
 from lm.training.machine.hardware import Hardware
-from lm.training.optimizers.combined import BUILDERS, build_optimizer
+from lm.training.optimizers.combined import build_optimizer
 from lm.training.optimizers.muon import NEWTON_SCHULZ, Muon, orthogonalise
 from lm.training.optimizers.schedule import rate_factor
 
@@ -66,10 +66,11 @@ def test_muon_agrees_with_torch(dtype):
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
 def test_every_parameter_is_in_one_group_and_only_matrices_decay(name, arch):
     model = small_model(arch=arch, ple=True, qk_norm=True)
-    groups = build_optimizer(model, OptimConfig(name), CPU).param_groups
+    optimizer = build_optimizer(model, OptimConfig(name), CPU)
+    groups = optimizer.param_groups
     assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, model.parameters()))
     assert all((p.dim() == 2) == (group["weight_decay"] > 0) for group in groups for p in group["params"])
-    assert tuple(BUILDERS) == OPTIMIZERS
+    assert type(optimizer.parts[0]).__name__.lower() == name
 
 
 def test_q_and_k_move_as_far_as_v_whatever_their_gradients():

@@ -110,7 +110,7 @@ def test_a_failure_in_validation_loses_no_step(small, monkeypatch, capsys, step,
     validate = Recorder._validate
 
     def failing(recorder):
-        if recorder.tally.step == step:
+        if recorder.state.step == step:
             assert saved_step(run) == step  # already, since a process that is killed can save nothing
             run_out_of_memory()
         return validate(recorder)
