@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -181,7 +181,8 @@ def accept_any_call(model: Transformer) -> None:
         if isinstance(part, Function) and not _takes_context(part.function, skip=0):
             part.function = functools.partial(_without_context, part.function)
         if not isinstance(part, AnyCall):
-            part.__class__ = _with_any_call(cast(Any, type(part)))  # unlike a wrapper, it keeps the weights' names
+            kind: Any = type(part)
+            part.__class__ = _with_any_call(kind)  # unlike a wrapper, it keeps the weights' names
 
 
 @functools.cache

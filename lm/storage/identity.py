@@ -9,7 +9,7 @@ from lm.schema import Settings, is_of
 from lm.source import code_digest, digest
 
 # The files and folders of lm that decide a run's numbers. A test watches a real run for any that are missing here.
-# The text, the starting weights and the user's code count by their own fingerprints.
+# The text, the starting weights and the user's code count by their own fingerprints, and the budget by its steps.
 NUMERICAL_CODE = (
     "model",
     "ops",
@@ -30,7 +30,6 @@ NUMERICAL_CODE = (
     "training/optimizers",
     "training/starting_model.py",
     "training/stepping",
-    "launch/planning/budget.py",
 )
 # Callbacks that are known only to watch. Any other can change the result.
 WATCHERS = {
