@@ -2,11 +2,11 @@
 
 import argparse
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,22 +22,15 @@ from lm.schema import keys_of
 from lm.storage.choosing import one_run
 
 PROGRAM = "python -m lm.train"
+PRINTING_FLAGS = "help", "hydra-help", "version", "cfg", "info"
 INFO_TOPICS = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 
 
-@dataclass(frozen=True)
-class Command:
-    """A command has its flags, read, and its overrides, as they were typed."""
+class Command(argparse.Namespace):
+    """A command has its `overrides` as they were typed, and an attribute for each of the `flags`."""
 
     argv: list[str]
-    overrides: list[str]
-    multirun: bool
-    json: bool
-    config_file: Path | None
-    config_dirs: list[Path]
-    shows: str | None  # a flag that only prints, without its dashes: help, hydra-help, version, cfg, info, ...
-    topic: str | None  # that flag's value
-    package: str | None
+    shows: str | None  # This is the flag that only prints, if there is one, such as help or cfg.
 
     @property
     def text(self) -> str:
@@ -45,7 +38,7 @@ class Command:
 
     def preview(self) -> Sweep:
         """The sweep to look at, for which no plug-in that a stored config names is run."""
-        return expand(self.overrides, self.config_file, config_dirs=self.config_dirs, training=False)
+        return expand(self.overrides, self.config, config_dirs=self.config_dir, training=False)
 
     def sweep(self) -> Sweep:
         """The sweep to train."""
@@ -53,7 +46,7 @@ class Command:
             raise UserError(f"--{self.shows} only prints, and trains nothing. Run it in a shell: {self.text}")
         if sys.platform == "win32":
             raise UserError("lm trains on Linux and macOS. On Windows, run `wsl --install` and use lm inside WSL.")
-        sweep = expand(self.overrides, self.config_file, config_dirs=self.config_dirs)
+        sweep = expand(self.overrides, self.config, config_dirs=self.config_dir)
         if self.json and sweep.run.dry:
             raise UserError("--json prints a sweep's report, and a dry run makes none. Leave out --json or run.dry.")
         if not self.multirun:
@@ -94,7 +87,15 @@ def flags() -> argparse.ArgumentParser:
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
     add("--config", type=user_path, metavar="FILE", help="repeat a run from its config.yaml")
-    add("-cd", "--config-dir", type=user_path, action="append", metavar="DIR", help="add a folder like ./conf")
+    add(
+        "-cd",
+        "--config-dir",
+        type=user_path,
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="add a folder like ./conf",
+    )
     add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, the launcher's or both, and stop")
     add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
     add("--resolve", action="store_true", help="with --cfg: accepted, since ${...} is always resolved")
@@ -107,47 +108,27 @@ def flags() -> argparse.ArgumentParser:
 
 
 def parse(argv: Sequence[str]) -> Command:
-    for word in argv:
-        if not isinstance(word, str):
-            raise UserError(f"{word!r} is not a setting. Give each one as text, such as 'model=tiny'.")
+    for argument in argv:
+        if not isinstance(argument, str):
+            raise UserError(f"{argument!r} is not a setting. Give each one as text, such as 'model=tiny'.")
     # A bare --info would take the next setting for its topic.
-    spelled = [
-        "--info=all" if word in ("-i", "--info") and following[:1] != "-" and set(following) & set("=~") else word
-        for word, following in zip(argv, [*argv[1:], ""], strict=False)
-    ]
-    args = flags().parse_intermixed_args(spelled)
-    _refuse_other_primary_configs(args)
+    arguments = list(argv)
+    for index, (argument, following) in enumerate(pairwise(argv)):
+        if argument in ("-i", "--info") and re.match(r"(?!-).*[=~]", following):
+            arguments[index] = "--info=all"
+    command = flags().parse_intermixed_args(arguments, Command())
+    command.argv = [argument for argument in argv if not argument.startswith("--j")]  # --json changes no sweep.
+    command.shows = next((flag for flag in PRINTING_FLAGS if getattr(command, flag.replace("-", "_"))), None)
+    _check_flags(command)
     _refuse_several_runs(argv)
-    if args.info and args.info not in INFO_TOPICS:
-        raise UserError(f"--info {args.info} is not valid: it must be one of {', '.join(INFO_TOPICS)}.")
-    printing = "help", "hydra_help", "version", "cfg", "info"
-    shows = [name for name in printing if getattr(args, name)]
-    if args.cfg and args.info:
-        raise UserError("--cfg and --info each print something else. Give one of them.")
-    if (args.package or args.resolve) and not shows:
-        raise UserError(f"--{'package' if args.package else 'resolve'} changes what is printed. Add --cfg job.")
-    if args.json and shows:
-        raise UserError(f"--json prints a sweep's report, and --{shows[0].replace('_', '-')} makes none. Give one.")
-    if args.json and not args.multirun:
-        raise UserError("--json prints a sweep's report, and one run has none. Add -m, or use `lm runs --json` after.")
-    topic = getattr(args, shows[0]) if shows else None
-    return Command(
-        argv=[word for word in argv if not word.startswith("--j")],  # with --json it is the same sweep
-        overrides=args.overrides,
-        multirun=args.multirun,
-        json=args.json,
-        config_file=args.config and one_run(args.config),
-        config_dirs=args.config_dir or [],
-        shows=shows[0].replace("_", "-") if shows else None,
-        topic=topic if isinstance(topic, str) else None,
-        package=args.package,
-    )
+    command.config = command.config and one_run(command.config)
+    return command
 
 
 def _refuse_several_runs(argv: Sequence[str]) -> None:
-    """A shell makes several words of a pattern: `--config A B`, `run.resume=A B`, or `run.resume=A run.resume=B`."""
-    for index, word in enumerate(argv):
-        key, equals, first = word.partition("=")
+    """A shell can expand a pattern to `--config A B`, `run.resume=A B`, or `run.resume=A run.resume=B`."""
+    for index, argument in enumerate(argv):
+        key, equals, first = argument.partition("=")
         if key == "--config" or key.lstrip("+") in keys_of(Kind.RUN):
             following = (later.removeprefix(f"{key}=") for later in argv[index + 1 :])
             paths = [first] if equals else []
@@ -156,11 +137,21 @@ def _refuse_several_runs(argv: Sequence[str]) -> None:
                 one_run(*paths)
 
 
-def _refuse_other_primary_configs(args: argparse.Namespace) -> None:
-    if args.config_name:
-        file = Path(args.config_path or "conf", args.config_name.removesuffix(".yaml") + ".yaml")
-        word = shlex.quote(f"experiment={file}")
-        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write {word}.")
-    if args.config_path:
-        folder = shlex.quote(args.config_path)
+def _check_flags(command: Command) -> None:
+    if command.config_name:
+        file = Path(command.config_path or "conf", command.config_name.removesuffix(".yaml") + ".yaml")
+        override = shlex.quote(f"experiment={file}")
+        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write {override}.")
+    if command.config_path:
+        folder = shlex.quote(command.config_path)
         raise UserError(f"lm has no --config-path. To add your options to lm's, write --config-dir {folder}.")
+    if command.info and command.info not in INFO_TOPICS:
+        raise UserError(f"--info {command.info} is not valid: it must be one of {', '.join(INFO_TOPICS)}.")
+    if command.cfg and command.info:
+        raise UserError("--cfg and --info each print something else. Give one of them.")
+    if (command.package or command.resolve) and not command.shows:
+        raise UserError(f"--{'package' if command.package else 'resolve'} changes what is printed. Add --cfg job.")
+    if command.json and command.shows:
+        raise UserError(f"--json prints a sweep's report, and --{command.shows} makes none. Give one.")
+    if command.json and not command.multirun:
+        raise UserError("--json prints a sweep's report, and one run has none. Add -m, or use `lm runs --json` after.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from lm.config.composing.auto import Recipe, choose
 from lm.config.composing.by_passes import rules_in_force, take_rules
-from lm.config.composing.starting_model import LAYOUT_KEYS, fitting_layout, inherited_values, rate_factor
+from lm.config.composing.starting_model import LAYOUT_KEYS, fitting_layout, inherited_values, lowered_rate
 from lm.config.groups import OUR_GROUPS, Conf, OptionFile
 from lm.config.keys import TARGET_SECTIONS, is_key, is_switch, literal, unknown_key
 from lm.config.own_code import Plugins
@@ -18,8 +18,6 @@ from lm.keys import AUTO, Kind, is_option_of, owner, within
 from lm.plugins.catalog import Catalog
 from lm.schema import is_of
 from lm.storage.arm_id import ArmId
-
-OptionFiles = dict[str, list[OptionFile]]  # by group
 
 
 class Composer:
@@ -43,36 +41,32 @@ class Composer:
 
         # The optimizer may be a plug-in's, and the option of any other group may name that plug-in.
         others = {group: setting for group, setting in chosen.items() if group != "optim"}
-        plugins = self._plugins(self._layers(overrides, others, self._options(others)))
-        options = self._options(chosen, plugins)
-        layers = self._layers(overrides, chosen, options)
+        layers = self._layers(overrides, chosen, self._plugins(self._layers(overrides, others)))
         plugins = self._plugins(layers)
-
+        defaults = {group: name for group, name in self.conf.default_choices.items() if group not in layers.choices}
         if init_from := self._inherit(layers):
-            is_chosen = any(file.group == "optim" for group in chosen for file in options[group])
-            resolved = layers.resolve()
-            given = {key for key, setting in resolved.items() if not setting.source.is_default}
-            rate = value_of(resolved, "optim.lr")
-            values = {}
-            if not is_chosen and "optim.name" not in given:
-                options["optim"] = self.conf.compose("optim", "finetune")
-                values = options["optim"][-1].values
-            elif isinstance(rate, float) and value_of(resolved, "optim.name") not in plugins.optimizers:
-                values = {"optim.lr": float(f"{rate * rate_factor(init_from):.2g}")}
-            _fill_in(
-                layers, {key: values[key] for key in values if key not in given}, "the defaults for train.init_from"
-            )
+            if "optim" in defaults and "optim.name" not in layers.given_keys:
+                defaults["optim"] = "finetune"
+                values = self.conf.compose("optim", "finetune")[-1].values
+            else:
+                values = lowered_rate(layers.resolve(), init_from, plugins.optimizers)
+            layers.fill_in(values, "the defaults for train.init_from")
 
         spec = self._build(layers, plugins, auto_rate)
         preset = self.conf.ours / "model/auto.yaml"
-        if any(file.path == preset for files in options.values() for file in files):
+        if any(setting.source.file == preset for setting in layers.defaults):
             recipe = self._recipe(spec, {key for key, source in spec.sources.items() if source.file != preset})
-            _fill_in(layers, recipe.values, "model=auto")
+            layers.fill_in(recipe.values, "model=auto")
             spec = replace(self._build(layers, plugins, auto_rate), recipe=recipe)
+        self.defaults_seen |= {setting.key: setting for setting in layers.defaults}
 
-        for setting in *layers.default_options, *layers.starting_model, *layers.chosen_options, *layers.fitted:
-            self.defaults_seen[setting.key] = setting
-        return replace(spec, choices=_choices(chosen, options, spec))
+        # A default option that was overridden says nothing about the run.
+        choices = dict(layers.choices)
+        for group, name in defaults.items():
+            keys = {key for file in self.conf.compose(group, name) for key in file.values}
+            if all(spec.sources[key].is_option for key in keys & spec.sources.keys()):
+                choices[group] = name
+        return replace(spec, choices={group: choices[group] for group in [*OUR_GROUPS, *choices] if group in choices})
 
     def _chosen(self, overrides: list[Setting]) -> Resolved:
         """The settings that choose a group's option. A group keeps the place where it was last chosen."""
@@ -82,16 +76,24 @@ class Composer:
                 raise unknown_key(group, setting.source.where, self.conf.groups())
         return chosen
 
-    def _options(self, chosen: Resolved, plugins: Plugins | None = None) -> OptionFiles:
-        """Each group's files. One option can bring another group's, unless that group is chosen itself."""
-        options: OptionFiles = {}
+    def _layers(self, overrides: list[Setting], chosen: Resolved, plugins: Plugins | None = None) -> Layers:
+        """The layers of the groups' options. One option can bring another group's, unless that is chosen itself."""
+        layers = Layers(overrides)
         for group in dict.fromkeys([*OUR_GROUPS, *chosen]):
-            if group in chosen:
-                files = self._files(chosen[group], plugins)
-                options[group] = [file for file in files if file.group == group or file.group not in chosen]
-        taken = {*chosen, *(file.group for files in options.values() for file in files)}
-        defaults = self.conf.default_choices.items()
-        return {group: self.conf.compose(group, name) for group, name in defaults if group not in taken} | options
+            if group not in chosen:
+                continue
+            for file in self._files(chosen[group], plugins):
+                if file.group == group or file.group not in chosen:
+                    layers.chosen_options += self._settings(file, Rank.CHOSEN_OPTION, chosen[group].source.rank)
+                    if file.group in OUR_GROUPS:
+                        layers.choices[file.group] = file.name
+            if names := _names(chosen[group]):
+                layers.choices[group] = "+".join(names)
+        for group, name in self.conf.default_choices.items():
+            if group not in layers.choices:
+                for file in self.conf.compose(group, name):
+                    layers.default_options += self._settings(file, Rank.DEFAULT_OPTION, Rank.DEFAULT_OPTION)
+        return layers
 
     def _files(self, choice: Setting, plugins: Plugins | None) -> list[OptionFile]:
         group = choice.key
@@ -112,19 +114,10 @@ class Composer:
                 )
         return self.conf.compose(group, name)
 
-    def _layers(self, overrides: list[Setting], chosen: Resolved, options: OptionFiles) -> Layers:
-        layers = Layers(overrides)
-        for group, files in options.items():
-            for file in files:
-                is_ours = not file.path or file.path.is_relative_to(self.conf.ours)
-                name = f"{file.group}={file.name}" if is_ours else str(file.path)
-                source = Source(name, Rank.DEFAULT_OPTION, file.path, is_default=is_ours)
-                if group in chosen:
-                    source = replace(source, rank=Rank.CHOSEN_OPTION, chosen_by=chosen[group].source.rank)
-                    layers.chosen_options += settings_from(file.values, source)
-                else:
-                    layers.default_options += settings_from(file.values, source)
-        return layers
+    def _settings(self, file: OptionFile, rank: Rank, chosen_by: Rank) -> list[Setting]:
+        is_ours = not file.path or file.path.is_relative_to(self.conf.ours)
+        name = f"{file.group}={file.name}" if is_ours else str(file.path)
+        return settings_from(file.values, Source(name, rank, file.path, is_default=is_ours, chosen_by=chosen_by))
 
     def _plugins(self, layers: Layers) -> Plugins:
         return Plugins(layers.resolve().get("plugins"), self.training, self.conf.remarks, self._catalog)
@@ -147,8 +140,7 @@ class Composer:
         lists_its_ideas = any(setting.source.complete for setting in resolved.values())
         values = inherited_values(init_from, with_ideas=not lists_its_ideas)
         layout = {name: values.pop(key) for name in LAYOUT_KEYS if (key := f"data.{name}") in values}
-        given = {key for key, setting in resolved.items() if not setting.source.is_default}
-        if layout := {name: value for name, value in layout.items() if f"data.{name}" not in given}:
+        if layout := {name: value for name, value in layout.items() if f"data.{name}" not in layers.given_keys}:
             values |= fitting_layout(self.builder.data(draft), layout, self.conf.remarks)
         values = literal(values)
         if rows := values.get("train.batch_size"):
@@ -183,10 +175,6 @@ class Composer:
         )
 
 
-def _fill_in(layers: Layers, values: dict[str, Any], name: str) -> None:
-    layers.fitted = settings_from(values, Source(name, Rank.CHOSEN_OPTION, is_default=True))
-
-
 def _names(choice: Setting) -> list[Any]:
     """The options that a choice names. `callbacks=` and `loggers=` can name several, or none."""
     names = choice.value if isinstance(choice.value, list) else [choice.value]
@@ -212,17 +200,3 @@ def _active(resolved: Resolved) -> Resolved:
             continue
         active[key] = setting
     return active
-
-
-def _choices(chosen: Resolved, options: OptionFiles, spec: RunSpec) -> dict[str, str]:
-    """Each group's option, as a run records it."""
-    choices: dict[str, str] = {}
-    for group, files in options.items():
-        if group in chosen:
-            choices |= {file.group: file.name for file in files if file.group in OUR_GROUPS}
-            if names := _names(chosen[group]):
-                choices[group] = "+".join(names)
-        # A default that was overridden says nothing about the run.
-        elif all(spec.sources[key].is_option for file in files for key in file.values if key in spec.sources):
-            choices[group] = files[-1].name
-    return {group: choices[group] for group in [*OUR_GROUPS, *choices] if group in choices}

@@ -51,21 +51,18 @@ def _parsed(text: str) -> Any:
     return OmegaConf.to_container(OmegaConf.create(_with_names_as_text(text, root))) if is_mapping else None
 
 
-def _with_names_as_text(text: str, root: yaml.Node | None) -> str:
+def _with_names_as_text(text: str, root: Any) -> str:
     """YAML takes arms called `off` and `no` for False, and so for one arm."""
-    names = [name for name, _ in _entries(_below(_below(root, "ablation"), "arms")) if name.tag != MERGE_TAG]
-    for name in names:
-        name.tag = "tag:yaml.org,2002:str"
-        name.style = '"'
-    return yaml.serialize(root) if root and names else text
-
-
-def _below(node: yaml.Node | None, key: str) -> yaml.Node | None:
-    return next((value for name, value in _entries(node) if name.value == key), None)
-
-
-def _entries(node: yaml.Node | None) -> list[tuple[Any, yaml.Node]]:
-    return node.value if isinstance(node, yaml.MappingNode) else []
+    arms = root
+    for key in "ablation", "arms":
+        arms = root and next((value for name, value in arms.value if name.value == key), None)
+        if not isinstance(arms, yaml.MappingNode):
+            return text
+    for name, _ in arms.value:
+        if name.tag != MERGE_TAG:
+            name.tag = "tag:yaml.org,2002:str"
+            name.style = '"'
+    return yaml.serialize(root)
 
 
 def yaml_files(folder: Path) -> dict[str, Path]:

@@ -81,17 +81,33 @@ Resolved = dict[str, Setting]  # The resolved settings have the one that wins fo
 
 @dataclass
 class Layers:
-    """The layers hold all the settings of one run. `resolve` lists them in their order."""
+    """The layers hold all the settings of one run. A later one beats an earlier one, and the overrides come last."""
 
     overrides: list[Setting]  # These are the experiment's values and axes, the arm, and then the command line.
     default_options: list[Setting] = field(default_factory=list)
     starting_model: list[Setting] = field(default_factory=list)
     chosen_options: list[Setting] = field(default_factory=list)
-    fitted: list[Setting] = field(default_factory=list)  # lm fills in these keys, which the user has left open.
+    fitted: list[Setting] = field(default_factory=list)
+    choices: dict[str, str] = field(default_factory=dict)  # These are the names of the chosen options, by group.
+
+    @property
+    def defaults(self) -> list[Setting]:
+        """The layers below the overrides, in their order."""
+        return [*self.default_options, *self.starting_model, *self.chosen_options, *self.fitted]
 
     def resolve(self) -> Resolved:
-        layers = self.default_options, self.starting_model, self.chosen_options, self.fitted, self._overrides_in_force()
-        return self._without_stale_options(resolve(setting for layer in layers for setting in layer))
+        return self._without_stale_options(resolve([*self.defaults, *self._overrides_in_force()]))
+
+    @property
+    def given_keys(self) -> set[str]:
+        """The keys that the user has set, on the command line or in a file."""
+        return {key for key, setting in self.resolve().items() if not setting.source.is_default}
+
+    def fill_in(self, values: Mapping[str, Any], name: str) -> None:
+        """Take the values that lm has fitted to the run, for those keys that the user has left open."""
+        given = self.given_keys
+        source = Source(name, Rank.CHOSEN_OPTION, is_default=True)
+        self.fitted = [setting for setting in settings_from(values, source) if setting.key not in given]
 
     def _overrides_in_force(self) -> list[Setting]:
         """An option that is chosen after the experiment beats the experiment's values, for the keys that it sets."""

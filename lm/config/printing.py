@@ -52,7 +52,7 @@ def printed(command: Command) -> str:
         hints = {start.rstrip("."): hint for start, hint in HINTS.items()} | {"hydra/job_logging": LOGS}
         return HYDRA_HELP + "\n".join(f"  {key:<21} {hint}" for key, hint in hints.items())
     if command.shows == "help":
-        return _help(Conf(command.config_dirs))
+        return _help(Conf(command.config_dir))
     return _config(command) if command.shows == "cfg" else _info(command)
 
 
@@ -88,8 +88,8 @@ def _hydra(sweep: Sweep) -> dict[str, Any]:
 
 def _config(command: Command) -> str:
     sweep = command.preview()
-    content: Any = {} if command.topic == "job" else {"hydra": _hydra(sweep)}
-    content |= {} if command.topic == "hydra" else _job(sweep)
+    content: Any = {} if command.cfg == "job" else {"hydra": _hydra(sweep)}
+    content |= {} if command.cfg == "hydra" else _job(sweep)
     for part in filter(None, (command.package or "").removeprefix("_global_").split(".")):
         if not isinstance(content, dict) or part not in content:
             hint = f"Choose one of {', '.join(content)}." if isinstance(content, dict) and content else "Shorten it."
@@ -100,7 +100,7 @@ def _config(command: Command) -> str:
 
 def _info(command: Command) -> str:
     sweep = command.preview()
-    conf = Conf(command.config_dirs)
+    conf = Conf(command.config_dir)
     spec = sweep.specs[0]
     by_source: dict[str, list[str]] = {}
     for key, source in spec.sources.items():
@@ -115,5 +115,5 @@ def _info(command: Command) -> str:
         "plugins": ("Plug-ins", plugins),
         "config": (f"Config of job 1 of {len(sweep.specs)}", _yaml(_job(sweep)).splitlines()),
     }
-    shown = [section for topic, section in sections.items() if command.topic in (topic, "all")]
+    shown = [section for topic, section in sections.items() if command.info in (topic, "all")]
     return "\n\n".join(f"{title}:\n" + textwrap.indent("\n".join(lines or ["none"]), "  ") for title, lines in shown)

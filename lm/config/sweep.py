@@ -60,12 +60,6 @@ class RunSpec:
     def with_seed(self, seed: int) -> "RunSpec":
         return replace(self, config=replace(self.config, seed=seed))
 
-    def with_rate(self, rate: float) -> "RunSpec":
-        return replace(self, config=replace(self.config, optim=replace(self.config.optim, lr=rate)))
-
-    def with_steps(self, steps: int) -> "RunSpec":
-        return self.with_config(self.config.with_budget(steps=steps), "train.steps")
-
     def with_config(self, config: Config, *settled: str) -> "RunSpec":
         """The `settled` keys count as given."""
         sources = self.sources | dict.fromkeys(settled, Source("the sweep", Rank.AXIS))

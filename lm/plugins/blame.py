@@ -1,60 +1,28 @@
-"""Telling the user's code from a library's, to show an exception at their own line and to refuse a monkeypatch."""
+"""Showing an exception at the user's own line, and refusing a monkeypatch of lm."""
 
-import functools
-import importlib.util
 import inspect
 import re
 import sys
-import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from lm.errors import UserError
-from lm.source import PACKAGE
+from lm.plugins.snapshot import Module, is_library
 
 MOST_FRAMES = 4
 PRIVATE_PACKAGE = "lm_plugin_"  # with a number, the package that a plug-in runs in
-
-
 MATHEMATICS = "lm.model.", "lm.ops.", "lm.training.optimizers."
-
-
-class Excerpt(NamedTuple):
-    line: int  # where it starts in the text that was pieced together
-    file: str
-    original_line: int
 
 
 class PluginError(UserError):
     """Its message already shows where the user's code failed."""
 
 
-_sources: dict[str, tuple[list[str], Sequence[Excerpt]]] = {}
-
-
-def remember(file: str, text: str, excerpts: Sequence[Excerpt]) -> None:
-    _sources[file] = text.split("\n"), excerpts
-
-
-@functools.cache
-def _library_folders() -> list[Path]:
-    """Python's own, lm's, torch's wherever it was built, and any on the path that pip has installed into."""
-    torch = importlib.util.find_spec("torch")
-    known = [sysconfig.get_path("stdlib"), str(PACKAGE), *((torch and torch.submodule_search_locations) or ())]
-    others = [entry for entry in sys.path[1:] if Path(entry).absolute() != Path.cwd()]
-    installed = [entry for entry in others if any(Path(entry).glob("*.dist-info"))]
-    return [Path(folder).resolve() for folder in (*known, *installed)]
-
-
-@functools.cache
-def is_library(path: Path) -> bool:
-    """It is cached, since every plan asks about hundreds of functions, and resolving a path is slow."""
-    path = path.resolve()
-    return bool({"site-packages", "dist-packages"} & {*path.parts}) or any(map(path.is_relative_to, _library_folders()))
+sources_run: dict[str, Module] = {}  # These are the plug-ins' modules, by file, as they were when they ran.
 
 
 @contextmanager
@@ -74,7 +42,7 @@ def blaming(who: str, hint: str = "", only_own_lines: bool = False) -> Iterator[
 
 
 def users_lines(error: BaseException) -> str:
-    """The part of its traceback that lies in the user's code, to end a message with."""
+    """The part of the traceback that lies in the user's code, to end a message with."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
     return "".join(map(_show, frames[-MOST_FRAMES:]))
 
@@ -86,15 +54,14 @@ def plain_names(text: str) -> str:
 
 def _is_users(file: str) -> bool:
     generated = (file.startswith("<") and not file.startswith(("<stdin", "<string", "<ipython"))) or "inductor" in file
-    return file in _sources or not (generated or is_library(Path(file)))
+    return file in sources_run or not (generated or is_library(Path(file)))
 
 
 def _show(frame: traceback.FrameSummary) -> str:
     file, line, text = frame.filename, frame.lineno or 0, frame.line
-    if file in _sources:
-        lines, excerpts = _sources[file]
-        text = "".join(lines[line - 1 : line]).strip()
-        if excerpt := max((excerpt for excerpt in excerpts if excerpt.line <= line), default=None):
+    if source := sources_run.get(file):
+        text = "".join(source.text.split("\n")[line - 1 : line]).strip()
+        if excerpt := max((excerpt for excerpt in source.excerpts if excerpt.line <= line), default=None):
             file, line = excerpt.file, line - excerpt.line + excerpt.original_line
     return f'\n  File "{file}", line {line}, in {frame.name}' + (f"\n    {text}" if text else "")
 

@@ -20,10 +20,10 @@ from typing import Any
 import cloudpickle
 
 from lm.errors import UserError
-from lm.plugins.blame import Excerpt, plain_names
+from lm.plugins.blame import plain_names
 from lm.plugins.decorators import source_lines
 from lm.plugins.loading import loaded
-from lm.plugins.snapshot import Code, Module, is_standard, read_file, with_helpers
+from lm.plugins.snapshot import Code, Excerpt, Module, is_standard, read_file, with_helpers
 from lm.source import digest
 
 # The same statement compiles to these or not, by whether it stands in a cell, a file or a function.

@@ -146,14 +146,14 @@ class Catalog:
 
     def target(self, path: str) -> Definition | None:
         """What a `_target_` names, if it is the user's code and not a library's."""
-        words = path.replace(":", ".").split(".")
-        if words[0] == "__main__" and len(words) == 2 and hasattr(sys.modules["__main__"], words[1]):
-            live = getattr(sys.modules["__main__"], words[1])
+        parts = path.replace(":", ".").split(".")
+        if parts[0] == "__main__" and len(parts) == 2 and hasattr(sys.modules["__main__"], parts[1]):
+            live = getattr(sys.modules["__main__"], parts[1])
             return Definition("target", live.__name__, capture(live, None))
-        if words[0] == "lm":
+        if parts[0] == "lm":
             return None
-        for end in range(len(words) - 1, 0, -1):
-            module, name = ".".join(words[:end]), ".".join(words[end:])
+        for end in range(len(parts) - 1, 0, -1):
+            module, name = ".".join(parts[:end]), ".".join(parts[end:])
             for plugin, code in self.plugins.items():
                 if code.main.name == module:
                     return Definition("target", name, code, plugin)

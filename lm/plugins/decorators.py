@@ -44,7 +44,7 @@ def _declare(kind: str, function: Decorated) -> Decorated:
 
 
 def declared(kind: str) -> dict[str, FunctionType]:
-    """Those of the running script or notebook."""
+    """The functions of that kind that the running script or notebook has declared."""
     return {name: function for (its_kind, name), function in _registers[0].items() if its_kind == kind}
 
 

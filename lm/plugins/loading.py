@@ -20,9 +20,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from lm.files import file_digest, user_path
-from lm.plugins.blame import PRIVATE_PACKAGE, blaming, is_library, remember
+from lm.plugins.blame import PRIVATE_PACKAGE, blaming, sources_run
 from lm.plugins.decorators import collecting
-from lm.plugins.snapshot import Code, Module, is_standard, read_helper
+from lm.plugins.snapshot import Code, Module, is_library, is_standard, read_helper
 
 MARK = "__lm_package__"  # among the globals of each module of a plug-in
 SYSTEM_FOLDERS = "/dev/", "/etc/", "/proc/", "/sys/"
@@ -59,7 +59,7 @@ def files_read(codes: Iterable[Code], options: Iterable[object], trial: Callable
 
 
 class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """A plug-in that has been run, and the importer of its modules."""
+    """A package is a plug-in that has been run. It is also the importer of its own modules."""
 
     def __init__(self, code: Code) -> None:
         self.name = f"{PRIVATE_PACKAGE}{next(_numbers)}"
@@ -88,7 +88,7 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             sys.modules[module.__name__] = importlib.import_module(f"{self.name}.{module.__name__}")
             return
         source = self.sources[module.__name__.partition(".")[2]]
-        remember(source.file, source.text, source.excerpts)
+        sources_run[source.file] = source
         if self.main.name.startswith(f"{source.name}.") and source.tree().body:  # no fingerprint covers its packages
             self.read.add(Path(source.file))
         tree = _PrivateImports(self.name, self._own_names(source)).visit(source.tree())
@@ -99,7 +99,7 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return self.sources[name.partition(".")[2]].is_package
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
-        """In place of importlib's. No snapshot can foresee its name, so the module counts as a file that was read."""
+        """This replaces importlib's. No snapshot can foresee the name, so the module counts as a file read."""
         name = importlib.util.resolve_name(name, package).removeprefix(f"{self.name}.")
         if name not in self.sources and (helper := read_helper(name, self.main)):
             for module in helper.main, *helper.helpers:
@@ -113,7 +113,7 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     @contextmanager
     def _lending(self, helpers: Iterable[Module]) -> Iterator[None]:
-        """Under their plain names too, by which a pickle asks for them."""
+        """Make the helpers importable under their plain names too, by which a pickle asks for them."""
         paths = [module.name.split(".") for module in helpers]
         self._lent = {".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)}
         hidden = {name: sys.modules.pop(name) for name in self._lent & sys.modules.keys()}
@@ -127,7 +127,7 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 class _PrivateImports(ast.NodeTransformer):
-    """The results are still import statements, which torch.compile can follow."""
+    """This points imports at the plug-in's package. They stay import statements, which torch.compile can follow."""
 
     def __init__(self, package: str, own_names: set[str]) -> None:
         self.package = package

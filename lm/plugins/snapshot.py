@@ -1,19 +1,21 @@
 """A plug-in's source, read once. What is hashed, run in each process and kept with a run is this one snapshot."""
 
 import ast
+import functools
 import importlib
 import importlib.abc
 import importlib.util
 import sys
+import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from lm.errors import UserError
 from lm.files import user_path
-from lm.plugins.blame import Excerpt, is_library
-from lm.source import bindings, digest, outline
+from lm.source import PACKAGE, bindings, digest, outline
 
 DefiningNode = ast.FunctionDef | ast.ClassDef
 HARMLESS_DECORATORS = {"idea", "optimizer", "schedule", "dataclass"}
@@ -22,7 +24,7 @@ MOST_MODULES = 200
 
 
 def reachable_outline(tree: ast.Module, symbol: str) -> list[object]:
-    """The same wherever the functions stand in the file, and however the imports are spelt."""
+    """The syntax that `symbol` can reach, in a form that ignores the functions' order and the imports' spelling."""
     statements = reachable_statements(tree, symbol)
     imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
     rest = sorted((node for node in statements if node not in imports), key=lambda node: getattr(node, "name", ""))
@@ -66,14 +68,22 @@ def _names(node: ast.stmt) -> set[str]:
     return {part.id for part in parts if isinstance(part, ast.Name)} | dynamic
 
 
+class Excerpt(NamedTuple):
+    """An excerpt says where a part of a module that was pieced together first stood."""
+
+    line: int
+    file: str
+    original_line: int
+
+
 @dataclass(frozen=True)
 class Module:
-    """One file of the user's code, as it was read."""
+    """A module is one file of the user's code, as it was read."""
 
     name: str
     file: str
     text: str
-    excerpts: tuple[Excerpt, ...] = ()  # where its lines first stood, if it was pieced together
+    excerpts: tuple[Excerpt, ...] = ()
 
     @property
     def is_package(self) -> bool:
@@ -115,7 +125,7 @@ class Module:
 
 @dataclass(frozen=True)
 class Code:
-    """A plug-in, with the user's own modules that it imports."""
+    """This is a plug-in's code, with the user's own modules that it imports."""
 
     main: Module
     helpers: tuple[Module, ...] = ()
@@ -125,13 +135,13 @@ class Code:
         return [node.value for node in nodes if isinstance(node, ast.Constant)]
 
     def fingerprint(self, symbol: str) -> str:
-        """Of all that `symbol` can reach, so that an edit to another idea in the file does not count."""
+        """A digest of all that `symbol` can reach, so that an edit to another idea in the file does not count."""
         helpers = {m.name: outline(m.tree()) for m in self.helpers if not self.main.name.startswith(f"{m.name}.")}
         return digest([reachable_outline(self.main.tree(), symbol), helpers])
 
 
 def read_plugin(plugin: str | Path) -> Code:
-    """From a file, or the name of a module that can be imported."""
+    """Read a plug-in from a file, or by the name of a module that can be imported."""
     path = user_path(plugin)
     name = str(plugin)
     if path.is_file():
@@ -161,7 +171,7 @@ def _relative_depth(nodes: Iterable[ast.AST]) -> int:
 
 
 def read_module(name: str, installed: bool) -> Code | None:
-    """None if there is no such module; without `installed`, also if it is a library's."""
+    """The code of that module, or None if there is none. A library's counts only with `installed`."""
     roots = [Path.cwd(), *map(Path, sys.path)] if installed else _own_folders()
     main = _find(name, roots)
     if main is None and installed and (spec := importlib.util.find_spec(name.partition(".")[0])) and spec.origin:
@@ -198,6 +208,23 @@ def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
                 "Each run would keep a copy. Import less, or install that package with pip."
             )
     return Code(main, tuple(module for _, module in sorted(found.items()) if module and module is not main))
+
+
+@functools.cache
+def _library_folders() -> list[Path]:
+    """These are Python's own, lm's, torch's wherever it was built, and any on the path that pip has installed into."""
+    torch = importlib.util.find_spec("torch")
+    known = [sysconfig.get_path("stdlib"), str(PACKAGE), *((torch and torch.submodule_search_locations) or ())]
+    others = [entry for entry in sys.path[1:] if Path(entry).absolute() != Path.cwd()]
+    installed = [entry for entry in others if any(Path(entry).glob("*.dist-info"))]
+    return [Path(folder).resolve() for folder in (*known, *installed)]
+
+
+@functools.cache
+def is_library(path: Path) -> bool:
+    """It is cached, since every plan asks about hundreds of functions, and resolving a path is slow."""
+    path = path.resolve()
+    return bool({"site-packages", "dist-packages"} & {*path.parts}) or any(map(path.is_relative_to, _library_folders()))
 
 
 def is_standard(name: str) -> bool:

@@ -157,6 +157,8 @@ def test_options_are_typed_by_annotation_or_default():
     [
         ({"a": 0.5}, "`a: float`"),
         ({"b": True}, "a number"),
+        ({"b": float("nan")}, "a number"),
+        ({"c": {"x": 1}}, "a whole number or null"),
         ({"d": "z"}, "one of x, y"),
         ({"e": 1}, "a list"),
         ({"g": 1}, "a, b"),
@@ -165,6 +167,18 @@ def test_options_are_typed_by_annotation_or_default():
 def test_a_bad_option_is_refused(given, expected):
     with pytest.raises(lm.UserError, match=expected):
         bind(read_options(options_of_every_kind, skip=1), given, "ideas.mine.", takes_any=False)
+
+
+def annotated(model, on=False, name="", sizes: list[int] = (), dtype: torch.dtype = "half", top=float("inf")): ...
+
+
+def test_pydantic_converts_numbers_but_never_to_or_from_a_boolean():
+    options = read_options(annotated, skip=1)
+    bound = bind(options, {"name": 3, "sizes": [2.0]}, "", takes_any=False)
+    assert repr(bound) == repr({"on": False, "name": "3", "sizes": [2], "dtype": "half", "top": float("inf")})
+    for given in {"on": 1}, {"on": "yes"}, {"sizes": [True]}, {"name": True}:
+        with pytest.raises(lm.UserError, match="is not valid"):
+            bind(options, given, "", takes_any=False)
 
 
 def test_setting_an_option_that_is_never_read_is_pointed_out(fingerprint, tmp_path, capsys):

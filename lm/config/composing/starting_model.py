@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from lm.config.keys import DEFAULTS, dotted
+from lm.config.precedence import Resolved, value_of
 from lm.console import Remarks
 from lm.data.config import FIELD_KEYS, DataConfig
 from lm.data.corpus import text_bytes
@@ -88,14 +89,22 @@ def _try_reading(data: DataConfig) -> None:
     text_bytes(data)
 
 
+def lowered_rate(resolved: Resolved, init_from: str, own_optimizers: list[str]) -> Settings:
+    """A built-in optimizer's rate is meant for a new model, so it is lowered as that of optim=finetune is."""
+    rate = value_of(resolved, "optim.lr")
+    if not isinstance(rate, float) or value_of(resolved, "optim.name") in own_optimizers:
+        return {}
+    return {"optim.lr": float(f"{rate * _rate_factor(init_from):.2g}")}
+
+
 def fine_tuning_rate(init_from: str | None) -> float:
     """AdamW's rate lies on the line through rates chosen by trial at 1 and at 135 million parameters."""
     if not init_from:
         raise UserError("optim=finetune is for a trained model. Name one with train.init_from, or use optim=adamw.")
-    return float(f"{SMALL_MODELS_RATE * rate_factor(init_from):.0e}")
+    return float(f"{SMALL_MODELS_RATE * _rate_factor(init_from):.0e}")
 
 
-def rate_factor(init_from: str) -> float:
+def _rate_factor(init_from: str) -> float:
     """What a learning rate is multiplied by for that trained model. It is lower the larger the model is."""
     from lm.model.init import weightless_model
     from lm.model.size import parameter_count

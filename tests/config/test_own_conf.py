@@ -41,6 +41,14 @@ def test_a_preset_can_bring_other_groups_options(write):
     assert config_of("model=mine", "train.steps=3").train.epochs is None
 
 
+def test_a_defaults_list_is_merged_in_its_order(write):
+    entries = "[_self_, tiny, {optional /local: x}, {/callbacks: [profiler, early_stopping]}, {arch: null}]"
+    write("conf/model/mine.yaml", f"defaults: {entries}\nd_model: 64\ndropout: 0.3")
+    assert config_of("model=mine") == config_of(
+        "model=tiny", "model.dropout=0.3", "callbacks=[profiler,early_stopping]"
+    )
+
+
 def test_any_folder_is_a_group_and_experiments_work(write):
     write("conf/train/long.yaml", "epochs: 4")
     write("conf/train/short.yaml", "steps: 4")
@@ -95,6 +103,7 @@ def test_a_checkout_of_lm_hides_nothing(write, capsys):
         ("- 3", "tiny.yaml holds no settings"),
         ("defaults: [tiny]", "another name"),
         ("defaults: [nope]", "model/nope"),
+        ("defaults: [{arch@model: gpt2}]", "arch@model/gpt2"),
         ("defaults: micro", "must be a list"),
     ],
 )
