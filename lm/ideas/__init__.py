@@ -1,1 +1,1 @@
-"""Applying ideas to a model. `checks` tries them first, and `library` has lm's own."""
+"""Applying ideas to a model. `examine` checks them first, and `library` has lm's own."""

@@ -13,14 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
-from lm.model.additions import ParameterGroup
-from lm.model.attention import Attention
-from lm.model.blocks import Block, FeedForward
 from lm.model.config import ModelConfig
 from lm.model.context import AnyCall, Context, ambient
-from lm.model.hooks import Reader
+from lm.model.hooks import ParameterGroup, Reader
 from lm.model.init import stream_seed
-from lm.model.layers import Function, Head
+from lm.model.layers import Attention, Block, FeedForward, Function, Head
 from lm.model.mixer import Mixer
 from lm.model.transformer import Transformer
 

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from lm.errors import UserError
 from lm.model.config import ModelConfig
-from lm.ops.attention import causal_mask
+from lm.ops.attention import causal_mask, rotation_at
 from lm.ops.dropout import draw_noise, swap_random_state
-from lm.ops.rotary import rotation_at
 
 FINISHED = torch.ones((), device="cpu")  # the progress outside training
 ambient = threading.local()  # `.context`, for a part that a wrapper calls with x alone

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lm.model.blocks import Block, GemmaPerLayerEmbeddings, PerLayerEmbeddings
 from lm.model.config import ModelConfig
 from lm.model.context import BlockOutput, Context, call_block, call_part, new_context
-from lm.model.layers import Head, make_norm
+from lm.model.layers import Block, GemmaPerLayerEmbeddings, Head, PerLayerEmbeddings, make_norm
 from lm.ops.dropout import dropout
 
 

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
-from lm.model.additions import Additions
 from lm.model.causal_lm import Ensemble, Prediction, Predictor
 from lm.model.config import ModelConfig
 from lm.model.context import BlockOutput, Context, call_block, call_part, new_context
 from lm.model.decoder import Decoder
-from lm.model.hooks import Batch, Hooks, Reader
+from lm.model.hooks import Additions, Batch, Hooks, Reader
 from lm.model.layers import Head, as_module
 from lm.model.mixer import ExpertFunction, Mixture
 

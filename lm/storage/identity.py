@@ -26,7 +26,6 @@ NUMERICAL_CODE = (
     "training/finish.py",
     "training/fit.py",
     "training/job.py",
-    "training/mixing.py",
     "training/optimizers",
     "training/starting_model.py",
     "training/stepping",

@@ -6,10 +6,10 @@ from helpers import config_of, random_ids, small_model
 
 from lm.errors import UserError
 from lm.ideas.checks.probe import Probe, forward_flops
-from lm.model import size
 from lm.model.config import LARGEST, ModelConfig
 from lm.model.context import Cache, Cursor
 from lm.model.init import fresh_model, weightless_model
+from lm.model.size import forward_flops_per_token, parameter_count, parameters_by_part
 from lm.ops.loss import chunked_loss
 
 GROUPED = {"n_heads": 8, "n_kv_heads": 2, "head_dim": 4}
@@ -42,16 +42,14 @@ def preset(*arguments):
 )
 def test_parameter_counts_are_exact(arguments, count):
     model = preset(*arguments.split())
-    assert size.parameter_count(model) == sum(size.parameters_by_part(model).values()) == count
+    assert parameter_count(model) == sum(parameters_by_part(model).values()) == count
     assert all(weight.is_meta for weight in model.parameters())
 
 
 def test_flops_follow_the_formula():
     matmul_weights = 6 * (4 * 256 * 256 + 3 * 256 * 704) + 4096 * 256
-    assert size.forward_flops_per_token(preset("model=micro")) == 2 * matmul_weights + 4 * 6 * 512 * 256
-    added = size.forward_flops_per_token(preset("model=micro_ple")) - size.forward_flops_per_token(
-        preset("model=micro")
-    )
+    assert forward_flops_per_token(preset("model=micro")) == 2 * matmul_weights + 4 * 6 * 512 * 256
+    added = forward_flops_per_token(preset("model=micro_ple")) - forward_flops_per_token(preset("model=micro"))
     assert added == 2 * 3 * 6 * 256 * 64
 
 
@@ -132,7 +130,7 @@ def test_the_cache_holds_only_the_shared_heads():
 @pytest.mark.parametrize("settings", VARIANTS)
 def test_the_formula_gives_the_flops_that_torch_counts(settings):
     model = small_model(**settings)
-    assert size.forward_flops_per_token(model) == forward_flops(Probe(model, 12))
+    assert forward_flops_per_token(model) == forward_flops(Probe(model, 12))
 
 
 @pytest.mark.parametrize("settings", VARIANTS)

@@ -9,11 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.loss_memory import peak_tensor_bytes
 from lm.ops import IGNORE
-from lm.ops.attention import attend, causal_mask
+from lm.ops.attention import attend, causal_mask, rotate, rotation_at
 from lm.ops.dropout import draw_noise, dropout
 from lm.ops.linear import linear, quick_linear_maps
 from lm.ops.loss import chunked_loss
-from lm.ops.rotary import rotate, rotation_at
 
 CPU = torch.device("cpu")
 

@@ -33,13 +33,13 @@ def edit_lm(tmp_path, monkeypatch):
 
 def test_lms_code_counts_and_its_comments_do_not(small, edit_lm):
     before = job_of(*small).id
-    edit_lm("model/blocks.py", '"""One layer', '# A comment.\n"""A single layer')
+    edit_lm("model/layers.py", '"""The parts', '# A comment.\n"""The pieces')
     edit_lm("reporting/pages/tables.py", "def ", "def renamed_")
     edit_lm("training/stepping/recorder.py", "Training diverged", "The run has diverged")
     edit_lm("training/fit.py", "so the curves have a gap", "and {folder} has a gap")
     edit_lm("data/reading/tables.py", "HEADER_SEARCH_LINES = 20", "HEADER_SEARCH_LINES = 21")
     assert job_of(*small).id == before
-    edit_lm("model/blocks.py", "0.044715", "0.05")
+    edit_lm("model/layers.py", "0.044715", "0.05")
     assert job_of(*small).id != before
 
 
@@ -67,7 +67,7 @@ def test_a_path_that_has_moved_is_an_error_and_is_not_left_out():
 BESIDE_THE_NUMBERS = (
     *("console", "errors", "files", "keys", "privacy", "schema", "source", "storage/", "launch/", "plugins/"),
     *("data/cache", "data/config", "data/count_model", "data/speakers", "data/summary", "data/tokenizers/"),
-    *("ideas/library/", "ideas/chosen", "ideas/checks/faults", "inference/generation", "inference/sampling"),
+    *("ideas/library/", "ideas/chosen", "ideas/faults", "inference/generation", "inference/sampling"),
     *("training/callbacks", "training/machine/", "training/manifest", "training/wandb_mirror"),
 )
 

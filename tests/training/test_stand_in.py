@@ -22,10 +22,9 @@ from lm.plugins.catalog import built_in_ideas
 from lm.training.job import planned_corpus, training_batches
 from lm.training.machine.memory import rehearse_step
 from lm.training.machine.ranks import Ranks
-from lm.training.mixing import fit_mixer
 from lm.training.starting_model import read_training_text, starting_model
 from lm.training.stepping.module import TrainingModule, micro_batches
-from lm.training.stepping.validation import Validation
+from lm.training.stepping.validation import Validation, fit_mixer
 
 PRESETS = sorted(path.stem for path in (Path(__file__).parents[2] / "conf/model").glob("*.yaml"))
 CHANGES = [

@@ -1,6 +1,11 @@
-"""A folder that transformers loads."""
+"""A folder that transformers loads, with a tokenizer that gives the same ids.
 
+A model that no stock architecture expresses travels with lm's code and its ideas', for `trust_remote_code`.
+"""
+
+import ast
 import json
+import re
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
@@ -9,12 +14,268 @@ from typing import Any
 import safetensors.torch
 
 from lm import __version__
+from lm.console import warn
 from lm.convert import architectures as stock
-from lm.convert.exporting.hf_tokenizer import write_tokenizer
-from lm.convert.exporting.remote_code import write_code
+from lm.convert.architectures import shape_settings
+from lm.convert.exporting import plugin_api
+from lm.convert.exporting.chat_template import jinja_template
 from lm.convert.exporting.targets import Export
+from lm.data.tokenizers.base import SPACE_MARK, Tokenizer
+from lm.data.tokenizers.own import ModelProto, Piece
+from lm.data.tokenizers.published import LibraryTokenizer
+from lm.errors import UserError, import_extra
+from lm.ideas.chosen import Ideas
+from lm.inference.chat_roles import ChatRoles, plain_start
 from lm.inference.sampling import Sampling
 from lm.model.size import parameter_count
+from lm.model.transformer import Transformer
+from lm.plugins.catalog import Definition
+from lm.plugins.snapshot import Module, reachable_statements
+from lm.source import file_of
+
+API = "convert.exporting.plugin_api"
+TRAVELS = "lm.model.", "lm.ops."
+ENTRY = "modeling_lm"
+OWN_IMPORT = re.compile(r"^( *from )lm\.([\w.]+)(?= import )", re.MULTILINE)
+
+
+def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]:
+    """Return the settings that go with it. The files lie side by side, as transformers follows no subfolders."""
+    sources: dict[str, str] = {}  # by flat module name
+    _collect(f"convert.exporting.{ENTRY}", sources)
+    of_ideas = {}
+    for number, (name, choice) in enumerate(sorted(ideas.chosen.items())):
+        function = _collect_idea(name, choice.definition, f"idea{number}_", sources)
+        tuples = [key for key, option in choice.definition.options.items() if option.passed([]) == ()]
+        of_ideas[name] = {"function": function, "options": choice.options, "tuples": tuples}
+    imports = "".join(f"from .{name} import __doc__ as _\n" for name in sources if name != ENTRY)
+    sources[ENTRY] += "\n\n# This runs the ideas' files. Also, early transformers 5 loads only the files named here.\n"
+    sources[ENTRY] += imports
+    for name, source in sources.items():
+        (folder / f"{name}.py").write_text(source, encoding="utf-8")
+    return {
+        "model_type": "lm",
+        "architectures": ["LmForCausalLM"],
+        "auto_map": {"AutoConfig": f"{ENTRY}.LmConfig", "AutoModelForCausalLM": f"{ENTRY}.LmForCausalLM"},
+        "lm_settings": asdict(model.config.explicit()),
+        "eod_id": model.eod_id,
+        "lm_ideas": of_ideas,
+        "lm_ideas_seed": ideas.seed,
+        "lm_cacheable": model.cacheable,
+        "lm_buffer_shapes": {name: model.get_buffer(name).shape for name in sorted(model.additions.empty_buffers)},
+        **shape_settings(model.config),  # other tools look for these
+        "max_position_embeddings": model.max_length,
+    }
+
+
+def _collect_idea(name: str, definition: Definition, prefix: str, sources: dict[str, str]) -> str:
+    """Add its files, and return the key of its function in plugin_api.IDEAS."""
+    if definition.pickled:
+        raise UserError(
+            f"The idea {name} has no source that an export could carry. Put it in a file, and add --plugin FILE."
+        )
+    modules = [definition.code.main, *definition.code.helpers]
+    flat = {module.name: prefix + re.sub(r"\W", "_", module.name, flags=re.ASCII) for module in modules}
+    for module in modules:
+        tree = module.tree()
+        if module is definition.code.main:  # the file's other ideas, and its script, stay with their owner
+            tree.body = reachable_statements(tree, name)
+        _add(flat[module.name], ast.unparse(_Relocated(definition, module, flat).visit(tree)) + "\n", sources)
+    file = definition.function.__code__.co_filename
+    for module in modules:
+        if module.file == file:
+            return f"{flat[module.name]}.{name}"
+    raise UserError(f"The idea {name} is defined in {file}, which the export cannot carry. Give that file as --plugin.")
+
+
+def _collect(module: str, sources: dict[str, str]) -> None:
+    """Add a module of lm and all that it imports from lm, with those imports made relative."""
+    if (name := _flat_name(module)) not in sources:
+        _add(name, file_of(f"lm.{module}").read_text(encoding="utf-8"), sources)
+
+
+def _add(name: str, source: str, sources: dict[str, str]) -> None:
+    sources[name] = OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat_name(found[2])}", source)
+    for _, imported in OWN_IMPORT.findall(source):
+        _collect(imported, sources)
+
+
+def _flat_name(module: str) -> str:
+    return ENTRY if module.endswith(ENTRY) else "lm_" + module.replace(".", "_")
+
+
+class _Relocated(ast.NodeTransformer):
+    """Makes the imports of lm, and of the user's other files, relative."""
+
+    def __init__(self, definition: Definition, module: Module, flat: dict[str, str]) -> None:
+        self.definition = definition
+        self.module = module
+        self.flat = flat
+        self.packages = {"lm", *(name.partition(".")[0] for name in flat)}
+        self.names_of_lm = {"lm"}
+
+    def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
+        statements = []
+        for alias in node.names:
+            if alias.name.partition(".")[0] not in self.packages:
+                statements.append(ast.unparse(ast.Import([alias])))
+            elif alias.name == "lm":
+                self.names_of_lm.add(alias.asname or "lm")
+                statements.append(f"from . import lm_{API.replace('.', '_')} as {alias.asname or 'lm'}")
+            elif self._is_one_file(alias):
+                statements.append(f"from . import {self.flat[alias.name]} as {alias.asname or alias.name}")
+            else:
+                self._refuse(f"import {alias.name}", f"Write `from {alias.name} import NAME`.")
+        return ast.parse("\n".join(statements)).body
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        base = self.module.absolute(node)
+        if base.partition(".")[0] not in self.packages:
+            return [node]
+        statements = []
+        for alias in node.names:
+            if f"{base}.{alias.name}" in self.flat:
+                statements.append(f"from . import {self.flat[f'{base}.{alias.name}']} as {alias.asname or alias.name}")
+            elif base in self.flat:
+                statements.append(f"from .{self.flat[base]} import {ast.unparse(alias)}")
+            elif base.startswith(TRAVELS) or (base == "lm" and alias.name in plugin_api.__all__):
+                statements.append(f"from {f'lm.{API}' if base == 'lm' else base} import {ast.unparse(alias)}")
+            else:
+                self._refuse(f"{base}.{alias.name}", "Do without it.")
+        return ast.parse("\n".join(statements)).body
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        is_of_lm = isinstance(node.value, ast.Name) and node.value.id in self.names_of_lm
+        if is_of_lm and node.attr not in plugin_api.__all__:
+            self._refuse(f"lm.{node.attr}", "Do without it.")
+        return self.generic_visit(node)
+
+    def _is_one_file(self, alias: ast.alias) -> bool:
+        """Whether `import` binds just that file of the user's, and no package."""
+        has_submodules = any(other.startswith(f"{alias.name}.") for other in self.flat)
+        return alias.name in self.flat and bool(alias.asname or "." not in alias.name) and not has_submodules
+
+    def _refuse(self, what: str, hint: str) -> None:
+        raise UserError(f"The idea {self.definition.name} cannot be exported: {self.module.file} uses `{what}`. {hint}")
+
+
+# A chat template can only ask for a control token by spelling it, and ordinary text must not. So a chat model's
+# control tokens end in this: a noncharacter, which Unicode reserves for such internal use.
+CONTROL_MARK = "\ufdd0"
+PROBES = "Some English.", "日本語の文。", "def f(x):\n\treturn x", *(f"a{' ' * count}b" for count in range(80))
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, roles: ChatRoles | None, context: int) -> None:
+    library = import_extra("tokenizers", "hf")
+    if isinstance(tokenizer, LibraryTokenizer):
+        mark = ""
+        converted = library.Tokenizer.from_str(tokenizer.backend.to_str())
+    else:
+        mark = CONTROL_MARK if tokenizer.roles else ""
+        converted = _from_sentencepiece(library, ModelProto.FromString(tokenizer.serialized), mark)
+    if any(converted.encode(text, add_special_tokens=False).ids != tokenizer.encode(text) for text in PROBES):
+        warn("transformers will split some text into other tokens than lm does. See Token ids in docs/export.md.")
+    names = [converted.id_to_token(id) for id in range(tokenizer.vocab_size)]
+
+    # With add_special_tokens, a text starts as our prompts do.
+    start = plain_start(tokenizer, roles)
+    converted.post_processor = library.processors.TemplateProcessing(
+        single="start $A",
+        pair="start $A $B",
+        special_tokens=[{"id": "start", "ids": start, "tokens": [names[id] for id in start]}],
+    )
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": names[tokenizer.bos_id],
+        **dict.fromkeys(("eos_token", "pad_token"), names[tokenizer.eod_id]),
+        "split_special_tokens": not tokenizer.roles,
+        "padding_side": "left",
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    if roles:
+        template = jinja_template(tokenizer, roles, names, mark, marks_answers=True)
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+
+def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
+    # Pieces get real spaces, which leaves a literal U+2581 to byte fallback, as in our own encoding.
+    names = [
+        piece.piece + mark if piece.type in (Piece.CONTROL, Piece.UNKNOWN) else piece.piece.replace(SPACE_MARK, " ")
+        for piece in proto.pieces
+    ]
+
+    def named(*kinds: int) -> list[str]:
+        return [name for name, piece in zip(names, proto.pieces, strict=True) if piece.type in kinds]
+
+    controls = named(Piece.CONTROL, Piece.UNKNOWN)
+    split = library.pre_tokenizers.Split
+    splits = [split(mark, "removed")] if mark else []
+    spec = proto.trainer_spec
+    if spec.model_type == spec.UNIGRAM:
+        # SentencePiece ignores a symbol's stored score, and favours it by its length in bytes.
+        scores = [
+            0.1 * (len(piece.piece.encode()) - 1) if piece.type == Piece.USER_DEFINED else piece.score
+            for piece in proto.pieces
+        ]
+        model = library.models.Unigram(list(zip(names, scores, strict=True)), spec.unk_id, spec.byte_fallback)
+    else:
+        model = _bpe(library, proto, names)
+        if symbols := named(Piece.USER_DEFINED):
+            longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+            splits.append(split(library.Regex(longest_first), "isolated"))
+    splits.append(split(library.Regex(_name_openings([*controls, *named(Piece.BYTE)])), "merged_with_previous"))
+
+    converted = library.Tokenizer(model)
+    converted.normalizer = _normalizer(library, proto.normalizer_spec)
+    converted.pre_tokenizer = library.pre_tokenizers.Sequence(splits)
+    unprefix = [library.decoders.Strip(" ", left=1)] if proto.normalizer_spec.add_dummy_prefix else []
+    converted.decoder = library.decoders.Sequence([library.decoders.ByteFallback(), library.decoders.Fuse(), *unprefix])
+    converted.add_special_tokens(controls)
+    return converted
+
+
+def _name_openings(names: list[str]) -> str:
+    """Return a pattern for the "<0" of "<0x41>" and the like.
+
+    Cut there, text that spells such a name cannot match its token; and no learnt piece joins a sign to a letter.
+    """
+    parts = filter(None, (re.fullmatch("([^A-Za-z]+)([A-Za-z].*)", name) for name in names))
+    return "|".join(f"{re.escape(part[1])}(?={re.escape(part[2])})" for part in parts) or "(?!)"
+
+
+def _bpe(library: Any, proto: Any, names: list[str]) -> Any:
+    """SentencePiece stores no merges: it joins any two pieces that make a third. Characters alone have none."""
+    scores = {name: piece.score for name, piece in zip(names, proto.pieces, strict=True) if piece.type == Piece.NORMAL}
+    merges = [
+        (name[:cut], name[cut:])
+        for name in sorted(scores, key=lambda name: -scores[name])
+        for cut in reversed(range(1, len(name)))
+        if name[:cut] in scores and name[cut:] in scores
+    ]
+    return library.models.BPE(
+        {name: id for id, name in enumerate(names)},
+        merges,
+        unk_token=names[proto.trainer_spec.unk_id],
+        fuse_unk=True,
+        byte_fallback=proto.trainer_spec.byte_fallback,
+        ignore_merges=any(piece.type == Piece.USER_DEFINED for piece in proto.pieces),  # no merges lead to a symbol
+    )
+
+
+def _normalizer(library: Any, spec: Any) -> Any:
+    """Convert the normalizer. Ours change nothing, but a tokenizer from elsewhere may."""
+    normalizers = library.normalizers
+    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    if spec.remove_extra_whitespaces:
+        steps += [normalizers.Replace(library.Regex(" {2,}"), " "), normalizers.Replace(library.Regex(r"\A | \z"), "")]
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+    return normalizers.Sequence(steps)
+
 
 CARD = """\
 ---

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
+from lm.ideas import faults
 from lm.ideas.apply import named_parts
-from lm.ideas.checks import faults
 from lm.ideas.checks.probe import Probe, affordable_length, forward_flops
 from lm.ideas.chosen import Ideas
-from lm.model.attention import Attention
-from lm.model.blocks import Block, FeedForward
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, weightless_model
+from lm.model.layers import Attention, Block, FeedForward
 from lm.model.size import forward_flops_per_token, parameter_count
 from lm.model.transformer import Transformer
 from lm.plugins.blame import PluginError, blaming, require_unpatched

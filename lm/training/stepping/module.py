@@ -21,8 +21,7 @@ from lm.ops import IGNORE
 from lm.ops.dropout import seed_noise
 from lm.schema import Config
 from lm.training.job import Job
-from lm.training.optimizers.average import WeightAverage
-from lm.training.optimizers.combined import Combined, build_optimizer
+from lm.training.optimizers.combined import Combined, WeightAverage, build_optimizer
 from lm.training.optimizers.schedule import rate_factor
 from lm.training.stepping.objective import MicroBatch, Objective
 

@@ -1,4 +1,4 @@
-"""Scoring the model in training, in fp32, with the windows dealt out among the devices."""
+"""Scoring the model during training, in fp32 and over all the devices, after fitting the mixer's gate."""
 
 import math
 from contextlib import ExitStack
@@ -10,17 +10,39 @@ import torch
 from lm.data.blocks import BLOCKS, blocks_of
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation, validation_parts
-from lm.inference.scoring import Score, exactly, ids_in, losses_by_token, windows
-from lm.model.attention import Attention
+from lm.inference.scoring import Score, exactly, ids_in, losses_by_token, predictions, windows
 from lm.model.context import Context, ambient
+from lm.model.layers import Attention
 from lm.model.transformer import Transformer
 from lm.ops.attention import hide_unseen, repeat_heads
+from lm.ops.linear import quick_linear_maps
 from lm.storage import metrics
 from lm.training.job import Job
 from lm.training.machine.ranks import Ranks
-from lm.training.mixing import fit_mixer
 from lm.training.starting_model import trained_among
 from lm.training.stepping.module import micro_batch_size
+
+OPENING_TOKENS = 64
+OPENING_EVERY = 256
+
+
+def fit_mixer(model: Transformer, tokens: np.ndarray, trained: np.ndarray, batch_size: int) -> None:
+    """`trained` says which of the tokens count. The result depends on the weights alone, so resuming is exact."""
+    mixer = model.hooks.mixer
+    # A short prompt leaves little to look back on. Weights that never met that make a sample stutter.
+    openings = windows(len(tokens), min(OPENING_TOKENS, model.max_length), OPENING_EVERY)
+    parts = windows(len(tokens), model.max_length) + openings
+    rows = []
+    with exactly(model), quick_linear_maps(model.device), mixer.recording() as recorded:
+        for places, _, targets in predictions(model, tokens, parts, batch_size):
+            distributions = recorded.pop()
+            probabilities = distributions.probabilities_of(targets.view(places.shape))
+            columns = distributions.features, distributions.totals, probabilities
+            rows.append([column.cpu()[torch.from_numpy(trained[places])] for column in columns])
+    if sum(len(features) for features, _, _ in rows):
+        with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
+            mixer.fit(*map(torch.cat, zip(*rows, strict=True)))
+
 
 PROBED_WINDOWS = 4
 PROBED_LOGITS = 2**21  # at a time, which is too little memory to count

@@ -207,7 +207,7 @@ def test_an_idea_that_patches_lm_itself_is_refused(ideas, monkeypatch):
     monkeypatch.setattr(blocks.FeedForward, "forward", blocks.FeedForward.forward)
     with pytest.raises(UserError, match=r"FeedForward has been replaced by code in .*plugin0.py"):
         examined(
-            ideas(mine="from lm.model.blocks import FeedForward\nFeedForward.forward = lambda self, x, context: x")
+            ideas(mine="from lm.model.layers import FeedForward\nFeedForward.forward = lambda self, x, context: x")
         )
 
 

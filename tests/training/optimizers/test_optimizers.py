@@ -6,8 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm.schema import OPTIMIZERS, OptimConfig
 from lm.training.machine.hardware import Hardware
-from lm.training.optimizers.combined import build_optimizer
-from lm.training.optimizers.muon import NEWTON_SCHULZ, Muon, orthogonalise
+from lm.training.optimizers.combined import NEWTON_SCHULZ, Muon, build_optimizer, orthogonalise
 from lm.training.optimizers.schedule import rate_factor
 
 CPU = Hardware("cpu", "", "fp32", native_bf16=False)
