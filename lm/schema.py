@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from lm.data.config import READING_KEYS, DataConfig, TokenizerConfig
 from lm.errors import UserError, require, require_positive
-from lm.keys import Kind, OneOf, Unit, flatten, marks_of, require_choices
+from lm.keys import Kind, OneOf, Unit, flatten, marks_of, require_choices, within
 from lm.model.config import ModelConfig
 from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
 
@@ -208,6 +208,18 @@ INHERITED_KEYS = (
     *("loss.ignore_roles", "loss.ignore_symbols", "tokenizer.symbols", "loss.z_loss", "train.batch_size"),
     *(f"data.{name}" for name in READING_KEYS),
 )
+
+
+def overridden(config: Any, overrides: Settings) -> Any:
+    """A config, or a section or mapping in it, with these values of dotted keys. A new budget replaces the old one."""
+    if overrides.keys() & BUDGET_KEYS:
+        overrides = dict.fromkeys(BUDGET_KEYS) | overrides
+    parts = config if isinstance(config, dict) else vars(config)
+    changes = {key: value for key, value in overrides.items() if "." not in key}
+    for name, part in parts.items():
+        if inner := {key.removeprefix(f"{name}."): value for key, value in overrides.items() if within(key, name)}:
+            changes[name] = overridden(part, inner)
+    return config | changes if isinstance(config, dict) else replace(config, **changes)
 
 
 def settings_of(config: Config | Mapping[str, Any]) -> Settings:

@@ -1,6 +1,5 @@
 """The flags that only print: --help, --hydra-help, --version, --cfg and --info."""
 
-import functools
 import textwrap
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +14,8 @@ from lm.config.groups import Conf
 from lm.config.launcher import HINTS, LOGS, hydra_config
 from lm.config.sweep import Sweep
 from lm.errors import UserError
+from lm.keys import AUTO
+from lm.schema import overridden
 
 EXAMPLES = """\
 common commands:
@@ -70,12 +71,8 @@ def _yaml(content: Any) -> str:
 def _job(sweep: Sweep) -> dict[str, Any]:
     """The first run's config. What a stored config names is shown, although it has not been run."""
     spec = sweep.specs[0]
-    content: dict[str, Any] = asdict(spec.config) | {"plugins": spec.withheld_plugins or spec.config.plugins}
-    content["optim"] |= {"lr": "auto"} if spec.auto_rate else {}
-    for key, rule in spec.by_passes.items():
-        *sections, name = key.split(".")
-        functools.reduce(dict.__getitem__, sections, content)[name] = rule.text
-    return content | ({"seed": "auto"} if sweep.question.auto_seeds else {})
+    shown = dict.fromkeys(spec.automatic_keys, AUTO) | {key: rule.text for key, rule in spec.by_passes.items()}
+    return overridden(asdict(spec.config), shown | {"plugins": spec.withheld_plugins or spec.config.plugins})
 
 
 def _hydra(sweep: Sweep) -> dict[str, Any]:

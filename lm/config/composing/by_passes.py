@@ -2,15 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from lm.config.precedence import Resolved, Setting
 from lm.errors import UserError
 from lm.keys import within
-from lm.schema import Config, settings_of
+from lm.schema import Config, overridden, settings_of
 
 OPENING = "${by_passes:"
 NUMBER = r"\d*\.?\d+(?:e-?\d+)?"
@@ -78,18 +77,7 @@ def rules_in_force(rules: Rules, config: Config) -> Rules:
 
 def fitted(config: Config, rules: Rules, passes: float) -> Config:
     """The config with each rule's value for that many passes."""
-    for key, rule in rules.items():
-        config = _with_value(config, key.split("."), rule.at(passes))
-    return config
-
-
-def _with_value(section: Any, path: list[str], value: float) -> Any:
-    if not path:
-        return value
-    name, *rest = path
-    if isinstance(section, dict):
-        return section | {name: _with_value(section[name], rest, value)}
-    return replace(section, **{name: _with_value(getattr(section, name), rest, value)})
+    return overridden(config, {key: rule.at(passes) for key, rule in rules.items()})
 
 
 def describe(rules: Rules, passes: float) -> str:
