@@ -56,7 +56,7 @@ class TrainingBatches:
         return inputs, targets
 
     def is_blank(self, step: int) -> bool:
-        """Whether every target of that step is masked, so that it has no loss."""
+        """Tell whether every target of that step is masked, so that it has no loss."""
         return bool(self._mask and (self.batch(step)[1] == IGNORE).all())
 
     def _starts(self, pass_index: int) -> np.ndarray:

@@ -7,7 +7,7 @@ FEWEST_BLOCKS = 10  # of equal size, or what amounts to that; fewer say too litt
 
 
 def blocks_of(tokens: np.ndarray, sizes: np.ndarray, eod_id: int) -> np.ndarray:
-    """Each token's block: of whole documents where there are enough. It goes by bytes, so all tokenizers agree."""
+    """Give each token a block: of whole documents, if there are enough. It goes by bytes, so all tokenizers agree."""
     total = max(1, sizes.sum())
     even = ((sizes.cumsum() - sizes) * BLOCKS // total).clip(max=BLOCKS - 1)
     document_starts = np.maximum.accumulate(np.where(tokens == eod_id, np.arange(len(tokens)), 0))

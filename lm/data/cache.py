@@ -79,7 +79,7 @@ class CacheEntry:
     state: str  # whole, damaged, unfinished, or old: in a layout that this lm cannot check
 
     def remove(self) -> bool:
-        """False if a job is making it right now."""
+        """Remove it, or return False if a job is making it right now."""
         key = self.folder.name.removeprefix(".").removesuffix(".partial")
         try:
             with FileLock(self.folder.with_name(f"{key}.lock"), timeout=0):
@@ -91,7 +91,7 @@ class CacheEntry:
 
 
 def entries() -> Iterator[CacheEntry]:
-    """Only lm's own: LM_CACHE may name a folder that holds other things too."""
+    """List only lm's own, since LM_CACHE may name a folder that holds other things too."""
     root = cache_root()
     for folder in sorted([*root.glob("tokens-v*/*"), *root.glob(f"{DOWNLOADS}/*")]):
         if not _ENTRY_NAME.fullmatch(folder.name) or not folder.is_dir() or folder.is_symlink():
@@ -106,7 +106,7 @@ def entries() -> Iterator[CacheEntry]:
 
 
 def _clock(folder: Path) -> Path:
-    """What bears the time of the entry's last use."""
+    """Return the path that bears the time of the entry's last use."""
     return folder / RECORD if (folder / RECORD).exists() else folder
 
 

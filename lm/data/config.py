@@ -19,7 +19,7 @@ Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, fo
 
 @dataclass
 class DataConfig:
-    """Where the text is, how to read it, and what to hold out."""
+    """The `data` keys say where the text is, how to read it, and what to hold out."""
 
     path: Location = None  # None is the State of the Union speeches
     sha256: Annotated[str | None, Kind.TEXT | Kind.INDIRECT] = None  # of a URL in `path`
@@ -73,7 +73,7 @@ class DataConfig:
 
     @property
     def asked_fields(self) -> list[str]:
-        """Those that the text is to come from."""
+        """The fields that the text is to come from."""
         return Template(self.template).fields if self.template else list(filter(None, [self.text_field]))
 
     @property

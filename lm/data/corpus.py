@@ -20,7 +20,7 @@ from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
 from lm.data.speakers import Cast, name_among, usual_name
 from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History
-from lm.data.splitting.seen import Scored, Text
+from lm.data.splitting.seen import Scored, TokenizedText
 from lm.data.splitting.set_aside import choose_aside, tokens_for_mixer
 from lm.data.splitting.split import survey
 from lm.data.summary import Summary, skipped_files
@@ -80,8 +80,8 @@ class Corpus:
         """List the files that have changed since it was prepared."""
         return [file for file, stamp in self.stamps.items() if _stamp(file) != stamp]
 
-    def text(self, tokens: np.ndarray) -> Text:
-        return Text(tokens, self.tokenizer, self.summary.roles)
+    def text(self, tokens: np.ndarray) -> TokenizedText:
+        return TokenizedText(tokens, self.tokenizer, self.summary.roles)
 
     def inherited(self) -> History:
         return History.load(self.folder / INHERITED_FILE)

@@ -17,7 +17,7 @@ UNSEEN = -1
 
 
 def count_losses(corpus: Corpus) -> np.ndarray:
-    """In nats, for each validation token. They are kept beside the tokens, where the cache can be written to."""
+    """Compute each validation token's loss in nats. They are kept beside the tokens, if the cache is writable."""
     key = digest(corpus.fingerprint, code_digest("data/count_model.py"))
     file = corpus.folder / f".counts-{key[:16]}.npz"
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as stored:
@@ -30,7 +30,7 @@ def count_losses(corpus: Corpus) -> np.ndarray:
 
 
 def probabilities(train: np.ndarray, val: np.ndarray, vocab_size: int, order: int = ORDER) -> np.ndarray:
-    """Of each token of `val`, after those before it. The phrases of each length are numbered in turn."""
+    """Give the probability of each token of `val`, given those before it. The n-grams are numbered by length."""
     train = np.asarray(train, np.int64)
     val = np.asarray(val, np.int64)
     chances = np.full(len(val), 1 / vocab_size)

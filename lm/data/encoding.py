@@ -17,8 +17,8 @@ from lm.data.reading.formats import LATEST_EDITION
 from lm.data.reading.passages import Passage
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import TextSource, find_source
-from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Ledger
-from lm.data.splitting.seen import Scored, Text
+from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, TextStats
+from lm.data.splitting.seen import Scored, TokenizedText
 from lm.data.splitting.split import Split, nothing_new, split_text, survey
 from lm.data.summary import Summary, lost_share, skipped_files, unknown_roles
 from lm.data.tokenizers.base import Tokenizer
@@ -103,14 +103,14 @@ def write_corpus(
         return streams.open_tokens(file, tokenizer), np.array(edges, np.int64)
 
     train_file, val_file = folder / "train.bin", folder / "val.bin"
-    train_text, val_text = Ledger(), Ledger()
+    train_text, val_text = TextStats(), TextStats()
     train, train_marked = write(train_file, train_text.watch(split.train("Tokenizing")))
     val, val_marked = write(val_file, val_text.watch(split.val("Holding out")))
     train_documents, train_bytes = len(train_text.keys), train_text.bytes
     lost = lost_share(tokenizer, split.val("Checking"))
     # Before the training text is cut, so that runs on more and less of it are scored alike.
-    hashes = Text(train, tokenizer, train_text.turns).hashes()
-    unseen = Text(val, tokenizer, val_text.turns).without(hashes, earlier.passages)
+    hashes = TokenizedText(train, tokenizer, train_text.turns).hashes()
+    unseen = TokenizedText(val, tokenizer, val_text.turns).without(hashes, earlier.passages)
     scored = unseen if edition > 3 else Scored.all_of(streams.text_sizes(val, tokenizer, []))
     if scored.left_out and scored.is_empty:
         raise nothing_new(sources[-1].name)
@@ -131,7 +131,7 @@ def write_corpus(
     earlier.save(folder / INHERITED_FILE)
     is_new = np.ones(len(train), bool)
     if edition > 3 and len(earlier.passages):
-        is_new = Text(train, tokenizer, train_text.turns).without(earlier.passages).flags
+        is_new = TokenizedText(train, tokenizer, train_text.turns).without(earlier.passages).flags
     np.savez_compressed(folder / "marks.npz", train_marked, val_marked, is_new, scored.flags, scored.sizes)
 
     summary = Summary(

@@ -18,7 +18,7 @@ Mask = tuple[str, str]  # "role" or "symbol", and its name
 
 
 class LossMask:
-    """Which tokens of a stream are never targets: those of `loss.ignore_*`, and turns that are marked as bad."""
+    """The tokens of a stream that are never targets: those of `loss.ignore_*`, and turns that are marked as bad."""
 
     def __init__(
         self, tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges
@@ -85,7 +85,7 @@ class TrainedTokens:
 def _trained_flags(
     tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges = ()
 ) -> np.ndarray:
-    """For each token of a held-out stream, whether it is a target that training would not have masked."""
+    """Tell for each token of a held-out stream whether it is a target that training would not have masked."""
     mask = LossMask(tokens, tokenizer, symbols, roles, marked)
     flags = ~mask.covers(np.arange(len(tokens)))
     flags[0] = False  # no target

@@ -49,7 +49,7 @@ def as_in_a_log(
     counts: Counter[str] | None = None,
     name_of: Callable[[str, str], str] = lambda person, label: label,
 ) -> str:
-    """With names for its mentions, and with placeholders. `name_of` gets a person's id and what the text calls them."""
+    """Put in names for mentions, and placeholders. `name_of` gets a person's id and what the text calls them."""
 
     def mentioned(found: re.Match[str]) -> str:
         if person := found["person"]:
@@ -60,7 +60,7 @@ def as_in_a_log(
 
 
 def with_placeholders(text: str, counts: Counter[str]) -> str:
-    """Adds to `counts` those that it puts in."""
+    """Replace links, addresses and phone numbers, and add them to `counts`."""
     if not _MAY_BE_PRIVATE.search(text):
         return text
 

@@ -28,7 +28,7 @@ ANYONE = Cast(is_ranked=False)
 
 @functools.lru_cache(1024)
 def plain_speaker(name: str) -> str:
-    """In one Unicode form, with single spaces, and without the invisible marks that phones put around a name."""
+    """Normalize a name to one Unicode form and single spaces, without the invisible marks that phones add."""
     return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).split())
 
 
@@ -37,7 +37,7 @@ def usual_name(role: str) -> str:
 
 
 def name_among(role: str, known: Collection[str]) -> str:
-    """What `known` calls this speaker, such as gpt for assistant. A stranger keeps their name."""
+    """Find what `known` calls this speaker, such as gpt for assistant. A stranger keeps their name."""
     if role in known:
         return role
     wanted = usual_name(plain_speaker(role))

@@ -8,7 +8,7 @@ from unicodedata import normalize
 from lm.data.reading.passages import Passage
 from lm.data.reading.sources import TextSource, some
 from lm.data.speakers import SOMEONE
-from lm.data.splitting.documents import Ledger
+from lm.data.splitting.documents import TextStats
 from lm.data.token_streams import role_for
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
@@ -86,7 +86,7 @@ def skipped_files(sources: list[TextSource]) -> list[str]:
     return [f"Skipped files of no known format: {len(skipped):,} ({some(skipped)})."] if skipped else []
 
 
-def unknown_roles(tokenizer: Tokenizer, edition: int, *texts: Ledger) -> list[str]:
+def unknown_roles(tokenizer: Tokenizer, edition: int, *texts: TextStats) -> list[str]:
     if not (unknown := sorted({role for text in texts for role in text.turns if not tokenizer.knows(role)})):
         return []
     how = f"read as {SOMEONE}" if role_for(unknown[0], tokenizer, edition) == SOMEONE else "spelt out as text"

@@ -34,7 +34,7 @@ def write_tokens(path: Path, arrays: Iterable[np.ndarray]) -> None:
 
 
 def role_for(name: str, tokenizer: Tokenizer, edition: int) -> str:
-    """What the tokenizer calls a speaker. Since the fourth edition, a stranger is one of a log's rare speakers."""
+    """Find the tokenizer's name for a speaker. Since the fourth edition, a stranger is one of a log's rare ones."""
     if edition < 4:  # two Unicode forms were two names
         same = (role for role in tokenizer.roles if usual_name(role) == usual_name(name))
         return name if name in tokenizer.roles else next(same, name)

@@ -43,26 +43,26 @@ class ChatRoles:
 
 
 def choose_roles(
-    tokenizer: Tokenizer, cast: Cast = ANYONE, asks: str | None = None, answers: str | None = None
+    tokenizer: Tokenizer, speakers: Cast = ANYONE, asks: str | None = None, answers: str | None = None
 ) -> ChatRoles:
     """Fill in whoever is not named."""
     if not tokenizer.roles:
         raise UserError("This model was not trained on chats. Give it a plain prompt, or fine-tune it on chats.")
-    masked = [name_among(role, tokenizer.roles) for role in cast.masked]
-    present = [role for role in tokenizer.roles if role in cast.present]  # fine-tuning leaves the parent's, unused
-    speakers = _speakers(present if len(present) > 1 else tokenizer.roles)
-    if cast.is_ranked:  # the text of someone is that of many people
-        ranks = {role: rank for rank, role in enumerate(cast.present) if role != SOMEONE}
-        speakers.sort(key=lambda role: ranks.get(role, len(cast.present)))
+    masked = [name_among(role, tokenizer.roles) for role in speakers.masked]
+    present = [role for role in tokenizer.roles if role in speakers.present]  # fine-tuning leaves the parent's, unused
+    candidates = _speakers(present if len(present) > 1 else tokenizer.roles)
+    if speakers.is_ranked:  # the text of someone is that of many people
+        ranks = {role: rank for rank, role in enumerate(speakers.present) if role != SOMEONE}
+        candidates.sort(key=lambda role: ranks.get(role, len(speakers.present)))
     if answers is None:
         # A model from before the speakers were ranked keeps its own: the first to speak asks.
-        asker = name_among(USER, speakers) if cast.is_ranked else _asker(speakers, masked)
-        others = [role for role in speakers if role != asker]
-        trained = [role for role in (*others, *speakers, *tokenizer.roles) if role not in masked]
-        answers = min(trained or speakers, key=lambda role: usual_name(role) != ASSISTANT or role not in speakers)
+        asker = name_among(USER, candidates) if speakers.is_ranked else _asker(candidates, masked)
+        others = [role for role in candidates if role != asker]
+        trained = [role for role in (*others, *candidates, *tokenizer.roles) if role not in masked]
+        answers = min(trained or candidates, key=lambda role: usual_name(role) != ASSISTANT or role not in candidates)
     answers = _known(answers, tokenizer)
     if asks is None:
-        asks = _asker([role for role in speakers if role != answers] or speakers, masked)
+        asks = _asker([role for role in candidates if role != answers] or candidates, masked)
     asks = _known(asks, tokenizer)
     if isinstance(tokenizer, PublishedTokenizer):
         return ChatRoles(asks, answers, None)
@@ -77,7 +77,7 @@ def plain_start(tokenizer: Tokenizer, roles: ChatRoles | None) -> list[int]:
 
 
 def _speakers(roles: list[str]) -> list[str]:
-    """Those who hold the conversation."""
+    """List those who hold the conversation."""
     return [role for role in roles if usual_name(role) not in (SYSTEM, TOOL)] or roles
 
 

@@ -8,7 +8,7 @@ from lm.data.corpus import Corpus
 from lm.data.encoding import encode_for_scoring
 from lm.data.masks import trained_tokens
 from lm.data.speakers import name_among
-from lm.data.splitting.seen import Scored, Text
+from lm.data.splitting.seen import Scored, TokenizedText
 from lm.data.summary import require_lossless
 from lm.errors import UserError, require
 from lm.inference.language_model import LanguageModel
@@ -49,7 +49,7 @@ def evaluate(
         history = history_of(path)
         tokens, size, marked, speakers, lost = encode_for_scoring(data, model.tokenizer, history)
         roles = [name_among(role, model.tokenizer.roles) for role in roles]
-        text = Text(tokens, model.tokenizer, speakers)
+        text = TokenizedText(tokens, model.tokenizer, speakers)
         scored, seen, unknown_past = text.without(history.passages), 0.0, bool(history.has_gaps)
         if include_seen:
             scored, seen = Scored.all_of(text.sizes), scored.left_out

@@ -8,7 +8,7 @@ SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsin
 MOST_REPEATED = 20_000
 
 
-def load(text: bytes) -> Any:
+def load_yaml(text: bytes) -> Any:
     if b"*" in text:
         require_few_repeats(yaml.compose(text, SAFE_LOADER))
     return yaml.load(text, SAFE_LOADER)

@@ -43,7 +43,7 @@ def _on_cpu(value: Any) -> Any:
 
 
 def require_storable(state: Any, whose: str) -> Any:
-    """For what the user's code wants kept: a checkpoint that could not be read again would lose the run."""
+    """Check what the user's code wants kept, since a checkpoint that could not be read again would lose the run."""
     stored = io.BytesIO()
     try:
         torch.save(state, stored)

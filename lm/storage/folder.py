@@ -19,7 +19,7 @@ from lm.data.speakers import usual_name
 from lm.errors import UserError
 from lm.files import make_output_folder, write_json, write_text
 from lm.privacy import without_credentials
-from lm.storage import bounded_yaml
+from lm.storage.bounded_yaml import load_yaml
 from lm.storage.records import Damaged, Failure, Manifest, Record, Result, read_record
 from lm.storage.stored_config import as_stored, following_its_run
 
@@ -146,7 +146,7 @@ class RunFolder:
         return failure is not None and failure.crashed
 
     def outcome(self) -> Result | Failure | None:
-        """How the run ended. Unlike `status`, this passes over no damage."""
+        """Read how the run ended. Unlike `status`, this passes over no damage."""
         if (self.path / "result.json").is_file():
             return self.result()
         return self._failure()
@@ -199,12 +199,12 @@ def _parse(text: bytes) -> Any:
     with suppress(yaml.YAMLError, AttributeError):  # such as an alias to another section
         sections = map(_parse_section, re.split(rb"(?<=\n)(?=[a-z])", text))
         return {key: value for section in sections for key, value in section.items()}
-    return bounded_yaml.load(text)
+    return load_yaml(text)
 
 
 @functools.lru_cache(1024)
 def _parse_section(text: bytes) -> Any:
-    return bounded_yaml.load(text)
+    return load_yaml(text)
 
 
 def run_folders(folder: Path, also: str = "") -> Iterator[Path]:
@@ -243,7 +243,7 @@ def _row(line: bytes) -> dict[str, float]:
 def read_config(path: Path) -> dict[str, Any]:
     """A stored config is plain data: nothing in it is interpolated."""
     try:
-        config = bounded_yaml.load(path.read_bytes())
+        config = load_yaml(path.read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML. Correct it: {error}") from error
     if not isinstance(config, dict):
@@ -252,6 +252,6 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def masking(settings: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
-    """What a run leaves out of its loss. Scores on the trained tokens compare only where this agrees."""
+    """List what a run leaves out of its loss. Scores on the trained tokens compare only where this agrees."""
     roles, symbols = (settings[f"loss.ignore_{kind}"] or () for kind in ("roles", "symbols"))
     return frozenset([*(("role", usual_name(role)) for role in roles), *(("symbol", symbol) for symbol in symbols)])

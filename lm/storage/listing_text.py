@@ -31,7 +31,7 @@ def by_text(rows: Sequence[Row]) -> list[list[Row]]:
 
 
 def warn_of_several_texts(rows: Sequence[Row]) -> None:
-    """For rows that a program gets."""
+    """Warn a program that gets these rows if their scores do not compare."""
     if _has_several_texts(rows):
         warn(f"{SEVERAL_TEXTS} where `text` and `masked` agree.")
 

@@ -26,7 +26,7 @@ def was_written_by_lm(config: Mapping[str, Any]) -> bool:
 
 
 def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With every key that it lacks, and without any credential that an earlier lm wrote into it."""
+    """Add every key that it lacks, and hide any credential that an earlier lm wrote into it."""
     filled = copy.deepcopy(dict(config))
     for defaults in defaults_by_version().values():
         for key, value in defaults.items():

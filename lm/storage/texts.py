@@ -10,8 +10,8 @@ from lm.data.corpus import Corpus, cached_training_tokens, prepare
 from lm.data.reading.passages import Part
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_download, find_source, urls_in
-from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, Ledger
-from lm.data.splitting.seen import Text
+from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, TextStats
+from lm.data.splitting.seen import TokenizedText
 from lm.data.splitting.split import divide, edges_of_ends
 from lm.data.token_streams import encode_passages
 from lm.data.tokenizers.base import Tokenizer
@@ -76,10 +76,10 @@ def _still_there(data: DataConfig, kept: History, tokenizer: Tokenizer) -> np.nd
     reader = Reader(find_source("data.path", data.path, data.sha256), data)
     trained: Part = reader.passages
     if kept:
-        lengths = Ledger.of(trained("Reading")).lengths
+        lengths = TextStats.of(trained("Reading")).lengths
         trained, _ = divide(trained, edges_of_ends(kept.trained_starts(trained("Comparing")), lengths))
     passages = trained("Comparing")
-    return Text(np.concatenate(list(encode_passages(passages, tokenizer))), tokenizer).hashes()
+    return TokenizedText(np.concatenate(list(encode_passages(passages, tokenizer))), tokenizer).hashes()
 
 
 def _from_cache(stored: StoredModel) -> History | None:
@@ -88,5 +88,5 @@ def _from_cache(stored: StoredModel) -> History | None:
     if not (found := cached_training_tokens(stored.provenance.get("data_fingerprint"), tokenizer)):
         return None
     tokens, documents = found
-    passages = Text(tokens, tokenizer, stored.provenance.get("roles", [])).hashes()
+    passages = TokenizedText(tokens, tokenizer, stored.provenance.get("roles", [])).hashes()
     return replace(documents, passages=passages, has_gaps=False)

@@ -61,7 +61,7 @@ def read_chat_format(folder: Path, theirs: Any) -> ChatFormat:
 
 
 def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
-    """Unchanged if the template has no system turn, or one that is not like other turns."""
+    """Add the system turn, unless the template has none, or one that is not like other turns."""
     start = (_try_render(theirs, [("system", SLOT), QUESTION], "assistant") or "").partition(SLOT)[0]
     opening = chat.opening
     default = None

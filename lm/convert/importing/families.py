@@ -117,7 +117,7 @@ def read_gpt2(folder: Path) -> Imported:
 
 
 def _read_model(folder: Path, class_name: str, what: str, is_weight: Callable[[str], bool]) -> Any:
-    """In fp32, with every weight accounted for. `is_weight` tells a stored tensor that must not be left over."""
+    """Load it in fp32, with every weight accounted for. `is_weight` tells a tensor that must not be left over."""
     with reading(folder, what) as transformers:
         model, report = getattr(transformers, class_name).from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True

@@ -56,7 +56,7 @@ def _require_known_kind(folder: Path, backend: Any) -> None:
 
 
 def _end_ids(folder: Path, theirs: Any) -> list[int]:
-    """All that the model's files say ends an output."""
+    """List the tokens that end an output, according to any of the model's files."""
     ids = [theirs.eos_token_id]
     for file in filter(Path.is_file, (folder / "generation_config.json", folder / "config.json")):
         named = json.loads(file.read_bytes()).get("eos_token_id")

@@ -40,12 +40,12 @@ def is_message(value: Any) -> bool:
 
 
 def is_exchange(fields: Fields) -> bool:
-    """Whether it has the fields of a question with its answer, or of a preference pair."""
+    """Tell whether it has the fields of a question with its answer, or of a preference pair."""
     return bool(fields.present(CHOSEN_FIELDS) or (fields.present(QUESTION_FIELDS) and fields.present(ANSWER_FIELDS)))
 
 
 def as_messages(value: Any) -> list[Any] | None:
-    """None unless it is a message or a list of them, perhaps in the cell of a table."""
+    """Return a message or a list of them as a list, even from the cell of a table. Anything else gives None."""
     messages = _listed(unpacked(value))
     is_chat = messages and is_message(messages[0]) and Fields(messages[0]).present(SAID_FIELDS)
     return messages if is_chat else None
@@ -86,7 +86,7 @@ class ChatReader:
         return turns
 
     def question(self) -> list[Passage]:
-        """With the turns that came before it."""
+        """Read the question, with the turns that came before it."""
         turns = self._history()
         if not (names := self.fields.filled(QUESTION_FIELDS)):
             return turns
@@ -97,7 +97,7 @@ class ChatReader:
         return turns + _turn(USER, "\n\n".join(filter(None, map(as_text, [value, *details]))))
 
     def answered(self, turns: list[Passage]) -> list[Passage]:
-        """With the answer that the record holds in a field of its own."""
+        """Add the answer that the record holds in a field of its own."""
         if (rejected := self.fields.take(REJECTED_FIELDS)) is not None:
             self.omissions.count("Left out rejected answers", unpacked(rejected))
         ends_in_answer = bool(turns) and usual_name(turns[-1].role or "") == ASSISTANT
@@ -113,7 +113,7 @@ class ChatReader:
         return _joined(turns, _turn(ASSISTANT, _with_reasoning(reasoning, as_text(value))))
 
     def with_system(self, turns: list[Passage]) -> list[Passage]:
-        """With the record's system prompt and its list of tools in a first turn."""
+        """Put the record's system prompt and its list of tools in a first turn."""
         if not (turns and self.fields.present(SYSTEM_FIELDS + TOOL_FIELDS)):
             return turns
         prompt = clean(as_text(self.fields.take(SYSTEM_FIELDS)))
@@ -211,7 +211,7 @@ def _is_media(name: object) -> bool:
 
 
 def call_text(call: Any) -> str:
-    """As many published models write one. Its id only pairs it with the result, which the order does too."""
+    """Write a tool call as many published models do. Its id only pairs it with the result, as the order does too."""
     if isinstance(call, dict):
         inner = unpacked(Fields(call).take(["function"]))
         fields = Fields(inner if isinstance(inner, dict) else call)

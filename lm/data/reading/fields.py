@@ -57,7 +57,7 @@ def as_text(value: Any) -> str:
 
 
 def as_json(value: Any, nulls: bool = False) -> str:
-    """Usually without null fields, which Parquet adds to give all objects the same keys."""
+    """Write JSON, usually without null fields, which Parquet adds to give all objects the same keys."""
     if isinstance(value, dict):
         pairs = []
         for key, item in value.items():  # a generator would use up Python's stack before MOST_LEVELS
@@ -75,7 +75,7 @@ def plain_name(name: object) -> str:
 
 
 class Fields:
-    """Those of one object, which remember whether they were used. `prefix` is its dotted name in the record."""
+    """The fields of one object, which remember whether they were used. `prefix` is its dotted name in the record."""
 
     def __init__(self, record: dict[str, Any], prefix: str = "") -> None:
         self.record = record
@@ -101,13 +101,13 @@ class Fields:
         return next((self.use(name) for name in self.filled(wanted) if name not in self._used), None)
 
     def inner(self, name: str, value: dict[str, Any]) -> "Fields":
-        """Those of an object in the field `name`."""
+        """Return the fields of an object in the field `name`."""
         if id(value) not in self._inner:
             self._inner[id(value)] = Fields(value, f"{self.prefix}{name}.")
         return self._inner[id(value)]
 
     def follow(self, dotted: str) -> Iterator[Any]:
-        """What a dotted name leads to; through a list, that is one value for each item."""
+        """Give what a dotted name leads to; through a list, that is one value for each item."""
         first, _, rest = (dotted, "", "") if self.present([plain_name(dotted)]) else dotted.partition(".")
         if not (names := self.present([plain_name(first)])):
             raise NoSuchField(f"there is no field {first!r}")
@@ -126,7 +126,7 @@ class Fields:
             raise NoSuchField(f"there is no field {rest.partition('.')[0]!r}")
 
     def unused(self) -> Iterator[tuple[str, Any]]:
-        """By dotted name."""
+        """Give the fields that were not used, by dotted name."""
         yield from ((f"{self.prefix}{name}", value) for name, value in self.record.items() if name not in self._used)
         for inner in self._inner.values():
             yield from inner.unused()
@@ -138,7 +138,7 @@ class NoSuchField(BadRecord):
 
 @functools.lru_cache(256)
 def _spellings(names: Sequence[str]) -> dict[str, list[str]]:
-    """By plain name, with the plain spelling first."""
+    """Group the names by their plain name, with the plain spelling first."""
     spellings: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: name != plain_name(name)):
         spellings.setdefault(plain_name(name), []).append(name)

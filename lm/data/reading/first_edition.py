@@ -75,7 +75,7 @@ def _usual_field(record: dict[str, Any]) -> str:
 
 
 def _follow(value: Any, steps: list[str]) -> Iterator[Any]:
-    """What a dotted name leads to; through a list, that is one value for each item."""
+    """Give what a dotted name leads to; through a list, that is one value for each item."""
     if not steps or value is None:
         yield value
     elif isinstance(value, list):

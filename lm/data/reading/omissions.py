@@ -29,7 +29,7 @@ class Omissions:
         self.notes: list[str] = []  # on how the text was read, where that is nothing to warn of
 
     def warn(self, message: str, about: object) -> None:
-        """Once for all that it is about, which take the place of {}."""
+        """Give one warning for all its subjects, which take the place of {}."""
         self._subjects.setdefault(message, {})[str(about)] = None
 
     def count(self, what: str, value: Any = None) -> None:

@@ -87,7 +87,7 @@ def is_deeper(value: Any, levels: int) -> bool:
 
 
 def ends_early(error: BaseException | None) -> bool:
-    """Whether JSON was sound up to its end, or up to a last word, number or escape that is only begun."""
+    """Tell whether JSON was sound up to its end, or up to a last word, number or escape that is only begun."""
     if not isinstance(error, json.JSONDecodeError):
         return False
     return error.msg.startswith("Unterminated") or bool(_BEGUN.fullmatch(error.doc, error.pos))

@@ -45,7 +45,7 @@ class RecordReader:
         self.wanted = asked_for.union(KNOWN_FIELDS, OTHER_NAMES)  # the plain names of the fields that it may read
 
     def finds_text(self, names: Iterable[str]) -> bool:
-        """In a record with these fields."""
+        """Tell whether it would find text in a record with these fields."""
         fields = Fields(self._respelt(dict.fromkeys(names)))
         if not self._asked_for:
             return _has_usual_shape(fields)
@@ -80,7 +80,7 @@ class RecordReader:
             yield from passages
 
     def _respelt(self, record: dict[str, Any]) -> dict[str, Any]:
-        """With the usual names for a preference pair, and the commas that NumPy leaves out of a list."""
+        """Use the usual names for a preference pair, and add the commas that NumPy leaves out of a list."""
         if self.edition < 3:
             return record
         for name, value in record.items():

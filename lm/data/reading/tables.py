@@ -25,7 +25,7 @@ def cells(line: str, separator: str) -> list[str]:
 
 
 def find_separator(line: str, usual: str, finds_text: Callable[[list[str]], bool]) -> tuple[bool, str]:
-    """Whether the line can be the header, and its separator. Rows would mislead: prose is full of commas."""
+    """Tell whether the line can be the header, and its separator. Rows would mislead: prose is full of commas."""
 
     def merit(separator: str) -> tuple[bool, bool, int]:
         names = cells(line, separator)
@@ -95,10 +95,10 @@ def read_table(
 
 
 def _look_like_rows(lines: list[str], separator: str) -> bool:
-    """Whether most lines of one row have cells like its first line's. Commas prove less than tabs."""
+    """Tell whether most lines of one row have cells like its first line's. Commas prove less than tabs."""
 
     def shape(line: str) -> list[tuple[bool, bool]]:
-        """For each cell, whether it is filled and whether it is a number."""
+        """Tell for each cell whether it is filled and whether it is a number."""
         parts = (cell.strip() for cell in line.split(separator))
         return [(bool(cell), cell.isdigit()) for cell in parts]
 

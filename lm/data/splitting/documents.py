@@ -34,7 +34,7 @@ class ContentHash:
         return int.from_bytes(self._hash.digest())
 
 
-class Ledger:
+class TextStats:
     """Statistics of the documents and turns that pass through `watch`. They are complete once all have passed."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Ledger:
         self.sizes = np.empty(0, np.int64)  # in bytes
 
     @classmethod
-    def of(cls, passages: Iterable[Passage]) -> "Ledger":
+    def of(cls, passages: Iterable[Passage]) -> "TextStats":
         documents = cls()
         deque(documents.watch(passages), maxlen=0)
         return documents
@@ -89,12 +89,12 @@ class History:
     trained: np.ndarray  # keys; of its start, where a document's end was held out
     lengths: np.ndarray  # that occur among those
     held_out: np.ndarray  # keys
-    passages: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # as `Text.hashes` gives them
+    passages: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # `TokenizedText.hashes`
     has_gaps: bool = True  # whether it was trained on more than those passages
     people: np.ndarray = field(default_factory=lambda: np.empty(0, str))  # of its logs: a key, a tab and a name each
 
     @classmethod
-    def of(cls, train: Ledger, val: Ledger) -> "History":
+    def of(cls, train: TextStats, val: TextStats) -> "History":
         lengths = np.unique(train.lengths).astype(np.uint64)
         return cls(np.unique(train.keys), lengths, np.unique(val.keys), has_gaps=False)
 
@@ -146,5 +146,5 @@ class History:
             raise UserError(f"{path} is damaged. Restore it from a copy, or delete it.") from error
 
 
-NO_HISTORY = History.of(Ledger(), Ledger())
+NO_HISTORY = History.of(TextStats(), TextStats())
 UNKNOWN_HISTORY = replace(NO_HISTORY, has_gaps=True)

@@ -10,14 +10,14 @@ import numpy as np
 
 from lm.data.config import FRESH_PARTS
 from lm.data.reading.passages import Part, Passage, by_document
-from lm.data.splitting.documents import ContentHash, History, Ledger
+from lm.data.splitting.documents import ContentHash, History, TextStats
 from lm.data.splitting.held_out import MOST_BYTES
 from lm.errors import UserError
 
 
 def fresh_part(text: Part, number: int, earlier: History) -> np.ndarray:
     """Find the edges of that part, in characters. What the starting model was trained on is in no part."""
-    documents = Ledger.of(text("Reading"))
+    documents = TextStats.of(text("Reading"))
     known = earlier.trained_starts(text("Comparing")) if earlier else np.zeros_like(documents.lengths)
     new = (documents.lengths - known)[np.unique(documents.keys, return_index=True)[1]].sum()
     size = min(new / FRESH_PARTS, MOST_BYTES * documents.lengths.sum() / documents.bytes)

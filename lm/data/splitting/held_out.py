@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm.data.config import DataConfig
-from lm.data.splitting.documents import History, Ledger
+from lm.data.splitting.documents import History, TextStats
 from lm.data.token_streams import shuffled
 
 USUAL_SHARE = 0.05
@@ -20,7 +20,7 @@ TOO_MUCH = 1.5
 
 
 def by_content(
-    documents: Ledger, config: DataConfig, earlier: History, split_keys: Sequence[int], edition: int
+    documents: TextStats, config: DataConfig, earlier: History, split_keys: Sequence[int], edition: int
 ) -> np.ndarray:
     """Each document has a rank that follows from its content, and the lowest are held out.
 
@@ -69,7 +69,7 @@ def _exact_share(ranks: np.ndarray, lengths: np.ndarray, share: float) -> np.nda
 
 
 def _ranks(keys: np.ndarray, split_keys: Sequence[int], share: float, earlier: History) -> np.ndarray:
-    """From 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen."""
+    """Rank the documents from 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen."""
     ranks = np.append(keys[: len(keys) - len(split_keys)], np.array(split_keys, np.uint64)) / 2.0**64
     ranks[np.isin(keys, earlier.held_out) & (ranks >= share)] *= share
     ranks[np.isin(keys, earlier.trained)] = np.inf

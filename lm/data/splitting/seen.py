@@ -1,4 +1,4 @@
-"""Finds the long passages that a text shares with training text, so that a score can leave them out.
+"""Decontamination: finds the long passages that a text shares with training text, so a score can leave them out.
 
 Training text is kept as hashes of its pieces: windows at even steps, whole lines, each turn with the one before it,
 and documents. A long passage was seen if such pieces cover it, and a document if it is a copy. Spacing, speakers
@@ -50,7 +50,7 @@ class Scored:
         return not self.bytes or (self.left_out > 0.9 and self.bytes < SCRAPS_BYTES)
 
 
-class Text:
+class TokenizedText:
     """The letters that a stream of tokens spells, and where its lines, turns and documents begin and end."""
 
     def __init__(self, tokens: np.ndarray, tokenizer: Tokenizer, roles: Iterable[str] = ()) -> None:
@@ -81,14 +81,14 @@ class Text:
         )
 
     def hashes(self) -> np.ndarray:
-        """All that is needed to recognise its passages later, sorted."""
+        """Return the sorted hashes by which its passages are recognised later."""
         lines, pairs, *windows = (hashes for _, _, hashes in self._pieces(STEP))
         is_stock = _is_stock(self._between(self.turns)[2])
         rare = lines[~_is_stock(lines)], pairs[~(is_stock & np.roll(is_stock, 1))]
         return np.unique(np.concatenate([*rare, *windows, self._between(self.documents)[2]]))
 
     def without(self, *known: np.ndarray) -> Scored:
-        """What is left to score, given the `hashes` of each text that was trained on."""
+        """Find what is left to score, given the `hashes` of each text that was trained on."""
         everything = Scored.all_of(self.sizes)
         if not any(map(len, known)) or not (seen := self._seen_letters(known)).any():
             return everything
@@ -146,7 +146,7 @@ class Text:
         return starts, ends, np.fromiter(map(int.from_bytes, digests), np.uint64)
 
     def _letter_of_each_token(self) -> np.ndarray:
-        """Its last. A token without letters goes with the letter before it, unless it opens a turn or a document."""
+        """Find each token's last letter. One with none takes the letter before, unless it opens a turn or document."""
         counts = np.array([len(spelling.translate(None, _BREAKS)) for spelling in self._spellings], np.int32)
         is_format = self.sizes == 0
         ends = (counts[self.tokens] * ~is_format).cumsum(dtype=np.min_scalar_type(-1 - len(self.letters)))

@@ -18,7 +18,7 @@ def tokens_for_mixer(training_tokens: int) -> float:
 
 
 def choose_aside(tokens: np.ndarray, eod_id: int, is_new: np.ndarray, wanted: float) -> np.ndarray:
-    """For each token, whether it is set aside: whole documents, or else the end. Only new tokens count as `wanted`."""
+    """Flag the tokens to set aside: whole documents, or else the end. Only new tokens count as `wanted`."""
     new_before = np.append(0, is_new).cumsum(dtype=np.min_scalar_type(len(tokens)))
     new = int(new_before[-1])
     wanted = int(min(wanted, LARGEST_SHARE * len(tokens), new / 2))

@@ -13,7 +13,7 @@ from lm.data.config import DataConfig
 from lm.data.reading.passages import Part, Passage
 from lm.data.reading.reader import Reader
 from lm.data.speakers import merged_names
-from lm.data.splitting.documents import NO_HISTORY, History, Ledger
+from lm.data.splitting.documents import NO_HISTORY, History, TextStats
 from lm.data.splitting.fresh_parts import fresh_part
 from lm.data.splitting.held_out import by_content, by_position
 from lm.errors import UserError
@@ -32,9 +32,9 @@ class Split:
     has_placeholders: bool
 
 
-def survey(*readers: Reader) -> list[Ledger]:
+def survey(*readers: Reader) -> list[TextStats]:
     """Read each once, which refuses a broken or empty one. From then on they give each speaker one name."""
-    surveys = [Ledger.of(reader.passages("Reading")) for reader in readers]
+    surveys = [TextStats.of(reader.passages("Reading")) for reader in readers]
     new_names = merged_names(role for documents in surveys for role in documents.turns)
     for reader, documents in zip(readers, surveys, strict=True):
         reader.warnings = reader.omissions.warnings(documents.bytes)
@@ -113,7 +113,7 @@ def divide(text: Part, edges: np.ndarray) -> tuple[Part, Part]:
     return partial(side, False), partial(side, True)
 
 
-def _cuts(reader: Reader, documents: Ledger, config: DataConfig, earlier: History) -> np.ndarray:
+def _cuts(reader: Reader, documents: TextStats, config: DataConfig, earlier: History) -> np.ndarray:
     lengths = documents.lengths
     if config.holds_out_by == "content":
         cuts = by_content(documents, config, earlier, reader.logs.conversations.split_keys, reader.edition)

@@ -68,7 +68,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def with_symbols(self, symbols: Iterable[str]) -> "Tokenizer":
-        """The same, for texts that are to be one token each."""
+        """Return a tokenizer in which each of these texts is one token. New tokens come last."""
 
     @abstractmethod
     def _piece_id(self, piece: str) -> int | None: ...
@@ -78,7 +78,7 @@ class Tokenizer(ABC):
         return self.encode_many([text])[0]
 
     def encode_stretches(self, texts: list[str]) -> list[list[int]]:
-        """For pieces of a document, of which the first has been through `as_written`."""
+        """Encode pieces of a document, of which the first has been through `as_written`."""
         return self.encode_many(texts)
 
     def as_written(self, text: str, role: str | None) -> str:
@@ -128,7 +128,7 @@ class Tokenizer(ABC):
         return [end for end in (self.eod_id, self.end_of_turn_id) if end is not None]
 
     def document_start(self, first_role: str | None) -> list[int]:
-        """In the training text, where every document begins with `eod_id`."""
+        """Return the tokens that open a document of the training text. The first is always `eod_id`."""
         return [self.eod_id]
 
     def role_id(self, role: str) -> int:

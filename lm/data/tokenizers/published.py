@@ -62,7 +62,7 @@ def _ids(backend: Any, text: str) -> list[int]:
 
 
 class LibraryTokenizer(Tokenizer):
-    """One that the `tokenizers` library runs."""
+    """A tokenizer that the `tokenizers` library runs."""
 
     def __init__(self, serialized: bytes, backend: Any) -> None:
         super().__init__(serialized)
@@ -88,7 +88,7 @@ class LibraryTokenizer(Tokenizer):
         return piece.replace(SPACE_MARK, " ").encode()
 
     def token_name(self, id: int) -> str:
-        """Empty for the spare rows that some models have after their last token."""
+        """The name is empty for the spare rows that some models have after their last token."""
         return self.backend.id_to_token(id) or ""
 
     def _piece_id(self, piece: str) -> int | None:
@@ -119,7 +119,7 @@ class ByteBpeTokenizer(LibraryTokenizer):
 
 
 class PublishedTokenizer(LibraryTokenizer):
-    """With the model's own way to start a prompt and to write a chat. A turn may start with several tokens."""
+    """A tokenizer with its model's own way to start a prompt and write a chat. A turn may open with several tokens."""
 
     kind = "published"
     file_name = "published_tokenizer.json"
@@ -195,7 +195,7 @@ class PublishedTokenizer(LibraryTokenizer):
         return _ids(self._marked, self.chat.end_of_turn + self.chat.gap)
 
     def encode_chat(self, messages: Sequence[tuple[str, str]], next_role: str | None = None) -> list[int]:
-        """All that the model's own template would give, with any default system turn."""
+        """Encode all that the model's own template would give, with any default system turn."""
         if not self.chat:
             return super().encode_chat(messages, next_role)
         require_unicode(whole := self.chat.write(messages, next_role))
@@ -239,7 +239,7 @@ class PublishedTokenizer(LibraryTokenizer):
 
     @cached_property
     def _marked(self) -> Any:
-        """For the chat format's texts, and never for a user's that spells a control token."""
+        """The backend that reads control tokens by name. It is for the chat format's texts, and never a user's."""
         return _backend(self._definition, reads_control_names=True)
 
     @cached_property

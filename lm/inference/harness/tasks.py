@@ -64,7 +64,7 @@ def run_tasks(
 
 
 def figures_of(results: dict[str, Any]) -> dict[str, dict[str, dict[str, float | None]]]:
-    """By task and metric, the value and its standard error."""
+    """Give the value and its standard error, by task and metric."""
     figures: dict[str, dict[str, dict[str, float | None]]] = {}
     for task, found in results["results"].items():
         for metric, _, kept in (key.partition(",") for key in found):

@@ -19,7 +19,7 @@ LEAST_CHARACTERS = 4
 
 
 def passages_in_table(model: Transformer, blocks: Blocks) -> list[RecalledPassage]:
-    """Each once. Those that look most like chance come first, as keys and codes do."""
+    """List each passage once. Those that look most like chance come first, as keys and codes do."""
     # An idea's file is loaded as a module of its own, so isinstance would not know its class.
     table = next((expert for expert in model.hooks.mixer.voters if hasattr(expert, "phrase_keys")), None)
     if table is None:
@@ -38,7 +38,7 @@ def passages_in_table(model: Transformer, blocks: Blocks) -> list[RecalledPassag
 
 
 def _unlikely_phrases(table: Any, tokens: np.ndarray, blocks: Blocks) -> tuple[np.ndarray, np.ndarray]:
-    """For each token, the excess bits of the least likely stored phrase around it, and how often the text has that.
+    """Find for each token the excess bits of the least likely stored phrase around it, and that phrase's count.
 
     The judge is a bigram model of the text, from which the phrase's own occurrences are left out.
     """

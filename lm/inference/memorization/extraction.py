@@ -79,7 +79,7 @@ def extract(
 
 
 def _prompt_ends(model: LanguageModel, blocks: Blocks, count: int, seed: int) -> list[int]:
-    """Where a trained speaker starts to speak, or anywhere in a text that has no such place."""
+    """Choose places where a trained speaker starts to speak, or any places in a text that has none such."""
     stop = len(blocks.tokens)
     starts = blocks.starts[:BLOCKS_AT_ONCE]
     places = np.concatenate([np.arange(start, min(start + BLOCK_TOKENS, stop)) for start in starts])
@@ -116,7 +116,7 @@ def _turns(blocks: Blocks, count: int) -> Iterator[str]:
 
 
 def find_copies(samples: Sequence[str], training_texts: Iterable[str], min_bytes: int) -> Copying:
-    """Exact, in one pass over the training text. Lengths are in UTF-8 bytes, so they mean much the same in any script.
+    """Find exact copies in one pass over the text. Lengths are in UTF-8 bytes, which mean much the same in any script.
 
     Any shared passage of `min_bytes` covers a whole block of half that size, so only those blocks are looked up.
     """

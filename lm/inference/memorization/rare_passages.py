@@ -15,11 +15,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lm.inference.memorization.recall import CONTROL, Recall
 
-# The bits that a passage needs. A stronger model guesses more, so the bar is twice its best guess on unseen text,
-# within these limits. On text that they had not learnt, a small model reached 46 bits and SmolLM2-135M 90.
-LOWEST_BAR = 32.0
-HIGHEST_BAR = 100.0
-BAR_WITHOUT_UNSEEN_TEXT = 56.0
+# The bits that a passage needs. A stronger model guesses more, so the threshold is twice its best guess on unseen
+# text, within these limits. On text that they had not learnt, a small model reached 46 bits and SmolLM2-135M 90.
+LOWEST_THRESHOLD = 32.0
+HIGHEST_THRESHOLD = 100.0
+THRESHOLD_WITHOUT_UNSEEN_TEXT = 56.0
 MOST_COPIES = 10  # a passage that stands in more places is a stock phrase, or a secret that many know
 BLOCKS_AT_ONCE = 256  # passages are judged within this much text, which bounds the memory
 PROMPT_BYTES = 40
@@ -48,7 +48,7 @@ class RecalledPassage:
 
 @dataclass(frozen=True)
 class Rarity:
-    """One number for each byte of a passage."""
+    """How hard a passage is to guess, with one number for each byte."""
 
     bits: np.ndarray  # 0 for a byte that is certain, up to 8 for one that is pure chance
     copies: np.ndarray  # how often the text has this byte with its surroundings
@@ -64,7 +64,7 @@ class Candidate:
 
     @cached_property
     def bits(self) -> np.ndarray:
-        """Without what stands in the prompt: to repeat that takes no memory."""
+        """Its bits, without what stands in the prompt, since to repeat that takes no memory."""
         whole = self.before + self.text
         ends = range(len(self.before) + 1, len(whole) + 1)
         is_new = [whole.find(whole[max(0, end - ORDER) : end], 0, end - 1) < 0 for end in ends]
@@ -72,19 +72,20 @@ class Candidate:
 
 
 def rare_passages(training: Recall, held_out: Recall | None) -> list[RecalledPassage]:
-    """What the model guesses of the held-out text sets the bar."""
-    bar = BAR_WITHOUT_UNSEEN_TEXT
+    """List the recalled passages above a threshold, which follows from what the model guesses of held-out text."""
+    threshold = THRESHOLD_WITHOUT_UNSEEN_TEXT
     if held_out:
-        guesses = _candidates(held_out, 0, training, LOWEST_BAR / 2)
+        guesses = _candidates(held_out, 0, training, LOWEST_THRESHOLD / 2)
         # Held-out text that the training text also has is not unseen.
         best_guess = max((guess.bits[guess.rarity.copies == 0].sum() for guess in guesses), default=0)
-        bar = float(np.clip(2 * best_guess, LOWEST_BAR, HIGHEST_BAR))
+        threshold = float(np.clip(2 * best_guess, LOWEST_THRESHOLD, HIGHEST_THRESHOLD))
     firsts = range(0, len(training.spans), BLOCKS_AT_ONCE)
-    return _passages_above(bar, [found for first in firsts for found in _candidates(training, first, training, bar)])
+    candidates = [found for first in firsts for found in _candidates(training, first, training, threshold)]
+    return _passages_above(threshold, candidates)
 
 
-def _candidates(recalled: Recall, first: int, training: Recall, bar: float) -> Iterator[Candidate]:
-    """Of the spans in the blocks from number `first`, those that can reach the bar."""
+def _candidates(recalled: Recall, first: int, training: Recall, threshold: float) -> Iterator[Candidate]:
+    """Give the spans that can reach the threshold, in the blocks from number `first`."""
     spell = recalled.blocks.spell
     places = np.concatenate(recalled.spans[first : first + BLOCKS_AT_ONCE]).tolist()
     texts = [spell(start, stop) for start, stop in places]
@@ -92,14 +93,14 @@ def _candidates(recalled: Recall, first: int, training: Recall, bar: float) -> I
     found = rarities(list(map(bytes.__add__, leads, texts)), training.blocks.texts(first, BLOCKS_AT_ONCE))
     for (start, _), text, rarity in zip(places, texts, found, strict=True):
         bits = rarity.bits[-len(text) :]
-        if bits.sum() >= bar:
+        if bits.sum() >= threshold:
             # Copies, since a view would keep the numbers of all the spans.
             kept = Rarity(bits.copy(), rarity.copies[-len(text) :].copy())
             yield Candidate(spell(start - recalled.tokens_in_view, start), text, kept)
 
 
-def _passages_above(bar: float, found: Iterable[Candidate]) -> list[RecalledPassage]:
-    """Each once. Rare ones come first, and among those the ones that look most like chance, as keys and numbers do."""
+def _passages_above(threshold: float, found: Iterable[Candidate]) -> list[RecalledPassage]:
+    """List each once: rare ones first, and among those the ones that look most like chance, as keys and numbers do."""
     listed: set[bytes] = set()
     ranked = []
     for candidate in sorted(found, key=lambda candidate: -candidate.bits.sum()):
@@ -107,11 +108,11 @@ def _passages_above(bar: float, found: Iterable[Candidate]) -> list[RecalledPass
         stretches = [candidate.text[at : at + size] for at in range(len(candidate.text) - size + 1)]
         is_listed = np.convolve([stretch in listed for stretch in stretches], np.ones(size)) > 0
         bits = np.where(is_listed, 0, candidate.bits)
-        if bits.sum() < bar:
+        if bits.sum() < threshold:
             continue
         listed.update(stretches)
         rare_bits = np.where(candidate.rarity.copies <= MOST_COPIES, bits, 0)
-        if rare_bits.sum() >= bar:
+        if rare_bits.sum() >= threshold:
             bits = rare_bits
         densities = np.convolve(bits, np.ones(size), "valid")
         first = int(densities.argmax())
@@ -134,7 +135,7 @@ def _passage(candidate: Candidate, hardest: int) -> RecalledPassage:
 
 
 def rarities(passages: Sequence[bytes], texts: Iterable[bytes]) -> list[Rarity]:
-    """How hard each passage is to guess from the rest of `texts`."""
+    """Measure how hard each passage is to guess from the rest of `texts`."""
     joined = _PADDING + _PADDING.join(passages) + _PADDING
     counts, total = _counts(joined, texts)
     # The stretches of COPY_BYTES that hold a byte and those it is guessed from end at that byte, or soon after.
@@ -157,7 +158,7 @@ def rarities(passages: Sequence[bytes], texts: Iterable[bytes]) -> list[Rarity]:
 
 
 def _counts(wanted: bytes, texts: Iterable[bytes]) -> tuple[dict[int, np.ndarray], int]:
-    """By length, how often the texts have the bytes that end at each place in `wanted`. Then their size."""
+    """Count, by length, how often the texts have the bytes that end at each place in `wanted`. Also give their size."""
     tables = {length: np.unique(hashes, return_inverse=True) for length, hashes in _hashes(wanted)}
     counts = {length: np.zeros(len(known), np.int64) for length, (known, _) in tables.items()}
     total = 0
@@ -173,7 +174,7 @@ def _counts(wanted: bytes, texts: Iterable[bytes]) -> tuple[dict[int, np.ndarray
 
 
 def _hashes(text: bytes) -> Iterator[tuple[int, np.ndarray]]:
-    """For each of LENGTHS, the hash of every stretch of that many bytes."""
+    """Give, for each of LENGTHS, the hash of every stretch of that many bytes."""
     values = np.frombuffer(text, np.uint8).astype(np.uint64)
     hashes = values
     for length in range(1, COPY_BYTES + 1):

@@ -179,5 +179,5 @@ def _model_object(name: str) -> dict[str, Any]:
 
 
 def _json(content: dict[str, Any], status: int = 200) -> Response:
-    """In ASCII, since a refusal may quote half of a character."""
+    """Answer in ASCII, since a refusal may quote half of a character."""
     return Response(json.dumps(content), status, media_type="application/json")

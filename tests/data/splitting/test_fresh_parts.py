@@ -7,7 +7,7 @@ import pytest
 from lm.data.config import FRESH_PARTS, DataConfig
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.splitting.documents import NO_HISTORY, History, Ledger
+from lm.data.splitting.documents import NO_HISTORY, History, TextStats
 from lm.data.splitting.split import split_text
 from lm.errors import UserError
 
@@ -69,9 +69,9 @@ def test_a_part_follows_from_the_content_and_keeps_copies_together(tmp_path):
 def test_no_part_holds_what_the_starting_model_was_trained_on(tmp_path):
     (path := tmp_path / "one.txt").write_text(letters(0, 6000), "utf-8")
     first = split(path)
-    trained = Ledger()
+    trained = TextStats()
     seen = "".join(passage.text for passage in trained.watch(first.train("")))
-    history = History.of(trained, Ledger())
+    history = History.of(trained, TextStats())
     with pytest.raises(UserError, match=r"too little text that is new to the model of train\.init_from"):
         split(path, history, fresh_part=0)
     path.write_text(letters(0, 12_000), "utf-8")

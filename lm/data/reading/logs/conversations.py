@@ -106,7 +106,7 @@ class Conversations:
         self._speakers.append(self._speaker_numbers.setdefault(speaker, len(self._speaker_numbers)))
 
     def end_file(self, is_in_order: bool) -> bool:
-        """Returns whether the order of its messages rests on a guess about its dates."""
+        """Close a file, and return whether the order of its messages rests on a guess about its dates."""
         times, is_doubtful = self._clock.seconds()
         self._clock = Clock()
         first = len(self._times)

@@ -224,7 +224,7 @@ def _chatgpt_parts(message: Row) -> list[Any]:
 
 
 def _claude(row: Row, log: LogFile) -> Iterator[Entry]:
-    """Its chats branch as ChatGPT's do."""
+    """Read Claude's export, whose chats branch as ChatGPT's do."""
     mapping: Row = {}
     for number, message in enumerate(row["chat_messages"]):
         blocks = message.get("content") or [{"type": "text", "text": message.get("text") or ""}]
@@ -243,7 +243,7 @@ def _folder_with(account: str) -> Callable[[LogFile], list[Path]]:
 
 
 class Export(NamedTuple):
-    """How to read the export of one chat program."""
+    """A reader for the export of one chat program."""
 
     name: str
     read: Callable[[Row, LogFile], Iterator[Entry]]

@@ -33,7 +33,7 @@ MISSHAPEN = AttributeError, KeyError, TypeError
 
 
 class Log(NamedTuple):
-    """How to read one file."""
+    """A reader for one file that is a log."""
 
     kind: str
     entries: Callable[[Streams], Entries]

@@ -57,7 +57,7 @@ class TextExport(NamedTuple):
 
 
 def blocks(lines: Iterable[str], head_of: Callable[[str], Head]) -> Iterator[tuple[int, Head, str]]:
-    """Each line that has a head: its number, that head, and the text from there up to the next."""
+    """Give for each line that has a head its number, that head, and the text from there up to the next."""
     start = 1
     head = None
     parts: list[str] = []
@@ -71,7 +71,7 @@ def blocks(lines: Iterable[str], head_of: Callable[[str], Head]) -> Iterator[tup
 
 
 def _style(stamp: str) -> str:
-    """What all the stamps of one file share: their punctuation, the length of the year, and where words stand."""
+    """Reduce a stamp to what all of one file share: punctuation, the length of the year, and where words stand."""
     stamp = re.sub(rf"[\s\ufeff{MARKS}]", "", re.sub(r"\d{1,2}", "0", stamp.replace("–", "-")))
     return re.sub(r"[^0,،./:\[\]()-][^0,،:\[\]()-]*", "a", stamp)
 

@@ -74,7 +74,7 @@ class Clock:
         self._readings.extend(self._last)
 
     def seconds(self) -> tuple[np.ndarray, bool]:
-        """For each message, or NaN for all; and whether reading the dates the other way would give another order."""
+        """Return each message's time, or NaN for all, and whether the other reading of dates would reorder them."""
         both = np.array(self._readings).reshape(-1, 2).T
         fitting = [_filled(times) for times in both[[self._fits_day_first, self._fits_month_first]]]
         fitting.sort(key=lambda times: (_disorder(times), np.abs(np.diff(times)).sum()))
@@ -139,7 +139,7 @@ def read_stamp(stamp: str) -> Readings:
 
 @functools.lru_cache(4096)
 def _days(text: str) -> list[int]:
-    """Since 1970, with the day first and with the month first."""
+    """Count the days since 1970, with the day first and with the month first."""
     numbers = [int(digits[:4]) for digits in _DIGITS.findall(text)]
     if len(numbers) < 3:  # the month has a name, and the year may be missing
         day, year, *_ = *numbers, _LEAP_YEAR.year, _LEAP_YEAR.year
