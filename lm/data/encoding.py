@@ -140,7 +140,7 @@ def write_corpus(
         train_tokens=len(train),
         val_documents=len(val_text.keys),
         val_bytes=scored.bytes if scored.left_out else val_text.bytes,
-        val_tokens=int(scored.flags.sum()) + 1,
+        val_tokens=scored.count + 1,
         split_method=split.method,
         left_out=scored.left_out,
         overlap=unseen.left_out - scored.left_out,

@@ -73,15 +73,6 @@ def _turn_spans(tokens: np.ndarray, tokenizer: Tokenizer, roles: Sequence[str]) 
         yield whole_turns(starts) if is_masked else (starts, starts + len(start))
 
 
-@dataclass(frozen=True, eq=False)
-class TrainedTokens:
-    """The targets in a held-out stream that training would not have masked."""
-
-    flags: np.ndarray  # one for each token of the stream
-    count: int
-    bytes: int
-
-
 def _trained_flags(
     tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges = ()
 ) -> np.ndarray:
@@ -98,16 +89,16 @@ def _trained_flags(
 
 def trained_tokens(
     tokens: np.ndarray, tokenizer: Tokenizer, symbols: Sequence[str], roles: Sequence[str], marked: Edges, among: Scored
-) -> TrainedTokens | None:
+) -> Scored | None:
     """Find the trained tokens among the scored ones. It is None where nothing is masked, or no text is left."""
     if not (symbols or roles or len(marked)):
         return None
     flags = _trained_flags(tokens, tokenizer, symbols, roles, marked) & among.flags
-    size = int(among.sizes[flags].sum())
-    return TrainedTokens(flags, int(flags.sum()), size) if size else None
+    trained = Scored(flags, among.sizes * flags)
+    return trained if trained.bytes else None
 
 
-def trained_in_validation(corpus: Corpus, symbols: Sequence[str], roles: Sequence[str]) -> TrainedTokens | None:
+def trained_in_validation(corpus: Corpus, symbols: Sequence[str], roles: Sequence[str]) -> Scored | None:
     roles = corpus.own_roles(roles)
     return trained_tokens(corpus.val, corpus.tokenizer, symbols, roles, corpus.val_marked, corpus.val_scored)
 

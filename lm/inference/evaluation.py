@@ -74,7 +74,7 @@ def evaluate(
     parts = [window for window in windows(len(tokens), context, stride) if scored.flags[window.targets].any()]
     with progress("Scoring", sum(window.scored for window in parts)) as update:
         nats = losses_by_token(model.model, tokens, parts, on_progress=update)
-    whole = Score(float(nats[scored.flags].sum()), int(scored.flags.sum()), scored.bytes if scored.left_out else size)
+    whole = Score(float(nats[scored.flags].sum()), scored.count, scored.bytes if scored.left_out else size)
     unmasked = None
     if trained and trained.count < whole.tokens:
         unmasked = Score(float(nats[trained.flags].sum()), trained.count, trained.bytes)

@@ -17,9 +17,12 @@ from helpers import SMALL, runs_in
 
 from lm import cli, train
 from lm.config.command import Command
+from lm.errors import UserError
 from lm.launch.running.in_process import train_here
 from lm.launch.running.launchers import _recording_failure, read_launcher
 from lm.storage.folder import RunFolder
+from lm.storage.model_folder import find_model
+from lm.storage.records import Failure
 from lm.training.stepping.recorder import Recorder
 
 DAMAGE = {
@@ -214,3 +217,28 @@ def test_a_row_that_is_no_row_is_named_with_its_line(scene, row):
         (run / "metrics.jsonl").write_text(f"{row}\n{(run / 'metrics.jsonl').read_text()}")
     assert "metrics.jsonl is damaged" in " ".join(outcome(cli.main, "report", SWEEP)[1].split())
     assert "Remove its line 1" in outcome(train.main, *scene.sweep)[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"vocab_size": None}, "'vocab_size' is null"),
+        ({"provenance": [1]}, "'provenance' is not valid"),
+        ({"model": {"newer_key": 1}}, "newer_key.*upgrade lm"),
+        ({"model": {"n_layers": 0}}, "model.n_layers=0"),
+        ({"ideas": {"mine": {"options": {}}}}, "it lacks 'ideas.mine.built_in'"),
+    ],
+)
+def test_a_damaged_model_is_named_with_its_field(scene, change, message):
+    restore()
+    path = scene.finished / "model/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(UserError, match=f"config.json is damaged: .*{message}"):
+        find_model(scene.finished)
+
+
+def test_a_record_keeps_half_a_character(tmp_path):
+    """Python reads a file name that is not UTF-8 in that way."""
+    failure = Failure(diverged=False, step=None, message="Cannot read caf\udce9.txt")
+    RunFolder(tmp_path).write(failure)
+    assert RunFolder(tmp_path).failure() == failure

@@ -1,18 +1,73 @@
 """From a model's chat template, which is code, to a `ChatFormat`, which is not.
 
-transformers runs the template in Jinja's sandbox, on made-up chats. The format is read off the results, and is then
-checked on other chats. The template itself is not kept.
+transformers runs the template on made-up chats, in Jinja's sandbox. That limits neither time nor memory, so it runs in
+a process of its own. The format is read off the results and checked on other chats. The template itself is not kept.
 """
 
-from collections.abc import Sequence
+import multiprocessing
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from lm.console import warn
-from lm.convert.importing.bounded import LimitError, TemplateError, bounded
 from lm.data.tokenizers.published import ChatFormat, PublishedTokenizer
 from lm.errors import UserError
+
+MOST_SECONDS = 5
+MOST_BYTES = 2**28  # beyond what the process starts with
+LONGEST_TEXT = 100_000
+
+
+class TemplateError(Exception):
+    """The template's own error, or the sandbox's."""
+
+
+class LimitError(Exception):
+    """The template went past a limit. The message continues the words "The template"."""
+
+
+def bounded(render: Callable[[], str]) -> str:
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_send, args=(render, writer))
+    most_memory = psutil.Process().memory_info().rss + MOST_BYTES
+    child.start()
+    writer.close()
+    deadline = time.monotonic() + MOST_SECONDS
+    try:
+        while not reader.poll(0.01):
+            if time.monotonic() > deadline:
+                raise LimitError(f"runs for more than {MOST_SECONDS} seconds")
+            with suppress(psutil.NoSuchProcess):
+                if psutil.Process(child.pid).memory_info().rss > most_memory:
+                    raise MemoryError
+        outcome = reader.recv()
+        if isinstance(outcome, Exception):
+            raise outcome
+    except (EOFError, MemoryError):
+        raise LimitError(f"needs more than {MOST_BYTES // 2**20} MB of memory") from None
+    finally:
+        child.kill()
+        child.join()
+        reader.close()
+    return outcome
+
+
+def _send(render: Callable[[], str], writer: Connection) -> None:
+    try:
+        text = render()
+        writer.send(text if len(text) <= LONGEST_TEXT else LimitError(f"writes over {LONGEST_TEXT:,} characters"))
+    except MemoryError:
+        writer.send(MemoryError())
+    except Exception as error:
+        writer.send(TemplateError(f"{error!r:.200}"))
+
 
 Turns = Sequence[tuple[str, str]]
 

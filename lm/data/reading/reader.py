@@ -2,17 +2,25 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 from lm.console import progress
 from lm.data.cache import digest
 from lm.data.config import DataConfig
-from lm.data.reading.files import File, Streams, unzipped
 from lm.data.reading.first_edition import FIRST_FORMATS, first_passages
-from lm.data.reading.formats import ARCHIVE, FORMATS, LATEST_EDITION, WEECHAT, OpenFile, format_suffixes
+from lm.data.reading.formats import (
+    ARCHIVE,
+    FORMATS,
+    LATEST_EDITION,
+    WEECHAT,
+    File,
+    OpenFile,
+    Streams,
+    format_suffixes,
+    unzipped,
+)
 from lm.data.reading.logs.finding import Logs
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord, at_line, read_blocks
@@ -51,8 +59,6 @@ class Reader:
         edition: int = LATEST_EDITION,
     ) -> None:
         """`known_people` are the names that an earlier text gave. Those of this one are added to it."""
-        if edition == 1:
-            source = replace(source, files=[file for file in source.files if format_suffixes(file)[1] in ("", ".gz")])
         self.source = source
         self.edition = edition
         self.config = config
@@ -63,11 +69,9 @@ class Reader:
 
     @cached_property
     def logs(self) -> Logs:
-        if self.edition < 3:
-            return Logs([], DataConfig(), self.source, self.edition, {})
         files: list[File] = []
         skipped: list[Path] = []
-        for readable, unknown in map(unzipped, self.source.files):
+        for readable, unknown in map(unzipped, filter(self._is_in_edition, self.source.files)):
             files += readable
             skipped += unknown
         if not files:
@@ -75,7 +79,9 @@ class Reader:
         source = self.source
         key = digest(repr(source), source.content_key(), self.config.reading, self.edition, self.known_people)
         if key not in _last_logs:
-            logs = Logs(self._of_its_edition(files), self.config, source, self.edition, self.known_people)
+            if self.edition < 4:  # These skipped WeeChat's logs in a folder.
+                files = [file for file in files if file.suffix != WEECHAT or file.path in source.named] or files
+            logs = Logs(files, self.config, source, self.edition, self.known_people)
             if skipped:
                 logs.omissions.warn(f"Skipped files of no known format: {len(skipped):,} ({{}})", some(skipped, 3))
             _last_logs[key] = logs
@@ -84,18 +90,10 @@ class Reader:
         self.known_people.update(_last_logs[key].conversations.people.known)
         return _last_logs[key]
 
-    @property
-    def files(self) -> Sequence[File]:
-        """The files that are no logs."""
-        if self.edition < 3:
-            paths = [path for path in self.source.files if path.suffix.lower() != ARCHIVE]
-            return self._of_its_edition(list(map(File.on_disk, paths)))
-        return self.logs.others
-
-    def _of_its_edition(self, files: list[File]) -> list[File]:
-        """The earlier editions skipped WeeChat's logs in a folder."""
-        kept = [file for file in files if self.edition > 3 or file.suffix != WEECHAT or file.path in self.source.named]
-        return kept or files
+    def _is_in_edition(self, path: Path) -> bool:
+        if self.edition == 1 and format_suffixes(path)[1] not in ("", ".gz"):
+            return False
+        return self.edition > 2 or path.suffix.lower() != ARCHIVE
 
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
@@ -117,8 +115,8 @@ class Reader:
         conversations = self.logs.conversations
         records = RecordReader(self.config, self.omissions, self.edition)
         done = unreported = 0
-        with progress(title, sum(file.size for file in self.files) + conversations.size) as update:
-            for file in self.files:
+        with progress(title, sum(file.size for file in self.logs.others) + conversations.size) as update:
+            for file in self.logs.others:
                 with file.open(self.config.encoding) as streams:
                     for passage in self._read_file(file, streams, records):
                         yield passage

@@ -42,6 +42,10 @@ class Scored:
         return cls(np.arange(len(sizes)) > 0, sizes)  # the first token is no target
 
     @property
+    def count(self) -> int:
+        return int(self.flags.sum())
+
+    @property
     def bytes(self) -> int:
         return int(self.sizes.sum())
 

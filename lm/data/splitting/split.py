@@ -14,8 +14,7 @@ from lm.data.reading.passages import Part, Passage
 from lm.data.reading.reader import Reader
 from lm.data.speakers import merged_names
 from lm.data.splitting.documents import NO_HISTORY, History, TextStats
-from lm.data.splitting.fresh_parts import fresh_part
-from lm.data.splitting.held_out import by_content, by_position
+from lm.data.splitting.held_out import by_content, by_position, fresh_part
 from lm.errors import UserError
 
 

@@ -15,6 +15,7 @@ from lm.data.corpus import prepare
 from lm.data.reading.passages import by_document
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
+from lm.data.splitting.held_out import by_content
 from lm.data.splitting.split import split_text
 from lm.train import main
 from lm.training.job import load_corpus
@@ -38,7 +39,7 @@ def document(name, words):
 def test_growing_reordering_and_copying_never_move_training_text_into_validation(seed, write, monkeypatch):
     """Unless the documents are so few that the share would be missed."""
     for name, size in {"MOST_BYTES": 3_000, "HUGE_BYTES": 6_000, "FLOOR_BYTES": 500, "SHORT_BYTES": 1_000}.items():
-        monkeypatch.setattr(f"lm.data.splitting.held_out.{name}", size)
+        monkeypatch.setattr(f"{by_content.__module__}.{name}", size)
     rng = random.Random(seed)
     settings = [{}, {"val_fraction": 0.1}, {"split": "documents"}][seed % 3]
     lengths = [5, 30, 150, 900] if "split" in settings else rng.choice([[5], [3, 20]])

@@ -1,4 +1,8 @@
-"""From the messages of all logs to conversations. The texts wait in temporary files, so a log can be of any size."""
+"""From the messages of all logs to conversations. The texts wait in temporary files, so a log can be of any size.
+
+Each person gets one name, which is no one else's and does not tell their number or address. Exports of one chat are
+joined by their content, since file names, time zones and date styles differ.
+"""
 
 import hashlib
 import json
@@ -7,21 +11,21 @@ import os
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import groupby
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from difflib import SequenceMatcher
+from itertools import groupby, pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import numpy as np
 
+from lm.data.cache import digest
 from lm.data.config import DataConfig
 from lm.data.placeholders import ATTACHMENT, as_in_a_log, with_placeholders
 from lm.data.reading.fields import clean
 from lm.data.reading.logs.messages import Message
-from lm.data.reading.logs.overlaps import merge_overlaps
-from lm.data.reading.logs.people import People, third_edition_pseudonym
-from lm.data.reading.logs.times import Clock
+from lm.data.reading.logs.times import LATEST_SECOND, Clock
 from lm.data.reading.passages import Passage
 from lm.data.speakers import ASSISTANT, SOMEONE, plain_speaker
 
@@ -223,3 +227,118 @@ def _split_key(conversation: list[_Placed]) -> int:
     else:
         opening = b"%.0f %s" % (first.time, first.text)
     return int.from_bytes(hashlib.blake2b(opening, digest_size=8).digest())
+
+
+LONGEST_PHONE_NUMBER = 15  # digits; a longer number is an id
+
+
+class People:
+    """`known` has the names that were given before, by program and person, and gains the new ones."""
+
+    def __init__(self, known: dict[str, str], hides_numbers: bool) -> None:
+        self.known = known
+        self._hides_numbers = hides_numbers
+        self._taken = {(key.partition(":")[0], name) for key, name in known.items()}
+        self._namesakes: Counter[str] = Counter()
+
+    def name(self, name: str, person: tuple[str, object] | None, first_words: Iterable[str], place: int) -> str:
+        """A pseudonym follows from `first_words`, the messages around the person's first, and from its `place` there.
+
+        So it tells nothing to anyone who lacks the chat, and a later export of the chat gives the same one.
+        """
+        is_id = name.isdigit() and len(name) > LONGEST_PHONE_NUMBER
+        if self._hides_numbers and not is_id and with_placeholders(name, Counter()) != name:
+            person = person or ("", "".join(filter(str.isalnum, name)))
+            name = self.known.get(third_edition_pseudonym(name)) or "member-" + digest(place, *first_words)[:6]
+        if not person:
+            return name
+        program, identifier = person
+        key = f"{program}:{digest(str(identifier))}"
+        if key not in self.known:
+            unique = name
+            while (program, unique) in self._taken:
+                self._namesakes[name] += 1
+                unique = f"{name}-{self._namesakes[name] + 1}"
+            self._taken.add((program, unique))
+            self.known[key] = unique
+        return self.known[key]
+
+
+def third_edition_pseudonym(name: str) -> str:
+    """A guess at the number can be checked against it, so it serves only the models that already have it."""
+    return "member-" + hashlib.sha256("".join(filter(str.isalnum, name)).encode()).hexdigest()[:6]
+
+
+MINUTES_A_DAY = 24 * 60
+OPENING = 20  # messages. Where two exports overlap, the opening of one lies within the other.
+MATCHES_PER_MISMATCH = 4  # a few messages may have been edited in between
+
+
+def merge_overlaps(
+    chats: list[np.ndarray], texts: np.ndarray, speakers: np.ndarray, times: np.ndarray, files: Sequence[int]
+) -> None:
+    """A chat holds the numbers of its messages, and `texts` their hashes. A chat that joins another becomes empty."""
+    minutes = (np.nan_to_num(times).clip(0, LATEST_SECOND) // 60).astype(np.int64)
+    keys = texts + minutes % 15  # time zones differ by quarters of an hour
+    # A short export may not show whether its dates start with the day, so 3 April must be the same as 4 March.
+    days = minutes.astype("datetime64[m]").astype("datetime64[D]")
+    months = days.astype("datetime64[M]")
+    moments = minutes % MINUTES_A_DAY + MINUTES_A_DAY * (months.astype(int) % 12 + (days - months).astype(int))
+
+    def by_time(chat: np.ndarray) -> Iterator[tuple[Hashable, int]]:
+        chat = chat[~np.isnan(times[chat])]
+        return zip((texts[chat] + moments[chat] * len(texts) + speakers[chat]).data, chat.data, strict=True)
+
+    def by_neighbour(chat: np.ndarray) -> Iterator[tuple[Hashable, int]]:
+        return zip(pairwise(keys[chat].data), chat.data, strict=False)
+
+    chat_of = np.zeros(len(keys), np.int64)
+    for index, chat in enumerate(chats):
+        chat_of[chat] = index
+    twins: dict[int, int] = {}  # of the messages that were dropped
+    for anchors in by_time, by_neighbour:
+        # Of equal anchors the first counts. A start that is too early does no harm to the alignment.
+        openings = dict(reversed([anchor for chat in chats for anchor in anchors(chat[:OPENING])]))
+        candidates: dict[Hashable, list[int]] = {}
+        for index, chat in enumerate(chats):
+            for anchor, number in anchors(chat):
+                if anchor in openings and files[number] != files[openings[anchor]]:
+                    candidates.setdefault((index, anchor), [number, openings[anchor]])
+        for pair in candidates.values():
+            while pair[0] in twins or pair[1] in twins:
+                pair = [twins.get(number, number) for number in pair]
+            kept, other = sorted(pair, key=lambda number: -len(chats[chat_of[number]]))
+            into, out_of = chat_of[kept], chat_of[other]
+            if into != out_of and (joined := _aligned(chats[into], chats[out_of], kept, other, keys, twins)):
+                dropped = next(reversed(twins))
+                times[chats[out_of]] += times[twins[dropped]] - times[dropped]
+                chat_of[chats[out_of]] = into
+                chats[into] = np.concatenate(joined)
+                chats[out_of] = chats[out_of][:0]
+
+
+def _aligned(
+    long: np.ndarray, short: np.ndarray, in_long: int, in_short: int, keys: np.ndarray, twins: dict[int, int]
+) -> list[np.ndarray]:
+    """The stretches of two chats that share a message, in order and each once. None, unless they are one chat."""
+    at, their_at = int(np.argmax(long == in_long)), int(np.argmax(short == in_short))
+    before = 2 * min(at, their_at)  # with room for messages that only one of them has
+    first, ours = np.split(long, [max(0, at - before)])
+    second, theirs = np.split(short, [max(0, their_at - before)])
+    if 3 * np.isin(keys[ours], keys[theirs]).sum() < min(len(ours), len(theirs)):  # much faster than aligning them
+        return []
+    stretches = [first, second]
+    matches: dict[int, int] = {}
+    mismatches = 0
+    matcher = SequenceMatcher(None, keys[ours].tolist(), keys[theirs].tolist())
+    for kind, start, end, their_start, their_end in matcher.get_opcodes():
+        stretches.append(ours[start:end])
+        if kind == "equal":
+            matches.update(zip(theirs[their_start:their_end].data, ours[start:end].data, strict=True))
+        else:
+            stretches.append(theirs[their_start:their_end])
+            mismatches += min(end - start, their_end - their_start)
+    if len(matches) < MATCHES_PER_MISMATCH * mismatches:
+        return []
+    twins.update(matches)
+    return stretches

@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 from lm.console import progress
 from lm.data.config import DataConfig
 from lm.data.reading.chats import is_message
-from lm.data.reading.files import File, Streams
-from lm.data.reading.formats import FORMATS, Format
+from lm.data.reading.formats import FORMATS, File, Format, Streams
 from lm.data.reading.logs import lines, third_edition
 from lm.data.reading.logs.conversations import Conversations
 from lm.data.reading.logs.exports import find_export
 from lm.data.reading.logs.messages import BOTS, MEDIA, Entries, Entry, LeftOut, LogFile
-from lm.data.reading.logs.row_streams import Rows, listed_rows, table_rows
-from lm.data.reading.logs.rows import RowReader, find_layout
+from lm.data.reading.logs.rows import RowReader, Rows, find_layout, listed_rows, table_rows
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord, JsonStream, at_line, read_lines
 from lm.data.reading.sources import TextSource, some
@@ -56,7 +54,8 @@ class Logs:
             path: file for file in files for path in (file.path, file.path.parent.parent / "*" / file.path.name)
         }
         self._json_at = functools.lru_cache(8)(self._read_json)
-        found = [(file, None if config.template else self._recognise(file)) for file in files]
+        reads_logs = edition > 2 and not config.template
+        found = [(file, self._recognise(file) if reads_logs else None) for file in files]
         folders = {folder for _, log in found if log for folder in log.folders}
         self.others: list[File] = []
         logs = []

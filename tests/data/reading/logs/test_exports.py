@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lm.data.reading import files, parsing
+from lm.data.reading import formats, parsing
 from lm.errors import UserError
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -216,6 +216,6 @@ def test_a_zip_past_its_limits_or_damaged_is_refused(read, write, monkeypatch):
     with pytest.raises(UserError, match="export that again as JSON"):
         read(write("c.zip", zipped({"messages.html": "<p>"})))
     for limit, value, words in ("MOST_UNPACKED_BYTES", 1000, "unpacked text"), ("MOST_ENTRIES", 2, "2 entries"):
-        monkeypatch.setattr(files, limit, value)
+        monkeypatch.setattr(formats, limit, value)
         with pytest.raises(UserError, match=f"a.zip is over .*{words}"):
             read(write("a.zip", content))
