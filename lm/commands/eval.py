@@ -101,7 +101,7 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     scores = [("", "", found.whole)]
     if found.trained:
         scores = [("Trained tokens: ", "_trained", found.trained), ("All tokens: ", "", found.whole)]
-    context = model.model.config.reach
+    context = model.model.max_length
     figures: dict[str, Any] = {"left_out": found.left_out, "seen": found.seen, "unknown_past": found.unknown_past}
     label = f"; flattered, since it was trained on {percent(found.seen)} of this text" if found.seen else ""
     label += f"; {UNKNOWN_PAST}" if found.unknown_past else ""

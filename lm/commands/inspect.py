@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
     from lm.ideas.checks.examine import flops_by_idea
     from lm.launch.planning.planner import sketch_job
-    from lm.model import size
+    from lm.model.size import embedding_parameter_count, parameter_count, parameters_by_part
     from lm.training.machine.memory import inference_memory, model_to_count, training_memory
     from lm.training.stepping.module import micro_batch_size
 
@@ -43,9 +43,9 @@ def run(args: argparse.Namespace) -> None:
         f"{shape.arch}: {shape.n_layers} layers, width {shape.d_model}, {shape.n_heads} heads, "
         f"feed-forward {shape.ff_width}, context {shape.context}, vocabulary {vocab_size:,}{ideas}"
     )
-    total = size.parameter_count(model)
-    without_embeddings = total - size.embedding_parameter_count(model)
-    _section("Parameters", size.parameters_by_part(model) | {"total": total, "without embeddings": without_embeddings})
+    total = parameter_count(model)
+    without_embeddings = total - embedding_parameter_count(model)
+    _section("Parameters", parameters_by_part(model) | {"total": total, "without embeddings": without_embeddings})
     flops = {"forward": job.model_facts.forward_flops, "training": job.flops_per_token}
     for name, added in flops_by_idea(shape, vocab_size, job.own_code.ideas).items():
         flops[f"of that, ideas.{name}"] = 3 * added

@@ -82,8 +82,11 @@ def _read_row(run: RunFolder) -> Row:
             notes.append("Its starting model may have seen this text.")
     except DAMAGE as error:
         row |= {"status": "damaged", "note": without_credentials(str(error))}
-    made_by = row["release"] not in (None, __version__) and f"Made by lm {row['release']}."
-    row["note"] = " ".join(filter(None, [made_by, row["note"], *notes])) or None
+    if row["note"]:
+        notes.insert(0, row["note"])
+    if row["release"] not in (None, __version__):
+        notes.insert(0, f"Made by lm {row['release']}.")
+    row["note"] = " ".join(notes) or None
     return row
 
 

@@ -207,7 +207,7 @@ def test_no_field_that_is_null_or_of_another_type_gives_a_traceback(scene, name)
     for key in content if THOROUGH else [*rng.sample(list(content), 3), *{"val_bpb"} & {*content}]:
         path.write_text(json.dumps(content | {key: None if key == "val_bpb" else rng.choice([None, "x", [1], {}])}))
         printed = outcome(cli.main, "report", SWEEP)[1]
-        assert key != "val_bpb" or "result.json is damaged: 'val_bpb' is null" in printed
+        assert key != "val_bpb" or "result.json is damaged: 'val_bpb' is null" in " ".join(printed.split())
 
 
 @pytest.mark.parametrize("row", ["{}", "null", '{"step": 9, "val/bpb": "x"}'])

@@ -90,6 +90,11 @@ class Reader:
         self.known_people.update(_last_logs[key].conversations.people.known)
         return _last_logs[key]
 
+    @property
+    def files(self) -> list[File]:
+        """The files that are no logs."""
+        return self.logs.others
+
     def _is_in_edition(self, path: Path) -> bool:
         if self.edition == 1 and format_suffixes(path)[1] not in ("", ".gz"):
             return False
@@ -115,8 +120,8 @@ class Reader:
         conversations = self.logs.conversations
         records = RecordReader(self.config, self.omissions, self.edition)
         done = unreported = 0
-        with progress(title, sum(file.size for file in self.logs.others) + conversations.size) as update:
-            for file in self.logs.others:
+        with progress(title, sum(file.size for file in self.files) + conversations.size) as update:
+            for file in self.files:
                 with file.open(self.config.encoding) as streams:
                     for passage in self._read_file(file, streams, records):
                         yield passage

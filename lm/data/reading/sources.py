@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from http.client import responses
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from lm.console import progress
@@ -155,7 +156,7 @@ def _fetch(url: str, folder: Path) -> Path:
     import requests  # It is slow to import.
 
     parts = urlsplit(url)
-    login = parts.username and (unquote_to_bytes(parts.username), unquote_to_bytes(parts.password or ""))
+    login: Any = parts.username and (unquote_to_bytes(parts.username), unquote_to_bytes(parts.password or ""))
     certificates = ssl.get_default_verify_paths().cafile or True
     with requests.Session() as session:
         session.headers["Accept-Encoding"] = "identity"
