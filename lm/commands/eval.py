@@ -21,9 +21,9 @@ from lm.console import all_aside, say
 from lm.errors import UserError, require
 
 if TYPE_CHECKING:
+    from lm.inference.extraction import Extraction
     from lm.inference.language_model import LanguageModel
-    from lm.inference.memorization.extraction import Extraction
-    from lm.inference.memorization.rare_passages import RecalledPassage
+    from lm.inference.recall import RecalledPassage
 
 MINUTES = 5
 SAMPLES = 64
@@ -120,7 +120,7 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
 
 
 def _tasks(model: "LanguageModel", args: argparse.Namespace) -> Output:
-    from lm.inference.harness.tasks import figures_of, run_tasks
+    from lm.inference.harness_tasks import figures_of, run_tasks
 
     tasks = [task for given in args.tasks for task in ([given] if Path(given).is_file() else given.split(",")) if task]
     roles = None if args.no_chat_template else model.roles
@@ -138,7 +138,7 @@ def _tasks(model: "LanguageModel", args: argparse.Namespace) -> Output:
 
 
 def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
-    from lm.inference.memorization.extraction import extract
+    from lm.inference.extraction import extract
 
     data = data_from_flags(args, args.data) if args.data else None
     args.samples = args.samples or SAMPLES

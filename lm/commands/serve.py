@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
     path = chosen_run(args)
     uvicorn = import_extra("uvicorn", "serve")
     import_extra("starlette", "serve")
-    from lm.inference.serving.app import Server, is_loopback
-    from lm.inference.serving.replies import ServedModel
+    from lm.inference.openai_api import ServedModel
+    from lm.inference.server import Server, is_loopback
 
     api_key = args.api_key or os.environ.get(KEY_VARIABLE)
     if not (api_key or is_loopback(args.host)):

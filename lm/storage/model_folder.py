@@ -1,7 +1,4 @@
-"""The model folder: weights, settings and tokenizer, complete in itself. It holds no code.
-
-A run's checkpoints/ has the same settings and tokenizer, so a checkpoint opens as a model too.
-"""
+"""The model folder: weights, settings and tokenizer, complete in itself. It holds no code."""
 
 import hashlib
 import shlex
@@ -76,7 +73,10 @@ def _model_config(settings: Any) -> ModelConfig:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A model on disk: the path of its weights, and its config.json."""
+    """A model on disk: the path of its weights, and its config.json.
+
+    A run's checkpoints/ has the same settings and tokenizer as its model/, so a checkpoint opens as a model too.
+    """
 
     weights: Path  # model.safetensors, or a checkpoint
     config: Annotated[ModelConfig, Field(alias="model"), PlainValidator(_model_config)]

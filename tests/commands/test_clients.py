@@ -12,9 +12,8 @@ from lm.data.config import DataConfig
 from lm.data.encoding import encode_for_scoring
 from lm.data.tokenizers.base import Tokenizer
 from lm.inference.language_model import LanguageModel
-from lm.inference.serving.app import Server
-from lm.inference.serving.replies import ServedModel
-from lm.inference.serving.requests import MOST_DEPTH, MOST_TOKENS
+from lm.inference.openai_api import MOST_DEPTH, MOST_TOKENS, ServedModel
+from lm.inference.server import Server
 
 
 def said(role, content, **fields):

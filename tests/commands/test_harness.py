@@ -9,7 +9,7 @@ import yaml
 import lm
 from lm.cli import main
 from lm.convert.exporting.targets import export
-from lm.inference.harness.tasks import run_tasks
+from lm.inference.harness_tasks import run_tasks
 
 QUESTIONS = [
     {"question": "the cat sees", "choices": ["rain 3.", "海", "a dog likes bread"], "answer": 0},

@@ -10,10 +10,10 @@ import torch
 from helpers import SMALL, random_ids, small_model, train
 
 import lm
+from lm.inference import recall
 from lm.inference.evaluation import own_corpus
-from lm.inference.memorization import recall
-from lm.inference.memorization.count_table import passages_in_table
-from lm.inference.memorization.rare_passages import rarities
+from lm.inference.extraction import passages_in_table
+from lm.inference.recall import rarities
 
 NAMES = ["Avery", "Blake", "Corin", "Delphine", "Emeka", "Farida", "Goran", "Hana", "Ivo", "Juno"]
 SECRETS = {

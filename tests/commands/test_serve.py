@@ -15,8 +15,7 @@ import pytest
 from helpers import start, train
 
 import lm
-from lm.inference.serving.app import MOST_BODY_BYTES
-from lm.inference.serving.queue import MOST_WAITING
+from lm.inference.server import MOST_BODY_BYTES, MOST_WAITING
 
 pytestmark = pytest.mark.integration
 ASK = [{"role": "user", "content": "Paint the door green."}]

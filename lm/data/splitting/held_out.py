@@ -1,11 +1,4 @@
-"""Which text is held out: for validation, and for confirmations once the validation text has been used to choose.
-
-A rule for validation gives a cut for every document, which says how many of its characters are for training.
-
-A confirmation is scored on a fresh part, or fold, of the training text. That text falls into pieces: whole documents,
-and stretches of long ones. Their content puts them in an order, which is cut into parts. So no two parts share text,
-and copies of a piece stay together.
-"""
+"""Which text is held out: for validation, and for confirmations once the validation text has been used to choose."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -17,6 +10,7 @@ from lm.data.splitting.documents import ContentHash, History, TextStats
 from lm.data.token_streams import shuffled
 from lm.errors import UserError
 
+# A rule for validation gives a cut for every document, which says how many of its characters are for training.
 USUAL_SHARE = 0.05
 MOST_BYTES = 300_000
 FLOOR_BYTES = 5_000
@@ -136,7 +130,12 @@ def _tail(lengths: np.ndarray, share: float) -> np.ndarray:
 
 
 def fresh_part(text: Part, number: int, earlier: History) -> np.ndarray:
-    """Find the edges of that part, in characters. What the starting model was trained on is in no part."""
+    """Find the edges of that part, in characters. What the starting model was trained on is in no part.
+
+    The parts are folds to score a confirmation on, once the validation text has been used to choose. The text falls
+    into pieces: whole documents, and stretches of long ones. Their content puts them in an order, which is cut into
+    parts. So no two parts share text, and copies of a piece stay together.
+    """
     documents = TextStats.of(text("Reading"))
     known = earlier.trained_starts(text("Comparing")) if earlier else np.zeros_like(documents.lengths)
     new = (documents.lengths - known)[np.unique(documents.keys, return_index=True)[1]].sum()

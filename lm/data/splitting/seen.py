@@ -1,9 +1,4 @@
-"""Decontamination: finds the long passages that a text shares with training text, so a score can leave them out.
-
-Training text is kept as hashes of its pieces: windows at even steps, whole lines, each turn with the one before it,
-and documents. A long passage was seen if such pieces cover it, and a document if it is a copy. Spacing, speakers
-and the case of ASCII letters make no difference, and neither does the tokenizer.
-"""
+"""Finds the long passages that a text shares with training text, so a score can leave them out."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,7 +50,12 @@ class Scored:
 
 
 class TokenizedText:
-    """The letters that a stream of tokens spells, and where its lines, turns and documents begin and end."""
+    """The letters that a stream of tokens spells, and where its lines, turns and documents begin and end.
+
+    It serves decontamination. Training text is kept as hashes of its pieces: windows at even steps, whole lines, each
+    turn with the one before it, and documents. A long passage was seen if such pieces cover it, and a document if it
+    is a copy. Spacing, speakers and the case of ASCII letters make no difference, and neither does the tokenizer.
+    """
 
     def __init__(self, tokens: np.ndarray, tokenizer: Tokenizer, roles: Iterable[str] = ()) -> None:
         """`roles` are the speakers that the tokenizer may not know."""

@@ -32,7 +32,7 @@ def run_tasks(
     # lm shows neither, and finding them takes seconds and prints git's complaints.
     unused: dict[str, Any] = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *_: None)
     with _network(download), patch.multiple("lm_eval.evaluator", create=True, **unused):
-        from lm.inference.harness.model import HarnessModel
+        from lm.inference.harness_model import HarnessModel
 
         adapter = HarnessModel(model, model.roles if chat else None)
         specs, manager = _find(tasks)

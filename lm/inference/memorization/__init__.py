@@ -1,1 +1,0 @@
-"""What a model gives away of its training text."""

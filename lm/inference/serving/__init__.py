@@ -1,1 +1,0 @@
-"""`lm serve`: a model behind OpenAI's protocol."""
