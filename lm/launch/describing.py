@@ -9,7 +9,7 @@ from pathlib import Path
 from lm.console import duration, one_line, say, warn
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
-from lm.launch.measuring.cost import estimate_cost
+from lm.launch.cost import estimate_cost
 from lm.launch.measuring.rates import FIRST_TRIALS, MOST_TRIALS
 from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import find_elsewhere

@@ -16,8 +16,8 @@ from pathlib import Path
 from lm.config.sweep import Sweep
 from lm.errors import UserError
 from lm.keys import AUTO
+from lm.launch.cost import Cost, estimate_cost, prior_seconds, time_arms
 from lm.launch.folders.home import folders_beside
-from lm.launch.measuring.cost import Cost, estimate_cost, prior_seconds, time_arms
 from lm.launch.planning.plan import Plan
 from lm.launch.planning.variants import derive, overridden
 from lm.launch.running.jobs import still_to_train

@@ -9,8 +9,8 @@ from lm.data.masks import trained_in_validation
 from lm.data.summary import UNKNOWN_PAST
 from lm.errors import UserError
 from lm.inference.language_model import LanguageModel, load_with
+from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_job, describe_texts
-from lm.launch.measuring.cost import time_arms
 from lm.launch.measuring.rates import search_rates
 from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import run_policy

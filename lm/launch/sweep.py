@@ -9,10 +9,10 @@ from lm.config.sweep import Sweep
 from lm.console import duration, say, warn
 from lm.data.reading.sources import some
 from lm.errors import UserError, require
+from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_plan, describe_proxies, describe_resolution, describe_texts
 from lm.launch.folders.confirmation import plan_confirmation
-from lm.launch.folders.home import Home, at_home
-from lm.launch.measuring.cost import time_arms
+from lm.launch.folders.home import SweepFolder, claim_folder
 from lm.launch.measuring.rates import search_rates
 from lm.launch.planning.plan import Plan
 from lm.launch.proxies import Chooser, RealSweep
@@ -51,7 +51,7 @@ def _run_as_written(sweep: Sweep, command: str, launcher: Launcher, show: Show) 
             require(device in ("cpu", "gpu"), "hardware", device, "cpu or gpu for jobs that go to a cluster")
     make_plan = functools.partial(Plan, command=command, elsewhere=launcher.on_cluster)
     plan = plan_confirmation(sweep, make_plan) if sweep.question.confirms else make_plan(sweep)
-    with at_home(plan) as home:
+    with claim_folder(plan) as home:
         new_jobs = run_policy(_sweep_policy(plan, home, launcher), plan, launcher)
         if not sweep.run.dry:
             _conclude([plan], new_jobs, lambda: make_report(home.folder, planned_only=True), show)
@@ -87,12 +87,12 @@ def run_proxies(real: RealSweep, record: ScalesRecord, folder: Path, show: Show)
     for number, plan in enumerate(plans, 1):
         say(f"\nCopy {number} of {len(plans)}")
         launcher = read_launcher(plan.sweep.launcher_overrides, plan.sweep.run.jobs)
-        with at_home(plan) as home:
+        with claim_folder(plan) as home:
             new_jobs += run_policy(_sweep_policy(plan, home, launcher), plan, launcher)
     _conclude(plans, new_jobs, lambda: make_forecast(folder), show)
 
 
-def _sweep_policy(plan: Plan, home: Home, launcher: Launcher) -> Policy:
+def _sweep_policy(plan: Plan, home: SweepFolder, launcher: Launcher) -> Policy:
     """Ask for the trials of any search, then for the planned jobs, then for more seeds. A dry run asks for none."""
     time_arms(plan)
     describe_texts(plan)
@@ -111,7 +111,7 @@ def _sweep_policy(plan: Plan, home: Home, launcher: Launcher) -> Policy:
         warn(f"{some(edited)} changed during the sweep, which kept to the old text. Repeat it to train on the new.")
 
 
-def _more_seeds(plan: Plan, home: Home) -> Policy:
+def _more_seeds(plan: Plan, home: SweepFolder) -> Policy:
     """seed=auto is a group sequential design: after each interim analysis, only the open questions get more seeds.
 
     A repeat analyses the same scores, and so asks for the same seeds.

@@ -96,7 +96,7 @@ def _place(job: PlannedJob) -> tuple[ArmId, int, float | None]:
 
 
 @dataclass(frozen=True)
-class Home:
+class SweepFolder:
     """A sweep's folder, as it was found."""
 
     folder: Path
@@ -109,10 +109,10 @@ class Home:
 
 
 @contextmanager
-def at_home(plan: Plan) -> Iterator[Home]:
+def claim_folder(plan: Plan) -> Iterator[SweepFolder]:
     """Moves the plan into the folder that holds its question, or else into a free one. A dry run writes nothing."""
     asked = plan.sweep.folder
-    home = _find_home(plan)
+    home = _find_folder(plan)
     if home.folder != asked:
         say(f"{asked} holds another question, so this sweep has a folder of its own: {home.folder}")
     _move(plan, home)
@@ -131,7 +131,7 @@ def at_home(plan: Plan) -> Iterator[Home]:
         lock.release()
 
 
-def _find_home(plan: Plan) -> Home:
+def _find_folder(plan: Plan) -> SweepFolder:
     asked = plan.sweep.folder
     held = _record_in(asked)
     folders = [(asked, held)] if held else []
@@ -139,12 +139,12 @@ def _find_home(plan: Plan) -> Home:
     folders.sort(key=lambda found: plan.planner.command not in found[1].commands)
     for folder, record in folders:
         if not other_question(plan, folder, record):
-            return Home(folder, record.asked_name, record)
+            return SweepFolder(folder, record.asked_name, record)
     if held:
-        return Home(_free_sibling(asked, other_question(plan, asked, held)), asked.name, None)
+        return SweepFolder(_free_sibling(asked, other_question(plan, asked, held)), asked.name, None)
     if holds_copies(asked):
-        return Home(_free_sibling(asked, "real"), asked.name, None)
-    return Home(asked, None, None)
+        return SweepFolder(_free_sibling(asked, "real"), asked.name, None)
+    return SweepFolder(asked, None, None)
 
 
 def _record_in(folder: Path) -> SweepRecord | None:
@@ -183,7 +183,7 @@ def _free_sibling(asked: Path, difference: str) -> Path:
     )
 
 
-def _move(plan: Plan, home: Home) -> None:
+def _move(plan: Plan, home: SweepFolder) -> None:
     """A command that names one level of an axis gets that axis too."""
     axes = home.earlier.axes if home.earlier else plan.sweep.axes
     if home.folder == plan.sweep.folder and list(axes) == list(plan.sweep.axes):

@@ -168,9 +168,9 @@ def gather_trials(selection: Selection, fates: Iterable[Fate], metric: str) -> d
     """Return each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
     runs = defaultdict(list)
-    for fate in fates:
-        if fate.run:
-            runs[tuple(factor.levels.index(fate.levels[factor.name]) for factor in factors)].append(fate.run)
+    for entry in fates:
+        if entry.run:
+            runs[tuple(factor.levels.index(entry.levels[factor.name]) for factor in factors)].append(entry.run)
     arms: dict[ArmId, list[Arm]] = {}
     for places in sorted(runs):
         levels = ArmId({factor.name: factor.levels[place] for factor, place in zip(factors, places, strict=True)})

@@ -58,12 +58,12 @@ class Selection:
 
     @property
     def counted(self) -> list[Fate]:
-        return [fate for fate in self.fates if fate.counts]
+        return [entry for entry in self.fates if entry.counts]
 
     @property
     def runs(self) -> list[StoredRun]:
         """Those that count, in arms or as rungs."""
-        return [fate.run for fate in self.counted + self.rungs if fate.run]
+        return [entry.run for entry in self.counted + self.rungs if entry.run]
 
 
 def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baselines: Sequence[str]) -> Selection:
@@ -100,24 +100,26 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     tuned = [name for name in names if name in record.tuned or name in tuned]
 
     fates = _newest([run for run in runs if run in in_arms and run.ended], levels, tuned)
-    counted = {fate.run: fate.levels for fate in fates if fate.run and fate.counts}
+    counted = {entry.run: entry.levels for entry in fates if entry.run and entry.counts}
     # There is one rung for each baseline, budget multiple and seed: the sweep's own, or else the newest.
     found = [_rung(*each) for each in (*baselines_of(loose_rungs, counted), *_planned_rungs(begun, counted))]
     rungs = list({(rung.levels, rung.multiple, rung.seed): rung for rung in found}.values())
 
     fates += _missing([job for job in record.jobs if job.folder not in damaged], by_name, folder)
-    listed = in_arms | {fate.run for fate in fates}
+    listed = in_arms | {entry.run for entry in fates}
     on_ladder = {rung.run: rung for rung in rungs}
     rivals = {(run.signature(axes), run.seed): run for run in counted}
     for run in (run for run in runs if run not in listed):
         if run in planned or run in loose_rungs:
-            fates.append(on_ladder.get(run) or _fate(run, ArmId(), "superseded", "a rung that no baseline here needs"))
+            fates.append(
+                on_ladder.get(run) or _status_of(run, ArmId(), "superseded", "a rung that no baseline here needs")
+            )
         elif not _has_outcome(run, run.manifest.rung):
-            fates.append(_fate(run, ArmId(), "incomplete", _what_happened(run.failure)))
+            fates.append(_status_of(run, ArmId(), "incomplete", _what_happened(run.failure)))
         elif rival := rivals.get((run.signature(axes), run.seed)):
-            fates.append(_fate(run, counted[rival], "superseded", f"by {rival.name}"))
+            fates.append(_status_of(run, counted[rival], "superseded", f"by {rival.name}"))
         else:
-            fates.append(_fate(run, ArmId(), "not in sweep", _why_not_in_sweep(run, folder, record)))
+            fates.append(_status_of(run, ArmId(), "not in sweep", _why_not_in_sweep(run, folder, record)))
     fates += [Fate(name, ArmId(), None, "damaged", problem) for name, problem in damaged.items()]
     return _with_scores(Selection(factors, tuned, fates, rungs, record, versions))
 
@@ -127,7 +129,7 @@ def choices(names: Sequence[str]) -> str:
     return f"Choose from: {', '.join(names)}." if names else "Sweep over it first."
 
 
-def _fate(run: StoredRun, levels: ArmId, status: Status, detail: str = "") -> Fate:
+def _status_of(run: StoredRun, levels: ArmId, status: Status, detail: str = "") -> Fate:
     return Fate(run.name, levels, run.seed, status, detail, run)
 
 
@@ -138,7 +140,7 @@ def _has_outcome(run: StoredRun, rung: float | None) -> bool:
 
 def _with_scores(selection: Selection) -> Selection:
     scored = on_shared_tokens(selection.runs)
-    fates = [replace(fate, run=scored[fate.run]) if fate.run in scored else fate for fate in selection.fates]
+    fates = [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in selection.fates]
     rungs = [replace(rung, run=scored[rung.run]) for rung in selection.rungs if rung.run]
     return replace(selection, fates=fates, rungs=rungs)
 
@@ -171,19 +173,19 @@ def _newest(runs: Sequence[StoredRun], levels: Levels, tuned: Sequence[str]) -> 
         cell = levels[run]
         arm = cell.without(*tuned)
         if run.config["optim.lr"] == AUTO and newest.setdefault(("rate", cell), run.rate) != run.rate:
-            fate = _fate(run, cell, "superseded", "by a newer choice of optim.lr")
+            entry = _status_of(run, cell, "superseded", "by a newer choice of optim.lr")
         elif run.fitted and newest.setdefault(("fit", cell), run.fitted) != run.fitted:
-            fate = _fate(run, cell, "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes")
+            entry = _status_of(run, cell, "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes")
         elif (rival := newest.setdefault(("run", cell, run.seed), run)) is not run:
-            fate = _fate(run, cell, "superseded", f"by {rival.name}")
+            entry = _status_of(run, cell, "superseded", f"by {rival.name}")
         elif newest.setdefault(("text", arm), run.text) != run.text:
-            fate = _fate(run, cell, "other text", "scored on other text than the newest run of its arm")
+            entry = _status_of(run, cell, "other text", "scored on other text than the newest run of its arm")
         elif run.result:
             detail = f"stopped early, at step {run.result.steps}" if run.result.stopped_early else ""
-            fate = _fate(run, cell, "finished", detail)
+            entry = _status_of(run, cell, "finished", detail)
         else:
-            fate = _fate(run, cell, "diverged" if run.diverged else "crashed", _what_happened(run.failure))
-        fates.append(fate)
+            entry = _status_of(run, cell, "diverged" if run.diverged else "crashed", _what_happened(run.failure))
+        fates.append(entry)
     return fates[::-1]
 
 
@@ -202,7 +204,7 @@ def _planned_rungs(
 
 def _rung(run: StoredRun, baseline: ArmId, multiple: float) -> Fate:
     ending = f"; {_what_happened(run.failure)}" if run.diverged else ""
-    return replace(_fate(run, baseline, "ladder", f"at {multiple:g} times the budget{ending}"), multiple=multiple)
+    return replace(_status_of(run, baseline, "ladder", f"at {multiple:g} times the budget{ending}"), multiple=multiple)
 
 
 def _missing(jobs: Sequence[PlannedJob], by_name: Mapping[str, StoredRun], folder: Path) -> Iterator[Fate]:

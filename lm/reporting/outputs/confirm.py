@@ -62,7 +62,7 @@ def write_confirmation(report: Report, out: Path) -> None:
     shared = {key: value for key, value in first.items() if all(key in settings for settings in later)}
     if later:
         ablation["arms"] = _named_arms(named, shared, [] if finalists else report.tuned)
-    first_seed = 1 + max(fate.seed or 0 for fate in report.fates)
+    first_seed = 1 + max(entry.seed or 0 for entry in report.fates)
     params = {axis.name: ",".join(as_typed(_quoted(level)) for level in from_here(axis.levels)) for axis in axes}
     params["seed"] = ",".join(map(str, range(first_seed, first_seed + seeds)))
     experiment = _base_config(report, arms, shared)

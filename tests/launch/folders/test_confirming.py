@@ -10,7 +10,7 @@ from reporting.conftest import planted_result
 from lm.config.expand import expand
 from lm.errors import UserError
 from lm.launch.folders.confirmation import plan_confirmation
-from lm.launch.folders.home import at_home
+from lm.launch.folders.home import claim_folder
 from lm.launch.planning.plan import Plan
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
@@ -25,7 +25,7 @@ CONFIRM = "experiment=runs/default/confirm.yaml"
 def carry_out(words, gain):
     sweep = expand(words)
     plan = plan_confirmation(sweep, lambda each: Plan(each, "")) if sweep.question.confirms else Plan(sweep, "")
-    with at_home(plan) as home:
+    with claim_folder(plan) as home:
         for job in (job for job in plan.jobs if not job.folder.has_result()):
             record_start(job, planned_corpus(job), 0)
             score = 2 + job.config.seed / 10 - bool(job.config.ideas) * gain * (1 + job.config.seed / 100)

@@ -9,7 +9,7 @@ from reporting.conftest import planted_result
 
 import lm
 from lm.config.expand import expand
-from lm.launch.folders.home import at_home
+from lm.launch.folders.home import claim_folder
 from lm.launch.planning.plan import Plan
 from lm.reporting import analyse
 from lm.storage.sweep_record import read_sweep_record
@@ -26,7 +26,7 @@ def ask(small):
     def ask(words):
         """Returns the name of the sweep's folder."""
         plan = Plan(expand([*small, *words.split()]), words)
-        with at_home(plan) as home:
+        with claim_folder(plan) as home:
             for job in [] if "run.dry" in words else plan.jobs:
                 record_start(job, planned_corpus(job), 0)
                 job.folder.write(planted_result(2, steps=8, val_loss=2))
@@ -118,7 +118,7 @@ def test_a_new_level_of_an_ideas_option_shares_the_baseline(ask):
 
 
 def test_a_sweep_that_is_only_starting_holds_its_folder_until_it_ends(ask, small):
-    with at_home(Plan(expand([*small, *PLE.split()]), PLE)):
+    with claim_folder(Plan(expand([*small, *PLE.split()]), PLE)):
         assert ask("model.qk_norm=false,true run.dry=true") == "default-qk_norm"
     assert ask("model.qk_norm=false,true") == "default"
 

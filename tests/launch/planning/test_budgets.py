@@ -10,7 +10,7 @@ import pytest
 from helpers import job_of, losses_of, runs_in, same_weights, train
 
 from lm.config.expand import expand
-from lm.launch.measuring import cost
+from lm.launch import cost
 from lm.launch.planning.plan import Plan
 from lm.storage.records import Variant
 from lm.storage.sweep_record import Timing, read_sweep_record
