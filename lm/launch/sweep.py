@@ -9,16 +9,16 @@ from lm.config.sweep import Sweep
 from lm.console import duration, say, warn
 from lm.data.reading.sources import some
 from lm.errors import UserError, require
+from lm.launch.confirmation import plan_confirmation
 from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_plan, describe_proxies, describe_resolution, describe_texts
-from lm.launch.folders.confirmation import plan_confirmation
-from lm.launch.folders.home import SweepFolder, claim_folder
 from lm.launch.measuring.rates import search_rates
 from lm.launch.planning.plan import Plan
 from lm.launch.proxies import Chooser, RealSweep
 from lm.launch.running.jobs import Policy, run_policy, still_to_train, unsettled
 from lm.launch.running.launchers import Launcher, read_launcher
 from lm.launch.running.processes import call_isolated
+from lm.launch.sweep_folder import SweepFolder, claim_folder
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report, open_arms
 from lm.reporting.answers import make_forecast, make_report

@@ -6,8 +6,8 @@ from pathlib import Path
 from lm.files import make_output_folder, write_json
 from lm.storage.records import read_record
 
-FORMAT_VERSION = 1
-FILE_NAME = "scales.json"
+SCALES_VERSION = 1
+SCALES_FILE = "scales.json"
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class ScalesRecord:
 
     def write(self, folder: Path) -> None:
         make_output_folder(folder)
-        write_json(folder / FILE_NAME, asdict(self), FORMAT_VERSION)
+        write_json(folder / SCALES_FILE, asdict(self), SCALES_VERSION)
 
 
 def holds_copies(folder: Path) -> bool:
-    return (folder / FILE_NAME).is_file()
+    return (folder / SCALES_FILE).is_file()
 
 
 def read_scales_record(folder: Path) -> ScalesRecord:
     hint = "Delete it and repeat the sweep's command, which reuses the finished runs."
-    return read_record(folder / FILE_NAME, FORMAT_VERSION, ScalesRecord, hint)
+    return read_record(folder / SCALES_FILE, SCALES_VERSION, ScalesRecord, hint)

@@ -1,26 +1,33 @@
-"""All the jobs of a command. Timing, the search for rates and seed=auto each settle more of it."""
+"""All the jobs of a command. Timing, the search for rates and seed=auto each settle more of it.
+
+A plan gives its arms the same text, and refuses an arm that would only repeat its baseline.
+"""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
+from lm.config.checks import unused_keys
 from lm.config.composing.by_passes import describe
 from lm.config.precedence import Rank
 from lm.config.sweep import RunSpec, Sweep
+from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.keys import as_typed
-from lm.launch.planning.idle_axes import require_effect
 from lm.launch.planning.planner import Planner
-from lm.launch.planning.same_text import with_same_text
 from lm.launch.planning.starts import check_repeat
 from lm.launch.planning.variants import derive, overridden
 from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
-from lm.schema import INHERITED_KEYS
-from lm.storage.arm_id import ArmId
+from lm.schema import BUDGET_KEYS, INHERITED_KEYS, settings_of
+from lm.storage.arm_id import ARM, ArmId
 from lm.storage.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
 from lm.training.job import Job
 from lm.training.machine.hardware import MissingDeviceError
+
+JobPair = tuple[Job, Job]  # they differ on one axis, where the first has the baseline's level
 
 
 class Plan:
@@ -137,3 +144,130 @@ class Plan:
                         f"The plug-in {plugin} would do nothing. Put @lm.idea or @lm.optimizer on a function in it."
                     )
                 self.remarks.warn(f"No job uses the plug-in {plugin}. To turn it on, add {' or '.join(keys)}.")
+
+
+def require_effect(sweep: Sweep, arms: Sequence[Job]) -> None:
+    by_arm = {job.origin.arm: job for job in arms}
+    for axis, (baseline, *others) in sweep.axes.items():
+        for level in others:
+            written = _written(sweep, level) if axis == ARM else None
+            if written is not None and written == _written(sweep, baseline):
+                continue  # the same arm twice, as a check of lm itself
+            changed = [arm for arm in by_arm if arm == arm.at({axis: level})]
+            partners = {arm: arm.at({axis: baseline}) for arm in changed}
+            pairs = [(by_arm[partner], by_arm[arm]) for arm, partner in partners.items() if partner in by_arm]
+            if pairs and all(_what_it_does(one) == _what_it_does(other) for one, other in pairs):
+                _refuse(axis, baseline, level, pairs[0])
+
+
+def _written(sweep: Sweep, arm: str) -> dict[str, Any] | None:
+    """Return what a named arm sets, or None if the command line has replaced any of it."""
+    spec = next(spec for spec in sweep.specs if spec.arm[ARM] == arm)
+    own = {key: value for key, value in spec.varied.items() if key not in (*spec.arm, "seed")}
+    is_replaced = any(spec.sources[key].rank != Rank.ARM for key in own.keys() & spec.sources.keys())
+    return None if is_replaced else own
+
+
+def _unused(job: Job) -> dict[str, str]:
+    unused = unused_keys(job.config)
+    own = job.own_code
+    sections = [(f"ideas.{name}", choice) for name, choice in own.ideas.chosen.items()]
+    sections += [("optim.options", choice) for choice in (own.optimizer, own.schedule) if choice]
+    for section, choice in sections:
+        for option in choice.definition.unread_options:
+            unused[f"{section}.{option}"] = f"{choice.definition.name} never reads that argument"
+    return unused
+
+
+def _what_it_does(job: Job) -> dict[str, Any]:
+    """Return its settings, with those that count only through what they come to replaced by that."""
+    config = job.config
+    model = replace(config.model.explicit(), n_kv_heads=config.model.kv_heads, head_dim=config.model.head_size)
+    settings = settings_of(replace(config, model=model))
+    settings["loss.ignore_roles"] = set(config.loss.ignore_roles)
+    settings["loss.ignore_symbols"] = set(config.loss.ignore_symbols)
+    settled = {*_unused(job), *(key for key in settings if key.startswith(("data.", "tokenizer.")))}
+    if not config.train.minutes:  # whose steps are not known yet
+        settled.update(BUDGET_KEYS)
+    kept = {key: value for key, value in settings.items() if key not in settled}
+    return kept | {"text": job.data_fingerprint, "steps": job.steps, "code": job.fingerprints}
+
+
+def _refuse(axis: str, baseline: Any, level: Any, pair: JobPair) -> None:
+    one, other = (job.settings for job in pair)
+    differing = [key for key in one if one[key] != other.get(key)]
+    unused = _unused(pair[1])
+    reason = next((f", since {unused[key]}" for key in differing if key in unused), "")
+    if axis == ARM:
+        raise UserError(
+            f"The arm {level} would train the very same runs as {baseline}{reason}. "
+            f"Change its settings, or remove it with '~ablation.arms.{level}'."
+        )
+    raise UserError(
+        f"{axis}={as_typed(level)} would train the very same runs as {axis}={as_typed(baseline)}{reason}. "
+        "Change that, or leave the level out."
+    )
+
+
+def with_same_text(sweep: Sweep, arms: Sequence[Job], planner: Planner) -> Sweep:
+    """Make each arm read as much as its baseline, where their tokenizers differ or no budget is given."""
+    specs = {spec.arm: spec for spec in sweep.specs}
+    jobs = {job.origin.arm: job for job in arms}
+    corpora = {arm: planner.corpus(job.config) for arm, job in jobs.items()}
+
+    def unequal_groups(*axes: str) -> list[list[ArmId]]:
+        """Each has arms that differ on these axes alone, and that were asked to read the same."""
+        groups = defaultdict(list)
+        for arm in jobs:
+            groups[arm.without(*axes), _asked(specs[arm])].append(arm)
+        return [group for group in groups.values() if len(set(map(measure, group))) > 1]
+
+    def measure(arm: ArmId) -> object:
+        return corpora[arm].tokenizer.fingerprint, None if _budget(specs[arm]) else jobs[arm].tokens
+
+    groups = unequal_groups(*filter(unequal_groups, sweep.axes))
+    baselines = {arm: group[0] for group in groups for arm in group}
+
+    def matched(spec: RunSpec) -> RunSpec:
+        if (baseline := baselines.get(spec.arm)) is None:
+            return spec
+        spec = _with_same_cut(spec, corpora[spec.arm], corpora[baseline])
+        if _is_at_equal_cost(spec) or spec.config.train.epochs:
+            return spec
+        job = jobs[baseline]
+        passes = job.config.train.epochs or float(f"{0.99999 * job.passes:.6g}")  # passes are rounded up to steps
+        planner.remarks.note(
+            f"So that all read the same text, the arms train for the baseline's {passes:.3g} passes, in however many "
+            "steps. To compare at equal cost, set train.flops."
+        )
+        return spec.with_config(spec.config.with_budget(epochs=passes), "train.epochs")
+
+    return replace(sweep, specs=list(map(matched, sweep.specs)))
+
+
+def _is_at_equal_cost(spec: RunSpec) -> bool:
+    return bool(spec.config.train.minutes or spec.config.train.flops)
+
+
+def _budget(spec: RunSpec) -> list[object]:
+    """Return the budget, or nothing where lm's default number of steps or tokens holds."""
+    if _is_at_equal_cost(spec) or any(map(spec.gives, BUDGET_KEYS)):
+        return [getattr(spec.config.train, key.removeprefix("train.")) for key in BUDGET_KEYS]
+    return []
+
+
+def _asked(spec: RunSpec) -> str:
+    """Describe its text and budget. A cut counts only where the user varies it, since a proxy run has lm's own."""
+    data = replace(spec.config.data, max_tokens=None, thin_to=None)
+    return repr([data, spec.varied.get("data.max_tokens"), spec.varied.get("data.thin_to"), _budget(spec)])
+
+
+def _with_same_cut(spec: RunSpec, own: Corpus, baseline: Corpus) -> RunSpec:
+    """data.max_tokens and data.thin_to count the baseline's tokens."""
+    data = spec.config.data
+    ratio = baseline.summary.train_bytes / own.summary.train_bytes
+    if not (data.thin_to or data.max_tokens) or abs(ratio - 1) < 0.01:
+        return spec
+    tokens = round(ratio * len(own.train))
+    data = replace(data, thin_to=tokens) if data.thin_to else replace(data, max_tokens=tokens)
+    return spec.with_config(replace(spec.config, data=data))

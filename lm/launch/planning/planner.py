@@ -1,38 +1,48 @@
-"""From a run's spec to its job, stage by stage. Writes nothing."""
+"""From a run's spec to its job, stage by stage: its text, its code, its steps and its folder. Nothing is written."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
+from lm.config.composing.auto import MOST_PASSES
 from lm.config.composing.by_passes import fitted
 from lm.config.sweep import RunSpec
 from lm.console import Remarks
 from lm.data.corpus import Corpus
 from lm.data.summary import require_lossless
+from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.files import file_digest
 from lm.ideas.checks.examine import examine
+from lm.ideas.checks.probe import Probe
+from lm.ideas.chosen import Choice, Ideas
 from lm.keys import Kind
-from lm.launch.planning.budget import total_steps, with_fitting_warmup, with_length, without_wasted_passes
-from lm.launch.planning.own_code import files_of, find_own_code
 from lm.launch.planning.starts import check_resume, starting_weights
+from lm.model.init import fresh_model
 from lm.ops.compiler import can_compile
 from lm.plugins.blame import require_unpatched
 from lm.plugins.catalog import Catalog
-from lm.schema import BUDGET_KEYS, Config, is_of, keys_of
+from lm.plugins.loading import files_read
+from lm.schema import BUDGET_KEYS, OPTIMIZERS, Config, is_of, keys_of, settings_of
 from lm.storage.folder import TRIALS_FOLDER, RunFolder, folder_name, folders_by_id
 from lm.storage.identity import code_hash, run_id
 from lm.storage.model_folder import find_model
 from lm.storage.sweep_record import Timing
-from lm.training.job import Job, Origin, earlier_model, load_corpus, training_batches
+from lm.training.job import Job, Origin, OwnCode, earlier_model, load_corpus, training_batches
 from lm.training.machine.hardware import assumed_hardware, require_room, resolve_hardware, should_compile
 from lm.training.optimizers.schedule import check_schedule
 from lm.training.starting_model import starting_model
 
 SAME_STEP = "seed", "optim.lr", "optim.warmup", "train.eval_every", *BUDGET_KEYS  # these leave a step's time as it is
 Value = TypeVar("Value")
+PROBE_TOKENS = 8
+FEW_PASSES = 4
+WARMUP_SHARE = 0.25
 
 
 class Planner:
@@ -238,3 +248,106 @@ def sketch_job(config: Config) -> tuple[Job, int]:
         require_room(config, job.hardware, vocab_size)
     job = replace(job, own_code=own, model_facts=examine(config.model, vocab_size, 0, own.ideas))
     return replace(job, steps=total_steps(job)), vocab_size
+
+
+def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
+    """The ideas are put on seed 0, so that a budget in FLOPs comes to the same steps for every seed."""
+    ideas = Ideas({name: Choice(catalog.idea(name), options) for name, options in config.ideas.items()}, seed=0)
+    definition = catalog.own("optimizer", config.optim.name)
+    if not definition and config.optim.name not in OPTIMIZERS:
+        catalog.optimizer(config.optim.name)  # says what is missing
+    named = dict([*_targets("callbacks", config.callbacks), *_targets("loggers", config.loggers)])
+    targets = {key: own for key, path in named.items() if (own := catalog.target(path))}
+    options = dict(config.optim.options)
+    schedule = None
+    if own := catalog.schedule(config.optim.schedule):
+        schedule = Choice(own, {name: options.pop(name) for name in own.options if name in options})
+    return OwnCode(ideas, Choice(definition, options) if definition else None, targets, schedule=schedule)
+
+
+def _targets(key: str, value: object) -> Iterator[tuple[str, str]]:
+    """Yield every `_target_`, at any depth. An item of a list is named by its place."""
+    if key.endswith("._target_"):
+        yield key, str(value)
+    elif isinstance(value, dict | list | tuple):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _targets(f"{key}.{name}", item)
+
+
+def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, str]:
+    """Return the digest of each file that the user's code reads when it is tried."""
+    codes = [definition.code for definition in own.acting(settings_of(config)).values() if not definition.built_in]
+    if not codes:
+        return {}
+
+    def run_once() -> None:
+        model = own.ideas.applied_to(fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=0))
+        probe = Probe(model, min(config.model.context, PROBE_TOKENS))
+        probe.read_text()
+        probe.batch(0)
+        for training in False, True:
+            probe.run(probe.ids(0), training)
+        if own.optimizer:
+            own.optimizer(model, config.optim.lr)
+        if own.schedule:
+            own.schedule(0.5)
+
+    options = [value for options in (*config.ideas.values(), config.optim.options) for value in options.values()]
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        return files_read(codes, options, run_once)
+
+
+def total_steps(job: Job, seconds_per_step: float = math.inf) -> int:
+    """Tokens and passes are rounded up. A cost is met to the nearest step; untimed, minutes are one step."""
+    train = job.config.train
+    per_step = job.config.tokens_per_step
+    if train.tokens:
+        return math.ceil(train.tokens / per_step)
+    if train.epochs:
+        return math.ceil(train.epochs * job.tokens_per_pass / per_step)
+    if train.minutes:
+        return max(1, round(60 * train.minutes / seconds_per_step))
+    if train.flops:
+        return max(1, round(train.flops / (job.flops_per_token * per_step)))
+    if train.tokens_per_parameter:
+        return max(1, round(train.tokens_per_parameter * job.model_facts.parameters / per_step))
+    assert train.steps
+    return train.steps
+
+
+def with_length(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
+    job = replace(job, steps=total_steps(job))
+    if round(job.passes) <= FEW_PASSES or spec.recipe or any(map(spec.gives, BUDGET_KEYS)):
+        return job
+    remarks.note(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
+    job = replace(job, config=job.config.with_budget(epochs=float(FEW_PASSES)))
+    return replace(job, steps=total_steps(job))
+
+
+def without_wasted_passes(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
+    """model=auto takes a budget in time or FLOPs as the most that it may spend."""
+    train = job.config.train
+    if not (spec.recipe and (train.minutes or train.flops) and job.passes > MOST_PASSES):
+        return job
+    more = "Only more text would give a better one." if spec.recipe.is_largest else "A larger budget buys a larger one."
+    remarks.note(
+        f"model=auto stops after {MOST_PASSES} passes, at {MOST_PASSES / job.passes:.0%} of the budget, since more "
+        f"would not help this model. {more}"
+    )
+    job = replace(job, config=job.config.with_budget(epochs=float(MOST_PASSES)))
+    return replace(job, steps=total_steps(job))
+
+
+def with_fitting_warmup(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
+    optim = job.config.optim
+    if optim.warmup >= job.steps and not spec.gives("optim.warmup"):
+        shorter = replace(optim, warmup=int(WARMUP_SHARE * job.steps))
+        remarks.note(f"A run of {job.steps} steps warms up for {shorter.warmup}, in place of {optim.warmup}.")
+        origin = replace(job.origin, automatic=[*job.origin.automatic, "optim.warmup"])
+        return replace(job, config=replace(job.config, optim=shorter), origin=origin)
+    if optim.warmup > job.steps:
+        remarks.warn(
+            f"optim.warmup={optim.warmup} is longer than the run's {job.steps} steps, so the rate never reaches "
+            "optim.lr. Lower it, or train for longer."
+        )
+    return job

@@ -160,7 +160,10 @@ def _is_built_in(run: RunFolder, job: Job, key: str) -> bool:
     if not (definition and definition.built_in):
         return False
     last = run.checkpoint("last")
-    return not last.exists() or bool(find_model(last).ideas.get(definition.name, {}).get("built_in"))
+    if not last.exists():
+        return True
+    stored = find_model(last).ideas.get(definition.name)
+    return stored is not None and stored["built_in"]
 
 
 def _hint(run: RunFolder, job: Job, key: str) -> str:

@@ -9,8 +9,7 @@ from lm.console import say
 from lm.errors import UserError
 from lm.files import atomic
 from lm.launch.planning.plan import Plan
-from lm.launch.running.crashes import trying_again
-from lm.launch.running.launchers import Launcher, launch
+from lm.launch.running.launchers import Launcher, launch, trying_again
 from lm.launch.running.progress import watching
 from lm.schema import settings_of
 from lm.storage.folder import TRIALS_FOLDER, RunFolder

@@ -1,15 +1,20 @@
-"""Starting a sweep's jobs: one after another, side by side, or through a Hydra launcher such as joblib or submitit."""
+"""Starting jobs: one after another, side by side, or through a Hydra launcher such as joblib or submitit.
+
+A job that crashes has that recorded in its folder, so that it counts against its arm until another try succeeds.
+"""
 
 import functools
+import getpass
 import os
 import shutil
 import signal
 import socket
+import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,17 +25,19 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
 from lm.config.launcher import hydra_config, launcher_kind, own_hydra
-from lm.console import warn
+from lm.console import say, warn
 from lm.errors import Stopped, UserError
 from lm.files import make_output_folder
-from lm.launch.running.cluster import SCRATCH_PREFIX, wait_for_submitted
-from lm.launch.running.crashes import recording_failure
 from lm.launch.running.processes import call_isolated, keep_one_worker
 from lm.launch.running.signals import PRE_EMPTION, StopRequest, handling_stops
-from lm.training.job import Job
+from lm.storage.records import Failure
+from lm.training.job import Job, planned_corpus
 from lm.training.machine.ranks import rank_variables
+from lm.training.manifest import record_start
 
 BYTES_FOR_A_JOB = 2 * 2**30  # what run.jobs=auto allows for each
+SCRATCH_PREFIX = ".launch-"
+POLL_SECONDS = {"submitit_slurm": 20, "submitit_local": 0.5}  # Slurm's controller is shared
 
 
 @dataclass(frozen=True)
@@ -215,3 +222,71 @@ def free_slot(folder: Path, slots: int) -> Iterator[int]:
                 yield slot
                 return
         time.sleep(0.5)
+
+
+def wait_for_submitted(folder: Path, launcher: str) -> None:
+    """Wait until none of the jobs that were submitted for this sweep's folder is queued or running."""
+    if launcher not in POLL_SECONDS:
+        return
+    files = folder.glob(f"{SCRATCH_PREFIX}*/.submitit/*/*_submitted.pkl")
+    going = {file.parent.name for file in files}
+    announced = False
+    while going and (going := _in_queue(going) if launcher == "submitit_slurm" else _running(going, folder)):
+        if not announced:
+            say(f"Waiting for the jobs that are still queued or running: {', '.join(sorted(going))}")
+        announced = True
+        time.sleep(POLL_SECONDS[launcher])
+
+
+def _in_queue(ids: set[str]) -> set[str]:
+    command = ["squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"]
+    try:
+        return ids & set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise UserError(
+            "squeue gives no answer, so lm cannot tell whether this sweep's earlier jobs still run. Try again."
+        ) from error
+
+
+def _running(ids: set[str], folder: Path) -> set[str]:
+    """A local job's id is its process's, which another program may have by now."""
+    found = set()
+    for id in filter(str.isdigit, ids):
+        with suppress(psutil.Error):
+            if any(str(folder.absolute()) in argument for argument in psutil.Process(int(id)).cmdline()):
+                found.add(id)
+    return found
+
+
+@contextmanager
+def recording_failure(job: Job) -> Iterator[None]:
+    """A job that was killed cannot record that itself, nor one that fails early say which run it was."""
+    try:
+        yield
+    except Exception as error:
+        _record(job, Failure.of(error))
+        raise
+
+
+@contextmanager
+def trying_again(jobs: Sequence[Job]) -> Iterator[None]:
+    """A job that had failed and does not get to its end, because the user stops the sweep, has still failed."""
+    failed = [(job, failure) for job in jobs if (failure := job.folder.failure())]
+    for job in jobs:
+        job.folder.clear_failure()
+    try:
+        yield
+    finally:
+        for job, failure in failed:
+            _record(job, failure)
+
+
+def _record(job: Job, failure: Failure) -> None:
+    with suppress(UserError, OSError):  # another process may be training it, or the disk be full
+        if job.folder.status() in ("finished", "diverged"):
+            return
+        with job.folder.locked():
+            if not job.folder.failure():
+                job.folder.write(failure)
+            if not job.folder.exists():
+                record_start(job, planned_corpus(job), step=0)

@@ -9,9 +9,9 @@ from reporting.conftest import planted_result
 
 from lm.config.expand import expand
 from lm.errors import UserError
-from lm.launch.folders.confirmation import plan_confirmation
-from lm.launch.folders.home import claim_folder
+from lm.launch.confirmation import plan_confirmation
 from lm.launch.planning.plan import Plan
+from lm.launch.sweep_folder import claim_folder
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.page import Page

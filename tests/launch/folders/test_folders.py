@@ -9,8 +9,8 @@ from reporting.conftest import planted_result
 
 import lm
 from lm.config.expand import expand
-from lm.launch.folders.home import claim_folder
 from lm.launch.planning.plan import Plan
+from lm.launch.sweep_folder import claim_folder
 from lm.reporting import analyse
 from lm.storage.sweep_record import read_sweep_record
 from lm.training.job import planned_corpus

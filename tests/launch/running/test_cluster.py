@@ -10,7 +10,7 @@ import pytest
 from helpers import as_soon_as, runs_in
 
 from lm.errors import UserError
-from lm.launch.running import cluster
+from lm.launch.running import launchers
 from lm.train import main
 
 
@@ -21,7 +21,7 @@ def squeue(tmp_path, monkeypatch):
     script.write_text('#!/bin/sh\nhead -n 1 "$0.answers" && sed -i.old 1d "$0.answers"\n', encoding="utf-8")
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setitem(cluster.POLL_SECONDS, "submitit_slurm", 0)
+    monkeypatch.setitem(launchers.POLL_SECONDS, "submitit_slurm", 0)
     for id in "7_0", "7_1":
         (folder := tmp_path / ".launch-earlier/.submitit" / id).mkdir(parents=True)
         (folder / f"{id}_submitted.pkl").touch()
@@ -30,14 +30,14 @@ def squeue(tmp_path, monkeypatch):
 
 def test_jobs_of_an_earlier_command_are_waited_for(squeue, tmp_path, capsys):
     squeue.write_text("7_0 7_1 9\n7_1 9\n9\nnot asked\n", encoding="utf-8")
-    cluster.wait_for_submitted(tmp_path, "submitit_slurm")
+    launchers.wait_for_submitted(tmp_path, "submitit_slurm")
     assert squeue.read_text(encoding="utf-8") == "not asked\n"
     assert "7_0, 7_1" in capsys.readouterr().out
 
 
 def test_nothing_is_submitted_while_the_queue_is_unknown(squeue, tmp_path):
     with pytest.raises(UserError, match="squeue gives no answer"):
-        cluster.wait_for_submitted(tmp_path, "submitit_slurm")
+        launchers.wait_for_submitted(tmp_path, "submitit_slurm")
 
 
 @pytest.mark.slow

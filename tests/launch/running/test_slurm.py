@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from helpers import as_soon_as, losses_of, runs_in
 
-from lm.launch.running import cluster
+from lm.launch.running import launchers
 from lm.train import main
 
 CAN_START = os.geteuid() == 0 and all(map(shutil.which, ["munged", "slurmctld", "slurmd", "sbatch"]))
@@ -65,7 +65,7 @@ def slurm(monkeypatch):
         (folder / "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, folder=folder))
         (folder / "key").write_bytes(secrets.token_bytes(128))
         monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-        monkeypatch.setitem(cluster.POLL_SECONDS, "submitit_slurm", 1)
+        monkeypatch.setitem(launchers.POLL_SECONDS, "submitit_slurm", 1)
         files = (f"--{name}-file={folder / name}" for name in ("key", "pid", "seed"))
         start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
         wait_for((folder / "munge.socket").exists)

@@ -1,1 +1,0 @@
-"""Which folder a sweep belongs in."""
