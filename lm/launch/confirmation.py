@@ -11,8 +11,7 @@ from lm.data.config import FRESH_PARTS
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import hashable
-from lm.launch.planning.plan import Plan
-from lm.launch.planning.variants import derive
+from lm.launch.planning.plan import Plan, derive
 from lm.reporting.collecting.stored_runs import StoredRun, read_runs
 from lm.schema import settings_of
 from lm.storage.folder import RunFolder

@@ -17,7 +17,7 @@ from lm.reporting import analyse
 from lm.reporting.pages.forecast import passes_over
 from lm.reporting.pages.wording import compact
 from lm.reporting.statistics.noise import expected_resolution
-from lm.storage.folder import DAMAGE, RunFolder, masking
+from lm.storage.folder import DAMAGE, RunFolder, masking, run_folders
 from lm.storage.scales_record import ScalesRecord, Size
 from lm.storage.sweep_record import SEED_LOOKS
 from lm.training.job import Job, Origin, training_batches
@@ -174,7 +174,7 @@ def _sweeps_on_the_same_text(plan: Plan) -> list[Path]:
     distances = {}
     for file in sorted(Path(plan.sweep.run.root).glob("*/sweep.json")):
         with suppress(*DAMAGE):
-            run = next(filter(RunFolder.has_result, map(RunFolder, sorted(file.parent.iterdir()))), None)
+            run = next(filter(RunFolder.has_result, map(RunFolder, run_folders(file.parent))), None)
             if run and run.manifest().val_fingerprint == text:
                 distances[file.parent] = abs(math.log(run.result().tokens / job.tokens))
     return sorted(distances, key=distances.__getitem__)

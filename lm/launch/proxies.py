@@ -17,13 +17,12 @@ from lm.config.sweep import Sweep
 from lm.errors import UserError
 from lm.keys import AUTO
 from lm.launch.cost import Cost, estimate_cost, prior_seconds, time_arms
-from lm.launch.planning.plan import Plan
-from lm.launch.planning.variants import derive, overridden
+from lm.launch.planning.plan import Plan, derive
 from lm.launch.running.jobs import still_to_train
 from lm.launch.running.launchers import Launcher, read_launcher
 from lm.launch.scaling import Proxy, fair_proxies
 from lm.launch.sweep_folder import folders_beside
-from lm.schema import Config, HardwareConfig
+from lm.schema import Config, HardwareConfig, overridden
 from lm.source import digest
 from lm.storage.arm_id import distinct
 from lm.storage.folder import DAMAGE

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from lm.data.corpus import Corpus
 from lm.ideas.checks.examine import examine
 from lm.launch.planning.plan import Plan
-from lm.launch.planning.variants import overridden
-from lm.schema import Settings
+from lm.schema import Settings, overridden
 from lm.storage.arm_id import ArmId
 from lm.training.job import Job
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from lm.console import say
 from lm.errors import UserError
-from lm.launch.planning.plan import Plan
-from lm.launch.planning.variants import derive
+from lm.launch.planning.plan import Plan, derive
 from lm.launch.running.jobs import Policy
 from lm.reporting.collecting.stored_runs import Masks, shared_scores
 from lm.storage.folder import masking

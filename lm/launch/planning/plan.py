@@ -18,16 +18,22 @@ from lm.errors import UserError
 from lm.keys import as_typed
 from lm.launch.planning.planner import Planner
 from lm.launch.planning.starts import check_repeat
-from lm.launch.planning.variants import derive, overridden
 from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
-from lm.schema import BUDGET_KEYS, INHERITED_KEYS, settings_of
+from lm.schema import BUDGET_KEYS, INHERITED_KEYS, Settings, overridden, settings_of
 from lm.storage.arm_id import ARM, ArmId
+from lm.storage.records import Role, Variant
 from lm.storage.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
 from lm.training.job import Job
 from lm.training.machine.hardware import MissingDeviceError
 
 JobPair = tuple[Job, Job]  # they differ on one axis, where the first has the baseline's level
+
+
+def derive(spec: RunSpec, role: Role, overrides: Settings, budget_multiple: float | None = None) -> RunSpec:
+    """Make a rung, a trial, a proxy run or a confirmation of the spec, with a description of it for its manifest."""
+    derived = spec.with_config(overridden(spec.config, overrides), *overrides)
+    return replace(derived, variant=Variant(role, spec.variant.overrides | overrides, budget_multiple))
 
 
 class Plan:
