@@ -11,7 +11,7 @@ import lm
 from lm.cli import COMMANDS
 from lm.config.keys import GROUPS, SWEEP_KEYS, is_key
 
-QUOTED = re.compile(r"quote\(|shell_line\(")
+QUOTED = re.compile(r"quote\(|Command\(")
 # Such a value is the user's own, and may have spaces.
 ADVISED_VALUE = re.compile(
     r"\b(?:with|[Ss]et|[Aa]dd|[Ww]rite|[Uu]se|[Gg]ive):? "

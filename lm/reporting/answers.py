@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lm.console import say, say_json, warn
 from lm.errors import UserError
 from lm.reporting.comparison import Comparison, compare
-from lm.reporting.forecast import Forecast, foresee
+from lm.reporting.forecast import Forecast, read_forecast
 from lm.reporting.outputs.notebook import AnyResults, ComparisonResults, ForecastResults, Results
 from lm.reporting.outputs.renderers import print_document
 from lm.reporting.outputs.writing import FORMAT_VERSION, Answer, for_sharing, page_of, write_files
@@ -34,7 +34,7 @@ def make_report(folder: Path, *, out: Path | None = None, **question: Any) -> Re
 
 
 def make_forecast(folder: Path, *, out: Path | None = None, **question: Any) -> Forecast:
-    return _written(foresee(folder, **question), out, folder)
+    return _written(read_forecast(folder, **question), out, folder)
 
 
 def _written(answer: Kind, out: Path | None, home: Path | None) -> Kind:

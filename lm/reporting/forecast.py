@@ -1,4 +1,4 @@
-"""What scaled-down copies of a sweep say about its real runs."""
+"""What proxy runs, which the manual calls scaled-down copies of a sweep, say about its real runs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,10 +22,10 @@ ONE_PASS = 1.05  # at most, since a budget is rounded up to whole steps
 
 @dataclass(frozen=True)
 class Trend:
-    """One change, in each copy from the smallest up."""
+    """One change, at each size of proxy from the smallest up."""
 
     effects: list[Effect]
-    doubt: Doubt | None  # why the copies cannot say
+    doubt: Doubt | None  # why the proxy runs cannot say
 
     @property
     def largest(self) -> Effect:
@@ -42,9 +42,11 @@ class Trend:
 
 @dataclass(frozen=True)
 class Forecast:
+    """The reports on a sweep's proxy runs at several sizes, and the trend of each effect across them."""
+
     folder: Path
     record: ScalesRecord
-    reports: list[Report]  # of the copies
+    reports: list[Report]  # of the proxy sweeps
     out: Path | None  # where its files go
 
     @cached_property
@@ -64,37 +66,41 @@ class Forecast:
         return self._trends(lambda report: report.effects_by)
 
     def _trends(self, effects_of: Callable[[Report], list[Effect]]) -> list[Trend]:
-        by_copy = [{_question(effect): effect for effect in effects_of(report)} for report in self.reports]
-        sizes = [copy.size.parameters for copy in self.record.copies]
+        by_size = [{_question(effect): effect for effect in effects_of(report)} for report in self.reports]
+        sizes = [proxy.size.parameters for proxy in self.record.copies]
         trends = []
-        for question, largest in by_copy[-1].items():
-            effects = [found.get(question) or _unmeasured(largest) for found in by_copy]
+        for question, largest in by_size[-1].items():
+            effects = [found.get(question) or _unmeasured(largest) for found in by_size]
             why_not = self._unlike_the_real_runs(largest) or doubt(effects, sizes, self.record.real.parameters)
             trends.append(Trend(effects, why_not))
         return trends
 
     def _unlike_the_real_runs(self, effect: Effect) -> Doubt | None:
-        """A copy has few steps, so at the same passes it learns less of its text by heart than the real run does."""
+        """A proxy run has few steps, so at the same passes it memorizes less of its text than the real run does."""
         arms = [self.reports[-1].arms[levels] for levels in effect.arms]
         usual = self.record.real.passes
         if max((arm.runs[0].config["train.epochs"] or usual for arm in arms), default=usual) > ONE_PASS:
             return "repeated"
-        is_unscaled = any(arm.label in copy.unscaled for arm in arms for copy in self.record.copies)
+        is_unscaled = any(arm.label in proxy.unscaled for arm in arms for proxy in self.record.copies)
         return "unscaled" if is_unscaled else None
 
 
-def foresee(folder: Path, **question: Any) -> Forecast:
-    """`question` is as for `analyse`, and holds for each copy. Writes nothing."""
+def read_forecast(folder: Path, **question: Any) -> Forecast:
+    """`question` is as for `analyse`, and holds for each proxy sweep. Writes nothing."""
     record = read_scales_record(folder)
-    copies = [folder / copy.folder for copy in record.copies]
-    if missing := [copy.name for copy in copies if not (copy / "sweep.json").is_file()]:
+    names = [proxy.folder for proxy in record.copies]
+    if missing := [name for name in names if not (folder / name / "sweep.json").is_file()]:
         raise UserError(f"The copy {missing[0]} in {folder} has not begun. Repeat the command: {record.command}")
-    reports = [replace(analyse(copy, planned_only=True, **question), out=None) for copy in copies]
+    reports = [replace(analyse(folder / name, planned_only=True, **question), out=None) for name in names]
     return Forecast(folder, record, reports, folder)
 
 
 def doubt(effects: Sequence[Effect], sizes: Sequence[int], real_size: int) -> Doubt | None:
-    """None where the largest copy has a verdict, the others lean its way, and no trend from them takes it away."""
+    """Why there is no forecast, if there is none.
+
+    There is one where the largest proxy has a verdict, the others agree in sign, and the sign holds when the effect is
+    extrapolated from each of them, linearly in the log of the parameters, to the real size.
+    """
     largest = effects[-1]
     differences = [effect.estimate.difference for effect in effects]
     if None in differences or any(effect.level_lost or effect.baseline_lost for effect in effects):

@@ -26,7 +26,7 @@ from lm.reporting.collecting.selection import Selection, choices, select_runs
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.findings.effects import DEFAULT_MARGIN, Effect
 from lm.reporting.findings.ladders import Ladder, Speedup, find_ladders, speedup, timed_budget
-from lm.reporting.findings.questions import Answers, ask, replay
+from lm.reporting.findings.questions import Answers, judge_fixed_design, judge_sequentially
 from lm.reporting.findings.tries import Tries, count_tries
 from lm.reporting.pages.sharing import Redactor
 from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
@@ -64,9 +64,9 @@ class Report(Selection):
 
     @property
     def looks(self) -> int:
-        """How many looks at the scores the intervals and p-values pay for."""
+        """How many interim analyses the intervals and p-values allow for, by Bonferroni's correction."""
         if number := self.record.question.confirmation:
-            return number**2  # luck then passes 1 in 40, 1 in 160, 1 in 360 and so on: in all, under 1 in 20
+            return number**2  # a false one then passes 1 in 40, 1 in 160, 1 in 360 and so on: in all, under 1 in 20
         return len(SEED_LOOKS) if self.record.question.auto_seeds else 1
 
     @cached_property
@@ -104,10 +104,10 @@ class Report(Selection):
     @cached_property
     def answers(self) -> Answers:
         if not self.record.question.auto_seeds:
-            return ask(self.compared, self.scores(), self.by, self.margin, self.looks)
+            return judge_fixed_design(self.compared, self.scores(), self.by, self.margin, self.looks)
         seeds = sorted({job.seed for job in self.record.jobs})
-        looks = [self._on(seeds[:count]).scores() for count in SEED_LOOKS if count <= max(len(seeds), SEED_LOOKS[0])]
-        return replay(self.compared, looks, self.by, self.margin)
+        interim = [self._on(seeds[:count]).scores() for count in SEED_LOOKS if count <= max(len(seeds), SEED_LOOKS[0])]
+        return judge_sequentially(self.compared, interim, self.by, self.margin)
 
     @property
     def effects(self) -> list[Effect]:

@@ -5,7 +5,7 @@ from reporting.conftest import Lab
 
 import lm
 from lm.errors import UserError
-from lm.reporting.forecast import foresee
+from lm.reporting.forecast import read_forecast
 from lm.storage.scales_record import NextStep, PlannedCopy, ScalesRecord, Size
 
 SIZES = 100_000, 200_000, 400_000
@@ -68,13 +68,13 @@ def test_repeated_text_gets_a_trend_and_no_call_in_any_output(tmp_path):
 @pytest.mark.parametrize("passes", [[1, 8], [8, 1]])
 def test_only_the_levels_that_read_the_text_once_get_a_call(tmp_path, passes):
     copies(tmp_path, [-0.02, -0.03, -0.04], passes=passes[0], axes={"train.epochs": passes})
-    forecast = foresee(tmp_path, by="train.epochs")
+    forecast = read_forecast(tmp_path, by="train.epochs")
     assert {trend.largest.at: trend.outlook for trend in forecast.trends_by} == {1: "likely to help", 8: "cannot tell"}
     assert {trend.doubt for trend in forecast.trends} == {"repeated"}
 
 
 def test_an_arm_that_did_not_shrink_gets_no_call(tmp_path):
-    [trend] = foresee(copies(tmp_path, [-0.02, -0.03, -0.04], unscaled=["mine"])).trends
+    [trend] = read_forecast(copies(tmp_path, [-0.02, -0.03, -0.04], unscaled=["mine"])).trends
     assert (trend.outlook, trend.doubt) == ("cannot tell", "unscaled")
 
 

@@ -21,7 +21,7 @@ LONGEST_MESSAGE = 120  # of a crash, in a note
 
 @dataclass(frozen=True)
 class Effect(Contrast):
-    """A comparison, judged."""
+    """A contrast with its verdict."""
 
     note: str
     p_adjusted: float | None = None
@@ -41,9 +41,12 @@ class Effect(Contrast):
         return NEGLIGIBLE if self.negligible else self.verdict
 
 
-def judge(contrast: Contrast, p_adjusted: float | None, questions: float, margin: float) -> Effect:
-    """With an interval for so many `questions`, it leaves out zero just where `p_adjusted` is below ALPHA."""
-    found = replace(contrast.estimate, questions=questions)
+def judge(contrast: Contrast, p_adjusted: float | None, comparisons: float, margin: float) -> Effect:
+    """Gives a verdict by the t-test, and calls the effect negligible by an equivalence test against the margin.
+
+    Its interval allows for so many `comparisons`, and so leaves out zero just where `p_adjusted` is below ALPHA.
+    """
+    found = replace(contrast.estimate, comparisons=comparisons)
     contrast = replace(contrast, estimate=found)
     if p_adjusted is not None:
         p_adjusted = max(p_adjusted, found.p_alone or 0)
@@ -63,19 +66,19 @@ def judge(contrast: Contrast, p_adjusted: float | None, questions: float, margin
 
     measured = p_adjusted is not None and not any(lost.values())
     negligible = measured and max(abs(found.low or 0), abs(found.high or 0)) < margin
-    hopeless = measured and _is_out_of_reach(contrast, margin)
+    futile = measured and _is_futile(contrast, margin)
     needed = None
     notes = [_losses_note(contrast)]
     if verdict == "cannot tell" and not evidence and not negligible:
-        needed = seeds_needed(found, margin) if p_adjusted is not None and not hopeless else None
+        needed = seeds_needed(found, margin) if p_adjusted is not None and not futile else None
         notes.append(_why_undecided(contrast, needed, margin))
     if negligible:
         real = "" if verdict == "cannot tell" else f"it {verdict}, but "
         notes.append(real + ("no difference on any seed" if found.low == found.high == 0 else f"within ±{margin:g}"))
     # Where each seed lost a run on both sides, or there is no pair, there is nothing to sharpen.
-    barren = not found.seeds and not any(lost.values())
+    no_pairs = not found.seeds and not any(lost.values())
     crashed = any(loss.crash is not None for loss in contrast.level_losses + contrast.baseline_losses)
-    settled = verdict != "cannot tell" or negligible or hopeless or barren or crashed or bool(contrast.flaw)
+    settled = verdict != "cannot tell" or negligible or futile or no_pairs or crashed or bool(contrast.flaw)
     return Effect(
         **vars(contrast),
         p_adjusted=p_adjusted,
@@ -87,11 +90,11 @@ def judge(contrast: Contrast, p_adjusted: float | None, questions: float, margin
     )
 
 
-def _is_out_of_reach(contrast: Contrast, margin: float) -> bool:
-    """Whether the timing and the text alone would hide the effect, wherever more seeds might put it."""
+def _is_futile(contrast: Contrast, margin: float) -> bool:
+    """A futility rule: whether the timing and the text alone would hide the effect, wherever more seeds put it."""
     found = contrast.estimate
-    from_seeds = found.own.reach(ALPHA) / math.sqrt(found.seeds) if found.own else 0
-    return found.lasting_reach(ALPHA) > max(margin, abs(found.difference or 0) + from_seeds)
+    from_seeds = found.sample.half_width(ALPHA) / math.sqrt(found.seeds) if found.sample else 0
+    return found.systematic_half_width(ALPHA) > max(margin, abs(found.difference or 0) + from_seeds)
 
 
 def _losses_note(contrast: Contrast) -> str:
@@ -128,14 +131,16 @@ def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str
         return "every seed gave the same scores, so they count as one"
     if contrast.flaw:
         return contrast.flaw
-    if found.reach == 0:
+    if found.half_width == 0:
         return "no difference on any seed"
     if needed:
         return f"about {needed} seeds would tell, for a difference of {margin:g}"
-    if found.lasting_reach(ALPHA / found.looks / found.questions) > max(margin, abs(found.difference or 0)):
+    if found.systematic_half_width(ALPHA / found.analyses / found.comparisons) > max(
+        margin, abs(found.difference or 0)
+    ):
         cause = "the luck of the validation text"
-        if found.timing_error > found.text_error.size:
+        if found.timing_error > found.text_error.sd:
             cause = "an error in the timing"
         return f"{cause} could explain it, and more seeds would not change that"
     seeds = max(SEED_LOOKS[-1], 2 * found.seeds)
-    return f"{seeds} seeds would tell, for a difference of {found.with_seeds(seeds).resolution:.2g} or more"
+    return f"{seeds} seeds would tell, for a difference of {found.with_seeds(seeds).detectable_effect:.2g} or more"

@@ -23,7 +23,7 @@ Place = Literal["baseline", "within", "above", "below", "stalled", "unknown"]
 
 @dataclass(frozen=True, eq=False)
 class Ladder:
-    """A baseline at several budgets."""
+    """A baseline at several multiples of its budget, which are called rungs: its curve of loss against compute."""
 
     rungs: dict[float, Arm]  # by the multiple of the baseline's budget, the lowest first
 
@@ -43,7 +43,7 @@ class Ratio:
 
 @dataclass(frozen=True)
 class Speedup:
-    """What an arm is worth: the baseline's cost to reach the arm's score, over the arm's own cost."""
+    """An arm's compute multiplier: the baseline's cost to reach the arm's score, over the arm's own cost."""
 
     place: Place  # of the arm's score on the ladder; "stalled" is beyond where the baseline stopped improving
     flops: Ratio | None = None
@@ -77,15 +77,16 @@ def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], metric: str) -
     return {levels: placed[place] for levels, place in places.items() if place in placed}
 
 
-def speedup(arm: Arm, ladder: Ladder, looks: int = 1) -> Speedup:
+def speedup(arm: Arm, ladder: Ladder, analyses: int = 1) -> Speedup:
     if arm is ladder.baseline:
         return Speedup("baseline", Ratio(1, 1, 1), Ratio(1, 1, 1) if arm.timing else None, len(arm.runs))
     paired = set(arm.scores) & set(ladder.baseline.scores)
     rungs = {multiple: rung for multiple, rung in ladder.rungs.items() if paired & set(rung.scores)}
     rungs = {multiple: rung for multiple, rung in rungs.items() if multiple >= 1 or not rung.lost}
     seeds = sorted(paired.intersection(*(rung.scores for rung in rungs.values())))
-    # A short budget can round to the same number of steps as its neighbour's.
-    rungs = dict({rung.mean("flops"): (multiple, rung) for multiple, rung in rungs.items()}.values())
+    # A short budget can round to the same number of steps as its neighbour's. Then the higher multiple is kept.
+    multiple_at = {rung.mean("flops"): multiple for multiple, rung in rungs.items()}
+    rungs = {multiple: rungs[multiple] for multiple in multiple_at.values()}
     if arm.lost or ladder.baseline.lost or not seeds or len(rungs) < 2:
         return Speedup("unknown")
 
@@ -97,7 +98,7 @@ def speedup(arm: Arm, ladder: Ladder, looks: int = 1) -> Speedup:
     if usable < 2 or (usable < len(rungs) and own.mean() < scores[:, usable - 1].mean()):
         return Speedup("stalled", seeds=len(seeds), last_rung=last_rung)
 
-    needed = _cost_to_reach(np.log(flops[:usable]), scores[:, :usable], own, ALPHA / looks)
+    needed = _cost_to_reach(np.log(flops[:usable]), scores[:, :usable], own, ALPHA / analyses)
     place: Place = "within"
     if needed.value is None:
         place = "above" if own.mean() < scores[:, 0].mean() else "below"
@@ -105,12 +106,12 @@ def speedup(arm: Arm, ladder: Ladder, looks: int = 1) -> Speedup:
     if arm.timing and (timing := ladder.baseline.timing) and timed_in_turns([arm, ladder.baseline]):
         error = 0 if timing.key == arm.timing.key else math.hypot(timing.error, arm.timing.error)
         flops_per_second = (ladder.baseline.mean("flops") or 1) / (ladder.baseline.seconds or 1)
-        seconds = _over(needed, flops_per_second * (arm.seconds or 1), critical_z(ALPHA / looks) * error)
+        seconds = _over(needed, flops_per_second * (arm.seconds or 1), critical_z(ALPHA / analyses) * error)
     return Speedup(place, _over(needed, arm.mean("flops") or 1), seconds, len(seeds), last_rung)
 
 
 def _improving(scores: np.ndarray, costs: list[float]) -> int:
-    """How many rungs, from the lowest, it takes to reach the last gain that stands out from the seeds' noise."""
+    """How many rungs, from the lowest, it takes to reach the last gain that passes a one-sided paired t-test."""
     seeds = len(scores)
     usable = 1
     for rung in range(1, scores.shape[1]):
@@ -125,7 +126,10 @@ def _improving(scores: np.ndarray, costs: list[float]) -> int:
 
 
 def _cost_to_reach(costs: np.ndarray, scores: np.ndarray, own: np.ndarray, alpha: float) -> Ratio:
-    """In log cost. The interval is every cost at which a paired t-test cannot tell the baseline from the arm."""
+    """The log cost at which the baseline has the arm's score, by inverse prediction on a monotone spline (PCHIP).
+
+    The interval is every cost at which a paired t-test cannot tell the baseline from the arm.
+    """
     from scipy.interpolate import PchipInterpolator
 
     # Straight lines between rungs would lie above a curve that flattens, and overstate every speed-up.
@@ -135,9 +139,9 @@ def _cost_to_reach(costs: np.ndarray, scores: np.ndarray, own: np.ndarray, alpha
     value = _crossing(grid, mean) if mean[0] >= 0 >= mean[-1] else None
     if len(own) == 1:
         return Ratio(value, grid[-1] if mean[-1] > 0 else None, grid[0] if mean[0] < 0 else None)
-    reach = critical_t(len(own) - 1, alpha) * behind.std(0, ddof=1) / math.sqrt(len(own))
-    low = _crossing(grid, mean - reach) if mean[0] > reach[0] else None
-    high = _crossing(grid[::-1], -(mean + reach)[::-1]) if -mean[-1] > reach[-1] else None
+    half_width = critical_t(len(own) - 1, alpha) * behind.std(0, ddof=1) / math.sqrt(len(own))
+    low = _crossing(grid, mean - half_width) if mean[0] > half_width[0] else None
+    high = _crossing(grid[::-1], -(mean + half_width)[::-1]) if -mean[-1] > half_width[-1] else None
     return Ratio(value, low, high)
 
 
@@ -151,19 +155,20 @@ def _crossing(grid: np.ndarray, values: np.ndarray) -> float:
     return float(np.interp(0, [values[after], values[after - 1]], [grid[after], grid[after - 1]]))
 
 
-def _over(needed: Ratio, own: float, blur: float = 0.0) -> Ratio:
+def _over(needed: Ratio, own: float, timing_half_width: float = 0.0) -> Ratio:
     """From log cost to a ratio, with the interval widened by the timing's own."""
 
     def ratio(end: float | None, side: int) -> float | None:
         if end is None:
             return None
         centre = end if needed.value is None else needed.value
-        return math.exp(centre + side * math.hypot(end - centre, blur)) / own
+        return math.exp(centre + side * math.hypot(end - centre, timing_half_width)) / own
 
     return Ratio(ratio(needed.value, 0), ratio(needed.low, -1), ratio(needed.high, 1))
 
 
 def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:
+    """The error of an arm's timing and the slope of its score against log steps, if its budget is in minutes."""
     if arm.runs[0].budget[0] != "train.minutes" or arm.score is None:
         return None
     slopes = [slope for run in arm.runs if run.result and (slope := _curve_slope(arm.curve(run))) is not None]

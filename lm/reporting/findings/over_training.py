@@ -14,13 +14,15 @@ from lm.storage.arm_id import ArmId
 
 @dataclass(frozen=True)
 class DifferenceCurve:
+    """The paired difference at each validation, with pointwise t intervals."""
+
     effect: Effect
     shares: list[float]  # of each run's own tokens
     estimates: list[Estimate]
     tokens: float | None  # of a whole run; None where the runs differ in that
 
 
-def difference_curve(effect: Effect, arms: Mapping[ArmId, Arm], looks: int) -> DifferenceCurve | None:
+def difference_curve(effect: Effect, arms: Mapping[ArmId, Arm], analyses: int) -> DifferenceCurve | None:
     """None unless every pair that counts has a curve on both sides."""
     by_seed = defaultdict(list)
     for pair in effect.pairs:
@@ -38,7 +40,9 @@ def difference_curve(effect: Effect, arms: Mapping[ArmId, Arm], looks: int) -> D
     differences = [
         np.mean([_at(shares, changed) - _at(shares, base) for base, changed in by_seed[seed]], axis=0) for seed in seeds
     ]
-    estimates = [estimate(point, effect.estimate.timing_error, looks) for point in np.transpose(differences).tolist()]
+    estimates = [
+        estimate(point, effect.estimate.timing_error, analyses) for point in np.transpose(differences).tolist()
+    ]
     lengths = {curve[-1, 0] for curve in curves}
     return DifferenceCurve(effect, shares.tolist(), estimates, lengths.pop() if len(lengths) == 1 else None)
 

@@ -1,11 +1,11 @@
-"""All of a report's questions, judged together so that the chance of any false verdict stays at 5%."""
+"""All of a report's comparisons, tested together so that the family-wise error rate stays at 5%."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lm.reporting.collecting.factors import Factor
 from lm.reporting.findings.effects import UNSCORED, Effect, judge
-from lm.reporting.statistics.contrasts import ArmScores, Contrast, ScoreGrid, sharing_noise
+from lm.reporting.statistics.contrasts import ArmScores, Contrast, ScoreGrid, with_moderated_variances
 from lm.reporting.statistics.t_test import ALPHA, holm
 from lm.storage.arm_id import ArmId
 from lm.storage.sweep_record import SEED_LOOKS
@@ -22,25 +22,25 @@ class Answers:
     open_arms: set[ArmId]  # the arms that seed=auto needs more seeds of
 
 
-def ask(
-    factors: Sequence[Factor], arms: Mapping[ArmId, ArmScores], by: str | None, margin: float, looks: int = 1
+def judge_fixed_design(
+    factors: Sequence[Factor], arms: Mapping[ArmId, ArmScores], by: str | None, margin: float, analyses: int = 1
 ) -> Answers:
-    """For seeds that were fixed in advance."""
-    grid = ScoreGrid(factors, arms, looks)
+    """Tests the comparisons once, with Holm's correction, on seeds that were fixed in advance."""
+    grid = ScoreGrid(factors, arms, analyses)
     contrasts = _questions(grid, by)
     return _answers(_judge_all(grid, contrasts, [_p_value(each) for each in contrasts], by, margin), by, set())
 
 
-def replay(
-    factors: Sequence[Factor], looks: Sequence[Mapping[ArmId, ArmScores]], by: str | None, margin: float
+def judge_sequentially(
+    factors: Sequence[Factor], analyses: Sequence[Mapping[ArmId, ArmScores]], by: str | None, margin: float
 ) -> Answers:
-    """For seed=auto. `looks` has the scores at each of SEED_LOOKS, as far as the sweep has planned.
+    """The group sequential test of seed=auto. `analyses` has the scores at each interim analysis so far.
 
-    A question is judged only at a look for which all its runs are there, and keeps the answer that settled it.
+    A question is judged only at an analysis for which all its runs are there, and keeps the answer that settled it.
     """
     standing: dict[int, Effect] = {}
-    judged_at: dict[int, int] = {}  # the seeds of each question's last look
-    for seeds, arms in zip(SEED_LOOKS, looks, strict=False):
+    judged_at: dict[int, int] = {}  # the seeds of each question's last analysis
+    for seeds, arms in zip(SEED_LOOKS, analyses, strict=False):
         grid = ScoreGrid(factors, arms, len(SEED_LOOKS))
         contrasts = _questions(grid, by)
         for index, contrast in enumerate(contrasts):
@@ -57,7 +57,7 @@ def replay(
     # With `by`, the averages are not what was asked, and no seeds are spent on them.
     by_level = any(effect.by for effect in standing.values())
     unsettled = [standing[i] for i, seeds in judged_at.items() if seeds < SEED_LOOKS[-1] and not standing[i].settled]
-    still_open = [effect for effect in unsettled if not any(looks[-1][arm].edited for arm in effect.arms)]
+    still_open = [effect for effect in unsettled if not any(analyses[-1][arm].edited for arm in effect.arms)]
     open_arms = {arm for effect in still_open if effect.by or not by_level for arm in effect.arms}
     return _answers(list(standing.values()), by, open_arms)
 
@@ -66,7 +66,7 @@ def _questions(grid: ScoreGrid, by: str | None) -> list[Contrast]:
     averages = grid.contrasts()
     splitting = [factor for factor in grid.factors if factor.name == by]
     parts = [part for key in splitting for whole in averages if whole.factor != by for part in grid.split(whole, key)]
-    return sharing_noise(averages + parts)
+    return with_moderated_variances(averages + parts)
 
 
 def _p_value(contrast: Contrast) -> float | None:
@@ -74,7 +74,7 @@ def _p_value(contrast: Contrast) -> float | None:
 
 
 def _standing_p_value(effect: Effect) -> float | None:
-    """A question that has had no look yet still counts among those that are corrected for."""
+    """A question that has had no analysis yet still counts among those that are corrected for."""
     return 1.0 if effect.p_adjusted is None and not effect.settled else _p_value(effect)
 
 
@@ -90,13 +90,13 @@ def _judge_all(
     ]
     chances = sum(not effect.by for effect in effects) * (len(grid.factors) - 1)
     for index, effect in enumerate(effects):
-        if not effect.by and (candidates := _unasked(grid, effect, by, chances)):
+        if not effect.by and (candidates := _sign_flips(grid, effect, by, chances)):
             effects[index] = _with_flips(replace(effect, may_flip=tuple(candidates)), candidates)
     return effects
 
 
-def _unasked(grid: ScoreGrid, whole: Effect, by: str | None, chances: int) -> dict[str, list[Effect]]:
-    """Where the sign seems to depend on another factor, tested strictly enough for the number of chances to."""
+def _sign_flips(grid: ScoreGrid, whole: Effect, by: str | None, chances: int) -> dict[str, list[Effect]]:
+    """Looks for a qualitative interaction with each other factor, with Bonferroni's correction for the `chances`."""
     flips = {}
     for other in grid.factors:
         if other.name in (whole.factor, by):

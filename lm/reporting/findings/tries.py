@@ -1,4 +1,4 @@
-"""Candidates that were judged one after another, by the same seeds and text. The best of them is flattered."""
+"""Candidates that were judged one after another, by the same seeds and text. The best has a selection bias."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -45,7 +45,7 @@ def _change_in_speed(report: Report, effect: Effect) -> float:
             return 0
         changes.append(math.log(changed.timed_speed / base.timed_speed))
         errors.append(math.hypot(base.timing.error, changed.timing.error))
-    alpha = ALPHA / len(report.effects)  # or a long table would name some speed by luck
+    alpha = ALPHA / len(report.effects)  # or a long table would name some speed by chance
     return math.expm1(fmean(changes)) if changes and abs(fmean(changes)) > critical_z(alpha) * fmean(errors) else 0
 
 

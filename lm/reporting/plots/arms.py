@@ -36,13 +36,14 @@ def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
         panels[-1].set_ylabel("training loss,\nnats per token")
     for index, arm in enumerate(arms):
         line = line_style(index)
+        crossed: dict[str, Any] = line | {"marker": "x"}
         _training_loss(panels[-1], arm, line)
         # Each panel that shows whole runs, and the tokens in one unit of its x.
         units = [(axes, unit) for axes, unit in zip(whole, [1, arm.timed_speed], strict=False) if unit]
         curves = [(run, np.array(arm.curve(run))) for run in arm.runs if arm.curve(run)]
         for curve in (curve for run, curve in curves if run.lost):
             for axes, unit in units:
-                axes.plot(curve[:, 0] / unit, curve[:, 2], markevery=[-1], linewidth=0.8, **dict(line, marker="x"))
+                axes.plot(curve[:, 0] / unit, curve[:, 2], markevery=[-1], linewidth=0.8, **crossed)
         if not (finished := [curve for run, curve in curves if not run.lost]):
             continue
         # Seeds need not have been validated at the same steps.
@@ -74,7 +75,7 @@ def _training_loss(axes: Axes, arm: Arm, line: dict[str, Any]) -> None:
     if points := sorted(point for run in arm.runs if run.result for point in run.curves.training):
         stretches = np.array_split(np.array(points), min(TRAINING_POINTS, len({point[0] for point in points})))
         tokens, losses = np.array([stretch.mean(0) for stretch in stretches]).T
-        axes.plot(tokens, losses, linewidth=1.2, **dict(line, marker=None))
+        axes.plot(tokens, losses, linewidth=1.2, markersize=0, **line)
 
 
 def tuning_figure(report: Report, arms: Sequence[Arm]) -> Figure:

@@ -1,9 +1,10 @@
-"""Paired differences between arms, from each arm's score on each seed."""
+"""The contrasts of a factorial design that is blocked by seed, from each arm's score on each seed."""
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations
 from statistics import fmean
 from typing import Any
@@ -12,8 +13,8 @@ import numpy as np
 
 from lm.keys import owner
 from lm.reporting.collecting.factors import Factor, level_name
-from lm.reporting.statistics.noise import text_error, with_shared_scatter
-from lm.reporting.statistics.t_test import NO_SCATTER, Estimate, Scatter, estimate
+from lm.reporting.statistics.noise import moderate, text_error
+from lm.reporting.statistics.t_test import NO_ERROR, Estimate, StandardDeviation, estimate
 from lm.storage.arm_id import ArmId
 
 UNRECORDED_ERROR = 0.1  # of a timing that no sweep.json holds, or that was not taken in turns with its rival's
@@ -45,6 +46,15 @@ class ArmScores:
     unequal_text: Collection[ArmId] = ()  # the arms whose tokenizers gave them more text or less
     block_bytes: Sequence[int] = ()  # of the text
     by_block: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by seed: what each adds to the score
+
+    @cached_property
+    def finished(self) -> set[int]:
+        """The seeds that have a finite score."""
+        return {seed for seed, score in self.by_seed.items() if score < math.inf}
+
+
+Sides = Sequence[ArmScores]  # the two arms of a difference, or the four of an interaction
+Matches = Sequence[tuple[Sides, set[int]]]  # each with the seeds that finished on all of its sides
 
 
 @dataclass(frozen=True)
@@ -78,7 +88,7 @@ class Contrast:
     paired_seeds: set[int]  # lost or not
     replicated: bool  # false if every seed gave the very same scores
     flaw: str  # why it can have no verdict, however the scores fall
-    covers_text: bool  # the interval allows for the luck of the validation text
+    covers_text: bool  # the interval allows for the sample of validation text
 
     @property
     def name(self) -> str:
@@ -114,11 +124,11 @@ class Interaction:
 
 @dataclass(frozen=True)
 class ScoreGrid:
-    """The scores at one look, and the comparisons that they allow."""
+    """The scores at one interim analysis, and the comparisons that they allow."""
 
     factors: Sequence[Factor]
     arms: Mapping[ArmId, ArmScores]
-    looks: int = 1  # how many the intervals and p-values pay for
+    analyses: int = 1  # how many the intervals and p-values allow for
 
     def contrasts(self) -> list[Contrast]:
         found = []
@@ -153,7 +163,7 @@ class ScoreGrid:
                     if len({side.text for side in sides}) == 1:
                         squares[base[other.name]].append(sides)
                 for second in of[other.name]:
-                    found = self._average_within_seeds(squares[second.level], (-1, 1, 1, -1))
+                    found, _ = self._estimate(squares[second.level], (-1, 1, 1, -1))
                     if found.seeds:
                         yield Interaction(first, second, found)
 
@@ -169,7 +179,8 @@ class ScoreGrid:
     ) -> Contrast:
         matched = [(pair, scores) for pair in wanted if (scores := self._scores(pair))]
         pairs = [pair for pair, (base, changed) in matched if base.text == changed.text]
-        sides = list(map(self._scores, pairs))
+        sides = [(base, changed) for _, (base, changed) in matched if base.text == changed.text]
+        found, covers_text = self._estimate(sides, (-1, 1))
         return Contrast(
             factor=factor,
             baseline=baseline,
@@ -178,14 +189,14 @@ class ScoreGrid:
             at=at,
             pairs=pairs,
             other_text=len(sides) < len(matched),
-            estimate=self._average_within_seeds(sides, (-1, 1)),
+            estimate=found,
             unscored=any(side.unscored for pair in sides for side in pair),
             level_losses=[loss for base, changed in sides for loss in _losses(changed, base)],
             baseline_losses=[loss for base, changed in sides for loss in _losses(base, changed)],
             paired_seeds={seed for base, changed in sides for seed in base.by_seed.keys() & changed.by_seed.keys()},
             replicated=any(len(set(side.by_seed.values()) - {math.inf}) > 1 for pair in sides for side in pair),
             flaw=self._flaw(pairs),
-            covers_text=_have_blocks(sides),
+            covers_text=covers_text,
         )
 
     def _flaw(self, pairs: Sequence[Pair]) -> str:
@@ -197,61 +208,58 @@ class ScoreGrid:
             return "most of the steps are warm-up; train for longer, or lower optim.warmup"
         return ""
 
-    def _average_within_seeds(self, matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> Estimate:
-        """Runs of one seed share their starting weights and batches, so together they are one observation."""
-        finished = defaultdict(list)
-        for sides in matches:
-            for seed in _finished(sides):
-                finished[seed].append(sides)
-        differences = [
-            fmean(sum(sign * side.by_seed[seed] for sign, side in zip(signs, sides, strict=True)) for sides in own)
-            for seed, own in sorted(finished.items())
-        ]
-        counted = list(filter(_finished, matches))
-        return estimate(differences, _timing_error(counted, signs), self.looks, _text_error(counted, signs))
+    def _estimate(self, compared: Sequence[Sides], signs: Sequence[int]) -> tuple[Estimate, bool]:
+        """The signed sum of the sides, averaged, and whether its interval allows for the sample of validation text.
+
+        Runs of one seed share their starting weights and batches, so together they are one observation.
+        """
+        matches = [(sides, seeds) for sides in compared if (seeds := set.intersection(*(s.finished for s in sides)))]
+        by_seed = defaultdict(list)
+        block_counts = set()
+        for sides, seeds in matches:
+            for seed in seeds:
+                by_seed[seed].append(sum(sign * side.by_seed[seed] for sign, side in zip(signs, sides, strict=True)))
+                block_counts |= {len(side.by_block.get(seed, ())) for side in sides}
+        differences = [fmean(by_seed[seed]) for seed in sorted(by_seed)]
+        covers_text = len(block_counts) == 1 and block_counts != {0}
+        of_text = _text_error(matches, signs) if covers_text else NO_ERROR
+        return estimate(differences, _timing_error(matches, signs), self.analyses, of_text), covers_text
 
 
-def sharing_noise(contrasts: Sequence[Contrast]) -> list[Contrast]:
-    """Among those that can be expected to scatter alike: at one level of `by`, and averaged over as many pairs."""
+def with_moderated_variances(contrasts: Sequence[Contrast]) -> list[Contrast]:
+    """Variances are pooled only where they should be alike: at one level of `by`, and averaged over as many pairs."""
     groups = defaultdict(list)
     for index, contrast in enumerate(contrasts):
         groups[ArmId({contrast.by or "": contrast.at}), len(contrast.pairs)].append(index)
-    shared = list(contrasts)
+    moderated = list(contrasts)
     for group in groups.values():
-        for index, found in zip(group, with_shared_scatter([contrasts[i].estimate for i in group]), strict=True):
-            shared[index] = replace(contrasts[index], estimate=found)
-    return shared
+        for index, found in zip(group, moderate([contrasts[i].estimate for i in group]), strict=True):
+            moderated[index] = replace(contrasts[index], estimate=found)
+    return moderated
 
 
-def _finished(sides: Sequence[ArmScores]) -> list[int]:
-    return [seed for seed in sides[0].by_seed if all(side.by_seed.get(seed, math.inf) < math.inf for side in sides)]
-
-
-def _have_blocks(matches: Sequence[Sequence[ArmScores]]) -> bool:
-    counts = {len(side.by_block.get(seed, ())) for sides in matches for seed in _finished(sides) for side in sides}
-    return len(counts) == 1 and counts != {0}
-
-
-def _text_error(matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> Scatter:
+def _text_error(matches: Matches, signs: Sequence[int]) -> StandardDeviation:
     """An average over several texts gets the error of each, and the fewest degrees of freedom."""
-    if not _have_blocks(matches):
-        return NO_SCATTER
     errors = []
-    for text in {sides[0].text for sides in matches}:
-        on_text = [sides for sides in matches if sides[0].text == text]
+    for text in {sides[0].text for sides, _ in matches}:
+        on_text = [(sides, seeds) for sides, seeds in matches if sides[0].text == text]
         by_seed = defaultdict(list)
-        for sides in on_text:
-            for seed in _finished(sides):
+        for sides, seeds in on_text:
+            for seed in sorted(seeds):
                 by_seed[seed].append(np.dot(signs, [side.by_block[seed] for side in sides]))
         differences = np.array([np.mean(rows, axis=0) for rows in by_seed.values()]) * len(on_text) / len(matches)
-        errors.append(text_error(differences, np.array(on_text[0][0].block_bytes)))
-    return Scatter(math.hypot(*(error.size for error in errors)), min(error.freedom for error in errors))
+        sizes = next(sides[0].block_bytes for sides, _ in on_text)
+        errors.append(text_error(differences, np.array(sizes)))
+    return StandardDeviation(math.hypot(*(error.sd for error in errors)), min(error.df for error in errors))
 
 
-def _timing_error(matches: Sequence[Sequence[ArmScores]], signs: Sequence[int]) -> float:
-    """In bits per byte. A timing that both sides share cancels, and one that several pairs share does not shrink."""
+def _timing_error(matches: Matches, signs: Sequence[int]) -> float:
+    """The standard error that timed budgets add, in bits per byte, by the delta method.
+
+    A timing that both sides share cancels, and one that several pairs share does not shrink.
+    """
     weights: dict[tuple[str | ArmId, str | None], float] = defaultdict(float)
-    for sides in matches:
+    for sides, _ in matches:
         timed = [(sign, side.timed) for sign, side in zip(signs, sides, strict=True) if side.timed]
         apart = len({budget.scale for _, budget in timed if budget.scale}) > 1
         for sign, budget in timed:

@@ -1,4 +1,4 @@
-"""The t-test on paired differences, Holm's correction, and the seeds that a verdict would take."""
+"""The paired t-test, Holm's correction for multiple comparisons, and the sample size that a verdict would take."""
 
 import bisect
 import math
@@ -16,111 +16,115 @@ ROUNDING = 1e-12  # bits per byte that differ by less are equal
 LEAST_P = 1e-30
 
 
-class Scatter(NamedTuple):
-    """A standard deviation, and the degrees of freedom that it was found with."""
+class StandardDeviation(NamedTuple):
+    """An estimated standard deviation, with its degrees of df."""
 
-    size: float = 0.0
-    freedom: float = math.inf
+    sd: float = 0.0
+    df: float = math.inf
 
-    def reach(self, alpha: float) -> float:
-        return self.size and critical_t(self.freedom, alpha) * self.size
+    def half_width(self, alpha: float) -> float:
+        """Half the two-sided t interval at that significance level."""
+        return critical_t(self.df, alpha) * self.sd if self.sd else 0.0
 
 
-NO_SCATTER = Scatter()
+NO_ERROR = StandardDeviation()
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean difference. One seed gives no scatter, interval or p-value, and none gives no mean."""
+    """A mean paired difference. One seed gives no interval or p-value, and no seed gives no mean."""
 
     seeds: int
     difference: float | None = None
-    own: Scatter | None = None  # of the seeds' differences
-    shared: Scatter | None = None  # the same, with what the sweep's other changes say of it
-    # Standard errors that every seed shares, so more seeds do not shrink them.
+    sample: StandardDeviation | None = None  # of the seeds' differences
+    moderated: StandardDeviation | None = None  # the same, drawn towards those of the sweep's other changes
+    # These standard errors are systematic: every seed shares them, so more seeds do not shrink them.
     timing_error: float = 0.0
-    text_error: Scatter = NO_SCATTER
-    looks: int = 1  # at the scores, each of which gets an equal share of ALPHA
-    questions: float = 1  # that the interval allows for
+    text_error: StandardDeviation = NO_ERROR
+    analyses: int = 1  # the interim analyses, which share ALPHA equally, as in Bonferroni's correction
+    comparisons: float = 1  # that the interval allows for, in the same way
 
     @cached_property
-    def reach(self) -> float | None:
+    def half_width(self) -> float | None:
         """Half the interval. It is never narrower than if this were the only change, however quiet the others are."""
-        if not (self.own and self.shared):
+        if not (self.sample and self.moderated):
             return None
-        alpha = ALPHA / self.looks
-        return max(self._reach(self.own, alpha), self._reach(self.shared, alpha / self.questions))
+        alpha = ALPHA / self.analyses
+        return max(self._half_width(self.sample, alpha), self._half_width(self.moderated, alpha / self.comparisons))
 
     @property
     def low(self) -> float | None:
-        return None if self.reach is None or self.difference is None else self.difference - self.reach
+        return None if self.half_width is None or self.difference is None else self.difference - self.half_width
 
     @property
     def high(self) -> float | None:
-        return None if self.reach is None or self.difference is None else self.difference + self.reach
+        return None if self.half_width is None or self.difference is None else self.difference + self.half_width
 
     @cached_property
     def p(self) -> float | None:
-        """Before the correction for the number of questions."""
-        return self.shared and self._p_value(self.shared)
+        """The p-value of the moderated t-test, before the correction for multiple comparisons."""
+        return self._p_value(self.moderated) if self.moderated else None
 
     @property
     def p_alone(self) -> float | None:
-        return self.p if self.own == self.shared else self.own and self._p_value(self.own)
+        """The p-value of the ordinary t-test."""
+        return self._p_value(self.sample) if self.sample and self.sample != self.moderated else self.p
 
-    def lasting_reach(self, alpha: float) -> float:
-        """What no number of seeds would get below."""
-        return math.hypot(Scatter(self.timing_error).reach(alpha), self.text_error.reach(alpha))
+    def systematic_half_width(self, alpha: float) -> float:
+        """The half-width that no number of seeds would get below."""
+        return math.hypot(StandardDeviation(self.timing_error).half_width(alpha), self.text_error.half_width(alpha))
 
     def with_seeds(self, seeds: int) -> "Estimate":
-        """If the scatter stayed as it is."""
-        assert self.shared
-        shared = Scatter(self.shared.size, self.shared.freedom + seeds - self.seeds)
-        return replace(self, seeds=seeds, own=Scatter(shared.size, seeds - 1), shared=shared)
+        """What that many seeds would give, if the standard deviation stayed as it is."""
+        assert self.moderated
+        sd, df = self.moderated
+        moderated = StandardDeviation(sd, df + seeds - self.seeds)
+        return replace(self, seeds=seeds, sample=StandardDeviation(sd, seeds - 1), moderated=moderated)
 
     @property
-    def resolution(self) -> float:
-        """The least true difference that would probably get a verdict."""
-        if not self.shared or self.reach is None:
+    def detectable_effect(self) -> float:
+        """The minimum detectable effect: the least true difference that gets a verdict with probability POWER."""
+        if not self.moderated or self.half_width is None:
             return math.inf
-        return self.reach + self._reach(self.shared, 2 * (1 - POWER))
+        return self.half_width + self._half_width(self.moderated, 2 * (1 - POWER))
 
-    def _reach(self, scatter: Scatter, alpha: float) -> float:
-        # Banerjee's interval. Welch's would be too narrow whenever three seeds happen to agree.
-        return math.hypot(scatter.reach(alpha) / math.sqrt(self.seeds), self.lasting_reach(alpha))
+    def _half_width(self, of_seeds: StandardDeviation, alpha: float) -> float:
+        """Banerjee's interval. Welch's would be too narrow whenever three seeds happen to agree."""
+        return math.hypot(of_seeds.half_width(alpha) / math.sqrt(self.seeds), self.systematic_half_width(alpha))
 
-    def _p_value(self, scatter: Scatter) -> float:
-        """The level at which the interval just reaches zero."""
+    def _p_value(self, of_seeds: StandardDeviation) -> float:
+        """The significance level at which the interval just touches zero."""
         distance = abs(self.difference or 0)
         if distance < ROUNDING:
             return 1.0
-        if self.timing_error or self.text_error.size:
+        if self.timing_error or self.text_error.sd:
             from scipy.optimize import brentq
 
             def excess(log_level: float) -> float:
-                return self._reach(scatter, math.exp(log_level)) - distance
+                return self._half_width(of_seeds, math.exp(log_level)) - distance
 
             level = math.exp(brentq(excess, math.log(LEAST_P), 0)) if excess(math.log(LEAST_P)) > 0 else 0
         else:
-            error = scatter.size / math.sqrt(self.seeds)
-            level = error and float(2 * special.stdtr(scatter.freedom, -distance / error))
-        return min(1.0, self.looks * level)
+            error = of_seeds.sd / math.sqrt(self.seeds)
+            level = float(2 * special.stdtr(of_seeds.df, -distance / error)) if error else 0.0
+        return min(1.0, self.analyses * level)
 
 
 def estimate(
-    differences: Sequence[float], timing_error: float = 0.0, looks: int = 1, text_error: Scatter = NO_SCATTER
+    differences: Sequence[float], timing_error: float = 0.0, analyses: int = 1, text_error: StandardDeviation = NO_ERROR
 ) -> Estimate:
-    """From one paired difference per seed."""
+    """The estimate from one paired difference per seed."""
     seeds = len(differences)
     if seeds < 2:
         return Estimate(seeds, differences[0] if seeds else None)
     mean = math.fsum(differences) / seeds
-    spread = math.dist(differences, [mean] * seeds) / math.sqrt(seeds - 1)
-    scatter = Scatter(spread if spread >= ROUNDING else 0.0, seeds - 1)
-    return Estimate(seeds, mean, scatter, scatter, timing_error, text_error, looks)
+    sd = math.dist(differences, [mean] * seeds) / math.sqrt(seeds - 1)
+    sample = StandardDeviation(sd if sd >= ROUNDING else 0.0, seeds - 1)
+    return Estimate(seeds, mean, sample, sample, timing_error, text_error, analyses)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
+    """The p-values after Holm's step-down correction, which bounds the family-wise error rate."""
     adjusted = [1.0] * len(p_values)
     highest = 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
@@ -130,15 +134,19 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def seeds_needed(found: Estimate, difference: float) -> int | None:
-    """The seeds that would probably show a true difference of that size; None if that is over MOST_SEEDS."""
-    more = range(found.seeds + 1, MOST_SEEDS + 1)
-    place = bisect.bisect_left(more, True, key=lambda seeds: found.with_seeds(seeds).resolution <= difference)
-    return more[place] if place < len(more) else None
+    """A power analysis: the seeds that would probably show that true difference, or None if over MOST_SEEDS."""
+
+    def is_enough(seeds: int) -> bool:
+        return found.with_seeds(seeds).detectable_effect <= difference
+
+    if found.seeds >= MOST_SEEDS or not is_enough(MOST_SEEDS):
+        return None
+    return bisect.bisect_left(range(MOST_SEEDS), True, lo=found.seeds + 1, key=is_enough)
 
 
 @lru_cache(maxsize=4096)
-def critical_t(freedom: float, alpha: float) -> float:
-    return -float(special.stdtrit(freedom, alpha / 2) if math.isfinite(freedom) else special.ndtri(alpha / 2))
+def critical_t(df: float, alpha: float) -> float:
+    return -float(special.stdtrit(df, alpha / 2) if math.isfinite(df) else special.ndtri(alpha / 2))
 
 
 def critical_z(alpha: float) -> float:

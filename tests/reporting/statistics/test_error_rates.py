@@ -12,7 +12,7 @@ from lm.reporting.collecting.arms import Arm
 from lm.reporting.collecting.factors import Factor
 from lm.reporting.collecting.stored_runs import Curves
 from lm.reporting.findings.ladders import Ladder, speedup, timed_budget
-from lm.reporting.findings.questions import ask, replay
+from lm.reporting.findings.questions import judge_fixed_design, judge_sequentially
 from lm.reporting.statistics.contrasts import ArmScores
 from lm.reporting.statistics.t_test import estimate
 from lm.storage.arm_id import ArmId
@@ -40,8 +40,8 @@ def auto_sweep(factors, scores, by=None, margin=0.0):
     """As the launcher does it: look, then give the open arms the next look's seeds."""
     seeds = dict.fromkeys(scores, SEED_LOOKS[0])
     for taken in range(1, len(SEED_LOOKS) + 1):
-        looks = [first(scores, {cell: min(n, look) for cell, n in seeds.items()}) for look in SEED_LOOKS[:taken]]
-        found = replay(factors, looks, by, margin)
+        analyses = [first(scores, {cell: min(n, look) for cell, n in seeds.items()}) for look in SEED_LOOKS[:taken]]
+        found = judge_sequentially(factors, analyses, by, margin)
         if not found.open_arms:
             break
         seeds |= dict.fromkeys(found.open_arms, SEED_LOOKS[taken])
@@ -92,7 +92,7 @@ def test_by_seldom_finds_an_effect_that_is_not_there(auto):
         scores = draw(rng, factors)
         if auto:
             return auto_sweep(factors, scores, BUDGET.name)
-        return ask(factors, first(scores, dict.fromkeys(scores, 3)), BUDGET.name, margin=0)
+        return judge_fixed_design(factors, first(scores, dict.fromkeys(scores, 3)), BUDGET.name, margin=0)
 
     assert 20 <= tally(f"False verdicts, --by, auto={auto}", (any_verdict(sweep()) for _ in range(SWEEPS))) <= 70
 
@@ -100,7 +100,7 @@ def test_by_seldom_finds_an_effect_that_is_not_there(auto):
 def test_an_effect_that_only_fades_is_seldom_said_to_flip():
     rng, factors = np.random.default_rng(2), [TOGGLE, BUDGET]
     sweeps = (draw(rng, factors, lambda cell: -0.1 * (cell == (1, 1))) for _ in range(SWEEPS))
-    found = (ask(factors, first(scores, dict.fromkeys(scores, 3)), None, margin=0) for scores in sweeps)
+    found = (judge_fixed_design(factors, first(scores, dict.fromkeys(scores, 3)), None, margin=0) for scores in sweeps)
     assert tally("False flips", (any(effect.flips for effect in each.effects) for each in found)) <= 70
 
 
@@ -126,9 +126,13 @@ def test_identical_arms_at_equal_time_seldom_differ(with_ladder, error):
             ArmId({TOGGLE.name: level}): ArmScores("text", arm.scores, timed_budget(arm, ladder))
             for level, arm in enumerate(arms)
         }
-        careful.append(any_verdict(ask([TOGGLE], scores, None, margin=0)))
+        careful.append(any_verdict(judge_fixed_design([TOGGLE], scores, None, margin=0)))
         careless.append(
-            any_verdict(ask([TOGGLE], {cell: ArmScores("text", s.by_seed) for cell, s in scores.items()}, None, 0))
+            any_verdict(
+                judge_fixed_design(
+                    [TOGGLE], {cell: ArmScores("text", s.by_seed) for cell, s in scores.items()}, None, 0
+                )
+            )
         )
     assert tally(f"False verdicts at equal time, ladder={with_ladder}, error={error}", careful) <= 70
     assert tally("  and without the timing's error", careless) > 70
@@ -154,6 +158,6 @@ def test_looks_and_timing_enter_the_interval_by_the_plain_formula():
     def reach(alpha):
         return math.hypot(stats.t.isf(alpha / 2, 2) * stats.sem(differences), stats.norm.isf(alpha / 2) * timing_error)
 
-    found = estimate(differences, timing_error, looks=3)
+    found = estimate(differences, timing_error, analyses=3)
     assert found.high - found.difference == pytest.approx(reach(0.05 / 3))
     assert found.p == pytest.approx(3 * optimize.brentq(lambda p: reach(p) + np.mean(differences), 1e-6, 1), rel=1e-4)

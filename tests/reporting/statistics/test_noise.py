@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from lm.reporting.collecting.factors import Factor
-from lm.reporting.findings.questions import ask, replay
+from lm.reporting.findings.questions import judge_fixed_design, judge_sequentially
 from lm.reporting.statistics.contrasts import ArmScores
 from lm.reporting.statistics.noise import text_error
 from lm.storage.arm_id import ARM, ArmId
@@ -38,9 +38,9 @@ def judged(scores, auto=False):
         return {arm: ArmScores("text", dict(enumerate(scores[arm[ARM]][: min(n, most)]))) for arm, n in seeds.items()}
 
     if not auto:
-        return ask(factors, look(3), None, margin=0).effects
+        return judge_fixed_design(factors, look(3), None, margin=0).effects
     for taken in range(1, len(SEED_LOOKS) + 1):
-        found = replay(factors, list(map(look, SEED_LOOKS[:taken])), None, margin=0)
+        found = judge_sequentially(factors, list(map(look, SEED_LOOKS[:taken])), None, margin=0)
         seeds |= dict.fromkeys(found.open_arms, SEED_LOOKS[min(taken, len(SEED_LOOKS) - 1)])
     return found.effects
 
@@ -108,7 +108,7 @@ def test_a_change_that_only_suits_this_validation_text_seldom_gets_a_verdict():
                 )
                 for level, rows in enumerate(by_block)
             }
-            outcomes.append(ask(factors, arms, None, margin=0).effects[0].verdict != "cannot tell")
+            outcomes.append(judge_fixed_design(factors, arms, None, margin=0).effects[0].verdict != "cannot tell")
     assert share("False verdicts from the text", careful) <= 0.065
     assert share("  and without its blocks", careless) > 0.4
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from lm.reporting.collecting.factors import Factor
-from lm.reporting.findings.questions import ask
+from lm.reporting.findings.questions import judge_fixed_design
 from lm.reporting.statistics.contrasts import ArmScores, ScoreGrid
-from lm.reporting.statistics.t_test import Estimate, Scatter, holm, seeds_needed
+from lm.reporting.statistics.t_test import Estimate, StandardDeviation, holm, seeds_needed
 from lm.storage.arm_id import ArmId
 
 FACTORS = [Factor(f"model.{name}", (0, 1)) for name in "abc"]
@@ -23,7 +23,7 @@ def arm(*levels):
 
 
 def main_effects(factors, arms):
-    return ask(factors, arms, by=None, margin=0).effects
+    return judge_fixed_design(factors, arms, by=None, margin=0).effects
 
 
 def grid(scores):
@@ -66,7 +66,7 @@ def test_effects_are_paired_t_tests_on_the_means_of_each_seed():
         assert effect.estimate.p_alone == pytest.approx(test.pvalue)
         low, high = test.confidence_interval()
         assert effect.estimate.difference == pytest.approx((low + high) / 2)
-        assert effect.estimate.reach >= (high - low) / 2 - 1e-12
+        assert effect.estimate.half_width >= (high - low) / 2 - 1e-12
 
 
 @given(st.lists(st.floats(0, 1), max_size=8))
@@ -87,7 +87,7 @@ def test_an_interaction_is_the_difference_of_differences():
 
 @pytest.mark.parametrize("size", [0.5, 1, 2])
 def test_the_seeds_said_to_be_needed_give_about_80_percent_power(size):
-    found = Estimate(3, difference=99, own=Scatter(1, 2), shared=Scatter(1, 2), questions=3)
+    found = Estimate(3, difference=99, sample=StandardDeviation(1, 2), moderated=StandardDeviation(1, 2), comparisons=3)
     seeds = seeds_needed(found, size)
     samples = np.random.default_rng(4).normal(size, 1, (seeds, 4000))
     assert 0.77 < np.mean(stats.ttest_1samp(samples, 0).pvalue < 0.05 / 3) < 0.92
@@ -115,4 +115,6 @@ def test_verdicts_in_awkward_cases(baseline, level, verdict, note):
     effect = compare(baseline, level)
     assert effect.verdict == verdict
     assert note in effect.note
-    assert all(value is None or math.isfinite(value) for value in (effect.estimate.difference, effect.estimate.reach))
+    assert all(
+        value is None or math.isfinite(value) for value in (effect.estimate.difference, effect.estimate.half_width)
+    )
