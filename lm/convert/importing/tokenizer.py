@@ -1,13 +1,173 @@
-"""Reading a published model's tokenizer, and what its control tokens are for."""
+"""Reading a published model's tokenizer, and its chat template, which is code, into a `ChatFormat`, which is not.
+
+transformers runs the template on made-up chats, in Jinja's sandbox. That limits neither time nor memory, so it runs in
+a process of its own. The format is read off the results and checked on other chats. The template itself is not kept.
+"""
 
 import json
+import multiprocessing
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from lm.convert.importing.chat_template import NO_TEMPLATE, check_chat_format, read_chat_format
+import psutil
+
+from lm.console import warn
 from lm.convert.importing.hub import reading
-from lm.data.tokenizers.published import ByteBpeTokenizer, PublishedTokenizer
+from lm.data.tokenizers.published import ByteBpeTokenizer, ChatFormat, PublishedTokenizer
 from lm.errors import UserError
+
+MOST_SECONDS = 5
+MOST_BYTES = 2**28  # beyond what the process starts with
+LONGEST_TEXT = 100_000
+
+
+class TemplateError(Exception):
+    """The template's own error, or the sandbox's."""
+
+
+class LimitError(Exception):
+    """The template went past a limit. The message continues the words "The template"."""
+
+
+def bounded(render: Callable[[], str]) -> str:
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_send, args=(render, writer))
+    most_memory = psutil.Process().memory_info().rss + MOST_BYTES
+    child.start()
+    writer.close()
+    deadline = time.monotonic() + MOST_SECONDS
+    try:
+        while not reader.poll(0.01):
+            if time.monotonic() > deadline:
+                raise LimitError(f"runs for more than {MOST_SECONDS} seconds")
+            with suppress(psutil.NoSuchProcess):
+                if psutil.Process(child.pid).memory_info().rss > most_memory:
+                    raise MemoryError
+        outcome = reader.recv()
+        if isinstance(outcome, Exception):
+            raise outcome
+    except (EOFError, MemoryError):
+        raise LimitError(f"needs more than {MOST_BYTES // 2**20} MB of memory") from None
+    finally:
+        child.kill()
+        child.join()
+        reader.close()
+    return outcome
+
+
+def _send(render: Callable[[], str], writer: Connection) -> None:
+    try:
+        text = render()
+        writer.send(text if len(text) <= LONGEST_TEXT else LimitError(f"writes over {LONGEST_TEXT:,} characters"))
+    except MemoryError:
+        writer.send(MemoryError())
+    except Exception as error:
+        writer.send(TemplateError(f"{error!r:.200}"))
+
+
+Turns = Sequence[tuple[str, str]]
+
+NO_TEMPLATE = "Import it with --no-chat-template, and fine-tune it on chats."
+SLOT = "lm0slot0text"
+SYSTEM = "system", "Answer briefly.\nBe kind."
+QUESTION = "user", "What is 12 + 30?"
+ANSWER = "assistant", "It is 42.\n\n答えは 42 です。"
+PADDED = ("user", "\n  def f(x):\n\treturn {x}  \n"), ("assistant", " <b>\"Fine\" & 'good'</b>\n")
+PROMPTS: list[Turns] = [[QUESTION], [QUESTION, ANSWER, QUESTION], [*PADDED, QUESTION, ANSWER, PADDED[0]]]
+# A template may treat these in ways of its own. They are no reason to refuse a model.
+SPECIAL_CASES: dict[str, tuple[Turns, str | None]] = {
+    "a system message": ([SYSTEM, QUESTION], "assistant"),
+    "the last answer of a chat": ([QUESTION, ANSWER], None),
+    "reasoning in earlier answers": ([QUESTION, ("assistant", "<think>\nHm.\n</think>\n\n42"), QUESTION], "assistant"),
+    "a tool's result": ([QUESTION, ANSWER, ("tool", "42")], "assistant"),
+}
+
+
+def read_chat_format(folder: Path, theirs: Any) -> ChatFormat:
+    if "strftime_now" in theirs.get_chat_template():
+        raise _refusal(folder, "writes today's date")
+    try:
+        written = _render(theirs, [("user", SLOT), ("assistant", SLOT), ("user", SLOT)], "assistant")
+    except TemplateError as error:
+        raise _refusal(folder, f"fails on a plain chat ({error})") from error
+    if written.count(SLOT) != 3:
+        raise _refusal(folder, "does not write each message once")
+    head, to_answer, to_question, _ = written.split(SLOT)
+    controls = [token.content for token in theirs.added_tokens_decoder.values() if token.special]
+    end = max(filter(to_answer.startswith, controls), key=len, default="")
+    if not (end and to_question.startswith(end)):
+        raise _refusal(folder, "does not end every turn with the same control token")
+    answer, question = to_answer.removeprefix(end).lstrip(), to_question.removeprefix(end).lstrip()
+    if answer.startswith(question) or question.startswith(answer) or end in answer + question:
+        raise _refusal(folder, "does not start the speakers' turns in distinct ways")
+    before, name, after = question.partition("user")
+    chat = ChatFormat(
+        opening=head.removesuffix(question),
+        starts={"user": question, "assistant": answer},
+        end_of_turn=end,
+        gap=to_answer.removeprefix(end).removesuffix(answer),
+        trims=f" {SLOT} " not in (_try_render(theirs, [("user", f" {SLOT} ")], "assistant") or ""),
+    )
+    return _with_system(replace(chat, around_other_role=(before, after)) if name else chat, theirs)
+
+
+def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
+    """Add the system turn, unless the template has none, or one that is not like other turns."""
+    start = (_try_render(theirs, [("system", SLOT), QUESTION], "assistant") or "").partition(SLOT)[0]
+    opening = chat.opening
+    default = None
+    if not start.startswith(opening):  # so a chat without a system turn gets a default one
+        default = opening.removeprefix(start).removesuffix(chat.end_of_turn + chat.gap)
+        bos = theirs.bos_token or ""
+        opening = bos if start.startswith(bos) and not chat.start("user").startswith(bos) else ""
+    starts = {"system": start.removeprefix(opening)} | chat.starts
+    found = replace(chat, opening=opening, starts=starts, default_system=default)
+    agrees = all(
+        _try_render(theirs, turns, "assistant") == found.write(turns, "assistant")
+        for turns in ([QUESTION], [SYSTEM, QUESTION], [SYSTEM, *PROMPTS[-1]])
+    )
+    return found if agrees and len(set(starts.values()) - {""}) == len(starts) else chat
+
+
+def check_chat_format(folder: Path, theirs: Any, ours: PublishedTokenizer) -> None:
+    def agrees(turns: Turns, next_role: str | None) -> bool:
+        written = _try_render(theirs, turns, next_role)
+        ids = written and theirs.encode(written, add_special_tokens=False)
+        return ids == ours.encode_chat(turns, next_role)
+
+    if not all(agrees(turns, "assistant") for turns in PROMPTS):
+        raise _refusal(folder, "writes a turn differently depending on its place or its text")
+    if cases := [name for name, chat in SPECIAL_CASES.items() if not agrees(*chat)]:
+        warn(f"The model's chat template has its own rule for {', '.join(cases)}. lm writes every turn in one way.")
+    if options := [name for name in ("tools", "documents", "enable_thinking") if name in theirs.get_chat_template()]:
+        warn(f"lm does not keep these options of the model's chat template: {', '.join(options)}.")
+
+
+def _render(theirs: Any, turns: Turns, next_role: str | None) -> str:
+    messages = [{"role": role, "content": text} for role, text in turns]
+    options = {"add_generation_prompt": next_role is not None, "tokenize": False}
+    try:
+        return bounded(lambda: theirs.apply_chat_template(messages, **options))
+    except LimitError as error:
+        raise UserError(f"The chat template in {theirs.name_or_path} {error}. {NO_TEMPLATE}") from None
+
+
+def _try_render(theirs: Any, turns: Turns, next_role: str | None) -> str | None:
+    try:
+        return _render(theirs, turns, next_role)
+    except TemplateError:  # a template may refuse a chat
+        return None
+
+
+def _refusal(folder: Path, reason: str) -> UserError:
+    return UserError(f"The chat template in {folder} {reason}, which lm cannot represent. {NO_TEMPLATE}")
+
 
 PROBE = "Some English,  12 numbers and\n\t日本語."
 

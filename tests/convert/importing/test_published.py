@@ -290,7 +290,7 @@ def test_what_lm_would_compute_differently_is_refused_by_name(source, tmp_path, 
 )
 def test_a_template_that_lm_cannot_follow_is_refused(source, tmp_path, monkeypatch, template, message):
     if "99999)" in template:
-        monkeypatch.setattr("lm.convert.importing.chat_template.MOST_SECONDS", 1)
+        monkeypatch.setattr("lm.convert.importing.tokenizer.MOST_SECONDS", 1)
     (source / "chat_template.jinja").write_text(template)
     with pytest.raises(lm.UserError, match=f"{message}.*--no-chat-template"):
         import_model(str(source), None, tmp_path / "out")

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm.data.reading.fields import plain_name
-from lm.data.reading.logs.messages import NOTICES, Entry, LeftOut, LogFile, Message
+from lm.data.reading.logs.messages import DISCORD_NOTICE, META_NOTICE, NOTICES, Entry, LeftOut, LogFile, Message
 from lm.data.reading.logs.rows import person_in
-from lm.data.reading.logs.wording import DISCORD_NOTICE, META_NOTICE
 from lm.data.reading.parsing import BadRecord, parse_json
 from lm.data.speakers import ASSISTANT, SOMEONE, USER, usual_name
 

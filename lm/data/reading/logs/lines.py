@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm.data.reading.logs import wording
+from lm.data.reading.logs import messages
 from lm.data.reading.logs.messages import MEDIA, NOTICES, Entries, Entry, LeftOut, Message
 from lm.data.reading.logs.times import ANY_CLOCK, ANY_DATE, DATE, HALF, MARKS, read_stamp
 
@@ -95,12 +95,12 @@ def _whatsapp(lines: Iterable[str]) -> Entries:
         if sum(map(bool, map(WHATSAPP_HEAD.match, rest.split("\n")))) > MOST_PASTED_LINES:
             yield number, LeftOut("Kept messages that quote many lines in another style, which may be a second export")
         rest = re.sub(r"^\W{0,2}~\s", "", rest).rstrip()  # the sign of a name that is not among the contacts
-        if head and not wording.WHATSAPP_NOTICE_LINE.match(without_marks(rest).replace("\xa0", " ")):
+        if head and not messages.WHATSAPP_NOTICE_LINE.match(without_marks(rest).replace("\xa0", " ")):
             # An iPhone puts a mark before whatever WhatsApp itself wrote. On Android one means nothing.
             # Nor does it before a mention.
             rest = without_marks(rest) if head["dash"] else rest.replace(": \u200e@", ": @", 1)
             rest = re.sub(r":(\s|$)", ": ", rest, count=1)
-            yield number, whatsapp_entry(read_stamp(head[0]), rest, wording.WHATSAPP_MEDIA)
+            yield number, whatsapp_entry(read_stamp(head[0]), rest, messages.WHATSAPP_MEDIA)
         elif rest:
             yield number, LeftOut(NOTICES, rest)
 
@@ -110,13 +110,13 @@ def whatsapp_entry(time: Any, rest: str, media: re.Pattern[str]) -> Entry:
     is_in_a_quote = sum(map(speaker.count, '"“”„«»')) % 2  # as in: Ann changed the subject to "Plan: May"
     if not colon or "\n" in speaker or is_in_a_quote or len(speaker) > LONGEST_NAME:
         return LeftOut(NOTICES, rest)
-    text = wording.WHATSAPP_EDITED.sub("", text.strip())
+    text = messages.WHATSAPP_EDITED.sub("", text.strip())
     first, _, caption = text.partition("\n")
     if media.match(first):
         return Message(speaker, without_marks(caption), time, has_attachment=True)
-    if text.startswith("\u200e") or wording.WHATSAPP_NOTICE.fullmatch(without_marks(text)):
+    if text.startswith("\u200e") or messages.WHATSAPP_NOTICE.fullmatch(without_marks(text)):
         return LeftOut("Left out notices and media", text)
-    text, attached = wording.WHATSAPP_ATTACHED.subn("", text)
+    text, attached = messages.WHATSAPP_ATTACHED.subn("", text)
     if attached and " • " in text:  # a document's name and its pages
         return LeftOut(MEDIA, text)
     return Message(speaker.removeprefix("~\u202f"), without_marks(text), time, has_attachment=bool(attached))
@@ -135,7 +135,7 @@ def _is_whatsapp(top: Sequence[str]) -> bool:
     if not (WHATSAPP_HEAD.match(top[0]) or 2 * len(heads) > len(top)) or LOG_LEVEL.search(heads[0][0]):
         return False
     entries = [entry for _, entry in _whatsapp(top)]
-    return 10 * len(_speakers(entries)) >= len(entries) or bool(wording.WHATSAPP_OPENING.search(top[0]))
+    return 10 * len(_speakers(entries)) >= len(entries) or bool(messages.WHATSAPP_OPENING.search(top[0]))
 
 
 def _speakers(entries: Iterable[Entry]) -> list[str]:
@@ -152,10 +152,10 @@ def _line(lines: Iterable[str]) -> Entries:
         said, _, last = rest.rstrip().rpartition("\n\n" if head else "\n")
         if (said or not head) and (found := LINE_DAY.fullmatch(last.strip())):
             day, rest = found[1], said
-        if head and wording.LINE_NOTICE.match(rest.replace("\xa0", " ")):
+        if head and messages.LINE_NOTICE.match(rest.replace("\xa0", " ")):
             yield number, LeftOut(NOTICES, rest)
         elif head:
-            yield number, line_entry(time, wording.LINE_EMOJI.sub("", rest))
+            yield number, line_entry(time, messages.LINE_EMOJI.sub("", rest))
 
 
 def line_entry(time: Any, rest: str) -> Entry:
@@ -164,7 +164,7 @@ def line_entry(time: Any, rest: str) -> Entry:
         text = text[1:-1].replace('""', '"')
     if not (tab and speaker) or "\n" in speaker:
         return LeftOut(NOTICES, rest)
-    return LeftOut(MEDIA) if wording.LINE_MEDIA.fullmatch(text) else Message(speaker, text, time)
+    return LeftOut(MEDIA) if messages.LINE_MEDIA.fullmatch(text) else Message(speaker, text, time)
 
 
 def _is_line(top: Sequence[str]) -> bool:
@@ -177,7 +177,7 @@ def _discord(lines: Iterable[str]) -> Entries:
         if head:
             said, *extras = DISCORD_EXTRAS.split(rest)
             speaker, _, text = said.partition("\n")
-            if wording.DISCORD_NOTICE.fullmatch(text.strip()):
+            if messages.DISCORD_NOTICE.fullmatch(text.strip()):
                 yield number, LeftOut(NOTICES, text)
             else:
                 has_attachment = "{Attachments}" in extras or "{Stickers}" in extras
