@@ -68,7 +68,7 @@ class RunFolder:
 
     def has_result(self) -> bool:
         with suppress(Damaged):
-            return bool(self.result())
+            return (self.path / "result.json").is_file() and bool(self.result())
         return False
 
     def has_model(self) -> bool:

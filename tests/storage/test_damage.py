@@ -242,3 +242,8 @@ def test_a_record_keeps_half_a_character(tmp_path):
     failure = Failure(diverged=False, step=None, message="Cannot read caf\udce9.txt")
     RunFolder(tmp_path).write(failure)
     assert RunFolder(tmp_path).failure() == failure
+
+
+def test_a_plain_file_has_no_result(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    assert not RunFolder(tmp_path / "notes.txt").has_result()
