@@ -94,9 +94,9 @@ def unusable_output(probe: Probe) -> str | None:
 
 
 def short_of_its_memory(probe: Probe) -> str | None:
-    reach = probe.model.config.reach
+    max_length = probe.model.config.max_length
     try:
-        probe.run(probe.ids(0), training=False, positions=torch.arange(reach - probe.length, reach)[None])
+        probe.run(probe.ids(0), training=False, positions=torch.arange(max_length - probe.length, max_length)[None])
     except IndexError:
         return "has no place for a position beyond model.context. Set model.memory=null."
     return None

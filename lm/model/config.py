@@ -61,7 +61,7 @@ class ModelConfig:
         require(self.rope_base >= 1, "model.rope_base", self.rope_base, "at least 1")
         for key, rate in ("model.dropout", self.dropout), ("model.attn_dropout", self.attn_dropout):
             require(rate is None or 0 <= rate < 1, key, rate, "at least 0 and below 1")
-        require(self.rotary or self.reach == self.context, "model.memory", self.memory, "null for model.arch=gpt2")
+        require(self.rotary or self.max_length == self.context, "model.memory", self.memory, "null for model.arch=gpt2")
         width = f"model.d_model={self.d_model}"
         heads = f"model.n_heads={self.n_heads}"
         require(self.d_model % self.n_heads == 0, "model.n_heads", self.n_heads, f"a divisor of {width}")
@@ -72,7 +72,7 @@ class ModelConfig:
             require(False, "model.n_heads", self.n_heads, f"such that the head size ({width} / n_heads) is {why}")
 
     @property
-    def reach(self) -> int:
+    def max_length(self) -> int:
         """The most tokens that the model reads at once."""
         return max(self.context, self.memory or 0)
 

@@ -1,6 +1,5 @@
 """What every part of the model is told beside its input, and what the model keeps of the tokens seen so far."""
 
-import copy
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -125,10 +124,19 @@ class Context:
 
     def fork(self) -> "Context":
         """Return a copy to write to, so that a block that is computed again starts from what it had at first."""
-        own = copy.copy(self)
-        own.shared = dict(self.shared)
-        own.losses = []
-        return own
+        return Context(  # It is spelt out, since copy.copy slows generation measurably.
+            ids=self.ids,
+            positions=self.positions,
+            length=self.length,
+            shared=dict(self.shared),
+            progress=self.progress,
+            mask=self.mask,
+            rotation=self.rotation,
+            cursor=self.cursor,
+            noise=self.noise,
+            ple=self.ple,
+            dropout_stream=self.dropout_stream,
+        )
 
 
 def new_context(
@@ -148,8 +156,8 @@ def new_context(
     all_ids = cursor.all_ids if cursor else ids
     time = ids.size(1)
     end = all_ids.size(1)
-    if end > config.reach:
-        raise UserError(f"{end} tokens do not fit the model's context of {config.reach}. Pass fewer.")
+    if end > config.max_length:
+        raise UserError(f"{end} tokens do not fit the model's context of {config.max_length}. Pass fewer.")
     if positions is None:
         positions = torch.arange(end - time, end, device=ids.device)[None]
     keys = min(end, time + config.context - 1)  # attention's window slides over a longer text

@@ -23,7 +23,7 @@ class Transformer(Decoder):
     def __init__(self, config: ModelConfig, vocab_size: int, eod_id: int = 0) -> None:
         super().__init__(config, vocab_size, eod_id)
         self.context_length = config.context
-        self.max_length = config.reach
+        self.max_length = config.max_length
         alone = replace(config, members=1)
         self.others: Any = nn.ModuleList(Transformer(alone, vocab_size, eod_id) for _ in range(config.members - 1))
         self.hooks = Hooks()

@@ -55,7 +55,7 @@ class Stopwatch(Callback):
     def validation_seconds(self) -> float:
         config = self.job.config
         model = self.module.model.to(self.job.hardware.device)
-        every_window = windows(len(self.corpus.val), config.model.reach)
+        every_window = windows(len(self.corpus.val), config.model.max_length)
         sample = every_window[: windows_at_once(self.job)]
         began = clock()
         losses_by_token(model, self.corpus.val, sample, len(sample))

@@ -52,7 +52,7 @@ REMEMBERED_TOKENS = 16384  # in all the windows of a batch
 def windows_at_once(job: Job) -> int:
     model = job.config.model
     most = micro_batch_size(job.config, job.hardware.device)
-    return most if model.reach == model.context else min(most, max(1, REMEMBERED_TOKENS // model.reach))
+    return most if model.max_length == model.context else min(most, max(1, REMEMBERED_TOKENS // model.max_length))
 
 
 class Validated(NamedTuple):
