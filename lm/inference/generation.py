@@ -1,40 +1,21 @@
-"""Generation on token ids, for any length.
-
-The window rule: a row is read whole while it fits the context. When it no longer does, it is cut to its latest
-`context // 2` tokens and grows again. A prompt longer than the context starts as its last `context` tokens.
-`model.memory` takes the place of a shorter context.
-"""
+"""Generation on token ids, for any length."""
 
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from lm.errors import UserError
 from lm.inference.sampling import Sampling, choose, filter_logits
+from lm.inference.scoring import evaluating
 from lm.model.causal_lm import CausalLM, predict_in_pieces
 from lm.model.context import Cache, Cursor
 from lm.ops.compiler import require_compiler
 
 SMALLEST_CACHE = 1024
 ROOM = 128  # at least, for new tokens
-
-
-@contextmanager
-def evaluating(model: CausalLM) -> Iterator[None]:
-    """Turn dropout and gradients off inside, and give every module its own mode back afterwards."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def check_ids(ids: Sequence[int], vocab_size: int) -> None:
@@ -51,6 +32,9 @@ class Generation:
     """Iterate to get {row: new token} for the rows still going. Stop tokens end a row and are not yielded.
 
     `first_tokens` gives, for some rows, the only tokens that they may start with.
+
+    The window rule: a row is read whole while it fits the model's `max_length`. When it no longer does, it is cut to
+    half of that and grows again. A longer prompt starts as its last `max_length` tokens.
     """
 
     def __init__(

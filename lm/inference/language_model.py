@@ -16,8 +16,9 @@ from lm.errors import UserError
 from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles, choose_roles, plain_start
 from lm.inference.continuation import Continuation
-from lm.inference.generation import check_ids, evaluating, generate_ids
+from lm.inference.generation import check_ids, generate_ids
 from lm.inference.sampling import Sampling
+from lm.inference.scoring import evaluating
 from lm.model.transformer import Transformer
 from lm.storage.model_folder import find_model
 

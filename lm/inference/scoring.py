@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm.inference.generation import evaluating
 from lm.model.causal_lm import CausalLM, predict_in_pieces
 from lm.ops.linear import quick_linear_maps
 
@@ -80,6 +79,20 @@ def alike_batches(
         alike = list(group)
         most = size or max(1, TOKENS_PER_BATCH // length)
         yield from (alike[first : first + most] for first in range(0, len(alike), most))
+
+
+@contextmanager
+def evaluating(model: CausalLM) -> Iterator[None]:
+    """Turn dropout and gradients off inside, and give every module its own mode back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 @contextmanager

@@ -83,6 +83,8 @@ EDITABLE = "q", "k", "v", "scores", "heads"
 
 
 class Attention(nn.Module):
+    """Causal self-attention with grouped queries, and with places where an idea can edit its values."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.n_heads = config.n_heads
@@ -155,6 +157,8 @@ ACTIVATIONS: dict[str, Activation] = GATES | {"gelu": F.gelu, "gelu_tanh": gelu_
 
 
 class FeedForward(nn.Module):
+    """The MLP of a block, which is gated for SwiGLU and GeGLU (Shazeer 2020)."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         gated = config.ff_activation in GATES
@@ -214,6 +218,8 @@ class PLEBranch(nn.Module):
 
 
 class Block(nn.Module):
+    """One pre-norm layer of the decoder."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.dropout_rate = config.dropout

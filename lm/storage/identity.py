@@ -26,6 +26,8 @@ NUMERICAL_CODE = (
     "training/finish.py",
     "training/fit.py",
     "training/job.py",
+    "training/machine/hardware.py",
+    "training/machine/ranks.py",
     "training/optimizers",
     "training/starting_model.py",
     "training/stepping",

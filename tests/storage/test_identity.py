@@ -68,7 +68,7 @@ BESIDE_THE_NUMBERS = (
     *("console", "errors", "files", "keys", "privacy", "schema", "source", "storage/", "launch/", "plugins/"),
     *("data/cache", "data/config", "data/count_model", "data/speakers", "data/summary", "data/tokenizers/"),
     *("ideas/library/", "ideas/chosen", "ideas/faults", "inference/generation", "inference/sampling"),
-    *("training/callbacks", "training/machine/", "training/manifest", "training/wandb_mirror"),
+    *("training/callbacks", "training/machine/host", "training/manifest", "training/wandb_mirror"),
 )
 
 

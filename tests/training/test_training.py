@@ -218,7 +218,7 @@ def test_more_than_eight_compiled_arms_fit_in_one_process(small, monkeypatch):
     monkeypatch.setattr("torch._dynamo.config.recompile_limit", 8)
     job = replace(job_of(*small), compile=True)
     for size in range(2, 11):
-        kernel = TrainingModule(small_model(), job).loss_kernel
+        kernel = TrainingModule(small_model(), job).objective.kernel
         assert kernel(torch.zeros(3, size), torch.zeros(3, dtype=torch.long), 0.0)[0][0] == pytest.approx(
             3 * math.log(size)
         )

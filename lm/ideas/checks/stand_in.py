@@ -1,8 +1,4 @@
-"""A stand-in for a GPU, on any machine.
-
-Its tensors are on torch's `meta` device, which has shapes and no values. So each one's storage is given a twin on the
-CPU, where the work is done. Code that asks for values, as routing tokens does, then runs as it would on a GPU.
-"""
+"""A stand-in for a GPU, on any machine."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,7 +22,11 @@ class WrongDeviceError(RuntimeError):
 
 
 class StandIn(TorchDispatchMode):
-    """Inside, the meta device computes, and keeps to CUDA's rules for mixing with the CPU."""
+    """A stand-in for a GPU. Inside, the meta device computes, and keeps to CUDA's rules for mixing with the CPU.
+
+    That device has shapes and no values. So each storage is given a twin on the CPU, where the work is done. Code that
+    asks for values, as routing tokens does, then runs as it would on a GPU.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

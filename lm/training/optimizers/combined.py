@@ -53,8 +53,9 @@ def _through_gram_matrix(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """torch.optim.Muon's update, batched over matrices of one shape and in a `dtype` that the device is quick at.
+    """Muon (Jordan et al. 2024): momentum whose update is orthogonalised before it is applied.
 
+    This is torch.optim.Muon's update, batched over matrices of one shape and in a `dtype` that the device is quick at.
     In a group with `stacked: (8, 2, 2)`, each matrix is a stack of ones with so many rows, each orthogonalised apart.
     """
 
@@ -96,8 +97,9 @@ EPSILON = 1e-12
 
 
 class RowAdagrad(torch.optim.Optimizer):
-    """A row's first step has the size of the rate, and its later ones shrink with the root of their number.
+    """Adagrad with one sum for each row of a table (Naumov et al. 2019). A row that was not used stays as it is.
 
+    A row's first step has the size of the rate, and its later ones shrink with the root of their number.
     A sparse gradient gives the same update as its dense equal, at the cost of its own rows alone.
     """
 
@@ -124,7 +126,10 @@ class RowAdagrad(torch.optim.Optimizer):
 
 
 class WeightAverage:
-    """It stays empty, and so does nothing, unless an idea calls `model.average_weights` or the optimizer has eval()."""
+    """The running average of a model's weights (Polyak averaging), which is what is scored and saved.
+
+    It stays empty, and so does nothing, unless an idea calls `model.average_weights` or the optimizer has eval().
+    """
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
