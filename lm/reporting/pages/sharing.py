@@ -26,7 +26,9 @@ class Redactor:
     def __init__(self, selections: Iterable[Selection], folders: Iterable[Path | None]) -> None:
         self._aliases: dict[str, str] = {}
         self._uses: Counter[tuple[str, str]] = Counter()
-        texts = list(map(str, filter(None, folders)))
+        self._folders = list(map(str, filter(None, folders)))  # of the runs and the report, which commands name
+        self._run_names: dict[str, str] = {}  # those that hold a credential
+        texts = []
         for selection in selections:
             texts += selection.record.commands
             self._learn({factor.name: factor.levels for factor in selection.factors})
@@ -38,14 +40,17 @@ class Redactor:
                 self._learn(fate.run.config if fate.run else fate.levels, fate.name)
                 if fate.run:
                     texts += fate.run.manifest.command, fate.run.failure.message if fate.run.failure else ""
-        self._compile()
-        self._aliases = {text: shareable(self(text)) for text in set(texts)} | self._aliases
-        self._compile()
+        aliases = {text: self._free_text(text) for text in set(texts)} | self._aliases | self._run_names
+        private = {text: alias for text, alias in aliases.items() if text != alias}
+        self._private = {one_line(text): one_line(alias) for text, alias in private.items()} | private
+        longest_first = sorted(self._private, key=len, reverse=True)
+        choices = "|".join(map(re.escape, longest_first)) or "(?!)"  # the last matches nothing
+        self._pattern = re.compile(rf"(?<![\w…])(?:{choices})")
 
     def __call__(self, value: Any) -> Any:
         """The same text, document or JSON, with every text in it redacted."""
         if isinstance(value, Command):
-            return Command(shareable(self(value.words)))
+            return Command(list(map(self._word, value.words)))
         if isinstance(value, str):
             return self._pattern.sub(lambda found: self._private[found[0]], value)
         if isinstance(value, dict):
@@ -64,7 +69,7 @@ class Redactor:
             elif isinstance(value, str) and key != ARM and not is_of(key, Kind.TEXT_LIST):
                 # An earlier lm named a run's folder after its levels as they were typed, a URL's path included.
                 if folder and TAG.search(value) and f"{key.rpartition('.')[2]}_" in folder:
-                    self._aliases[folder] = f"…-{folder.rpartition('-')[2]}"  # its id is enough to find it
+                    self._run_names[folder] = f"…-{folder.rpartition('-')[2]}"  # its id is enough to find it
                 if value not in self._aliases:
                     self._aliases[value] = self._alias(key, value)
 
@@ -74,12 +79,16 @@ class Redactor:
         self._uses[key, alias] += 1
         return alias if self._uses[key, alias] == 1 else f"{alias} ({self._uses[key, alias]})"
 
-    def _compile(self) -> None:
-        private = {text: alias for text, alias in self._aliases.items() if text != alias}
-        self._private = {one_line(text): one_line(alias) for text, alias in private.items()} | private
-        longest_first = sorted(self._private, key=len, reverse=True)
-        choices = "|".join(map(re.escape, longest_first)) or "(?!)"  # the last matches nothing
-        self._pattern = re.compile(rf"(?<![\w…])(?:{choices})")
+    def _free_text(self, text: str) -> str:
+        for name, alias in self._run_names.items():
+            text = text.replace(name, alias)
+        return shareable(text)
+
+    def _word(self, word: str) -> str:
+        """A command keeps the last name of the report's folder, and the way from there."""
+        for folder in sorted(self._folders, key=len, reverse=True):
+            word = word.replace(f"{folder}/", f"{shareable(folder)}/", 1)
+        return self._free_text(word)
 
 
 def from_here(value: Any) -> Any:

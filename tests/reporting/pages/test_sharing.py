@@ -81,6 +81,18 @@ def test_a_comparison_and_a_notebook_hold_none_either(private_sweep, tmp_path):
     assert_clean(results._repr_html_().encode(), private_sweep, "the notebook")
 
 
+def test_a_path_below_a_known_one_is_also_cut_to_its_last_name(lab):
+    origin = {"keys": {"data.path": "/home/texts"}, "command": "python -m lm.train experiment=/home/texts/alice/x.yaml"}
+    lab.sweep({"model.ple": [False, True]}, lambda *_: 2, extra=lambda _: origin, record=False)
+    RunFolder(lab.folder / "run1-seed0").write(Failure(False, None, "Cannot read /home/texts/alice/a.txt"))
+    (lab.folder / "run1-seed0" / "result.json").unlink()
+    make_report(lab.folder)
+    markdown = (lab.folder / "report.md").read_bytes()
+    assert_clean(markdown, lab.folder, "report.md")
+    assert "…/a.txt".encode() in markdown
+    assert "…/x.yaml".encode() in markdown
+
+
 def test_the_summary_run_holds_none_either(private_sweep):
     log_summary(analyse(private_sweep), WandbConfig(mode="offline"))
     (run,) = read_offline_runs(private_sweep)
