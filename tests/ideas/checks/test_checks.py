@@ -8,7 +8,7 @@ from lm.errors import UserError
 from lm.ideas.checks.examine import check, require_no_leak
 from lm.ideas.chosen import NO_IDEAS
 from lm.launch.planning.plan import Plan
-from lm.model import blocks
+from lm.model import layers
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model, weightless_model
 from lm.model.size import forward_flops_per_token
@@ -204,7 +204,7 @@ def test_a_leak_that_opens_after_many_steps_is_found_after_training(ideas):
 
 
 def test_an_idea_that_patches_lm_itself_is_refused(ideas, monkeypatch):
-    monkeypatch.setattr(blocks.FeedForward, "forward", blocks.FeedForward.forward)
+    monkeypatch.setattr(layers.FeedForward, "forward", layers.FeedForward.forward)
     with pytest.raises(UserError, match=r"FeedForward has been replaced by code in .*plugin0.py"):
         examined(
             ideas(mine="from lm.model.layers import FeedForward\nFeedForward.forward = lambda self, x, context: x")
