@@ -12,9 +12,9 @@ import torch
 from benchmarks.contestants import config_of, matmuls, our_decoding, ours, their_decoding, theirs
 from benchmarks.loss_memory import loss_bytes
 from benchmarks.race import Laps, race
-from lm.ideas.checks.examine import examine
 from lm.ideas.chosen import NO_IDEAS
-from lm.training.machine.hardware import resolve_hardware
+from lm.ideas.examine import examine
+from lm.training.hardware import resolve_hardware
 
 SHAPE = "model=micro model.qk_norm=true model.dropout=0 train.batch_size=8 optim=adamw"
 COLUMNS = ["Tokens/s", "Peak MiB", "First lap, s"]

@@ -14,7 +14,7 @@ from lm.launch.sweep import run_proxies
 from lm.reporting import Report, analyse
 from lm.reporting.answers import make_forecast
 from lm.reporting.forecast import Forecast
-from lm.reporting.pages.wording import compact, signed
+from lm.reporting.pages.document import compact, signed
 
 REGIMES = {"one_pass": [], "eight_passes": ["train.epochs=8", "data.max_tokens=90000"]}
 LEAGUE = ["train.steps=160", "data.max_tokens=null"]

@@ -11,12 +11,11 @@ import torch
 from benchmarks.race import Turn
 from lm.config.expand import expand
 from lm.convert.architectures import as_llama
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Sampling, generate_ids
 from lm.model.init import fresh_model, weightless_model
 from lm.schema import Config
+from lm.training.hardware import DTYPES, resolve_hardware, tune_process
 from lm.training.job import Job, planned_corpus, training_batches
-from lm.training.machine.hardware import DTYPES, resolve_hardware, tune_process
 from lm.training.starting_model import starting_model
 
 STEPS_PER_LAP = {"cpu": 1, "cuda": 20}
@@ -40,8 +39,8 @@ def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
     """What `python -m lm.train` runs, with a row logged to disk and W&B in every lap; or the same steps, bare."""
     from lm.launch.planning.planner import Planner  # the other contestants' memory must not hold Lightning
     from lm.training.fit import fit
-    from lm.training.machine.ranks import Ranks
-    from lm.training.stepping.recorder import Watcher
+    from lm.training.hardware import Ranks
+    from lm.training.recorder import Watcher
 
     steps = STEPS_PER_LAP[turn.device]
 
@@ -64,8 +63,8 @@ def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
 
 
 def _bare_step(job: Job) -> Callable[[], None]:
-    from lm.training.machine.memory import rehearse_step
-    from lm.training.stepping.module import TrainingModule, micro_batches, micro_batches_per_step
+    from lm.training.measuring import rehearse_step
+    from lm.training.module import TrainingModule, micro_batches, micro_batches_per_step
 
     device = job.hardware.device
     corpus = planned_corpus(job)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import lm
 from lm.reporting import Report, analyse
-from lm.reporting.findings.questions import judge_fixed_design
+from lm.reporting.statistics.verdicts import judge_fixed_design
 
 ARMS = 64
 DRAWS = 1000
@@ -35,7 +35,9 @@ def share_fooled(report: Report, changes: int) -> float:
     for _ in range(DRAWS):
         levels = rng.sample(factor.levels, changes + 1)
         drawn = {arm: own for arm, own in scores.items() if arm[factor.name] in levels}
-        effects = judge_fixed_design([replace(factor, levels=levels)], drawn, None, report.margin, report.looks).effects
+        effects = judge_fixed_design(
+            [replace(factor, levels=levels)], drawn, None, report.margin, report.analyses
+        ).effects
         fooled += any(effect.verdict != "cannot tell" for effect in effects)
     return fooled / DRAWS
 

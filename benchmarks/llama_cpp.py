@@ -12,8 +12,7 @@ from benchmarks.contestants import config_of
 from benchmarks.race import Laps
 from lm.convert.exporting.gguf_model import GGUF_FILE, write_gguf
 from lm.data.corpus import prepare
-from lm.model.init import fresh_model
-from lm.model.size import parameter_count
+from lm.model.init import fresh_model, parameter_count
 
 ARMS = {"llama": "model/arch=llama", "gemma": "model/arch=gemma", "gemma + PLE": "model/arch=gemma model.ple=true"}
 TOKENS = 128

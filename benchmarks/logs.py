@@ -18,7 +18,7 @@ import lm
 from lm.data.config import DataConfig
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.splitting.split import survey
+from lm.data.split import survey
 
 ROUNDS = 100
 

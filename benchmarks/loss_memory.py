@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from lm.ops.loss import chunked_loss
-from lm.training.stepping.objective import LOSS_CHUNK_TOKENS
+from lm.training.objective import LOSS_CHUNK_TOKENS
 
 WIDTH, VOCABULARY = 384, 12_288  # mini's
 

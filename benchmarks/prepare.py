@@ -21,7 +21,7 @@ from backports import zstd
 
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import prepare
-from lm.training.machine.host import peak_resident_bytes
+from lm.training.process import peak_resident_bytes
 
 WORDS = 50_000
 WORDS_PER_PARAGRAPH = 40

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
-from lm.training.machine.hardware import peak_memory_bytes, synchronize
+from lm.training.hardware import peak_memory_bytes, synchronize
 
 WARM_UP_LAPS = 2
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lm.storage.sweep_record import Timing
-from lm.training.machine.host import peak_resident_bytes
+from lm.training.process import peak_resident_bytes
 from tests.reporting.conftest import TOGGLES, Lab
 
 RUNGS = 0.5, 2

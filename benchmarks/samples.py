@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import lm
 from lm.inference.evaluation import own_corpus
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Sampling, generate_ids
 
 COPIED_BYTES = 40
 REPEATED_BYTES = 24

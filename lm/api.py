@@ -107,8 +107,7 @@ def runs(folder: str | Path = "runs") -> "DataFrame":
     """A row for each run below `folder` and a column for each key, as `lm runs --json` has them."""
     import pandas
 
-    from lm.storage.listing import FIELDS, list_runs
-    from lm.storage.listing_text import warn_of_several_texts
+    from lm.storage.listing import FIELDS, list_runs, warn_of_several_texts
 
     with _as_python_errors():
         rows = list_runs(user_path(folder))

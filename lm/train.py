@@ -6,11 +6,10 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lm.config.command import Command, parse
-from lm.config.printing import printed
+from lm.config.command import Command, parse, printed
 from lm.console import all_aside, say, user_facing
 from lm.launch.running.processes import start_worker
-from lm.launch.running.signals import handling_stops, stop_at_once
+from lm.launch.running.worker import handling_stops, stop_at_once
 
 if TYPE_CHECKING:
     from lm.launch.sweep import Answer, Show
@@ -32,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _train_one(command: Command) -> None:
     sweep = command.sweep()
     from lm.launch.single_run import run_one, show_sample_and_next_steps
-    from lm.training.machine.ranks import current_ranks
+    from lm.training.hardware import current_ranks
 
     job = run_one(sweep, command.text, may_train_here=True)
     if current_ranks().leads and not job.config.run.dry:

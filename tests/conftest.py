@@ -48,10 +48,10 @@ def quick_parts(request, monkeypatch):
         for module in "lm.train", "lm.launch.running.processes":
             monkeypatch.setattr(f"{module}.start_worker", lambda: None)
     if "clock" not in real:
-        monkeypatch.setattr("lm.training.stepping.stopwatch.clock", ticking_clock())
-    monkeypatch.setattr("lm.training.stepping.stopwatch.LAP_SECONDS", 1e-9)  # so that a lap has one step
+        monkeypatch.setattr("lm.training.measuring.clock", ticking_clock())
+    monkeypatch.setattr("lm.training.measuring.LAP_SECONDS", 1e-9)  # so that a lap has one step
     monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"] if "figures" in real else [])
-    monkeypatch.setattr("lm.training.finish.TIMED_TOKENS", 3)
+    monkeypatch.setattr("lm.training.fit.TIMED_TOKENS", 3)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def trained_run(text_folder, tmp_path_factory):
 @pytest.fixture
 def in_step(monkeypatch):
     """Have something happen once, in the middle of a step's accumulation."""
-    from lm.training.stepping.module import TrainingModule
+    from lm.training.module import TrainingModule
 
     def arrange(step, event):
         original = TrainingModule.training_step

@@ -23,8 +23,7 @@ from lm.console import user_facing
 from lm.errors import Stopped
 from lm.launch.planning.planner import Planner
 from lm.launch.running.processes import run_in_worker
-from lm.launch.running.signals import handling_stops, stop_at_once
-from lm.launch.running.worker import Outcome, outcome_of
+from lm.launch.running.worker import Outcome, handling_stops, outcome_of, stop_at_once
 from lm.launch.single_run import run_one
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model

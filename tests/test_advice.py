@@ -9,7 +9,7 @@ from pathlib import Path
 
 import lm
 from lm.cli import COMMANDS
-from lm.config.keys import GROUPS, SWEEP_KEYS, is_key
+from lm.config.settings import GROUPS, SWEEP_KEYS, is_key
 
 QUOTED = re.compile(r"quote\(|Command\(")
 # Such a value is the user's own, and may have spaces.

@@ -12,7 +12,7 @@ from hydra import compose, initialize
 from nbclient import NotebookClient
 
 import lm
-from lm.model import blocks
+from lm.model import layers
 
 NOTEBOOK = Path(__file__).parents[1] / "examples/own_idea.ipynb"
 
@@ -57,7 +57,7 @@ def test_mistakes_raise(small, call, words, expected):
 
 
 def test_a_monkeypatch_is_refused(small, monkeypatch):
-    monkeypatch.setattr(blocks.Block, "forward", lambda self, x, context: x)
+    monkeypatch.setattr(layers.Block, "forward", lambda self, x, context: x)
     with pytest.raises(lm.UserError, match=r"Block has been replaced by code in .*test_api.py"):
         lm.fit(*small)
 

@@ -3,7 +3,7 @@
 import pytest
 from helpers import config_of
 
-from lm.config.keys import DEFAULTS
+from lm.config.settings import DEFAULTS
 from lm.errors import UserError
 from lm.keys import Kind, OneOf, as_typed
 from lm.schema import MARKS, is_of, keys_of, settings_of

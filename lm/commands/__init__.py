@@ -28,7 +28,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, with_device: bool = Tru
 
 
 def chosen_run(args: argparse.Namespace) -> str:
-    from lm.storage.choosing import one_run
+    from lm.storage.listing import one_run
 
     return str(one_run(*args.run))
 

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from lm.data.corpus import prepare
     from lm.data.reading.reader import Reader
     from lm.data.reading.sources import find_source, some
-    from lm.data.splitting.split import survey
+    from lm.data.split import survey
     from lm.data.summary import count_of_documents
 
     require(args.documents >= 0, "--documents", args.documents, "0 or more")

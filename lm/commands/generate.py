@@ -81,7 +81,7 @@ def _show(pieces: Iterator[str], lead: str) -> str:
 def _chat(model: "LanguageModel", args: argparse.Namespace, options: dict[str, Any]) -> None:
     from lm.inference.chat_roles import choose_roles
 
-    roles = choose_roles(model.tokenizer, model.cast, *args.roles or ())
+    roles = choose_roles(model.tokenizer, model.speakers, *args.roles or ())
     if args.system and not (model.tokenizer.knows("system") or model.tokenizer.spells_roles):
         speakers = ", ".join(model.tokenizer.roles)
         raise lm.UserError(f"This model has seen no system message: its speakers are {speakers}. Leave out --system.")

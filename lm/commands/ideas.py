@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> None:
     catalog = Catalog(args.plugins)
     listed = [*catalog.ideas.values(), *catalog.optimizers.values(), *catalog.schedules.values()]
     for definition in sorted(listed, key=lambda definition: not definition.built_in):
-        say(definition.word.removesuffix("=true") + (f"  (from {definition.plugin})" if definition.plugin else ""))
+        say(definition.override.removesuffix("=true") + (f"  (from {definition.plugin})" if definition.plugin else ""))
         for line in definition.summary, ", ".join(map(str, definition.options.values())):
             if line:
                 say(f"    {line}")

@@ -25,11 +25,11 @@ def run(args: argparse.Namespace) -> None:
     if withheld := specs[0].withheld_plugins:
         raise UserError(f"That run names the plug-in {withheld[0]}, which lm runs only if you do. Add --plugin FILE.")
 
-    from lm.ideas.checks.examine import flops_by_idea
+    from lm.ideas.examine import flops_by_idea
     from lm.launch.planning.planner import sketch_job
-    from lm.model.size import embedding_parameter_count, parameter_count, parameters_by_part
-    from lm.training.machine.memory import inference_memory, model_to_count, training_memory
-    from lm.training.stepping.module import micro_batch_size
+    from lm.model.init import embedding_parameter_count, parameter_count, parameters_by_part
+    from lm.training.measuring import inference_memory, model_to_count, training_memory
+    from lm.training.module import micro_batch_size
 
     job, vocab_size = sketch_job(specs[0].config)
     config = job.config

@@ -24,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.storage.listing import Condition, in_order, list_runs, require_key
-    from lm.storage.listing_text import tables, warn_of_several_texts
+    from lm.storage.listing import Condition, in_order, list_runs, require_key, tables, warn_of_several_texts
 
     conditions = [Condition.read(text) for text in args.where]
     found = list_runs(args.folder)

@@ -15,12 +15,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled
-from lm.config.keys import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
+from lm.config.settings import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
 from lm.console import Remarks, explain
 from lm.errors import UserError, require
 from lm.schema import OPTIMIZERS
-from lm.storage.bounded_yaml import require_few_repeats
-from lm.storage.folder import GROUPS
+from lm.storage.folder import GROUPS, require_few_repeats
 
 SUFFIXES = ".yaml", ".yml"
 MERGE_TAG = "tag:yaml.org,2002:merge"

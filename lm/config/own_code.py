@@ -8,8 +8,18 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lm.config.keys import DEFAULTS, OPTIMIZER_OPTIONS, TARGET_SECTIONS, is_switch, unknown_key
-from lm.config.precedence import Rank, Resolved, Setting, Source, value_of
+from lm.config.settings import (
+    DEFAULTS,
+    OPTIMIZER_OPTIONS,
+    TARGET_SECTIONS,
+    Rank,
+    Resolved,
+    Setting,
+    Source,
+    is_switch,
+    unknown_key,
+    value_of,
+)
 from lm.console import Remarks
 from lm.errors import UserError
 from lm.files import user_path

@@ -8,15 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from lm.config.composing.auto import Recipe
-from lm.config.composing.by_passes import Rules
-from lm.config.keys import canonical, typed
-from lm.config.precedence import Rank, Resolved, Source, value_of
+from lm.config.auto import Recipe, Rules
+from lm.config.settings import Rank, Resolved, Source, canonical, typed, value_of
 from lm.errors import UserError, require
 from lm.keys import AUTO, as_typed
 from lm.schema import Config, RunConfig
-from lm.storage.arm_id import ArmId, axes_of
-from lm.storage.records import Variant
+from lm.storage.records import ArmId, Variant, axes_of
 from lm.storage.sweep_record import Question
 
 Positive = Annotated[float, Field(gt=0, lt=math.inf)]

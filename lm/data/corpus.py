@@ -1,7 +1,9 @@
-"""A corpus: the user's text, split and tokenized once into a folder of the cache, and memory-mapped from there."""
+"""A corpus: a text's tokens, memory-mapped from the cache, and the part that is set aside for trials or the mixer."""
 
 import functools
 import hashlib
+import math
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,20 +17,47 @@ from lm.data import token_streams as streams
 from lm.data.cache import TOKENS, TOKENS_VERSION, cache_root, cached, digest, find_cached
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.encoding import write_corpus
+from lm.data.history import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, Scored, TokenizedText
 from lm.data.reading.formats import LATEST_EDITION
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.speakers import Cast, name_among, usual_name
-from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History
-from lm.data.splitting.seen import Scored, TokenizedText
-from lm.data.splitting.set_aside import choose_aside, tokens_for_mixer
-from lm.data.splitting.split import survey
+from lm.data.speakers import Speakers, name_among, usual_name
+from lm.data.split import survey
 from lm.data.summary import Summary, skipped_files
+from lm.data.token_streams import positions_of
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import SentencePieceTokenizer, load_tokenizer, read_tokenizer
 from lm.errors import UserError
 from lm.files import read_json, user_path, write_json
 from lm.source import code_digest
+
+# More text gives the mixer surer weights, and is missed in training. Both costs are equal at this times the root.
+ROOTS = 12
+MOST_TOKENS = 24_000
+LARGEST_SHARE = 0.1
+
+
+def tokens_for_mixer(training_tokens: int) -> float:
+    return min(ROOTS * math.sqrt(training_tokens), MOST_TOKENS)
+
+
+def choose_aside(tokens: np.ndarray, eod_id: int, is_new: np.ndarray, wanted: float) -> np.ndarray:
+    """Flag the tokens to set aside: whole documents, or else the end. Only new tokens count as `wanted`."""
+    new_before = np.append(0, is_new).cumsum(dtype=np.min_scalar_type(len(tokens)))
+    new = int(new_before[-1])
+    wanted = int(min(wanted, LARGEST_SHARE * len(tokens), new / 2))
+    edges = np.append(positions_of(tokens, [eod_id]), len(tokens))
+    spans = zip(edges[:-1].tolist(), edges[1:].tolist(), np.diff(new_before[edges]).tolist(), strict=True)
+    chosen = np.zeros(len(tokens), bool)
+    taken = 0
+    # By content, so that a continued model sets aside what its parent did.
+    for start, end, size in sorted(spans, key=lambda span: zlib.crc32(tokens[span[0] : span[1]].tobytes())):
+        if 0 < size <= 1.5 * wanted - taken:
+            chosen[start:end] = True
+            taken += size
+        if taken >= 0.75 * wanted:
+            return chosen
+    return (new_before[:-1] >= new - wanted) & (new_before[:-1] < new)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +102,10 @@ class Corpus:
             roles += [role for name in names for role in known if usual_name(role) == usual_name(name)]
         return list(dict.fromkeys(roles))
 
-    def cast(self, ignored_roles: Sequence[str]) -> Cast:
-        return Cast(self.own_roles(self.summary.roles), self.own_roles([*ignored_roles, *self.summary.marked_roles]))
+    def speakers(self, ignored_roles: Sequence[str]) -> Speakers:
+        return Speakers(
+            self.own_roles(self.summary.roles), self.own_roles([*ignored_roles, *self.summary.marked_roles])
+        )
 
     def edited_files(self) -> list[Path]:
         """List the files that have changed since it was prepared."""

@@ -12,17 +12,16 @@ from lm.console import warn
 from lm.data import token_streams as streams
 from lm.data.cache import TOKENS_VERSION, digest
 from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.history import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Scored, TextStats, TokenizedText
 from lm.data.placeholders import SYMBOLS
 from lm.data.reading.formats import LATEST_EDITION
 from lm.data.reading.passages import Passage
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import TextSource, find_source
-from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, TextStats
-from lm.data.splitting.seen import Scored, TokenizedText
-from lm.data.splitting.split import Split, nothing_new, split_text, survey
+from lm.data.split import Split, nothing_new, split_text, survey
 from lm.data.summary import Summary, lost_share, skipped_files, unknown_roles
 from lm.data.tokenizers.base import Tokenizer
-from lm.data.tokenizers.training import train_tokenizer
+from lm.data.tokenizers.own import train_tokenizer
 from lm.files import file_digest, write_json
 
 EARLIER_READING = (

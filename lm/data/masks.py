@@ -1,4 +1,4 @@
-"""Which tokens are masked, so that they are read but not trained on, and what that leaves of held-out text."""
+"""Which tokens are read but not trained on, and the parts and blocks in which held-out text is scored."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm.data.corpus import Corpus
+from lm.data.history import Scored
 from lm.data.speakers import usual_name
-from lm.data.splitting.seen import Scored
 from lm.data.token_streams import followed_by, positions_of
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
@@ -137,3 +137,17 @@ def _masked_tokens(corpus: Corpus) -> Iterator[tuple[Mask, np.ndarray]]:
             yield ("role", usual_name(role)), ~_trained_flags(corpus.val, tokenizer, [], [role])
     for symbol in corpus.symbols:
         yield ("symbol", symbol), corpus.val == tokenizer.token_id(symbol)
+
+
+BLOCKS = 20
+FEWEST_BLOCKS = 10  # of equal size, or what amounts to that; fewer say too little of their scatter
+
+
+def blocks_of(tokens: np.ndarray, sizes: np.ndarray, eod_id: int) -> np.ndarray:
+    """Give each token a block: of whole documents, if there are enough. It goes by bytes, so all tokenizers agree."""
+    total = max(1, sizes.sum())
+    even = ((sizes.cumsum() - sizes) * BLOCKS // total).clip(max=BLOCKS - 1)
+    document_starts = np.maximum.accumulate(np.where(tokens == eod_id, np.arange(len(tokens)), 0))
+    by_document = even[document_starts]
+    shares = np.bincount(by_document, sizes) / total
+    return by_document if (shares**2).sum() <= 1 / FEWEST_BLOCKS else even

@@ -44,7 +44,7 @@ _OTHER_NUMBER = re.compile(
 )
 
 
-def as_in_a_log(
+def normalize_message(
     text: str,
     counts: Counter[str] | None = None,
     name_of: Callable[[str, str], str] = lambda person, label: label,

@@ -15,7 +15,7 @@ _INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff\ufe
 _USUAL = {"human": USER, "gpt": ASSISTANT} | {name: name for name in (USER, ASSISTANT, SYSTEM, TOOL)}
 
 
-class Cast(NamedTuple):
+class Speakers(NamedTuple):
     """The speakers of the text that a model was last trained on."""
 
     present: Sequence[str] = ()  # none if that is not known
@@ -23,7 +23,7 @@ class Cast(NamedTuple):
     is_ranked: bool = True  # `present` starts with the one who has the most trained text
 
 
-ANYONE = Cast(is_ranked=False)
+ANYONE = Speakers(is_ranked=False)
 
 
 @functools.lru_cache(1024)

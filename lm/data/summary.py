@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from unicodedata import normalize
 
+from lm.data.history import TextStats
 from lm.data.reading.passages import Passage
 from lm.data.reading.sources import TextSource, some
 from lm.data.speakers import SOMEONE
-from lm.data.splitting.documents import TextStats
 from lm.data.token_streams import role_for
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError

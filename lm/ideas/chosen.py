@@ -6,8 +6,8 @@ from typing import Any
 
 from lm.ideas.apply import apply_ideas
 from lm.model.transformer import Transformer
-from lm.plugins.blame import blaming
 from lm.plugins.catalog import Definition
+from lm.plugins.loading import blaming
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from lm.ideas.apply import parameter_groups
-from lm.ideas.checks.probe import Probe, WithoutDropout, chunk_of, progress_at, relative_error
-from lm.ideas.checks.stand_in import StandIn, WrongDeviceError, on_stand_in
+from lm.ideas.probe import (
+    Probe,
+    StandIn,
+    WithoutDropout,
+    WrongDeviceError,
+    chunk_of,
+    on_stand_in,
+    progress_at,
+    relative_error,
+)
 from lm.model.context import Cache, Context, Cursor
 from lm.model.layers import Attention
-from lm.plugins.blame import users_lines
+from lm.plugins.loading import users_lines
 
 # Shares of the largest logit. Routing tokens or an FFT moves earlier logits by about 1e-6; anything else, by nothing.
 LEAK = 2e-5

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lm.data.speakers import ANYONE, ASSISTANT, SOMEONE, SYSTEM, TOOL, USER, Cast, name_among, usual_name
+from lm.data.speakers import ANYONE, ASSISTANT, SOMEONE, SYSTEM, TOOL, USER, Speakers, name_among, usual_name
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
 from lm.errors import UserError
@@ -43,7 +43,7 @@ class ChatRoles:
 
 
 def choose_roles(
-    tokenizer: Tokenizer, speakers: Cast = ANYONE, asks: str | None = None, answers: str | None = None
+    tokenizer: Tokenizer, speakers: Speakers = ANYONE, asks: str | None = None, answers: str | None = None
 ) -> ChatRoles:
     """Fill in whoever is not named."""
     if not tokenizer.roles:

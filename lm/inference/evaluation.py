@@ -6,9 +6,9 @@ from lm.console import progress
 from lm.data.config import DataConfig
 from lm.data.corpus import Corpus
 from lm.data.encoding import encode_for_scoring
+from lm.data.history import Scored, TokenizedText
 from lm.data.masks import trained_tokens
 from lm.data.speakers import name_among
-from lm.data.splitting.seen import Scored, TokenizedText
 from lm.data.summary import require_lossless
 from lm.errors import UserError, require
 from lm.inference.language_model import LanguageModel
@@ -44,7 +44,7 @@ def evaluate(
     require(stride is None or 0 < stride <= context, "--stride", stride, f"from 1 to {context}")
     loss = run.config().get("loss", {}) if (run := _own_run(path)) else {}
     symbols = loss.get("ignore_symbols", [])
-    roles = ignore_roles or loss.get("ignore_roles", list(model.cast.masked))
+    roles = ignore_roles or loss.get("ignore_roles", list(model.speakers.masked))
     if data:
         history = history_of(path)
         tokens, size, marked, speakers, lost = encode_for_scoring(data, model.tokenizer, history)

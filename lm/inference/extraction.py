@@ -157,7 +157,7 @@ def _prompt_ends(model: LanguageModel, blocks: Blocks, count: int, seed: int) ->
     places = np.concatenate([np.arange(start, min(start + BLOCK_TOKENS, stop)) for start in starts])
     turns = [np.empty(0, np.int64)]
     for role in model.tokenizer.roles:
-        if role not in model.cast.masked:
+        if role not in model.speakers.masked:
             opening = model.tokenizer.turn_start(role)
             befores = places[places >= len(opening)] - len(opening)
             turns.append(followed_by(blocks.tokens, befores, opening) + len(opening))

@@ -1,18 +1,89 @@
-"""Generation on token ids, for any length."""
+"""Generation: drawing the next token, continuing token ids for any length, and streaming the result as text."""
 
+import codecs
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lm.errors import UserError
-from lm.inference.sampling import Sampling, choose, filter_logits
+from lm.data.tokenizers.base import Tokenizer
+from lm.errors import UserError, require
 from lm.inference.scoring import evaluating
 from lm.model.causal_lm import CausalLM, predict_in_pieces
 from lm.model.context import Cache, Cursor
-from lm.ops.compiler import require_compiler
+from lm.ops.devices import require_compiler
+
+LARGEST = 1e300  # an extreme penalty must leave the logits finite
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn, and when to stop."""
+
+    max_new_tokens: int = 200
+    min_new_tokens: int = 0
+    temperature: float = 0.9  # 0 is greedy
+    top_k: int | None = 40  # None or 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0  # these two follow OpenAI's API, and count only the new tokens
+    presence_penalty: float = 0.0
+    banned_ids: Sequence[int] = ()
+    stop_ids: Sequence[int] = ()
+    seed: int | None = None  # row i of a batch uses seed + i
+
+    def __post_init__(self) -> None:
+        for name in "max_new_tokens", "min_new_tokens", "temperature", "top_k":
+            require(0 <= (getattr(self, name) or 0) < math.inf, name, getattr(self, name), "0 or more")
+        require(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
+        require(0 <= self.min_p <= 1, "min_p", self.min_p, "from 0 to 1")
+        require(0 < self.repetition_penalty < math.inf, "repetition_penalty", self.repetition_penalty, "above 0")
+        for name in "frequency_penalty", "presence_penalty":
+            require(abs(getattr(self, name)) <= 2, name, getattr(self, name), "from -2 to 2")
+        require(abs(self.seed or 0) < 2**62, "seed", self.seed, "below 2**62")
+
+    def barred_ids(self, new_tokens: int) -> list[int]:
+        return [*self.banned_ids, *self.stop_ids] if new_tokens < self.min_new_tokens else [*self.banned_ids]
+
+
+def filter_logits(logits: Tensor, seen: Sequence[int], new_tokens: int, sampling: Sampling) -> Tensor:
+    """Apply every control to one row of logits. Tokens that may not be drawn get -inf."""
+    logits = logits.to(torch.float64, copy=True)
+    if sampling.repetition_penalty != 1:
+        repeated = list(set(seen))
+        penalty = sampling.repetition_penalty
+        scores = logits[repeated]
+        logits[repeated] = torch.where(scores > 0, scores / penalty, scores * penalty).clamp(-LARGEST, LARGEST)
+    if new_tokens and (sampling.frequency_penalty or sampling.presence_penalty):
+        written, counts = torch.tensor(seen[-new_tokens:]).unique(return_counts=True)
+        logits[written] -= counts.double() * sampling.frequency_penalty + sampling.presence_penalty
+    if barred := sampling.barred_ids(new_tokens):
+        logits[barred] = -math.inf
+    if not sampling.temperature:
+        return logits  # the rest never removes the likeliest token
+    # With the likeliest token at 0, a tiny temperature can only overflow towards -inf.
+    logits = (logits - logits.max()) / sampling.temperature
+    if sampling.top_k and sampling.top_k < len(logits):
+        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[-1], -math.inf)
+    if sampling.top_p < 1:
+        ranked, order = logits.softmax(0).sort(descending=True)
+        logits[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = -math.inf
+    if sampling.min_p:
+        logits.masked_fill_(logits < logits.max() + math.log(sampling.min_p), -math.inf)
+    return logits
+
+
+def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if not sampling.temperature:
+        return int(logits.argmax())
+    cumulative = logits.softmax(0).cumsum(0)
+    draw = torch.rand((), dtype=torch.float64, generator=generator) * cumulative[-1]
+    return int(torch.searchsorted(cumulative, draw, right=True))
+
 
 SMALLEST_CACHE = 1024
 ROOM = 128  # at least, for new tokens
@@ -138,3 +209,76 @@ def generate_ids(
     """Return the new tokens after each prompt."""
     steps = list(Generation(model, prompts, sampling, compile))
     return [[chosen[row] for chosen in steps if row in chosen] for row in range(len(prompts))]
+
+
+class TextStream:
+    """Holds back half a character, and whatever may yet turn out to be a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stops = stops
+        self.stopped = False
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def push(self, piece: bytes) -> str:
+        text = self._held + self._decoder.decode(piece)
+        if found := [text.index(stop) for stop in self.stops if stop in text]:
+            self.stopped = True
+            self._held = ""
+            return text[: min(found)]
+        cut = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def finish(self) -> str:
+        """Return the text still held. A character that the token limit cut in half is left out."""
+        return self._held
+
+
+class Continuation:
+    """Iterate once to get (row, text) for every token, even one that completes no character."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        tokenizer: Tokenizer,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        stops: Sequence[str],
+        compile: bool,
+        as_given: bool,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.streams = [TextStream(stops) for _ in prompts]
+        # A token holds the space before its word, so a lone space at a prompt's end would mislead the model. It is
+        # taken off, and the model has to write it again as the start of its first token.
+        last = {row: tokenizer.token_bytes(ids[-1]) for row, ids in enumerate(prompts) if len(ids) > 1}
+        spaced = [row for row, piece in last.items() if piece == b" " and not as_given]
+        usable = set(range(tokenizer.vocab_size)) - {*sampling.banned_ids, *sampling.stop_ids} if spaced else ()
+        word_starts = [id for id in sorted(usable) if tokenizer.token_bytes(id).startswith(b" ")]
+        self.first_tokens = dict.fromkeys(spaced, word_starts) if word_starts else {}
+        prompts = [ids[:-1] if row in self.first_tokens else ids for row, ids in enumerate(prompts)]
+        self.generation = Generation(model, prompts, sampling, compile, self.first_tokens)
+        self.prompt_lengths = list(map(len, self.generation.tokens))
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        for step, chosen in enumerate(self.generation):
+            for row, token in chosen.items():
+                piece = self.tokenizer.token_bytes(token)
+                if step == 0 and row in self.first_tokens:
+                    piece = piece.removeprefix(b" ")
+                yield row, self.streams[row].push(piece)
+                if self.streams[row].stopped:
+                    self.generation.stop(row)
+        yield from enumerate(stream.finish() for stream in self.streams)
+
+    def texts(self) -> Iterator[str]:
+        return (text for _, text in self if text)
+
+    def token_counts(self, row: int) -> tuple[int, int]:
+        """Return the number of tokens in the row's prompt, and of those written so far."""
+        return self.prompt_lengths[row], len(self.generation.tokens[row]) - self.prompt_lengths[row]
+
+    def was_cut_short(self, row: int) -> bool:
+        """Whether max_new_tokens ended the row. Ask once the iteration is over."""
+        return row in self.generation.going

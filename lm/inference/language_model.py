@@ -8,16 +8,14 @@ from typing import Any, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from lm.data.placeholders import as_in_a_log
+from lm.data.placeholders import normalize_message
 from lm.data.reading.chats import call_text
-from lm.data.speakers import ANYONE, Cast
+from lm.data.speakers import ANYONE, Speakers
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles, choose_roles, plain_start
-from lm.inference.continuation import Continuation
-from lm.inference.generation import check_ids, generate_ids
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Continuation, Sampling, check_ids, generate_ids
 from lm.inference.scoring import evaluating
 from lm.model.transformer import Transformer
 from lm.storage.model_folder import find_model
@@ -46,12 +44,12 @@ class LanguageModel:
 
     model: Transformer
     tokenizer: Tokenizer
-    cast: Cast = ANYONE
+    speakers: Speakers = ANYONE
 
     @property
     def roles(self) -> ChatRoles | None:
         """Who asks and who answers, unless the caller says otherwise. None if it was not trained on chats."""
-        return choose_roles(self.tokenizer, self.cast) if self.tokenizer.roles else None
+        return choose_roles(self.tokenizer, self.speakers) if self.tokenizer.roles else None
 
     @overload
     def generate(self, prompt: str = "", **options: Unpack[Options]) -> str: ...
@@ -101,19 +99,19 @@ class LanguageModel:
             return self.model.predict(torch.atleast_2d(rows)).logits().view(*rows.shape, -1)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], role: str | None = None) -> list[int]:
-        roles = choose_roles(self.tokenizer, self.cast)
+        roles = choose_roles(self.tokenizer, self.speakers)
         if role is not None:
-            roles = choose_roles(self.tokenizer, self.cast, answers=roles.own_name(role, self.tokenizer))
+            roles = choose_roles(self.tokenizer, self.speakers, answers=roles.own_name(role, self.tokenizer))
         speakers = [roles.speaker_of(message, self.tokenizer) for message in messages]
         texts = list(map(_text_of, messages))
         if self.tokenizer.placeholder_ids:  # it was trained on a log
-            texts = [as_in_a_log(text.replace("\r\n", "\n").replace("\r", "\n").strip()) for text in texts]
+            texts = [normalize_message(text.replace("\r\n", "\n").replace("\r", "\n").strip()) for text in texts]
         return self.tokenizer.chat_prompt(list(zip(speakers, texts, strict=True)), roles.answers)
 
     def plain_prompt(self, text: str, role: str | None = None) -> list[int]:
         """Tokenize a prompt that is not a chat. With a `role`, it starts a turn of that speaker's."""
         start = plain_start(self.tokenizer, self.roles) if role is None else self.chat_prompt([], role)
-        return start + self.tokenizer.encode(as_in_a_log(text) if self.tokenizer.placeholder_ids else text)
+        return start + self.tokenizer.encode(normalize_message(text) if self.tokenizer.placeholder_ids else text)
 
     def continuation(self, prompts: list[list[int]], options: Options, as_given: bool = False) -> Continuation:
         stop = options.get("stop") or ()
@@ -144,7 +142,7 @@ def load(path: str | Path, device: str = "cpu", plugins: str | Path | Sequence[s
 
 def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:
     stored = find_model(path)
-    return LanguageModel(*stored.load(device, ideas), stored.cast)
+    return LanguageModel(*stored.load(device, ideas), stored.speakers)
 
 
 def _text_of(message: Mapping[str, Any]) -> str:

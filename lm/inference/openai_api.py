@@ -14,7 +14,7 @@ from lm.console import note_once
 from lm.data.reading.parsing import is_deeper
 from lm.data.speakers import SOMEONE, SYSTEM, TOOL, USER, plain_speaker, usual_name
 from lm.errors import UserError
-from lm.inference.continuation import Continuation
+from lm.inference.generation import Continuation
 from lm.inference.language_model import LanguageModel, Options
 
 MOST_TOKENS = 4096  # of one reply

@@ -20,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from lm.console import warn
 from lm.errors import UserError
-from lm.inference.continuation import Continuation
+from lm.inference.generation import Continuation
 from lm.inference.openai_api import ChatRequest, Kind, Refusal, Reply, ServedModel, TextRequest, parse
 
 MOST_WAITING = 64

@@ -12,12 +12,12 @@ import torch
 from filelock import FileLock
 from scipy import special
 
-from lm.config.composing.auto import prior_tokens_per_second
+from lm.config.auto import prior_tokens_per_second
 from lm.console import say
 from lm.errors import UserError
 from lm.files import make_output_folder, read_json, write_json
-from lm.launch.measuring.rates import FIRST_TRIALS
 from lm.launch.planning.plan import Plan
+from lm.launch.rates import FIRST_TRIALS
 from lm.launch.running.processes import call_isolated
 from lm.launch.running.progress import steps_done
 from lm.source import digest
@@ -197,7 +197,7 @@ def on_scale_of(known: dict[str, Timing], measured: Sequence[Timing]) -> list[Ti
 
 def _laps_in_turns(jobs: list[Job], fewest: int, most: int) -> list[list[float]]:
     """Return each job's seconds for a step, by round. A change in the machine's speed falls on all alike."""
-    from lm.training.stepping.stopwatch import Stopwatch
+    from lm.training.measuring import Stopwatch
 
     threads = torch.get_num_threads()
     watches = [Stopwatch(job, threads) for job in jobs]
@@ -221,7 +221,7 @@ def _laps_in_turns(jobs: list[Job], fewest: int, most: int) -> list[list[float]]
 
 def _one_lap_each(jobs: list[Job], sharing: int) -> list[tuple[float, float]]:
     """Return each job's seconds for a step and for a validation. Only one model is in memory at a time."""
-    from lm.training.stepping.stopwatch import Stopwatch
+    from lm.training.measuring import Stopwatch
 
     threads = max(1, torch.get_num_threads() // sharing)
     watches = (Stopwatch(replace(job, compile=False), threads) for job in jobs)

@@ -10,16 +10,15 @@ from lm.console import duration, one_line, say, warn
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
 from lm.launch.cost import estimate_cost
-from lm.launch.measuring.rates import FIRST_TRIALS, MOST_TRIALS
 from lm.launch.planning.plan import Plan
+from lm.launch.rates import FIRST_TRIALS, MOST_TRIALS
 from lm.launch.running.jobs import find_elsewhere
 from lm.reporting import analyse
-from lm.reporting.pages.forecast import passes_over
-from lm.reporting.pages.wording import compact
-from lm.reporting.statistics.noise import expected_resolution
+from lm.reporting.forecast import passes_over
+from lm.reporting.pages.document import compact
+from lm.reporting.statistics.t_test import expected_detectable_effect
 from lm.storage.folder import DAMAGE, RunFolder, masking, run_folders
-from lm.storage.scales_record import ScalesRecord, Size
-from lm.storage.sweep_record import SEED_LOOKS
+from lm.storage.sweep_record import INTERIM_SEEDS, ScalesRecord, Size
 from lm.training.job import Job, Origin, training_batches
 
 MANY_PASSES = 10
@@ -137,7 +136,7 @@ def describe_cost(plan: Plan, waiting: list[Job]) -> None:
         return
     cost = estimate_cost(plan, waiting)
     shortest = cost.seconds(cost.seeds, FIRST_TRIALS)
-    longest = cost.seconds(SEED_LOOKS[-1] if plan.sweep.question.auto_seeds else cost.seeds, MOST_TRIALS)
+    longest = cost.seconds(INTERIM_SEEDS[-1] if plan.sweep.question.auto_seeds else cost.seeds, MOST_TRIALS)
     up_to = f" at the shortest and {duration(longest)} at the longest" if longest > shortest else ""
     say(f"Dry run: {subject} would take about {duration(shortest)}{up_to}, and {flops} FLOPs.")
 
@@ -150,15 +149,15 @@ def describe_resolution(plan: Plan) -> None:
         return
     if question.by in axes:
         questions += (questions - len(axes[question.by]) + 1) * len(axes[question.by])
-    seeds = SEED_LOOKS[-1] if question.auto_seeds else len({job.config.seed for job in plan.jobs})
+    seeds = INTERIM_SEEDS[-1] if question.auto_seeds else len({job.config.seed for job in plan.jobs})
     if seeds == 1:
         say("One seed never gives a verdict. Add seed=0,1,2.")
         return
-    analyses = len(SEED_LOOKS) if question.auto_seeds else 1
+    analyses = len(INTERIM_SEEDS) if question.auto_seeds else 1
     for folder in _sweeps_on_the_same_text(plan):
         with suppress(*DAMAGE):
             estimates = [effect.estimate for effect in analyse(folder, planned_only=True).effects]
-            if least := expected_resolution(estimates, seeds, questions, analyses):
+            if least := expected_detectable_effect(estimates, seeds, questions, analyses):
                 say(
                     f"With {seeds} seeds it would probably show a difference of {least:.2g} bits per byte or more, "
                     f"if its seeds vary like those of {one_line(str(folder))}."

@@ -24,12 +24,19 @@ from lm.launch.scaling import Proxy, fair_proxies
 from lm.launch.sweep_folder import folders_beside
 from lm.schema import Config, HardwareConfig, overridden
 from lm.source import digest
-from lm.storage.arm_id import distinct
 from lm.storage.folder import DAMAGE
-from lm.storage.scales_record import NextStep, PlannedCopy, ScalesRecord, Size, holds_copies, read_scales_record
-from lm.storage.sweep_record import SEED_LOOKS
+from lm.storage.records import distinct
+from lm.storage.sweep_record import (
+    INTERIM_SEEDS,
+    NextStep,
+    PlannedProxy,
+    ScalesRecord,
+    Size,
+    holds_proxies,
+    read_scales_record,
+)
+from lm.training.hardware import require_room, resolve_hardware
 from lm.training.job import Job
-from lm.training.machine.hardware import require_room, resolve_hardware
 
 MOST_SEEDS = 10
 MOST_PROXIES = 3
@@ -47,7 +54,9 @@ class RealSweep:
     def __init__(self, sweep: Sweep, command: str, launcher: Launcher) -> None:
         self.command = command
         self.asked = replace(sweep, question=replace(sweep.question, minutes=None))
-        self.seeds = [list(range(count)) for count in range(SEED_LOOKS[0], MOST_SEEDS + 1)]  # the choices, fewest first
+        self.seeds = [
+            list(range(count)) for count in range(INTERIM_SEEDS[0], MOST_SEEDS + 1)
+        ]  # the choices, fewest first
         if sweep.specs[0].gives("seed") and not sweep.question.auto_seeds:
             self.seeds = [distinct(spec.config.seed for spec in sweep.specs)]
         self.runs_here = not launcher.on_cluster and all(_can_run_here(spec.config) for spec in sweep.specs)
@@ -71,7 +80,7 @@ class RealSweep:
         asked = self.asked.folder
         for folder in asked, *sorted(asked.parent.glob(f"{glob.escape(asked.name)}-copies*")):
             with suppress(*DAMAGE):  # another folder's damage is no reason to stop
-                if holds_copies(folder) and (record := read_scales_record(folder)).question == self.question:
+                if holds_proxies(folder) and (record := read_scales_record(folder)).question == self.question:
                     return folder, record
         return next(filter(_is_free, itertools.chain([asked], folders_beside(asked, "copies")))), None
 
@@ -109,7 +118,7 @@ class RealSweep:
                 expected = job.model_facts.parameters * proxy.parameters / baseline
                 if not 1 / UNSCALED_FROM <= small.model_facts.parameters / expected <= UNSCALED_FROM:
                     unscaled.append(job.origin.arm_label)
-            planned.append(PlannedCopy(plan.sweep.folder.name, proxy.scale, size_of(plan), unscaled))
+            planned.append(PlannedProxy(plan.sweep.folder.name, proxy.scale, size_of(plan), unscaled))
         return ScalesRecord(self.command, self.question, minutes, seeds, size_of(self.plan), planned, next_step=None)
 
 
@@ -133,7 +142,7 @@ class Chooser:
             return None
         self.real_cost = cost = _cost(real.plan, waiting)
         if real.asked.question.auto_seeds:
-            if self._fits(cost.seconds(SEED_LOOKS[-1])):
+            if self._fits(cost.seconds(INTERIM_SEEDS[-1])):
                 return real.asked
             if fitting := [seeds for seeds in real.seeds if self._fits(cost.seconds(len(seeds)))]:
                 note = f"seed=auto could outlast ablation.minutes, so lm runs {len(fitting[-1])} seeds."
@@ -243,4 +252,4 @@ def _can_run_here(config: Config) -> bool:
 
 
 def _is_free(folder: Path) -> bool:
-    return not (holds_copies(folder) or (folder / "sweep.json").exists() or any(folder.glob("*/manifest.json")))
+    return not (holds_proxies(folder) or (folder / "sweep.json").exists() or any(folder.glob("*/manifest.json")))

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass, replace
 
 from lm.data.corpus import Corpus
-from lm.ideas.checks.examine import examine
+from lm.ideas.examine import examine
 from lm.launch.planning.plan import Plan
 from lm.schema import Settings, overridden
-from lm.storage.arm_id import ArmId
+from lm.storage.records import ArmId
 from lm.training.job import Job
 
 SCALES = [sixteenths / 16 for sixteenths in range(1, 13)]  # of the width

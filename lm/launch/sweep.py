@@ -12,9 +12,9 @@ from lm.errors import UserError, require
 from lm.launch.confirmation import plan_confirmation
 from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_plan, describe_proxies, describe_resolution, describe_texts
-from lm.launch.measuring.rates import search_rates
 from lm.launch.planning.plan import Plan
 from lm.launch.proxies import Chooser, RealSweep
+from lm.launch.rates import search_rates
 from lm.launch.running.jobs import Policy, run_policy, still_to_train, unsettled
 from lm.launch.running.launchers import Launcher, read_launcher
 from lm.launch.running.processes import call_isolated
@@ -22,11 +22,9 @@ from lm.launch.sweep_folder import SweepFolder, claim_folder
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report, open_arms
 from lm.reporting.answers import make_forecast, make_report
-from lm.reporting.forecast import ONE_PASS, Forecast
-from lm.reporting.pages.forecast import REPEATED
-from lm.storage.scales_record import ScalesRecord
-from lm.storage.sweep_record import SEED_LOOKS
-from lm.training.machine.ranks import current_ranks
+from lm.reporting.forecast import ONE_PASS, REPEATED, Forecast
+from lm.storage.sweep_record import INTERIM_SEEDS, ScalesRecord
+from lm.training.hardware import current_ranks
 
 Answer = Report | Forecast
 Show = Callable[[Answer], object]
@@ -116,7 +114,7 @@ def _more_seeds(plan: Plan, home: SweepFolder) -> Policy:
 
     A repeat analyses the same scores, and so asks for the same seeds.
     """
-    for done, wanted in itertools.pairwise(SEED_LOOKS):
+    for done, wanted in itertools.pairwise(INTERIM_SEEDS):
         have_ended = all(job.folder.crashed() for job in unsettled(plan.jobs))
         if not have_ended or not (arms := open_arms(home.folder)):
             return

@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from lm.config.precedence import Rank
+from lm.config.settings import Rank
 from lm.config.sweep import RunSpec
 from lm.console import say
 from lm.errors import UserError
@@ -24,12 +24,10 @@ from lm.launch.confirmation import is_planned
 from lm.launch.planning.plan import Plan
 from lm.reporting.collecting.stored_runs import read_runs
 from lm.schema import BUDGET_KEYS, Settings, settings_of
-from lm.storage.arm_id import ARM, ArmId, distinct
 from lm.storage.folder import DAMAGE, GROUPS, RunFolder
 from lm.storage.identity import arm_settings, code_marks
-from lm.storage.records import Damaged
-from lm.storage.scales_record import holds_copies
-from lm.storage.sweep_record import SEED_LOOKS, PlannedJob, Question, SweepRecord, read_sweep_record
+from lm.storage.records import ARM, ArmId, Damaged, distinct
+from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob, Question, SweepRecord, holds_proxies, read_sweep_record
 from lm.training.job import Job
 
 LONGEST_SUFFIX = 40
@@ -151,7 +149,7 @@ def _find_folder(plan: Plan) -> SweepFolder:
             return SweepFolder(folder, record.asked_name, record)
     if held:
         return SweepFolder(_free_sibling(asked, other_question(plan, asked, held)), asked.name, None)
-    if holds_copies(asked):
+    if holds_proxies(asked):
         return SweepFolder(_free_sibling(asked, "real"), asked.name, None)
     return SweepFolder(asked, None, None)
 
@@ -188,7 +186,7 @@ def folders_beside(asked: Path, difference: str) -> Iterator[Path]:
 
 def _free_sibling(asked: Path, difference: str) -> Path:
     return next(
-        folder for folder in folders_beside(asked, difference) if not (_record_in(folder) or holds_copies(folder))
+        folder for folder in folders_beside(asked, difference) if not (_record_in(folder) or holds_proxies(folder))
     )
 
 
@@ -241,7 +239,7 @@ def _other_design(question: Question, record: SweepRecord, arms: list[ArmId]) ->
     """Some sweeps cannot be put together from parts."""
     earlier_arms = [job.levels for job in record.jobs]
     if question.auto_seeds:  # its verdicts hold only for the runs that it chooses, so it must choose all of them
-        has_seeds = record.question.auto_seeds or all(job.seed < SEED_LOOKS[0] for job in record.jobs)
+        has_seeds = record.question.auto_seeds or all(job.seed < INTERIM_SEEDS[0] for job in record.jobs)
         return "" if has_seeds and set(earlier_arms) <= set(arms) else "auto_seeds"
     if record.question.auto_seeds:
         return "fixed_seeds"

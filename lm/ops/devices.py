@@ -1,13 +1,19 @@
-"""Which devices and cores this machine has."""
+"""Which devices and cores this machine has, and whether torch.compile has what it needs."""
 
+import importlib.util
 import math
 import os
 import re
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
 
 import psutil
 import torch
 
 from lm.console import note_once
+from lm.errors import UserError
 
 INSTALL = "install torch with --index-url https://download.pytorch.org/whl/"
 
@@ -48,3 +54,26 @@ def usable_cores() -> int:
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
         return int(min(allowed, psutil.cpu_count(logical=False) or 1))
     return torch.get_num_threads()
+
+
+TRITONS_LEAST_CAPABILITY = 7
+
+
+def can_compile(device: str) -> bool:
+    headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    compiler = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
+    if not (headers and compiler):
+        return False
+    if device != "cuda":
+        return device == "cpu"
+    # A plan for another machine has no card to ask.
+    is_too_old = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < TRITONS_LEAST_CAPABILITY
+    return bool(importlib.util.find_spec("triton")) and not is_too_old
+
+
+def require_compiler(device: str, request: str) -> None:
+    if not can_compile(device):
+        raise UserError(
+            f"{request} needs a C++ compiler and Python's headers. On a GPU it also needs Triton, and a Volta card or "
+            "newer. Install them, or leave it out."
+        )

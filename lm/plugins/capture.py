@@ -20,9 +20,8 @@ from typing import Any
 import cloudpickle
 
 from lm.errors import UserError
-from lm.plugins.blame import plain_names
 from lm.plugins.decorators import source_lines
-from lm.plugins.loading import loaded
+from lm.plugins.loading import loaded, plain_names
 from lm.plugins.snapshot import Code, Excerpt, Module, is_standard, read_file, with_helpers
 from lm.source import digest
 

@@ -13,10 +13,10 @@ from lm.reporting.forecast import Forecast, read_forecast
 from lm.reporting.outputs.notebook import AnyResults, ComparisonResults, ForecastResults, Results
 from lm.reporting.outputs.renderers import print_document
 from lm.reporting.outputs.writing import FORMAT_VERSION, Answer, for_sharing, page_of, write_files
+from lm.reporting.pages.document import Command
 from lm.reporting.pages.page import typed_path
-from lm.reporting.pages.wording import Command
 from lm.reporting.report import Report, analyse
-from lm.storage.scales_record import holds_copies
+from lm.storage.sweep_record import holds_proxies
 
 READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 Kind = TypeVar("Kind", Report, Forecast, Comparison)
@@ -26,7 +26,7 @@ def answer_for(folders: Sequence[Path], *, out: Path | None = None, **question: 
     """Writes its files into `out`, or else into the one folder. Several folders' own files stay as they are."""
     if len(folders) > 1:
         return _written(compare(folders, **question), out, None)
-    return (make_forecast if holds_copies(folders[0]) else make_report)(folders[0], out=out, **question)
+    return (make_forecast if holds_proxies(folders[0]) else make_report)(folders[0], out=out, **question)
 
 
 def make_report(folder: Path, *, out: Path | None = None, **question: Any) -> Report:

@@ -1,16 +1,25 @@
 """Several sweeps side by side. Each is judged by itself, so no run is ever compared with another sweep's."""
 
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lm.console import one_line
 from lm.errors import UserError
+from lm.keys import as_typed, is_option_of
 from lm.reporting.collecting.factors import is_bundle
-from lm.reporting.findings.effects import Effect
+from lm.reporting.pages.document import NOTHING, BasePage, Table, arrows, counted, listing, outcome_and_size
+from lm.reporting.pages.fields import effect_fields
+from lm.reporting.pages.headline import VERBS, unit
+from lm.reporting.pages.page import Page
 from lm.reporting.pages.sharing import Redactor
+from lm.reporting.pages.tables import scope
 from lm.reporting.report import Report, analyse
+from lm.reporting.statistics.verdicts import Effect
+from lm.storage.records import ARM
 
 
 @dataclass(frozen=True)
@@ -63,3 +72,104 @@ def _what_changes(report: Report, effect: Effect) -> tuple[dict[str, tuple[Any, 
     settings = {key: (base.setting(key), changed.setting(key)) for key in keys}
     code = frozenset(base.code.items() ^ changed.code.items())
     return {key: (old, new) for key, (old, new) in settings.items() if old != new}, code
+
+
+MOST_SPELLED_OUT = 4
+
+
+class ComparisonPage(BasePage):
+    """A comparison in words."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self.reports = comparison.reports
+        # The sweeps' names are the titles of columns, so they must differ from those of the first columns too.
+        self.sweeps = _numbered([*(report.name for report in self.reports), "Change", "What"])[:-2]
+        self.pages = dict(zip(self.sweeps, map(Page, self.reports), strict=True))
+        self.texts = list(dict.fromkeys(text for report in self.reports for text in report.texts))
+        self.changes = dict(zip(_numbered(list(map(_label, comparison.changes))), comparison.changes, strict=True))
+        self.title = f"Report on {listing(self.sweeps)}"
+        self.answer = list(map(one_line, self._answer()))
+        self.cautions = list(map(one_line, self._cautions()))
+        self.tables = {"effects": self._effects(), "changes": self._changes(), "baselines": self._baselines()}
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            "effects": [
+                {"change": label, "sweep": name, **effect_fields(effect)}
+                for label, change in self.changes.items()
+                for name, effect in zip(self.sweeps, change.effects, strict=True)
+                if effect
+            ],
+            "sweeps": [page.as_json() | {"name": name} for name, page in self.pages.items()],
+        }
+
+    def _answer(self) -> Iterator[str]:
+        shared = [(label, change) for label, change in self.changes.items() if sum(map(bool, change.effects)) > 1]
+        if not shared:
+            yield "No two of these sweeps make the same change, with the same options and code."
+            yield from (f"In {name}: {' '.join(page.answer)}" for name, page in self.pages.items())
+        for label, change in shared[:MOST_SPELLED_OUT]:
+            where = defaultdict(list)
+            for name, effect in zip(self.sweeps, change.effects, strict=True):
+                if effect:
+                    where[effect.outcome].append(name)
+            clauses = [f"{VERBS.get(outcome, [outcome])[0]} in {listing(names)}" for outcome, names in where.items()]
+            yield f"{label}: {'; '.join(clauses)}."
+        if shared and (left := len(self.changes) - len(shared[:MOST_SPELLED_OUT])):
+            yield f"The table has {counted(left, 'more change')}."
+
+    def _cautions(self) -> Iterator[str]:
+        if len(self.texts) > 1:
+            yield "The sweeps were scored on different texts. Compare their verdicts, and not the sizes of the effects."
+        yield from (f"{name}: {caution}" for name, page in self.pages.items() for caution in page.cautions)
+
+    def _by_sweep(self, title: str, first: str, rows: dict[str, list[str]], caption: str = "") -> Table:
+        records = [{first: name, **dict(zip(self.sweeps, cells, strict=True))} for name, cells in rows.items()]
+        return Table(title, records, caption, text=self.sweeps)
+
+    def _effects(self) -> Table:
+        rows = {label: list(map(outcome_and_size, change.effects)) for label, change in self.changes.items()}
+        caption = (
+            "Each sweep's verdict, its difference in bits per byte (negative is better) and the 95% interval, as "
+            "lm report gives them for that folder alone. Two verdicts can differ by luck, or by the number of seeds."
+        )
+        return self._by_sweep("Effects", "Change", rows, caption)
+
+    def _changes(self) -> Table:
+        rows = [
+            {
+                "Change": label,
+                "Keys": arrows(change.settings),
+                "Called": ", ".join(dict.fromkeys(effect.name for effect in change.effects if effect)),
+            }
+            for label, change in self.changes.items()
+        ]
+        caption = "Changes are matched by these keys and by their code, and not by their names."
+        return Table("What each change sets", rows, caption, text=["Keys", "Called"])
+
+    def _baselines(self) -> Table:
+        runs = [next(iter(report.compared_runs), None) for report in self.reports]
+        keys = dict.fromkeys(key for run in runs if run for key in run.identity)
+        differing = [key for key in keys if len({run.value(key) for run in runs if run}) > 1]
+        rows = {
+            "Runs": list(map(scope, self.reports)),
+            "Validation text": [f"text {self.texts.index(run.text) + 1}" if run else NOTHING for run in runs],
+            "Score": [f"{report.metric} {unit(report)}" for report in self.reports],
+            **{key: [as_typed(run.value(key)) if run else NOTHING for run in runs] for key in differing},
+        }
+        return self._by_sweep("The sweeps, and how their baselines differ", "What", rows)
+
+
+def _label(change: Change) -> str:
+    """A change is named by its keys, since each sweep may have another name for its arm."""
+    effects = list(filter(None, change.effects))
+    keys = [key for key in change.settings if not is_option_of(key, "ideas", "callbacks")] or list(change.settings)
+    names = [effect.name for effect in effects if effect.factor != ARM][:1]
+    names = names or [f"{key}={as_typed(change.settings[key][1])}" for key in keys] or [effects[0].name]
+    return listing(names) + effects[0].where
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """Those that are alike, told apart."""
+    counts = Counter(names)
+    return [f"{name} ({names[: at + 1].count(name)})" if counts[name] > 1 else name for at, name in enumerate(names)]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,32 +10,67 @@ from typing import Any
 
 from lm.data.summary import HIGH_OVERLAP
 from lm.errors import UserError, require, require_choice
-from lm.keys import Kind, within
+from lm.keys import Kind, owner, within
 from lm.reporting.collecting.arms import (
     CUTS,
     METRICS,
     Arm,
-    Winner,
+    BestWeights,
     best,
-    gather_trials,
+    gather_arms,
     kept_by,
     read_unequal_text,
     timed_in_turns,
 )
 from lm.reporting.collecting.selection import Selection, choices, select_runs
 from lm.reporting.collecting.stored_runs import StoredRun
-from lm.reporting.findings.effects import DEFAULT_MARGIN, Effect
-from lm.reporting.findings.ladders import Ladder, Speedup, find_ladders, speedup, timed_budget
-from lm.reporting.findings.questions import Answers, judge_fixed_design, judge_sequentially
-from lm.reporting.findings.tries import Tries, count_tries
 from lm.reporting.pages.sharing import Redactor
 from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
+from lm.reporting.statistics.ladders import Ladder, Speedup, find_ladders, speedup, timed_budget
+from lm.reporting.statistics.verdicts import DEFAULT_MARGIN, Answers, Effect, judge_fixed_design, judge_sequentially
 from lm.schema import BUDGET_KEYS, keys_of
-from lm.storage.arm_id import ArmId
 from lm.storage.folder import masking
-from lm.storage.records import Result
-from lm.storage.scales_record import holds_copies
-from lm.storage.sweep_record import CONFIRMING_SEEDS, SEED_LOOKS
+from lm.storage.records import ArmId, Result
+from lm.storage.sweep_record import CONFIRMING_SEEDS, INTERIM_SEEDS, holds_proxies
+
+
+@dataclass(frozen=True)
+class Tries:
+    """What has been tried against the baseline."""
+
+    count: int
+    factors: list[str]  # those that tell the tries apart; none where one command asked for them all
+
+    @property
+    def in_turn(self) -> bool:
+        return bool(self.factors)
+
+    def baseline_of(self, arm: Arm, arms: Mapping[ArmId, Arm]) -> Arm:
+        """Under the same conditions, such as the budget. It is the arm itself if that is a baseline."""
+        conditions = arm.text, arm.levels.without(*self.factors)
+        return next(each for each in arms.values() if (each.text, each.levels.without(*self.factors)) == conditions)
+
+
+def count_tries(selection: Selection, arms: Mapping[ArmId, Arm], by: str | None) -> Tries:
+    names = [factor.name for factor in selection.compared]
+    extended = names if _began_apart(selection, arms) else selection.record.extended
+    changed = [name for name in extended if name not in (by, *BUDGET_KEYS)]
+    changed += [version.factor for version in selection.versions]
+    ideas = [owner(name) for name in changed if within(name, "ideas")]  # each goes with its options
+    tried = [name for name in names if name in changed or owner(name) in ideas]
+    count = len({tuple(levels[name] for name in tried) for levels in arms}) - 1
+    if tried and (count > 1 or selection.versions):
+        return Tries(count, tried)
+    return Tries(max(0, len(arms) - 1), [])
+
+
+def _began_apart(selection: Selection, arms: Mapping[ArmId, Arm]) -> bool:
+    """Whether commands that sweep.json does not know of brought some of the arms."""
+    planned = {job.folder for job in selection.record.jobs}
+    rivals = list(arms.values())[1:]
+    commands = {min(arm.runs, key=lambda run: run.created).manifest.command for arm in rivals}
+    return len(commands) > 1 and any(all(run.name not in planned for run in arm.runs) for arm in rivals)
+
 
 # A copy elsewhere is the same text.
 TEXT_PATHS = [key for key in keys_of(Kind.INDIRECT) if within(key, "data", "tokenizer")]
@@ -63,16 +98,16 @@ class Report(Selection):
         return DEFAULT_MARGIN if self.record.question.margin is None else self.record.question.margin
 
     @property
-    def looks(self) -> int:
+    def analyses(self) -> int:
         """How many interim analyses the intervals and p-values allow for, by Bonferroni's correction."""
         if number := self.record.question.confirmation:
             return number**2  # a false one then passes 1 in 40, 1 in 160, 1 in 360 and so on: in all, under 1 in 20
-        return len(SEED_LOOKS) if self.record.question.auto_seeds else 1
+        return len(INTERIM_SEEDS) if self.record.question.auto_seeds else 1
 
     @cached_property
     def trials(self) -> dict[ArmId, list[Arm]]:
         """Each arm at every tuned level."""
-        return gather_trials(self, self.counted, self.metric)
+        return gather_arms(self, self.counted, self.metric)
 
     @cached_property
     def arms(self) -> dict[ArmId, Arm]:
@@ -97,16 +132,18 @@ class Report(Selection):
         ranked: dict[Arm, Speedup] = {}
         for ladder in self.ladders:
             arms = [self.arms[levels] for levels, own in self.ladder_of.items() if own is ladder]
-            found = {arm: speedup(arm, ladder, self.looks) for arm in arms}
+            found = {arm: speedup(arm, ladder, self.analyses) for arm in arms}
             ranked.update(sorted(found.items(), key=lambda item: (-item[1].rank, item[0].score or 0)))
         return ranked
 
     @cached_property
     def answers(self) -> Answers:
         if not self.record.question.auto_seeds:
-            return judge_fixed_design(self.compared, self.scores(), self.by, self.margin, self.looks)
+            return judge_fixed_design(self.compared, self.scores(), self.by, self.margin, self.analyses)
         seeds = sorted({job.seed for job in self.record.jobs})
-        interim = [self._on(seeds[:count]).scores() for count in SEED_LOOKS if count <= max(len(seeds), SEED_LOOKS[0])]
+        interim = [
+            self._on(seeds[:count]).scores() for count in INTERIM_SEEDS if count <= max(len(seeds), INTERIM_SEEDS[0])
+        ]
         return judge_sequentially(self.compared, interim, self.by, self.margin)
 
     @property
@@ -125,7 +162,7 @@ class Report(Selection):
 
     @cached_property
     def interactions(self) -> list[Interaction]:
-        return list(ScoreGrid(self.compared, self.scores(), self.looks).interactions(self.effects))
+        return list(ScoreGrid(self.compared, self.scores(), self.analyses).interactions(self.effects))
 
     @property
     def score_name(self) -> str:
@@ -168,7 +205,7 @@ class Report(Selection):
         return best([arm for levels, arm in rivals.items() if levels not in beaten] or list(rivals.values()))
 
     @cached_property
-    def winner(self) -> Winner | None:
+    def winner(self) -> BestWeights | None:
         """A confirmation has none, since its seeds are scored on different texts."""
         runs = self.best_arm.runs if self.best_arm and not self.record.question.confirmation else []
         return min(filter(None, map(kept_by, runs)), key=lambda winner: winner.score, default=None)
@@ -238,8 +275,8 @@ class Report(Selection):
 
     def _on(self, seeds: Sequence[int]) -> "Report":
         """As it was when only these seeds had run."""
-        fates = [fate for fate in self.fates if fate.seed in seeds]
-        return replace(self, fates=fates, rungs=[rung for rung in self.rungs if rung.seed in seeds])
+        statuses = [run_status for run_status in self.statuses if run_status.seed in seeds]
+        return replace(self, statuses=statuses, rungs=[rung for rung in self.rungs if rung.seed in seeds])
 
     def scores(self) -> dict[ArmId, ArmScores]:
         edited = {job.folder for job in self.record.jobs if job.edited}
@@ -280,7 +317,7 @@ def analyse(
     `baselines` names levels to compare the others with, in place of the first ones. `by` and `metric` replace the
     sweep's own.
     """
-    if holds_copies(folder):
+    if holds_proxies(folder):
         raise UserError(f"{folder} holds scaled-down copies. Report on it alone, or name one of the copies in it.")
     if metric is not None:
         require_choice("--metric", metric, METRICS)

@@ -17,7 +17,7 @@ FORMAT_VERSION = 3
 
 
 @dataclass
-class Tally:
+class TrainingState:
     """The training state: the step, the times and the best scores so far."""
 
     step: int = 0

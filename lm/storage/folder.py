@@ -1,11 +1,13 @@
-"""The run folder: where its files are, and reading them back. Needs no torch."""
+"""The run folder: where its files are, and reading them back as they were meant. It needs no torch."""
 
+import copy
 import functools
+import glob
 import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,10 +20,85 @@ from safetensors import SafetensorError, safe_open
 from lm.data.speakers import usual_name
 from lm.errors import UserError
 from lm.files import make_output_folder, write_json, write_text
+from lm.keys import Kind, flatten
 from lm.privacy import without_credentials
-from lm.storage.bounded_yaml import load_yaml
+from lm.schema import PATH_KEYS, keys_of
 from lm.storage.records import Damaged, Failure, Manifest, Record, Result, read_record
-from lm.storage.stored_config import as_stored, following_its_run
+
+SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
+MOST_REPEATED = 20_000
+
+
+def load_yaml(text: bytes) -> Any:
+    if b"*" in text:
+        require_few_repeats(yaml.compose(text, SAFE_LOADER))
+    return yaml.load(text, SAFE_LOADER)
+
+
+def require_few_repeats(root: yaml.Node | None) -> None:
+    seen = set()
+    repeated = 0
+    waiting = [root] if root else []
+    while waiting:
+        node = waiting.pop()
+        repeated += id(node) in seen
+        seen.add(id(node))
+        if repeated > MOST_REPEATED:
+            raise yaml.YAMLError(f"its aliases (*name) repeat more than {MOST_REPEATED:,} values")
+        if isinstance(node, yaml.MappingNode):
+            waiting += [part for entry in node.value for part in entry]
+        elif isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+
+
+@functools.cache
+def defaults_by_version() -> dict[int, dict[str, Any]]:
+    return yaml.safe_load(Path(__file__).with_name("stored_defaults.yaml").read_bytes())
+
+
+def was_written_by_lm(config: Mapping[str, Any]) -> bool:
+    """No one writes every key by hand."""
+    return flatten(config).keys() >= defaults_by_version()[1].keys()
+
+
+def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Add every key that it lacks, and hide any credential that an earlier lm wrote into it."""
+    filled = copy.deepcopy(dict(config))
+    for defaults in defaults_by_version().values():
+        for key, value in defaults.items():
+            section, _, name = key.rpartition(".")
+            table = filled.setdefault(section, {}) if section else filled
+            if isinstance(table, dict):
+                table.setdefault(name, copy.copy(value))
+    return _changed(filled, keys_of(Kind.SECRET), without_credentials)
+
+
+def following_its_run(config: dict[str, Any], first_place: Callable[[], str | None], place: Path) -> dict[str, Any]:
+    """A file that is gone may have moved along with the run."""
+
+    def located(path: Any) -> Any:
+        if isinstance(path, list):
+            return list(map(located, path))
+        if not (isinstance(path, str) and path.startswith("/")) or _exists(path) or not (origin := first_place()):
+            return path
+        moved = os.path.normpath(place.absolute() / os.path.relpath(path, origin))
+        return moved if _exists(moved) else path
+
+    return _changed(config, (*PATH_KEYS, "plugins", "run.root"), located)
+
+
+def _changed(config: dict[str, Any], keys: tuple[str, ...], change: Callable[[Any], Any]) -> dict[str, Any]:
+    for key in keys:
+        section, _, name = key.rpartition(".")
+        table = config.get(section) if section else config
+        if isinstance(table, dict) and name in table:
+            table[name] = change(table[name])
+    return config
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
+
 
 FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 2}
 GROUPS = "model", "model/arch", "data", "optim", "hardware"

@@ -1,4 +1,4 @@
-"""sweep.json: what the sweeps of a folder set out to run, so that a report can tell what is missing."""
+"""sweep.json, which has what a folder's sweeps set out to run, and scales.json, which describes its proxy sweeps."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -7,12 +7,11 @@ from typing import Any
 from lm.files import make_output_folder, write_json
 from lm.privacy import without_credentials
 from lm.source import digest
-from lm.storage.arm_id import ArmId
-from lm.storage.records import read_record
+from lm.storage.records import ArmId, read_record
 
 FORMAT_VERSION = 2
 
-SEED_LOOKS = 3, 5, 10, 20  # how many seeds seed=auto has run at each interim analysis
+INTERIM_SEEDS = 3, 5, 10, 20  # how many seeds seed=auto has run at each interim analysis
 CONFIRMING_SEEDS = 5
 
 
@@ -105,3 +104,62 @@ def read_sweep_record(folder: Path) -> SweepRecord | None:
         jobs=[replace(job, levels=without_credentials(job.levels)) for job in jobs],
         rates=[replace(search, levels=without_credentials(search.levels)) for search in record.rates],
     )
+
+
+SCALES_VERSION = 1
+SCALES_FILE = "scales.json"
+
+
+@dataclass(frozen=True)
+class Size:
+    """The size of a sweep's baseline, and the FLOPs of the whole sweep."""
+
+    parameters: int
+    text_tokens: int  # that it trains on, each counted once
+    passes: float
+    steps: int
+    width: int
+    layers: int
+    flops: float  # of all the sweep's runs
+
+
+@dataclass(frozen=True)
+class PlannedProxy:
+    """One proxy sweep, which the manual and this file's fields call a copy."""
+
+    folder: str  # of an ordinary sweep, inside the record's own
+    scale: float
+    size: Size
+    unscaled: list[str]  # the arms whose own parameters have not shrunk with the rest
+
+
+@dataclass(frozen=True)
+class NextStep:
+    """What a surer answer would take."""
+
+    minutes: int
+    parameters: int  # of the largest proxy then
+
+
+@dataclass(frozen=True)
+class ScalesRecord:
+    command: str
+    question: str  # a digest of the real runs
+    minutes: float
+    seeds: list[int]
+    real: Size
+    copies: list[PlannedProxy]  # the smallest first
+    next_step: NextStep | None
+
+    def write(self, folder: Path) -> None:
+        make_output_folder(folder)
+        write_json(folder / SCALES_FILE, asdict(self), SCALES_VERSION)
+
+
+def holds_proxies(folder: Path) -> bool:
+    return (folder / SCALES_FILE).is_file()
+
+
+def read_scales_record(folder: Path) -> ScalesRecord:
+    hint = "Delete it and repeat the sweep's command, which reuses the finished runs."
+    return read_record(folder / SCALES_FILE, SCALES_VERSION, ScalesRecord, hint)

@@ -7,12 +7,11 @@ import numpy as np
 
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import Corpus, cached_training_tokens, prepare
+from lm.data.history import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, TextStats, TokenizedText
 from lm.data.reading.passages import Part
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_download, find_source, urls_in
-from lm.data.splitting.documents import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, TextStats
-from lm.data.splitting.seen import TokenizedText
-from lm.data.splitting.split import divide, edges_of_ends
+from lm.data.split import divide, edges_of_ends
 from lm.data.token_streams import encode_passages
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError

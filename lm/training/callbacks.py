@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from lm.errors import UserError, import_extra
-from lm.plugins.blame import blaming
+from lm.plugins.loading import blaming
 from lm.privacy import shareable, with_credentials
 from lm.schema import settings_of
 from lm.storage import metrics

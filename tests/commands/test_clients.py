@@ -118,7 +118,7 @@ def test_the_log_names_each_thing_once_and_quotes_no_message(client, capsys):
 
 def test_a_system_message_stays_where_the_model_knows_one_and_has_room(model):
     tokenizer = model.tokenizer.with_roles(["system"])
-    served = ServedModel(LanguageModel(model.model, tokenizer, model.cast), "bot")
+    served = ServedModel(LanguageModel(model.model, tokenizer, model.speakers), "bot")
     short, history = said("system", "Hi"), [LOOK] * 100
     ids, kept = served._latest([short, *history], None)
     assert ids == served.model.chat_prompt([short, *history[: kept - 1]])
@@ -150,7 +150,7 @@ def test_nesting_has_a_stated_limit(client, place, depth):
 
 def test_a_stranger_is_someone_to_a_model_that_has_met_rare_speakers(model):
     tokenizer = model.tokenizer.with_roles(["someone"])
-    prompt = LanguageModel(model.model, tokenizer, model.cast).chat_prompt([LOOK | {"name": "+1 202 555 0100"}])
+    prompt = LanguageModel(model.model, tokenizer, model.speakers).chat_prompt([LOOK | {"name": "+1 202 555 0100"}])
     assert prompt == tokenizer.chat_prompt([("someone", "Look")], "Blue")
 
 

@@ -19,13 +19,12 @@ import lm
 from benchmarks.loss_memory import peak_tensor_bytes
 from lm.cli import main
 from lm.inference.extraction import find_copies
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Sampling, generate_ids
 from lm.inference.scoring import windows
 from lm.launch.planning.planner import sketch_job
 from lm.model.init import fresh_model
-from lm.training.machine.memory import inference_memory, rehearse_step, training_memory
-from lm.training.stepping.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches_per_step
+from lm.training.measuring import inference_memory, rehearse_step, training_memory
+from lm.training.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches_per_step
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from transformers import AutoTokenizer
 
 import lm
 from lm.cli import main
-from lm.data.speakers import Cast
+from lm.data.speakers import Speakers
 from lm.inference.chat_roles import choose_roles
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Sampling
 
 ORDER = "Paint the door green."
 
@@ -124,7 +124,7 @@ def test_python_refuses_an_unknown_speaker_too(shop_run, asker, role):
 )
 def test_the_speakers_of_a_model_that_did_not_rank_them(trained_run, roles, masked, expected):
     tokenizer = lm.load(trained_run.path).tokenizer.with_roles(roles.split())
-    chosen = choose_roles(tokenizer, Cast((), masked.split(), is_ranked=False))
+    chosen = choose_roles(tokenizer, Speakers((), masked.split(), is_ranked=False))
     assert [chosen.asks, chosen.answers] == expected.split()
 
 
@@ -144,7 +144,7 @@ def test_the_speakers_of_a_model_that_did_not_rank_them(trained_run, roles, mask
 )
 def test_the_trained_speaker_with_the_most_text_answers(trained_run, by_text, masked, expected):
     tokenizer = lm.load(trained_run.path).tokenizer.with_roles(sorted(by_text.split()))
-    chosen = choose_roles(tokenizer, Cast(by_text.split(), masked.split()))
+    chosen = choose_roles(tokenizer, Speakers(by_text.split(), masked.split()))
     assert [chosen.asks, chosen.answers] == expected.split()
 
 
@@ -166,7 +166,7 @@ def test_a_model_from_an_earlier_release_keeps_its_speaker(club_run, tmp_path):
 
 def test_the_speakers_that_fine_tuning_has_left_behind_do_not_answer(trained_run):
     tokenizer = lm.load(trained_run.path).tokenizer.with_roles(["user", "assistant", "Ann", "Bo"])
-    chosen = choose_roles(tokenizer, Cast(["Bo", "Ann"]))
+    chosen = choose_roles(tokenizer, Speakers(["Bo", "Ann"]))
     assert (chosen.asks, chosen.answers) == ("Ann", "Bo")
 
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import config_of, job_of, runs_in
 
 import lm
-from lm.config.composing import auto
+from lm.config import auto
 from lm.config.expand import expand
 from lm.model.config import ModelConfig
 from lm.train import main
@@ -86,7 +86,7 @@ def test_it_stops_when_more_would_not_help_but_keeps_to_passes_that_were_asked_f
 
 def test_the_printed_keys_give_the_same_run_and_a_repeat_finds_it(text_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lm.training.stepping.stopwatch.LAP_SECONDS", 0.01)
+    monkeypatch.setattr("lm.training.measuring.LAP_SECONDS", 0.01)
     words = ["model=auto", f"data.path={text_folder}", "train.minutes=0.005", "wandb.mode=disabled"]
     main(words)
     [run] = runs_in("runs/default")

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from lm.config.expand import expand
-from lm.config.experiments import experiment_files
 from lm.config.groups import Conf
-from lm.config.keys import KEYS, SWEEP_KEYS, literal, typed
+from lm.config.request import experiment_files
+from lm.config.settings import KEYS, SWEEP_KEYS, literal, typed
 from lm.data.corpus import prepare
 from lm.errors import UserError
-from lm.model.init import weightless_model
-from lm.model.size import parameter_count
+from lm.model.init import parameter_count, weightless_model
 from lm.privacy import with_credentials
 from lm.schema import Config
 from lm.storage.folder import GROUPS

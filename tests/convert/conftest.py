@@ -6,7 +6,7 @@ import torch
 
 from lm.data.config import TokenizerConfig
 from lm.data.reading.passages import Passage
-from lm.data.tokenizers.training import train_tokenizer
+from lm.data.tokenizers.own import train_tokenizer
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
 from lm.storage.model_folder import save_model

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import train
 
-from lm.data.blocks import BLOCKS, blocks_of
+from lm.data.masks import BLOCKS, blocks_of
 
 EOD = 0
 

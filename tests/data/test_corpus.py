@@ -14,7 +14,7 @@ from lm.data.corpus import prepare
 from lm.data.encoding import encode_for_scoring
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.splitting.split import split_text
+from lm.data.split import split_text
 from lm.errors import UserError
 
 SMALL = TokenizerConfig(vocab_size=500)

@@ -92,7 +92,7 @@ def test_it_is_counted_once_and_again_if_that_is_damaged(small, monkeypatch):
 
 
 def test_of_a_long_text_it_counts_a_part_and_says_so(small, monkeypatch, capsys):
-    for module in "lm.data.count_model", "lm.training.finish":
+    for module in "lm.data.count_model", "lm.training.fit":
         monkeypatch.setattr(f"{module}.MOST_TOKENS", 500)
     result = train(*small, "tokenizer.vocab_size=334").result()
     assert math.isfinite(result.counts_bpb)

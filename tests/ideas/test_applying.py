@@ -10,8 +10,8 @@ from lm.model.config import ModelConfig
 from lm.model.context import Cache, Context, Cursor
 from lm.model.init import fresh_model
 from lm.ops.attention import causal_mask
-from lm.training.machine.hardware import Hardware
-from lm.training.optimizers.combined import build_optimizer
+from lm.training.hardware import Hardware
+from lm.training.optimizers import build_optimizer
 
 GATE = "wrap(model, lambda part, y, context: part.gate * y, gate=0.0)"
 NOISY = "wrap(model, lambda part, y, context: y @ part.w, w=torch.randn(16, 16) + random.random())"

@@ -16,12 +16,12 @@ import lm
 from lm.cli import main as command
 from lm.launch.planning.planner import sketch_job
 from lm.launch.running.in_process import train_here
-from lm.ops.compiler import can_compile
+from lm.ops.devices import can_compile
 from lm.plugins.catalog import built_in_ideas
 from lm.storage import metrics
 from lm.train import main
 from lm.training.job import OwnCode
-from lm.training.stepping.module import MicroBatch, TrainingModule
+from lm.training.module import MicroBatch, TrainingModule
 
 GATE = "wrap(model, lambda part, y, context: part.gate * y, gate=0.0)"
 # It draws random numbers, adds a loss, looks back, and is called through a wrapper that passes no context.

@@ -15,16 +15,16 @@ from transformers import AutoModelForCausalLM
 
 import lm
 from lm.cli import main as command
-from lm.ideas.checks.examine import examine
+from lm.ideas.examine import examine
 from lm.inference.scoring import losses_by_token, windows
 from lm.model.config import ModelConfig
 from lm.ops import IGNORE
-from lm.ops.compiler import can_compile
+from lm.ops.devices import can_compile
 from lm.storage.checkpoint import load_checkpoint
 from lm.train import main
 from lm.training.job import load_corpus
+from lm.training.module import MicroBatch, TrainingModule
 from lm.training.starting_model import read_training_text, starting_model
-from lm.training.stepping.module import MicroBatch, TrainingModule
 
 MANUAL = (Path(__file__).parents[2] / "docs/ideas.md").read_text(encoding="utf-8")
 EXAMPLES = re.search(r"```python\n(# whole_run.py\n.*?)```", MANUAL, re.DOTALL)[1]

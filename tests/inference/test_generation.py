@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process as hf
 
 from lm.errors import UserError
-from lm.inference.continuation import TextStream
-from lm.inference.generation import Generation, generate_ids
-from lm.inference.sampling import Sampling, choose, filter_logits
+from lm.inference.generation import Generation, Sampling, TextStream, choose, filter_logits, generate_ids
 
 GREEDY = Sampling(max_new_tokens=30, temperature=0)
 SAMPLED = Sampling(max_new_tokens=30, temperature=3, seed=5)

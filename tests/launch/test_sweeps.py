@@ -15,9 +15,9 @@ from lm.errors import UserError
 from lm.launch.planning.plan import Plan
 from lm.launch.running.launchers import free_slot, read_launcher
 from lm.reporting.outputs.wandb_dashboard import build_workspace
-from lm.reporting.pages.wording import compact
+from lm.reporting.pages.document import compact
 from lm.train import main
-from lm.training.stepping.stopwatch import Stopwatch
+from lm.training.measuring import Stopwatch
 
 GRID = "-m", "model.ple=false,true", "seed=0,1"
 

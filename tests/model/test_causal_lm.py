@@ -10,8 +10,7 @@ import transformers
 from helpers import random_ids
 
 from lm.ideas.library.recent import Recent
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Sampling, generate_ids
 from lm.inference.scoring import losses_by_token, windows
 from lm.model.causal_lm import Ensemble, Prediction
 from lm.model.mixer import Mixer, Mixture

@@ -5,11 +5,10 @@ import torch
 from helpers import config_of, random_ids, small_model
 
 from lm.errors import UserError
-from lm.ideas.checks.probe import Probe, forward_flops
+from lm.ideas.probe import Probe, forward_flops
 from lm.model.config import LARGEST, ModelConfig
 from lm.model.context import Cache, Cursor
-from lm.model.init import fresh_model, weightless_model
-from lm.model.size import forward_flops_per_token, parameter_count, parameters_by_part
+from lm.model.init import forward_flops_per_token, fresh_model, parameter_count, parameters_by_part, weightless_model
 from lm.ops.loss import chunked_loss
 
 GROUPED = {"n_heads": 8, "n_kv_heads": 2, "head_dim": 4}

@@ -8,9 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from lm.convert.importing.originals import read_config, rename_weights
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.convert.importing.weights import read_config, rename_weights
+from lm.inference.generation import Sampling, generate_ids
 from lm.model.init import model_with
 from lm.ops.loss import chunked_loss
 

@@ -13,9 +13,8 @@ import torch
 
 import lm
 from lm.cli import main
-from lm.plugins.catalog import Catalog
+from lm.plugins.catalog import Catalog, bind, read_options
 from lm.plugins.loading import loaded
-from lm.plugins.options import bind, read_options
 from lm.plugins.snapshot import read_file
 
 SOURCE = '''\

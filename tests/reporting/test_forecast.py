@@ -6,7 +6,7 @@ from reporting.conftest import Lab
 import lm
 from lm.errors import UserError
 from lm.reporting.forecast import read_forecast
-from lm.storage.scales_record import NextStep, PlannedCopy, ScalesRecord, Size
+from lm.storage.sweep_record import NextStep, PlannedProxy, ScalesRecord, Size
 
 SIZES = 100_000, 200_000, 400_000
 REAL = 3_200_000  # three more doublings
@@ -17,7 +17,7 @@ def size(parameters, passes):
 
 
 def copies(folder, effects, arm="mine", passes=1, unscaled=(), axes=None):
-    planned = [PlannedCopy(f"copy-{count}", 0.25, size(count, passes), list(unscaled)) for count in SIZES]
+    planned = [PlannedProxy(f"copy-{count}", 0.25, size(count, passes), list(unscaled)) for count in SIZES]
     for copy, effect in zip(planned, effects, strict=True):
 
         def score(at, _, effect=effect):

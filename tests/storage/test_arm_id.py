@@ -1,6 +1,6 @@
 import pickle
 
-from lm.storage.arm_id import ArmId
+from lm.storage.records import ArmId
 from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 WIDE = ArmId({"arm": "wide", "optim.betas": [0.9, 0.95], "model.ple": False})

@@ -23,7 +23,7 @@ from lm.launch.running.launchers import _recording_failure, read_launcher
 from lm.storage.folder import RunFolder
 from lm.storage.model_folder import find_model
 from lm.storage.records import Failure
-from lm.training.stepping.recorder import Recorder
+from lm.training.recorder import Recorder
 
 DAMAGE = {
     "emptied": lambda path, _: path.write_bytes(b""),
@@ -122,7 +122,7 @@ def scene(text_folder, tmp_path_factory):
         patch.setattr("lm.launch.running.jobs.launch", launch_here)
         patch.setattr("lm.train.start_worker", lambda: None)
         patch.setattr("lm.launch.running.progress.WATCH_SECONDS", 0.01)
-        patch.setattr("lm.training.finish.TIMED_TOKENS", 4)
+        patch.setattr("lm.training.fit.TIMED_TOKENS", 4)
         patch.setattr("lm.launch.single_run.show_sample_and_next_steps", lambda _: None)
         patch.setattr("lm.reporting.plots.figures._figures", lambda _: ())
         read_sweep_once(patch)

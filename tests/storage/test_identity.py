@@ -35,7 +35,7 @@ def test_lms_code_counts_and_its_comments_do_not(small, edit_lm):
     before = job_of(*small).id
     edit_lm("model/layers.py", '"""The parts', '# A comment.\n"""The pieces')
     edit_lm("reporting/pages/tables.py", "def ", "def renamed_")
-    edit_lm("training/stepping/recorder.py", "Training diverged", "The run has diverged")
+    edit_lm("training/recorder.py", "Training diverged", "The run has diverged")
     edit_lm("training/fit.py", "so the curves have a gap", "and {folder} has a gap")
     edit_lm("data/reading/tables.py", "HEADER_SEARCH_LINES = 20", "HEADER_SEARCH_LINES = 21")
     assert job_of(*small).id == before
@@ -67,8 +67,8 @@ def test_a_path_that_has_moved_is_an_error_and_is_not_left_out():
 BESIDE_THE_NUMBERS = (
     *("console", "errors", "files", "keys", "privacy", "schema", "source", "storage/", "launch/", "plugins/"),
     *("data/cache", "data/config", "data/count_model", "data/speakers", "data/summary", "data/tokenizers/"),
-    *("ideas/library/", "ideas/chosen", "ideas/faults", "inference/generation", "inference/sampling"),
-    *("training/callbacks", "training/machine/host", "training/manifest", "training/wandb_mirror"),
+    *("ideas/library/", "ideas/chosen", "ideas/faults", "inference/generation"),
+    *("training/callbacks", "training/process", "training/wandb_mirror"),
 )
 
 
@@ -104,9 +104,9 @@ def test_tokens_are_made_again_when_their_code_changes(small, edit_lm):
         return corpus.prepare(config.data, config.tokenizer).train.filename
 
     before = folder()
-    edit_lm("data/splitting/split.py", '"""Divides', '"""Splits')
+    edit_lm("data/split.py", '"""Dividing', '"""Splits')
     assert folder() == before
-    edit_lm("data/splitting/held_out.py", "FEW_DOCUMENTS = 10", "FEW_DOCUMENTS = 11")
+    edit_lm("data/split.py", "FEW_DOCUMENTS = 10", "FEW_DOCUMENTS = 11")
     assert folder() != before
 
 

@@ -12,8 +12,8 @@ from helpers import config_of, job_of, train
 
 import lm
 from lm import cli
-from lm.config.keys import KEYS
-from lm.storage.stored_config import defaults_by_version
+from lm.config.settings import KEYS
+from lm.storage.folder import defaults_by_version
 from lm.train import main
 
 FORMATS = Path(__file__).parents[1] / "formats"

@@ -14,17 +14,16 @@ import yaml
 from helpers import job_of
 from torch.utils._pytree import tree_leaves
 
-from lm.ideas.checks.examine import ModelFacts
-from lm.ideas.checks.stand_in import DEVICE, INDEXING, StandIn, aten, on_stand_in
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.ideas.examine import ModelFacts
+from lm.ideas.probe import DEVICE, INDEXING, StandIn, aten, on_stand_in
+from lm.inference.generation import Sampling, generate_ids
 from lm.plugins.catalog import built_in_ideas
+from lm.training.hardware import Ranks
 from lm.training.job import planned_corpus, training_batches
-from lm.training.machine.memory import rehearse_step
-from lm.training.machine.ranks import Ranks
+from lm.training.measuring import rehearse_step
+from lm.training.module import TrainingModule, micro_batches
+from lm.training.recorder import Validation, fit_mixer
 from lm.training.starting_model import read_training_text, starting_model
-from lm.training.stepping.module import TrainingModule, micro_batches
-from lm.training.stepping.validation import Validation, fit_mixer
 
 PRESETS = sorted(path.stem for path in (Path(__file__).parents[2] / "conf/model").glob("*.yaml"))
 CHANGES = [

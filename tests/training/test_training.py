@@ -15,13 +15,13 @@ from lm.data.batches import TrainingBatches
 from lm.inference.scoring import exactly
 from lm.model.context import Context
 from lm.model.init import fresh_model
-from lm.ops.compiler import can_compile
+from lm.ops.devices import can_compile
 from lm.storage import metrics
 from lm.train import main
+from lm.training.hardware import should_compile
 from lm.training.job import load_corpus
-from lm.training.machine.hardware import should_compile
-from lm.training.stepping.module import TrainingModule
-from lm.training.stepping.validation import max_attention_logit
+from lm.training.module import TrainingModule
+from lm.training.recorder import max_attention_logit
 
 
 def test_a_run_learns_and_leaves_its_folder(trained_run):
@@ -176,7 +176,7 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_tokenizer(trained_run, 
 
 @pytest.mark.parametrize("at_a_time", [120, 10_000])
 def test_max_attention_logit_is_over_the_visible_keys_of_every_layer(monkeypatch, at_a_time):
-    monkeypatch.setattr("lm.training.stepping.validation.PROBED_LOGITS", at_a_time)
+    monkeypatch.setattr("lm.training.recorder.PROBED_LOGITS", at_a_time)
     model, tokens, expected = small_model(arch="gpt2"), torch.arange(13), []
     x = (model.embedding(tokens[:12]) + model.positions.weight)[None]
     for block in model.blocks:

@@ -19,7 +19,7 @@ from lm.data.tokenizers.own import ModelProto, Piece
 from lm.data.tokenizers.published import BYTE_PIECE, LibraryTokenizer
 from lm.errors import UserError, import_extra
 from lm.inference.chat_roles import ChatRoles
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Sampling
 from lm.model.config import ModelConfig
 from lm.model.transformer import Transformer
 

@@ -26,8 +26,8 @@ from lm.data.tokenizers.published import LibraryTokenizer
 from lm.errors import UserError, import_extra
 from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles, plain_start
-from lm.inference.sampling import Sampling
-from lm.model.size import parameter_count
+from lm.inference.generation import Sampling
+from lm.model.init import parameter_count
 from lm.model.transformer import Transformer
 from lm.plugins.catalog import Definition
 from lm.plugins.snapshot import Module, reachable_statements

@@ -58,7 +58,7 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
     write = importlib.import_module(f"{__package__}.{target.module}").write
     with new_folder(out) as draft:
         model, tokenizer = stored.load(ideas=ideas)
-        roles = choose_roles(tokenizer, stored.cast, *speakers) if tokenizer.roles or speakers else None
+        roles = choose_roles(tokenizer, stored.speakers, *speakers) if tokenizer.roles or speakers else None
         notes = write(Export(draft, out, model, tokenizer, roles, ideas, stored.provenance))
     if roles:
         notes.append(f"{roles.describe()} To change that, export with --roles YOU MODEL.")

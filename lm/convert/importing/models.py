@@ -6,16 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from lm import __version__
-from lm.convert.importing.families import LLAMA_CLASSES, read_gpt2, read_llama, read_llama_config
 from lm.convert.importing.hub import download_settings, download_weights, is_hub_name
-from lm.convert.importing.originals import Imported, read_checkpoint, read_safetensors
 from lm.convert.importing.tokenizer import read_gpt2_tokenizer, read_published_tokenizer
+from lm.convert.importing.weights import (
+    LLAMA_CLASSES,
+    Imported,
+    read_checkpoint,
+    read_gpt2,
+    read_llama,
+    read_llama_config,
+    read_safetensors,
+)
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import read_tokenizer
 from lm.errors import UserError
 from lm.files import new_folder, user_path
-from lm.model.init import model_with, weightless_model
-from lm.model.size import parameter_count
+from lm.model.init import model_with, parameter_count, weightless_model
 from lm.model.transformer import Transformer
 from lm.storage.model_folder import save_model
 

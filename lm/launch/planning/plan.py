@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lm.config.checks import unused_keys
-from lm.config.composing.by_passes import describe
-from lm.config.precedence import Rank
+from lm.config.auto import describe
+from lm.config.expand import unused_keys
+from lm.config.settings import Rank
 from lm.config.sweep import RunSpec, Sweep
 from lm.data.corpus import Corpus
 from lm.errors import UserError
@@ -21,11 +21,10 @@ from lm.launch.planning.starts import check_repeat
 from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
 from lm.schema import BUDGET_KEYS, INHERITED_KEYS, Settings, overridden, settings_of
-from lm.storage.arm_id import ARM, ArmId
-from lm.storage.records import Role, Variant
-from lm.storage.sweep_record import SEED_LOOKS, PlannedJob, RateSearch, SweepRecord
+from lm.storage.records import ARM, ArmId, Role, Variant
+from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob, RateSearch, SweepRecord
+from lm.training.hardware import MissingDeviceError
 from lm.training.job import Job
-from lm.training.machine.hardware import MissingDeviceError
 
 JobPair = tuple[Job, Job]  # they differ on one axis, where the first has the baseline's level
 
@@ -55,7 +54,7 @@ class Plan:
         self.sweep = sweep
         self.specs = list(sweep.specs)
         if sweep.question.auto_seeds:
-            self.specs = [spec.with_seed(seed) for seed in range(SEED_LOOKS[0]) for spec in sweep.specs]
+            self.specs = [spec.with_seed(seed) for seed in range(INTERIM_SEEDS[0]) for spec in sweep.specs]
         self.update()
 
     def update(self) -> None:
@@ -144,7 +143,7 @@ class Plan:
                 if plugin in used:
                     continue
                 self.unused_plugins.add(plugin)
-                keys = [Definition(kind, name, code).word for kind, name in loaded(code).declared]
+                keys = [Definition(kind, name, code).override for kind, name in loaded(code).declared]
                 if not keys:
                     raise UserError(
                         f"The plug-in {plugin} would do nothing. Put @lm.idea or @lm.optimizer on a function in it."

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lm.config.composing.auto import MOST_PASSES
-from lm.config.composing.by_passes import fitted
+from lm.config.auto import MOST_PASSES, fitted
 from lm.config.sweep import RunSpec
 from lm.console import Remarks
 from lm.data.corpus import Corpus
@@ -18,24 +17,23 @@ from lm.data.summary import require_lossless
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.files import file_digest
-from lm.ideas.checks.examine import examine
-from lm.ideas.checks.probe import Probe
 from lm.ideas.chosen import Choice, Ideas
+from lm.ideas.examine import examine
+from lm.ideas.probe import Probe
 from lm.keys import Kind
 from lm.launch.planning.starts import check_resume, starting_weights
 from lm.model.init import fresh_model
-from lm.ops.compiler import can_compile
-from lm.plugins.blame import require_unpatched
+from lm.ops.devices import can_compile
 from lm.plugins.catalog import Catalog
-from lm.plugins.loading import files_read
+from lm.plugins.loading import files_read, require_unpatched
 from lm.schema import BUDGET_KEYS, OPTIMIZERS, Config, is_of, keys_of, settings_of
 from lm.storage.folder import TRIALS_FOLDER, RunFolder, folder_name, folders_by_id
 from lm.storage.identity import code_hash, run_id
 from lm.storage.model_folder import find_model
 from lm.storage.sweep_record import Timing
+from lm.training.hardware import assumed_hardware, require_room, resolve_hardware, should_compile
 from lm.training.job import Job, Origin, OwnCode, earlier_model, load_corpus, training_batches
-from lm.training.machine.hardware import assumed_hardware, require_room, resolve_hardware, should_compile
-from lm.training.optimizers.schedule import check_schedule
+from lm.training.optimizers import check_schedule
 from lm.training.starting_model import starting_model
 
 SAME_STEP = "seed", "optim.lr", "optim.warmup", "train.eval_every", *BUDGET_KEYS  # these leave a step's time as it is
@@ -184,7 +182,7 @@ class Planner:
                 ["schedule", job.fingerprints, schedule.options, job.steps], lambda: check_schedule(schedule, job.steps)
             )
         if job.own_code.optimizer:
-            from lm.training.optimizers.checks import check_optimizer
+            from lm.training.optimizers import check_optimizer
 
             model = functools.partial(starting_model, job, corpus.tokenizer, warm=False)
             optimizer = ["optimizer", job.fingerprints, config.optim.options, config.ideas, config.model]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from lm.config.composing.starting_model import LONGEST_CONTEXT
+from lm.config.starting_model import LONGEST_CONTEXT
 from lm.config.sweep import RunSpec
 from lm.console import Remarks
 from lm.data.reading.sources import urls_in
@@ -18,8 +18,7 @@ from lm.privacy import without_credentials
 from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.storage.folder import RunFolder
 from lm.storage.identity import first_difference
-from lm.storage.model_folder import find_model
-from lm.storage.own_code import edited_ideas, find_copy
+from lm.storage.model_folder import edited_ideas, find_copy, find_model
 from lm.storage.records import FILE
 from lm.storage.texts import corpus_of
 from lm.training.job import Job

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from lm.console import progress, say
 from lm.launch.running.progress import pace, validation_line
-from lm.launch.running.signals import StopRequest, handling_stops
+from lm.launch.running.worker import StopRequest, handling_stops
 from lm.ops.devices import usable_cores
 from lm.storage import metrics
 from lm.training.fit import fit
+from lm.training.hardware import check_launch, current_ranks, resolve_hardware, tune_process
 from lm.training.job import Job
-from lm.training.machine.hardware import resolve_hardware, tune_process
-from lm.training.machine.ranks import check_launch, current_ranks
-from lm.training.stepping.recorder import Watcher
+from lm.training.recorder import Watcher
 
 
 def train_here(job: Job, cores: int | None = None) -> None:

@@ -29,11 +29,10 @@ from lm.console import say, warn
 from lm.errors import Stopped, UserError
 from lm.files import make_output_folder
 from lm.launch.running.processes import call_isolated, keep_one_worker
-from lm.launch.running.signals import PRE_EMPTION, StopRequest, handling_stops
+from lm.launch.running.worker import PRE_EMPTION, StopRequest, handling_stops
 from lm.storage.records import Failure
-from lm.training.job import Job, planned_corpus
-from lm.training.machine.ranks import rank_variables
-from lm.training.manifest import record_start
+from lm.training.hardware import rank_variables
+from lm.training.job import Job, planned_corpus, record_start
 
 BYTES_FOR_A_JOB = 2 * 2**30  # what run.jobs=auto allows for each
 SCRATCH_PREFIX = ".launch-"

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lm.errors import Interrupted, Stopped, UserError
-from lm.launch.running.signals import STOP_SIGNALS, StopRequest, handling_stops
-from lm.launch.running.worker import Outcome, Task, serve
+from lm.launch.running.worker import STOP_SIGNALS, Outcome, StopRequest, Task, handling_stops, serve
 
 POLL_SECONDS = 0.2
 Value = TypeVar("Value")

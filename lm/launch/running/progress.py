@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lm.console import duration, progress, say
 from lm.errors import UserError
-from lm.reporting.pages.wording import ON_TRAINED
+from lm.reporting.pages.document import ON_TRAINED
 from lm.storage import metrics
 from lm.training.job import Job
 

@@ -1,8 +1,4 @@
-"""A process that imports the libraries once, and then runs each task in a fresh child process.
-
-So a job starts quickly and inherits nothing: no W&B run, no compiled code, no plug-in. Unlike multiprocessing's own
-fork server it never imports the caller's script, which therefore needs no `__main__` guard.
-"""
+"""Stop signals, and a process that imports the libraries once and then runs each task in a fresh child of itself."""
 
 import gc
 import importlib
@@ -15,15 +11,48 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 from lm.console import explain
 from lm.errors import Stopped, UserError
-from lm.launch.running.signals import STOP_SIGNALS, handling_stops, stop_at_once
-from lm.training.imports import defer_torchmetrics
+from lm.training.process import defer_torchmetrics
+
+PRE_EMPTION = () if sys.platform == "win32" else (signal.SIGUSR2,)
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, *PRE_EMPTION
+
+
+class StopRequest:
+    """A handler that only notes the signal, so that the work can stop where nothing is lost."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+
+    def __call__(self, signal_number: int, frame: object = None) -> None:
+        self.signal_number = self.signal_number or signal_number
+
+
+def stop_at_once(signal_number: int, frame: object) -> None:
+    for number in STOP_SIGNALS:  # a second signal must not break into the clean-up
+        signal.signal(number, signal.SIG_IGN)
+    raise Stopped(signal_number)
+
+
+@contextmanager
+def handling_stops(handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[None]:
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
 
 FORKS = sys.platform == "linux"  # elsewhere forking is not safe
 PRELOADED = "lm.launch.running.in_process", "lm.launch.running.launchers", "wandb", "torch._dynamo"

@@ -12,11 +12,10 @@ import numpy as np
 
 from lm.console import one_line
 from lm.keys import within
-from lm.reporting.collecting.selection import Fate, Selection
+from lm.reporting.collecting.selection import RunStatus, Selection
 from lm.reporting.collecting.stored_runs import StoredRun
-from lm.storage.arm_id import ArmId
 from lm.storage.folder import RunFolder
-from lm.storage.records import TextBlocks
+from lm.storage.records import ArmId, TextBlocks
 from lm.storage.sweep_record import Timing
 
 METRICS = "final", "best"
@@ -25,7 +24,7 @@ SAME_TEXT = 1.05  # the largest ratio of two amounts that count as equal
 
 
 @dataclass(frozen=True)
-class Winner:
+class BestWeights:
     """The best weights that a run kept."""
 
     run: StoredRun
@@ -39,16 +38,16 @@ class Winner:
         return self.run.path / self.weights
 
 
-def kept_by(run: StoredRun) -> Winner | None:
+def kept_by(run: StoredRun) -> BestWeights | None:
     if not (run.result and run.scores):
         return None
     if run.result.best_step is not None:
-        return Winner(run, Path(), run.scores.best, run.result.best_step)
+        return BestWeights(run, Path(), run.scores.best, run.result.best_step)
     # An earlier lm kept the last weights in model/.
     checkpoint = RunFolder(run.path).checkpoint("best")
     if run.scores.best < run.scores.final and checkpoint.is_file():
-        return Winner(run, checkpoint.relative_to(run.path), run.scores.best, None)
-    return Winner(run, Path(), run.scores.final, run.result.steps)
+        return BestWeights(run, checkpoint.relative_to(run.path), run.scores.best, None)
+    return BestWeights(run, Path(), run.scores.final, run.result.steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,11 +163,11 @@ def timed_in_turns(arms: Iterable[Arm]) -> bool:
     return all(timings) and len({timing.scale for timing in timings if timing}) == 1
 
 
-def gather_trials(selection: Selection, fates: Iterable[Fate], metric: str) -> dict[ArmId, list[Arm]]:
+def gather_arms(selection: Selection, statuses: Iterable[RunStatus], metric: str) -> dict[ArmId, list[Arm]]:
     """Return each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
     runs = defaultdict(list)
-    for entry in fates:
+    for entry in statuses:
         if entry.run:
             runs[tuple(factor.levels.index(entry.levels[factor.name]) for factor in factors)].append(entry.run)
     arms: dict[ArmId, list[Arm]] = {}

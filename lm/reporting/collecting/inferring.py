@@ -11,9 +11,8 @@ from typing import Any
 
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.schema import BUDGET_KEYS
-from lm.storage.arm_id import ARM, ArmId
 from lm.storage.folder import RunFolder
-from lm.storage.records import Role
+from lm.storage.records import ARM, ArmId, Role
 from lm.storage.sweep_record import SweepRecord
 
 Levels = Mapping[StoredRun, ArmId]

@@ -8,13 +8,11 @@ from typing import Any, Literal, get_args
 
 from lm.errors import UserError
 from lm.keys import AUTO
-from lm.reporting.collecting.factors import Factor, find_factors, with_baseline
+from lm.reporting.collecting.factors import Factor, Version, find_factors, split_versions, with_baseline
 from lm.reporting.collecting.inferring import Levels, baselines_of, early_crashes, role_of
 from lm.reporting.collecting.stored_runs import StoredRun, on_shared_tokens, read_runs
-from lm.reporting.collecting.versions import Version, split_versions
-from lm.storage.arm_id import ArmId
 from lm.storage.folder import RunFolder
-from lm.storage.records import Failure
+from lm.storage.records import ArmId, Failure
 from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 Counted = Literal["finished", "diverged", "crashed"]
@@ -25,7 +23,7 @@ Status = (
 
 
 @dataclass(frozen=True)
-class Fate:
+class RunStatus:
     """The status of one run folder or planned job: whether it counts, and if not, why."""
 
     name: str | None  # its folder; None where the job was skipped
@@ -47,8 +45,8 @@ class Selection:
 
     factors: list[Factor]  # tuned ones included
     tuned: list[str]
-    fates: list[Fate]
-    rungs: list[Fate]  # a run can be an arm's and a rung at once
+    statuses: list[RunStatus]
+    rungs: list[RunStatus]  # a run can be an arm's and a rung at once
     record: SweepRecord  # an empty one where the folder has none
     versions: list[Version]
 
@@ -57,8 +55,8 @@ class Selection:
         return [factor for factor in self.factors if factor.name not in self.tuned]
 
     @property
-    def counted(self) -> list[Fate]:
-        return [entry for entry in self.fates if entry.counts]
+    def counted(self) -> list[RunStatus]:
+        return [entry for entry in self.statuses if entry.counts]
 
     @property
     def runs(self) -> list[StoredRun]:
@@ -99,29 +97,29 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
             raise UserError(f"{key} cannot be tuned: it does not vary between the runs in {folder}. {choices(names)}")
     tuned = [name for name in names if name in record.tuned or name in tuned]
 
-    fates = _newest([run for run in runs if run in in_arms and run.ended], levels, tuned)
-    counted = {entry.run: entry.levels for entry in fates if entry.run and entry.counts}
+    statuses = _newest([run for run in runs if run in in_arms and run.ended], levels, tuned)
+    counted = {entry.run: entry.levels for entry in statuses if entry.run and entry.counts}
     # There is one rung for each baseline, budget multiple and seed: the sweep's own, or else the newest.
     found = [_rung(*each) for each in (*baselines_of(loose_rungs, counted), *_planned_rungs(begun, counted))]
     rungs = list({(rung.levels, rung.multiple, rung.seed): rung for rung in found}.values())
 
-    fates += _missing([job for job in record.jobs if job.folder not in damaged], by_name, folder)
-    listed = in_arms | {entry.run for entry in fates}
+    statuses += _missing([job for job in record.jobs if job.folder not in damaged], by_name, folder)
+    listed = in_arms | {entry.run for entry in statuses}
     on_ladder = {rung.run: rung for rung in rungs}
     rivals = {(run.signature(axes), run.seed): run for run in counted}
     for run in (run for run in runs if run not in listed):
         if run in planned or run in loose_rungs:
-            fates.append(
+            statuses.append(
                 on_ladder.get(run) or _status_of(run, ArmId(), "superseded", "a rung that no baseline here needs")
             )
         elif not _has_outcome(run, run.manifest.rung):
-            fates.append(_status_of(run, ArmId(), "incomplete", _what_happened(run.failure)))
+            statuses.append(_status_of(run, ArmId(), "incomplete", _what_happened(run.failure)))
         elif rival := rivals.get((run.signature(axes), run.seed)):
-            fates.append(_status_of(run, counted[rival], "superseded", f"by {rival.name}"))
+            statuses.append(_status_of(run, counted[rival], "superseded", f"by {rival.name}"))
         else:
-            fates.append(_status_of(run, ArmId(), "not in sweep", _why_not_in_sweep(run, folder, record)))
-    fates += [Fate(name, ArmId(), None, "damaged", problem) for name, problem in damaged.items()]
-    return _with_scores(Selection(factors, tuned, fates, rungs, record, versions))
+            statuses.append(_status_of(run, ArmId(), "not in sweep", _why_not_in_sweep(run, folder, record)))
+    statuses += [RunStatus(name, ArmId(), None, "damaged", problem) for name, problem in damaged.items()]
+    return _with_scores(Selection(factors, tuned, statuses, rungs, record, versions))
 
 
 def choices(names: Sequence[str]) -> str:
@@ -129,8 +127,8 @@ def choices(names: Sequence[str]) -> str:
     return f"Choose from: {', '.join(names)}." if names else "Sweep over it first."
 
 
-def _status_of(run: StoredRun, levels: ArmId, status: Status, detail: str = "") -> Fate:
-    return Fate(run.name, levels, run.seed, status, detail, run)
+def _status_of(run: StoredRun, levels: ArmId, status: Status, detail: str = "") -> RunStatus:
+    return RunStatus(run.name, levels, run.seed, status, detail, run)
 
 
 def _has_outcome(run: StoredRun, rung: float | None) -> bool:
@@ -140,9 +138,9 @@ def _has_outcome(run: StoredRun, rung: float | None) -> bool:
 
 def _with_scores(selection: Selection) -> Selection:
     scored = on_shared_tokens(selection.runs)
-    fates = [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in selection.fates]
+    statuses = [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in selection.statuses]
     rungs = [replace(rung, run=scored[rung.run]) for rung in selection.rungs if rung.run]
-    return replace(selection, fates=fates, rungs=rungs)
+    return replace(selection, statuses=statuses, rungs=rungs)
 
 
 def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRun]:
@@ -165,10 +163,10 @@ def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRu
     ]
 
 
-def _newest(runs: Sequence[StoredRun], levels: Levels, tuned: Sequence[str]) -> list[Fate]:
+def _newest(runs: Sequence[StoredRun], levels: Levels, tuned: Sequence[str]) -> list[RunStatus]:
     """Within an arm, the newest run decides the chosen rate, the fitted settings and the text."""
     newest: dict[Hashable, Any] = {}
-    fates = []
+    statuses = []
     for run in reversed(runs):
         cell = levels[run]
         arm = cell.without(*tuned)
@@ -185,8 +183,8 @@ def _newest(runs: Sequence[StoredRun], levels: Levels, tuned: Sequence[str]) -> 
             entry = _status_of(run, cell, "finished", detail)
         else:
             entry = _status_of(run, cell, "diverged" if run.diverged else "crashed", _what_happened(run.failure))
-        fates.append(entry)
-    return fates[::-1]
+        statuses.append(entry)
+    return statuses[::-1]
 
 
 def _planned_rungs(
@@ -202,20 +200,20 @@ def _planned_rungs(
                     break
 
 
-def _rung(run: StoredRun, baseline: ArmId, multiple: float) -> Fate:
+def _rung(run: StoredRun, baseline: ArmId, multiple: float) -> RunStatus:
     ending = f"; {_what_happened(run.failure)}" if run.diverged else ""
     return replace(_status_of(run, baseline, "ladder", f"at {multiple:g} times the budget{ending}"), multiple=multiple)
 
 
-def _missing(jobs: Sequence[PlannedJob], by_name: Mapping[str, StoredRun], folder: Path) -> Iterator[Fate]:
+def _missing(jobs: Sequence[PlannedJob], by_name: Mapping[str, StoredRun], folder: Path) -> Iterator[RunStatus]:
     for job in jobs:
         if job.folder is None:
-            yield Fate(None, job.levels, job.seed, "skipped", job.skipped or "")
+            yield RunStatus(None, job.levels, job.seed, "skipped", job.skipped or "")
         elif not (run := by_name.get(job.folder)) or not _has_outcome(run, job.rung):
             failure = RunFolder(folder / job.folder).failure()
             which = f"the rung at {job.rung:g} times the budget: " if job.rung else ""
             detail = _what_happened(failure) if run or failure else "not started"
-            yield Fate(job.folder, job.levels, job.seed, "missing", which + detail, run)
+            yield RunStatus(job.folder, job.levels, job.seed, "missing", which + detail, run)
 
 
 def _why_not_in_sweep(run: StoredRun, folder: Path, record: SweepRecord) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from lm.config.keys import literal
+from lm.config.settings import literal
 from lm.files import write_text
 from lm.keys import AUTO, Kind, as_typed, hashable, owner, within
 from lm.privacy import shareable, without_credentials
@@ -23,8 +23,8 @@ from lm.reporting.pages.page import CONFIRMATION, confirm_command, plugins_of
 from lm.reporting.pages.sharing import from_here
 from lm.reporting.report import Report
 from lm.schema import BUDGET_KEYS, OPTIMIZERS, Settings, keys_of, settings_of
-from lm.storage.arm_id import ARM, ArmId
 from lm.storage.folder import RunFolder
+from lm.storage.records import ARM, ArmId
 from lm.storage.sweep_record import CONFIRMING_SEEDS, Question
 
 HEADER = "# Repeats the comparisons of the report beside this file on fresh seeds. Each report rewrites it.\n"
@@ -62,7 +62,7 @@ def write_confirmation(report: Report, out: Path) -> None:
     shared = {key: value for key, value in first.items() if all(key in settings for settings in later)}
     if later:
         ablation["arms"] = _named_arms(named, shared, [] if finalists else report.tuned)
-    first_seed = 1 + max(entry.seed or 0 for entry in report.fates)
+    first_seed = 1 + max(entry.seed or 0 for entry in report.statuses)
     params = {axis.name: ",".join(as_typed(_quoted(level)) for level in from_here(axis.levels)) for axis in axes}
     params["seed"] = ",".join(map(str, range(first_seed, first_seed + seeds)))
     experiment = _base_config(report, arms, shared)

@@ -83,8 +83,8 @@ class Results(FolderResults):
     def runs(self) -> "DataFrame":
         """A row for each run, counted or not. `folder` can be passed to `lm.load`."""
         rows = [
-            run_fields(self._report, fate) | {"folder": fate.name and self.folder / fate.name}
-            for fate in self._report.fates
+            run_fields(self._report, run_status) | {"folder": run_status.name and self.folder / run_status.name}
+            for run_status in self._report.statuses
         ]
         return _frame(rows, *(rows[0] if rows else ["folder"]))
 

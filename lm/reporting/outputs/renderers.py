@@ -12,9 +12,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from lm.console import console, one_line
-from lm.reporting.findings.effects import DEPENDS, NEGLIGIBLE
-from lm.reporting.pages.document import Document, Paragraph, Table
-from lm.reporting.pages.wording import NOTHING
+from lm.reporting.pages.document import NOTHING, Document, Paragraph, Table
+from lm.reporting.statistics.verdicts import DEPENDS, NEGLIGIBLE
 
 VERDICT_STYLES = {
     "helps": "bold green",

@@ -8,8 +8,8 @@ from typing import Any
 
 from lm.errors import UserError
 from lm.files import atomic, make_output_folder, write_json, write_text
-from lm.reporting.comparison import Comparison
-from lm.reporting.forecast import Forecast
+from lm.reporting.comparison import Comparison, ComparisonPage
+from lm.reporting.forecast import Forecast, ForecastPage
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.renderers import (
     FIGURE_FOLDER,
@@ -20,10 +20,8 @@ from lm.reporting.outputs.renderers import (
     latex_table,
     markdown_table,
 )
-from lm.reporting.pages.comparison import ComparisonPage
 from lm.reporting.pages.document import SECTIONS, BasePage, Document
 from lm.reporting.pages.fields import as_csv
-from lm.reporting.pages.forecast import ForecastPage
 from lm.reporting.pages.page import Page
 from lm.reporting.plots.figures import draw_plots
 from lm.reporting.report import Report

@@ -9,10 +9,10 @@ from lm.keys import Kind, as_typed
 from lm.reporting.collecting.arms import timed_in_turns
 from lm.reporting.collecting.factors import is_bundle, is_number, level_name
 from lm.reporting.collecting.stored_runs import StoredRun
-from lm.reporting.findings.effects import Effect
-from lm.reporting.pages.wording import counted, listing
+from lm.reporting.pages.document import counted, listing
 from lm.reporting.report import Report, problem_with_by
 from lm.reporting.statistics.contrasts import UNRECORDED_ERROR
+from lm.reporting.statistics.verdicts import Effect
 from lm.schema import is_of
 from lm.storage.records import FILE
 
@@ -78,7 +78,7 @@ def _confirmation(report: Report) -> Iterator[str]:
     if number > 1:
         yield (
             f"This is confirmation {number} on this text. Each is another chance to be fooled, so p is multiplied "
-            f"by {report.looks} and the interval is widened."
+            f"by {report.analyses} and the interval is widened."
         )
     if report.confirmed:
         tried_on = "data.val_path" if report.runs[0].config["data.val_path"] else "the usual validation text"
@@ -144,7 +144,7 @@ def _timings(report: Report) -> Iterator[str]:
 
 
 def _left_out(report: Report) -> Iterator[str]:
-    counts = Counter(fate.status for fate in report.fates)
+    counts = Counter(run_status.status for run_status in report.statuses)
     if counts["diverged"]:
         yield f"{_runs(counts['diverged'])} diverged. An arm that diverged cannot win."
     if counts["crashed"]:

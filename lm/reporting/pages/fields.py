@@ -1,9 +1,10 @@
-"""The fields that programs read, in report.json, runs.csv and the data frames."""
+"""The measures of a run, and the fields that programs read in report.json, runs.csv and the data frames."""
 
 import csv
 import io
 import os
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -11,11 +12,54 @@ from typing import Any
 from lm.console import one_line
 from lm.keys import as_typed
 from lm.reporting.collecting.arms import Arm
-from lm.reporting.collecting.selection import Fate
-from lm.reporting.findings.effects import Effect
-from lm.reporting.pages.columns import MEASURES
+from lm.reporting.collecting.selection import RunStatus
+from lm.reporting.pages.document import NOTHING, compact
 from lm.reporting.report import Report
-from lm.storage.arm_id import ArmId
+from lm.reporting.statistics.verdicts import Effect
+from lm.storage.records import ArmId
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A field of result.json. runs.csv has it for each run, and report.json has each arm's mean."""
+
+    field: str
+    title: str | None = None  # of its column in "What a run costs", if it has one
+    place: int = 0  # of that column
+    in_latex: bool = False
+    shown: Callable[[float], str] = compact
+    timed: Callable[[Arm], float | None] | None = None  # for a time or a speed: from steps that were timed in turns
+    clock_title: str | None = None  # where they were not; without it, there is no column then
+
+    def cell(self, arm: Arm, in_turns: bool) -> dict[str, str]:
+        """Its column's title and the arm's value, or nothing if it has no column."""
+        title = self.clock_title if self.timed and not in_turns else self.title
+        value = self.timed(arm) if self.timed and in_turns else arm.mean(self.field)
+        return {title: NOTHING if value is None else self.shown(value)} if title else {}
+
+
+SECONDS = Measure(
+    "train_seconds", "Seconds", place=4, in_latex=True, timed=lambda arm: arm.seconds, clock_title="Clock seconds"
+)
+
+# A line here adds a column to the terminal, the documents, W&B, runs.csv, report.json and the data frames.
+MEASURES = (
+    Measure("best_val_bpb"),
+    Measure("passes"),
+    Measure("tokens_per_parameter"),
+    Measure("counts_bpb"),
+    Measure("counts_bpb_trained"),
+    Measure("parameters", "Params", place=1, in_latex=True),
+    Measure("flops_per_token", "FLOPs/token", place=5),
+    Measure("tokens_per_second", "Train tok/s", place=6, timed=lambda arm: arm.timed_speed),
+    Measure("decode_tokens_per_second"),
+    Measure("peak_memory_bytes", "Peak MiB", place=8, shown=lambda size: f"{size / 2**20:,.0f}"),
+    Measure("steps"),
+    Measure("tokens", "Tokens", place=2, in_latex=True),
+    SECONDS,
+    Measure("flops", "FLOPs", place=3, in_latex=True),
+)
+
 
 RESULT_COLUMNS = "val_bpb", "val_loss", *(measure.field for measure in MEASURES), "stopped_early"
 TRAINED_COLUMNS = {"val_bpb_trained": "final", "best_val_bpb_trained": "best", "val_loss_trained": "loss"}
@@ -73,7 +117,8 @@ def report_fields(report: Report) -> dict[str, Any]:
         ],
         "rates": list(map(asdict, report.record.rates)),
         "runs": [
-            {"folder": fate.name, **attributes(fate, "levels", "seed", "status", "detail")} for fate in report.fates
+            {"folder": run_status.name, **attributes(run_status, "levels", "seed", "status", "detail")}
+            for run_status in report.statuses
         ],
     }
 
@@ -102,24 +147,24 @@ def winner_fields(report: Report, command: str | None) -> dict[str, Any] | None:
 def as_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, run_fields(report, Fate(None, ArmId(), None, "missing"))))
-    for fate in report.fates:
-        typed = {name: one_line(as_typed(level)) for name, level in fate.levels.items()}
-        writer.writerow(map(_inert, report.redact(run_fields(report, fate) | typed).values()))
+    writer.writerow(map(_inert, run_fields(report, RunStatus(None, ArmId(), None, "missing"))))
+    for run_status in report.statuses:
+        typed = {name: one_line(as_typed(level)) for name, level in run_status.levels.items()}
+        writer.writerow(map(_inert, report.redact(run_fields(report, run_status) | typed).values()))
     return text.getvalue()
 
 
-def run_fields(report: Report, fate: Fate) -> dict[str, Any]:
-    run = fate.run
+def run_fields(report: Report, run_status: RunStatus) -> dict[str, Any]:
+    run = run_status.run
     return {
-        "folder": fate.name,
-        "status": fate.status,
-        "seed": fate.seed,
-        **{factor.name: fate.levels.get(factor.name) for factor in report.factors},
+        "folder": run_status.name,
+        "status": run_status.status,
+        "seed": run_status.seed,
+        **{factor.name: run_status.levels.get(factor.name) for factor in report.factors},
         **attributes(run and run.result, *RESULT_COLUMNS),
         **{name: getattr(run and run.scores, score, None) for name, score in TRAINED_COLUMNS.items() if report.trained},
         **attributes(run and run.manifest, *MANIFEST_COLUMNS),
-        "detail": fate.detail,
+        "detail": run_status.detail,
     }
 
 

@@ -1,27 +1,107 @@
-"""The Page: all that a report says, and the commands that it offers, worded once for every output."""
+"""The Page: all that a report says, with its commands and the diffs between versions of the user's code."""
 
+import ast
+import difflib
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lm.console import one_line
 from lm.keys import as_typed
+from lm.plugins.snapshot import DefiningNode, reachable_statements
+from lm.privacy import code_without_secrets
+from lm.reporting.collecting.factors import Version, level_name
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.pages.cautions import cautions
-from lm.reporting.pages.costs import worth
-from lm.reporting.pages.document import BasePage, Paragraph
-from lm.reporting.pages.edits import edits
+from lm.reporting.pages.document import BasePage, Command, Paragraph, counted
 from lm.reporting.pages.fields import attributes, report_fields, winner_fields
-from lm.reporting.pages.headline import about_the_winner, against_counts, answer
-from lm.reporting.pages.setup import held_equal, scope
+from lm.reporting.pages.headline import about_the_winner, against_counts, answer, worth
 from lm.reporting.pages.sharing import from_here
-from lm.reporting.pages.tables import tables
-from lm.reporting.pages.wording import Command
+from lm.reporting.pages.tables import held_equal, scope, tables
 from lm.reporting.report import Report
 from lm.storage.folder import RunFolder
 from lm.storage.records import FILE
+
+MOST_LINES = 12
+WIDEST = 160
+GAP = "…"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """From one version to the next."""
+
+    version: Version
+    title: str
+    lines: list[str]  # a diff; none for the first version
+
+
+def edits(report: Report) -> list[Edit]:
+    found = []
+    for index, version in enumerate(report.versions):
+        title = level_name(version.factor, version.level) + (" (the latest)" if version.is_latest else "")
+        if version.number == 1:
+            found.append(Edit(version, f"{title} is the first version.", []))
+            continue
+        before = report.versions[index - 1]
+        names = [name for name in before.marks | version.marks if before.marks.get(name) != version.marks.get(name)]
+        files = [name for name in names if name.startswith(FILE)]
+        code = [name for name in names if name not in files]
+        lines = _diff(before.run.path, version.run.path, code) if code else []
+        clauses = [f"its {name} differs" for name in files]
+        if code and not lines:
+            clauses.append("its code differs, but the runs have no copies to compare")
+        ending = f": {'; '.join(clauses)}" if clauses else ""
+        found.append(Edit(version, f"{title}, against v{before.number}{ending}{':' if lines else '.'}", lines))
+    return found
+
+
+def _diff(old: Path, new: Path, names: Collection[str]) -> list[str]:
+    symbols = {re.split("[.=]", name)[-1] for name in names}
+    before = _sources(old, symbols)
+    after = _sources(new, symbols)
+    if not (before and after):
+        return []
+    if len(before) == len(after) == 1:  # it may have been renamed
+        before = dict(zip(after, before.values(), strict=True))
+    lines = []
+    for file in before | after:
+        changes = list(difflib.unified_diff(before.get(file, []), after.get(file, []), n=0, lineterm=""))[3:]
+        if changes and len(before | after) > 1:
+            lines.append(f"{file}:")
+        lines += [GAP if line.startswith("@@") else line[0] + code_without_secrets(line[1:]) for line in changes]
+    if len(lines) > MOST_LINES + 1:
+        lines[MOST_LINES:] = [f"{GAP} and {counted(len(lines) - MOST_LINES, 'more line')}"]
+    return [one_line(line if len(line) <= WIDEST else line[:WIDEST] + GAP) for line in lines]
+
+
+def _sources(run: Path, symbols: set[str]) -> dict[str, list[str]]:
+    folder = RunFolder(run).plugins
+    sources = {}
+    for file in sorted(folder.rglob("*.py")):
+        with suppress(OSError):
+            if file.resolve().is_relative_to(folder.resolve()):  # a link could bring any file into a shared report
+                text = file.read_text("utf-8", errors="replace")
+                sources[file.relative_to(folder).as_posix()] = _lines_behind(text, symbols)
+    return sources
+
+
+def _lines_behind(text: str, symbols: set[str]) -> list[str]:
+    """Without the file's other ideas, whose edits make no version of this one."""
+    lines = dict(enumerate(text.expandtabs(4).split("\n"), start=1))
+    with suppress(SyntaxError, ValueError):
+        tree = ast.parse(text)
+        defined = [node for node in tree.body if isinstance(node, DefiningNode)]
+        reached = [each for node in defined if node.name in symbols for each in reachable_statements(tree, node.name)]
+        for node in (node for node in defined if reached and node not in reached):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            lines |= dict.fromkeys(range(first, (node.end_lineno or first) + 1), "")
+    return [line for line in lines.values() if line.strip()]
+
 
 CONFIRMATION = "confirm.yaml"
 LADDER = "ablation.ladder="

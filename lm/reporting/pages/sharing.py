@@ -12,9 +12,9 @@ from lm.console import one_line
 from lm.keys import Kind
 from lm.privacy import TAG, shareable
 from lm.reporting.collecting.selection import Selection
-from lm.reporting.pages.wording import Command
+from lm.reporting.pages.document import Command
 from lm.schema import is_of
-from lm.storage.arm_id import ARM
+from lm.storage.records import ARM
 
 
 class Redactor:
@@ -35,11 +35,14 @@ class Redactor:
             self._learn(selection.record.axes)
             for search in selection.record.rates:
                 self._learn(search.levels)
-            for fate in selection.fates + selection.rungs:
-                texts.append(fate.detail)
-                self._learn(fate.run.config if fate.run else fate.levels, fate.name)
-                if fate.run:
-                    texts += fate.run.manifest.command, fate.run.failure.message if fate.run.failure else ""
+            for run_status in selection.statuses + selection.rungs:
+                texts.append(run_status.detail)
+                self._learn(run_status.run.config if run_status.run else run_status.levels, run_status.name)
+                if run_status.run:
+                    texts += (
+                        run_status.run.manifest.command,
+                        run_status.run.failure.message if run_status.run.failure else "",
+                    )
         aliases = {text: self._free_text(text) for text in set(texts)} | self._aliases | self._run_names
         private = {text: alias for text, alias in aliases.items() if text != alias}
         self._private = {one_line(text): one_line(alias) for text, alias in private.items()} | private

@@ -1,19 +1,18 @@
-"""The figures that stand beside the answer: effects, effects by level, over training and by size, and speed-ups."""
+"""The figures of effects (on average, by level, over training and by size) and of speed-ups."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import astuple
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from lm.reporting.findings.effects import DEPENDS, NEGLIGIBLE, Effect
-from lm.reporting.findings.over_training import DifferenceCurve
+from lm.reporting.collecting.arms import Arm
 from lm.reporting.forecast import Forecast
-from lm.reporting.pages.wording import compact
+from lm.reporting.pages.document import compact
 from lm.reporting.plots.style import (
     COLUMN_PANEL,
     INK,
@@ -28,7 +27,58 @@ from lm.reporting.plots.style import (
     shorten,
 )
 from lm.reporting.report import Report
-from lm.reporting.statistics.t_test import Estimate
+from lm.reporting.statistics.t_test import Estimate, estimate
+from lm.reporting.statistics.verdicts import DEPENDS, NEGLIGIBLE, Effect
+from lm.storage.records import ArmId
+
+
+@dataclass(frozen=True)
+class DifferenceCurve:
+    """The paired difference at each validation, with pointwise t intervals."""
+
+    effect: Effect
+    shares: list[float]  # of each run's own tokens
+    estimates: list[Estimate]
+    tokens: float | None  # of a whole run; None where the runs differ in that
+
+
+def difference_curve(effect: Effect, arms: Mapping[ArmId, Arm], analyses: int) -> DifferenceCurve | None:
+    """None unless every pair that counts has a curve on both sides."""
+    by_seed = defaultdict(list)
+    for pair in effect.pairs:
+        base, changed = (_curves(arms[levels]) for levels in pair)
+        for seed in base.keys() & changed.keys():
+            by_seed[seed].append((base[seed], changed[seed]))
+    seeds = sorted(by_seed)[: effect.estimate.seeds]  # seed=auto may have settled this question on its first seeds
+    curves = [curve for seed in seeds for pair in by_seed[seed] for curve in pair]
+    if not curves or min(map(len, curves)) < 2:
+        return None
+
+    # At the validations of the run that has fewest, since a line between those would lie far from its true curve.
+    shares = _shares(min(curves, key=len))
+    shares = shares[shares >= max(_shares(curve)[0] for curve in curves)]
+    differences = [
+        np.mean([_at(shares, changed) - _at(shares, base) for base, changed in by_seed[seed]], axis=0) for seed in seeds
+    ]
+    estimates = [
+        estimate(point, effect.estimate.timing_error, analyses) for point in np.transpose(differences).tolist()
+    ]
+    lengths = {curve[-1, 0] for curve in curves}
+    return DifferenceCurve(effect, shares.tolist(), estimates, lengths.pop() if len(lengths) == 1 else None)
+
+
+def _curves(arm: Arm) -> dict[int, np.ndarray]:
+    """By seed, of the runs that have a score. One that lacks its end is empty."""
+    return {run.seed: np.array([] if run.curves.damaged else arm.curve(run)) for run in arm.runs if run.scores}
+
+
+def _shares(curve: np.ndarray) -> np.ndarray:
+    return curve[:, 0] / curve[-1, 0]
+
+
+def _at(shares: np.ndarray, curve: np.ndarray) -> np.ndarray:
+    return np.interp(shares, _shares(curve), curve[:, 2])
+
 
 COLOURS = {"helps": "#0b7a4b", "hurts": "#c0362c", "cannot tell": "#6b7686", NEGLIGIBLE: "#2b5f9e", DEPENDS: "#a86400"}
 NO_VERDICT = line_style(1)["color"]  # for intervals that do not allow for the number of questions

@@ -1,25 +1,168 @@
-"""Which figures a report has, and their images."""
+"""The figures of the arms' own scores, and the list of all the figures that an answer has."""
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 
+from lm.reporting.collecting.arms import Arm, timed_in_turns
 from lm.reporting.comparison import Comparison
-from lm.reporting.findings.over_training import DifferenceCurve, difference_curve
 from lm.reporting.forecast import Forecast
 from lm.reporting.pages.document import Plot
-from lm.reporting.plots.arms import compute_figure, costs_figure, curves_figure, tuning_figure
 from lm.reporting.plots.effects import (
+    DifferenceCurve,
     by_level_figure,
+    difference_curve,
     differences_figure,
     effects_figure,
     scales_figure,
     speedups_figure,
 )
-from lm.reporting.plots.style import plot_style
+from lm.reporting.plots.style import (
+    COLUMN_PANEL,
+    compact_x,
+    in_column,
+    legend,
+    level_axis,
+    line_style,
+    new_figure,
+    plot_style,
+    score_label,
+    score_panels,
+)
 from lm.reporting.report import Report
+
+COSTS = {"parameters": "parameters", "flops_per_token": "training FLOPs per token"}
+TIMED = "seconds, timed in turns"
+TRAINING_POINTS = 40  # the training loss is averaged over this many stretches, since one batch's is noisy
+
+
+def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
+    names = ["tokens", *([TIMED] if report.timed_in_turns else []), "tokens (the end, enlarged)"]
+    has_training = any(run.curves.training for arm in arms for run in arm.runs)
+    figure, panels = score_panels(len(names) + has_training, [arm.label for arm in arms], report)
+    *whole, closing = panels[: len(names)]
+    if has_training:
+        panels[-1].set_ylabel("training loss,\nnats per token")
+    for index, arm in enumerate(arms):
+        line = line_style(index)
+        crossed: dict[str, Any] = line | {"marker": "x"}
+        _training_loss(panels[-1], arm, line)
+        # Each panel that shows whole runs, and the tokens in one unit of its x.
+        units = [(axes, unit) for axes, unit in zip(whole, [1, arm.timed_speed], strict=False) if unit]
+        curves = [(run, np.array(arm.curve(run))) for run in arm.runs if arm.curve(run)]
+        for curve in (curve for run, curve in curves if run.lost):
+            for axes, unit in units:
+                axes.plot(curve[:, 0] / unit, curve[:, 2], markevery=[-1], linewidth=0.8, **crossed)
+        if not (finished := [curve for run, curve in curves if not run.lost]):
+            continue
+        # Seeds need not have been validated at the same steps.
+        tokens = max(finished, key=len)[:, 0]
+        scores = np.array([np.interp(tokens, curve[:, 0], curve[:, 2]) for curve in finished])
+        late = tokens >= min(tokens[-2:][0], 0.6 * tokens[-1])
+        views = [*((axes, tokens / unit, scores) for axes, unit in units), (closing, tokens[late], scores[:, late])]
+        for axes, x, shown in views:
+            axes.plot(x, shown.mean(0), markersize=3, **line)
+            axes.fill_between(x, shown.min(0), shown.max(0), color=line["color"], alpha=0.18, linewidth=0)
+    for axes, name in zip(panels, [*names, "tokens"], strict=False):
+        compact_x(axes, name)
+    sound = [point[2] for arm in arms for run in arm.runs if run.result for point in arm.curve(run)]
+    for axes in whole:
+        if sound and axes.get_ylim()[1] > 1.5 * max(sound):  # a diverging curve would flatten all the others
+            axes.set_ylim(0.95 * min(sound), 1.5 * max(sound))
+        _ngram_baseline(axes, report)
+    return figure
+
+
+def _ngram_baseline(axes: Axes, report: Report) -> None:
+    if (result := report.measured_by_counts) and (score := result.yardstick):
+        axes.axhline(score, color="grey", linestyle=":", linewidth=1)
+        left = axes.get_yaxis_transform()
+        axes.annotate("counting alone", (0, score), (3, 2), xycoords=left, textcoords="offset points", color="grey")
+
+
+def _training_loss(axes: Axes, arm: Arm, line: dict[str, Any]) -> None:
+    if points := sorted(point for run in arm.runs if run.result for point in run.curves.training):
+        stretches = np.array_split(np.array(points), min(TRAINING_POINTS, len({point[0] for point in points})))
+        tokens, losses = np.array([stretch.mean(0) for stretch in stretches]).T
+        axes.plot(tokens, losses, linewidth=1.2, markersize=0, **line)
+
+
+def tuning_figure(report: Report, arms: Sequence[Arm]) -> Figure:
+    figure, panels = score_panels(len(report.tuned), [arm.levels.label or "all runs" for arm in arms], report)
+    for axes, key in zip(panels, report.tuned, strict=True):
+        levels = list(dict.fromkeys(trial.tuned[key] for arm in arms for trial in report.trials[arm.levels]))
+        places = level_axis(axes, key, levels, report.redact)
+        for index, arm in enumerate(arms):
+            # Any other tuned key stays at its best level.
+            tried = [trial for trial in report.trials[arm.levels] if trial.tuned | {key: arm.tuned[key]} == arm.tuned]
+            tried.sort(key=lambda trial: places[trial.tuned[key]])
+            x = np.array([places[trial.tuned[key]] for trial in tried])
+            scores = [[np.nan] if trial.lost or not trial.finished else trial.finished for trial in tried]
+            means = np.array([np.mean(seeds) for seeds in scores])
+            colour = line_style(index)["color"]
+            axes.plot(x, means, **line_style(index))
+            axes.fill_between(x, list(map(min, scores)), list(map(max, scores)), color=colour, alpha=0.18, linewidth=0)
+            lost = x[np.isnan(means)]
+            top = np.full(len(lost), 0.96 - 0.05 * (index % 8))
+            at_the_top = axes.get_xaxis_transform()
+            axes.plot(lost, top, "x", color=colour, markersize=8, markeredgewidth=2, transform=at_the_top)
+        axes.set(ymargin=0.15)
+    return figure
+
+
+def costs_figure(report: Report, arms: Sequence[Arm]) -> Figure:
+    costs = COSTS | {"seconds": TIMED} if report.timed_in_turns else COSTS
+    figure, panels = score_panels(len(costs), [arm.label for arm in arms], report, sharey=True)
+    for axes, (measure, name) in zip(panels, costs.items(), strict=True):
+        for index, arm in enumerate(arms):
+            cost = arm.seconds if measure == "seconds" else arm.mean(measure)
+            if cost is not None and arm.score is not None:
+                scores = arm.finished
+                axes.plot([cost, cost], [min(scores), max(scores)], color=line_style(index)["color"], linewidth=1)
+                axes.plot(cost, arm.score, **line_style(index), markerfacecolor="white" if arm.lost else None)
+        # From zero, so that a cost of 1% does not look like a doubling.
+        axes.set_xlim(0, 1.08 * axes.get_xlim()[1])
+        compact_x(axes, name)
+    return figure
+
+
+def compute_figure(report: Report) -> Figure:
+    """Each ladder as a line, and each arm as a point. A text has its own row, since scores on two do not compare."""
+    arms = [report.arms[levels] for levels in report.ladder_of]
+    texts = list(dict.fromkeys(arm.text for arm in arms))
+    units = ["training FLOPs", TIMED] if timed_in_turns(arms) else ["training FLOPs"]
+    height = COLUMN_PANEL * len(units) if in_column() else 3.4
+    figure = new_figure(5 + 3 * len(units), height * len(texts))
+    legend(figure, [arm.label for arm in arms], report.redact)
+    grid = (len(texts) * len(units), 1) if in_column() else (len(texts), len(units))
+    panels = figure.subplots(*grid, squeeze=False, sharey="row").reshape(len(texts), len(units))
+    for index, arm in enumerate(arms):
+        ladder = report.ladder_of[arm.levels]
+        points = [each for each in (ladder.rungs.values() if arm is ladder.baseline else [arm]) if each.score]
+        flops = [point.mean("flops") or 0 for point in points]
+        seconds = [(each.mean("steps") or 0) * step.seconds for each in points if (step := each.timing or arm.timing)]
+        for axes, x in zip(panels[texts.index(arm.text)], [flops, seconds], strict=False):
+            axes.plot(x, [point.score for point in points], **line_style(index))
+            seeds = [min(point.finished) for point in points], [max(point.finished) for point in points]
+            axes.vlines(x, *seeds, color=line_style(index)["color"], linewidth=1)
+    for text, row in zip(texts, panels, strict=True):
+        which = f", text {report.texts.index(text) + 1}" if len(report.texts) > 1 else ""
+        for axes in row if in_column() else row[:1]:
+            axes.set_ylabel(score_label(report) + which)
+        for axes, name in zip(row, units, strict=True):
+            axes.set_xscale("log", base=2)
+            compact_x(axes, f"{name} (log scale)")
+            low, high = axes.get_xlim()
+            axes.set_xticks([float(f"{low * (high / low) ** share:.2g}") for share in (0.1, 0.37, 0.63, 0.9)])
+            axes.xaxis.set_minor_locator(NullLocator())
+    return figure
+
 
 MOST_CURVES = 6
 
@@ -52,7 +195,7 @@ def _difference_curves(report: Report) -> list[DifferenceCurve]:
     effects = [*([] if report.by else (effect for effect in report.effects if not effect.flips)), *report.parts]
     if len(effects) > MOST_CURVES:
         effects.sort(key=lambda effect: -abs(effect.estimate.difference or 0))
-    curves = (difference_curve(effect, report.arms, report.looks) for effect in effects)
+    curves = (difference_curve(effect, report.arms, report.analyses) for effect in effects)
     return list(itertools.islice(filter(None, curves), MOST_CURVES))
 
 

@@ -18,8 +18,8 @@ from rich.cells import cell_len
 from lm.console import one_line
 from lm.keys import as_typed
 from lm.reporting.collecting.factors import is_number
+from lm.reporting.pages.document import compact
 from lm.reporting.pages.sharing import Redactor
-from lm.reporting.pages.wording import compact
 from lm.reporting.report import Report
 
 INK = "#1c2430"

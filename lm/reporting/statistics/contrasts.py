@@ -13,9 +13,8 @@ import numpy as np
 
 from lm.keys import owner
 from lm.reporting.collecting.factors import Factor, level_name
-from lm.reporting.statistics.noise import moderate, text_error
-from lm.reporting.statistics.t_test import NO_ERROR, Estimate, StandardDeviation, estimate
-from lm.storage.arm_id import ArmId
+from lm.reporting.statistics.t_test import NO_ERROR, Estimate, StandardDeviation, estimate, moderate, text_error
+from lm.storage.records import ArmId
 
 UNRECORDED_ERROR = 0.1  # of a timing that no sweep.json holds, or that was not taken in turns with its rival's
 Pair = tuple[ArmId, ArmId]  # two arms that differ in one factor alone, the baseline's first

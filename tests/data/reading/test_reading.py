@@ -17,7 +17,7 @@ from lm.data.reading import parsing
 from lm.data.reading.passages import cut
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.splitting.split import survey
+from lm.data.split import survey
 from lm.errors import UserError
 
 TEXTS = ['He said "a, b; c"', "two\nlines\tand a tab", "日本語 🙂 \u2028 it's", "1.50"]

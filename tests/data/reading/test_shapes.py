@@ -13,7 +13,7 @@ from lm.data.config import DataConfig
 from lm.data.reading.passages import MarkedTurn
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.splitting.split import survey
+from lm.data.split import survey
 from lm.errors import UserError
 
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from lm.data.config import FRESH_PARTS, DataConfig
+from lm.data.history import NO_HISTORY, History, TextStats
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.splitting.documents import NO_HISTORY, History, TextStats
-from lm.data.splitting.split import split_text
+from lm.data.split import split_text
 from lm.errors import UserError
 
 

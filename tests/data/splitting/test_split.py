@@ -15,8 +15,7 @@ from lm.data.corpus import prepare
 from lm.data.reading.passages import by_document
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.splitting.held_out import by_content
-from lm.data.splitting.split import split_text
+from lm.data.split import by_content, split_text
 from lm.train import main
 from lm.training.job import load_corpus
 

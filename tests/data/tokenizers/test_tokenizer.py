@@ -9,8 +9,7 @@ from sentencepiece import SentencePieceProcessor
 
 from lm.data.config import TokenizerConfig
 from lm.data.reading.passages import Passage
-from lm.data.tokenizers.own import load_tokenizer
-from lm.data.tokenizers.training import train_tokenizer
+from lm.data.tokenizers.own import load_tokenizer, train_tokenizer
 from lm.errors import UserError
 
 TRAPS = [

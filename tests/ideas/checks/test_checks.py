@@ -5,13 +5,12 @@ from helpers import job_of
 
 from lm.config.expand import expand
 from lm.errors import UserError
-from lm.ideas.checks.examine import check, require_no_leak
 from lm.ideas.chosen import NO_IDEAS
+from lm.ideas.examine import check, require_no_leak
 from lm.launch.planning.plan import Plan
 from lm.model import layers
 from lm.model.config import ModelConfig
-from lm.model.init import fresh_model, weightless_model
-from lm.model.size import forward_flops_per_token
+from lm.model.init import forward_flops_per_token, fresh_model, weightless_model
 
 SHAPE = {"n_layers": 2, "d_model": 16, "n_heads": 2, "context": 24, "d_ple": 4}
 
@@ -137,7 +136,7 @@ def test_no_built_in_model_is_refused_and_counting_agrees_with_the_formula(arch,
 
 
 def test_flops_are_counted_also_where_the_probe_is_shorter_than_the_context(ideas, monkeypatch):
-    monkeypatch.setattr("lm.ideas.checks.probe.ROW_FLOPS", 1)
+    monkeypatch.setattr("lm.ideas.probe.ROW_FLOPS", 1)
     config = ModelConfig(**SHAPE | {"context": 500})
     conv = wrapped("y + F.conv1d(F.pad(y.mT, (2, 0)), part.w).mT", "w=torch.zeros(16, 16, 3)")
     added = check(config, 50, 0, ideas(mine=conv)).forward_flops - forward_flops_per_token(weightless_model(config, 50))
@@ -160,7 +159,7 @@ def test_looking_back_by_hand_is_allowed_without_the_cache(ideas, expression):
 
 
 def test_what_acts_only_beyond_a_short_probe_is_seen(ideas, monkeypatch):
-    monkeypatch.setattr("lm.ideas.checks.probe.ROW_FLOPS", 1)
+    monkeypatch.setattr("lm.ideas.probe.ROW_FLOPS", 1)
     far = wrapped("y + part.gate * context.earlier(y, 60)", "gate=0.0")
     assert examined(ideas(far=far, window=WINDOW.format(60)), context=100).cacheable
     with pytest.raises(UserError, match="later tokens"):

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from helpers import random_ids, small_model
 
-from lm.ideas.checks.examine import check
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.ideas.examine import check
+from lm.inference.generation import Sampling, generate_ids
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
 from lm.plugins.catalog import built_in_ideas

@@ -20,12 +20,11 @@ from transformers import AutoModelForCausalLM
 
 import lm
 from lm.cli import main as command
-from lm.ideas.checks.examine import examine
+from lm.ideas.examine import examine
 from lm.ideas.library import counts as library
 from lm.ideas.library.counts import LOW, Counts
 from lm.ideas.library.recent import Recent
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Sampling, generate_ids
 from lm.inference.scoring import losses_by_token, windows
 from lm.model.config import ModelConfig
 from lm.model.mixer import Mixer

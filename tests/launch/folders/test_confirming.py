@@ -15,8 +15,7 @@ from lm.launch.sweep_folder import claim_folder
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.page import Page
-from lm.training.job import planned_corpus
-from lm.training.manifest import record_start
+from lm.training.job import planned_corpus, record_start
 
 IDEA = "import lm\n@lm.idea\ndef mine(model):\n    next(model.parameters()).data.add_({})\n"
 CONFIRM = "experiment=runs/default/confirm.yaml"
@@ -61,7 +60,7 @@ def test_each_confirmation_has_the_winners_code_and_text_and_seeds_of_its_own(at
 
     second = carry_out([CONFIRM, "seed=3,4,5,6,7", "run.name=again"], gain=-0.2)
     assert Page(second).answer[0].startswith("Not confirmed")
-    assert (second.folder.name, second.looks) == ("again_2", 4)
+    assert (second.folder.name, second.analyses) == ("again_2", 4)
     assert len(texts(tries) | texts(first) | texts(second)) == 1 + 5 + 5
     assert len({run.seed for report in (tries, first, second) for run in report.runs}) == 2 + 5 + 5
     assert [arm.label for arm in analyse(Path("runs")).arms.values()] == ["mine=false", "mine=v1", "mine=v2"]

@@ -13,8 +13,7 @@ from lm.launch.planning.plan import Plan
 from lm.launch.sweep_folder import claim_folder
 from lm.reporting import analyse
 from lm.storage.sweep_record import read_sweep_record
-from lm.training.job import planned_corpus
-from lm.training.manifest import record_start
+from lm.training.job import planned_corpus, record_start
 
 PLE = "model.ple=false,true seed=0"
 ARMS = "ablation.arms.plain=[] ablation.arms.ple=[model.ple=true]"

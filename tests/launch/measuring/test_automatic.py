@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lm
-from lm.launch.measuring.rates import MOST_TRIALS, best_power, next_powers
+from lm.launch.rates import MOST_TRIALS, best_power, next_powers
 from lm.storage.sweep_record import read_sweep_record
 from lm.train import main
 from lm.training.job import load_corpus
@@ -49,9 +49,7 @@ def test_one_run_chooses_its_rate_once(small, capsys):
 
 
 def test_the_trials_of_arms_that_mask_differently_are_scored_on_the_same_tokens(small, monkeypatch):
-    monkeypatch.setattr(
-        "lm.launch.measuring.rates.next_powers", lambda scores: [] if scores else [0]
-    )  # one trial is enough
+    monkeypatch.setattr("lm.launch.rates.next_powers", lambda scores: [] if scores else [0])  # one trial is enough
     lm.sweep(*small, "tokenizer.symbols=['<url>']", "loss.ignore_symbols=[],['<url>']", "optim.lr=auto")
     [plain] = [run for run in runs_in("runs/default/.trials") if not run.config()["loss"]["ignore_symbols"]]
     [(_, score)] = read_sweep_record(Path("runs/default")).rates[0].trials
@@ -65,7 +63,7 @@ def test_a_dry_run_gives_the_shortest_and_the_longest_time(small, capsys):
 
 
 def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small, monkeypatch):
-    monkeypatch.setattr("lm.launch.sweep.SEED_LOOKS", (3, 5))
+    monkeypatch.setattr("lm.launch.sweep.INTERIM_SEEDS", (3, 5))
     # Another dropout rate by a hair changes nothing that three seeds can show, and a margin of 0 keeps it open.
     arguments = (
         "-m",

@@ -15,7 +15,7 @@ from lm.launch.planning.plan import Plan
 from lm.storage.records import Variant
 from lm.storage.sweep_record import Timing, read_sweep_record
 from lm.train import main
-from lm.training.stepping.module import TrainingModule
+from lm.training.module import TrainingModule
 
 
 @pytest.fixture

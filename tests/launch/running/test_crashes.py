@@ -50,7 +50,7 @@ def test_an_exit_without_a_result_is_a_crash_and_a_stop_is_none(small):
     words = *small, "seed=0,1,2,3", "callbacks.trouble._target_=trouble.Trouble"
     with pytest.raises(lm.UserError, match=r"3 of 4 jobs failed.*ended with no result"):
         lm.sweep(*words)
-    statuses = {fate.seed: fate.status for fate in analyse(Path("runs/default")).fates}
+    statuses = {fate.seed: fate.status for fate in analyse(Path("runs/default")).statuses}
     assert statuses == {0: "crashed", 1: "crashed", 2: "missing", 3: "finished"}
     Path("cured").touch()
     assert list(lm.sweep(*words).runs.status) == ["finished"] * 4

@@ -26,7 +26,7 @@ def verdicts(report):
 
 
 def left_out(report):
-    return sorted((fate.status, fate.seed) for fate in report.fates if fate.status != "finished")
+    return sorted((fate.status, fate.seed) for fate in report.statuses if fate.status != "finished")
 
 
 def warnings(report):
@@ -129,8 +129,8 @@ def test_the_newest_run_counts_unless_the_sweep_declares_the_difference(lab):
 
 
 def test_jobs_without_a_result_are_listed(lab):
-    fates = {1: "absent", 2: "failed", 3: "unfinished", 4: "skipped"}
-    report = analyse(lab.sweep(PLE, lambda at, seed: fates.get(seed, 1.9) if at["model.ple"] else 2, seeds=range(5)))
+    statuses = {1: "absent", 2: "failed", 3: "unfinished", 4: "skipped"}
+    report = analyse(lab.sweep(PLE, lambda at, seed: statuses.get(seed, 1.9) if at["model.ple"] else 2, seeds=range(5)))
     assert left_out(report) == [("crashed", 2), ("missing", 1), ("missing", 3), ("skipped", 4)]
     assert (report.effects[0].estimate.seeds, report.effects[0].verdict) == (1, "cannot tell")
 
@@ -138,7 +138,7 @@ def test_jobs_without_a_result_are_listed(lab):
 def test_a_job_that_failed_before_it_became_a_run_gives_its_reason(lab):
     lab.sweep(PLE, lambda at, _: "absent" if at["model.ple"] else 2, seeds=[0])
     RunFolder(lab.folder / "absent").write(Failure(diverged=False, step=None, message="The text was edited."))
-    assert analyse(lab.folder).fates[-1].detail == "failed: The text was edited."
+    assert analyse(lab.folder).statuses[-1].detail == "failed: The text was edited."
 
 
 @pytest.mark.parametrize("record", [True, False])
@@ -249,7 +249,7 @@ def test_one_damaged_folder_is_listed_and_the_rest_compared(lab, file, content):
     path.write_text(content) if content else path.unlink()
     report = analyse(lab.folder)
     assert verdicts(report) == {"model.ple=true": "helps"}
-    assert [(fate.status, file in fate.detail) for fate in report.fates if not fate.counts] == [("damaged", True)]
+    assert [(fate.status, file in fate.detail) for fate in report.statuses if not fate.counts] == [("damaged", True)]
 
 
 def test_a_copy_of_a_run_is_not_a_second_seed(lab):
@@ -266,7 +266,7 @@ def test_every_run_of_a_ragged_folder_is_accounted_for(lab):
         bpb = pick([lab.noisy(2, 0)] * 4 + ["diverged", "failed"])
         lab.run(bpb, pick([0, 1]), keys, arm=pick([None, None, "mine"]), val_fingerprint=pick("aaab"))
     report = analyse(lab.folder)
-    assert len({fate.name for fate in report.fates}) == len(report.fates) == 40
+    assert len({fate.name for fate in report.statuses}) == len(report.statuses) == 40
     for arm in report.arms.values():
         assert all(run.identity == arm.runs[0].identity and run.text == arm.text for run in arm.runs)
 

@@ -8,7 +8,7 @@ import yaml
 
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.reporting.pages.costs import price
+from lm.reporting.pages.headline import price
 from lm.reporting.pages.page import Page
 from lm.storage.sweep_record import RateSearch
 

@@ -139,7 +139,7 @@ def test_a_bad_question_names_the_cure(lab):
 
 def test_best_scores_lead_the_answer_and_the_effects(lab):
     lab.sweep(PLE, lambda at, _: 2.4 + 0.1 * at["model.ple"], metric="best")
-    for fate in analyse(lab.folder).fates:
+    for fate in analyse(lab.folder).statuses:
         result = json.loads((fate.run.path / "result.json").read_text())
         result["best_val_bpb"] = lab.noisy(2 - 0.03 * fate.levels["model.ple"], fate.seed)
         (fate.run.path / "result.json").write_text(json.dumps(result))
@@ -179,7 +179,7 @@ def test_a_huge_but_finite_loss_counts_as_divergence_but_overfitting_does_not(la
     effect = analyse(lab.sweep(PLE, lambda at, seed: 10.0 ** (1 + 2 * seed) if at["model.ple"] else 2)).effects[0]
     assert (effect.verdict, effect.note) == ("hurts", "it diverged on 3 of 3 seeds")
     overfit = lab.run(2.0, 9, result={"val_loss": 14.0, "val_bpb": 5.6})
-    assert [fate.status for fate in analyse(lab.folder).fates if fate.run.path == overfit.path] == ["finished"]
+    assert [fate.status for fate in analyse(lab.folder).statuses if fate.run.path == overfit.path] == ["finished"]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from scipy.stats import ttest_rel
 
 from lm.cli import main
 from lm.reporting import analyse
-from lm.reporting.findings.over_training import difference_curve
 from lm.reporting.plots import figures
+from lm.reporting.plots.effects import difference_curve
 from lm.reporting.plots.style import plot_style
 from lm.storage import metrics
 

@@ -3,7 +3,7 @@
 import pytest
 
 from lm.reporting import analyse
-from lm.reporting.pages.costs import price
+from lm.reporting.pages.headline import price
 from lm.reporting.pages.page import Page
 from lm.reporting.plots.figures import draw_plots
 from lm.storage.sweep_record import Timing

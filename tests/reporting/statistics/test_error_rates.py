@@ -11,13 +11,12 @@ from scipy import optimize, stats
 from lm.reporting.collecting.arms import Arm
 from lm.reporting.collecting.factors import Factor
 from lm.reporting.collecting.stored_runs import Curves
-from lm.reporting.findings.ladders import Ladder, speedup, timed_budget
-from lm.reporting.findings.questions import judge_fixed_design, judge_sequentially
 from lm.reporting.statistics.contrasts import ArmScores
+from lm.reporting.statistics.ladders import Ladder, speedup, timed_budget
 from lm.reporting.statistics.t_test import estimate
-from lm.storage.arm_id import ArmId
-from lm.storage.records import Result
-from lm.storage.sweep_record import SEED_LOOKS, Timing
+from lm.reporting.statistics.verdicts import judge_fixed_design, judge_sequentially
+from lm.storage.records import ArmId, Result
+from lm.storage.sweep_record import INTERIM_SEEDS, Timing
 
 SWEEPS = 1000
 NOISE = 0.002  # of one run; a paired difference has √2 times as much
@@ -25,7 +24,7 @@ TOGGLE, OTHER, BUDGET = Factor("model.a", (0, 1)), Factor("model.b", (0, 1)), Fa
 
 
 def draw(rng, factors, effect=lambda cell: 0):
-    luck = rng.normal(0, 0.01, SEED_LOOKS[-1])
+    luck = rng.normal(0, 0.01, INTERIM_SEEDS[-1])
     names = [factor.name for factor in factors]
     cells = list(itertools.product(*(factor.levels for factor in factors)))
     scores = {cell: (2 + effect(cell) + luck + rng.normal(0, NOISE, len(luck))).tolist() for cell in cells}
@@ -38,13 +37,13 @@ def first(scores, seeds):
 
 def auto_sweep(factors, scores, by=None, margin=0.0):
     """As the launcher does it: look, then give the open arms the next look's seeds."""
-    seeds = dict.fromkeys(scores, SEED_LOOKS[0])
-    for taken in range(1, len(SEED_LOOKS) + 1):
-        analyses = [first(scores, {cell: min(n, look) for cell, n in seeds.items()}) for look in SEED_LOOKS[:taken]]
+    seeds = dict.fromkeys(scores, INTERIM_SEEDS[0])
+    for taken in range(1, len(INTERIM_SEEDS) + 1):
+        analyses = [first(scores, {cell: min(n, look) for cell, n in seeds.items()}) for look in INTERIM_SEEDS[:taken]]
         found = judge_sequentially(factors, analyses, by, margin)
         if not found.open_arms:
             break
-        seeds |= dict.fromkeys(found.open_arms, SEED_LOOKS[taken])
+        seeds |= dict.fromkeys(found.open_arms, INTERIM_SEEDS[taken])
     return found
 
 

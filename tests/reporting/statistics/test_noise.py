@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from lm.reporting.collecting.factors import Factor
-from lm.reporting.findings.questions import judge_fixed_design, judge_sequentially
 from lm.reporting.statistics.contrasts import ArmScores
-from lm.reporting.statistics.noise import text_error
-from lm.storage.arm_id import ARM, ArmId
-from lm.storage.sweep_record import SEED_LOOKS
+from lm.reporting.statistics.t_test import text_error
+from lm.reporting.statistics.verdicts import judge_fixed_design, judge_sequentially
+from lm.storage.records import ARM, ArmId
+from lm.storage.sweep_record import INTERIM_SEEDS
 
 NOISE = 0.002
 NOISES = {
@@ -32,16 +32,16 @@ def draw(rng, noises, effects=0):
 
 def judged(scores, auto=False):
     factors = [Factor(ARM, tuple(range(len(scores))))]
-    seeds = {ArmId({ARM: level}): SEED_LOOKS[0] for level in factors[0].levels}
+    seeds = {ArmId({ARM: level}): INTERIM_SEEDS[0] for level in factors[0].levels}
 
     def look(most):
         return {arm: ArmScores("text", dict(enumerate(scores[arm[ARM]][: min(n, most)]))) for arm, n in seeds.items()}
 
     if not auto:
         return judge_fixed_design(factors, look(3), None, margin=0).effects
-    for taken in range(1, len(SEED_LOOKS) + 1):
-        found = judge_sequentially(factors, list(map(look, SEED_LOOKS[:taken])), None, margin=0)
-        seeds |= dict.fromkeys(found.open_arms, SEED_LOOKS[min(taken, len(SEED_LOOKS) - 1)])
+    for taken in range(1, len(INTERIM_SEEDS) + 1):
+        found = judge_sequentially(factors, list(map(look, INTERIM_SEEDS[:taken])), None, margin=0)
+        seeds |= dict.fromkeys(found.open_arms, INTERIM_SEEDS[min(taken, len(INTERIM_SEEDS) - 1)])
     return found.effects
 
 

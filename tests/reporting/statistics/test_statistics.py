@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from lm.reporting.collecting.factors import Factor
-from lm.reporting.findings.questions import judge_fixed_design
 from lm.reporting.statistics.contrasts import ArmScores, ScoreGrid
 from lm.reporting.statistics.t_test import Estimate, StandardDeviation, holm, seeds_needed
-from lm.storage.arm_id import ArmId
+from lm.reporting.statistics.verdicts import judge_fixed_design
+from lm.storage.records import ArmId
 
 FACTORS = [Factor(f"model.{name}", (0, 1)) for name in "abc"]
 CELLS = list(itertools.product((0, 1), repeat=3))

@@ -10,7 +10,7 @@ from lm.config.command import parse
 from lm.console import user_facing
 from lm.errors import UserError
 from lm.schema import HardwareConfig
-from lm.training.machine.hardware import Hardware, resolve_hardware, should_compile
+from lm.training.hardware import Hardware, resolve_hardware, should_compile
 
 
 @pytest.mark.parametrize(("name", "peak"), [("NVIDIA A100-SXM4-80GB", 312e12), ("NVIDIA RTX A1000", None)])

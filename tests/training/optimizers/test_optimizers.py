@@ -5,9 +5,8 @@ from helpers import small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm.schema import OPTIMIZERS, OptimConfig
-from lm.training.machine.hardware import Hardware
-from lm.training.optimizers.combined import NEWTON_SCHULZ, Muon, build_optimizer, orthogonalise
-from lm.training.optimizers.schedule import rate_factor
+from lm.training.hardware import Hardware
+from lm.training.optimizers import NEWTON_SCHULZ, Muon, build_optimizer, orthogonalise, rate_factor
 
 CPU = Hardware("cpu", "", "fp32", native_bf16=False)
 

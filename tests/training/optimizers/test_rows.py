@@ -7,9 +7,9 @@ from helpers import job_of, same_weights, small_model, train, weights_of
 
 from lm.errors import Stopped, UserError
 from lm.training.job import load_corpus
-from lm.training.optimizers.combined import RowAdagrad
+from lm.training.module import TrainingModule
+from lm.training.optimizers import RowAdagrad
 from lm.training.starting_model import starting_model
-from lm.training.stepping.module import TrainingModule
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -6,11 +6,10 @@ import pytest
 import torch
 from helpers import config_of, random_ids, small_model
 
-from lm.inference.generation import generate_ids
-from lm.inference.sampling import Sampling
+from lm.inference.generation import Sampling, generate_ids
 from lm.launch.planning.planner import sketch_job
-from lm.ops.compiler import can_compile
-from lm.training.stepping.module import MicroBatch, TrainingModule
+from lm.ops.devices import can_compile
+from lm.training.module import MicroBatch, TrainingModule
 
 pytestmark = [pytest.mark.integration, pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")]
 

@@ -13,7 +13,7 @@ from wandb_files import read_offline_runs
 import lm
 from lm.storage.checkpoint import load_checkpoint
 from lm.train import main
-from lm.training.stepping.recorder import Recorder
+from lm.training.recorder import Recorder
 
 # Dropout, accumulation and Muon, over several passes.
 HARD = "model.ple=true", "train.micro_batch_size=2", "data.max_tokens=700", "train.steps=40"
@@ -126,7 +126,7 @@ def test_a_failure_in_validation_loses_no_step(small, monkeypatch, capsys, step,
 
 def test_a_failure_after_the_last_validation_loses_no_step(small, monkeypatch, in_step, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("lm.training.finish.count_losses", run_out_of_memory)
+        patch.setattr("lm.training.fit.count_losses", run_out_of_memory)
         failure(small, capsys)
     in_step(1, lambda _: pytest.fail("It trained again."))
     assert train(*small).result().steps == 8

@@ -22,7 +22,7 @@ import numpy as np
 
 from lm.data.cache import digest
 from lm.data.config import DataConfig
-from lm.data.placeholders import ATTACHMENT, as_in_a_log, with_placeholders
+from lm.data.placeholders import ATTACHMENT, normalize_message, with_placeholders
 from lm.data.reading.fields import clean
 from lm.data.reading.logs.messages import Message
 from lm.data.reading.logs.times import LATEST_SECOND, Clock
@@ -202,7 +202,7 @@ class Conversations:
         for _, index, place in sorted(firsts):
             if (speaker := self._speakers[chats[index][place]]) not in people:
                 around = chats[index][max(0, place + 1 - FIRST_WORDS) :][:FIRST_WORDS]
-                first_words = (as_in_a_log(text.decode()) for text in self._texts.read(around.data))
+                first_words = (normalize_message(text.decode()) for text in self._texts.read(around.data))
                 people[speaker] = self.people.name(
                     names[speaker], persons[speaker], first_words, min(place, FIRST_WORDS)
                 )
@@ -214,7 +214,7 @@ class Conversations:
         return third_edition_pseudonym(name) if is_hidden and with_placeholders(name, Counter()) != name else name
 
     def _final_text(self, text: str) -> str:
-        return as_in_a_log(text, self.placeholders, self._mentioned) if self.config.placeholders else text
+        return normalize_message(text, self.placeholders, self._mentioned) if self.config.placeholders else text
 
     def _mentioned(self, person: str, label: str) -> str:
         return self._plain_name(self.names.get(person) or label)

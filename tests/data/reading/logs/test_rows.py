@@ -11,7 +11,7 @@ from lm.data.reading.logs.conversations import LONGEST_BYTES, MOST_SPEAKERS
 from lm.data.reading.passages import by_document
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
-from lm.data.splitting.split import split_text
+from lm.data.split import split_text
 from lm.errors import UserError
 
 IRC = Path(__file__).parents[1] / "samples" / "irc.log"

@@ -1,0 +1,278 @@
+"""The values that lm fits to a run: the recipe of `model=auto`, and the rules of `${by_passes:...}`."""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lm.config.settings import Resolved, Setting
+from lm.data.corpus import text_bytes
+from lm.errors import UserError
+from lm.keys import AUTO, as_typed, owner, within
+from lm.schema import Config, HardwareConfig, Settings, overridden, settings_of
+
+SHAPES = (1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (6, 256), (6, 384), (8, 512), (12, 768)
+VOCABULARIES = {0: 1024, 50_000: 2048, 400_000: 4096, 4_000_000: 8192, 60_000_000: 16384}  # from so many bytes
+CONTEXTS = {0: 64, 192: 128, 384: 256}  # from this width
+MEMORIES = {0: 2048, 30: 4096, 240: 8192}  # from so many seconds of training
+BYTES_PER_TOKEN = 4
+TOKENS_PER_WEIGHT = 20  # a larger shape must get this many
+REPEATED_TOKENS_PER_WEIGHT = 7  # or this many, where that makes SOME_PASSES
+WEIGHTS_PER_TOKEN = 3  # of the text, at most
+FEW_PASSES = 2
+SOME_PASSES = 3.5
+PASSES_PER_MEMBER = 13
+MOST_PASSES = 20
+MOST_MEMBERS = 4
+DECAY_PER_PASS = 100  # the weight decay, times the steps of one pass
+MOST_DECAY = 1.2
+
+# Rough speeds, which only pick the shape: the steps are timed afterwards. Those of GPUs are guesses.
+FLOPS_PER_SECOND = {"cpu": 4.5e10, "mps": 1e12, "gpu": 2e13}
+OTHER_WORK = 2.5e5  # for each token, in FLOPs' worth
+MOST_USEFUL_CORES = 8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A recipe is what model=auto has chosen for the keys that the user left open."""
+
+    values: Settings
+    text_bytes: int
+    device: str
+    is_largest: bool  # no budget would buy more on this text
+
+    def describe(self, settings: Settings) -> str:
+        """`settings` are a job's, in which what follows the passes has its value."""
+        untested = "" if self.device == "cpu" else ", by rules that have not been tried on a GPU"
+        keys = " ".join(f"{key}={as_typed(settings.get(key, False))}" for key in self.values)
+        return f"model=auto chose these for {self.text_bytes:,} bytes of text{untested}. Set any yourself:\n  {keys}"
+
+
+def choose(config: Config, given_keys: Collection[str]) -> Recipe:
+    """Fit the keys that are not given around those that are, whose values `config` has."""
+    if config.train.init_from:
+        raise UserError("model=auto plans a new model, and train.init_from has its own shape. Leave out model=auto.")
+    given = {key: value for key, value in settings_of(config).items() if key in given_keys}
+    size = text_bytes(config.data)
+    tokens = min(size / BYTES_PER_TOKEN, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
+    plans = [_Candidate(config, given, _device(config), tokens, *shape) for shape in SHAPES]
+    fitting = [plans[0], *(plan for plan in plans[1:] if plan.weights <= WEIGHTS_PER_TOKEN * tokens)]
+    plan = [plans[0], *(plan for plan in fitting if plan.is_affordable)][-1]
+    is_last = plan is fitting[-1]
+    members = min(MOST_MEMBERS, max(1, int(plan.passes / PASSES_PER_MEMBER))) if is_last and plan.has_a_cost else 1
+    switched_off = set(given_keys) - given.keys()  # An option of such an idea would turn it on again.
+    values = plan.values(members)
+    values = {key: value for key, value in values.items() if key not in given_keys and owner(key) not in switched_off}
+    if config.train.minutes and "train.minutes" not in given_keys and config.hardware.ranks > 1:
+        # Steps cannot be timed on several devices, so the default time becomes roughly as much arithmetic.
+        values |= {"train.minutes": None, "train.flops": float(f"{plan.tokens * plan.flops_per_token:.2g}")}
+    return Recipe(values, size, plan.device, is_largest=members == MOST_MEMBERS)
+
+
+def prior_tokens_per_second(hardware: HardwareConfig, device: str, flops_per_token: float) -> float:
+    """A guess at the speed of training, before any step has been timed."""
+    from lm.ops.devices import usable_cores
+
+    cores = min(hardware.threads or usable_cores(), MOST_USEFUL_CORES) if device == "cpu" else 1
+    return FLOPS_PER_SECOND[device] * cores**0.7 * hardware.ranks / (flops_per_token + OTHER_WORK)
+
+
+def round_up(value: int, *factors: int | None) -> int:
+    """Round up to a multiple of the product of those factors that are set."""
+    multiple = math.prod(filter(None, factors))
+    return math.ceil(value / multiple) * multiple
+
+
+def _from_table(table: dict[int, int], amount: float) -> int:
+    """The value of the highest threshold that the amount reaches."""
+    return max(value for least, value in table.items() if amount >= least)
+
+
+def _device(config: Config) -> str:
+    from lm.ops.devices import best_device  # it needs torch
+
+    return best_device() if config.hardware.device == AUTO else config.hardware.device
+
+
+@dataclass
+class _Candidate:
+    """A candidate is one shape of model, with how far the budget would take it."""
+
+    config: Config
+    given: Settings
+    device: str
+    text_tokens: float
+    layers: int
+    width: int
+
+    def __post_init__(self) -> None:
+        self.layers = self.given.get("model.n_layers", self.layers)
+        heads = self.given.get("model.n_heads") or self.given.get("model.n_kv_heads")
+        self.width = self.given.get("model.d_model", round_up(self.width, 2, heads))
+        self.weights = 10 * self.layers * self.width**2
+        self.context = self.given.get("model.context", _from_table(CONTEXTS, self.width))
+        vocabulary = _from_table(VOCABULARIES, self.text_tokens * BYTES_PER_TOKEN)
+        self.vocabulary = self.given.get("tokenizer.vocab_size", vocabulary)
+        self.sampled = min(self.vocabulary // 8, 1024) if self.vocabulary >= 4096 and self.device == "cpu" else None
+
+    @property
+    def has_a_cost(self) -> bool:
+        return bool(self.config.train.minutes or self.config.train.flops)
+
+    @property
+    def is_affordable(self) -> bool:
+        repeats = self.has_a_cost and self.passes >= SOME_PASSES
+        return self.tokens >= (REPEATED_TOKENS_PER_WEIGHT if repeats else TOKENS_PER_WEIGHT) * self.weights
+
+    @property
+    def flops_per_token(self) -> int:
+        head = self.width * (self.sampled or self.vocabulary)
+        return 6 * (self.weights + head + 2 * self.layers * self.context * self.width) * self.config.model.members
+
+    @property
+    def tokens_per_second(self) -> float:
+        return prior_tokens_per_second(self.config.hardware, self.device, self.flops_per_token)
+
+    @property
+    def tokens(self) -> float:
+        train = self.config.train
+        if train.minutes:
+            return 60 * train.minutes * self.tokens_per_second
+        if train.flops:
+            return train.flops / self.flops_per_token
+        if train.tokens_per_parameter:
+            return train.tokens_per_parameter * (self.weights + self.vocabulary * self.width)
+        if train.steps:
+            return train.steps * train.batch_size * self.context
+        return train.tokens or (train.epochs or 0) * self.text_tokens
+
+    @property
+    def passes(self) -> float:
+        return self.tokens / self.text_tokens
+
+    def values(self, members: int) -> dict[str, Any]:
+        passes = min(self.passes / members, MOST_PASSES)
+        is_fresh = passes < FEW_PASSES
+        seconds = passes * members * self.text_tokens / self.tokens_per_second
+        batch_size = self._batch_size(passes * self.text_tokens)
+        decay = DECAY_PER_PASS * batch_size * self.context / self.text_tokens
+        return {
+            "model.n_layers": self.layers,
+            "model.d_model": self.width,
+            "model.n_heads": self._heads(),
+            "model.d_ff": 2 * self.width,
+            "model.context": self.context,
+            "model.memory": self._memory(seconds),
+            "model.members": members,
+            "model.qk_norm": self.width >= 256,
+            "model.dropout": 0.0 if is_fresh else "${by_passes:0@4,0.1@16}",
+            "ideas.bigram_rows": is_fresh,
+            "ideas.untied_head": is_fresh,
+            **({"ideas.bigram_rows.dropout": "${by_passes:0@1,0.5@2,0.8@4}"} if is_fresh else {}),
+            "tokenizer.vocab_size": self.vocabulary,
+            "loss.sampled_tokens": self.sampled,
+            "optim.weight_decay": float(f"{min(decay, MOST_DECAY):.2g}"),
+            "train.batch_size": batch_size,
+            "train.eval_every": 1_000_000 if seconds < 900 else None,  # a short run spends its time on training
+            **({"hardware.compile": False} if self.device == "cpu" and seconds < 1800 else {}),
+        }
+
+    def _heads(self) -> int:
+        """Each has an even width, of about 64."""
+        group = self.config.model.n_kv_heads or 1
+        most = max(2, self.width // 64)
+        return max([group, *(heads for heads in range(group, most + 1, group) if self.width % (2 * heads) == 0)])
+
+    def _memory(self, seconds: float) -> int | None:
+        """A longer one scores better, and takes longer to score."""
+        if not self.config.model.rotary:
+            return None
+        return _from_table(MEMORIES, seconds)
+
+    def _batch_size(self, tokens: float) -> int:
+        if self.config.train.steps or "train.batch_size" in self.given:
+            return self.config.train.batch_size
+        per_step = min(1.4 * math.sqrt(tokens), self.text_tokens / 50)
+        rows = 2 ** round(math.log2(max(per_step, 512, self.context) / self.context))
+        return round_up(rows, self.config.hardware.ranks)
+
+
+OPENING = "${by_passes:"
+NUMBER = r"\d*\.?\d+(?:e-?\d+)?"
+POINT = rf"({NUMBER})@({NUMBER})"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rule gives a key's value for any number of passes, by linear interpolation over their logarithm."""
+
+    points: dict[float, float]  # the value by the number of passes, the fewest first
+
+    def at(self, passes: float) -> float:
+        """Between two points, each doubling of the passes adds as much. Beyond them, the nearest holds."""
+        value = float(np.interp(math.log(passes), np.log(list(self.points)), list(self.points.values())))
+        return value if value in self.points.values() else float(f"{value:.2g}")
+
+    @property
+    def text(self) -> str:
+        return OPENING + ",".join(f"{value:g}@{passes:g}" for passes, value in self.points.items()) + "}"
+
+
+Rules = dict[str, Rule]  # by key
+
+
+def take_rules(resolved: Resolved) -> tuple[Resolved, Rules]:
+    """Until the run's length is known, such a key has its value for the fewest passes."""
+    rules = {key: _read(setting) for key, setting in resolved.items() if str(setting.value).startswith(OPENING)}
+    for setting in resolved.values():
+        for key in rules:
+            if re.search(rf"(?<!\\)\$\{{{re.escape(key)}\}}", str(setting.value)):
+                raise UserError(f"{setting.key} refers to {key}, which follows the passes. Give either one a number.")
+    first = {key: Setting(key, [next(iter(rule.points.values()))], resolved[key].source) for key, rule in rules.items()}
+    return resolved | first, rules
+
+
+def _read(setting: Setting) -> Rule:
+    text = setting.value.replace(" ", "").removeprefix(OPENING)
+    if setting.swept:
+        raise UserError(f"A rule cannot be a level of {setting.key}. Compare it through ablation.arms.")
+    points = [(float(passes), float(value)) for value, passes in re.findall(POINT, text)]
+    passes = [0, *(passes for passes, _ in points)]
+    if not re.fullmatch(rf"{POINT}(,{POINT})*\}}", text) or passes != sorted(set(passes)):
+        raise UserError(
+            f"{setting.key}={setting.value}{setting.source.where} is not valid: list VALUE@PASSES with the passes "
+            f"rising, as in {Rule({1: 0, 4: 0.15}).text}."
+        )
+    return Rule(dict(points))
+
+
+def rules_in_force(rules: Rules, config: Config) -> Rules:
+    """Check the rules, and leave out those of ideas that are off."""
+    settings = settings_of(config)
+    rules = {key: rule for key, rule in rules.items() if key in settings}
+    for key, rule in rules.items():
+        if key == "optim.lr" or not (within(key, "model", "optim", "loss", "ideas") and type(settings[key]) is float):
+            raise UserError(
+                f"{key} cannot follow the passes. That is for fractions such as model.dropout, optim.weight_decay or "
+                "an idea's option. Give it a plain value."
+            )
+        for passes in rule.points:
+            fitted(config, {key: rule}, passes)  # refuses a value that the key cannot have
+    return rules
+
+
+def fitted(config: Config, rules: Rules, passes: float) -> Config:
+    """The config with each rule's value for that many passes."""
+    return overridden(config, {key: rule.at(passes) for key, rule in rules.items()})
+
+
+def describe(rules: Rules, passes: float) -> str:
+    lines = [f"Fitted to {passes:,.2f} passes (set a key yourself to overrule this):"]
+    for key, rule in rules.items():
+        points = ", ".join(f"{value:g} at {at:g}" for at, value in rule.points.items())
+        lines.append(f"  {key}={rule.at(passes):g}, by the rule {points} passes")
+    return "\n".join(lines)

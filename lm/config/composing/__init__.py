@@ -1,1 +1,0 @@
-"""From the settings of one run to its typed config."""

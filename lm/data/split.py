@@ -1,0 +1,300 @@
+"""Dividing a text into a training part and a held-out part. Nothing here depends on the run's seed."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from lm.data.config import FRESH_PARTS, DataConfig
+from lm.data.history import NO_HISTORY, ContentHash, History, TextStats
+from lm.data.reading.passages import Part, Passage, by_document
+from lm.data.reading.reader import Reader
+from lm.data.speakers import merged_names
+from lm.data.token_streams import shuffled
+from lm.errors import UserError
+
+# A rule for validation gives a cut for every document, which says how many of its characters are for training.
+USUAL_SHARE = 0.05
+MOST_BYTES = 300_000
+FLOOR_BYTES = 5_000
+FLOOR_SHARE = 0.2  # the most that is held out to reach the floor
+SHORT_BYTES = 2 * FLOOR_BYTES
+HUGE_BYTES = 2 * MOST_BYTES
+FEW_DOCUMENTS = 10
+TOO_LITTLE = 0.5  # times the share that was asked for
+TOO_MUCH = 1.5
+
+
+def by_content(
+    documents: TextStats, config: DataConfig, earlier: History, split_keys: Sequence[int], edition: int
+) -> np.ndarray:
+    """Each document has a rank that follows from its content, and the lowest are held out.
+
+    More text can only tighten each limit here, so no training text becomes validation text when documents are added.
+    Few documents can miss the share by far in that way, and then the share comes first.
+    `split_keys` give the ranks of the last documents: a log's conversations, which can still grow.
+    """
+    keys, lengths, sizes = documents.keys, documents.lengths, documents.sizes
+    share = config.val_fraction or max(_usual_share(documents.bytes), min(FLOOR_SHARE, FLOOR_BYTES / documents.bytes))
+    if config.split == "tail":
+        return _tail(lengths, share)
+    ranks = _ranks(keys, split_keys, config.val_fraction or USUAL_SHARE, earlier)
+    if config.split == "documents":
+        whole = _lowest(ranks, sizes, config.val_fraction) | (ranks == ranks.min())
+        return np.where(whole & (keys != keys[ranks.argmax()]), 0, lengths)
+
+    first_copies = np.unique(keys, return_index=True)[1]
+    is_huge = (sizes > HUGE_BYTES) | (sizes > sizes[first_copies].sum() / 2)
+    whole = _lowest(np.where(is_huge, np.inf, ranks), sizes, config.val_fraction)
+    gives_its_end = is_huge | ((sizes > SHORT_BYTES) & (sizes[whole].sum() < FLOOR_BYTES))
+    ends = np.maximum(1, (lengths * (1 - share)).astype(np.int64))
+    cuts = np.where(whole, 0, np.where(gives_its_end, ends, lengths))
+    if (cuts == lengths).all():
+        cuts[ranks == ranks.min()] = 0
+    if not cuts.any():
+        return ends
+    new = sizes[np.isfinite(ranks)].sum()  # to the starting model
+    held_out = (sizes * (1 - cuts / lengths.clip(min=1))).sum()
+    if edition < 4 or not new or TOO_LITTLE * new <= held_out / share <= TOO_MUCH * documents.bytes:
+        return cuts
+    if held_out > share * documents.bytes:
+        share = max(share, min(share * documents.bytes / new, 0.5))  # of the new text, which must make up for the rest
+    exact = _exact_share(ranks, lengths, share)
+    return exact if exact.any() and (exact < lengths).any() else cuts
+
+
+def _exact_share(ranks: np.ndarray, lengths: np.ndarray, share: float) -> np.ndarray:
+    """Documents that are too long to fit give up their ends. Of the others, the lowest are held out whole."""
+    distinct, copy_of = np.unique(ranks, return_inverse=True)
+    sizes = np.bincount(copy_of, lengths) * np.isfinite(distinct)
+    is_long = sizes > share * sizes.sum() / 2
+    sizes[is_long] = 0
+    is_whole = (sizes > 0) & (sizes.cumsum() - sizes / 2 < share * sizes.sum())
+    ends = np.maximum(1, (lengths * (1 - share)).astype(np.int64))
+    return np.where(is_whole[copy_of], 0, np.where(is_long[copy_of], ends, lengths))
+
+
+def _ranks(keys: np.ndarray, split_keys: Sequence[int], share: float, earlier: History) -> np.ndarray:
+    """Rank the documents from 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen."""
+    ranks = np.append(keys[: len(keys) - len(split_keys)], np.array(split_keys, np.uint64)) / 2.0**64
+    ranks[np.isin(keys, earlier.held_out) & (ranks >= share)] *= share
+    ranks[np.isin(keys, earlier.trained)] = np.inf
+    return ranks
+
+
+def _lowest(ranks: np.ndarray, sizes: np.ndarray, fraction: float | None) -> np.ndarray:
+    if fraction:
+        return ranks < fraction
+    distinct, copy_of = np.unique(ranks, return_inverse=True)
+    all_copies = np.bincount(copy_of, sizes)
+    one_copy = all_copies / np.bincount(copy_of)
+    usual = (distinct < USUAL_SHARE) & (all_copies.cumsum() - all_copies < MOST_BYTES)
+    spare = (distinct < FLOOR_SHARE) & (one_copy <= SHORT_BYTES)
+    taken = one_copy * (usual | spare)
+    return (usual | (spare & (taken.cumsum() - taken < FLOOR_BYTES)))[copy_of]
+
+
+def by_position(lengths: np.ndarray, total_bytes: int, config: DataConfig) -> np.ndarray:
+    """The split of the built-in speeches, and of the runs that lm 0.2 stored. Never change it."""
+    share = config.val_fraction or _usual_share(total_bytes)
+    wanted = share * int(lengths.sum())
+    if config.split == "documents" or (config.split == "auto" and len(lengths) >= FEW_DOCUMENTS):
+        whole = _shuffled_documents(lengths, wanted)
+        if config.split == "documents" or 0.5 <= lengths[whole].sum() / wanted <= 2:
+            return np.where(whole, 0, lengths)
+    return _tail(lengths, share)
+
+
+def _shuffled_documents(lengths: np.ndarray, wanted: float) -> np.ndarray:
+    """Take those that bring the length nearer to `wanted`: at least one, and never all."""
+    chosen = np.zeros(len(lengths), bool)
+    missing = wanted
+    for index in shuffled(len(lengths)):
+        if lengths[index] < 2 * missing:
+            chosen[index] = True
+            missing -= lengths[index]
+            if missing < 0.01 * wanted:
+                break
+    if chosen.all():
+        chosen[lengths.argmin()] = False
+    elif not chosen.any():
+        chosen[lengths.argmin()] = True
+    return chosen
+
+
+def _usual_share(total_bytes: int) -> float:
+    return min(USUAL_SHARE, MOST_BYTES / total_bytes)
+
+
+def _tail(lengths: np.ndarray, share: float) -> np.ndarray:
+    total = int(lengths.sum())
+    boundary = min(max(int(total * (1 - share)), 1), total - 1)
+    return np.clip(boundary - (lengths.cumsum() - lengths), 0, lengths)
+
+
+def fresh_part(text: Part, number: int, earlier: History) -> np.ndarray:
+    """Find the edges of that part, in characters. What the starting model was trained on is in no part.
+
+    The parts are folds to score a confirmation on, once the validation text has been used to choose. The text falls
+    into pieces: whole documents, and stretches of long ones. Their content puts them in an order, which is cut into
+    parts. So no two parts share text, and copies of a piece stay together.
+    """
+    documents = TextStats.of(text("Reading"))
+    known = earlier.trained_starts(text("Comparing")) if earlier else np.zeros_like(documents.lengths)
+    new = (documents.lengths - known)[np.unique(documents.keys, return_index=True)[1]].sum()
+    size = min(new / FRESH_PARTS, MOST_BYTES * documents.lengths.sum() / documents.bytes)
+    which = " that is new to the model of train.init_from" if earlier else ""
+    too_little = UserError(f"data.path has too little text{which} to hold out a fresh part of it. Add text.")
+    if size < 2:
+        raise too_little
+
+    pieces = _pieces(text("Dividing"), longest=int(size / 2))  # short enough to leave no part empty
+    keys, lengths, document, start = np.fromiter(pieces, np.dtype((np.uint64, 4))).T
+    distinct, firsts = np.unique(keys, return_index=True)
+    is_new = ~np.isin(distinct, keys[start < known[document]])
+    sizes = lengths[firsts] * is_new
+    parts = (sizes.cumsum() - sizes / 2) // max(1, min(size, sizes.sum() / FRESH_PARTS))
+    chosen = np.isin(keys, distinct[is_new & (parts == number)])
+    if not chosen.any():
+        raise too_little
+    return (lengths.cumsum() - lengths)[np.diff(chosen, prepend=False)]
+
+
+def _pieces(passages: Iterable[Passage], longest: int) -> Iterator[tuple[int, int, int, int]]:
+    """Give each piece's key and length, its document's number, and where in that it starts."""
+    for number, document in enumerate(by_document(passages)):
+        content = ContentHash()
+        start = done = 0
+        for passage in document:
+            text = passage.text
+            while head := text[: start + longest - done]:
+                content.add(head)
+                done += len(head)
+                text = text[len(head) :]
+                if done == start + longest:
+                    yield content.key, longest, number, start
+                    content = ContentHash()
+                    start = done
+        if done > start:
+            yield content.key, done - start, number, start
+
+
+@dataclass(frozen=True)
+class Split:
+    """The two parts of a text, and how they were chosen."""
+
+    train: Part
+    val: Part
+    method: str
+    total_bytes: int  # of data.path
+    warnings: list[str]
+    notes: list[str]  # on how data.path was read
+    has_placeholders: bool
+
+
+def survey(*readers: Reader) -> list[TextStats]:
+    """Read each once, which refuses a broken or empty one. From then on they give each speaker one name."""
+    surveys = [TextStats.of(reader.passages("Reading")) for reader in readers]
+    new_names = merged_names(role for documents in surveys for role in documents.turns)
+    for reader, documents in zip(readers, surveys, strict=True):
+        reader.warnings = reader.omissions.warnings(documents.bytes)
+        if reader.edition > 1:
+            reader.new_names = new_names
+            documents.turns = Counter(new_names.get(role, role) for role in documents.turns.elements())
+    return surveys
+
+
+def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_HISTORY) -> Split:
+    """`readers` are those of data.path, and of data.val_path if it is set. `earlier` is the starting model's."""
+    surveys = survey(*readers)
+    warnings = list(dict.fromkeys(warning for reader in readers for warning in reader.warnings))
+    reader = readers[-1]  # It gives the validation part.
+    lengths = surveys[-1].lengths
+    cuts = _cuts(reader, surveys[0], config, earlier) if config.val_path is None else np.zeros_like(lengths)
+    # lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by.
+    if earlier and (reader.edition < 4 or not len(earlier.passages)):
+        cuts = np.maximum(cuts, earlier.trained_starts(reader.passages("Comparing"), needed=cuts < lengths))
+    if (cuts == lengths).all():
+        raise nothing_new(reader.source.name)
+
+    train, val = divide(reader.passages, edges_of_ends(cuts, lengths))
+    method = _method(cuts, lengths)
+    if config.val_path is not None:
+        train = readers[0].passages
+        method = "data.val_path"
+        if cuts.any():
+            warnings.append(
+                f"The model of train.init_from was trained on {np.count_nonzero(cuts):,} of the documents in "
+                "data.val_path, or on their start. That text is left out of the score."
+            )
+    if config.fresh_part is not None:
+        train, val = divide(train, fresh_part(train, config.fresh_part, earlier))
+        method = f"part {config.fresh_part} of the training text"
+    logs = [each.logs.conversations for each in readers]
+    # Before the fourth edition, a log without a link or the like got no tokens for them.
+    used = (log.messages if reader.edition > 3 else log.placeholders.total() for log in logs)
+    has_placeholders = config.placeholders and any(used)
+    notes = readers[0].omissions.notes
+    return Split(train, val, method, surveys[0].bytes, warnings, notes, has_placeholders)
+
+
+def nothing_new(source: str) -> UserError:
+    return UserError(
+        f"All the validation text from {source} also occurs in the training text, or in that of train.init_from, so "
+        "it cannot give an honest score. Give text that is new to the model as data.val_path."
+    )
+
+
+def edges_of_ends(cuts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Find the edges of what follows the cut in each document."""
+    ends = lengths.cumsum()
+    return np.column_stack([ends - lengths + cuts, ends])[cuts < lengths].ravel()
+
+
+def divide(text: Part, edges: np.ndarray) -> tuple[Part, Part]:
+    """Give the text without some stretches, and those. `edges` are the characters where they begin and end, in turn."""
+    places = edges.tolist()
+
+    def side(inside: bool, title: str) -> Iterator[Passage]:
+        position = 0
+        was_wanted = False
+        for passage in text(title):
+            end = position + len(passage.text)
+            within = places[bisect_right(places, position) : bisect_left(places, end)]
+            for first, last in pairwise([position, *within, end]):
+                is_wanted = bisect_right(places, first) % 2 == inside
+                if is_wanted:
+                    stretch = passage.text[first - position : last - position]
+                    # What follows a gap opens a document.
+                    yield passage._replace(text=stretch, opens_document=passage.opens_document or not was_wanted)
+                was_wanted = is_wanted
+            position = end
+
+    return partial(side, False), partial(side, True)
+
+
+def _cuts(reader: Reader, documents: TextStats, config: DataConfig, earlier: History) -> np.ndarray:
+    lengths = documents.lengths
+    if config.holds_out_by == "content":
+        cuts = by_content(documents, config, earlier, reader.logs.conversations.split_keys, reader.edition)
+    else:
+        cuts = by_position(lengths, documents.bytes, config)
+    if cuts.any() and ((cuts < lengths).any() or earlier):
+        return cuts
+    if config.split == "documents":
+        raise UserError(
+            f"{reader.source.name} is one document, so data.split=documents leaves the validation part empty. "
+            "Set data.split=tail, or give data.val_path."
+        )
+    raise UserError(f"{reader.source.name} is one character, which leaves the validation part empty. Add text.")
+
+
+def _method(cuts: np.ndarray, lengths: np.ndarray) -> str:
+    if not ((cuts > 0) & (cuts < lengths)).any():
+        return "whole documents"
+    is_tail = not cuts[np.argmax(cuts < lengths) + 1 :].any()
+    return "the end of the text" if is_tail else "the ends of long documents"

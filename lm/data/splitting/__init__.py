@@ -1,1 +1,0 @@
-"""Which text is for training, and which for validation."""

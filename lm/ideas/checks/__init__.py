@@ -1,1 +1,0 @@
-"""Trying ideas on made-up tokens, before they train."""

@@ -1,0 +1,285 @@
+"""Checking ideas before they train. No peer reads them, and a wrong one wastes a day or fakes a discovery."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from lm.errors import UserError
+from lm.ideas import faults
+from lm.ideas.apply import named_parts
+from lm.ideas.chosen import Ideas
+from lm.ideas.probe import Probe, affordable_length, forward_flops
+from lm.model.config import ModelConfig
+from lm.model.init import forward_flops_per_token, fresh_model, parameter_count, weightless_model
+from lm.model.layers import Attention, Block, FeedForward
+from lm.model.transformer import Transformer
+from lm.plugins.loading import PluginError, blaming, files_read, loaded, require_unpatched
+
+NARROW_VOCABULARY = 256
+FINDERS = faults.unusable_output, faults.unusable_votes, faults.short_of_its_memory
+# These faults lie in an idea's code, whatever the model. lm's own ideas are searched for them by its tests.
+FINDERS_IN_CODE = (
+    faults.unusable_hook,
+    faults.leak,
+    faults.remembers_validation,
+    faults.mixes_rows,
+    faults.stray_parameter,
+)
+FIT = "Check that each part that it replaces takes (x, context) or x alone, and returns one tensor of the same shape."
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What planning and training need to know of a model."""
+
+    parameters: int
+    forward_flops: int  # per token
+    vocab_size: int
+    cacheable: bool = True
+    draws: bool = False  # an idea draws random numbers in training
+    keeps_state: bool = False  # an idea changes its buffers in training
+    mixes: bool = False  # an idea adds an expert, so some text is set aside to fit the gate
+    plain_loss: bool = True  # no idea changes the head, the logits or the loss
+    gpu_fault: str | None = None  # a warning on a CPU, and an error elsewhere
+    warnings: list[str] = field(default_factory=list)
+
+
+_checked: dict[object, ModelFacts] = {}  # by the ideas' code, their options and the model's shape
+
+
+def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
+    """Count the model, and refuse a faulty idea by name."""
+    if not ideas:
+        model = weightless_model(config, vocab_size)
+        return ModelFacts(parameter_count(model), forward_flops_per_token(model), vocab_size)
+    member = replace(config, members=1)
+    codes = tuple(choice.definition.code for choice in ideas.chosen.values())
+    options = {name: choice.options for name, choice in ideas.chosen.items()}
+    key = codes, repr([member, vocab_size, eod_id, options])
+    if not (one := _checked.get(key)):
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            one = check(member, vocab_size, eod_id, ideas, tested=ideas.are_built_in)
+        values = [value for own in options.values() for value in own.values()]
+        # A data file may change, so an idea that reads one is checked each time.
+        reads_files = any(loaded(code).read for code in codes) or files_read(codes, values, lambda: None)
+        if not reads_files:
+            _checked[key] = one
+    return replace(one, parameters=config.members * one.parameters, forward_flops=config.members * one.forward_flops)
+
+
+@dataclass
+class _Bench:
+    """Builds the model with any of its ideas."""
+
+    config: ModelConfig
+    vocab_size: int
+    eod_id: int
+    ideas: Ideas
+    length: int | None = None  # of its rows, or else what is affordable
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.ideas.chosen)
+
+    def probe(self, names: Sequence[str], text: int = 0) -> Probe:
+        model = fresh_model(self.config, self.vocab_size, self.eod_id, seed=self.ideas.seed)
+        try:
+            self.ideas.only(names).applied_to(model)
+        except PluginError as error:
+            if earlier := isinstance(error.__cause__, AttributeError) and list(model.additions.ideas)[:-1]:
+                hint = f"If {' or '.join(earlier)} has replaced that part, turn one of the two off."
+                raise PluginError(f"{error}\n{hint}") from None
+            raise
+        require_unpatched()
+        probe = Probe(model, self.length)
+        probe.read_text(text)
+        return probe
+
+    def forgets_its_text(self, probe: Probe) -> str | None:
+        """Find state from `read_text` that is not saved: a model that read another text differs after loading."""
+        if not probe.model.readers():
+            return None
+        before = faults.behaviour(probe)
+        names = list(probe.model.additions.ideas)
+        unread = self.ideas.only(names).applied_to(fresh_model(self.config, self.vocab_size, self.eod_id, seed=0))
+        loaded = self.probe(names, text=1)
+        with suppress(RuntimeError):  # the shapes differ
+            unread.load_state_dict(probe.model.state_dict())
+            loaded.model.load_state_dict(probe.model.state_dict())
+            if not faults.behaves_otherwise(before, loaded):
+                return None
+        return (
+            "keeps what it makes of the text where it would not be saved. In read_text, only fill a parameter or a "
+            "buffer (register_buffer) that the idea has made before."
+        )
+
+    @functools.cached_property
+    def whole(self) -> Probe:
+        return self.probe(self.names)
+
+    @functools.cached_property
+    def long(self) -> "_Bench | None":
+        """If the probe is shorter than the context, a narrow model on all of it: an idea may act only far back."""
+        if self.whole.length == self.config.context:
+            return None
+        kv_heads = 1 if self.config.kv_heads < self.config.n_heads else None
+        narrow = replace(self.config, d_model=16, n_heads=2, n_kv_heads=kv_heads, head_dim=None, d_ff=None)
+        bench = _Bench(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, length=self.config.context)
+        with suppress(Exception):  # an idea may need its real width
+            return None if faults.unusable_output(bench.whole) else bench
+        return None
+
+    def culprit(self, is_faulty: Callable[[Probe], object]) -> str:
+        """Name the first idea after which the fault is there."""
+        early = (name for end, name in enumerate(self.names[:-1], 1) if is_faulty(self.probe(self.names[:end])))
+        return self.ideas.only([next(early, self.names[-1])] if self.names else []).title
+
+    def refuse(self, finder: Callable[[Probe], str | None]) -> None:
+        with _naming_misfits(self.whole.model, self.ideas):
+            if fault := finder(self.whole):
+                raise UserError(f"{self.culprit(finder)} {fault}")
+
+    def is_idle(self, name: str, among: Sequence[str]) -> bool:
+        try:
+            with_it = self.whole if among == self.names else self.probe(among)
+            return faults.are_alike(with_it, self.probe([other for other in among if other != name]))
+        except Exception:  # the other ideas need this one
+            return False
+
+
+def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, tested: bool = False) -> ModelFacts:
+    """Run the checks. Of `tested` ideas, check only that they suit this model and each other."""
+    real = _Bench(config, vocab_size, eod_id, ideas)
+    bench = real
+    if ideas.are_built_in:  # those suit any vocabulary
+        length = affordable_length(config, vocab_size)
+        bench = _Bench(config, min(vocab_size, NARROW_VOCABULARY), 0, ideas, length)
+    with blaming(ideas.title, FIT):
+        probe = bench.whole
+        for finder in FINDERS if tested else (*FINDERS, *FINDERS_IN_CODE, bench.forgets_its_text):
+            bench.refuse(finder)
+        if (long := bench.long) and not tested:
+            long.refuse(faults.leak)
+        if faults.dead_parameter(probe) and (not long or faults.dead_parameter(long.whole)):
+            bench.refuse(faults.dead_parameter)
+        benches = [bench, long] if long else [bench]
+        for name in bench.names:
+            if all(either.is_idle(name, bench.names) for either in benches):
+                raise UserError(_why_idle(bench, name))
+        gpu_fault = None
+        on_a_gpu = functools.partial(faults.wrong_device, points_of_the_run=3 if probe.varies else 1)
+        if not ideas.are_built_in and (fault := on_a_gpu(bench.probe(bench.names))):
+            gpu_fault = f"{bench.culprit(on_a_gpu)} {fault}"
+        uncached = next((either for either in benches if not faults.suits_the_cache(either.whole)), None)
+        return ModelFacts(
+            parameters=parameter_count(real.whole.model),
+            forward_flops=forward_flops(real.whole),
+            vocab_size=vocab_size,
+            cacheable=not uncached,
+            draws=probe.draws,
+            keeps_state=any(done.kept_state for done in probe.through_a_run),
+            mixes=bool(probe.model.hooks.mixer.voters),
+            plain_loss=probe.model.train().head_matrix is not None and not probe.model.hooks.loss,
+            gpu_fault=gpu_fault,
+            warnings=[*_warnings(bench, uncached), *filter(None, [gpu_fault])],
+        )
+
+
+def _why_idle(bench: _Bench, name: str) -> str:
+    since = bench.names[bench.names.index(name) :]
+    undone_by = next((last for last in since if bench.is_idle(name, [n for n in bench.names if n <= last])), name)
+    if undone_by != name:
+        return f"The idea {name} changes nothing, since {undone_by} replaces what it has made. Turn one of the two off."
+    return (
+        f"The idea {name} changes nothing: the weights, outputs and gradients are the same without it. Check that it "
+        f"puts what it makes into the model, and that its options let it act. For a baseline, use ideas.{name}=false."
+    )
+
+
+def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
+    probe = bench.whole
+    config = bench.config
+    if probe.run(probe.ids(0), training=False).drew:
+        yield f"{bench.ideas.title} draws random numbers in validation too. Draw them only `if self.training`."
+    elif uncached:
+        yield (
+            f"{uncached.culprit(lambda early: not faults.suits_the_cache(early))} gives other outputs with the cache "
+            "than without, so this model generates without the cache, which is slower. The score is not affected. "
+            "context.earlier(x, steps) and context.positions are right under the cache."
+        )
+    if config.doc_mask and faults.crosses_documents(probe):
+        yield (
+            f"{bench.culprit(faults.crosses_documents)} looks into earlier documents, in spite of model.doc_mask. "
+            "context.earlier(x, steps) stops at the start of a document."
+        )
+    asked: dict[type, dict[str, object]] = {
+        Attention: {
+            "qk_norm": config.qk_norm,
+            "attn_dropout": config.attention_dropout,
+            "n_kv_heads": config.kv_heads != config.n_heads,
+            "head_dim": config.head_size * config.n_heads != config.d_model,
+            "rope_base": config.rope_base != ModelConfig.rope_base,
+        },
+        FeedForward: {"d_ff": config.d_ff, "activation": config.activation},
+        Block: {"dropout": config.dropout},
+    }
+    for kind, settings in asked.items():
+        keys = " and ".join(f"model.{name}" for name, value in settings.items() if value)
+        inner_norms = config.arch == "gemma" and kind is not Block
+        if (keys or inner_norms) and _lacks(kind, probe):
+            replaces = f"{bench.culprit(functools.partial(_lacks, kind))} replaces lm's {kind.__name__}"
+            if keys:
+                yield f"{replaces}, so there it must apply {keys} itself, from model.config."
+            if inner_norms:
+                yield f"{replaces}, and with it the norms that gemma has there. Give it its own, or use llama."
+
+
+def _lacks(kind: type, probe: Probe) -> bool:
+    return not any(isinstance(module, kind) for module in probe.model.modules())
+
+
+def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[str, int]:
+    """Return the forward FLOPs per token that each idea adds to those before it."""
+    bench = _Bench(replace(config, members=1), vocab_size, 0, ideas)
+    counts = [forward_flops(bench.probe(bench.names[:end])) for end in range(len(bench.names) + 1)] if ideas else []
+    added = [config.members * (after - before) for before, after in itertools.pairwise(counts)]
+    return dict(zip(bench.names, added, strict=True))
+
+
+def require_no_leak(model: Transformer, ideas: Ideas) -> None:
+    """Check for leaks again, since training can open a gate that no check beforehand could find."""
+    if ideas and (fault := faults.leak_now(Probe(model)) or faults.remembers_validation(Probe(model))):
+        raise UserError(f"After training, this run gets no score. {ideas.title} {fault}")
+
+
+def suits_the_cache(model: Transformer) -> bool:
+    return faults.suits_the_cache(Probe(model))
+
+
+@contextmanager
+def _naming_misfits(model: Transformer, ideas: Ideas) -> Iterator[None]:
+    """A part that returns the wrong thing fails later, somewhere else. Say which it was."""
+    misfits: list[str] = []
+
+    def watch(name: str, part: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
+        if not inputs:
+            return
+        expected = (*inputs[0].shape, model.config.d_model) if name == "model.embedding" else tuple(inputs[0].shape)
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        if found != expected:
+            misfits.append(f"{name}, a {type(part).__name__}, returns {found}. Return one tensor of shape {expected}.")
+
+    with ExitStack() as hooks:
+        for name, part in named_parts(model).items():
+            hooks.enter_context(part.register_forward_hook(functools.partial(watch, name)))
+        try:
+            yield
+        except Exception as error:
+            if misfits and not isinstance(error, UserError):
+                raise UserError(f"{ideas.title} does not fit: {misfits[0]}") from None
+            raise

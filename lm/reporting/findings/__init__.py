@@ -1,1 +1,0 @@
-"""From differences to verdicts and speed-ups."""

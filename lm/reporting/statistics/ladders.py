@@ -1,0 +1,204 @@
+"""The baseline at several budgets, and what is read off it: an arm's speed-up, and what an error in a timing costs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+
+from lm.reporting.collecting.arms import Arm, best, gather_arms, timed_in_turns
+from lm.reporting.collecting.selection import Selection
+from lm.reporting.statistics.contrasts import UNRECORDED_ERROR, TimedBudget
+from lm.reporting.statistics.t_test import ALPHA, critical_t, critical_z
+from lm.storage.records import ArmId
+
+STEEPEST_POWER = 0.25  # with no curve to go by, the score is taken to fall as steps to the minus this
+POINTS = 1001  # at which the ladder is interpolated
+
+Place = Literal["baseline", "within", "above", "below", "stalled", "unknown"]
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder:
+    """A baseline at several multiples of its budget, which are called rungs: its curve of loss against compute."""
+
+    rungs: dict[float, Arm]  # by the multiple of the baseline's budget, the lowest first
+
+    @property
+    def baseline(self) -> Arm:
+        return self.rungs[1]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """With its 95% interval. What lies beyond the ladder is None."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """An arm's compute multiplier: the baseline's cost to reach the arm's score, over the arm's own cost."""
+
+    place: Place  # of the arm's score on the ladder; "stalled" is beyond where the baseline stopped improving
+    flops: Ratio | None = None
+    seconds: Ratio | None = None  # only from steps that were timed in turns
+    seeds: int = 0
+    last_rung: float | None = None  # the highest multiple up to which the baseline improves
+
+    @property
+    def rank(self) -> float:
+        """Higher comes first. Off the ladder, an arm counts as its bound."""
+        if self.place == "baseline":
+            return math.inf
+        return (self.flops.value or self.flops.low or self.flops.high or 0) if self.flops else 0
+
+
+def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], metric: str) -> dict[ArmId, Ladder]:
+    """The ladder of each arm that has one."""
+    rungs = {levels: {1.0: arm} for levels, arm in arms.items()}
+    for multiple in {rung.multiple for rung in selection.rungs}:
+        trials = gather_arms(selection, [rung for rung in selection.rungs if rung.multiple == multiple], metric)
+        for levels in trials.keys() & arms.keys():
+            # A longer run may want another tuned level, and holding it to the short one's would flatter its rivals.
+            rungs[levels][multiple] = best(trials[levels])
+    ladders = {levels: Ladder(dict(sorted(found.items()))) for levels, found in rungs.items() if len(found) > 1}
+
+    # Arms share a ladder across the factors on which the ladders agree, but never across `by`.
+    names = [factor.name for factor in selection.compared if factor.name != selection.record.question.by]
+    across = [name for name in names if len({levels[name] for levels in ladders}) == 1]
+    places = {levels: (arm.text, levels.without(*across)) for levels, arm in arms.items()}
+    placed = {places[levels]: ladder for levels, ladder in ladders.items()}
+    return {levels: placed[place] for levels, place in places.items() if place in placed}
+
+
+def speedup(arm: Arm, ladder: Ladder, analyses: int = 1) -> Speedup:
+    if arm is ladder.baseline:
+        return Speedup("baseline", Ratio(1, 1, 1), Ratio(1, 1, 1) if arm.timing else None, len(arm.runs))
+    paired = set(arm.scores) & set(ladder.baseline.scores)
+    rungs = {multiple: rung for multiple, rung in ladder.rungs.items() if paired & set(rung.scores)}
+    rungs = {multiple: rung for multiple, rung in rungs.items() if multiple >= 1 or not rung.lost}
+    seeds = sorted(paired.intersection(*(rung.scores for rung in rungs.values())))
+    # A short budget can round to the same number of steps as its neighbour's. Then the higher multiple is kept.
+    multiple_at = {rung.mean("flops"): multiple for multiple, rung in rungs.items()}
+    rungs = {multiple: rungs[multiple] for multiple in multiple_at.values()}
+    if arm.lost or ladder.baseline.lost or not seeds or len(rungs) < 2:
+        return Speedup("unknown")
+
+    scores = np.array([[rung.scores[seed] for rung in rungs.values()] for seed in seeds])
+    own = np.array([arm.scores[seed] for seed in seeds])
+    flops = [rung.mean("flops") or 1 for rung in rungs.values()]
+    usable = _improving(scores, flops)
+    last_rung = list(rungs)[usable - 1]
+    if usable < 2 or (usable < len(rungs) and own.mean() < scores[:, usable - 1].mean()):
+        return Speedup("stalled", seeds=len(seeds), last_rung=last_rung)
+
+    needed = _cost_to_reach(np.log(flops[:usable]), scores[:, :usable], own, ALPHA / analyses)
+    place: Place = "within"
+    if needed.value is None:
+        place = "above" if own.mean() < scores[:, 0].mean() else "below"
+    seconds = None
+    if arm.timing and (timing := ladder.baseline.timing) and timed_in_turns([arm, ladder.baseline]):
+        error = 0 if timing.key == arm.timing.key else math.hypot(timing.error, arm.timing.error)
+        flops_per_second = (ladder.baseline.mean("flops") or 1) / (ladder.baseline.seconds or 1)
+        seconds = _over(needed, flops_per_second * (arm.seconds or 1), critical_z(ALPHA / analyses) * error)
+    return Speedup(place, _over(needed, arm.mean("flops") or 1), seconds, len(seeds), last_rung)
+
+
+def _improving(scores: np.ndarray, costs: list[float]) -> int:
+    """How many rungs, from the lowest, it takes to reach the last gain that passes a one-sided paired t-test."""
+    seeds = len(scores)
+    usable = 1
+    for rung in range(1, scores.shape[1]):
+        if not np.isfinite(scores[:, : rung + 1]).all() or costs[rung] <= costs[rung - 1]:
+            break
+        gains = scores[:, rung - 1] - scores[:, rung]
+        if gains.mean() <= 0:
+            break
+        if seeds == 1 or gains.mean() > critical_t(seeds - 1, 2 * ALPHA) * gains.std(ddof=1) / math.sqrt(seeds):
+            usable = rung + 1
+    return usable
+
+
+def _cost_to_reach(costs: np.ndarray, scores: np.ndarray, own: np.ndarray, alpha: float) -> Ratio:
+    """The log cost at which the baseline has the arm's score, by inverse prediction on a monotone spline (PCHIP).
+
+    The interval is every cost at which a paired t-test cannot tell the baseline from the arm.
+    """
+    from scipy.interpolate import PchipInterpolator
+
+    # Straight lines between rungs would lie above a curve that flattens, and overstate every speed-up.
+    grid = np.linspace(costs[0], costs[-1], POINTS)
+    behind = PchipInterpolator(costs, scores, axis=1)(grid) - own[:, None]
+    mean = behind.mean(0)
+    value = _crossing(grid, mean) if mean[0] >= 0 >= mean[-1] else None
+    if len(own) == 1:
+        return Ratio(value, grid[-1] if mean[-1] > 0 else None, grid[0] if mean[0] < 0 else None)
+    half_width = critical_t(len(own) - 1, alpha) * behind.std(0, ddof=1) / math.sqrt(len(own))
+    low = _crossing(grid, mean - half_width) if mean[0] > half_width[0] else None
+    high = _crossing(grid[::-1], -(mean + half_width)[::-1]) if -mean[-1] > half_width[-1] else None
+    return Ratio(value, low, high)
+
+
+def _crossing(grid: np.ndarray, values: np.ndarray) -> float:
+    """Where the values first fall to zero, or else the end of the grid."""
+    if not (values <= 0).any():
+        return float(grid[-1])
+    after = int(np.argmax(values <= 0))
+    if after == 0:
+        return float(grid[0])
+    return float(np.interp(0, [values[after], values[after - 1]], [grid[after], grid[after - 1]]))
+
+
+def _over(needed: Ratio, own: float, timing_half_width: float = 0.0) -> Ratio:
+    """From log cost to a ratio, with the interval widened by the timing's own."""
+
+    def ratio(end: float | None, side: int) -> float | None:
+        if end is None:
+            return None
+        centre = end if needed.value is None else needed.value
+        return math.exp(centre + side * math.hypot(end - centre, timing_half_width)) / own
+
+    return Ratio(ratio(needed.value, 0), ratio(needed.low, -1), ratio(needed.high, 1))
+
+
+def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:
+    """The error of an arm's timing and the slope of its score against log steps, if its budget is in minutes."""
+    if arm.runs[0].budget[0] != "train.minutes" or arm.score is None:
+        return None
+    slopes = [slope for run in arm.runs if run.result and (slope := _curve_slope(arm.curve(run))) is not None]
+    slope = _ladder_slope(ladder) if ladder and arm.runs[0].budget == ladder.baseline.runs[0].budget else None
+    if slope is None:
+        slope = fmean(slopes) if slopes else STEEPEST_POWER * arm.score
+    if timing := arm.timing:
+        return TimedBudget(timing.key, timing.error, slope, timing.scale)
+    return TimedBudget(arm.levels, UNRECORDED_ERROR, slope)
+
+
+def _ladder_slope(ladder: Ladder) -> float | None:
+    """The steeper of the two sides of the baseline."""
+    slopes = []
+    for lower, upper in (step for step in pairwise(ladder.rungs.values()) if ladder.baseline in step):
+        gains = [lower.scores[seed] - upper.scores[seed] for seed in lower.scores.keys() & upper.scores.keys()]
+        gains = list(filter(math.isfinite, gains))
+        if gains and (span := math.log((upper.mean("steps") or 1) / (lower.mean("steps") or 1))):
+            slopes.append(abs(fmean(gains) / span))
+    return max(slopes, default=None)
+
+
+def _curve_slope(curve: list[tuple[float, ...]]) -> float | None:
+    """The steepest line to the end from a quarter, a half or three quarters of the way.
+
+    The rate is still high at those points, which makes a run's own curve steeper than a ladder's.
+    """
+    *earlier, (tokens, _, score) = curve or [(0, 0, 0)]
+    earlier = [point for point in earlier if 0 < point[0] < tokens]
+    if not earlier:
+        return None
+    starts = [min(earlier, key=lambda point: abs(point[0] - share * tokens)) for share in (0.25, 0.5, 0.75)]
+    return max(abs(start[2] - score) / math.log(tokens / start[0]) for start in starts)

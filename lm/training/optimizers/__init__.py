@@ -1,1 +1,0 @@
-"""The optimizers, and the schedule of their rate."""

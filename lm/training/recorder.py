@@ -1,0 +1,373 @@
+"""What happens between optimizer steps: validation, logging, checkpoints and stopping."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from lm.data.corpus import Corpus
+from lm.data.masks import BLOCKS, blocks_of, trained_in_validation, validation_parts
+from lm.errors import Diverged, Stopped
+from lm.inference.language_model import LanguageModel
+from lm.inference.scoring import Score, exactly, ids_in, losses_by_token, predictions, windows
+from lm.model.context import Context, ambient
+from lm.model.layers import Attention
+from lm.model.transformer import Transformer
+from lm.ops.attention import hide_unseen, repeat_heads
+from lm.ops.linear import quick_linear_maps
+from lm.storage import metrics
+from lm.storage.checkpoint import TrainingState, require_storable, save_checkpoint
+from lm.training.callbacks import SCORE_FOR_CALLBACKS, Attachments
+from lm.training.hardware import Ranks, peak_memory_bytes
+from lm.training.job import Job, training_batches
+from lm.training.module import TrainingModule, micro_batch_size, micro_batches_per_step
+from lm.training.starting_model import inherits_ideas, read_training_text, trained_among
+from lm.training.wandb_mirror import Mirror
+
+OPENING_TOKENS = 64
+OPENING_EVERY = 256
+
+
+def fit_mixer(model: Transformer, tokens: np.ndarray, trained: np.ndarray, batch_size: int) -> None:
+    """`trained` says which of the tokens count. The result depends on the weights alone, so resuming is exact."""
+    mixer = model.hooks.mixer
+    # A short prompt leaves little to look back on. Weights that never met that make a sample stutter.
+    openings = windows(len(tokens), min(OPENING_TOKENS, model.max_length), OPENING_EVERY)
+    parts = windows(len(tokens), model.max_length) + openings
+    rows = []
+    with exactly(model), quick_linear_maps(model.device), mixer.recording() as recorded:
+        for places, _, targets in predictions(model, tokens, parts, batch_size):
+            distributions = recorded.pop()
+            probabilities = distributions.probabilities_of(targets.view(places.shape))
+            columns = distributions.features, distributions.totals, probabilities
+            rows.append([column.cpu()[torch.from_numpy(trained[places])] for column in columns])
+    if sum(len(features) for features, _, _ in rows):
+        with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
+            mixer.fit(*map(torch.cat, zip(*rows, strict=True)))
+
+
+PROBED_WINDOWS = 4
+PROBED_LOGITS = 2**21  # at a time, which is too little memory to count
+REMEMBERED_TOKENS = 16384  # in all the windows of a batch
+
+
+def windows_at_once(job: Job) -> int:
+    model = job.config.model
+    most = micro_batch_size(job.config, job.hardware.device)
+    return most if model.max_length == model.context else min(most, max(1, REMEMBERED_TOKENS // model.max_length))
+
+
+class Validated(NamedTuple):
+    scores: dict[str, float]  # by their names in metrics.jsonl
+    part_nats: list[float]
+    block_nats: list[float]
+
+
+class Validation:
+    """A job's validation text, ready to score a model on."""
+
+    def __init__(self, job: Job, corpus: Corpus) -> None:
+        self.corpus = corpus
+        self.batch_size = windows_at_once(job)
+        self.trained = trained_in_validation(corpus, job.config.loss.ignore_symbols, job.config.loss.ignore_roles)
+        self.parts = validation_parts(corpus)
+        self.blocks = blocks_of(corpus.val, self.parts.sizes, corpus.tokenizer.eod_id)
+        self.config = job.config
+
+    def by_block(self, values: np.ndarray) -> list[float]:
+        """Sum a value of each token by block, over the tokens that the run is judged by."""
+        return np.bincount(self.blocks, values * self.trained.flags if self.trained else values, BLOCKS).tolist()
+
+    def fit_mixer(self, model: Transformer) -> None:
+        corpus = self.corpus
+        if corpus.aside_scored:
+            trained = trained_among(corpus.aside, corpus.aside_marked, self.config, corpus)
+            fit_mixer(model, corpus.aside, trained & corpus.aside_scored.flags, self.batch_size)
+
+    def of(self, model: Transformer, ranks: Ranks) -> Validated:
+        tokens = self.corpus.val
+        trained = self.trained
+        ours = windows(len(tokens), model.max_length)[ranks.rank :: ranks.count]
+        scored = self.corpus.val_scored.flags
+        losses = losses_by_token(model, tokens, ours, self.batch_size) * scored
+        totals = [float(losses.sum()), float(losses[trained.flags].sum()) if trained else 0.0]
+        nats, trained_nats, *divided = ranks.sum(totals + self.parts.totals(losses) + self.by_block(losses))
+        score = Score(nats, int(scored.sum()), self.corpus.val_bytes)
+        row = {
+            metrics.VAL_LOSS: score.loss,
+            metrics.VAL_PERPLEXITY: score.perplexity,
+            metrics.VAL_BPB: score.bits_per_byte,
+            metrics.MAX_ATTENTION_LOGIT: max_attention_logit(model, tokens),
+        }
+        if trained:
+            score = Score(trained_nats, trained.count, trained.bytes)
+            row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bits_per_byte}
+        return Validated(row, divided[:-BLOCKS], divided[-BLOCKS:])
+
+
+def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
+    """Return the largest attention logit of any layer on the first few windows. Fused attention hides them."""
+    peaks = []
+
+    def record(attention: Attention, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
+        x, *given = *inputs, *named.values()
+        context: Context = given[0] if given else ambient.context
+        q, k, _ = attention.project(x, context.fork())
+        _, heads, time, size = q.shape
+        k = repeat_heads(k, heads)
+        rows = max(1, PROBED_LOGITS // (heads * time))
+        for start in range(0, time, rows):
+            end = start + rows
+            mask = None if context.mask is None else context.mask[..., start:end, :end]
+            peaks.append(hide_unseen(q[:, :, start:end] @ k[:, :, :end].mT * size**-0.5, mask).amax())
+
+    with ExitStack() as hooks, exactly(model):
+        for module in model.modules():
+            if isinstance(module, Attention):
+                hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+        for window in windows(len(tokens), model.config.context)[:PROBED_WINDOWS]:
+            for member in model.members:
+                member(ids_in([window], tokens, model.device)[:, :-1])
+    return float(torch.stack(peaks).max()) if peaks else math.nan  # an idea may have replaced all attention
+
+
+LOSS_TERMS = metrics.TRAIN_LOSS, metrics.Z_TERM, metrics.EXTRA_LOSS
+
+
+class Watcher:
+    """Whoever shows a job's progress and may stop it. This one does neither."""
+
+    stop_signal = 0  # once it is set, the job saves at the end of its step and stops
+
+    def stepping(self, first_step: int) -> AbstractContextManager[object]:
+        """Return a context that is entered around the steps."""
+        return nullcontext()
+
+    def logged(self, row: Mapping[str, float]) -> None:
+        """Take note of a row of metrics.jsonl."""
+
+    def stepped(self, step: int) -> None:
+        pass
+
+
+@dataclass(eq=False)
+class Recorder(Callback):
+    """Keeps the run's folder up to date as it trains."""
+
+    module: TrainingModule
+    corpus: Corpus
+    state: TrainingState
+    ranks: Ranks
+    mirror: Mirror
+    watcher: Watcher
+    attachments: Attachments
+
+    def __post_init__(self) -> None:
+        self.job = self.module.job
+        self.batches = training_batches(self.job.config, self.corpus)
+        self.validation = Validation(self.job, self.corpus)
+        self.cleanup = ExitStack()
+        self.last_row = self.state.step, self.state.train_seconds
+        self.asked_to_end = False  # by a callback
+        self.saved_step = self.state.step
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        # Only now, since Lightning has just set signal handlers that would stop in the middle of a step.
+        self.cleanup.enter_context(self.watcher.stepping(self.state.step))
+        if self.state.step == 0 and self.job.config.train.init_from:
+            # This is what fine-tuning has to beat. If no step does, these weights stay the best.
+            scores = self._validate()
+            self._write({metrics.STEP: 0, metrics.TOKENS: 0, metrics.SECONDS: 0.0, **scores}, {})
+            if inherits_ideas(self.job.config):  # only now, so that the score above is the earlier model's
+                read_training_text(self.module.model.hooks.mixer.readers, self.job.config, self.corpus)
+        if self.state.unscored_row:
+            self._log_with_scores(trainer)
+        self.last_save = time.perf_counter()
+        self.step_began = self.last_save
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.attachments.can_act:  # a callback may have changed the weights since, and the score must be theirs
+            scores = self._validate()
+            if self.ranks.leads:
+                *earlier, last = self.job.folder.metrics()
+                self.job.folder.write_metrics([*earlier, last | _finite(scores)])
+        self._save_last(trainer)
+        self.cleanup.close()
+        if number := self.ranks.max([self.watcher.stop_signal])[0]:  # it came during the last step or validation
+            raise Stopped(int(number))
+
+    def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
+        with self.cleanup, suppress(Exception):  # the first error is the one to show
+            if self._has_whole_steps_to_save() and not isinstance(exception, Diverged):
+                self._save_last(trainer)
+        if self.watcher.stop_signal and isinstance(exception, RuntimeError):  # Ctrl-C kills the compiler too
+            raise Stopped(self.watcher.stop_signal) from exception
+
+    def _has_whole_steps_to_save(self) -> bool:
+        """Whether a failure can be saved from: its step has changed nothing yet, and no other rank is waiting."""
+        changes_early = self.job.model_facts.keeps_state or self.attachments.can_act
+        return (
+            self.saved_step < self.state.step == self.module.steps_done and self.ranks.count == 1 and not changes_early
+        )
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        step = self.module.steps_done
+        train = self.job.config.train
+        self.asked_to_end |= trainer.should_stop
+        trainer.should_stop = False  # until the step is whole, and scored
+        if step == self.state.step:
+            return  # still accumulating
+        self.state.step = step
+        overdue = time.perf_counter() - self.last_save > 60 * train.save_minutes
+        stop_signal, save_now, ends = self.ranks.max([self.watcher.stop_signal, overdue, self.asked_to_end])
+        validates = bool(step % self.job.eval_every == 0 or step == self.job.steps or ends)
+        logs = validates or step % train.log_every == 0 or step == 1
+        saves = stop_signal or save_now or (train.save_every and step % train.save_every == 0)
+
+        losses = self._read_losses() if logs or saves else {}
+        self.state.train_seconds += time.perf_counter() - self.step_began
+        row = {metrics.STEP: step, **losses, **self._measure()} if logs else {}
+        if validates:
+            self.state.unscored_row = row
+            self.state.stopped_early = bool(ends)
+            self._save_last(trainer)  # first, so that a failure in validation loses no training
+            self._log_with_scores(trainer)
+        elif logs:
+            self.attachments.show(trainer, row)
+            self._write(row, self.attachments.logged_by_callbacks(trainer))
+        if trainer.should_stop:
+            return  # it is saved after the callbacks' last word
+        if saves:
+            self._save_last(trainer)
+        if stop_signal:
+            saved = f"Stopped and saved at step {step} of {self.job.steps}. Repeat the command to go on."
+            raise Stopped(int(stop_signal), saved)
+        self.watcher.stepped(step)
+        self.step_began = time.perf_counter()
+
+    def _read_losses(self) -> dict[str, float]:
+        """Check every step since the last call, and return the latest. Only here does the host wait for a GPU."""
+        parts = micro_batches_per_step(self.job.config, self.job.hardware.device)
+        ours = torch.stack(self.module.loss_terms).view(-1, parts, len(LOSS_TERMS)).mean(1) / self.ranks.count
+        self.module.loss_terms.clear()
+        terms = self.ranks.sum(ours.flatten().tolist())
+        for index, term in enumerate(terms):
+            self._require_finite(term, self.state.step - len(ours) + 1 + index // len(LOSS_TERMS))
+        latest = dict(zip(LOSS_TERMS, terms[-len(LOSS_TERMS) :], strict=True))
+        # A step without targets has a loss of 0, which would pass for a perfect prediction.
+        if self.batches.is_blank(self.state.step - 1) or not latest[metrics.TRAIN_LOSS]:
+            del latest[metrics.TRAIN_LOSS], latest[metrics.Z_TERM]
+        if not self.module.objective.has_extra_term:
+            del latest[metrics.EXTRA_LOSS]
+        return latest
+
+    def _require_finite(self, value: float, step: int) -> None:
+        if not math.isfinite(value):
+            kept = self.job.folder.checkpoint("last")
+            where = f" The last good checkpoint is {kept}." if kept.exists() else ""
+            raise Diverged(
+                f"Training diverged: the loss is not finite at step {step}. Lower optim.lr, raise optim.warmup, or try "
+                f"model.qk_norm=true.{where}",
+                step,
+            )
+
+    def _log_with_scores(self, trainer: Trainer) -> None:
+        """Carry out the validation that is due, and end the training if that was its last."""
+        state = self.state
+        row = state.unscored_row
+        state.unscored_row = {}
+        self.attachments.show(trainer, row)
+        self.attachments.call(trainer, self.module, "on_validation_start", "on_validation_epoch_start")
+        row |= self._validate()
+        self.attachments.show(trainer, row | {SCORE_FOR_CALLBACKS: metrics.score(row)})
+        self.attachments.call(trainer, self.module, "on_validation_epoch_end", "on_validation_end")
+        self._write(row, self.attachments.logged_by_callbacks(trainer))
+        ends = bool(self.ranks.max([state.stopped_early or trainer.should_stop])[0])
+        state.stopped_early = ends and state.step < self.job.steps
+        trainer.should_stop = ends or state.step == self.job.steps
+
+    def _write(self, row: dict[str, float], from_callbacks: dict[str, float]) -> None:
+        self.state.logged_step = self.state.step
+        if self.ranks.leads:
+            whole = _finite(row | from_callbacks)
+            row = _finite(row)
+            samples = metrics.VAL_BPB in row and self.job.config.wandb.samples
+            self.job.folder.append_metrics(whole)
+            self.mirror.log(whole, self._sample() if samples else None)
+            self.attachments.to_loggers(row, self.state.step)  # Lightning passes on the callbacks' own
+            self.watcher.logged(row)
+
+    def _measure(self) -> dict[str, float]:
+        job = self.job
+        state = self.state
+        parts = self.module.optimizer.parts
+        step, seconds = self.last_row
+        self.last_row = state.step, state.train_seconds
+        speed = (state.step - step) * job.config.tokens_per_step / (state.train_seconds - seconds)
+        state.peak_memory_bytes = max(state.peak_memory_bytes, peak_memory_bytes(job.hardware.device))
+        row = {
+            metrics.TOKENS: state.step * job.config.tokens_per_step,
+            metrics.SECONDS: state.train_seconds,
+            metrics.GRAD_NORM: float(self.module.grad_norm),
+            metrics.LEARNING_RATE: float(parts[0].param_groups[0]["lr"]),
+            metrics.ADAMW_LEARNING_RATE: float(parts[-1].param_groups[0]["lr"]),
+            metrics.TOKENS_PER_SECOND: speed,
+            metrics.PEAK_MEMORY: state.peak_memory_bytes / 2**20,
+        }
+        if peak_flops := job.hardware.peak_flops:
+            row[metrics.MFU] = speed * job.flops_per_token / (peak_flops * self.ranks.count)
+        return row
+
+    def _validate(self) -> dict[str, float]:
+        """Score the model, and save its weights if they are the best so far."""
+        state = self.state
+        began = time.perf_counter()
+        with self.module.scored_weights():
+            if state.step:
+                self.validation.fit_mixer(self.module.model)
+            scores, state.part_nats, state.block_nats = self.validation.of(self.module.model, self.ranks)
+        self._require_finite(scores[metrics.VAL_LOSS], state.step)
+        state.val_seconds += time.perf_counter() - began
+        best = state.best_val_bpb_trained if self.validation.trained else state.best_val_bpb
+        state.best_val_bpb = min(state.best_val_bpb, scores[metrics.VAL_BPB])
+        state.best_val_bpb_trained = min(state.best_val_bpb_trained, scores.get(metrics.VAL_BPB_TRAINED, math.inf))
+        if metrics.score(scores) < best and self.ranks.leads:
+            save_checkpoint(self.job.folder.checkpoint("best"), self._weights())
+        return scores
+
+    def _sample(self) -> str:
+        speakers = self.corpus.speakers(self.job.config.loss.ignore_roles)
+        with self.module.scored_weights():
+            return LanguageModel(self.module.model, self.corpus.tokenizer, speakers).generate(max_new_tokens=64, seed=0)
+
+    def _weights(self) -> dict[str, Any]:
+        with self.module.scored_weights():
+            return {"tally": asdict(self.state), "model": self.module.model.state_dict()}
+
+    def _save_last(self, trainer: Trainer) -> None:
+        # An update can ruin the weights one step before the loss shows it.
+        largest = [weight.detach().abs().max() for weight in self.module.optimizer.weights if weight.numel()]
+        self._require_finite(float(torch.stack(largest).max()), self.state.step)
+        attached = self.attachments.checkpoint(trainer, self.module) if self.attachments.callbacks else None
+        if self.ranks.leads:
+            weights = self._weights()
+            rest = {"optimizer": self.module.optimizer.state_dict(), "scaler": trainer.precision_plugin.state_dict()}
+            if average := self.module.average.aside:
+                rest["unaveraged"] = {name: self.module.model.get_parameter(name).detach() for name in average}
+            if attached:
+                rest["attachments"] = require_storable(attached, "A callback's state")
+            save_checkpoint(self.job.folder.checkpoint("last"), weights | rest)
+        self.ranks.wait_for_all()
+        self.saved_step = self.state.step
+        self.last_save = time.perf_counter()
+
+
+def _finite(row: dict[str, float]) -> dict[str, float]:
+    """JSON has no infinity, and fp16 overflows now and then."""
+    return {name: value for name, value in row.items() if math.isfinite(value)}

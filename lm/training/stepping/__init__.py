@@ -1,1 +1,0 @@
-"""The steps of training, and what happens between them."""
