@@ -5,11 +5,14 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import settings
 
+from lm.training.process import defer_torchmetrics
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Tests run side by side, on shapes too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(50_000)  # each full collection walks through all of torch and transformers
+defer_torchmetrics()
 
 
 def pytest_configure(config):
@@ -27,6 +30,16 @@ def pytest_collection_finish():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def less_waiting():
+    """No test cuts the power, or installs a package that brings Lightning a callback."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        connector = "lightning.pytorch.trainer.connectors.callback_connector"
+        patch.setattr(f"{connector}._load_external_callbacks", lambda _: [])
         yield
 
 
@@ -55,12 +68,14 @@ def quick_parts(request, monkeypatch):
 
 
 @pytest.fixture
-def small(text_folder, tmp_path, monkeypatch):
+def small(text_folder, tmp_path, monkeypatch, request):
     """Settings for a run of a fraction of a second, from a working folder of its own."""
     from helpers import SMALL
 
     monkeypatch.chdir(tmp_path)
-    return [*SMALL, f"data.path={text_folder}"]
+    # Most runs are validated only at their end. One that a test breaks into has the usual validations on its way.
+    validations = ["train.eval_every=null"] if "in_step" in request.fixturenames else []
+    return [*SMALL, *validations, f"data.path={text_folder}"]
 
 
 @pytest.fixture(scope="session")
@@ -68,7 +83,7 @@ def trained_run(text_folder, tmp_path_factory):
     from helpers import SMALL, train
 
     settings = f"data.path={text_folder}", f"run.root={tmp_path_factory.mktemp('runs')}", "tokenizer.symbols=[<url>]"
-    return train(*SMALL, *settings, "model.ple=true", "train.steps=60", "wandb.mode=offline")
+    return train(*SMALL, *settings, "model.ple=true", "train.steps=60", "train.eval_every=15", "wandb.mode=offline")
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ from lm.storage.folder import RunFolder
 SMALL = [
     *("model.n_layers=2", "model.d_model=32", "model.n_heads=2", "model.context=16", "model.d_ple=8"),
     *("tokenizer.vocab_size=340", "train.steps=8", "train.batch_size=4", "train.log_every=1", "optim.warmup=2"),
-    *("hardware=cpu", "hardware.precision=fp32", "wandb.mode=disabled"),
+    *("train.eval_every=1000", "hardware=cpu", "hardware.precision=fp32", "wandb.mode=disabled"),
 ]
 WORDS = ["the cat", "a dog", "猫", "my neighbour"], ["sees", "likes", "が見る"], ["rain", "<url>", "海", "bread", "🌸"]
 

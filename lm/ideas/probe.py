@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from lm.ideas.apply import let_read, own_stream
@@ -43,7 +42,7 @@ class StandIn(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.is_meta]
+        given = [tensor for tensor in tensors_in((*args, *kwargs.values())) if tensor.is_meta]
         if not given and kwargs.get("device") != DEVICE:
             return func(*args, **kwargs)
         with self:  # in inference mode, a call arrives before torch has broken it up
@@ -66,11 +65,27 @@ class StandIn(TorchDispatchMode):
             return twin
 
         target = kwargs.get("device")
-        args, kwargs = tree_map_only(Tensor, twin_of, (args, kwargs | {"device": CPU} if target else kwargs))
+        args = _map_tensors(twin_of, args)
+        kwargs = {name: CPU if name == "device" and target else _map_tensors(twin_of, v) for name, v in kwargs.items()}
         result = func(*args, **kwargs)
         if target == CPU:
             return result
-        return tree_map_only(Tensor, lambda made: originals[id(made)] if id(made) in originals else _held(made), result)
+        return _map_tensors(lambda made: originals[id(made)] if id(made) in originals else _held(made), result)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Find the tensors among an operation's arguments or results, which torch's pytree does far more slowly."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_map_tensors(function, item) for item in value])
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def _require_one_device(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -79,8 +94,8 @@ def _require_one_device(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         args = args[0], *args[2:]
     for place, argument in enumerate((*args, *kwargs.values())):
         is_written = place == 0 and func._schema.is_mutable
-        for tensor in tree_leaves(argument):
-            if isinstance(tensor, Tensor) and tensor.is_cpu and (tensor.dim() or is_written or tensor is not argument):
+        for tensor in tensors_in(argument):
+            if tensor.is_cpu and (tensor.dim() or is_written or tensor is not argument):
                 name = func.overloadpacket.__name__
                 raise WrongDeviceError(f"{name} gets a tensor of shape {tuple(tensor.shape)} that is on the CPU")
 
@@ -187,7 +202,9 @@ class Probe:
 
     def run(self, ids: Tensor, training: bool, seed: int = 0, progress: Tensor | None = None, **options: Any) -> Pass:
         """Run one pass from that seed's random state and the same buffers, and leave both as they were."""
-        model = self.model.train(training)
+        model = self.model
+        if model.training != training:  # setting the mode walks through every module
+            model.train(training)
         progress = (progress_at(seed) if progress is None else progress) if training else FINISHED
         losses: list[Tensor] = []
         with self.seeded(seed) as buffers, torch.set_grad_enabled(training):

@@ -157,6 +157,7 @@ def test_a_config_read_in_sections_is_the_same_config(tmp_path, text):
     assert RunFolder(tmp_path).config().items() >= yaml.safe_load(text).items()
 
 
+@pytest.mark.integration
 def test_listing_needs_no_heavy_library(lab):
     heavy = "{'torch', 'numpy', 'scipy', 'pandas', 'hydra', 'matplotlib'}"
     script = f"import sys, lm.cli; lm.cli.main(['runs']); assert not {heavy} & set(sys.modules)"

@@ -187,6 +187,7 @@ def test_a_printed_config_can_be_trained_from(capsys, write):
     assert (request.specs[0].auto_rate, request.question.auto_seeds) == (True, True)
 
 
+@pytest.mark.integration
 def test_reading_a_command_imports_no_torch():
     script = "import sys, lm.train; lm.train.main(sys.argv[1:]); assert 'torch' not in sys.modules"
     words = "experiment=toggles", "optim=adamw", "callbacks=early_stopping", "--cfg", "all"

@@ -115,6 +115,7 @@ def test_pruning_removes_only_lms_own_stale_entries(prose, write, tmp_path, caps
     assert set(filter(Path.exists, folders)) == {foreign}
 
 
+@pytest.mark.integration
 def test_after_a_killed_job_one_of_several_builds_the_entry_afresh():
     script = """
 import os

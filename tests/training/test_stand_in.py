@@ -12,10 +12,9 @@ import torch
 import torchgen
 import yaml
 from helpers import job_of
-from torch.utils._pytree import tree_leaves
 
 from lm.ideas.examine import ModelFacts
-from lm.ideas.probe import DEVICE, INDEXING, StandIn, aten, on_stand_in
+from lm.ideas.probe import DEVICE, INDEXING, StandIn, aten, on_stand_in, tensors_in
 from lm.inference.generation import Sampling, generate_ids
 from lm.plugins.catalog import built_in_ideas
 from lm.training.hardware import Ranks
@@ -72,7 +71,7 @@ class Watched(StandIn):
     def compute(self, func, args, kwargs):
         self.called.add(func)
         result = super().compute(func, args, kwargs)
-        given, made = ([t for t in tree_leaves(side) if torch.is_tensor(t)] for side in ((args, kwargs), result))
+        given, made = list(tensors_in((*args, *kwargs.values()))), list(tensors_in(result))
         if func.overloadpacket in INDEXING:
             waits = any(index is not None and (index.is_cpu or index.dtype == torch.bool) for index in args[1])
         elif func.overloadpacket in (aten._to_copy, aten.copy_):

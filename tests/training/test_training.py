@@ -235,6 +235,7 @@ def test_wandb_mirrors_the_record_and_gets_no_text(trained_run):
     }
 
 
+@pytest.mark.integration
 def test_samples_go_to_wandb_on_request(small):
     [logged] = read_offline_runs(train(*small, "wandb.mode=offline", "wandb.samples=true").path)
     assert any(row.get("sample") for row in logged.history)

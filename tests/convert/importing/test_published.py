@@ -288,6 +288,7 @@ def test_what_lm_would_compute_differently_is_refused_by_name(source, tmp_path, 
         ("{{ messages.__class__.__base__ }}", "SecurityError"),
     ],
 )
+@pytest.mark.integration
 def test_a_template_that_lm_cannot_follow_is_refused(source, tmp_path, monkeypatch, template, message):
     if "99999)" in template:
         monkeypatch.setattr("lm.convert.importing.tokenizer.MOST_SECONDS", 1)
@@ -305,6 +306,7 @@ def test_a_template_that_lm_cannot_follow_is_refused(source, tmp_path, monkeypat
         ("{{ tools | tojson if tools }}" + STYLES["smol"][1], "options .* tools", 3),
     ],
 )
+@pytest.mark.integration
 def test_what_is_not_kept_of_a_template_is_named(source, capsys, template, warning, roles):
     (source / "chat_template.jinja").write_text(template)
     assert len(read_published_tokenizer(source, 0, with_chat=True).roles) == roles

@@ -112,6 +112,7 @@ def test_a_symbol_cannot_be_a_control_token():
         train("abc", symbols=["</s>"])
 
 
+@pytest.mark.integration
 def test_training_is_silent_and_repeats_across_processes(prose, write, tmp_path):
     script = """
 import sys

@@ -20,6 +20,7 @@ def report(name="default"):
 
 
 @pytest.mark.real("figures")
+@pytest.mark.integration
 def test_a_sweep_for_a_gpu_is_answered_from_copies_here(small, unbudgeted, capsys):
     words = *unbudgeted, *REAL, *ASKED, "hardware=gpu", "ablation.minutes=30"
     main([*words, "wandb.mode=offline"])

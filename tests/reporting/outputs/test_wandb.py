@@ -67,6 +67,7 @@ def dashboard(server, folder, logged_in=True):
     return subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
+@pytest.mark.integration
 def test_the_summary_run_holds_the_tables_and_plots(lab, capfd, monkeypatch):
     home = lab.folder.with_name("home")
     for name in "HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME":

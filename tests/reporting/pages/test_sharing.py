@@ -93,6 +93,7 @@ def test_a_path_below_a_known_one_is_also_cut_to_its_last_name(lab):
     assert "…/x.yaml".encode() in markdown
 
 
+@pytest.mark.integration
 def test_the_summary_run_holds_none_either(private_sweep):
     log_summary(analyse(private_sweep), WandbConfig(mode="offline"))
     (run,) = read_offline_runs(private_sweep)

@@ -16,7 +16,7 @@ from lm.train import main
 from lm.training.recorder import Recorder
 
 # Dropout, accumulation and Muon, over several passes.
-HARD = "model.ple=true", "train.micro_batch_size=2", "data.max_tokens=700", "train.steps=40"
+HARD = "model.ple=true", "train.micro_batch_size=2", "data.max_tokens=700", "train.steps=40", "train.eval_every=null"
 
 
 def failure(arguments, capsys, status=1):
@@ -132,6 +132,7 @@ def test_a_failure_after_the_last_validation_loses_no_step(small, monkeypatch, i
     assert train(*small).result().steps == 8
 
 
+@pytest.mark.integration
 def test_a_resume_keeps_its_wandb_id(small, in_step, capsys):
     in_step(5, lambda _: signal.raise_signal(signal.SIGINT))
     failure([*small, "wandb.mode=offline"], capsys, 130)
@@ -142,6 +143,7 @@ def test_a_resume_keeps_its_wandb_id(small, in_step, capsys):
     assert [row["step"] for row in before.history + after.history] == list(range(1, 9))
 
 
+@pytest.mark.integration
 def test_the_result_is_written_before_wandb_ends_and_that_wait_is_bounded(small, monkeypatch, capsys):
     import wandb
 
