@@ -173,7 +173,7 @@ class Probe:
     """A model, and the length of the rows that it is tried on."""
 
     def __init__(self, model: Transformer, length: int | None = None) -> None:
-        self.model = model
+        self.model = model.train(model.training)  # the parts that ideas have added take on its mode
         self.length = length or affordable_length(model.config, model.vocab_size)
 
     def ids(self, seed: int) -> Tensor:
