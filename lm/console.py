@@ -93,13 +93,13 @@ def explain(error: Exception) -> str:
     if not isinstance(error, OSError):
         return without_credentials(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    cure = "Free some space and repeat the command." if full else "Check the path and its permissions."
-    return f"{error.filename}: {error.strerror}. {cure}" if error.filename else f"{error}. {cure}"
+    hint = "Free some space and repeat the command." if full else "Check the path and its permissions."
+    return f"{error.filename}: {error.strerror}. {hint}" if error.filename else f"{error}. {hint}"
 
 
 @contextmanager
 def user_facing() -> Iterator[None]:
-    """Around an entry point: what the user can cure ends in one message and an exit status, with no traceback."""
+    """Around an entry point: what the user can fix ends in one message and an exit status, with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every sample
     try:

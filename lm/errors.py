@@ -1,4 +1,4 @@
-"""Failures that the user can cure. Entry points print these as one message, with no traceback."""
+"""Failures that the user can fix. Entry points print these as one message, with no traceback."""
 
 import importlib
 import math
@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class UserError(ValueError):
-    """The message names the file or key at fault, and the cure."""
+    """The message names the file or key at fault, and how to fix it."""
 
 
 class Diverged(UserError):

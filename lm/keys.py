@@ -25,7 +25,7 @@ class Kind(Flag):
     TEXT = auto()  # taken as it was typed, and not by Hydra's grammar
     TEXT_LIST = auto()
     SECRET = auto()  # may hold a credential
-    OF_THE_START = auto()  # describes one run's start, so a stored config does not pass it on to another start
+    OF_THE_START = auto()  # depends on the starting model, so it is chosen anew for another train.init_from
     OF_BUILT_IN_OPTIMIZERS = auto()
 
     INCIDENTAL = SPEED | RECORDING | SURROUNDINGS  # cannot change the result

@@ -73,8 +73,9 @@ def obstacle(config: ModelConfig) -> str | None:
         "n_kv_heads": gpt2 and config.kv_heads != config.n_heads,
         "head_dim": gpt2 and config.head_size * config.n_heads != config.d_model,
     }
-    if name := next(filter(foreign.get, foreign), ""):
-        return f"model.{name}={str(getattr(config, name)).lower()} in the {config.arch} family"
+    for name, is_foreign in foreign.items():
+        if is_foreign:
+            return f"model.{name}={str(getattr(config, name)).lower()} in the {config.arch} family"
     if config.qk_norm and config.linear_bias:
         return "model.qk_norm=true together with model.bias=true"
     return None

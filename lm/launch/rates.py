@@ -1,5 +1,6 @@
 """optim.lr=auto: a grid of powers of two that widens until the best rate is inside, on a seed and a text of its own."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -38,15 +39,15 @@ def search_rates(plan: Plan) -> Policy:
     if not arms or plan.sweep.run.dry:
         return
     say("Choosing the learning rate, by runs that are scored on a part of the training text.")
-    seed = min(set(range(TRIAL_SEED, TRIAL_SEED + len(plan.jobs) + 1)) - {job.config.seed for job in plan.jobs})
+    used_seeds = {job.config.seed for job in plan.jobs}
+    seed = next(seed for seed in itertools.count(TRIAL_SEED) if seed not in used_seeds)
     left_out = frozenset().union(*(masking(job.settings) for job in plan.arms))  # as in the report
     searches: list[tuple[Job, TrialScores]] = [(arm, {}) for arm in arms]
-    while trials := [
-        (scores, power, _trial(plan, arm, seed, power)) for arm, scores in searches for power in next_powers(scores)
-    ]:
-        yield [job for *_, job in trials]
-        for scores, power, job in trials:
-            scores[power] = _score(job, left_out)
+    while wanted := [(arm, scores, power) for arm, scores in searches for power in next_powers(scores)]:
+        trials = [_trial(plan, arm, seed, power) for arm, _, power in wanted]
+        yield trials
+        for (_, scores, power), trial in zip(wanted, trials, strict=True):
+            scores[power] = _score(trial, left_out)
     for arm, scores in searches:
         plan.rates[arm.origin.arm] = _conclude(plan, arm, scores)
     plan.update()

@@ -36,7 +36,7 @@ from lm.storage.sweep_record import CONFIRMING_SEEDS, INTERIM_SEEDS, holds_proxi
 
 @dataclass(frozen=True)
 class Tries:
-    """What has been tried against the baseline."""
+    """The versions of the user's code and the added arms that were compared with the baseline. They are no trials."""
 
     count: int
     factors: list[str]  # those that tell the tries apart; none where one command asked for them all
@@ -215,7 +215,7 @@ class Report(Selection):
         """A result of the best arm, if the counts' score in it is on the tokens that the report is on."""
         if not self.best_arm or self.masks_differ or self.record.question.confirmation:
             return None
-        return next((run.result for run in self.best_arm.runs if run.result and run.result.yardstick), None)
+        return next((run.result for run in self.best_arm.runs if run.result and run.result.ngram_baseline), None)
 
     @cached_property
     def tries(self) -> Tries:

@@ -73,7 +73,7 @@ def axes_of(arms: list[ArmId]) -> dict[str, list[Any]]:
 
 OVERFIT_SHARE = 0.01
 OVERFIT_BITS = 0.005  # near a score of 0, a share alone would be noise
-FILE = "file "  # among a manifest's definitions, this and a name stand for a file that the user's code reads
+FILE = "file "  # In a manifest's definitions, this prefix marks a data file that the user's code reads.
 INTERRUPTIONS_OF_FORMAT_1 = (  # it has no field for them, and these are how their messages begin
     "The training process got SIG",
     "The text or lm's source was edited",
@@ -244,16 +244,18 @@ class Result:
         return self.scores().overfits
 
     @property
-    def yardstick(self) -> float | None:
+    def ngram_baseline(self) -> float | None:
         """The score of the n-gram baseline, on the tokens that `scores` is on."""
         return self.counts_bpb_trained if self.masked else self.counts_bpb
 
     def against_counts(self, subject: str, score: float) -> str | None:
-        if self.yardstick is None:
+        if self.ngram_baseline is None:
             return None
         part = "" if self.counts_share == 1 else f"the last {self.counts_share:.0%} of "
-        how = f"{abs(score / self.yardstick - 1):.1%} {'better' if score < self.yardstick else 'worse'}"
-        return f"Counting the phrases of {part}the training text scores {self.yardstick:.4f}, so {subject} is {how}."
+        how = f"{abs(score / self.ngram_baseline - 1):.1%} {'better' if score < self.ngram_baseline else 'worse'}"
+        return (
+            f"Counting the phrases of {part}the training text scores {self.ngram_baseline:.4f}, so {subject} is {how}."
+        )
 
 
 @dataclass(frozen=True)

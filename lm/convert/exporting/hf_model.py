@@ -34,7 +34,7 @@ from lm.plugins.snapshot import Module, reachable_statements
 from lm.source import file_of
 
 API = "convert.exporting.plugin_api"
-TRAVELS = "lm.model.", "lm.ops."
+EXPORTED_PACKAGES = "lm.model.", "lm.ops."
 ENTRY = "modeling_lm"
 OWN_IMPORT = re.compile(r"^( *from )lm\.([\w.]+)(?= import )", re.MULTILINE)
 
@@ -138,7 +138,7 @@ class _Relocated(ast.NodeTransformer):
                 statements.append(f"from . import {self.flat[f'{base}.{alias.name}']} as {alias.asname or alias.name}")
             elif base in self.flat:
                 statements.append(f"from .{self.flat[base]} import {ast.unparse(alias)}")
-            elif base.startswith(TRAVELS) or (base == "lm" and alias.name in plugin_api.__all__):
+            elif base.startswith(EXPORTED_PACKAGES) or (base == "lm" and alias.name in plugin_api.__all__):
                 statements.append(f"from {f'lm.{API}' if base == 'lm' else base} import {ast.unparse(alias)}")
             else:
                 self._refuse(f"{base}.{alias.name}", "Do without it.")

@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -49,7 +51,7 @@ class Mixture(nn.Module):
         Each expert's tokens fill whole blocks, as in Gale et al. 2022. The padding adds up to a quarter to the work.
         """
         experts = len(self.experts)
-        size = -(-picked.numel() // (BLOCKS_PER_EXPERT * experts))
+        size = math.ceil(picked.numel() / (BLOCKS_PER_EXPERT * experts))
         blocks = (picked.numel() + experts * (size - 1)) // size  # enough for any routing
         choices = picked.flatten()
         so_far = (choices == torch.arange(experts, device=rows.device)[:, None]).cumsum(1)

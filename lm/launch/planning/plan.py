@@ -230,7 +230,8 @@ def with_same_text(sweep: Sweep, arms: Sequence[Job], planner: Planner) -> Sweep
     def measure(arm: ArmId) -> object:
         return corpora[arm].tokenizer.fingerprint, None if _budget(specs[arm]) else jobs[arm].tokens
 
-    groups = unequal_groups(*filter(unequal_groups, sweep.axes))
+    unequal_axes = [axis for axis in sweep.axes if unequal_groups(axis)]
+    groups = unequal_groups(*unequal_axes)
     baselines = {arm: group[0] for group in groups for arm in group}
 
     def matched(spec: RunSpec) -> RunSpec:

@@ -78,14 +78,17 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     runs = _as_planned([*runs, *early_crashes(folder, runs, record)], record)
     by_name = {run.name: run for run in runs}
     begun = [(job, by_name[job.folder]) for job in record.jobs if job.folder in by_name]
-    plan = {run: job.levels for job, run in begun if job.rung is None}
+    planned_levels = {run: job.levels for job, run in begun if job.rung is None}
     planned = {run for _, run in begun}
+    # A loose run is one that sweep.json does not list.
     loose = [] if planned_only else [run for run in runs if run not in planned and _has_outcome(run, run.manifest.rung)]
     loose_rungs = [run for run in loose if role_of(run) == "rung"]
-    in_arms = {*plan, *(run for run in loose if role_of(run) not in ("rung", "confirmation"))}
+    in_arms = {*planned_levels, *(run for run in loose if role_of(run) not in ("rung", "confirmation"))}
 
     axes = record.axes | {name: record.axes.get(name, []) for job in record.jobs for name in job.levels}
-    factors, levels = find_factors([run for run in runs if run in in_arms], plan, axes, [*record.tuned, *tuned])
+    factors, levels = find_factors(
+        [run for run in runs if run in in_arms], planned_levels, axes, [*record.tuned, *tuned]
+    )
     factors, levels, versions = split_versions(factors, levels, axes, {run for job, run in begun if job.edited})
     for choice in baselines:
         factors = with_baseline(factors, choice)

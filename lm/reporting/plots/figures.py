@@ -80,7 +80,7 @@ def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
 
 
 def _ngram_baseline(axes: Axes, report: Report) -> None:
-    if (result := report.measured_by_counts) and (score := result.yardstick):
+    if (result := report.measured_by_counts) and (score := result.ngram_baseline):
         axes.axhline(score, color="grey", linestyle=":", linewidth=1)
         left = axes.get_yaxis_transform()
         axes.annotate("counting alone", (0, score), (3, 2), xycoords=left, textcoords="offset points", color="grey")
