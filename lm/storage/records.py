@@ -252,10 +252,9 @@ class Result:
         if self.ngram_baseline is None:
             return None
         part = "" if self.counts_share == 1 else f"the last {self.counts_share:.0%} of "
-        how = f"{abs(score / self.ngram_baseline - 1):.1%} {'better' if score < self.ngram_baseline else 'worse'}"
-        return (
-            f"Counting the phrases of {part}the training text scores {self.ngram_baseline:.4f}, so {subject} is {how}."
-        )
+        counts = self.ngram_baseline
+        how = f"{abs(score / counts - 1):.1%} {'better' if score < counts else 'worse'}"
+        return f"Counting the phrases of {part}the training text scores {counts:.4f}, so {subject} is {how}."
 
 
 @dataclass(frozen=True)
