@@ -21,7 +21,7 @@ REASONS = {"needs a GPU", "needs a cluster", "needs Discord", "needs Ollama", "n
 OF_THE_FULL_SIZE = re.compile(
     r"\S+ helps\.|\b(helps|hurts|better)\b[.,]?|a\.txt|What about war.*|To be prepared.*|Confirmed: .*"
     r'|Rare passages:|× ".*'
-    r"|PROTP.*|Our national defense.*|What about taxes.*|Mean, I propose.*|Of course, we make.*"
+    r"|PROTP.*|Our national defense.*|What about taxes.*|Mean, I propose.*|Beight, I believe.*"
 )
 # The sweeps that a page takes for granted.
 EARLIER_SWEEPS = {
