@@ -25,7 +25,6 @@ from lm.training.job import load_corpus, planned_corpus, training_batches
 @pytest.fixture(params=["v1", "v2", "v3", "v4"])
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.setenv("LM_CACHE", str(tmp_path / "empty cache"))
-    monkeypatch.setattr("lm.training.fit.TIMED_TOKENS", 12)
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stored_runs") / request.param, tmp_path / "stored"))
     return json.loads(Path("expected.json").read_text())
 

@@ -19,7 +19,7 @@ from lm import cli, train
 from lm.config.command import Command
 from lm.errors import UserError
 from lm.launch.running.in_process import train_here
-from lm.launch.running.launchers import _recording_failure, read_launcher
+from lm.launch.running.launchers import _going_on_after_failure
 from lm.storage.folder import RunFolder
 from lm.storage.model_folder import find_model
 from lm.storage.records import Failure
@@ -48,13 +48,13 @@ def outcome(main, *words):
 
 def launch_here(jobs, *_):
     for job in jobs:
-        with _recording_failure(job):
+        with _going_on_after_failure(job):
             train_here(job)
 
 
 def read_sweep_once(patch):
     """Its words name no stored file, and Hydra would take half of the time."""
-    requests, request, launcher = {}, Command.sweep, read_launcher([])
+    requests, request = {}, Command.sweep
 
     def remembered(command):
         if not (command.multirun and command.text in requests):
@@ -62,8 +62,6 @@ def read_sweep_once(patch):
         return requests[command.text]
 
     patch.setattr(Command, "sweep", remembered)
-    for module in "sweep", "single_run":
-        patch.setattr(f"lm.launch.{module}.read_launcher", lambda *_, **__: launcher)
 
 
 class Scene:

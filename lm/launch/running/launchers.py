@@ -87,7 +87,7 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
     at_once = launcher.side_by_side(jobs)
     if launcher.name == "basic" and at_once == 1:
         for job in jobs:
-            with _recording_failure(job):
+            with _going_on_after_failure(job):
                 run_isolated(job)
         return
     make_output_folder(folder)
@@ -157,7 +157,7 @@ def _train(job: Job, cores: int | None) -> None:
 
 
 @contextmanager
-def _recording_failure(job: Job) -> Iterator[None]:
+def _going_on_after_failure(job: Job) -> Iterator[None]:
     """Warn of a failure that the job's folder could not record. The other jobs go on."""
     try:
         yield
@@ -186,7 +186,7 @@ class _Task:
     def run(self, job: Job) -> int:
         """Returns the number of the signal that stopped it, if any."""
         try:
-            with _recording_failure(job), self._own_gpus(job) as environment:
+            with _going_on_after_failure(job), self._own_gpus(job) as environment:
                 if not self._stop_signal():
                     run_isolated(job, cores=self.cores, environment=environment, stop_signal=self._stop_signal)
         except Stopped as stop:
