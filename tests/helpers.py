@@ -77,10 +77,10 @@ def train(*arguments):
         return run_one(command.sweep(), command.text, may_train_here=True).folder
 
 
-def run_in_this_process(task, *waiting):
+def run_in_this_process(task, stop, *waiting):
     """In place of the worker, which is left only the tasks that must run side by side."""
     if len(task.environments) > 1 or threading.current_thread() is not threading.main_thread():
-        return run_in_worker(task, *waiting)
+        return run_in_worker(task, stop, *waiting)
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         if task.log:
@@ -90,7 +90,10 @@ def run_in_this_process(task, *waiting):
             stack.enter_context(redirect_stderr(log))
         try:
             return Outcome(pickle.loads(task.call)())
-        except (Exception, Stopped) as error:
+        except Stopped as error:
+            stop(error.signal_number)  # the job shares this process with its owner, so the signal was for both
+            return outcome_of(error)
+        except Exception as error:
             return outcome_of(error)
 
 

@@ -2,10 +2,13 @@
 
 import json
 import math
+import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from helpers import config_of, interrupted, losses_of, runs_in
+import pytest
+from helpers import config_of, losses_of, runs_in
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -62,7 +65,7 @@ def test_a_dry_run_gives_the_shortest_and_the_longest_time(small, capsys):
     assert not Path("runs").exists()
 
 
-def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small, monkeypatch):
+def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small, monkeypatch, in_step):
     monkeypatch.setattr("lm.launch.sweep.INTERIM_SEEDS", (3, 5))
     # Another dropout rate by a hair changes nothing that three seeds can show, and a margin of 0 keeps it open.
     arguments = (
@@ -76,8 +79,16 @@ def test_a_sweep_that_is_stopped_twice_ends_as_one_left_alone(small, monkeypatch
         "train.eval_every=4",
         "model.n_layers=1",
     )
+
+    def interrupt_in_run(pattern, count, module):
+        if len([*Path("runs/default").glob(pattern)]) >= count:
+            signal.raise_signal(signal.SIGINT)
+        else:
+            in_step(2, partial(interrupt_in_run, pattern, count))
+
     for pattern, count in (".trials/*/manifest.json", 3), ("*/manifest.json", 8):
-        with interrupted(lambda pattern=pattern, count=count: len([*Path("runs/default").glob(pattern)]) >= count):
+        in_step(2, partial(interrupt_in_run, pattern, count))
+        with pytest.raises(KeyboardInterrupt):
             lm.sweep(*arguments)
     for root in "runs", "alone":
         main([*arguments, f"run.root={root}"])
