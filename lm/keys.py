@@ -1,6 +1,7 @@
 """Dotted config keys: what the schema can say of one, and how its value is written."""
 
 import json
+import re
 from collections.abc import Hashable, Mapping
 from dataclasses import Field, fields
 from enum import Flag, auto
@@ -83,6 +84,8 @@ def as_typed(value: Any) -> str:
     """The value as it would stand after `key=`."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, float) and abs(value) >= 1e6:  # as 4e9 and 1.6e10
+        return re.sub(r"\.?0*e\+0?", "e", f"{value:.9e}")
     if isinstance(value, float):
         return f"{value:.10g}"
     if isinstance(value, bool | dict | None):

@@ -131,10 +131,14 @@ class WandbConfig:
     mode: Annotated[str, OneOf("offline", "online", "disabled")] = "offline"
     project: Annotated[str, Kind.TEXT] = "lm"
     entity: Annotated[str | None, Kind.TEXT] = None
+    name: Annotated[str | None, Kind.TEXT] = None  # None: that of the run's folder
+    notes: Annotated[str | None, Kind.TEXT] = None
+    tags: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)
     samples: bool = False  # a sample can repeat the training text, so it is sent only on request
 
     def __post_init__(self) -> None:
         require_choices("wandb", self)
+        require(all(0 < len(tag) <= 64 for tag in self.tags), "wandb.tags", self.tags, "tags of 1 to 64 characters")
 
 
 @dataclass

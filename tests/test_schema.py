@@ -41,3 +41,8 @@ def test_a_path_is_taken_as_typed_and_made_absolute(key, tmp_path, monkeypatch):
 )
 def test_a_value_can_be_typed_as_it_is_shown(key, value):
     assert settings_of(config_of(f"{key}={as_typed(value)}"))[key] == value
+
+
+def test_large_levels_have_one_spelling():
+    levels = 0.5, 1e-05, 2048.0, 1e6, 4e9, 1.6e10, 1.25e100
+    assert list(map(as_typed, levels)) == ["0.5", "1e-05", "2048", "1e6", "4e9", "1.6e10", "1.25e100"]

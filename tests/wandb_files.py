@@ -23,6 +23,8 @@ class OfflineRun:
     project: str = ""
     group: str = ""
     job_type: str = ""
+    notes: str = ""
+    tags: tuple = ()
     may_resume: bool = False
     config: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
@@ -44,6 +46,7 @@ def _read_run(path):
                 info = record.run
                 run.id, run.name, run.project = info.run_id, info.display_name, info.project
                 run.group, run.job_type, run.may_resume = info.run_group, info.job_type, info.resume
+                run.notes, run.tags = info.notes, tuple(info.tags)
                 _apply(run.config, info.config.update)
             case "config":
                 _apply(run.config, record.config.update)

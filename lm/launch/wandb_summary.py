@@ -13,11 +13,8 @@ SUMMARY_FIELDS = "answer", "score", "effects", "effects_by", "warnings"
 
 
 def log_summary(answer: Report | Forecast, config: WandbConfig) -> None:
-    name = answer.name
-    names = {"name": f"{name} report", "group": name, "job_type": "report"}
-    with wandb_run(
-        mode=config.mode, project=config.project, entity=config.entity, folder=answer.folder, **names
-    ) as run:
+    name = f"{config.name or answer.name} report"
+    with wandb_run(config, answer.folder, name=name, group=answer.name, job_type="report") as run:
         if run is None:
             return
         import wandb

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lm.errors import UserError
 
 BUILT_IN_OPTIMIZERS = "muon", "adamw"
-BUILT_IN_SCHEDULES = "wsd", "linear", "cosine"
+BUILT_IN_SCHEDULES = "wsd", "linear", "cosine", "constant"
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Declared = dict[tuple[str, str], FunctionType]  # by kind and name
 

@@ -210,6 +210,9 @@ class Result:
     counts_share: float | None = None  # of the training text, that was counted
     val_blocks: TextBlocks | None = None
     passes: float | None = None  # over the training text
+    non_embedding_parameters: int | None = None
+    # Where the validation text has several sources: each one's last score, on the tokens that `scores` is on.
+    val_bpb_by_source: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flops", self.flops or self.tokens * self.flops_per_token)

@@ -101,3 +101,6 @@
   data.placeholders: true
 4:
   data.bots: false
+  wandb.name: null
+  wandb.notes: null
+  wandb.tags: []

@@ -19,7 +19,7 @@ from lm.errors import Interrupted, UserError
 from lm.files import atomic, file_digest
 from lm.ideas.examine import require_no_leak
 from lm.inference.generation import Generation, Sampling
-from lm.model.init import parameter_count
+from lm.model.init import embedding_parameter_count, parameter_count
 from lm.model.transformer import Transformer
 from lm.storage import metrics
 from lm.storage.checkpoint import TrainingState, load_checkpoint
@@ -89,6 +89,7 @@ def _result(job: Job, model: Transformer, validation: Validation, state: Trainin
         steps=state.step,
         tokens=tokens,
         parameters=parameter_count(model),
+        non_embedding_parameters=parameter_count(model) - embedding_parameter_count(model),
         flops_per_token=job.flops_per_token,
         val_loss=last.scores[metrics.VAL_LOSS],
         val_bpb=last.scores[metrics.VAL_BPB],

@@ -302,7 +302,7 @@ def rate_factor(step: int, total_steps: int, config: OptimConfig, own: Choice | 
     warmup = min(1, (step + 1) / max(1, config.warmup))
     if own:
         return warmup * _own_factor(own, step / total_steps)
-    if step < config.warmup:
+    if step < config.warmup or config.schedule == "constant":
         return warmup
     decay_start = max(config.warmup, total_steps * (1 - config.decay_fraction) if config.schedule == "wsd" else 0)
     done = max(0, step - decay_start) / max(1, total_steps - decay_start)

@@ -9,6 +9,7 @@ from typing import Any
 
 from lm.console import warn
 from lm.privacy import shareable
+from lm.schema import WandbConfig
 from lm.storage import metrics
 from lm.training.job import Job
 
@@ -23,7 +24,7 @@ def _forgiven() -> Iterator[None]:
         warn(f"W&B failed ({error}). The run folder has everything; wandb.mode=offline needs no login or network.")
 
 
-def _start(mode: str, folder: Path, **details: Any) -> Any:
+def _start(config: WandbConfig, folder: Path, /, **details: Any) -> Any:
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
@@ -33,28 +34,29 @@ def _start(mode: str, folder: Path, **details: Any) -> Any:
         disable_git=True,
         save_code=False,
         x_save_requirements=False,
-        x_disable_stats=mode == "offline",
+        x_disable_stats=config.mode == "offline",
         x_disable_meta=True,  # the command line, and the paths of the program
         init_timeout=30,
         finish_timeout=FINISH_SECONDS,
         finish_timeout_raises=True,
     )
-    if mode == "online" and not wandb.login(prompt=False):
+    if config.mode == "online" and not wandb.login(prompt=False):
         raise RuntimeError("not logged in: run `wandb login`")
-    return wandb.init(mode=mode, dir=folder, settings=settings, **details)  # type: ignore[arg-type]
+    chosen = {key: getattr(config, key) for key in ("mode", "project", "entity", "notes", "tags")}
+    return wandb.init(dir=folder, settings=settings, **chosen, **details)
 
 
 @contextmanager
-def _session(mode: str, folder: Path, **details: Any) -> Iterator[Any]:
+def _session(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[Any]:
     # W&B would stage tables in the home folder. `wandb sync` needs them, and nothing would ever delete them there.
     unset = {"WANDB_DATA_DIR", "WANDB_CACHE_DIR"} - os.environ.keys()
     os.environ.update(dict.fromkeys(unset, str(folder.absolute() / "wandb")))
     run = None
     exit_code = 1
     try:
-        if mode != "disabled":
+        if config.mode != "disabled":
             with _forgiven():
-                run = _start(mode, folder, **details)
+                run = _start(config, folder, **details)
         yield run
         exit_code = 0
     finally:
@@ -71,9 +73,9 @@ def _session(mode: str, folder: Path, **details: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def wandb_run(*, mode: str, folder: Path, **details: Any) -> Iterator[Any]:
+def wandb_run(config: WandbConfig, folder: Path, **details: Any) -> Iterator[Any]:
     """Yield a run, or None where there is none. An exception in the block becomes a warning."""
-    with _session(mode, folder, **details) as run, _forgiven():
+    with _session(config, folder, **details) as run, _forgiven():
         yield run
 
 
@@ -107,12 +109,10 @@ def mirror_of(job: Job) -> Iterator[Mirror]:
         "factors": {key.replace(".", "_"): level for key, level in origin.arm.items()},
     }
     with _session(
-        config.wandb.mode,
+        config.wandb,
         job.folder.path,
-        project=config.wandb.project,
-        entity=config.wandb.entity,
         id=job.folder.manifest().wandb_id,
-        name=job.folder.path.name,
+        name=config.wandb.name or job.folder.path.name,
         group=config.run.name,
         job_type="train",
         config=shareable(columns),

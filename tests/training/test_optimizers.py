@@ -111,6 +111,7 @@ def test_embeddings_go_to_adamw_at_its_share_of_the_rate():
     ("schedule", "theirs", "extra"),
     [
         ("linear", transformers.get_linear_schedule_with_warmup, {"num_training_steps": 100}),
+        ("constant", transformers.get_constant_schedule_with_warmup, {}),
         ("cosine", transformers.get_cosine_schedule_with_warmup, {"num_training_steps": 100}),
         ("wsd", transformers.get_wsd_schedule, {"num_decay_steps": 60, "num_stable_steps": 30, "decay_type": "linear"}),
     ],

@@ -236,9 +236,17 @@ def test_wandb_mirrors_the_record_and_gets_no_text(trained_run):
 
 
 @pytest.mark.integration
-def test_samples_go_to_wandb_on_request(small):
-    [logged] = read_offline_runs(train(*small, "wandb.mode=offline", "wandb.samples=true").path)
+def test_samples_and_labels_go_to_wandb_on_request(small):
+    labels = "wandb.name=ple-${model.ple}-${seed}", "wandb.notes=a first try (2 layers)", "wandb.tags=[chat,猫,2]"
+    [logged] = read_offline_runs(train(*small, "wandb.mode=offline", "wandb.samples=true", *labels).path)
+    assert (logged.name, logged.notes, logged.tags) == ("ple-False-0", "a first try (2 layers)", ("chat", "猫", "2"))
     assert any(row.get("sample") for row in logged.history)
+
+
+def test_non_embedding_parameters_leave_out_the_tables(trained_run):
+    tables = ["embedding.weight", "ple.table.weight"]
+    others = sum(weight.numel() for name, weight in weights_of(trained_run).items() if name not in tables)
+    assert trained_run.result().non_embedding_parameters == others
 
 
 def test_a_wandb_failure_does_not_stop_training(small, capsys):
