@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lm.errors import UserError
-from lm.plugins.decorators import idea, optimizer, schedule
+from lm.plugins.decorators import idea, metric, optimizer, schedule
 
 if TYPE_CHECKING:
     from lm.api import fit, report, runs, sweep
@@ -24,6 +24,7 @@ __all__ = [
     "fit",
     "idea",
     "load",
+    "metric",
     "optimizer",
     "report",
     "runs",

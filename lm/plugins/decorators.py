@@ -1,12 +1,13 @@
 """The decorators, and what they have seen. Importing this needs no torch."""
 
+import functools
 import linecache
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, TypeVar
 
-from lm.errors import UserError
+from lm.errors import UserError, require
 
 BUILT_IN_OPTIMIZERS = "muon", "adamw"
 BUILT_IN_SCHEDULES = "wsd", "linear", "cosine", "constant"
@@ -33,12 +34,22 @@ def schedule(function: Decorated) -> Decorated:
     return _declare("schedule", function)
 
 
+def metric(function: Any = None, *, better: str | None = "lower") -> Any:
+    """Make `ablation.score=NAME` of a function from a loaded model to a number, or to one for each example."""
+    require(better in ("lower", "higher", None), "@lm.metric's better", better, '"lower" or "higher"')
+    if function is None:
+        return functools.partial(metric, better=better)
+    require(callable(function), "@lm.metric's function", function, 'a function. Write @lm.metric(better="higher")')
+    vars(_declare("metric", function)).setdefault("better", better)  # a pickled copy has it already
+    return function
+
+
 def _declare(kind: str, function: Decorated) -> Decorated:
     if not isinstance(function, FunctionType) or not function.__name__.isidentifier():
         raise UserError(f"@lm.{kind} goes, without brackets, on a function made with def. Write one.")
     file = function.__code__.co_filename
     source_lines[file] = linecache.getlines(file)
-    if not str(function.__module__).startswith("lm.ideas.library."):
+    if not str(function.__module__).startswith("lm."):
         _registers[-1][kind, function.__name__] = function
     return function
 

@@ -18,7 +18,7 @@ from lm.files import user_path
 from lm.source import PACKAGE, bindings, digest, outline
 
 DefiningNode = ast.FunctionDef | ast.ClassDef
-HARMLESS_DECORATORS = {"idea", "optimizer", "schedule", "dataclass"}
+HARMLESS_DECORATORS = {"idea", "metric", "optimizer", "schedule", "dataclass"}
 DYNAMIC_LOOKUPS = {"globals", "vars", "eval", "exec", "modules", "__subclasses__"}
 MOST_MODULES = 200
 
