@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lm.config.command import Command, parse, printed
 from lm.console import all_aside, say, user_facing
 from lm.launch.running.processes import start_worker
-from lm.launch.running.worker import handling_stops, stop_at_once
+from lm.launch.running.signals import handling_stops, stop_at_once
 
 if TYPE_CHECKING:
     from lm.launch.sweep import Answer, Show

@@ -23,7 +23,8 @@ from lm.console import user_facing
 from lm.errors import Stopped
 from lm.launch.planning.planner import Planner
 from lm.launch.running.processes import run_in_worker
-from lm.launch.running.worker import Outcome, handling_stops, outcome_of, stop_at_once
+from lm.launch.running.signals import handling_stops, stop_at_once
+from lm.launch.running.worker import outcome_of
 from lm.launch.single_run import run_one
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
@@ -89,7 +90,7 @@ def run_in_this_process(task, stop, *waiting):
             stack.enter_context(redirect_stdout(log))
             stack.enter_context(redirect_stderr(log))
         try:
-            return Outcome(pickle.loads(task.call)())
+            return pickle.loads(task.call)()
         except Stopped as error:
             stop(error.signal_number)  # the job shares this process with its owner, so the signal was for both
             return outcome_of(error)

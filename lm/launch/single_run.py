@@ -16,12 +16,12 @@ from lm.launch.rates import search_rates
 from lm.launch.running.jobs import run_policy
 from lm.launch.running.launchers import read_launcher, run_isolated
 from lm.launch.running.progress import Relay, bits_per_byte
+from lm.launch.running.worker import defer_torchmetrics
 from lm.storage import metrics
 from lm.storage.folder import masking
 from lm.storage.records import Result
 from lm.training.hardware import check_launch, current_ranks
 from lm.training.job import Job, planned_corpus
-from lm.training.process import defer_torchmetrics
 
 
 def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:

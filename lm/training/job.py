@@ -4,6 +4,7 @@ import functools
 import math
 import platform
 import subprocess
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -15,6 +16,7 @@ from lm import __version__
 from lm.data.batches import TrainingBatches
 from lm.data.corpus import Corpus, find_prepared, prepare
 from lm.data.history import NO_HISTORY
+from lm.errors import UserError
 from lm.ideas.chosen import NO_IDEAS, Choice, Ideas
 from lm.ideas.examine import ModelFacts
 from lm.keys import Kind, within
@@ -24,7 +26,7 @@ from lm.source import PACKAGE, digest
 from lm.storage.folder import RunFolder
 from lm.storage.identity import acting_callbacks
 from lm.storage.model_folder import find_model, keep_copies
-from lm.storage.records import ARM, FILE, ArmId, Damaged, Manifest, Variant
+from lm.storage.records import ARM, FILE, ArmId, Damaged, Failure, Manifest, Variant
 from lm.storage.texts import history_of, inherited, keep_history
 from lm.training.hardware import Hardware
 
@@ -236,6 +238,18 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             folder=str(job.folder.path.absolute()),
         )
     )
+
+
+def record_failure(job: Job, failure: Failure) -> None:
+    """Write why the job ended, and which run it was, so that it counts against its arm until another try succeeds."""
+    with suppress(UserError, OSError):  # Another process may be training it, or the disk be full.
+        if job.folder.status() in ("finished", "diverged"):
+            return
+        with job.folder.locked():
+            if not job.folder.failure():
+                job.folder.write(failure)
+            if not job.folder.exists():
+                record_start(job, planned_corpus(job), step=0)
 
 
 def _write_config(job: Job) -> None:

@@ -13,13 +13,11 @@ from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, runs_in
+from helpers import SMALL, run_in_this_process, runs_in
 
 from lm import cli, train
 from lm.config.command import Command
 from lm.errors import UserError
-from lm.launch.running.in_process import train_here
-from lm.launch.running.launchers import _going_on_after_failure
 from lm.storage.folder import RunFolder
 from lm.storage.model_folder import find_model
 from lm.storage.records import Failure
@@ -44,12 +42,6 @@ def outcome(main, *words):
         except SystemExit as exit:
             return exit.code, printed.getvalue()
     return 0, printed.getvalue()
-
-
-def launch_here(jobs, *_):
-    for job in jobs:
-        with _going_on_after_failure(job):
-            train_here(job)
 
 
 def read_sweep_once(patch):
@@ -117,7 +109,7 @@ def scene(text_folder, tmp_path_factory):
     (home / "work").mkdir()
     with pytest.MonkeyPatch.context() as patch, chdir(home / "work"):
         patch.setenv("LM_CACHE", str(home / "work/cache"))
-        patch.setattr("lm.launch.running.jobs.launch", launch_here)
+        patch.setattr("lm.launch.running.processes.run_in_worker", run_in_this_process)
         patch.setattr("lm.train.start_worker", lambda: None)
         patch.setattr("lm.launch.running.progress.WATCH_SECONDS", 0.01)
         patch.setattr("lm.training.fit.TIMED_TOKENS", 4)

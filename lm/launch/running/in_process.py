@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lm.console import progress, say
 from lm.launch.running.progress import pace, validation_line
-from lm.launch.running.worker import StopRequest, handling_stops
+from lm.launch.running.signals import StopRequest, handling_stops
 from lm.ops.devices import usable_cores
 from lm.storage import metrics
 from lm.training.fit import fit

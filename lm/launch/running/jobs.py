@@ -2,18 +2,18 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lm.console import say
 from lm.errors import UserError
 from lm.files import atomic
 from lm.launch.planning.plan import Plan
-from lm.launch.running.launchers import Launcher, launch, trying_again
+from lm.launch.running.launchers import Launcher, launch
 from lm.launch.running.progress import watching
 from lm.schema import settings_of
 from lm.storage.folder import TRIALS_FOLDER, RunFolder
-from lm.training.job import Job
+from lm.training.job import Job, record_failure
 
 SETTLED = "finished", "diverged"
 
@@ -38,6 +38,19 @@ def run_policy(policy: Policy, plan: Plan, launcher: Launcher) -> int:
             with trying_again(waiting), watching(waiting):
                 launch(waiting, launcher, plan.sweep.folder)
     return count
+
+
+@contextmanager
+def trying_again(jobs: list[Job]) -> Iterator[None]:
+    """A job that had failed and does not get to its end, because the user stops the sweep, has still failed."""
+    failed = [(job, failure) for job in jobs if (failure := job.folder.failure())]
+    for job in jobs:
+        job.folder.clear_failure()
+    try:
+        yield
+    finally:
+        for job, failure in failed:
+            record_failure(job, failure)
 
 
 def unsettled(jobs: list[Job]) -> list[Job]:

@@ -1,7 +1,4 @@
-"""Starting jobs: one after another, side by side, or through a Hydra launcher such as joblib or submitit.
-
-A job that crashes has that recorded in its folder, so that it counts against its arm until another try succeeds.
-"""
+"""Starting jobs: one after another, side by side, or through a Hydra launcher such as joblib or submitit."""
 
 import functools
 import getpass
@@ -12,9 +9,9 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,11 +25,11 @@ from lm.config.launcher import hydra_config, launcher_kind, own_hydra
 from lm.console import say, warn
 from lm.errors import Stopped, UserError
 from lm.files import make_output_folder
-from lm.launch.running.processes import call_isolated, keep_one_worker
-from lm.launch.running.worker import PRE_EMPTION, StopRequest, handling_stops
+from lm.launch.running.processes import Poll, call_isolated, keep_one_worker
+from lm.launch.running.signals import PRE_EMPTION, StopRequest, handling_stops
 from lm.storage.records import Failure
 from lm.training.hardware import rank_variables
-from lm.training.job import Job, planned_corpus, record_start
+from lm.training.job import Job, record_failure
 
 BYTES_FOR_A_JOB = 2 * 2**30  # what run.jobs=auto allows for each
 SCRATCH_PREFIX = ".launch-"
@@ -41,6 +38,8 @@ POLL_SECONDS = {"submitit_slurm": 20, "submitit_local": 0.5}  # Slurm's controll
 
 @dataclass(frozen=True)
 class Launcher:
+    """A launcher is one of Hydra's, with its overrides. lm carries out "basic" itself."""
+
     name: str
     overrides: list[str]
     workers: int | None  # joblib's n_jobs, or run.jobs; None is as many as suit
@@ -80,7 +79,7 @@ def read_launcher(overrides: list[str], jobs: int | str = 1) -> Launcher:
 
 
 def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
-    """Returns when every job has ended, well or not: their folders say which."""
+    """Return when every job has ended. Their folders say how."""
     wait_for_submitted(folder, launcher.name)  # by an earlier command: these jobs would be their twins
     if not (jobs := [job for job in jobs if job.folder.status() == "unfinished"]):
         return
@@ -106,7 +105,9 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
     with handling_stops(tell_jobs):
         try:
             if launcher.name == "basic":
-                _side_by_side(task, at_once)
+                with ThreadPoolExecutor(at_once) as pool:  # Each thread only waits for a process.
+                    list(pool.map(task.run, jobs))
+                keep_one_worker()
             else:
                 _through_hydra(task, launcher)
         except Exception as error:
@@ -119,13 +120,6 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
         raise Stopped(stop.signal_number)
 
 
-def _side_by_side(task: "_Task", at_once: int) -> None:
-    """Each thread only waits for a process."""
-    with ThreadPoolExecutor(at_once) as pool:
-        list(pool.map(task.run, task.jobs))
-    keep_one_worker()
-
-
 def _through_hydra(task: "_Task", launcher: Launcher) -> None:
     directory = str(task.scratch).replace("${", r"\${").replace("'", r"\'")
     quiet = ["hydra/hydra_logging=disabled", "hydra/job_logging=disabled", "hydra.output_subdir=null"]
@@ -136,18 +130,15 @@ def _through_hydra(task: "_Task", launcher: Launcher) -> None:
 
 
 def run_isolated(
-    job: Job,
-    *,
-    cores: int | None = None,
-    environment: Mapping[str, str] | None = None,
-    stop_signal: Callable[[], int] = lambda: 0,
-    meanwhile: Callable[[], object] = lambda: None,
+    job: Job, cores: int | None = None, environment: Mapping[str, str] = {}, meanwhile: Poll = lambda: None
 ) -> None:
     """Train the job in a process of its own for each device, with the output in its log."""
-    variables = [{**(environment or {}), **own} for own in rank_variables(job.config.hardware.devices)]
-    call = functools.partial(_train, job, cores)
-    with recording_failure(job):
-        call_isolated(call, variables=variables, log=job.folder.log, stop_signal=stop_signal, meanwhile=meanwhile)
+    variables = [{**environment, **own} for own in rank_variables(job.config.hardware.devices)]
+    try:
+        call_isolated(functools.partial(_train, job, cores), variables, job.folder.log, meanwhile)
+    except Exception as error:  # A job that was killed cannot record that itself.
+        record_failure(job, Failure.of(error))
+        raise
 
 
 def _train(job: Job, cores: int | None) -> None:
@@ -168,7 +159,7 @@ def _going_on_after_failure(job: Job) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Task:
-    """What a launcher's worker runs. It learns of a stop through a file, which reaches any machine."""
+    """A task is what a launcher's worker runs. It learns of a stop through a file, which reaches any machine."""
 
     jobs: list[Job]
     scratch: Path
@@ -184,11 +175,11 @@ class _Task:
             signal.raise_signal(number)  # the job has saved, and now submitit may put it back in the queue
 
     def run(self, job: Job) -> int:
-        """Returns the number of the signal that stopped it, if any."""
+        """Return the number of the signal that stopped it, if any."""
         try:
             with _going_on_after_failure(job), self._own_gpus(job) as environment:
                 if not self._stop_signal():
-                    run_isolated(job, cores=self.cores, environment=environment, stop_signal=self._stop_signal)
+                    run_isolated(job, self.cores, environment, self._stop_signal)
         except Stopped as stop:
             return stop.signal_number
         return 0
@@ -249,43 +240,5 @@ def _in_queue(ids: set[str]) -> set[str]:
 
 def _running(ids: set[str], folder: Path) -> set[str]:
     """A local job's id is its process's, which another program may have by now."""
-    found = set()
-    for id in filter(str.isdigit, ids):
-        with suppress(psutil.Error):
-            if any(str(folder.absolute()) in argument for argument in psutil.Process(int(id)).cmdline()):
-                found.add(id)
-    return found
-
-
-@contextmanager
-def recording_failure(job: Job) -> Iterator[None]:
-    """A job that was killed cannot record that itself, nor one that fails early say which run it was."""
-    try:
-        yield
-    except Exception as error:
-        _record(job, Failure.of(error))
-        raise
-
-
-@contextmanager
-def trying_again(jobs: Sequence[Job]) -> Iterator[None]:
-    """A job that had failed and does not get to its end, because the user stops the sweep, has still failed."""
-    failed = [(job, failure) for job in jobs if (failure := job.folder.failure())]
-    for job in jobs:
-        job.folder.clear_failure()
-    try:
-        yield
-    finally:
-        for job, failure in failed:
-            _record(job, failure)
-
-
-def _record(job: Job, failure: Failure) -> None:
-    with suppress(UserError, OSError):  # another process may be training it, or the disk be full
-        if job.folder.status() in ("finished", "diverged"):
-            return
-        with job.folder.locked():
-            if not job.folder.failure():
-                job.folder.write(failure)
-            if not job.folder.exists():
-                record_start(job, planned_corpus(job), step=0)
+    commands = {str(process.pid): process.info["cmdline"] for process in psutil.process_iter(["cmdline"])}
+    return {id for id in ids if str(folder.absolute()) in " ".join(commands.get(id) or [])}

@@ -56,32 +56,31 @@ def steps_done(job: Job) -> float:
 @contextmanager
 def watching(jobs: list[Job]) -> Iterator[None]:
     """Follow the jobs through their folders, which works wherever they run."""
+    going = list(jobs)
+    total = sum(job.flops for job in jobs)
     over = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(jobs, over), daemon=True)
+
+    def work_done() -> float:
+        return total - sum((1 - steps_done(job) / job.steps) * job.flops for job in going)
+
+    def watch() -> None:
+        with progress("Trials" if jobs[0].trial else "Sweep", total, work_done()) as update:
+            is_over = False
+            while not is_over:
+                is_over = over.wait(WATCH_SECONDS)
+                with suppress(UserError, OSError):
+                    for job in [job for job in going if job.folder.status() != "unfinished"]:
+                        going.remove(job)
+                        say(f"[{len(jobs) - len(going)}/{len(jobs)}] {job.label}: {_outcome(job)}")
+                    update(work_done(), f"{len(jobs) - len(going)}/{len(jobs)} jobs")
+
+    watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
         yield
     finally:
         over.set()
         watcher.join()
-
-
-def _watch(jobs: list[Job], over: threading.Event) -> None:
-    going = list(jobs)
-    is_over = False
-    total = sum(job.flops for job in jobs)
-
-    def work_left() -> float:
-        return sum((1 - steps_done(job) / job.steps) * job.flops for job in going)
-
-    with progress("Trials" if jobs[0].trial else "Sweep", total, start=total - work_left()) as update:
-        while not is_over:
-            is_over = over.wait(WATCH_SECONDS)
-            with suppress(UserError, OSError):
-                for job in [job for job in going if job.folder.status() != "unfinished"]:
-                    going.remove(job)
-                    say(f"[{len(jobs) - len(going)}/{len(jobs)}] {job.label}: {_outcome(job)}")
-                update(total - work_left(), f"{len(jobs) - len(going)}/{len(jobs)} jobs")
 
 
 def _outcome(job: Job) -> str:

@@ -1,7 +1,10 @@
-"""Stop signals, and a process that imports the libraries once and then runs each task in a fresh child of itself."""
+"""The worker: a process that imports the libraries once, and then runs each task in a fresh child of itself."""
 
 import gc
 import importlib
+import importlib.metadata
+import importlib.util
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -11,8 +14,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -21,47 +22,17 @@ from typing import Any
 
 from lm.console import explain
 from lm.errors import Stopped, UserError
-from lm.training.process import defer_torchmetrics
-
-PRE_EMPTION = () if sys.platform == "win32" else (signal.SIGUSR2,)
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, *PRE_EMPTION
-
-
-class StopRequest:
-    """A handler that only notes the signal, so that the work can stop where nothing is lost."""
-
-    def __init__(self) -> None:
-        self.signal_number = 0
-
-    def __call__(self, signal_number: int, frame: object = None) -> None:
-        self.signal_number = self.signal_number or signal_number
-
-
-def stop_at_once(signal_number: int, frame: object) -> None:
-    for number in STOP_SIGNALS:  # a second signal must not break into the clean-up
-        signal.signal(number, signal.SIG_IGN)
-    raise Stopped(signal_number)
-
-
-@contextmanager
-def handling_stops(handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[None]:
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
-
+from lm.launch.running.signals import STOP_SIGNALS, handling_stops, stop_at_once
 
 FORKS = sys.platform == "linux"  # elsewhere forking is not safe
 PRELOADED = "lm.launch.running.in_process", "lm.launch.running.launchers", "wandb", "torch._dynamo"
 GRACE_SECONDS = 30  # for the other ranks to end by themselves, once one has failed
-SILENT_EXIT = "The training process ended with no result. Look for exit() or os._exit() in your ideas and callbacks."
 
 
 @dataclass(frozen=True)
 class Task:
+    """A task is a call to make in each of some processes. Its outcome is the value, or else an exception."""
+
     call: bytes  # pickled, so that only the child reads it
     environments: list[dict[str, str]]  # one for each child
     folder: str
@@ -69,15 +40,8 @@ class Task:
     log: Path | None
 
 
-@dataclass(frozen=True)
-class Outcome:
-    value: object = None
-    error: BaseException | None = None
-    status: int = 0
-
-
 def serve(descriptor: int) -> None:
-    """Receives tasks, and the numbers of signals to pass on. Ends when its owner does."""
+    """Receive tasks, and the numbers of signals to pass on, until the owner ends."""
     owner = Connection(descriptor)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
@@ -96,7 +60,34 @@ def serve(descriptor: int) -> None:
         os._exit(0)  # there is nothing to tidy, and unloading torch takes a second
 
 
-def _supervise(task: Task, owner: Connection) -> Outcome:
+def defer_torchmetrics() -> None:
+    """Lightning needs two of its classes, but the whole package brings in transformers and much of scipy.
+
+    That is a quarter of a command's start. So the rest is imported when a user's callback first asks for it.
+    """
+    spec = None if "torchmetrics" in sys.modules else importlib.util.find_spec("torchmetrics")
+    if not (spec and (loader := spec.loader)):
+        return
+    package: Any = importlib.util.module_from_spec(spec)
+    package.__version__ = importlib.metadata.version(spec.name)
+    package._logger = logging.getLogger(spec.name)
+    sys.modules[spec.name] = package
+
+    def import_the_rest(name: str) -> Any:
+        del package.__getattr__
+        loader.exec_module(package)
+        return getattr(package, name)
+
+    try:
+        importlib.import_module("torchmetrics.utilities")  # it and the next import each other, so it comes first
+        package.Metric = importlib.import_module("torchmetrics.metric").Metric
+        package.MetricCollection = importlib.import_module("torchmetrics.collections").MetricCollection
+        package.__getattr__ = import_the_rest
+    except ImportError:  # another release may be laid out in another way
+        loader.exec_module(package)
+
+
+def _supervise(task: Task, owner: Connection) -> object:
     context = multiprocessing.get_context("fork" if FORKS else "spawn")
     reader, writer = context.Pipe(duplex=False)
     with reader, writer:
@@ -108,13 +99,22 @@ def _supervise(task: Task, owner: Connection) -> Outcome:
             children[-1].start()
         outcomes = _wait(children, owner, reader)
     status = next((child.exitcode for child in children if child.exitcode), 0)
-    if not status and len(outcomes) < len(children):
-        outcomes.append(Outcome(error=UserError(SILENT_EXIT)))
-    first = next((outcome for outcome in outcomes if outcome.error), outcomes[0] if outcomes else Outcome())
-    return Outcome(first.value, first.error, status)
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+        return errors[0]
+    return lost_process(status) if status or len(outcomes) < len(children) else outcomes[0]
 
 
-def _wait(children: list[BaseProcess], owner: Connection, reader: Connection) -> list[Outcome]:
+def lost_process(status: int) -> UserError:
+    """The error for a process that ended with that exit status, and sent no outcome."""
+    if not status:
+        return UserError(
+            "The training process ended with no result. Look for exit() or os._exit() in your ideas and callbacks."
+        )
+    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+    return UserError(f"The training process {cause}. If memory ran out, lower train.micro_batch_size.")
+
+
+def _wait(children: list[BaseProcess], owner: Connection, reader: Connection) -> list[object]:
     outcomes = []
     deadline = None
     listening = [owner]
@@ -130,17 +130,13 @@ def _wait(children: list[BaseProcess], owner: Connection, reader: Connection) ->
             listening = []
             for child in alive:
                 os.kill(child.pid or 0, number)
-        if deadline is None and not reader.poll() and _has_failed(children, outcomes):
+        statuses = [child.exitcode for child in children if child.exitcode is not None]
+        if not deadline and not reader.poll() and (any(statuses) or len(statuses) > len(outcomes)):
             deadline = time.monotonic() + GRACE_SECONDS
         if deadline and time.monotonic() > deadline:
             for child in alive:
                 child.kill()
     return outcomes
-
-
-def _has_failed(children: list[BaseProcess], outcomes: list[Outcome]) -> bool:
-    statuses = [child.exitcode for child in children if child.exitcode is not None]
-    return any(statuses) or len(statuses) > len(outcomes)
 
 
 def _child(task: Task, environment: dict[str, str], outcome: Connection, owner: Connection | None) -> None:
@@ -155,30 +151,26 @@ def _child(task: Task, environment: dict[str, str], outcome: Connection, owner: 
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             os.chdir(task.folder)
             if task.log:
-                _redirect_output(task.log)
-            outcome.send(Outcome(pickle.loads(task.call)()))
+                task.log.parent.mkdir(parents=True, exist_ok=True)
+                with task.log.open("ab") as log:
+                    os.dup2(log.fileno(), 1)
+                    os.dup2(log.fileno(), 2)
+            outcome.send(pickle.loads(task.call)())
     except (Exception, Stopped) as error:
         outcome.send(outcome_of(error))
         sys.exit(1)
 
 
-def outcome_of(error: Exception | Stopped) -> Outcome:
+def outcome_of(error: Exception | Stopped) -> BaseException:
     """Make the error fit to be sent to another process. One that the user cannot mend leaves its traceback."""
     if isinstance(error, UserError | Stopped):
-        return Outcome(error=error)
+        return error
     if not isinstance(error, OSError):
         traceback.print_exception(error)
-    return Outcome(error=UserError(explain(error)[:2000]))
+    return UserError(explain(error)[:2000])
 
 
 def _follow_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _redirect_output(log: Path) -> None:
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
