@@ -13,7 +13,7 @@ from lm.keys import as_typed, is_option_of
 from lm.reporting.collecting.factors import is_bundle
 from lm.reporting.pages.document import NOTHING, BasePage, Table, arrows, counted, listing, outcome_and_size
 from lm.reporting.pages.fields import effect_fields
-from lm.reporting.pages.headline import VERBS, unit
+from lm.reporting.pages.headline import VERBS
 from lm.reporting.pages.page import Page
 from lm.reporting.pages.sharing import Redactor
 from lm.reporting.pages.tables import scope
@@ -131,7 +131,7 @@ class ComparisonPage(BasePage):
         rows = {label: list(map(outcome_and_size, change.effects)) for label, change in self.changes.items()}
         caption = (
             "Each sweep's verdict, its difference in bits per byte (negative is better) and the 95% interval, as "
-            "lm report gives them for that folder alone. Two verdicts can differ by luck, or by the number of seeds."
+            "lm report gives them for that folder alone. Two verdicts can differ by chance, or by the number of seeds."
         )
         return self._by_sweep("Effects", "Change", rows, caption)
 
@@ -154,7 +154,7 @@ class ComparisonPage(BasePage):
         rows = {
             "Runs": list(map(scope, self.reports)),
             "Validation text": [f"text {self.texts.index(run.text) + 1}" if run else NOTHING for run in runs],
-            "Score": [f"{report.metric} {unit(report)}" for report in self.reports],
+            "Score": [f"{report.metric} {report.score.unit}" for report in self.reports],
             **{key: [as_typed(run.value(key)) if run else NOTHING for run in runs] for key in differing},
         }
         return self._by_sweep("The sweeps, and how their baselines differ", "What", rows)

@@ -22,6 +22,7 @@ from lm.reporting.collecting.arms import (
     read_unequal_text,
     timed_in_turns,
 )
+from lm.reporting.collecting.scores import Score, score_runs
 from lm.reporting.collecting.selection import Selection, choices, select_runs
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.pages.sharing import Redactor
@@ -29,9 +30,8 @@ from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
 from lm.reporting.statistics.ladders import Ladder, Speedup, find_ladders, speedup, timed_budget
 from lm.reporting.statistics.verdicts import DEFAULT_MARGIN, Answers, Effect, judge_fixed_design, judge_sequentially
 from lm.schema import BUDGET_KEYS, keys_of
-from lm.storage.folder import masking
 from lm.storage.records import ArmId, Result
-from lm.storage.sweep_record import CONFIRMING_SEEDS, INTERIM_SEEDS, holds_proxies
+from lm.storage.sweep_record import CONFIRMING_SEEDS, INTERIM_SEEDS, Question, holds_proxies
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,9 @@ class Report(Selection):
     """The selected runs, a question, and what follows from them."""
 
     folder: Path
+    question: Question  # the sweep's own, with what the report's flags have changed
+    score: Score
     by: str | None
-    metric: str
     out: Path | None  # where its files go; None if they could not be written
 
     @cached_property
@@ -94,20 +95,24 @@ class Report(Selection):
         return self.folder.resolve().name
 
     @property
+    def metric(self) -> str:
+        return self.question.metric
+
+    @property
     def margin(self) -> float:
-        return DEFAULT_MARGIN if self.record.question.margin is None else self.record.question.margin
+        return DEFAULT_MARGIN if self.question.margin is None else self.question.margin
 
     @property
     def analyses(self) -> int:
         """How many interim analyses the intervals and p-values allow for, by Bonferroni's correction."""
-        if number := self.record.question.confirmation:
+        if number := self.question.confirmation:
             return number**2  # a false one then passes 1 in 40, 1 in 160, 1 in 360 and so on: in all, under 1 in 20
-        return len(INTERIM_SEEDS) if self.record.question.auto_seeds else 1
+        return len(INTERIM_SEEDS) if self.question.auto_seeds else 1
 
     @cached_property
     def trials(self) -> dict[ArmId, list[Arm]]:
         """Each arm at every tuned level."""
-        return gather_arms(self, self.counted, self.metric)
+        return gather_arms(self, self.counted)
 
     @cached_property
     def arms(self) -> dict[ArmId, Arm]:
@@ -120,7 +125,7 @@ class Report(Selection):
 
     @cached_property
     def ladder_of(self) -> dict[ArmId, Ladder]:
-        return find_ladders(self, self.arms, self.metric)
+        return find_ladders(self, self.arms)
 
     @property
     def ladders(self) -> list[Ladder]:
@@ -138,7 +143,7 @@ class Report(Selection):
 
     @cached_property
     def answers(self) -> Answers:
-        if not self.record.question.auto_seeds:
+        if not self.question.auto_seeds:
             return judge_fixed_design(self.compared, self.scores(), self.by, self.margin, self.analyses)
         seeds = sorted({job.seed for job in self.record.jobs})
         interim = [
@@ -164,23 +169,9 @@ class Report(Selection):
     def interactions(self) -> list[Interaction]:
         return list(ScoreGrid(self.compared, self.scores(), self.analyses).interactions(self.effects))
 
-    @property
-    def score_name(self) -> str:
-        """The field of result.json whose final or best value the verdicts are about."""
-        return "val_bpb_trained" if self.trained else "val_bpb"
-
-    @cached_property
-    def trained(self) -> bool:
-        """Whether any run leaves tokens out of its loss. Then the scores leave them out too."""
-        return any(masking(run.config) or (run.result and run.result.masked) for run in self.runs)
-
     @cached_property
     def timed_in_turns(self) -> bool:
         return timed_in_turns(self.arms.values())
-
-    @property
-    def masks_differ(self) -> bool:
-        return any(run.masks_less for run in self.runs)
 
     @property
     def seeds_differ(self) -> bool:
@@ -207,13 +198,13 @@ class Report(Selection):
     @cached_property
     def winner(self) -> BestWeights | None:
         """A confirmation has none, since its seeds are scored on different texts."""
-        runs = self.best_arm.runs if self.best_arm and not self.record.question.confirmation else []
+        runs = self.best_arm.runs if self.best_arm and not self.question.confirmation else []
         return min(filter(None, map(kept_by, runs)), key=lambda winner: winner.score, default=None)
 
     @property
     def measured_by_counts(self) -> Result | None:
         """A result of the best arm, if the counts' score in it is on the tokens that the report is on."""
-        if not self.best_arm or self.masks_differ or self.record.question.confirmation:
+        if not self.best_arm or self.score.masks_differ or self.question.confirmation:
             return None
         return next((run.result for run in self.best_arm.runs if run.result and run.result.ngram_baseline), None)
 
@@ -237,7 +228,7 @@ class Report(Selection):
     @property
     def confirmed(self) -> bool | None:
         """None unless this is a confirmation, all of whose runs have ended."""
-        if not (self.record.question.confirmation and self.effects):
+        if not (self.question.confirmation and self.effects):
             return None
         effect = self.effects[0]
         return effect.verdict == "helps" if len(effect.paired_seeds) == CONFIRMING_SEEDS else None
@@ -284,6 +275,8 @@ class Report(Selection):
         for levels, arm in self.arms.items():
             # A note shortens these, and could then no longer be redacted.
             crashes = {run.seed: self.redact(run.failure.message) for run in arm.runs if run.failure and run.crashed}
+            # In a confirmation, each seed has its own text, so the seed variance includes that of the text.
+            blocks = {run.seed: run.score for run in arm.runs if run.score and not run.in_confirmation}
             scores[levels] = ArmScores(
                 text=arm.text,
                 by_seed=arm.scores,
@@ -291,15 +284,23 @@ class Report(Selection):
                 crashes=crashes,
                 unscored=bool(arm.unscored),
                 edited=all(run.name in edited for run in arm.runs),
-                warms_up=any(run.warms_up for run in arm.runs),
-                scores_seen_text=any((run.manifest.overlap or 0) >= HIGH_OVERLAP for run in arm.runs),
+                flaw=_flaw(arm),
                 unequal_text={
                     other for other, rival in self.arms.items() if any(map(read_unequal_text, arm.runs, rival.runs))
                 },
-                block_bytes=next((blocks.bytes for blocks in arm.blocks.values()), ()),
-                by_block={seed: blocks.shares_of_score(arm.metric) for seed, blocks in arm.blocks.items()},
+                block_bytes=next((score.sizes for score in blocks.values()), ()),
+                by_block={seed: score.shares for seed, score in blocks.items()},
             )
         return scores
+
+
+def _flaw(arm: Arm) -> str:
+    if any((run.manifest.overlap or 0) >= HIGH_OVERLAP for run in arm.runs):
+        return "much of the validation text was trained on; train the runs again, and lm leaves that out"
+    # Such a run shows how training starts, and not how well it learns.
+    if any(2 * run.value("optim.warmup") > run.steps for run in arm.runs):
+        return "most of the steps are warm-up; train for longer, or lower optim.warmup"
+    return ""
 
 
 def analyse(
@@ -334,7 +335,14 @@ def analyse(
         raise UserError(f"--by {problem}")
     if by is None and question.by and not problem_with_by(selection, question.by):  # else it becomes a caution
         by = question.by
-    return Report(**vars(selection), folder=folder, by=by, metric=metric or question.metric, out=folder)
+    question = replace(question, metric=metric or question.metric, by=by or question.by)
+    score, scored = score_runs(selection.runs, question)
+    report = Report(**vars(selection), folder=folder, question=question, score=score, by=by, out=folder)
+    statuses, rungs = (
+        [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in entries]
+        for entries in (report.statuses, report.rungs)
+    )
+    return replace(report, statuses=statuses, rungs=rungs)
 
 
 def problem_with_by(selection: Selection, by: str) -> str | None:

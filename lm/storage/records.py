@@ -180,6 +180,15 @@ class TextBlocks:
 
 
 @dataclass(frozen=True)
+class Measurement:
+    """One run's value of a score. The blocks of its text or examples show how much it would vary with others."""
+
+    value: float
+    sizes: list[int] = field(default_factory=list)  # of each block
+    shares: list[float] = field(default_factory=list)  # what each block adds to the value
+
+
+@dataclass(frozen=True)
 class Result:
     """What a finished run measured."""
 

@@ -141,7 +141,7 @@ def test_a_confirmation_cannot_be_cut_short_or_asked_another_question(lab):
 
 def rescored(report, score):
     """The same report, had its runs scored otherwise."""
-    runs = [replace(f.run, scores=f.run.scores._replace(final=score(f.levels, f.seed))) for f in report.counted]
+    runs = [replace(f.run, score=replace(f.run.score, value=score(f.levels, f.seed))) for f in report.counted]
     return replace(report, statuses=[replace(fate, run=run) for fate, run in zip(report.counted, runs, strict=True)])
 
 

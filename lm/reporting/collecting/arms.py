@@ -15,7 +15,7 @@ from lm.keys import within
 from lm.reporting.collecting.selection import RunStatus, Selection
 from lm.reporting.collecting.stored_runs import StoredRun
 from lm.storage.folder import RunFolder
-from lm.storage.records import ArmId, TextBlocks
+from lm.storage.records import ArmId
 from lm.storage.sweep_record import Timing
 
 METRICS = "final", "best"
@@ -57,7 +57,6 @@ class Arm:
     levels: ArmId  # of the factors that are compared
     tuned: ArmId  # of those that are tuned
     runs: list[StoredRun]  # one per seed, all scored on the same text
-    metric: str = "final"
 
     @property
     def label(self) -> str:
@@ -77,7 +76,7 @@ class Arm:
 
     @property
     def lost(self) -> int:
-        return sum(run.lost for run in self.runs)
+        return self.diverged + self.crashed
 
     @property
     def unscored(self) -> int:
@@ -90,33 +89,16 @@ class Arm:
 
     @cached_property
     def scores(self) -> dict[int, float]:
-        """Bits per byte by seed. A divergence or a crash is infinitely bad."""
-        scored = (run for run in self.runs if run.scores or run.lost)
-        return {run.seed: getattr(run.scores, self.metric) if run.scores else math.inf for run in scored}
-
-    @property
-    def blocks(self) -> dict[int, TextBlocks]:
-        """By seed, of the runs that have them for the tokens that they are compared on."""
-        comparable = (run for run in self.runs if not (run.masks_less or run.in_confirmation))
-        return {run.seed: run.result.val_blocks for run in comparable if run.result and run.result.val_blocks}
-
-    def curve(self, run: StoredRun) -> list[tuple[float, ...]]:
-        """Tokens, seconds and score. Empty if the run logged its scores on other tokens than it is compared on."""
-        if run.masks_less or not (run.scores or run.lost):
-            return []
-        return run.curves.validation_trained or run.curves.validation
+        """The score of each seed. A divergence or a crash gives infinity."""
+        return {run.seed: run.score.value if run.score else math.inf for run in self.runs if run.score or run.lost}
 
     @property
     def finished(self) -> list[float]:
-        return list(filter(math.isfinite, self.scores.values()))
+        return self.values("value", of="score")
 
     @property
     def score(self) -> float | None:
-        return fmean(self.finished) if self.finished else None
-
-    @property
-    def spread(self) -> float | None:
-        return stdev(self.finished) if len(self.finished) > 1 else None
+        return self.mean("value", of="score")
 
     @property
     def timing(self) -> Timing | None:
@@ -134,11 +116,16 @@ class Arm:
         tokens = self.mean("tokens")
         return tokens / self.seconds if self.timing and tokens and self.seconds else None
 
-    def mean(self, measure: str) -> float | None:
-        """Return the mean of a field of the result, over the runs that finished."""
-        values = [getattr(run.result, measure) for run in self.runs if run.result]
-        finite = [value for value in values if value is not None and math.isfinite(value)]
-        return fmean(finite) if finite else None
+    def values(self, field: str, of: str = "result") -> list[float]:
+        """Return a field of each run's result, or of its `score` or `scores`, where it has one."""
+        values = [getattr(getattr(run, of), field, None) for run in self.runs]
+        return [value for value in values if value is not None and math.isfinite(value)]
+
+    def mean(self, field: str, of: str = "result") -> float | None:
+        return fmean(values) if (values := self.values(field, of)) else None
+
+    def sd(self, field: str, of: str = "result") -> float | None:
+        return stdev(values) if len(values := self.values(field, of)) > 1 else None
 
 
 def read_unequal_text(one: StoredRun, other: StoredRun) -> bool:
@@ -163,7 +150,7 @@ def timed_in_turns(arms: Iterable[Arm]) -> bool:
     return all(timings) and len({timing.scale for timing in timings if timing}) == 1
 
 
-def gather_arms(selection: Selection, statuses: Iterable[RunStatus], metric: str) -> dict[ArmId, list[Arm]]:
+def gather_arms(selection: Selection, statuses: Iterable[RunStatus]) -> dict[ArmId, list[Arm]]:
     """Return each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
     runs = defaultdict(list)
@@ -174,7 +161,7 @@ def gather_arms(selection: Selection, statuses: Iterable[RunStatus], metric: str
     for places in sorted(runs):
         levels = ArmId({factor.name: factor.levels[place] for factor, place in zip(factors, places, strict=True)})
         compared = levels.without(*selection.tuned)
-        arm = Arm(compared, levels.without(*compared), sorted(runs[places], key=lambda run: run.seed), metric)
+        arm = Arm(compared, levels.without(*compared), sorted(runs[places], key=lambda run: run.seed))
         arms.setdefault(compared, []).append(arm)
     return arms
 

@@ -39,7 +39,13 @@ def early_crashes(folder: Path, runs: Sequence[StoredRun], record: SweepRecord) 
                 like = others[job.levels]
                 config = like.config | {"seed": job.seed}
                 yield replace(
-                    like, name=job.folder, path=crashed.path, config=config, result=None, failure=crashed.failure()
+                    like,
+                    name=job.folder,
+                    path=crashed.path,
+                    config=config,
+                    result=None,
+                    failure=crashed.failure(),
+                    rows=[],
                 )
 
 

@@ -10,7 +10,7 @@ from lm.errors import UserError
 from lm.keys import AUTO
 from lm.reporting.collecting.factors import Factor, Version, find_factors, split_versions, with_baseline
 from lm.reporting.collecting.inferring import Levels, baselines_of, early_crashes, role_of
-from lm.reporting.collecting.stored_runs import StoredRun, on_shared_tokens, read_runs
+from lm.reporting.collecting.stored_runs import StoredRun, read_runs
 from lm.storage.folder import RunFolder
 from lm.storage.records import ArmId, Failure
 from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
@@ -122,7 +122,7 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
         else:
             statuses.append(_status_of(run, ArmId(), "not in sweep", _why_not_in_sweep(run, folder, record)))
     statuses += [RunStatus(name, ArmId(), None, "damaged", problem) for name, problem in damaged.items()]
-    return _with_scores(Selection(factors, tuned, statuses, rungs, record, versions))
+    return Selection(factors, tuned, statuses, rungs, record, versions)
 
 
 def choices(names: Sequence[str]) -> str:
@@ -137,13 +137,6 @@ def _status_of(run: StoredRun, levels: ArmId, status: Status, detail: str = "") 
 def _has_outcome(run: StoredRun, rung: float | None) -> bool:
     """A rung that crashed only leaves its ladder shorter."""
     return run.ended and not (rung and run.crashed)
-
-
-def _with_scores(selection: Selection) -> Selection:
-    scored = on_shared_tokens(selection.runs)
-    statuses = [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in selection.statuses]
-    rungs = [replace(rung, run=scored[rung.run]) for rung in selection.rungs if rung.run]
-    return replace(selection, statuses=statuses, rungs=rungs)
 
 
 def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRun]:

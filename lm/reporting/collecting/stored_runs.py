@@ -1,7 +1,8 @@
-"""Finding the run folders below a folder, reading each, and scoring them all on the same tokens."""
+"""Finding the run folders below a folder, and reading each."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -11,9 +12,9 @@ from typing import Any
 from lm.keys import AUTO, hashable, is_option_of, owner, within
 from lm.schema import BUDGET_KEYS, settings_of
 from lm.storage import metrics
-from lm.storage.folder import DAMAGE, RunFolder, masking, run_folders
+from lm.storage.folder import DAMAGE, RunFolder, run_folders
 from lm.storage.identity import acting_callbacks, arm_settings, code_marks
-from lm.storage.records import Failure, Manifest, Result, Scores
+from lm.storage.records import Failure, Manifest, Measurement, Result, Scores
 from lm.storage.sweep_record import Timing
 
 BLOW_UP = 1.25  # times the loss of guessing at random
@@ -21,16 +22,7 @@ WORST_OVERFIT = 4  # likewise
 LARGEST_VOCABULARY = 2**20
 SWITCHES = "ideas", "callbacks"  # each of these is on or off, and has options
 Masks = frozenset[tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class Curves:
-    """A run's metrics.jsonl."""
-
-    validation: list[tuple[float, ...]]  # tokens, seconds and bits per byte
-    validation_trained: list[tuple[float, ...]]  # the same on the trained tokens
-    training: list[tuple[float, ...]]  # tokens and loss
-    damaged: bool = False
+Curve = Sequence[tuple[float, float]]  # tokens, and the value then
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +38,10 @@ class StoredRun:
     failure: Failure | None  # never beside a result
     rate: float  # config has AUTO in its place where lm chose it
     fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
+    rows: list[dict[str, float]]  # of metrics.jsonl; none if that is damaged
     timing: Timing | None = None
+    score: Measurement | None = None  # what the report compares, if it has that
+    curve: Curve = ()  # of that score
     scores: Scores | None = None  # on the tokens that all arms train on, if it has any
     masks_less: bool = False  # than the arms together, so its curves are on other tokens than its scores
     in_confirmation: bool = False  # where each seed has a text of its own, and only pairs of runs compare
@@ -91,11 +86,6 @@ class StoredRun:
         return self.manifest.steps or self.config["train.steps"] or (self.result.steps if self.result else 0)
 
     @property
-    def warms_up(self) -> bool:
-        """Whether most of its steps are warm-up. Such a run shows how training starts, and not how well it learns."""
-        return 2 * self.value("optim.warmup") > self.steps
-
-    @property
     def borrowed_tokenizer(self) -> str | None:
         return self.config["tokenizer.path"] or self.config["train.init_from"]
 
@@ -133,18 +123,13 @@ class StoredRun:
         """As `setting`, but what a fitted one came to."""
         return self.fitted.get(key, self.setting(key))
 
-    @cached_property
-    def curves(self) -> Curves:
-        try:
-            rows = RunFolder(self.path).metrics()
-        except DAMAGE:
-            return Curves([], [], [], damaged=True)
-        return Curves(
-            validation=_points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB),
-            validation_trained=_points(rows, metrics.TOKENS, metrics.SECONDS, metrics.VAL_BPB_TRAINED),
-            training=_points(rows, metrics.TOKENS, metrics.TRAIN_LOSS),
-            damaged=self.result is not None and not (rows and metrics.VAL_BPB in rows[-1]),
-        )
+    def logged(self, column: str) -> Curve:
+        points = [(row.get(metrics.TOKENS, math.nan), row[column]) for row in self.rows if column in row]
+        return [point for point in points if math.isfinite(sum(point))]
+
+    @property
+    def lacks_its_curve(self) -> bool:
+        return self.result is not None and not (self.rows and metrics.VAL_BPB in self.rows[-1])
 
 
 def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
@@ -167,6 +152,9 @@ def _read_run(name: str, folder: RunFolder) -> StoredRun:
     result = outcome if isinstance(outcome, Result) else None
     created = datetime.fromisoformat(manifest.created)
     fitted = {key: config[key] for key in manifest.automatic if key not in ("seed", "optim.lr")}
+    rows = []
+    with suppress(*DAMAGE):
+        rows = folder.metrics()
     run = StoredRun(
         name=name,
         path=folder.path,
@@ -177,6 +165,7 @@ def _read_run(name: str, folder: RunFolder) -> StoredRun:
         failure=outcome if isinstance(outcome, Failure) else None,
         rate=config["optim.lr"],
         fitted=fitted,
+        rows=rows,
     )
     if result and (message := _blow_up(run, result)):
         return replace(run, result=None, failure=Failure(diverged=True, step=result.steps, message=message))
@@ -201,14 +190,10 @@ def _blow_up(run: StoredRun, result: Result) -> str | None:
     excess = max(scores.loss / guessing, scores.final / 8)
     if excess <= BLOW_UP:
         return None
-    if excess < WORST_OVERFIT and run.curves.training and run.curves.training[-1][1] <= BLOW_UP * guessing:
+    training = run.logged(metrics.TRAIN_LOSS)
+    if excess < WORST_OVERFIT and training and training[-1][1] <= BLOW_UP * guessing:
         return None  # it still fits its training text
     return f"It blew up to {scores.final:.3g} bits per byte, which is worse than guessing at random."
-
-
-def _points(rows: Sequence[Mapping[str, float]], *columns: str) -> list[tuple[float, ...]]:
-    points = [tuple(float(row[name]) for name in columns) for row in rows if row.keys() >= set(columns)]
-    return [point for point in points if all(map(math.isfinite, point))]
 
 
 def shared_scores(result: Result, own: Masks, left_out: Masks) -> Scores | None:
@@ -216,24 +201,3 @@ def shared_scores(result: Result, own: Masks, left_out: Masks) -> Scores | None:
     if own == left_out and (result.masked or not left_out):
         return result.scores()
     return result.scores_without(left_out)
-
-
-def on_shared_tokens(runs: Sequence[StoredRun]) -> dict[StoredRun, StoredRun]:
-    """Map each run to the same run with the scores that it is compared by."""
-    scored = {}
-    for text in {run.text for run in runs}:
-        rivals = [run for run in runs if run.text == text]
-        left_out = frozenset().union(*(masking(run.config) for run in rivals))
-        in_the_text = left_out & frozenset().union(*(_recorded_masks(run.result) for run in rivals if run.result))
-        for run in rivals:
-            own = masking(run.config)
-            scores = None
-            # A tokenizer that lacks another arm's symbol has cut it into pieces, which cannot be left out.
-            if run.result and (own == left_out or in_the_text <= _recorded_masks(run.result)):
-                scores = shared_scores(run.result, own, left_out)
-            scored[run] = replace(run, scores=scores, masks_less=own != left_out)
-    return scored
-
-
-def _recorded_masks(result: Result) -> Masks:
-    return frozenset((kind, name) for part in result.val_parts for kind, name in part.masks)

@@ -100,12 +100,12 @@ def save_workspace(workspace: Any) -> str:
 
 def _logged_score(report: Report | None) -> str | None:
     """The metric that the report's verdicts are about. None where the runs log no such thing."""
-    if not (report and report.trained):
+    if not (report and report.score.trained):
         return metrics.VAL_BPB
-    if report.masks_differ or any(arm.unscored for arm in report.arms.values()):
+    if report.score.masks_differ or any(arm.unscored for arm in report.arms.values()):
         say("No panel shows the score, since these runs log none on the tokens that all arms train on. See the report.")
         return None
-    has_masked_text = any(run.curves.validation_trained for run in report.runs)
+    has_masked_text = any(run.logged(metrics.VAL_BPB_TRAINED) for run in report.runs)
     return metrics.VAL_BPB_TRAINED if has_masked_text else metrics.VAL_BPB
 
 

@@ -61,7 +61,7 @@ def _tries(report: Report) -> Iterator[str]:
     if report.tries.count > 1:
         yield (
             f"Exploratory: the same seeds and text have judged {report.tries.count:,} tries, one after another. The "
-            "best may owe its place to their luck, and so may its verdict."
+            "best may owe its place to chance, and so may its verdict."
         )
     for version in report.versions:
         files = [name for name in version.run.code if name.startswith(FILE)]
@@ -102,7 +102,7 @@ def _question(report: Report) -> Iterator[str]:
     planned = {job.folder for job in report.record.jobs}  # a copy that it asked for is no seed chosen by looking
     if any("seed" in run.manifest.automatic for run in report.compared_runs if run.name not in planned):
         yield (
-            "Some runs come from a seed=auto sweep, and these verdicts do not allow for its looks at the scores. "
+            "Some runs come from a seed=auto sweep, and these verdicts do not allow for its interim analyses. "
             "Repeat that sweep's command to get its own report."
         )
     if question.ladder and report.arms and (count := len(report.arms) - len(report.ladder_of)):
@@ -224,7 +224,7 @@ def _records(report: Report) -> Iterator[str]:
             yield f"{run.name} was resumed with other code, precision or hardware than it began with."
         if run.config.get("run.extend"):
             yield f"{run.name} is a shorter run trained further, which is not quite a run that was long from the start."
-        if run.curves.damaged:
+        if run.lacks_its_curve:
             yield f"{run.name}/metrics.jsonl is damaged: the run counts, but its curve is missing or cut short."
 
 

@@ -4,9 +4,8 @@ import csv
 import io
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any
 
 from lm.console import one_line
@@ -77,7 +76,7 @@ def attributes(source: object, *names: str) -> dict[str, Any]:
 
 
 def question_fields(report: Report) -> dict[str, Any]:
-    return {"score": report.score_name, **attributes(report, "metric", "margin", "by")}
+    return {"score": report.score.name, **attributes(report, "metric", "margin", "by")}
 
 
 def effect_lists(report: Report) -> dict[str, Any]:
@@ -138,8 +137,8 @@ def winner_fields(report: Report, command: str | None) -> dict[str, Any] | None:
         "folder": winner.run.name,
         "model": (winner.run.name / winner.weights).as_posix(),
         "step": winner.step,
-        "val_bpb": None if report.trained else winner.score,
-        "val_bpb_trained": winner.score if report.trained else None,
+        "val_bpb": None if report.score.trained else winner.score,
+        "val_bpb_trained": winner.score if report.score.trained else None,
         "command": command,
     }
 
@@ -162,7 +161,11 @@ def run_fields(report: Report, run_status: RunStatus) -> dict[str, Any]:
         "seed": run_status.seed,
         **{factor.name: run_status.levels.get(factor.name) for factor in report.factors},
         **attributes(run and run.result, *RESULT_COLUMNS),
-        **{name: getattr(run and run.scores, score, None) for name, score in TRAINED_COLUMNS.items() if report.trained},
+        **{
+            name: getattr(run and run.scores, score, None)
+            for name, score in TRAINED_COLUMNS.items()
+            if report.score.trained
+        },
         **attributes(run and run.manifest, *MANIFEST_COLUMNS),
         "detail": run_status.detail,
     }
@@ -178,8 +181,11 @@ def effect_fields(effect: Effect) -> dict[str, Any]:
 
 
 def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
-    on_all_tokens = [run.result.val_bpb for run in arm.runs if run.result]
-    final = replace(arm, metric="final")
+    trained = {
+        "val_bpb_trained": arm.mean("final", of="scores"),
+        "val_bpb_trained_std": arm.sd("final", of="scores"),
+        "best_val_bpb_trained": arm.mean("best", of="scores"),
+    }
     worth = report.speedups.get(arm)
     in_turns = report.timed_in_turns and arm.timing is not None
     return {
@@ -188,11 +194,9 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "n": len(arm.runs),
         "diverged": arm.diverged,
         "crashed": arm.crashed,
-        "val_bpb": fmean(on_all_tokens) if on_all_tokens else None,
-        "val_bpb_std": stdev(on_all_tokens) if len(on_all_tokens) > 1 else None,
-        "val_bpb_trained": final.score if report.trained else None,
-        "val_bpb_trained_std": final.spread if report.trained else None,
-        "best_val_bpb_trained": replace(arm, metric="best").score if report.trained else None,
+        "val_bpb": arm.mean("val_bpb"),
+        "val_bpb_std": arm.sd("val_bpb"),
+        **(trained if report.score.trained else dict.fromkeys(trained)),
         **{measure.field: arm.mean(measure.field) for measure in MEASURES if measure.field != "train_seconds"},
         "seconds": arm.seconds if in_turns else arm.mean("train_seconds"),
         "tokens_per_second": arm.timed_speed if in_turns else arm.mean("tokens_per_second"),

@@ -67,7 +67,7 @@ def answer(report: Report) -> list[str]:
         sentences.append(f"Cannot tell for {listing(names, 'or')}{where}.")
     if on_average:
         sentences.append(f"On average over {report.by}, {listing(on_average)}.")
-    if basis := f"{'by best score' if report.metric == 'best' else ''} {on_tokens(report)}".strip():
+    if basis := f"{'by best score' if report.metric == 'best' else ''} {report.score.tokens}".strip():
         sentences[0] = f"{basis.capitalize()}: {sentences[0]}"
     return sentences + _tries(report)
 
@@ -85,7 +85,7 @@ def _tries(report: Report) -> list[str]:
 
 def _confirmation(report: Report) -> list[str]:
     effect = report.effects[0]
-    where = " ".join(filter(None, ["on fresh seeds and unused text", on_tokens(report)]))
+    where = " ".join(filter(None, ["on fresh seeds and unused text", report.score.tokens]))
     if report.confirmed is None:
         done = f"{len(effect.paired_seeds)} of its {CONFIRMING_SEEDS} seeds have finished"
         return [f"Not confirmed yet: only {done}. Repeat the command."]
@@ -94,7 +94,7 @@ def _confirmation(report: Report) -> list[str]:
         return [f"Confirmed: {quoted_name(effect)} helps {where}{size}."]
     if effect.verdict == "hurts":
         return [f"Not confirmed: {quoted_name(effect)} hurts {where}."]
-    return [f"Not confirmed: {where}, luck could explain how {quoted_name(effect)} did."]
+    return [f"Not confirmed: {where}, seed variance could explain how {quoted_name(effect)} did."]
 
 
 def about_the_winner(report: Report) -> str | None:
@@ -107,7 +107,7 @@ def about_the_winner(report: Report) -> str | None:
         when = ", with earlier weights than its last"
     elif winner.run.result and winner.step != winner.run.result.steps:
         when = f", with the weights of step {winner.step:,}"
-    return f"{whose} best run is seed {winner.run.seed}, at {winner.score:.4f} {unit(report)}{when}."
+    return f"{whose} best run is seed {winner.run.seed}, at {winner.score:.4f} {report.score.unit}{when}."
 
 
 def against_counts(report: Report) -> str | None:
@@ -121,13 +121,7 @@ def arm_name(report: Report, arm: Arm) -> str:
 
 
 def unit(report: Report) -> str:
-    return f"bits per byte {on_tokens(report)}".strip()
-
-
-def on_tokens(report: Report) -> str:
-    if report.masks_differ:
-        return "on the tokens that all arms train on"
-    return "on the trained tokens" if report.trained else ""
+    return report.score.unit
 
 
 def quoted_name(effect: Effect) -> str:

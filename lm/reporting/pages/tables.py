@@ -1,7 +1,7 @@
 """The report's tables, and the conditions under which its verdicts hold."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from statistics import fmean
 
 from lm.data.summary import percent
@@ -23,10 +23,11 @@ from lm.reporting.pages.document import (
     with_interval,
 )
 from lm.reporting.pages.fields import MEASURES, SECONDS
-from lm.reporting.pages.headline import arm_name, on_tokens, price, speedups, unit
+from lm.reporting.pages.headline import arm_name, price, speedups
 from lm.reporting.report import Report
 from lm.reporting.statistics.verdicts import Effect
 from lm.schema import BUDGET_KEYS, UNITS
+from lm.storage import metrics
 from lm.storage.records import Manifest
 
 MOST_LISTED = 6
@@ -185,17 +186,19 @@ def tables(report: Report) -> dict[str, Table]:
 def _method(report: Report) -> str:
     number = report.record.question.confirmation
     covers_text = number or all(effect.covers_text for effect in report.effects if effect.estimate.seeds)
-    allowed = ["the luck of the seeds and of the validation text" if covers_text else "the luck of the seeds"]
+    allowed = ["seed variance", "the choice of validation text"] if covers_text else ["seed variance"]
     if any(effect.estimate.timing_error for effect in report.effects):
         allowed.append("the error of the timing")
     if report.analyses > 1:
-        allowed.append(f"the {number} confirmations so far" if number else f"the {report.analyses} looks of seed=auto")
+        allowed.append(
+            f"the {number} confirmations so far" if number else f"the {report.analyses} interim analyses of seed=auto"
+        )
     if len(report.effects) > 1:
         allowed.append("the number of questions")
     return (
-        f"Differences are in {report.metric} validation {unit(report)}, between runs of the same seed; negative is "
-        f"better. The 95% interval is where the true difference probably lies, allowing for {listing(allowed)}. "
-        "A verdict needs an interval that leaves out zero, which is the same as p below 0.05."
+        f"Differences are in {report.metric} validation {report.score.unit}, between runs of the same seed; "
+        f"negative is better. The 95% interval is where the true difference probably lies, allowing for "
+        f"{listing(allowed)}. A verdict needs an interval that leaves out zero, which is the same as p below 0.05."
     )
 
 
@@ -232,11 +235,11 @@ def _arms(report: Report) -> Table:
         {
             "Arm": arm_name(report, arm),
             "n": str(len(arm.runs)),
-            "Final bits/byte": _score(replace(arm, metric="final")),
-            "Best bits/byte": fixed(replace(arm, metric="best").score),
+            "Final bits/byte": _score(arm, "final", of="scores"),
+            "Best bits/byte": fixed(arm.mean("best", of="scores")),
             "Training loss": fixed(_training_loss(arm), 3),
-            "Validation loss": fixed(replace(arm, metric="loss").score, 3),
-            **({"All tokens": fixed(arm.mean("val_bpb"))} if report.trained else {}),
+            "Validation loss": fixed(arm.mean("loss", of="scores"), 3),
+            **({"All tokens": fixed(arm.mean("val_bpb"))} if report.score.trained else {}),
         }
         for arm in arms
     ]
@@ -244,8 +247,10 @@ def _arms(report: Report) -> Table:
         "Means over the n seeds, ± their typical spread (one standard deviation). Losses are in nats per token; "
         "the training loss is over the last tenth of the run, and includes any dropout."
     )
-    if report.trained:
-        caption += f' The scores are {on_tokens(report)}. "All tokens" is the final bits per byte with the masked ones.'
+    if report.score.trained:
+        caption += (
+            f' The scores are {report.score.tokens}. "All tokens" is the final bits per byte with the masked ones.'
+        )
     if report.record.question.confirmation:
         caption += " Each seed is scored on another text, so the spread is wide. It cancels in the effect."
     if report.seeds_differ:
@@ -256,18 +261,18 @@ def _arms(report: Report) -> Table:
 
 def _training_loss(arm: Arm) -> float | None:
     """Over the last tenth of each run, since one batch's is noisy."""
-    curves = [run.curves.training for run in arm.runs if run.result and run.curves.training]
+    curves = filter(None, (run.logged(metrics.TRAIN_LOSS) for run in arm.runs if run.result))
     losses = [fmean(loss for tokens, loss in curve if tokens >= 0.9 * curve[-1][0]) for curve in curves]
     return fmean(losses) if losses else None
 
 
-def _score(arm: Arm) -> str:
+def _score(arm: Arm, field: str = "value", of: str = "score") -> str:
     endings = {"diverged": arm.diverged, "crashed": arm.crashed, "unscored": arm.unscored}
-    if arm.score is None:
+    if (mean := arm.mean(field, of)) is None:
         return " or ".join(ending for ending, count in endings.items() if count)
     endings["stopped early"] = arm.stopped_early
-    spread = "" if arm.spread is None else f" ± {arm.spread:.4f}"
-    return f"{arm.score:.4f}{spread}" + "".join(f" ({count} {ending})" for ending, count in endings.items() if count)
+    spread = "" if (sd := arm.sd(field, of)) is None else f" ± {sd:.4f}"
+    return f"{mean:.4f}{spread}" + "".join(f" ({count} {ending})" for ending, count in endings.items() if count)
 
 
 def _costs(report: Report) -> Table:

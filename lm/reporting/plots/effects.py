@@ -69,7 +69,7 @@ def difference_curve(effect: Effect, arms: Mapping[ArmId, Arm], analyses: int) -
 
 def _curves(arm: Arm) -> dict[int, np.ndarray]:
     """By seed, of the runs that have a score. One that lacks its end is empty."""
-    return {run.seed: np.array([] if run.curves.damaged else arm.curve(run)) for run in arm.runs if run.scores}
+    return {run.seed: np.array([] if run.lacks_its_curve else run.curve) for run in arm.runs if run.score}
 
 
 def _shares(curve: np.ndarray) -> np.ndarray:
@@ -77,7 +77,7 @@ def _shares(curve: np.ndarray) -> np.ndarray:
 
 
 def _at(shares: np.ndarray, curve: np.ndarray) -> np.ndarray:
-    return np.interp(shares, _shares(curve), curve[:, 2])
+    return np.interp(shares, _shares(curve), curve[:, 1])
 
 
 COLOURS = {"helps": "#0b7a4b", "hurts": "#c0362c", "cannot tell": "#6b7686", NEGLIGIBLE: "#2b5f9e", DEPENDS: "#a86400"}

@@ -36,6 +36,7 @@ from lm.reporting.plots.style import (
     score_panels,
 )
 from lm.reporting.report import Report
+from lm.storage import metrics
 
 COSTS = {"parameters": "parameters", "flops_per_token": "training FLOPs per token"}
 TIMED = "seconds, timed in turns"
@@ -44,7 +45,7 @@ TRAINING_POINTS = 40  # the training loss is averaged over this many stretches, 
 
 def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
     names = ["tokens", *([TIMED] if report.timed_in_turns else []), "tokens (the end, enlarged)"]
-    has_training = any(run.curves.training for arm in arms for run in arm.runs)
+    has_training = any(run.logged(metrics.TRAIN_LOSS) for arm in arms for run in arm.runs)
     figure, panels = score_panels(len(names) + has_training, [arm.label for arm in arms], report)
     *whole, closing = panels[: len(names)]
     if has_training:
@@ -55,15 +56,15 @@ def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
         _training_loss(panels[-1], arm, line)
         # Each panel that shows whole runs, and the tokens in one unit of its x.
         units = [(axes, unit) for axes, unit in zip(whole, [1, arm.timed_speed], strict=False) if unit]
-        curves = [(run, np.array(arm.curve(run))) for run in arm.runs if arm.curve(run)]
+        curves = [(run, np.array(run.curve)) for run in arm.runs if run.curve]
         for curve in (curve for run, curve in curves if run.lost):
             for axes, unit in units:
-                axes.plot(curve[:, 0] / unit, curve[:, 2], markevery=[-1], linewidth=0.8, **crossed)
+                axes.plot(curve[:, 0] / unit, curve[:, 1], markevery=[-1], linewidth=0.8, **crossed)
         if not (finished := [curve for run, curve in curves if not run.lost]):
             continue
         # Seeds need not have been validated at the same steps.
         tokens = max(finished, key=len)[:, 0]
-        scores = np.array([np.interp(tokens, curve[:, 0], curve[:, 2]) for curve in finished])
+        scores = np.array([np.interp(tokens, curve[:, 0], curve[:, 1]) for curve in finished])
         late = tokens >= min(tokens[-2:][0], 0.6 * tokens[-1])
         views = [*((axes, tokens / unit, scores) for axes, unit in units), (closing, tokens[late], scores[:, late])]
         for axes, x, shown in views:
@@ -71,7 +72,7 @@ def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
             axes.fill_between(x, shown.min(0), shown.max(0), color=line["color"], alpha=0.18, linewidth=0)
     for axes, name in zip(panels, [*names, "tokens"], strict=False):
         compact_x(axes, name)
-    sound = [point[2] for arm in arms for run in arm.runs if run.result for point in arm.curve(run)]
+    sound = [point[1] for arm in arms for run in arm.runs if run.result for point in run.curve]
     for axes in whole:
         if sound and axes.get_ylim()[1] > 1.5 * max(sound):  # a diverging curve would flatten all the others
             axes.set_ylim(0.95 * min(sound), 1.5 * max(sound))
@@ -87,7 +88,7 @@ def _ngram_baseline(axes: Axes, report: Report) -> None:
 
 
 def _training_loss(axes: Axes, arm: Arm, line: dict[str, Any]) -> None:
-    if points := sorted(point for run in arm.runs if run.result for point in run.curves.training):
+    if points := sorted(point for run in arm.runs if run.result for point in run.logged(metrics.TRAIN_LOSS)):
         stretches = np.array_split(np.array(points), min(TRAINING_POINTS, len({point[0] for point in points})))
         tokens, losses = np.array([stretch.mean(0) for stretch in stretches]).T
         axes.plot(tokens, losses, linewidth=1.2, markersize=0, **line)
@@ -213,13 +214,13 @@ def _report_figures(report: Report) -> Iterator[NamedFigure]:
     if any(arm.score for arm in report.speedups):
         caption = "A line is the baseline at several budgets; an arm below it saves compute. Bars span the seeds."
         yield "compute", "Score against compute", caption, compute_figure(report)
-    if not report.masks_differ and any(arm.curve(run) for arm in arms for run in arm.runs):
+    if not report.score.masks_differ and any(run.curve for arm in arms for run in arm.runs):
         caption = "Lines are means, and bands span the seeds. A cross ends a run that diverged or crashed." + scope
         yield "curves", "Learning curves", caption, curves_figure(report, arms)
     if curves := _difference_curves(report):
         caption = (
             "With the change minus without, between runs of the same seed. The blue band is each point's 95% "
-            f"interval for its own seeds; luck alone takes some points off zero, so go by the verdict.{band}"
+            f"interval for its own seeds; chance alone takes some points off zero, so go by the verdict.{band}"
         )
         if len(curves) == MOST_CURVES:
             caption += f" At most {MOST_CURVES} changes are shown: the largest."

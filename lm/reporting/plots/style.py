@@ -46,10 +46,10 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def score_label(report: Report) -> str:
-    if report.masks_differ:
+    if report.score.masks_differ:
         lines = "bits per byte, tokens", "that all arms train on"
     else:
-        lines = ("bits per byte,", "trained tokens") if report.trained else ("validation", "bits per byte")
+        lines = ("bits per byte,", "trained tokens") if report.score.trained else ("validation", "bits per byte")
     return ("\n" if in_column() else " ").join(lines)
 
 

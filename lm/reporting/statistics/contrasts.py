@@ -40,8 +40,7 @@ class ArmScores:
     crashes: Mapping[int, str] = field(default_factory=dict)  # by seed: the message
     unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
     edited: bool = False  # its code has been edited since, so the sweep can give it no more seeds
-    warms_up: bool = False  # for most of its steps
-    scores_seen_text: bool = False  # an earlier lm scored it on much text that it was trained on
+    flaw: str = ""  # why no comparison with it can have a verdict
     unequal_text: Collection[ArmId] = ()  # the arms whose tokenizers gave them more text or less
     block_bytes: Sequence[int] = ()  # of the text
     by_block: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by seed: what each adds to the score
@@ -201,11 +200,7 @@ class ScoreGrid:
     def _flaw(self, pairs: Sequence[Pair]) -> str:
         if any(base in self.arms[changed].unequal_text for base, changed in pairs):
             return "with its tokenizer it read another amount of text; sweep both again, on one budget, to get the same"
-        if any(self.arms[arm].scores_seen_text for pair in pairs for arm in pair):
-            return "much of the validation text was trained on; train the runs again, and lm leaves that out"
-        if any(self.arms[arm].warms_up for pair in pairs for arm in pair):
-            return "most of the steps are warm-up; train for longer, or lower optim.warmup"
-        return ""
+        return next(filter(None, (self.arms[arm].flaw for pair in pairs for arm in pair)), "")
 
     def _estimate(self, compared: Sequence[Sides], signs: Sequence[int]) -> tuple[Estimate, bool]:
         """The signed sum of the sides, averaged, and whether its interval allows for the sample of validation text.

@@ -11,6 +11,7 @@ import numpy as np
 
 from lm.reporting.collecting.arms import Arm, best, gather_arms, timed_in_turns
 from lm.reporting.collecting.selection import Selection
+from lm.reporting.collecting.stored_runs import Curve
 from lm.reporting.statistics.contrasts import UNRECORDED_ERROR, TimedBudget
 from lm.reporting.statistics.t_test import ALPHA, critical_t, critical_z
 from lm.storage.records import ArmId
@@ -59,11 +60,11 @@ class Speedup:
         return (self.flops.value or self.flops.low or self.flops.high or 0) if self.flops else 0
 
 
-def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], metric: str) -> dict[ArmId, Ladder]:
+def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm]) -> dict[ArmId, Ladder]:
     """The ladder of each arm that has one."""
     rungs = {levels: {1.0: arm} for levels, arm in arms.items()}
     for multiple in {rung.multiple for rung in selection.rungs}:
-        trials = gather_arms(selection, [rung for rung in selection.rungs if rung.multiple == multiple], metric)
+        trials = gather_arms(selection, [rung for rung in selection.rungs if rung.multiple == multiple])
         for levels in trials.keys() & arms.keys():
             # A longer run may want another tuned level, and holding it to the short one's would flatter its rivals.
             rungs[levels][multiple] = best(trials[levels])
@@ -171,7 +172,7 @@ def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:
     """The error of an arm's timing and the slope of its score against log steps, if its budget is in minutes."""
     if arm.runs[0].budget[0] != "train.minutes" or arm.score is None:
         return None
-    slopes = [slope for run in arm.runs if run.result and (slope := _curve_slope(arm.curve(run))) is not None]
+    slopes = [slope for run in arm.runs if run.result and (slope := _curve_slope(run.curve)) is not None]
     slope = _ladder_slope(ladder) if ladder and arm.runs[0].budget == ladder.baseline.runs[0].budget else None
     if slope is None:
         slope = fmean(slopes) if slopes else STEEPEST_POWER * arm.score
@@ -191,14 +192,14 @@ def _ladder_slope(ladder: Ladder) -> float | None:
     return max(slopes, default=None)
 
 
-def _curve_slope(curve: list[tuple[float, ...]]) -> float | None:
+def _curve_slope(curve: Curve) -> float | None:
     """The steepest line to the end from a quarter, a half or three quarters of the way.
 
     The rate is still high at those points, which makes a run's own curve steeper than a ladder's.
     """
-    *earlier, (tokens, _, score) = curve or [(0, 0, 0)]
+    *earlier, (tokens, score) = curve or [(0, 0)]
     earlier = [point for point in earlier if 0 < point[0] < tokens]
     if not earlier:
         return None
     starts = [min(earlier, key=lambda point: abs(point[0] - share * tokens)) for share in (0.25, 0.5, 0.75)]
-    return max(abs(start[2] - score) / math.log(tokens / start[0]) for start in starts)
+    return max(abs(start[1] - score) / math.log(tokens / start[0]) for start in starts)

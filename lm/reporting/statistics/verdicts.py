@@ -141,7 +141,7 @@ def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str
     if found.systematic_half_width(ALPHA / found.analyses / found.comparisons) > max(
         margin, abs(found.difference or 0)
     ):
-        cause = "the luck of the validation text"
+        cause = "the choice of validation text"
         if found.timing_error > found.text_error.sd:
             cause = "an error in the timing"
         return f"{cause} could explain it, and more seeds would not change that"

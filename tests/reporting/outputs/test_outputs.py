@@ -6,6 +6,7 @@ import csv
 import json
 import math
 import shlex
+import statistics
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -104,7 +105,9 @@ def test_the_terminal_fits_80_columns_and_cuts_no_number(lab, capsys, monkeypatc
             line.removeprefix(arm.label).split() for line in printed.splitlines() if line.startswith(f"{arm.label} ")
         ]
         score, size = f"{arm.score:.4f}", "1.52M" if arm.levels["model.ple"] else "951k"
-        quality = f"3 {score} ± {arm.spread:.4f} {score} {2.4 * arm.score:.3f} {2.5 * arm.score:.3f}"
+        quality = (
+            f"3 {score} ± {statistics.stdev(arm.finished):.4f} {score} {2.4 * arm.score:.3f} {2.5 * arm.score:.3f}"
+        )
         cost = f"{size} 410k 2.46T {33 if arm.levels['model.ple'] else 30} 6M 512"
         assert " ".join(cell for row in rows for cell in row) == f"{cost} {quality}"
     assert "parameters +60%" in printed

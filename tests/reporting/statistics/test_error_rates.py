@@ -10,12 +10,11 @@ from scipy import optimize, stats
 
 from lm.reporting.collecting.arms import Arm
 from lm.reporting.collecting.factors import Factor
-from lm.reporting.collecting.stored_runs import Curves
 from lm.reporting.statistics.contrasts import ArmScores
 from lm.reporting.statistics.ladders import Ladder, speedup, timed_budget
 from lm.reporting.statistics.t_test import estimate
 from lm.reporting.statistics.verdicts import judge_fixed_design, judge_sequentially
-from lm.storage.records import ArmId, Result
+from lm.storage.records import ArmId, Measurement, Result
 from lm.storage.sweep_record import INTERIM_SEEDS, Timing
 
 SWEEPS = 1000
@@ -68,11 +67,9 @@ def arm_at(rng, luck, steps, *, timing=None, budget="train.steps", worth=1.0):
     for seed, shift in enumerate(luck):
         bpb = power_law(worth * steps) + shift + rng.normal(0, NOISE)
         result = Result(steps, steps, 1, 1000, 5, bpb, bpb, 1, 0, 0, 0, 0, 0)
-        curve = [
-            (share * steps, 0, bpb + power_law(share * steps) - power_law(steps)) for share in (0.25, 0.5, 0.75, 1)
-        ]
-        fields = {"result": result, "timing": timing, "budget": (budget, 1), "curves": Curves(curve, [], [])}
-        runs.append(SimpleNamespace(seed=seed, lost=False, scores=result.scores(), masks_less=False, **fields))
+        curve = [(share * steps, bpb + power_law(share * steps) - power_law(steps)) for share in (0.25, 0.5, 0.75, 1)]
+        fields = {"result": result, "timing": timing, "budget": (budget, 1), "curve": curve}
+        runs.append(SimpleNamespace(seed=seed, diverged=False, crashed=False, score=Measurement(bpb), **fields))
     return Arm(ArmId(), ArmId(), runs)
 
 
