@@ -19,7 +19,9 @@ SECTIONS = tuple(asdict(Config()))
 TARGET_SECTIONS = "callbacks", "loggers"  # also groups, of which several options can be chosen
 OPTIMIZER_OPTIONS = "optim.options"
 OPEN_SECTIONS = "ideas", *TARGET_SECTIONS, OPTIMIZER_OPTIONS  # the user names what is in these
-QUESTION_KEYS = tuple(f"ablation.{name}" for name in ("by", "metric", "margin", "ladder", "confirms", "minutes"))
+QUESTION_KEYS = tuple(
+    f"ablation.{name}" for name in ("by", "score", "better", "metric", "margin", "ladder", "confirms", "minutes")
+)
 SWEEP_KEYS = "experiment", "ablation.arms", "ablation.tuned", "ablation.own_ideas", *QUESTION_KEYS
 
 

@@ -21,7 +21,9 @@ Positive = Annotated[float, Field(gt=0, lt=math.inf)]
 QUESTION_FIELDS: dict[str, tuple[Any, str]] = {
     "by": (str, "an axis of this sweep"),
     "metric": (Literal["final", "best"], "one of final, best"),
-    "margin": (Annotated[float, Field(ge=0, lt=math.inf)], "0 or more, in bits per byte"),
+    "margin": (Annotated[float, Field(ge=0, lt=math.inf)], "0 or more, in the score's unit"),
+    "score": (str, "the name of a measure"),
+    "better": (Literal["lower", "higher"], "one of lower, higher"),
     "ladder": (Positive | list[Positive], "a list of multiples above 0, such as [0.5,1,2]"),
     "confirms": (list[Annotated[str, Field(min_length=1)]], "a list of two runs, as a report's confirm.yaml has it"),
     "minutes": (Positive, "above 0"),

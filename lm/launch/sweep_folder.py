@@ -57,7 +57,7 @@ def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
         axes=axes,
         tuned=record.tuned or earlier.tuned,
         jobs=jobs,
-        question=replace(earlier.question, **record.question.given),
+        question=earlier.question.updated(**record.question.given),
         rates=list(rates.values()),
     )
 

@@ -46,11 +46,19 @@ class Question:
     confirms: list[str] = field(default_factory=list)  # a run of the baseline and one of the winner of earlier tries
     confirmation: int = 0  # with `confirms`: its number among those on the same text, from 1
     minutes: float | None = None  # that the user can wait; None in the sweeps that lm then runs
+    score: str | None = None  # the name of a measure; None for bits per byte
+    better: str | None = None  # "lower" or "higher"; None for what the measure says
 
     @property
     def given(self) -> dict[str, Any]:
         """What is not at its default."""
         return {name: value for name, value in vars(self).items() if value != getattr(Question(), name)}
+
+    def updated(self, **given: Any) -> "Question":
+        """Change what is given. A margin and a direction belong to their score, so they go with it."""
+        is_other = (given.get("score") or self.score or "val_bpb") != (self.score or "val_bpb")
+        kept = replace(self, margin=None, better=None) if is_other else self
+        return replace(kept, **{name: value for name, value in given.items() if value is not None})
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ class Plan:
         used = {own.plugin for job in self.jobs for own in job.own_code.definitions.values()}
         for job in self.arms:
             for plugin, code in self.planner.catalog(job.config).plugins.items():
-                if plugin in used:
+                if plugin in used or any(kind == "metric" for kind, _ in loaded(code).declared):
                     continue
                 self.unused_plugins.add(plugin)
                 keys = [Definition(kind, name, code).override for kind, name in loaded(code).declared]
