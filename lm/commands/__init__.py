@@ -14,6 +14,7 @@ _FLAG_FOR = {
     "data.quotes=true": "--quotes",
     "data.quotes=false": "--no-quotes",
     "data.placeholders=false": "--no-placeholders",
+    "data.mentions=false": "--no-mentions",
     "data.bots=true": "--bots",
     **{f"data.{name}": "--" + name.replace("_", "-") for name in READING_KEYS},
 }
@@ -55,6 +56,7 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add("--bots", action=argparse.BooleanOptionalAction, help="keep the messages of bots and webhooks, as data.bots")
     keeping = "keep links, addresses and phone numbers as they are"
     add("--no-placeholders", dest="placeholders", action="store_false", default=None, help=keeping)
+    add("--no-mentions", dest="mentions", action="store_false", default=None, help="keep speakers' names as text")
 
 
 def _switch(word: str) -> bool:

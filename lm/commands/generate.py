@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages the tokens seen so far")
     add("--frequency-penalty", type=float, metavar="X", help="up to 2; discourages a token each time it is written")
     add("--presence-penalty", type=float, metavar="X", help="up to 2; discourages a token once it is written")
+    add("--best-of", type=int, metavar="N", help="write N texts, and keep the one that the prompt explains best")
     add("--ban", dest="banned", action="append", type=_token, metavar="TOKEN", help="an id, or a name such as '<url>'")
     add("--stop", action="append", metavar="TEXT", help="end before this text")
     add("--seed", type=int, help="the same seed gives the same text")
@@ -82,7 +83,7 @@ def _chat(model: "LanguageModel", args: argparse.Namespace, options: dict[str, A
     from lm.inference.chat_roles import choose_roles
 
     roles = choose_roles(model.tokenizer, model.speakers, *args.roles or ())
-    if args.system and not (model.tokenizer.knows("system") or model.tokenizer.spells_roles):
+    if args.system and not model.tokenizer.takes("system"):
         speakers = ", ".join(model.tokenizer.roles)
         raise lm.UserError(f"This model has seen no system message: its speakers are {speakers}. Leave out --system.")
     messages = [{"role": "system", "content": args.system}] if args.system else []

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"what clients must send; default ${KEY_VARIABLE}, which other users cannot see",
     )
     add("--name", help="what clients call the model; default: its folder's name")
+    add("--best-of", type=int, default=1, metavar="N", help="write N replies to each request, and send the best")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,9 +34,11 @@ def run(args: argparse.Namespace) -> None:
     path = chosen_run(args)
     uvicorn = import_extra("uvicorn", "serve")
     import_extra("starlette", "serve")
+    from lm.inference.generation import Sampling
     from lm.inference.openai_api import ServedModel
     from lm.inference.server import Server, is_loopback
 
+    Sampling(best_of=args.best_of)  # a bad number is refused now, and not in every request
     api_key = args.api_key or os.environ.get(KEY_VARIABLE)
     if not (api_key or is_loopback(args.host)):
         raise UserError(
@@ -43,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
             f"Set {KEY_VARIABLE} to a long random word, or give --api-key."
         )
     model = lm.load(path, args.device, args.plugins)
-    served = ServedModel(model, args.name or Path(path).resolve().name)
+    served = ServedModel(model, args.name or Path(path).resolve().name, args.best_of)
     with _listen(args.host, args.port) as listener:
         host = f"[{args.host}]" if ":" in args.host else args.host
         say(f"Serving {one_line(served.name)} at http://{host}:{listener.getsockname()[1]}/v1. Ctrl-C stops it.")

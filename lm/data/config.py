@@ -12,7 +12,8 @@ from lm.keys import Kind, OneOf, require_choices
 
 FRESH_PARTS = 40
 FIELD_KEYS = "text_field", "speaker_field", "time_field", "channel_field"
-READING_KEYS = *FIELD_KEYS, "template", "pattern", "gap_minutes", "placeholders", "bots", "quotes", "encoding"
+LOG_KEYS = "gap_minutes", "placeholders", "mentions", "bots"
+READING_KEYS = *FIELD_KEYS, "template", "pattern", *LOG_KEYS, "quotes", "encoding"
 PATTERN_GROUPS = "speaker", "text", "time", "date", "channel"
 Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, folder, glob or URL, or a list of them
 
@@ -38,6 +39,7 @@ class DataConfig:
     pattern: Annotated[str | None, Kind.TEXT] = None  # reads a log with one message to a line
     gap_minutes: float = 120.0  # a longer pause in a log starts a new conversation
     placeholders: bool = True  # for the links, addresses, phone numbers and attachments in a log
+    mentions: bool = True  # whether, beside those, a speaker's name in a log's message stands for that speaker
     bots: bool = False  # whether a log's messages by bots and webhooks are kept
     hold_out_by: Annotated[str | None, OneOf("content", "position"), Kind.OF_THE_START] = None
     fresh_part: Annotated[int | None, Kind.OF_THE_START] = None  # score on this part of the training text instead

@@ -13,7 +13,7 @@ from lm.data import token_streams as streams
 from lm.data.cache import TOKENS_VERSION, digest
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.history import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Scored, TextStats, TokenizedText
-from lm.data.placeholders import SYMBOLS
+from lm.data.placeholders import READS_MENTIONS, SYMBOLS
 from lm.data.reading.formats import LATEST_EDITION
 from lm.data.reading.passages import Passage
 from lm.data.reading.reader import Reader
@@ -42,6 +42,7 @@ class Encoded(NamedTuple):
 
 def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer, earlier: History = NO_HISTORY) -> Encoded:
     """Tokenize all of `data.path`, laid out like `Corpus.val`."""
+    data = replace(data, mentions=data.mentions and tokenizer.reads_mentions)
     reader = Reader(find_source("data.path", data.path, data.sha256), data, _known_people(earlier, tokenizer))
     [documents] = survey(reader)
     passages = streams.in_own_names(reader.passages("Tokenizing"), tokenizer, reader.edition)
@@ -61,9 +62,13 @@ def _known_people(earlier: History, tokenizer: Tokenizer | None) -> dict[str, st
     return pseudonyms | dict(entry.split("\t") for entry in earlier.people.tolist())
 
 
-def _tokenizer_for(split: Split, wanted: TokenizerConfig, existing: Tokenizer | None, edition: int) -> Tokenizer:
+def _tokenizer_for(
+    split: Split, wanted: TokenizerConfig, existing: Tokenizer | None, edition: int, mentions: bool
+) -> Tokenizer:
     """Train the tokenizer, or extend the existing one. This may add to the split's warnings."""
     symbols = SYMBOLS if split.has_placeholders else ()
+    if symbols and mentions and edition > 3:
+        symbols = *symbols, READS_MENTIONS
     existing = existing and existing.with_symbols(symbols)
     if existing and wanted.add_roles:
         passages = split.train("Finding speakers")
@@ -91,8 +96,13 @@ def write_corpus(
 ) -> None:
     """Split the text, and fill the folder with the tokens of both parts, their tokenizer and their summary."""
     people = _known_people(earlier, existing)
+    # A model that has read a log's names as text goes on so. Otherwise the text that it was trained on would look new.
+    keeps_names = data.mentions and existing and existing.placeholder_ids and not existing.reads_mentions
+    data = replace(data, mentions=False) if keeps_names else data
     split = split_text(data, [Reader(source, data, people, edition) for source in sources], earlier)
-    tokenizer = _tokenizer_for(split, wanted, existing, edition)
+    if keeps_names and edition > 3:
+        split.warnings.append("The starting model has read names as text, so this run has data.mentions=false.")
+    tokenizer = _tokenizer_for(split, wanted, existing, edition, data.mentions)
 
     def write(file: Path, passages: Iterable[Passage]) -> tuple[np.ndarray, np.ndarray]:
         if edition > 1:

@@ -1,18 +1,23 @@
-"""What stands in a log for links, addresses, phone numbers and attachments. A model reads but never writes one."""
+"""What stands in a log for links, addresses, phone numbers and attachments, and for the names of its speakers."""
 
 import re
 from collections import Counter
 from collections.abc import Callable
 
-from lm.data.speakers import SOMEONE
+from lm.data.speakers import ASSISTANT, SOMEONE, USER
 
 LINK = "<|link|>"
 EMAIL = "<|email|>"
 PHONE = "<|phone|>"
 ATTACHMENT = "<|attachment|>"
 PLACEHOLDERS = LINK, EMAIL, PHONE, ATTACHMENT
+# A model reads these, and never writes them.
 # Each is one token, with any space before it: a model that had learnt to write that space would have to fill it.
 SYMBOLS = (*PLACEHOLDERS, *(" " + placeholder for placeholder in PLACEHOLDERS))
+
+# These stand for the other speakers, the latest first. Each has three bytes, and a shorter name stays as it is.
+MENTIONS = "⓵⓶⓷⓸⓹⓺⓻⓼⓽⓾⓫⓬⓭⓮⓯⓰⓱⓲⓳⓴"
+READS_MENTIONS = "<|mentions|>"  # No text has this token. It shows that a tokenizer's model was trained on those.
 
 FEWEST_DIGITS = 9
 FEWEST_DIGITS_AFTER_PLUS = 7
@@ -23,6 +28,9 @@ _LABEL = rf"(?:{_LETTER}|-){{1,63}}"
 _REST = r"""[^\s<>"\u2e80-\U0010ffff]*[^\s<>"'.,;:!?)\]*_|\u2e80-\U0010ffff]"""
 _START = rf"(?<!{_LETTER})(?<![.-])"
 _MENTION = re.compile(r"<(?:@[!&]?(?P<person>\w+)(?:\|(?P<label>[^<>]*))?|a?(?P<emoji>:\w+:)\d+|#\d+)>")
+_WORD = re.compile(rf"(<\|\w+\|>|{_LETTER}+)")
+_AS_DIGITS = {ord(mention): str(number) for number, mention in enumerate(MENTIONS, start=1)}
+_EDGE = "\uffff"  # of a word; Unicode keeps this code for a program's own use
 _MAY_BE_PRIVATE = re.compile(r"[.@]\w|://|\d\D{0,3}\d\D{0,3}\d")
 _EMAIL = re.compile(
     rf"(?:mailto:)?(?:{_LETTER}|[.+%'-]){{1,64}}@{_LABEL}(?:\.{_LABEL}){{0,8}}\.[^\W\d_\u2e80-\U0010ffff]{{2,24}}"
@@ -81,3 +89,44 @@ def _is_phone(number: str) -> bool:
     if number[0] in "+＋":
         return digits >= FEWEST_DIGITS_AFTER_PLUS
     return digits >= FEWEST_DIGITS and not (digits < 40 and _OTHER_NUMBER.fullmatch(number))
+
+
+class Mentions:
+    """Follows a chat, and numbers the names in its messages by how lately each person has spoken.
+
+    So a model learns to address whoever asked, and needs to know no name. Only earlier messages count, so a later
+    export gives the same text.
+    """
+
+    def __init__(self) -> None:
+        self.present: list[str] = []  # the latest speaker first
+        # A word's uses, less the turns of a speaker of that name. Above 0, it is an ordinary word, such as "will".
+        self._uses: Counter[str] = Counter()
+
+    def others(self, speaker: str) -> list[str]:
+        return [name for name in self.present if name != speaker][: len(MENTIONS)]
+
+    def numbered(self, speaker: str, text: str) -> str:
+        """Read the next message. A person is called by their whole name, or by its first word."""
+        text = text.translate(_AS_DIGITS)
+        others = self.others(speaker)
+        for mention, name in zip(MENTIONS, others, strict=False):
+            if (first := first_name(name)) in text and self._is_name(first):
+                whole_words = _with_edges(text).replace(_with_edges(name), mention).replace(_with_edges(first), mention)
+                text = whole_words.replace(_EDGE, "")
+        self.present = [speaker, *others]
+        self._uses.update(_WORD.findall(text.lower()))
+        self._uses[first_name(speaker).lower()] -= 1
+        return text
+
+    def _is_name(self, word: str) -> bool:
+        is_long = len(word) > 1 and len(word.encode()) >= 3
+        return is_long and self._uses[word.lower()] <= 0 and word.lower() not in (USER, ASSISTANT, SOMEONE)
+
+
+def first_name(name: str) -> str:
+    return name.partition(" ")[0]
+
+
+def _with_edges(text: str) -> str:
+    return _EDGE.join(_WORD.split(text))

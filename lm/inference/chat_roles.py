@@ -22,12 +22,12 @@ class ChatRoles:
         return f"You speak as {self.asks}, and the model answers as {self.answers}."
 
     def speaker_of(self, message: Mapping[str, Any], tokenizer: Tokenizer) -> str:
-        """A tool's name is that of its function. A model that has met rare speakers takes a stranger for one."""
+        """A tool's name is that of its function. A model of a log takes a stranger for a rare speaker, or the asker."""
         role, name = message["role"], message.get("name")
         if not name or role == TOOL:
             return self.own_name(role, tokenizer)
-        if usual_name(role) == USER and SOMEONE in tokenizer.roles and not tokenizer.knows(name):
-            return SOMEONE
+        if usual_name(role) == USER and takes_strangers(tokenizer) and not tokenizer.knows(name):
+            return SOMEONE if SOMEONE in tokenizer.roles else self.asks
         return self.own_name(name, tokenizer)
 
     def own_name(self, name: str, tokenizer: Tokenizer) -> str:
@@ -67,6 +67,15 @@ def choose_roles(
     if isinstance(tokenizer, PublishedTokenizer):
         return ChatRoles(asks, answers, None)
     return ChatRoles(asks, answers, answers if asks in masked else asks)
+
+
+def takes_strangers(tokenizer: Tokenizer) -> bool:
+    return SOMEONE in tokenizer.roles or tokenizer.reads_mentions
+
+
+def is_dropped(role: str, tokenizer: Tokenizer) -> bool:
+    """Chat programs send system and tool messages to any model. One that has seen none does not read them."""
+    return usual_name(role) in (SYSTEM, TOOL) and not tokenizer.takes(role)
 
 
 def plain_start(tokenizer: Tokenizer, roles: ChatRoles | None) -> list[int]:

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lm.data.placeholders import MENTIONS, first_name
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError, require
-from lm.inference.scoring import evaluating
+from lm.inference.scoring import evaluating, log_likelihoods
 from lm.model.causal_lm import CausalLM, predict_in_pieces
 from lm.model.context import Cache, Cursor
 from lm.ops.devices import require_compiler
 
 LARGEST = 1e300  # an extreme penalty must leave the logits finite
+MOST_CANDIDATES = 32
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0  # these two follow OpenAI's API, and count only the new tokens
     presence_penalty: float = 0.0
+    best_of: int = 1
     banned_ids: Sequence[int] = ()
     stop_ids: Sequence[int] = ()
     seed: int | None = None  # row i of a batch uses seed + i
@@ -44,6 +47,7 @@ class Sampling:
         require(0 < self.repetition_penalty < math.inf, "repetition_penalty", self.repetition_penalty, "above 0")
         for name in "frequency_penalty", "presence_penalty":
             require(abs(getattr(self, name)) <= 2, name, getattr(self, name), "from -2 to 2")
+        require(1 <= self.best_of <= MOST_CANDIDATES, "best_of", self.best_of, f"from 1 to {MOST_CANDIDATES}")
         require(abs(self.seed or 0) < 2**62, "seed", self.seed, "below 2**62")
 
     def barred_ids(self, new_tokens: int) -> list[int]:
@@ -214,14 +218,15 @@ def generate_ids(
 class TextStream:
     """Holds back half a character, and whatever may yet turn out to be a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], names: Mapping[int, str] = {}) -> None:
         self.stops = stops
+        self.names = names
         self.stopped = False
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
     def push(self, piece: bytes) -> str:
-        text = self._held + self._decoder.decode(piece)
+        text = self._held + self._decoder.decode(piece).translate(self.names)
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.stopped = True
             self._held = ""
@@ -236,7 +241,12 @@ class TextStream:
 
 
 class Continuation:
-    """Iterate once to get (row, text) for every token, even one that completes no character."""
+    """Iterate once to get (row, text) for every token, even one that completes no character.
+
+    `listeners` are those whom the model's mentions stand for, the latest speaker first.
+    """
+
+    kept = 0  # the row that `token_counts` and `was_cut_short` describe
 
     def __init__(
         self,
@@ -247,9 +257,14 @@ class Continuation:
         stops: Sequence[str],
         compile: bool,
         as_given: bool,
+        listeners: Sequence[str],
     ) -> None:
         self.tokenizer = tokenizer
-        self.streams = [TextStream(stops) for _ in prompts]
+        # A mention of someone who is not there goes to whoever spoke last.
+        named = zip(MENTIONS, [*listeners, *listeners[:1] * len(MENTIONS)], strict=False)
+        names = {ord(mention): first_name(name) for mention, name in named}
+        prompts = [ids for ids in prompts for _ in range(sampling.best_of)]
+        self.streams = [TextStream(stops, names) for _ in prompts]
         # A token holds the space before its word, so a lone space at a prompt's end would mislead the model. It is
         # taken off, and the model has to write it again as the start of its first token.
         last = {row: tokenizer.token_bytes(ids[-1]) for row, ids in enumerate(prompts) if len(ids) > 1}
@@ -275,10 +290,48 @@ class Continuation:
     def texts(self) -> Iterator[str]:
         return (text for _, text in self if text)
 
-    def token_counts(self, row: int) -> tuple[int, int]:
-        """Return the number of tokens in the row's prompt, and of those written so far."""
-        return self.prompt_lengths[row], len(self.generation.tokens[row]) - self.prompt_lengths[row]
+    def token_counts(self) -> tuple[int, int]:
+        """Return the number of tokens in the prompt, and of those written so far."""
+        read = self.prompt_lengths[self.kept]
+        return read, len(self.generation.tokens[self.kept]) - read
 
-    def was_cut_short(self, row: int) -> bool:
-        """Whether max_new_tokens ended the row. Ask once the iteration is over."""
-        return row in self.generation.going
+    def was_cut_short(self) -> bool:
+        """Whether max_new_tokens ended the text. Ask once the iteration is over."""
+        return self.kept in self.generation.going
+
+
+class BestOf(Continuation):
+    """Writes several texts after each prompt, and keeps the one whose likelihood the prompt raises most.
+
+    That is reranking by mutual information (Li et al. 2016). It favours echoes of the prompt, so those come last.
+    """
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        texts = [""] * len(self.streams)
+        for row, text in super().__iter__():
+            texts[row] += text
+            yield 0, ""  # so that the caller can give up
+        count = self.generation.sampling.best_of
+        for first in range(0, len(texts), count):
+            self.kept = first + self._best(self.generation.tokens[first : first + count], self.prompt_lengths[first])
+            yield first // count, texts[self.kept]
+
+    def _best(self, rows: list[list[int]], read: int) -> int:
+        model, tokenizer = self.generation.model, self.tokenizer
+        prompt = rows[0][: read - 1]
+        turns = [([row[read - 1]], row[read:]) for row in rows]
+        gains = log_likelihoods(model, prompt, turns) - log_likelihoods(model, tokenizer.blank_prompt, turns)
+        texts = [tokenizer.spell(text) for _, text in turns]
+        before = tokenizer.spell(prompt)
+        is_sound = [bool(text) and not repeated_share(text) and repeated_share(text, before) < 0.5 for text in texts]
+        return max(range(len(rows)), key=lambda row: (is_sound[row], gains[row]))
+
+
+REPEATED_BYTES = 16  # about three English words, or five Japanese characters
+
+
+def repeated_share(text: bytes, before: bytes = b"") -> float:
+    """Return the share of the text's stretches that came earlier, in it or `before` it."""
+    whole = before + text
+    starts = range(len(before), len(whole) - REPEATED_BYTES + 1)
+    return sum(whole.find(whole[start : start + REPEATED_BYTES]) < start for start in starts) / max(1, len(starts))

@@ -8,14 +8,15 @@ from typing import Any, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from lm.data.placeholders import normalize_message
+from lm.console import note_once
+from lm.data.placeholders import Mentions, normalize_message
 from lm.data.reading.chats import call_text
-from lm.data.speakers import ANYONE, Speakers
+from lm.data.speakers import ANYONE, SOMEONE, Speakers, plain_speaker
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.ideas.chosen import Ideas
-from lm.inference.chat_roles import ChatRoles, choose_roles, plain_start
-from lm.inference.generation import Continuation, Sampling, check_ids, generate_ids
+from lm.inference.chat_roles import ChatRoles, choose_roles, is_dropped, plain_start
+from lm.inference.generation import BestOf, Continuation, Sampling, check_ids, generate_ids
 from lm.inference.scoring import evaluating
 from lm.model.transformer import Transformer
 from lm.storage.model_folder import find_model
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
+    best_of: int
     seed: int | None
     banned: Sequence[int | str]  # tokens, by id or by name
     stop_tokens: Sequence[int | str]  # the end of a document and of a turn, unless given
@@ -38,7 +40,7 @@ class Options(TypedDict, total=False):
     compile: bool
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class LanguageModel:
     """A trained model with its tokenizer, and the speakers that it was trained on."""
 
@@ -73,6 +75,8 @@ class LanguageModel:
             return self.generate([prompts], **options)[0]
         if options.get("stop"):
             raise UserError("stop takes text, and needs a text prompt. With token ids, use stop_tokens.")
+        if options.get("best_of", 1) != 1:
+            raise UserError("best_of needs a text prompt. With token ids, leave it out.")
         return generate_ids(self.model, prompts, self._sampling(options), options.get("compile", False))
 
     def stream(self, prompt: str = "", **options: Unpack[Options]) -> Iterator[str]:
@@ -83,7 +87,8 @@ class LanguageModel:
         self, messages: Sequence[Mapping[str, Any]], role: str | None = None, **options: Unpack[Options]
     ) -> Iterator[str]:
         """Stream the next turn, spoken by `role`, after messages of the form {"role": ..., "content": ...}."""
-        return self.text_after(self.chat_prompt(messages, role), **options)
+        ids, listeners = self.read_chat(messages, role)
+        return self.continuation([ids], options, as_given=True, listeners=listeners).texts()
 
     def text_after(self, ids: list[int], **options: Unpack[Options]) -> Iterator[str]:
         """Stream what follows exactly these tokens."""
@@ -99,25 +104,44 @@ class LanguageModel:
             return self.model.predict(torch.atleast_2d(rows)).logits().view(*rows.shape, -1)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], role: str | None = None) -> list[int]:
-        roles = choose_roles(self.tokenizer, self.speakers)
+        return self.read_chat(messages, role)[0]
+
+    def read_chat(self, messages: Sequence[Mapping[str, Any]], role: str | None) -> tuple[list[int], list[str]]:
+        """Return the prompt for the next turn, and the names of those whom that turn can mention."""
+        tokenizer = self.tokenizer
+        roles = choose_roles(tokenizer, self.speakers)
         if role is not None:
-            roles = choose_roles(self.tokenizer, self.speakers, answers=roles.own_name(role, self.tokenizer))
-        speakers = [roles.speaker_of(message, self.tokenizer) for message in messages]
-        texts = list(map(_text_of, messages))
-        if self.tokenizer.placeholder_ids:  # it was trained on a log
-            texts = [normalize_message(text.replace("\r\n", "\n").replace("\r", "\n").strip()) for text in texts]
-        return self.tokenizer.chat_prompt(list(zip(speakers, texts, strict=True)), roles.answers)
+            roles = choose_roles(tokenizer, self.speakers, answers=roles.own_name(role, tokenizer))
+        mentions = Mentions()
+        turns = []
+        for message in messages:
+            if is_dropped(message["role"], tokenizer):
+                note_once(f"Dropped {message['role']} messages: this model has seen none.")
+                continue
+            speaker, text = roles.speaker_of(message, tokenizer), _text_of(message)
+            if tokenizer.placeholder_ids:  # it was trained on a log
+                text = normalize_message(text.replace("\r\n", "\n").replace("\r", "\n").strip())
+            if tokenizer.reads_mentions:
+                text = mentions.numbered(plain_speaker(message.get("name") or speaker), text)
+            turns.append((speaker, text))
+        return tokenizer.chat_prompt(turns, roles.answers), mentions.others(roles.answers)
 
     def plain_prompt(self, text: str, role: str | None = None) -> list[int]:
         """Tokenize a prompt that is not a chat. With a `role`, it starts a turn of that speaker's."""
         start = plain_start(self.tokenizer, self.roles) if role is None else self.chat_prompt([], role)
         return start + self.tokenizer.encode(normalize_message(text) if self.tokenizer.placeholder_ids else text)
 
-    def continuation(self, prompts: list[list[int]], options: Options, as_given: bool = False) -> Continuation:
+    def continuation(
+        self, prompts: list[list[int]], options: Options, as_given: bool = False, listeners: Sequence[str] = ()
+    ) -> Continuation:
         stop = options.get("stop") or ()
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         compile = options.get("compile", False)
-        return Continuation(self.model, self.tokenizer, prompts, self._sampling(options), stops, compile, as_given)
+        sampling = self._sampling(options)
+        if self.tokenizer.reads_mentions:
+            listeners = listeners or [SOMEONE]
+        kind = BestOf if sampling.best_of > 1 else Continuation
+        return kind(self.model, self.tokenizer, prompts, sampling, stops, compile, as_given, listeners)
 
     def _sampling(self, options: Options) -> Sampling:
         if unknown := options.keys() - Options.__optional_keys__:

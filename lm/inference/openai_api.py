@@ -1,10 +1,10 @@
 """OpenAI's protocol: what a client may ask for, and the model's reply. Any other field is named, or refused."""
 
 import bisect
-import functools
 import json
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
@@ -12,9 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from lm.console import note_once
 from lm.data.reading.parsing import is_deeper
-from lm.data.speakers import SOMEONE, SYSTEM, TOOL, USER, plain_speaker, usual_name
+from lm.data.speakers import SYSTEM, TOOL, USER, plain_speaker, usual_name
 from lm.errors import UserError
-from lm.inference.generation import Continuation
+from lm.inference.chat_roles import is_dropped, takes_strangers
+from lm.inference.generation import MOST_CANDIDATES, Continuation
 from lm.inference.language_model import LanguageModel, Options
 
 MOST_TOKENS = 4096  # of one reply
@@ -22,7 +23,7 @@ MOST_DEPTH = 64  # of the lists and objects in a body
 MOST_NAMED_FIELDS = 100
 # These are refused, unless they are empty or have one of the listed values.
 DEMANDS: dict[str, list[Any]] = {
-    **{name: [1] for name in ("n", "best_of")},
+    "n": [1],
     **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
@@ -81,6 +82,7 @@ class Request(_Object):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
+    best_of: Annotated[int, Field(ge=1, le=MOST_CANDIDATES)] | None = None
     seed: Annotated[int, Field(gt=-(2**62), lt=2**62)] | None = None
     stop: StopText | Annotated[list[StopText], Field(max_length=16)] | None = None
     stream: bool = False
@@ -195,11 +197,11 @@ class Reply:
 
     @property
     def _finish_reason(self) -> str:
-        return "length" if self.continuation.was_cut_short(0) else "stop"
+        return "length" if self.continuation.was_cut_short() else "stop"
 
     @property
     def _usage(self) -> dict[str, Any]:
-        read, written = self.continuation.token_counts(0)
+        read, written = self.continuation.token_counts()
         return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
 
     def _object(self, ending: str, said: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
@@ -217,6 +219,7 @@ class Reply:
 class ServedModel:
     model: LanguageModel
     name: str
+    best_of: int = 1  # unless a request says otherwise
 
     @property
     def names(self) -> list[str]:
@@ -237,12 +240,13 @@ class ServedModel:
         warnings = request.warnings
         messages = [message for turn in request.messages if (message := self._readable(turn, warnings))]
         try:
-            ids, kept = self._latest(messages, speaker)
+            kept = self._latest(messages, speaker)
+            ids, listeners = self.model.read_chat(kept, speaker)
         except UserError as error:
             raise Refusal(str(error), param="messages") from None
-        if kept < len(messages):
+        if len(kept) < len(messages):
             warnings.append(f"Dropped the oldest messages: this model reads {self._reach:,} tokens.")
-        return self._reply(ids, request, warnings, len(request.messages) - kept)
+        return self._reply(ids, request, warnings, len(request.messages) - len(kept), listeners)
 
     def go_on(self, request: TextRequest) -> Reply:
         ids = self.model.plain_prompt("".join(request.prompt), self.speaker(request.model))
@@ -252,46 +256,45 @@ class ServedModel:
         """The message without what the model has no place for, which is added to `warnings`."""
         message = dict(turn, role=OTHER_NAMES.get(turn.role, turn.role))
         role = usual_name(message["role"])
-        if role in (SYSTEM, TOOL) and not self._takes(role):
+        if is_dropped(role, self.model.tokenizer):
             warnings.append(f"Dropped {turn.role} messages: this model has seen none.")
             return None
-        is_placed = role == TOOL or (role == USER and SOMEONE in self.model.tokenizer.roles)
+        is_placed = role == TOOL or (role == USER and takes_strangers(self.model.tokenizer))
         if turn.name and not is_placed and not self.model.tokenizer.knows(turn.name):
             warnings.append("Ignored a message's name: this model has no such speaker. /v1/models lists them.")
             del message["name"]
         return message
 
-    def _latest(self, messages: list[dict[str, Any]], speaker: str | None) -> tuple[list[int], int]:
-        """The prompt of as many of the last messages as fit, after any first system message, and how many it has."""
+    def _latest(self, messages: list[dict[str, Any]], speaker: str | None) -> list[dict[str, Any]]:
+        """Keep as many of the last messages as fit, after any first system message."""
         system = messages[:1] if len(messages) > 1 and usual_name(messages[0]["role"]) == SYSTEM else []
         if system and len(self.model.chat_prompt(system + messages[-1:], speaker)) > self._reach:
             system = []
         turns = messages[len(system) :]
 
-        @functools.cache
-        def prompt(count: int) -> list[int]:
-            return self.model.chat_prompt(system + turns[-count:], speaker)
+        def length(count: int) -> int:
+            return len(self.model.chat_prompt(system + turns[-count:], speaker))
 
         # The count doubles, so that most of a long history is never tokenized.
         most = 1
-        while most < len(turns) and len(prompt(most)) <= self._reach:
+        while most < len(turns) and length(most) <= self._reach:
             most = min(2 * most, len(turns))
-        count = max(1, bisect.bisect(range(1, most + 1), self._reach, key=lambda count: len(prompt(count))))
-        return prompt(count), len(system + turns[-count:])
+        count = max(1, bisect.bisect(range(1, most + 1), self._reach, key=length))
+        return system + turns[-count:]
 
-    def _reply(self, ids: list[int], request: Request, warnings: list[str], dropped: int = 0) -> Reply:
+    def _reply(
+        self, ids: list[int], request: Request, warnings: list[str], dropped: int = 0, listeners: Sequence[str] = ()
+    ) -> Reply:
         is_chat = isinstance(request, ChatRequest)
         if len(ids) > self._reach:
             cut = "last message" if is_chat else "prompt"
             warnings.append(f"Dropped the start of the {cut}: this model reads {self._reach:,} tokens.")
-        continuation = self.model.continuation([ids[-self._reach :]], request.options, as_given=is_chat)
+        options = Options(best_of=self.best_of) | request.options
+        continuation = self.model.continuation([ids[-self._reach :]], options, is_chat, listeners)
         warnings = list(dict.fromkeys(warnings))
         for warning in warnings:
             note_once(warning)
         return Reply(continuation, request.model or self.name, is_chat, warnings, dropped)
-
-    def _takes(self, role: str) -> bool:
-        return self.model.tokenizer.knows(role) or self.model.tokenizer.spells_roles
 
     @property
     def _reach(self) -> int:

@@ -1,7 +1,8 @@
 """The loss of a stream of tokens, with each token after the first scored exactly once."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lm.model.causal_lm import CausalLM, predict_in_pieces
+from lm.model.context import Cache
 from lm.ops.linear import quick_linear_maps
 
 LOGIT_ROWS = 512
@@ -23,6 +25,7 @@ ROUNDING_OPERATIONS: list[Any] = [
     for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
 ]
 Item = TypeVar("Item")
+Turn = tuple[list[int], list[int]]  # the tokens that open it, and those of its text
 
 
 @dataclass(frozen=True)
@@ -161,3 +164,26 @@ def losses_by_token(
             tokens_done += len(targets)
             on_progress(tokens_done)
     return nats
+
+
+def log_likelihoods(model: CausalLM, prompt: list[int], turns: Sequence[Turn]) -> np.ndarray:
+    """Return the log-likelihood of each turn's text after the prompt, which is read once.
+
+    The turns get at most half of what the model reads. The rest of a longer one is not scored.
+    """
+    rows = [(opening + text)[: model.max_length // 2 + 1] for opening, text in turns]
+    longest = max(map(len, rows))
+    prompt = prompt[max(0, len(prompt) + longest - model.max_length) :]
+    cache = Cache(len(prompt) + longest) if model.cacheable else None
+    found = []
+    with exactly(model):
+        if cache:
+            deque(predict_in_pieces(model, torch.tensor([prompt], device=model.device), cache), maxlen=0)
+        for (opening, _), row in zip(turns, rows, strict=True):
+            if cache:
+                cache.length = len(prompt)  # this forgets the turn before
+            ids = torch.tensor([row if cache else prompt + row], device=model.device)
+            logits = torch.cat([piece.logits()[0, -len(row) :] for piece in predict_in_pieces(model, ids, cache)])
+            nats = F.cross_entropy(logits[:-1].float(), ids[0, -len(row) :][1:], reduction="none")
+            found.append(-float(nats[len(opening) - 1 :].sum()))
+    return np.array(found)

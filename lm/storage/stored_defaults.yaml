@@ -101,6 +101,7 @@
   data.placeholders: true
 4:
   data.bots: false
+  data.mentions: true  # an earlier edition of the reader ignores it
   wandb.name: null
   wandb.notes: null
   wandb.tags: []

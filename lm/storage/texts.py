@@ -72,6 +72,7 @@ def _own_history(run: RunFolder, stored: StoredModel) -> History:
 
 def _still_there(data: DataConfig, kept: History, tokenizer: Tokenizer) -> np.ndarray:
     """The passages of a changed text that were trained on. Without a record of its documents, any may have been."""
+    data = replace(data, mentions=tokenizer.reads_mentions)
     reader = Reader(find_source("data.path", data.path, data.sha256), data)
     trained: Part = reader.passages
     if kept:

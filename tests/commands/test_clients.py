@@ -85,7 +85,8 @@ def ask(client, body):
         ({"messages": [LOOK, said("developer", [{"type": "text", "text": "Hm"}])]}, [LOOK], {}, ["developer"]),
         ({"messages": [RULES]}, [], {}, ["system"]),
         ({"messages": [LOOK, said("tool", "noon", tool_call_id="1")]}, [LOOK], {}, ["tool"]),
-        ({"messages": [LOOK | {"name": "Nobody", "id": "7"}]}, [LOOK], {}, ["messages.id", "name"]),
+        ({"messages": [LOOK | {"name": "Nobody", "id": "7"}]}, [LOOK | {"name": "Nobody"}], {}, ["messages.id"]),
+        ({"best_of": 3}, [LOOK], {"best_of": 3}, []),
         ({"max_tokens": 32000}, [LOOK], {}, [f"max_tokens at {MOST_TOKENS}"]),
         ({"max_tokens": -1, "max_completion_tokens": 2}, [LOOK], {"max_new_tokens": 2}, []),
         ({"tools": [CLOCK], "tool_choice": "auto", "metadata": {"chat": "1"}}, [LOOK], {}, ["tools", "metadata"]),
@@ -113,17 +114,26 @@ def test_the_log_names_each_thing_once_and_quotes_no_message(client, capsys):
     for body in LLMCORD, SILLYTAVERN, OPEN_WEBUI, OPEN_WEBUI | {"messages": [RULES, LOOK | {"name": "Nobody"}]}:
         ask(client, body)
     log = capsys.readouterr().err
-    assert [log.count(word) for word in ("system", "tools", "\n", "short", "Look", "Nobody")] == [1, 1, 3, 0, 0, 0]
+    assert [log.count(word) for word in ("system", "tools", "\n", "short", "Look", "Nobody")] == [1, 1, 2, 0, 0, 0]
+
+
+def test_a_model_of_no_log_ignores_a_strangers_name_and_says_so(shop_run):
+    with client_of(lm.load(shop_run.path)) as client:
+        reply = ask(client, {"messages": [LOOK | {"name": "Nobody"}]})
+        assert reply["text"] == ask(client, {})["text"]
+    [warning] = reply["warnings"]
+    assert "name" in warning
+    assert "Nobody" not in warning
 
 
 def test_a_system_message_stays_where_the_model_knows_one_and_has_room(model):
     tokenizer = model.tokenizer.with_roles(["system"])
     served = ServedModel(LanguageModel(model.model, tokenizer, model.speakers), "bot")
     short, history = said("system", "Hi"), [LOOK] * 100
-    ids, kept = served._latest([short, *history], None)
-    assert ids == served.model.chat_prompt([short, *history[: kept - 1]])
-    assert len(ids) <= 48 < len(served.model.chat_prompt([short, *history[:kept]]))
-    assert served._latest([TITLE | {"role": "system"}, LOOK], None) == (served.model.chat_prompt([LOOK]), 1)
+    kept = served._latest([short, *history], None)
+    assert kept == [short, *history[: len(kept) - 1]]
+    assert len(served.model.chat_prompt(kept)) <= 48 < len(served.model.chat_prompt([*kept, LOOK]))
+    assert served._latest([TITLE | {"role": "system"}, LOOK], None) == [LOOK]
 
 
 def test_a_long_history_is_tokenized_in_part_and_off_the_event_loop(client, monkeypatch):

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 import lm
 from lm.cli import main
+from lm.console import note_once
 from lm.data.speakers import Speakers
 from lm.inference.chat_roles import choose_roles
 from lm.inference.generation import Sampling
@@ -101,10 +102,17 @@ def test_an_unknown_speaker_is_refused_with_the_list(shop_run, capsys, arguments
     assert "Bramblebot, Orsolya" in message
 
 
-@pytest.mark.parametrize(("asker", "role"), [("Orsola", None), ("system", None), ("Orsolya", "Bramble")])
+@pytest.mark.parametrize(("asker", "role"), [("Orsola", None), ("Orsolya", "system"), ("Orsolya", "Bramble")])
 def test_python_refuses_an_unknown_speaker_too(shop_run, asker, role):
     with pytest.raises(lm.UserError, match="Choose from Bramblebot, Orsolya"):
         lm.load(shop_run.path).chat([{"role": asker, "content": ORDER}], role)
+
+
+def test_python_drops_a_system_message_as_the_server_does(shop_run, capsys):
+    note_once.cache_clear()
+    model, order = lm.load(shop_run.path), {"role": "user", "content": ORDER}
+    assert model.chat_prompt([{"role": "system", "content": "Be brief."}, order]) == model.chat_prompt([order])
+    assert "Dropped system messages" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -62,4 +62,6 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
         notes = write(Export(draft, out, model, tokenizer, roles, ideas, stored.provenance))
     if roles:
         notes.append(f"{roles.describe()} To change that, export with --roles YOU MODEL.")
+    if tokenizer.reads_mentions:
+        notes.append(f"It writes ⓵, ⓶ and so on for names. For {target.program}, train with data.mentions=false.")
     return "\n".join(notes)

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from lm.data.placeholders import SYMBOLS
+from lm.data.placeholders import READS_MENTIONS, SYMBOLS
 from lm.data.speakers import name_among
 from lm.errors import UserError
 from lm.files import atomic
@@ -85,6 +85,9 @@ class Tokenizer(ABC):
         """A turn, or the start of a plain document, as the model reads it."""
         return text
 
+    def spell(self, ids: Iterable[int]) -> bytes:
+        return b"".join(map(self.token_bytes, ids))
+
     def token_id(self, name: str) -> int:
         """The token with this name, or the one that this text encodes to."""
         if (id := self._piece_id(name)) is not None:
@@ -102,8 +105,12 @@ class Tokenizer(ABC):
 
     @cached_property
     def placeholder_ids(self) -> list[int]:
-        ids = (self._piece_id(name) for symbol in SYMBOLS for name in {symbol, symbol.replace(" ", SPACE_MARK)})
-        return sorted(id for id in ids if id is not None)
+        names = {READS_MENTIONS, *SYMBOLS, *(symbol.replace(" ", SPACE_MARK) for symbol in SYMBOLS)}
+        return sorted(id for id in map(self._piece_id, names) if id is not None)
+
+    @property
+    def reads_mentions(self) -> bool:
+        return self._piece_id(READS_MENTIONS) is not None
 
     @property
     def spells_roles(self) -> bool:
@@ -113,10 +120,18 @@ class Tokenizer(ABC):
     def knows(self, role: str) -> bool:
         return name_among(role, self.roles) in self.roles
 
+    def takes(self, role: str) -> bool:
+        return self.knows(role) or self.spells_roles
+
     @property
     def prompt_start(self) -> list[int]:
         """A prompt starts as the training documents do: after an end-of-document token."""
         return [self.eod_id]
+
+    @property
+    def blank_prompt(self) -> list[int]:
+        """A prompt that tells the model nothing, not even that a document starts."""
+        return [id for id in self.prompt_start if id != self.eod_id]
 
     @property
     def bos_id(self) -> int:

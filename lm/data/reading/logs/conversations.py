@@ -22,7 +22,7 @@ import numpy as np
 
 from lm.data.cache import digest
 from lm.data.config import DataConfig
-from lm.data.placeholders import ATTACHMENT, normalize_message, with_placeholders
+from lm.data.placeholders import ATTACHMENT, Mentions, normalize_message, with_placeholders
 from lm.data.reading.fields import clean
 from lm.data.reading.logs.messages import Message
 from lm.data.reading.logs.times import LATEST_SECOND, Clock
@@ -130,10 +130,19 @@ class Conversations:
         if self.edition > 3 and any(self._files):
             texts, people, times = map(np.asarray, (self._hashes, self._speakers, self._times))
             merge_overlaps(chats, texts, people, times, self._files)
-        speakers = self._final_speakers(chats)
+        names = {number: self._plain_name(name) for (name, _), number in self._speaker_numbers.items()}
+        speakers = self._final_speakers(chats, dict(names))
         for chat in chats:
+            mentions = Mentions()
+            last_time = math.nan
             for conversation in self._sessions(chat, speakers):
-                turns = [(speakers[turn.speaker], self._final_text(turn.text.decode())) for turn in conversation]
+                if abs(conversation[0].time - last_time) > 60 * self.config.gap_minutes:
+                    mentions.present.clear()  # a cut that is only for length sends no one away
+                last_time = conversation[-1].time
+                turns = [
+                    (speakers[speaker], self._final_text(text.decode(), names[speaker], mentions))
+                    for _, speaker, text in conversation
+                ]
                 self._finished.append(json.dumps(turns, ensure_ascii=False))
                 self.split_keys.append(_split_key(conversation))
                 self.messages += len(turns)
@@ -176,8 +185,7 @@ class Conversations:
         if conversation:
             yield conversation
 
-    def _final_speakers(self, chats: list[np.ndarray]) -> dict[int, str]:
-        names = {number: self._plain_name(name) for (name, _), number in self._speaker_numbers.items()}
+    def _final_speakers(self, chats: list[np.ndarray], names: dict[int, str]) -> dict[int, str]:
         spoken: Iterable[int] = self._speakers
         if self.edition > 3:
             self._name_people(chats, names)
@@ -213,8 +221,11 @@ class Conversations:
         is_hidden = self.edition < 4 and self.config.placeholders and not name.isdigit()
         return third_edition_pseudonym(name) if is_hidden and with_placeholders(name, Counter()) != name else name
 
-    def _final_text(self, text: str) -> str:
-        return normalize_message(text, self.placeholders, self._mentioned) if self.config.placeholders else text
+    def _final_text(self, text: str, speaker: str, mentions: Mentions) -> str:
+        if not self.config.placeholders:
+            return text
+        text = normalize_message(text, self.placeholders, self._mentioned)
+        return mentions.numbered(speaker, text) if self.config.mentions and self.edition > 3 else text
 
     def _mentioned(self, person: str, label: str) -> str:
         return self._plain_name(self.names.get(person) or label)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm.console import progress
-from lm.data.config import DataConfig
+from lm.data.config import LOG_KEYS, DataConfig
 from lm.data.reading.chats import is_message
 from lm.data.reading.formats import FORMATS, File, Format, Streams
 from lm.data.reading.logs import lines, third_edition
@@ -146,10 +146,9 @@ class Logs:
             self.omissions.warn("data.pattern does nothing for {}, which has no plain text", name)
         if config.names_a_log and not kinds:
             self.omissions.warn("data.speaker_field and the like do nothing for {}, which has no rows", name)
-        if not kinds and (config.gap_minutes != DataConfig.gap_minutes or config.bots or not config.placeholders):
-            self.omissions.warn(
-                "data.gap_minutes, data.bots and data.placeholders do nothing for {}, which has no log", name
-            )
+        for key in LOG_KEYS:
+            if not kinds and getattr(config, key) != getattr(DataConfig, key):
+                self.omissions.warn(f"data.{key} does nothing for {{}}, which has no log", name)
 
     def _read(self, logs: Sequence[tuple[File, Log]]) -> None:
         conversations = self.conversations

@@ -12,7 +12,7 @@ from lm.errors import UserError
 SAMPLES = Path(__file__).parents[1] / "samples"
 TEXTS = "Is the café open on Sunday?", "Only until noon 😊", "Then Saturday.\nBring the map.", "Will do."
 TURNS = list(zip(["Orsolya", "Tevin"] * 2, TEXTS, strict=True))
-SLACK = [*((name.lower(), text) for name, text in TURNS), ("orsolya", "@tevin tea & cake, see the menu")]
+SLACK = [*((name.lower(), text) for name, text in TURNS), ("orsolya", "@⓵ tea & cake, see the menu")]
 RIGHT = {
     "speaker_rows.csv": (TURNS * 3, ""),
     "discord_exporter.json": (TURNS, "notices: 1"),

@@ -170,7 +170,9 @@ def test_a_line_log_is_a_conversation_without_its_hosts(read, write, client):
     lines = []
     for day in 1, 2:
         lines += [new_day.format(d=day), notice, *(speech.format(d=day, who=who, text=text) for who, text in turns)]
-    assert read(write("a.log", "\n".join(lines))).chats == [[("red", "See <|link|>"), turns[1]]] * 2
+    assert (
+        read(write("a.log", "\n".join(lines))).chats == [[("red", "See <|link|>"), ("blue", "⓵: at 10:30 <maybe>")]] * 2
+    )
 
 
 @pytest.mark.parametrize("stamp", ["", "[10.00] ", "[1709287200] ", "[Friday, March 1, 2024] [10:00:00 AM CET] "])
