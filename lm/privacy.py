@@ -18,6 +18,7 @@ TAG = re.compile(r"hidden-([0-9a-f]{8})")
 # Any other part of a query may be what opens the file.
 PUBLIC_PARAMETERS = "as", "dl", "download", "format", "output", "raw", "ref", "revision"
 OWN_ADVICE = "https://download.pytorch.org/whl/"  # This is the one address that lm's own messages give.
+HUB = "hf://"  # This comes before the name of a model on the Hugging Face hub, which opens nothing.
 SECRET_NAME = r"(?:\w{0,80}(?:(?:api|access|secret)_?key|password|secret|(?:access|api|auth|hf)_?token))"
 
 _URL = re.compile(r"""\b[a-z][a-z0-9+]{0,40}://(?:(?!,\w+://)[^\s'"])*[^\s'",\]]""", re.IGNORECASE)
@@ -74,7 +75,7 @@ def _public_url(url: str) -> str:
     address, *query = re.split(r"([?#])", url, maxsplit=1)
     address = _LOGIN.sub(lambda login: _tag(login[0]), address, count=1)
     # No rule can tell a folder or a file's name from a key, so all of the path is hidden.
-    if not address.startswith(OWN_ADVICE):
+    if not address.startswith((OWN_ADVICE, HUB)):
         address = _PATH.sub(lambda parts: parts[1] + _tag(parts[2]), address)
     if not query:
         return address

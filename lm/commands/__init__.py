@@ -8,7 +8,7 @@ from typing import Any
 
 from lm.data.config import READING_KEYS, DataConfig
 from lm.errors import UserError
-from lm.privacy import without_credentials
+from lm.privacy import HUB, without_credentials
 
 _FLAG_FOR = {
     "data.quotes=true": "--quotes",
@@ -31,6 +31,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, with_device: bool = Tru
 def chosen_run(args: argparse.Namespace) -> str:
     from lm.storage.listing import one_run
 
+    if len(args.run) == 1 and (name := str(args.run[0])).startswith(HUB):
+        from lm.convert.importing.models import fetch
+
+        fetch(name)
+        return name
     return str(one_run(*args.run))
 
 

@@ -41,7 +41,7 @@ from lm.files import user_path
 from lm.keys import AUTO, Kind, is_option_of, owner, within
 from lm.model.config import ModelConfig
 from lm.plugins.catalog import Catalog
-from lm.privacy import without_credentials
+from lm.privacy import HUB, without_credentials
 from lm.schema import PATH_KEYS, Config, is_of
 from lm.storage.listing import one_run
 from lm.storage.records import ArmId
@@ -74,7 +74,7 @@ class Builder:
         for key in PATH_KEYS:
             section, name = key.split(".")
             path = getattr(getattr(config, section), name)
-            if path and is_of(key, Kind.RUN):
+            if path and is_of(key, Kind.RUN) and not path.startswith(HUB):
                 path = str(one_run(path))
             setattr(getattr(config, section), name, absolute(path))
         config.run.root = str(user_path(config.run.root))
@@ -91,7 +91,7 @@ class Builder:
         OmegaConf.register_new_resolver("round_up", round_up, replace=True)
         OmegaConf.register_new_resolver("d_ff_matching_ple", self._d_ff_matching_ple, replace=True)
         OmegaConf.register_new_resolver(
-            "fine_tuning_rate", lambda *, _root_: fine_tuning_rate(_root_.train.init_from), replace=True
+            "fine_tuning_rate", lambda *, _root_: fine_tuning_rate(_root_.train), replace=True
         )
         draft = pickle.loads(_pickled_defaults())
         if any(setting.is_budget for setting in resolved.values()):
@@ -270,7 +270,12 @@ class Composer:
         draft = self.builder.draft(take_rules(_active(resolved))[0])
         with explaining():
             init_from = absolute(draft.train.init_from)
-            if not init_from or draft.run.resume or draft.run.extend:
+            has_started = draft.run.resume or draft.run.extend
+            if init_from and (draft.train.lora or not has_started):  # a checkpoint of adapters needs it too
+                from lm.convert.importing.models import fetch  # it needs torch
+
+                fetch(init_from)
+            if not init_from or has_started:
                 return None
         if not resolved["train.init_from"].source.complete:  # A stored config describes another start.
             layers.overrides = [

@@ -13,7 +13,7 @@ from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
 from lm.errors import UserError
 from lm.keys import flatten
-from lm.schema import INHERITED_KEYS, Settings, settings_of
+from lm.schema import INHERITED_KEYS, Settings, TrainConfig, settings_of
 
 if TYPE_CHECKING:
     from lm.storage.model_folder import StoredModel
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 LONGEST_CONTEXT = 2048
 SMALL_MODELS_RATE = 0.003
+ADAPTERS_FACTOR = 10  # they start at zero, and need a higher rate than trained weights do
 LAYOUT_KEYS = *FIELD_KEYS, "template", "pattern", "quotes", "encoding"  # of data.*: these describe the files
 
 
@@ -97,11 +98,12 @@ def lowered_rate(resolved: Resolved, init_from: str, own_optimizers: list[str]) 
     return {"optim.lr": float(f"{rate * _rate_factor(init_from):.2g}")}
 
 
-def fine_tuning_rate(init_from: str | None) -> float:
+def fine_tuning_rate(train: TrainConfig) -> float:
     """AdamW's rate lies on the line through rates chosen by trial at 1 and at 135 million parameters."""
-    if not init_from:
+    if not train.init_from:
         raise UserError("optim=finetune is for a trained model. Name one with train.init_from, or use optim=adamw.")
-    return float(f"{SMALL_MODELS_RATE * _rate_factor(init_from):.0e}")
+    factor = _rate_factor(train.init_from) * (ADAPTERS_FACTOR if train.lora else 1)
+    return float(f"{SMALL_MODELS_RATE * min(1, factor):.0e}")
 
 
 def _rate_factor(init_from: str) -> float:

@@ -44,6 +44,14 @@ def find_cached(section: str, key: str) -> Path | None:
     return folder
 
 
+def hub_entry(name: str) -> Path:
+    """The model folder that hf://OWNER/NAME was imported to. Its weights have a checksum of their own."""
+    folder = cache_root() / DOWNLOADS / digest(name)[:32]
+    if not folder.exists():
+        raise UserError(f"{name} is not in the cache. Download it with: lm inspect train.init_from={name}")
+    return folder
+
+
 def cached(section: str, key: str, build: Callable[[Path], None], source: str = "") -> Path:
     """The folder for `key`. If it is missing, one process fills it with `build(folder)` while the others wait."""
     if folder := find_cached(section, key):

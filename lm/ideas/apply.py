@@ -79,7 +79,8 @@ def parameter_groups(model: Transformer) -> dict[Tensor, ParameterGroup]:
     """Return each parameter's group, with what the ideas have asked for."""
     groups = default_parameter_groups(model)
     for member in model.members:
-        groups |= {member.get_parameter(name): group for name, group in member.additions.parameter_groups.items()}
+        asked = member.additions.parameter_groups
+        groups |= {weight: asked[name] for name, weight in member.named_parameters() if name in asked}
     return groups
 
 

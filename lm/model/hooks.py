@@ -26,12 +26,13 @@ class ParameterGroup:
 
 @dataclass
 class Additions:
-    """What the ideas have recorded about a model."""
+    """What the ideas and adapters have recorded about a model."""
 
     ideas: dict[str, list[str]] = field(default_factory=dict)  # each with the names of the parameters that it made
     parameter_groups: dict[str, ParameterGroup] = field(default_factory=dict)  # by parameter name
     empty_buffers: set[str] = field(default_factory=set)  # which the training text may fill to any size
     cacheable: bool = True  # false if an idea gives other results under the cache, or beside padding
+    frozen: set[str] = field(default_factory=set)  # the weights under adapters, which a checkpoint leaves out
 
 
 Reader = Callable[[Tensor, Tensor], object]

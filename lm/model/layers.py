@@ -64,7 +64,7 @@ class Head(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return self.tied_to[0].weight if self.tied_to else self._parameters["weight"]  # type: ignore[return-value]
+        return self.tied_to[0].weight if self.tied_to else self.__getattr__("weight")  # type: ignore[return-value]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":

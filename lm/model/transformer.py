@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from lm.errors import UserError
 from lm.model.causal_lm import Ensemble, Prediction, Predictor
@@ -47,7 +48,8 @@ class Transformer(Decoder):
     def head_matrix(self) -> Tensor | None:
         """The head's weight, if multiplying by that is all that it takes to make the logits."""
         head = self.head
-        plain = type(head) is Head or (type(head) is nn.Linear and head.bias is None)
+        kind = type_before_parametrizations(head)
+        plain = kind is Head or (kind is nn.Linear and head.bias is None)
         hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head) or self.hooks.logits
         return head.weight if plain and not hooked else None
 
@@ -73,9 +75,14 @@ class Transformer(Decoder):
             logits = call_part(edit, logits, context)
         return Prediction(hidden, logits)
 
+    def trained_state(self) -> dict[str, Tensor]:
+        """Return the state without the weights that are frozen under adapters."""
+        return {name: value for name, value in self.state_dict().items() if name not in self.additions.frozen}
+
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         self.size_buffers({name: value.shape for name, value in state_dict.items()})
-        return super().load_state_dict(state_dict, strict, assign)
+        frozen = {name: self.get_parameter(name) for name in self.additions.frozen}
+        return super().load_state_dict({**frozen, **state_dict}, strict, assign)
 
     def size_buffers(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Give the buffers that ideas have left empty their stored shapes."""

@@ -72,7 +72,7 @@ def _with_matrix(
     device = head.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
     hidden_grad = torch.empty_like(hidden)
-    head_grad = torch.zeros_like(head, dtype=torch.float32)
+    head_grad = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
     hidden = hidden.to(dtype)
     matrix = head if sampled else head.to(dtype)
     for rows in chunks:
@@ -80,13 +80,16 @@ def _with_matrix(
             columns, log_weights, places = sample_columns(targets[rows], len(head), sampled)
             matrix = head.index_select(0, columns).to(dtype)
             logits_grad = terms(torch.addmm(log_weights.to(dtype), hidden[rows], matrix.T), rows, places)
-            head_grad.index_add_(0, columns, (logits_grad.T @ hidden[rows]).float())
         else:
             logits_grad = terms(hidden[rows] @ matrix.T, rows, targets[rows])
-            if dtype == head_grad.dtype:
-                head_grad.addmm_(logits_grad.T, hidden[rows])
-            else:
-                head_grad += logits_grad.T @ hidden[rows]
+        if head_grad is None:
+            pass
+        elif sampled:
+            head_grad.index_add_(0, columns, (logits_grad.T @ hidden[rows]).float())
+        elif dtype == head_grad.dtype:
+            head_grad.addmm_(logits_grad.T, hidden[rows])
+        else:
+            head_grad += logits_grad.T @ hidden[rows]
         hidden_grad[rows] = logits_grad @ matrix
         del logits_grad  # or it would live on beside the next chunk
     return [hidden_grad, head_grad]

@@ -1,9 +1,8 @@
 """The model folder: weights, settings and tokenizer. It names its ideas, whose code only a run keeps."""
 
-import hashlib
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +14,7 @@ from torch import Tensor
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic needs this one.
 
 from lm.console import warn
+from lm.data.cache import hub_entry
 from lm.data.speakers import Speakers
 from lm.data.tokenizers.own import Tokenizer, load_tokenizer
 from lm.errors import UserError
@@ -22,10 +22,12 @@ from lm.files import atomic, file_digest, read_json, write_json, write_text
 from lm.ideas.chosen import NO_IDEAS, Choice, Ideas
 from lm.ideas.examine import suits_the_cache
 from lm.model.config import ModelConfig
-from lm.model.init import fresh_model, model_with
+from lm.model.init import fresh_model, weightless_model
+from lm.model.lora import add_adapters, merge_adapters
 from lm.model.transformer import Transformer
 from lm.plugins.catalog import Catalog, Definition, built_in_idea
 from lm.plugins.loading import files_read
+from lm.privacy import HUB
 from lm.storage.checkpoint import load_checkpoint
 from lm.storage.folder import RunFolder
 from lm.storage.listing import one_run
@@ -115,15 +117,13 @@ def describe_model(
     tokenizer: Tokenizer,
     provenance: dict[str, Any],
     ideas: Ideas = NO_IDEAS,
-    checksum: str | None = None,
+    **checksums: str,
 ) -> None:
     """Write all but the weights. `provenance` says where those came from. A checkpoint has checksums of its own."""
     settings = {"model": asdict(model.config.explicit()), "vocab_size": model.vocab_size, "tokenizer": tokenizer.kind}
     if ideas:
         settings |= {"ideas": describe_ideas(ideas), "ideas_seed": ideas.seed, "cacheable": model.additions.cacheable}
-    if checksum:
-        settings["weights_sha256"] = checksum
-    write_json(folder / "config.json", settings | {"provenance": provenance}, FORMAT_VERSION)
+    write_json(folder / "config.json", settings | checksums | {"provenance": provenance}, FORMAT_VERSION)
     tokenizer.save(folder)
 
 
@@ -131,12 +131,24 @@ def save_model(
     folder: Path, model: Transformer, tokenizer: Tokenizer, provenance: dict[str, Any], ideas: Ideas = NO_IDEAS
 ) -> None:
     """Write the model folder, in place of any that is there."""
-    # Copies, since an idea may use one weight in two places.
-    weights = {name: weight.cpu().contiguous().clone() for name, weight in model.state_dict().items()}
-    content = safetensors.torch.save(weights)
     with atomic(folder) as draft:
-        describe_model(draft, model, tokenizer, provenance, ideas, hashlib.sha256(content).hexdigest())
-        (draft / "model.safetensors").write_bytes(content)
+        draft.mkdir()
+        save_weights(weights := draft / "model.safetensors", model.state_dict())
+        describe_model(draft, model, tokenizer, provenance, ideas, weights_sha256=file_digest(weights))
+
+
+def save_weights(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Only those that share memory are copied, which safetensors insists on."""
+    uses = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
+    apart = {
+        name: (weight.clone() if uses[weight.untyped_storage().data_ptr()] > 1 else weight).cpu().contiguous()
+        for name, weight in weights.items()
+    }
+    try:
+        safetensors.torch.save_file(apart, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} cannot be written ({error}). Free some space and repeat the command.") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it
 
 
 def _model_config(settings: Any) -> ModelConfig:
@@ -163,6 +175,7 @@ class StoredModel:
     ideas_seed: int
     cacheable: bool
     weights_sha256: str | None = None  # lm 0.1 and 0.2 stored none
+    start_sha256: str | None = None  # in a checkpoint of adapters: of the weights that they adapt
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.weights.parent, self.tokenizer_kind)
@@ -187,11 +200,15 @@ class StoredModel:
         """Look among lm's ideas, the running script's and `plugins`, and never in the files beside the model."""
         return find_ideas(self.ideas, self.ideas_seed, plugins, RunFolder(self.weights.parent.parent))
 
-    @contextmanager
-    def reading_weights(self) -> Iterator[dict[str, Tensor]]:
+    def build(self, config: ModelConfig, tokenizer: Tokenizer, ideas: Ideas) -> Transformer:
+        """Put the weights into a model with that config and tokenizer. Ideas that are new to it edit those weights."""
+        shape = config, tokenizer.vocab_size, tokenizer.eod_id
+        model = self._apply(ideas, fresh_model(*shape, seed=ideas.seed)) if self.ideas else weightless_model(*shape)
         path = self.weights
         try:
-            yield load_checkpoint(path)["model"] if path.suffix == ".ckpt" else self._checked_weights()
+            weights = self._from_checkpoint(ideas) if path.suffix == ".ckpt" else self._checked_weights()
+            self._resize(weights, model, tokenizer)
+            model.load_state_dict(weights, assign=not self.ideas)
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             if self.ideas and "state_dict" in str(error):
                 raise UserError(
@@ -199,12 +216,62 @@ class StoredModel:
                     "of which the run keeps a copy in its plugins folder."
                 ) from error
             raise self._damage("is missing, damaged or another model's") from error
-
-    def require_finite(self, model: Transformer) -> None:
-        """Check the loaded parameters. An idea's buffer, such as a mask, may hold an infinity."""
-        for name, weight in model.named_parameters():
+        for name, weight in model.named_parameters():  # an idea's buffer, such as a mask, may hold an infinity
             if not weight.isfinite().all():
                 raise self._damage(f"is damaged: {name} holds a number that is not finite")
+        return model if self.ideas else ideas.applied_to(model)
+
+    def _resize(self, weights: dict[str, Tensor], model: Transformer, tokenizer: Tokenizer) -> None:
+        """Drop the positions beyond a shorter context, and add rows for new tokens."""
+        new_ids = range(self.vocab_size, tokenizer.vocab_size)
+        for name, wanted in model.state_dict().items():
+            table = weights.get(name, wanted)
+            if table.shape == wanted.shape or name in model.additions.empty_buffers:
+                continue
+            if name.endswith("positions.weight"):
+                weights[name] = table[: len(wanted)]
+            elif new_ids:
+                if (len(table), wanted.shape) != (self.vocab_size, (tokenizer.vocab_size, *table.shape[1:])):
+                    raise UserError(
+                        f"{name} of train.init_from depends on the vocabulary's size without having one row for each "
+                        "token, so it cannot take new speakers. In its idea, size it by `model.config.first_vocab_size "
+                        "or model.vocab_size`. Or set tokenizer.add_roles=false, which spells their names out."
+                    )
+                # A role starts as the average token, which disturbs the model least. A turn ends as a document does.
+                average = table.mean(0)
+                rows = [table[tokenizer.eod_id] if id == tokenizer.end_of_turn_id else average for id in new_ids]
+                weights[name] = torch.cat([table, torch.stack(rows)])
+
+    def known_tokens(self, tokenizer: Tokenizer) -> int:
+        """Count the tokens of a tokenizer that it was trained with. New ones may have taken its spare rows."""
+        own = self.tokenizer()
+        changed = (id for id in range(self.vocab_size) if own.token_name(id) != tokenizer.token_name(id))
+        return next(changed, self.vocab_size)
+
+    def adapted_model(self, init_from: str) -> "StoredModel":
+        """Find the model that this checkpoint's adapters were trained on."""
+        start = find_model(init_from)
+        if file_digest(start.weights) != self.start_sha256:
+            revision = self.run and self.run.manifest().start_revision
+            raise UserError(
+                f"{self.weights} holds only adapters, and {init_from} no longer has the weights that they adapt"
+                f"{f', which are those of @{revision}' if revision else ''}. Restore those, or name them in "
+                "train.init_from. A finished run's model folder does not need them."
+            )
+        return start
+
+    def _from_checkpoint(self, ideas: Ideas) -> dict[str, Tensor]:
+        weights = load_checkpoint(self.weights)["model"]
+        if not self.start_sha256:
+            return weights
+        train = RunFolder(self.weights.absolute().parents[1]).config()["train"]
+        start = self.adapted_model(train["init_from"])
+        tokenizer = self.tokenizer()
+        model = start.build(self.config, tokenizer, ideas if self.ideas else NO_IDEAS)
+        add_adapters(model, train["lora"], 0, start.known_tokens(tokenizer))
+        model.load_state_dict(weights)
+        merge_adapters(model)
+        return model.state_dict()
 
     def _checked_weights(self) -> dict[str, Tensor]:
         weights = safetensors.torch.load_file(self.weights)
@@ -225,30 +292,22 @@ class StoredModel:
             raise UserError(f"There is no device '{device}' here. Use cpu, or cuda or mps if you have one.") from error
         tokenizer = self.tokenizer()
         ideas = self.find_ideas() if ideas is None else ideas
-        shape = self.config, self.vocab_size, tokenizer.eod_id
-        if ideas:
-            model = fresh_model(*shape, seed=ideas.seed)
-            self._apply(ideas, model)
-            with self.reading_weights() as weights:
-                model.load_state_dict(weights)
-            model.additions.cacheable = suits_the_cache(model) if edited_ideas(self.ideas, ideas) else self.cacheable
-        else:
-            with self.reading_weights() as weights:
-                model = model_with(weights, *shape)
-        self.require_finite(model)
+        model = self.build(self.config, tokenizer, ideas)
+        model.additions.cacheable = suits_the_cache(model) if edited_ideas(self.ideas, ideas) else self.cacheable
         return model.to(device).eval(), tokenizer
 
-    def _apply(self, ideas: Ideas, model: Transformer) -> None:
+    def _apply(self, ideas: Ideas, model: Transformer) -> Transformer:
         codes = [choice.definition.code for choice in ideas.chosen.values()]
         options = [value for choice in ideas.chosen.values() for value in choice.options.values()]
         for path, content in files_read(codes, options, lambda: ideas.applied_to(model)).items():
             if content not in self.provenance.get("files_read", [content]):
                 warn(f"{path}, which an idea reads, has changed since this model was trained. Restore it.")
+        return model
 
 
 def find_model(path: str | Path) -> StoredModel:
-    """Find the model of a run, a model folder or a run's checkpoint."""
-    path = one_run(path)
+    """Find the model of a run, a model folder, a run's checkpoint, or of hf://OWNER/NAME if that is in the cache."""
+    path = hub_entry(str(path)) if str(path).startswith(HUB) else one_run(path)
     run = RunFolder(path)
     for weights in [path] if path.suffix == ".ckpt" else [folder / "model.safetensors" for folder in (run.model, path)]:
         if (file := weights.with_name("config.json")).is_file():

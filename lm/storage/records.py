@@ -128,6 +128,7 @@ class Manifest:
     overlap: float | None = None  # the share of the validation text that also occurs in the training text
     folder: str | None = None  # where it was made, which shows where its files went if it has moved
     start_digest: str | None = None  # of the stored weights that it started from
+    start_revision: str | None = None  # of those weights on the Hugging Face hub, if they were imported from there
     left_out: float = 0.0  # the share of the validation text that was trained on, and is not scored
     unknown_past: bool = False  # whether lm did not know all that the starting model was trained on
     variant: Variant | None = None  # how lm derived it; None for a run as the user wrote it, and before lm 0.4

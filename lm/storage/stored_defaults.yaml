@@ -105,3 +105,4 @@
   wandb.name: null
   wandb.notes: null
   wandb.tags: []
+  train.lora: null

@@ -20,12 +20,13 @@ from lm.files import atomic, file_digest
 from lm.ideas.examine import require_no_leak
 from lm.inference.generation import Generation, Sampling
 from lm.model.init import embedding_parameter_count, parameter_count
+from lm.model.lora import merge_adapters
 from lm.model.transformer import Transformer
 from lm.storage import metrics
 from lm.storage.checkpoint import TrainingState, load_checkpoint
 from lm.storage.folder import RunFolder
 from lm.storage.identity import code_hash
-from lm.storage.model_folder import describe_model, save_model
+from lm.storage.model_folder import describe_model, find_model, save_model
 from lm.storage.records import Result, TextBlocks, TextPart
 from lm.training.callbacks import Attachments
 from lm.training.hardware import Ranks
@@ -51,11 +52,10 @@ def finish(job: Job, model: Transformer, corpus: Corpus, state: TrainingState, h
         last = Validated(row, state.part_nats, state.block_nats)
     else:  # the row is lost, or an earlier lm's
         last = validation.of(model, Ranks())
-    result = _result(job, model, validation, state, last)
 
     step = state.step
     kept = last
-    if result.scores().best < result.scores().final:
+    if (state.best_val_bpb_trained if validation.trained else state.best_val_bpb) < metrics.score(last.scores):
         path = folder.checkpoint("best")
         try:
             saved = load_checkpoint(path)
@@ -65,6 +65,8 @@ def finish(job: Job, model: Transformer, corpus: Corpus, state: TrainingState, h
             model.load_state_dict(saved["model"])
             step = saved["tally"]["step"]
             kept = validation.of(model, Ranks())
+    merge_adapters(model)
+    result = _result(job, model, validation, state, last)
     outcome = {"steps": step, "tokens": step * job.config.tokens_per_step, "val_bpb": kept.scores[metrics.VAL_BPB]}
     save_model(folder.model, model, corpus.tokenizer, provenance(job, corpus) | outcome, job.own_code.ideas)
 
@@ -150,6 +152,11 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     _require_as_planned(job, corpus)
     resumes = folder.checkpoint("last").exists()
     extended = RunFolder(Path(job.config.run.extend)) if job.config.run.extend and not resumes else None
+    adapted = {}
+    if job.config.train.lora and (init_from := job.config.train.init_from):
+        if resumes or extended:
+            find_model((extended or folder).checkpoint("last")).adapted_model(init_from)
+        adapted["start_sha256"] = file_digest(find_model(init_from).weights)
     model = starting_model(job, corpus.tokenizer, warm=not (resumes or extended))
     if not (resumes or extended or inherits_ideas(job.config)):  # those have been trained since they read theirs
         read_training_text(model.readers(), job.config, corpus)
@@ -162,7 +169,7 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
         folder.clear_failure()
         if not resumes:
             with atomic(folder.checkpoint("last").parent) as draft:
-                describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), job.own_code.ideas)
+                describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), job.own_code.ideas, **adapted)
         if extended:
             for source in extended.path / "metrics.jsonl", extended.checkpoint("best"):
                 if source.exists():

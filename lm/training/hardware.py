@@ -127,13 +127,16 @@ def require_room(config: Config, hardware: Hardware, vocab_size: int = SMALLEST_
     parameters = parameter_count(weightless_model(shape, vocab_size))
     kept_layers = 1 if config.train.recompute else shape.n_layers
     values = shape.context * kept_layers * (4 * shape.d_model + shape.ff_width)
-    for_weights = BYTES_PER_WEIGHT * parameters
+    for_weights = (torch.float32.itemsize if config.train.lora else BYTES_PER_WEIGHT) * parameters
     for_values = values * DTYPES[hardware.precision].itemsize
     if for_weights + for_values > limit:
-        keys = "model.d_model or model.n_layers" if for_weights > for_values else "model.context"
+        smaller = (
+            "Set train.lora, or start smaller" if config.train.init_from else "Lower model.d_model or model.n_layers"
+        )
+        hint = smaller if for_weights > for_values else "Lower model.context"
         raise UserError(
             f"Training this model needs over {(for_weights + for_values) / 2**30:,.1f} GB, and there are "
-            f"{limit / 2**30:,.1f} here. Lower {keys}; `lm inspect` estimates the need."
+            f"{limit / 2**30:,.1f} here. {hint}; `lm inspect` estimates the need."
         )
 
 

@@ -135,7 +135,8 @@ class Job:
         model = self.config.model
         facts = self.model_facts
         left_out = max(0, facts.vocab_size - (self.config.loss.sampled_tokens or facts.vocab_size))
-        return 3 * (facts.forward_flops - 2 * left_out * model.d_model * model.members)
+        passes = 2 if self.config.train.lora else 3  # frozen weights need no gradient
+        return passes * (facts.forward_flops - 2 * left_out * model.d_model * model.members)
 
     @property
     def tokens(self) -> int:
@@ -150,12 +151,12 @@ class Job:
         return self.config.train.eval_every or min(math.ceil(self.steps / 4), 1000)
 
 
-def earlier_model(config: Config) -> Path | None:
+def earlier_model(config: Config) -> Path | str | None:
     """The stored model that a run goes on from, its own or another's."""
     for run in config.run.resume, config.run.extend:
         if run and (last := RunFolder(Path(run)).checkpoint("last")).exists():
             return last
-    return Path(config.train.init_from) if config.train.init_from else None
+    return config.train.init_from
 
 
 def load_corpus(config: Config, fingerprint: str | None = None) -> Corpus:
@@ -210,6 +211,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
     keep_history(job.folder, corpus)
     _write_config(job)
     variant = job.origin.variant
+    start = earlier_model(job.config)
     job.folder.write(
         Manifest(
             id=job.id,
@@ -235,6 +237,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             left_out=corpus.summary.left_out,
             unknown_past=corpus.summary.unknown_past,
             start_digest=job.start_digest,
+            start_revision=find_model(start).provenance.get("revision") if start else None,
             folder=str(job.folder.path.absolute()),
         )
     )

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from lm.inference.scoring import losses_by_token, windows
 from lm.model.context import Cache, Cursor
 from lm.model.init import fresh_model, weightless_model
+from lm.model.lora import add_adapters
 from lm.model.transformer import Transformer
 from lm.training.hardware import DTYPES, Ranks, synchronize, tune_process
 from lm.training.job import Job, planned_corpus, training_batches
@@ -54,6 +55,8 @@ def model_to_count(job: Job, vocab_size: int) -> Transformer:
 def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) -> int | None:
     """Return the peak bytes of `work`. It is None if the user's code needs real values, or a GPU is unusable."""
     model = model_to_count(job, vocab_size)
+    if rank := job.config.train.lora:
+        add_adapters(model, rank, seed=0, known_tokens=vocab_size)
     weights = model.state_dict()
     own = bool(job.own_code.definitions)
     try:

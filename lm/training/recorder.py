@@ -348,7 +348,7 @@ class Recorder(Callback):
 
     def _weights(self) -> dict[str, Any]:
         with self.module.scored_weights():
-            return {"tally": asdict(self.state), "model": self.module.model.state_dict()}
+            return {"tally": asdict(self.state), "model": self.module.model.trained_state()}
 
     def _save_last(self, trainer: Trainer) -> None:
         # An update can ruin the weights one step before the loss shows it.

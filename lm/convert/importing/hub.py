@@ -9,7 +9,7 @@ from typing import Any
 
 from lm.errors import UserError, import_extra
 
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
 FILE_ENDINGS = ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".model", ".gguf", ".tar", ".zip"
 SMALL_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
@@ -23,17 +23,22 @@ def is_hub_name(source: str) -> bool:
 
 
 def download_settings(name: str) -> Path:
-    """Download all but the weights, which may be huge and are of no use if the model is refused."""
+    """Download all but the weights, which may be huge and are of no use if the model is refused.
+
+    The folder is named after the revision.
+    """
+    repository, _, revision = name.partition("@")
     with _asking_for(name) as hub:
-        return Path(hub.snapshot_download(name, allow_patterns=list(SMALL_FILES)))
+        return Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=list(SMALL_FILES)))
 
 
 def download_weights(name: str, folder: Path) -> None:
     """Download them into `folder`, beside its settings."""
     with _asking_for(name) as hub:
-        hub.snapshot_download(name, allow_patterns="model*.safetensors*")
-        if not any(folder.glob("*.safetensors")):
-            hub.snapshot_download(name, allow_patterns="pytorch_model*")
+        for pattern in "model*.safetensors*", "pytorch_model*":
+            hub.snapshot_download(name.partition("@")[0], revision=folder.name, allow_patterns=pattern)
+            if any(folder.glob("*.safetensors")):
+                return
 
 
 @contextmanager

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lm import __version__
-from lm.convert.importing.hub import download_settings, download_weights, is_hub_name
+from lm.console import say_aside
+from lm.convert.importing.hub import HUB_NAME, download_settings, download_weights, is_hub_name
 from lm.convert.importing.tokenizer import read_gpt2_tokenizer, read_published_tokenizer
 from lm.convert.importing.weights import (
     LLAMA_CLASSES,
@@ -17,37 +18,55 @@ from lm.convert.importing.weights import (
     read_llama_config,
     read_safetensors,
 )
+from lm.data.cache import DOWNLOADS, cached, digest
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import read_tokenizer
 from lm.errors import UserError
 from lm.files import new_folder, user_path
 from lm.model.init import model_with, parameter_count, weightless_model
 from lm.model.transformer import Transformer
+from lm.privacy import HUB
 from lm.storage.model_folder import save_model
 
 FAMILIES = "llama, qwen3 and gpt2"
 
 
+def fetch(source: str) -> None:
+    """Import hf://OWNER/NAME into the cache, unless it is there. Any other source is left alone."""
+
+    def build(folder: Path) -> None:
+        say_aside(f"Importing {source} into the cache.")
+        _import(source, None, folder, chat_template=True)
+
+    if source.startswith(HUB):
+        cached(DOWNLOADS, digest(source), build, source)
+
+
 def import_model(source: str, tokenizer_file: Path | None, out: Path, chat_template: bool = True) -> str:
     """Write the model folder `out`, and return a note on how to use it."""
-    path = user_path(source)
-    # Only a local model needs --tokenizer, so with it a missing source is a mistyped path.
-    from_hub = tokenizer_file is None and is_hub_name(source)
-    if not (from_hub or path.exists()):
-        raise UserError(
-            f"{path} does not exist. Check the path, or name a model on the hub in full, as in openai-community/gpt2."
-        )
     with new_folder(out) as draft:
-        given = read_tokenizer(tokenizer_file) if tokenizer_file else None
-        if from_hub:
-            path = download_settings(source)
-        imported, tokenizer = _read(path, given, chat_template, source if from_hub else None)
-        model = _assemble(imported, tokenizer, source)
-        # The name without its path: a model folder gets passed on.
-        origin = source if from_hub else path.absolute().name
-        save_model(draft, model, tokenizer, {"imported_from": origin, "lm_version": __version__})
+        model, tokenizer = _import(source, tokenizer_file, draft, chat_template)
     mode = " --chat" if tokenizer.roles else ""
     return f"Wrote {out}: {parameter_count(model):,} parameters. Try: lm generate {shlex.quote(str(out))}{mode}"
+
+
+def _import(source: str, tokenizer_file: Path | None, out: Path, chat_template: bool) -> tuple[Transformer, Tokenizer]:
+    name = source.removeprefix(HUB)
+    # Only a local model needs --tokenizer, so with it a missing source is a mistyped path.
+    from_hub = HUB_NAME.fullmatch(name) and (name != source or (tokenizer_file is None and is_hub_name(source)))
+    path = download_settings(name) if from_hub else user_path(source)
+    if not path.exists():
+        raise UserError(
+            f"{source} does not exist. Check the path, or name a model on the hub in full, "
+            "as in hf://openai-community/gpt2."
+        )
+    given = read_tokenizer(tokenizer_file) if tokenizer_file else None
+    imported, tokenizer = _read(path, given, chat_template, name if from_hub else None)
+    model = _assemble(imported, tokenizer, source)
+    # The name without its path: a model folder gets passed on.
+    origin = {"imported_from": name, "revision": path.name} if from_hub else {"imported_from": path.absolute().name}
+    save_model(out, model, tokenizer, origin | {"lm_version": __version__})
+    return model, tokenizer
 
 
 def _read(path: Path, tokenizer: Tokenizer | None, with_chat: bool, hub_name: str | None) -> tuple[Imported, Tokenizer]:

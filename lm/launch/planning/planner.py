@@ -204,7 +204,7 @@ class Planner:
 
     def _require_room(self, job: Job, *vocab_size: int) -> None:
         if not self.elsewhere:
-            needs = ["room", job.config.model, job.config.train.recompute, job.hardware, vocab_size]
+            needs = ["room", job.config.model, job.config.train, job.hardware, vocab_size]
             self._once(needs, lambda: require_room(job.config, job.hardware, *vocab_size))
 
     def _is_untimed(self, job: Job) -> bool:
