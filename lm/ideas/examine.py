@@ -1,7 +1,6 @@
 """Checking ideas before they train. No peer reads them, and a wrong one wastes a day or fakes a discovery."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -74,7 +73,7 @@ def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> 
 
 @dataclass
 class _Bench:
-    """Builds the model with any of its ideas."""
+    """A bench builds the model with any subset of its ideas, in order to name the one at fault."""
 
     config: ModelConfig
     vocab_size: int
@@ -82,9 +81,8 @@ class _Bench:
     ideas: Ideas
     length: int | None = None  # of its rows, or else what is affordable
 
-    @property
-    def names(self) -> list[str]:
-        return sorted(self.ideas.chosen)
+    def __post_init__(self) -> None:
+        self.names = sorted(self.ideas.chosen)
 
     def probe(self, names: Sequence[str], text: int = 0) -> Probe:
         model = fresh_model(self.config, self.vocab_size, self.eod_id, seed=self.ideas.seed)
@@ -136,8 +134,10 @@ class _Bench:
 
     def culprit(self, is_faulty: Callable[[Probe], object]) -> str:
         """Name the first idea after which the fault is there."""
-        early = (name for end, name in enumerate(self.names[:-1], 1) if is_faulty(self.probe(self.names[:end])))
-        return self.ideas.only([next(early, self.names[-1])] if self.names else []).title
+        for end, name in enumerate(self.names[:-1], 1):
+            if is_faulty(self.probe(self.names[:end])):
+                return f"The idea {name}"
+        return self.ideas.only(self.names[-1:]).title
 
     def refuse(self, finder: Callable[[Probe], str | None]) -> None:
         with _naming_misfits(self.whole.model, self.ideas):
@@ -191,10 +191,11 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, teste
 
 
 def _why_idle(bench: _Bench, name: str) -> str:
-    since = bench.names[bench.names.index(name) :]
-    undone_by = next((last for last in since if bench.is_idle(name, [n for n in bench.names if n <= last])), name)
-    if undone_by != name:
-        return f"The idea {name} changes nothing, since {undone_by} replaces what it has made. Turn one of the two off."
+    for end, last in enumerate(bench.names, 1):
+        if last >= name and bench.is_idle(name, bench.names[:end]):
+            break
+    if last != name:
+        return f"The idea {name} changes nothing, since {last} replaces what it has made. Turn one of the two off."
     return (
         f"The idea {name} changes nothing: the weights, outputs and gradients are the same without it. Check that it "
         f"puts what it makes into the model, and that its options let it act. For a baseline, use ideas.{name}=false."
@@ -204,7 +205,7 @@ def _why_idle(bench: _Bench, name: str) -> str:
 def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
     probe = bench.whole
     config = bench.config
-    if probe.run(probe.ids(0), training=False).drew:
+    if probe.run(probe.ids(0)).drew:
         yield f"{bench.ideas.title} draws random numbers in validation too. Draw them only `if self.training`."
     elif uncached:
         yield (
@@ -246,9 +247,8 @@ def _lacks(kind: type, probe: Probe) -> bool:
 def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[str, int]:
     """Return the forward FLOPs per token that each idea adds to those before it."""
     bench = _Bench(replace(config, members=1), vocab_size, 0, ideas)
-    counts = [forward_flops(bench.probe(bench.names[:end])) for end in range(len(bench.names) + 1)] if ideas else []
-    added = [config.members * (after - before) for before, after in itertools.pairwise(counts)]
-    return dict(zip(bench.names, added, strict=True))
+    flops = functools.cache(lambda count: config.members * forward_flops(bench.probe(bench.names[:count])))
+    return {name: flops(index + 1) - flops(index) for index, name in enumerate(bench.names)}
 
 
 def require_no_leak(model: Transformer, ideas: Ideas) -> None:

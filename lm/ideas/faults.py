@@ -1,6 +1,7 @@
-"""What can be wrong with a model that ideas have changed. Each finder returns the fault in words, or None."""
+"""What can be wrong with a model that ideas have changed. Each check describes its fault, or returns None."""
 
 import itertools
+import operator
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from lm.ideas.apply import parameter_groups
 from lm.ideas.probe import (
+    Pass,
     Probe,
     StandIn,
     WithoutDropout,
@@ -59,7 +61,7 @@ def mixes_rows(probe: Probe) -> str | None:
     ids = probe.ids(0)
     changed = torch.stack((probe.ids(2)[0], ids[1]))
     with probe.perturbed(0):
-        if relative_error(*(probe.run(rows, training=False).logits[1] for rows in (ids, changed))) > LEAK:
+        if relative_error(probe.run(ids).logits[1], probe.run(changed).logits[1]) > LEAK:
             return (
                 "lets one row of a batch see another, so its score would depend on how the text is batched. The first "
                 "dimension is the batch and the second is time: torch's recurrent layers need batch_first=True."
@@ -78,7 +80,7 @@ def leak(probe: Probe) -> str | None:
 def unusable_output(probe: Probe) -> str | None:
     model = probe.model
     ids = probe.ids(0)
-    probe.run(ids[:1, : max(1, probe.length // 3)], training=False)  # validation and generation have any length
+    probe.run(ids[:1, : max(1, probe.length // 3)])  # validation and generation have any length
     for training in False, True:
         first = probe.run(ids, training)
         if first.logits.shape != (*ids.shape, model.vocab_size):
@@ -89,11 +91,12 @@ def unusable_output(probe: Probe) -> str | None:
         if training and not all(term.requires_grad for term in first.losses):
             return "adds a loss that no parameter can change. Compute it without .detach(), .item() or counting alone."
     with probe.perturbed(0):
-        if any(relative_error(*(probe.run(ids, training).logits for _ in "12")) > LEAK for training in (False, True)):
-            return (
-                "gives other results when it is run twice, so a run could not be repeated or resumed. Draw random "
-                "numbers with torch, and keep what changes in a buffer (register_buffer)."
-            )
+        for training in False, True:
+            if relative_error(probe.run(ids, training).logits, probe.run(ids, training).logits) > LEAK:
+                return (
+                    "gives other results when it is run twice, so a run could not be repeated or resumed. Draw random "
+                    "numbers with torch, and keep what changes in a buffer (register_buffer)."
+                )
         with torch.no_grad():
             _, rows, head = model.eval().predict(ids)
             if relative_error(head(rows)[0, :1], head(rows[0, :1])) > KERNEL_ROUNDING:
@@ -104,7 +107,7 @@ def unusable_output(probe: Probe) -> str | None:
 def short_of_its_memory(probe: Probe) -> str | None:
     max_length = probe.model.config.max_length
     try:
-        probe.run(probe.ids(0), training=False, positions=torch.arange(max_length - probe.length, max_length)[None])
+        probe.run(probe.ids(0), positions=torch.arange(max_length - probe.length, max_length)[None])
     except IndexError:
         return "has no place for a position beyond model.context. Set model.memory=null."
     return None
@@ -112,7 +115,7 @@ def short_of_its_memory(probe: Probe) -> str | None:
 
 def unusable_votes(probe: Probe) -> str | None:
     with probe.model.hooks.mixer.recording() as recorded:
-        probe.run(probe.ids(1), training=False)
+        probe.run(probe.ids(1))
     if not all(expert.votes.any() for distributions in recorded for expert in distributions.experts):
         return "casts no vote on a text that repeats itself, so it would change nothing. Check what it returns."
     return None
@@ -121,7 +124,7 @@ def unusable_votes(probe: Probe) -> str | None:
 def unusable_hook(probe: Probe) -> str | None:
     model = probe.model
     rounds = ROUNDS_WITH_CHANCE if model.hooks.batch else 1
-    if _around_the_model(probe, rounds) != _around_the_model(probe, rounds):
+    if any(_hooks_outcome(probe, seed) != _hooks_outcome(probe, seed) for seed in range(rounds)):
         return "edits the same batch differently each time. Keep what changes in a buffer, or go by context.progress."
     batches = [probe.batch(seed) for seed in range(0, rounds, 2)]
     if not any(batch.weights.any() for batch in batches):
@@ -131,7 +134,7 @@ def unusable_hook(probe: Probe) -> str | None:
         return "gives each position its own target as input, so the model would only learn to copy. Keep them apart."
     if model.hooks.loss and not probe.draws:
         ids = probe.ids(0)
-        logits = probe.run(ids, training=False).logits
+        logits = probe.run(ids).logits
         with probe.seeded(0):
             context = Context.of(ids, progress_at(0))
             both, first = (model.hooks.edited_losses(chunk_of(logits[:n], ids[:n]), context) for n in (2, 1))
@@ -141,7 +144,7 @@ def unusable_hook(probe: Probe) -> str | None:
 
 
 def remembers_validation(probe: Probe) -> str | None:
-    probe.run(probe.ids(2), training=False)  # another text than the one below
+    probe.run(probe.ids(2))  # another text than the one below
     before = behaviour(probe)
     with probe.seeded(0), torch.no_grad():
         probe.model.eval().predict(probe.ids(1)).logits()
@@ -156,8 +159,8 @@ def remembers_validation(probe: Probe) -> str | None:
 def behaviour(probe: Probe) -> list[Tensor]:
     ids = probe.ids(1)
     trained = probe.run(ids, training=True)
-    batch = probe.batch(0)
-    return [probe.run(ids, training=False).logits, trained.logits, trained.loss(ids), *vars(batch).values()]
+    batch = probe.batch(0)  # It comes before the pass below, which an idea might remember too.
+    return [probe.run(ids).logits, trained.logits, trained.loss, *vars(batch).values()]
 
 
 def behaves_otherwise(before: list[Tensor], probe: Probe) -> bool:
@@ -165,9 +168,10 @@ def behaves_otherwise(before: list[Tensor], probe: Probe) -> bool:
 
 
 def stray_parameter(probe: Probe) -> str | None:
-    ids = probe.ids(0)
-    first, second = ({*_leaves(probe.run(ids, training=True).loss(ids))} - {*probe.model.parameters()} for _ in "12")
-    if strays := [leaf for leaf in first if leaf in second or isinstance(leaf, nn.Parameter)]:
+    """Find a tensor that gets a gradient and is not the model's. One that each pass makes anew is no fault."""
+    first, second = (_leaves(probe.run(probe.ids(0), training=True).loss) for _ in range(2))
+    lasting = {leaf for leaf in first if leaf in second or isinstance(leaf, nn.Parameter)}
+    if strays := list(lasting - set(probe.model.parameters())):
         return (
             f"uses a parameter of shape {tuple(strays[0].shape)} that is not part of the model, so it would never be "
             "trained or saved. Make it an nn.Parameter of a module in the model, once, with nn.ModuleList for a list."
@@ -181,9 +185,9 @@ def wrong_device(probe: Probe, points_of_the_run: int = 1) -> str | None:
         with on_stand_in(probe.model):
             for seed in range(points_of_the_run):
                 _train_once(probe, seed)
-            probe.run(probe.ids(0), training=False)
+            probe.run(probe.ids(0))
         with StandIn():  # a run ends on the CPU
-            probe.run(probe.ids(0), training=False)
+            probe.run(probe.ids(0))
     except WrongDeviceError as error:
         return (
             f"would fail on a GPU, where {error}. Make each tensor with device=x.device, keep a lasting one in a "
@@ -196,23 +200,19 @@ def wrong_device(probe: Probe, points_of_the_run: int = 1) -> str | None:
 
 def _train_once(probe: Probe, seed: int) -> None:
     """Run one backward pass. Its graph ends with this function, as torch cannot move weights that one holds."""
-    ids = probe.batch(seed).inputs
-    weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
-    torch.autograd.grad(probe.run(ids, training=True, seed=seed).loss(ids), weights, allow_unused=True)
+    _gradients(probe, probe.run(probe.batch(seed).inputs, training=True, seed=seed))
 
 
 def dead_parameter(probe: Probe) -> str | None:
     """Find a parameter that never gets a gradient. As in training, one that has had a gradient then moves."""
-    weights = {name: weight for name, weight in probe.model.named_parameters() if weight.requires_grad}
+    weights = _trainable(probe)
     if not weights:
         return "leaves the model with nothing to train. Keep requires_grad on for some parameter."
     alive: set[str] = set()
     routed = False
     for seed in range(ROUNDS_WITH_CHANCE if probe.varies else GRADIENT_ROUNDS):
         with probe.perturbed(seed // 2, (-1) ** seed, only=alive):
-            loss = probe.run(probe.ids(seed), True, seed).loss(probe.ids(seed))
-            found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if loss.requires_grad else []
-        gradients = {name: gradient for name, gradient in zip(weights, found, strict=False) if gradient is not None}
+            gradients = _gradients(probe, probe.run(probe.ids(seed), True, seed))
         if any(gradient.is_sparse for gradient in gradients.values()):
             return "has a sparse gradient, which the optimizers do not take. Leave out sparse=True, and use by_rows."
         reached = {name for name, gradient in gradients.items() if gradient.ne(0).any()}
@@ -221,12 +221,13 @@ def dead_parameter(probe: Probe) -> str | None:
         if alive == weights.keys():
             return None
     # A router may never have picked one of many experts on so few tokens.
-    excused = {_without_indices(name) for name in alive} if routed else set()
-    own = {name for names in probe.model.additions.ideas.values() for name in names}
-    dead = [name for name in weights if name not in alive and _without_indices(name) not in excused]
+    dead = [name for name in weights if name not in alive]
+    if routed:
+        excused = set(map(_without_indices, alive))
+        dead = [name for name in dead if _without_indices(name) not in excused]
     if not dead:
         return None
-    first = next((name for name in dead if name in own), dead[0])
+    first = next((name for name in dead if name in probe.added_by_ideas), dead[0])
     more = f" and {len(dead) - 1} more" if len(dead) > 1 else ""
     return (
         f"leaves a parameter that can never get a gradient: {first}{more}. It is unused, detached, or multiplied by "
@@ -239,55 +240,58 @@ def _without_indices(name: str) -> str:
     return re.sub(r"(?<!blocks)\.\d+\b", "", name)
 
 
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
+def _trainable(probe: Probe) -> dict[str, Tensor]:
+    return {name: weight for name, weight in probe.model.named_parameters() if weight.requires_grad}
+
+
+def _gradients(probe: Probe, done: Pass) -> dict[str, Tensor]:
+    """Return each parameter's gradient, or nothing after a pass that keeps no graph."""
+    weights = _trainable(probe)
+    if not done.loss.requires_grad:
+        return {}
+    return dict(zip(weights, torch.autograd.grad(done.loss, [*weights.values()], materialize_grads=True), strict=True))
+
+
+def _leaves(loss: Tensor) -> set[Tensor]:
+    """Return the tensors at which the loss's graph starts."""
     waiting = [loss.grad_fn]
     seen = set()
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        if (node := waiting.pop()) and node not in seen:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
-            if (leaf := getattr(node, "variable", None)) is not None:
-                yield leaf
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def are_alike(one: Probe, other: Probe) -> bool:
     """Whether the two would train to the same result, bit for bit."""
-    rounds = ROUNDS_WITH_CHANCE if one.model.hooks.batch or other.model.hooks.batch else 1
-    if _weights(one) != _weights(other) or _around_the_model(one, rounds) != _around_the_model(other, rounds):
-        return False
-    ids = one.ids(1)
-    seeds = range(ROUNDS_WITH_CHANCE)  # which also stand for points of the run
-    # A limit may only act on large values.
-    cases = [*itertools.product((0, 1, 100), (False, True), [0]), *((1, True, seed) for seed in seeds[1:])]
     with ExitStack() as restore:
         # Edited scores take another kernel, whose rounding would pass for an effect. So all take that one.
         for part in *one.model.modules(), *other.model.modules():
             if isinstance(part, Attention):
                 restore.callback(setattr, part, "edits", part.edits)
                 part.edits = nn.ModuleDict({"scores": nn.ModuleList(), **(part.edits or {})})
-        for size, training, seed in cases:
-            with one.perturbed(0, size, by_shape=True), other.perturbed(0, size, by_shape=True):
-                if _outcome(one, ids, training, seed) != _outcome(other, ids, training, seed):
-                    return False
-    return True
+        return all(map(operator.eq, _checksums(one), _checksums(other)))
 
 
-def _weights(probe: Probe) -> list[str]:
-    group_of = parameter_groups(probe.model)
-    return sorted(repr((_checksum(weight), weight.requires_grad, how)) for weight, how in group_of.items())
+def _checksums(probe: Probe) -> Iterator[object]:
+    """Yield checksums of the weights and their groups, and then of one pass after another."""
+    groups = parameter_groups(probe.model)
+    yield sorted(repr((_checksum(weight), weight.requires_grad, group)) for weight, group in groups.items())
+    sizes = itertools.product((0, 1, 100), (False, True), [0])  # A limit may only act on large values.
+    points_of_the_run = [(1, True, seed) for seed in range(1, ROUNDS_WITH_CHANCE)]
+    for size, training, seed in *sizes, *points_of_the_run:
+        yield _hooks_outcome(probe, seed)
+        with probe.perturbed(0, size, by_shape=True):
+            done = probe.run(probe.ids(1), training, seed)
+            gradients = _gradients(probe, done).values()
+        yield _checksum(done.logits), done.kept_state, sorted(map(_checksum, gradients))
 
 
-def _around_the_model(probe: Probe, rounds: int) -> list[object]:
-    """Describe the batches that it would train on, and how its weights would be averaged."""
-    batches = [[*map(_checksum, vars(probe.batch(seed)).values())] for seed in range(rounds)]
-    return [batches, [probe.model.hooks.share(step, step / AVERAGED_STEPS) for step in range(2, AVERAGED_STEPS + 1)]]
-
-
-def _outcome(probe: Probe, ids: Tensor, training: bool, seed: int) -> list[object]:
-    done = probe.run(ids, training, seed)
-    weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
-    gradients = torch.autograd.grad(done.loss(ids), weights, materialize_grads=True) if training else ()
-    return [_checksum(done.logits), done.kept_state, sorted(map(_checksum, gradients))]
+def _hooks_outcome(probe: Probe, seed: int) -> list[float]:
+    """Describe a batch that it would train on, and how its weights would be averaged."""
+    shares = [probe.model.hooks.share(step, step / AVERAGED_STEPS) for step in range(2, AVERAGED_STEPS + 1)]
+    return [*map(_checksum, vars(probe.batch(seed)).values()), *shares]
 
 
 def _checksum(values: Tensor) -> int:
@@ -299,14 +303,14 @@ def suits_the_cache(probe: Probe) -> bool:
     ids = probe.ids(1)
     length = probe.length
     with probe.perturbed(0):
-        whole = probe.run(ids, training=False).logits
+        whole = probe.run(ids).logits
         cache = Cache(length)
         cuts = sorted({cut for cut in (2, 3, 4, length - 2, length - 1) if 0 < cut < length})
         padding = length // 3
         places = torch.arange(length, device=ids.device)[None] - padding
         try:
-            pieces = [probe.run(part, False, cursor=Cursor(cache, part)).logits for part in ids.tensor_split(cuts, 1)]
-            padded = probe.run(ids.roll(padding, 1), False, mask=places >= 0, positions=places.clamp(min=0)).logits
+            pieces = [probe.run(part, cursor=Cursor(cache, part)).logits for part in ids.tensor_split(cuts, 1)]
+            padded = probe.run(ids.roll(padding, 1), mask=places >= 0, positions=places.clamp(min=0)).logits
         except Exception:  # it was written for whole texts, and is right for those
             return False
     gaps = (
@@ -317,9 +321,9 @@ def suits_the_cache(probe: Probe) -> bool:
 
 
 def crosses_documents(probe: Probe) -> bool:
-    ids, other = probe.ids(0), probe.ids(2)
+    ids = probe.ids(0)
     cut = probe.length // 2
     ids[:, cut] = probe.model.eod_id
+    changed = torch.cat((probe.ids(2)[:, :cut], ids[:, cut:]), 1)
     with probe.perturbed(0):
-        both = [probe.run(rows, False).logits[:, cut:] for rows in (ids, torch.cat((other[:, :cut], ids[:, cut:]), 1))]
-    return relative_error(*both) > KERNEL_ROUNDING
+        return relative_error(probe.run(ids).logits[:, cut:], probe.run(changed).logits[:, cut:]) > KERNEL_ROUNDING

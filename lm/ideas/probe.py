@@ -153,13 +153,17 @@ TEXT_PARTS = 16
 
 
 class Pass(NamedTuple):
+    """A pass is what one forward pass over `ids` gave."""
+
+    ids: Tensor
     logits: Tensor
     losses: list[Tensor]
     drew: bool  # whether an idea drew random numbers
     kept_state: bool  # whether it changed a buffer
 
-    def loss(self, ids: Tensor) -> Tensor:
-        return sum(self.losses, chunk_of(self.logits, ids).losses.mean())
+    @property
+    def loss(self) -> Tensor:
+        return sum(self.losses, chunk_of(self.logits, self.ids).losses.mean())
 
 
 class WithoutDropout(TorchFunctionMode):
@@ -170,11 +174,12 @@ class WithoutDropout(TorchFunctionMode):
 
 
 class Probe:
-    """A model, and the length of the rows that it is tried on."""
+    """A probe is a model, with the length of the rows that it is tried on."""
 
     def __init__(self, model: Transformer, length: int | None = None) -> None:
         self.model = model.train(model.training)  # the parts that ideas have added take on its mode
         self.length = length or affordable_length(model.config, model.vocab_size)
+        self.added_by_ideas = {name for names in model.additions.ideas.values() for name in names}
 
     def ids(self, seed: int) -> Tensor:
         """Draw two rows of tokens. Odd seeds use few tokens, and the end of a document among them."""
@@ -200,7 +205,9 @@ class Probe:
         first, *later = (done.logits for done in self.through_a_run)
         return self.draws or not all(torch.equal(first, other) for other in later)
 
-    def run(self, ids: Tensor, training: bool, seed: int = 0, progress: Tensor | None = None, **options: Any) -> Pass:
+    def run(
+        self, ids: Tensor, training: bool = False, seed: int = 0, progress: Tensor | None = None, **options: Any
+    ) -> Pass:
         """Run one pass from that seed's random state and the same buffers, and leave both as they were."""
         model = self.model
         if model.training != training:  # setting the mode walks through every module
@@ -214,14 +221,14 @@ class Probe:
                 chunk = chunk_of(logits, ids)
                 losses.append((model.hooks.edited_losses(chunk, Context.of(ids, progress)) - chunk.losses).mean())
             kept_state = not all(_equal(kept, module._buffers[name]) for (module, name), kept in buffers.items())
-            return Pass(logits, losses, drew=not torch.equal(start, random_state(model.device)), kept_state=kept_state)
+            drew = not torch.equal(start, random_state(model.device))
+            return Pass(ids, logits, losses, drew, kept_state)
 
     def batch(self, seed: int) -> Batch:
         """Draw a batch, and let the ideas edit it."""
         ids = self.ids(seed)
         with self.seeded(seed), own_stream(seed):
-            hooks = self.model.train().hooks
-            return hooks.edited_batch(ids, ids.roll(-1, 1), progress_at(seed), self.model.vocab_size)
+            return self.model.train().hooks.edited_batch(ids, ids.roll(-1, 1), progress_at(seed), self.model.vocab_size)
 
     def read_text(self, seed: int = 0) -> None:
         """Let the ideas read a made-up training text, in which some tokens are common."""
@@ -246,7 +253,6 @@ class Probe:
         self, seed: int, size: float = 1, only: Collection[str] | None = None, by_shape: bool = False
     ) -> Iterator[None]:
         """Move the weights that train, so that every gate is open. A negative size opens what a positive one shuts."""
-        own = {name for names in self.model.additions.ideas.values() for name in names}
         with ExitStack() as restore:
             for name, weight in self.model.named_parameters():
                 if not weight.requires_grad or (only is not None and name not in only):
@@ -255,10 +261,13 @@ class Probe:
                 restore.callback(setattr, weight, "data", start)
                 generator = torch.Generator().manual_seed(stream_seed(seed, tuple(start.shape) if by_shape else name))
                 noise = torch.randn(start.shape, generator=generator).to(start)
-                if start.dim() > 1 and start.numel() > start.size(0):
-                    weight.data = start + size * noise * (start.numel() / start.size(0)) ** -0.5 / 2
-                else:  # an idea's gate may start far from where it opens
-                    weight.data = size * (noise / 4 + noise.sign()) if name in own else start + size * noise / 4
+                fan_in = start.shape[1:].numel()
+                if fan_in > 1:
+                    weight.data = start + size * noise * fan_in**-0.5 / 2
+                elif name in self.added_by_ideas:  # An idea's gate may start far from where it opens.
+                    weight.data = size * (noise / 4 + noise.sign())
+                else:
+                    weight.data = start + size * noise / 4
             yield
 
 
@@ -284,7 +293,8 @@ def _equal(one: Tensor | None, other: Tensor | None) -> bool:
 
 def relative_error(one: Tensor, other: Tensor) -> float:
     """Return the largest difference over the largest value. What is not finite on either side is left out."""
-    one, other = (side.detach().float().where((one + other).isfinite(), 0) for side in (one, other))
+    finite = (one + other).isfinite()
+    one, other = (side.detach().float().where(finite, 0) for side in (one, other))
     return float((one - other).abs().max() / one.abs().max().clamp(min=1e-30))
 
 
@@ -294,8 +304,9 @@ def forward_flops(probe: Probe) -> int:
     long = _count(probe, probe.length)
     if probe.length == context:
         return round(long)
-    short = _count(probe, probe.length // 2)  # attention's share grows in a straight line
-    return round(long + (long - short) * (context - probe.length) / (probe.length - probe.length // 2))
+    half = probe.length // 2
+    slope = (long - _count(probe, half)) / (probe.length - half)  # Attention's share grows in a straight line.
+    return round(long + slope * (context - probe.length))
 
 
 def _count(probe: Probe, length: int) -> float:
