@@ -22,24 +22,25 @@ import cloudpickle
 from lm.errors import UserError
 from lm.plugins.decorators import source_lines
 from lm.plugins.loading import loaded, plain_names
-from lm.plugins.snapshot import Code, Excerpt, Module, is_standard, read_file, with_helpers
+from lm.plugins.snapshot import Code, Module, is_standard, read_file, with_helpers
 from lm.source import digest
 
 # The same statement compiles to these or not, by whether it stands in a cell, a file or a function.
 SCOPING = "PUSH_NULL", "RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "EXTENDED_ARG"
 ALIKE = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
+Origin = tuple[str, int]  # a file and a line
 
 
 def capture(live: Any, kind: str | None) -> Code:
     """Copy a live function or class as a plug-in. `kind` is the decorator that it has."""
     name = live.__name__
-    wanted = _Behaviour(live)
+    behaviour, modules = _behaviour(live)
     for attempt in _from_its_file, _from_its_source:
         with suppress(Exception):  # whatever is wrong with a copy, the next kind may do
             code = attempt(live)
             package = loaded(code)
             copy = package.declared[kind, name] if kind else getattr(package.module, name)
-            if _Behaviour(copy).parts == wanted.parts:
+            if _behaviour(copy)[0] == behaviour:
                 return code
     try:
         payload = cloudpickle.dumps(live)
@@ -47,14 +48,14 @@ def capture(live: Any, kind: str | None) -> Code:
         raise UserError(
             f"{name} uses something that cannot be copied ({error}). Put it in a file, for plugins=."
         ) from error
-    imports = "\n".join(f"import {module}" for module in sorted({"lm", "pickle", *wanted.modules}))
+    imports = "\n".join(f"import {module}" for module in sorted({"lm", "pickle", *modules}))
     declare = f"lm.{kind}" if kind else ""
     text = f'''\
 """{name} had no source that could be copied. This copy needs the Python that made it, {sys.version.split()[0]}."""
 
 {imports}
 
-FINGERPRINT = "{digest(wanted.parts)}"
+FINGERPRINT = "{digest(behaviour)}"
 {name} = {declare}(pickle.loads({payload!r}))
 '''
     return with_helpers(Module(name, f"<{name}>", text))
@@ -67,14 +68,42 @@ def _from_its_file(live: Any) -> Code:
 
 
 def _from_its_source(live: Any) -> Code:
-    pieces = _Pieces(live)
-    pieces.add(live.__name__, live)
-    text = "\n".join(sorted(pieces.imports)) + "\n"
+    """Piece a module together from the statements that define its names, each after those that it needs."""
+    seen = set()
+    imports = set()
+    statements: list[tuple[str, Origin | None]] = []
+
+    def define(name: str, value: Any) -> None:
+        if name in seen:
+            return
+        seen.add(name)
+        if _is_own(value, live.__module__):
+            text, origin = _source(value)
+            visible = dict(_functions(live)[0].__globals__)
+            for function in _functions(value):
+                visible |= _visible(function)
+            for needed in _outer_names(compile(text, name, "exec")):
+                if needed in visible:
+                    define(needed, visible[needed])
+            imports.update(f"import {module}" for module in _submodules(text, visible))
+            statements.append((text, origin))
+            if name != value.__name__:
+                statements.append((f"{name} = {value.__name__}\n", None))
+        elif isinstance(value, ModuleType) or callable(value):
+            start = f"from {value.__module__} " if callable(value) else ""
+            alias = f" as {name}" if name != value.__name__ else ""
+            imports.add(f"{start}import {value.__name__}{alias}")
+        else:
+            statements.append((f"{name} = {ast.literal_eval(repr(value))!r}\n", None))
+
+    define(live.__name__, live)
+    text = "\n".join(sorted(imports)) + "\n"
     excerpts = []
-    for piece, origin in pieces.statements:
+    for statement, origin in statements:
         text += "\n\n"
-        excerpts += [Excerpt(text.count("\n") + 1, *origin)] if origin else []
-        text += piece
+        if origin:
+            excerpts.append((text.count("\n") + 1, *origin))
+        text += statement
     return with_helpers(Module(live.__name__, f"<{live.__name__} {digest(text)}>", text, tuple(excerpts)))
 
 
@@ -88,8 +117,12 @@ def _is_own(value: Any, home: str) -> bool:
 
 def _functions(value: Any) -> list[FunctionType]:
     members = vars(value).values() if isinstance(value, type) else [value]
-    plain = [getattr(member, "fget", None) or getattr(member, "__func__", member) for member in members]
-    return [inspect.unwrap(member) for member in plain if isinstance(member, FunctionType)]
+    return [inspect.unwrap(member) for member in map(_unwrapped, members) if isinstance(member, FunctionType)]
+
+
+def _unwrapped(member: Any) -> Any:
+    """Return the function of a property, a class method or a static method, and any other member as it is."""
+    return getattr(member, "fget", None) or getattr(member, "__func__", member)
 
 
 def _visible(function: FunctionType) -> dict[str, Any]:
@@ -105,42 +138,6 @@ def _outer_names(code: CodeType) -> Iterator[str]:
             yield from _outer_names(instruction.argval)
 
 
-class _Pieces:
-    """These are the statements that define a name, each after those that it needs."""
-
-    def __init__(self, live: Any) -> None:
-        self.home = live.__module__
-        self.globals = _functions(live)[0].__globals__
-        self.names: set[str] = set()
-        self.imports: set[str] = set()
-        self.statements: list[tuple[str, tuple[str, int] | None]] = []
-
-    def add(self, name: str, value: Any) -> None:
-        if name in self.names:
-            return
-        self.names.add(name)
-        if _is_own(value, self.home):
-            text, origin = _source(value)
-            visible = self.globals | {key: item for part in _functions(value) for key, item in _visible(part).items()}
-            for needed in dict.fromkeys(_outer_names(compile(text, name, "exec"))):
-                if needed in visible:
-                    self.add(needed, visible[needed])
-            self.imports.update(f"import {module}" for module in _submodules(text, visible))
-            self.statements.append((text, origin))
-            if name != value.__name__:
-                self.statements.append((f"{name} = {value.__name__}\n", None))
-        elif isinstance(value, ModuleType):
-            self.imports.add(f"import {_aliased(value, name)}")
-        elif callable(value):
-            self.imports.add(f"from {value.__module__} import {_aliased(value, name)}")
-        else:
-            self.statements.append((f"{name} = {ast.literal_eval(repr(value))!r}\n", None))
-
-
-def _aliased(value: Any, name: str) -> str:
-    return name if name == value.__name__ else f"{value.__name__} as {name}"
-
-
 def _submodules(text: str, visible: dict[str, Any]) -> set[str]:
     """`lab.layers.Gain` needs `import lab.layers`, though the name that this binds is only `lab`."""
     paths = {ast.unparse(node) for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)}
@@ -148,79 +145,80 @@ def _submodules(text: str, visible: dict[str, Any]) -> set[str]:
     return {path for path in modules if visible.get(top := path.partition(".")[0]) is sys.modules[top]}
 
 
-def _source(value: Any) -> tuple[str, tuple[str, int]]:
+def _source(value: Any) -> tuple[str, Origin]:
     """inspect.getsource cannot find a class of a notebook's cell, but its methods know where they are."""
     known = [(part.__code__.co_filename, part.__code__.co_firstlineno) for part in _functions(value)]
     has_methods = known and "<string>" not in known[0][0]  # those that a dataclass writes say nothing
     anywhere = [] if has_methods else [(file, 0) for file in reversed([*linecache.cache, *source_lines])]
     for file, line in [*known, *anywhere]:
         lines = source_lines.get(file) or linecache.getlines(file)
-        if not any(value.__name__ in text for text in lines):
+        text = "".join(lines)
+        if value.__name__ not in text:
             continue
-        for node in ast.walk(ast.parse("".join(lines))):
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == value.__name__:
-                first, last = min(part.lineno for part in (node, *node.decorator_list)), node.end_lineno or 0
+                first = [*node.decorator_list, node][0].lineno
+                last = node.end_lineno or 0
                 if not line or first <= line <= last:
                     return textwrap.dedent("".join(lines[first - 1 : last])).rstrip() + "\n", (file, first)
     raise LookupError(f"{value.__name__} has no source")
 
 
-class _Behaviour:
-    """This is what a live object computes, as plain data: its instructions and every value that they name.
+def _behaviour(live: Any) -> tuple[Any, set[str]]:
+    """Return what a live object computes, as its instructions and every value that they name, and the modules it uses.
 
-    A copy is used only if it behaves as the live object does, so stale source is never trained. The digest of `parts`
-    is a pickled idea's fingerprint, which runs have stored.
+    A copy is used only if it behaves as the live object does, so stale source is never trained. The digest of the
+    behaviour is a pickled idea's fingerprint, which runs have stored.
     """
+    modules = set()
+    seen: dict[int, Any] = {}  # It keeps each value alive, so that no id is used twice.
 
-    def __init__(self, live: Any) -> None:
-        self.home = live.__module__
-        self.modules: set[str] = set()
-        self.seen: dict[int, Any] = {}
-        self.parts = self._of(live)
-
-    def _of(self, value: Any) -> Any:
+    def describe(value: Any) -> Any:
         if isinstance(value, bool | int | float | complex | str | bytes | None):
             return repr(value)
         if isinstance(value, list | tuple | dict):
-            return [type(value).__name__, *map(self._of, value.items() if isinstance(value, dict) else value)]
+            return [type(value).__name__, *map(describe, value.items() if isinstance(value, dict) else value)]
         if isinstance(value, set | frozenset):
-            return sorted(map(repr, map(self._of, value)))
+            return sorted(map(repr, map(describe, value)))
         if isinstance(value, ModuleType):
-            self.modules.add(value.__name__)
+            modules.add(value.__name__)
             return plain_names(value.__name__)
-        if _is_own(value, self.home):
-            if id(value) in self.seen:
-                return value.__name__
-            return self._definition(self.seen.setdefault(id(value), value))
+        if _is_own(value, live.__module__):
+            return value.__name__ if id(value) in seen else definition(value)
         if isinstance(value, staticmethod | classmethod | property):
-            return self._of(getattr(value, "fget", None) or getattr(value, "__func__", None))
+            return describe(_unwrapped(value))
         if isinstance(value, FunctionType | type) or inspect.isbuiltin(value):
-            self.modules.update({str(value.__module__)} & sys.modules.keys())
+            modules.add(value.__module__)
             return plain_names(f"{value.__module__}.{value.__qualname__}")
         if hasattr(value, "tolist"):
             return [str(getattr(value, "dtype", "")), digest(repr(value.tolist()))]
-        if getattr(value, "__dict__", None) and id(value) not in self.seen:
-            return [self._of(type(self.seen.setdefault(id(value), value))), self._of(vars(value))]
+        if getattr(value, "__dict__", None) and id(value) not in seen:
+            seen[id(value)] = value
+            return [describe(type(value)), describe(vars(value))]
         with suppress(Exception):
             return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
         return repr(value)
 
-    def _definition(self, value: Any) -> list[Any]:
+    def definition(value: Any) -> list[Any]:
+        seen[id(value)] = value
         if isinstance(value, type):
             members = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith(("__", "_abc"))}
-            return self._of([value.__name__, value.__bases__, members])
-        visible, code = _visible(value), value.__code__
+            return describe([value.__name__, value.__bases__, members])
+        visible = _visible(value)
+        code = value.__code__
         named = {name: visible[name] for name in sorted({*_outer_names(code), *code.co_freevars} & visible.keys())}
-        return [self._instructions(code), self._of([value.__defaults__, value.__kwdefaults__, named])]
+        return [instructions(code), describe([value.__defaults__, value.__kwdefaults__, named])]
 
-    def _instructions(self, code: CodeType) -> list[Any]:
+    def instructions(code: CodeType) -> list[Any]:
         parts: list[Any] = []
         for step in dis.get_instructions(code):
             if step.is_jump_target:
                 parts.append("target")
             if isinstance(step.argval, CodeType):
-                parts.append(self._instructions(step.argval))
+                parts.append(instructions(step.argval))
             elif step.opname not in SCOPING:
                 jumps = step.opcode in dis.hasjrel
-                parts.append([ALIKE.get(step.opname, step.opname), None if jumps else self._of(step.argval)])
+                parts.append([ALIKE.get(step.opname, step.opname), None if jumps else describe(step.argval)])
         return parts
+
+    return describe(live), modules & sys.modules.keys()

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import importlib
 import importlib.abc
 import importlib.util
 import inspect
@@ -13,6 +12,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
@@ -71,8 +71,10 @@ def _show(frame: traceback.FrameSummary) -> str:
     file, line, text = frame.filename, frame.lineno or 0, frame.line
     if source := sources_run.get(file):
         text = "".join(source.text.split("\n")[line - 1 : line]).strip()
-        if excerpt := max((excerpt for excerpt in source.excerpts if excerpt.line <= line), default=None):
-            file, line = excerpt.file, line - excerpt.line + excerpt.original_line
+        for start, origin, first_line in reversed(source.excerpts):
+            if start <= line:
+                file, line = origin, line - start + first_line
+                break
     return f'\n  File "{file}", line {line}, in {frame.name}' + (f"\n    {text}" if text else "")
 
 
@@ -83,23 +85,16 @@ def require_unpatched() -> None:
         owners: list[Any] = [module, *filter(inspect.isclass, defined)]
         for owner in owners:
             for name, member in vars(owner).items():
-                if place := _users_place(member, generated=name.startswith("__")):
+                function = vars(member).get("forward") if inspect.isclass(member) else member
+                if not isinstance(function, FunctionType):
+                    continue
+                file = function.__code__.co_filename
+                by_a_dataclass = name.startswith("__") and file == "<string>"
+                if not (by_a_dataclass or file.startswith("<frozen") or is_library(Path(file))):
                     raise UserError(
-                        f"{owner.__name__}.{name} has been replaced by code in {place}. lm cannot tell such a run from "
+                        f"{owner.__name__}.{name} has been replaced by code in {file}. lm cannot tell such a run from "
                         "the baseline. Write the change as an @lm.idea that edits the model it is given."
                     )
-
-
-def _users_place(member: object, generated: bool) -> str | None:
-    if inspect.isclass(member):
-        member = vars(member).get("forward")
-    if not isinstance(member, FunctionType):
-        return None
-    file = member.__code__.co_filename
-    by_a_dataclass = generated and file == "<string>"
-    if by_a_dataclass or file.startswith("<frozen") or is_library(Path(file)):
-        return None
-    return f"{file}, line {member.__code__.co_firstlineno}"
 
 
 MARK = "__lm_package__"  # among the globals of each module of a plug-in
@@ -169,7 +164,9 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sources_run[source.file] = source
         if self.main.name.startswith(f"{source.name}.") and source.tree().body:  # no fingerprint covers its packages
             self.read.add(Path(source.file))
-        tree = _PrivateImports(self.name, self._own_names(source)).visit(source.tree())
+        # A plug-in called random.py or muon.py can still import the library of that name.
+        own_names = {name.partition(".")[0] for name in self.sources if name != source.name and not is_standard(name)}
+        tree = _PrivateImports(self.name, own_names).visit(source.tree())
         vars(module)[MARK] = self
         exec(compile(ast.fix_missing_locations(tree), source.file, "exec", dont_inherit=True), vars(module))
 
@@ -184,10 +181,6 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 if self.sources.setdefault(module.name, module) is module:
                     self.read.add(Path(module.file))
         return importlib.import_module(f"{self.name}.{name}" if name in self.sources else name)
-
-    def _own_names(self, importer: Module) -> set[str]:
-        """A plug-in called random.py or muon.py can still import the library of that name."""
-        return {name.partition(".")[0] for name in self.sources if name != importer.name and not is_standard(name)}
 
     @contextmanager
     def _lending(self, helpers: Iterable[Module]) -> Iterator[None]:
@@ -204,12 +197,12 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             self._lent = set()
 
 
+@dataclass
 class _PrivateImports(ast.NodeTransformer):
     """This points imports at the plug-in's package. They stay import statements, which torch.compile can follow."""
 
-    def __init__(self, package: str, own_names: set[str]) -> None:
-        self.package = package
-        self.own_names = own_names
+    package: str
+    own_names: set[str]
 
     def visit_Import(self, node: ast.Import) -> ast.Import:
         aliases = []
@@ -241,7 +234,7 @@ def _watch_files() -> None:
 
 
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or isinstance(arguments[0], int) or not (package := _opener(sys._getframe().f_back)):
+    if event != "open" or isinstance(arguments[0], int) or not (package := _opener(sys._getframe())):
         return
     file, _, flags = arguments
     path = Path(os.fsdecode(file)).absolute()

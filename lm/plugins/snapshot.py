@@ -2,16 +2,14 @@
 
 import ast
 import functools
-import importlib
-import importlib.abc
 import importlib.util
+import re
 import sys
 import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from lm.errors import UserError
 from lm.files import user_path
@@ -35,45 +33,32 @@ def reachable_outline(tree: ast.Module, symbol: str) -> list[object]:
 def reachable_statements(tree: ast.Module, symbol: str) -> list[ast.stmt]:
     """The file without the functions and classes that `symbol` and the other statements never name."""
     body = [node for node in tree.body if not _is_main_guard(node)]
-    spare = [node for node in body if isinstance(node, DefiningNode) and _only_defines(node)]
-    kept = [node for node in body if node not in spare]
-    names = {symbol}.union(*map(_names, kept))
-    while needed := [node for node in spare if _is_needed(node, names, kept)]:
-        kept += needed
-        spare = [node for node in spare if node not in needed]
-        names = names.union(*map(_names, needed))
-    return [node for node in body if node not in spare]
+    kept: list[ast.stmt] = []
+    while True:
+        names = {symbol}.union(*map(_names, kept))
+        needed = [node for node in body if _is_needed(node, names, kept)]
+        if needed == kept:
+            return kept
+        kept = needed
 
 
 def _is_main_guard(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
-def _only_defines(node: DefiningNode) -> bool:
+def _is_needed(node: ast.stmt, names: set[str], kept: list[ast.stmt]) -> bool:
+    if not isinstance(node, DefiningNode):
+        return True
     decorators = {ast.unparse(made).partition("(")[0].split(".")[-1] for made in node.decorator_list}
-    return decorators <= HARMLESS_DECORATORS
-
-
-def _is_needed(node: DefiningNode, names: set[str], kept: list[ast.stmt]) -> bool:
     # A subclass can enter itself in its base's register.
     registers = {base.name for base in kept if isinstance(base, ast.ClassDef) and "__init_subclass__" in ast.dump(base)}
     bases = {ast.unparse(base) for base in getattr(node, "bases", ())}
-    return bool(node.name in names or names & DYNAMIC_LOOKUPS or bases & registers)
+    return bool(node.name in names or decorators - HARMLESS_DECORATORS or names & DYNAMIC_LOOKUPS or bases & registers)
 
 
 def _names(node: ast.stmt) -> set[str]:
-    parts = list(ast.walk(node))
-    attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)} & {"modules", "__subclasses__"}
-    dynamic = attributes if "sys.modules" in ast.unparse(node) else attributes - {"modules"}
-    return {part.id for part in parts if isinstance(part, ast.Name)} | dynamic
-
-
-class Excerpt(NamedTuple):
-    """An excerpt says where a part of a module that was pieced together first stood."""
-
-    line: int
-    file: str
-    original_line: int
+    dynamic = re.findall(r"(?<=sys\.)modules|(?<=\.)__subclasses__", ast.unparse(node))
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}.union(dynamic)
 
 
 @dataclass(frozen=True)
@@ -83,7 +68,8 @@ class Module:
     name: str
     file: str
     text: str
-    excerpts: tuple[Excerpt, ...] = ()
+    # If it was pieced together: the line at which each part starts, and the file and line that it came from.
+    excerpts: tuple[tuple[int, str, int], ...] = ()
 
     @property
     def is_package(self) -> bool:
@@ -91,8 +77,7 @@ class Module:
 
     @property
     def relative_path(self) -> Path:
-        *packages, last = self.name.split(".")
-        return Path(*packages, last, "__init__.py") if self.is_package else Path(*packages, f"{last}.py")
+        return Path(self.name.replace(".", "/") + ("/__init__.py" if self.is_package else ".py"))
 
     @property
     def root(self) -> Path:
@@ -103,8 +88,8 @@ class Module:
         try:
             return ast.parse(self.text, self.file)
         except (SyntaxError, ValueError) as error:
-            line = f", line {error.lineno}" if getattr(error, "lineno", None) else ""  # type: ignore[union-attr]
-            raise UserError(f"{self.file}{line} is not valid Python: {getattr(error, 'msg', error)}.") from error
+            line = getattr(error, "lineno", None) or 1
+            raise UserError(f"{self.file}, line {line} is not valid Python: {error.args[0]}.") from error
 
     def imports(self) -> Iterator[str]:
         """Every name that may be a module which it imports, at any depth."""
@@ -237,9 +222,12 @@ def _own_folders() -> list[Path]:
 
 
 def _find(name: str, roots: Sequence[Path]) -> Module | None:
-    places = (root.joinpath(*name.split(".")) for root in roots)
-    files = (file for place in places for file in (place / "__init__.py", place.with_name(f"{place.name}.py")))
-    return next((read_source(name, file.absolute()) for file in files if file.is_file()), None)
+    for root in roots:
+        place = root / name.replace(".", "/")
+        for file in place / "__init__.py", Path(f"{place}.py"):
+            if file.is_file():
+                return read_source(name, file.absolute())
+    return None
 
 
 def read_source(name: str, path: Path) -> Module:
