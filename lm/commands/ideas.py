@@ -13,9 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from lm.plugins.catalog import Catalog
 
-    catalog = Catalog(args.plugins)
-    listed = [*catalog.ideas.values(), *catalog.optimizers.values(), *catalog.schedules.values()]
-    for definition in sorted(listed, key=lambda definition: not definition.built_in):
+    for definition in sorted(Catalog(args.plugins).listed(), key=lambda definition: not definition.built_in):
         say(definition.override.removesuffix("=true") + (f"  (from {definition.plugin})" if definition.plugin else ""))
         for line in definition.summary, ", ".join(map(str, definition.options.values())):
             if line:

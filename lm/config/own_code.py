@@ -75,7 +75,7 @@ class Plugins:
 
     def _options_of_schedules(self) -> set[str]:
         """They include those of schedules that this run does not use, since another run of the sweep may."""
-        return {name for schedule in self.catalog.schedules.values() for name in schedule.options}
+        return {name for schedule in self.catalog.all_own("schedule") for name in schedule.options}
 
     def _is_unchecked(self, settings: list[Setting]) -> bool:
         """Whether to take the settings as they were stored, since the code that would check them is not to run."""
@@ -90,8 +90,8 @@ class Plugins:
         if named and self._is_unchecked([named, *options]) and (name not in OPTIMIZERS or options):
             return resolved
         if options:  # An unknown schedule is not to be blamed on its options.
-            self.catalog.schedule(str(value_of(resolved, "optim.schedule")))
-        optimizer = self.catalog.optimizer(name)
+            self.catalog.find("schedule", str(value_of(resolved, "optim.schedule")))
+        optimizer = self.catalog.find("optimizer", name)
         if not optimizer:
             known = [f"optim.{option}" for option in self._options_of_schedules()]
             for option in options:
@@ -172,7 +172,7 @@ class Plugins:
         if optimizer := self.catalog.own("optimizer", optim.name):
             others = self._options_of_schedules() - optimizer.options.keys()
             bound = optimizer.bind({name: value for name, value in optim.options.items() if name not in others})
-        if schedule := self.catalog.schedule(optim.schedule):
+        if schedule := self.catalog.find("schedule", optim.schedule):
             for name in schedule.options:
                 if name in bound or f"optim.{name}" in DEFAULTS:
                     raise UserError(

@@ -296,7 +296,7 @@ def _with_own_ideas(arms: Arms, outside: list[Setting], conf: Conf) -> Arms:
         return arms
     catalog = Catalog(plugin_paths(latest(outside, "plugins")))
     arms = arms or {"baseline": []}
-    for definition in *catalog.ideas.values(), *catalog.optimizers.values(), *catalog.schedules.values():
+    for definition in catalog.listed():
         name = definition.name
         if definition.built_in:
             continue

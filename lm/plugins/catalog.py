@@ -61,26 +61,12 @@ class Option:
 
 def read_options(function: Callable[..., Any], skip: int) -> dict[str, Option]:
     """The arguments after the first `skip`. One with a default that no config could hold is no option."""
-    hints: dict[str, Any] = {}
-    for name, annotation in inspect.unwrap(function).__annotations__.items():
-        with suppress(Exception):  # one at a time, as another may name what only a type checker imports
-            holder = types.SimpleNamespace(__annotations__={name: annotation})
-            hints |= typing.get_type_hints(holder, inspect.unwrap(function).__globals__)
     return {
-        name: Option(name, _kind(hints.get(name), parameter.default), parameter.default)
+        name: Option(name, _kind(parameter, inspect.unwrap(function).__globals__), parameter.default)
         for name, parameter in list(inspect.signature(function).parameters.items())[skip:]
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         and (parameter.default is REQUIRED or _is_plain(parameter.default))
     }
-
-
-def unread_arguments(function: Callable[..., Any]) -> set[str]:
-    code = inspect.unwrap(function).__code__
-    if {"locals", "vars", "eval"} & {*code.co_names}:
-        return set()
-    loads = [step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname]
-    read = {name for names in loads for name in (names if isinstance(names, tuple) else [names])}
-    return {*code.co_varnames} - read - {*code.co_cellvars}
 
 
 def bind(options: Mapping[str, Option], given: Mapping[str, Any], prefix: str, takes_any: bool) -> dict[str, Any]:
@@ -100,9 +86,13 @@ def bind(options: Mapping[str, Option], given: Mapping[str, Any], prefix: str, t
     return bound
 
 
-def _kind(annotation: Any, default: Any) -> Any:
-    if annotation is not None:
-        return typing.Optional[annotation] if default is None else annotation  # noqa: UP045 - `|` takes only types
+def _kind(parameter: inspect.Parameter, names: dict[str, Any]) -> Any:
+    """Return an argument's type, by its annotation or else its default. `names` are those that its function sees."""
+    kind, default = parameter.annotation, parameter.default
+    if kind is not parameter.empty:
+        with suppress(Exception):  # It may name what only a type checker imports.
+            kind = typing.get_type_hints(types.SimpleNamespace(__annotations__={"kind": kind}), names)["kind"]
+            return typing.Optional[kind] if default is None else kind  # noqa: UP045 - `|` takes only types
     return Any if default is None or default is REQUIRED else type(default)
 
 
@@ -191,22 +181,32 @@ class Definition:
     @property
     def options(self) -> dict[str, Option]:
         leading = LEADING_ARGUMENTS[self.kind]
-        if len(inspect.signature(self.function).parameters) < len(leading):
+        if len(self._parameters) < len(leading):
             raise UserError(f"The {self.kind} {self.name} lacks an argument. Write {self.name}({', '.join(leading)}).")
         return read_options(self.function, skip=len(leading))
 
     @property
     def unread_options(self) -> set[str]:
-        return unread_arguments(self.function) & self.options.keys()
+        code = inspect.unwrap(self.function).__code__
+        if {"locals", "vars", "eval"} & {*code.co_names}:
+            return set()
+        # Newer versions of Python can load two names in one instruction.
+        loads = [step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname]
+        return {*code.co_varnames}.intersection(self.options).difference(_items(loads), code.co_cellvars)
 
     @property
     def default_lr(self) -> float | None:
-        defaults = [parameter.default for parameter in inspect.signature(self.function).parameters.values()]
-        return next((float(default) for default in defaults[1:2] if isinstance(default, int | float)), None)
+        """An optimizer's default for its second argument."""
+        default = self._parameters[1].default if len(self._parameters) > 1 else None
+        return float(default) if isinstance(default, int | float) else None
+
+    @property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
 
     def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every option's value, as a config holds it."""
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
         options = self.options
         prefix = f"ideas.{self.name}." if self.kind == "idea" else "optim."
         bound = bind(options, given, prefix, takes_any)
@@ -226,47 +226,35 @@ class Catalog:
 
     def __init__(self, plugins: Sequence[str | Path] = ()) -> None:
         self.plugins = {str(plugin): read_plugin(plugin) for plugin in plugins}
-        self._given: dict[tuple[str, str], Definition] = {}
-        self._captured: dict[tuple[str, str], Definition] = {}
+        self._own: dict[tuple[str, str], Definition] = {}
         for plugin, code in self.plugins.items():
             for kind, name in loaded(code).declared:
                 new = Definition(kind, name, code, plugin)
-                if (old := self._given.setdefault((kind, name), new)).fingerprint != new.fingerprint:
+                if (old := self._own.setdefault((kind, name), new)).fingerprint != new.fingerprint:
                     raise UserError(f"{old.plugin} and {plugin} both define the {kind} {name}. Rename one of them.")
 
-    @property
-    def ideas(self) -> dict[str, Definition]:
-        return {name: self.idea(name) for name in sorted({*self.names("idea"), *built_in_ideas()})}
+    def listed(self) -> list[Definition]:
+        """Every idea, and the user's optimizers and schedules."""
+        ideas = map(self.idea, sorted({*self.names("idea"), *built_in_ideas()}))
+        return [*ideas, *self.all_own("optimizer"), *self.all_own("schedule")]
 
-    @property
-    def optimizers(self) -> dict[str, Definition]:
-        return {name: own for name in self.names("optimizer") if (own := self.optimizer(name))}
-
-    @property
-    def schedules(self) -> dict[str, Definition]:
-        return {name: own for name in self.names("schedule") if (own := self.schedule(name))}
-
-    def schedule(self, name: str) -> Definition | None:
-        return self._choose("schedule", name, BUILT_IN_SCHEDULES)
+    def all_own(self, kind: str) -> list[Definition]:
+        return [own for name in self.names(kind) if (own := self.own(kind, name))]
 
     def idea(self, name: str) -> Definition:
-        return self._choose("idea", name, built_in_ideas()) or built_in_idea(name)
-
-    def optimizer(self, name: str) -> Definition | None:
-        return self._choose("optimizer", name, BUILT_IN_OPTIMIZERS)
+        return self.find("idea", name) or built_in_idea(name)
 
     def own(self, kind: str, name: str) -> Definition | None:
         """The user's definition, if any. A plug-in that the command names comes before the running script."""
         key = kind, name
-        if key not in self._given and key not in self._captured and name in declared(kind):
-            self._captured[key] = Definition(kind, name, capture(declared(kind)[name], kind))
-        return self._given.get(key) or self._captured.get(key)
+        if key not in self._own and name in declared(kind):
+            self._own[key] = Definition(kind, name, capture(declared(kind)[name], kind))
+        return self._own.get(key)
 
     def target(self, path: str) -> Definition | None:
         """What a `_target_` names, if it is the user's code and not a library's."""
         parts = path.replace(":", ".").split(".")
-        if parts[0] == "__main__" and len(parts) == 2 and hasattr(sys.modules["__main__"], parts[1]):
-            live = getattr(sys.modules["__main__"], parts[1])
+        if parts[:-1] == ["__main__"] and (live := getattr(sys.modules["__main__"], parts[1], None)):
             return Definition("target", live.__name__, capture(live, None))
         if parts[0] == "lm":
             return None
@@ -281,11 +269,12 @@ class Catalog:
 
     def names(self, kind: str) -> list[str]:
         """The names of the user's own definitions of that kind."""
-        return sorted({*declared(kind), *(name for its_kind, name in self._given if its_kind == kind)})
+        return sorted({*declared(kind), *(name for its_kind, name in self._own if its_kind == kind)})
 
-    def _choose(self, kind: str, name: str, built_in: Sequence[str]) -> Definition | None:
+    def find(self, kind: str, name: str) -> Definition | None:
         """The user's definition of that name, or None for a built-in one. Any other name is refused."""
         own = self.own(kind, name)
+        built_in = {"optimizer": BUILT_IN_OPTIMIZERS, "schedule": BUILT_IN_SCHEDULES}.get(kind) or built_in_ideas()
         if own and name in built_in:
             note_once(f"Your {kind} {name} is used in place of the built-in one.")
         if own and own.plugin and name in declared(kind):

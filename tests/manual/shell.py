@@ -124,7 +124,7 @@ class Shell(ExitStack):
         elif file.parts[0] == "conf":
             main([f"{file.parent.name}={file.stem}"])
         elif "@lm." in content:
-            for name in Catalog([file]).ideas.keys() - Catalog([]).ideas.keys():
+            for name in Catalog([file]).names("idea"):
                 train(*self.small, *QUICKER[1:], f"plugins={file}", f"ideas.{name}=true", "run.root=tried")
             for name in re.findall(r"@lm\.schedule.*\ndef (\w+)", content):
                 train(*self.small, *QUICKER[1:], f"plugins={file}", f"optim.schedule={name}", "run.root=tried")

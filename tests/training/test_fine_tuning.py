@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 import lm
 from lm.convert.exporting.targets import export
 from lm.launch.running.in_process import train_here
-from lm.plugins.catalog import Catalog
+from lm.plugins.catalog import built_in_ideas
 from lm.training.job import load_corpus, training_batches
 from lm.training.starting_model import starting_model
 
@@ -102,7 +102,7 @@ def test_without_add_roles_they_are_spelt_out(tuning, chats):
 
 @pytest.mark.parametrize("left_out", ["mixture_of_experts", "relu_squared"])  # each replaces the feed-forward
 def test_every_built_in_idea_takes_new_speakers_and_keeps_what_it_knew(small, chats, left_out):
-    names = Catalog([]).ideas.keys() - {left_out, "counts", "recent"}  # a mix moves all logits for a new token
+    names = {*built_in_ideas()} - {left_out, "counts", "recent"}  # a mix moves all logits for a new token
     # Each job is planned once, since checking a dozen ideas takes longer than training them.
     source = job_of(*small, *(f"ideas.{name}=true" for name in names), "train.steps=3")
     train_here(source)

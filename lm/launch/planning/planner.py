@@ -21,19 +21,19 @@ from lm.ideas.chosen import Choice, Ideas
 from lm.ideas.examine import examine
 from lm.ideas.probe import Probe
 from lm.keys import Kind
-from lm.launch.planning.starts import check_resume, starting_weights
+from lm.launch.planning.starts import check_resume, run_behind, starting_weights
 from lm.model.init import fresh_model
 from lm.ops.devices import can_compile
 from lm.plugins.catalog import Catalog
 from lm.plugins.loading import files_read, require_unpatched
-from lm.schema import BUDGET_KEYS, OPTIMIZERS, Config, is_of, keys_of, settings_of
+from lm.schema import BUDGET_KEYS, Config, is_of, keys_of, settings_of
 from lm.storage.folder import TRIALS_FOLDER, RunFolder, folder_name, folders_by_id
 from lm.storage.identity import code_hash, run_id
 from lm.storage.model_folder import find_model
 from lm.storage.sweep_record import Timing
 from lm.training.hardware import assumed_hardware, require_room, resolve_hardware, should_compile
 from lm.training.job import Job, Origin, OwnCode, earlier_model, load_corpus, training_batches
-from lm.training.optimizers import check_schedule
+from lm.training.optimizers import check_optimizer, check_schedule
 from lm.training.starting_model import starting_model
 
 SAME_STEP = "seed", "optim.lr", "optim.warmup", "train.eval_every", *BUDGET_KEYS  # these leave a step's time as it is
@@ -44,12 +44,12 @@ WARMUP_SHARE = 0.25
 
 
 class Planner:
-    """Does each slow thing once, however many jobs share it."""
+    """A planner makes jobs. It does each slow thing once, however many jobs share it."""
 
     def __init__(self, command: str = "", elsewhere: bool = False) -> None:
         require_unpatched()
         self.command = command
-        self.elsewhere = elsewhere  # the jobs are for a machine that we cannot look at
+        self.elsewhere = elsewhere  # the jobs are for a machine that lm cannot inspect
         self.remarks = Remarks()
         self.timings: dict[str, Timing] = {}  # by timing key; until its arm is timed, a job of minutes has one step
         self._done: dict[str, Any] = {}
@@ -61,7 +61,7 @@ class Planner:
         corpus = self._read_text(job, spec)
         job = self._examine(job, corpus)
         job = self._add_text(job, corpus)
-        job = with_length(job, spec, self.remarks)
+        job = self._count_steps(job, spec)
         job = self._time(job, spec)
         job = self._fit_to_length(job, spec, corpus)
         job = self._identify(job, spec, twin)
@@ -86,8 +86,9 @@ class Planner:
 
     def _read_text(self, job: Job, spec: RunSpec) -> Corpus:
         self._require_room(job)  # also before reading, which can take minutes
-        corpus = self.corpus(job.config, _repeated_text(spec))
         config = job.config
+        repeated = run_behind(spec, "data.path")
+        corpus = self.corpus(config, repeated.manifest().data_fingerprint if repeated else None)
         if not (config.run.resume or config.run.extend):
             path = config.tokenizer.path
             whose = "The tokenizer of train.init_from" if config.train.init_from else f"tokenizer.path={path}"
@@ -125,6 +126,13 @@ class Planner:
         ideas = replace(own.ideas, seed=stored.ideas_seed if stored and stored.ideas else config.seed)
         return replace(job, own_code=replace(own, ideas=ideas, files=files), model_facts=facts)
 
+    def _count_steps(self, job: Job, spec: RunSpec) -> Job:
+        job = replace(job, steps=total_steps(job))
+        if round(job.passes) <= FEW_PASSES or spec.recipe or any(map(spec.gives, BUDGET_KEYS)):
+            return job
+        self.remarks.note(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
+        return _with_passes(job, FEW_PASSES)
+
     def _time(self, job: Job, spec: RunSpec) -> Job:
         """Decide whether to compile, and turn minutes into steps once a step has been timed."""
         config = job.config
@@ -150,15 +158,14 @@ class Planner:
         if job.config.run.resume:
             folder = RunFolder(Path(job.config.run.resume))
             check_resume(folder, job)
-            job = replace(job, folder=folder, id=folder.manifest().id, steps=folder.manifest().steps or job.steps)
+            manifest = folder.manifest()
+            job = replace(job, folder=folder, id=manifest.id, steps=manifest.steps or job.steps)
         else:
             weights = starting_weights(job, self._is_untimed(job), self.remarks)
             start = self._once(["weights", weights], lambda: file_digest(weights)) if weights else None
             apart = [spec.arm, spec.variant.budget_multiple] if twin else None
-            job = replace(
-                job, id=run_id(job.settings, **_resolved(job, spec), steps=job.steps, start=start, twin=apart)
-            )
-            job = replace(job, folder=self._folder(job), start_digest=start)
+            id = run_id(job.settings, **_resolved(job, spec), steps=job.steps, start=start, twin=apart)
+            job = replace(job, id=id, folder=self._folder(job, id), start_digest=start)
         # Compiling changes the rounding, so a run keeps to its first choice.
         if job.config.hardware.compile == "auto" and job.folder.exists():
             return replace(job, compile=job.folder.manifest().hardware["compiled"] and can_compile(job.hardware.device))
@@ -182,8 +189,6 @@ class Planner:
                 ["schedule", job.fingerprints, schedule.options, job.steps], lambda: check_schedule(schedule, job.steps)
             )
         if job.own_code.optimizer:
-            from lm.training.optimizers import check_optimizer
-
             model = functools.partial(starting_model, job, corpus.tokenizer, warm=False)
             optimizer = ["optimizer", job.fingerprints, config.optim.options, config.ideas, config.model]
             self._once(optimizer, lambda: check_optimizer(job, model))
@@ -194,13 +199,13 @@ class Planner:
         for warning in warnings:
             self.remarks.warn(warning)
 
-    def _folder(self, job: Job) -> RunFolder:
+    def _folder(self, job: Job, id: str) -> RunFolder:
         """Only the id identifies a run: another command may have made it under another label."""
         parent = Path(job.config.run.root, job.config.run.name, TRIALS_FOLDER if job.trial else "")
         existing = self._once(["folders", parent], lambda: folders_by_id(parent))
         preset = "" if "model" in job.origin.arm else job.origin.choices.get("model", "")
-        name = folder_name(f"{preset} {job.origin.arm_label}", job.config.seed, job.id)
-        return RunFolder(existing.setdefault(job.id, parent / name))
+        name = folder_name(f"{preset} {job.origin.arm_label}", job.config.seed, id)
+        return RunFolder(existing.setdefault(id, parent / name))
 
     def _require_room(self, job: Job, *vocab_size: int) -> None:
         if not self.elsewhere:
@@ -226,13 +231,6 @@ def _resolved(job: Job, spec: RunSpec) -> dict[str, object]:
     }
 
 
-def _repeated_text(spec: RunSpec) -> str | None:
-    """The fingerprint of the tokens, where the text is named by a run's own config."""
-    source = spec.sources.get("data.path")
-    run = RunFolder(source.file.parent) if source and source.stored and source.file else None
-    return run.manifest().data_fingerprint if run and run.exists() else None
-
-
 def sketch_job(config: Config) -> tuple[Job, int]:
     """The job, and the size of its vocabulary."""
     job = Job(replace(config, callbacks={}, loggers={}), resolve_hardware(config.hardware))
@@ -251,14 +249,12 @@ def sketch_job(config: Config) -> tuple[Job, int]:
 def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
     """The ideas are put on seed 0, so that a budget in FLOPs comes to the same steps for every seed."""
     ideas = Ideas({name: Choice(catalog.idea(name), options) for name, options in config.ideas.items()}, seed=0)
-    definition = catalog.own("optimizer", config.optim.name)
-    if not definition and config.optim.name not in OPTIMIZERS:
-        catalog.optimizer(config.optim.name)  # says what is missing
+    definition = catalog.find("optimizer", config.optim.name)
     named = dict([*_targets("callbacks", config.callbacks), *_targets("loggers", config.loggers)])
     targets = {key: own for key, path in named.items() if (own := catalog.target(path))}
     options = dict(config.optim.options)
     schedule = None
-    if own := catalog.schedule(config.optim.schedule):
+    if own := catalog.find("schedule", config.optim.schedule):
         schedule = Choice(own, {name: options.pop(name) for name in own.options if name in options})
     return OwnCode(ideas, Choice(definition, options) if definition else None, targets, schedule=schedule)
 
@@ -313,12 +309,8 @@ def total_steps(job: Job, seconds_per_step: float = math.inf) -> int:
     return train.steps
 
 
-def with_length(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
-    job = replace(job, steps=total_steps(job))
-    if round(job.passes) <= FEW_PASSES or spec.recipe or any(map(spec.gives, BUDGET_KEYS)):
-        return job
-    remarks.note(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
-    job = replace(job, config=job.config.with_budget(epochs=float(FEW_PASSES)))
+def _with_passes(job: Job, passes: int) -> Job:
+    job = replace(job, config=job.config.with_budget(epochs=float(passes)))
     return replace(job, steps=total_steps(job))
 
 
@@ -332,8 +324,7 @@ def without_wasted_passes(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
         f"model=auto stops after {MOST_PASSES} passes, at {MOST_PASSES / job.passes:.0%} of the budget, since more "
         f"would not help this model. {more}"
     )
-    job = replace(job, config=job.config.with_budget(epochs=float(MOST_PASSES)))
-    return replace(job, steps=total_steps(job))
+    return _with_passes(job, MOST_PASSES)
 
 
 def with_fitting_warmup(job: Job, spec: RunSpec, remarks: Remarks) -> Job:

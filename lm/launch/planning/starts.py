@@ -63,7 +63,7 @@ def check_resume(run: RunFolder, job: Job, may_change: Sequence[str] = ()) -> No
     _require_same_code(run, job, run.manifest().definitions | job.fingerprints)
 
 
-def _run_behind(spec: RunSpec, key: str) -> RunFolder | None:
+def run_behind(spec: RunSpec, key: str) -> RunFolder | None:
     """Return the run whose own config gives that key, as under --config."""
     source = spec.sources.get(key)
     if not (source and source.stored and source.file and source.file.name == "config.yaml"):
@@ -76,16 +76,16 @@ def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
     """A run's config promises the same weights, so what it names must be as it was. The user may name it anew."""
     if job.config.run.resume or job.config.run.extend:
         return
-    run = _run_behind(spec, "train.init_from")
+    run = run_behind(spec, "train.init_from")
     if run and run.manifest().start_digest not in (None, job.start_digest):
         raise UserError(
             f"The weights in {job.config.train.init_from} are not those that {run.path} started from, and the run "
             "keeps no copy of them. Restore them, or add train.init_from=PATH to start from these."
         )
-    if run := _run_behind(spec, "plugins"):
+    if run := run_behind(spec, "plugins"):
         keys = run.manifest().definitions.keys() & job.fingerprints.keys()
-        _require_same_code(run, job, keys if _run_behind(spec, "optim.name") else keys - {"optim"})
-    run = next(filter(None, (_run_behind(spec, key) for key in job.settings)), None)
+        _require_same_code(run, job, keys if run_behind(spec, "optim.name") else keys - {"optim"})
+    run = next(filter(None, (run_behind(spec, key) for key in job.settings)), None)
     if not run or _is_named_anew(run, spec, job, "data.path"):
         return
     manifest = run.manifest()
@@ -102,7 +102,7 @@ def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
 def _is_named_anew(run: RunFolder, spec: RunSpec, job: Job, key: str) -> bool:
     """A URL is given again because lm does not store it, which does not ask for another text."""
     path = without_credentials(job.settings[key])
-    return not _run_behind(spec, key) and not (urls_in(path) and path == settings_of(run.config())[key])
+    return not run_behind(spec, key) and not (urls_in(path) and path == settings_of(run.config())[key])
 
 
 def _text_has_changed(run: RunFolder, spec: RunSpec, job: Job) -> bool:
