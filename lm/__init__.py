@@ -1,6 +1,6 @@
 """Train small language models, find out which design choices help, and use the winner."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from lm.errors import UserError
@@ -34,15 +34,15 @@ __all__ = [
 
 # Imported on first use, so that `import lm` and the commands that need no torch stay quick.
 _LAZY = {
-    "fit": ("lm.api", "fit"),
-    "report": ("lm.api", "report"),
-    "runs": ("lm.api", "runs"),
-    "sweep": ("lm.api", "sweep"),
-    "load": ("lm.inference.language_model", "load"),
-    "Batch": ("lm.model.hooks", "Batch"),
-    "Past": ("lm.model.mixer", "Past"),
-    "Context": ("lm.model.context", "Context"),
-    "Model": ("lm.model.transformer", "Transformer"),
+    "fit": "lm.api:fit",
+    "report": "lm.api:report",
+    "runs": "lm.api:runs",
+    "sweep": "lm.api:sweep",
+    "load": "lm.inference.language_model:load",
+    "Batch": "lm.model.hooks:Batch",
+    "Past": "lm.model.mixer:Past",
+    "Context": "lm.model.context:Context",
+    "Model": "lm.model.transformer:Transformer",
 }
 
 
@@ -55,5 +55,4 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:
             raise AttributeError(f"module 'lm' has no attribute '{name}'")
-        module, attribute = _LAZY[name]
-        return getattr(importlib.import_module(module), attribute)
+        return pkgutil.resolve_name(_LAZY[name])

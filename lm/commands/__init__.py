@@ -57,17 +57,9 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add("--channel-field", metavar="NAME", help="the field that says where, as data.channel_field")
     add("--pattern", metavar="REGEX", help="for a line, with the groups speaker, text and time, as data.pattern")
     add("--gap-minutes", type=float, metavar="M", help="a longer pause starts a new conversation (default 120)")
-    add("--placeholders", type=_switch, nargs="?", const=True, metavar="false", help="as data.placeholders")
+    add("--placeholders", action=argparse.BooleanOptionalAction, help="hide links and addresses, as data.placeholders")
     add("--bots", action=argparse.BooleanOptionalAction, help="keep the messages of bots and webhooks, as data.bots")
-    keeping = "keep links, addresses and phone numbers as they are"
-    add("--no-placeholders", dest="placeholders", action="store_false", default=None, help=keeping)
     add("--no-mentions", dest="mentions", action="store_false", default=None, help="keep speakers' names as text")
-
-
-def _switch(word: str) -> bool:
-    if word.lower() not in ("true", "false"):
-        raise argparse.ArgumentTypeError("it must be true or false")
-    return word.lower() == "true"
 
 
 def reading_settings(args: argparse.Namespace) -> dict[str, Any]:

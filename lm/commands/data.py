@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Container, Iterable, Iterator
+from textwrap import indent
 
 from lm.commands import add_reading_flags, advising_flags, data_from_flags, with_flags
 from lm.console import say, warn
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         tokenizer = TokenizerConfig() if args.vocab_size is None else TokenizerConfig(vocab_size=args.vocab_size)
         reader = Reader(find_source("data.path", data.path), data)
         [documents] = survey(reader)
-        asked = [role for word in args.ignore_roles for role in _roles_in(word, documents.turns)]
+        asked = [role for given in args.ignore_roles for role in _roles_in(given, documents.turns)]
         masked = {name_among(role, documents.turns) for role in asked}
         speakers = f"among the speakers ({some(list(documents.turns)) or 'there are none'})"
         require(masked <= documents.turns.keys(), "--ignore-roles", " ".join(asked), speakers)
@@ -58,9 +59,9 @@ def run(args: argparse.Namespace) -> None:
             warn(warning)
 
 
-def _roles_in(word: str, speakers: Container[str]) -> list[str]:
+def _roles_in(given: str, speakers: Container[str]) -> list[str]:
     """A speaker, or a list as training takes it: [user,system]."""
-    return [word] if word in speakers else [role.strip() for role in word.strip("[]").split(",")]
+    return [given] if given in speakers else [role.strip() for role in given.strip("[]").split(",")]
 
 
 def _documents(passages: Iterable[Passage], count: int, characters: int, masked: set[str]) -> Iterator[str]:
@@ -76,7 +77,7 @@ def _documents(passages: Iterable[Passage], count: int, characters: int, masked:
             elif length < characters:
                 is_marked = isinstance(passage, MarkedTurn)
                 note = " (masked: marked as bad)" if is_marked else _mask_note(passage.role, masked)
-                yield _indented(f"{passage.role}{note}:", 2)
+                yield indent(f"{passage.role}{note}:", "  ")
                 yield _excerpt(passage.text[: characters - length], len(passage.text))
             else:
                 hidden += 1
@@ -94,8 +95,4 @@ def _mask_note(role: str, masked: set[str]) -> str:
 
 def _excerpt(start: str, length: int) -> str:
     more = f" ... ({length - len(start):,} more characters)" if length > len(start) else ""
-    return _indented(start + more, 4)
-
-
-def _indented(text: str, depth: int) -> str:
-    return "\n".join(" " * depth + line for line in text.split("\n"))
+    return indent(start + more, "    ")

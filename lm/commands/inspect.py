@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from lm.config.expand import expand
 
-    if args.plugins and any(word.lstrip("+").startswith("plugins=") for word in args.overrides):
+    if args.plugins and any(given.lstrip("+").startswith("plugins=") for given in args.overrides):
         raise UserError("--plugin and plugins= are the same thing. Use one of them.")
     plugins = [f"plugins=[{','.join(map(repr, args.plugins))}]"] if args.plugins else []
     specs = expand([*args.overrides, *plugins], training=False).specs
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
 
     job, vocab_size = sketch_job(specs[0].config)
     config = job.config
-    shape = job.config.model
+    shape = config.model
     hardware = job.hardware
     model = model_to_count(job, vocab_size)
     for warning in job.model_facts.warnings:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lm.errors import UserError, import_extra
 from lm.plugins.loading import blaming
@@ -57,7 +58,7 @@ class Attachments(Callback):
     def checkpoint(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
         saved: dict[str, Any] = {"callbacks": {name: part.state_dict() for name, part in self.callbacks.items()}}
         for callback in self.callbacks.values():
-            if _has_hook(callback, "on_save_checkpoint"):
+            if is_overridden("on_save_checkpoint", callback):
                 saved.setdefault("state_dict", module.state_dict())
                 callback.on_save_checkpoint(trainer, module, saved)
         return saved
@@ -93,7 +94,7 @@ def check_attachments(job: Job) -> list[str]:
         for kind, hint in REFUSED.items():
             if isinstance(callback, kind):
                 raise UserError(f"callbacks.{name} is a {kind.__name__}, which cannot work in lm. {hint}")
-        if unused := [hook for hook in NEVER_CALLED if _has_hook(callback, hook)]:
+        if unused := [hook for hook in NEVER_CALLED if is_overridden(hook, callback)]:
             warnings.append(f"callbacks.{name}: lm never calls {' or '.join(unused)}. Use on_validation_end.")
         masks = job.config.loss.ignore_roles or job.config.loss.ignore_symbols
         if masks and (watched := getattr(callback, "monitor", None)) in ON_ALL_TOKENS:
@@ -101,14 +102,9 @@ def check_attachments(job: Job) -> list[str]:
                 f"callbacks.{name} watches {watched}, which also scores the masked tokens and so gets worse as the "
                 f"model learns. Set callbacks.{name}.monitor={SCORE_FOR_CALLBACKS}."
             )
-        if _has_hook(callback, "on_train_epoch_end") and f"callbacks.{name}._target_" in job.own_code.targets:
-            why = "a run is one epoch to Lightning"
-            warnings.append(f"callbacks.{name}: {why}, so on_train_epoch_end comes only once.")
+        if is_overridden("on_train_epoch_end", callback) and f"callbacks.{name}._target_" in job.own_code.targets:
+            warnings.append(f"callbacks.{name}: a run is one epoch, so on_train_epoch_end comes only once.")
     return warnings
-
-
-def _has_hook(callback: Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 
 def _maker(job: Job, section: str, name: str) -> Any:
