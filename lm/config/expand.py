@@ -57,7 +57,7 @@ def unused_keys(config: Config) -> dict[str, str]:
         unused |= dict.fromkeys(["optim.momentum", "optim.adamw_lr_ratio"], "the optimizer is AdamW, and not Muon")
     if optim.schedule != "wsd":
         unused["optim.decay_fraction"] = f"optim.schedule is {optim.schedule}"
-    if optim.schedule not in BUILT_IN_SCHEDULES:
+    if optim.schedule not in BUILT_IN_SCHEDULES or optim.schedule == "constant":
         unused["optim.final_lr_ratio"] = f"optim.schedule is {optim.schedule}"
     if optim.schedule == "wsd" and not optim.decay_fraction:
         unused["optim.final_lr_ratio"] = "optim.decay_fraction is 0"

@@ -101,7 +101,7 @@ def _parse(override: str, conf: Conf) -> tuple[str, list[Any]]:
         raise UserError(f"'{override}' names no path. Give one, or write {key}=null for none.")
     if key.startswith(TEXT_LIST_KEYS):
         return key, [_items(level) or ([] if level == "[]" else [_unquote(level)]) for level in _split(value)]
-    if key == "data.template":  # its commas and brackets are text
+    if key in ("data.template", "wandb.notes"):  # their commas and brackets are text
         return key, [None if value == "null" else _unquote(value)]
     if key in TEXT_KEYS:
         return key, [value] if _is_one_name(value) else [_text(level) for level in _split(value)]

@@ -1,9 +1,11 @@
 """The `data` and `tokenizer` settings."""
 
 import io
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 from lm.data.reading.fields import Template
@@ -23,6 +25,7 @@ class DataConfig:
     """The `data` keys say where the text is, how to read it, and what to hold out."""
 
     path: Location = None  # None is the State of the Union speeches
+    weights: list[float] | None = None  # each entry's share of the training batches; None goes by their sizes
     sha256: Annotated[str | None, Kind.TEXT | Kind.INDIRECT] = None  # of a URL in `path`
     text_field: Annotated[str | None, Kind.TEXT] = None  # dotted if nested; None looks for the usual names
     encoding: str = "utf-8"
@@ -48,6 +51,11 @@ class DataConfig:
         for name in ("path", "val_path"):
             value = getattr(self, name)
             require(value is None or _are_paths(value), f"data.{name}", value, "a path or URL, or a list of them")
+        if (weights := self.weights) is not None:
+            count = len(source_names(self.path))
+            require(len(weights) == count, "data.weights", weights, f"a number for each entry of data.path, so {count}")
+            are_shares = min(weights) >= 0 and 0 < sum(weights) < math.inf
+            require(are_shares, "data.weights", weights, "numbers of 0 or more, and not all 0")
         is_checksum = self.sha256 is None or re.fullmatch("[0-9a-fA-F]{64}", self.sha256)
         require(is_checksum, "data.sha256", self.sha256, "64 hexadecimal digits")
         for name in FIELD_KEYS:
@@ -72,6 +80,11 @@ class DataConfig:
     def reading(self) -> list[Any]:
         """The settings that decide what text the files give."""
         return [getattr(self, name) for name in READING_KEYS]
+
+    @property
+    def shares(self) -> list[float] | None:
+        """The weights, scaled to sum to 1."""
+        return self.weights and [weight / sum(self.weights) for weight in self.weights]
 
     @property
     def asked_fields(self) -> list[str]:
@@ -102,6 +115,15 @@ class TokenizerConfig:
         require(0 < self.vocab_size <= 2**20, "tokenizer.vocab_size", self.vocab_size, "from 1 to 1048576")
         are_symbols = all(isinstance(symbol, str) and symbol for symbol in self.symbols)
         require(are_symbols, "tokenizer.symbols", self.symbols, "a list of non-empty strings")
+
+
+def source_names(path: str | Sequence[str] | None) -> list[str]:
+    """Name each entry of a path by as many of its last parts as it takes to tell them apart."""
+    entries = [Path(entry).parts for entry in ([path or ""] if isinstance(path, str | None) else path)]
+    count = 1
+    while len({parts[-count:] for parts in entries}) < len(set(entries)):
+        count += 1
+    return ["/".join(parts[-count:]) for parts in entries]
 
 
 def _check_pattern(pattern: str) -> None:

@@ -74,6 +74,9 @@ class Corpus:
     warnings: list[str]
     train_marked: np.ndarray  # the edges of the placeholders, and of the turns that their file marks as bad
     val_marked: np.ndarray
+    train_sizes: np.ndarray  # the number of tokens in each source; the sources follow each other
+    val_sizes: np.ndarray
+    shares: list[float] | None  # of the batches, by source; None goes by their sizes
     val_scored: Scored
     train_is_new: np.ndarray  # for each token, whether it is new to the starting model
     edition: int  # of the reader
@@ -114,17 +117,26 @@ class Corpus:
     def text(self, tokens: np.ndarray) -> TokenizedText:
         return TokenizedText(tokens, self.tokenizer, self.summary.roles)
 
+    def by_source(self, values: np.ndarray) -> list[np.ndarray]:
+        """Divide an array that has a value for each training token."""
+        return streams.by_source(values, self.train_sizes)
+
+    def passes(self, tokens: int) -> list[float]:
+        """How often each source is read in training on so many tokens."""
+        shares = self.shares or self.train_sizes / len(self.train)
+        return (tokens * np.array(shares) / self.train_sizes.clip(min=1)).tolist()
+
     def inherited(self) -> History:
         return History.load(self.folder / INHERITED_FILE)
 
     def with_text_aside(self) -> "Corpus":
         """Hold a part of the training text back, to fit the mixer on."""
-        rest, tokens, marked, scored = self._set_aside(tokens_for_mixer(len(self.train)), self.edition > 3)
-        return replace(rest, aside=tokens, aside_marked=marked, aside_scored=scored)
+        rest, aside, scored = self._set_aside(tokens_for_mixer(len(self.train)), self.edition > 3)
+        return replace(rest, aside=aside.tokens, aside_marked=aside.marked, aside_scored=scored)
 
     def for_trials(self) -> "Corpus":
         """Put a part of the training text in place of the validation text, to tune settings without seeing that."""
-        rest, tokens, marked, scored = self._set_aside(len(self.val), only_unseen=True)
+        rest, (tokens, marked, sizes), scored = self._set_aside(len(self.val), only_unseen=True)
         if not scored:
             raise UserError(
                 "optim.lr=auto scores its trials on training text that is new to the model, and there is too little "
@@ -135,6 +147,7 @@ class Corpus:
             rest,
             val=tokens,
             val_marked=marked,
+            val_sizes=sizes,
             val_scored=scored,
             fingerprint=digest(held_out, "trial"),
             val_fingerprint=held_out,
@@ -142,9 +155,15 @@ class Corpus:
             warnings=[],
         )
 
-    def _set_aside(self, wanted: float, only_unseen: bool) -> tuple["Corpus", np.ndarray, np.ndarray, Scored | None]:
-        """Take about so many training tokens out. Return the rest, those, their marks, and which can be scored."""
-        chosen = choose_aside(self.train, self.tokenizer.eod_id, self.train_is_new, wanted)
+    def _set_aside(self, wanted: float, only_unseen: bool) -> tuple["Corpus", streams.Stream, Scored | None]:
+        """Take about so many training tokens out. Return the rest, those, and which of those can be scored."""
+        # The sources have the shares that they have in the validation text, unless that has other sources.
+        sizes = self.val_sizes if len(self.val_sizes) == len(self.train_sizes) else self.train_sizes
+        sources = zip(self.by_source(self.train), self.by_source(self.train_is_new), sizes / sizes.sum(), strict=True)
+        eod_id = self.tokenizer.eod_id
+        chosen = np.concatenate(
+            [choose_aside(tokens, eod_id, is_new, share * wanted) for tokens, is_new, share in sources if len(tokens)]
+        )
         kept = ~chosen
         tokens = self.train[chosen]
         scored = None
@@ -156,14 +175,14 @@ class Corpus:
                 kept &= self.text(self.train).without(text.hashes()).flags | (np.arange(len(kept)) == 0)
                 scored = text.without(known[0], self.text(self.train[kept]).hashes())
             if scored.is_empty or 2 * kept.sum() < len(kept):
-                return self, tokens[:0], self.train_marked[:0], None
-        rest = replace(
-            self,
-            train=self.train[kept],
-            train_marked=streams.edges_among(self.train_marked, np.flatnonzero(kept)),
-            train_is_new=self.train_is_new[kept],
-        )
-        return rest, tokens, streams.edges_among(self.train_marked, np.flatnonzero(chosen)), scored
+                return self, self._training_part(np.zeros_like(kept)), None
+        train, marked, sizes = self._training_part(kept)
+        rest = replace(self, train=train, train_marked=marked, train_sizes=sizes, train_is_new=self.train_is_new[kept])
+        return rest, self._training_part(chosen), scored
+
+    def _training_part(self, flags: np.ndarray) -> streams.Stream:
+        marked = streams.edges_among(self.train_marked, np.flatnonzero(flags))
+        return streams.Stream(self.train[flags], marked, np.array([part.sum() for part in self.by_source(flags)]))
 
 
 @functools.cache
@@ -236,7 +255,7 @@ def _prepare(
 
     def key() -> str:
         splitting = data.val_fraction, data.split, data.holds_out_by, data.fresh_part
-        settings = edition, data.reading, *splitting, data.max_tokens, data.thin_to, earlier.fingerprint
+        settings = edition, data.reading, *splitting, data.shares, data.max_tokens, data.thin_to, earlier.fingerprint
         new_vocabulary = wanted.type, wanted.vocab_size, [*wanted.symbols]
         vocabulary = (existing.fingerprint, wanted.add_roles) if existing else new_vocabulary
         return digest(tokenizing_code(), [source.content_key() for source in sources], settings, vocabulary)
@@ -258,7 +277,7 @@ def _open(folder: Path, symbols: Sequence[str]) -> Corpus:
     for symbol in symbols:
         tokenizer.token_id(symbol)  # refuses a symbol that an existing tokenizer would cut up
     with np.load(folder / "marks.npz") as stored:
-        train_marked, val_marked, is_new, flags, sizes = stored.values()
+        train_marked, val_marked, train_sizes, val_sizes, is_new, flags, sizes = stored.values()
     return Corpus(
         tokenizer=tokenizer,
         train=streams.open_tokens(folder / "train.bin", tokenizer),
@@ -270,6 +289,9 @@ def _open(folder: Path, symbols: Sequence[str]) -> Corpus:
         warnings=record["warnings"],
         train_marked=train_marked,
         val_marked=val_marked,
+        train_sizes=train_sizes,
+        val_sizes=val_sizes,
+        shares=record["shares"],
         val_scored=Scored(flags, sizes, record["summary"]["left_out"]),
         train_is_new=is_new,
         edition=record["edition"],

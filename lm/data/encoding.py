@@ -1,8 +1,9 @@
 """Turning a text into tokens: split in two and written to a folder of the cache, or whole, to be scored."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +12,18 @@ import numpy as np
 from lm.console import warn
 from lm.data import token_streams as streams
 from lm.data.cache import TOKENS_VERSION, digest
-from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.config import DataConfig, TokenizerConfig, source_names
 from lm.data.history import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, History, Scored, TextStats, TokenizedText
 from lm.data.placeholders import READS_MENTIONS, SYMBOLS
 from lm.data.reading.formats import LATEST_EDITION
-from lm.data.reading.passages import Passage
+from lm.data.reading.passages import Part, joined
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import TextSource, find_source
 from lm.data.split import Split, nothing_new, split_text, survey
 from lm.data.summary import Summary, lost_share, skipped_files, unknown_roles
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import train_tokenizer
+from lm.errors import UserError
 from lm.files import file_digest, write_json
 
 EARLIER_READING = (
@@ -85,6 +87,24 @@ def _tokenizer_for(
     return tokenizer
 
 
+def _cut(train: streams.Stream, data: DataConfig, eod_id: int) -> streams.Stream:
+    """Leave out the sources with a weight of 0, and cut the others in proportion to their sizes."""
+    if data.weights:
+        for name, weight, size in zip(source_names(data.path), data.weights, train.sizes, strict=True):
+            if weight and not size:
+                raise UserError(f"{name} adds no training text of its own to data.path. Give it 0 in data.weights.")
+        if not all(data.weights):
+            train = train.cut(train.sizes * np.array(data.weights, bool), lambda _, count: np.arange(count))
+    cuts = (
+        (data.max_tokens, lambda tokens, count: streams.sample_documents(tokens, eod_id, count)),
+        (data.thin_to, lambda tokens, count: np.flatnonzero(streams.even_stretches(len(tokens), count))),
+    )
+    for most, choose in cuts:
+        if most and most < len(train.tokens):
+            train = train.cut(np.ceil(train.sizes / len(train.tokens) * most).astype(np.int64), choose)
+    return train
+
+
 def write_corpus(
     folder: Path,
     sources: list[TextSource],
@@ -104,34 +124,36 @@ def write_corpus(
         split.warnings.append("The starting model has read names as text, so this run has data.mentions=false.")
     tokenizer = _tokenizer_for(split, wanted, existing, edition, data.mentions)
 
-    def write(file: Path, passages: Iterable[Passage]) -> tuple[np.ndarray, np.ndarray]:
-        if edition > 1:
-            passages = streams.in_own_names(passages, tokenizer, edition)
+    def write(file: Path, parts: Sequence[Part], text: TextStats, title: str) -> streams.Stream:
         edges: list[int] = []
-        streams.write_tokens(file, streams.encode_marked(passages, tokenizer, edges))
-        return streams.open_tokens(file, tokenizer), np.array(edges, np.int64)
+        sizes = np.zeros(len(parts), np.int64)
+        with file.open("wb") as out:
+            for source, part in enumerate(parts):
+                passages = text.watch(part(title))
+                if edition > 1:
+                    passages = streams.in_own_names(passages, tokenizer, edition)
+                for tokens in streams.encode_marked(passages, tokenizer, edges, sizes.sum()):
+                    out.write(tokens.tobytes())
+                    sizes[source] += len(tokens)
+        return streams.Stream(streams.open_tokens(file, tokenizer), np.array(edges, np.int64), sizes)
 
     train_file, val_file = folder / "train.bin", folder / "val.bin"
     train_text, val_text = TextStats(), TextStats()
-    train, train_marked = write(train_file, train_text.watch(split.train("Tokenizing")))
-    val, val_marked = write(val_file, val_text.watch(split.val("Holding out")))
+    uncut = write(train_file, split.train_by_source, train_text, "Tokenizing")
+    val, val_marked, val_sizes = write(val_file, split.val_by_source, val_text, "Holding out")
     train_documents, train_bytes = len(train_text.keys), train_text.bytes
     lost = lost_share(tokenizer, split.val("Checking"))
     # Before the training text is cut, so that runs on more and less of it are scored alike.
-    hashes = TokenizedText(train, tokenizer, train_text.turns).hashes()
+    hashes = TokenizedText(uncut.tokens, tokenizer, train_text.turns).hashes()
     unseen = TokenizedText(val, tokenizer, val_text.turns).without(hashes, earlier.passages)
     scored = unseen if edition > 3 else Scored.all_of(streams.text_sizes(val, tokenizer, []))
     if scored.left_out and scored.is_empty:
         raise nothing_new(sources[-1].name)
-    uncut = len(train)
-    if data.max_tokens and data.max_tokens < len(train):
-        kept = streams.sample_documents(train, tokenizer.eod_id, data.max_tokens)
-        train, train_marked = train[kept], streams.edges_among(train_marked, kept)
-    if data.thin_to and data.thin_to < len(train):
-        kept = np.flatnonzero(streams.even_stretches(len(train), data.thin_to))
-        train, train_marked = train[kept], streams.edges_among(train_marked, kept)
-    if len(train) < uncut:
-        streams.write_tokens(train_file, [train])
+    train, train_marked, train_sizes = _cut(uncut, data, tokenizer.eod_id)
+    if data.weights and not all(data.weights):  # The model meets neither those documents nor their speakers.
+        train_text = TextStats.of(joined(list(compress(split.train_by_source, data.weights)))("Reading"))
+    if len(train) < len(uncut.tokens):
+        train_file.write_bytes(train.tobytes())
         train_documents = int((train == tokenizer.eod_id).sum())
         train_bytes = int(streams.text_sizes(train, tokenizer, []).sum())
     tokenizer.save(folder)
@@ -141,7 +163,8 @@ def write_corpus(
     is_new = np.ones(len(train), bool)
     if edition > 3 and len(earlier.passages):
         is_new = TokenizedText(train, tokenizer, train_text.turns).without(earlier.passages).flags
-    np.savez_compressed(folder / "marks.npz", train_marked, val_marked, is_new, scored.flags, scored.sizes)
+    marks = train_marked, val_marked, train_sizes, val_sizes, is_new, scored.flags, scored.sizes
+    np.savez_compressed(folder / "marks.npz", *marks)
 
     summary = Summary(
         train_documents=train_documents,
@@ -164,10 +187,13 @@ def write_corpus(
         contents += [hashlib.sha256(edges.astype("<i8").tobytes()).hexdigest() for edges in (train_marked, val_marked)]
     if edition > 3:  # so that no run of an earlier lm passes for one that leaves passages out
         contents.append(scored.fingerprint)
+    if len(train_sizes) > 1:
+        contents.append(digest(train_sizes.tolist(), data.shares))
     val_fingerprint = val_text.hash.hexdigest()
     warnings = split.warnings + unknown_roles(tokenizer, edition, train_text, val_text) + summary.warnings()
     record = {
         "edition": edition,
+        "shares": data.shares,
         "tokenizer": tokenizer.kind,
         "fingerprint": digest(*contents),
         "val_fingerprint": digest(val_fingerprint, scored.fingerprint) if scored.fingerprint else val_fingerprint,

@@ -75,10 +75,10 @@ class TextStats:
             keys.append(content.key)
             lengths.append(length)
             sizes.append(size)
-        self.keys = np.array(keys, np.uint64)
-        self.lengths = np.array(lengths, np.int64)
-        self.sizes = np.array(sizes, np.int64)
-        self.bytes = sum(sizes)
+        self.keys = np.concatenate([self.keys, keys], dtype=np.uint64)
+        self.lengths = np.concatenate([self.lengths, lengths], dtype=np.int64)
+        self.sizes = np.concatenate([self.sizes, sizes], dtype=np.int64)
+        self.bytes += sum(sizes)
 
 
 @dataclass(frozen=True, eq=False)

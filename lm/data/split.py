@@ -11,7 +11,7 @@ import numpy as np
 
 from lm.data.config import FRESH_PARTS, DataConfig
 from lm.data.history import NO_HISTORY, ContentHash, History, TextStats
-from lm.data.reading.passages import Part, Passage, by_document
+from lm.data.reading.passages import Part, Passage, by_document, joined
 from lm.data.reading.reader import Reader
 from lm.data.speakers import merged_names
 from lm.data.token_streams import shuffled
@@ -30,7 +30,7 @@ TOO_MUCH = 1.5
 
 
 def by_content(
-    documents: TextStats, config: DataConfig, earlier: History, split_keys: Sequence[int], edition: int
+    documents: TextStats, config: DataConfig, earlier: History, split_keys: np.ndarray, edition: int
 ) -> np.ndarray:
     """Each document has a rank that follows from its content, and the lowest are held out.
 
@@ -78,9 +78,9 @@ def _exact_share(ranks: np.ndarray, lengths: np.ndarray, share: float) -> np.nda
     return np.where(is_whole[copy_of], 0, np.where(is_long[copy_of], ends, lengths))
 
 
-def _ranks(keys: np.ndarray, split_keys: Sequence[int], share: float, earlier: History) -> np.ndarray:
+def _ranks(keys: np.ndarray, split_keys: np.ndarray, share: float, earlier: History) -> np.ndarray:
     """Rank the documents from 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen."""
-    ranks = np.append(keys[: len(keys) - len(split_keys)], np.array(split_keys, np.uint64)) / 2.0**64
+    ranks = np.append(keys[: len(keys) - len(split_keys)], split_keys) / 2.0**64
     ranks[np.isin(keys, earlier.held_out) & (ranks >= share)] *= share
     ranks[np.isin(keys, earlier.trained)] = np.inf
     return ranks
@@ -146,11 +146,9 @@ def fresh_part(text: Part, number: int, earlier: History) -> np.ndarray:
     documents = TextStats.of(text("Reading"))
     known = earlier.trained_starts(text("Comparing")) if earlier else np.zeros_like(documents.lengths)
     new = (documents.lengths - known)[np.unique(documents.keys, return_index=True)[1]].sum()
-    size = min(new / FRESH_PARTS, MOST_BYTES * documents.lengths.sum() / documents.bytes)
-    which = " that is new to the model of train.init_from" if earlier else ""
-    too_little = UserError(f"data.path has too little text{which} to hold out a fresh part of it. Add text.")
+    size = min(new / FRESH_PARTS, MOST_BYTES * documents.lengths.sum() / max(1, documents.bytes))
     if size < 2:
-        raise too_little
+        return np.zeros(0, np.int64)
 
     pieces = _pieces(text("Dividing"), longest=int(size / 2))  # short enough to leave no part empty
     keys, lengths, document, start = np.fromiter(pieces, np.dtype((np.uint64, 4))).T
@@ -159,8 +157,6 @@ def fresh_part(text: Part, number: int, earlier: History) -> np.ndarray:
     sizes = lengths[firsts] * is_new
     parts = (sizes.cumsum() - sizes / 2) // max(1, min(size, sizes.sum() / FRESH_PARTS))
     chosen = np.isin(keys, distinct[is_new & (parts == number)])
-    if not chosen.any():
-        raise too_little
     return (lengths.cumsum() - lengths)[np.diff(chosen, prepend=False)]
 
 
@@ -185,15 +181,23 @@ def _pieces(passages: Iterable[Passage], longest: int) -> Iterator[tuple[int, in
 
 @dataclass(frozen=True)
 class Split:
-    """The two parts of a text, and how they were chosen."""
+    """The two parts of each source of a text, and how they were chosen."""
 
-    train: Part
-    val: Part
+    train_by_source: Sequence[Part]
+    val_by_source: Sequence[Part]
     method: str
     total_bytes: int  # of data.path
     warnings: list[str]
     notes: list[str]  # on how data.path was read
     has_placeholders: bool
+
+    @property
+    def train(self) -> Part:
+        return joined(self.train_by_source)
+
+    @property
+    def val(self) -> Part:
+        return joined(self.val_by_source)
 
 
 def survey(*readers: Reader) -> list[TextStats]:
@@ -213,18 +217,23 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     surveys = survey(*readers)
     warnings = list(dict.fromkeys(warning for reader in readers for warning in reader.warnings))
     reader = readers[-1]  # It gives the validation part.
+    # Each source is split on its own, so that a small one has validation text too.
+    parts = reader.parts
+    sources = surveys[-1:] if len(parts) == 1 else [TextStats.of(part("Reading")) for part in parts]
+    by_source = [_cuts(reader, entry, documents, config, earlier) for entry, documents in enumerate(sources)]
+    cuts = np.concatenate(by_source)
     lengths = surveys[-1].lengths
-    cuts = _cuts(reader, surveys[0], config, earlier) if config.val_path is None else np.zeros_like(lengths)
-    # lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by.
-    if earlier and (reader.edition < 4 or not len(earlier.passages)):
-        cuts = np.maximum(cuts, earlier.trained_starts(reader.passages("Comparing"), needed=cuts < lengths))
+    if config.val_path is None and (not cuts.any() or ((cuts == lengths).all() and not earlier)):
+        raise _cannot_split(reader.source.name, config)
     if (cuts == lengths).all():
         raise nothing_new(reader.source.name)
 
-    train, val = divide(reader.passages, edges_of_ends(cuts, lengths))
+    edges = map(edges_of_ends, by_source, [documents.lengths for documents in sources])
+    train: Sequence[Part]
+    train, val = zip(*map(divide, parts, edges), strict=True)
     method = _method(cuts, lengths)
     if config.val_path is not None:
-        train = readers[0].passages
+        train = readers[0].parts
         method = "data.val_path"
         if cuts.any():
             warnings.append(
@@ -232,7 +241,11 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
                 "data.val_path, or on their start. That text is left out of the score."
             )
     if config.fresh_part is not None:
-        train, val = divide(train, fresh_part(train, config.fresh_part, earlier))
+        fresh = [fresh_part(part, config.fresh_part, earlier) for part in train]
+        if not any(map(len, fresh)):
+            which = " that is new to the model of train.init_from" if earlier else ""
+            raise UserError(f"data.path has too little text{which} to hold out a fresh part of it. Add text.")
+        train, val = zip(*map(divide, train, fresh), strict=True)
         method = f"part {config.fresh_part} of the training text"
     logs = [each.logs.conversations for each in readers]
     # Before the fourth edition, a log without a link or the like got no tokens for them.
@@ -277,20 +290,29 @@ def divide(text: Part, edges: np.ndarray) -> tuple[Part, Part]:
     return partial(side, False), partial(side, True)
 
 
-def _cuts(reader: Reader, documents: TextStats, config: DataConfig, earlier: History) -> np.ndarray:
+def _cuts(reader: Reader, entry: int, documents: TextStats, config: DataConfig, earlier: History) -> np.ndarray:
     lengths = documents.lengths
-    if config.holds_out_by == "content":
-        cuts = by_content(documents, config, earlier, reader.logs.conversations.split_keys, reader.edition)
+    if config.val_path is not None or not documents.bytes:
+        cuts = np.zeros_like(lengths)
+    elif config.holds_out_by == "content":
+        conversations = reader.logs.conversations
+        split_keys = np.array(conversations.split_keys)[np.equal(conversations.entries, entry)]
+        cuts = by_content(documents, config, earlier, split_keys, reader.edition)
     else:
         cuts = by_position(lengths, documents.bytes, config)
-    if cuts.any() and ((cuts < lengths).any() or earlier):
-        return cuts
+    # lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by.
+    if earlier and len(cuts) and (reader.edition < 4 or not len(earlier.passages)):
+        return np.maximum(cuts, earlier.trained_starts(reader.parts[entry]("Comparing"), needed=cuts < lengths))
+    return cuts
+
+
+def _cannot_split(source: str, config: DataConfig) -> UserError:
     if config.split == "documents":
-        raise UserError(
-            f"{reader.source.name} is one document, so data.split=documents leaves the validation part empty. "
+        return UserError(
+            f"{source} is one document, so data.split=documents leaves the validation part empty. "
             "Set data.split=tail, or give data.val_path."
         )
-    raise UserError(f"{reader.source.name} is one character, which leaves the validation part empty. Add text.")
+    return UserError(f"{source} is one character, which leaves the validation part empty. Add text.")
 
 
 def _method(cuts: np.ndarray, lengths: np.ndarray) -> str:

@@ -4,10 +4,11 @@ The edges of a stream are alternately where a placeholder or a turn that is mark
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import chain, groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,9 +29,24 @@ def open_tokens(path: Path, tokenizer: Tokenizer) -> np.ndarray:
     return np.memmap(path, token_type(tokenizer), mode="r")
 
 
-def write_tokens(path: Path, arrays: Iterable[np.ndarray]) -> None:
-    with path.open("wb") as file:
-        file.writelines(array.tobytes() for array in arrays)
+class Stream(NamedTuple):
+    """The tokens of a text, with one source after the other."""
+
+    tokens: np.ndarray
+    marked: np.ndarray  # edges
+    sizes: np.ndarray  # the number of tokens in each source
+
+    def cut(self, sizes: np.ndarray, choose: Callable[[np.ndarray, int], np.ndarray]) -> "Stream":
+        """Keep so many tokens of each source, at the positions that `choose(tokens, count)` gives."""
+        starts = self.sizes.cumsum() - self.sizes
+        sources = zip(starts, by_source(self.tokens, self.sizes), sizes.tolist(), strict=True)
+        kept = np.concatenate([start + choose(tokens, count) for start, tokens, count in sources if count])
+        return Stream(self.tokens[kept], edges_among(self.marked, kept), sizes)
+
+
+def by_source(values: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    """Divide an array that has a value for each token."""
+    return np.split(values, sizes.cumsum()[:-1])
 
 
 def role_for(name: str, tokenizer: Tokenizer, edition: int) -> str:
@@ -46,9 +62,10 @@ def in_own_names(passages: Iterable[Passage], tokenizer: Tokenizer, edition: int
     return renamed(passages, lambda name: role_for(name, tokenizer, edition))
 
 
-def encode_marked(passages: Iterable[Passage], tokenizer: Tokenizer, edges: list[int]) -> Iterator[np.ndarray]:
-    """Encode as `encode_passages` does, and add the edges of the marked turns and the placeholders to `edges`."""
-    done = 0
+def encode_marked(
+    passages: Iterable[Passage], tokenizer: Tokenizer, edges: list[int], done: int = 0
+) -> Iterator[np.ndarray]:
+    """Encode what follows `done` tokens, and add the edges of the marked turns and the placeholders to `edges`."""
     for is_marked, run in groupby(passages, lambda passage: isinstance(passage, MarkedTurn)):
         if is_marked:
             for turn in run:

@@ -66,6 +66,8 @@ def _show_score(job: Job, result: Result, unknown_past: bool) -> None:
     score = f"{bits_per_byte(scores.final, result.masked)} (loss {scores.loss:.4f})"
     doubt = f"; {UNKNOWN_PAST}" if unknown_past else ""
     say(f"\nValidation: {score}, after {duration(result.train_seconds)} of training at {speed}{doubt}")
+    for name, bpb in result.val_bpb_by_source.items():
+        say(f"  {name}: {bpb:.4f}")
     if result.masked:
         say(f"On all tokens, the masked ones included: {result.val_bpb:.4f}. lm judges the run by the first score.")
     if result.stopped_early:
@@ -82,7 +84,7 @@ def _show_score(job: Job, result: Result, unknown_past: bool) -> None:
             "Fine-tuning made the model worse, so the model that lm keeps has the starting weights. "
             "Lower optim.lr, or raise train.batch_size."
         )
-    elif scores.overfits and result.tokens <= job.tokens_per_pass:  # it has seen no text twice
+    elif scores.overfits and result.tokens <= job.tokens_per_pass and not job.config.data.weights:  # no text twice
         warn("The score got worse in training. Lower the learning rate.")
     elif scores.overfits and masking(job.settings) and not result.masked:
         warn("The score got worse in training, but it counts the masked tokens too, so that says little.")

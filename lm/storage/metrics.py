@@ -25,6 +25,11 @@ VAL_LOSS_TRAINED = "val/loss_trained"
 VAL_BPB_TRAINED = "val/bpb_trained"
 
 
+def source_bpb(source: int) -> str:
+    """The column of one source's score, where the validation text has several."""
+    return f"val/bpb_source_{source + 1}"
+
+
 def score(row: Mapping[str, float]) -> float:
     """The bits per byte that a run is judged by."""
     return row.get(VAL_BPB_TRAINED, row[VAL_BPB])

@@ -102,6 +102,7 @@
 4:
   data.bots: false
   data.mentions: true  # an earlier edition of the reader ignores it
+  data.weights: null
   wandb.name: null
   wandb.notes: null
   wandb.tags: []

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lm.console import warn
+from lm.data.config import source_names
 from lm.data.corpus import Corpus
 from lm.data.count_model import MOST_TOKENS, count_losses
 from lm.errors import Interrupted, UserError
@@ -87,6 +88,9 @@ def _result(job: Job, model: Transformer, validation: Validation, state: Trainin
     speeds = [row[metrics.TOKENS_PER_SECOND] for row in job.folder.metrics() if metrics.TOKENS_PER_SECOND in row]
     tokens = state.step * job.config.tokens_per_step
     trained = validation.trained
+    data = job.config.data
+    sources = source_names(data.path if job.trial or data.fresh_part is not None else data.val_path or data.path)
+    columns = {metrics.source_bpb(number): name for number, name in enumerate(sources)}
     result = Result(
         steps=state.step,
         tokens=tokens,
@@ -97,6 +101,7 @@ def _result(job: Job, model: Transformer, validation: Validation, state: Trainin
         val_bpb=last.scores[metrics.VAL_BPB],
         best_val_bpb=state.best_val_bpb,
         val_bytes=validation.corpus.val_bytes,
+        val_bpb_by_source={name: last.scores[column] for column, name in columns.items() if column in last.scores},
         val_loss_trained=last.scores[metrics.VAL_LOSS_TRAINED] if trained else None,
         val_bpb_trained=last.scores[metrics.VAL_BPB_TRAINED] if trained else None,
         best_val_bpb_trained=min(state.best_val_bpb_trained, metrics.score(last.scores)) if trained else None,

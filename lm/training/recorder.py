@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lm.data.corpus import Corpus
 from lm.data.masks import BLOCKS, blocks_of, trained_in_validation, validation_parts
+from lm.data.token_streams import by_source
 from lm.errors import Diverged, Stopped
 from lm.inference.language_model import LanguageModel
 from lm.inference.scoring import Score, exactly, ids_in, losses_by_token, predictions, windows
@@ -80,6 +81,11 @@ class Validation:
         self.blocks = blocks_of(corpus.val, self.parts.sizes, corpus.tokenizer.eod_id)
         self.config = job.config
 
+    def by_source(self, values: np.ndarray) -> list[float]:
+        """Sum a value of each token by source, over the tokens that the run is judged by."""
+        judged = values * self.trained.flags if self.trained else values
+        return [float(part.sum()) for part in by_source(judged, self.corpus.val_sizes)]
+
     def by_block(self, values: np.ndarray) -> list[float]:
         """Sum a value of each token by block, over the tokens that the run is judged by."""
         return np.bincount(self.blocks, values * self.trained.flags if self.trained else values, BLOCKS).tolist()
@@ -108,6 +114,9 @@ class Validation:
         if trained:
             score = Score(trained_nats, trained.count, trained.bytes)
             row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bits_per_byte}
+        if len(self.corpus.val_sizes) > 1:
+            sources = zip(ranks.sum(self.by_source(losses)), self.by_source(self.parts.sizes), strict=True)
+            row |= {metrics.source_bpb(n): nats / math.log(2) / size for n, (nats, size) in enumerate(sources) if size}
         return Validated(row, divided[:-BLOCKS], divided[-BLOCKS:])
 
 

@@ -36,8 +36,8 @@ def test_the_cache_follows_content(prose, write):
 
 
 def test_a_file_edited_during_preparation_is_not_cached(prose, write, monkeypatch):
-    path, write_tokens = write("a.txt", prose(98)), streams.write_tokens
-    monkeypatch.setattr(streams, "write_tokens", lambda *args: (write_tokens(*args), write("a.txt", prose(97))))
+    path, open_tokens = write("a.txt", prose(98)), streams.open_tokens
+    monkeypatch.setattr(streams, "open_tokens", lambda *args: write("a.txt", prose(97)) and open_tokens(*args))
     with pytest.raises(UserError, match="changed while it was being read"):
         prepare(DataConfig(path=path), SMALL)
 

@@ -61,10 +61,11 @@ def held_out_share(path, **settings):
     return sum(len(passage.text) for passage in split.val("")) / split.total_bytes
 
 
-def test_two_files_of_60_and_59_kb_give_a_twentieth_whatever_their_ranks(write):
+def test_two_files_of_60_and_59_kb_give_a_twentieth_whatever_their_ranks(write, tmp_path):
     for seed in range(60):
-        paths = [write(f"{size}.txt", f"{seed:04} text " * size * 100) for size in (60, 59)]
-        assert held_out_share(paths) == pytest.approx(0.05, abs=0.001)
+        for size in 60, 59:
+            write(f"{size}.txt", f"{seed:04} text " * size * 100)
+        assert held_out_share(str(tmp_path)) == pytest.approx(0.05, abs=0.001)
 
 
 @pytest.mark.parametrize("seed", range(60))

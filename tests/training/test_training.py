@@ -237,9 +237,13 @@ def test_wandb_mirrors_the_record_and_gets_no_text(trained_run):
 
 @pytest.mark.integration
 def test_samples_and_labels_go_to_wandb_on_request(small):
-    labels = "wandb.name=ple-${model.ple}-${seed}", "wandb.notes=a first try (2 layers)", "wandb.tags=[chat,猫,2]"
+    labels = "wandb.name=ple-${model.ple}-${seed}", "wandb.notes=a first try, with [2] layers", "wandb.tags=[chat,猫,2]"
     [logged] = read_offline_runs(train(*small, "wandb.mode=offline", "wandb.samples=true", *labels).path)
-    assert (logged.name, logged.notes, logged.tags) == ("ple-False-0", "a first try (2 layers)", ("chat", "猫", "2"))
+    assert (logged.name, logged.notes, logged.tags) == (
+        "ple-False-0",
+        "a first try, with [2] layers",
+        ("chat", "猫", "2"),
+    )
     assert any(row.get("sample") for row in logged.history)
 
 

@@ -129,6 +129,7 @@ class File(NamedTuple):
     size: int
     open_stored: Callable[[], IO[bytes]]
     is_zipped: bool = False
+    entry: int = 0  # the number of the entry of data.path that names it
 
     @classmethod
     def on_disk(cls, path: Path) -> "File":

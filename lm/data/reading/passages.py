@@ -1,9 +1,9 @@
 """The unit that text streams in, so that no document has to fit in memory."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -26,6 +26,10 @@ class MarkedTurn(Passage):
 
 
 Part = Callable[[str], Iterator[Passage]]  # It reads a text afresh, under a progress bar with this title.
+
+
+def joined(parts: Sequence[Part]) -> Part:
+    return lambda title: chain.from_iterable(part(title) for part in parts)
 
 
 def by_document(passages: Iterable[Passage]) -> Iterator[Iterator[Passage]]:

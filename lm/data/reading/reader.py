@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from lm.console import progress
@@ -24,7 +24,7 @@ from lm.data.reading.formats import (
 from lm.data.reading.logs.finding import Logs
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord, at_line, read_blocks
-from lm.data.reading.passages import Passage, plain_document, plain_documents, renamed
+from lm.data.reading.passages import Part, Passage, joined, plain_document, plain_documents, renamed
 from lm.data.reading.records import RecordReader
 from lm.data.reading.sources import TextSource, nothing_to_read, some
 from lm.data.speakers import plain_speaker
@@ -43,7 +43,7 @@ _last_logs: dict[str, Logs] = {}  # those of data.path and data.val_path, so tha
 
 
 class Reader:
-    """Reads one source, as often as it is asked. The conversations of its logs come last.
+    """Reads a path's text, as often as it is asked. In each entry of a list, the conversations of logs come last.
 
     An earlier edition gives stored runs the tokens that they started with. The third is that of lm 0.3. The second
     knows no logs and no zips, and the first also no compression but gzip.
@@ -62,6 +62,7 @@ class Reader:
         self.source = source
         self.edition = edition
         self.config = config
+        self.by_entry = source.by_entry if edition > 3 else [source.files]
         self.known_people = {} if known_people is None else known_people
         self.new_names: dict[str, str] = {}  # of speakers
         self.omissions = Omissions()  # of the last reading
@@ -71,9 +72,10 @@ class Reader:
     def logs(self) -> Logs:
         files: list[File] = []
         skipped: list[Path] = []
-        for readable, unknown in map(unzipped, filter(self._is_in_edition, self.source.files)):
-            files += readable
-            skipped += unknown
+        for entry, paths in enumerate(self.by_entry):
+            for readable, unknown in map(unzipped, filter(self._is_in_edition, paths)):
+                files += [file._replace(entry=entry) for file in readable]
+                skipped += unknown
         if not files:
             raise nothing_to_read(self.source.name, self.source.skipped + skipped)
         source = self.source
@@ -100,28 +102,36 @@ class Reader:
             return False
         return self.edition > 2 or path.suffix.lower() != ARCHIVE
 
+    @property
+    def parts(self) -> list[Part]:
+        """The text of each entry of the path."""
+        return [partial(self._entry_passages, entry) for entry in range(len(self.by_entry))]
+
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
-
-        def final_name(role: str) -> str:
-            role = (self.edition > 3 and plain_speaker(role)) or role
-            return self.new_names.get(role, role)
-
         self.omissions = copy.deepcopy(self.logs.omissions)
         has_text = False
-        for passage in renamed(self._all_passages(title), final_name):
+        for passage in joined(self.parts)(title):
             yield passage
             has_text = True
         if not has_text:
             hint = " ".join(self.omissions.warnings(0)) or "Check the path and data.text_field."
             raise UserError(f"{self.source.name} is empty: it holds no text. {hint}")
 
-    def _all_passages(self, title: str) -> Iterator[Passage]:
+    def _entry_passages(self, entry: int, title: str) -> Iterator[Passage]:
+        def final_name(role: str) -> str:
+            role = (self.edition > 3 and plain_speaker(role)) or role
+            return self.new_names.get(role, role)
+
+        return renamed(self._read_entry(entry, title), final_name)
+
+    def _read_entry(self, entry: int, title: str) -> Iterator[Passage]:
         conversations = self.logs.conversations
         records = RecordReader(self.config, self.omissions, self.edition)
+        files = [file for file in self.files if file.entry == entry]
         done = unreported = 0
-        with progress(title, sum(file.size for file in self.files) + conversations.size) as update:
-            for file in self.files:
+        with progress(title, sum(file.size for file in files) + conversations.size) as update:
+            for file in files:
                 with file.open(self.config.encoding) as streams:
                     for passage in self._read_file(file, streams, records):
                         yield passage
@@ -133,7 +143,7 @@ class Reader:
                             update(done + streams.stored.tell())
                             unreported = 0
                 done += file.size
-            yield from conversations.passages(lambda size: update(done + size))
+            yield from conversations.passages(entry, lambda size: update(done + size))
 
     def _read_file(self, file: File, streams: Streams, records: RecordReader) -> Iterator[Passage]:
         read = (FIRST_FORMATS if self.edition == 1 else FORMATS).get(file.suffix)

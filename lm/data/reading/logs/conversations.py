@@ -43,9 +43,6 @@ class Spool:
         self._ends = array("q", [0])
         weakref.finalize(self, self._file.close)
 
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
     @property
     def size(self) -> int:
         return self._ends[-1]
@@ -65,6 +62,7 @@ class _Placed(NamedTuple):
     time: float
     speaker: int
     text: bytes
+    file: int
 
 
 class Conversations:
@@ -78,6 +76,8 @@ class Conversations:
         self.placeholders: Counter[str] = Counter()
         self.messages = self.repeats = self.rare_speakers = 0
         self.split_keys = array("Q")  # for each conversation: what decides its side, and stays as it grows
+        self.entries = array("i")  # for each conversation: the entry of data.path that has its first message
+        self._entry_of_file: dict[int, int] = {}
         self._texts = Spool()
         self._finished = Spool()
         self._channel_numbers: dict[Hashable, int] = {}
@@ -109,7 +109,7 @@ class Conversations:
         speaker = clean(message.speaker), None if message.is_bot or self.edition < 4 else message.person
         self._speakers.append(self._speaker_numbers.setdefault(speaker, len(self._speaker_numbers)))
 
-    def end_file(self, is_in_order: bool) -> bool:
+    def end_file(self, is_in_order: bool, entry: int) -> bool:
         """Close a file, and return whether the order of its messages rests on a guess about its dates."""
         times, is_doubtful = self._clock.seconds()
         self._clock = Clock()
@@ -119,6 +119,7 @@ class Conversations:
         places = range(first, first + len(times))
         self._places.extend(reversed(places) if is_newest_first else places)
         self._files.extend([first] * len(times))
+        self._entry_of_file[first] = entry
         self._times.frombytes(times.tobytes())
         self._sorting_times.frombytes((np.zeros_like(times) if is_in_order else np.nan_to_num(times)).tobytes())
         return is_doubtful and not is_in_order
@@ -141,18 +142,19 @@ class Conversations:
                 last_time = conversation[-1].time
                 turns = [
                     (speakers[speaker], self._final_text(text.decode(), names[speaker], mentions))
-                    for _, speaker, text in conversation
+                    for _, speaker, text, _ in conversation
                 ]
                 self._finished.append(json.dumps(turns, ensure_ascii=False))
                 self.split_keys.append(_split_key(conversation))
+                self.entries.append(self._entry_of_file[conversation[0].file])
                 self.messages += len(turns)
         self.repeats = len(order) - self.messages
         self._texts = Spool()
 
-    def passages(self, on_progress: Callable[[int], object]) -> Iterator[Passage]:
+    def passages(self, entry: int, on_progress: Callable[[int], object]) -> Iterator[Passage]:
         """`on_progress` is told how much of `size` has been read."""
         done = 0
-        for conversation in self._finished.read(range(len(self._finished))):
+        for conversation in self._finished.read(np.flatnonzero(np.equal(self.entries, entry)).tolist()):
             on_progress(done := done + len(conversation))
             for index, (speaker, text) in enumerate(json.loads(conversation)):
                 yield Passage(text, speaker, opens_document=index == 0)
@@ -171,7 +173,7 @@ class Conversations:
         conversation: list[_Placed] = []
         size = 0
         for number, text in zip(chat.data, self._texts.read(chat.data), strict=True):
-            message = _Placed(self._times[number], self._speakers[number], text)
+            message = _Placed(self._times[number], self._speakers[number], text, self._files[number])
             if conversation:
                 last = conversation[-1]
                 is_full = size + len(text) > LONGEST_BYTES

@@ -165,7 +165,7 @@ class Logs:
                             raise at_line(error, number) from error
                         if count % MESSAGES_BETWEEN_UPDATES == 0:
                             update(done + streams.stored.tell())
-                if conversations.end_file(log.is_in_order):
+                if conversations.end_file(log.is_in_order, file.entry):
                     raise UserError(
                         f"{file.path} has dates such as 01/02/2024, and its rows would be in another order if those "
                         "start with the day than with the month. Write them as in 2024-02-01, or sort the rows."
