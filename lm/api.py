@@ -90,6 +90,9 @@ def report(
     tuned: str | Sequence[str] = (),
     baseline: str | Sequence[str] = (),
     out: str | Path | None = None,
+    score: str | None = None,
+    better: str | None = None,
+    plugins: str | Path | Sequence[str | Path] = (),
 ) -> "AnyResults":
     """Compare the runs below `folder`, or set several folders side by side, as `lm report` would."""
     from lm.reporting.answers import answer_for, results_of
@@ -100,7 +103,17 @@ def report(
         folders = [*map(user_path, [folder] if isinstance(folder, str | Path) else folder), *map(user_path, others)]
         if not folders:
             raise UserError("lm.report got an empty list. Give it a folder of runs, such as runs/default.")
-        return results_of(answer_for(folders, out=where, tuned=tuned, baselines=baseline, by=by, metric=metric))
+        measure(folders, score, [plugins] if isinstance(plugins, str | Path) else plugins)
+        question = {"tuned": tuned, "baselines": baseline, "by": by, "metric": metric, "score": score, "better": better}
+        return results_of(answer_for(folders, out=where, **question))
+
+
+def measure(folders: Sequence[Path], score: str | None, plugins: Sequence[str | Path]) -> None:
+    """Score the stored models for a report, if it names a measure or a plug-in. Only then is torch needed."""
+    if score or plugins:
+        from lm.launch.measures import measure_runs
+
+        measure_runs(dict.fromkeys(folders, plugins), score)
 
 
 def runs(folder: str | Path = "runs") -> "DataFrame":

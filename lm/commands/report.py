@@ -2,7 +2,9 @@
 
 import argparse
 
-from lm.console import say_aside
+from lm.api import measure
+from lm.commands import add_plugin_flag
+from lm.console import all_aside, say_aside
 from lm.errors import UserError
 from lm.files import user_path
 
@@ -35,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["final", "best"],
         help="compare each run's last score, or its best one (default: what the sweep chose, or else final)",
     )
+    parser.add_argument("--score", metavar="NAME", help="judge by this measure, and not by bits per byte")
+    parser.add_argument("--better", choices=["lower", "higher"], help="the score's direction, where it names none")
+    add_plugin_flag(parser, "a file with your measures, or with the ideas that the models need to be measured")
     parser.add_argument("--out", type=user_path, metavar="DIR", help="write the report here, not beside the runs")
     parser.add_argument("--json", action="store_true", help="print only report.json")
     add = parser.add_argument_group("one table, for a paper").add_argument
@@ -51,7 +56,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("To write one table, give both --table and --to, as in: --table effects --to effects.tex")
     table = TableFile(args.table, args.to, args.label) if args.table else None
     choices = {"tuned": args.tuned, "baselines": args.baseline, "by": args.by, "metric": args.metric}
-    answer = answer_for(args.folders, out=args.out, **choices)
+    with all_aside():
+        measure(args.folders, args.score, args.plugins)
+    answer = answer_for(args.folders, out=args.out, score=args.score, better=args.better, **choices)
     if table:
         table.write(answer)
     (print_json if args.json else print_answer)(answer)

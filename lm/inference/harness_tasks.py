@@ -6,11 +6,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
 from lm.console import warn
-from lm.errors import UserError, import_extra
+from lm.errors import UserError, import_extra, require_choice
 from lm.files import user_path
 from lm.inference.language_model import LanguageModel
 
@@ -50,7 +51,11 @@ def run_tasks(
             raise
         except Exception as error:  # a task is configuration and code, and can fail in any way
             closed = not download and ("offline" in repr(error).lower() or isinstance(error, ConnectionError))
-            hint = "Add --download to let it fetch what it needs." if closed else "Check the task and its data."
+            hint = (
+                "Add --download to lm eval --tasks, to fetch what it needs."
+                if closed
+                else "Check the task and its data."
+            )
             reason = " ".join(str(error).split())[:500].rstrip(".")
             raise UserError(
                 f"The harness failed on {', '.join(tasks)} ({type(error).__name__}: {reason}). {hint}"
@@ -73,6 +78,31 @@ def figures_of(results: dict[str, Any]) -> dict[str, dict[str, dict[str, float |
                 name = metric if kept == "none" else f"{metric} ({kept})"
                 figures.setdefault(task, {})[name] = {key: _number(number) for key, number in numbers.items()}
     return figures
+
+
+def is_task(name: str) -> bool:
+    with suppress(UserError):
+        import_extra("lm_eval", "harness")
+        return bool(_find([name.partition(":")[0]]))
+    return False
+
+
+def task_score(model: LanguageModel, name: str) -> tuple[Any, str | None, list[str]]:
+    """Score TASK by its first metric, or TASK:METRIC. Return the numbers, their direction and the task's files."""
+    given, _, metric = name.partition(":")
+    results = run_tasks(model, [given], limit=None, fewshot=None, download=False)
+    figures = figures_of(results)
+    task = given if given in figures else next(iter(figures))
+    metric = metric or next(iter(figures[task]))
+    require_choice(f"The metric of {given}", metric, figures[task])
+    value = figures[task][metric]["value"]
+    values: list[Any] = [_number(sample.get(metric)) for sample in results["samples"].get(task, ())]
+    # A metric such as perplexity is no mean over the examples.
+    is_mean = value is not None and values and None not in values and math.isclose(fmean(values), value)
+    better = {True: "higher", False: "lower"}.get(results["higher_is_better"].get(task, {}).get(metric))
+    texts = [given, *re.findall(r"'([^']+)'", repr(results["configs"].get(task, {}).get("dataset_kwargs")))]
+    files = [str(path.absolute()) for path in map(user_path, texts) if path.is_file()]
+    return values if is_mean else value, better, files
 
 
 def _number(value: Any) -> float | None:

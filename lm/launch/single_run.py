@@ -11,6 +11,7 @@ from lm.errors import UserError
 from lm.inference.language_model import LanguageModel, load_with
 from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_job, describe_texts
+from lm.launch.measures import measure_plan
 from lm.launch.planning.plan import Plan
 from lm.launch.rates import search_rates
 from lm.launch.running.jobs import run_policy
@@ -57,6 +58,9 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
         run_isolated(job, meanwhile=Relay(job.folder.log) if ranks.leads else lambda: None)
     if ranks.leads and not config.run.dry:
         _show_score(job, job.folder.result(), plan.planner.corpus(job.config).summary.unknown_past)
+        measure_plan(plan)
+        for name, found in job.folder.stored_measures().items():
+            say(f"{name}: {found.value:.4f}")
     return job
 
 

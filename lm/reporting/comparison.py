@@ -53,6 +53,8 @@ def compare(folders: Sequence[Path], **question: Any) -> Comparison:
             reports.append(replace(analyse(folder, **question), out=None))
         except UserError as error:
             raise error if str(folder) in str(error) else UserError(f"In {folder}: {error}") from None
+    if len({(report.score.measure, report.score.better) for report in reports}) > 1:
+        raise UserError("These sweeps are judged by different scores. Choose one with --score, such as val_bpb.")
 
     changes: dict[Hashable, Change] = {}
     for index, report in enumerate(reports):
@@ -129,9 +131,11 @@ class ComparisonPage(BasePage):
 
     def _effects(self) -> Table:
         rows = {label: list(map(outcome_and_size, change.effects)) for label, change in self.changes.items()}
+        score = self.reports[0].score
         caption = (
-            "Each sweep's verdict, its difference in bits per byte (negative is better) and the 95% interval, as "
-            "lm report gives them for that folder alone. Two verdicts can differ by chance, or by the number of seeds."
+            f"Each sweep's verdict, its difference in {score.measure or 'bits per byte'} ({score.gain} is better) "
+            "and the 95% interval, as lm report gives them for that folder alone. Two verdicts can differ by chance, "
+            "or by the number of seeds."
         )
         return self._by_sweep("Effects", "Change", rows, caption)
 

@@ -100,7 +100,9 @@ class Report(Selection):
 
     @property
     def margin(self) -> float:
-        return DEFAULT_MARGIN if self.question.margin is None else self.question.margin
+        """The default is in bits per byte, so a measure in any other unit has none."""
+        default = DEFAULT_MARGIN if self.score.name.startswith("val_bpb") else 0
+        return default if self.question.margin is None else self.question.margin
 
     @property
     def analyses(self) -> int:
@@ -117,7 +119,7 @@ class Report(Selection):
     @cached_property
     def arms(self) -> dict[ArmId, Arm]:
         """Each arm at its best tuned level."""
-        return {levels: best(tried) for levels, tried in self.trials.items()}
+        return {levels: best(tried, self.score.sign) for levels, tried in self.trials.items()}
 
     @property
     def compared_runs(self) -> list[StoredRun]:
@@ -125,7 +127,7 @@ class Report(Selection):
 
     @cached_property
     def ladder_of(self) -> dict[ArmId, Ladder]:
-        return find_ladders(self, self.arms)
+        return find_ladders(self, self.arms, self.score.sign)
 
     @property
     def ladders(self) -> list[Ladder]:
@@ -137,8 +139,10 @@ class Report(Selection):
         ranked: dict[Arm, Speedup] = {}
         for ladder in self.ladders:
             arms = [self.arms[levels] for levels, own in self.ladder_of.items() if own is ladder]
-            found = {arm: speedup(arm, ladder, self.analyses) for arm in arms}
-            ranked.update(sorted(found.items(), key=lambda item: (-item[1].rank, item[0].score or 0)))
+            found = {arm: speedup(arm, ladder, self.analyses, self.score.sign) for arm in arms}
+            ranked.update(
+                sorted(found.items(), key=lambda item: (-item[1].rank, self.score.sign * (item[0].score or 0)))
+            )
         return ranked
 
     @cached_property
@@ -170,6 +174,11 @@ class Report(Selection):
         return list(ScoreGrid(self.compared, self.scores(), self.analyses).interactions(self.effects))
 
     @cached_property
+    def measures(self) -> list[str]:
+        """The names of all that its runs have, whichever the verdicts are on."""
+        return list(dict.fromkeys(name for run in self.runs for name in run.measures))
+
+    @cached_property
     def timed_in_turns(self) -> bool:
         return timed_in_turns(self.arms.values())
 
@@ -193,18 +202,22 @@ class Report(Selection):
             if len(effect.pairs) == 1 and effect.verdict != "cannot tell" and effect.arms <= rivals.keys():
                 base, changed = effect.pairs[0]
                 beaten.add(changed if effect.verdict == "hurts" else base)
-        return best([arm for levels, arm in rivals.items() if levels not in beaten] or list(rivals.values()))
+        return best(
+            [arm for levels, arm in rivals.items() if levels not in beaten] or list(rivals.values()), self.score.sign
+        )
 
     @cached_property
     def winner(self) -> BestWeights | None:
         """A confirmation has none, since its seeds are scored on different texts."""
         runs = self.best_arm.runs if self.best_arm and not self.question.confirmation else []
+        if runs and self.score.measure:
+            runs = [min(runs, key=lambda run: self.score.sign * run.score.value if run.score else math.inf)]
         return min(filter(None, map(kept_by, runs)), key=lambda winner: winner.score, default=None)
 
     @property
     def measured_by_counts(self) -> Result | None:
         """A result of the best arm, if the counts' score in it is on the tokens that the report is on."""
-        if not self.best_arm or self.score.masks_differ or self.question.confirmation:
+        if not self.best_arm or self.score.masks_differ or self.score.measure or self.question.confirmation:
             return None
         return next((run.result for run in self.best_arm.runs if run.result and run.result.ngram_baseline), None)
 
@@ -275,8 +288,11 @@ class Report(Selection):
         for levels, arm in self.arms.items():
             # A note shortens these, and could then no longer be redacted.
             crashes = {run.seed: self.redact(run.failure.message) for run in arm.runs if run.failure and run.crashed}
-            # In a confirmation, each seed has its own text, so the seed variance includes that of the text.
-            blocks = {run.seed: run.score for run in arm.runs if run.score and not run.in_confirmation}
+            # In a confirmation, each seed has its own text, so the seed variance includes that of the text. A
+            # measure may have the same examples on every seed.
+            blocks = {
+                run.seed: run.score for run in arm.runs if run.score and (self.score.measure or not run.in_confirmation)
+            }
             scores[levels] = ArmScores(
                 text=arm.text,
                 by_seed=arm.scores,
@@ -284,7 +300,9 @@ class Report(Selection):
                 crashes=crashes,
                 unscored=bool(arm.unscored),
                 edited=all(run.name in edited for run in arm.runs),
-                flaw=_flaw(arm),
+                sign=self.score.sign,
+                runs_differ=bool(arm.sd("val_bpb")),
+                flaw=_flaw(arm, self.score),
                 unequal_text={
                     other for other, rival in self.arms.items() if any(map(read_unequal_text, arm.runs, rival.runs))
                 },
@@ -294,7 +312,9 @@ class Report(Selection):
         return scores
 
 
-def _flaw(arm: Arm) -> str:
+def _flaw(arm: Arm, score: Score) -> str:
+    if score.measure and arm.unscored:  # The runs that lack it may be the worst.
+        return f"some runs have no value of {score.measure}"
     if any((run.manifest.overlap or 0) >= HIGH_OVERLAP for run in arm.runs):
         return "much of the validation text was trained on; train the runs again, and lm leaves that out"
     # Such a run shows how training starts, and not how well it learns.
@@ -311,33 +331,34 @@ def analyse(
     baselines: Sequence[str] = (),
     by: str | None = None,
     metric: str | None = None,
+    score: str | None = None,
+    better: str | None = None,
 ) -> Report:
     """Read the runs below `folder`, ready to compare them. Writes nothing.
 
     With `planned_only`, only the jobs in its sweep.json count. `tuned` adds to the keys that the sweep marked as tuned.
-    `baselines` names levels to compare the others with, in place of the first ones. `by` and `metric` replace the
-    sweep's own.
+    `baselines` names levels to compare the others with, in place of the first ones. The others replace the
+    sweep's own `ablation.*` keys.
     """
     if holds_proxies(folder):
         raise UserError(f"{folder} holds scaled-down copies. Report on it alone, or name one of the copies in it.")
-    if metric is not None:
-        require_choice("--metric", metric, METRICS)
     selection = select_runs(folder, planned_only, tuned, baselines)
-    question = selection.record.question
-    require_choice("ablation.metric", question.metric, METRICS)
+    question = selection.record.question.updated(metric=metric, score=score, better=better)
+    require_choice("--metric" if metric else "ablation.metric", question.metric, METRICS)
+    require_choice("--better", question.better or "lower", ("lower", "higher"))
     require(0 <= (question.margin or 0) < math.inf, "ablation.margin", question.margin, "0 or more")
-    if question.confirmation and (tuned or baselines or metric not in (None, question.metric)):
+    if question.confirmation and (tuned or baselines or question != selection.record.question):
         raise UserError(
             f"{folder} is a confirmation, whose question was fixed before it ran. "
-            "Leave out --metric, --baseline and --tuned."
+            "Leave out --score, --better, --metric, --baseline and --tuned."
         )
     if by is not None and (problem := problem_with_by(selection, by)):
         raise UserError(f"--by {problem}")
     if by is None and question.by and not problem_with_by(selection, question.by):  # else it becomes a caution
         by = question.by
-    question = replace(question, metric=metric or question.metric, by=by or question.by)
-    score, scored = score_runs(selection.runs, question)
-    report = Report(**vars(selection), folder=folder, question=question, score=score, by=by, out=folder)
+    question = question.updated(by=by)
+    chosen, scored = score_runs(selection.runs, question)
+    report = Report(**vars(selection), folder=folder, question=question, score=chosen, by=by, out=folder)
     statuses, rungs = (
         [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in entries]
         for entries in (report.statuses, report.rungs)

@@ -23,7 +23,8 @@ from lm.files import make_output_folder, write_json, write_text
 from lm.keys import Kind, flatten
 from lm.privacy import without_credentials
 from lm.schema import PATH_KEYS, keys_of
-from lm.storage.records import Damaged, Failure, Manifest, Record, Result, read_record
+from lm.storage import metrics
+from lm.storage.records import Damaged, Failure, Manifest, Measurement, Measures, Record, Result, read_record
 
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
 MOST_REPEATED = 20_000
@@ -100,9 +101,10 @@ def _exists(path: str) -> bool:
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
 
 
-FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 2}
+FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 2, "measures.json": 1}
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)  # what reading a damaged run can raise
+BY_SOURCE = "val_bpb_by_source."  # With a source's name, this names its score as a measure.
 TRIALS_FOLDER = ".trials"  # reports pass over hidden folders
 START_OVER = "Restore it from a copy, or delete the run's folder to train it again."
 
@@ -234,7 +236,19 @@ class RunFolder:
         failure = self._read("failure.json", Failure, "Repeat the run's command, which tries it again.")
         return replace(failure, message=without_credentials(failure.message))
 
-    def write(self, record: Manifest | Result | Failure) -> None:
+    def stored_measures(self) -> dict[str, Measurement]:
+        """A damaged file counts as empty, since measuring makes it again."""
+        with suppress(Damaged):
+            return self._read("measures.json", Measures, "").measures
+        return {}
+
+    def measures(self, result: Result, rows: list[dict[str, float]]) -> dict[str, Measurement]:
+        """Return the last value of each number that a callback logged, each source's score, and the stored measures."""
+        values = {name: value for row in rows for name, value in row.items() if not metrics.is_lms(name)}
+        values |= {BY_SOURCE + source: value for source, value in result.val_bpb_by_source.items()}
+        return {name: Measurement(value) for name, value in values.items()} | self.stored_measures()
+
+    def write(self, record: Manifest | Result | Failure | Measures) -> None:
         name = f"{type(record).__name__.lower()}.json"
         write_json(self.path / name, asdict(record), FORMAT_VERSIONS[name])
 

@@ -41,6 +41,8 @@ ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.
 class Row(dict[str, Any]):
     """A run's facts, group choices, result and settings, by key."""
 
+    measures: Sequence[str] = ()  # the keys that are measures
+
     def __missing__(self, key: str) -> Any:
         return False if is_switch(key) else None
 
@@ -85,7 +87,11 @@ def _read_row(run: RunFolder) -> Row:
             **{f"code.{name}": fingerprint for name, fingerprint in manifest.definitions.items()},
         }
         row |= _settings(settings_of(run.config()))
-        row |= _outcome(run.outcome())
+        row |= _outcome(outcome := run.outcome())
+        if isinstance(outcome, Result):
+            measures = run.measures(outcome, run.metrics() if any(map(is_switch, row)) else [])
+            row.measures = [name for name in measures if name not in row]
+            row |= {name: measures[name].value for name in row.measures}
         if manifest.unknown_past and row["status"] == "finished":
             notes.append("Its starting model may have seen this text.")
     except DAMAGE as error:
@@ -219,7 +225,16 @@ def _has_several_texts(rows: Sequence[Row]) -> bool:
 
 def tables(rows: Sequence[Row], asked: Sequence[str] = ()) -> str:
     """The keys that were `asked` about get columns of their own."""
-    columns = [*dict.fromkeys([*COLUMNS[:-1], *(key for key in asked if key != "folder"), "folder"])]
+    columns = [
+        *dict.fromkeys(
+            [
+                *COLUMNS[:-1],
+                *(key for row in rows for key in row.measures),
+                *(key for key in asked if key != "folder"),
+                "folder",
+            ]
+        )
+    ]
     blocks = ["\n".join(map(one_line, _table(group, columns))) for group in by_text(rows)]
     if _has_several_texts(rows):
         blocks.append(f"{SEVERAL_TEXTS} within a table.")
@@ -241,7 +256,7 @@ def _table(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
         remarks = _as_overrides({key: value for key, value in own.items() if (key, value) not in usual.items()})
         if row["note"]:
             remarks.append(f"({textwrap.shorten(row['note'], LONGEST_NOTE, placeholder=' …')})")
-        lines.append([*(_cell(key, row[key]) for key in columns), " ".join(remarks)])
+        lines.append([*(_cell(key, row[key], key in row.measures) for key in columns), " ".join(remarks)])
     widths = [max(cell_len(line[index]) for line in lines) for index in range(len(columns))]
     for *cells, last in lines:
         padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
@@ -292,14 +307,14 @@ def _typed(value: Any) -> str:
     return text.replace(f"{Path.cwd()}/", "") if "/" in text else text
 
 
-def _cell(key: str, value: Any) -> str:
+def _cell(key: str, value: Any, is_measure: bool) -> str:
     if value is None:
         return "-"
     if key == "folder":
         return one_line(shlex.quote(value))
     if key == "date":
         return value[: -len(":00")]
-    if key in SCORES:
+    if key in SCORES or is_measure:
         return f"{value:.4f}"
     return one_line(_typed(value))
 

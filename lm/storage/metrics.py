@@ -30,6 +30,11 @@ def source_bpb(source: int) -> str:
     return f"val/bpb_source_{source + 1}"
 
 
+def is_lms(column: str) -> bool:
+    """Whether it is named here. Any other column is a callback's."""
+    return column.startswith(VAL_BPB) or column in globals().values()
+
+
 def score(row: Mapping[str, float]) -> float:
     """The bits per byte that a run is judged by."""
     return row.get(VAL_BPB_TRAINED, row[VAL_BPB])

@@ -187,6 +187,17 @@ class Measurement:
     value: float
     sizes: list[int] = field(default_factory=list)  # of each block
     shares: list[float] = field(default_factory=list)  # what each block adds to the value
+    better: str | None = None  # "lower" or "higher", where the measure says
+    version: str | None = None  # of the code that scored the run's model; None for a number from training
+    files: list[str] = field(default_factory=list)  # that this code read
+    plugin: str | None = None  # that it came from
+
+
+@dataclass(frozen=True)
+class Measures:
+    """What measures.json holds."""
+
+    measures: dict[str, Measurement]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from lm.console import say
 from lm.errors import UserError
 from lm.files import atomic
+from lm.launch.measures import check_score, measure_plan
 from lm.launch.planning.plan import Plan
 from lm.launch.running.launchers import Launcher, launch
 from lm.launch.running.progress import watching
@@ -24,6 +25,8 @@ Policy = Iterator[list[Job]]
 
 def run_policy(policy: Policy, plan: Plan, launcher: Launcher) -> int:
     """Run what the policy asks for until it asks for no more. Return how many jobs were new to the folder."""
+    if plan.is_sweep and (score := plan.sweep.question.score):
+        check_score(plan, score)
     count = 0
     for jobs in policy:
         new = unsettled(list({job.id: job for job in jobs}.values()))
@@ -37,6 +40,8 @@ def run_policy(policy: Policy, plan: Plan, launcher: Launcher) -> int:
         if waiting := unsettled(new):
             with trying_again(waiting), watching(waiting):
                 launch(waiting, launcher, plan.sweep.folder)
+        if not all(job.trial for job in jobs):
+            measure_plan(plan)
     return count
 
 

@@ -80,7 +80,7 @@ class Arm:
 
     @property
     def unscored(self) -> int:
-        """The runs that finished, but have no score on the tokens that all arms train on."""
+        """The runs that finished, but have no score that the report can compare."""
         return len(self.runs) - len(self.scores)
 
     @property
@@ -166,13 +166,17 @@ def gather_arms(selection: Selection, statuses: Iterable[RunStatus]) -> dict[Arm
     return arms
 
 
-def best(arms: Sequence[Arm]) -> Arm:
-    """Return the arm with the lowest score, seed for seed, among those that diverged or crashed least often."""
+def best(arms: Sequence[Arm], sign: int) -> Arm:
+    """Return the arm with the best score, seed for seed, among those that diverged or crashed least often."""
     if not (scored := [arm for arm in arms if arm.scores]):
         return arms[0]
     least = min(arm.lost / len(arm.scores) for arm in scored)
     rivals = [arm for arm in scored if arm.lost / len(arm.scores) == least]
-    return rivals[0] if len(rivals) == 1 or least == 1 else rivals[int(np.argmin(_means_adjusted_for_seeds(rivals)))]
+    return (
+        rivals[0]
+        if len(rivals) == 1 or least == 1
+        else rivals[int(np.argmin(sign * _means_adjusted_for_seeds(rivals)))]
+    )
 
 
 def _means_adjusted_for_seeds(arms: Sequence[Arm]) -> np.ndarray:

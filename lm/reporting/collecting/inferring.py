@@ -46,6 +46,7 @@ def early_crashes(folder: Path, runs: Sequence[StoredRun], record: SweepRecord) 
                     result=None,
                     failure=crashed.failure(),
                     rows=[],
+                    measures={},
                 )
 
 

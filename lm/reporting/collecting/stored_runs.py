@@ -39,6 +39,7 @@ class StoredRun:
     rate: float  # config has AUTO in its place where lm chose it
     fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
     rows: list[dict[str, float]]  # of metrics.jsonl; none if that is damaged
+    measures: dict[str, Measurement]
     timing: Timing | None = None
     score: Measurement | None = None  # what the report compares, if it has that
     curve: Curve = ()  # of that score
@@ -166,9 +167,12 @@ def _read_run(name: str, folder: RunFolder) -> StoredRun:
         rate=config["optim.lr"],
         fitted=fitted,
         rows=rows,
+        measures=folder.measures(result, rows) if result else {},
     )
     if result and (message := _blow_up(run, result)):
-        return replace(run, result=None, failure=Failure(diverged=True, step=result.steps, message=message))
+        return replace(
+            run, result=None, measures={}, failure=Failure(diverged=True, step=result.steps, message=message)
+        )
     return run
 
 

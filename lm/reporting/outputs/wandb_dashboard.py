@@ -99,7 +99,7 @@ def save_workspace(workspace: Any) -> str:
 
 
 def _logged_score(report: Report | None) -> str | None:
-    """The metric that the report's verdicts are about. None where the runs log no such thing."""
+    """The bits per byte that the report shows. None where the runs log no such thing."""
     if not (report and report.score.trained):
         return metrics.VAL_BPB
     if report.score.masks_differ or any(arm.unscored for arm in report.arms.values()):

@@ -20,8 +20,12 @@ ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
 
 
 def cautions(report: Report) -> list[str]:
-    checks = _overlap, _tuning, _tries, _confirmation, _question, _masking, _left_out, _scores, _timings, _confounded
-    return [one_line(caution) for check in (*checks, _records) for caution in check(report)]
+    checks = _overlap, _tuning, _tries, _confirmation, _question, _left_out, _scores, _timings, _confounded
+    return [
+        one_line(caution)
+        for check in (_measure if report.score.measure else _masking, *checks, _records)
+        for caution in check(report)
+    ]
 
 
 def _overlap(report: Report) -> Iterator[str]:
@@ -80,7 +84,7 @@ def _confirmation(report: Report) -> Iterator[str]:
             f"This is confirmation {number} on this text. Each is another chance to be fooled, so p is multiplied "
             f"by {report.analyses} and the interval is widened."
         )
-    if report.confirmed:
+    if report.confirmed and not report.score.measure:
         tried_on = "data.val_path" if report.runs[0].config["data.val_path"] else "the usual validation text"
         yield f"These scores are on parts of the training text. On {tried_on}, the gain may be of another size."
 
@@ -107,6 +111,22 @@ def _question(report: Report) -> Iterator[str]:
         )
     if question.ladder and report.arms and (count := len(report.arms) - len(report.ladder_of)):
         yield f"There is no speed-up for {counted(count, 'arm')}: no ladder on the same text has finished."
+
+
+def _measure(report: Report) -> Iterator[str]:
+    name = report.score.measure
+    if not report.score.direction:
+        yield (
+            f"{name} does not say which way is better, so lm has taken lower. If it is higher, every verdict is the "
+            "wrong way round. Say which with ablation.better, or with lm report --better."
+        )
+    if count := sum(not run.score for run in report.runs if run.result):
+        yield (
+            f"There is no comparable value of {name} for {_runs(count)}. To measure them, give lm report that --score, "
+            "and with --plugin the measure and their ideas as they were trained."
+        )
+    if report.score.metric != report.metric:
+        yield f"A run has only one value of {name}, so its best is also its final one."
 
 
 def _masking(report: Report) -> Iterator[str]:
@@ -159,7 +179,7 @@ def _left_out(report: Report) -> Iterator[str]:
 
 def _scores(report: Report) -> Iterator[str]:
     count = sum(run.scores.overfits for run in report.compared_runs if run.scores)
-    if count and report.metric == "final":
+    if count and report.metric == "final" and not report.score.measure:
         yield (
             f"{_runs(count)} scored better earlier than at the end. The verdicts are about the final scores, so they "
             "partly measure overfitting: try lm report --metric best, or train for fewer passes."

@@ -49,6 +49,7 @@ MEASURES = (
     Measure("counts_bpb"),
     Measure("counts_bpb_trained"),
     Measure("parameters", "Params", place=1, in_latex=True),
+    Measure("non_embedding_parameters"),
     Measure("flops_per_token", "FLOPs/token", place=5),
     Measure("tokens_per_second", "Train tok/s", place=6, timed=lambda arm: arm.timed_speed),
     Measure("decode_tokens_per_second"),
@@ -76,7 +77,7 @@ def attributes(source: object, *names: str) -> dict[str, Any]:
 
 
 def question_fields(report: Report) -> dict[str, Any]:
-    return {"score": report.score.name, **attributes(report, "metric", "margin", "by")}
+    return {"score": report.score.name, "better": report.score.better, **attributes(report, "metric", "margin", "by")}
 
 
 def effect_lists(report: Report) -> dict[str, Any]:
@@ -146,7 +147,7 @@ def winner_fields(report: Report, command: str | None) -> dict[str, Any] | None:
 def as_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, run_fields(report, RunStatus(None, ArmId(), None, "missing"))))
+    writer.writerow(map(_inert, report.redact(run_fields(report, RunStatus(None, ArmId(), None, "missing")))))
     for run_status in report.statuses:
         typed = {name: one_line(as_typed(level)) for name, level in run_status.levels.items()}
         writer.writerow(map(_inert, report.redact(run_fields(report, run_status) | typed).values()))
@@ -166,6 +167,7 @@ def run_fields(report: Report, run_status: RunStatus) -> dict[str, Any]:
             for name, score in TRAINED_COLUMNS.items()
             if report.score.trained
         },
+        **{name: getattr(run and run.measures.get(name), "value", None) for name in report.measures},
         **attributes(run and run.manifest, *MANIFEST_COLUMNS),
         "detail": run_status.detail,
     }
@@ -196,6 +198,7 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "crashed": arm.crashed,
         "val_bpb": arm.mean("val_bpb"),
         "val_bpb_std": arm.sd("val_bpb"),
+        "score": arm.score,
         **(trained if report.score.trained else dict.fromkeys(trained)),
         **{measure.field: arm.mean(measure.field) for measure in MEASURES if measure.field != "train_seconds"},
         "seconds": arm.seconds if in_turns else arm.mean("train_seconds"),

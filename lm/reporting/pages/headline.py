@@ -8,6 +8,7 @@ from statistics import fmean
 from lm.keys import as_typed
 from lm.reporting.collecting.arms import Arm, timed_in_turns
 from lm.reporting.collecting.factors import level_name
+from lm.reporting.collecting.scores import Score
 from lm.reporting.pages.document import NOTHING, Table, counted, listing
 from lm.reporting.report import Report
 from lm.reporting.statistics.ladders import Ratio, Speedup
@@ -67,9 +68,18 @@ def answer(report: Report) -> list[str]:
         sentences.append(f"Cannot tell for {listing(names, 'or')}{where}.")
     if on_average:
         sentences.append(f"On average over {report.by}, {listing(on_average)}.")
-    if basis := f"{'by best score' if report.metric == 'best' else ''} {report.score.tokens}".strip():
-        sentences[0] = f"{basis.capitalize()}: {sentences[0]}"
+    if basis := _basis(report.score):
+        sentences[0] = f"{basis[0].upper()}{basis[1:]}: {sentences[0]}"
     return sentences + _tries(report)
+
+
+def _basis(score: Score) -> str:
+    """Say what the verdicts go by, unless that is the final bits per byte on all tokens."""
+    best = "best " if score.metric == "best" else ""
+    if not score.measure:
+        return f"{best and 'by best score'} {score.tokens}".strip()
+    direction = f"{score.direction} is better" if score.direction else "taking lower to be better"
+    return f"by {best}{score.measure} ({direction})"
 
 
 def _tries(report: Report) -> list[str]:
@@ -85,7 +95,8 @@ def _tries(report: Report) -> list[str]:
 
 def _confirmation(report: Report) -> list[str]:
     effect = report.effects[0]
-    where = " ".join(filter(None, ["on fresh seeds and unused text", report.score.tokens]))
+    fresh = "on fresh seeds" if report.score.measure else "on fresh seeds and unused text"
+    where = " ".join(filter(None, [fresh, _basis(report.score)]))
     if report.confirmed is None:
         done = f"{len(effect.paired_seeds)} of its {CONFIRMING_SEEDS} seeds have finished"
         return [f"Not confirmed yet: only {done}. Repeat the command."]
@@ -100,14 +111,15 @@ def _confirmation(report: Report) -> list[str]:
 def about_the_winner(report: Report) -> str | None:
     if not (report.best_arm and (winner := report.winner)):
         return None
-    ranking = "Lowest mean, seed for seed" if report.seeds_differ else "Lowest mean"
+    ranking = f"{'Lowest' if report.score.sign > 0 else 'Highest'} mean{', seed for seed' * report.seeds_differ}"
     whose = f"{ranking}: {arm_name(report, report.best_arm)}. Its" if report.factors else "The"
     when = ""
     if winner.step is None:
         when = ", with earlier weights than its last"
     elif winner.run.result and winner.step != winner.run.result.steps:
         when = f", with the weights of step {winner.step:,}"
-    return f"{whose} best run is seed {winner.run.seed}, at {winner.score:.4f} {report.score.unit}{when}."
+    value = winner.run.score.value if report.score.measure and winner.run.score else winner.score
+    return f"{whose} best run is seed {winner.run.seed}, at {value:.4f} {report.score.unit}{when}."
 
 
 def against_counts(report: Report) -> str | None:

@@ -126,7 +126,7 @@ class Page(BasePage):
         self.edits = edits(report)
         self.tables = tables(report)
         self.paragraphs = {
-            "effects_by" if report.parts else "effects": [Paragraph(BITS_PER_BYTE)],
+            "effects_by" if report.parts else "effects": [] if report.score.measure else [Paragraph(BITS_PER_BYTE)],
             "next": list(self._next_steps()),
             "versions": [Paragraph(edit.title, edit.lines) for edit in self.edits],
         }

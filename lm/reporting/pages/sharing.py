@@ -6,15 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lm.console import one_line
 from lm.keys import Kind
 from lm.privacy import TAG, shareable
-from lm.reporting.collecting.selection import Selection
 from lm.reporting.pages.document import Command
 from lm.schema import is_of
 from lm.storage.records import ARM
+
+if TYPE_CHECKING:
+    from lm.reporting.report import Report
 
 
 class Redactor:
@@ -23,19 +25,19 @@ class Redactor:
     It knows each of them in full. So a text must be redacted before it is shortened or escaped.
     """
 
-    def __init__(self, selections: Iterable[Selection], folders: Iterable[Path | None]) -> None:
+    def __init__(self, reports: Iterable["Report"], folders: Iterable[Path | None]) -> None:
         self._aliases: dict[str, str] = {}
         self._uses: Counter[tuple[str, str]] = Counter()
         self._folders = list(map(str, filter(None, folders)))  # of the runs and the report, which commands name
         self._run_names: dict[str, str] = {}  # those that hold a credential
         texts = []
-        for selection in selections:
-            texts += selection.record.commands
-            self._learn({factor.name: factor.levels for factor in selection.factors})
-            self._learn(selection.record.axes)
-            for search in selection.record.rates:
+        for report in reports:
+            texts += report.record.commands
+            self._learn({factor.name: factor.levels for factor in report.factors})
+            self._learn(report.record.axes | {"score": report.score.measure})
+            for search in report.record.rates:
                 self._learn(search.levels)
-            for run_status in selection.statuses + selection.rungs:
+            for run_status in report.statuses + report.rungs:
                 texts.append(run_status.detail)
                 self._learn(run_status.run.config if run_status.run else run_status.levels, run_status.name)
                 if run_status.run:

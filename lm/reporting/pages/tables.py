@@ -124,6 +124,8 @@ def _text(run: StoredRun, val_bytes: int | None) -> str:
     cut = run.config["data.thin_to"] or run.config["data.max_tokens"]
     text = "the built-in State of the Union speeches" if path is None else as_typed(path)
     text += "" if cut is None else f", cut to {as_typed(cut)} tokens"
+    if weights := run.config.get("data.weights"):
+        text += f", mixed as {as_typed(weights)}"
     if run.in_confirmation:
         return f"{text}, scored on another part of the training text for each seed, which that seed does not train on"
     size = f"{compact(val_bytes)} bytes" if val_bytes else "a part"
@@ -185,8 +187,15 @@ def tables(report: Report) -> dict[str, Table]:
 
 def _method(report: Report) -> str:
     number = report.record.question.confirmation
-    covers_text = number or all(effect.covers_text for effect in report.effects if effect.estimate.seeds)
-    allowed = ["seed variance", "the choice of validation text"] if covers_text else ["seed variance"]
+    score = report.score
+    covers_text = (number and not score.measure) or all(
+        effect.covers_text for effect in report.effects if effect.estimate.seeds
+    )
+    allowed = (
+        ["seed variance", f"the choice of {'examples' if score.measure else 'validation text'}"]
+        if covers_text
+        else ["seed variance"]
+    )
     if any(effect.estimate.timing_error for effect in report.effects):
         allowed.append("the error of the timing")
     if report.analyses > 1:
@@ -196,8 +205,8 @@ def _method(report: Report) -> str:
     if len(report.effects) > 1:
         allowed.append("the number of questions")
     return (
-        f"Differences are in {report.metric} validation {report.score.unit}, between runs of the same seed; "
-        f"negative is better. The 95% interval is where the true difference probably lies, allowing for "
+        f"Differences are in {score.metric} {score.unit}, between runs of the same seed; "
+        f"{score.gain} is better. The 95% interval is where the true difference probably lies, allowing for "
         f"{listing(allowed)}. A verdict needs an interval that leaves out zero, which is the same as p below 0.05."
     )
 
@@ -235,6 +244,7 @@ def _arms(report: Report) -> Table:
         {
             "Arm": arm_name(report, arm),
             "n": str(len(arm.runs)),
+            **({report.score.measure: _score(arm)} if report.score.measure else {}),
             "Final bits/byte": _score(arm, "final", of="scores"),
             "Best bits/byte": fixed(arm.mean("best", of="scores")),
             "Training loss": fixed(_training_loss(arm), 3),
@@ -264,6 +274,10 @@ def _training_loss(arm: Arm) -> float | None:
     curves = filter(None, (run.logged(metrics.TRAIN_LOSS) for run in arm.runs if run.result))
     losses = [fmean(loss for tokens, loss in curve if tokens >= 0.9 * curve[-1][0]) for curve in curves]
     return fmean(losses) if losses else None
+
+
+def _score_title(report: Report) -> str:
+    return report.score.measure or f"{report.metric.capitalize()} bits/byte"
 
 
 def _score(arm: Arm, field: str = "value", of: str = "score") -> str:
@@ -299,7 +313,7 @@ def _ladder(report: Report) -> Table:
             "Baseline": rung.label,
             "Times the budget": f"{multiple:g}",
             "n": str(len(rung.runs)),
-            f"{report.metric.capitalize()} bits/byte": "diverged" if rung.diverged else fixed(rung.score),
+            _score_title(report): "diverged" if rung.diverged else fixed(rung.score),
             "Tokens": compact(rung.mean("tokens")),
             "FLOPs": compact(rung.mean("flops")),
             **SECONDS.cell(rung, in_turns),
@@ -329,7 +343,7 @@ def _tuning(report: Report) -> Table:
             "Arm": levels.label or "all runs",
             "Level": arm.tuned.label,
             "n": str(len(arm.runs)),
-            f"{report.metric.capitalize()} bits/byte": _score(arm),
+            _score_title(report): _score(arm),
             "Chosen": "best" if arm is report.arms[levels] and arm.score is not None else "",
         }
         for levels, tried in report.trials.items()
@@ -347,7 +361,7 @@ def _interactions(report: Report) -> Table:
         row[found.second.name] = with_interval(found.estimate)
     caption = (
         "Both changes together, less the sum of each alone, with a 95% interval and no verdict. "
-        "Near zero they simply add up; negative means better together."
+        f"Near zero they simply add up; {report.score.gain} means better together."
     )
     return Table("Interactions", list(rows.values()), caption)
 

@@ -84,7 +84,12 @@ COLOURS = {"helps": "#0b7a4b", "hurts": "#c0362c", "cannot tell": "#6b7686", NEG
 NO_VERDICT = line_style(1)["color"]  # for intervals that do not allow for the number of questions
 WIDTH = 5.2
 MOST_PANELS = 18
-DIFFERENCE = "bits per byte\n← better  |  worse →"
+
+
+def _difference_label(report: Report) -> tuple[str, str, str]:
+    """What lies below zero, the unit, and what lies above."""
+    below, above = ("better", "worse")[:: report.score.sign]
+    return below, shorten(report.score.measure or "bits per byte", 32, report.redact), above
 
 
 def effects_figure(report: Report) -> Figure:
@@ -109,7 +114,8 @@ def effects_figure(report: Report) -> Figure:
         range(len(report.effects)), [shorten(effect.name, 28, report.redact) for effect in report.effects], color=INK
     )
     axes.xaxis.set_major_locator(MaxNLocator(3 if in_column() else 5, symmetric=True))
-    _two_ended_label(axes, "better", "difference in bits per byte", "worse")
+    below, unit, above = _difference_label(report)
+    _two_ended_label(axes, below, f"difference in {unit}", above)
     return figure
 
 
@@ -123,7 +129,7 @@ def by_level_figure(report: Report) -> Figure:
     for axes, (key, changes) in zip(figure.subplots(len(lines), squeeze=False)[:, 0], lines.items(), strict=True):
         places = level_axis(axes, key, [part.at for part in next(iter(changes.values()))], report.redact)
         span = max(places.values()) - min(places.values())
-        _draw_zero(axes, report.margin)
+        _draw_zero(axes, report)
         for index, (name, parts) in enumerate(changes.items()):
             line = line_style(1 + names.index(name))
             nudge = 0.08 * span * ((index + 0.5) / len(changes) - 0.5)  # so that intervals do not hide each other
@@ -131,7 +137,7 @@ def by_level_figure(report: Report) -> Figure:
             axes.plot([x for x, _ in points], [found.difference for _, found in points], **line)
             for x, found in (point for point in points if point[1].low is not None):
                 axes.plot([x, x], [found.low, found.high], color=line["color"], linewidth=3, alpha=0.5)
-        axes.set(ylabel=DIFFERENCE, xmargin=0.08)
+        axes.set(xmargin=0.08)
     legend(figure, names, report.redact, first_style=1)
     return figure
 
@@ -168,7 +174,7 @@ def speedups_figure(report: Report) -> Figure:
 
 def differences_figure(report: Report, curves: Sequence[DifferenceCurve]) -> Figure:
     """A panel for each change."""
-    figure, panels = _difference_panels(len(curves), report.margin)
+    figure, panels = _difference_panels(len(curves), report)
     for axes, curve in zip(panels, curves, strict=True):
         x = [share * (curve.tokens or 100) for share in curve.shares]
         differences, lows, highs = _as_arrays(curve.estimates)
@@ -186,7 +192,7 @@ def scales_figure(forecast: Forecast) -> Figure:
     trends = (forecast.trends_by or forecast.trends)[:MOST_PANELS]
     sizes = [proxy.size.parameters for proxy in forecast.record.copies]
     real = forecast.record.real.parameters
-    figure, panels = _difference_panels(len(trends), forecast.reports[-1].margin)
+    figure, panels = _difference_panels(len(trends), forecast.reports[-1])
     for axes, trend in zip(panels, trends, strict=True):
         differences, lows, highs = _as_arrays([effect.estimate for effect in trend.effects])
         colours = [COLOURS[effect.outcome] for effect in trend.effects]
@@ -201,13 +207,14 @@ def scales_figure(forecast: Forecast) -> Figure:
     return figure
 
 
-def _difference_panels(count: int, margin: float) -> tuple[Figure, list[Axes]]:
+def _difference_panels(count: int, report: Report) -> tuple[Figure, list[Axes]]:
     across = 1 if in_column() else min(3, count)
     down = math.ceil(count / across)
     figure = new_figure(2 + 3 * across, 0.3 + 1.35 * down if in_column() else 3 * down)
     for index in range(count):
-        axes = figure.add_subplot(down, across, index + 1, ylabel=DIFFERENCE if index % across == 0 else "")
-        _draw_zero(axes, margin)
+        axes = figure.add_subplot(down, across, index + 1)
+        _draw_zero(axes, report)
+        axes.yaxis.label.set_visible(index % across == 0)
     return figure, figure.axes
 
 
@@ -216,8 +223,9 @@ def _as_arrays(estimates: Sequence[Estimate]) -> np.ndarray:
     return np.array([(found.difference, found.low, found.high) for found in estimates], float).T
 
 
-def _draw_zero(axes: Axes, margin: float) -> None:
-    axes.axhspan(-margin, margin, color=MUTED, alpha=0.1, linewidth=0)
+def _draw_zero(axes: Axes, report: Report) -> None:
+    axes.set_ylabel("{1}\n← {0}  |  {2} →".format(*_difference_label(report)))
+    axes.axhspan(-report.margin, report.margin, color=MUTED, alpha=0.1, linewidth=0)
     axes.axhline(0, color=INK, linewidth=1)
 
 

@@ -74,7 +74,9 @@ def curves_figure(report: Report, arms: Sequence[Arm]) -> Figure:
         compact_x(axes, name)
     sound = [point[1] for arm in arms for run in arm.runs if run.result for point in run.curve]
     for axes in whole:
-        if sound and axes.get_ylim()[1] > 1.5 * max(sound):  # a diverging curve would flatten all the others
+        if (
+            sound and not report.score.measure and axes.get_ylim()[1] > 1.5 * max(sound)
+        ):  # a diverging curve would flatten all the others
             axes.set_ylim(0.95 * min(sound), 1.5 * max(sound))
         _ngram_baseline(axes, report)
     return figure
@@ -145,7 +147,7 @@ def compute_figure(report: Report) -> Figure:
     panels = figure.subplots(*grid, squeeze=False, sharey="row").reshape(len(texts), len(units))
     for index, arm in enumerate(arms):
         ladder = report.ladder_of[arm.levels]
-        points = [each for each in (ladder.rungs.values() if arm is ladder.baseline else [arm]) if each.score]
+        points = [each for each in (ladder.rungs.values() if arm is ladder.baseline else [arm]) if each.finished]
         flops = [point.mean("flops") or 0 for point in points]
         seconds = [(each.mean("steps") or 0) * step.seconds for each in points if (step := each.timing or arm.timing)]
         for axes, x in zip(panels[texts.index(arm.text)], [flops, seconds], strict=False):
@@ -203,6 +205,7 @@ def _difference_curves(report: Report) -> list[DifferenceCurve]:
 def _report_figures(report: Report) -> Iterator[NamedFigure]:
     arms = [arm for arm in report.arms.values() if arm.text == report.texts[0]]
     scope = " Arms scored on text 1 only." if len(report.texts) > 1 else ""
+    better = report.score.better
     band = " The grey band is too small to matter." if report.margin else ""
     if any(part.estimate.seeds for part in report.parts):
         yield "effects_by", "Effects by level", f"Bars are 95% intervals.{band}", by_level_figure(report)
@@ -211,8 +214,10 @@ def _report_figures(report: Report) -> Iterator[NamedFigure]:
     if sum(found.flops is not None and found.place != "baseline" for found in report.speedups.values()) > 1:
         caption = "Bars are 95% intervals. An arrow is a bound: that arm is off the ladder."
         yield "speedups", "Speed-ups", caption, speedups_figure(report)
-    if any(arm.score for arm in report.speedups):
-        caption = "A line is the baseline at several budgets; an arm below it saves compute. Bars span the seeds."
+    if any(arm.finished for arm in report.speedups):
+        caption = (
+            f"A line is the baseline at several budgets; an arm that is {better} saves compute. Bars span the seeds."
+        )
         yield "compute", "Score against compute", caption, compute_figure(report)
     if not report.score.masks_differ and any(run.curve for arm in arms for run in arm.runs):
         caption = "Lines are means, and bands span the seeds. A cross ends a run that diverged or crashed." + scope
@@ -225,11 +230,11 @@ def _report_figures(report: Report) -> Iterator[NamedFigure]:
         if len(curves) == MOST_CURVES:
             caption += f" At most {MOST_CURVES} changes are shown: the largest."
         yield "differences", "The difference over training", caption, differences_figure(report, curves)
-    if not any(arm.score for arm in arms):
+    if not any(arm.finished for arm in arms):
         return
     if report.tuned:
-        caption = "A wide, flat valley is an arm that is easy to tune. A cross at the top lacks a score." + scope
-        yield "tuning", "Loss against the tuned level", caption, tuning_figure(report, arms)
+        caption = "An arm whose best is wide and flat is easy to tune. A cross at the top lacks a score." + scope
+        yield "tuning", "Score against the tuned level", caption, tuning_figure(report, arms)
     if len(arms) > 1:
-        caption = "Lower is better; bars span the seeds. Hollow points leave out seeds that diverged or crashed."
-        yield "cost", "Loss against cost", caption + scope, costs_figure(report, arms)
+        caption = f"{better.title()} is better; bars span the seeds. Hollow points leave out seeds that were lost."
+        yield "cost", "Score against cost", caption + scope, costs_figure(report, arms)

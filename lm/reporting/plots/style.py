@@ -46,6 +46,8 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def score_label(report: Report) -> str:
+    if report.score.measure:
+        return shorten(report.score.measure, 32, report.redact)
     if report.score.masks_differ:
         lines = "bits per byte, tokens", "that all arms train on"
     else:

@@ -35,11 +35,13 @@ class ArmScores:
     """All that the statistics know of an arm."""
 
     text: str  # the fingerprint of what they were scored on
-    by_seed: Mapping[int, float]  # bits per byte; infinite where the run diverged or crashed
+    by_seed: Mapping[int, float]  # infinite where the run diverged or crashed
     timed: TimedBudget | None = None
     crashes: Mapping[int, str] = field(default_factory=dict)  # by seed: the message
     unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
     edited: bool = False  # its code has been edited since, so the sweep can give it no more seeds
+    sign: int = 1  # -1 where a higher score is better
+    runs_differ: bool = False  # as models, even if a coarse measure gives them all one score
     flaw: str = ""  # why no comparison with it can have a verdict
     unequal_text: Collection[ArmId] = ()  # the arms whose tokenizers gave them more text or less
     block_bytes: Sequence[int] = ()  # of the text
@@ -49,6 +51,10 @@ class ArmScores:
     def finished(self) -> set[int]:
         """The seeds that have a finite score."""
         return {seed for seed, score in self.by_seed.items() if score < math.inf}
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.runs_differ or len({self.by_seed[seed] for seed in self.finished}) > 1
 
 
 Sides = Sequence[ArmScores]  # the two arms of a difference, or the four of an interaction
@@ -87,6 +93,7 @@ class Contrast:
     replicated: bool  # false if every seed gave the very same scores
     flaw: str  # why it can have no verdict, however the scores fall
     covers_text: bool  # the interval allows for the sample of validation text
+    sign: int  # It helps where the difference times this is negative.
 
     @property
     def name(self) -> str:
@@ -192,12 +199,15 @@ class ScoreGrid:
             level_losses=[loss for base, changed in sides for loss in _losses(changed, base)],
             baseline_losses=[loss for base, changed in sides for loss in _losses(base, changed)],
             paired_seeds={seed for base, changed in sides for seed in base.by_seed.keys() & changed.by_seed.keys()},
-            replicated=any(len(set(side.by_seed.values()) - {math.inf}) > 1 for pair in sides for side in pair),
-            flaw=self._flaw(pairs),
+            replicated=any(side.is_replicated for pair in sides for side in pair),
+            flaw=self._flaw(pairs, found),
             covers_text=covers_text,
+            sign=sides[0][0].sign if sides else 1,
         )
 
-    def _flaw(self, pairs: Sequence[Pair]) -> str:
+    def _flaw(self, pairs: Sequence[Pair], found: Estimate) -> str:
+        if found.seeds == 2 and found.difference and not found.half_width:
+            return "both seeds gave the very same difference, as a coarse score does by chance; run 3 or more"
         if any(base in self.arms[changed].unequal_text for base, changed in pairs):
             return "with its tokenizer it read another amount of text; sweep both again, on one budget, to get the same"
         return next(filter(None, (self.arms[arm].flaw for pair in pairs for arm in pair)), "")

@@ -60,14 +60,14 @@ class Speedup:
         return (self.flops.value or self.flops.low or self.flops.high or 0) if self.flops else 0
 
 
-def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm]) -> dict[ArmId, Ladder]:
+def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], sign: int) -> dict[ArmId, Ladder]:
     """The ladder of each arm that has one."""
     rungs = {levels: {1.0: arm} for levels, arm in arms.items()}
     for multiple in {rung.multiple for rung in selection.rungs}:
         trials = gather_arms(selection, [rung for rung in selection.rungs if rung.multiple == multiple])
         for levels in trials.keys() & arms.keys():
             # A longer run may want another tuned level, and holding it to the short one's would flatter its rivals.
-            rungs[levels][multiple] = best(trials[levels])
+            rungs[levels][multiple] = best(trials[levels], sign)
     ladders = {levels: Ladder(dict(sorted(found.items()))) for levels, found in rungs.items() if len(found) > 1}
 
     # Arms share a ladder across the factors on which the ladders agree, but never across `by`.
@@ -78,7 +78,7 @@ def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm]) -> dict[ArmId,
     return {levels: placed[place] for levels, place in places.items() if place in placed}
 
 
-def speedup(arm: Arm, ladder: Ladder, analyses: int = 1) -> Speedup:
+def speedup(arm: Arm, ladder: Ladder, analyses: int = 1, sign: int = 1) -> Speedup:
     if arm is ladder.baseline:
         return Speedup("baseline", Ratio(1, 1, 1), Ratio(1, 1, 1) if arm.timing else None, len(arm.runs))
     paired = set(arm.scores) & set(ladder.baseline.scores)
@@ -91,8 +91,8 @@ def speedup(arm: Arm, ladder: Ladder, analyses: int = 1) -> Speedup:
     if arm.lost or ladder.baseline.lost or not seeds or len(rungs) < 2:
         return Speedup("unknown")
 
-    scores = np.array([[rung.scores[seed] for rung in rungs.values()] for seed in seeds])
-    own = np.array([arm.scores[seed] for seed in seeds])
+    scores = sign * np.array([[rung.scores[seed] for rung in rungs.values()] for seed in seeds])
+    own = sign * np.array([arm.scores[seed] for seed in seeds])
     flops = [rung.mean("flops") or 1 for rung in rungs.values()]
     usable = _improving(scores, flops)
     last_rung = list(rungs)[usable - 1]
@@ -175,7 +175,7 @@ def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:
     slopes = [slope for run in arm.runs if run.result and (slope := _curve_slope(run.curve)) is not None]
     slope = _ladder_slope(ladder) if ladder and arm.runs[0].budget == ladder.baseline.runs[0].budget else None
     if slope is None:
-        slope = fmean(slopes) if slopes else STEEPEST_POWER * arm.score
+        slope = fmean(slopes) if slopes else STEEPEST_POWER * abs(arm.score)
     if timing := arm.timing:
         return TimedBudget(timing.key, timing.error, slope, timing.scale)
     return TimedBudget(arm.levels, UNRECORDED_ERROR, slope)

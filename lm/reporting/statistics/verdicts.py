@@ -57,7 +57,7 @@ def judge(contrast: Contrast, p_adjusted: float | None, comparisons: float, marg
     # Each piece of evidence names a side. A verdict needs a decisive one, and none for the other side.
     decisive: set[Verdict] = set()
     if p_adjusted is not None and p_adjusted < ALPHA:
-        decisive.add("helps" if (found.difference or 0) < 0 else "hurts")
+        decisive.add("helps" if contrast.sign * (found.difference or 0) < 0 else "hurts")
     evidence = set(decisive)
     lost: dict[Verdict, set[int]] = {"hurts": contrast.level_lost, "helps": contrast.baseline_lost}
     for side, seeds in lost.items():
@@ -125,7 +125,7 @@ def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str
     if not contrast.pairs:
         return "scored on different text" if contrast.other_text else "no two arms with results differ in this alone"
     if contrast.unscored and found.seeds < 2:
-        return UNSCORED
+        return contrast.flaw or UNSCORED
     if found.seeds == 0:
         return "no seed finished on both sides"
     if found.seeds == 1:
@@ -141,7 +141,7 @@ def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str
     if found.systematic_half_width(ALPHA / found.analyses / found.comparisons) > max(
         margin, abs(found.difference or 0)
     ):
-        cause = "the choice of validation text"
+        cause = "the choice of validation text or examples"
         if found.timing_error > found.text_error.sd:
             cause = "an error in the timing"
         return f"{cause} could explain it, and more seeds would not change that"
@@ -183,7 +183,9 @@ def judge_sequentially(
         grid = ScoreGrid(factors, arms, len(INTERIM_SEEDS))
         contrasts = _questions(grid, by)
         for index, contrast in enumerate(contrasts):
-            standing.setdefault(index, Effect(**vars(contrast), note=UNSCORED if contrast.unscored else WAITING))
+            standing.setdefault(
+                index, Effect(**vars(contrast), note=(contrast.flaw or UNSCORED) if contrast.unscored else WAITING)
+            )
         whole = [all(len(arms[arm].by_seed) == seeds for arm in each.arms) for each in contrasts]
         judged_now = [index for index, effect in standing.items() if whole[index] and not effect.settled]
         p_values = [_standing_p_value(effect) for effect in standing.values()]
@@ -255,9 +257,9 @@ def _sign_flips(grid: ScoreGrid, whole: Effect, by: str | None, chances: int) ->
 
 def _leans(part: Contrast, side: int) -> bool:
     """Whether its interval, or a lost run, points that way before any correction. Side 1 is worse."""
-    near_end = None if part.flaw else part.estimate.low if side > 0 else part.estimate.high
+    near_end = None if part.flaw else part.estimate.low if side == part.sign else part.estimate.high
     lost = part.level_lost if side > 0 else part.baseline_lost
-    return bool(lost) or (near_end is not None and side * near_end > 0)
+    return bool(lost) or (near_end is not None and side * part.sign * near_end > 0)
 
 
 def _with_flips(effect: Effect, candidates: Mapping[str, list[Effect]]) -> Effect:

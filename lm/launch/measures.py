@@ -1,0 +1,149 @@
+"""Scoring stored models by measures: the user's own, those of replies, and the harness's tasks. Nothing is trained."""
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lm.console import note_once, progress
+from lm.data.config import source_names
+from lm.errors import UserError
+from lm.files import file_digest
+from lm.inference.evaluation import own_corpus
+from lm.inference.harness_tasks import is_task, task_score
+from lm.inference.language_model import LanguageModel, load_with
+from lm.launch.planning.plan import Plan
+from lm.plugins.catalog import Catalog, Definition
+from lm.plugins.loading import blaming, files_read
+from lm.reporting.collecting.stored_runs import read_runs
+from lm.source import code_digest, digest
+from lm.storage.folder import BY_SOURCE, RunFolder
+from lm.storage.listing import FIELDS
+from lm.storage.model_folder import edited_ideas, find_model
+from lm.storage.records import Measurement, Measures
+from lm.storage.sweep_record import read_sweep_record
+
+BLOCKS = 20  # of neighbouring examples, as for the validation text
+BUILT_IN: dict[str, Any] = {}
+LM_VERSION = code_digest("inference", with_messages=False)  # Generation and scoring decide what a measure gives.
+Plugins = Sequence[str | Path]
+
+
+def check_score(plan: Plan, name: str) -> None:
+    """Refuse a mistyped ablation.score before any training."""
+    known = set()
+    for job in plan.arms:
+        data = job.config.data
+        if len(sources := source_names(data.val_path or data.path)) > 1:
+            known.update(BY_SOURCE + source for source in sources)
+        # A callback may put a name together from parts, so only its runs can show the whole.
+        texts = [text for own in job.own_code.targets.values() for text in own.code.constants()]
+        texts += [value for key, value in job.settings.items() if key.startswith("callbacks.")]
+        known.update(name for text in texts if isinstance(text, str) and len(text) > 2 and text in name)
+    own = _wanted(name, plan.jobs[0].config.plugins, known).get(name)
+    if own and not all(_is_current(RunFolder(Path(path)), name, own) for path in plan.sweep.question.confirms):
+        raise UserError(
+            f"The measure {name} is not the one that chose the winner, so this would confirm something else. "
+            "Keep the measure in a file of its own, and repeat the sweep of the tries."
+        )
+
+
+def measure_plan(plan: Plan) -> None:
+    """Score the plan's runs, and those that earlier commands have added to its sweep."""
+    plugins = {job.folder.path: job.config.plugins for job in plan.jobs}
+    name = None
+    if plan.is_sweep and (record := read_sweep_record(plan.sweep.folder)):
+        name = record.question.score
+        for folder in filter(None, (job.folder for job in record.jobs)):
+            plugins.setdefault(plan.sweep.folder / folder, plan.jobs[0].config.plugins)
+    measure_runs(plugins, name)
+
+
+def measure_runs(plugins: Mapping[Path, Plugins], name: str | None) -> None:
+    """Bring the named measure, and all of the user's, up to date for the runs below some folders.
+
+    Each folder has the plug-ins that its models may run. Those of the first also give the measures.
+    """
+    runs = {run: plugins[folder] for folder in plugins for run in read_runs(folder)[0] if run.result}
+    known = {measure for run in runs for measure in run.measures}
+    for measure, own in _wanted(name if runs else None, next(iter(plugins.values())), known).items():
+        try:
+            with progress(f"Measuring {measure}", len(runs)) as update:
+                for done, (run, files) in enumerate(runs.items(), start=1):
+                    _update(RunFolder(run.path), files, measure, own)
+                    update(done)
+        except UserError as error:
+            if measure == name:
+                raise
+            note_once(str(error), "Warning")
+
+
+def _wanted(name: str | None, plugins: Plugins, known: Collection[str]) -> dict[str, Definition | None]:
+    """Return the measures to compute, with the code of the user's own. Those that are `known` come with the runs."""
+    catalog = Catalog(plugins)
+    own = {each: catalog.own("metric", each) for each in catalog.names("metric")}
+    if taken := own.keys() & FIELDS:
+        raise UserError(f"lm has a column called {min(taken)} already. Give your measure another name.")
+    names = {*own, *known, "val_bpb"}
+    if not name or (name not in BUILT_IN and names & {name, BY_SOURCE + name}):
+        return own
+    if name in BUILT_IN or is_task(name):
+        return {name: None} | own
+    raise UserError(
+        f"There is no measure '{name}'. These exist: {', '.join(sorted({*names, *BUILT_IN}))}. A task of the harness, "
+        "or a number that a callback logs, will also do. For your own @lm.metric, add plugins=FILE, or in a report "
+        "--plugin FILE."
+    )
+
+
+def _version(own: Definition | None, files: Sequence[str]) -> str:
+    contents = [file_digest(path) for path in map(Path, files) if path.is_file()]
+    return digest([own and [own.fingerprint, vars(own.function)["better"]], contents, LM_VERSION])
+
+
+def _is_current(run: RunFolder, name: str, own: Definition | None) -> bool:
+    stored = run.stored_measures().get(name)
+    return stored is not None and stored.version == _version(own, stored.files)
+
+
+def _update(run: RunFolder, plugins: Plugins, name: str, own: Definition | None) -> None:
+    if _is_current(run, name, own):
+        return
+    stored = find_model(run.path)
+    ideas = stored.find_ideas(plugins)
+    if edited_ideas(stored.ideas, ideas):  # With that code, these weights would make another model.
+        return
+    model = load_with(run.path, "cpu", ideas)  # It is loaded for each measure, since one may change it.
+    found, better, files = _call(model, run, name, own) if own or name in BUILT_IN else task_score(model, name)
+    values = torch.zeros(0)
+    with suppress(TypeError, ValueError, RuntimeError):
+        values = torch.atleast_1d(torch.as_tensor(found, dtype=torch.float64))
+    if values.ndim > 1 or not values.mean().isfinite():
+        raise UserError(
+            f"The measure {name} returned {found!r:.80} for {run.path}. "
+            "It must return one finite number, or a list with one for each example."
+        )
+    blocks = values.tensor_split(min(BLOCKS, len(values))) if len(values) > 1 else ()
+    shares = [block.sum().item() / len(values) for block in blocks]
+    measured = Measurement(
+        values.mean().item(), list(map(len, blocks)), shares, better, _version(own, files), files, own and own.plugin
+    )
+    run.write(Measures(run.stored_measures() | {name: measured}))
+
+
+def _call(model: LanguageModel, run: RunFolder, name: str, own: Definition | None) -> tuple[Any, str, list[str]]:
+    """Return what a measure's function returns, its direction, and the files that it read."""
+    returned: list[Any] = []
+
+    def call() -> None:
+        function = own.function if own else BUILT_IN[name]  # only now, since `files_read` may load it afresh
+        takes_text = "corpus" in inspect.signature(function).parameters
+        arguments = {"corpus": own_corpus(model, str(run.path))} if takes_text else {}
+        with blaming(f"The measure {name}, on {run.path},"):
+            returned.extend([function(model, **arguments), vars(function)["better"]])
+
+    files = files_read([own.code] if own else [], [], call)
+    return returned[0], returned[1], list(map(str, files))
