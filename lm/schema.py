@@ -102,13 +102,15 @@ class TrainConfig:
     save_every: Annotated[int | None, Kind.RECORDING] = None  # beside the save before each validation
     save_minutes: Annotated[float, Kind.RECORDING] = 3.0
     init_from: Annotated[str | None, Kind.PATH | Kind.RUN | Kind.INDIRECT] = None
+    frozen: bool = False  # no weight trains, so only what ideas mix in can learn
     lora: int | None = None  # the rank of the adapters; None trains all the weights
 
     def __post_init__(self) -> None:
         require_positive("train", self, *BUDGETS, "batch_size", "micro_batch_size", "lora")
         require((self.lora or 0) <= LARGEST_RANK, "train.lora", self.lora, f"at most {LARGEST_RANK:,}")
-        if self.lora and not self.init_from:
-            raise UserError("train.lora adapts a trained model. Name one with train.init_from, or leave it out.")
+        if (self.lora or self.frozen) and not self.init_from:
+            key = "train.lora" if self.lora else "train.frozen"
+            raise UserError(f"{key} adapts a trained model. Name one with train.init_from, or leave it out.")
         require(0 <= self.batch_order < 2**32, "train.batch_order", self.batch_order, "0 or more, and below 2^32")
         require_positive("train", self, "log_every", "eval_every", "save_every", "save_minutes")
         if sum(getattr(self, name) is not None for name in BUDGETS) != 1:

@@ -3,21 +3,26 @@
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lm.config.settings import Resolved, Setting
+from lm.config.starting_model import LONGEST_CONTEXT, bytes_per_token, find_start, parameters_of
 from lm.data.corpus import text_bytes
+from lm.data.split import MOST_BYTES, USUAL_SHARE
 from lm.errors import UserError
 from lm.keys import AUTO, as_typed, owner, within
 from lm.schema import Config, HardwareConfig, Settings, overridden, settings_of
 
+if TYPE_CHECKING:
+    from lm.storage.model_folder import StoredModel
+
 SHAPES = (1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (6, 256), (6, 384), (8, 512), (12, 768)
 VOCABULARIES = {0: 1024, 50_000: 2048, 400_000: 4096, 4_000_000: 8192, 60_000_000: 16384}  # from so many bytes
 CONTEXTS = {0: 64, 192: 128, 384: 256}  # from this width
-MEMORIES = {0: 2048, 30: 4096, 240: 8192}  # from so many seconds of training
+MEMORIES = {0: 2048, 30: 4096, 240: 8192}  # from so many seconds of training, since a longer one is slower to score
 BYTES_PER_TOKEN = 4
 TOKENS_PER_WEIGHT = 20  # a larger shape must get this many
 REPEATED_TOKENS_PER_WEIGHT = 7  # or this many, where that makes SOME_PASSES
@@ -29,6 +34,16 @@ MOST_PASSES = 20
 MOST_MEMBERS = 4
 DECAY_PER_PASS = 100  # the weight decay, times the steps of one pass
 MOST_DECAY = 1.2
+
+# These are for a model that has been trained before.
+LARGE_MODEL = 30e6  # parameters, from which a backward pass and a validation are costly
+LORA_RANK = 16
+WEIGHTS_PER_NEW_TOKEN = 25  # With more text than this, a large model trains in full.
+FEWEST_TOKENS = 2048  # With time for fewer, it is not trained.
+MEMORY_PER_WEIGHT = {"full": 32, "lora": 14}  # in bytes, with the activations
+MOST_FURTHER_PASSES = 4
+VALIDATION_FLOPS = 3.5e12  # on a CPU
+FEWEST_VALIDATION_TOKENS = 8000
 
 # Rough speeds, which only pick the shape: the steps are timed afterwards. Those of GPUs are guesses.
 FLOPS_PER_SECOND = {"cpu": 4.5e10, "mps": 1e12, "gpu": 2e13}
@@ -44,33 +59,44 @@ class Recipe:
     text_bytes: int
     device: str
     is_largest: bool  # no budget would buy more on this text
+    most_passes: int
 
     def describe(self, settings: Settings) -> str:
         """`settings` are a job's, in which what follows the passes has its value."""
         untested = "" if self.device == "cpu" else ", by rules that have not been tried on a GPU"
         keys = " ".join(f"{key}={as_typed(settings.get(key, False))}" for key in self.values)
-        return f"model=auto chose these for {self.text_bytes:,} bytes of text{untested}. Set any yourself:\n  {keys}"
+        chosen = f"model=auto chose these for {self.text_bytes:,} bytes of text{untested}. Set any yourself:\n  {keys}"
+        if "data.val_fraction" in self.values:
+            chosen += "\nA large model is slow to score on a CPU, so less text than usual is held out."
+        return chosen
 
 
 def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     """Fit the keys that are not given around those that are, whose values `config` has."""
-    if config.train.init_from:
-        raise UserError("model=auto plans a new model, and train.init_from has its own shape. Leave out model=auto.")
     given = {key: value for key, value in settings_of(config).items() if key in given_keys}
     size = text_bytes(config.data)
-    tokens = min(size / BYTES_PER_TOKEN, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
-    plans = [_Candidate(config, given, _device(config), tokens, *shape) for shape in SHAPES]
-    fitting = [plans[0], *(plan for plan in plans[1:] if plan.weights <= WEIGHTS_PER_TOKEN * tokens)]
-    plan = [plans[0], *(plan for plan in fitting if plan.is_affordable)][-1]
-    is_last = plan is fitting[-1]
-    members = min(MOST_MEMBERS, max(1, int(plan.passes / PASSES_PER_MEMBER))) if is_last and plan.has_a_cost else 1
+    start = find_start(config.train.init_from) if config.train.init_from else None
+    whole = size / (bytes_per_token(start, config.data) if start else BYTES_PER_TOKEN)
+    tokens = min(whole, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
+    plan: _Plan
+    if start:
+        plan = _Continuation(config, given, _device(config), tokens, start)
+        values = plan.values() | plan.validation(size, whole)
+        limits = True, MOST_FURTHER_PASSES
+    else:
+        plans = [_Candidate(config, given, _device(config), tokens, *shape) for shape in SHAPES]
+        fitting = [plans[0], *(plan for plan in plans[1:] if plan.weights <= WEIGHTS_PER_TOKEN * tokens)]
+        plan = [plans[0], *(plan for plan in fitting if plan.is_affordable)][-1]
+        is_last = plan is fitting[-1]
+        members = min(MOST_MEMBERS, max(1, int(plan.passes / PASSES_PER_MEMBER))) if is_last and plan.has_a_cost else 1
+        values = plan.values(members)
+        limits = members == MOST_MEMBERS, MOST_PASSES
     switched_off = set(given_keys) - given.keys()  # An option of such an idea would turn it on again.
-    values = plan.values(members)
     values = {key: value for key, value in values.items() if key not in given_keys and owner(key) not in switched_off}
     if config.train.minutes and "train.minutes" not in given_keys and config.hardware.ranks > 1:
         # Steps cannot be timed on several devices, so the default time becomes roughly as much arithmetic.
         values |= {"train.minutes": None, "train.flops": float(f"{plan.tokens * plan.flops_per_token:.2g}")}
-    return Recipe(values, size, plan.device, is_largest=members == MOST_MEMBERS)
+    return Recipe(values, size, plan.device, *limits)
 
 
 def prior_tokens_per_second(hardware: HardwareConfig, device: str, flops_per_token: float) -> float:
@@ -99,39 +125,20 @@ def _device(config: Config) -> str:
 
 
 @dataclass
-class _Candidate:
-    """A candidate is one shape of model, with how far the budget would take it."""
+class _Plan:
+    """A model on a text, and how far the budget would take it."""
 
     config: Config
     given: Settings
     device: str
     text_tokens: float
-    layers: int
-    width: int
-
-    def __post_init__(self) -> None:
-        self.layers = self.given.get("model.n_layers", self.layers)
-        heads = self.given.get("model.n_heads") or self.given.get("model.n_kv_heads")
-        self.width = self.given.get("model.d_model", round_up(self.width, 2, heads))
-        self.weights = 10 * self.layers * self.width**2
-        self.context = self.given.get("model.context", _from_table(CONTEXTS, self.width))
-        vocabulary = _from_table(VOCABULARIES, self.text_tokens * BYTES_PER_TOKEN)
-        self.vocabulary = self.given.get("tokenizer.vocab_size", vocabulary)
-        self.sampled = min(self.vocabulary // 8, 1024) if self.vocabulary >= 4096 and self.device == "cpu" else None
+    parameters: int = field(init=False)
+    context: int = field(init=False)
+    flops_per_token: int = field(init=False)
 
     @property
     def has_a_cost(self) -> bool:
         return bool(self.config.train.minutes or self.config.train.flops)
-
-    @property
-    def is_affordable(self) -> bool:
-        repeats = self.has_a_cost and self.passes >= SOME_PASSES
-        return self.tokens >= (REPEATED_TOKENS_PER_WEIGHT if repeats else TOKENS_PER_WEIGHT) * self.weights
-
-    @property
-    def flops_per_token(self) -> int:
-        head = self.width * (self.sampled or self.vocabulary)
-        return 6 * (self.weights + head + 2 * self.layers * self.context * self.width) * self.config.model.members
 
     @property
     def tokens_per_second(self) -> float:
@@ -145,7 +152,7 @@ class _Candidate:
         if train.flops:
             return train.flops / self.flops_per_token
         if train.tokens_per_parameter:
-            return train.tokens_per_parameter * (self.weights + self.vocabulary * self.width)
+            return train.tokens_per_parameter * self.parameters
         if train.steps:
             return train.steps * train.batch_size * self.context
         return train.tokens or (train.epochs or 0) * self.text_tokens
@@ -154,11 +161,52 @@ class _Candidate:
     def passes(self) -> float:
         return self.tokens / self.text_tokens
 
-    def values(self, members: int) -> dict[str, Any]:
+    def batch_size(self, tokens: float, fewest_tokens: int = 512) -> int:
+        if self.config.train.steps or "train.batch_size" in self.given:
+            return self.config.train.batch_size
+        per_step = min(1.4 * math.sqrt(tokens), self.text_tokens / 50)
+        rows = 2 ** round(math.log2(max(per_step, fewest_tokens, self.context) / self.context))
+        return round_up(rows, self.config.hardware.ranks)
+
+    def economies(self, seconds: float) -> Settings:
+        """A short run spends its time on training."""
+        return {
+            "train.eval_every": 1_000_000 if seconds < 900 else None,
+            **({"hardware.compile": False} if self.device == "cpu" and seconds < 1800 else {}),
+        }
+
+
+@dataclass
+class _Candidate(_Plan):
+    """A candidate is one shape of a new model."""
+
+    layers: int
+    width: int
+
+    def __post_init__(self) -> None:
+        self.layers = self.given.get("model.n_layers", self.layers)
+        heads = self.given.get("model.n_heads") or self.given.get("model.n_kv_heads")
+        self.width = self.given.get("model.d_model", round_up(self.width, 2, heads))
+        self.weights = 10 * self.layers * self.width**2
+        self.context = self.given.get("model.context", _from_table(CONTEXTS, self.width))
+        vocabulary = _from_table(VOCABULARIES, self.text_tokens * BYTES_PER_TOKEN)
+        self.vocabulary = self.given.get("tokenizer.vocab_size", vocabulary)
+        self.sampled = min(self.vocabulary // 8, 1024) if self.vocabulary >= 4096 and self.device == "cpu" else None
+        self.parameters = self.weights + self.vocabulary * self.width
+        head = self.width * (self.sampled or self.vocabulary)
+        attention = 2 * self.layers * self.context * self.width
+        self.flops_per_token = 6 * (self.weights + head + attention) * self.config.model.members
+
+    @property
+    def is_affordable(self) -> bool:
+        repeats = self.has_a_cost and self.passes >= SOME_PASSES
+        return self.tokens >= (REPEATED_TOKENS_PER_WEIGHT if repeats else TOKENS_PER_WEIGHT) * self.weights
+
+    def values(self, members: int) -> Settings:
         passes = min(self.passes / members, MOST_PASSES)
         is_fresh = passes < FEW_PASSES
         seconds = passes * members * self.text_tokens / self.tokens_per_second
-        batch_size = self._batch_size(passes * self.text_tokens)
+        batch_size = self.batch_size(passes * self.text_tokens)
         decay = DECAY_PER_PASS * batch_size * self.context / self.text_tokens
         return {
             "model.n_layers": self.layers,
@@ -166,7 +214,7 @@ class _Candidate:
             "model.n_heads": self._heads(),
             "model.d_ff": 2 * self.width,
             "model.context": self.context,
-            "model.memory": self._memory(seconds),
+            "model.memory": _from_table(MEMORIES, seconds) if self.config.model.rotary else None,
             "model.members": members,
             "model.qk_norm": self.width >= 256,
             "model.dropout": 0.0 if is_fresh else "${by_passes:0@4,0.1@16}",
@@ -177,8 +225,7 @@ class _Candidate:
             "loss.sampled_tokens": self.sampled,
             "optim.weight_decay": float(f"{min(decay, MOST_DECAY):.2g}"),
             "train.batch_size": batch_size,
-            "train.eval_every": 1_000_000 if seconds < 900 else None,  # a short run spends its time on training
-            **({"hardware.compile": False} if self.device == "cpu" and seconds < 1800 else {}),
+            **self.economies(seconds),
         }
 
     def _heads(self) -> int:
@@ -187,18 +234,57 @@ class _Candidate:
         most = max(2, self.width // 64)
         return max([group, *(heads for heads in range(group, most + 1, group) if self.width % (2 * heads) == 0)])
 
-    def _memory(self, seconds: float) -> int | None:
-        """A longer one scores better, and takes longer to score."""
-        if not self.config.model.rotary:
-            return None
-        return _from_table(MEMORIES, seconds)
 
-    def _batch_size(self, tokens: float) -> int:
-        if self.config.train.steps or "train.batch_size" in self.given:
-            return self.config.train.batch_size
-        per_step = min(1.4 * math.sqrt(tokens), self.text_tokens / 50)
-        rows = 2 ** round(math.log2(max(per_step, 512, self.context) / self.context))
-        return round_up(rows, self.config.hardware.ranks)
+@dataclass
+class _Continuation(_Plan):
+    """A continuation goes on from train.init_from, whose shape `config` has."""
+
+    start: "StoredModel"
+
+    def __post_init__(self) -> None:
+        model = self.config.model
+        self.parameters = parameters_of(self.start)
+        self.context = model.context
+        # A published model trains on short windows, which take less time and memory, and reads long ones afterwards.
+        self.longest = None if model.arch == "gpt2" else model.pretrained_context
+        if self.longest and "model.context" not in self.given:
+            self.context = min(self.longest, 256 if self.device == "cpu" else 1024)
+        self.flops_per_token = (4 if self.parameters >= LARGE_MODEL else 6) * self.parameters
+
+    def values(self) -> Settings:
+        tokens = min(self.tokens, MOST_FURTHER_PASSES * self.text_tokens)
+        values = self._method(tokens) | {"model.context": self.context}
+        if self.longest:
+            values["model.memory"] = min(self.longest, LONGEST_CONTEXT)
+        if not self.start.ideas:  # A model that brings ideas can take no more.
+            values |= {"ideas.counts": True, "ideas.recent": True}
+        values["train.batch_size"] = self.batch_size(tokens, fewest_tokens=256)
+        if self.parameters >= LARGE_MODEL:
+            values |= self.economies(tokens / self.tokens_per_second)
+            values["train.micro_batch_size"] = 1 if self.device == "cpu" else None
+        return values
+
+    def _method(self, tokens: float) -> Settings:
+        """Choose among mixing alone, LoRA and full training."""
+        from lm.ops.devices import memory_limit
+
+        if "train.lora" in self.given or self.config.train.frozen:
+            return {}
+        room = memory_limit(self.device == "gpu") / self.parameters
+        has_much_text = WEIGHTS_PER_NEW_TOKEN * min(tokens, self.text_tokens) >= self.parameters
+        if self.parameters < LARGE_MODEL or (has_much_text and room >= MEMORY_PER_WEIGHT["full"]):
+            return {"train.lora": None}
+        cannot_train = room < MEMORY_PER_WEIGHT["lora"] or (self.has_a_cost and self.tokens < FEWEST_TOKENS)
+        if cannot_train and "train.frozen" not in self.given:
+            return {"train.frozen": True}
+        return {"train.lora": LORA_RANK}
+
+    def validation(self, size: int, tokens: float) -> Settings:
+        """Hold out less than usual of a text of that size, if scoring would take longer than a short run."""
+        share = max(VALIDATION_FLOPS / (2 * self.parameters), FEWEST_VALIDATION_TOKENS) / tokens
+        if self.device != "cpu" or self.config.data.val_path or share >= min(USUAL_SHARE, MOST_BYTES / size):
+            return {}
+        return {"data.val_fraction": float(f"{share:.2g}")}
 
 
 OPENING = "${by_passes:"

@@ -184,7 +184,11 @@ class Composer:
         layers = self._layers(overrides, chosen, self._plugins(self._layers(overrides, others)))
         plugins = self._plugins(layers)
         defaults = {group: name for group, name in self.conf.default_choices.items() if group not in layers.choices}
+        preset = self.conf.ours / "model/auto.yaml"
+        is_auto = any(setting.source.file == preset for setting in layers.defaults)
         if init_from := self._inherit(layers):
+            # The preset describes a new model, so of it only the budget applies.
+            layers.chosen_options = [s for s in layers.chosen_options if s.source.file != preset or s.is_budget]
             if "optim" in defaults and "optim.name" not in layers.given_keys:
                 defaults["optim"] = "finetune"
                 values = self.conf.compose("optim", "finetune")[-1].values
@@ -193,9 +197,9 @@ class Composer:
             layers.fill_in(values, "the defaults for train.init_from")
 
         spec = self._build(layers, plugins, auto_rate)
-        preset = self.conf.ours / "model/auto.yaml"
-        if any(setting.source.file == preset for setting in layers.defaults):
-            recipe = self._recipe(spec, {key for key, source in spec.sources.items() if source.file != preset})
+        if is_auto:
+            not_its_own = {key for key, source in spec.sources.items() if source.file != preset}
+            recipe = self._recipe(spec, layers.given_keys if init_from else not_its_own)
             layers.fill_in(recipe.values, "model=auto")
             spec = replace(self._build(layers, plugins, auto_rate), recipe=recipe)
         self.defaults_seen |= {setting.key: setting for setting in layers.defaults}

@@ -177,7 +177,7 @@ class Layers:
         """Take the values that lm has fitted to the run, for those keys that the user has left open."""
         given = self.given_keys
         source = Source(name, Rank.CHOSEN_OPTION, is_default=True)
-        self.fitted = [setting for setting in settings_from(values, source) if setting.key not in given]
+        self.fitted += [setting for setting in settings_from(values, source) if setting.key not in given]
 
     def _overrides_in_force(self) -> list[Setting]:
         """An option that is chosen after the experiment beats the experiment's values, for the keys that it sets."""

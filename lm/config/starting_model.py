@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from lm.config.settings import DEFAULTS, Resolved, dotted, value_of
@@ -22,10 +23,12 @@ if TYPE_CHECKING:
 LONGEST_CONTEXT = 2048
 SMALL_MODELS_RATE = 0.003
 ADAPTERS_FACTOR = 10  # they start at zero, and need a higher rate than trained weights do
+SAMPLED_PASSAGES = 300
+SAMPLED_CHARACTERS = 1000  # of each
 LAYOUT_KEYS = *FIELD_KEYS, "template", "pattern", "quotes", "encoding"  # of data.*: these describe the files
 
 
-def _find(init_from: str) -> "StoredModel":
+def find_start(init_from: str) -> "StoredModel":
     from lm.storage.model_folder import find_model  # it needs torch
 
     return find_model(init_from)
@@ -33,7 +36,7 @@ def _find(init_from: str) -> "StoredModel":
 
 def inherited_values(init_from: str, with_ideas: bool) -> dict[str, Any]:
     """The keys that default to the values of train.init_from. It passes on its ideas, and never a plug-in."""
-    stored = _find(init_from)
+    stored = find_start(init_from)
     values = {f"model.{name}": value for name, value in asdict(stored.config).items()}
     if stored.config.attn_dropout == replace(stored.config, attn_dropout=None).attention_dropout:
         values["model.attn_dropout"] = None  # under gpt2, it goes on following model.dropout
@@ -42,6 +45,10 @@ def inherited_values(init_from: str, with_ideas: bool) -> dict[str, Any]:
         if key in trained_with and (trained_with[key] != DEFAULTS[key] or key == "train.batch_size"):
             values[key] = trained_with[key]
     values["model.context"] = min(stored.config.context, LONGEST_CONTEXT)
+    # Before lm noted this, only its tokenizer showed that a run descends from a published model.
+    is_published = "run" not in stored.provenance or stored.tokenizer_kind in ("published", "byte_bpe")
+    if is_published and not stored.config.pretrained_context:
+        values |= {"model.pretrained_context": stored.config.context, "model.memory": None}
     values["train.batch_order"] = stored.provenance.get("batch_order", 0) + 1
     if stored.ideas:
         values["model.first_vocab_size"] = stored.config.first_vocab_size or stored.vocab_size
@@ -108,16 +115,26 @@ def fine_tuning_rate(train: TrainConfig) -> float:
 
 def _rate_factor(init_from: str) -> float:
     """What a learning rate is multiplied by for that trained model. It is lower the larger the model is."""
+    return max(1, parameters_of(find_start(init_from)) / 1e6) ** (-2 / 3)
+
+
+def parameters_of(stored: "StoredModel") -> int:
     from lm.model.init import parameter_count, weightless_model
 
-    stored = _find(init_from)
-    millions = parameter_count(weightless_model(stored.config, stored.vocab_size)) / 1e6
-    return max(1, millions) ** (-2 / 3)
+    return parameter_count(weightless_model(stored.config, stored.vocab_size))
+
+
+def bytes_per_token(stored: "StoredModel", data: DataConfig) -> float:
+    """Estimate it for that model's tokenizer, from the start of the text. A turn takes two more tokens."""
+    passages = Reader(find_source("data.path", data.path, data.sha256), data).passages("Sampling")
+    texts = [passage.text[:SAMPLED_CHARACTERS] for passage in islice(passages, SAMPLED_PASSAGES)]
+    tokens = sum(len(ids) + 2 for ids in stored.tokenizer().encode_many(texts))
+    return len("".join(texts).encode()) / tokens
 
 
 def has_own_value(init_from: str, name: str, value: Any) -> bool:
     """Whether `tokenizer.NAME=value` only says what that model's tokenizer is."""
-    stored = _find(init_from)
+    stored = find_start(init_from)
     if (name, value) == ("vocab_size", stored.vocab_size):
         return True
     return stored.run is not None and stored.run.config()["tokenizer"][name] == value

@@ -43,6 +43,11 @@ class Ideas:
         return all(choice.definition.built_in for choice in self.chosen.values())
 
     @property
+    def only_mix(self) -> bool:
+        """Whether they leave the network as it is. Those need neither weights to edit nor checks that run it."""
+        return self.are_built_in and self.chosen.keys() <= {"counts", "recent"}
+
+    @property
     def title(self) -> str:
         """Their name in a message, written to start a sentence."""
         names = ", ".join(sorted(self.chosen))

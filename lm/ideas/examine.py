@@ -53,9 +53,9 @@ _checked: dict[object, ModelFacts] = {}  # by the ideas' code, their options and
 
 def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> ModelFacts:
     """Count the model, and refuse a faulty idea by name."""
-    if not ideas:
-        model = weightless_model(config, vocab_size)
-        return ModelFacts(parameter_count(model), forward_flops_per_token(model), vocab_size)
+    if ideas.only_mix:
+        model = ideas.applied_to(weightless_model(config, vocab_size))
+        return ModelFacts(parameter_count(model), forward_flops_per_token(model), vocab_size, mixes=bool(ideas))
     member = replace(config, members=1)
     codes = tuple(choice.definition.code for choice in ideas.chosen.values())
     options = {name: choice.options for name, choice in ideas.chosen.items()}
@@ -253,7 +253,7 @@ def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[st
 
 def require_no_leak(model: Transformer, ideas: Ideas) -> None:
     """Check for leaks again, since training can open a gate that no check beforehand could find."""
-    if ideas and (fault := faults.leak_now(Probe(model)) or faults.remembers_validation(Probe(model))):
+    if not ideas.only_mix and (fault := faults.leak_now(Probe(model)) or faults.remembers_validation(Probe(model))):
         raise UserError(f"After training, this run gets no score. {ideas.title} {fault}")
 
 

@@ -52,16 +52,21 @@ class ModelConfig:
     memory: int | None = None  # the tokens read at once outside training, over which attention's context slides
     members: int = 1  # networks that train apart and predict together
     first_vocab_size: Annotated[int | None, Kind.OF_THE_START] = None  # before fine-tuning added speakers
+    pretrained_context: Annotated[int | None, Kind.OF_THE_START] = None  # of the imported model that it descends from
 
     def __post_init__(self) -> None:
         require_choices("model", self)
-        require_positive("model", self, *LARGEST, "first_vocab_size")
+        require_positive("model", self, *LARGEST, "first_vocab_size", "pretrained_context")
         for name, largest in LARGEST.items():
             require((getattr(self, name) or 0) <= largest, f"model.{name}", getattr(self, name), f"at most {largest:,}")
         require(self.rope_base >= 1, "model.rope_base", self.rope_base, "at least 1")
         for key, rate in ("model.dropout", self.dropout), ("model.attn_dropout", self.attn_dropout):
             require(rate is None or 0 <= rate < 1, key, rate, "at least 0 and below 1")
         require(self.rotary or self.max_length == self.context, "model.memory", self.memory, "null for model.arch=gpt2")
+        if self.pretrained_context:
+            longest = max(self.pretrained_context, self.context)
+            known = f"at most {longest:,}, the longest text that the model of train.init_from has learnt to read"
+            require(self.max_length <= longest, "model.memory", self.memory, known)
         width = f"model.d_model={self.d_model}"
         heads = f"model.n_heads={self.n_heads}"
         require(self.d_model % self.n_heads == 0, "model.n_heads", self.n_heads, f"a divisor of {width}")
@@ -75,6 +80,11 @@ class ModelConfig:
     def max_length(self) -> int:
         """The most tokens that the model reads at once."""
         return max(self.context, self.memory or 0)
+
+    @property
+    def attention_window(self) -> int:
+        """A published model leans on the first token of its text (Xiao et al. 2024), so its window never slides."""
+        return self.max_length if self.pretrained_context else self.context
 
     @property
     def head_size(self) -> int:

@@ -160,14 +160,14 @@ def new_context(
         raise UserError(f"{end} tokens do not fit the model's context of {config.max_length}. Pass fewer.")
     if positions is None:
         positions = torch.arange(end - time, end, device=ids.device)[None]
-    keys = min(end, time + config.context - 1)  # attention's window slides over a longer text
+    keys = min(end, time + config.attention_window - 1)  # attention's window slides over a longer text
     if mask is not None:
         mask = (mask[:, None] if mask.dim() == 2 else mask)[..., -keys:].bool()
     if config.doc_mask:
         documents = (all_ids[:, -keys:] == eod_id).cumsum(1)
         same_document = documents[:, -time:, None] == documents[:, None]
         mask = same_document if mask is None else mask & same_document
-    mask = causal_mask(time, keys, mask, ids.device, config.context)
+    mask = causal_mask(time, keys, mask, ids.device, config.attention_window)
     rotation = rotation_at(positions, config.head_size, config.rope_base) if config.rotary else None
     return Context(ids, positions, keys, mask=mask, rotation=rotation, cursor=cursor, **fields)
 

@@ -18,6 +18,7 @@ from lm.model.context import Cursor
 NO_TOKEN = -1
 FEATURES_PER_SET = 4
 UNFITTED_BIAS = -8.0  # the experts count for almost nothing until the gate is fitted
+SILENT_BIAS = -50.0
 TINY = 1e-30
 RIDGE = 3.0
 FITTING_STEPS = 40
@@ -73,6 +74,11 @@ class Mixer(nn.Module):
         gate = torch.zeros(FEATURES_PER_SET * sum(self.sets) + 2, sum(self.sets))
         gate[-1] = UNFITTED_BIAS
         self.register_buffer("gate", gate)
+
+    def silence(self) -> None:
+        """Leave the network's prediction as it is, until the gate is fitted."""
+        if self.voters:
+            self.gate[-1] = SILENT_BIAS
 
     @property
     def readers(self) -> list[Callable[[Tensor, Tensor], object]]:

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -54,6 +55,18 @@ def usable_cores() -> int:
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
         return int(min(allowed, psutil.cpu_count(logical=False) or 1))
     return torch.get_num_threads()
+
+
+def memory_limit(on_cuda: bool) -> int:
+    """Return the bytes that the GPU has, or else that this process may use."""
+    if on_cuda:
+        return torch.cuda.get_device_properties(0).total_memory
+    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
+    with suppress(AttributeError):  # Linux has it
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    with suppress(OSError, ValueError):  # a container's
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
+    return min(limit for limit in limits if limit > 0)
 
 
 TRITONS_LEAST_CAPABILITY = 7

@@ -16,6 +16,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic needs th
 from lm.console import warn
 from lm.data.cache import hub_entry
 from lm.data.speakers import Speakers
+from lm.data.tokenizers.base import role_of
 from lm.data.tokenizers.own import Tokenizer, load_tokenizer
 from lm.errors import UserError
 from lm.files import atomic, file_digest, read_json, write_json, write_text
@@ -151,6 +152,15 @@ def save_weights(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, 
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it
 
 
+def _akin_to(new_id: int, tokenizer: Tokenizer) -> list[int]:
+    """The old tokens that a new one starts from. A published model has read chats as lines that start with a name."""
+    is_published = tokenizer.kind == "published"
+    if new_id == tokenizer.end_of_turn_id:
+        return tokenizer.encode_stretches(["\n"])[0] if is_published else [tokenizer.eod_id]
+    role = role_of(tokenizer.token_name(new_id))
+    return tokenizer.encode(role) if role and is_published else []
+
+
 def _model_config(settings: Any) -> ModelConfig:
     """Refuse a key of a newer lm, which pydantic would pass over."""
     try:
@@ -203,12 +213,15 @@ class StoredModel:
     def build(self, config: ModelConfig, tokenizer: Tokenizer, ideas: Ideas) -> Transformer:
         """Put the weights into a model with that config and tokenizer. Ideas that are new to it edit those weights."""
         shape = config, tokenizer.vocab_size, tokenizer.eod_id
-        model = self._apply(ideas, fresh_model(*shape, seed=ideas.seed)) if self.ideas else weightless_model(*shape)
+        needs_weights = self.ideas and not ideas.only_mix
+        model = fresh_model(*shape, seed=ideas.seed) if needs_weights else weightless_model(*shape)
+        if self.ideas:
+            self._apply(ideas, model)
         path = self.weights
         try:
             weights = self._from_checkpoint(ideas) if path.suffix == ".ckpt" else self._checked_weights()
             self._resize(weights, model, tokenizer)
-            model.load_state_dict(weights, assign=not self.ideas)
+            model.load_state_dict(weights, assign=not needs_weights)
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             if self.ideas and "state_dict" in str(error):
                 raise UserError(
@@ -237,9 +250,8 @@ class StoredModel:
                         "token, so it cannot take new speakers. In its idea, size it by `model.config.first_vocab_size "
                         "or model.vocab_size`. Or set tokenizer.add_roles=false, which spells their names out."
                     )
-                # A role starts as the average token, which disturbs the model least. A turn ends as a document does.
-                average = table.mean(0)
-                rows = [table[tokenizer.eod_id] if id == tokenizer.end_of_turn_id else average for id in new_ids]
+                average = table.mean(0)  # which disturbs the model least
+                rows = [table[ids].mean(0) if (ids := _akin_to(id, tokenizer)) else average for id in new_ids]
                 weights[name] = torch.cat([table, torch.stack(rows)])
 
     def known_tokens(self, tokenizer: Tokenizer) -> int:
@@ -296,13 +308,12 @@ class StoredModel:
         model.additions.cacheable = suits_the_cache(model) if edited_ideas(self.ideas, ideas) else self.cacheable
         return model.to(device).eval(), tokenizer
 
-    def _apply(self, ideas: Ideas, model: Transformer) -> Transformer:
+    def _apply(self, ideas: Ideas, model: Transformer) -> None:
         codes = [choice.definition.code for choice in ideas.chosen.values()]
         options = [value for choice in ideas.chosen.values() for value in choice.options.values()]
         for path, content in files_read(codes, options, lambda: ideas.applied_to(model)).items():
             if content not in self.provenance.get("files_read", [content]):
                 warn(f"{path}, which an idea reads, has changed since this model was trained. Restore it.")
-        return model
 
 
 def find_model(path: str | Path) -> StoredModel:

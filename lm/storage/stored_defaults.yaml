@@ -107,3 +107,5 @@
   wandb.notes: null
   wandb.tags: []
   train.lora: null
+  train.frozen: false
+  model.pretrained_context: null

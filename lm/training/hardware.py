@@ -15,9 +15,9 @@ import torch.distributed as dist
 from lm.errors import UserError, require
 from lm.keys import AUTO
 from lm.model.init import parameter_count, weightless_model
-from lm.ops.devices import best_device, can_compile, gpu_fault, require_compiler
+from lm.ops.devices import best_device, can_compile, gpu_fault, memory_limit, require_compiler
 from lm.schema import Config, HardwareConfig
-from lm.training.process import host_memory_limit, keep_freed_memory, peak_resident_bytes
+from lm.training.process import keep_freed_memory, peak_resident_bytes
 
 # Training FLOPs from which compiling wins back its cold start: see docs/performance.md.
 COMPILE_PAYS_FROM = {"cpu": 2e13, "cuda": 2e15}
@@ -123,11 +123,12 @@ def peak_memory_bytes(device: str) -> int:
 def require_room(config: Config, hardware: Hardware, vocab_size: int = SMALLEST_VOCABULARY) -> None:
     """Refuse a run that cannot fit in memory. The estimate is a lower bound, with one sequence at a time."""
     shape = config.model
-    limit = torch.cuda.get_device_properties(0).total_memory if hardware.device == "cuda" else host_memory_limit()
+    limit = memory_limit(hardware.device == "cuda")
     parameters = parameter_count(weightless_model(shape, vocab_size))
     kept_layers = 1 if config.train.recompute else shape.n_layers
     values = shape.context * kept_layers * (4 * shape.d_model + shape.ff_width)
-    for_weights = (torch.float32.itemsize if config.train.lora else BYTES_PER_WEIGHT) * parameters
+    is_frozen = config.train.lora or config.train.frozen
+    for_weights = (torch.float32.itemsize if is_frozen else BYTES_PER_WEIGHT) * parameters
     for_values = values * DTYPES[hardware.precision].itemsize
     if for_weights + for_values > limit:
         smaller = (

@@ -159,7 +159,7 @@ class TrainingModule(LightningModule):
         factor = rate_factor(self.steps_done, self.job.steps, optim, self.job.own_code.schedule)
         if self.restarted_at:  # the rate had fallen to its end, so it warms up again
             factor *= min(1, (self.steps_done - self.restarted_at + 1) / max(1, optim.warmup))
-        self.optimizer.scale_rates(factor)
+        self.optimizer.scale_rates(0 if self.config.train.frozen else factor)
         self.steps_done += 1
 
 

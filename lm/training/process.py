@@ -3,8 +3,6 @@
 import ctypes
 import platform
 import sys
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,15 +19,6 @@ def peak_resident_bytes(usage: Any = None) -> int:
 
     peak = (usage or resource.getrusage(resource.RUSAGE_SELF)).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak
-
-
-def host_memory_limit() -> int:
-    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    with suppress(AttributeError):  # Linux has it
-        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
-    with suppress(OSError, ValueError):  # a container's
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
-    return min(limit for limit in limits if limit > 0)
 
 
 def keep_freed_memory() -> None:

@@ -15,6 +15,7 @@ from lm.data.corpus import Corpus
 from lm.data.masks import BLOCKS, blocks_of, trained_in_validation, validation_parts
 from lm.data.token_streams import by_source
 from lm.errors import Diverged, Stopped
+from lm.ideas.chosen import NO_IDEAS
 from lm.inference.language_model import LanguageModel
 from lm.inference.scoring import Score, exactly, ids_in, losses_by_token, predictions, windows
 from lm.model.context import Context, ambient
@@ -22,17 +23,21 @@ from lm.model.layers import Attention
 from lm.model.transformer import Transformer
 from lm.ops.attention import hide_unseen, repeat_heads
 from lm.ops.linear import quick_linear_maps
+from lm.schema import overridden
 from lm.storage import metrics
 from lm.storage.checkpoint import TrainingState, require_storable, save_checkpoint
+from lm.storage.model_folder import find_model
 from lm.training.callbacks import SCORE_FOR_CALLBACKS, Attachments
 from lm.training.hardware import Ranks, peak_memory_bytes
-from lm.training.job import Job, training_batches
+from lm.training.job import Job, load_corpus, training_batches
 from lm.training.module import TrainingModule, micro_batch_size, micro_batches_per_step
 from lm.training.starting_model import inherits_ideas, read_training_text, trained_among
 from lm.training.wandb_mirror import Mirror
 
 OPENING_TOKENS = 64
 OPENING_EVERY = 256
+GATE_FLOPS = 2e12  # with a large model, the gate is fitted on only so much of the text that was set aside
+FEWEST_GATE_TOKENS = 4096
 
 
 def fit_mixer(model: Transformer, tokens: np.ndarray, trained: np.ndarray, batch_size: int) -> None:
@@ -80,6 +85,7 @@ class Validation:
         self.parts = validation_parts(corpus)
         self.blocks = blocks_of(corpus.val, self.parts.sizes, corpus.tokenizer.eod_id)
         self.config = job.config
+        self.gate_tokens = max(FEWEST_GATE_TOKENS, int(GATE_FLOPS / job.model_facts.forward_flops))
 
     def by_source(self, values: np.ndarray) -> list[float]:
         """Sum a value of each token by source, over the tokens that the run is judged by."""
@@ -94,7 +100,7 @@ class Validation:
         corpus = self.corpus
         if corpus.aside_scored:
             trained = trained_among(corpus.aside, corpus.aside_marked, self.config, corpus)
-            fit_mixer(model, corpus.aside, trained & corpus.aside_scored.flags, self.batch_size)
+            fit_mixer(model, corpus.aside[: self.gate_tokens], trained & corpus.aside_scored.flags, self.batch_size)
 
     def of(self, model: Transformer, ranks: Ranks) -> Validated:
         tokens = self.corpus.val
@@ -190,8 +196,7 @@ class Recorder(Callback):
         # Only now, since Lightning has just set signal handlers that would stop in the middle of a step.
         self.cleanup.enter_context(self.watcher.stepping(self.state.step))
         if self.state.step == 0 and self.job.config.train.init_from:
-            # This is what fine-tuning has to beat. If no step does, these weights stay the best.
-            scores = self._validate()
+            scores = self._starting_scores(self.job.config.train.init_from)
             self._write({metrics.STEP: 0, metrics.TOKENS: 0, metrics.SECONDS: 0.0, **scores}, {})
             if inherits_ideas(self.job.config):  # only now, so that the score above is the earlier model's
                 read_training_text(self.module.model.hooks.mixer.readers, self.job.config, self.corpus)
@@ -199,6 +204,23 @@ class Recorder(Callback):
             self._log_with_scores(trainer)
         self.last_save = time.perf_counter()
         self.step_began = self.last_save
+
+    def _starting_scores(self, init_from: str) -> dict[str, float]:
+        """Score the untouched model, which is what fine-tuning has to beat."""
+        config = self.job.config
+        ideas = self.job.own_code.ideas
+        stored = find_model(init_from)
+        corpus = self.corpus
+        if corpus.tokenizer.roles and not (stored.tokenizer().roles or config.loss.ignore_roles or self.job.trial):
+            # It has never seen a speaker's token, so it gets the same chats with the names spelt out.
+            corpus = load_corpus(overridden(config, {"tokenizer.add_roles": False}))
+        else:
+            scores = self._validate()  # If no step does better, these weights stay the best.
+            if stored.ideas or ideas.only_mix:
+                return scores
+        untouched = stored.build(config.model, corpus.tokenizer, ideas if stored.ideas else NO_IDEAS)
+        untouched.additions.cacheable = self.job.model_facts.cacheable
+        return Validation(self.job, corpus).of(untouched.to(self.module.device), self.ranks).scores
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         if self.attachments.can_act:  # a callback may have changed the weights since, and the score must be theirs

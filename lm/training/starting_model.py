@@ -19,17 +19,23 @@ from lm.schema import Config
 from lm.storage.model_folder import StoredModel, find_model
 from lm.training.job import Job
 
-CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "memory", "first_vocab_size"
+CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "memory", "first_vocab_size", "pretrained_context"
 
 
 def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transformer:
     """Without `warm`, the caller replaces the weights that train, or does not mind what they are."""
     config = job.config
     ideas = job.own_code.ideas
-    if config.train.init_from and (warm or config.train.lora):
+    if config.train.init_from and (warm or config.train.lora or config.train.frozen):
         stored = find_model(config.train.init_from)
         model = stored.build(config.model, tokenizer, ideas)
-        if config.train.lora:
+        if not stored.ideas:
+            model.hooks.mixer.silence()
+        if config.train.frozen:
+            # The loop needs a weight to step. It gets a small one at the far end, where a rate of 0 holds it still.
+            last_first = reversed([*model.requires_grad_(False).parameters()])
+            min(last_first, key=torch.numel).requires_grad_()
+        elif config.train.lora:
             add_adapters(model, config.train.lora, stream_seed(config.seed, "lora"), stored.known_tokens(tokenizer))
         for weight in model.parameters():
             if weight.requires_grad:  # the others stay mapped from their file

@@ -4,7 +4,7 @@ import itertools
 import json
 
 import pytest
-from helpers import config_of, job_of, runs_in
+from helpers import config_of, job_of, runs_in, train
 
 import lm
 from lm.config import auto
@@ -97,5 +97,7 @@ def test_the_printed_keys_give_the_same_run_and_a_repeat_finds_it(text_folder, t
     assert "already finished" in capsys.readouterr().out
     assert expand(["run.root=new"], run.path).specs[0].config.train.steps == run.result().steps
     assert expand(["model.ple=false,true"], run.path).specs[0].config.train.minutes == 0.005
-    with pytest.raises(lm.UserError, match="Leave out model=auto"):
-        config_of(*words, f"train.init_from={run.path}")
+    later = config_of(*words, f"train.init_from={run.path}")
+    assert (later.model.d_model, later.model.memory) == (run.config()["model"]["d_model"], 2048)
+    assert (later.ideas, later.optim.name, later.train.lora) == (run.config()["ideas"], "adamw", None)
+    assert train(*words, f"train.init_from={run.path}").result().scores().best <= run.result().scores().best

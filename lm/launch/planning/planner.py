@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lm.config.auto import MOST_PASSES, fitted
+from lm.config.auto import fitted
 from lm.config.sweep import RunSpec
 from lm.console import Remarks
 from lm.data.corpus import Corpus
@@ -295,6 +295,8 @@ def total_steps(job: Job, seconds_per_step: float = math.inf) -> int:
     """Tokens and passes are rounded up. A cost is met to the nearest step; untimed, minutes are one step."""
     train = job.config.train
     per_step = job.config.tokens_per_step
+    if train.frozen:  # The one step only shows the training loss.
+        return 1
     if train.tokens:
         return math.ceil(train.tokens / per_step)
     if train.epochs:
@@ -317,14 +319,15 @@ def _with_passes(job: Job, passes: int) -> Job:
 def without_wasted_passes(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
     """model=auto takes a budget in time or FLOPs as the most that it may spend."""
     train = job.config.train
-    if not (spec.recipe and (train.minutes or train.flops) and job.passes > MOST_PASSES):
+    recipe = spec.recipe
+    if not (recipe and (train.minutes or train.flops) and job.passes > recipe.most_passes):
         return job
-    more = "Only more text would give a better one." if spec.recipe.is_largest else "A larger budget buys a larger one."
+    more = "Only more text would give a better one." if recipe.is_largest else "A larger budget buys a larger one."
     remarks.note(
-        f"model=auto stops after {MOST_PASSES} passes, at {MOST_PASSES / job.passes:.0%} of the budget, since more "
-        f"would not help this model. {more}"
+        f"model=auto stops after {recipe.most_passes} passes, at {recipe.most_passes / job.passes:.0%} of the budget, "
+        f"since more would not help this model. {more}"
     )
-    return _with_passes(job, MOST_PASSES)
+    return _with_passes(job, recipe.most_passes)
 
 
 def with_fitting_warmup(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
