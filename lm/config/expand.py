@@ -35,7 +35,7 @@ from lm.console import Remarks
 from lm.errors import UserError
 from lm.keys import AUTO, is_option_of, owner, within
 from lm.plugins.decorators import BUILT_IN_SCHEDULES
-from lm.schema import Config, Settings
+from lm.schema import BUDGET_KEYS, Config, Settings, overridden
 from lm.storage.records import ARM, ArmId, distinct
 
 TOKENIZER_KEYS = "tokenizer.type", "tokenizer.vocab_size", "tokenizer.path"
@@ -63,6 +63,8 @@ def unused_keys(config: Config) -> dict[str, str]:
         unused["optim.final_lr_ratio"] = "optim.decay_fraction is 0"
     if config.data.val_path is not None:
         unused |= dict.fromkeys(["data.split", "data.val_fraction"], "data.val_path gives the validation text")
+    if config.train.frozen:
+        unused |= dict.fromkeys(["train.lora", "optim.lr", *BUDGET_KEYS], "train.frozen is true")
     if config.train.init_from:
         unused |= dict.fromkeys(TOKENIZER_KEYS, "the model of train.init_from keeps its own tokenizer")
     elif config.tokenizer.path:
@@ -236,12 +238,20 @@ def expand(
     for (grid, run), row in zip(placed, rows, strict=True):
         arm = grid.arm.at({name: row[key] for key, name in names.items()})
         varied = {names.get(key, key): row[key] for key in grid.own_keys if key in row}
-        specs.append(replace(run, arm=arm, varied=varied, auto_seed=grid.auto_seed))
+        specs.append(replace(_holding_out_alike(run, runs), arm=arm, varied=varied, auto_seed=grid.auto_seed))
     names = {key: key for key in grids[0].arm} | names
     question, *others = (read_question(grid.resolved, names) for grid in grids)
     if any(other != question for other in others):
         raise UserError("ablation.* and seed=auto must be the same for every job. Set them on the command line.")
     return Sweep(_in_order(specs), _tuned(request, names, conf), request.launcher, question, request.afresh)
+
+
+def _holding_out_alike(run: RunSpec, runs: list[RunSpec]) -> RunSpec:
+    """Where model=auto holds out less of a text for one run, the others follow, so that all are scored alike."""
+    key = "data.val_fraction"
+    recipes = [other.recipe.values for other in runs if other.recipe and other.config.data.path == run.config.data.path]
+    shares = [values[key] for values in recipes if key in values]
+    return run.with_config(overridden(run.config, {key: min(shares)})) if shares and not run.gives(key) else run
 
 
 def _check_levels(grid: Resolved) -> None:

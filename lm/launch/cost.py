@@ -99,7 +99,7 @@ def time_arms(plan: Plan, here: bool = False) -> None:
     """Time the steps where the budget is in minutes, or there is a ladder. `here` allows this process to do it."""
     arms = plan.arms
     run = plan.sweep.run
-    minutes = any(job.config.train.minutes for job in arms)
+    minutes = any(job.config.train.minutes and not job.config.train.frozen for job in arms)
     if run.resume or not (minutes or (plan.sweep.question.ladder and plan.is_sweep)):
         return
     if plan.planner.elsewhere or any(job.config.hardware.ranks > 1 for job in arms):

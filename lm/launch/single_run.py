@@ -88,6 +88,8 @@ def _show_score(job: Job, result: Result, unknown_past: bool) -> None:
             "Fine-tuning made the model worse, so the model that lm keeps has the starting weights. "
             "Lower optim.lr, or raise train.batch_size."
         )
+    elif start is not None and scores.best > start:
+        warn("The untouched model scores better. Keep to that one, or train for longer.")
     elif scores.overfits and result.tokens <= job.tokens_per_pass and not job.config.data.weights:  # no text twice
         warn("The score got worse in training. Lower the learning rate.")
     elif scores.overfits and masking(job.settings) and not result.masked:

@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 import torch
-from helpers import config_of, random_ids, train, weights_of
+from helpers import config_of, random_ids, runs_in, train, weights_of, write_documents
 
 import lm
 from lm.cli import main
 from lm.config import auto
+from lm.reporting import analyse
 from lm.storage import metrics
+from lm.train import main as train_command
 
 QUIET = "hardware=cpu", "hardware.precision=fp32", "wandb.mode=disabled"
 GIB = 2**30
@@ -125,3 +127,17 @@ def test_the_starting_score_has_neither_new_ideas_nor_new_speakers(imported, tex
     (tmp_path / "val.jsonl").write_text(json.dumps({"messages": turns}))
     run = train(imported, chats, "data.val_path=val.jsonl", "train.steps=2", *QUIET)
     assert starting_score(run) == pytest.approx(evaluated(capsys, "start", "--data", "val.jsonl")["bpb"])
+
+
+def test_a_sweep_compares_the_starts_on_the_same_text(imported, tmp_path, monkeypatch):
+    monkeypatch.setattr(auto, "VALIDATION_FLOPS", 0)
+    monkeypatch.setattr(auto, "FEWEST_VALIDATION_TOKENS", 400)
+    (tmp_path / "text").mkdir()
+    words = "model=auto", f"data.path={write_documents(tmp_path / 'text', 150)}", "train.flops=1e8", *QUIET
+    train_command(["-m", "train.init_from=null,start", "seed=0,1", *words])
+    runs = runs_in("runs/default")
+    assert len(runs) == 4
+    assert len({run.manifest().val_fingerprint for run in runs}) == 1
+    assert all(run.config()["data"]["val_fraction"] < 0.05 for run in runs)
+    [effect] = analyse(tmp_path / "runs/default").effects
+    assert effect.estimate.difference < 0
