@@ -10,6 +10,10 @@ class UserError(ValueError):
     """The message names the file or key at fault, and how to fix it."""
 
 
+class Damaged(UserError):
+    """A stored file cannot be used. One from a newer lm is sound, and does not raise this."""
+
+
 class Diverged(UserError):
     """The loss is no longer finite. That is a result, and would only happen again."""
 

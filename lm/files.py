@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lm.errors import UserError
+from lm.errors import Damaged, UserError
 
 OUTPUT_MARK = ".lm-output"
 
@@ -99,19 +99,21 @@ def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
     write_text(path, json.dumps({"format_version": version, **content}, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path, version: int) -> dict[str, Any]:
+def read_json(path: Path, version: int, hint: str = "Restore it from a copy, or make it again.") -> dict[str, Any]:
     """Read what `write_json` wrote at `version` or earlier."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing. {hint}") from None
     except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Restore it from a copy, or make it again.") from error
-    check_version(path, content, version)
+        raise Damaged(f"{path} is damaged ({error}). {hint}") from error
+    check_version(path, content, version, hint)
     return content
 
 
-def check_version(path: Path, content: object, version: int) -> None:
+def check_version(path: Path, content: object, version: int, hint: str) -> None:
     found = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(found, int):
-        raise UserError(f"{path} was not written by lm: it has no format_version. Check the path.")
+        raise Damaged(f"{path} is damaged, or was not written by lm: it has no format_version. {hint}")
     if found > version:
         raise UserError(f"{path} has format version {found}, and this lm reads up to {version}. Upgrade lm.")

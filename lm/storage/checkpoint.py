@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lm.errors import UserError
 from lm.files import atomic, check_version
 
 FORMAT_VERSION = 3
+HINT = "Restore it from a copy, or delete it to train from the start."
 
 
 @dataclass
@@ -34,14 +36,6 @@ class TrainingState:
     unscored_row: dict[str, float] = field(default_factory=dict)  # of this step's metrics, while its validation is due
 
 
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_on_cpu(item) for item in value]
-    return value.cpu() if isinstance(value, Tensor) else value
-
-
 def require_storable(state: Any, whose: str) -> Any:
     """Check what the user's code wants kept, since a checkpoint that could not be read again would lose the run."""
     stored = io.BytesIO()
@@ -57,7 +51,7 @@ def require_storable(state: Any, whose: str) -> Any:
 def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
     with atomic(path) as draft, draft.open("wb") as file:
         try:
-            torch.save({"format_version": FORMAT_VERSION, **_on_cpu(content)}, file)
+            torch.save({"format_version": FORMAT_VERSION, **tree_map_only(Tensor, Tensor.cpu, content)}, file)
         except RuntimeError as error:  # torch buries a full disk under its own failure to close the archive
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
@@ -69,8 +63,6 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
                 raise zipfile.BadZipFile("a checksum is wrong")
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError) as error:
-        raise UserError(
-            f"The checkpoint {path} is damaged. Restore it from a copy, or delete it to train from the start."
-        ) from error
-    check_version(path, content, FORMAT_VERSION)
+        raise UserError(f"The checkpoint {path} is damaged. {HINT}") from error
+    check_version(path, content, FORMAT_VERSION, HINT)
     return content

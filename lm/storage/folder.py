@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,13 +18,13 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from lm.data.speakers import usual_name
-from lm.errors import UserError
+from lm.errors import Damaged, UserError
 from lm.files import make_output_folder, write_json, write_text
 from lm.keys import Kind, flatten
 from lm.privacy import without_credentials
 from lm.schema import PATH_KEYS, keys_of
 from lm.storage import metrics
-from lm.storage.records import Damaged, Failure, Manifest, Measurement, Measures, Record, Result, read_record
+from lm.storage.records import Failure, Manifest, Measurement, Measures, Record, Result, adapter, read_record
 
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
 MOST_REPEATED = 20_000
@@ -67,34 +67,20 @@ def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
     filled = copy.deepcopy(dict(config))
     for defaults in defaults_by_version().values():
         for key, value in defaults.items():
-            section, _, name = key.rpartition(".")
-            table = filled.setdefault(section, {}) if section else filled
-            if isinstance(table, dict):
-                table.setdefault(name, copy.copy(value))
-    return _changed(filled, keys_of(Kind.SECRET), without_credentials)
+            section, name = _place_of(key, filled)
+            section.setdefault(name, copy.copy(value))
+    for key in keys_of(Kind.SECRET):
+        section, name = _place_of(key, filled)
+        if name in section:
+            section[name] = without_credentials(section[name])
+    return filled
 
 
-def following_its_run(config: dict[str, Any], first_place: Callable[[], str | None], place: Path) -> dict[str, Any]:
-    """A file that is gone may have moved along with the run."""
-
-    def located(path: Any) -> Any:
-        if isinstance(path, list):
-            return list(map(located, path))
-        if not (isinstance(path, str) and path.startswith("/")) or _exists(path) or not (origin := first_place()):
-            return path
-        moved = os.path.normpath(place.absolute() / os.path.relpath(path, origin))
-        return moved if _exists(moved) else path
-
-    return _changed(config, (*PATH_KEYS, "plugins", "run.root"), located)
-
-
-def _changed(config: dict[str, Any], keys: tuple[str, ...], change: Callable[[Any], Any]) -> dict[str, Any]:
-    for key in keys:
-        section, _, name = key.rpartition(".")
-        table = config.get(section) if section else config
-        if isinstance(table, dict) and name in table:
-            table[name] = change(table[name])
-    return config
+def _place_of(key: str, config: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """Return the section that holds a dotted key, and its name there."""
+    prefix, _, name = key.rpartition(".")
+    section = config.setdefault(prefix, {}) if prefix else config
+    return section if isinstance(section, dict) else {}, name
 
 
 def _exists(path: str) -> bool:
@@ -193,12 +179,21 @@ class RunFolder:
         # The seed is written last. A file that is cut short is still YAML, and its lost keys would pass for defaults.
         if not isinstance(config, dict) or not isinstance(config.get("seed"), int):
             raise Damaged(f"{path} is damaged: it has no seed. {START_OVER}")
-        return following_its_run(as_stored(config), self._first_place, self.path)
+        config = as_stored(config)
+        for key in *PATH_KEYS, "plugins", "run.root":
+            section, name = _place_of(key, config)
+            section[name] = self._located(section.get(name))
+        return config
 
-    def _first_place(self) -> str | None:
+    def _located(self, path: Any) -> Any:
+        """A file that is gone may have moved along with the run."""
+        if isinstance(path, list):
+            return list(map(self._located, path))
         with suppress(Damaged):
-            return self.manifest().folder
-        return None
+            if str(path).startswith("/") and not _exists(path) and (origin := self.manifest().folder):
+                moved = os.path.normpath(self.path.absolute() / os.path.relpath(path, origin))
+                return moved if _exists(moved) else path
+        return path
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         seed_last = dict(sorted(config.items(), key=lambda item: item[0] == "seed"))
@@ -264,10 +259,15 @@ class RunFolder:
         path = self.path / "metrics.jsonl"
         rows = []
         for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.is_file() else [], start=1):
+            if not line.strip():
+                continue
             try:
-                rows += [_row(line)] if line.strip() else []
-            except ValueError as error:
-                raise Damaged(f"{path} is damaged ({error}). Remove its line {number}.") from error
+                row = adapter(dict[str, int | float | None]).validate_json(line, strict=True)
+            except ValueError:
+                row = {}
+            if row.get("step") is None:
+                raise Damaged(f"{path} is damaged: a row must be a step with numbers. Remove its line {number}.")
+            rows.append({name: value for name, value in row.items() if value is not None})
         return rows
 
     def append_metrics(self, row: Mapping[str, float]) -> None:
@@ -313,22 +313,13 @@ def run_folders(folder: Path, also: str = "") -> Iterator[Path]:
 
 
 def folder_name(label: str, seed: int, run_id: str) -> str:
-    words = re.sub(r"[^\w.+-]+", "-", label.replace("=", "_"))
-    short = words.encode()[:100].decode(errors="ignore")
+    plain = re.sub(r"[^\w.+-]+", "-", label.replace("=", "_"))
+    short = plain.encode()[:100].decode(errors="ignore")
     return f"{short.strip('-')}-seed{seed}-{run_id}".lstrip("-.")
 
 
 def folders_by_id(parent: Path) -> dict[str, Path]:
     return {path.name.rpartition("-")[2]: path for path in sorted(parent.glob("*-*"), reverse=True)}
-
-
-def _row(line: bytes) -> dict[str, float]:
-    row = json.loads(line)
-    if not isinstance(row, dict) or not isinstance(row.get("step"), int | float):
-        raise ValueError("it has no step")
-    if not all(isinstance(value, int | float | None) for value in row.values()):
-        raise ValueError("it holds something other than numbers")
-    return {name: value for name, value in row.items() if value is not None}
 
 
 def read_config(path: Path) -> dict[str, Any]:

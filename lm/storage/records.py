@@ -1,7 +1,6 @@
 """An arm's name, and a run's manifest, result and failure. They are read back into these types, which finds damage."""
 
 import functools
-import json
 import math
 import zlib
 from collections.abc import Iterable, Mapping
@@ -11,8 +10,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from lm.console import explain
-from lm.errors import Diverged, Interrupted, UserError
-from lm.files import check_version
+from lm.errors import Damaged, Diverged, Interrupted
+from lm.files import read_json
 from lm.keys import as_typed, hashable, is_option_of, owner
 
 ARM = "arm"  # the axis that named arms form
@@ -80,10 +79,6 @@ INTERRUPTIONS_OF_FORMAT_1 = (  # it has no field for them, and these are how the
     "A file that your code reads",
 )
 Record = TypeVar("Record")
-
-
-class Damaged(UserError):
-    """A stored file cannot be used. One from a newer lm is sound, and does not raise this."""
 
 
 # An "arm" is as the user wrote it. A "rung" is the baseline at a multiple of its budget. A "trial" tries a setting
@@ -264,10 +259,6 @@ class Result:
         return Scores(nats / math.log(2) / size, best_nats / math.log(2) / size, nats / sum(p.tokens for p in kept))
 
     @property
-    def overfits(self) -> bool:
-        return self.scores().overfits
-
-    @property
     def ngram_baseline(self) -> float | None:
         """The score of the n-gram baseline, on the tokens that `scores` is on."""
         return self.counts_bpb_trained if self.masked else self.counts_bpb
@@ -303,22 +294,14 @@ class Failure:
 
 def read_record(path: Path, version: int, kind: type[Record], hint: str) -> Record:
     """Read what `write_json` wrote of a dataclass. A field that an older file lacks gets its default."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise Damaged(f"{path} is missing. {hint}") from None
-    except ValueError as error:
-        raise Damaged(f"{path} is damaged ({error}). {hint}") from error
-    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
-        raise Damaged(f"{path} is damaged (it has no format_version). {hint}")
-    check_version(path, content, version)
+    content = read_json(path, version, hint)
     if kind is Failure and content["format_version"] == 1:
         content["interrupted"] = str(content.get("message")).startswith(INTERRUPTIONS_OF_FORMAT_1)
     return validated(kind, content, path, hint)
 
 
 @functools.cache
-def _adapter(kind: Any) -> Any:
+def adapter(kind: Any) -> Any:
     from pydantic import TypeAdapter  # A command that reads no record starts without it.
 
     return TypeAdapter(kind)
@@ -329,7 +312,7 @@ def validated(kind: Any, content: object, path: Path, hint: str) -> Any:
     from pydantic import ValidationError
 
     try:
-        return _adapter(kind).validate_python(content)
+        return adapter(kind).validate_python(content)
     except ValidationError as error:
         first = error.errors()[0]
     name = ".".join(map(str, first["loc"]))

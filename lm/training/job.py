@@ -16,7 +16,7 @@ from lm import __version__
 from lm.data.batches import TrainingBatches
 from lm.data.corpus import Corpus, find_prepared, prepare
 from lm.data.history import NO_HISTORY
-from lm.errors import UserError
+from lm.errors import Damaged, UserError
 from lm.ideas.chosen import NO_IDEAS, Choice, Ideas
 from lm.ideas.examine import ModelFacts
 from lm.keys import Kind, within
@@ -26,7 +26,7 @@ from lm.source import PACKAGE, digest
 from lm.storage.folder import RunFolder
 from lm.storage.identity import acting_callbacks
 from lm.storage.model_folder import find_model, keep_copies
-from lm.storage.records import ARM, FILE, ArmId, Damaged, Failure, Manifest, Variant
+from lm.storage.records import ARM, FILE, ArmId, Failure, Manifest, Variant
 from lm.storage.texts import history_of, inherited, keep_history
 from lm.training.hardware import Hardware
 
