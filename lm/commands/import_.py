@@ -1,4 +1,4 @@
-"""Make a model folder from a published Llama, Qwen3 or GPT-2 model, or from a micro or GPT checkpoint."""
+"""Make a model folder from any causal model that transformers has built in, or from a micro or GPT checkpoint."""
 
 import argparse
 

@@ -53,7 +53,7 @@ KNOWN_FIELDS = {
     *("arch", "n_layers", "d_model", "n_heads", "n_kv_heads", "head_dim", "d_ff", "context"),
     *("activation", "bias", "qk_norm", "ple", "rope_base", "norm_eps", "tied_head"),
 }
-HARMLESS_FIELDS = {"dropout", "attn_dropout", "d_ple", "ple_source", "pretrained_context"}
+HARMLESS_FIELDS = {"dropout", "attn_dropout", "d_ple", "ple_source", "pretrained_context", "published"}
 
 Stock = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights, as transformers names them
 

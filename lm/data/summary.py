@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from unicodedata import normalize
 
 from lm.data.history import TextStats
@@ -99,7 +100,10 @@ def lost_share(tokenizer: Tokenizer, passages: Iterable[Passage]) -> float:
     for text, *_ in passages:
         total += len(text)
         if (decoded := tokenizer.decode(tokenizer.encode(text))) != text:
-            lost += (Counter(normalize("NFC", text)) - Counter(normalize("NFC", decoded))).total()
+            given, back = normalize("NFC", text), normalize("NFC", decoded)
+            # Pairs of neighbours show a space that has been added or moved, as by WordPiece.
+            pairs = Counter(pairwise(given)) - Counter(pairwise(back))
+            lost += max((Counter(given) - Counter(back)).total(), (pairs.total() + 1) // 2)
     return lost / max(1, total)
 
 

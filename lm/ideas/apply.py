@@ -59,7 +59,7 @@ def _apply_to_one(model: Transformer, ideas: Mapping[str, Callable[[Transformer]
         model.config = replace(config)
         model.additions.ideas[name] = []
         with own_stream(stream_seed(seed, "idea", name)), seeing_through_wrappers(model):
-            returned = ideas[name](model)
+            returned = ideas[name](model.for_ideas())
         if misuse := _misuse(model, returned, config):
             raise UserError(f"The idea {name} {misuse}")
         _tie_head(name, model)

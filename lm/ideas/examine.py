@@ -55,7 +55,8 @@ def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> 
     """Count the model, and refuse a faulty idea by name."""
     if ideas.only_mix:
         model = ideas.applied_to(weightless_model(config, vocab_size))
-        return ModelFacts(parameter_count(model), forward_flops_per_token(model), vocab_size, mixes=bool(ideas))
+        counts = parameter_count(model), forward_flops_per_token(model), vocab_size
+        return ModelFacts(*counts, mixes=bool(ideas), plain_loss=model.head_matrix is not None)
     member = replace(config, members=1)
     codes = tuple(choice.definition.code for choice in ideas.chosen.values())
     options = {name: choice.options for name, choice in ideas.chosen.items()}
@@ -232,7 +233,7 @@ def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
     for kind, settings in asked.items():
         keys = " and ".join(f"model.{name}" for name, value in settings.items() if value)
         inner_norms = config.arch == "gemma" and kind is not Block
-        if (keys or inner_norms) and _lacks(kind, probe):
+        if (keys or inner_norms) and not config.published and _lacks(kind, probe):
             replaces = f"{bench.culprit(functools.partial(_lacks, kind))} replaces lm's {kind.__name__}"
             if keys:
                 yield f"{replaces}, so there it must apply {keys} itself, from model.config."

@@ -7,7 +7,7 @@ from typing import Annotated
 from lm.errors import require, require_positive
 from lm.keys import Kind, OneOf, require_choices
 
-FAMILY_ACTIVATIONS = {"llama": "swiglu", "gpt2": "gelu", "gemma": "geglu"}
+FAMILY_ACTIVATIONS = {"llama": "swiglu", "gpt2": "gelu", "gemma": "geglu", "transformers": "swiglu"}
 # Beyond any published model. They turn a slip of the finger into a message, before anything is built.
 LARGEST = {
     "n_layers": 1_024,
@@ -53,6 +53,7 @@ class ModelConfig:
     members: int = 1  # networks that train apart and predict together
     first_vocab_size: Annotated[int | None, Kind.OF_THE_START] = None  # before fine-tuning added speakers
     pretrained_context: Annotated[int | None, Kind.OF_THE_START] = None  # of the imported model that it descends from
+    published: str | None = None  # for arch=transformers: the JSON that describes it, in place of the keys above
 
     def __post_init__(self) -> None:
         require_choices("model", self)
@@ -62,11 +63,16 @@ class ModelConfig:
         require(self.rope_base >= 1, "model.rope_base", self.rope_base, "at least 1")
         for key, rate in ("model.dropout", self.dropout), ("model.attn_dropout", self.attn_dropout):
             require(rate is None or 0 <= rate < 1, key, rate, "at least 0 and below 1")
-        require(self.rotary or self.max_length == self.context, "model.memory", self.memory, "null for model.arch=gpt2")
+        has_positions = self.arch != "gpt2" or self.max_length == self.context
+        require(has_positions, "model.memory", self.memory, "null for model.arch=gpt2")
         if self.pretrained_context:
             longest = max(self.pretrained_context, self.context)
             known = f"at most {longest:,}, the longest text that the model of train.init_from has learnt to read"
             require(self.max_length <= longest, "model.memory", self.memory, known)
+        has_its_json = bool(self.published) == (self.arch == "transformers")
+        require(has_its_json, "model.arch", self.arch, "that of the model in train.init_from")
+        for name in ("dropout", "attn_dropout", "doc_mask") if self.published else ():
+            require(not getattr(self, name), f"model.{name}", getattr(self, name), "off for model.arch=transformers")
         width = f"model.d_model={self.d_model}"
         heads = f"model.n_heads={self.n_heads}"
         require(self.d_model % self.n_heads == 0, "model.n_heads", self.n_heads, f"a divisor of {width}")
@@ -84,7 +90,7 @@ class ModelConfig:
     @property
     def attention_window(self) -> int:
         """A published model leans on the first token of its text (Xiao et al. 2024), so its window never slides."""
-        return self.max_length if self.pretrained_context else self.context
+        return self.max_length if self.pretrained_context or self.published else self.context
 
     @property
     def head_size(self) -> int:
@@ -101,7 +107,7 @@ class ModelConfig:
 
     @property
     def rotary(self) -> bool:
-        return self.arch != "gpt2"
+        return self.arch in ("llama", "gemma")
 
     @property
     def normed_qk(self) -> bool:

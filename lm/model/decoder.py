@@ -20,6 +20,11 @@ class Decoder(nn.Module):
         self.config = config
         self.vocab_size = vocab_size
         self.eod_id = eod_id
+        self._add_parts()
+
+    def _add_parts(self) -> None:
+        config = self.config
+        vocab_size = self.vocab_size
         self.embedding: nn.Module = nn.Embedding(vocab_size, config.d_model)
         self.positions = None if config.rotary else nn.Embedding(config.context, config.d_model)
         per_layer = GemmaPerLayerEmbeddings if config.arch == "gemma" else PerLayerEmbeddings

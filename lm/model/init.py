@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lm.model.config import ModelConfig
-from lm.model.layers import Head
+from lm.model.layers import Head, is_linear
+from lm.model.published import PublishedModel
 from lm.model.transformer import Transformer
 
 STD = 0.02
@@ -33,7 +34,7 @@ class _SkipInit(TorchFunctionMode):
 def weightless_model(config: ModelConfig, vocab_size: int, eod_id: int = 0) -> Transformer:
     """Make a model on the meta device, which has shapes and allocates nothing."""
     with torch.device("meta"), _SkipInit():
-        return Transformer(config, vocab_size, eod_id)
+        return (PublishedModel if config.published else Transformer)(config, vocab_size, eod_id)
 
 
 def model_with(weights: Mapping[str, Tensor], config: ModelConfig, vocab_size: int, eod_id: int = 0) -> Transformer:
@@ -46,7 +47,9 @@ def fresh_model(config: ModelConfig, vocab_size: int, eod_id: int = 0, *, seed: 
     """Make a model in which each weight depends only on the seed and its name, so a toggle moves no other."""
     weights = {}
     for name, empty in weightless_model(config, vocab_size).state_dict().items():
-        if empty.dim() == 1:
+        if not empty.is_meta:  # a buffer, which transformers has computed
+            weights[name] = empty
+        elif empty.dim() <= 1:
             weights[name] = torch.zeros(empty.shape) if name.endswith("bias") else torch.ones(empty.shape)
         else:
             std = STD / (2 * config.n_layers) ** 0.5 if config.arch == "llama" and name.endswith(DEPTH_SCALED) else STD
@@ -89,6 +92,6 @@ def parameters_by_part(model: Transformer) -> dict[str, int]:
 def forward_flops_per_token(model: Transformer) -> int:
     """Count by the formula, which knows nothing of ideas. Their FLOPs are counted by running the model."""
     config = model.config
-    matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Head)]
+    matrices = [module.weight for module in model.modules() if is_linear(module) or isinstance(module, Head)]
     attention = 4 * config.members * config.n_layers * config.context * config.n_heads * config.head_size
     return 2 * sum(matrix.numel() for matrix in matrices) + attention

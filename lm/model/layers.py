@@ -22,6 +22,11 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
+def is_linear(module: nn.Module) -> bool:
+    """transformers calls the linear maps of GPT-2 and its kin Conv1D."""
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
 class RMSNorm(nn.RMSNorm):
     def __init__(self, width: int, eps: float | None = None, gain: bool = True) -> None:
         super().__init__(width, eps=eps or 1e-6, elementwise_affine=gain)

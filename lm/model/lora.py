@@ -1,5 +1,6 @@
 """Low-rank adapters (LoRA, Hu et al. 2021), by peft. A model has them only while it trains."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lm.errors import import_extra
+from lm.model.layers import is_linear
 from lm.model.transformer import Transformer
 
 ALPHA = 32  # an adapter counts ALPHA / rank times, so that one learning rate suits every rank
@@ -24,8 +26,9 @@ def add_adapters(model: Transformer, rank: int, seed: int, known_tokens: int) ->
     parts = {name: part for name, part in model.named_modules() if part._parameters.get("weight") in frozen}
     heads = {part for member in model.members for part in member.head.modules()}
     tables = [part for part in parts.values() if isinstance(part, nn.Embedding) or part in heads]
-    maps = [name for name, part in parts.items() if isinstance(part, nn.Linear) and part not in heads]
-    with torch.random.fork_rng(devices=[]):
+    # A router of experts may be a linear map that returns more than a tensor.
+    maps = [name for name, part in parts.items() if is_linear(part) and part not in heads and "router" not in name]
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(seed)
         peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=maps), model)
     for weight in trained:

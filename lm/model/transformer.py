@@ -53,6 +53,10 @@ class Transformer(Decoder):
         hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head) or self.hooks.logits
         return head.weight if plain and not hooked else None
 
+    def for_ideas(self) -> "Transformer":
+        """Return what an idea is given to edit."""
+        return self
+
     def predict(self, ids: Tensor, **inputs: Any) -> Prediction:
         """Predict with the whole model. The ensemble and the mixer take no part in training."""
         predict: Predictor = self.predict_alone
@@ -69,8 +73,8 @@ class Transformer(Decoder):
         context = new_context(self.config, self.eod_id, ids, **inputs)
         hidden = context.hidden = self(ids, context, run_block)
         if not self.hooks.logits:
-            return Prediction(hidden, hidden, self.head)
-        logits = self.head(hidden).float()
+            return Prediction(hidden, hidden, self.logits)
+        logits = self.logits(hidden).float()
         for edit in self.hooks.logits:
             logits = call_part(edit, logits, context)
         return Prediction(hidden, logits)

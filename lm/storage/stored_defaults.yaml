@@ -109,3 +109,4 @@
   train.lora: null
   train.frozen: false
   model.pretrained_context: null
+  model.published: null

@@ -58,7 +58,7 @@ def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) ->
     if rank := job.config.train.lora:
         add_adapters(model, rank, seed=0, known_tokens=vocab_size)
     weights = model.state_dict()
-    own = bool(job.own_code.definitions)
+    own = bool(job.own_code.definitions or job.config.model.published)
     try:
         with FakeTensorMode(allow_non_fake_inputs=own), _PeakMemory() as memory:
             empty = functools.partial(torch.empty, device=job.hardware.device)

@@ -23,6 +23,7 @@ from lm.errors import UserError
 from lm.ideas.apply import own_stream, parameter_groups
 from lm.model.hooks import Batch
 from lm.model.init import stream_seed
+from lm.model.published import PublishedModel
 from lm.model.transformer import Transformer
 from lm.ops import IGNORE
 from lm.ops.dropout import seed_noise
@@ -84,6 +85,8 @@ class TrainingModule(LightningModule):
         self._edited: dict[int, Batch] = {}  # by step; only the latest
         self.objective = Objective(job)
         self.grad_norm = torch.zeros(())
+        if isinstance(model, PublishedModel) and job.config.train.recompute:
+            model.network.activation_checkpointing_enable()
         if job.hardware.device == "cpu" and job.config.hardware.ranks == 1:  # where it has been measured to pay
             self.set_sparse(True)
 

@@ -146,7 +146,7 @@ def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
         for module in model.modules():
             if isinstance(module, Attention):
                 hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
-        for window in windows(len(tokens), model.config.context)[:PROBED_WINDOWS]:
+        for window in windows(len(tokens), model.config.context)[: PROBED_WINDOWS if model.blocks else 0]:
             for member in model.members:
                 member(ids_in([window], tokens, model.device)[:, :-1])
     return float(torch.stack(peaks).max()) if peaks else math.nan  # an idea may have replaced all attention

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lm.console import warn
 from lm.convert import architectures as stock
+from lm.convert.exporting import hf_model
 from lm.convert.exporting.chat_template import jinja_template, ollama_template
 from lm.convert.exporting.targets import Export
 from lm.data.tokenizers.base import SPACE_MARK, Tokenizer
@@ -88,29 +89,40 @@ def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:
 
 def _add_published(writer: Any, tokenizer: LibraryTokenizer) -> list[str]:
     definition = json.loads(tokenizer.backend.to_str())
-    names = [tokenizer.token_name(id) for id in range(tokenizer.vocab_size)]
-    merges = definition["model"]["merges"]
+    pieces = _pieces(tokenizer)
     if tokenizer.is_byte_level:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitter(definition))
-        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]])
         if definition["normalizer"]:
             warn(NORMALISES)
-    else:  # it joins the best-scoring piece first
-        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    else:
         writer.add_tokenizer_model("llama")
-        writer.add_token_scores([-float(ranks.get(name, len(merges))) for name in names])
+        writer.add_token_scores([piece.score for piece in pieces])
         writer.add_add_space_prefix(tokenizer.token_bytes(tokenizer.encode("a")[0]).startswith(b" "))
+    writer.add_token_types([piece.type for piece in pieces])
+    return [piece.piece for piece in pieces]
+
+
+def _pieces(tokenizer: LibraryTokenizer) -> list[Any]:
+    """List the tokens as SentencePiece has them, which joins the best-scoring piece first."""
+    merges = json.loads(tokenizer.backend.to_str())["model"]["merges"]
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
 
     def kind(id: int, name: str) -> int:
         if not tokenizer.is_byte_level and BYTE_PIECE.fullmatch(name):
             return Piece.BYTE
+        if name == tokenizer.backend.model.unk_token:
+            return Piece.UNKNOWN
         if added := tokenizer.added.get(id):
             return Piece.CONTROL if added.special else Piece.USER_DEFINED
         return Piece.NORMAL if name else Piece.UNUSED
 
-    writer.add_token_types([kind(id, name) for id, name in enumerate(names)])
-    return [name or f"[PAD{id}]" for id, name in enumerate(names)]
+    names = enumerate(map(tokenizer.token_name, range(tokenizer.vocab_size)))
+    return [
+        Piece(piece=name or f"[PAD{id}]", score=-ranks.get(name, len(merges)), type=kind(id, name))
+        for id, name in names
+    ]
 
 
 def _splitter(definition: dict[str, Any]) -> str:
@@ -147,10 +159,35 @@ ONLY_FROM_0_30 = [
 
 
 def write(export: Export) -> list[str]:
-    names = write_gguf(export.draft, export.model, export.tokenizer, export.roles)
-    mode = "--jinja" if export.roles else '--prompt "The"'
-    usage = f"Wrote {export.out}. Try: llama-completion --model {shlex.quote(str(export.out / GGUF_FILE))} {mode}"
-    return [usage, *_write_modelfile(export, names)]
+    tokenizer = export.tokenizer
+    file = shlex.quote(str(export.out / GGUF_FILE))
+    usage = f"llama-completion --model {file} " + ("--jinja" if export.roles else '--prompt "The"')
+    if isinstance(tokenizer, LibraryTokenizer) and type(tokenizer.backend.model).__name__ != "BPE":
+        raise UserError("llama.cpp would split text in other ways than this tokenizer does. Export it with --to hf.")
+    if isinstance(tokenizer, LibraryTokenizer) and export.model.config.arch in ("gpt2", "transformers"):
+        names = _write_for_their_converter(export, tokenizer)
+        notes = [
+            f"Wrote {export.out}, without {GGUF_FILE}. Make that with the converter in llama.cpp's source, and try it:",
+            f"  python convert_hf_to_gguf.py {shlex.quote(str(export.out))} --outtype f32 --outfile {file}",
+            f"  {usage}",
+        ]
+    else:
+        names = write_gguf(export.draft, export.model, tokenizer, export.roles)
+        notes = [f"Wrote {export.out}. Try: {usage}"]
+    return notes + _write_modelfile(export, names)
+
+
+def _write_for_their_converter(export: Export, tokenizer: LibraryTokenizer) -> list[str]:
+    """It knows a tokenizer by the ids that it gives as published, or else reads it from a SentencePiece model."""
+    if obstacle := stock.obstacle(export.model.config):
+        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. Export it with --to hf.")
+    hf_model.write(export)
+    tokenizer.backend.save(str(export.draft / "tokenizer.json"))
+    pieces = _pieces(tokenizer)
+    if not tokenizer.is_byte_level:
+        proto = ModelProto(pieces=pieces, trainer_spec={"model_type": "BPE", "byte_fallback": True})
+        (export.draft / "tokenizer.model").write_bytes(proto.SerializeToString())
+    return [piece.piece for piece in pieces]
 
 
 def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: ChatRoles | None = None) -> list[str]:

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+from torch import nn
 
 from lm import __version__
 from lm.console import warn
@@ -28,10 +28,12 @@ from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles, plain_start
 from lm.inference.generation import Sampling
 from lm.model.init import parameter_count
+from lm.model.published import PublishedModel
 from lm.model.transformer import Transformer
 from lm.plugins.catalog import Definition
 from lm.plugins.snapshot import Module, reachable_statements
 from lm.source import file_of
+from lm.storage.model_folder import save_weights
 
 API = "convert.exporting.plugin_api"
 EXPORTED_PACKAGES = "lm.model.", "lm.ops."
@@ -316,19 +318,26 @@ def write(export: Export) -> list[str]:
     model = export.model
     tokenizer = export.tokenizer
     write_tokenizer(export.draft, tokenizer, export.roles, model.max_length)
-    if obstacle := ", ".join(f"ideas.{name}" for name in export.ideas.chosen) or stock.obstacle(model.config):
-        settings = write_code(export.draft, model, export.ideas)
-        weights = model.state_dict(prefix="model.")
-        form = f"No stock architecture has `{obstacle}`, so the model's code is in this folder."
-    else:
-        settings, weights = stock.FAMILIES[model.config.arch](model)
-        form = f"It loads as `{settings['architectures'][0]}`."
-
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eod_id, "pad_token_id": tokenizer.eod_id}
-    # No pad token here: Llama would stop training that row of the embedding.
-    shared = {"vocab_size": model.vocab_size, "dtype": "float32", **ids, "pad_token_id": None}
-    cache = {} if model.cacheable else {"use_cache": False}
-    _write_json(export.draft / "config.json", settings | shared | cache)
+    obstacle = ", ".join(f"ideas.{name}" for name in export.ideas.chosen) or stock.obstacle(model.config)
+    cache = {"use_cache": False} if obstacle and not model.cacheable else {}
+    if isinstance(model, PublishedModel) and not obstacle:
+        model.network.save_pretrained(export.draft)
+        class_name = type(model.network).__name__
+    else:
+        if obstacle:
+            settings = write_code(export.draft, model, export.ideas)
+            weights = nn.Module.state_dict(model, prefix="model.")  # with tied weights under each of their names
+        else:
+            settings, weights = stock.FAMILIES[model.config.arch](model)
+        # No pad token here: Llama would stop training that row of the embedding.
+        shared = {"vocab_size": model.vocab_size, "dtype": "float32", **ids, "pad_token_id": None}
+        _write_json(export.draft / "config.json", settings | shared | cache)
+        save_weights(export.draft / "model.safetensors", weights, {"format": "pt"})
+        [class_name] = settings["architectures"]
+    form = f"It loads as `{class_name}`."
+    if obstacle:
+        form = f"No stock architecture has `{obstacle}`, so the model's code is in this folder."
     generation = {name: getattr(Sampling, name) for name in ("temperature", "top_k", "top_p", "repetition_penalty")}
     # transformers has no window rule to go on with.
     generation["max_new_tokens"] = min(Sampling.max_new_tokens, max(1, model.max_length // 2))
@@ -336,8 +345,6 @@ def write(export: Export) -> list[str]:
     if tokenizer.placeholder_ids:
         generation["suppress_tokens"] = tokenizer.placeholder_ids
     _write_json(export.draft / "generation_config.json", generation | cache)
-    weights = {name: weight.contiguous().clone() for name, weight in weights.items()}  # q, k, v share memory
-    (export.draft / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 
     load = ", trust_remote_code=True" if obstacle else ""
     (export.draft / "README.md").write_text(_card(export, form, load), encoding="utf-8", errors="backslashreplace")

@@ -13,7 +13,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
 FILE_ENDINGS = ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".model", ".gguf", ".tar", ".zip"
 SMALL_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
-    *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer*.json", "*.model", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
 
 

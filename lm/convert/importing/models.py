@@ -8,16 +8,9 @@ from typing import Any
 from lm import __version__
 from lm.console import say_aside
 from lm.convert.importing.hub import HUB_NAME, download_settings, download_weights, is_hub_name
-from lm.convert.importing.tokenizer import read_gpt2_tokenizer, read_published_tokenizer
-from lm.convert.importing.weights import (
-    LLAMA_CLASSES,
-    Imported,
-    read_checkpoint,
-    read_gpt2,
-    read_llama,
-    read_llama_config,
-    read_safetensors,
-)
+from lm.convert.importing.published import read_model, read_settings
+from lm.convert.importing.tokenizer import read_published_tokenizer
+from lm.convert.importing.weights import Imported, read_checkpoint, read_safetensors
 from lm.data.cache import DOWNLOADS, cached, digest
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import read_tokenizer
@@ -27,8 +20,6 @@ from lm.model.init import model_with, parameter_count, weightless_model
 from lm.model.transformer import Transformer
 from lm.privacy import HUB
 from lm.storage.model_folder import save_model
-
-FAMILIES = "llama, qwen3 and gpt2"
 
 
 def fetch(source: str) -> None:
@@ -60,39 +51,30 @@ def _import(source: str, tokenizer_file: Path | None, out: Path, chat_template: 
             f"{source} does not exist. Check the path, or name a model on the hub in full, "
             "as in hf://openai-community/gpt2."
         )
-    given = read_tokenizer(tokenizer_file) if tokenizer_file else None
-    imported, tokenizer = _read(path, given, chat_template, name if from_hub else None)
-    model = _assemble(imported, tokenizer, source)
+    tokenizer = read_tokenizer(tokenizer_file) if tokenizer_file else None
+    folder = path.parent if path.suffix == ".safetensors" else path
+    config = _read_config(folder) if folder.is_dir() else {}
+    if from_hub or ("model_type" in config and not ("block_size" in config or {"context", "d_model"} <= config.keys())):
+        settings, shape = read_settings(folder)
+        rows = settings.get_text_config().vocab_size
+        tokenizer = tokenizer or read_published_tokenizer(folder, rows, chat_template, settings.model_type == "gpt2")
+        _require_rows(source, rows, tokenizer)
+        if from_hub:
+            download_weights(name, folder)
+        model = read_model(folder, settings, shape, tokenizer.eod_id)
+    else:
+        weights_file = path / "model.safetensors" if path.is_dir() else path
+        imported = read_safetensors(weights_file, config) if folder.is_dir() else read_checkpoint(path)
+        if tokenizer is None:
+            raise UserError(f"{path} needs the SentencePiece model that it was trained with. Add --tokenizer FILE.")
+        model = _assemble(imported, tokenizer, source)
+    for key, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise UserError(f"{source} has NaN or infinite values in {key}. Import an earlier checkpoint.")
     # The name without its path: a model folder gets passed on.
     origin = {"imported_from": name, "revision": path.name} if from_hub else {"imported_from": path.absolute().name}
     save_model(out, model, tokenizer, origin | {"lm_version": __version__})
     return model, tokenizer
-
-
-def _read(path: Path, tokenizer: Tokenizer | None, with_chat: bool, hub_name: str | None) -> tuple[Imported, Tokenizer]:
-    if path.is_dir() or path.suffix == ".safetensors":
-        weights_file = path / "model.safetensors" if path.is_dir() else path
-        folder = weights_file.parent
-        config = _read_config(folder)
-        family = config.get("model_type")
-        if family in LLAMA_CLASSES:
-            shape = read_llama_config(folder, config)
-            tokenizer = tokenizer or read_published_tokenizer(folder, config.get("vocab_size", 0), with_chat)
-            if hub_name:
-                download_weights(hub_name, folder)
-            return read_llama(folder, family, shape), tokenizer
-        if family == "gpt2" and "block_size" not in config:
-            if hub_name:
-                download_weights(hub_name, folder)
-            return read_gpt2(folder), tokenizer or read_gpt2_tokenizer(folder)
-        if hub_name:
-            raise UserError(f"{hub_name} has model_type={family}. From the hub, lm imports only {FAMILIES}.")
-        imported = read_safetensors(weights_file, config)
-    else:
-        imported = read_checkpoint(path)
-    if tokenizer is None:
-        raise UserError(f"{path} needs the SentencePiece model that it was trained with. Add --tokenizer FILE.")
-    return imported, tokenizer
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -107,19 +89,20 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({error}). Get it again.") from error
     if "format_version" in config and "provenance" in config:
         raise UserError(f"{folder} is a model folder of lm, and needs no import. Use it as it is.")
-    family = config.get("model_type", "gpt2")
-    if not isinstance(family, str) or (family not in ("gpt2", *LLAMA_CLASSES) and "d_model" not in config):
-        raise UserError(f"{path} has model_type={family}. lm imports only {FAMILIES}, and micro and GPT models.")
     return config
+
+
+def _require_rows(source: str, rows: int, tokenizer: Tokenizer) -> None:
+    if tokenizer.vocab_size != rows:
+        raise UserError(
+            f"{source} has a vocabulary of {rows!r} tokens, and the tokenizer has {tokenizer.vocab_size}. "
+            "Use the tokenizer that the model was trained with."
+        )
 
 
 def _assemble(imported: Imported, tokenizer: Tokenizer, source: str) -> Transformer:
     weights, config, vocab_size = imported
-    if tokenizer.vocab_size != vocab_size:
-        raise UserError(
-            f"{source} has a vocabulary of {vocab_size!r} tokens, and the tokenizer has {tokenizer.vocab_size}. "
-            "Use the tokenizer that the model was trained with."
-        )
+    _require_rows(source, vocab_size, tokenizer)
     wanted = {name: list(weight.shape) for name, weight in weightless_model(config, vocab_size).state_dict().items()}
     weights = {name: weight.float() for name, weight in weights.items()}
     found = {name: list(weight.shape) for name, weight in weights.items()}
@@ -129,6 +112,4 @@ def _assemble(imported: Imported, tokenizer: Tokenizer, source: str) -> Transfor
                 f"The weights of {source} do not fit its config: {name} is {found.get(name, 'missing')} "
                 f"and should be {wanted.get(name, 'absent')}. Check that both come from the same model."
             )
-        if not weights[name].isfinite().all():
-            raise UserError(f"{source} has NaN or infinite values in {name}. Import an earlier checkpoint.")
     return model_with(weights, config, vocab_size, tokenizer.eod_id)

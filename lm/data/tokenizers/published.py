@@ -11,7 +11,9 @@ from lm.data.speakers import name_among
 from lm.data.tokenizers.base import END_OF_TURN, SPACE_MARK, Tokenizer, require_unicode, role_piece
 from lm.errors import UserError, import_extra
 
+LOWEST_SCORE = -1e4
 BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+SPACED_WORD = re.compile(r"[^\W_\u3000-\u9fff]")  # Chinese and Japanese have no spaces
 # Byte-level pieces spell a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
 _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _TO_LATIN_1 = dict(enumerate(sorted(set(range(0x100)) - set(_VISIBLE)), start=0x100))
@@ -70,6 +72,7 @@ class LibraryTokenizer(Tokenizer):
         self.vocab_size = backend.get_vocab_size()
         self.added = backend.get_added_tokens_decoder()
         self.is_byte_level = "ByteLevel" in repr(backend.decoder)  # or else its pieces are spelt like SentencePiece's
+        self.is_word_piece = "WordPiece" in repr(backend.decoder)
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         return [_ids(self.backend, text) for text in texts]
@@ -85,6 +88,8 @@ class LibraryTokenizer(Tokenizer):
             return piece.translate(_TO_LATIN_1).encode("latin-1")
         if byte := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
+        if self.is_word_piece:  # it keeps no spaces, so one is assumed wherever a word starts
+            piece = " " + piece if SPACED_WORD.match(piece) else piece.removeprefix("##")
         return piece.replace(SPACE_MARK, " ").encode()
 
     def token_name(self, id: int) -> str:
@@ -130,7 +135,12 @@ class PublishedTokenizer(LibraryTokenizer):
     ) -> "PublishedTokenizer":
         """`rows` are those of the model's embedding, which may have some to spare."""
         ids = {"rows": rows, "eod_id": eod_id, "prompt_start": prompt_start, "stop_ids": stop_ids}
-        record = ids | {"chat": chat and asdict(chat), "tokenizer": json.loads(backend.to_str())}
+        definition = json.loads(backend.to_str())
+        if definition["model"]["type"] == "Unigram":  # it would cut text that spells a control token into that token
+            controls = {added["content"] for added in definition["added_tokens"] if added["special"]}
+            for piece in definition["model"]["vocab"]:
+                piece[1] = LOWEST_SCORE if piece[0] in controls else piece[1]
+        record = ids | {"chat": chat and asdict(chat), "tokenizer": definition}
         return cls(json.dumps(record, ensure_ascii=False).encode())
 
     def __init__(self, serialized: bytes) -> None:

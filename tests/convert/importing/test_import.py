@@ -158,6 +158,7 @@ def test_gpt2_in_and_out_again(make_gpt2, tmp_path, texts):
     folder, theirs = make_gpt2()
     ours = imported(folder)
     ids = torch.arange(128).view(2, 64)
+    assert ours.model.config.arch == "gpt2"
     torch.testing.assert_close(ours.logits(ids), theirs(ids).logits, rtol=0, atol=1e-4)
     assert [*map(ours.tokenizer.encode, texts)] == GPT2Tokenizer.from_pretrained(folder)(texts).input_ids
 
@@ -171,26 +172,25 @@ def test_gpt2_in_and_out_again(make_gpt2, tmp_path, texts):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"activation_function": "relu"}, "activation_function=relu"),
-        ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
-        ({"tie_word_embeddings": False}, "not its embedding"),
-    ],
+    "settings",
+    [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}, {"tie_word_embeddings": False}],
 )
-def test_a_gpt2_that_we_would_compute_differently(make_gpt2, settings, message):
-    with pytest.raises(lm.UserError, match=message):
-        imported(make_gpt2(**settings)[0])
+def test_a_gpt2_that_lms_blocks_would_compute_differently_is_left_to_transformers(make_gpt2, settings):
+    folder, theirs = make_gpt2(**settings)
+    ours = imported(folder)
+    ids = torch.arange(64)[None]
+    assert ours.model.config.arch == "transformers"
+    torch.testing.assert_close(ours.logits(ids), theirs(ids).logits)
 
 
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("model.safetensors", lambda content: content[:999], "does not hold a GPT-2 model"),
+        ("model.safetensors", lambda content: content[:999], "does not hold a model"),
         ("config.json", lambda content: content[:99], r"config\.json is damaged"),
         ("config.json", lambda content: content.replace(b'"n_layer": 2', b'"n_layer": 3'), "do not fit"),
         ("config.json", lambda content: content.replace(b'"n_layer": 2', b'"n_layer": 1'), "do not fit"),
-        ("config.json", lambda content: content.replace(b'"gpt2"', b'"bert"'), "model_type=bert"),
+        ("config.json", lambda content: content.replace(b'"gpt2"', b'"t5"'), "model_type=t5"),
         ("vocab.json", lambda content: content[:99], "does not hold a tokenizer"),
     ],
 )

@@ -133,6 +133,7 @@ def source(smol, tmp_path):
 
 def test_logits_and_the_greedy_reply_are_those_of_transformers(published):
     _, ours, model, tokenizer = published
+    assert ours.model.config.arch == "llama"
     prompt = tokenizer.apply_chat_template(messages(CHAT), add_generation_prompt=True, return_tensors="pt")
     torch.testing.assert_close(ours.logits(prompt.input_ids), model(prompt.input_ids).logits, rtol=0, atol=1e-4)
     reply = model.generate(prompt.input_ids, do_sample=False, max_new_tokens=12)[0, prompt.input_ids.size(1) :]
@@ -246,26 +247,18 @@ def test_a_further_role_is_written_the_templates_way(smol):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "rope_scaling of type linear"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling of type dynamic"),
-        ({"hidden_act": "gelu"}, "hidden_act=gelu"),
-        ({"attention_bias": True}, "attention_bias=True with mlp_bias=False"),
+        ({"attention_bias": True}, "do not fit"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"model_type": "mistral"}, "model_type=mistral"),
-        (
-            {"model_type": "qwen3", "architectures": None, "use_sliding_window": True, "sliding_window": 8}
-            | {"max_window_layers": 1},
-            "sliding_window=8",
-        ),
+        ({"model_type": "t5"}, "model_type=t5"),
         ({"num_hidden_layers": 1}, "do not fit"),
         ({"num_hidden_layers": 10**9}, "at most"),
         ({"tie_word_embeddings": False}, "do not fit .* lm_head"),
         ({"hidden_size": "wide"}, "config.json"),
     ],
 )
-def test_what_lm_would_compute_differently_is_refused_by_name(source, tmp_path, changes, message):
+def test_what_lm_cannot_compute_is_refused_by_name(source, tmp_path, changes, message):
     (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))
     with pytest.raises(lm.UserError, match=message):
         import_model(str(source), None, tmp_path / "out")
