@@ -56,23 +56,21 @@ class Recipe:
     """A recipe is what model=auto has chosen for the keys that the user left open."""
 
     values: Settings
-    text_bytes: int
-    device: str
+    heading: str
     is_largest: bool  # no budget would buy more on this text
     most_passes: int
 
     def describe(self, settings: Settings) -> str:
         """`settings` are a job's, in which what follows the passes has its value."""
-        untested = "" if self.device == "cpu" else ", by rules that have not been tried on a GPU"
         keys = " ".join(f"{key}={as_typed(settings.get(key, False))}" for key in self.values)
-        chosen = f"model=auto chose these for {self.text_bytes:,} bytes of text{untested}. Set any yourself:\n  {keys}"
-        if "data.val_fraction" in self.values:
-            chosen += "\nA large model is slow to score on a CPU, so less text than usual is held out."
-        return chosen
+        return f"{self.heading} Set any yourself:\n  {keys}"
 
 
 def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     """Fit the keys that are not given around those that are, whose values `config` has."""
+    from lm.ops.devices import best_device  # it needs torch
+
+    device = best_device() if config.hardware.device == AUTO else config.hardware.device
     given = {key: value for key, value in settings_of(config).items() if key in given_keys}
     size = text_bytes(config.data)
     start = find_start(config.train.init_from) if config.train.init_from else None
@@ -80,13 +78,13 @@ def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     tokens = min(whole, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
     plan: _Plan
     if start:
-        plan = _Continuation(config, given, _device(config), tokens, start)
+        plan = _Continuation(config, given, device, tokens, start)
         values = plan.values() | plan.validation(size, whole)
         limits = True, MOST_FURTHER_PASSES
     else:
-        plans = [_Candidate(config, given, _device(config), tokens, *shape) for shape in SHAPES]
-        fitting = [plans[0], *(plan for plan in plans[1:] if plan.weights <= WEIGHTS_PER_TOKEN * tokens)]
-        plan = [plans[0], *(plan for plan in fitting if plan.is_affordable)][-1]
+        plans = [_Candidate(config, given, device, tokens, *shape) for shape in SHAPES]
+        fitting = [plan for plan in plans if plan.weights <= WEIGHTS_PER_TOKEN * tokens] or plans[:1]
+        plan = next((plan for plan in reversed(fitting) if plan.is_affordable), plans[0])
         is_last = plan is fitting[-1]
         members = min(MOST_MEMBERS, max(1, int(plan.passes / PASSES_PER_MEMBER))) if is_last and plan.has_a_cost else 1
         values = plan.values(members)
@@ -96,7 +94,11 @@ def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     if config.train.minutes and "train.minutes" not in given_keys and config.hardware.ranks > 1:
         # Steps cannot be timed on several devices, so the default time becomes roughly as much arithmetic.
         values |= {"train.minutes": None, "train.flops": float(f"{plan.tokens * plan.flops_per_token:.2g}")}
-    return Recipe(values, size, plan.device, *limits)
+    untested = "" if device == "cpu" else ", by rules that have not been tried on a GPU"
+    heading = f"model=auto chose these for {size:,} bytes of text{untested}."
+    if "data.val_fraction" in values:
+        heading += " A large model is slow to score on a CPU, so less text than usual is held out."
+    return Recipe(values, heading, *limits)
 
 
 def prior_tokens_per_second(hardware: HardwareConfig, device: str, flops_per_token: float) -> float:
@@ -116,12 +118,6 @@ def round_up(value: int, *factors: int | None) -> int:
 def _from_table(table: dict[int, int], amount: float) -> int:
     """The value of the highest threshold that the amount reaches."""
     return max(value for least, value in table.items() if amount >= least)
-
-
-def _device(config: Config) -> str:
-    from lm.ops.devices import best_device  # it needs torch
-
-    return best_device() if config.hardware.device == AUTO else config.hardware.device
 
 
 @dataclass
@@ -208,10 +204,12 @@ class _Candidate(_Plan):
         seconds = passes * members * self.text_tokens / self.tokens_per_second
         batch_size = self.batch_size(passes * self.text_tokens)
         decay = DECAY_PER_PASS * batch_size * self.context / self.text_tokens
+        group = self.config.model.n_kv_heads or 1
+        heads = range(group, max(2, self.width // 64) + 1, group)  # Each is to have an even width, of about 64.
         return {
             "model.n_layers": self.layers,
             "model.d_model": self.width,
-            "model.n_heads": self._heads(),
+            "model.n_heads": max((count for count in heads if self.width % (2 * count) == 0), default=group),
             "model.d_ff": 2 * self.width,
             "model.context": self.context,
             "model.memory": _from_table(MEMORIES, seconds) if self.config.model.rotary else None,
@@ -227,12 +225,6 @@ class _Candidate(_Plan):
             "train.batch_size": batch_size,
             **self.economies(seconds),
         }
-
-    def _heads(self) -> int:
-        """Each has an even width, of about 64."""
-        group = self.config.model.n_kv_heads or 1
-        most = max(2, self.width // 64)
-        return max([group, *(heads for heads in range(group, most + 1, group) if self.width % (2 * heads) == 0)])
 
 
 @dataclass
@@ -292,20 +284,26 @@ NUMBER = r"\d*\.?\d+(?:e-?\d+)?"
 POINT = rf"({NUMBER})@({NUMBER})"
 
 
-@dataclass(frozen=True)
 class Rule:
     """A rule gives a key's value for any number of passes, by linear interpolation over their logarithm."""
 
-    points: dict[float, float]  # the value by the number of passes, the fewest first
+    def __init__(self, setting: Setting) -> None:
+        if setting.swept:
+            raise UserError(f"A rule cannot be a level of {setting.key}. Compare it through ablation.arms.")
+        self.text = setting.value.replace(" ", "")
+        points = np.array(re.findall(POINT, self.text), float).reshape(-1, 2)
+        self.values, self.passes = points.T.tolist()
+        is_listed = re.fullmatch(rf"{re.escape(OPENING)}{POINT}(,{POINT})*\}}", self.text)
+        if not is_listed or min(np.diff(self.passes, prepend=0)) <= 0:
+            raise UserError(
+                f"{setting.key}={setting.value}{setting.source.where} is not valid: list VALUE@PASSES with the passes "
+                "rising, as in ${by_passes:0@1,0.15@4}."
+            )
 
     def at(self, passes: float) -> float:
         """Between two points, each doubling of the passes adds as much. Beyond them, the nearest holds."""
-        value = float(np.interp(math.log(passes), np.log(list(self.points)), list(self.points.values())))
-        return value if value in self.points.values() else float(f"{value:.2g}")
-
-    @property
-    def text(self) -> str:
-        return OPENING + ",".join(f"{value:g}@{passes:g}" for passes, value in self.points.items()) + "}"
+        value = float(np.interp(math.log(passes), np.log(self.passes), self.values))
+        return value if value in self.values else float(f"{value:.2g}")
 
 
 Rules = dict[str, Rule]  # by key
@@ -313,27 +311,12 @@ Rules = dict[str, Rule]  # by key
 
 def take_rules(resolved: Resolved) -> tuple[Resolved, Rules]:
     """Until the run's length is known, such a key has its value for the fewest passes."""
-    rules = {key: _read(setting) for key, setting in resolved.items() if str(setting.value).startswith(OPENING)}
+    rules = {key: Rule(setting) for key, setting in resolved.items() if str(setting.value).startswith(OPENING)}
     for setting in resolved.values():
         for key in rules:
             if re.search(rf"(?<!\\)\$\{{{re.escape(key)}\}}", str(setting.value)):
                 raise UserError(f"{setting.key} refers to {key}, which follows the passes. Give either one a number.")
-    first = {key: Setting(key, [next(iter(rule.points.values()))], resolved[key].source) for key, rule in rules.items()}
-    return resolved | first, rules
-
-
-def _read(setting: Setting) -> Rule:
-    text = setting.value.replace(" ", "").removeprefix(OPENING)
-    if setting.swept:
-        raise UserError(f"A rule cannot be a level of {setting.key}. Compare it through ablation.arms.")
-    points = [(float(passes), float(value)) for value, passes in re.findall(POINT, text)]
-    passes = [0, *(passes for passes, _ in points)]
-    if not re.fullmatch(rf"{POINT}(,{POINT})*\}}", text) or passes != sorted(set(passes)):
-        raise UserError(
-            f"{setting.key}={setting.value}{setting.source.where} is not valid: list VALUE@PASSES with the passes "
-            f"rising, as in {Rule({1: 0, 4: 0.15}).text}."
-        )
-    return Rule(dict(points))
+    return resolved | {key: Setting(key, rule.values[:1], resolved[key].source) for key, rule in rules.items()}, rules
 
 
 def rules_in_force(rules: Rules, config: Config) -> Rules:
@@ -346,7 +329,7 @@ def rules_in_force(rules: Rules, config: Config) -> Rules:
                 f"{key} cannot follow the passes. That is for fractions such as model.dropout, optim.weight_decay or "
                 "an idea's option. Give it a plain value."
             )
-        for passes in rule.points:
+        for passes in rule.passes:
             fitted(config, {key: rule}, passes)  # refuses a value that the key cannot have
     return rules
 
@@ -359,6 +342,6 @@ def fitted(config: Config, rules: Rules, passes: float) -> Config:
 def describe(rules: Rules, passes: float) -> str:
     lines = [f"Fitted to {passes:,.2f} passes (set a key yourself to overrule this):"]
     for key, rule in rules.items():
-        points = ", ".join(f"{value:g} at {at:g}" for at, value in rule.points.items())
+        points = ", ".join(f"{value:g} at {at:g}" for value, at in zip(rule.values, rule.passes, strict=True))
         lines.append(f"  {key}={rule.at(passes):g}, by the rule {points} passes")
     return "\n".join(lines)

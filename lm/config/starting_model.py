@@ -52,8 +52,9 @@ def inherited_values(init_from: str, with_ideas: bool) -> dict[str, Any]:
     values["train.batch_order"] = stored.provenance.get("batch_order", 0) + 1
     if stored.ideas:
         values["model.first_vocab_size"] = stored.config.first_vocab_size or stored.vocab_size
-    ideas = {name: idea["options"] for name, idea in stored.ideas.items()}
-    return values | (dotted(ideas, "ideas.") if with_ideas and ideas else {})
+    if with_ideas:
+        values |= dotted({name: idea["options"] for name, idea in stored.ideas.items()}, "ideas.")
+    return values
 
 
 def _training_settings(stored: "StoredModel") -> Settings:

@@ -59,7 +59,7 @@ class Context:
     positions: Tensor  # (batch or 1, time)
     length: int  # of the text so far, with what is in the cache and within attention's sight
     shared: dict[str, Any] = field(default_factory=dict)  # from one part to later ones, within one pass
-    progress: Tensor = field(default_factory=lambda: FINISHED)  # as a float, each step would be compiled anew
+    progress: Tensor = FINISHED  # as a float, each step would be compiled anew
     attention_input: Tensor | None = None
     hidden: Tensor | None = None  # what the head was given
 
@@ -124,19 +124,8 @@ class Context:
 
     def fork(self) -> "Context":
         """Return a copy to write to, so that a block that is computed again starts from what it had at first."""
-        return Context(  # It is spelt out, since copy.copy slows generation measurably.
-            ids=self.ids,
-            positions=self.positions,
-            length=self.length,
-            shared=dict(self.shared),
-            progress=self.progress,
-            mask=self.mask,
-            rotation=self.rotation,
-            cursor=self.cursor,
-            noise=self.noise,
-            ple=self.ple,
-            dropout_stream=self.dropout_stream,
-        )
+        # copy.copy and dataclasses.replace slow generation measurably.
+        return Context(**vars(self) | {"shared": dict(self.shared), "losses": []})
 
 
 def new_context(

@@ -81,16 +81,17 @@ class Mixer(nn.Module):
             self.gate[-1] = SILENT_BIAS
 
     @property
-    def readers(self) -> list[Callable[[Tensor, Tensor], object]]:
-        return [expert.read_text for expert in self.voters if hasattr(expert, "read_text")]  # type: ignore[misc]
+    def readers(self) -> list[Any]:
+        return [expert.read_text for expert in self.voters if hasattr(expert, "read_text")]
 
     def forward(self, logits: Tensor, past: Past) -> Tensor:
         """Return the log of the mixed probabilities."""
-        distributions = self._distributions(logits, past)
+        network = logits.softmax(2)
+        experts = [_checked(expert(past), sets, logits) for expert, sets in zip(self.voters, self.sets, strict=True)]
+        totals, features = _totals_and_features(experts, network)
         if self._recorded is not None:
-            self._recorded.append(distributions)
+            self._recorded.append(Distributions(network, experts, totals, features))
             return logits
-        network, experts, totals, features = distributions
         weights = _mixture_weights(features, totals, self.gate)
         mixed = network.mul_(weights[..., :1])
         scales = (weights[..., 1:] / (totals + TINY)).split(self.sets, 2)
@@ -127,16 +128,6 @@ class Mixer(nn.Module):
         slopes = gate.detach()[:-1] / spread[:, None]
         self.gate.copy_(torch.cat((slopes, gate.detach()[-1:] - centre @ slopes)))
 
-    def _distributions(self, logits: Tensor, past: Past) -> Distributions:
-        network = logits.softmax(2)
-        experts = [_checked(expert(past), sets, logits) for expert, sets in zip(self.voters, self.sets, strict=True)]
-        summaries = torch.cat([_summary(expert, network) for expert in experts], 3)
-        totals, agreement, most, evidence = summaries.unbind(2)
-        shares = torch.stack((agreement, most), 2) / (totals[:, :, None] + TINY)
-        agreed = shares[:, :, 0].masked_fill(totals == 0, 1)
-        logs = torch.cat((totals + 1, evidence + 1, agreed + 1e-9, network.amax(2, keepdim=True)), 2).log()
-        return Distributions(network, experts, totals, torch.cat((logs, shares[:, :, 1]), 2))
-
 
 @dataclass
 class Mixture:
@@ -157,12 +148,17 @@ class Mixture:
         return Prediction(prediction.hidden, self.mixer(prediction.logits().float(), past))
 
 
-def _summary(expert: Votes, network: Tensor) -> Tensor:
-    """Return each set's total, agreement with the network, largest vote and evidence, as (batch, time, 4, sets)."""
-    tokens, votes, evidence = expert
-    own = network.gather(2, tokens.flatten(2)).sqrt_().view(tokens.shape)
-    agreement = (votes @ own.mT)[..., 0] if tokens.size(2) == 1 else (votes * own).sum(3)
-    return torch.stack((votes.sum(3), agreement, votes.amax(3), evidence), 2)
+def _totals_and_features(experts: list[Votes], network: Tensor) -> tuple[Tensor, Tensor]:
+    """The gate goes by each set's total, evidence, agreement with the network and largest vote."""
+    summaries = []
+    for tokens, votes, evidence in experts:
+        own = network.gather(2, tokens.flatten(2)).sqrt_().view(tokens.shape)
+        agreement = (votes @ own.mT)[..., 0] if tokens.size(2) == 1 else (votes * own).sum(3)
+        summaries.append(torch.stack((votes.sum(3), agreement, votes.amax(3), evidence)))
+    totals, agreement, most, evidence = torch.cat(summaries, 3)
+    agreed = (agreement / (totals + TINY)).masked_fill(totals == 0, 1)
+    logs = torch.cat((totals + 1, evidence + 1, agreed + 1e-9, network.amax(2, keepdim=True)), 2).log()
+    return totals, torch.cat((logs, most / (totals + TINY)), 2)
 
 
 def _mixture_weights(features: Tensor, totals: Tensor, gate: Tensor) -> Tensor:

@@ -30,13 +30,7 @@ TEXT_FILES = "data.path", "data.val_path", "tokenizer.path"
 def starting_weights(job: Job, is_untimed: bool, remarks: Remarks) -> Path | None:
     """Return the file that a new run starts from, once it has been checked."""
     if job.config.run.extend:
-        run = RunFolder(Path(job.config.run.extend))
-        _check_extension(run, job, is_untimed)
-        if kept := [key for key in run.manifest().automatic if key not in ("seed", "optim.lr")]:
-            remarks.warn(
-                f"{', '.join(kept)} stay as they were fitted to the shorter run. A new run would fit them anew."
-            )
-        return run.checkpoint("last")
+        return _weights_to_extend(RunFolder(Path(job.config.run.extend)), job, is_untimed, remarks)
     if not job.config.train.init_from:
         return None
     stored = find_model(job.config.train.init_from)
@@ -119,54 +113,46 @@ def _text_has_changed(run: RunFolder, spec: RunSpec, job: Job) -> bool:
 
 def _require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:
     before = run.manifest().definitions
-    changed = [key for key in sorted(keys) if before.get(key) != job.fingerprints.get(key)]
-    for key in changed:
-        if not key.startswith(FILE) and not _is_built_in(run, job, key):
-            name = key.removesuffix("._target_")
-            raise UserError(f"The code of {name} is not what {run.path} was started with. {_hint(run, job, key)}")
-    for key in changed:
-        if key.startswith(FILE) and key in before:  # lm 0.2 noted no files
-            raise UserError(
-                f"The {key}, which your code reads, is not what {run.path} was started with. Restore it, or "
-                "start a new run from its weights with train.init_from."
-            )
+    changed = {key for key in keys if before.get(key) != job.fingerprints.get(key)}
+    files = {key for key in changed if key.startswith(FILE)}
+    for key in sorted(changed - files):
+        definition = job.own_code.definitions.get(key)
+        if definition and definition.built_in and _was_built_in(run, definition.name):
+            continue  # Such an idea may change, like all of lm.
+        hint = "Use the plug-ins that it had."
+        if definition and (snapshot := find_copy(run, definition.code.main.relative_path.as_posix())):
+            hint = f"Go on with the run's own copy: plugins={shlex.quote(str(snapshot))}"
+        raise UserError(f"The code of {key.removesuffix('._target_')} is not what {run.path} was started with. {hint}")
+    if files := files & before.keys():  # lm 0.2 noted no files
+        raise UserError(
+            f"The {min(files)}, which your code reads, is not what {run.path} was started with. Restore it, or "
+            "start a new run from its weights with train.init_from."
+        )
 
 
-def _check_extension(run: RunFolder, job: Job, is_untimed: bool) -> None:
+def _was_built_in(run: RunFolder, idea: str) -> bool:
+    last = run.checkpoint("last")
+    return not last.exists() or any(name == idea and own["built_in"] for name, own in find_model(last).ideas.items())
+
+
+def _weights_to_extend(run: RunFolder, job: Job, is_untimed: bool, remarks: Remarks) -> Path:
+    last = run.checkpoint("last")
     if run.status() != "finished":
         raise UserError(
             f"run.extend needs a finished run, and {run.path} is {run.status()}. Finish it with run.resume."
         )
-    if not run.checkpoint("last").exists():
-        raise UserError(
-            f"{run.checkpoint('last')} is missing. Restore it, or start from the weights with train.init_from."
-        )
+    if not last.exists():
+        raise UserError(f"{last} is missing. Restore it, or start from the weights with train.init_from.")
     check_resume(run, job, may_change=BUDGET_KEYS)
     if not is_untimed and job.steps <= (done := run.result().steps):
         raise UserError(
             f"{run.path} has had {done:,} steps, and this budget comes to {job.steps:,}. "
             f"The budget is for the whole run, so give a larger one, such as train.steps={2 * done}."
         )
+    if kept := [key for key in run.manifest().automatic if key not in ("seed", "optim.lr")]:
+        remarks.warn(f"{', '.join(kept)} stay as they were fitted to the shorter run. A new run would fit them anew.")
+    return last
 
 
 def _value(settings: Settings, key: str) -> str:
     return as_typed(settings.get(key, False if key.startswith("ideas.") else None))
-
-
-def _is_built_in(run: RunFolder, job: Job, key: str) -> bool:
-    """Whether the idea was built in, and still is. Such an idea may change, like all of lm."""
-    definition = job.own_code.definitions.get(key)
-    if not (definition and definition.built_in):
-        return False
-    last = run.checkpoint("last")
-    if not last.exists():
-        return True
-    stored = find_model(last).ideas.get(definition.name)
-    return stored is not None and stored["built_in"]
-
-
-def _hint(run: RunFolder, job: Job, key: str) -> str:
-    definition = job.own_code.definitions.get(key)
-    if definition and (snapshot := find_copy(run, definition.code.main.relative_path.as_posix())):
-        return f"Go on with the run's own copy: plugins={shlex.quote(str(snapshot))}"
-    return "Use the plug-ins that it had."
