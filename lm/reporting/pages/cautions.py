@@ -220,7 +220,8 @@ def _differences(base: StoredRun, changed: StoredRun, effect: Effect, edited: se
         yield "precision"
     if one.hardware != other.hardware and "hardware" not in sections:
         yield "hardware"
-    if one.data_fingerprint != other.data_fingerprint and not sections & {"data", "tokenizer"}:
+    changes_tokens = sections & {"data", "tokenizer"} or "train.init_from" in meant  # A start brings its tokenizer.
+    if one.data_fingerprint != other.data_fingerprint and not changes_tokens:
         yield "training data"
     if not (base.result and changed.result) or base.result.stopped_early or changed.result.stopped_early:
         return
