@@ -1,4 +1,4 @@
-"""Score a model on any text or on standard tasks, or see how much of its training text it copies."""
+"""Score a model on any text or on standard tasks, judge its replies, or see how much of its training text it copies."""
 
 import argparse
 import json
@@ -29,11 +29,13 @@ MINUTES = 5
 SAMPLES = 64
 MIN_BYTES = 50
 PASSAGES_SHOWN = 200
+OPENINGS_SHOWN = 5
 # The flags that only some kinds of evaluation read.
 FLAGS = {
     "score": ("data", "stride", "ignore_roles", "include_seen"),
     "memorization": ("data", "memorization", "minutes", "samples", "min_bytes", "seed"),
     "tasks": ("tasks", "limit", "fewshot", "download", "no_chat_template"),
+    "replies": ("replies", "limit"),
 }
 
 Output = tuple[dict[str, Any], Iterable[str]]  # for --json, and as text
@@ -47,10 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
     add("--ignore-roles", nargs="+", metavar="ROLE", help="also score without these turns; default: as in training")
     add("--include-seen", action="store_true", default=None, help="also score what the model was trained on")
+    add("--replies", action="store_true", default=None, help="judge its replies in the held-out conversations")
     add("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("tasks of lm-evaluation-harness").add_argument
     add("--tasks", nargs="+", metavar="TASK", help="names such as hellaswag, or .yaml task files")
-    add("--limit", type=int, metavar="N", help="use only the first N examples of each task")
+    add("--limit", type=int, metavar="N", help="use only the first N examples of each task, or N replies")
     add("--fewshot", type=int, metavar="N", help="put N solved examples before each question")
     add("--download", action="store_true", default=None, help="let the tasks fetch their data from Hugging Face")
     add("--no-chat-template", action="store_true", default=None, help="give a chat model the prompts as plain text")
@@ -64,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    kind = next((kind for kind in ("tasks", "memorization") if getattr(args, kind)), "score")
+    kind = next((kind for kind in ("tasks", "memorization", "replies") if getattr(args, kind)), "score")
     _check_flags(args, kind)
     args.run = chosen_run(args)
     model = lm.load(args.run, args.device, args.plugins)
@@ -72,7 +75,9 @@ def run(args: argparse.Namespace) -> None:
         all_aside() if args.json else nullcontext(),
         advising_flags({"data.path": "--data"}) if args.data else nullcontext(),
     ):
-        figures, lines = {"score": _score, "memorization": _memorization, "tasks": _tasks}[kind](model, args)
+        figures, lines = {"score": _score, "memorization": _memorization, "tasks": _tasks, "replies": _replies}[kind](
+            model, args
+        )
     for line in [json.dumps(figures)] if args.json else lines:
         say(line)
 
@@ -119,6 +124,23 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     return figures | {"context": context, "stride": found.stride}, lines
 
 
+def _replies(model: "LanguageModel", args: argparse.Namespace) -> Output:
+    from lm.inference.evaluation import own_corpus
+    from lm.inference.replies import EXAMPLES, judge, replies_of
+
+    corpus = own_corpus(model, args.run, hint="Replies are judged only on a run's own validation text.")
+    count = args.limit or EXAMPLES
+    replies = replies_of(model, corpus, count)
+    figures: dict[str, Any] = {"examples": len(replies.real)}
+    lines = [*replies.openings(OPENINGS_SHOWN)]
+    lines.append(f"{f'On {len(replies.real):,} replies':<16}{'Model':>7}{'95% interval':>20}  Chance, or real")
+    for measure, (value, low, high, reference) in judge(model, corpus, count):
+        name = measure.__name__
+        figures |= {name: value, f"{name}_interval": [low, high], f"{name}_reference": reference}
+        lines.append(f"{name:<16}{value:>7.3f}{f'{low:.3f} to {high:.3f}':>20}{reference:>9.3f}  {measure.__doc__}")
+    return figures, lines
+
+
 def _tasks(model: "LanguageModel", args: argparse.Namespace) -> Output:
     from lm.inference.harness_tasks import figures_of, run_tasks
 
@@ -151,8 +173,9 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
         "training_tokens": found.training_tokens,
         "greedy_copied_fraction": found.greedy.copied_fraction,
         "copied_fraction": found.copying.copied_fraction,
+        "longest_passage": found.copying.longest_passage,
     }
-    return figures | asdict(found.copying) | settings, _extraction_lines(found, args)
+    return figures | settings, _extraction_lines(found, args)
 
 
 def _extraction_lines(found: "Extraction", args: argparse.Namespace) -> Iterator[str]:
@@ -180,8 +203,8 @@ def _extraction_lines(found: "Extraction", args: argparse.Namespace) -> Iterator
         f"Of {args.samples} texts that it wrote after prompts from the training text, {copying.copied_fraction:.1%} is "
         f"copied in passages of {args.min_bytes} bytes or more ({found.greedy.copied_fraction:.1%} of the greedy ones)."
     )
-    if copying.longest_bytes:
-        yield f"The longest has {copying.longest_bytes} bytes: {_quoted(copying.longest_passage)}"
+    if longest := copying.longest_passage:
+        yield f"The longest has {len(longest.encode())} bytes: {_quoted(longest)}"
 
 
 def _passage_lines(title: str, passages: list["RecalledPassage"]) -> Iterator[str]:

@@ -81,18 +81,18 @@ def evaluate(
     return Evaluation(whole, unmasked, stride or context, scored.left_out, seen, unknown_past)
 
 
-def own_corpus(model: LanguageModel, path: str) -> Corpus:
+def own_corpus(model: LanguageModel, path: str, hint: str = "Name the text with --data.") -> Corpus:
     if not (run := _own_run(path)):
-        raise UserError(f"{path} is a model without its run, so its text is not known. Name the text with --data.")
+        raise UserError(f"{path} is a model without its run, so its text is not known. {hint}")
     try:
         corpus = corpus_of(run, model.tokenizer)
     except Damaged:
         raise
     except UserError as error:  # its advice is about training
         reason = str(error).split(". ")[0].removeprefix("data.path=").rstrip(".")
-        raise UserError(f"The text of {path} cannot be read now, so name it with --data. {reason}.") from error
+        raise UserError(f"The text of {path} cannot be read now. {reason}. {hint}") from error
     if corpus.fingerprint != run.manifest().data_fingerprint:
-        raise UserError(f"The text has changed since {path} was trained on it. Name the text to use with --data.")
+        raise UserError(f"The text has changed since {path} was trained on it. {hint}")
     return corpus
 
 

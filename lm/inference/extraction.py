@@ -4,7 +4,7 @@ Anyone who has the weights can read the table, so it gives a phrase away even if
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from lm.data.config import DataConfig
 from lm.data.encoding import encode_for_scoring
 from lm.data.token_streams import followed_by
 from lm.inference.evaluation import own_corpus
+from lm.inference.generation import Sampling
 from lm.inference.language_model import LanguageModel
 from lm.inference.recall import (
     BLOCK_TOKENS,
@@ -90,22 +91,23 @@ def _occurrences(values: np.ndarray) -> np.ndarray:
 
 HELD_OUT_TIME_SHARE = 0.2
 SAMPLES_PER_BATCH = 16
-TOKENS_PER_SAMPLE = 200
 
 
 @dataclass(frozen=True)
 class Copying:
     """How much of some samples stands in the training text."""
 
-    sampled_bytes: int
-    copied_bytes: int  # in passages of at least `min_bytes`
-    samples_with_copies: int
-    longest_bytes: int
+    sizes: np.ndarray  # of each sample, in bytes
+    copied: np.ndarray  # those of its bytes that are in copied passages
     longest_passage: str
 
     @property
+    def shares(self) -> np.ndarray:
+        return self.copied / self.sizes.clip(min=1)
+
+    @property
     def copied_fraction(self) -> float:
-        return self.copied_bytes / max(1, self.sampled_bytes)
+        return float(self.copied.sum() / max(1, self.sizes.sum()))
 
 
 @dataclass(frozen=True)
@@ -139,14 +141,15 @@ def extract(
     read = max(BLOCKS_AT_ONCE, len(recalled.spans))
     places = _prompt_ends(model, blocks, samples, seed)
     prompts = [train[max(0, end - recalled.tokens_in_view) : end].tolist() for end in places]
-    greedy_texts = _continue(model, prompts[::2], "Generating greedily", None)
-    sampled_texts = _continue(model, prompts[1::2], "Sampling", seed)
+    greedy_texts = continue_all(model, prompts[::2], "Generating greedily", seed, temperature=0)
+    sampled_texts = continue_all(model, prompts[1::2], "Sampling", seed)
+    texts = list(blocks.texts(0, read, overhang=Sampling.max_new_tokens))
     return Extraction(
         passages=passages_in_table(model.model, blocks) + rare_passages(recalled, guessed),
         checked_tokens=recalled.checked_tokens,
         training_tokens=len(train) - 1,
-        greedy=find_copies(greedy_texts, _turns(blocks, read), min_bytes),
-        copying=find_copies(greedy_texts + sampled_texts, _turns(blocks, read), min_bytes),
+        greedy=find_copies(greedy_texts, texts, min_bytes),
+        copying=find_copies(greedy_texts + sampled_texts, texts, min_bytes),
     )
 
 
@@ -166,44 +169,32 @@ def _prompt_ends(model: LanguageModel, blocks: Blocks, count: int, seed: int) ->
     return np.random.default_rng(seed % 2**64).choice(places, count, replace=count > len(places)).tolist()
 
 
-def _continue(model: LanguageModel, prompts: list[list[int]], title: str, seed: int | None) -> list[str]:
-    """Generate after each prompt: greedily, if there is no seed."""
-    texts: list[str] = []
+def continue_all(model: LanguageModel, prompts: list[list[int]], title: str, seed: int, **options: Any) -> list[bytes]:
+    texts: list[bytes] = []
     with progress(title, len(prompts)) as update:
         for first in range(0, len(prompts), SAMPLES_PER_BATCH):
-            batch = prompts[first : first + SAMPLES_PER_BATCH]
-            if seed is None:
-                rows = model.generate(batch, max_new_tokens=TOKENS_PER_SAMPLE, temperature=0)
-            else:
-                rows = model.generate(batch, max_new_tokens=TOKENS_PER_SAMPLE, seed=seed + first)
-            texts += [b"".join(map(model.tokenizer.token_bytes, row)).decode(errors="ignore") for row in rows]
+            rows = model.generate(prompts[first : first + SAMPLES_PER_BATCH], seed=seed + first, **options)
+            texts += map(model.tokenizer.spell, rows)
             update(len(texts))
     return texts
 
 
-def _turns(blocks: Blocks, count: int) -> Iterator[str]:
-    """Give the turns of the first blocks, or their documents where there are no turns."""
-    for text in blocks.texts(0, count, overhang=TOKENS_PER_SAMPLE):
-        yield from (turn.decode(errors="ignore") for turn in text.split(CONTROL))
-
-
-def find_copies(samples: Sequence[str], training_texts: Iterable[str], min_bytes: int) -> Copying:
+def find_copies(samples: Sequence[bytes], training_texts: Iterable[bytes], min_bytes: int) -> Copying:
     """Find exact copies in one pass over the text. Lengths are in UTF-8 bytes, which mean much the same in any script.
 
     Any shared passage of `min_bytes` covers a whole block of half that size, so only those blocks are looked up.
     """
     block = (min_bytes + 1) // 2
-    encoded = [sample.encode() for sample in samples]
     places = defaultdict(list)
-    for row, sample in enumerate(encoded):
+    for row, sample in enumerate(samples):
         for start in range(len(sample) - block + 1):
             places[sample[start : start + block]].append((row, start))
-    copied = [np.zeros(len(sample), bool) for sample in encoded]
+    copied = [np.zeros(len(sample), bool) for sample in samples]
     longest = b""
-    for text in map(str.encode, training_texts):
+    for text in training_texts:
         for at in range(0, len(text) - block + 1, block):
             for row, start in places.get(text[at : at + block], ()):
-                sample = encoded[row]
+                sample = samples[row]
                 before = _shared_length(sample[:start][-block:][::-1], text[max(0, at - block) : at][::-1])
                 if before == block:
                     continue  # the block before this one has found the passage
@@ -211,13 +202,8 @@ def find_copies(samples: Sequence[str], training_texts: Iterable[str], min_bytes
                 if passage.stop - passage.start >= min_bytes:
                     copied[row][passage] = True
                     longest = max(longest, sample[passage], key=len)
-    return Copying(
-        sampled_bytes=sum(map(len, encoded)),
-        copied_bytes=sum(int(flags.sum()) for flags in copied),
-        samples_with_copies=sum(bool(flags.any()) for flags in copied),
-        longest_bytes=len(longest),
-        longest_passage=longest.decode(errors="ignore"),
-    )
+    sizes, copied_sizes = np.array(list(map(len, samples))), np.array(list(map(np.sum, copied)))
+    return Copying(sizes, copied_sizes, longest.decode(errors="ignore"))
 
 
 def _shared_length(one: bytes, other: bytes) -> int:

@@ -12,6 +12,7 @@ from lm.console import note_once, progress
 from lm.data.config import source_names
 from lm.errors import UserError
 from lm.files import file_digest
+from lm.inference import replies
 from lm.inference.evaluation import own_corpus
 from lm.inference.harness_tasks import is_task, task_score
 from lm.inference.language_model import LanguageModel, load_with
@@ -27,7 +28,7 @@ from lm.storage.records import Measurement, Measures
 from lm.storage.sweep_record import read_sweep_record
 
 BLOCKS = 20  # of neighbouring examples, as for the validation text
-BUILT_IN: dict[str, Any] = {}
+BUILT_IN = {name: function for name, function in vars(replies).items() if hasattr(function, "better")}
 LM_VERSION = code_digest("inference", with_messages=False)  # Generation and scoring decide what a measure gives.
 Plugins = Sequence[str | Path]
 

@@ -5,10 +5,10 @@ import textwrap
 
 from lm.config.sweep import Sweep
 from lm.console import duration, say, warn
-from lm.data.masks import trained_in_validation
 from lm.data.summary import UNKNOWN_PAST
 from lm.errors import UserError
-from lm.inference.language_model import LanguageModel, load_with
+from lm.inference.language_model import load_with
+from lm.inference.replies import short_form
 from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_job, describe_texts
 from lm.launch.measures import measure_plan
@@ -105,36 +105,19 @@ def _starting_score(job: Job) -> float | None:
 
 def show_sample_and_next_steps(job: Job) -> None:
     model = load_with(job.folder.path, "cpu", job.own_code.ideas)
-    answer = _sample_answer(job, model)
-    sample = answer or model.generate(max_new_tokens=100, min_new_tokens=60, seed=0)
-    printable = "".join(character for character in sample if character.isprintable() or character in "\n\t\u3000")
-    say(f"\nSample:\n{textwrap.indent(printable.strip(), '  ')}\n")
+    if not (sample := model.roles and short_form(model, planned_corpus(job), job.flops_per_token)):
+        text = model.generate(max_new_tokens=100, min_new_tokens=60, seed=0)
+        printable = "".join(character for character in text if character.isprintable() or character in "\n\t\u3000")
+        sample = textwrap.indent(printable.strip(), "  ")
+    say(f"\nSample:\n{sample}\n")
     run = shlex.quote(str(job.folder.path))
     needed = dict.fromkeys(choice.definition.plugin for choice in job.own_code.ideas.chosen.values())
     named = run + "".join(f" --plugin {shlex.quote(plugin)}" for plugin in needed if plugin)
     if model.roles:
-        say(f"Next:\n  lm generate {named} --chat\n  lm serve {named}")
+        say(f"Next:\n  lm generate {named} --chat\n  lm serve {named}\n  lm eval {named} --replies")
         say(f"  lm eval {named} --memorization    # before you share it: does it give its text away?")
     else:
         say(f'Next:\n  lm generate {named} --prompt "Your text"\n  lm eval {named} --data FILE')
     if job.config.wandb.mode == "offline":
         say(f"  wandb sync {run}/wandb/offline-run-*")
     say("  python -m lm.train -m model=tiny model.ple=false,true seed=0,1,2")
-
-
-def _sample_answer(job: Job, model: LanguageModel) -> str | None:
-    """To the first held-out question. A model that was never taught the questions cannot begin a chat."""
-    if not (roles := job.config.loss.ignore_roles):
-        return None
-    corpus = planned_corpus(job)
-    question = b""
-    trained = trained_in_validation(corpus, [], roles)
-    if not trained:
-        return None
-    for position, (token, is_trained) in enumerate(zip(corpus.val, trained.flags, strict=True)):
-        text = model.tokenizer.token_bytes(int(token))
-        if is_trained and text and question:
-            reply = model.generate(corpus.val[:position].tolist(), max_new_tokens=100, seed=0)
-            return f"> {question.decode(errors='replace').strip()[-200:]}\n{model.tokenizer.decode(reply)}"
-        question += text * (not is_trained)
-    return None

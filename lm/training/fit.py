@@ -20,6 +20,8 @@ from lm.errors import Interrupted, UserError
 from lm.files import atomic, file_digest
 from lm.ideas.examine import require_no_leak
 from lm.inference.generation import Generation, Sampling
+from lm.inference.language_model import LanguageModel
+from lm.inference.replies import short_form
 from lm.model.init import embedding_parameter_count, parameter_count
 from lm.model.lora import merge_adapters
 from lm.model.transformer import Transformer
@@ -193,6 +195,9 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
         if ranks.leads:
             result = finish(job, model, corpus, state, has_trained=has_steps_left)
             mirror.summarise(asdict(result))
+            if mirror.run and job.config.wandb.samples:
+                kept = LanguageModel(model, corpus.tokenizer, corpus.speakers(job.config.loss.ignore_roles))
+                mirror.log({metrics.STEP: state.step}, short_form(kept, corpus, job.flops_per_token))
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

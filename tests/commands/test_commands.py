@@ -177,8 +177,8 @@ def test_copies_are_those_that_brute_force_finds(samples, texts, length):
         if any(sample[at : at + length] in text for text in texts)
         for offset in range(length)
     }
-    found = find_copies(samples, texts, length)
-    assert found.copied_bytes == len(covered)
+    found = find_copies([sample.encode() for sample in samples], map(str.encode, texts), length)
+    assert found.copied.sum() == len(covered)
     assert not covered or any(found.longest_passage in text for text in texts)
 
 

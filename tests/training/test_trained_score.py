@@ -91,7 +91,7 @@ def test_the_best_checkpoint_and_the_advice_follow_the_answers(run, masked, caps
     shown = capsys.readouterr()
     assert f"{result.val_bpb_trained:.4f} bits per byte on the trained tokens" in shown.out
     question, answer = painting(12, 12)[0]
-    assert f"  > {question}\n  {answer}\n" in shown.out
+    assert f"  > {question}\n  Real:  {answer}\n  Model: {answer}\n" in shown.out
     assert f"scored best: {result.best_val_bpb_trained:.4f}" in shown.out
 
 
