@@ -1,66 +1,52 @@
-"""How much of a model's samples is copied from its training text, and how much repeats the sample itself.
+"""What a model's samples copy and repeat, on any text, and for a log how often its replies name someone absent.
 
-python -m benchmarks.samples RUN [RUN ...]
+python -m benchmarks.samples RUN [RUN ...] [--copying 1]
 """
 
 import argparse
 import re
-import statistics
-from collections.abc import Sequence
+
+import numpy as np
 
 import lm
 from lm.inference.evaluation import own_corpus
-from lm.inference.generation import Sampling, generate_ids
+from lm.inference.extraction import continue_all
+from lm.inference.generation import Sampling, repeated_share
+from lm.inference.replies import Figure, Replies
 
-COPIED_BYTES = 40
-REPEATED_BYTES = 24
-LOOP = re.compile(rb"(.{6,}?)\1\1", re.DOTALL)  # the same words three times in a row
-SAMPLE_BYTES = 1000
+SAMPLE_BYTES = 500
 PROMPT_TOKENS = 32
+NAME = re.compile(rb"[\w|^`\[\]-]+")
 
 
-def stretches(text: bytes, size: int) -> list[bytes]:
-    return [text[start : start + size] for start in range(len(text) - size + 1)]
+def cell(values: list[float]) -> str:
+    value, low, high, _ = Figure.of(values, [0])
+    return f"{value:.1%} ({low:.1%} to {high:.1%})"
 
 
-def row(name: str, texts: Sequence[bytes], training: bytes) -> str:
-    """Each figure is the mean share of a text's stretches, with its standard error."""
-    texts = [text[:SAMPLE_BYTES] for text in texts]
-    wanted = {stretch for text in texts for stretch in stretches(text, COPIED_BYTES)}
-    known = wanted.intersection(training[start : start + COPIED_BYTES] for start in range(len(training)))
-    copied = [statistics.fmean(part in known for part in stretches(text, COPIED_BYTES)) for text in texts]
-    repeated = [1 - len(set(parts)) / len(parts) for parts in (stretches(text, REPEATED_BYTES) for text in texts)]
-    cells = [f"{statistics.fmean(s):.2%} ± {statistics.stdev(s) / len(s) ** 0.5:.2%}" for s in (copied, repeated)]
-    loops = sum(bool(LOOP.search(text)) for text in texts)
-    return f"| {name} | {' | '.join(cells)} | {loops} of {len(texts)} |"
-
-
-def measure(run: str, count: int) -> None:
+def measure(run: str, count: int, copying: float) -> None:
+    """Continue the validation text from evenly spaced places, through the ends of turns and documents."""
     model = lm.load(run)
-    corpus = own_corpus(model, run)
-    pieces = [model.tokenizer.token_bytes(id) for id in range(model.tokenizer.vocab_size)]
-
-    def spelt(ids: Sequence[int]) -> bytes:
-        return b"".join(pieces[id] for id in ids)
-
-    length = SAMPLE_BYTES // 3
-    starts = [(len(corpus.val) - length - PROMPT_TOKENS) * number // count for number in range(count)]
-    prompts = [corpus.val[start : start + PROMPT_TOKENS].tolist() for start in starts]
-    samples = generate_ids(model.model, prompts, Sampling(max_new_tokens=length, seed=0))
-    real = [corpus.val[start + PROMPT_TOKENS :][:length].tolist() for start in starts]
-    training = spelt(corpus.train.tolist())
-    print(row(run, list(map(spelt, samples)), training))
-    print(row("its validation text", list(map(spelt, real)), training))
+    replies = Replies(model, own_corpus(model, run))
+    val = replies.corpus.val
+    starts = np.linspace(PROMPT_TOKENS, len(val) - Sampling.max_new_tokens, count).astype(int)
+    prompts = [val[start - PROMPT_TOKENS : start].tolist() for start in starts]
+    samples = continue_all(model, prompts, "Sampling", seed=0, stop_tokens=[], copying=copying, max_new_tokens=150)
+    real = [model.tokenizer.spell(val[start : start + Sampling.max_new_tokens].tolist()) for start in starts]
+    for name, texts in (run, samples), ("its validation text", real):
+        texts = [text[:SAMPLE_BYTES] for text in texts]
+        print(f"| {name} | {cell(list(map(repeated_share, texts)))} | {cell(replies.copied_shares(texts))} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", metavar="RUN")
-    parser.add_argument("--samples", type=int, default=60)
+    parser.add_argument("--samples", type=int, default=160)
+    parser.add_argument("--copying", type=float, default=Sampling.copying)
     args = parser.parse_args()
-    print("| Text | Copied | Repeated | Loops |\n|---|---|---|---|")
+    print("| Text | Repeated | Copied |\n|---|---|---|")
     for run in args.runs:
-        measure(run, args.samples)
+        measure(run, args.samples, args.copying)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages the tokens seen so far")
     add("--frequency-penalty", type=float, metavar="X", help="up to 2; discourages a token each time it is written")
     add("--presence-penalty", type=float, metavar="X", help="up to 2; discourages a token once it is written")
+    add("--copying", type=float, metavar="X", help="the weight of recent text and long counted phrases; default 0.02")
     add("--best-of", type=int, metavar="N", help="write N texts, and keep the one that the prompt explains best")
     add("--ban", dest="banned", action="append", type=_token, metavar="TOKEN", help="an id, or a name such as '<url>'")
     add("--stop", action="append", metavar="TEXT", help="end before this text")

@@ -4,6 +4,7 @@ import codecs
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,7 @@ from lm.errors import UserError, require
 from lm.inference.scoring import evaluating, log_likelihoods
 from lm.model.causal_lm import CausalLM, predict_in_pieces
 from lm.model.context import Cache, Cursor
+from lm.model.mixer import Mixer
 from lm.ops.devices import require_compiler
 
 LARGEST = 1e300  # an extreme penalty must leave the logits finite
@@ -34,6 +36,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0  # these two follow OpenAI's API, and count only the new tokens
     presence_penalty: float = 0.0
+    copying: float = 0.02  # the share of their weight that a mixer's experts keep, if they tend to copy
     best_of: int = 1
     banned_ids: Sequence[int] = ()
     stop_ids: Sequence[int] = ()
@@ -42,7 +45,8 @@ class Sampling:
     def __post_init__(self) -> None:
         for name in "max_new_tokens", "min_new_tokens", "temperature", "top_k":
             require(0 <= (getattr(self, name) or 0) < math.inf, name, getattr(self, name), "0 or more")
-        require(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
+        for name in "top_p", "copying":
+            require(0 < getattr(self, name) <= 1, name, getattr(self, name), "above 0 and at most 1")
         require(0 <= self.min_p <= 1, "min_p", self.min_p, "from 0 to 1")
         require(0 < self.repetition_penalty < math.inf, "repetition_penalty", self.repetition_penalty, "above 0")
         for name in "frequency_penalty", "presence_penalty":
@@ -131,6 +135,7 @@ class Generation:
             require_compiler(model.device.type, "Compiled generation")
         self.model = model
         self.sampling = sampling
+        self.mixers = [module for module in model.modules() if isinstance(module, Mixer)]
         self.first_tokens = dict(first_tokens or {})
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
         self.window_starts = [max(0, len(row) - model.max_length) for row in self.tokens]
@@ -149,7 +154,7 @@ class Generation:
         for new_tokens in range(self.sampling.max_new_tokens):
             if not self.going:
                 return
-            with evaluating(self.model), torch.inference_mode():  # not across the yield, where the caller's code runs
+            with self._predicting():  # not across the yield, where the caller's code runs
                 logits = self._next_logits().cpu()
             chosen = {}
             for row in self.going:
@@ -163,6 +168,18 @@ class Generation:
                     self.tokens[row].append(token)
             self.going = list(chosen)
             yield chosen
+
+    @contextmanager
+    def _predicting(self) -> Iterator[None]:
+        """What helps to predict real text makes samples loop, since they come to quote themselves."""
+        for mixer in self.mixers:
+            mixer.copying = self.sampling.copying if self.sampling.temperature else 1
+        try:
+            with evaluating(self.model), torch.inference_mode():
+                yield
+        finally:
+            for mixer in self.mixers:
+                mixer.copying = 1
 
     def _next_logits(self) -> Tensor:
         if not self.model.cacheable:

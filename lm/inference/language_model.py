@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
+    copying: float
     best_of: int
     seed: int | None
     banned: Sequence[int | str]  # tokens, by id or by name

@@ -66,11 +66,14 @@ class Mixer(nn.Module):
         super().__init__()
         self.voters = nn.ModuleList()  # the experts, under the name that stored weights have
         self.sets: list[int] = []
+        self.copies = [False]  # for the network and then each set, whether it tends to write a passage out again
+        self.copying = 1.0  # the share of their weight that those get; it is less only while tokens are sampled
         self._recorded: list[Distributions] | None = None
 
     def add(self, expert: nn.Module, sets: int) -> None:
         self.voters.append(expert)
         self.sets.append(sets)
+        self.copies += [index >= getattr(expert, "first_copying_set", sets) for index in range(sets)]
         gate = torch.zeros(FEATURES_PER_SET * sum(self.sets) + 2, sum(self.sets))
         gate[-1] = UNFITTED_BIAS
         self.register_buffer("gate", gate)
@@ -93,6 +96,9 @@ class Mixer(nn.Module):
             self._recorded.append(Distributions(network, experts, totals, features))
             return logits
         weights = _mixture_weights(features, totals, self.gate)
+        if self.copying < 1:
+            weights *= weights.new_tensor([self.copying if copies else 1 for copies in self.copies])
+            weights /= weights.sum(2, keepdim=True)
         mixed = network.mul_(weights[..., :1])
         scales = (weights[..., 1:] / (totals + TINY)).split(self.sets, 2)
         for (tokens, votes, _), scale in zip(experts, scales, strict=True):

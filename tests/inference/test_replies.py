@@ -152,3 +152,18 @@ def test_a_model_of_a_log_addresses_whoever_asked(tmp_path):
             {"role": "user", "name": name, "content": "ant 2?"},
         ]
         assert "".join(model.chat(chat, temperature=0)).startswith(f"{called}: the ")
+
+
+def test_samples_lean_less_on_recent_text_and_scores_do_not_change(small):
+    model = lm.load(train(*small, "ideas.recent=true", "model.memory=128").path)
+    model.model.hooks.mixer.gate.zero_()[-1] = 2  # it trusts recent text
+    ids = model.tokenizer.encode("the cat sees rain 1. a dog likes bread 2. my neighbour")
+    logits = model.logits(ids)
+
+    def repeats(**options):
+        rows = model.generate([ids] * 4, seed=0, max_new_tokens=40, stop_tokens=[], **options)
+        return np.mean([repeated_share(model.tokenizer.spell(row), model.tokenizer.spell(ids)) for row in rows])
+
+    assert repeats() < 0.05 < 0.2 < repeats(copying=1)
+    assert model.generate(ids, temperature=0)[0] == logits[-1].argmax()
+    assert model.logits(ids).equal(logits)

@@ -29,6 +29,7 @@ class Counts(nn.Module):
     keys: Tensor
     counts: Tensor
     multipliers: Tensor
+    first_copying_set = 2  # the phrases of four tokens or more
 
     def __init__(self, eod_id: int, longest: int, forget_rare: bool, copy_length: int = COPY_TOKENS) -> None:
         super().__init__()

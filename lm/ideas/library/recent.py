@@ -10,6 +10,8 @@ YOUNGEST = 4  # tokens; a vote for what was just written starts a stutter
 class Recent(nn.Module):
     """Each earlier place votes for the token that followed it: if its state is alike, or its last one or two tokens."""
 
+    first_copying_set = 0
+
     def __init__(self, eod_id: int, sharpness: float) -> None:
         super().__init__()
         self.eod_id = eod_id
