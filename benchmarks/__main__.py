@@ -2,6 +2,8 @@
 
 import argparse
 import statistics
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.contestants import config_of, matmuls, our_decoding, ours, their_decoding, theirs
+from benchmarks.contestants import config_of, matmuls, our_decoding, ours, their_adapters, their_decoding, theirs
 from benchmarks.loss_memory import loss_bytes
 from benchmarks.race import Laps, race
 from lm.ideas.chosen import NO_IDEAS
@@ -86,6 +88,30 @@ def small(run: Race, hardware: str) -> None:
     table(["Preset", "Training step", *COLUMNS, "Against plain", "Against tuned"], *rows)
 
 
+def lora(run: Race, hardware: str, precision: str = "auto") -> None:
+    """It downloads SmolLM2-135M."""
+    model = "train.init_from=hf://HuggingFaceTB/SmolLM2-135M train.lora=16 model.context=512 train.batch_size=1"
+    shape = (
+        f"{model} data=sotu data.val_fraction=0.0002 hardware.compile=false {hardware} hardware.precision={precision}"
+    )
+    # The import and the tokens are made once, in a process whose memory is not counted.
+    subprocess.run([sys.executable, "-m", "lm.train", *shape.split(), "run.dry=true"], check=True, capture_output=True)
+    entries = {
+        "transformers and peft": partial(their_adapters, shape),
+        "the same, with lm's malloc setting": partial(their_adapters, shape, keeps_memory=True),
+        "lm": partial(ours, shape),
+        "lm, `loss.sampled_tokens=4096`": partial(ours, f"{shape} loss.sampled_tokens=4096"),
+    }
+    results = run(entries)
+    rivals = list(results.values())[:2]
+    rows = [[*figures(name, laps), *map(laps.versus, rivals)] for name, laps in results.items()]
+    table(["LoRA step", *COLUMNS, "Against the first", "Against the second"], *rows)
+
+
+def lora_fp32(run: Race, hardware: str) -> None:
+    lora(run, hardware, "fp32")
+
+
 def gigaflops(settings: str, laps: Laps) -> str:
     config = config_of(settings)
     rate = laps.rate * 3 * examine(config.model, config.tokenizer.vocab_size, 0, NO_IDEAS).forward_flops
@@ -146,9 +172,11 @@ def against(run: Race, hardware: str, checkout: str) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (brief, step, small, overhead, presets, decoding, loss)}
+    parts = {part.__name__: part for part in (brief, step, small, overhead, presets, decoding, lora, lora_fp32, loss)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=[name for name in parts if name != "brief"])
+    parser.add_argument(
+        "--only", nargs="+", choices=parts, default=["step", "small", "overhead", "presets", "decoding", "loss"]
+    )
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--against", metavar="CHECKOUT", help="only compare the training step with another checkout's")

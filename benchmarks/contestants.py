@@ -13,9 +13,11 @@ from lm.config.expand import expand
 from lm.convert.architectures import as_llama
 from lm.inference.generation import Sampling, generate_ids
 from lm.model.init import fresh_model, weightless_model
-from lm.schema import Config
+from lm.model.lora import ALPHA
+from lm.schema import Config, HardwareConfig
 from lm.training.hardware import DTYPES, resolve_hardware, tune_process
 from lm.training.job import Job, planned_corpus, training_batches
+from lm.training.process import keep_freed_memory
 from lm.training.starting_model import starting_model
 
 STEPS_PER_LAP = {"cpu": 1, "cuda": 20}
@@ -90,19 +92,40 @@ def theirs(settings: str, turn: Turn, *, tuned: bool) -> None:
     precision = resolve_hardware(config.hardware).precision if tuned else "fp32"
     model = _qwen3(config).to(turn.device)
     shape = config.train.batch_size, config.model.context
-    forward = torch.compile(model) if tuned else model
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, fused=tuned or None)
+    _bare_loop(model, torch.compile(model) if tuned else model, shape, precision, tuned, turn)
+
+
+def their_adapters(settings: str, turn: Turn, *, keeps_memory: bool = False) -> None:
+    """peft in a bare loop, with our rank, matrices, precision and fused AdamW. It may get our setting of malloc too."""
+    import peft
+    import transformers
+
+    asked = dict(setting.split("=") for setting in settings.split())
+    precision = resolve_hardware(HardwareConfig(asked["hardware"], precision=asked["hardware.precision"])).precision
+    name = asked["train.init_from"].removeprefix("hf://")
+    adapters = peft.LoraConfig(r=int(asked["train.lora"]), lora_alpha=ALPHA, target_modules="all-linear")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = peft.get_peft_model(model, adapters).to(turn.device).train()
+    if keeps_memory:
+        keep_freed_memory()
+    shape = int(asked["train.batch_size"]), int(asked["model.context"])
+    _bare_loop(model, model, shape, precision, True, turn)
+
+
+def _bare_loop(model: Any, forward: Any, shape: tuple[int, int], precision: str, fused: bool, turn: Turn) -> None:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, 1e-3, (0.9, 0.95), weight_decay=0.1, fused=fused or None)
 
     def step() -> None:
-        ids = torch.randint(config.tokenizer.vocab_size, shape, device=turn.device)
+        ids = torch.randint(model.config.vocab_size, shape, device=turn.device)
         with torch.autocast(turn.device, DTYPES[precision], enabled=precision != "fp32"):
             loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    _forever(turn, config.tokens_per_step, step, STEPS_PER_LAP[turn.device])
+    _forever(turn, shape[0] * shape[1], step, STEPS_PER_LAP[turn.device])
 
 
 def matmuls(precision: str, turn: Turn) -> None:

@@ -35,6 +35,7 @@ def _train_one(command: Command) -> None:
 
     job = run_one(sweep, command.text, may_train_here=True)
     if current_ranks().leads and not job.config.run.dry:
+        gc.collect()  # or the model that has trained would lie beside the one that is loaded
         show_sample_and_next_steps(job)
 
 

@@ -65,7 +65,9 @@ class NewRows(nn.Module):
         self.rows = nn.Parameter(rows.clone())
 
     def forward(self, table: Tensor) -> Tensor:
-        return _WithLastRows.apply(table, self.rows)
+        whole = _WithLastRows.apply(table, self.rows)
+        whole.last_rows = self.rows  # for the loss, which then spares itself the gradient of the others
+        return whole
 
 
 class _WithLastRows(torch.autograd.Function):

@@ -24,6 +24,8 @@ ROW_MULTIPLE = 64
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = weight.shape
+    if x.requires_grad and x.is_cpu and bias is None and not (weight.requires_grad or torch.compiler.is_compiling()):
+        return _Frozen.apply(x, weight)
     if torch.is_grad_enabled() or x.numel() != inputs or not x.is_cpu or weight.dtype != torch.float32:
         return F.linear(x, weight, bias)
     if torch.compiler.is_compiling():  # a sum fuses with its neighbours, where a matmul is a library call
@@ -34,6 +36,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     else:
         return F.linear(x, weight, bias)
     return y if bias is None else y + bias
+
+
+class _Frozen(torch.autograd.Function):
+    """A map whose weight does not train. Autocast would keep a bf16 copy of each such weight for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return quick_linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return quick_linear(gradient, ctx.weight.to(gradient.dtype).T), None
+
+
+def quick_linear(x: Tensor, weight: Tensor) -> Tensor:
+    with quick_linear_maps(x.device):
+        return F.linear(x, weight)
 
 
 def quick_linear_maps(device: torch.device) -> AbstractContextManager[object]:
@@ -56,7 +76,8 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         return False
     tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
     return (
-        all(t.dtype == torch.float32 and t.layout == torch.strided and t.is_contiguous() and t.numel() for t in tensors)
+        all(t.dtype == torch.float32 and t.layout == torch.strided and t.numel() for t in tensors)
+        and all(t.is_contiguous() or (t is weight and t.T.is_contiguous()) for t in tensors)
         and x.shape[-1:] == weight.shape[1:]
         and x.shape[:-1].numel() % ROW_MULTIPLE == 0
         and (bias is None or bias.shape == weight.shape[:1])

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lm.ops import IGNORE
+from lm.ops.linear import quick_linear
 
 HeadFunction = Callable[[Tensor], Tensor]
 # Adds up the loss of some rows' logits, given each row's right column, and returns its gradient.
@@ -66,13 +68,24 @@ def sample_columns(targets: Tensor, vocab_size: int, count: int) -> tuple[Tensor
 
 
 def _with_matrix(
-    hidden: Tensor, head: Tensor, targets: Tensor, chunks: list[slice], terms: ChunkTerms, sampled: int | None
+    hidden: Tensor,
+    head: Tensor,
+    trained: Tensor,
+    targets: Tensor,
+    chunks: list[slice],
+    terms: ChunkTerms,
+    sampled: int | None,
 ) -> list[Tensor | None]:
-    """Return the gradients of the hidden states and the head. With `sampled`, each chunk uses so many of its rows."""
+    """Return the gradients of the hidden states and of `trained`, which is the head or its last rows.
+
+    With `sampled`, each chunk uses so many of the head's rows.
+    """
     device = head.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
     hidden_grad = torch.empty_like(hidden)
-    head_grad = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
+    head_grad = torch.zeros_like(trained, dtype=torch.float32)
+    first = len(head) - len(trained)
+    product = quick_linear if first else F.linear
     hidden = hidden.to(dtype)
     matrix = head if sampled else head.to(dtype)
     for rows in chunks:
@@ -81,16 +94,15 @@ def _with_matrix(
             matrix = head.index_select(0, columns).to(dtype)
             logits_grad = terms(torch.addmm(log_weights.to(dtype), hidden[rows], matrix.T), rows, places)
         else:
-            logits_grad = terms(hidden[rows] @ matrix.T, rows, targets[rows])
-        if head_grad is None:
-            pass
-        elif sampled:
-            head_grad.index_add_(0, columns, (logits_grad.T @ hidden[rows]).float())
+            logits_grad = terms(product(hidden[rows], matrix), rows, targets[rows])
+        if sampled and len(trained):
+            own = columns >= first if first else slice(None)
+            head_grad.index_add_(0, columns[own] - first, (logits_grad[:, own].T @ hidden[rows]).float())
         elif dtype == head_grad.dtype:
-            head_grad.addmm_(logits_grad.T, hidden[rows])
+            head_grad.addmm_(logits_grad[:, first:].T, hidden[rows])
         else:
-            head_grad += logits_grad.T @ hidden[rows]
-        hidden_grad[rows] = logits_grad @ matrix
+            head_grad += logits_grad[:, first:].T @ hidden[rows]
+        hidden_grad[rows] = product(logits_grad, matrix.T)
         del logits_grad  # or it would live on beside the next chunk
     return [hidden_grad, head_grad]
 
@@ -149,7 +161,7 @@ def chunked_loss(
 
     `head` is a matrix, or a function from hidden states to logits that may use any of `weights`. `shares` says how
     much each target counts, and is 0 where that is IGNORE. With `sampled_tokens`, the loss is estimated from so many
-    rows of the matrix.
+    rows of the matrix. A matrix that has `last_rows` gets a gradient for those alone.
     """
     sampled = sampled_tokens if isinstance(head, Tensor) and (sampled_tokens or 0) < len(head) else None
     chunk_tokens = sampled or chunk_tokens  # so that there is room for all of a chunk's targets
@@ -170,8 +182,9 @@ def chunked_loss(
 
     with torch.no_grad(), torch.autocast(device, enabled=False) if in_fp16 else nullcontext():
         if isinstance(head, Tensor):
-            weights = [head]
-            gradients = _with_matrix(hidden, head, targets, chunks, terms, sampled)
+            trained = getattr(head, "last_rows", head if head.requires_grad else head[:0])
+            weights = [trained]
+            gradients = _with_matrix(hidden, head, trained, targets, chunks, terms, sampled)
         else:
             gradients = _through_function(hidden, head, weights, targets, chunks, terms)
     return LossTerms(_WithGradients.apply(sums, gradients, hidden, *weights) / divisor, *(sums / divisor))

@@ -40,7 +40,8 @@ MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
 
 
 def micro_batch_size(config: Config, device: str) -> int:
-    largest = config.train.micro_batch_size or max(1, MICRO_BATCH_TOKENS[device] // config.model.context)
+    tokens = MICRO_BATCH_TOKENS[device] // (8 if config.train.lora else 1)  # adapters are for large models
+    largest = config.train.micro_batch_size or max(1, tokens // config.model.context)
     return min(largest, config.train.batch_size // config.hardware.ranks)
 
 

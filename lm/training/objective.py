@@ -73,9 +73,11 @@ class Objective:
             batch.inputs, self.run_block, losses=extra, dropout_stream=stream, progress=progress
         )
         config = self.job.config.loss
+        # Each chunk adds to the head's gradient, so small ones pay only where the head is frozen.
+        chunk_tokens = LOSS_CHUNK_TOKENS[self.job.hardware.device] // (4 if self.job.config.train.lora else 1)
         options: dict[str, Any] = {
             "z_loss": config.z_loss,
-            "chunk_tokens": config.chunk_tokens or LOSS_CHUNK_TOKENS[self.job.hardware.device],
+            "chunk_tokens": config.chunk_tokens or chunk_tokens,
             "divisor": batch.divisor,
             "shares": batch.weights,
         }

@@ -149,3 +149,22 @@ def test_linear_maps_through_onednn_are_the_plain_formula(monkeypatch, rows, tak
             torch.testing.assert_close(F.linear(x, weight[0]), x @ weight[0])
     torch.testing.assert_close(results, (x @ weight.T, x @ weight.T + bias))
     assert usual_products.get_total_flops() == (0 if taken else 4 * x.numel() * 13)
+
+
+@pytest.mark.parametrize("sampled", [None, 64])
+@pytest.mark.parametrize("trained_rows", [0, 3])
+def test_frozen_weights_pass_on_the_gradients_that_trained_ones_do(sampled, trained_rows):
+    def gradients(frozen):
+        torch.manual_seed(0)
+        x = torch.randn(128, 8, requires_grad=True)
+        weight, head = (torch.randn(rows, 8, requires_grad=not frozen) for rows in (8, 100))
+        trained = head
+        if frozen and trained_rows:
+            trained = head.last_rows = head[-trained_rows:].clone().requires_grad_()
+        targets = torch.randint(90, 100, (128,))
+        loss = chunked_loss(linear(x, weight), head, targets, z_loss=1e-4, chunk_tokens=64, sampled_tokens=sampled)
+        loss.total.backward()
+        assert (head.grad is None) == frozen
+        return x.grad, trained.grad[-trained_rows:] if trained_rows else None
+
+    torch.testing.assert_close(gradients(frozen=True), gradients(frozen=False))

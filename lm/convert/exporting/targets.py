@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -58,6 +59,8 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
     write = importlib.import_module(f"{__package__}.{target.module}").write
     with new_folder(out) as draft:
         model, tokenizer = stored.load(ideas=ideas)
+        if model.config.attention_window == model.max_length:  # to other programs, all of that is its context
+            model.config = replace(model.config, context=model.max_length, memory=None)
         roles = choose_roles(tokenizer, stored.speakers, *speakers) if tokenizer.roles or speakers else None
         notes = write(Export(draft, out, model, tokenizer, roles, ideas, stored.provenance))
     if roles:

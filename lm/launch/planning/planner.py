@@ -26,7 +26,7 @@ from lm.model.init import fresh_model
 from lm.ops.devices import can_compile
 from lm.plugins.catalog import Catalog
 from lm.plugins.loading import files_read, require_unpatched
-from lm.schema import BUDGET_KEYS, Config, is_of, keys_of, settings_of
+from lm.schema import BUDGET_KEYS, Config, is_of, keys_of, overridden, settings_of
 from lm.storage.folder import TRIALS_FOLDER, RunFolder, folder_name, folders_by_id
 from lm.storage.identity import code_hash, run_id
 from lm.storage.model_folder import find_model
@@ -39,6 +39,7 @@ from lm.training.starting_model import starting_model
 SAME_STEP = "seed", "optim.lr", "optim.warmup", "train.eval_every", *BUDGET_KEYS  # these leave a step's time as it is
 Value = TypeVar("Value")
 PROBE_TOKENS = 8
+MOST_KEPT_VALUES = 2.5e7  # each stands for about 50 bytes
 FEW_PASSES = 4
 WARMUP_SHARE = 0.25
 
@@ -58,6 +59,7 @@ class Planner:
         """`twin` keeps it apart from another job of the sweep that would be the same run."""
         origin = Origin(self.command, spec.choices, spec.arm, spec.variant, spec.automatic_keys)
         job = replace(self._place(spec.config), origin=origin)
+        job = self._save_memory(job, spec)
         corpus = self._read_text(job, spec)
         job = self._examine(job, corpus)
         job = self._add_text(job, corpus)
@@ -83,6 +85,15 @@ class Planner:
             hardware = assumed_hardware(config.hardware)
             return Job(replace(config, hardware=replace(config.hardware, precision=hardware.precision)), hardware)
         return Job(config, self._once(["hardware", config.hardware], lambda: resolve_hardware(config.hardware)))
+
+    def _save_memory(self, job: Job, spec: RunSpec) -> Job:
+        """Under adapters, what one row keeps for the backward pass can outweigh all the rest."""
+        model = job.config.model
+        is_large = model.context * model.n_layers * model.d_model > MOST_KEPT_VALUES and job.hardware.device != "cuda"
+        if not (job.config.train.lora and is_large) or spec.gives("train.recompute"):
+            return job
+        self.remarks.note("train.recompute=true saves gigabytes here. A shorter model.context would be quicker.")
+        return replace(job, config=overridden(job.config, {"train.recompute": True}))
 
     def _read_text(self, job: Job, spec: RunSpec) -> Corpus:
         self._require_room(job)  # also before reading, which can take minutes
