@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,7 @@ PASSAGES_SHOWN = 200
 OPENINGS_SHOWN = 5
 # The flags that only some kinds of evaluation read.
 FLAGS = {
-    "score": ("data", "stride", "ignore_roles", "include_seen"),
+    "score": ("data", "context", "stride", "ignore_roles", "include_seen"),
     "memorization": ("data", "memorization", "minutes", "samples", "min_bytes", "seed"),
     "tasks": ("tasks", "limit", "fewshot", "download", "no_chat_template"),
     "replies": ("replies", "limit"),
@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add("--data", nargs="+", metavar="PATH", help="files, folders, globs or URLs; default: the run's validation text")
     add_reading_flags(parser)
+    add("--context", type=int, metavar="N", help="score in windows of N tokens; default: all that the model reads")
     add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
     add("--ignore-roles", nargs="+", metavar="ROLE", help="also score without these turns; default: as in training")
     add("--include-seen", action="store_true", default=None, help="also score what the model was trained on")
@@ -101,6 +102,14 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     from lm.data.summary import UNKNOWN_PAST, percent
     from lm.inference.evaluation import evaluate
 
+    if args.context is not None:
+        network = model.model
+        longest = network.max_length
+        if network.config.arch != "gpt2":  # whose table of positions is cut to the context
+            longest = max(longest, network.config.pretrained_context or 0)
+        require(0 < args.context <= longest, "--context", args.context, f"from 1 to {longest}, the most that it reads")
+        network.config = replace(network.config, memory=args.context)
+        network.max_length = args.context
     data = data_from_flags(args, args.data) if args.data else None
     found = evaluate(model, args.run, data, args.ignore_roles, args.stride, bool(args.include_seen))
     scores = [("", "", found.whole)]

@@ -36,7 +36,7 @@ from lm.training.wandb_mirror import Mirror
 
 OPENING_TOKENS = 64
 OPENING_EVERY = 256
-GATE_FLOPS = 2e12  # with a large model, the gate is fitted on only so much of the text that was set aside
+GATE_FLOPS = 1.5e12  # with a large model, the gate is fitted on only so much of the text that was set aside
 FEWEST_GATE_TOKENS = 4096
 
 

@@ -84,7 +84,7 @@ def test_what_the_user_gives_stays(planned):
 
 def test_a_large_model_is_scored_on_as_much_text_however_long_that_is(planned):
     held_out = [size * planned(size=size).data.val_fraction for size in (2_000_000, 50_000_000)]
-    assert held_out == pytest.approx([52_000, 52_000], rel=0.05)
+    assert held_out == pytest.approx([44_000, 44_000], rel=0.05)
     assert planned(size=200_000).data.val_fraction is None
     assert planned(parameters=1e6).data.val_fraction is None
 
@@ -109,6 +109,20 @@ def test_attention_never_slides_in_a_published_model_or_its_descendants(imported
     torch.testing.assert_close(lm.load(child.path).logits(ids), lm.load("start").logits(ids), atol=1e-4, rtol=0)
     with pytest.raises(lm.UserError, match=r"model\.memory=65 .* at most 64"):
         config_of(f"train.init_from={parent.path}", *words, "model.memory=65")
+
+
+def test_eval_takes_any_context_that_the_model_has_learnt(imported, text_folder, trained_run, capsys):
+    short = train(imported, f"data.path={text_folder}", "train.frozen=true", "model.context=8", *QUIET)
+
+    def score(model, *flags):
+        return evaluated(capsys, model, "--data", text_folder / "0.txt", "--include-seen", *flags)["bpb"]
+
+    assert score("start", "--context", 16) == pytest.approx(score(trained_run.path))
+    assert score(short.path, "--context", 64) == pytest.approx(score("start"), rel=1e-5)
+    assert score(short.path) != pytest.approx(score("start"), rel=1e-3)
+    with pytest.raises(SystemExit):
+        score(trained_run.path, "--context", 17)
+    assert "from 1 to 16" in capsys.readouterr().err
 
 
 def test_the_starting_score_has_neither_new_ideas_nor_new_speakers(imported, text_folder, chats, tmp_path, capsys):

@@ -22,6 +22,8 @@ from lm.convert.importing.tokenizer import read_published_tokenizer
 from lm.data.masks import LossMask
 from lm.data.reading.passages import Passage
 from lm.data.token_streams import encode_passages
+from lm.ideas.chosen import NO_IDEAS
+from lm.storage.model_folder import find_model
 from lm.training.job import load_corpus
 
 REPLY = "{% if add_generation_prompt %}"
@@ -235,6 +237,15 @@ def test_a_model_without_its_template_gains_roles(tmp_path, corpus, style):
     [tokens] = encode_passages([Passage("the river", "user", True)], ours)
     assert tokens.tolist() == [plain.eod_id, *expected]
     assert ours.with_roles(["tool"]).role_id("tool") == ours.vocab_size
+
+
+def test_a_new_speaker_starts_from_their_name_and_a_turn_ends_like_a_line(smol, tmp_path):
+    import_model(str(smol), None, tmp_path / "plain", chat_template=False)
+    stored = find_model(tmp_path / "plain")
+    tokenizer = stored.tokenizer().with_roles(["river"])
+    table = stored.build(stored.config, tokenizer, NO_IDEAS).embedding.weight
+    assert torch.equal(table[tokenizer.role_id("river")], table[tokenizer.encode("river")].mean(0))
+    assert torch.equal(table[[tokenizer.end_of_turn_id]], table[tokenizer.encode("\n")])
 
 
 def test_a_further_role_is_written_the_templates_way(smol):
