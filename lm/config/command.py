@@ -189,6 +189,8 @@ These work:
   hydra/launcher=NAME            basic, joblib, submitit_local, submitit_slurm, or yours in conf/hydra/launcher
   hydra.launcher.KEY=VALUE       that launcher's settings; --cfg hydra lists them
   hydra.sweeper.params.KEY=A,B   an axis, the same as KEY=A,B
+  hydra/sweeper=optuna           search the keys that have an interval(A,B), within each arm
+  hydra.sweeper.n_trials=N       the trials of each arm
   ./conf, --config-dir DIR       your own options and experiments
 
 These do nothing, and get a warning:

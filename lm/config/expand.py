@@ -10,6 +10,7 @@ from typing import Any
 from lm.config.compose import Composer
 from lm.config.groups import Conf
 from lm.config.request import MOST_JOBS, Request, read_request
+from lm.config.searching import check_searchable
 from lm.config.settings import (
     OPEN_SECTIONS,
     OPTIMIZER_OPTIONS,
@@ -32,11 +33,13 @@ from lm.config.settings import (
 from lm.config.starting_model import has_own_value
 from lm.config.sweep import RunSpec, Sweep, read_question
 from lm.console import Remarks
-from lm.errors import UserError
+from lm.errors import UserError, require
 from lm.keys import AUTO, is_option_of, owner, within
 from lm.plugins.decorators import BUILT_IN_SCHEDULES
-from lm.schema import BUDGET_KEYS, Config, Settings, overridden
+from lm.schema import BUDGET_KEYS, Config, Settings, overridden, settings_of
+from lm.storage.identity import first_difference
 from lm.storage.records import ARM, ArmId, distinct
+from lm.storage.sweep_record import Interval, Question
 
 TOKENIZER_KEYS = "tokenizer.type", "tokenizer.vocab_size", "tokenizer.path"
 REMOVABLE = *SECTIONS, *OPEN_SECTIONS, *SWEEP_KEYS, "ablation"
@@ -186,6 +189,13 @@ class _Grid:
         settings = [*request.experiments[experiment], *in_arm, *request.command_line]
         self.resolved = resolve(settings)
         _check_levels(self.resolved)
+        self.intervals = [s for s in self.resolved.values() if isinstance(s.value, Interval)]
+        for setting in self.intervals:
+            check_searchable(setting, request.n_trials)
+        # A search starts at the value that its key would have had, and replaces an earlier axis.
+        searched = [setting.key for setting in self.intervals]
+        settings = [s for s in settings if not (isinstance(s.value, Interval) or (s.swept and s.key in searched))]
+        self.resolved = resolve(settings)
         self.auto_seed = value_of(self.resolved, "seed") == AUTO
         self.settings = [s for s in settings if s.key not in QUESTION_KEYS and not (self.auto_seed and s.key == "seed")]
         # An axis keeps its place when a later setting gives it other levels.
@@ -218,12 +228,13 @@ def expand(
         raise UserError(f"That is more than {MOST_JOBS:,} jobs. Sweep fewer levels, or list ablation.arms.")
 
     composer = Composer(conf, training)
-    placed = [(grid, composer.compose(point)) for grid in grids for point in grid.points()]
+    placed = [
+        (grid, _compose(composer, point, grid.intervals, request.n_trials)) for grid in grids for point in grid.points()
+    ]
 
     runs = [run for _, run in placed]
     swept = list(dict.fromkeys(axis.key for grid in grids for axis in grid.axes))
     check_idle(request, runs, swept, composer.defaults_seen, conf)
-    _check_auto_rate(runs, swept, request.tuned)
     for run in runs:
         text = run.sources.get("data.path")
         if training and run.config.train.init_from and (not text or text.rank == Rank.DEFAULT_OPTION):
@@ -243,6 +254,10 @@ def expand(
     question, *others = (read_question(grid.resolved, names) for grid in grids)
     if any(other != question for other in others):
         raise UserError("ablation.* and seed=auto must be the same for every job. Set them on the command line.")
+    _check_search(request, grids, specs, swept, question)
+    if request.n_trials and not specs[0].arm:
+        defaults = [replace(spec, arm=ArmId({ARM: "defaults"}), intervals={}, n_trials=0) for spec in specs]
+        specs = defaults + [replace(spec, arm=ArmId({ARM: "tuned"})) for spec in specs]
     return Sweep(_in_order(specs), _tuned(request, names, conf), request.launcher, question, request.afresh)
 
 
@@ -252,6 +267,25 @@ def _holding_out_alike(run: RunSpec, runs: list[RunSpec]) -> RunSpec:
     recipes = [other.recipe.values for other in runs if other.recipe and other.config.data.path == run.config.data.path]
     shares = [values[key] for values in recipes if key in values]
     return run.with_config(overridden(run.config, {key: min(shares)})) if shares and not run.gives(key) else run
+
+
+def _compose(composer: Composer, settings: list[Setting], intervals: list[Setting], n_trials: int) -> RunSpec:
+    """The run, with those intervals that it has a use for. Each is checked by composing the run at both its ends."""
+    run = composer.compose(settings)
+    usable = {}
+    for setting in intervals:
+        for end in setting.value.low, setting.value.high:
+            at_end = composer.compose([*settings, replace(setting, levels=[end])])
+            key = _as_option(at_end, setting.key)
+            value = _level(at_end, key)
+            if value is ABSENT or key in unused_keys(at_end.config):
+                continue
+            require(type(value) in (int, float), key, "interval(...)", "a list of levels, since it takes no number")
+            if follower := first_difference(settings_of(run.config) | {key: value}, settings_of(at_end.config)):
+                raise UserError(f"A search sets {key} alone, but {follower} would follow it. Give that a value.")
+            kind = int if isinstance(value, int) else type(end)
+            usable[key] = replace(setting.value, low=kind(setting.value.low), high=kind(setting.value.high))
+    return replace(run, intervals=usable, n_trials=n_trials if usable else 0)
 
 
 def _check_levels(grid: Resolved) -> None:
@@ -279,16 +313,30 @@ def _in_order(specs: list[RunSpec]) -> list[RunSpec]:
     return sorted(once.values(), key=lambda spec: seeds.index(spec.config.seed))
 
 
-def _check_auto_rate(runs: list[RunSpec], swept: list[str], tuned: list[str]) -> None:
-    if not any(run.auto_rate for run in runs):
+def _check_search(
+    request: Request, grids: list[_Grid], specs: list[RunSpec], swept: list[str], asked: Question
+) -> None:
+    for key in distinct(key for spec in specs for key in spec.searched):
+        if key in request.tuned:
+            raise UserError(
+                f"lm searches each arm's {key} itself, so it cannot also be in ablation.tuned. "
+                "Take it out of that list, as with 'ablation.tuned=[]'."
+            )
+        if key in swept:
+            raise UserError(f"{key} is searched or auto in one arm, and swept in another. Give that arm one value.")
+    for setting in (setting for grid in grids for setting in grid.intervals):
+        if not any(_as_option(spec, setting.key) in spec.intervals for spec in specs):
+            raise UserError(f"No arm makes use of {setting.key}, so it cannot be searched. Leave its interval out.")
+    if not request.n_trials:
         return
-    if "optim.lr" in tuned:
+    if not any(spec.intervals for spec in specs):
+        raise UserError("hydra/sweeper=optuna has nothing to search. Add such as 'model.dropout=interval(0,0.3)'.")
+    if any(spec.auto_rate for spec in specs):
+        raise UserError("optim.lr=auto is a search of its own. Write such as 'optim.lr=tag(log,interval(3e-3,0.1))'.")
+    if asked.minutes or specs[0].config.run.resume or specs[0].config.run.extend:
         raise UserError(
-            "optim.lr=auto finds each arm's rate itself, so optim.lr cannot also be in ablation.tuned. "
-            "Take it out of that list, as with 'ablation.tuned=[]'."
+            "A search trains new runs of the real size. Leave out ablation.minutes, run.resume and run.extend."
         )
-    if "optim.lr" in swept:
-        raise UserError("optim.lr is auto in one arm and swept in another. Give each arm auto or one rate.")
 
 
 def _tuned(request: Request, axis_names: dict[str, str], conf: Conf) -> list[str]:

@@ -31,8 +31,6 @@ HINTS = {
     "hydra.sweep.": FOLDERS,
     "hydra/output": FOLDERS,
     "hydra.output_subdir": "A run's config is always the config.yaml in its folder.",
-    "hydra/sweeper": "A sweep is a grid of key=a,b; list ablation.arms, or tune the rate with optim.lr=auto.",
-    "hydra.sweeper": "Give axes as key=a,b or hydra.sweeper.params.KEY=a,b, or list ablation.arms.",
     "hydra.mode": "Add -m for a sweep, and leave it out for one run.",
     "hydra.job.name": "Name the runs with run.name.",
     "hydra.job.chdir": "The working folder never changes. " + FOLDERS,
@@ -43,7 +41,7 @@ HINTS = {
     "hydra/callbacks": "Lightning's callbacks go in callbacks.NAME.",
 }
 LOGS = "A job's output is in its train.log, and loggers= adds Lightning's loggers."
-OTHERWISE = "Only hydra/launcher, hydra.launcher.* and hydra.sweeper.params.* have an effect."
+OTHERWISE = "Only the settings of the launcher and the sweeper have an effect."
 
 
 def is_hydra_key(override: str) -> bool:
@@ -70,7 +68,7 @@ def launcher_overrides(overrides: list[str], conf: Conf) -> list[str]:
             if key == "hydra/launcher" and value in conf.options(key):
                 folders = [f"file://{folder.absolute()}" for folder in conf.own_folders]
                 kept.append(f"hydra.searchpath={as_hydra_value(folders)}")
-        elif (key, value) != ("hydra/sweeper", "basic"):
+        else:
             fallback = LOGS if "logging" in key or key == "hydra.verbose" else OTHERWISE
             hint = next((hint for start, hint in HINTS.items() if key.startswith(start)), fallback)
             conf.remarks.warn(f"{key} does nothing in lm. {hint}")

@@ -1,6 +1,7 @@
 """Reading what a command asks for: its overrides, and the experiment or the stored run that they name."""
 
 import itertools
+import math
 import os
 import re
 import shlex
@@ -17,6 +18,7 @@ from lm.config import bundled
 from lm.config.groups import Conf, read_yaml, without_suffix, yaml_files
 from lm.config.launcher import as_hydra_value, is_hydra_key, launcher_overrides
 from lm.config.own_code import plugin_paths
+from lm.config.searching import SWEEPER, trials_asked
 from lm.config.settings import (
     KEYS,
     OPEN_SECTIONS,
@@ -38,6 +40,7 @@ from lm.plugins.catalog import Catalog
 from lm.schema import PATH_KEYS, is_of, keys_of
 from lm.storage.folder import RunFolder, as_stored, read_config, was_written_by_lm
 from lm.storage.listing import one_run
+from lm.storage.sweep_record import Interval
 
 MOST_JOBS = 10_000
 TEXT_KEYS = *keys_of(Kind.TEXT | Kind.PATH), "experiment"
@@ -123,7 +126,11 @@ def _hydra_levels(key: str, value: str, conf: Conf) -> list[Any]:
     if isinstance(pattern := parsed.value(), Glob):
         return pattern.filter(conf.options(key))
     if parsed.is_interval_sweep():
-        raise UserError(f"{key}={value} has no levels to compare. List them, as in {key}=1,2.")
+        interval = Interval(pattern.start, pattern.end, "log" in pattern.tags)  # type: ignore[union-attr]
+        is_sound = (0 if interval.log else -math.inf) < interval.low < interval.high < math.inf
+        expected = "interval(LOW,HIGH), or tag(log,interval(LOW,HIGH)) with LOW above 0"
+        require(is_sound and pattern.tags <= {"log"}, key, value, expected)  # type: ignore[union-attr]
+        return [interval]
     if parsed.is_range_sweep() and not pattern.step:  # type: ignore[union-attr]
         raise UserError(f"{key}={value} has a step of 0, so it never ends. Give a step such as 1.")
     levels = itertools.islice(parsed.sweep_string_iterator(), MOST_JOBS + 1)
@@ -181,6 +188,7 @@ class Request:
     command_line: list[Setting]
     tuned: list[str]
     launcher: list[str]
+    n_trials: int  # of each arm's search; 0 without hydra/sweeper=optuna
     afresh: bool
 
 
@@ -202,9 +210,11 @@ def read_request(overrides: Sequence[str], config_file: Path | None, conf: Conf)
     if any(_for_hydra(settings) != _for_hydra(first) for settings in experiments.values()):
         conf.remarks.warn("Only the first experiment's hydra settings count, since a sweep has one launcher.")
     tuned = latest([*first, *given], TUNED)
+    for_hydra = [*_for_hydra(first), *filter(is_hydra_key, overrides)]
     return Request(
         experiments={name: _of_runs(settings) for name, settings in experiments.items()},
-        launcher=launcher_overrides([*_for_hydra(first), *filter(is_hydra_key, overrides)], conf),
+        launcher=launcher_overrides([override for override in for_hydra if not SWEEPER.match(override)], conf),
+        n_trials=trials_asked(filter(SWEEPER.match, for_hydra)),
         arms=_with_own_ideas(_arms(first, given, conf), [*first, *given], conf),
         command_line=[setting for setting in _of_runs(given) if setting.key != "experiment"],
         tuned=[key for keys in tuned.levels for key in keys] if tuned else [],

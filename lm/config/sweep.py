@@ -12,9 +12,9 @@ from lm.config.auto import Recipe, Rules
 from lm.config.settings import Rank, Resolved, Source, canonical, typed, value_of
 from lm.errors import UserError, require
 from lm.keys import AUTO, as_typed
-from lm.schema import Config, RunConfig
-from lm.storage.records import ArmId, Variant, axes_of
-from lm.storage.sweep_record import Question
+from lm.schema import Config, RunConfig, Settings, overridden
+from lm.storage.records import ArmId, Variant, axes_of, distinct
+from lm.storage.sweep_record import Interval, Question
 
 Positive = Annotated[float, Field(gt=0, lt=math.inf)]
 # Each has its type, and what a message calls that type.
@@ -39,6 +39,8 @@ class RunSpec:
     arm: ArmId
     varied: dict[str, Any]  # what its own arm and axes set
     auto_rate: bool = False  # optim.lr=auto: config.optim.lr is where the search starts
+    intervals: dict[str, Interval] = field(default_factory=dict)  # the same for any key, with `n_trials` to search them
+    n_trials: int = 0
     auto_seed: bool = False
     sources: dict[str, Source] = field(default_factory=dict)  # by key: what set it
     withheld_plugins: list[str] = field(default_factory=list)  # a stored config's, when it is only looked at
@@ -47,14 +49,18 @@ class RunSpec:
     variant: Variant = field(default_factory=Variant)  # how lm derived it, if it did
 
     @property
+    def searched(self) -> list[str]:
+        """The keys whose values trials choose."""
+        return ["optim.lr"] if self.auto_rate else list(self.intervals)
+
+    @property
     def automatic_keys(self) -> list[str]:
         """The keys whose values lm chooses."""
-        keys = []
-        if self.auto_rate:
-            keys.append("optim.lr")
-        if self.auto_seed:
-            keys.append("seed")
-        return [*keys, *self.by_passes]
+        return distinct([*self.searched, *["seed"] * self.auto_seed, *self.by_passes])
+
+    def tuned_to(self, values: Settings) -> "RunSpec":
+        still_fitted = {key: rule for key, rule in self.by_passes.items() if key not in values}
+        return replace(self, by_passes=still_fitted).with_config(overridden(self.config, values), *values)
 
     def with_seed(self, seed: int) -> "RunSpec":
         return replace(self, config=replace(self.config, seed=seed))

@@ -53,7 +53,7 @@ def is_planned(run: StoredRun, plan: Plan) -> bool:
 def _require_one_question(sweep: Sweep) -> None:
     arms = {spec.arm for spec in sweep.specs}
     is_pair = len(arms) == len(sweep.question.confirms) == 2 and len(sweep.specs) == 2 * CONFIRMING_SEEDS
-    if not is_pair or sweep.question.ladder or sweep.tuned or any(spec.auto_rate for spec in sweep.specs):
+    if not is_pair or sweep.question.ladder or sweep.tuned or any(spec.searched for spec in sweep.specs):
         raise UserError(
             f"ablation.confirms is for two arms on {CONFIRMING_SEEDS} seeds, with no ladder and nothing to tune. "
             f"Run the command as the report printed it. {HINT}"

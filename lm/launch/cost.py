@@ -17,9 +17,9 @@ from lm.console import say
 from lm.errors import UserError
 from lm.files import make_output_folder, read_json, write_json
 from lm.launch.planning.plan import Plan
-from lm.launch.rates import FIRST_TRIALS
 from lm.launch.running.processes import call_isolated
 from lm.launch.running.progress import steps_done
+from lm.launch.search import FEWEST_RATES
 from lm.source import digest
 from lm.storage.sweep_record import Timing
 from lm.training.job import Job
@@ -32,7 +32,7 @@ GOOD_ERROR = 0.005
 SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of its run
 SLOWEST_DRY_STEP = 0.5  # in seconds. A dry run times no step that the prior expects to take longer.
 SECONDS_TO_START_JOB = 1
-USUAL_TRIALS = FIRST_TRIALS + 1
+USUAL_TRIALS = FEWEST_RATES + 1
 
 # Each entry belongs to a group of arms whose times are on one scale. Entries are only ever added.
 Entry = tuple[int, Timing]
@@ -44,9 +44,9 @@ class Cost:
 
     baseline: Job
     seeds: int  # that are planned
-    waiting: float  # for the planned jobs that are still to train
+    waiting: float  # for the planned jobs that are still to train, and the trials of their intervals
     per_seed: float
-    per_trial: float  # for one trial of each arm that searches
+    per_trial: float  # for one trial of each arm with optim.lr=auto
 
     def seconds(self, seeds: int, trials: int = USUAL_TRIALS) -> float:
         return self.waiting + (seeds - self.seeds) * self.per_seed + trials * self.per_trial
@@ -63,7 +63,8 @@ def estimate_cost(plan: Plan, waiting: list[Job], at_once: int = 1) -> Cost:
     left = [seconds(job) * (1 - steps_done(job) / job.steps) for job in waiting]
     last_alone = max(left, default=0) * (at_once - 1) / 2
     seeds = len({job.config.seed for job in plan.jobs})
-    per_trial = sum(seconds(job) for job in plan.arms if "optim.lr" in job.origin.automatic)
+    left += [seconds(job) * plan.spec_of(job).n_trials for job in plan.arms]
+    per_trial = sum(seconds(job) for job in plan.arms if plan.spec_of(job).auto_rate)
     return Cost(plan.jobs[0], seeds, sum(left) + last_alone, sum(map(seconds, plan.jobs)) / seeds, per_trial)
 
 

@@ -11,8 +11,8 @@ from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
 from lm.launch.cost import estimate_cost
 from lm.launch.planning.plan import Plan
-from lm.launch.rates import FIRST_TRIALS, MOST_TRIALS
 from lm.launch.running.jobs import find_elsewhere
+from lm.launch.search import FEWEST_RATES, MOST_RATES
 from lm.reporting import analyse
 from lm.reporting.forecast import passes_over
 from lm.reporting.pages.document import compact
@@ -129,14 +129,16 @@ def describe_proxies(record: ScalesRecord, folder: Path) -> None:
 
 
 def describe_cost(plan: Plan, waiting: list[Job]) -> None:
-    flops = compact(sum(job.flops for job in waiting))
+    flops = compact(
+        sum(job.flops for job in waiting) + sum(job.flops * plan.spec_of(job).n_trials for job in plan.arms)
+    )
     subject = "one after another, the jobs" if plan.is_sweep else "training"
     if plan.planner.elsewhere:
         say(f"Dry run: {subject} would take {flops} FLOPs. For the time, repeat this where it will run.")
         return
     cost = estimate_cost(plan, waiting)
-    shortest = cost.seconds(cost.seeds, FIRST_TRIALS)
-    longest = cost.seconds(INTERIM_SEEDS[-1] if plan.sweep.question.auto_seeds else cost.seeds, MOST_TRIALS)
+    shortest = cost.seconds(cost.seeds, FEWEST_RATES)
+    longest = cost.seconds(INTERIM_SEEDS[-1] if plan.sweep.question.auto_seeds else cost.seeds, MOST_RATES)
     up_to = f" at the shortest and {duration(longest)} at the longest" if longest > shortest else ""
     say(f"Dry run: {subject} would take about {duration(shortest)}{up_to}, and {flops} FLOPs.")
 

@@ -13,11 +13,11 @@ from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_job, describe_texts
 from lm.launch.measures import measure_plan
 from lm.launch.planning.plan import Plan
-from lm.launch.rates import search_rates
 from lm.launch.running.jobs import run_policy
 from lm.launch.running.launchers import read_launcher, run_isolated
 from lm.launch.running.progress import Relay, bits_per_byte
 from lm.launch.running.worker import defer_torchmetrics
+from lm.launch.search import tune_arms
 from lm.storage import metrics
 from lm.storage.folder import masking
 from lm.storage.records import Result
@@ -40,7 +40,7 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
     time_arms(plan, here=may_train_here and not plan.unused_plugins)
     if ranks.leads:
         describe_texts(plan)
-    run_policy(search_rates(plan), plan, read_launcher([]))
+    run_policy(tune_arms(plan), plan, read_launcher([]))
     [job] = plan.jobs
     if ranks.leads:
         describe_job(job)

@@ -14,10 +14,10 @@ from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_plan, describe_proxies, describe_resolution, describe_texts
 from lm.launch.planning.plan import Plan
 from lm.launch.proxies import Chooser, RealSweep
-from lm.launch.rates import search_rates
 from lm.launch.running.jobs import Policy, run_policy, still_to_train, unsettled
 from lm.launch.running.launchers import Launcher, read_launcher
 from lm.launch.running.processes import call_isolated
+from lm.launch.search import tune_arms
 from lm.launch.sweep_folder import SweepFolder, claim_folder
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report, open_arms
@@ -94,7 +94,9 @@ def _sweep_policy(plan: Plan, home: SweepFolder, launcher: Launcher) -> Policy:
     """Ask for the trials of any search, then for the planned jobs, then for more seeds. A dry run asks for none."""
     time_arms(plan)
     describe_texts(plan)
-    yield from search_rates(plan)
+    yield from tune_arms(plan)
+    if plan.searches:
+        time_arms(plan)  # the best settings may take another time
     describe_plan(plan, launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
     if plan.sweep.run.dry:
         describe_cost(plan, still_to_train(plan))

@@ -27,7 +27,15 @@ from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.storage.folder import DAMAGE, GROUPS, RunFolder
 from lm.storage.identity import arm_settings, code_marks
 from lm.storage.records import ARM, ArmId, Damaged, distinct
-from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob, Question, SweepRecord, holds_proxies, read_sweep_record
+from lm.storage.sweep_record import (
+    INTERIM_SEEDS,
+    Interval,
+    PlannedJob,
+    Question,
+    SweepRecord,
+    holds_proxies,
+    read_sweep_record,
+)
 from lm.training.job import Job
 
 LONGEST_SUFFIX = 40
@@ -255,7 +263,7 @@ class _StoredArm:
 
 def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, _StoredArm]:
     """Describe each arm that has begun, from one run of its latest version."""
-    searched = {search.levels for search in record.rates}
+    searched = {search.levels: _searched(search.intervals, len(search.trials)) for search in record.rates}
     arms = {}
     for job in sorted(record.jobs, key=lambda job: job.edited):
         arm = job.levels
@@ -265,28 +273,40 @@ def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, _StoredArm]:
         with suppress(*DAMAGE):
             manifest = run.manifest()
             hardware = manifest.hardware["device"], manifest.precision
-            settings = _compared(settings_of(run.config()), manifest.data_fingerprint, *hardware, arm in searched)
-            arms[arm] = _StoredArm(settings, manifest.automatic, manifest.definitions)
+            settings = _compared(settings_of(run.config()), manifest.data_fingerprint, *hardware) | searched.get(
+                arm, {}
+            )
+            fitted = [key for key in manifest.automatic if key not in ("optim.lr", *searched.get(arm, {}))]
+            arms[arm] = _StoredArm(settings, fitted, manifest.definitions)
     return arms
 
 
-def _compared(settings: Settings, text: str, device: str, precision: str, auto_rate: bool) -> Settings:
+def _compared(settings: Settings, text: str, device: str, precision: str) -> Settings:
     """Return the settings that tell arms apart, with what the text and the hardware came to."""
     by_content = "data.", "tokenizer.", "seed"
     compared = {key: hashable(value) for key, value in arm_settings(settings).items() if not key.startswith(by_content)}
-    compared |= {"hardware.device": device, "hardware.precision": precision, TEXT: text}
-    return compared | {"optim.lr": AUTO} if auto_rate else compared
+    return compared | {"hardware.device": device, "hardware.precision": precision, TEXT: text}
+
+
+def _searched(intervals: Mapping[str, Interval], trials: int) -> Settings:
+    """The keys of a search count by how they are searched, so that a folder's arms are all tuned alike."""
+    described = {
+        key: f"{each.low:g}-{each.high:g}{'_log' * each.log}_{trials}_trials" for key, each in intervals.items()
+    }
+    return described or {"optim.lr": AUTO}
 
 
 def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
     """Return the job's value of each key in which it differs from the stored arm."""
     hardware = job.hardware.device, job.hardware.precision
-    settings = _compared(job.settings, job.data_fingerprint, *hardware, spec.auto_rate)
+    settings = _compared(job.settings, job.data_fingerprint, *hardware)
+    searched = _searched(spec.intervals, spec.n_trials) if spec.searched else {}
+    settings |= searched
     # An edit of the code can change its options' defaults.
     edited = [name for name, mark in job.fingerprints.items() if stored.definitions.get(name, mark) != mark]
     options = tuple("optim.options." if name.startswith(("optim", "schedules.")) else f"{name}." for name in edited)
     # What lm fits to a run's length is not known until the steps have been timed.
-    fitted = {key for key in stored.automatic if key in spec.by_passes or not spec.gives(key)} - {"optim.lr"}
+    fitted = {key for key in stored.automatic if key in spec.by_passes or not spec.gives(key)} - searched.keys()
     if "optim" in edited and not _is_typed(spec, "optim.lr"):
         options += ("optim.lr",)
     keys = [key for key in settings | stored.settings if key not in fitted and not key.startswith(options)]
@@ -297,7 +317,7 @@ def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
 def _shared_differences(stored: list[_StoredArm], record: SweepRecord, spec: RunSpec, job: Job) -> Settings:
     """Return the differences of a new arm that cannot be put down to its being another arm."""
     first = stored[0].settings
-    own = {*record.axes, *spec.varied, *(key for key in job.origin.automatic if key != "optim.lr")}
+    own = {*record.axes, *spec.varied, *(key for key in job.origin.automatic if key not in spec.searched)}
     varying = {key for arm in stored for key in arm.settings | first if arm.settings.get(key) != first.get(key)}
     if own.intersection(BUDGET_KEYS):
         own.update(BUDGET_KEYS)

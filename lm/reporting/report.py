@@ -297,6 +297,7 @@ class Report(Selection):
                 text=arm.text,
                 by_seed=arm.scores,
                 timed=timed_budget(arm, self.ladder_of.get(levels)),
+                search_error=search.error if (search := self.record.search_of(arm.runs[0].name)) else 0,
                 crashes=crashes,
                 unscored=bool(arm.unscored),
                 edited=all(run.name in edited for run in arm.runs),

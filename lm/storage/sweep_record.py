@@ -1,5 +1,8 @@
 """sweep.json, which has what a folder's sweeps set out to run, and scales.json, which describes its proxy sweeps."""
 
+import math
+import statistics
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ FORMAT_VERSION = 2
 
 INTERIM_SEEDS = 3, 5, 10, 20  # how many seeds seed=auto has run at each interim analysis
 CONFIRMING_SEEDS = 5
+NEAR_EDGE = 0.03  # of an interval
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,58 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class RateSearch:
-    """How optim.lr=auto chose one arm's rate."""
+class Interval:
+    """The values of a key that a search may try. They are whole numbers if its ends are."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    def nearest(self, value: float) -> float:
+        return type(self.low)(min(max(value, self.low), self.high))
+
+    def share_below(self, value: float) -> float:
+        scale = math.log if self.log else float
+        return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low) or 1)
+
+
+@dataclass(frozen=True)
+class Search:
+    """How one arm was tuned."""
 
     levels: ArmId
-    rate: float
-    trials: list[list[Any]]  # [rate, bits per byte on text held out of the training text], None where it diverged
+    rate: float  # the optim.lr that it ends with
+    # Each has a value for every key, and then the bits per byte on text set aside, which are None where it diverged.
+    trials: list[list[Any]]
+    intervals: dict[str, Interval] = field(default_factory=dict)  # optim.lr=auto has none
+
+    @property
+    def space(self) -> dict[str, Interval]:
+        """The keys that were searched, and how far."""
+        rates = [trial[0] for trial in self.trials]
+        return self.intervals or {"optim.lr": Interval(min(rates), max(rates), log=True)}
+
+    @property
+    def best_trial(self) -> list[Any]:
+        return min(self.trials, key=lambda trial: math.inf if trial[-1] is None else trial[-1])
+
+    @property
+    def best(self) -> dict[str, Any]:
+        return dict(zip(self.space, self.best_trial, strict=False))
+
+    @property
+    def error(self) -> float:
+        """The luck of a search of intervals: another would end about as far off as its best trials lie apart."""
+        best = sorted(trial[-1] for trial in self.trials if trial[-1] is not None)[:3]
+        return statistics.stdev(best) if self.intervals and len(best) > 1 else 0.0
+
+    def edge_warnings(self) -> Iterator[str]:
+        whose = f" for {self.levels.label}" if self.levels else ""
+        for key, value in self.best.items():
+            share = self.space[key].share_below(value)
+            if share > 1 - NEAR_EDGE or (share < NEAR_EDGE and self.space[key].low != 0):  # nothing lies below 0
+                way = "higher" if share > NEAR_EDGE else "lower"
+                yield f"The best {key}{whose}, {value:g}, is at the edge of what was searched: try {way} values."
 
 
 @dataclass(frozen=True)
@@ -79,7 +129,7 @@ class SweepRecord:
     tuned: list[str]
     jobs: list[PlannedJob]
     question: Question = field(default_factory=Question)
-    rates: list[RateSearch] = field(default_factory=list)
+    rates: list[Search] = field(default_factory=list)  # of all searches, whichever keys they had
     earlier_commands: list[str] = field(default_factory=list)  # that planned some of the jobs
     asked_name: str | None = None  # the sweep's run.name, where the folder of that name held another question
     extended: list[str] = field(default_factory=list)  # the axes that got a level after others had been scored
@@ -87,6 +137,11 @@ class SweepRecord:
     @property
     def commands(self) -> list[str]:
         return [*self.earlier_commands, self.command]
+
+    def search_of(self, run: str) -> Search | None:
+        """The search that tuned the run in that folder."""
+        levels = [job.levels for job in self.jobs if job.folder == run]
+        return next((search for search in self.rates if search.levels in levels), None)
 
     def write(self, folder: Path) -> None:
         make_output_folder(folder)

@@ -114,7 +114,7 @@ class Job:
 
     @property
     def label(self) -> str:
-        last = f"lr={self.config.optim.lr:g}" if self.trial else f"seed={self.config.seed}"
+        last = "(a trial)" if self.trial else f"seed={self.config.seed}"
         return f"{self.origin.arm_label} {last}".lstrip()
 
     @functools.cached_property

@@ -57,7 +57,6 @@ def test_a_command_knows_its_text():
         ("-m ablation.metric=last", "final, best"),
         ("-m ablation.margin=-1", "0 or more"),
         ("-m model.ple=false,true seed=0,1 ablation.by=seed", "Choose one of model.ple"),
-        ("-m optim.lr=interval(0,1)", "List them"),
         ("run.resume=a run.extend=b", "one of them"),
         ("run.resume=", "names no path"),
         ("train.init_from=", "names no path"),
@@ -142,7 +141,6 @@ def test_removing_a_stored_budget_restores_the_default(stored):
     [
         ("hydra.run.dir=out", "run.root"),
         ("hydra.sweep.dir=out/${now:%H}", "run.root"),
-        ("hydra/sweeper=optuna", "optim.lr=auto"),
         ("hydra.mode=MULTIRUN", "-m"),
         ("+hydra.job.env_set.A=1", "shell"),
         ("hydra.job.name=x", "run.name"),
@@ -155,13 +153,10 @@ def test_other_hydra_settings_get_a_warning(flag, word, cure, capsys):
 
 
 def test_an_experiments_hydra_settings_get_the_same_warning(write, capsys):
-    write("e.yaml", "hydra: {sweep: {dir: x}, sweeper: {n_trials: 3, params: {seed: '0,1'}}, launcher: {n_jobs: 2}}")
+    write("e.yaml", "hydra: {sweep: {dir: x}, sweeper: {params: {seed: '0,1'}}, launcher: {n_jobs: 2}}")
     request = request_of("-m experiment=e.yaml hydra/launcher=joblib")
     assert request.launcher_overrides == ["hydra.launcher.n_jobs=2", "hydra/launcher=joblib"]
-    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == [
-        "hydra.sweep.dir",
-        "hydra.sweeper.n_trials",
-    ]
+    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == ["hydra.sweep.dir"]
 
 
 def test_flags_that_print(capsys, write):

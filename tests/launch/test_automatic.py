@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lm
-from lm.launch.rates import MOST_TRIALS, best_power, next_powers
+from lm.launch.search import MOST_RATES, next_rates
 from lm.storage.sweep_record import read_sweep_record
 from lm.train import main
 from lm.training.job import load_corpus
@@ -21,11 +21,15 @@ from lm.training.job import load_corpus
 
 @given(st.integers(-7, 7), st.integers(1, 9))
 def test_the_grid_widens_until_the_best_rate_is_inside(best, diverges_after):
-    scores = {}
-    while powers := next_powers(scores):
-        scores |= {power: math.inf if power >= best + diverges_after else (power - best) ** 2 for power in powers}
-    assert min(scores) < best_power(scores) == best < max(scores)
-    assert len(scores) <= min(MOST_TRIALS, 3 + abs(best))
+    def score(rate):
+        return math.inf if math.log2(rate) >= best + diverges_after else (math.log2(rate) - best) ** 2
+
+    trials = []
+    while points := next_rates(1.0, trials):
+        trials += [(point, score(*point)) for point in points]
+    rates = [rate for (rate,), _ in trials]
+    assert min(rates) < min(rates, key=score) == 2**best < max(rates)
+    assert len(rates) <= min(MOST_RATES, 3 + abs(best))
 
 
 def test_trials_see_no_validation_text_and_do_not_train_on_what_they_are_scored_on(small):
@@ -52,7 +56,7 @@ def test_one_run_chooses_its_rate_once(small, capsys):
 
 
 def test_the_trials_of_arms_that_mask_differently_are_scored_on_the_same_tokens(small, monkeypatch):
-    monkeypatch.setattr("lm.launch.rates.next_powers", lambda scores: [] if scores else [0])  # one trial is enough
+    monkeypatch.setattr("lm.launch.search.next_rates", lambda start, trials: [] if trials else [(start,)])
     lm.sweep(*small, "tokenizer.symbols=['<url>']", "loss.ignore_symbols=[],['<url>']", "optim.lr=auto")
     [plain] = [run for run in runs_in("runs/default/.trials") if not run.config()["loss"]["ignore_symbols"]]
     [(_, score)] = read_sweep_record(Path("runs/default")).rates[0].trials

@@ -1,4 +1,4 @@
-"""All the jobs of a command. Timing, the search for rates and seed=auto each settle more of it.
+"""All the jobs of a command. Timing, a search and seed=auto each settle more of it.
 
 A plan gives its arms the same text, and refuses an arm that would only repeat its baseline.
 """
@@ -22,7 +22,7 @@ from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
 from lm.schema import BUDGET_KEYS, INHERITED_KEYS, Settings, overridden, settings_of
 from lm.storage.records import ARM, ArmId, Role, Variant
-from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob, RateSearch, SweepRecord
+from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob, Search, SweepRecord
 from lm.training.hardware import MissingDeviceError
 from lm.training.job import Job
 
@@ -42,7 +42,7 @@ class Plan:
         self.is_sweep = is_sweep
         self.planner = Planner(command, elsewhere)
         self.remarks = self.planner.remarks
-        self.rates: dict[ArmId, RateSearch] = {}
+        self.searches: dict[ArmId, Search] = {}
         self._start(sweep)
         if (matched := with_same_text(sweep, self.arms, self.planner)) != sweep:
             self._start(matched)
@@ -64,8 +64,8 @@ class Plan:
         self._uses: Counter[str] = Counter()
         baselines = []
         for spec in self.specs:
-            if search := self.rates.get(spec.arm):
-                spec = spec.with_config(overridden(spec.config, {"optim.lr": search.rate}))
+            if spec.searched and spec.arm in self.searches:
+                spec = spec.tuned_to(self.searches[spec.arm].best)
             try:
                 job = self._add(spec)
                 if self.is_sweep and self._is_baseline(spec):
@@ -117,8 +117,8 @@ class Plan:
     @property
     def record(self) -> SweepRecord:
         sweep = self.sweep
-        rates = list(self.rates.values())
-        return SweepRecord(self.planner.command, sweep.axes, sweep.tuned, self.planned, sweep.question, rates)
+        searches = list(self.searches.values())
+        return SweepRecord(self.planner.command, sweep.axes, sweep.tuned, self.planned, sweep.question, searches)
 
     def _add(self, spec: RunSpec, timed_as: Job | None = None) -> Job:
         job = self.planner.job(spec)

@@ -40,6 +40,8 @@ def _overlap(report: Report) -> Iterator[str]:
 
 
 def _tuning(report: Report) -> Iterator[str]:
+    for search in report.record.rates:
+        yield from search.edge_warnings()
     if report.tuned and report.effects:
         yield (
             f"Exploratory: each arm is compared at its best {' and '.join(report.tuned)}, chosen on these same seeds. "

@@ -28,7 +28,7 @@ from lm.reporting.report import Report
 from lm.reporting.statistics.verdicts import Effect
 from lm.schema import BUDGET_KEYS, UNITS
 from lm.storage import metrics
-from lm.storage.records import Manifest
+from lm.storage.records import ArmId, Manifest
 
 MOST_LISTED = 6
 
@@ -90,6 +90,7 @@ def setup(report: Report) -> Table:
     commands = [run.manifest.command for run in runs if run.name not in planned]
     aspects = {
         "Text": [_text(run, sizes.get(run.text)) for run in runs],
+        "Text's hash": [run.manifest.data_fingerprint for run in runs],
         "Overlap": [_overlap(overlaps.get(run.manifest.data_fingerprint)) for run in runs],
         "Tokenizer": [_tokenizer(run) for run in runs],
         "Model": [_shape(run) for run in runs],
@@ -100,6 +101,7 @@ def setup(report: Report) -> Table:
         "Hardware": [
             f"{r.manifest.hardware.get('devices', '?')} × {r.manifest.hardware.get('name', '?')}" for r in runs
         ],
+        "Software": [f"lm {r.manifest.packages.get('lm')}, torch {r.manifest.packages.get('torch')}" for r in runs],
         "Seeds": [f"{seeds} (seed=auto)" if report.record.question.auto_seeds else seeds],
         "Command": report.record.commands + commands if len(commands) < len(runs) else commands,
     }
@@ -177,7 +179,7 @@ def tables(report: Report) -> dict[str, Table]:
         "costs": _costs(report),
         "setup": setup(report),
         "ladder": _ladder(report),
-        "rates": _rates(report),
+        "rates": _searches(report),
         "tuning": _tuning(report),
         "interactions": _interactions(report),
         "changes": _changes(report),
@@ -197,7 +199,7 @@ def _method(report: Report) -> str:
         else ["seed variance"]
     )
     if any(effect.estimate.timing_error for effect in report.effects):
-        allowed.append("the error of the timing")
+        allowed.append("the error of any timing or search")
     if report.analyses > 1:
         allowed.append(
             f"the {number} confirmations so far" if number else f"the {report.analyses} interim analyses of seed=auto"
@@ -323,18 +325,24 @@ def _ladder(report: Report) -> Table:
     return Table("The ladder", rows)
 
 
-def _rates(report: Report) -> Table:
-    tried = "Rates tried, with their bits per byte"
+def _searches(report: Report) -> Table:
     rows = []
     for search in report.record.rates:
-        trials = sorted(search.trials, key=lambda trial: trial[0])
-        scores = ", ".join(f"{as_typed(rate)}: {'diverged' if bpb is None else fixed(bpb)}" for rate, bpb in trials)
-        rows.append({"Arm": search.levels.label or "all runs", "Chosen": as_typed(search.rate), tried: scores})
+        scores = ["diverged" if trial[-1] is None else fixed(trial[-1]) for trial in search.trials]
+        rows.append(
+            {
+                "Arm": search.levels.label or "all runs",
+                "Trials": str(len(scores)),
+                "First": scores[0],
+                "Best": scores[search.trials.index(search.best_trial)],
+                "Chosen": ArmId(search.best).label,
+            }
+        )
     caption = (
-        "Each arm's rate was chosen on another seed, and scored on a part of the training text that was held out. "
-        "The choice saw neither the seeds nor the text that the verdicts use."
+        "The trials' bits per byte are from another seed, and on a part of the training text that was held out. "
+        "So the choice saw neither the seeds nor the text that the verdicts use."
     )
-    return Table("Learning rates", rows, caption, text=[tried], listed={"Chosen": "{}", tried: "tried {}"})
+    return Table("Searches", rows, caption, text=["Chosen"], listed={"Chosen": "{}"})
 
 
 def _tuning(report: Report) -> Table:

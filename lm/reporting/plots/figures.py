@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from lm.console import one_line
 from lm.reporting.collecting.arms import Arm, timed_in_turns
 from lm.reporting.comparison import Comparison
 from lm.reporting.forecast import Forecast
@@ -116,6 +117,26 @@ def tuning_figure(report: Report, arms: Sequence[Arm]) -> Figure:
             at_the_top = axes.get_xaxis_transform()
             axes.plot(lost, top, "x", color=colour, markersize=8, markeredgewidth=2, transform=at_the_top)
         axes.set(ymargin=0.15)
+    return figure
+
+
+def searches_figure(report: Report) -> Figure:
+    searches = report.record.rates
+    space = {key: interval for search in searches for key, interval in search.space.items()}
+    figure, panels = score_panels(
+        len(space), [search.levels.label or "all runs" for search in searches], report, sharey=True
+    )
+    for axes, (key, interval) in zip(panels, space.items(), strict=True):
+        axes.set(xlabel=one_line(key), xscale="log" if interval.log else "linear", ylabel="")
+        for index, search in enumerate(searches):
+            if key in search.space:
+                x, scores = np.array(search.trials, float).T[[list(search.space).index(key), -1]]
+                style = line_style(index) | {"linestyle": ""}
+                axes.plot(x, scores, **style, markerfacecolor="none")
+                axes.plot(search.best[key], search.best_trial[-1], **style, markersize=9)
+                lost = x[np.isnan(scores)]
+                axes.plot(lost, [0.97] * len(lost), "x", color=style["color"], transform=axes.get_xaxis_transform())
+    panels[0].set_ylabel("bits per byte of the trial")
     return figure
 
 
@@ -235,6 +256,9 @@ def _report_figures(report: Report) -> Iterator[NamedFigure]:
     if report.tuned:
         caption = "An arm whose best is wide and flat is easy to tune. A cross at the top lacks a score." + scope
         yield "tuning", "Score against the tuned level", caption, tuning_figure(report, arms)
+    if report.record.rates:
+        caption = "Each point is a trial, in which the other keys vary too. The best is filled, and a cross diverged."
+        yield "rates", "Searches", caption, searches_figure(report)
     if len(arms) > 1:
         caption = f"{better.title()} is better; bars span the seeds. Hollow points leave out seeds that were lost."
         yield "cost", "Score against cost", caption + scope, costs_figure(report, arms)

@@ -37,6 +37,7 @@ class ArmScores:
     text: str  # the fingerprint of what they were scored on
     by_seed: Mapping[int, float]  # infinite where the run diverged or crashed
     timed: TimedBudget | None = None
+    search_error: float = 0.0  # the standard error that the luck of its search adds
     crashes: Mapping[int, str] = field(default_factory=dict)  # by seed: the message
     unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
     edited: bool = False  # its code has been edited since, so the sweep can give it no more seeds
@@ -227,7 +228,8 @@ class ScoreGrid:
         differences = [fmean(by_seed[seed]) for seed in sorted(by_seed)]
         covers_text = len(block_counts) == 1 and block_counts != {0}
         of_text = _text_error(matches, signs) if covers_text else NO_ERROR
-        return estimate(differences, _timing_error(matches, signs), self.analyses, of_text), covers_text
+        of_setup = math.hypot(_timing_error(matches, signs), _search_error(matches))
+        return estimate(differences, of_setup, self.analyses, of_text), covers_text
 
 
 def with_moderated_variances(contrasts: Sequence[Contrast]) -> list[Contrast]:
@@ -270,6 +272,12 @@ def _timing_error(matches: Matches, signs: Sequence[int]) -> float:
             error = max(budget.error, UNRECORDED_ERROR) if apart else budget.error
             weights[budget.key, budget.scale] += sign * error * max(each.slope for _, each in timed) / len(matches)
     return math.hypot(*weights.values())
+
+
+def _search_error(matches: Matches) -> float:
+    """Of tuned arms, one had the luckier search, on every seed alike. Against an untuned arm, that luck is its gain."""
+    errors = [side.search_error for sides, _ in matches if all(s.search_error for s in sides) for side in sides]
+    return math.hypot(*errors) / max(1, len(matches))
 
 
 def _losses(side: ArmScores, partner: ArmScores) -> list[LostRun]:

@@ -40,7 +40,7 @@ class Estimate:
     sample: StandardDeviation | None = None  # of the seeds' differences
     moderated: StandardDeviation | None = None  # the same, drawn towards those of the sweep's other changes
     # These standard errors are systematic: every seed shares them, so more seeds do not shrink them.
-    timing_error: float = 0.0
+    timing_error: float = 0.0  # with that of any search
     text_error: StandardDeviation = NO_ERROR
     analyses: int = 1  # the interim analyses, which share ALPHA equally, as in Bonferroni's correction
     comparisons: float = 1  # that the interval allows for, in the same way

@@ -143,7 +143,7 @@ def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str
     ):
         cause = "the choice of validation text or examples"
         if found.timing_error > found.text_error.sd:
-            cause = "an error in the timing"
+            cause = "an error in the timing or the search"
         return f"{cause} could explain it, and more seeds would not change that"
     seeds = max(INTERIM_SEEDS[-1], 2 * found.seeds)
     return f"{seeds} seeds would tell, for a difference of {found.with_seeds(seeds).detectable_effect:.2g} or more"

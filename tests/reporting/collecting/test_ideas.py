@@ -10,7 +10,7 @@ from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.headline import price
 from lm.reporting.pages.page import Page
-from lm.storage.sweep_record import RateSearch
+from lm.storage.sweep_record import Search
 
 GATE = {"ideas.gate": [False, True]}
 STARTS = GATE | {"ideas.gate.start": [0, 1]}
@@ -118,12 +118,14 @@ def test_rates_that_lm_chose_are_no_factor(lab, record):
     lab.sweep(GATE, gate, extra=chosen, record=False)  # each arm's first seed was reused from a plain run
     if record:
         lab.amend(
-            rates=[RateSearch({"ideas.gate": on}, rate, [[rate, 2.0], [1.0, None]]) for on, rate in rates.items()]
+            rates=[
+                Search({"ideas.gate": on}, rate, [[rate, 2.0], [1.0, None], [0.001, 3.0]]) for on, rate in rates.items()
+            ]
         )
     report = analyse(lab.folder)
     page = Page(report)
     assert (page.answer, page.cautions, report.effects[0].estimate.seeds) == (["ideas.gate=true helps."], [], 3)
-    assert not record or page.tables["rates"].rows[1] == ["gate=true", "0.04", "0.04: 2.0000, 1: diverged"]
+    assert not record or page.tables["rates"].rows[1] == ["gate=true", "3", "2.0000", "2.0000", "lr=0.04"]
     experiment = confirmation(lab.folder)
     assert experiment["optim"]["lr"] == 0.02
     assert list(experiment["ablation"]["arms"].values()) == [{}, {"ideas.gate": True, "optim.lr": 0.04}]
