@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import Field, fields
 from enum import Flag, auto
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from lm.errors import require_choice
 
 AUTO = "auto"  # stands for a value that lm chooses
+PLAIN_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
 
 class Kind(Flag):
@@ -91,6 +93,18 @@ def as_typed(value: Any) -> str:
     if isinstance(value, bool | dict | None):
         return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
     return str(value)
+
+
+def describe_type(kind: Any) -> str:
+    """What a value of that type must be, for a message."""
+    origin = get_origin(kind) or kind
+    if origin in (Union, UnionType):
+        return " or ".join(map(describe_type, get_args(kind)))
+    if origin is Literal:
+        return "one of " + ", ".join(map(as_typed, get_args(kind)))
+    if origin in (list, tuple, Sequence):
+        return f"a list in brackets that fits {kind}" if get_args(kind) else "a list, such as [1,2]"
+    return PLAIN_TYPES.get(origin, "a number, text, true, false, null or a list")
 
 
 def hashable(value: Any) -> Hashable:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 from lm.data.config import READING_KEYS, DataConfig, TokenizerConfig
 from lm.errors import UserError, require, require_positive
@@ -202,6 +202,13 @@ MARKS = dict(_marks(Config))  # by key
 def keys_of(kinds: Kind) -> tuple[str, ...]:
     """The keys that are of any of those kinds."""
     return tuple(key for key, marks in MARKS.items() if any(isinstance(mark, Kind) and mark & kinds for mark in marks))
+
+
+def type_of(key: str) -> Any:
+    kind: Any = Config
+    for name in key.split("."):
+        kind = get_type_hints(kind).get(name) if is_dataclass(kind) else Any
+    return kind
 
 
 def is_of(key: str, kinds: Kind) -> bool:

@@ -38,11 +38,11 @@ from lm.config.sweep import RunSpec
 from lm.data.config import DataConfig
 from lm.errors import UserError, require
 from lm.files import user_path
-from lm.keys import AUTO, Kind, is_option_of, owner, within
+from lm.keys import AUTO, Kind, describe_type, is_option_of, owner, within
 from lm.model.config import ModelConfig
 from lm.plugins.catalog import Catalog
 from lm.privacy import HUB, without_credentials
-from lm.schema import PATH_KEYS, Config, is_of
+from lm.schema import PATH_KEYS, Config, is_of, type_of
 from lm.storage.listing import one_run
 from lm.storage.records import ArmId
 
@@ -102,9 +102,8 @@ class Builder:
             try:
                 OmegaConf.update(draft, key, int(value) if whole else value, merge=False)
             except (OmegaConfBaseException, ValueError, TypeError) as error:
-                raise UserError(
-                    f"{key}={value}{setting.source.where} is not valid: it must be {_expected(key)}."
-                ) from error
+                expected = describe_type(type_of(key))
+                raise UserError(f"{key}={value}{setting.source.where} is not valid: it must be {expected}.") from error
         return draft
 
     def _d_ff_matching_ple(self, *, _root_: DictConfig) -> int:
@@ -138,16 +137,6 @@ class Builder:
 def _pickled_defaults() -> bytes:
     """Unpickling a config is several times as quick as making or copying one."""
     return pickle.dumps(OmegaConf.structured(Config))
-
-
-def _expected(key: str) -> str:
-    """What the key's value must be, for a message."""
-    if key not in DEFAULTS:
-        return "a number, text, a list or a mapping"
-    *section, name = key.split(".")
-    annotation = str(type(getattr(Config(), section[0]) if section else Config()).__annotations__[name])
-    phrases = {"list": "a list, such as [a,b]", "bool": "true or false", "int": "a whole number", "float": "a number"}
-    return next((phrase for kind, phrase in phrases.items() if kind in annotation), "text")
 
 
 def absolute(path: Any) -> Any:

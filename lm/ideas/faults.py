@@ -44,12 +44,9 @@ def leak_now(probe: Probe) -> str | None:
                 changed = others.clone()
                 changed[0, :cut] = ids[0, :cut]
                 if relative_error(logits[0, :cut], probe.run(changed, training, seed).logits[0, :cut]) > LEAK:
-                    changed[0] = ids[0]
-                    across_rows = relative_error(logits[0], probe.run(changed, training, seed).logits[0]) > LEAK
-                    how = ", through the other rows of its batch" if across_rows else ""
                     when = " in training" if training else ""
                     return (
-                        f"lets a position see later tokens{how}{when}, so its score would be too good to be true. "
+                        f"lets a position see later tokens{when}, so its score would be too good to be true. "
                         "Look for a mean, norm, roll or convolution over time or over the batch, and use "
                         "context.earlier(x, steps) to look back."
                     )

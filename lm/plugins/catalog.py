@@ -14,14 +14,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from lm.console import note_once
 from lm.errors import UserError
-from lm.keys import as_typed
+from lm.keys import PLAIN_TYPES, as_typed, describe_type
 from lm.plugins.capture import capture
 from lm.plugins.decorators import BUILT_IN_OPTIMIZERS, BUILT_IN_SCHEDULES, declared
 from lm.plugins.loading import loaded
@@ -30,7 +30,6 @@ from lm.privacy import with_credentials
 from lm.source import PACKAGE, digest
 
 REQUIRED: Any = inspect.Parameter.empty
-PLAIN_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,9 @@ class Option:
         except ValueError:
             fraction = self.kind is int and isinstance(value, float)
             hint = f" For fractions, declare it as `{self.name}: float`." if fraction else ""
-            raise UserError(f"{key}={as_typed(value)} is not valid: it must be {_expected(self.kind)}.{hint}") from None
+            raise UserError(
+                f"{key}={as_typed(value)} is not valid: it must be {describe_type(self.kind)}.{hint}"
+            ) from None
 
     def passed(self, value: Any) -> Any:
         """The value as the function gets it, since a config has lists only."""
@@ -117,17 +118,6 @@ def _convert(value: Any, kind: Any) -> Any:
         if is_nan or not _is_plain(old) or isinstance(old, bool) != isinstance(new, bool):
             raise ValueError
     return converted
-
-
-def _expected(kind: Any) -> str:
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(map(_expected, arguments))
-    if origin is Literal:
-        return "one of " + ", ".join(map(as_typed, arguments))
-    if origin in (list, tuple, Sequence):
-        return f"a list, such as [1,2], that fits {kind}" if arguments else "a list, such as [1,2]"
-    return PLAIN_TYPES.get(origin, "a number, text, true, false, null or a list")
 
 
 LIBRARY = PACKAGE / "ideas" / "library"

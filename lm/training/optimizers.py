@@ -5,9 +5,8 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import torch
@@ -312,14 +311,13 @@ def rate_factor(step: int, total_steps: int, config: OptimConfig, own: Choice | 
 
 def _own_factor(own: Choice, progress: float) -> float:
     factor = own(progress)
-    if isinstance(factor, Tensor) and factor.numel() == 1:
-        factor = factor.item()
-    if not isinstance(factor, Real) or not 0 <= float(factor) < math.inf:
-        raise UserError(
-            f"The schedule {own.definition.name} returns {factor} at progress {progress:.3g}. "
-            "Return a number of 0 or more, by which lm multiplies optim.lr."
-        )
-    return float(factor)
+    with suppress(TypeError, ValueError, RuntimeError):  # It may be no number, or several.
+        if 0 <= factor < math.inf:
+            return float(factor)
+    raise UserError(
+        f"The schedule {own.definition.name} returns {factor} at progress {progress:.3g}. "
+        "Return a number of 0 or more, by which lm multiplies optim.lr."
+    )
 
 
 def check_schedule(own: Choice, total_steps: int) -> None:
@@ -358,8 +356,7 @@ def check_optimizer(job: Job, make_model: Callable[[], Transformer]) -> None:
         _take_steps(model, optimizer)
         _take_steps(other, resumed)
         if not _same_weights(model, other):
-            hint = "Keep all that it remembers in self.state or its groups."
-            raise UserError(f"{title} would not resume exactly. {hint}")
+            raise UserError(f"{title} would not resume exactly. Keep all its state in self.state or its groups.")
         _take_steps(model, optimizer, rate_factor=0.5)
         _take_steps(other, resumed)
         if _same_weights(model, other):
