@@ -137,8 +137,8 @@ def matmuls(precision: str, turn: Turn) -> None:
 def our_decoding(settings: str, turn: Turn, *, compile: bool) -> None:
     config = config_of(settings)
     model = fresh_model(config.model, config.tokenizer.vocab_size, seed=0).to(turn.device).eval()
-    sampling = Sampling(max_new_tokens=DECODED_TOKENS, temperature=0)
-    _forever(turn, DECODED_TOKENS, lambda: generate_ids(model, [PROMPT], sampling, compile))
+    sampling = Sampling(max_new_tokens=DECODED_TOKENS, temperature=0, compile=compile)
+    _forever(turn, DECODED_TOKENS, lambda: generate_ids(model, [PROMPT], sampling))
 
 
 def their_decoding(settings: str, turn: Turn) -> None:

@@ -12,6 +12,21 @@ from lm.console import harmless, say, say_aside, warn
 if TYPE_CHECKING:
     from lm.inference.language_model import LanguageModel
 
+NUMBERS = {
+    "--max-new-tokens": (int, "default 200"),
+    "--min-new-tokens": (int, "hold back the stop token until then"),
+    "--temperature": (float, "default 0.9; 0 is greedy"),
+    "--top-k": (int, "default 40; 0 keeps every token"),
+    "--top-p": (float, "keep the likeliest tokens that add up to N"),
+    "--min-p": (float, "drop tokens under N times the likeliest"),
+    "--repetition-penalty": (float, "above 1 discourages the tokens seen so far"),
+    "--frequency-penalty": (float, "up to 2; discourages a token each time it is written"),
+    "--presence-penalty": (float, "up to 2; discourages a token once it is written"),
+    "--copying": (float, "the weight of recent text and long counted phrases; default 0.02"),
+    "--best-of": (int, "write N texts, and keep the one that the prompt explains best"),
+    "--seed": (int, "the same seed gives the same text"),
+}
+
 
 def _token(text: str) -> int | str:
     return int(text) if text.isascii() and text.isdigit() else text
@@ -26,20 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat: who asks and who answers")
     # An option that is not given stays out of the namespace, so that the defaults live in one place.
     add = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS).add_argument
-    add("--max-new-tokens", type=int, metavar="N", help="default 200")
-    add("--min-new-tokens", type=int, metavar="N", help="hold back the stop token until then")
-    add("--temperature", type=float, metavar="T", help="default 0.9; 0 is greedy")
-    add("--top-k", type=int, metavar="K", help="default 40; 0 keeps every token")
-    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages the tokens seen so far")
-    add("--frequency-penalty", type=float, metavar="X", help="up to 2; discourages a token each time it is written")
-    add("--presence-penalty", type=float, metavar="X", help="up to 2; discourages a token once it is written")
-    add("--copying", type=float, metavar="X", help="the weight of recent text and long counted phrases; default 0.02")
-    add("--best-of", type=int, metavar="N", help="write N texts, and keep the one that the prompt explains best")
+    for flag, (kind, meaning) in NUMBERS.items():
+        add(flag, type=kind, metavar="N", help=meaning)
     add("--ban", dest="banned", action="append", type=_token, metavar="TOKEN", help="an id, or a name such as '<url>'")
     add("--stop", action="append", metavar="TEXT", help="end before this text")
-    add("--seed", type=int, help="the same seed gives the same text")
     add("--compile", action="store_true", help="faster tokens after a slow start; needs a C++ compiler")
 
 
@@ -50,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from lm.inference.language_model import Options
 
     model = lm.load(path, args.device, args.plugins)
-    if not model.model.additions.cacheable:
+    if not model.model.cacheable:
         warn("An idea in this model rules out the cache, so it generates slowly.")
     options = {key: value for key, value in vars(args).items() if key in Options.__optional_keys__}
     prompts = args.prompt or [""]

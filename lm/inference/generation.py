@@ -41,6 +41,7 @@ class Sampling:
     banned_ids: Sequence[int] = ()
     stop_ids: Sequence[int] = ()
     seed: int | None = None  # row i of a batch uses seed + i
+    compile: bool = False
 
     def __post_init__(self) -> None:
         for name in "max_new_tokens", "min_new_tokens", "temperature", "top_k":
@@ -121,34 +122,29 @@ class Generation:
         model: CausalLM,
         prompts: Sequence[Sequence[int]],
         sampling: Sampling,
-        compile: bool = False,
-        first_tokens: Mapping[int, list[int]] | None = None,
+        first_tokens: Mapping[int, list[int]] = {},
     ) -> None:
         for ids in *prompts, sampling.banned_ids, sampling.stop_ids:
             check_ids(ids, model.vocab_size)
         if len(set(sampling.barred_ids(new_tokens=0))) == model.vocab_size:
             raise UserError("Every token is banned or held back, so there is nothing to generate. Ban fewer.")
-        if compile:
+        if sampling.compile:
             if not model.cacheable:
-                why = "Compiled generation needs the cache, which this model's ideas rule out."
-                raise UserError(f"{why} Leave out compile.")
+                raise UserError("Compiled generation needs the cache, which this model's ideas rule out. Leave it out.")
             require_compiler(model.device.type, "Compiled generation")
         self.model = model
         self.sampling = sampling
         self.mixers = [module for module in model.modules() if isinstance(module, Mixer)]
-        self.first_tokens = dict(first_tokens or {})
+        self.first_tokens = first_tokens
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
         self.window_starts = [max(0, len(row) - model.max_length) for row in self.tokens]
         self.going = list(range(len(prompts)))
-        self.step = torch.compile(_last_logits) if compile else _last_logits
+        self.step = torch.compile(_last_logits) if sampling.compile else _last_logits
         first_seed = torch.Generator().seed() // 4 if sampling.seed is None else sampling.seed
         self.generators = [torch.Generator().manual_seed(first_seed + row) for row in self.going]
         self.cache: Cache | None = None
         self.cached_rows: list[int] = []
         self.padding: Tensor | None = None
-
-    def stop(self, row: int) -> None:
-        self.going = [other for other in self.going if other != row]
 
     def __iter__(self) -> Iterator[dict[int, int]]:
         for new_tokens in range(self.sampling.max_new_tokens):
@@ -159,7 +155,7 @@ class Generation:
             chosen = {}
             for row in self.going:
                 scores = logits[self.cached_rows.index(row)]
-                if first := self.first_tokens.pop(row, None):
+                if not new_tokens and (first := self.first_tokens.get(row)):
                     scores = torch.full_like(scores, -math.inf).index_copy(0, torch.tensor(first), scores[first])
                 allowed = filter_logits(scores, self.tokens[row], new_tokens, self.sampling)
                 token = choose(allowed, self.sampling, self.generators[row])
@@ -182,8 +178,9 @@ class Generation:
                 mixer.copying = 1
 
     def _next_logits(self) -> Tensor:
-        if not self.model.cacheable:
-            return self._read_each_alone()
+        if not self.model.cacheable:  # with no cache and no padding, which is slow but right for any model
+            rows = (torch.tensor([window], device=self.model.device) for window in self._windows())
+            return torch.cat([_last_logits(self.model, ids) for ids in rows])
         if self.cache is None or self.cache.length == self.cache.capacity:
             return self._read_windows()
         ids = torch.tensor([self.tokens[row][-1:] for row in self.cached_rows], device=self.model.device)
@@ -191,16 +188,11 @@ class Generation:
 
     def _windows(self) -> list[list[int]]:
         context = self.model.max_length
+        self.cached_rows = list(self.going)
         for row in self.going:
             if len(self.tokens[row]) - self.window_starts[row] > context:
                 self.window_starts[row] = len(self.tokens[row]) - max(1, context // 2)
         return [self.tokens[row][self.window_starts[row] :] for row in self.going]
-
-    def _read_each_alone(self) -> Tensor:
-        """Read the rows with no cache and no padding, which is slow but right for any model."""
-        self.cached_rows = self.going
-        rows = (torch.tensor([window], device=self.model.device) for window in self._windows())
-        return torch.cat([_last_logits(self.model, ids) for ids in rows])
 
     def _read_windows(self) -> Tensor:
         """Start a new cache from each row's own window, so that a row comes out as it would alone."""
@@ -209,7 +201,6 @@ class Generation:
         width = max(map(len, windows))
         padding = [width - len(window) for window in windows]
         self.padding = torch.tensor(padding, device=device)[:, None] if any(padding) else None
-        self.cached_rows = self.going
         # A full cache is read again into one twice as large. There are few sizes, since each is compiled anew.
         self.cache = Cache(min(self.model.max_length, max(SMALLEST_CACHE, 2 ** (width + ROOM).bit_length())))
         ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
@@ -224,11 +215,9 @@ class Generation:
         return {"mask": positions >= 0, "positions": positions[:, start:].clamp(min=0)}
 
 
-def generate_ids(
-    model: CausalLM, prompts: Sequence[Sequence[int]], sampling: Sampling, compile: bool = False
-) -> list[list[int]]:
+def generate_ids(model: CausalLM, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
     """Return the new tokens after each prompt."""
-    steps = list(Generation(model, prompts, sampling, compile))
+    steps = list(Generation(model, prompts, sampling))
     return [[chosen[row] for chosen in steps if row in chosen] for row in range(len(prompts))]
 
 
@@ -240,21 +229,17 @@ class TextStream:
         self.names = names
         self.stopped = False
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self.held = ""  # This is what is left at the end, without a character that the token limit cut in half.
 
     def push(self, piece: bytes) -> str:
-        text = self._held + self._decoder.decode(piece).translate(self.names)
+        text = self.held + self._decoder.decode(piece).translate(self.names)
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.stopped = True
-            self._held = ""
+            self.held = ""
             return text[: min(found)]
         cut = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
-        self._held = text[cut:]
+        self.held = text[cut:]
         return text[:cut]
-
-    def finish(self) -> str:
-        """Return the text still held. A character that the token limit cut in half is left out."""
-        return self._held
 
 
 class Continuation:
@@ -272,7 +257,6 @@ class Continuation:
         prompts: list[list[int]],
         sampling: Sampling,
         stops: Sequence[str],
-        compile: bool,
         as_given: bool,
         listeners: Sequence[str],
     ) -> None:
@@ -290,7 +274,7 @@ class Continuation:
         word_starts = [id for id in sorted(usable) if tokenizer.token_bytes(id).startswith(b" ")]
         self.first_tokens = dict.fromkeys(spaced, word_starts) if word_starts else {}
         prompts = [ids[:-1] if row in self.first_tokens else ids for row, ids in enumerate(prompts)]
-        self.generation = Generation(model, prompts, sampling, compile, self.first_tokens)
+        self.generation = Generation(model, prompts, sampling, self.first_tokens)
         self.prompt_lengths = list(map(len, self.generation.tokens))
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
@@ -301,8 +285,8 @@ class Continuation:
                     piece = piece.removeprefix(b" ")
                 yield row, self.streams[row].push(piece)
                 if self.streams[row].stopped:
-                    self.generation.stop(row)
-        yield from enumerate(stream.finish() for stream in self.streams)
+                    self.generation.going.remove(row)
+        yield from enumerate(stream.held for stream in self.streams)
 
     def texts(self) -> Iterator[str]:
         return (text for _, text in self if text)

@@ -145,4 +145,5 @@ class HarnessModel(LM):
         start, text = self._opening(prompt)
         ids = start + self._encode(text)
         self._count(len(ids))
-        return self.loaded.text_after(ids, max_new_tokens=length, stop=stops, seed=seed, **options)
+        chosen: Any = options | {"max_new_tokens": length, "stop": stops, "seed": seed}
+        return self.loaded.continuation([ids], chosen, as_given=True).texts()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -54,14 +54,6 @@ class LanguageModel:
         """Who asks and who answers, unless the caller says otherwise. None if it was not trained on chats."""
         return choose_roles(self.tokenizer, self.speakers) if self.tokenizer.roles else None
 
-    @overload
-    def generate(self, prompt: str = "", **options: Unpack[Options]) -> str: ...
-    @overload
-    def generate(self, prompt: list[str], **options: Unpack[Options]) -> list[str]: ...
-    @overload
-    def generate(self, prompt: list[int], **options: Unpack[Options]) -> list[int]: ...
-    @overload
-    def generate(self, prompt: list[list[int]], **options: Unpack[Options]) -> list[list[int]]: ...
     def generate(self, prompt: Any = "", **options: Unpack[Options]) -> Any:
         """Continue the prompt, which is left out: text for text, ids for ids, and a list for a list of either."""
         if isinstance(prompt, str):
@@ -78,7 +70,7 @@ class LanguageModel:
             raise UserError("stop takes text, and needs a text prompt. With token ids, use stop_tokens.")
         if options.get("best_of", 1) != 1:
             raise UserError("best_of needs a text prompt. With token ids, leave it out.")
-        return generate_ids(self.model, prompts, self._sampling(options), options.get("compile", False))
+        return generate_ids(self.model, prompts, self._sampling(options))
 
     def stream(self, prompt: str = "", **options: Unpack[Options]) -> Iterator[str]:
         """Yield `generate`'s text as it comes, in whole characters."""
@@ -90,10 +82,6 @@ class LanguageModel:
         """Stream the next turn, spoken by `role`, after messages of the form {"role": ..., "content": ...}."""
         ids, listeners = self.read_chat(messages, role)
         return self.continuation([ids], options, as_given=True, listeners=listeners).texts()
-
-    def text_after(self, ids: list[int], **options: Unpack[Options]) -> Iterator[str]:
-        """Stream what follows exactly these tokens."""
-        return self.continuation([ids], options, as_given=True).texts()
 
     def logits(self, ids: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         """Return the next-token logits: (time, vocabulary) for a row, and (batch, time, vocabulary) for rows."""
@@ -137,12 +125,11 @@ class LanguageModel:
     ) -> Continuation:
         stop = options.get("stop") or ()
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
-        compile = options.get("compile", False)
         sampling = self._sampling(options)
         if self.tokenizer.reads_mentions:
             listeners = listeners or [SOMEONE]
         kind = BestOf if sampling.best_of > 1 else Continuation
-        return kind(self.model, self.tokenizer, prompts, sampling, stops, compile, as_given, listeners)
+        return kind(self.model, self.tokenizer, prompts, sampling, stops, as_given, listeners)
 
     def _sampling(self, options: Options) -> Sampling:
         if unknown := options.keys() - Options.__optional_keys__:

@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import math
 import time
 import uuid
 from collections.abc import Sequence
@@ -15,26 +16,26 @@ from lm.data.reading.parsing import is_deeper
 from lm.data.speakers import SYSTEM, TOOL, USER, plain_speaker, usual_name
 from lm.errors import UserError
 from lm.inference.chat_roles import is_dropped, takes_strangers
-from lm.inference.generation import MOST_CANDIDATES, Continuation
+from lm.inference.generation import Continuation
 from lm.inference.language_model import LanguageModel, Options
 
 MOST_TOKENS = 4096  # of one reply
 MOST_DEPTH = 64  # of the lists and objects in a body
 MOST_NAMED_FIELDS = 100
 # These are refused, unless they are empty or have one of the listed values.
-DEMANDS: dict[str, list[Any]] = {
+DEMANDS: dict[str, Sequence[Any]] = {
     "n": [1],
-    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    **{name: [] for name in ("logit_bias", "logprobs", "top_logprobs", "echo", "suffix", "audio")},
+    **dict.fromkeys(["logit_bias", "logprobs", "top_logprobs", "echo", "suffix", "audio"], ()),
     # Other servers have these for a reply in a fixed form.
-    **{name: [] for name in ("format", "grammar", "json_schema", "structured_outputs", "continue_final_message")},
-    **{f"guided_{form}": [] for form in ("json", "regex", "choice", "grammar")},
+    **dict.fromkeys(["format", "grammar", "json_schema", "structured_outputs", "continue_final_message"], ()),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
 }
 
 StopText = Annotated[str, Field(max_length=200)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class Refusal(Exception):
@@ -75,15 +76,16 @@ class Request(_Object):
     model: str = ""
     max_tokens: int | None = None  # as in llama.cpp, a negative one sets no limit
     max_completion_tokens: int | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    best_of: Annotated[int, Field(ge=1, le=MOST_CANDIDATES)] | None = None
-    seed: Annotated[int, Field(gt=-(2**62), lt=2**62)] | None = None
+    # `Sampling` checks the limits of these.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    best_of: int | None = None
+    seed: int | None = None
     stop: StopText | Annotated[list[StopText], Field(max_length=16)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -97,8 +99,8 @@ class Request(_Object):
             options["top_k"] = 0
         if self.top_p == 0:  # only the likeliest
             options |= {"top_p": 1, "top_k": 1}
-        if self._lengths:
-            options["max_new_tokens"] = min([MOST_TOKENS, *(length for length in self._lengths if length >= 0)])
+        if self._length is not None:
+            options["max_new_tokens"] = min(self._length, MOST_TOKENS)
         return options
 
     @property
@@ -106,13 +108,14 @@ class Request(_Object):
         """What lm ignores or caps, in words that quote no message."""
         ignored = dict.fromkeys(name for name in self._ignored_fields() if name not in DEMANDS)
         warnings = [f"Ignored the field {name!a:.60}." for name in list(ignored)[:MOST_NAMED_FIELDS]]
-        if self._lengths and not any(0 <= length <= MOST_TOKENS for length in self._lengths):
+        if (self._length or 0) > MOST_TOKENS:
             warnings.append(f"Capped max_tokens at {MOST_TOKENS}.")
         return warnings
 
     @property
-    def _lengths(self) -> list[int]:
-        return [length for length in (self.max_tokens, self.max_completion_tokens) if length is not None]
+    def _length(self) -> float | None:
+        given = (length for length in (self.max_tokens, self.max_completion_tokens) if length is not None)
+        return min((math.inf if length < 0 else length for length in given), default=None)
 
     def _ignored_fields(self) -> list[str]:
         return [*self.unknown_fields, *(f"stream_options.{name}" for name in self.stream_options.unknown_fields)]
@@ -184,33 +187,26 @@ class Reply:
 
     def whole(self, text: str) -> dict[str, Any]:
         said = {"message": {"role": "assistant", "content": text}} if self.is_chat else {"text": text}
-        return self._object("", said, self._finish_reason) | self._usage | {"warnings": self.warnings}
+        return self._object("", said, is_last=True) | self.usage | {"warnings": self.warnings}
 
-    def chunk(self, text: str, is_first: bool = False, is_last: bool = False) -> dict[str, Any]:
-        delta = {"role": "assistant", "content": text} if is_first else {"content": text}
-        said = {"delta": {} if is_last else delta} if self.is_chat else {"text": text}
-        chunk = self._object(".chunk", said, self._finish_reason if is_last else None)
-        return chunk | {"warnings": self.warnings} if is_first else chunk
-
-    def usage_chunk(self) -> dict[str, Any]:
-        return self.chunk("") | {"choices": []} | self._usage
+    def chunk(self, delta: dict[str, str]) -> dict[str, Any]:
+        """The last chunk is the one that adds nothing."""
+        said = {"delta": delta} if self.is_chat else {"text": delta.get("content", "")}
+        return self._object(".chunk", said, is_last=not delta)
 
     @property
-    def _finish_reason(self) -> str:
-        return "length" if self.continuation.was_cut_short() else "stop"
-
-    @property
-    def _usage(self) -> dict[str, Any]:
+    def usage(self) -> dict[str, Any]:
         read, written = self.continuation.token_counts()
         return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
 
-    def _object(self, ending: str, said: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
+    def _object(self, ending: str, said: dict[str, Any], is_last: bool) -> dict[str, Any]:
+        reason = "length" if self.continuation.was_cut_short() else "stop"
         content = {
             "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{self.id}",
             "object": f"chat.completion{ending}" if self.is_chat else "text_completion",
             "created": self.created,
             "model": self.model,
-            "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}],
+            "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": reason if is_last else None}],
         }
         return content | {"dropped_messages": self.dropped_messages} if self.is_chat else content
 
@@ -230,7 +226,7 @@ class ServedModel:
         if name in ("", self.name):
             return None
         for known in self.names:
-            if name == known or plain_speaker(name) == plain_speaker(known):
+            if plain_speaker(name) == plain_speaker(known):
                 return known.removeprefix(f"{self.name}:")
         hint = f"Ask for {self.name}, or for another that /v1/models lists."
         raise Refusal(f"There is no model {name!r:.100}. {hint}", 404, "model", "model_not_found")
@@ -275,11 +271,9 @@ class ServedModel:
         def length(count: int) -> int:
             return len(self.model.chat_prompt(system + turns[-count:], speaker))
 
-        # The count doubles, so that most of a long history is never tokenized.
-        most = 1
-        while most < len(turns) and length(most) <= self._reach:
-            most = min(2 * most, len(turns))
-        count = max(1, bisect.bisect(range(1, most + 1), self._reach, key=length))
+        # Each turn takes two tokens at least, so most of a long history is never tokenized.
+        counts = range(2, min(len(turns), self._reach // 2) + 1)
+        count = 1 + bisect.bisect(counts, self._reach, key=length)
         return system + turns[-count:]
 
     def _reply(

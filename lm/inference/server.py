@@ -4,9 +4,9 @@ import asyncio
 import hmac
 import ipaddress
 import json
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -27,57 +27,23 @@ MOST_WAITING = 64
 SECONDS_BETWEEN_PIECES = 0.03  # each wakes the server, which holds the writing up
 
 
-class Queue:
-    """The replies that are waiting or being written."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self._writer = ThreadPoolExecutor(1)
-
-    def join(self, continuation: Continuation) -> "Place":
-        if self.length >= MOST_WAITING:
-            raise Refusal(f"{MOST_WAITING} requests are waiting already. Try again shortly.", 429, code="queue_full")
-        place = Place(continuation, self._writer)
-        self.length += 1
-        place.done.add_done_callback(self._count_out)
-        return place
-
-    def _count_out(self, done: object) -> None:
-        self.length -= 1
-
-
 class Place:
     """One reply's place in the queue, and its text so far."""
 
     def __init__(self, continuation: Continuation, writer: ThreadPoolExecutor) -> None:
-        self._texts: list[str] = []
-        self._has_left = threading.Event()
+        self.texts: list[str] = []
+        self._has_left = False
         self.done = asyncio.wrap_future(writer.submit(self._write, continuation))
 
     def leave(self) -> None:
-        self._has_left.set()
+        self._has_left = True
         self.done.cancel()
-
-    async def text(self) -> str:
-        await self.done
-        return "".join(self._texts)
-
-    async def pieces(self) -> AsyncIterator[str]:
-        sent = 0
-        is_done = False
-        while not is_done:
-            is_done = bool((await asyncio.wait([self.done], timeout=SECONDS_BETWEEN_PIECES))[0])
-            new = self._texts[sent:]
-            sent += len(new)
-            if text := "".join(new):
-                yield text
-        self.done.result()
 
     def _write(self, continuation: Continuation) -> None:
         for _, text in continuation:
-            if self._has_left.is_set():
+            if self._has_left:
                 return
-            self._texts.append(text)
+            self.texts.append(text)
 
 
 MOST_BODY_BYTES = 1_000_000
@@ -98,18 +64,25 @@ class Server:
     def __init__(self, served: ServedModel, api_key: str | None) -> None:
         self.served = served
         self.api_key = api_key
-        self.queue = Queue()
+        self.writer = ThreadPoolExecutor(1)
+        self.queue: set[asyncio.Future[None]] = set()  # the replies that are waiting or being written
         routes = [
             Route("/health", self.health),
             Route("/v1/models", self._guarded(self.models)),
             Route("/v1/models/{name:path}", self._guarded(self.one_model)),
-            Route("/v1/chat/completions", self._guarded(self.chat), methods=["POST"]),
-            Route("/v1/completions", self._guarded(self.complete), methods=["POST"]),
+            Route(
+                "/v1/chat/completions",
+                self._guarded(partial(self._respond, ChatRequest, served.answer)),
+                methods=["POST"],
+            ),
+            Route(
+                "/v1/completions", self._guarded(partial(self._respond, TextRequest, served.go_on)), methods=["POST"]
+            ),
         ]
         self.app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
 
     async def health(self, http: HttpRequest) -> Response:
-        return _json({"status": "ok", "queue": self.queue.length})
+        return _json({"status": "ok", "queue": len(self.queue)})
 
     async def models(self, http: HttpRequest) -> Response:
         return _json({"object": "list", "data": list(map(_model_object, self.served.names))})
@@ -117,12 +90,6 @@ class Server:
     async def one_model(self, http: HttpRequest) -> Response:
         self.served.speaker(name := http.path_params["name"])
         return _json(_model_object(name))
-
-    async def chat(self, http: HttpRequest) -> Response:
-        return await self._respond(http, ChatRequest, self.served.answer)
-
-    async def complete(self, http: HttpRequest) -> Response:
-        return await self._respond(http, TextRequest, self.served.go_on)
 
     def _guarded(self, endpoint: Endpoint) -> Endpoint:
         """Admit only those who may use the model, and answer any error in OpenAI's shape."""
@@ -160,28 +127,36 @@ class Server:
                 raise too_large
         return bytes(body)
 
-    async def _respond(self, http: HttpRequest, kind: type[Kind], prepare: Callable[[Kind], Reply]) -> Response:
+    async def _respond(self, kind: type[Kind], prepare: Callable[[Kind], Reply], http: HttpRequest) -> Response:
         # A long body takes a while to check and tokenize, and the other clients must not wait for that.
         request = await asyncio.to_thread(parse, await self._body(http), kind)
         reply = await asyncio.to_thread(prepare, request)
-        place = self.queue.join(reply.continuation)
+        if len(self.queue) >= MOST_WAITING:
+            raise Refusal(f"{MOST_WAITING} requests are waiting already. Try again shortly.", 429, code="queue_full")
+        place = Place(reply.continuation, self.writer)
+        self.queue.add(place.done)
+        place.done.add_done_callback(self.queue.remove)
         if request.stream:
-            return _Events(place, _chunks(place, reply, request.stream_options.include_usage))
+            return _Events(place, reply, request.stream_options.include_usage)
         # After the body, only the end of the connection can come.
         leaving: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
         try:
             await asyncio.wait([place.done, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not place.done.done():
                 raise ClientDisconnect
-            return _json(reply.whole(await place.text()))
+            await place.done
+            return _json(reply.whole("".join(place.texts)))
         finally:
             leaving.cancel()
             place.leave()
 
 
 class _Events(StreamingResponse):
-    def __init__(self, place: Place, chunks: AsyncIterator[dict[str, Any]]) -> None:
-        super().__init__(_as_events(chunks), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    """A streamed reply, which gives up its place when the client leaves."""
+
+    def __init__(self, place: Place, reply: Reply, with_usage: bool) -> None:
+        events = _events(place, reply, with_usage)
+        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         self.place = place
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -191,26 +166,29 @@ class _Events(StreamingResponse):
             self.place.leave()
 
 
-async def _chunks(place: Place, reply: Reply, with_usage: bool) -> AsyncIterator[dict[str, Any]]:
-    yield reply.chunk("", is_first=True)
-    try:
-        async for text in place.pieces():
-            yield reply.chunk(text)
-    except Exception as error:
-        yield _as_refusal(error).body
-        return
-    yield reply.chunk("", is_last=True)
-    if with_usage:
-        yield reply.usage_chunk()
+async def _events(place: Place, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
+    def event(content: dict[str, Any]) -> str:
+        return f"data: {json.dumps(content)}\n\n"
 
-
-async def _as_events(chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
-    async for chunk in chunks:
-        yield f"data: {json.dumps(chunk)}\n\n"
+    yield event(reply.chunk({"role": "assistant", "content": ""}) | {"warnings": reply.warnings})
+    sent = 0
+    is_done: object = False
+    while not is_done:
+        is_done, _ = await asyncio.wait([place.done], timeout=SECONDS_BETWEEN_PIECES)
+        new = place.texts[sent:]
+        sent += len(new)
+        if text := "".join(new):
+            yield event(reply.chunk({"content": text}))
+    if error := place.done.exception():
+        yield event(_as_refusal(error).body)
+    else:
+        yield event(reply.chunk({}))
+        if with_usage:
+            yield event(reply.chunk({}) | {"choices": []} | reply.usage)
     yield "data: [DONE]\n\n"
 
 
-def _as_refusal(error: Exception) -> Refusal:
+def _as_refusal(error: BaseException) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, UserError | ClientDisconnect):

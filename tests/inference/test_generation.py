@@ -143,7 +143,7 @@ def test_streamed_text_is_whole_and_ends_before_a_stop_string(text, stops, piece
         shown += stream.push(data[start : start + piece_size])
         if stream.stopped:
             break
-    assert shown + stream.finish() == (text.split(stops[0])[0] if stops else text)
+    assert shown + stream.held == (text.split(stops[0])[0] if stops else text)
 
 
 def test_the_cache_grows_with_the_text_and_changes_no_token(monkeypatch):

@@ -31,4 +31,4 @@ def test_a_compiled_step_has_the_eager_loss_and_gradients_and_repeats_exactly():
 
 def test_compiled_decoding_gives_the_same_tokens():
     model, sampling = small_model(n_layers=1, ple=True), Sampling(max_new_tokens=30, temperature=3, seed=0)
-    assert generate_ids(model, [[3, 4]], sampling, compile=True) == generate_ids(model, [[3, 4]], sampling)
+    assert generate_ids(model, [[3, 4]], replace(sampling, compile=True)) == generate_ids(model, [[3, 4]], sampling)
