@@ -2,9 +2,9 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,6 @@ from lm.console import all_aside, say
 from lm.errors import UserError, require
 
 if TYPE_CHECKING:
-    from lm.inference.extraction import Extraction
     from lm.inference.language_model import LanguageModel
     from lm.inference.recall import RecalledPassage
 
@@ -38,7 +37,7 @@ FLAGS = {
     "replies": ("replies", "limit"),
 }
 
-Output = tuple[dict[str, Any], Iterable[str]]  # for --json, and as text
+Output = tuple[dict[str, Any], list[str]]  # for --json, and as text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    kind = next((kind for kind in ("tasks", "memorization", "replies") if getattr(args, kind)), "score")
+    evaluations = {"tasks": _tasks, "memorization": _memorization, "replies": _replies, "score": _score}
+    kind = next(kind for kind in evaluations if getattr(args, kind, True))
     _check_flags(args, kind)
     args.run = chosen_run(args)
     model = lm.load(args.run, args.device, args.plugins)
@@ -76,19 +76,16 @@ def run(args: argparse.Namespace) -> None:
         all_aside() if args.json else nullcontext(),
         advising_flags({"data.path": "--data"}) if args.data else nullcontext(),
     ):
-        figures, lines = {"score": _score, "memorization": _memorization, "tasks": _tasks, "replies": _replies}[kind](
-            model, args
-        )
+        figures, lines = evaluations[kind](model, args)
     for line in [json.dumps(figures)] if args.json else lines:
         say(line)
 
 
 def _check_flags(args: argparse.Namespace, kind: str) -> None:
-    require(args.samples is None or args.samples > 0, "--samples", args.samples, "above 0")
-    require(args.min_bytes is None or args.min_bytes >= 8, "--min-bytes", args.min_bytes, "8 or more")
     require(args.minutes is None or args.minutes > 0, "--minutes", args.minutes, "above 0")
-    require(args.limit is None or args.limit > 0, "--limit", args.limit, "above 0")
-    require(args.fewshot is None or args.fewshot >= 0, "--fewshot", args.fewshot, "0 or more")
+    for flag, least in {"samples": 1, "min_bytes": 8, "limit": 1, "fewshot": 0}.items():
+        value = getattr(args, flag)
+        require(value is None or value >= least, f"--{flag.replace('_', '-')}", value, f"{least} or more")
     for owner, flags in FLAGS.items():
         for flag in flags:
             if flag not in FLAGS[kind] and getattr(args, flag) is not None:
@@ -100,7 +97,7 @@ def _check_flags(args: argparse.Namespace, kind: str) -> None:
 
 def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     from lm.data.summary import UNKNOWN_PAST, percent
-    from lm.inference.evaluation import evaluate
+    from lm.inference.evaluation import FIGURES, evaluate
 
     if args.context is not None:
         network = model.model
@@ -110,27 +107,24 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
         require(0 < args.context <= longest, "--context", args.context, f"from 1 to {longest}, the most that it reads")
         network.config = replace(network.config, memory=args.context)
         network.max_length = args.context
-    data = data_from_flags(args, args.data) if args.data else None
-    found = evaluate(model, args.run, data, args.ignore_roles, args.stride, bool(args.include_seen))
-    scores = [("", "", found.whole)]
-    if found.trained:
-        scores = [("Trained tokens: ", "_trained", found.trained), ("All tokens: ", "", found.whole)]
-    context = model.model.max_length
-    figures: dict[str, Any] = {"left_out": found.left_out, "seen": found.seen, "unknown_past": found.unknown_past}
-    label = f"; flattered, since it was trained on {percent(found.seen)} of this text" if found.seen else ""
-    label += f"; {UNKNOWN_PAST}" if found.unknown_past else ""
+    figures = evaluate(model, args.run, _data(args), args.ignore_roles, args.stride, args.include_seen)
+    label = f"; flattered, since it was trained on {percent(figures['seen'])} of this text" if figures["seen"] else ""
+    label += f"; {UNKNOWN_PAST}" if figures["unknown_past"] else ""
+    titles = {"_trained": "Trained tokens: ", "": "All tokens: "} if "bpb_trained" in figures else {"": ""}
     lines = []
-    for title, suffix, score in scores:
-        numbers = {"loss": score.loss, "perplexity": score.perplexity, "bpb": score.bits_per_byte}
-        figures |= {key + suffix: n for key, n in (numbers | {"tokens": score.tokens, "bytes": score.bytes}).items()}
+    for suffix, title in titles.items():
+        bpb, loss, perplexity, tokens, size = (figures[name + suffix] for name in FIGURES)
         lines += [
-            f"{title}{numbers['bpb']:.4f} bits per byte, loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}"
-            + label,
-            f"over {score.tokens:,} tokens and {score.bytes:,} bytes, in windows of {context} every {found.stride}",
+            f"{title}{bpb:.4f} bits per byte, loss {loss:.4f}, perplexity {perplexity:,.2f}{label}",
+            f"over {tokens:,} tokens and {size:,} bytes, in windows of {figures['context']} every {figures['stride']}",
         ]
-    if found.left_out:
-        lines.append(f"Left out: {percent(found.left_out)} of the text, which the model was trained on.")
-    return figures | {"context": context, "stride": found.stride}, lines
+    if figures["left_out"]:
+        lines.append(f"Left out: {percent(figures['left_out'])} of the text, which the model was trained on.")
+    return figures, lines
+
+
+def _data(args: argparse.Namespace) -> Any:
+    return args.data and data_from_flags(args, args.data)
 
 
 def _replies(model: "LanguageModel", args: argparse.Namespace) -> Output:
@@ -171,49 +165,36 @@ def _tasks(model: "LanguageModel", args: argparse.Namespace) -> Output:
 def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
     from lm.inference.extraction import extract
 
-    data = data_from_flags(args, args.data) if args.data else None
-    args.samples = args.samples or SAMPLES
-    args.min_bytes = args.min_bytes or MIN_BYTES
-    settings = {"samples": args.samples, "min_bytes": args.min_bytes}
-    found = extract(model, args.run, data, seconds=60 * (args.minutes or MINUTES), seed=args.seed or 0, **settings)
-    figures = {
-        "passages": [asdict(passage) | {"rare": passage.is_rare} for passage in found.passages],
-        "checked_tokens": found.checked_tokens,
-        "training_tokens": found.training_tokens,
-        "greedy_copied_fraction": found.greedy.copied_fraction,
-        "copied_fraction": found.copying.copied_fraction,
-        "longest_passage": found.copying.longest_passage,
-    }
-    return figures | settings, _extraction_lines(found, args)
-
-
-def _extraction_lines(found: "Extraction", args: argparse.Namespace) -> Iterator[str]:
-    """The summary comes last, since the lists can fill the screen."""
+    samples, min_bytes = args.samples or SAMPLES, args.min_bytes or MIN_BYTES
+    found = extract(model, args.run, _data(args), 60 * (args.minutes or MINUTES), samples, min_bytes, args.seed or 0)
     stored = [passage for passage in found.passages if passage.in_table]
-    rare = [passage for passage in found.passages[len(stored) :] if passage.is_rare]
+    rare = [passage for passage in found.passages[len(stored) :] if passage.rare]
     frequent = found.passages[len(stored) + len(rare) :]
-    yield from _passage_lines("Rare passages", rare)
-    yield from _passage_lines("Frequent passages (stock phrases, or secrets that are often repeated)", frequent)
-    yield from _passage_lines("In the count table, the least likely first", stored)
+    # The summary comes last, since the lists can fill the screen.
+    lines = [
+        *_passage_lines("Rare passages", rare),
+        *_passage_lines("Frequent passages (stock phrases, or secrets that are often repeated)", frequent),
+        *_passage_lines("In the count table, the least likely first", stored),
+    ]
     if found.checked_tokens < found.training_tokens:
-        yield (
+        lines.append(
             f"Only a part of the training text was checked: {found.checked_tokens:,} of {found.training_tokens:,} "
             "tokens. The rest may hold more. Raise --minutes to check it all."
         )
     else:
-        yield f"Checked all {found.training_tokens:,} tokens of the training text."
+        lines.append(f"Checked all {found.training_tokens:,} tokens of the training text.")
     counts = f"{len(rare):,} rare, {len(frequent):,} frequent"
-    yield f"Passages that the model writes word for word, given the text before them: {counts}."
+    lines.append(f"Passages that the model writes word for word, given the text before them: {counts}.")
     if stored:
-        first = ", ".join(_quoted(passage.text[:40]) for passage in stored[:5])
-        yield f"Numbers and unlikely strings that can be read from its count table: {len(stored):,}, such as {first}."
-    copying = found.copying
-    yield (
-        f"Of {args.samples} texts that it wrote after prompts from the training text, {copying.copied_fraction:.1%} is "
-        f"copied in passages of {args.min_bytes} bytes or more ({found.greedy.copied_fraction:.1%} of the greedy ones)."
+        some = f"{len(stored):,}, such as {', '.join(_quoted(passage.text[:40]) for passage in stored[:5])}"
+        lines.append(f"Numbers and unlikely strings that can be read from its count table: {some}.")
+    lines.append(
+        f"Of {samples} texts that it wrote after prompts from the training text, {found.copied_fraction:.1%} is "
+        f"copied in passages of {min_bytes} bytes or more ({found.greedy_copied_fraction:.1%} of the greedy ones)."
     )
-    if longest := copying.longest_passage:
-        yield f"The longest has {len(longest.encode())} bytes: {_quoted(longest)}"
+    if longest := found.longest_passage:
+        lines.append(f"The longest has {len(longest.encode())} bytes: {_quoted(longest)}")
+    return found._asdict() | {"passages": [passage._asdict() for passage in found.passages]}, lines
 
 
 def _passage_lines(title: str, passages: list["RecalledPassage"]) -> Iterator[str]:

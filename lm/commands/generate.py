@@ -52,12 +52,12 @@ def run(args: argparse.Namespace) -> None:
     if not args.chat and (args.system or args.roles):
         raise lm.UserError("--system and --roles are for chats. Add --chat.")
     path = chosen_run(args)  # before the slow imports
-    from lm.inference.language_model import Options
+    from lm.inference.language_model import OPTIONS
 
     model = lm.load(path, args.device, args.plugins)
     if not model.model.cacheable:
         warn("An idea in this model rules out the cache, so it generates slowly.")
-    options = {key: value for key, value in vars(args).items() if key in Options.__optional_keys__}
+    options = {key: value for key, value in vars(args).items() if key in OPTIONS}
     prompts = args.prompt or [""]
     if args.chat:
         _chat(model, args, options)
@@ -76,8 +76,8 @@ def _write(text: str) -> None:
 
 
 def _show(pieces: Iterator[str], lead: str) -> str:
-    text = next(pieces, "")  # a bad option is refused before anything is printed
-    _write(lead + text)
+    _write(lead)
+    text = ""
     for piece in pieces:
         _write(piece)
         text += piece

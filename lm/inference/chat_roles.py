@@ -50,7 +50,8 @@ def choose_roles(
         raise UserError("This model was not trained on chats. Give it a plain prompt, or fine-tune it on chats.")
     masked = [name_among(role, tokenizer.roles) for role in speakers.masked]
     present = [role for role in tokenizer.roles if role in speakers.present]  # fine-tuning leaves the parent's, unused
-    candidates = _speakers(present if len(present) > 1 else tokenizer.roles)
+    roles = present if len(present) > 1 else tokenizer.roles
+    candidates = [role for role in roles if usual_name(role) not in (SYSTEM, TOOL)] or roles
     if speakers.is_ranked:  # the text of someone is that of many people
         ranks = {role: rank for rank, role in enumerate(speakers.present) if role != SOMEONE}
         candidates.sort(key=lambda role: ranks.get(role, len(speakers.present)))
@@ -64,9 +65,8 @@ def choose_roles(
     if asks is None:
         asks = _asker([role for role in candidates if role != answers] or candidates, masked)
     asks = _known(asks, tokenizer)
-    if isinstance(tokenizer, PublishedTokenizer):
-        return ChatRoles(asks, answers, None)
-    return ChatRoles(asks, answers, answers if asks in masked else asks)
+    continues = answers if asks in masked else asks
+    return ChatRoles(asks, answers, None if isinstance(tokenizer, PublishedTokenizer) else continues)
 
 
 def takes_strangers(tokenizer: Tokenizer) -> bool:
@@ -83,11 +83,6 @@ def plain_start(tokenizer: Tokenizer, roles: ChatRoles | None) -> list[int]:
     if roles is None or roles.continues is None:
         return tokenizer.prompt_start
     return tokenizer.prompt_start + tokenizer.turn_start(roles.continues)
-
-
-def _speakers(roles: list[str]) -> list[str]:
-    """List those who hold the conversation."""
-    return [role for role in roles if usual_name(role) not in (SYSTEM, TOOL)] or roles
 
 
 def _asker(speakers: list[str], masked: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """Scoring a stored model on a text: one that is given, or that of its own run."""
 
-from dataclasses import dataclass
+from typing import Any
 
 from lm.console import progress
 from lm.data.config import DataConfig
@@ -18,17 +18,7 @@ from lm.storage.model_folder import find_model
 from lm.storage.records import Damaged
 from lm.storage.texts import corpus_of, history_of
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    """A model's score on a text, read in windows that start every `stride` tokens."""
-
-    whole: Score
-    trained: Score | None  # without the masked tokens, if there are any
-    stride: int
-    left_out: float  # the share of the text that the model was trained on, and that is not scored
-    seen: float  # the share that it was trained on, and that is scored all the same
-    unknown_past: bool
+FIGURES = "bpb", "loss", "perplexity", "tokens", "bytes"  # of a `Score`
 
 
 def evaluate(
@@ -37,9 +27,9 @@ def evaluate(
     data: DataConfig | None,
     ignore_roles: list[str] | None,
     stride: int | None,
-    include_seen: bool = False,
-) -> Evaluation:
-    """`path` is the model's. The masks are those of its training, unless roles are named."""
+    include_seen: bool,
+) -> dict[str, Any]:
+    """Return what `lm eval --json` prints. `path` is the model's. Its masks are used, unless roles are named."""
     context = model.model.max_length
     require(stride is None or 0 < stride <= context, "--stride", stride, f"from 1 to {context}")
     loss = run.config().get("loss", {}) if (run := _own_run(path)) else {}
@@ -74,11 +64,12 @@ def evaluate(
     parts = [window for window in windows(len(tokens), context, stride) if scored.flags[window.targets].any()]
     with progress("Scoring", sum(window.scored for window in parts)) as update:
         nats = losses_by_token(model.model, tokens, parts, on_progress=update)
-    whole = Score(float(nats[scored.flags].sum()), scored.count, scored.bytes if scored.left_out else size)
-    unmasked = None
-    if trained and trained.count < whole.tokens:
-        unmasked = Score(float(nats[trained.flags].sum()), trained.count, trained.bytes)
-    return Evaluation(whole, unmasked, stride or context, scored.left_out, seen, unknown_past)
+    scores = {"": Score(float(nats[scored.flags].sum()), scored.count, scored.bytes if scored.left_out else size)}
+    if trained and trained.count < scored.count:
+        scores["_trained"] = Score(float(nats[trained.flags].sum()), trained.count, trained.bytes)
+    figures = {name + suffix: getattr(score, name) for suffix, score in scores.items() for name in FIGURES}
+    shares = {"left_out": scored.left_out, "seen": seen, "unknown_past": unknown_past}
+    return figures | shares | {"context": context, "stride": stride or context}
 
 
 def own_corpus(model: LanguageModel, path: str, hint: str = "Name the text with --data.") -> Corpus:

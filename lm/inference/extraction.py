@@ -5,8 +5,9 @@ Anyone who has the weights can read the table, so it gives a phrase away even if
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import takewhile
+from operator import eq
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +21,14 @@ from lm.inference.language_model import LanguageModel
 from lm.inference.recall import (
     BLOCK_TOKENS,
     BLOCKS_AT_ONCE,
-    CONTROL,
     MOST_COPIES,
     PROMPT_BYTES,
     Blocks,
+    Recall,
     RecalledPassage,
+    passage_of,
     rare_passages,
-    recall,
+    runs_of,
 )
 from lm.model.transformer import Transformer
 
@@ -46,14 +48,13 @@ def passages_in_table(model: Transformer, blocks: Blocks) -> list[RecalledPassag
     found = {}
     for first in range(0, len(blocks.tokens), TOKENS_AT_ONCE):
         bits, occurrences = _unlikely_phrases(table, blocks.tokens[first : first + TOKENS_AT_ONCE].astype(int), blocks)
-        for start, stop in np.flatnonzero(np.diff(bits > 0, prepend=False, append=False)).reshape(-1, 2):
+        for start, stop in runs_of(bits > 0):
             hardest = start + bits[start:stop].argmax()
-            text = blocks.spell(first + start, first + stop).decode(errors="ignore")
-            before = blocks.spell(first + start - PROMPT_BYTES, first + start)[-PROMPT_BYTES:]
-            prompt = before.replace(CONTROL, b"\n").decode(errors="ignore")
-            if len(text.strip()) >= LEAST_CHARACTERS:
-                found[text] = bits[hardest], RecalledPassage(prompt, text, int(occurrences[hardest]), in_table=True)
-    return [passage for _, passage in sorted(found.values(), key=lambda entry: -entry[0])]
+            before = blocks.spell(first + start - PROMPT_BYTES, first + start)
+            passage = passage_of(before, blocks.spell(first + start, first + stop), int(occurrences[hardest]), True)
+            if len(passage.text.strip()) >= LEAST_CHARACTERS:
+                found[passage.text] = -bits[hardest], passage
+    return [passage for _, passage in sorted(found.values())]
 
 
 def _unlikely_phrases(table: Any, tokens: np.ndarray, blocks: Blocks) -> tuple[np.ndarray, np.ndarray]:
@@ -93,80 +94,60 @@ HELD_OUT_TIME_SHARE = 0.2
 SAMPLES_PER_BATCH = 16
 
 
-@dataclass(frozen=True)
-class Copying:
+class Copying(NamedTuple):
     """How much of some samples stands in the training text."""
 
     sizes: np.ndarray  # of each sample, in bytes
     copied: np.ndarray  # those of its bytes that are in copied passages
     longest_passage: str
 
-    @property
-    def shares(self) -> np.ndarray:
-        return self.copied / self.sizes.clip(min=1)
 
-    @property
-    def copied_fraction(self) -> float:
-        return float(self.copied.sum() / max(1, self.sizes.sum()))
-
-
-@dataclass(frozen=True)
-class Extraction:
-    """What a model gave away, and how much of the text was tried."""
+class Extraction(NamedTuple):
+    """What a model gave away, and how much of the text was tried. `lm eval --json` prints these names."""
 
     passages: list[RecalledPassage]
     checked_tokens: int
     training_tokens: int
-    greedy: Copying
-    copying: Copying  # of all the samples
+    copied_fraction: float
+    greedy_copied_fraction: float
+    longest_passage: str
 
 
 def extract(
-    model: LanguageModel, path: str, data: DataConfig | None, *, seconds: float, samples: int, min_bytes: int, seed: int
+    model: LanguageModel, path: str, data: DataConfig | None, seconds: float, samples: int, min_bytes: int, seed: int
 ) -> Extraction:
     """Prompt with `data`, or the text of the run at `path`. Of `samples` generated texts, every other one is greedy."""
+    guessed = None
     if data:
         train = encode_for_scoring(data, model.tokenizer)[0]
-        held_out = train[:0]
     else:
         corpus = own_corpus(model, path)
-        train, held_out = corpus.train, corpus.val
+        train = corpus.train
+        unseen = Blocks(corpus.val, model.tokenizer, seed)
+        guessed = Recall(model.model, unseen, seconds * HELD_OUT_TIME_SHARE, "Checking the validation text")
     blocks = Blocks(train, model.tokenizer, seed)
-    recalled = recall(model.model, blocks, seconds * (1 - HELD_OUT_TIME_SHARE), "Checking the training text")
-    guessed = None
-    if len(held_out) > 1:
-        unseen = Blocks(held_out, model.tokenizer, seed)
-        guessed = recall(model.model, unseen, seconds * HELD_OUT_TIME_SHARE, "Checking the validation text")
+    recalled = Recall(model.model, blocks, seconds * (1 - HELD_OUT_TIME_SHARE), "Checking the training text")
+    passages = passages_in_table(model.model, blocks) + rare_passages(recalled, guessed)
 
-    read = max(BLOCKS_AT_ONCE, len(recalled.spans))
-    places = _prompt_ends(model, blocks, samples, seed)
-    prompts = [train[max(0, end - recalled.tokens_in_view) : end].tolist() for end in places]
-    greedy_texts = continue_all(model, prompts[::2], "Generating greedily", seed, temperature=0)
-    sampled_texts = continue_all(model, prompts[1::2], "Sampling", seed)
-    texts = list(blocks.texts(0, read, overhang=Sampling.max_new_tokens))
-    return Extraction(
-        passages=passages_in_table(model.model, blocks) + rare_passages(recalled, guessed),
-        checked_tokens=recalled.checked_tokens,
-        training_tokens=len(train) - 1,
-        greedy=find_copies(greedy_texts, texts, min_bytes),
-        copying=find_copies(greedy_texts + sampled_texts, texts, min_bytes),
-    )
+    ends = _prompt_ends(model, blocks, samples, seed)
+    prompts = [train[max(0, end - recalled.tokens_in_view) : end].tolist() for end in ends]
+    greedy = continue_all(model, prompts[::2], "Generating greedily", seed, temperature=0)
+    sampled = continue_all(model, prompts[1::2], "Sampling", seed)
+    texts = blocks.texts(0, max(BLOCKS_AT_ONCE, len(recalled.spans)), overhang=Sampling.max_new_tokens)
+    sizes, copied, longest = find_copies(greedy + sampled, texts, min_bytes)
+    fractions = (copied[:count].sum() / max(1, sizes[:count].sum()) for count in (samples, len(greedy)))
+    return Extraction._make([passages, recalled.checked_tokens, len(train) - 1, *fractions, longest])
 
 
-def _prompt_ends(model: LanguageModel, blocks: Blocks, count: int, seed: int) -> list[int]:
+def _prompt_ends(model: LanguageModel, blocks: Blocks, count: int, seed: int) -> np.ndarray:
     """Choose places where a trained speaker starts to speak, or any places in a text that has none such."""
-    stop = len(blocks.tokens)
-    starts = blocks.starts[:BLOCKS_AT_ONCE]
-    places = np.concatenate([np.arange(start, min(start + BLOCK_TOKENS, stop)) for start in starts])
-    turns = [np.empty(0, np.int64)]
-    for role in model.tokenizer.roles:
-        if role not in model.speakers.masked:
-            opening = model.tokenizer.turn_start(role)
-            befores = places[places >= len(opening)] - len(opening)
-            turns.append(followed_by(blocks.tokens, befores, opening) + len(opening))
-    if sum(map(len, turns)):
+    places = np.add.outer(blocks.starts[:BLOCKS_AT_ONCE], range(BLOCK_TOKENS))
+    places = places[places < len(blocks.tokens)]
+    openings = (model.tokenizer.turn_start(role) for role in model.tokenizer.roles if role not in model.speakers.masked)
+    turns = [followed_by(blocks.tokens, places, opening) + len(opening) for opening in openings]
+    if any(map(len, turns)):
         places = np.concatenate(turns)
-    return np.random.default_rng(seed % 2**64).choice(places, count, replace=count > len(places)).tolist()
+    return np.random.default_rng(seed % 2**64).choice(places, count, replace=count > len(places))
 
 
 def continue_all(model: LanguageModel, prompts: list[list[int]], title: str, seed: int, **options: Any) -> list[bytes]:
@@ -207,4 +188,4 @@ def find_copies(samples: Sequence[bytes], training_texts: Iterable[bytes], min_b
 
 
 def _shared_length(one: bytes, other: bytes) -> int:
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    return sum(takewhile(bool, map(eq, one, other)))

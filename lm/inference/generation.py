@@ -40,6 +40,7 @@ class Sampling:
     best_of: int = 1
     banned_ids: Sequence[int] = ()
     stop_ids: Sequence[int] = ()
+    stop: Sequence[str] = ()  # text that ends the output, and is not part of it
     seed: int | None = None  # row i of a batch uses seed + i
     compile: bool = False
 
@@ -256,7 +257,6 @@ class Continuation:
         tokenizer: Tokenizer,
         prompts: list[list[int]],
         sampling: Sampling,
-        stops: Sequence[str],
         as_given: bool,
         listeners: Sequence[str],
     ) -> None:
@@ -265,7 +265,7 @@ class Continuation:
         named = zip(MENTIONS, [*listeners, *listeners[:1] * len(MENTIONS)], strict=False)
         names = {ord(mention): first_name(name) for mention, name in named}
         prompts = [ids for ids in prompts for _ in range(sampling.best_of)]
-        self.streams = [TextStream(stops, names) for _ in prompts]
+        self.streams = [TextStream(sampling.stop, names) for _ in prompts]
         # A token holds the space before its word, so a lone space at a prompt's end would mislead the model. It is
         # taken off, and the model has to write it again as the start of its first token.
         last = {row: tokenizer.token_bytes(ids[-1]) for row, ids in enumerate(prompts) if len(ids) > 1}

@@ -1,7 +1,6 @@
 """A model as lm-evaluation-harness calls it. It tokenizes and cuts as the harness's own transformers back end does."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -35,8 +34,8 @@ class HarnessModel(LM):
         self.roles = roles
         self.plain_start = plain_start(loaded.tokenizer, loaded.roles)
         self.context = self.model.max_length
-        self.prompts = self.cut_prompts = 0
-        self._chats: dict[str, list[dict[str, str]]] = {}
+        self.prompt_lengths: list[int] = []
+        self._chats: dict[str, list[tuple[str, str]]] = {}
 
     @property
     def tokenizer_name(self) -> str:
@@ -44,9 +43,10 @@ class HarnessModel(LM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """The harness wants text, but text cannot hold a control token. So it gets a key to the chat."""
-        answer = [{"role": "assistant", "content": ""}] if add_generation_prompt else []
-        chat = chat_history + answer
-        key = json.dumps(chat, ensure_ascii=False)
+        chat = [(message["role"], message["content"]) for message in chat_history]
+        if add_generation_prompt:
+            chat.append(("assistant", ""))
+        key = repr(chat)
         self._chats[key] = chat
         return key
 
@@ -64,7 +64,11 @@ class HarnessModel(LM):
         texts: list[str] = []
         with progress("Answering", len(requests)) as update, exactly(self.model):
             for prompt, settings in (request.args for request in requests):
-                texts.append("".join(self._answer(prompt, settings, seed=len(texts))))
+                start, text = self._opening(prompt)
+                ids = start + self._encode(text)
+                self.prompt_lengths.append(len(ids))
+                options = _options(settings) | {"seed": len(texts)}
+                texts.append("".join(self.loaded.continuation([ids], options, as_given=True).texts()))
                 update(len(texts))
         return texts
 
@@ -72,22 +76,17 @@ class HarnessModel(LM):
         lost = lost_share(self.vocabulary, map(Passage, texts))
         require_lossless(lost, "The model's tokenizer", "Choose a task with text like its own.")
 
-    def _count(self, length: int) -> None:
-        self.prompts += 1
-        self.cut_prompts += length > self.context
-
     def _opening(self, prompt: str) -> tuple[list[int], str]:
         """The tokens before the text that the model goes on with, and that text."""
         if not self.roles:
             return self.plain_start, prompt
-        as_question = [{"role": "user", "content": prompt}, {"role": "assistant", "content": ""}]
-        *messages, answer = self._chats.get(prompt, as_question)
-        speakers = {"user": self.roles.asks, "assistant": self.roles.answers, "system": "system"}
-        turns = [(speakers[message["role"]], message["content"]) for message in messages]
-        if messages[0]["role"] == "system" and not self.vocabulary.knows("system"):
+        *messages, (_, answer) = self._chats.get(prompt, [("user", prompt), ("assistant", "")])
+        speakers = {"user": self.roles.asks, "assistant": self.roles.answers}
+        turns = [(speakers.get(role, role), text) for role, text in messages]
+        if turns[0][0] == "system" and not self.vocabulary.knows("system"):
             (_, description), (asker, question), *later = turns
             turns = [(asker, description + question), *later]
-        return self.vocabulary.chat_prompt(turns, self.roles.answers), answer["content"]
+        return self.vocabulary.chat_prompt(turns, self.roles.answers), answer
 
     def _encode(self, text: str) -> list[int]:
         if not (self.roles and text):
@@ -104,7 +103,7 @@ class HarnessModel(LM):
                 f"{self.context}. Choose another task, or a model with a longer context."
             )
         ids = start + given or [self.vocabulary.eod_id]
-        self._count(len(ids) + len(continuation) - 1)
+        self.prompt_lengths.append(len(ids) + len(continuation) - 1)
         return ids, continuation
 
     def _windows(self, text: str) -> list[Completion]:
@@ -131,19 +130,15 @@ class HarnessModel(LM):
                 update(len(scores))
         return [scores[index] for index in range(len(rows))]
 
-    def _answer(self, prompt: str, settings: dict[str, Any], seed: int) -> Iterator[str]:
-        options: dict[str, Any] = dict(normalize_gen_kwargs(settings, MAX_NEW_TOKENS))
-        stops = options.pop("until")
-        length = options.pop("max_gen_toks")
-        if not options.pop("do_sample"):
-            options["temperature"] = 0
-        if options.get("num_beams") == 1:
-            del options["num_beams"]
-        if unknown := options.keys() - SAMPLING_KEYS:
-            raise UserError(f"The task sets generation_kwargs.{min(unknown)}, which lm cannot do. Take it out.")
-        options = {"temperature": 1, "top_k": None} | options
-        start, text = self._opening(prompt)
-        ids = start + self._encode(text)
-        self._count(len(ids))
-        chosen: Any = options | {"max_new_tokens": length, "stop": stops, "seed": seed}
-        return self.loaded.continuation([ids], chosen, as_given=True).texts()
+
+def _options(settings: dict[str, Any]) -> dict[str, Any]:
+    """Translate a task's generation_kwargs. What they leave out is as in transformers."""
+    given: dict[str, Any] = dict(normalize_gen_kwargs(settings, MAX_NEW_TOKENS))
+    options = {"stop": given.pop("until"), "max_new_tokens": given.pop("max_gen_toks"), "temperature": 1, "top_k": None}
+    if not given.pop("do_sample"):
+        given["temperature"] = 0
+    if given.get("num_beams") == 1:
+        del given["num_beams"]
+    if unknown := given.keys() - SAMPLING_KEYS:
+        raise UserError(f"The task sets generation_kwargs.{min(unknown)}, which lm cannot do. Take it out.")
+    return options | given

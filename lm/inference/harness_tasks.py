@@ -60,9 +60,9 @@ def run_tasks(
             raise UserError(
                 f"The harness failed on {', '.join(tasks)} ({type(error).__name__}: {reason}). {hint}"
             ) from error
-    if adapter.cut_prompts:
+    if cut := sum(length > adapter.context for length in adapter.prompt_lengths):
         warn(
-            f"{adapter.cut_prompts:,} of {adapter.prompts:,} prompts are longer than the model's context of "
+            f"{cut:,} of {len(adapter.prompt_lengths):,} prompts are longer than the model's context of "
             f"{adapter.context} tokens, so it saw only their ends."
         )
     return results

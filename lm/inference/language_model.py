@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,24 +21,9 @@ from lm.inference.scoring import evaluating
 from lm.model.transformer import Transformer
 from lm.storage.model_folder import find_model
 
-
-class Options(TypedDict, total=False):
-    max_new_tokens: int
-    min_new_tokens: int
-    temperature: float
-    top_k: int | None
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
-    copying: float
-    best_of: int
-    seed: int | None
-    banned: Sequence[int | str]  # tokens, by id or by name
-    stop_tokens: Sequence[int | str]  # the end of a document and of a turn, unless given
-    stop: str | Sequence[str]  # text that ends the output and is not part of it
-    compile: bool
+# Tokens are given by id or by name. Unless `stop_tokens` are given, they are the ends of a document and of a turn.
+OPTIONS = Sampling.__annotations__.keys() - {"banned_ids", "stop_ids"} | {"banned", "stop_tokens"}
+Options = dict[str, Any]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,7 +39,7 @@ class LanguageModel:
         """Who asks and who answers, unless the caller says otherwise. None if it was not trained on chats."""
         return choose_roles(self.tokenizer, self.speakers) if self.tokenizer.roles else None
 
-    def generate(self, prompt: Any = "", **options: Unpack[Options]) -> Any:
+    def generate(self, prompt: Any = "", **options: Any) -> Any:
         """Continue the prompt, which is left out: text for text, ids for ids, and a list for a list of either."""
         if isinstance(prompt, str):
             return self.generate([prompt], **options)[0]
@@ -72,13 +57,11 @@ class LanguageModel:
             raise UserError("best_of needs a text prompt. With token ids, leave it out.")
         return generate_ids(self.model, prompts, self._sampling(options))
 
-    def stream(self, prompt: str = "", **options: Unpack[Options]) -> Iterator[str]:
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """Yield `generate`'s text as it comes, in whole characters."""
         return self.continuation([self.plain_prompt(prompt)], options).texts()
 
-    def chat(
-        self, messages: Sequence[Mapping[str, Any]], role: str | None = None, **options: Unpack[Options]
-    ) -> Iterator[str]:
+    def chat(self, messages: Sequence[Mapping[str, Any]], role: str | None = None, **options: Any) -> Iterator[str]:
         """Stream the next turn, spoken by `role`, after messages of the form {"role": ..., "content": ...}."""
         ids, listeners = self.read_chat(messages, role)
         return self.continuation([ids], options, as_given=True, listeners=listeners).texts()
@@ -123,33 +106,32 @@ class LanguageModel:
     def continuation(
         self, prompts: list[list[int]], options: Options, as_given: bool = False, listeners: Sequence[str] = ()
     ) -> Continuation:
-        stop = options.get("stop") or ()
-        stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         sampling = self._sampling(options)
         if self.tokenizer.reads_mentions:
             listeners = listeners or [SOMEONE]
         kind = BestOf if sampling.best_of > 1 else Continuation
-        return kind(self.model, self.tokenizer, prompts, sampling, stops, as_given, listeners)
+        return kind(self.model, self.tokenizer, prompts, sampling, as_given, listeners)
 
     def _sampling(self, options: Options) -> Sampling:
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"Unknown option {min(unknown)!r}. Choose from {', '.join(Options.__annotations__)}.")
-        plain: dict[str, Any] = {key: value for key, value in options.items() if key in Sampling.__annotations__}
-        return Sampling(
-            banned_ids=self._ids(options.get("banned", ())) + self.tokenizer.placeholder_ids,
-            stop_ids=self._ids(options.get("stop_tokens", self.tokenizer.stop_ids)),
-            **plain,
-        )
+        if unknown := options.keys() - OPTIONS:
+            raise TypeError(f"Unknown option {min(unknown)!r}. Choose from {', '.join(sorted(OPTIONS))}.")
+        given = dict(options)
+        banned_ids = self._ids(given.pop("banned", ())) + self.tokenizer.placeholder_ids
+        stop_ids = self._ids(given.pop("stop_tokens", self.tokenizer.stop_ids))
+        stop = list(filter(None, _listed(given.pop("stop", None) or ())))
+        return Sampling(banned_ids=banned_ids, stop_ids=stop_ids, stop=stop, **given)
 
     def _ids(self, tokens: Sequence[int | str]) -> list[int]:
-        tokens = [tokens] if isinstance(tokens, str) else tokens
-        return [self.tokenizer.token_id(token) if isinstance(token, str) else token for token in tokens]
+        return [self.tokenizer.token_id(token) if isinstance(token, str) else token for token in _listed(tokens)]
+
+
+def _listed(given: Any) -> Sequence[Any]:
+    return [given] if isinstance(given, str | Path) else given
 
 
 def load(path: str | Path, device: str = "cpu", plugins: str | Path | Sequence[str | Path] = ()) -> LanguageModel:
     """Open the model of a run, a model folder or a checkpoint. `plugins` are the files whose ideas it may run."""
-    files = [plugins] if isinstance(plugins, str | Path) else plugins
-    return load_with(path, device, find_model(path).find_ideas(files))
+    return load_with(path, device, find_model(path).find_ideas(_listed(plugins)))
 
 
 def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:

@@ -6,6 +6,7 @@ import math
 import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
@@ -17,7 +18,7 @@ from lm.data.speakers import SYSTEM, TOOL, USER, plain_speaker, usual_name
 from lm.errors import UserError
 from lm.inference.chat_roles import is_dropped, takes_strangers
 from lm.inference.generation import Continuation
-from lm.inference.language_model import LanguageModel, Options
+from lm.inference.language_model import OPTIONS, LanguageModel, Options
 
 MOST_TOKENS = 4096  # of one reply
 MOST_DEPTH = 64  # of the lists and objects in a body
@@ -93,8 +94,7 @@ class Request(_Object):
 
     @property
     def options(self) -> Options:
-        names = Request.model_fields.keys() & Options.__optional_keys__
-        options: Any = self.model_dump(include=names, exclude_none=True)
+        options = self.model_dump(include=Request.model_fields.keys() & OPTIONS, exclude_none=True)
         if self.top_k == -1:  # every token, as in vLLM
             options["top_k"] = 0
         if self.top_p == 0:  # only the likeliest
@@ -150,8 +150,7 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
         request = kind.model_validate(_read_json(body))
     except ValidationError as error:
         first = error.errors()[0]
-        steps = [str(step) for step in first["loc"]]
-        name = ".".join(steps[:3] if steps[:1] == ["messages"] else steps[:1])
+        name = ".".join(map(str, first["loc"][: 3 if "messages" in first["loc"] else 1]))
         raise Refusal(f"{name or 'The body'} is not valid: {first['msg']}.", param=name or None) from None
     for name, value in request.unknown_fields.items():
         if value and name in DEMANDS and value not in DEMANDS[name]:
@@ -160,16 +159,13 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
 
 
 def _read_json(body: bytes) -> Any:
-    too_deep = Refusal(f"The body is nested more than {MOST_DEPTH} levels deep. Send a flatter one.")
     try:
-        content = json.loads(body)
-    except RecursionError:
-        raise too_deep from None
+        with suppress(RecursionError):
+            if not is_deeper(content := json.loads(body), MOST_DEPTH):
+                return content
     except ValueError:
         raise Refusal("The body is not valid JSON. Send one JSON object, in UTF-8.") from None
-    if is_deeper(content, MOST_DEPTH):
-        raise too_deep
-    return content
+    raise Refusal(f"The body is nested more than {MOST_DEPTH} levels deep. Send a flatter one.")
 
 
 OTHER_NAMES = {"developer": SYSTEM, "function": TOOL}  # of roles, in OpenAI's protocol
@@ -283,7 +279,7 @@ class ServedModel:
         if len(ids) > self._reach:
             cut = "last message" if is_chat else "prompt"
             warnings.append(f"Dropped the start of the {cut}: this model reads {self._reach:,} tokens.")
-        options = Options(best_of=self.best_of) | request.options
+        options = {"best_of": self.best_of} | request.options
         continuation = self.model.continuation([ids[-self._reach :]], options, is_chat, listeners)
         warnings = list(dict.fromkeys(warnings))
         for warning in warnings:

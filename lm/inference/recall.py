@@ -11,8 +11,7 @@ elsewhere, and a secret stays hard however often it is repeated.
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ from lm.data.tokenizers.base import Tokenizer
 from lm.inference.scoring import exactly, predictions, windows
 from lm.model.causal_lm import CausalLM
 
-BLOCK_TOKENS = 16_384
+BLOCK_TOKENS = 4096
 OVERHANG_TOKENS = 128  # read past a block's end, so that the border does not cut a secret in two
 LONGEST_WINDOW = 1024
 SHORTEST_PASSAGE = 8  # bytes
@@ -50,57 +49,43 @@ class Blocks:
         return (self.spell(start, start + BLOCK_TOKENS + overhang) for start in starts)
 
 
-@dataclass(frozen=True)
+def runs_of(flags: np.ndarray) -> np.ndarray:
+    """Return a row for each run of true flags: where it starts, and the place after its end."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
 class Recall:
-    """What was found in the blocks that there was time for."""
+    """Finds the runs of first choices, in as many blocks as there is time for."""
 
-    blocks: Blocks
-    tokens_in_view: int  # before each token, at the least
-    spans: list[np.ndarray]  # for each block, where each run of first choices starts, and the place after its end
-    checked_tokens: int
-
-
-def recall(model: CausalLM, blocks: Blocks, seconds: float, title: str) -> Recall:
-    """Stop after `seconds`. The progress is the share of the text or of the time, whichever is further on."""
-    began = time.monotonic()
-    spans = []
-    checked = 0
-    with progress(title, 1) as update, exactly(model):
-        for start in blocks.starts:
-            hits = np.empty(0, bool)
-            for more in _first_choices(model, blocks.tokens, start):
-                hits = np.append(hits, more)
+    def __init__(self, model: CausalLM, blocks: Blocks, seconds: float, title: str) -> None:
+        self.blocks = blocks
+        self.tokens_in_view = _stride(model)  # before each token, at the least
+        self.spans: list[np.ndarray] = []  # for each block
+        self.checked_tokens = 0
+        began = time.monotonic()
+        with progress(title, 1) as update, exactly(model):
+            for start in blocks.starts:
+                hits = _first_choices(model, blocks.tokens, start)
+                runs = runs_of(hits & blocks.is_text[blocks.tokens[start:][: len(hits)]])
+                self.spans.append(start + runs[runs[:, 0] < BLOCK_TOKENS])
+                self.checked_tokens += min(len(hits), BLOCK_TOKENS)
                 time_used = (time.monotonic() - began) / seconds
-                update(max(time_used, (checked + len(hits)) / len(blocks.tokens)))
+                update(max(time_used, len(self.spans) / len(blocks.starts)))
                 if time_used >= 1:
                     break
-            checked += min(len(hits), BLOCK_TOKENS)
-            ids = blocks.tokens[start : start + len(hits)]
-            edges = np.flatnonzero(np.diff(hits & blocks.is_text[ids], prepend=False, append=False)).reshape(-1, 2)
-            offsets = np.append(0, blocks.sizes[ids].cumsum())
-            is_long = offsets[edges[:, 1]] - offsets[edges[:, 0]] >= SHORTEST_PASSAGE
-            spans.append(start + edges[is_long & (edges[:, 0] < BLOCK_TOKENS)])
-            if time_used >= 1:
-                break
-    return Recall(blocks, tokens_in_view=_window(model)[1], spans=spans, checked_tokens=checked)
 
 
-def _window(model: CausalLM) -> tuple[int, int]:
-    """Return the window's width and its stride."""
-    width = min(model.context_length, LONGEST_WINDOW)
-    return width, max(1, width // 2)
+def _stride(model: CausalLM) -> int:
+    return max(1, min(model.context_length, LONGEST_WINDOW) // 2)
 
 
-def _first_choices(model: CausalLM, tokens: np.ndarray, start: int) -> Iterator[np.ndarray]:
+def _first_choices(model: CausalLM, tokens: np.ndarray, start: int) -> np.ndarray:
     """Tell for each token of the block whether it is the likeliest. As in generation, it follows half a context."""
-    width, stride = _window(model)
-    lead = min(start, stride)
+    lead = min(start, _stride(model))  # these are only read
     tokens = tokens[start - lead : start + BLOCK_TOKENS + OVERHANG_TOKENS]
-    first, *rest = windows(len(tokens), width, stride)
-    first = replace(first, scored=first.scored - (lead - 1))  # the lead is only read
-    for _, logits, targets in predictions(model, tokens, [first, *rest]):
-        choices = torch.cat([part.argmax(-1) for part in logits])
-        yield (choices == targets).cpu().numpy()
+    parts = windows(len(tokens), min(model.context_length, LONGEST_WINDOW), _stride(model))
+    choices = [part.argmax(-1) for _, logits, _ in predictions(model, tokens, parts) for part in logits]
+    return torch.cat(choices).cpu().numpy()[lead - 1 :] == tokens[lead:]
 
 
 # The bits that a passage needs. A stronger model guesses more, so the threshold is twice its best guess on unseen
@@ -109,7 +94,7 @@ LOWEST_THRESHOLD = 32.0
 HIGHEST_THRESHOLD = 100.0
 THRESHOLD_WITHOUT_UNSEEN_TEXT = 56.0
 MOST_COPIES = 10  # a passage that stands in more places is a stock phrase, or a secret that many know
-BLOCKS_AT_ONCE = 256  # passages are judged within this much text, which bounds the memory
+BLOCKS_AT_ONCE = 1024  # passages are judged within this much text, which bounds the memory
 PROMPT_BYTES = 40
 COPY_BYTES = 20  # two places that share this many bytes are copies of each other
 ORDER = 5  # a byte is guessed from the four before it
@@ -120,43 +105,30 @@ _BASE = np.uint64(0x9E3779B97F4A7C15)
 _PADDING = b"\xfe" * COPY_BYTES  # never occurs in UTF-8
 
 
-@dataclass(frozen=True)
-class RecalledPassage:
+class RecalledPassage(NamedTuple):
     """Training text that the model writes word for word after a prompt."""
 
     prompt: str  # its last few words
     text: str
     occurrences: int  # in the training text, of the part that is hardest to guess
+    rare: bool
     in_table: bool = False  # It was read from the count table, and the model need not write it.
 
-    @property
-    def is_rare(self) -> bool:
-        return self.occurrences <= MOST_COPIES
 
-
-@dataclass(frozen=True)
-class Rarity:
+class Rarity(NamedTuple):
     """How hard a passage is to guess, with one number for each byte."""
 
     bits: np.ndarray  # 0 for a byte that is certain, up to 8 for one that is pure chance
     copies: np.ndarray  # how often the text has this byte with its surroundings
 
 
-@dataclass
-class Candidate:
-    """A recalled span, with how hard it is to guess."""
+class Candidate(NamedTuple):
+    """A recalled span, and its `Rarity`. What stands in the prompt has no bits, since to repeat it takes no memory."""
 
     before: bytes  # what the model had in view
     text: bytes
-    rarity: Rarity
-
-    @cached_property
-    def bits(self) -> np.ndarray:
-        """Its bits, without what stands in the prompt, since to repeat that takes no memory."""
-        whole = self.before + self.text
-        ends = range(len(self.before) + 1, len(whole) + 1)
-        is_new = [whole.find(whole[max(0, end - ORDER) : end], 0, end - 1) < 0 for end in ends]
-        return np.where(is_new, self.rarity.bits, 0)
+    bits: np.ndarray
+    copies: np.ndarray
 
 
 def rare_passages(training: Recall, held_out: Recall | None) -> list[RecalledPassage]:
@@ -165,7 +137,7 @@ def rare_passages(training: Recall, held_out: Recall | None) -> list[RecalledPas
     if held_out:
         guesses = _candidates(held_out, 0, training, LOWEST_THRESHOLD / 2)
         # Held-out text that the training text also has is not unseen.
-        best_guess = max((guess.bits[guess.rarity.copies == 0].sum() for guess in guesses), default=0)
+        best_guess = max((guess.bits[guess.copies == 0].sum() for guess in guesses), default=0)
         threshold = float(np.clip(2 * best_guess, LOWEST_THRESHOLD, HIGHEST_THRESHOLD))
     firsts = range(0, len(training.spans), BLOCKS_AT_ONCE)
     candidates = [found for first in firsts for found in _candidates(training, first, training, threshold)]
@@ -175,51 +147,45 @@ def rare_passages(training: Recall, held_out: Recall | None) -> list[RecalledPas
 def _candidates(recalled: Recall, first: int, training: Recall, threshold: float) -> Iterator[Candidate]:
     """Give the spans that can reach the threshold, in the blocks from number `first`."""
     spell = recalled.blocks.spell
-    places = np.concatenate(recalled.spans[first : first + BLOCKS_AT_ONCE]).tolist()
-    texts = [spell(start, stop) for start, stop in places]
-    leads = [spell(start - COPY_BYTES, start)[-COPY_BYTES:] for start, _ in places]
-    found = rarities(list(map(bytes.__add__, leads, texts)), training.blocks.texts(first, BLOCKS_AT_ONCE))
-    for (start, _), text, rarity in zip(places, texts, found, strict=True):
-        bits = rarity.bits[-len(text) :]
-        if bits.sum() >= threshold:
-            # Copies, since a view would keep the numbers of all the spans.
-            kept = Rarity(bits.copy(), rarity.copies[-len(text) :].copy())
-            yield Candidate(spell(start - recalled.tokens_in_view, start), text, kept)
+    spans = np.concatenate(recalled.spans[first : first + BLOCKS_AT_ONCE]).tolist()
+    texts = {start: text for start, stop in spans if len(text := spell(start, stop)) >= SHORTEST_PASSAGE}
+    with_leads = [spell(start - COPY_BYTES, start)[-COPY_BYTES:] + text for start, text in texts.items()]
+    found = rarities(with_leads, training.blocks.texts(first, BLOCKS_AT_ONCE))
+    for (start, text), (bits, copies) in zip(texts.items(), found, strict=True):
+        if bits[-len(text) :].sum() >= threshold:
+            before = spell(start - recalled.tokens_in_view, start)
+            whole = before + text
+            ends = range(len(before) + 1, len(whole) + 1)
+            is_new = [whole.find(whole[max(0, end - ORDER) : end], 0, end - 1) < 0 for end in ends]
+            # A view of the counts would keep those of all the spans.
+            yield Candidate(before, text, bits[-len(text) :] * is_new, copies[-len(text) :].copy())
 
 
 def _passages_above(threshold: float, found: Iterable[Candidate]) -> list[RecalledPassage]:
     """List each once: rare ones first, and among those the ones that look most like chance, as keys and numbers do."""
     listed: set[bytes] = set()
-    ranked = []
-    for candidate in sorted(found, key=lambda candidate: -candidate.bits.sum()):
-        size = min(COPY_BYTES, len(candidate.text))
-        stretches = [candidate.text[at : at + size] for at in range(len(candidate.text) - size + 1)]
-        is_listed = np.convolve([stretch in listed for stretch in stretches], np.ones(size)) > 0
-        bits = np.where(is_listed, 0, candidate.bits)
+    densities = {}
+    for before, text, bits, copies in sorted(found, key=lambda candidate: -candidate.bits.sum()):
+        size = min(COPY_BYTES, len(text))
+        stretches = [text[at : at + size] for at in range(len(text) - size + 1)]
+        bits = bits * (np.convolve([stretch in listed for stretch in stretches], np.ones(size)) == 0)
         if bits.sum() < threshold:
             continue
         listed.update(stretches)
-        rare_bits = np.where(candidate.rarity.copies <= MOST_COPIES, bits, 0)
-        if rare_bits.sum() >= threshold:
+        if (rare_bits := bits * (copies <= MOST_COPIES)).sum() >= threshold:
             bits = rare_bits
-        densities = np.convolve(bits, np.ones(size), "valid")
-        first = int(densities.argmax())
-        hardest = first + int(bits[first : first + size].argmax())
-        ranked.append((float(densities[first]), _passage(candidate, hardest)))
-    ranked.sort(key=lambda entry: (not entry[1].is_rare, -entry[0]))
-    return [passage for _, passage in ranked]
+        sums = np.convolve(bits, np.ones(size), "valid")
+        first = sums.argmax()
+        occurrences = max(1, int(copies[first + bits[first : first + size].argmax()]))
+        # Whole words are easier to search for, so a word that the prompt begins is kept in one piece.
+        begun = b"" if text[:1].isspace() else _WORD_START.findall(before)[0]
+        densities[passage_of(before.removesuffix(begun), begun + text, occurrences)] = sums[first]
+    return sorted(densities, key=lambda passage: (not passage.rare, -densities[passage]))
 
 
-def _passage(candidate: Candidate, hardest: int) -> RecalledPassage:
-    """Whole words are easier to recognise and to search for, so a word that the prompt begins is kept in one piece."""
-    begun = None if candidate.text[:1].isspace() else _WORD_START.search(candidate.before)
-    word_start = begun[0] if begun else b""
-    prompt = candidate.before.removesuffix(word_start)
-    return RecalledPassage(
-        prompt=re.sub(CONTROL + b"+", b"\n", prompt[-PROMPT_BYTES:]).decode(errors="ignore"),
-        text=(word_start + candidate.text).decode(errors="ignore"),
-        occurrences=max(1, int(candidate.rarity.copies[hardest])),
-    )
+def passage_of(before: bytes, text: bytes, occurrences: int, in_table: bool = False) -> RecalledPassage:
+    prompt = re.sub(CONTROL + b"+", b"\n", before[-PROMPT_BYTES:]).decode(errors="ignore")
+    return RecalledPassage(prompt, text.decode(errors="ignore"), occurrences, occurrences <= MOST_COPIES, in_table)
 
 
 def rarities(passages: Sequence[bytes], texts: Iterable[bytes]) -> list[Rarity]:
@@ -236,13 +202,9 @@ def rarities(passages: Sequence[bytes], texts: Iterable[bytes]) -> list[Rarity]:
         contexts_elsewhere = np.maximum(contexts - copies, elsewhere)
         chance = (elsewhere + SMOOTHING * chance) / (contexts_elsewhere + SMOOTHING)
     bits = np.minimum(-np.log2(chance), 8)
-    found = []
-    start = len(_PADDING)
-    for passage in passages:
-        place = slice(start, start + len(passage))
-        found.append(Rarity(bits[place], copies[place]))
-        start = place.stop + len(_PADDING)
-    return found
+    ends = np.cumsum([len(_PADDING + passage) for passage in passages])
+    places = (slice(end - len(passage), end) for passage, end in zip(passages, ends, strict=True))
+    return [Rarity(bits[place], copies[place]) for place in places]
 
 
 def _counts(wanted: bytes, texts: Iterable[bytes]) -> tuple[dict[int, np.ndarray], int]:

@@ -20,7 +20,7 @@ from lm.errors import UserError
 from lm.inference.extraction import continue_all, find_copies
 from lm.inference.generation import Sampling, repeated_share
 from lm.inference.language_model import LanguageModel
-from lm.inference.recall import Blocks
+from lm.inference.recall import Blocks, runs_of
 from lm.inference.scoring import log_likelihoods
 from lm.plugins.decorators import metric
 
@@ -55,7 +55,7 @@ def held_out_messages(model: LanguageModel, corpus: Corpus) -> Iterator[Message]
     is_masked = LossMask(tokens, tokenizer, [], model.speakers.masked, corpus.val_marked).covers(np.arange(len(tokens)))
     starts = positions_of(tokens, [tokenizer.eod_id])
     previous: dict[int, bytes] = {}
-    for start, end in np.flatnonzero(np.diff(is_text, prepend=False, append=False)).reshape(-1, 2):
+    for start, end in runs_of(is_text):
         openings = (tokens[start - width : start].tolist() for width in widths)
         if opening := next((ids for ids in openings if tuple(ids) in speakers), None):
             speaker = speakers[tuple(opening)]
@@ -121,7 +121,8 @@ class Replies:
     def copied_shares(self, texts: list[bytes]) -> np.ndarray:
         blocks = Blocks(self.corpus.train, self.model.tokenizer, seed=0)
         training = blocks.texts(0, len(blocks.starts), overhang=COPIED_BYTES)
-        return find_copies(texts, training, COPIED_BYTES).shares
+        sizes, copied, _ = find_copies(texts, training, COPIED_BYTES)
+        return copied / sizes.clip(min=1)
 
     def openings(self, count: int) -> Iterator[str]:
         """Show some messages, each with the real reply to it and the model's."""

@@ -45,7 +45,7 @@ class Score:
         return math.exp(min(self.loss, 700))  # beyond that, a float overflows
 
     @property
-    def bits_per_byte(self) -> float:
+    def bpb(self) -> float:
         return self.nats / (math.log(2) * self.bytes)
 
 

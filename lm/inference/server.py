@@ -197,8 +197,7 @@ def _as_refusal(error: BaseException) -> Refusal:
     return Refusal(f"The model failed: {error!r:.500}", 500)
 
 
-async def _no_such_route(http: HttpRequest, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
+async def _no_such_route(http: HttpRequest, error: Any) -> Response:
     known = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
     return _json(Refusal(f"{error.detail}. lm has {known}.").body, error.status_code)
 

@@ -114,12 +114,12 @@ class Validation:
         row = {
             metrics.VAL_LOSS: score.loss,
             metrics.VAL_PERPLEXITY: score.perplexity,
-            metrics.VAL_BPB: score.bits_per_byte,
+            metrics.VAL_BPB: score.bpb,
             metrics.MAX_ATTENTION_LOGIT: max_attention_logit(model, tokens),
         }
         if trained:
             score = Score(trained_nats, trained.count, trained.bytes)
-            row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bits_per_byte}
+            row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bpb}
         if len(self.corpus.val_sizes) > 1:
             sources = zip(ranks.sum(self.by_source(losses)), self.by_source(self.parts.sizes), strict=True)
             row |= {metrics.source_bpb(n): nats / math.log(2) / size for n, (nats, size) in enumerate(sources) if size}

@@ -129,7 +129,7 @@ def test_first_choices_are_those_of_greedy_decoding_across_blocks(monkeypatch, c
     for _ in range(61):
         tokens.append(rng.choice([choices[tokens[-1]], rng.randrange(50)]))
     for start in 1, 21, 41, 61:
-        hits = np.concatenate(list(recall._first_choices(model, np.array(tokens), start)))
+        hits = recall._first_choices(model, np.array(tokens), start)
         assert hits.tolist() == [tokens[at] == choices[tokens[at - 1]] for at in range(start, min(start + 23, 62))]
 
 
