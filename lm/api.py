@@ -139,7 +139,7 @@ def _read(words: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
         )
     command = parse(words)
     if command.multirun and function == "fit":
-        raise UserError("lm.fit trains one run, and takes no -m. Call lm.sweep.")
+        raise UserError("lm.fit trains one run, and takes no -m, nor a sweep's folder. Call lm.sweep.")
     if command.json:
         raise UserError(f"--json is for the command line. lm.{function} returns its report, so leave it out.")
     sweep = command.sweep()

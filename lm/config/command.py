@@ -95,7 +95,7 @@ def flags() -> argparse.ArgumentParser:
     add("-h", "--help", action="store_true", help="show this, and stop")
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
-    add("--config", type=user_path, metavar="FILE", help="repeat a run from its config.yaml")
+    add("--config", type=user_path, metavar="PATH", help="repeat a run, or replay a sweep, from its folder")
     add(
         "-cd",
         "--config-dir",
@@ -130,7 +130,10 @@ def parse(argv: Sequence[str]) -> Command:
     command.shows = next((flag for flag in PRINTING_FLAGS if getattr(command, flag.replace("-", "_"))), None)
     _check_flags(command)
     _refuse_several_runs(argv)
-    command.config = command.config and one_run(command.config)
+    if command.config and (command.config / "sweep.json").is_file():
+        command.multirun = True
+    elif command.config:
+        command.config = one_run(command.config)
     return command
 
 

@@ -203,7 +203,8 @@ class _Grid:
         self.axes = [self.resolved[key] for key in keys if key in self.resolved and self.resolved[key].swept]
         self.own_keys = [setting.key for setting in (*self.axes, *in_arm) if setting.key in self.resolved]
         names = {"experiment": experiment} if len(request.experiments) > 1 else {}
-        self.arm = ArmId(names).at({ARM: arm} if arm else {})
+        self.stored = next((stored for stored in request.stored_arms if stored.run == experiment), None)
+        self.arm = ArmId(self.stored.levels if self.stored else names).at({ARM: arm} if arm else {})
 
     def points(self) -> Iterator[list[Setting]]:
         """The settings of each run, with every axis pinned to one level."""
@@ -221,7 +222,7 @@ def expand(
 ) -> Sweep:
     """The sweep that a command asks for. Without `training`, no plug-in that a stored config names is run."""
     conf = Conf(config_dirs)
-    request = read_request(overrides, config_file, conf)
+    request = read_request(overrides, config_file, conf, training)
 
     grids = [_Grid(request, experiment, arm) for experiment in request.experiments for arm in request.arms or [""]]
     if sum(math.prod(len(axis.levels) for axis in grid.axes) for grid in grids) > MOST_JOBS:
@@ -249,7 +250,8 @@ def expand(
     for (grid, run), row in zip(placed, rows, strict=True):
         arm = grid.arm.at({name: row[key] for key, name in names.items()})
         varied = {names.get(key, key): row[key] for key in grid.own_keys if key in row}
-        specs.append(replace(_holding_out_alike(run, runs), arm=arm, varied=varied, auto_seed=grid.auto_seed))
+        spec = replace(_holding_out_alike(run, runs), arm=arm, varied=varied, auto_seed=grid.auto_seed)
+        specs.append(grid.stored.describe(spec) if grid.stored else spec)
     names = {key: key for key in grids[0].arm} | names
     question, *others = (read_question(grid.resolved, names) for grid in grids)
     if any(other != question for other in others):

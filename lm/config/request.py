@@ -23,6 +23,7 @@ from lm.config.settings import (
     KEYS,
     OPEN_SECTIONS,
     REMOVE,
+    RUNS,
     Rank,
     Setting,
     Source,
@@ -33,14 +34,23 @@ from lm.config.settings import (
     settings_from,
     typed,
 )
+from lm.config.stored import (
+    StoredArm,
+    file_source,
+    is_in_a_run,
+    settings_of_arms,
+    stored_arms,
+    stored_config,
+    stored_run,
+    stored_sweep,
+)
 from lm.errors import UserError, require
 from lm.files import user_path
 from lm.keys import Kind, flatten, is_option_of, owner, within
 from lm.plugins.catalog import Catalog
 from lm.schema import PATH_KEYS, is_of, keys_of
-from lm.storage.folder import RunFolder, as_stored, read_config, was_written_by_lm
-from lm.storage.listing import one_run
-from lm.storage.sweep_record import Interval
+from lm.storage.folder import RunFolder
+from lm.storage.sweep_record import Interval, read_sweep_record
 
 MOST_JOBS = 10_000
 TEXT_KEYS = *keys_of(Kind.TEXT | Kind.PATH), "experiment"
@@ -172,11 +182,6 @@ Arms = dict[str, list[Setting]]
 ARMS = "ablation.arms"
 TUNED = "ablation.tuned"
 OWN_IDEAS = "ablation.own_ideas"
-# No one writes all of these by hand. They are named, since an older run lacks the keys that came after it.
-SIGNS_OF_A_COMPLETE_CONFIG = {
-    *("optim.name", "optim.lr", "optim.adamw_lr_ratio", "optim.momentum", "optim.betas", "optim.weight_decay"),
-    *("optim.clip", "optim.warmup", "optim.schedule", "optim.decay_fraction", "optim.final_lr_ratio"),
-}
 
 
 @dataclass(frozen=True)
@@ -184,6 +189,7 @@ class Request:
     """A request has all the settings of a command, by where they stand."""
 
     experiments: dict[str, list[Setting]]  # Several are the levels of an axis.
+    stored_arms: list[StoredArm]  # Each of these has an experiment, under the name of its run.
     arms: Arms
     command_line: list[Setting]
     tuned: list[str]
@@ -192,7 +198,7 @@ class Request:
     afresh: bool
 
 
-def read_request(overrides: Sequence[str], config_file: Path | None, conf: Conf) -> Request:
+def read_request(overrides: Sequence[str], config_file: Path | None, conf: Conf, training: bool) -> Request:
     # An axis is the same with or without Hydra's prefix.
     overrides = [re.sub(r"^(?:\+*|(~))hydra\.sweeper\.params\.", r"\1", override) for override in overrides]
     source = Source("the command line", Rank.COMMAND_LINE)
@@ -211,15 +217,23 @@ def read_request(overrides: Sequence[str], config_file: Path | None, conf: Conf)
         conf.remarks.warn("Only the first experiment's hydra settings count, since a sweep has one launcher.")
     tuned = latest([*first, *given], TUNED)
     for_hydra = [*_for_hydra(first), *filter(is_hydra_key, overrides)]
+    if stored := stored_arms(first):
+        below = settings_of_arms(stored, given, bool(config_file) and _only_repeats(given), training)
+        experiments = {run: [*settings, *(s for s in first if s.key != RUNS)] for run, settings in below.items()}
     return Request(
         experiments={name: _of_runs(settings) for name, settings in experiments.items()},
+        stored_arms=stored,
         launcher=launcher_overrides([override for override in for_hydra if not SWEEPER.match(override)], conf),
         n_trials=trials_asked(filter(SWEEPER.match, for_hydra)),
         arms=_with_own_ideas(_arms(first, given, conf), [*first, *given], conf),
         command_line=[setting for setting in _of_runs(given) if setting.key != "experiment"],
         tuned=[key for keys in tuned.levels for key in keys] if tuned else [],
-        afresh=bool(config_file) and any(setting.source.file == config_file for setting in first),
+        afresh=bool(config_file) and not latest(given, "run.resume") and not latest(given, "run.extend"),
     )
+
+
+def _only_repeats(given: list[Setting]) -> bool:
+    return all(s.key == "seed" or (is_of(s.key, Kind.INCIDENTAL | Kind.PATH) and not s.swept) for s in given)
 
 
 def _of_runs(settings: list[Setting]) -> list[Setting]:
@@ -243,22 +257,26 @@ def _experiments(given: list[Setting], config_file: Path | None, conf: Conf) -> 
         if names or config_file:
             unread = "--config" if config_file else "experiment="
             conf.remarks.warn(f"{key} takes every setting from that run, so {unread} is not read.")
-        return {"": _stored(run)}
+        return {"": stored_run(run)}
     if config_file:
         if names:
             raise UserError("--config gives every setting, so experiment= has nothing to add. Leave one of them out.")
-        changes = [s for s in given if s.key != "seed" and (s.swept or not is_of(s.key, Kind.INCIDENTAL | Kind.PATH))]
-        return {"": _stored_config(config_file, same_steps=not changes)}
+        if record := read_sweep_record(config_file):
+            return {"": stored_sweep(config_file, record, conf.remarks)}
+        return {"": stored_config(config_file, same_steps=_only_repeats(given))}
 
     experiments = {name: load_experiment(name, conf) for name in names}
     for name, settings in experiments.items():
         if len(experiments) > 1:
-            if any(within(setting.key, ARMS) or setting.source.rank == Rank.AXIS for setting in settings):
+            if any(
+                within(setting.key, ARMS) or setting.key == RUNS or setting.source.rank == Rank.AXIS
+                for setting in settings
+            ):
                 raise UserError(f"experiment={name} is a sweep of its own, and cannot be a level of one. Run it alone.")
             settings[:] = [setting for setting in settings if setting.key != "run.name"]
         extended = latest([*settings, *given], "run.extend")
         if extended and extended.value and not extended.source.complete:
-            experiments[name] = _stored(extended.value) + settings
+            experiments[name] = stored_run(extended.value) + settings
     return experiments or {"": []}
 
 
@@ -372,7 +390,7 @@ def load_experiment(name: str, conf: Conf, included_by: tuple[Path, ...] = ()) -
 
 def _read(path: Path, conf: Conf) -> tuple[list[Setting], list[str]]:
     """The file's own settings, and the experiments that it builds on."""
-    body = literal(RunFolder(path.parent).config()) if _is_in_a_run(path) else read_yaml(path)[1]
+    body = literal(RunFolder(path.parent).config()) if is_in_a_run(path) else read_yaml(path)[1]
     if not body:
         conf.remarks.warn(f"{path} sets nothing.")
     parents, choices = _defaults(body.pop("defaults", None) or [], path, conf)
@@ -396,7 +414,7 @@ def _read(path: Path, conf: Conf) -> tuple[list[Setting], list[str]]:
             conf.remarks.warn(f"{path} chooses {group}={name} in its defaults, so `{group}: {other}` is not used.")
     values = choices | values | choices
     values.setdefault("run.name", literal(path.stem))
-    settings = settings_from(values, _source(path, values, stored=_is_in_a_run(path)))
+    settings = settings_from(values, file_source(path, values, stored=is_in_a_run(path)))
     settings += from_file(axes, Source(f"the axes of {path}", Rank.AXIS, path), conf)
     return settings, parents
 
@@ -425,32 +443,3 @@ def _defaults(entries: list[Any], path: Path, conf: Conf) -> tuple[list[str], di
             elif "optional" not in keywords or name in conf.options(group):
                 choices[group] = name
     return parents, choices
-
-
-def _stored(run: Any) -> list[Setting]:
-    return _stored_config(one_run(typed(str(run))) / "config.yaml")
-
-
-def _stored_config(config_file: Path, same_steps: bool = False) -> list[Setting]:
-    """A run's own config.yaml, to repeat, resume or extend it. `same_steps` turns minutes into what they came to."""
-    if config_file.is_dir():
-        config_file /= "config.yaml"
-    if not config_file.is_file():
-        raise UserError(f"{config_file} does not exist. Check the path: a run's folder has a config.yaml.")
-    content = RunFolder(config_file.parent).config() if _is_in_a_run(config_file) else read_config(config_file)
-    values = dotted(literal(as_stored(content) if was_written_by_lm(content) else content))
-    # These say how that run was started, and not what it is.
-    values.pop("run.resume", None)
-    if _is_in_a_run(config_file):
-        values.pop("run.dry", None)
-        if same_steps and values["train.minutes"]:
-            values |= {"train.minutes": None, "train.steps": RunFolder(config_file.parent).manifest().steps}
-    return settings_from(values, _source(config_file, values, stored=True))
-
-
-def _is_in_a_run(path: Path) -> bool:
-    return path.name == "config.yaml" and RunFolder(path.parent).exists()
-
-
-def _source(path: Path, values: dict[str, Any], stored: bool) -> Source:
-    return Source(str(path), Rank.EXPERIMENT, path, stored, complete=values.keys() >= SIGNS_OF_A_COMPLETE_CONFIG)

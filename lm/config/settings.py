@@ -22,6 +22,7 @@ OPEN_SECTIONS = "ideas", *TARGET_SECTIONS, OPTIMIZER_OPTIONS  # the user names w
 QUESTION_KEYS = tuple(
     f"ablation.{name}" for name in ("by", "score", "better", "metric", "margin", "ladder", "confirms", "minutes")
 )
+RUNS = "ablation.runs"  # only a file has it
 SWEEP_KEYS = "experiment", "ablation.arms", "ablation.tuned", "ablation.own_ideas", *QUESTION_KEYS
 
 

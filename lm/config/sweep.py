@@ -1,6 +1,7 @@
 """What a command asks for, before anything is known of the data or the hardware."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,8 +14,8 @@ from lm.config.settings import Rank, Resolved, Source, canonical, typed, value_o
 from lm.errors import UserError, require
 from lm.keys import AUTO, as_typed
 from lm.schema import Config, RunConfig, Settings, overridden
-from lm.storage.records import ArmId, Variant, axes_of, distinct
-from lm.storage.sweep_record import Interval, Question
+from lm.storage.records import ArmId, Manifest, Variant, axes_of, distinct
+from lm.storage.sweep_record import Interval, Question, Search
 
 Positive = Annotated[float, Field(gt=0, lt=math.inf)]
 # Each has its type, and what a message calls that type.
@@ -47,6 +48,8 @@ class RunSpec:
     by_passes: Rules = field(default_factory=dict)  # the keys that the planner fits to the run's length
     recipe: Recipe | None = None  # model=auto's
     variant: Variant = field(default_factory=Variant)  # how lm derived it, if it did
+    original: Manifest | None = None  # of the stored run that it replays
+    search: Search | None = None  # that tuned that run
 
     @property
     def searched(self) -> list[str]:
@@ -56,7 +59,8 @@ class RunSpec:
     @property
     def automatic_keys(self) -> list[str]:
         """The keys whose values lm chooses."""
-        return distinct([*self.searched, *["seed"] * self.auto_seed, *self.by_passes])
+        earlier = [key for key in self.original.automatic if key != "seed"] if self.original else []
+        return distinct([*self.searched, *["seed"] * self.auto_seed, *self.by_passes, *earlier])
 
     def tuned_to(self, values: Settings) -> "RunSpec":
         still_fitted = {key: rule for key, rule in self.by_passes.items() if key not in values}
@@ -124,12 +128,14 @@ def read_question(resolved: Resolved, axes: Mapping[str, str]) -> Question:
     require(
         not (minutes and question.confirms), "ablation.minutes", minutes, "unset in a confirmation, which runs as it is"
     )
+    file = resolved["ablation.confirms"].source.file if question.confirms else None
+    beside = file.parent if file else Path()
     return replace(
         question,
         by=_by(question.by, axes),
         ladder=sorted(set(ladder)),
         auto_seeds=value_of(resolved, "seed") == AUTO,
-        confirms=list(map(typed, question.confirms)),
+        confirms=[os.path.normpath(beside / typed(run)) for run in question.confirms],
     )
 
 

@@ -301,6 +301,8 @@ def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
     hardware = job.hardware.device, job.hardware.precision
     settings = _compared(job.settings, job.data_fingerprint, *hardware)
     searched = _searched(spec.intervals, spec.n_trials) if spec.searched else {}
+    if spec.search:
+        searched = _searched(spec.search.intervals, len(spec.search.trials))
     settings |= searched
     # An edit of the code can change its options' defaults.
     edited = [name for name, mark in job.fingerprints.items() if stored.definitions.get(name, mark) != mark]

@@ -22,7 +22,7 @@ from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
 from lm.schema import BUDGET_KEYS, INHERITED_KEYS, Settings, overridden, settings_of
 from lm.storage.records import ARM, ArmId, Role, Variant
-from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob, Search, SweepRecord
+from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob, SweepRecord
 from lm.training.hardware import MissingDeviceError
 from lm.training.job import Job
 
@@ -42,7 +42,7 @@ class Plan:
         self.is_sweep = is_sweep
         self.planner = Planner(command, elsewhere)
         self.remarks = self.planner.remarks
-        self.searches: dict[ArmId, Search] = {}
+        self.searches = {spec.arm: replace(spec.search, levels=spec.arm) for spec in sweep.specs if spec.search}
         self._start(sweep)
         if (matched := with_same_text(sweep, self.arms, self.planner)) != sweep:
             self._start(matched)

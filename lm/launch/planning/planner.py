@@ -99,7 +99,8 @@ class Planner:
         self._require_room(job)  # also before reading, which can take minutes
         config = job.config
         repeated = run_behind(spec, "data.path")
-        corpus = self.corpus(config, repeated.manifest().data_fingerprint if repeated else None)
+        stored = repeated.manifest() if repeated else spec.original
+        corpus = self.corpus(config, stored.data_fingerprint if stored else None)
         if not (config.run.resume or config.run.extend):
             path = config.tokenizer.path
             whose = "The tokenizer of train.init_from" if config.train.init_from else f"tokenizer.path={path}"

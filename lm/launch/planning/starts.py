@@ -70,6 +70,9 @@ def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
     """A run's config promises the same weights, so what it names must be as it was. The user may name it anew."""
     if job.config.run.resume or job.config.run.extend:
         return
+    original = None if job.trial else spec.original
+    if original and (original.data_fingerprint, original.definitions) != (job.data_fingerprint, job.fingerprints):
+        remarks.warn("The text or an idea's code is not that of the stored runs, so the results will differ.")
     run = run_behind(spec, "train.init_from")
     if run and run.manifest().start_digest not in (None, job.start_digest):
         raise UserError(
@@ -80,17 +83,19 @@ def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
         keys = run.manifest().definitions.keys() & job.fingerprints.keys()
         _require_same_code(run, job, keys if run_behind(spec, "optim.name") else keys - {"optim"})
     run = next(filter(None, (run_behind(spec, key) for key in job.settings)), None)
-    if not run or _is_named_anew(run, spec, job, "data.path"):
+    if not run:
         return
     manifest = run.manifest()
+    if (manifest.code_hash, manifest.precision) != (job.code_hash, job.hardware.precision):
+        remarks.warn("What this repeats was trained with another lm, torch or precision, so the weights may differ.")
+    if _is_named_anew(run, spec, job, "data.path"):
+        return
     if manifest.data_fingerprint != job.data_fingerprint and _text_has_changed(run, spec, job):
         files = [f"{key}={as_typed(job.settings[key])}" for key in TEXT_FILES if job.settings[key]]
         raise UserError(
             f"{' or '.join(files) or 'The built-in text'} is not what {run.path} was trained on, and the run keeps "
             "no copy of its text. Restore it, or add data.path=PATH to train on a copy, or on the text as it is now."
         )
-    if (manifest.code_hash, manifest.precision) != (job.code_hash, job.hardware.precision):
-        remarks.warn(f"{run.path} was trained with another lm, torch or precision, so the weights may differ.")
 
 
 def _is_named_anew(run: RunFolder, spec: RunSpec, job: Job, key: str) -> bool:

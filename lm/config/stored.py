@@ -1,0 +1,162 @@
+"""Settings that come from stored runs: one to repeat or continue, or one for each arm of a sweep that is replayed."""
+
+import os
+import re
+import shlex
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from lm.config.settings import REMOVE, RUNS, Rank, Setting, Source, dotted, latest, literal, settings_from, typed
+from lm.config.sweep import RunSpec
+from lm.console import Remarks
+from lm.errors import UserError
+from lm.keys import AUTO, Kind, as_typed, flatten, within
+from lm.schema import is_of
+from lm.storage.folder import RunFolder, as_stored, read_config, was_written_by_lm
+from lm.storage.listing import one_run
+from lm.storage.records import ARM, ArmId, distinct, validated
+from lm.storage.sweep_record import SweepRecord, read_sweep_record
+
+# No one writes all of these by hand. They are named, since an older run lacks the keys that came after it.
+SIGNS_OF_A_COMPLETE_CONFIG = {
+    *("optim.name", "optim.lr", "optim.adamw_lr_ratio", "optim.momentum", "optim.betas", "optim.weight_decay"),
+    *("optim.clip", "optim.warmup", "optim.schedule", "optim.decay_fraction", "optim.final_lr_ratio"),
+}
+LIBRARY_CALLBACK = re.compile(r"(lm|lightning\.pytorch)\.callbacks\.[A-Z]\w+")
+
+
+def stored_run(run: Any) -> list[Setting]:
+    return stored_config(one_run(typed(str(run))) / "config.yaml")
+
+
+def stored_config(config_file: Path, same_steps: bool = False) -> list[Setting]:
+    """A run's own config.yaml, to repeat, resume or extend it. `same_steps` turns minutes into what they came to."""
+    if config_file.is_dir():
+        config_file /= "config.yaml"
+    if not config_file.is_file():
+        raise UserError(f"{config_file} does not exist. Check the path: a run's folder has a config.yaml.")
+    content = RunFolder(config_file.parent).config() if is_in_a_run(config_file) else read_config(config_file)
+    values = dotted(literal(as_stored(content) if was_written_by_lm(content) else content))
+    # These say how that run was started, and not what it is.
+    values.pop("run.resume", None)
+    if is_in_a_run(config_file):
+        values.pop("run.dry", None)
+        if same_steps and values["train.minutes"]:
+            values |= {"train.minutes": None, "train.steps": RunFolder(config_file.parent).manifest().steps}
+    return settings_from(values, file_source(config_file, values, stored=True))
+
+
+def is_in_a_run(path: Path) -> bool:
+    return path.name == "config.yaml" and RunFolder(path.parent).exists()
+
+
+def file_source(path: Path, values: dict[str, Any], stored: bool) -> Source:
+    return Source(str(path), Rank.EXPERIMENT, path, stored, complete=values.keys() >= SIGNS_OF_A_COMPLETE_CONFIG)
+
+
+@dataclass(frozen=True)
+class StoredArm:
+    """An entry of ablation.runs, which is an arm with the settings of a stored run."""
+
+    run: str  # its folder, from the file that names it
+    levels: ArmId
+    seeds: list[int] = field(default_factory=list)
+    plugins: list[str] | None = None  # None: no file has asked for its plug-ins to run
+
+    def describe(self, spec: RunSpec) -> RunSpec:
+        """Add what lm knew about the run beside its settings."""
+        folder = Path(self.run)
+        manifest = RunFolder(folder).manifest()
+        record = read_sweep_record(folder.parent)
+        return replace(
+            spec,
+            choices=manifest.choices | spec.choices,
+            varied=self.levels.without(ARM) | spec.varied,
+            original=manifest,
+            search=record.search_of(folder.name) if record else None,
+        )
+
+
+def stored_sweep(folder: Path, record: SweepRecord, remarks: Remarks) -> list[Setting]:
+    """The experiment that replays a sweep."""
+    if record.question.confirms:
+        raise UserError(f"{folder} is a confirmation. To repeat it, run the confirm.yaml of the tries again.")
+    arms = []
+    for levels in distinct(job.levels for job in record.jobs):
+        jobs = [job for job in record.jobs if job.levels == levels and not (job.rung or job.edited)]
+        if begun := [job.folder for job in jobs if job.folder and RunFolder(folder / job.folder).exists()]:
+            arms.append({"run": begun[0], "levels": levels, "seeds": [job.seed for job in jobs]})
+        else:
+            remarks.warn(f"The replay leaves out {levels.label}, since {folder} has no run of it with the latest code.")
+    if not arms:
+        raise UserError(f"No run has begun in {folder}, so there is nothing to replay. Repeat its command.")
+    question = record.question.given | {"tuned": record.tuned, "runs": arms}
+    values = {"run.root": "runs", "run.name": f"{folder.resolve().name}_replay"}
+    if question.pop("auto_seeds", False):
+        values["seed"] = AUTO
+    source = Source(str(folder), Rank.EXPERIMENT, folder / "sweep.json")
+    return settings_from(literal(values | dotted(question, "ablation.")), source)
+
+
+def stored_arms(experiment: list[Setting]) -> list[StoredArm]:
+    if not ((listed := latest(experiment, RUNS)) and (file := listed.source.file)):
+        return []
+    entries = OmegaConf.to_container(OmegaConf.create(listed.value), resolve=True)
+    arms = validated(list[StoredArm], entries, file, "`lm report` on its folder writes it again.")
+    return [replace(arm, run=os.path.normpath(file.parent / arm.run)) for arm in arms]
+
+
+def settings_of_arms(
+    arms: list[StoredArm], given: list[Setting], same_steps: bool, training: bool
+) -> dict[str, list[Setting]]:
+    """Each arm's settings, by its run. Someone else's run sends nothing away, and its code runs only on request."""
+    by_run = {}
+    jobs = RunFolder(Path(arms[0].run)).config()["run"]["jobs"]
+    for arm in arms:
+        settings = stored_config(Path(arm.run), same_steps)
+        source = settings[0].source
+        values = {"run.root": os.path.normpath(f"{arm.run}/../.."), "run.jobs": jobs, "plugins": arm.plugins}
+        if not _is_own(arm):
+            is_online = any(s.key == "wandb.mode" and s.value == "online" for s in settings)
+            values |= {"plugins": [], "loggers": REMOVE} | ({"wandb.mode": "offline"} if is_online else {})
+        settings += settings_from(literal(values), source)
+        if arm.seeds:
+            settings.append(Setting("seed", arm.seeds, replace(source, rank=Rank.AXIS)))
+        by_run[arm.run] = settings
+    everywhere = set.intersection(*({(s.key, repr(s.value)) for s in own} for own in by_run.values()))
+    differing = {s.key for own in by_run.values() for s in own if (s.key, repr(s.value)) not in everywhere}
+    for key in (s.key for s in given if s.key != "seed" and not is_of(s.key, Kind.INCIDENTAL)):
+        if any(within(f"{own}.", key) for own in differing):
+            raise UserError(f"The stored arms differ in {key}, so one value cannot replace theirs. Leave it out.")
+    if training and not latest(given, "plugins"):
+        _refuse_unasked_code([RunFolder(Path(arm.run)) for arm in arms if not _is_own(arm)])
+    return by_run
+
+
+def _is_own(arm: StoredArm) -> bool:
+    """Whether a file asks for the run's plug-ins, and the run has not left its project."""
+    sweep = Path(arm.run).resolve().parent
+    first_root = Path(RunFolder(Path(arm.run)).manifest().folder or arm.run).resolve().parent.parent
+    files = [Path(plugin).resolve() for plugin in arm.plugins or ()]
+    came_along = bool(files) and all(file.is_file() and not file.is_relative_to(sweep) for file in files)
+    return came_along or (arm.plugins is not None and first_root == sweep.parent)
+
+
+def _refuse_unasked_code(runs: list[RunFolder]) -> None:
+    copies = {}
+    targets = []
+    for run in sorted(runs, key=lambda run: run.manifest().created):  # the newest copy has the most ideas
+        config = run.config()
+        copies |= {name: str(run.plugin_copy(number, name) or name) for number, name in enumerate(config["plugins"])}
+        named = [str(value) for key, value in flatten(config["callbacks"]).items() if "_target_" in f"{key}{value}"]
+        targets += [target for target in named if not LIBRARY_CALLBACK.fullmatch(target)]
+    if copies or targets:
+        files = list(copies.values())
+        override = shlex.quote(f"plugins={files[0] if len(files) == 1 else as_typed(files)}")
+        raise UserError(
+            f"These runs were trained with code that is not lm's: {', '.join(distinct(files + targets))}. "
+            f"If you have read it and trust it, add this to the command:\n  {override}"
+        )
