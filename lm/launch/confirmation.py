@@ -77,7 +77,8 @@ def _numbered(sweep: Sweep, number: int) -> Sweep:
     specs = []
     for spec in sweep.specs:
         seed = spec.config.seed
-        in_its_folder = spec.with_config(replace(spec.config, run=run))
+        # Its tokens are meant to differ from those of the stored run.
+        in_its_folder = replace(spec, original=None).with_config(replace(spec.config, run=run), "data.path")
         overrides = {"seed": seed + used, "data.fresh_part": used + seeds.index(seed)}
         specs.append(derive(in_its_folder, "confirmation", overrides))
     return replace(sweep, specs=specs, question=replace(sweep.question, confirmation=number))

@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from lm.config.expand import expand
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.page import Page
@@ -137,4 +138,5 @@ def test_settings_fitted_to_the_passes_are_no_factor_and_cost_no_rung(lab, recor
     assert not any("dropout" in caution for caution in Page(report).cautions)
     assert report.changes(report.effects[0])["model.dropout"] == pytest.approx((0.1, 0.09))
     write_confirmation(report, lab.folder)
-    assert "dropout: auto" not in (lab.folder / "confirm.yaml").read_text()
+    confirming = expand([f"experiment={lab.folder / 'confirm.yaml'}"])
+    assert all(isinstance(spec.config.model.dropout, float) for spec in confirming.specs)

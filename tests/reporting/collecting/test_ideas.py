@@ -4,8 +4,9 @@ import json
 import shlex
 
 import pytest
-import yaml
 
+from lm.config.expand import expand
+from lm.keys import flatten
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.headline import price
@@ -33,7 +34,7 @@ def differences(effects):
 
 def confirmation(folder, **options):
     write_confirmation(analyse(folder, **options), folder)
-    return yaml.safe_load((folder / "confirm.yaml").read_text("utf-8"))
+    return expand([f"experiment={folder / 'confirm.yaml'}"], training=False)
 
 
 @pytest.mark.parametrize("record", [True, False])
@@ -81,7 +82,10 @@ def test_a_callback_is_one_factor_and_stopping_early_is_marked(lab):
     assert page.answer == ["callbacks.stop=true hurts."]
     assert page.cautions == ["A callback stopped runs of stop=true early, so they did not use their whole budget."]
     assert "(3 stopped early)" in page.tables["arms"].rows[1][2]
-    assert list(confirmation(lab.folder)["ablation"]["arms"].values()) == [{}, STOPPING]
+    assert [flatten(spec.config.callbacks, "callbacks.") for spec in confirmation(lab.folder).specs[:2]] == [
+        {},
+        STOPPING,
+    ]
 
 
 def test_seeds_from_before_an_edit_are_not_pooled_with_those_after(lab):
@@ -126,28 +130,26 @@ def test_rates_that_lm_chose_are_no_factor(lab, record):
     page = Page(report)
     assert (page.answer, page.cautions, report.effects[0].estimate.seeds) == (["ideas.gate=true helps."], [], 3)
     assert not record or page.tables["rates"].rows[1] == ["gate=true", "3", "2.0000", "2.0000", "lr=0.04"]
-    experiment = confirmation(lab.folder)
-    assert experiment["optim"]["lr"] == 0.02
-    assert list(experiment["ablation"]["arms"].values()) == [{}, {"ideas.gate": True, "optim.lr": 0.04}]
+    arms = [(list(spec.config.ideas), spec.config.optim.lr, spec.searched) for spec in confirmation(lab.folder).specs]
+    assert arms[:2] == [([], 0.02, []), (["gate"], 0.04, [])]
 
 
 def test_confirmation_keeps_the_plugins_the_options_and_the_question(lab):
     lab.sweep(STARTS, gate, cells=CELLS, extra=with_plugin, metric="best", margin=0.01)
-    experiment = confirmation(lab.folder, by="ideas.gate.start")
-    assert experiment["plugins"] == ["/my ideas/gate.py"]
-    assert experiment["ideas.gate.width"] == 3
-    assert experiment["ablation"] == {"by": "ideas.gate.start", "metric": "best", "margin": 0.01}
-    axes = {"ideas.gate": "false,true", "ideas.gate.start": "0,1", "seed": "3,4,5"}
-    assert experiment["hydra"]["sweeper"]["params"] == axes
+    sweep = confirmation(lab.folder, by="ideas.gate.start")
+    assert sweep.specs[-1].withheld_plugins == ["/my ideas/gate.py"]
+    assert sweep.specs[-1].config.ideas == {"gate": {"start": 1, "width": 3}}
+    assert sweep.question.given == {"by": "ideas.gate.start", "metric": "best", "margin": 0.01}
+    assert (sweep.axes, {spec.config.seed for spec in sweep.specs}) == (STARTS, {3, 4, 5})
 
 
-def test_confirmation_by_a_group_leaves_the_groups_keys_to_it(lab):
+def test_confirmation_by_a_group_keeps_the_groups_keys(lab):
     sets = {"tiny": {"model.n_layers": 2}, "micro": {"model.n_layers": 6}, "off": {}, "ple": {"model.ple": True}}
-    lab.sweep({"arm": ["off", "ple"], "model": ["tiny", "micro"]}, lambda *_: 2, sets=sets, by="model")
-    experiment = confirmation(lab.folder)
-    assert experiment["ablation"] == {"arms": {"off": {}, "ple": {"model.ple": True}}, "by": "model"}
-    assert experiment["hydra"]["sweeper"]["params"]["model"] == "tiny,micro"
-    assert "n_layers" not in experiment["model"]
+    axes = {"arm": ["off", "ple"], "model": ["tiny", "micro"]}
+    sweep = confirmation(lab.sweep(axes, lambda *_: 2, sets=sets, by="model"))
+    assert (sweep.axes, sweep.question.by) == (axes, "model")
+    models = [(spec.config.model.ple, spec.config.model.n_layers) for spec in sweep.specs[:4]]
+    assert models == [(False, 2), (False, 6), (True, 2), (True, 6)]
 
 
 @pytest.mark.parametrize("same_text", [True, False])

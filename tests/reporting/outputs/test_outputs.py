@@ -14,9 +14,9 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from omegaconf import OmegaConf
 
 import lm
+from lm.config.expand import expand
 from lm.console import console
 from lm.reporting import analyse
 from lm.reporting.answers import make_report, print_answer
@@ -53,7 +53,7 @@ def read_csv(folder):
 
 def confirmation(folder):
     write_confirmation(analyse(folder), folder)
-    return OmegaConf.to_container(OmegaConf.load(folder / "confirm.yaml"), resolve=True)
+    return expand([f"experiment={folder / 'confirm.yaml'}"])
 
 
 @pytest.mark.integration
@@ -177,23 +177,20 @@ def test_a_sweep_with_little_to_show_still_gets_a_report(lab, capsys, fate, seed
 
 
 def test_a_grid_is_confirmed_as_a_grid_on_unused_seeds(lab):
-    experiment = confirmation(lab.toggles(seeds=[0, 4]))
-    axes = {"model.ple": "false,true", "model.qk_norm": "false,true", "model.dropout": "0,0.1"}
-    assert experiment["hydra"]["sweeper"]["params"] == axes | {"seed": "5,6,7"}
-    assert (experiment["run"]["root"], experiment["run"]["name"]) == ("runs", "sweep_confirm")
-    assert not {"seed", "ablation"} & set(experiment)
+    sweep = confirmation(lab.toggles(seeds=[0, 4]))
+    assert sweep.axes == {"model.ple": [False, True], "model.qk_norm": [False, True], "model.dropout": [0, 0.1]}
+    assert [spec.config.seed for spec in sweep.specs] == [5] * 8 + [6] * 8 + [7] * 8
+    assert (sweep.folder, sweep.question.given) == (lab.folder.with_name("sweep_confirm"), {})
 
 
 def test_tuned_levels_are_pinned_for_confirmation(lab):
-    experiment = confirmation(lab.rates(tuned=["optim.lr"]))
-    assert list(experiment["ablation"]["arms"].values()) == [
-        {"optim.lr": 0.01},
-        {"model.qk_norm": True, "optim.lr": 0.1},
-    ]
-    assert experiment["hydra"]["sweeper"]["params"] == {"seed": "3,4,5"}
+    sweep = confirmation(lab.rates(tuned=["optim.lr"]))
+    found = [(spec.config.model.qk_norm, spec.config.optim.lr, spec.config.seed) for spec in sweep.specs]
+    assert found == [(*arm, seed) for seed in (3, 4, 5) for arm in ((False, 0.01), (True, 0.1))]
+    assert not sweep.tuned
 
 
 def test_a_users_text_is_not_interpolated_on_confirmation(lab):
-    paths = ["${HOME}/a,b.txt", "dir\\${x}.txt"]
-    experiment = confirmation(lab.sweep({"data.path": paths}, lambda *_: 2))
-    assert [experiment["data"]["path"], list(experiment["ablation"]["arms"].values())[1]["data.path"]] == paths
+    paths = ["/${HOME}/a,b.txt", "/dir\\${x}.txt", "/${ open"]
+    sweep = confirmation(lab.sweep({"data.path": paths}, lambda *_: 2))
+    assert [spec.config.data.path for spec in sweep.specs[:3]] == sweep.axes["data.path"] == paths

@@ -112,7 +112,7 @@ def test_the_commands_and_the_confirmation_hold_in_a_moved_project(lab, tmp_path
     Path("mine.py").write_text("import lm\n@lm.idea\ndef mine(model): pass\n")
     lab.folder = project / "runs" / "sweep"
     texts = [str(project / name) for name in ("a.txt", "words")]
-    own = {"keys": {"plugins": [str(project / "mine.py")], "ideas.mine": True}}
+    own = {"keys": {"plugins": [str(project / "mine.py")], "ideas.mine": True}, "folder": str(lab.folder / "run")}
     report = analyse(lab.sweep({"model.ple": [False, True], "data.path": texts}, lambda *_: 2, extra=lambda _: own))
     write_confirmation(report, lab.folder)
     page = Page(report)
