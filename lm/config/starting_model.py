@@ -93,7 +93,7 @@ def fitting_layout(data: DataConfig, layout: Settings, remarks: Remarks) -> Sett
 
 def _try_reading(data: DataConfig) -> None:
     reader = Reader(find_source("data.path", data.path, data.sha256), data)
-    if data.template and not any(FORMATS.get(file.suffix) for file in reader.files):
+    if data.template and not any(FORMATS.get(file.suffix) for file in reader.logs.others):
         raise UserError("it has no fields.")  # a chat export would be read as plain text, phone numbers and all
     text_bytes(data)
 

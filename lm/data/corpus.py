@@ -23,7 +23,7 @@ from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
 from lm.data.speakers import Speakers, name_among, usual_name
 from lm.data.split import survey
-from lm.data.summary import Summary, skipped_files
+from lm.data.summary import Summary
 from lm.data.token_streams import positions_of
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import SentencePieceTokenizer, load_tokenizer, read_tokenizer
@@ -35,10 +35,6 @@ from lm.source import code_digest
 ROOTS = 12
 MOST_TOKENS = 24_000
 LARGEST_SHARE = 0.1
-
-
-def tokens_for_mixer(training_tokens: int) -> float:
-    return min(ROOTS * math.sqrt(training_tokens), MOST_TOKENS)
 
 
 def choose_aside(tokens: np.ndarray, eod_id: int, is_new: np.ndarray, wanted: float) -> np.ndarray:
@@ -117,10 +113,6 @@ class Corpus:
     def text(self, tokens: np.ndarray) -> TokenizedText:
         return TokenizedText(tokens, self.tokenizer, self.summary.roles)
 
-    def by_source(self, values: np.ndarray) -> list[np.ndarray]:
-        """Divide an array that has a value for each training token."""
-        return streams.by_source(values, self.train_sizes)
-
     def passes(self, tokens: int) -> list[float]:
         """How often each source is read in training on so many tokens."""
         shares = self.shares or self.train_sizes / len(self.train)
@@ -131,58 +123,63 @@ class Corpus:
 
     def with_text_aside(self) -> "Corpus":
         """Hold a part of the training text back, to fit the mixer on."""
-        rest, aside, scored = self._set_aside(tokens_for_mixer(len(self.train)), self.edition > 3)
-        return replace(rest, aside=aside.tokens, aside_marked=aside.marked, aside_scored=scored)
+        wanted = min(ROOTS * math.sqrt(len(self.train)), MOST_TOKENS)
+        if not (held := self._holding_out(wanted, only_unseen=self.edition > 3)):
+            return self
+        rest = replace(self, train=held.train, train_marked=held.train_marked, train_sizes=held.train_sizes)
+        return replace(rest, aside=held.val, aside_marked=held.val_marked, aside_scored=held.val_scored)
 
     def for_trials(self) -> "Corpus":
         """Put a part of the training text in place of the validation text, to tune settings without seeing that."""
-        rest, (tokens, marked, sizes), scored = self._set_aside(len(self.val), only_unseen=True)
-        if not scored:
+        if not (held := self._holding_out(len(self.val), only_unseen=True)):
             raise UserError(
                 "optim.lr=auto scores its trials on training text that is new to the model, and there is too little "
                 "of that. Add text, or set optim.lr."
             )
-        held_out = digest(self.fingerprint, hashlib.sha256(tokens.data).hexdigest(), scored.fingerprint)
+        return held
+
+    def _holding_out(self, wanted: float, only_unseen: bool) -> "Corpus | None":
+        """Make about so many training tokens the validation text. It is None if too few of them can be scored."""
+        # The sources have the shares that they have in the validation text, unless that has other sources.
+        sizes = self.val_sizes if len(self.val_sizes) == len(self.train_sizes) else self.train_sizes
+        sources = (streams.by_source(values, self.train_sizes) for values in (self.train, self.train_is_new))
+        chosen = np.concatenate(
+            [
+                choose_aside(tokens, self.tokenizer.eod_id, is_new, share * wanted)
+                for tokens, is_new, share in zip(*sources, sizes / sizes.sum(), strict=True)
+                if len(tokens)
+            ]
+        )
+        if chosen.sum() < 2:
+            return None
+        kept = ~chosen
+        text = self.text(self.train[chosen])
+        known = [self.inherited().passages, self.text(self.train[kept]).hashes()] if only_unseen else []
+        scored = text.without(*known)
+        if scored.is_empty and only_unseen:  # the text has all of it twice, so its copies go too
+            kept &= self.text(self.train).without(text.hashes()).flags | (np.arange(len(kept)) == 0)
+            scored = text.without(known[0], self.text(self.train[kept]).hashes())
+        if scored.is_empty or 2 * kept.sum() < len(kept):
+            return None
+        whole = streams.Stream(self.train, self.train_marked, self.train_sizes)
+        train = whole.at(np.flatnonzero(kept))
+        val = whole.at(np.flatnonzero(chosen))
+        held_out = digest(self.fingerprint, hashlib.sha256(val.tokens.data).hexdigest(), scored.fingerprint)
         return replace(
-            rest,
-            val=tokens,
-            val_marked=marked,
-            val_sizes=sizes,
+            self,
+            train=train.tokens,
+            train_marked=train.marked,
+            train_sizes=train.sizes,
+            train_is_new=self.train_is_new[kept],
+            val=val.tokens,
+            val_marked=val.marked,
+            val_sizes=val.sizes,
             val_scored=scored,
             fingerprint=digest(held_out, "trial"),
             val_fingerprint=held_out,
             summary=replace(self.summary, val_bytes=scored.bytes, left_out=scored.left_out),
             warnings=[],
         )
-
-    def _set_aside(self, wanted: float, only_unseen: bool) -> tuple["Corpus", streams.Stream, Scored | None]:
-        """Take about so many training tokens out. Return the rest, those, and which of those can be scored."""
-        # The sources have the shares that they have in the validation text, unless that has other sources.
-        sizes = self.val_sizes if len(self.val_sizes) == len(self.train_sizes) else self.train_sizes
-        sources = zip(self.by_source(self.train), self.by_source(self.train_is_new), sizes / sizes.sum(), strict=True)
-        eod_id = self.tokenizer.eod_id
-        chosen = np.concatenate(
-            [choose_aside(tokens, eod_id, is_new, share * wanted) for tokens, is_new, share in sources if len(tokens)]
-        )
-        kept = ~chosen
-        tokens = self.train[chosen]
-        scored = None
-        if len(tokens) > 1:
-            text = self.text(tokens)
-            known = [self.inherited().passages, self.text(self.train[kept]).hashes()] if only_unseen else []
-            scored = text.without(*known)
-            if scored.is_empty and only_unseen:  # the text has all of it twice, so its copies go too
-                kept &= self.text(self.train).without(text.hashes()).flags | (np.arange(len(kept)) == 0)
-                scored = text.without(known[0], self.text(self.train[kept]).hashes())
-            if scored.is_empty or 2 * kept.sum() < len(kept):
-                return self, self._training_part(np.zeros_like(kept)), None
-        train, marked, sizes = self._training_part(kept)
-        rest = replace(self, train=train, train_marked=marked, train_sizes=sizes, train_is_new=self.train_is_new[kept])
-        return rest, self._training_part(chosen), scored
-
-    def _training_part(self, flags: np.ndarray) -> streams.Stream:
-        marked = streams.edges_among(self.train_marked, np.flatnonzero(flags))
-        return streams.Stream(self.train[flags], marked, np.array([part.sum() for part in self.by_source(flags)]))
 
 
 @functools.cache
@@ -267,8 +264,7 @@ def _prepare(
 
     key_at_start = key()
     folder = cached(TOKENS, key_at_start, build, source=sources[0].name.removeprefix("data.path="))
-    corpus = _open(folder, wanted.symbols)
-    return replace(corpus, warnings=skipped_files(sources) + corpus.warnings, stamps=stamps)
+    return replace(_open(folder, wanted.symbols), stamps=stamps)
 
 
 def _open(folder: Path, symbols: Sequence[str]) -> Corpus:

@@ -20,7 +20,7 @@ from lm.data.reading.passages import Part, joined
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import TextSource, find_source
 from lm.data.split import Split, nothing_new, split_text, survey
-from lm.data.summary import Summary, lost_share, skipped_files, unknown_roles
+from lm.data.summary import Summary, lost_share, unknown_roles
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.own import train_tokenizer
 from lm.errors import UserError
@@ -49,10 +49,8 @@ def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer, earlier: History 
     [documents] = survey(reader)
     passages = streams.in_own_names(reader.passages("Tokenizing"), tokenizer, reader.edition)
     edges: list[int] = []
-    tokens = np.concatenate(list(streams.encode_marked(passages, tokenizer, edges)))
-    for warning in (
-        skipped_files([reader.source]) + reader.warnings + unknown_roles(tokenizer, reader.edition, documents)
-    ):
+    tokens = np.concatenate(list(streams.encode_passages(passages, tokenizer, edges)))
+    for warning in reader.warnings + unknown_roles(tokenizer, reader.edition, documents):
         warn(warning)
     lost = lost_share(tokenizer, reader.passages("Checking"))
     return Encoded(tokens, documents.bytes, np.array(edges, np.int64), list(documents.turns), lost)
@@ -74,7 +72,7 @@ def _tokenizer_for(
     existing = existing and existing.with_symbols(symbols)
     if existing and wanted.add_roles:
         passages = split.train("Finding speakers")
-        return existing.with_roles(dict.fromkeys(passage.role for passage in passages if passage.role is not None))
+        return existing.with_roles(passage.role for passage in passages if passage.role)
     if existing:
         return existing
     with_placeholders = replace(wanted, symbols=[*wanted.symbols, *symbols])
@@ -85,24 +83,6 @@ def _tokenizer_for(
             f"the vocabulary shrank to {tokenizer.vocab_size:,}."
         )
     return tokenizer
-
-
-def _cut(train: streams.Stream, data: DataConfig, eod_id: int) -> streams.Stream:
-    """Leave out the sources with a weight of 0, and cut the others in proportion to their sizes."""
-    if data.weights:
-        for name, weight, size in zip(source_names(data.path), data.weights, train.sizes, strict=True):
-            if weight and not size:
-                raise UserError(f"{name} adds no training text of its own to data.path. Give it 0 in data.weights.")
-        if not all(data.weights):
-            train = train.cut(train.sizes * np.array(data.weights, bool), lambda _, count: np.arange(count))
-    cuts = (
-        (data.max_tokens, lambda tokens, count: streams.sample_documents(tokens, eod_id, count)),
-        (data.thin_to, lambda tokens, count: np.flatnonzero(streams.even_stretches(len(tokens), count))),
-    )
-    for most, choose in cuts:
-        if most and most < len(train.tokens):
-            train = train.cut(np.ceil(train.sizes / len(train.tokens) * most).astype(np.int64), choose)
-    return train
 
 
 def write_corpus(
@@ -129,10 +109,8 @@ def write_corpus(
         sizes = np.zeros(len(parts), np.int64)
         with file.open("wb") as out:
             for source, part in enumerate(parts):
-                passages = text.watch(part(title))
-                if edition > 1:
-                    passages = streams.in_own_names(passages, tokenizer, edition)
-                for tokens in streams.encode_marked(passages, tokenizer, edges, sizes.sum()):
+                passages = streams.in_own_names(text.watch(part(title)), tokenizer, edition)
+                for tokens in streams.encode_passages(passages, tokenizer, edges, sizes.sum()):
                     out.write(tokens.tobytes())
                     sizes[source] += len(tokens)
         return streams.Stream(streams.open_tokens(file, tokenizer), np.array(edges, np.int64), sizes)
@@ -149,9 +127,16 @@ def write_corpus(
     scored = unseen if edition > 3 else Scored.all_of(streams.text_sizes(val, tokenizer, []))
     if scored.left_out and scored.is_empty:
         raise nothing_new(sources[-1].name)
-    train, train_marked, train_sizes = _cut(uncut, data, tokenizer.eod_id)
+    weighted = uncut
+    for name, weight, size in zip(source_names(data.path), data.weights or (), uncut.sizes, strict=False):
+        if weight and not size:
+            raise UserError(f"{name} adds no training text of its own to data.path. Give it 0 in data.weights.")
     if data.weights and not all(data.weights):  # The model meets neither those documents nor their speakers.
+        weighted = uncut.at(np.flatnonzero(np.repeat(np.array(data.weights, bool), uncut.sizes)))
         train_text = TextStats.of(joined(list(compress(split.train_by_source, data.weights)))("Reading"))
+    sampled = weighted.cut(data.max_tokens, streams.sample_documents)
+    thinned = sampled.cut(data.thin_to, lambda part, count: np.flatnonzero(streams.even_stretches(len(part), count)))
+    train, train_marked, train_sizes = thinned
     if len(train) < len(uncut.tokens):
         train_file.write_bytes(train.tobytes())
         train_documents = int((train == tokenizer.eod_id).sum())

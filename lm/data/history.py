@@ -6,7 +6,6 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -111,10 +110,9 @@ class History:
     def fingerprint(self) -> str:
         return " ".join(hashlib.sha256(np.asarray(part).tobytes()).hexdigest() for part in vars(self).values())
 
-    def trained_starts(self, passages: Iterable[Passage], needed: Iterable[bool] = repeat(True)) -> np.ndarray:
+    def trained_starts(self, passages: Iterable[Passage]) -> np.ndarray:
         """Count each document's first characters that were trained on. It may have grown, or been cut, since."""
-        documents = zip(by_document(passages), needed, strict=False)
-        return np.array([self._trained_start(document) if is_needed else 0 for document, is_needed in documents])
+        return np.fromiter(map(self._trained_start, by_document(passages)), np.int64)
 
     def _trained_start(self, document: Iterable[Passage]) -> int:
         content = ContentHash()

@@ -52,11 +52,7 @@ _OTHER_NUMBER = re.compile(
 )
 
 
-def normalize_message(
-    text: str,
-    counts: Counter[str] | None = None,
-    name_of: Callable[[str, str], str] = lambda person, label: label,
-) -> str:
+def normalize_message(text: str, name_of: Callable[[str, str], str] = lambda person, label: label) -> str:
     """Put in names for mentions, and placeholders. `name_of` gets a person's id and what the text calls them."""
 
     def mentioned(found: re.Match[str]) -> str:
@@ -64,31 +60,25 @@ def normalize_message(
             return "@" + name_of(person, found["label"] or SOMEONE)
         return found["emoji"] or "#channel"
 
-    return with_placeholders(_MENTION.sub(mentioned, text), Counter() if counts is None else counts)
+    return with_placeholders(_MENTION.sub(mentioned, text))
 
 
-def with_placeholders(text: str, counts: Counter[str]) -> str:
-    """Replace links, addresses and phone numbers, and add them to `counts`."""
+def with_placeholders(text: str) -> str:
+    """Replace links, addresses and phone numbers."""
     if not _MAY_BE_PRIVATE.search(text):
         return text
-
-    def phone(found: re.Match[str]) -> str:
-        is_phone = _is_phone(found[0])
-        counts[PHONE] += is_phone
-        return PHONE if is_phone else found[0]
-
     for sign, pattern, placeholder in ("", _WITH_SCHEME, LINK), ("@", _EMAIL, EMAIL), (".", _BARE_LINK, LINK):
         if sign in text:
-            text, count = pattern.subn(placeholder, text)
-            counts[placeholder] += count
-    return _DIGITS.sub(phone, text)
+            text = pattern.sub(placeholder, text)
+    return _DIGITS.sub(_without_phone, text)
 
 
-def _is_phone(number: str) -> bool:
+def _without_phone(found: re.Match[str]) -> str:
+    number = found[0]
     digits = sum(map(str.isdigit, number))
     if number[0] in "+＋":
-        return digits >= FEWEST_DIGITS_AFTER_PLUS
-    return digits >= FEWEST_DIGITS and not (digits < 40 and _OTHER_NUMBER.fullmatch(number))
+        return PHONE if digits >= FEWEST_DIGITS_AFTER_PLUS else number
+    return number if digits < FEWEST_DIGITS or (digits < 40 and _OTHER_NUMBER.fullmatch(number)) else PHONE
 
 
 class Mentions:

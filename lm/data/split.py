@@ -205,7 +205,10 @@ def survey(*readers: Reader) -> list[TextStats]:
     surveys = [TextStats.of(reader.passages("Reading")) for reader in readers]
     new_names = merged_names(role for documents in surveys for role in documents.turns)
     for reader, documents in zip(readers, surveys, strict=True):
-        reader.warnings = reader.omissions.warnings(documents.bytes)
+        reader.warnings = reader.logs.omissions.warnings(documents.bytes) + reader.omissions.warnings(documents.bytes)
+        if not documents.bytes:
+            hint = " ".join(reader.warnings) or "Check the path and data.text_field."
+            raise UserError(f"{reader.source.name} is empty: it holds no text. {hint}")
         if reader.edition > 1:
             reader.new_names = new_names
             documents.turns = Counter(new_names.get(role, role) for role in documents.turns.elements())
@@ -251,8 +254,7 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     # Before the fourth edition, a log without a link or the like got no tokens for them.
     used = (log.messages if reader.edition > 3 else log.placeholders.total() for log in logs)
     has_placeholders = config.placeholders and any(used)
-    notes = readers[0].omissions.notes
-    return Split(train, val, method, surveys[0].bytes, warnings, notes, has_placeholders)
+    return Split(train, val, method, surveys[0].bytes, warnings, readers[0].logs.notes, has_placeholders)
 
 
 def nothing_new(source: str) -> UserError:
@@ -301,8 +303,8 @@ def _cuts(reader: Reader, entry: int, documents: TextStats, config: DataConfig, 
     else:
         cuts = by_position(lengths, documents.bytes, config)
     # lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by.
-    if earlier and len(cuts) and (reader.edition < 4 or not len(earlier.passages)):
-        return np.maximum(cuts, earlier.trained_starts(reader.parts[entry]("Comparing"), needed=cuts < lengths))
+    if earlier and (reader.edition < 4 or not len(earlier.passages)):
+        return np.maximum(cuts, earlier.trained_starts(reader.parts[entry]("Comparing")))
     return cuts
 
 

@@ -6,7 +6,7 @@ The edges of a stream are alternately where a placeholder or a turn that is mark
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import chain, groupby
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from lm.data.reading.passages import MarkedTurn, Passage, cut, renamed
 from lm.data.speakers import SOMEONE, name_among, usual_name
 from lm.data.tokenizers.base import Tokenizer
 
-BATCH_CHARACTERS = 500_000
+BATCH_PASSAGES = 200
 CHUNK_TOKENS = 1 << 20
 STRETCH_TOKENS = 1000
 
@@ -36,12 +36,25 @@ class Stream(NamedTuple):
     marked: np.ndarray  # edges
     sizes: np.ndarray  # the number of tokens in each source
 
-    def cut(self, sizes: np.ndarray, choose: Callable[[np.ndarray, int], np.ndarray]) -> "Stream":
-        """Keep so many tokens of each source, at the positions that `choose(tokens, count)` gives."""
-        starts = self.sizes.cumsum() - self.sizes
-        sources = zip(starts, by_source(self.tokens, self.sizes), sizes.tolist(), strict=True)
-        kept = np.concatenate([start + choose(tokens, count) for start, tokens, count in sources if count])
-        return Stream(self.tokens[kept], edges_among(self.marked, kept), sizes)
+    def at(self, positions: np.ndarray) -> "Stream":
+        """The positions in one source must come before those in the next."""
+        marked = self.marked
+        if len(marked):
+            stretch = marked.searchsorted(positions, "right")  # It is odd within a marked one.
+            borders = np.flatnonzero(np.diff(stretch, prepend=-1, append=-1))
+            marked = np.column_stack([borders[:-1], borders[1:]])[stretch[borders[:-1]] % 2 == 1].ravel()
+        sizes = np.diff(positions.searchsorted(self.sizes.cumsum()), prepend=0)
+        return Stream(self.tokens[positions], marked, sizes)
+
+    def cut(self, most: int | None, choose: Callable[[np.ndarray, int], np.ndarray]) -> "Stream":
+        """Keep so many tokens, from each source in proportion, at the positions that `choose(tokens, count)` gives."""
+        if not most or most >= len(self.tokens):
+            return self
+        kept = []
+        for start, tokens in zip(self.sizes.cumsum() - self.sizes, by_source(self.tokens, self.sizes), strict=True):
+            if len(tokens):
+                kept.append(start + choose(tokens, math.ceil(len(tokens) / len(self.tokens) * most)))
+        return self.at(np.concatenate(kept))
 
 
 def by_source(values: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
@@ -58,60 +71,44 @@ def role_for(name: str, tokenizer: Tokenizer, edition: int) -> str:
     return SOMEONE if is_rare else name_among(name, tokenizer.roles)
 
 
-def in_own_names(passages: Iterable[Passage], tokenizer: Tokenizer, edition: int) -> Iterator[Passage]:
-    return renamed(passages, lambda name: role_for(name, tokenizer, edition))
+def in_own_names(passages: Iterable[Passage], tokenizer: Tokenizer, edition: int) -> Iterable[Passage]:
+    return renamed(passages, lambda name: role_for(name, tokenizer, edition)) if edition > 1 else passages
 
 
-def encode_marked(
-    passages: Iterable[Passage], tokenizer: Tokenizer, edges: list[int], done: int = 0
+def encode_passages(
+    passages: Iterable[Passage], tokenizer: Tokenizer, edges: list[int] | None = None, done: int = 0
 ) -> Iterator[np.ndarray]:
     """Encode what follows `done` tokens, and add the edges of the marked turns and the placeholders to `edges`."""
-    for is_marked, run in groupby(passages, lambda passage: isinstance(passage, MarkedTurn)):
-        if is_marked:
-            for turn in run:
-                tokens = np.concatenate(list(encode_passages([turn], tokenizer)))
-                edges += done + turn.opens_document, done + len(tokens)  # A document's end is still learnt.
-                done += len(tokens)
-                yield tokens
-        else:
-            for tokens in encode_passages(run, tokenizer):
-                for place in np.flatnonzero(np.isin(tokens, tokenizer.placeholder_ids)).tolist():
-                    edges += done + place, done + place + 1
-                done += len(tokens)
-                yield tokens
-
-
-def encode_passages(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    def encode(items: list[str | list[int]]) -> np.ndarray:
-        encoded = iter(tokenizer.encode_stretches([item for item in items if isinstance(item, str)]))
-        ids = chain.from_iterable(next(encoded) if isinstance(item, str) else item for item in items)
-        return np.fromiter(ids, token_type(tokenizer))
-
-    batch = []
-    size = 0
-    for item in _texts_and_ids(passages, tokenizer):
-        batch.append(item)
-        size += len(item)
-        if size >= BATCH_CHARACTERS:
-            yield encode(batch)
-            batch = []
-            size = 0
-    yield encode(batch)
-
-
-def _texts_and_ids(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[str | list[int]]:
+    edges = [] if edges is None else edges
     document_start = cache(tokenizer.document_start)
     turn_start = cache(tokenizer.turn_start)
     turn_end = tokenizer.turn_end()
-    for text, role, opens_document in passages:
-        if opens_document:
-            yield document_start(role)
+    placeholders = set(tokenizer.placeholder_ids)
+
+    def stretches(passage: Passage) -> list[str]:
+        text, role, opens_document = passage
         if role is None:
-            yield tokenizer.as_written(text, None) if opens_document else text
-        else:
-            yield turn_start(role)
-            yield from cut([tokenizer.as_written(text, role)])
-            yield turn_end
+            return [tokenizer.as_written(text, None) if opens_document else text]
+        return list(cut([tokenizer.as_written(text, role)]))
+
+    passages = iter(passages)
+    while batch := list(islice(passages, BATCH_PASSAGES)):
+        texts = list(map(stretches, batch))
+        encoded = iter(tokenizer.encode_stretches(list(chain(*texts))))
+        tokens: list[int] = []
+        for passage, own in zip(batch, texts, strict=True):
+            ids = list(chain(*islice(encoded, len(own))))
+            if passage.role is not None:
+                ids = turn_start(passage.role) + ids + turn_end
+            if passage.opens_document:
+                ids = document_start(passage.role) + ids
+            if isinstance(passage, MarkedTurn):
+                edges += done + passage.opens_document, done + len(ids)  # A document's end is still learnt.
+            elif not placeholders.isdisjoint(ids):
+                edges += (edge for at, id in enumerate(ids, done) if id in placeholders for edge in (at, at + 1))
+            tokens += ids
+            done += len(ids)
+        yield np.array(tokens, token_type(tokenizer))
 
 
 def chunks(tokens: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -144,22 +141,13 @@ def text_sizes(tokens: np.ndarray, tokenizer: Tokenizer, roles: Iterable[str]) -
     return sizes
 
 
-def edges_among(edges: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Find where the marked stretches come to lie in `tokens[positions]`."""
-    if not len(edges):
-        return edges
-    stretch = np.searchsorted(edges, positions, side="right")  # It is odd within a marked one.
-    borders = np.flatnonzero(np.diff(stretch, prepend=-1, append=-1))
-    return np.column_stack([borders[:-1], borders[1:]])[stretch[borders[:-1]] % 2 == 1].ravel()
-
-
 def shuffled(count: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(count)  # NumPy never changes this generator's stream.
 
 
-def sample_documents(tokens: np.ndarray, eod_id: int, count: int) -> np.ndarray:
+def sample_documents(tokens: np.ndarray, count: int) -> np.ndarray:
     """Choose the positions of `count` tokens, in shuffled documents: a file's first ones are often unlike the rest."""
-    starts = positions_of(tokens, [eod_id])
+    starts = positions_of(tokens, [tokens[0]])  # That is the end-of-document token.
     order = shuffled(len(starts))
     lengths = np.diff(starts, append=len(tokens))[order]
     new_starts = lengths.cumsum() - lengths

@@ -7,11 +7,10 @@ import numpy as np
 
 from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import Corpus, cached_training_tokens, prepare
-from lm.data.history import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, TextStats, TokenizedText
-from lm.data.reading.passages import Part
+from lm.data.history import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, TokenizedText
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_download, find_source, urls_in
-from lm.data.split import divide, edges_of_ends
+from lm.data.split import divide, edges_of_ends, survey
 from lm.data.token_streams import encode_passages
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
@@ -74,12 +73,11 @@ def _still_there(data: DataConfig, kept: History, tokenizer: Tokenizer) -> np.nd
     """The passages of a changed text that were trained on. Without a record of its documents, any may have been."""
     data = replace(data, mentions=tokenizer.reads_mentions)
     reader = Reader(find_source("data.path", data.path, data.sha256), data)
-    trained: Part = reader.passages
-    if kept:
-        lengths = TextStats.of(trained("Reading")).lengths
-        trained, _ = divide(trained, edges_of_ends(kept.trained_starts(trained("Comparing")), lengths))
-    passages = trained("Comparing")
-    return TokenizedText(np.concatenate(list(encode_passages(passages, tokenizer))), tokenizer).hashes()
+    [documents] = survey(reader)
+    cuts = kept.trained_starts(reader.passages("Comparing")) if kept else documents.lengths
+    trained, _ = divide(reader.passages, edges_of_ends(cuts, documents.lengths))
+    tokens = np.concatenate([[tokenizer.eod_id], *encode_passages(trained("Comparing"), tokenizer)])
+    return TokenizedText(tokens, tokenizer).hashes()
 
 
 def _from_cache(stored: StoredModel) -> History | None:

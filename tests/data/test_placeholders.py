@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -46,14 +45,12 @@ ORDINARY += [
 @pytest.mark.parametrize(("placeholder", "text"), [(key, text) for key, texts in PRIVATE.items() for text in texts])
 @pytest.mark.parametrize("around", ["{}", "See {}.", "(at {}), ok", "連絡は{}まで。"])
 def test_what_is_private_becomes_a_placeholder(placeholder, text, around):
-    counts = Counter()
-    assert with_placeholders(around.format(text), counts) == around.format(placeholder)
-    assert +counts == {placeholder: 1}
+    assert with_placeholders(around.format(text)) == around.format(placeholder)
 
 
 @pytest.mark.parametrize("text", ORDINARY)
 def test_ordinary_text_stays(text):
-    assert with_placeholders(text, Counter()) == text
+    assert with_placeholders(text) == text
 
 
 @pytest.fixture

@@ -16,11 +16,12 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CALL_FIELDS = ("tool_calls", "function_call")
 REFUSAL = "refusal"  # OpenAI's, in place of the content
 SAID_FIELDS = CONTENT_FIELDS + REASONING_FIELDS + CALL_FIELDS
-# By the reader's edition: false or 0 in one of these marks the turn as bad.
-_MARK_FIELDS = ("weight", "train", "training", "loss", "label")
-MARK_FIELDS = {2: _MARK_FIELDS, 3: (*_MARK_FIELDS, "loss_weight", "loss_mask", "loss_scale", "trainable")}
+# False or 0 in one of these marks the turn as bad. The later ones came with the reader's third edition.
+MARK_FIELDS = ("weight", "train", "training", "loss", "label")
+LATER_MARK_FIELDS = ("loss_weight", "loss_mask", "loss_scale", "trainable")
 TEXT_PART_FIELDS = ("text", "value", "content")
 CALL_PARTS = ("tool_use", "tool_call", "function_call")
+_MEDIA = re.compile("image|audio|video|inline|file_?data", re.IGNORECASE)  # in the name of a field
 _USUAL_MESSAGES = {("role", "content"), ("from", "value")}
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 QUESTION_FIELDS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "human", "user")
@@ -30,17 +31,20 @@ CHOSEN_FIELDS = ("chosen", "chosen_response")
 REJECTED_FIELDS = ("rejected", "rejected_response")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 TOOL_FIELDS = ("tools", "functions")
-EXCHANGE_FIELDS = QUESTION_FIELDS + DETAIL_FIELDS + ANSWER_FIELDS + CHOSEN_FIELDS + REJECTED_FIELDS
 # All that ChatReader may look for in a record.
-RECORD_FIELDS = (*EXCHANGE_FIELDS, *REASONING_FIELDS, *SYSTEM_FIELDS, *TOOL_FIELDS, "history")
+RECORD_FIELDS = (
+    *(*QUESTION_FIELDS, *DETAIL_FIELDS, *ANSWER_FIELDS, *CHOSEN_FIELDS, *REJECTED_FIELDS),
+    *(*REASONING_FIELDS, *SYSTEM_FIELDS, *TOOL_FIELDS, "history"),
+)
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(plain_name(name) in ROLE_FIELDS for name in value)
+    return bool(Fields(value).present(ROLE_FIELDS))
 
 
-def is_exchange(fields: Fields) -> bool:
+def is_exchange(value: Any) -> bool:
     """Tell whether it has the fields of a question with its answer, or of a preference pair."""
+    fields = Fields(value)
     return bool(fields.present(CHOSEN_FIELDS) or (fields.present(QUESTION_FIELDS) and fields.present(ANSWER_FIELDS)))
 
 
@@ -78,11 +82,16 @@ class ChatReader:
         """The turns of a list in the field `name`."""
         turns: list[Passage] = []
         for message in messages:
-            if isinstance(message, dict) and not is_message(message) and is_exchange(Fields(message)):
-                inner = replace(self, fields=self.fields.inner(name, message))
+            if isinstance(message, dict) and tuple(message) in _USUAL_MESSAGES:  # nearly all are, and this is faster
+                role, text = message.values()
+                if isinstance(role, str) and isinstance(text, str) and role.strip() and text:
+                    turns.append(Passage(clean(text), clean(role.strip())))
+                    continue
+            inner = replace(self, fields=self.fields.inner(name, message))
+            if not is_message(message) and is_exchange(message):
                 turns += inner.with_system(inner.answered(inner.question()))
-            elif turn := self._message(message, name):
-                turns.append(turn)
+            else:
+                turns += inner._message(message)
         return turns
 
     def question(self) -> list[Passage]:
@@ -117,7 +126,9 @@ class ChatReader:
         if not (turns and self.fields.present(SYSTEM_FIELDS + TOOL_FIELDS)):
             return turns
         prompt = clean(as_text(self.fields.take(SYSTEM_FIELDS)))
-        tools = clean(_tool_list(self.fields.take(TOOL_FIELDS)))
+        listed = map(unpacked, _listed(unpacked(self.fields.take(TOOL_FIELDS))))
+        lines = [tool if isinstance(tool, str) else as_json(tool) for tool in listed]
+        tools = clean("\n".join(["<tools>", *lines, "</tools>"])) if lines else ""
         if usual_name(turns[0].role or "") != SYSTEM:
             turns = [Passage("", SYSTEM), *turns]
         own = turns[0].text
@@ -137,13 +148,9 @@ class ChatReader:
                 return [turn for role, text in said for turn in _turn(role, as_text(text))]
         return []
 
-    def _message(self, message: Any, field: str) -> Passage | None:
-        """`message` is in the record's `field`. None if it has no text."""
-        if isinstance(message, dict) and tuple(message) in _USUAL_MESSAGES:  # nearly all are, and this is much faster
-            role, text = message.values()
-            if isinstance(role, str) and isinstance(text, str) and role.strip() and text:
-                return Passage(clean(text), clean(role.strip()))
-        fields = self.fields.inner(field, message if isinstance(message, dict) else {})
+    def _message(self, message: Any) -> list[Passage]:
+        """Read a record that is one message. It gives no turn if it has no text."""
+        fields = self.fields
         role = fields.take(ROLE_FIELDS)
         role = str(role) if type(role) is int else role
         if not (isinstance(role, str) and role.strip() and fields.present([*SAID_FIELDS, REFUSAL])):
@@ -154,25 +161,22 @@ class ChatReader:
         calls = [call for name in fields.filled(CALL_FIELDS) for call in _listed(unpacked(fields.use(name)))]
         if not (text := "\n".join(filter(None, [text, *map(call_text, calls)]))):
             self.omissions.count("Left out messages without text")
-            return None
-        marks = [fields.use(name) for name in fields.filled(MARK_FIELDS[min(self.edition, 3)])]
-        if any(is_false(mark) or is_zero(mark) for mark in marks):
+            return []
+        marks = [fields.use(name) for name in fields.filled(MARK_FIELDS + LATER_MARK_FIELDS * (self.edition > 2))]
+        is_bad = any(is_false(mark) or is_zero(mark) for mark in marks)
+        if is_bad:
             self.omissions.count("Masked turns that are marked as bad, so they are context and not trained on", text)
-            return MarkedTurn(clean(text), clean(role.strip()))
-        if any(map(is_partial_weight, marks)):
+        elif any(map(is_partial_weight, marks)):
             self.omissions.count("Gave full weight to turns with another, since lm only tells 0 from the rest")
-        return Passage(clean(text), clean(role.strip()))
+        return [(MarkedTurn if is_bad else Passage)(clean(text), clean(role.strip()))]
 
     def _content(self, fields: Fields, names: tuple[str, ...]) -> str:
-        if not (filled := fields.filled(names)):
-            return ""
         text = ""
-        for part in _listed(fields.use(filled[0])):
-            if isinstance(part, dict):
-                piece = self._part(fields.inner(filled[0], part))
-                text += f"\n{piece}" if text and piece.startswith("<tool_call>") else piece
-            else:
-                text += as_text(part)
+        for name in fields.filled(names)[:1]:
+            for part in _listed(fields.use(name)):
+                piece = self._part(fields.inner(name, part)) if isinstance(part, dict) else as_text(part)
+                is_call = isinstance(part, dict) and piece.startswith("<tool_call>")
+                text += f"\n{piece}" if text and is_call else piece
         return text
 
     def _part(self, part: Fields) -> str:
@@ -187,7 +191,7 @@ class ChatReader:
         only_text = not kind and len(part.present(TEXT_PART_FIELDS)) == len(part.record)
         if kind == "tool_result" or kind.endswith("text") or part.filled(["text"]) or only_text:
             return self._content(part, TEXT_PART_FIELDS)
-        if not kind and not any(map(_is_media, part.record)):  # such as the object that a tool returned
+        if not kind and not _MEDIA.search(str([*part.record])):  # such as the object that a tool returned
             return as_json({name: part.use(name) for name in part.record})
         self.omissions.count("Left out message parts that are not text")
         return ""
@@ -201,15 +205,6 @@ def _with_reasoning(reasoning: Any, answer: str) -> str:
     return f"<think>\n{as_text(reasoning)}\n</think>\n\n{answer}" if reasoning else answer
 
 
-def _tool_list(tools: Any) -> str:
-    lines = [tool if isinstance(tool, str) else as_json(tool) for tool in map(unpacked, _listed(unpacked(tools)))]
-    return "\n".join(["<tools>", *lines, "</tools>"]) if lines else ""
-
-
-def _is_media(name: object) -> bool:
-    return any(word in plain_name(name) for word in ("image", "audio", "video", "inline", "file_data", "filedata"))
-
-
 def call_text(call: Any) -> str:
     """Write a tool call as many published models do. Its id only pairs it with the result, as the order does too."""
     if isinstance(call, dict):
@@ -217,8 +212,7 @@ def call_text(call: Any) -> str:
         fields = Fields(inner if isinstance(inner, dict) else call)
         for name in fields.present(["id", "call_id", "type"]):
             fields.use(name)
-        given = fields.present(["arguments", "input", "args"])
-        arguments = fields.use(given[0]) if given else None
+        arguments = next(map(fields.use, fields.present(["arguments", "input", "args"])), None)
         whole = {"name": fields.take(["name"]), "arguments": unpacked(arguments), **dict(fields.unused())}
         # Arguments that came as text have only the nulls that were meant.
         call = as_json({key: part for key, part in whole.items() if part is not None}, isinstance(arguments, str))

@@ -4,20 +4,20 @@ import ast
 import functools
 import json
 import re
-import shlex
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from lm.data.reading.parsing import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, Number, parse_json
-from lm.errors import UserError, require
+from lm.errors import require
 
 MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser takes a hundred times the memory
 _NOT_PYTHON = ValueError, TypeError, SyntaxError, MemoryError, RecursionError
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _OPENS_OBJECTS = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{])""")
-_TEMPLATE_PIECE = re.compile(r"\{\{|\}\}|\\[nt\\]|\{(?P<field>[^{}]+)\}|<\|role:(?P<role>[^|]+)\|>|.", re.DOTALL)
+_ROLE = re.compile(r"<\|role:([^|]+)\|>")
+_PIECE = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}")  # of a template: an escape, or a field
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 
 
@@ -77,10 +77,10 @@ def plain_name(name: object) -> str:
 class Fields:
     """The fields of one object, which remember whether they were used. `prefix` is its dotted name in the record."""
 
-    def __init__(self, record: dict[str, Any], prefix: str = "") -> None:
-        self.record = record
+    def __init__(self, record: Any, prefix: str = "") -> None:
+        self.record: dict[str, Any] = record if isinstance(record, dict) else {}  # Any other value has no fields.
         self.prefix = prefix
-        self._spellings = _spellings(tuple(record))
+        self._spellings = _spellings(tuple(self.record))
         self._used: set[str] = set()
         self._inner: dict[int, Fields] = {}
 
@@ -100,11 +100,9 @@ class Fields:
         """The first that is filled and not used yet, or None."""
         return next((self.use(name) for name in self.filled(wanted) if name not in self._used), None)
 
-    def inner(self, name: str, value: dict[str, Any]) -> "Fields":
+    def inner(self, name: str, value: Any) -> "Fields":
         """Return the fields of an object in the field `name`."""
-        if id(value) not in self._inner:
-            self._inner[id(value)] = Fields(value, f"{self.prefix}{name}.")
-        return self._inner[id(value)]
+        return self._inner.setdefault(id(value), Fields(value, f"{self.prefix}{name}."))
 
     def follow(self, dotted: str) -> Iterator[Any]:
         """Give what a dotted name leads to; through a list, that is one value for each item."""
@@ -112,18 +110,17 @@ class Fields:
         if not (names := self.present([plain_name(first)])):
             raise NoSuchField(f"there is no field {first!r}")
         name = first if first in names else names[0]
-        return self._descend(name, self.use(name), rest)
 
-    def _descend(self, name: str, value: Any, rest: str) -> Iterator[Any]:
-        if not rest or value is None:
-            yield value
-        elif isinstance(value, list):
-            for item in value:
-                yield from self._descend(name, item, rest)
-        elif isinstance(value, dict):
-            yield from self.inner(name, value).follow(rest)
-        else:
-            raise NoSuchField(f"there is no field {rest.partition('.')[0]!r}")
+        def descend(value: Any) -> Iterator[Any]:
+            if not rest or value is None:
+                yield value
+            elif isinstance(value, list):
+                for item in value:
+                    yield from descend(item)
+            else:
+                yield from self.inner(name, value).follow(rest)
+
+        return descend(self.use(name))
 
     def unused(self) -> Iterator[tuple[str, Any]]:
         """Give the fields that were not used, by dotted name."""
@@ -145,10 +142,6 @@ def _spellings(names: Sequence[str]) -> dict[str, list[str]]:
     return spellings
 
 
-class _FieldName(str):
-    """The name of a field, among the literal pieces of a template."""
-
-
 class Template:
     """Joins fields into a text or a chat. A value that spells a field or a role stays text."""
 
@@ -156,38 +149,23 @@ class Template:
         def check(holds: object, expected: str) -> None:
             require(holds, "data.template", text, expected)
 
-        self._turns: list[tuple[str | None, list[str]]] = [(None, [])]
-        for piece in _TEMPLATE_PIECE.finditer(text):
-            check(piece[0] not in ("{", "}"), "text with fields in braces; write a brace itself as {{ or }}")
-            if piece["role"]:
-                self._turns.append((piece["role"].strip(), []))
-            else:
-                literal = _ESCAPES.get(piece[0], piece[0])
-                self._turns[-1][1].append(_FieldName(piece["field"]) if piece["field"] else literal)
-        if len(self._turns) > 1:
-            check(not self._turns.pop(0)[1], "a chat that starts with a speaker, such as <|role:user|>")
-            check(all(role for role, _ in self._turns), "a chat whose speakers have names")
-        self.fields: list[str] = [
-            piece for _, pieces in self._turns for piece in pieces if isinstance(piece, _FieldName)
-        ]
+        before, *rest = _ROLE.split(text)
+        self.roles = [role.strip() for role in rest[::2]]
+        self._texts = rest[1::2] or [before]
+        self.fields = [name for turn in self._texts for name in _PIECE.findall(turn) if name]
+        has_braces = re.search("[{}]", _PIECE.sub("", "".join(self._texts)))
+        check(not has_braces, "text with fields in braces; write a brace itself as {{ or }}")
+        check(not (before and rest), "a chat that starts with a speaker, such as <|role:user|>")
+        check(all(self.roles), "a chat whose speakers have names")
         check(self.fields, r"text with at least one field in braces, such as '{title}\n{body}'")
 
-    def require_fixed_speakers(self) -> None:
-        for role, _ in self._turns:
-            if role and (field := re.search(r"\{([^{}]+)\}", role)):
-                raise UserError(
-                    f"data.template cannot take a speaker from a field, as in <|role:{role}|>. For a log with one "
-                    f"message to a row, leave it out and set data.speaker_field={shlex.quote(field[1])}."
-                )
+    def fill(self, values: dict[str, str]) -> list[str]:
+        """Give the text of each turn, or else the one plain text. It is empty where all its fields are."""
 
-    def fill(self, value_of: Callable[[str], str]) -> list[tuple[str | None, str]]:
-        """The role and text of each turn, without those whose fields are all empty. Plain text has no role."""
-        values = {name: value_of(name) for name in self.fields}
-        if not any(value.strip() for value in values.values()):
-            return []
-        turns = []
-        for role, pieces in self._turns:
-            own = [values[piece] for piece in pieces if isinstance(piece, _FieldName)]
-            if any(own) or (pieces and not own):
-                turns.append((role, "".join(values[p] if isinstance(p, _FieldName) else p for p in pieces)))
-        return turns
+        def filled(turn: str) -> str:
+            names = [name for name in _PIECE.findall(turn) if name]
+            if names and not any(map(values.get, names)):
+                return ""
+            return _PIECE.sub(lambda piece: values[piece[1]] if piece[1] else _ESCAPES[piece[0]], turn)
+
+        return list(map(filled, self._texts))

@@ -10,8 +10,9 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -20,9 +21,8 @@ from typing import IO, Any, NamedTuple
 from backports import zstd
 
 from lm.data.config import DataConfig
-from lm.data.reading.fields import plain_name
-from lm.data.reading.parsing import CUT_OFF, BadRecord, Records, ends_early, parse_json, read_json, read_lines
-from lm.data.reading.tables import find_separator, read_rows, read_table
+from lm.data.reading.parsing import CUT_OFF, TOO_DEEP, BadRecord, Records, ends_early, parse_json, read_json, read_lines
+from lm.data.reading.tables import ONE_COLUMN, SEPARATORS, cells, read_rows, read_table
 from lm.errors import UserError
 
 # A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
@@ -46,7 +46,7 @@ class OpenFile(NamedTuple):
     text: IO[str]  # the same, decoded
     config: DataConfig
     edition: int  # of the reader
-    wanted: Container[str]  # the plain names of the fields that may be read
+    is_wanted: Callable[[str], bool]  # whether the field of that name may be read
     finds_text: Callable[[list[str]], bool]  # in a record with these fields
 
 
@@ -57,11 +57,10 @@ def _jsonl(file: OpenFile) -> Records:
     for number, line in enumerate(read_lines(file.text), start=1):
         if text := line.lstrip("\ufeff").strip():  # files joined with cat keep their BOMs
             try:
-                yield number, parse_json(text, number)
+                yield number, parse_json(text)
             except BadRecord as error:
-                if ends_early(error.__cause__) and not file.text.read(100).strip():
-                    raise BadRecord(CUT_OFF, number) from error
-                raise
+                is_cut_off = ends_early(error.__cause__) and not file.text.read(100).strip()
+                raise BadRecord(CUT_OFF if is_cut_off else str(error), number) from error
 
 
 def _json(file: OpenFile) -> Records:
@@ -71,9 +70,18 @@ def _json(file: OpenFile) -> Records:
 
 
 def _table(file: OpenFile, usual_separator: str) -> Records:
-    header = partial(find_separator, usual=usual_separator, finds_text=file.finds_text)
+    def header(line: str) -> tuple[bool, str]:
+        """Tell whether the line can be the header, and its separator. Rows would mislead: prose is full of commas."""
+
+        def merit(separator: str) -> tuple[bool, bool, int]:
+            names = cells(line, separator)
+            return file.finds_text(names), len(names) > 1 and separator == usual_separator == "\t", len(names)
+
+        best = max([ONE_COLUMN, usual_separator, *SEPARATORS], key=merit)
+        return merit(best)[0], best
+
     doubts_one_column = usual_separator == "\t" and file.edition > 2
-    return read_table(file.text, header, file.wanted, file.config.quotes, doubts_one_column=doubts_one_column)
+    return read_table(file.text, header, file.is_wanted, file.config.quotes, doubts_one_column=doubts_one_column)
 
 
 def _parquet(file: OpenFile) -> Records:
@@ -84,7 +92,7 @@ def _parquet(file: OpenFile) -> Records:
         table = parquet.ParquetFile(file.binary, buffer_size=1 << 20, pre_buffer=False)
         kinds = {column.name: str(column.type) for column in table.schema_arrow}
         texts = {name for name, kind in kinds.items() if "string" in kind and "binary" not in kind}
-        columns = [name for name in kinds if plain_name(name) in file.wanted or name in texts] or None
+        columns = [name for name in kinds if file.is_wanted(name) or name in texts] or None
         batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
         yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1)
     except ArrowException as error:
@@ -122,41 +130,52 @@ class Streams(NamedTuple):
     text: IO[str]
 
 
-class File(NamedTuple):
-    """A file on disk or in a zip."""
+@dataclass
+class File:
+    """A file on disk or in a zip, and how far it has been read."""
 
     path: Path  # for one in a zip, as if that were a folder
     size: int
     open_stored: Callable[[], IO[bytes]]
     is_zipped: bool = False
     entry: int = 0  # the number of the entry of data.path that names it
+    line: int = 0  # where the record at hand begins
 
     @classmethod
-    def on_disk(cls, path: Path) -> "File":
-        return cls(path, path.stat().st_size, lambda: path.open("rb"))
+    def on_disk(cls, path: Path, entry: int = 0) -> "File":
+        return cls(path, path.stat().st_size, lambda: path.open("rb"), entry=entry)
 
     @property
     def suffix(self) -> str:
         return format_suffixes(self.path)[0]
 
     @property
-    def unit(self) -> str:
-        """What the numbers of its records count."""
-        return "row" if self.suffix == ".parquet" else "line"
+    def place(self) -> str:
+        unit = "row" if self.suffix == ".parquet" else "line"
+        return f"{self.path}, {unit} {self.line}" if self.line else str(self.path)
+
+    def follow(self, records: Records) -> Iterator[Any]:
+        """Give the records without their numbers, and keep `line` up to date."""
+        for number, record in records:
+            self.line = number
+            yield record
 
     @contextmanager
     def open(self, encoding: str) -> Iterator[Streams]:
-        """Whatever goes wrong in reading it becomes a message that names it."""
+        """Whatever goes wrong in reading it becomes a message that names the place."""
         path = self.path
         compression = format_suffixes(path)[1]
+        self.line = 0
         try:
             with self.open_stored() as stored:
                 binary: Any = DECOMPRESSORS[compression](stored) if compression else stored
                 without_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
                 yield Streams(stored, binary, io.TextIOWrapper(binary, without_mark))
         except BadRecord as error:
-            place = f"{path}, {self.unit} {error.line}" if error.line else path
-            raise UserError(f"{place}: {error}.") from error
+            self.line = error.line or self.line
+            raise UserError(f"{self.place}: {error}.") from error
+        except RecursionError as error:  # Only nesting makes a reader run out of stack.
+            raise UserError(f"{self.place}: {TOO_DEEP}.") from error
         except UnicodeError as error:
             reason = getattr(error, "reason", str(error))
             if reason in ("unexpected end of data", "truncated data"):
@@ -169,10 +188,10 @@ class File(NamedTuple):
             raise _unreadable(path, error) from error
 
 
-def unzipped(path: Path) -> tuple[list[File], list[Path]]:
+def unzipped(path: Path, entry: int) -> tuple[list[File], list[Path]]:
     """List the files to read in a zip, and those of no known format. Nothing is unpacked to disk."""
     if format_suffixes(path) != (ARCHIVE, ""):
-        return [File.on_disk(path)], []
+        return [File.on_disk(path, entry)], []
     try:
         archive = zipfile.ZipFile(path)
     except (*READ_ERRORS, UnicodeError) as error:
@@ -181,17 +200,17 @@ def unzipped(path: Path) -> tuple[list[File], list[Path]]:
         raise _past_limit(path, f"{MOST_ENTRIES:,} entries")
     files = []
     skipped = []
-    for entry in sorted(archive.filelist, key=lambda entry: PurePosixPath(entry.filename).parts):
-        parts = [part for part in entry.filename.replace("\\", "/").split("/") if part not in ("", ".")]
-        if entry.is_dir() or any(part.startswith(".") or part == "__MACOSX" for part in parts):
+    for member in sorted(archive.filelist, key=lambda member: PurePosixPath(member.filename).parts):
+        parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".")]
+        if member.is_dir() or any(part.startswith(".") or part == "__MACOSX" for part in parts):
             continue
         inside = path.joinpath(*parts)
         if inside.suffix.lower() not in FORMATS:  # also one that is compressed again, whose size is not known
             skipped.append(inside)
-        elif entry.flag_bits & ENCRYPTED:
+        elif member.flag_bits & ENCRYPTED:
             raise UserError(f"{path} needs a password. Unpack it, and give the folder.")
         else:
-            files.append(File(inside, entry.file_size, partial(archive.open, entry), is_zipped=True))
+            files.append(File(inside, member.file_size, partial(archive.open, member), is_zipped=True, entry=entry))
     if sum(file.size for file in files) > MOST_UNPACKED_BYTES:
         raise _past_limit(path, f"{MOST_UNPACKED_BYTES / 10**9:g} GB of unpacked text")
     return files, skipped

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+from lm.data.reading.formats import File
 from lm.data.reading.sources import some
 
 # A field holds much text from this share of the text that is read, or from this size. Less than a line never is.
@@ -20,13 +22,12 @@ class Omissions:
     """Counts what one reading leaves out or changes, for its warnings."""
 
     def __init__(self) -> None:
-        self.place: tuple[Path, str, int] = (Path(), "line", 0)  # of the record that is being read
+        self.file = File(Path(), 0, BytesIO)  # that is being read
         self._counts: Counter[str] = Counter()
         self._sizes: Counter[str] = Counter()
-        self._first_place: dict[str, tuple[Path, str, int]] = {}
+        self._first_place: dict[str, str] = {}
         self._field_sizes: Counter[str] = Counter()
         self._subjects: dict[str, dict[str, None]] = {}
-        self.notes: list[str] = []  # on how the text was read, where that is nothing to warn of
 
     def warn(self, message: str, about: object) -> None:
         """Give one warning for all its subjects, which take the place of {}."""
@@ -36,7 +37,8 @@ class Omissions:
         """`what` opens the warning, and `value` is the text that it concerns."""
         self._counts[what] += 1
         self._sizes[what] += text_bytes_in(value)
-        self._first_place.setdefault(what, self.place)
+        if what not in self._first_place:
+            self._first_place[what] = f"{'in' if self.file.line else 'is'} {self.file.place}"
 
     def unused(self, field: str, value: Any) -> None:
         if size := text_bytes_in(value):
@@ -46,10 +48,8 @@ class Omissions:
     def warnings(self, bytes_read: int) -> list[str]:
         warnings = [message.replace("{}", some(list(about))) + "." for message, about in self._subjects.items()]
         for what, count in self._counts.items():
-            path, unit, number = self._first_place[what]
             size = f" ({self._sizes[what]:,} bytes)" if self._sizes[what] else ""
-            place = f"in {path}, {unit} {number}" if unit else f"is {path}"
-            warnings.append(f"{what}: {count:,}{size}, the first {place}.")
+            warnings.append(f"{what}: {count:,}{size}, the first {self._first_place[what]}.")
         much = max(LEAST_BYTES, min(MUCH_SHARE * bytes_read, MUCH_BYTES))
         if self._field_sizes.total() >= much:
             sizes = self._field_sizes.most_common()

@@ -35,11 +35,6 @@ class BadRecord(Exception):
         self.line = line
 
 
-def at_line(error: Exception, line: int) -> BadRecord:
-    """Give the error of one record its place. Only nesting makes a reader run out of stack."""
-    return BadRecord(TOO_DEEP if isinstance(error, RecursionError) else str(error), line)
-
-
 def read_blocks(file: IO[str]) -> Iterator[str]:
     while block := file.read(BLOCK_CHARACTERS):
         yield _without_nul(block)
@@ -58,17 +53,17 @@ def _without_nul(text: str) -> str:
     return text
 
 
-def parse_json(text: str, line: int | None = None) -> Any:
+def parse_json(text: str) -> Any:
     try:
-        return _within_limit(_JSON.decode(text), text, line)
+        return _within_limit(_JSON.decode(text), text)
     except json.JSONDecodeError as error:
         hint = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else "Fix the line"
-        raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {hint}", line) from error
+        raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {hint}") from error
     except RecursionError as error:
-        raise BadRecord(TOO_DEEP, line) from error
+        raise BadRecord(TOO_DEEP) from error
 
 
-def _within_limit(value: Any, text: str, line: int | None) -> Any:
+def _within_limit(value: Any, text: str, line: int | None = None) -> Any:
     """Refuse deep nesting now, since the readers of a record call themselves for each level."""
     if text.count("[") + text.count("{") > MOST_LEVELS and is_deeper(value, MOST_LEVELS):
         raise BadRecord(TOO_DEEP, line)
@@ -123,33 +118,26 @@ class JsonStream:
         self._advance(found.start())
         return found[0]
 
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        if found:
-            self.position += 1
-        return found
-
-    def items(self) -> Iterator[None]:
-        """Steps through the next array. The caller reads each item."""
-        self._expect("[")
-        while not self.take("]"):
+    def items(self, opening: str = "[", closing: str = "]") -> Iterator[None]:
+        """Step through the next array. The caller reads each item."""
+        self._expect(opening)
+        while self.peek() != closing:
             yield None
-            if self.peek() != "]":
+            if self.peek() != closing:
                 self._expect(",")
+        self._expect(closing)
 
     def keys(self) -> Iterator[str]:
         """Give the keys of the next object. The caller reads the value of each."""
-        self._expect("{")
-        while not self.take("}"):
+        for _ in self.items("{", "}"):
             key = str(self.value()[1])
             self._expect(":")
             yield key
-            if self.peek() != "}":
-                self._expect(",")
 
     def _expect(self, mark: str) -> None:
-        if not self.take(mark):
-            raise BadRecord(f"not valid JSON (Expecting {mark!r}). Fix the file" if self.peek() else CUT_OFF, self.line)
+        if (found := self.peek()) != mark:
+            raise BadRecord(f"not valid JSON (Expecting {mark!r}). Fix the file" if found else CUT_OFF, self.line)
+        self.position += 1
 
     def value(self) -> tuple[int, Any]:
         self.peek()

@@ -1,11 +1,10 @@
 """Finds the text or the chat in one record, and accounts for the rest. Where that fails, it hints at what works."""
 
 import re
-import shlex
-from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from shlex import quote
-from typing import Any, NamedTuple
+from typing import Any
 
 from lm.data.config import DataConfig
 from lm.data.placeholders import EMAIL, PHONE, with_placeholders
@@ -26,6 +25,8 @@ from lm.data.reading.fields import Fields, NoSuchField, Template, as_text, clean
 from lm.data.reading.omissions import Omissions, text_bytes_in
 from lm.data.reading.parsing import BadRecord
 from lm.data.reading.passages import Passage, plain_document, plain_documents
+from lm.errors import UserError
+from lm.keys import flatten
 
 DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
 LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad
@@ -51,32 +52,37 @@ class RecordReader:
         self.text_field = config.text_field
         self.template = Template(config.template) if config.template else None
         self._asked_for = config.asked_fields
-        self._respells = edition > 2 and not self._asked_for
-        if self.template and edition > 2:
-            self.template.require_fixed_speakers()
-        asked_for = {plain_name(name) for dotted in self._asked_for for name in (dotted, dotted.partition(".")[0])}
-        self.wanted = asked_for.union(KNOWN_FIELDS, OTHER_NAMES)  # the plain names of the fields that it may read
+        for role in self.template.roles if self.template and edition > 2 else ():
+            if field := re.search(r"\{([^{}]+)\}", role):
+                raise UserError(
+                    f"data.template cannot take a speaker from a field, as in <|role:{role}|>. For a log with one "
+                    f"message to a row, leave it out and set data.speaker_field={quote(field[1])}."
+                )
+        self._wanted = {*KNOWN_FIELDS, *OTHER_NAMES, *chain(*map(_first_steps, self._asked_for))}
+
+    def is_wanted(self, name: str) -> bool:
+        return plain_name(name) in self._wanted
 
     def finds_text(self, names: Iterable[str]) -> bool:
         """Tell whether it would find text in a record with these fields."""
-        fields = Fields(self._respelt(dict.fromkeys(names)))
+        record = self._respelt(dict.fromkeys(names))
         if not self._asked_for:
-            return _has_usual_shape(fields)
-        return all(fields.present(map(plain_name, [name, name.partition(".")[0]])) for name in self._asked_for)
+            return _has_usual_shape(record)
+        return all(map(Fields(record).present, map(_first_steps, self._asked_for)))
 
     def passages(self, record: Any) -> Iterator[Passage]:
         """The record's documents, usually one."""
-        record = self._respelt(record) if isinstance(record, dict) else record
-        fields = Fields(record if isinstance(record, dict) else {})
+        record = self._respelt(record)
+        fields = Fields(record)
         try:
             documents = self._documents(record, fields)
         except NoSuchField as error:
-            raise BadRecord(f"{error}. {hint_for(record, bool(self.template))}") from error
+            raise BadRecord(f"{error}. {hint_for(fields.record, bool(self.template))}") from error
         if self._is_marked_bad(fields, documents):
             return
-        is_chat_as_text = len(fields.record) > 2 and not self._asked_for and _is_text_beside_exchange(fields)
+        is_chat_as_text = not self._asked_for and all(map(fields.filled, (["text"], QUESTION_FIELDS, ANSWER_FIELDS)))
         if is_chat_as_text:
-            self.omissions.warn(text_beside_exchange(fields), self.omissions.place[0])
+            self.omissions.warn(text_beside_exchange(fields), self.omissions.file.path)
         for name, value in fields.unused():
             is_repeated = isinstance(value, str) and len(documents) == 1 and _holds(documents[0], value)
             if is_chat_as_text or not is_repeated:
@@ -92,14 +98,14 @@ class RecordReader:
                 self.omissions.count("Left out records without text")
             yield from passages
 
-    def _respelt(self, record: dict[str, Any]) -> dict[str, Any]:
+    def _respelt(self, record: Any) -> Any:
         """Use the usual names for a preference pair, and add the commas that NumPy leaves out of a list."""
-        if self.edition < 3:
+        if self.edition < 3 or not isinstance(record, dict):
             return record
         for name, value in record.items():
             if isinstance(value, str) and value.startswith("[{'") and "}\n {" in value:
                 record = record | {name: value.replace("}\n {", "}, {")}
-        if not (self._respells and (fields := Fields(record)).present(OTHER_NAMES)):
+        if self._asked_for or not (fields := Fields(record)).present(OTHER_NAMES):
             return record
         if isinstance(request := unpacked(fields.take(["input"])), dict) and "messages" in request:
             record = {name: value for name, value in record.items() if plain_name(name) != "input"} | request
@@ -113,10 +119,12 @@ class RecordReader:
         if self.template:
             if self.edition > 2:
                 _require_one_field_of_a_list(record, self.template.fields)
-            turns = self.template.fill(lambda name: clean("\n".join(map(as_text, fields.follow(name)))))
-            if turns and turns[0][0] is None:
-                return [turns[0][1]]
-            return [[Passage(text, role) for role, text in turns]]
+            values = {name: clean("\n".join(map(as_text, fields.follow(name)))) for name in self._asked_for}
+            if not "".join(values.values()).strip():
+                return [""]
+            texts: list[Any] = self.template.fill(values)
+            turns = [Passage(text, role) for role, text in zip(self.template.roles, texts, strict=False) if text]
+            return [turns] if self.template.roles else texts
         if not isinstance(record, dict):
             return self._documents_in(record, "", fields)
         if self.text_field is None:
@@ -127,11 +135,11 @@ class RecordReader:
     def _usual_document(self, fields: Fields) -> Document:
         # A table that mixes shapes has the columns of them all, with some filled in each row.
         names = fields.filled(DOCUMENT_FIELDS)
-        if len(names) > 1 or not (names or _has_usual_shape(fields)):
+        if len(names) > 1 or not (names or _has_usual_shape(fields.record)):
             raise NoSuchField("cannot tell which field holds the text")
         if names:
             return self._document(fields.use(names[0]), names[0], fields)
-        if not is_exchange(fields):
+        if not is_exchange(fields.record):
             return ""
         chat = ChatReader(fields, self.omissions, self.edition)
         chosen = [fields.record[name] for name in fields.filled(chats.CHOSEN_FIELDS)]
@@ -146,7 +154,7 @@ class RecordReader:
         """A field may hold whole records, as in {"data": [...]}."""
         items = value if isinstance(value, list) and name else [value]
         are_records = all(isinstance(item, dict) and not is_message(item) for item in items)
-        if items and are_records and plain_name(name) not in CHAT_FIELDS and _has_usual_shape(Fields(items[0])):
+        if items and are_records and plain_name(name) not in CHAT_FIELDS and _has_usual_shape(items[0]):
             records = [fields.inner(name, item) for item in items]
             read = [(inner, self._usual_document(inner)) for inner in records]
             return [document for inner, document in read if not self._is_marked_bad(inner, [document])]
@@ -160,8 +168,6 @@ class RecordReader:
         if isinstance(messages, list) and not any(isinstance(message, str) for message in messages[:1]):
             chat = ChatReader(fields, self.omissions, self.edition)
             turns = chat.messages(name, messages)
-            if len(fields.record) < 2:  # most chats have no other field to look through
-                return turns
             return chat.with_system(chat.answered(turns) if is_chat_field else turns)
         if isinstance(value, dict | list | tuple | bytes | bool):
             raise NoSuchField(f"found {value!r:.60}, not text or a list of messages")
@@ -179,7 +185,8 @@ class RecordReader:
             self.omissions.count("Gave full weight to rows with another, since lm only tells 0 from the rest")
         if (label := fields.take(LABEL_FIELDS)) is None:
             return False
-        has_answer = any(isinstance(d, list) for d in documents) or fields.present(CHAT_FIELDS) or is_exchange(fields)
+        is_chat = list in map(type, documents) or fields.present(CHAT_FIELDS)
+        has_answer = is_chat or is_exchange(fields.record)
         if has_answer and is_false(label):
             self.omissions.count("Left out rows that are marked as bad (label: false)")
             return True
@@ -197,8 +204,7 @@ def _require_one_field_of_a_list(record: Any, names: list[str]) -> None:
     for name in dict.fromkeys(names):
         value = record
         for step in name.split(".")[:-1]:
-            found = Fields(value).present([plain_name(step)]) if isinstance(value, dict) else []
-            value = value[found[0]] if found else None
+            value = Fields(value).take([plain_name(step)])
             if isinstance(value, list) and len(value) > 1 and (other := leading.setdefault(id(value), name)) != name:
                 raise BadRecord(
                     f"data.template cannot pair {other} with {name}, which are in the items of one list. If those "
@@ -207,12 +213,13 @@ def _require_one_field_of_a_list(record: Any, names: list[str]) -> None:
                 )
 
 
-def _is_text_beside_exchange(fields: Fields) -> bool:
-    return bool(fields.filled(["text"]) and fields.filled(chats.QUESTION_FIELDS) and fields.filled(chats.ANSWER_FIELDS))
+def _first_steps(dotted: str) -> list[str]:
+    """A dotted name is that of a field, or leads into one."""
+    return [plain_name(dotted), plain_name(dotted.partition(".")[0])]
 
 
-def _has_usual_shape(fields: Fields) -> bool:
-    return bool(fields.present(DOCUMENT_FIELDS)) or is_exchange(fields)
+def _has_usual_shape(record: Any) -> bool:
+    return bool(Fields(record).present(DOCUMENT_FIELDS)) or is_exchange(record)
 
 
 def _holds(document: Document, text: str) -> bool:
@@ -225,37 +232,28 @@ _SENTENCE = re.compile(r"(\S+ ){4}|\S+ .*[.!?]$|.*[。！？]")
 _ACCOUNT = re.compile(r"(?i)(.*\.)?(user_?name|(global|full|real|first|display)_?name)$")
 
 
-class _Field(NamedTuple):
-    name: str  # dotted
-    value: Any
-    in_a_list: bool
-
-
-def hint_for(record: Any, has_template: bool) -> str:
-    fields = list(_fields(record)) if isinstance(record, dict) else []
+def hint_for(record: dict[str, Any], has_template: bool) -> str:
+    fields = dict(_leaves(record))
     if not fields:
         return "Remove the record"
     if has_template:
         return f"data.template can use: {_listed(fields)}"
     if any(_SENTENCE.match(str(name)) for name in record):
         return "If this is a table, its header is missing. Add a first line that names the columns, such as: text"
-    private = {name for name, value, _ in fields if with_placeholders(str(value)[:300], Counter()) in (EMAIL, PHONE)}
-    wanted = [field for field in fields if not _UNWANTED.search(field.name) and field.name not in private]
-    texts = [field for field in wanted if _is_prose(field.value)]
-    is_wordy = any(_SENTENCE.match(field.value) for field in texts)
-    if private and (not is_wordy or any(_ACCOUNT.match(field.name) for field in fields)):
+    private = {name for name, value in fields.items() if with_placeholders(str(value)[:300]) in (EMAIL, PHONE)}
+    wanted = {name: value for name, value in fields.items() if not _UNWANTED.search(name) and name not in private}
+    texts = {name: value for name, value in wanted.items() if _is_prose(value)}
+    if private and (not any(map(_SENTENCE.match, texts.values())) or any(map(_ACCOUNT.match, fields))):
         return "It looks like the details of an account. Give only the files that hold text or messages"
-    readable = [
-        field for field in wanted if _is_prose(field.value) or field.value in ("", None) or _is_chat(field.value)
-    ]
+    readable = [name for name, value in wanted.items() if name in texts or value in ("", None) or _is_chat(value)]
     if not readable:
         return f"None of its fields holds text to train on: {_listed(fields)}"
     advice = f"Set data.text_field= to one of: {_listed(readable)}"
-    if len(joinable := [field for field in texts if not field.in_a_list]) > 1:
-        longest = sorted(joinable, key=lambda field: -text_bytes_in(field.value))[:2]
-        joined = "\\n".join("{" + field.name + "}" for field in joinable if field in longest)
-        if re.fullmatch(r"\{[^{}]{1,80}\}\\n\{[^{}]{1,80}\}", joined):
-            advice += f". Or join fields: data.template={shlex.quote(joined)}"
+    joinable = [name for name in flatten(record) if name in texts and re.fullmatch("[^{}]{1,80}", name)]  # in no list
+    if len(joinable) > 1:
+        longest = sorted(joinable, key=lambda name: -len(texts[name]))[:2]
+        joined = "\\n".join("{" + name + "}" for name in joinable if name in longest)
+        advice += f". Or join fields: data.template={quote(joined)}"
     if len(texts) > 1:
         advice += ". If each is a message, also name who speaks with data.speaker_field"
     return advice
@@ -268,12 +266,12 @@ def text_beside_exchange(fields: Fields) -> str:
     template = f"<|role:user|>{asked}<|role:assistant|>{{{fields.filled(ANSWER_FIELDS)[0]}}}"
     return (
         "The field text is read as plain text, and not the question and answer beside it, in {}. "
-        f"To train on those as a chat, remove that field, or set data.template={shlex.quote(template)}"
+        f"To train on those as a chat, remove that field, or set data.template={quote(template)}"
     )
 
 
-def _listed(fields: list[_Field]) -> str:
-    return f"{', '.join(shlex.quote(field.name) for field in fields):.500}"
+def _listed(names: Iterable[str]) -> str:
+    return f"{', '.join(map(quote, names)):.500}"
 
 
 def _is_prose(value: Any) -> bool:
@@ -281,16 +279,19 @@ def _is_prose(value: Any) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return bool(as_messages(value)) or (isinstance(first, dict) and is_exchange(Fields(first)))
+    return bool(as_messages(value)) or is_exchange(_first(value))
 
 
-def _fields(record: dict[str, Any], in_a_list: bool = False, depth: int = 4) -> Iterator[_Field]:
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value else value
+
+
+def _leaves(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Give the fields by dotted name. The first item stands for its list, and a chat is not looked into."""
     for name, value in record.items():
-        is_list = isinstance(value, list)
-        inner = value[0] if is_list and value else value
-        if isinstance(inner, dict) and depth and not ((is_list and is_message(inner)) or is_exchange(Fields(inner))):
-            for field in _fields(inner, in_a_list or is_list, depth - 1):
-                yield field._replace(name=f"{name}.{field.name}")
+        inner = _first(value)
+        is_chat = (inner is not value and is_message(inner)) or is_exchange(inner)
+        if isinstance(inner, dict) and prefix.count(".") < 4 and not is_chat:
+            yield from _leaves(inner, f"{prefix}{name}.")
         elif name:
-            yield _Field(name, value, in_a_list)
+            yield f"{prefix}{name}", value

@@ -43,7 +43,8 @@ class TextSource:
     def content_key(self) -> str:
         """Give a digest of all that decides the text, and not where the files lie."""
         try:
-            return digest(self._names(), list(map(file_digest, self.files)), list(map(len, self.by_entry)))
+            counts = list(map(len, [*self.by_entry, self.skipped]))
+            return digest(self._names(), list(map(file_digest, self.files)), counts)
         except OSError as error:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check {self.name}.") from error
 

@@ -2,14 +2,14 @@
 
 import csv
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, tee, zip_longest
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 from lm.data.reading import parsing
-from lm.data.reading.fields import as_json, plain_name
+from lm.data.reading.fields import as_json
 from lm.data.reading.parsing import TOO_LONG, BadRecord, JsonStream, Records, parse_json, read_lines
 
 SEPARATORS = ",;\t|"
@@ -24,21 +24,10 @@ def cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator))
 
 
-def find_separator(line: str, usual: str, finds_text: Callable[[list[str]], bool]) -> tuple[bool, str]:
-    """Tell whether the line can be the header, and its separator. Rows would mislead: prose is full of commas."""
-
-    def merit(separator: str) -> tuple[bool, bool, int]:
-        names = cells(line, separator)
-        return finds_text(names), len(names) > 1 and separator == usual == "\t", len(names)
-
-    best = max([ONE_COLUMN, usual, *SEPARATORS], key=merit)
-    return merit(best)[0], best
-
-
 def read_table(
     file: IO[str],
     header: Callable[[str], tuple[bool, str]],
-    wanted: Container[str],
+    is_wanted: Callable[[str], bool],
     quotes: bool | None,
     drops_padding: bool = True,
     doubts_one_column: bool = False,
@@ -52,46 +41,40 @@ def read_table(
     above = next((index for index in filled if header(top[index])[0]), filled[0] if filled else 0)
     separator = header(top[above])[1]
     names = cells(top[above], separator)
-    if twice := [name for name in names if plain_name(name) in wanted and names.count(name) > 1]:
+    if twice := [name for name in names if is_wanted(name) and names.count(name) > 1]:
         raise BadRecord(f"two columns are named {twice[0]!r}. Rename one", above + 1)
     yield from ((index + 1, None) for index in filled if index < above)  # to be counted as left out
 
-    row_lines: list[str] = []
-
-    def remembered() -> Iterator[str]:
-        for line in chain(top[above:], lines):
-            row_lines.append(line)
-            yield line
-
     quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
     is_padded = drops_padding and len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # "id, text"
-    rows = csv.reader(remembered(), delimiter=separator, quoting=quoting, skipinitialspace=is_padded, strict=True)
-    number = above + 1
+    to_parse, to_check = tee(chain(top[above:], lines))
+    rows = csv.reader(to_parse, delimiter=separator, quoting=quoting, skipinitialspace=is_padded, strict=True)
+    is_doubtful = doubts_one_column and len(names) == 1  # any line could be a row
+    done = 0  # lines, from the header on
     try:
-        columns = next(rows)
-        number += len(row_lines)
-        row_lines.clear()
         for row in rows:
-            if any(row[len(columns) :]):
-                raise csv.Error(f"{len(row)} cells under the {len(columns)} column names of line {above + 1}")
-            is_doubtful = doubts_one_column and len(columns) == 1  # any line could be a row
-            if quotes is None and len(row_lines) > 1 and (is_doubtful or _look_like_rows(row_lines, separator)):
+            if done and any(row[len(names) :]):
+                raise csv.Error(f"{len(row)} cells under the {len(names)} column names of line {above + 1}")
+            number = above + done + 1
+            row_lines = list(islice(to_check, rows.line_num - done))
+            if not done:
+                names = row
+            elif quotes is None and len(row_lines) > 1 and (is_doubtful or _look_like_rows(row_lines, separator)):
                 raise BadRecord(
-                    f'a quote (") opens here and closes on line {number + len(row_lines) - 1}, which would merge lines '
+                    f'a quote (") opens here and closes on line {above + rows.line_num}, which would merge lines '
                     f"that look like rows. {QUOTES_AS_TEXT}. If they are one cell, set data.quotes=true",
                     number,
                 )
-            if any(cell.strip() for cell in row):
-                yield number, dict(zip(columns, row, strict=False))
-            number += len(row_lines)
-            row_lines.clear()
+            elif any(map(str.strip, row)):
+                yield number, dict(zip(names, row, strict=False))
+            done = rows.line_num
     except csv.Error as error:
         hint = 'Put the cell in "quotes" and double those in it'
-        if quotes is not False and any('"' in line for line in row_lines):
+        if quotes is not False and '"' in next(to_check, ""):
             hint += f". {QUOTES_AS_TEXT}"
         if str(error) == "unexpected end of data":
             hint = f"The file is incomplete, or a quote is never closed. {QUOTES_AS_TEXT}"
-        raise BadRecord(f"a broken row ({error}). {hint}", number) from error
+        raise BadRecord(f"a broken row ({error}). {hint}", above + done + 1) from error
 
 
 def _look_like_rows(lines: list[str], separator: str) -> bool:
@@ -121,43 +104,32 @@ def read_rows(stream: JsonStream, names_columns: Callable[[list[str]], bool] | N
             raise BadRecord(f"{TOO_LONG}. Is it a whole table? {_AS_LINES}", error.line) from error
         yield from _large_columns(stream)
     else:
-        rows = _labelled_rows(value, names_columns) if names_columns else None
-        yield from ((line, row) for row in (_rows(value) if rows is None else rows))
+        yield from ((line, row) for row in _rows(value, names_columns))
 
 
-def _labelled_rows(value: Any, names_columns: Callable[[list[str]], bool]) -> list[Any] | None:
-    match value:
-        case {"schema": {"fields": list()}, "data": list(rows)}:
-            return rows
-        case dict() if value and all(isinstance(part, dict) and part for part in value.values()):
-            first, *others = value.values()
-            if any(part.keys() != first.keys() for part in others):
-                return None
-            if names_columns(list(value)) and "role" not in first:  # else each part is a message
-                return [{name: column[index] for name, column in value.items()} for index in first]
-            if names_columns(list(first)) and not names_columns(list(value)):
-                return list(value.values())
-    return None
-
-
-def _rows(value: Any) -> Iterator[Any]:
+def _rows(value: Any, names_columns: Callable[[list[str]], bool] | None) -> Iterable[Any]:
+    """The layouts are those of pandas' to_json and to_dict."""
     parts = list(value.values()) if isinstance(value, dict) else []
-    are_objects, are_lists = (parts and all(isinstance(part, kind) for part in parts) for kind in (dict, list))
-    if are_objects and all(part and all(map(str.isdigit, part)) for part in parts):  # {"text": {"0": ...}}
-        for index in dict.fromkeys(index for part in parts for index in part):
-            yield {name: column.get(index) for name, column in value.items()}
-    elif are_objects and all(map(str.isdigit, value)):  # {"0": {"text": ...}}
-        yield from parts
-    elif are_lists and value.keys() - {"index"} == {"columns", "data"} and _fit(value["data"], len(value["columns"])):
-        yield from (dict(zip(map(str, value["columns"]), row, strict=True)) for row in value["data"])
-    elif are_lists and _fit(parts, len(parts[0])) and parts[0] and not any(isinstance(p[0], dict) for p in parts):
-        yield from (dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True))  # {"text": [...]}
-    else:
-        yield value
+    if parts and all(isinstance(part, dict) for part in parts):
+        index = list(dict.fromkeys(chain(*parts)))
+        is_full = all(len(part) == len(index) for part in parts)
+        is_by_column, is_by_row = (is_full and names_columns and names_columns(names) for names in ([*value], index))
+        if all(parts) and (all(map(str.isdigit, index)) or (is_by_column and "role" not in index)):  # or a message
+            return ({name: column.get(row) for name, column in value.items()} for row in index)
+        if all(map(str.isdigit, value)) or (is_by_row and not is_by_column):
+            return parts
+    match value:
+        case {"schema": {"fields": list()}, "data": list(rows)} if names_columns:
+            return rows
+        case {"columns": list(names), "data": list(rows), **rest} if rest.keys() <= {"index"} and _fit(rows, names):
+            return (dict(zip(map(str, names), row, strict=True)) for row in rows)
+    if parts and parts[0] and _fit(parts, parts[0]) and not any(isinstance(part[0], dict) for part in parts):
+        return (dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True))
+    return [value]
 
 
-def _fit(rows: list[Any], length: int) -> bool:
-    return all(isinstance(row, list) and len(row) == length for row in rows)
+def _fit(rows: list[Any], first: list[Any]) -> bool:
+    return all(isinstance(row, list) and len(row) == len(first) for row in rows)
 
 
 def _large_columns(stream: JsonStream) -> Records:

@@ -65,24 +65,22 @@ class SentencePieceTokenizer(Tokenizer):
         return self.processor.id_to_piece(id)
 
     def with_roles(self, roles: Iterable[str]) -> Tokenizer:
-        if not (new := [role_piece(role) for role in dict.fromkeys(roles) if not self.knows(role)]):
-            return self
-        proto = ModelProto.FromString(self.serialized)
-        if self.end_of_turn_id is None:
+        new = [role_piece(role) for role in dict.fromkeys(roles) if not self.knows(role)]
+        if new and self.end_of_turn_id is None:
             new.insert(0, END_OF_TURN)
         for piece in new:
             if self._piece_id(piece) is not None:
                 raise UserError(f"The tokenizer already reads {piece} as text. Set tokenizer.add_roles=false.")
-            proto.pieces.add(piece=piece, type=Piece.CONTROL)
-        return SentencePieceTokenizer(proto.SerializeToString())
+        return self._with_pieces(new, Piece.CONTROL)
 
     def with_symbols(self, symbols: Iterable[str]) -> Tokenizer:
-        pieces = (symbol.replace(" ", SPACE_MARK) for symbol in symbols)
-        if not (new := [piece for piece in pieces if self._piece_id(piece) is None]):
+        return self._with_pieces([symbol.replace(" ", SPACE_MARK) for symbol in symbols], Piece.USER_DEFINED)
+
+    def _with_pieces(self, pieces: list[str], kind: int) -> Tokenizer:
+        if not (new := [Piece(piece=piece, type=kind) for piece in pieces if self._piece_id(piece) is None]):
             return self
         proto = ModelProto.FromString(self.serialized)
-        for piece in new:
-            proto.pieces.add(piece=piece, type=Piece.USER_DEFINED)
+        proto.pieces.extend(new)
         return SentencePieceTokenizer(proto.SerializeToString())
 
     def _piece_id(self, piece: str) -> int | None:
@@ -135,15 +133,39 @@ def train_tokenizer(
             f"{len(roles)} roles and {len(symbols)} symbols. Set tokenizer.vocab_size={needed} or more."
         )
 
-    # Given less than its fixed pieces, SentencePiece fails without saying how many it needs.
-    size = max(config.vocab_size, len(reserved) + len(symbols))
+    def train(**options: Any) -> SentencePieceTokenizer:
+        model = io.BytesIO()
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences or [" "]),  # it refuses to train on nothing
+            model_writer=model,
+            model_type=config.type,
+            # Given less than its fixed pieces, SentencePiece fails without saying how many it needs.
+            vocab_size=max(config.vocab_size, len(reserved) + len(symbols)),
+            hard_vocab_limit=False,
+            use_all_vocab=config.type == "char",
+            character_coverage=CHARACTER_COVERAGE,
+            control_symbols=controls,
+            user_defined_symbols=symbols,
+            allow_whitespace_only_pieces=True,
+            num_threads=1,  # unigram scores depend on the thread count
+            minloglevel=2,
+            # The rest make it lossless.
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            unk_surface="",
+            **options,
+        )
+        serialized = model.getvalue()
+        return SentencePieceTokenizer(_with_coarse_scores(serialized) if config.type == "unigram" else serialized)
+
     try:
         with progress("Training the tokenizer", 1):
-            tokenizer = SentencePieceTokenizer(_train(sentences, config.type, size, controls, symbols))
+            tokenizer = train()
             # Where spaces are rare, as in Japanese, byte fallback would turn them into U+2581.
             if keeps_spaces and tokenizer.decode(tokenizer.encode(" ")) != " ":
-                model = _train(sentences, config.type, size, controls, symbols, required_chars=SPACE_MARK)
-                tokenizer = SentencePieceTokenizer(model)
+                tokenizer = train(required_chars=SPACE_MARK)
     except (RuntimeError, ValueError) as error:
         if sizes := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             raise too_small(int(sizes[1]) + 1) from error  # with room for the space
@@ -151,34 +173,6 @@ def train_tokenizer(
     if tokenizer.vocab_size > config.vocab_size:
         raise too_small(tokenizer.vocab_size)
     return tokenizer
-
-
-def _train(
-    sentences: list[str], model_type: str, size: int, controls: list[str], symbols: list[str], **options: Any
-) -> bytes:
-    model = io.BytesIO()
-    SentencePieceTrainer.train(
-        sentence_iterator=iter(sentences or [" "]),  # it refuses to train on nothing
-        model_writer=model,
-        model_type=model_type,
-        vocab_size=size,
-        hard_vocab_limit=False,
-        use_all_vocab=model_type == "char",
-        character_coverage=CHARACTER_COVERAGE,
-        control_symbols=controls,
-        user_defined_symbols=symbols,
-        allow_whitespace_only_pieces=True,
-        num_threads=1,  # unigram scores depend on the thread count
-        minloglevel=2,
-        # The rest make it lossless.
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        add_dummy_prefix=False,
-        unk_surface="",
-        **options,
-    )
-    return _with_coarse_scores(model.getvalue()) if model_type == "unigram" else model.getvalue()
 
 
 def _with_coarse_scores(model: bytes) -> bytes:

@@ -22,7 +22,7 @@ import numpy as np
 
 from lm.data.cache import digest
 from lm.data.config import DataConfig
-from lm.data.placeholders import ATTACHMENT, Mentions, normalize_message, with_placeholders
+from lm.data.placeholders import ATTACHMENT, PLACEHOLDERS, Mentions, normalize_message, with_placeholders
 from lm.data.reading.fields import clean
 from lm.data.reading.logs.messages import Message
 from lm.data.reading.logs.times import LATEST_SECOND, Clock
@@ -221,12 +221,14 @@ class Conversations:
     def _plain_name(self, name: str) -> str:
         name = plain_speaker(clean(name)) or SOMEONE
         is_hidden = self.edition < 4 and self.config.placeholders and not name.isdigit()
-        return third_edition_pseudonym(name) if is_hidden and with_placeholders(name, Counter()) != name else name
+        return third_edition_pseudonym(name) if is_hidden and with_placeholders(name) != name else name
 
     def _final_text(self, text: str, speaker: str, mentions: Mentions) -> str:
         if not self.config.placeholders:
             return text
-        text = normalize_message(text, self.placeholders, self._mentioned)
+        written, text = text, normalize_message(text, self._mentioned)
+        for placeholder in PLACEHOLDERS if text != written else ():
+            self.placeholders[placeholder] += text.count(placeholder) - written.count(placeholder)
         return mentions.numbered(speaker, text) if self.config.mentions and self.edition > 3 else text
 
     def _mentioned(self, person: str, label: str) -> str:
@@ -260,7 +262,7 @@ class People:
         So it tells nothing to anyone who lacks the chat, and a later export of the chat gives the same one.
         """
         is_id = name.isdigit() and len(name) > LONGEST_PHONE_NUMBER
-        if self._hides_numbers and not is_id and with_placeholders(name, Counter()) != name:
+        if self._hides_numbers and not is_id and with_placeholders(name) != name:
             person = person or ("", "".join(filter(str.isalnum, name)))
             name = self.known.get(third_edition_pseudonym(name)) or "member-" + digest(place, *first_words)[:6]
         if not person:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lm.data.reading.fields import plain_name
 from lm.data.reading.logs.messages import DISCORD_NOTICE, META_NOTICE, NOTICES, Entry, LeftOut, LogFile, Message
-from lm.data.reading.logs.rows import person_in
+from lm.data.reading.logs.rows import person_in, text_in
 from lm.data.reading.parsing import BadRecord, parse_json
 from lm.data.speakers import ASSISTANT, SOMEONE, USER, usual_name
 
@@ -88,8 +88,7 @@ def _telegram(row: Row, log: LogFile) -> Iterator[Entry]:
         topics[row["id"]] = row["id"]
     elif topic := topics.get(row.get("reply_to_message_id")):
         topics[row["id"]] = topic
-    parts = row.get("text") or ""
-    text = parts if isinstance(parts, str) else "".join(p if isinstance(p, str) else p["text"] for p in parts)
+    text = text_in(row.get("text") or "", "text")
     if row["type"] != "message":
         yield LeftOut(NOTICES, text)
     elif "forwarded_from" in row:
@@ -249,7 +248,7 @@ class Export(NamedTuple):
     folders: Callable[[LogFile], list[Path]] = lambda log: []  # whose other files are settings and attachments
 
 
-def find_export(row: Row, edition: int) -> Export | None:
+def find_export(row: Row) -> Export | None:
     """Recognise an export by one row of its file."""
     match row:
         case {"type": str(), "timestamp": _, "content": _, "author": {"name": _, "isBot": _}}:
@@ -262,7 +261,7 @@ def find_export(row: Row, edition: int) -> Export | None:
             return Export("Messenger or Instagram", _meta, _meta_folders)
         case {"mapping": dict()} if row.keys() & {"current_node", "title"}:
             return Export("ChatGPT", _chatgpt, _folder_with("user.json"))
-        case {"chat_messages": list(), "uuid": _} if edition > 3:
+        case {"chat_messages": list(), "uuid": _}:
             return Export("Claude", _claude, _folder_with("users.json"))
     match _in_lower_case(row):
         case {"authorid": _, "author": _, "date": _, "content": _, "reactions": _}:

@@ -5,29 +5,28 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm.console import progress
 from lm.data.config import LOG_KEYS, DataConfig
 from lm.data.reading.chats import is_message
-from lm.data.reading.formats import FORMATS, File, Format, Streams
+from lm.data.reading.formats import ARCHIVE, FORMATS, WEECHAT, File, Format, Streams, format_suffixes, unzipped
 from lm.data.reading.logs import lines, third_edition
 from lm.data.reading.logs.conversations import Conversations
 from lm.data.reading.logs.exports import find_export
 from lm.data.reading.logs.messages import BOTS, MEDIA, Entries, Entry, LeftOut, LogFile
-from lm.data.reading.logs.rows import RowReader, Rows, find_layout, listed_rows, table_rows
+from lm.data.reading.logs.rows import find_layout, listed_rows, table_rows
 from lm.data.reading.omissions import Omissions
-from lm.data.reading.parsing import BadRecord, JsonStream, at_line, read_lines
-from lm.data.reading.sources import TextSource, some
+from lm.data.reading.parsing import BadRecord, JsonStream, read_lines
+from lm.data.reading.sources import TextSource, nothing_to_read, some
 from lm.data.speakers import SOMEONE
 from lm.errors import UserError
 
 FIRST_ROWS = 200
 FIRST_CHARACTERS = 20_000
 MESSAGES_BETWEEN_UPDATES = 10_000
-MISSHAPEN = AttributeError, KeyError, TypeError
+NO_MESSAGES = "Left out records that are no messages"
 
 
 class Log(NamedTuple):
@@ -43,13 +42,14 @@ class Log(NamedTuple):
 class Logs:
     """The conversations in a source's logs, and the files that are left."""
 
-    def __init__(
-        self, files: Sequence[File], config: DataConfig, source: TextSource, edition: int, known_people: dict[str, str]
-    ) -> None:
+    def __init__(self, source: TextSource, config: DataConfig, edition: int, known_people: dict[str, str]) -> None:
         self.config = config
         self.edition = edition
         self.omissions = Omissions()
+        self.notes: list[str] = []  # on how the text was read, where that is nothing to warn of
         self.conversations = Conversations(config, edition, known_people)
+        self.by_entry = source.by_entry if edition > 3 else [source.files]
+        files = self._files(source)
         self._by_path = {
             path: file for file in files for path in (file.path, file.path.parent.parent / "*" / file.path.name)
         }
@@ -62,7 +62,8 @@ class Logs:
         for file, log in found:
             is_within = folders and not folders.isdisjoint(file.path.parents) and file.path not in source.named
             if is_within and not (log and log.is_export):
-                self.omissions.place = file.path, "", 0
+                file.line = 0
+                self.omissions.file = file
                 self.omissions.count("Left out the files of an export that hold no messages")
             elif log:
                 logs.append((file, log))
@@ -71,6 +72,25 @@ class Logs:
         self._check_settings_are_used([log.kind for _, log in logs], source.name)
         if logs:
             self._read(logs)
+
+    def _files(self, source: TextSource) -> list[File]:
+        """List the files that this edition of the reader knows, with those in zips."""
+        files: list[File] = []
+        skipped = list(source.skipped)
+        for entry, paths in enumerate(self.by_entry):
+            for path in paths:
+                is_too_new = self.edition == 1 and format_suffixes(path)[1] not in ("", ".gz")
+                if not is_too_new and (self.edition > 2 or path.suffix.lower() != ARCHIVE):
+                    readable, unknown = unzipped(path, entry)
+                    files += readable
+                    skipped += unknown
+        if not files:
+            raise nothing_to_read(source.name, skipped)
+        if skipped:
+            self.omissions.warn(f"Skipped files of no known format: {len(skipped):,} ({{}})", some(skipped))
+        if self.edition < 4:  # These skipped WeeChat's logs in a folder.
+            return [file for file in files if file.suffix != WEECHAT or file.path in source.named] or files
+        return files
 
     def _recognise(self, file: File) -> Log | None:
         """A file that cannot be read is left to the ordinary reader, which says why."""
@@ -100,38 +120,39 @@ class Logs:
 
     def _recognise_rows(self, file: File, format: Format) -> Log | None:
         config = self.config
-        as_table = functools.partial(table_rows, read=format, config=config)
+        log = LogFile(file.path, config, self.edition, self._json_at, self.conversations.names)
+        as_table = functools.partial(table_rows, read=format)
         for read in (listed_rows, as_table) if file.suffix == ".json" else (as_table,):
             top = []
             with suppress(UserError), file.open(config.encoding) as streams:
-                for _, row, _ in itertools.islice(read(streams), FIRST_ROWS):
+                for _, row in itertools.islice(read(streams, log), FIRST_ROWS):
                     top += [row] if isinstance(row, dict) else []
             if top:
                 break
         else:
             return None
-        log = LogFile(file.path, config, self.edition, self._json_at, self.conversations.names)
-        exports = (find_export(row, self.edition) for row in (top if self.edition > 3 else top[:1]))
+
+        def entries(adapter: Callable[[Any, LogFile], Iterator[Entry]], streams: Streams) -> Entries:
+            for row in file.follow(read(streams, log)):
+                try:
+                    for entry in adapter(row, log) if isinstance(row, dict) else [LeftOut(NO_MESSAGES, row)]:
+                        hash(isinstance(entry, LeftOut) or entry)  # refuses a list or an object as a name or an id
+                        yield file.line, entry
+                except (AttributeError, KeyError, TypeError) as error:
+                    raise BadRecord(
+                        f"this is not shaped like the export's other messages ({error!r}). Remove it"
+                    ) from error
+
+        exports = map(find_export, top if self.edition > 3 else top[:1])
         if not (config.names_a_log or config.text_field) and (export := next(filter(None, exports), None)):
-            return Log(
-                export.name, lambda streams: _adapted(read(streams), export.read, log), folders=export.folders(log)
-            )
+            return Log(export.name, functools.partial(entries, export.read), folders=export.folders(log))
         if read is listed_rows and not config.names_a_log and (config.text_field or is_message(top[0])):
             return None  # a chat
         try:
-            layout = find_layout(top, config)
+            layout = find_layout(top, config, self.omissions, file.path)
         except BadRecord as error:
             raise UserError(f"{file.path}: {error}.") from error
-        if not layout:
-            return None
-        for name in layout.unread_times[:1]:
-            field = name.replace("{}", "")
-            hint = "Write them as in 2024-03-01 10:00"
-            self.omissions.warn(
-                f"The times in {field} cannot be read, so rows keep their order in {{}}. {hint}", file.path
-            )
-        adapter = RowReader(layout, self.omissions)
-        return Log(f"a log ({layout.describe()})", lambda streams: _adapted(read(streams), adapter, log), False)
+        return Log(f"a log ({layout.describe()})", functools.partial(entries, layout.read), False) if layout else None
 
     def _read_json(self, path: Path) -> Any:
         on_disk = sorted(path.parent.parent.glob(f"*/{path.name}")) if path.parent.name == "*" else [path]
@@ -155,14 +176,10 @@ class Logs:
         done = 0
         with progress("Reading the messages", sum(file.size for file, _ in logs)) as update:
             for file, log in logs:
-                unit = file.unit
+                self.omissions.file = file
                 with file.open(self.config.encoding) as streams:
-                    for count, (number, entry) in enumerate(log.entries(streams)):
-                        self.omissions.place = file.path, unit, number
-                        try:
-                            self._add(entry, file.path)
-                        except BadRecord as error:
-                            raise at_line(error, number) from error
+                    for count, entry in enumerate(file.follow(log.entries(streams))):
+                        self._add(entry, file.path)
                         if count % MESSAGES_BETWEEN_UPDATES == 0:
                             update(done + streams.stored.tell())
                 if conversations.end_file(log.is_in_order, file.entry):
@@ -172,7 +189,7 @@ class Logs:
                     )
                 done += file.size
             conversations.finish()
-        self.omissions.notes += self._notes(list(dict.fromkeys(log.kind for _, log in logs)))
+        self.notes += self._notes(list(dict.fromkeys(log.kind for _, log in logs)))
 
     def _add(self, entry: Entry, path: Path) -> None:
         if isinstance(entry, LeftOut):
@@ -195,22 +212,3 @@ class Logs:
             yield f"Rare speakers, who are all called {SOMEONE}: {found.rare_speakers:,}"
         if counts := [f"{placeholder} {count:,}" for placeholder, count in found.placeholders.items() if count]:
             yield f"Placeholders, which are read but never trained on or written: {', '.join(sorted(counts))}"
-
-
-def _adapted(rows: Rows, adapter: Callable[[Any, LogFile], Iterator[Entry]], log: LogFile) -> Entries:
-    for number, row, header in rows:
-        if header is not log.header:
-            log = replace(log, header=header)
-        if not isinstance(row, dict):
-            yield number, LeftOut("Left out records that are no messages", row)
-            continue
-        try:
-            for entry in adapter(row, log):
-                hash(isinstance(entry, LeftOut) or entry)  # refuses a list or an object in place of a name or an id
-                yield number, entry
-        except (BadRecord, RecursionError) as error:
-            raise at_line(error, number) from error
-        except MISSHAPEN as error:
-            raise BadRecord(
-                f"this is not shaped like the export's other messages ({error!r}). Remove it", number
-            ) from error

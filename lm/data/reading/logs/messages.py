@@ -41,7 +41,7 @@ class LogFile:
     edition: int  # of the reader
     json_at: Callable[[Path], Any]  # the content of another file of the export, or None; * stands for its folder
     names: dict[str, str]  # by the ids that mentions use; all files add to it
-    header: dict[str, Any] = field(default_factory=dict)  # the fields before the list that the row is in
+    header: dict[str, Any] = field(default_factory=dict)  # the fields before the row's list, and its `number`
 
 
 # Chat programs write these themselves, and their exports do not set them apart from what people said.

@@ -5,7 +5,7 @@ import itertools
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -16,7 +16,7 @@ from lm.data.reading.formats import LATEST_EDITION, Format, OpenFile, Streams
 from lm.data.reading.logs.messages import Entry, LeftOut, LogFile, Message
 from lm.data.reading.logs.times import read_time
 from lm.data.reading.omissions import Omissions
-from lm.data.reading.parsing import BadRecord, JsonStream
+from lm.data.reading.parsing import BadRecord, JsonStream, Records
 from lm.data.speakers import plain_speaker
 
 # Without case, spaces, dashes and underscores. Of several, the first is used.
@@ -41,6 +41,7 @@ BOT_MARKS = "isbot", "bot"
 ATTACHMENTS = "attachments", "attachment"
 WEIGHTS = ("lossweight",)
 KNOWN = frozenset((*SPEAKERS, *WRITERS, *TEXTS, *TIMES, *CHANNELS, *BOT_MARKS, *ATTACHMENTS, *WEIGHTS))
+NO_FIELD = "\0"  # No table has a column of this name.
 LONGEST_USUAL_MESSAGE = 1000  # characters, as the median
 
 
@@ -53,68 +54,54 @@ def _among(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
     return [by_bare_name[name] for name in wanted if name in by_bare_name]
 
 
-def could_head_a_log(names: Sequence[str], config: DataConfig) -> bool:
-    texts = [bare_name(config.text_field.partition(".")[0])] if config.text_field else TEXTS
-    return len(names) > 1 and bool(_among(names, texts))
-
-
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """Which fields of a row hold what, by dotted name."""
 
+    omissions: Omissions
+    names: list[str]  # of all the fields
     speaker: str
     text: str
     times: list[str]  # a date and a time of day can stand apart
     channels: list[str]
-    person: list[str]  # each of these has one field, or none
-    speaker_id: list[str]
-    bot_mark: list[str]
-    attachments: list[str]
-    weight: list[str]
-    unread_times: list[str]
+    id_names: Sequence[str]  # under which the speaker's id may stand
+
+    def __post_init__(self) -> None:
+        self.speaker_id, self.person, self.bot_mark, self.attachments, self.weight = (
+            next(iter(_among(self.names, usual)), NO_FIELD)
+            for usual in (self.id_names, IDS, BOT_MARKS, ATTACHMENTS, WEIGHTS)
+        )
+        used = self.speaker, self.text, *self.times, *self.channels, self.attachments
+        self.used = {part for name in used for part in (name, name.partition(".")[0])}
 
     def describe(self) -> str:
         parts = {"speaker": [self.speaker], "text": [self.text], "time": self.times, "channel": self.channels}
         return ", ".join(f"{what}: {' and '.join(names):.100}" for what, names in parts.items() if names)
 
-
-class RowReader:
-    """Turns each row of a log into a message."""
-
-    def __init__(self, layout: Layout, omissions: Omissions) -> None:
-        self.layout = layout
-        self.omissions = omissions
-        names = layout.speaker, layout.text, *layout.times, *layout.channels, *layout.attachments
-        self.used = {part for name in names for part in (name, name.partition(".")[0])}
-
-    def __call__(self, row: dict[str, Any], log: LogFile) -> Iterator[Entry]:
-        layout = self.layout
+    def read(self, row: dict[str, Any], log: LogFile) -> Iterator[Entry]:
         for name in row.keys() - self.used:
             self.omissions.unused(name, row[name])
-        who = value_at(row, layout.speaker)
-        said = value_at(row, layout.text)
-        if not isinstance(said, str):
-            said = _text_in(said, layout.text)
+        who = value_at(row, self.speaker)
+        said = text_in(value_at(row, self.text), self.text)
         speaker = _name_of(who)
-        marks = [row.get(name) for name in layout.bot_mark]
-        own_id = as_text(row.get(layout.speaker_id[0])) if layout.speaker_id else ""
+        marks = [row.get(self.bot_mark)]
+        own_id = row.get(self.speaker_id)
         if isinstance(who, dict):
-            own_id = as_text(who.get("id"))
+            own_id = who.get("id")
             marks += [who[name] for name in _among(who, BOT_MARKS)]
-            log.names[str(who.get("id"))] = speaker
-        for name in layout.person:
-            log.names[str(row.get(name))] = speaker
-        if layout.weight and is_zero(row.get(layout.weight[0])):
+            log.names[str(own_id)] = speaker
+        log.names[str(row.get(self.person))] = speaker
+        if is_zero(row.get(self.weight)):
             yield LeftOut("Left out rows whose loss_weight is 0")
         elif not speaker.strip():
             yield LeftOut("Left out rows without a speaker", said)
         else:
-            time = " ".join([as_text(value_at(row, name)) for name in layout.times])
-            places = [_place(as_text(value_at(row, name))) for name in layout.channels]
+            places = [_place(as_text(value_at(row, name))) for name in self.channels]
             channel = log.path, log.header.get("number"), *places
-            has_attachment = any(row.get(name) not in (None, "", "[]", []) for name in layout.attachments)
+            has_attachment = row.get(self.attachments) not in (None, "", "[]", [])
             is_bot = any(plain_name(mark) in ("true", "1") for mark in marks)
-            yield Message(speaker, said, time, channel, has_attachment, person_in("table", own_id), is_bot)
+            person = person_in("table", as_text(own_id))
+            yield Message(speaker, said, _time_in(row, self.times), channel, has_attachment, person, is_bot)
 
 
 def person_in(program: str, own_id: object) -> tuple[str, object] | None:
@@ -123,9 +110,7 @@ def person_in(program: str, own_id: object) -> tuple[str, object] | None:
 
 
 def value_at(row: Any, dotted: str) -> Any:
-    if not isinstance(row, dict):
-        return None
-    if dotted in row:
+    if isinstance(row, dict) and dotted in row:
         return row[dotted]
     if names := Fields(row).present([plain_name(dotted)]):
         return row[names[0]]
@@ -144,7 +129,13 @@ def _name_of(who: Any) -> str:
     return as_text(who)
 
 
-def _text_in(value: Any, field: str) -> str:
+def _time_in(row: dict[str, Any], names: Sequence[str]) -> str:
+    return " ".join([as_text(value_at(row, name)) for name in names]).strip()
+
+
+def text_in(value: Any, field: str) -> str:
+    if isinstance(value, str):
+        return value
     parts = value if isinstance(value, list) else [value]
     texts = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
     if any(isinstance(text, dict | list | bytes) for text in texts):
@@ -152,7 +143,7 @@ def _text_in(value: Any, field: str) -> str:
     return "".join(map(as_text, texts))
 
 
-def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig) -> Layout | None:
+def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig, omissions: Omissions, path: Path) -> Layout | None:
     """Find the layout from the first rows. It is None unless they are messages."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     choices = ", ".join(map(shlex.quote, map(str, names)))[:500]
@@ -177,39 +168,28 @@ def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig) -> Layout | 
         return None
     if not config.names_a_log and not _are_messages(rows, speakers[0], texts[0]):
         return None
-    times = chosen("time_field", TIMES)
-    readable = times if config.time_field else [name for name in times if _holds_times(rows, name)]
-    apart = _among(readable, ("date", "time"))
-    are_apart = len(apart) == 2 and readable[0] in apart and _holds_times(rows, *apart)
-    return Layout(
-        speaker=speakers[0],
-        text=texts[0],
-        times=apart if are_apart else readable[:1],
-        channels=[name for name in chosen("channel_field", CHANNELS) if name not in (speakers[0], texts[0])],
-        person=_among(names, IDS)[:1],
-        speaker_id=[] if config.speaker_field else _among(names, _id_names(speakers[0]))[:1],
-        bot_mark=_among(names, BOT_MARKS)[:1],
-        attachments=_among(names, ATTACHMENTS)[:1],
-        weight=_among(names, WEIGHTS),
-        unread_times=[] if readable else times,
-    )
 
+    def holds_times(*names: str) -> bool:
+        return read_time(next(filter(None, (_time_in(row, names) for row in rows)), "")) is not None
 
-def _id_names(speaker: str) -> Sequence[str]:
-    """Beside a role, user_id says whose chat it is, and not who speaks."""
-    name = bare_name(speaker)
-    return IDS if name in ("nick", "nickname", "displayname", "name") else [name.removesuffix("name") + "id"]
-
-
-def _holds_times(rows: Sequence[dict[str, Any]], *names: str) -> bool:
-    times = (" ".join(as_text(value_at(row, name)) for name in names).strip() for row in rows)
-    return read_time(next(filter(None, times), "")) is not None
+    candidates = chosen("time_field", TIMES)
+    times = candidates if config.time_field else list(filter(holds_times, candidates))
+    if candidates and not times:
+        unread = f"The times in {candidates[0]} cannot be read"
+        omissions.warn(f"{unread}, so rows keep their order in {{}}. Write them as in 2024-03-01 10:00", path)
+    apart = _among(times, ("date", "time"))
+    times = apart if len(apart) == 2 and times[0] in apart and holds_times(*apart) else times[:1]
+    channels = [name for name in chosen("channel_field", CHANNELS) if name not in (speakers[0], texts[0])]
+    # Beside a role, user_id says whose chat it is, and not who speaks.
+    speaker = bare_name(speakers[0])
+    ids = IDS if speaker in ("nick", "nickname", "displayname", "name") else [speaker.removesuffix("name") + "id"]
+    return Layout(omissions, names, speakers[0], texts[0], times, channels, () if config.speaker_field else ids)
 
 
 def _are_messages(rows: Sequence[dict[str, Any]], speaker: str, text: str) -> bool:
     for fields in map(Fields, rows):
         holds_a_chat = any(str(fields.record[name]).startswith("[") for name in fields.present(CHAT_FIELDS))
-        if holds_a_chat or is_exchange(fields):
+        if holds_a_chat or is_exchange(fields.record):
             return False
     said = [(_name_of(value_at(row, speaker)), value_at(row, text)) for row in rows]
     said = [(name, words) for name, words in said if name and isinstance(words, str | int | float)]
@@ -222,65 +202,61 @@ def _are_messages(rows: Sequence[dict[str, Any]], speaker: str, text: str) -> bo
     return takes_turns and is_brief and not _among(rows[0], ("title", "headline", "rating"))
 
 
-Header = dict[str, Any]  # the fields before the list that a row is in, and that list's `number`
-Rows = Iterator[tuple[int, Any, Header]]  # each after the number of its line or row
-
 LISTS_OF_CHATS = "chats", "left_chats", "list"  # Telegram's, for a whole account
 
 
-class _Wanted:
-    """The names of the columns that a log may need, in any spelling."""
-
-    def __init__(self, config: DataConfig) -> None:
-        given = (getattr(config, key) for key in FIELD_KEYS)
-        self.names = KNOWN | {bare_name(part) for name in given if name for part in (name, name.partition(".")[0])}
-
-    def __contains__(self, name: object) -> bool:
-        return bare_name(name) in self.names
-
-
-def table_rows(streams: Streams, read: Format, config: DataConfig) -> Rows:
+def table_rows(streams: Streams, log: LogFile, read: Format) -> Records:
     """Where data.speaker_field leads into a list, each record is a channel and that list has its rows."""
-    finds_text = partial(could_head_a_log, config=config)
-    records = read(OpenFile(streams.binary, streams.text, config, LATEST_EDITION, _Wanted(config), finds_text))
+    config = log.config
+    given = (getattr(config, key) for key in FIELD_KEYS)
+    wanted = KNOWN | {bare_name(part) for name in given if name for part in (name, name.partition(".")[0])}
+    texts = [bare_name(config.text_field.partition(".")[0])] if config.text_field else TEXTS
+
+    def could_head_a_log(names: list[str]) -> bool:
+        return len(names) > 1 and bool(_among(names, texts))
+
+    opened = OpenFile(
+        streams.binary, streams.text, config, LATEST_EDITION, lambda name: bare_name(name) in wanted, could_head_a_log
+    )
     outer = (config.speaker_field or "").partition(".")[0]
-    header: Header = {}
-    for count, (number, record) in enumerate(records):
-        if outer and isinstance(rows := value_at(record, outer), list):
-            own = {"number": count}
-            yield from ((number, row, own) for row in rows)
-        else:
-            yield number, record, header
+    log.header = {}
+    for count, (number, record) in enumerate(read(opened)):
+        rows = value_at(record, outer) if outer else None
+        if outer:
+            log.header = {"number": count} if isinstance(rows, list) else {}
+        for row in rows if isinstance(rows, list) else [record]:
+            yield number, row
 
 
-def listed_rows(streams: Streams) -> Rows:
+def listed_rows(streams: Streams, log: LogFile) -> Records:
     """Give the rows under `messages`. There are none unless the file's first object has such a list."""
     stream = JsonStream(streams.text)
     numbers = itertools.count(1)
+
+    def rows_within(depth: int) -> Records:
+        if stream.peek() == "[" and depth:
+            for _ in stream.items():
+                yield from rows_within(depth - 1)
+        elif stream.peek() == "{" and depth:
+            header: dict[str, Any] = {}
+            for key in stream.keys():  # noqa: SIM118
+                if plain_name(key) == "messages" and stream.peek() == "[":
+                    header["number"] = next(numbers)
+                    log.header = header
+                    yield from (stream.value() for _ in stream.items())
+                elif key in LISTS_OF_CHATS:
+                    yield from rows_within(depth - 1)
+                else:
+                    header[key] = stream.value()[1]
+        else:
+            stream.value()
+
     has_rows = False
     while stream.peek() == "{":
-        for row in _rows_within(stream, numbers):
+        for row in rows_within(depth=4):
             has_rows = True
             yield row
         if not has_rows:
             return
     if has_rows and stream.peek():
         raise BadRecord("not valid JSON (there is more after the end). Fix the file", stream.line)
-
-
-def _rows_within(stream: JsonStream, numbers: Iterator[int], depth: int = 4) -> Rows:
-    if stream.peek() == "[" and depth:
-        for _ in stream.items():
-            yield from _rows_within(stream, numbers, depth - 1)
-    elif stream.peek() == "{" and depth:
-        header: Header = {}
-        for key in stream.keys():  # noqa: SIM118
-            if plain_name(key) == "messages" and stream.peek() == "[":
-                header["number"] = next(numbers)
-                yield from ((*stream.value(), header) for _ in stream.items())
-            elif key in LISTS_OF_CHATS:
-                yield from _rows_within(stream, numbers, depth - 1)
-            else:
-                header[key] = stream.value()[1]
-    else:
-        stream.value()

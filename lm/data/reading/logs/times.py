@@ -6,7 +6,7 @@ import re
 import warnings
 from array import array
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,10 @@ DAY = 24 * HOUR
 SPREADSHEET_DAYS = 30_000, 70_000  # a spreadsheet counts days, and these are 1982 and 2091
 LATEST_SECOND = 10**11  # since 1970; a larger number counts in thousandths, or less
 
-_MORNING = r"a\.?\s?m\.?|午前|上午|凌晨|清晨|早上|오전|vorm\.|ص|ÖÖ|fm|π\.μ\."
-_AFTERNOON = r"p\.?\s?m\.?|午後|下午|中午|傍晚|晚上|오후|nachm\.|م|ÖS|em|μ\.μ\."
-HALF = rf"(?i:{_MORNING}|{_AFTERNOON})"
+HALF = (
+    r"(?i:a\.?\s?m\.?|午前|上午|凌晨|清晨|早上|오전|vorm\.|ص|ÖÖ|fm|π\.μ\."
+    r"|p\.?\s?m\.?|午後|下午|中午|傍晚|晚上|오후|nachm\.|م|ÖS|em|μ\.μ\.)"
+)
 DATE = r"\d{1,4}[./年-] ?\d{1,2}[./月-] ?\d{1,4}[.日]?"
 TIME_OF_DAY = rf"(?:{HALF}\s?)?\d{{1,2}}[:.]\d\d(?:[:.]\d\d)?(?:\s?{HALF})?"
 
@@ -46,8 +47,6 @@ _MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", 
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d\d?)?")
 _IN_DIGITS = re.compile(rf"(?P<date>{DATE})?[,،T\s]*+(?P<time>{TIME_OF_DAY})?[,\s]*+(?P<date_last>{DATE})?")
 _DIGITS = re.compile(r"\d+")
-_IS_MORNING = re.compile(_MORNING, re.IGNORECASE)
-_IS_AFTERNOON = re.compile(_AFTERNOON, re.IGNORECASE)
 _LEAP_YEAR = datetime(2000, 1, 1)  # for what a date does not say
 
 # A time in seconds, read with the day first and with the month first. It is NaN where there is no such day.
@@ -107,7 +106,8 @@ def read_time(text: str) -> Readings | None:
             seconds /= 1000
         return seconds, seconds
     with suppress(ValueError):
-        return _of_moment(datetime.fromisoformat(text))
+        seconds = _seconds(datetime.fromisoformat(text))
+        return seconds, seconds
     if (found := _IN_DIGITS.fullmatch(text)) and found.lastgroup:
         day_first, month_first = _midnights(day) if (day := found["date"] or found["date_last"]) else (0, 0)
         seconds = _since_midnight(found["time"]) if found["time"] else 0
@@ -115,8 +115,8 @@ def read_time(text: str) -> Readings | None:
             return None
         return day_first + seconds, month_first + seconds
     with suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
-        parse = functools.partial(parser.parse, text[:100], default=_LEAP_YEAR, tzinfos=_as_utc)
-        return _of_moment(parse(dayfirst=not text[:4].isdigit()))[0], _of_moment(parse(dayfirst=False))[0]
+        parse = functools.partial(parser.parse, text[:100], default=_LEAP_YEAR, tzinfos=lambda _, offset: offset or 0)
+        return _seconds(parse(dayfirst=not text[:4].isdigit())), _seconds(parse(dayfirst=False))
     return None
 
 
@@ -125,15 +125,8 @@ def read_stamp(stamp: str) -> Readings:
     """Parse the time of a log that is in order. It only has to show the pauses, so any calendar counts like ours."""
     day = re.search(ANY_DATE, stamp)
     rest = stamp.replace(day[0], " ") if day else stamp
-    hour, minute, *second = map(int, _DIGITS.findall(re.findall(ANY_CLOCK, rest)[0]))
-    words = re.sub(ANY_CLOCK, " ", rest).lower().replace(".", "").strip()
-    is_night = _AT_NIGHT.search(words)
-    if _AFTER_NOON.search(words) or (is_night and hour % 12 > 5):
-        hour = hour % 12 + 12
-    elif is_night or _BEFORE_NOON.search(words):
-        hour %= 12
-    seconds = hour * HOUR + minute * 60 + sum(second)
-    day_first, month_first = _days(day[0] if day else words)
+    seconds = _since_midnight(rest)
+    day_first, month_first = _days(day[0] if day else _words(rest))
     return day_first * DAY + seconds, month_first * DAY + seconds
 
 
@@ -157,13 +150,8 @@ def _days(text: str) -> list[int]:
     return days
 
 
-def _as_utc(name: str | None, offset: int | None) -> int:
-    return offset or 0
-
-
-def _of_moment(moment: datetime) -> Readings:
-    seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    return seconds, seconds
+def _seconds(moment: datetime) -> float:
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 @functools.lru_cache(4096)
@@ -178,19 +166,25 @@ def _midnights(text: str) -> Readings:
 
 def _midnight(year: int, month: int, day: int) -> float:
     try:
-        return (date(year, month, day) - date(1970, 1, 1)).days * DAY
+        return _seconds(datetime(year, month, day))
     except ValueError:
         return math.nan
 
 
 @functools.lru_cache(4096)
 def _since_midnight(text: str) -> int:
-    hour, minute, *second = map(int, _DIGITS.findall(text))
-    if _IS_AFTERNOON.search(text):
+    hour, minute, *second = map(int, _DIGITS.findall(re.findall(ANY_CLOCK, text)[0]))
+    words = _words(text)
+    is_night = _AT_NIGHT.search(words)
+    if _AFTER_NOON.search(words) or (is_night and hour % 12 > 5):
         hour = hour % 12 + 12
-    elif _IS_MORNING.search(text):
+    elif is_night or _BEFORE_NOON.search(words):
         hour %= 12
     return hour * HOUR + minute * 60 + sum(second)
+
+
+def _words(stamp: str) -> str:
+    return re.sub(ANY_CLOCK, " ", stamp).lower().replace(".", "").strip()
 
 
 def _filled(times: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ class Reading:
         self.turns = [turn for chat in self.chats for turn in chat]
         self.texts = [[text for _, text in chat] for chat in self.chats]
         self.warnings = " ".join(reader.warnings)
-        self.notes = " ".join(reader.omissions.notes)
+        self.notes = " ".join(reader.logs.notes)
 
 
 @pytest.fixture
