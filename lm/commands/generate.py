@@ -22,6 +22,7 @@ NUMBERS = {
     "--repetition-penalty": (float, "above 1 discourages the tokens seen so far"),
     "--frequency-penalty": (float, "up to 2; discourages a token each time it is written"),
     "--presence-penalty": (float, "up to 2; discourages a token once it is written"),
+    "--phrase-penalty": (float, "discourages repeating three tokens; default 1 with counts or recent text, or else 0"),
     "--copying": (float, "the weight of recent text and long counted phrases; default 0.02"),
     "--best-of": (int, "write N texts, and keep the one that the prompt explains best"),
     "--seed": (int, "the same seed gives the same text"),

@@ -29,7 +29,6 @@ _REST = r"""[^\s<>"\u2e80-\U0010ffff]*[^\s<>"'.,;:!?)\]*_|\u2e80-\U0010ffff]"""
 _START = rf"(?<!{_LETTER})(?<![.-])"
 _MENTION = re.compile(r"<(?:@[!&]?(?P<person>\w+)(?:\|(?P<label>[^<>]*))?|a?(?P<emoji>:\w+:)\d+|#\d+)>")
 _WORD = re.compile(rf"(<\|\w+\|>|{_LETTER}+)")
-_AS_DIGITS = {ord(mention): str(number) for number, mention in enumerate(MENTIONS, start=1)}
 _EDGE = "\uffff"  # of a word; Unicode keeps this code for a program's own use
 _MAY_BE_PRIVATE = re.compile(r"[.@]\w|://|\d\D{0,3}\d\D{0,3}\d")
 _EMAIL = re.compile(
@@ -98,7 +97,6 @@ class Mentions:
 
     def numbered(self, speaker: str, text: str) -> str:
         """Read the next message. A person is called by their whole name, or by its first word."""
-        text = text.translate(_AS_DIGITS)
         others = self.others(speaker)
         for mention, name in zip(MENTIONS, others, strict=False):
             if (first := first_name(name)) in text and self._is_name(first):

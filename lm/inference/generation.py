@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0  # these two follow OpenAI's API, and count only the new tokens
     presence_penalty: float = 0.0
+    phrase_penalty: float | None = None  # for a token that followed the last two before; None is 1 with a mixer
     copying: float = 0.02  # the share of their weight that a mixer's experts keep, if they tend to copy
     best_of: int = 1
     banned_ids: Sequence[int] = ()
@@ -45,7 +46,7 @@ class Sampling:
     compile: bool = False
 
     def __post_init__(self) -> None:
-        for name in "max_new_tokens", "min_new_tokens", "temperature", "top_k":
+        for name in "max_new_tokens", "min_new_tokens", "temperature", "top_k", "phrase_penalty":
             require(0 <= (getattr(self, name) or 0) < math.inf, name, getattr(self, name), "0 or more")
         for name in "top_p", "copying":
             require(0 < getattr(self, name) <= 1, name, getattr(self, name), "above 0 and at most 1")
@@ -71,6 +72,9 @@ def filter_logits(logits: Tensor, seen: Sequence[int], new_tokens: int, sampling
     if new_tokens and (sampling.frequency_penalty or sampling.presence_penalty):
         written, counts = torch.tensor(seen[-new_tokens:]).unique(return_counts=True)
         logits[written] -= counts.double() * sampling.frequency_penalty + sampling.presence_penalty
+    if sampling.phrase_penalty and new_tokens:
+        own = seen[-new_tokens:]
+        logits[[own[at] for at in range(2, new_tokens) if own[at - 2 : at] == own[-2:]]] -= sampling.phrase_penalty
     if barred := sampling.barred_ids(new_tokens):
         logits[barred] = -math.inf
     if not sampling.temperature:
@@ -134,8 +138,12 @@ class Generation:
                 raise UserError("Compiled generation needs the cache, which this model's ideas rule out. Leave it out.")
             require_compiler(model.device.type, "Compiled generation")
         self.model = model
+        # What helps to predict real text makes samples loop, since they come to quote themselves.
+        mixers = [module for module in model.modules() if isinstance(module, Mixer) and module.voters]
+        self.mixers = mixers if sampling.temperature else []
+        if self.mixers and sampling.phrase_penalty is None:
+            sampling = replace(sampling, phrase_penalty=1)
         self.sampling = sampling
-        self.mixers = [module for module in model.modules() if isinstance(module, Mixer)]
         self.first_tokens = first_tokens
         self.tokens = [list(prompt) or [model.eod_id] for prompt in prompts]
         self.window_starts = [max(0, len(row) - model.max_length) for row in self.tokens]
@@ -168,9 +176,8 @@ class Generation:
 
     @contextmanager
     def _predicting(self) -> Iterator[None]:
-        """What helps to predict real text makes samples loop, since they come to quote themselves."""
         for mixer in self.mixers:
-            mixer.copying = self.sampling.copying if self.sampling.temperature else 1
+            mixer.copying = self.sampling.copying
         try:
             with evaluating(self.model), torch.inference_mode():
                 yield

@@ -91,25 +91,19 @@ class Replies:
         model = self.model.model
         turns = [(reply.opening, reply.ids) for reply in self.real]
         alone = log_likelihoods(model, self.model.tokenizer.blank_prompt, turns)
-        gains: list[np.ndarray] = []
-        with progress("Scoring replies", len(turns)) as update:
-            for index, reply in enumerate(self.real):
-                choices = _with_others(self.real, index, lambda other: other.text, CHOICES)
-                gains.append(log_likelihoods(model, reply.before, [turns[at] for at in choices]) - alone[choices])
-                update(len(gains))
-        return gains
+        return [
+            log_likelihoods(model, reply.before, [turns[at] for at in choices]) - alone[choices]
+            for reply, choices in _with_others(self.real, "text", CHOICES)
+        ]
 
     @functools.cached_property
     def by_speaker(self) -> list[np.ndarray]:
         """Each message's log-likelihood under its own speaker, and then under others. It is read on its own."""
-        found: list[np.ndarray] = []
-        with progress("Scoring speakers", len(self.messages)) as update:
-            for index, message in enumerate(self.messages):
-                choices = _with_others(self.messages, index, lambda other: other.speaker, SPEAKERS)
-                turns = [(self.messages[at].opening, message.ids) for at in choices]
-                found.append(log_likelihoods(self.model.model, self.model.tokenizer.blank_prompt, turns))
-                update(len(found))
-        return found
+        alone = functools.partial(log_likelihoods, self.model.model, self.model.tokenizer.blank_prompt)
+        return [
+            alone([(self.messages[at].opening, message.ids) for at in choices])
+            for message, choices in _with_others(self.messages, "speaker", SPEAKERS)
+        ]
 
     @functools.cached_property
     def generated(self) -> list[bytes]:
@@ -137,18 +131,20 @@ def _sample(messages: list[Message], count: int) -> list[Message]:
     return [messages[at] for at in sorted(shuffled(len(messages))[:count])]
 
 
-def _with_others(messages: list[Message], index: int, key: Callable[[Message], object], count: int) -> list[int]:
-    """Return the index, and those of messages from other conversations. No two have the same key.
+def _with_others(messages: list[Message], field: str, count: int) -> Iterator[tuple[Message, list[int]]]:
+    """Give each message with its index and those of messages from other conversations, which all differ in a field.
 
     The same speaker's come first, or else a reply could be told from the others by whose turn it is.
     """
-    own = messages[index]
-    order = np.random.default_rng(index).permutation(len(messages)).tolist()
-    chosen = {key(own): index}
-    for at in sorted(order, key=lambda at: messages[at].speaker != own.speaker):
-        if messages[at].conversation != own.conversation:
-            chosen.setdefault(key(messages[at]), at)
-    return list(chosen.values())[:count]
+    with progress("Scoring", len(messages)) as update:
+        for index, own in enumerate(messages):
+            order = np.random.default_rng(index).permutation(len(messages))
+            chosen = {getattr(own, field): index}
+            for at in sorted(order, key=lambda at: messages[at].speaker != own.speaker):
+                if messages[at].conversation != own.conversation:
+                    chosen.setdefault(getattr(messages[at], field), at)
+            yield own, list(chosen.values())[:count]
+            update(index)
 
 
 def _first_wins(rows: list[np.ndarray]) -> np.ndarray:

@@ -53,6 +53,12 @@ def test_openais_penalties_follow_its_formula_and_leave_the_prompt_out():
     assert not filter_logits(torch.zeros(4), prompt, 0, sampling).any()
 
 
+def test_the_phrase_penalty_is_for_what_followed_the_last_two_new_tokens():
+    prompt, written = [1, 2, 0], [1, 2, 3, 2, 4, 1, 2]
+    penalised = filter_logits(torch.zeros(5), prompt + written, 7, Sampling(temperature=0, phrase_penalty=0.5))
+    assert penalised.tolist() == [0, 0, 0, -0.5, 0]
+
+
 def test_draws_follow_the_probabilities():
     probabilities, generator = torch.tensor([0, 0.5, 0, 0.2, 0.3, 0]).double(), torch.Generator().manual_seed(0)
     draws = torch.tensor([choose(probabilities.log(), Sampling(), generator) for _ in range(4000)])

@@ -79,8 +79,7 @@ def test_the_examples_are_the_same_under_another_tokenizer(listening, tmp_path):
     def examples(run):
         model = lm.load(run.path)
         real = replies.Replies(model, own_corpus(model, str(run.path)), 30).real
-        choices = [replies._with_others(real, index, lambda other: other.text, 10) for index in range(30)]
-        return [(real[row[0]].previous, [real[at].text for at in row]) for row in choices]
+        return [(own.previous, [real[at].text for at in row]) for own, row in replies._with_others(real, "text", 10)]
 
     found = examples(listening)
     assert found == examples(trained_on_chats(tmp_path, False, "train.steps=1", "tokenizer.type=char"))
@@ -164,6 +163,6 @@ def test_samples_lean_less_on_recent_text_and_scores_do_not_change(small):
         rows = model.generate([ids] * 4, seed=0, max_new_tokens=40, stop_tokens=[], **options)
         return np.mean([repeated_share(model.tokenizer.spell(row), model.tokenizer.spell(ids)) for row in rows])
 
-    assert repeats() < 0.05 < 0.2 < repeats(copying=1)
+    assert repeats() < 0.05 < 0.2 < repeats(copying=1, phrase_penalty=0)
     assert model.generate(ids, temperature=0)[0] == logits[-1].argmax()
     assert model.logits(ids).equal(logits)

@@ -111,7 +111,7 @@ def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]
 
 def _dropped(tokenizer: Tokenizer) -> list[str]:
     """Chat programs send these to any model. As in lm serve, one that has seen none does not read them."""
-    return [role for role in ("system", "tool") if not (tokenizer.knows(role) or tokenizer.spells_roles)]
+    return [role for role in ("system", "tool") if not tokenizer.takes(role)]
 
 
 def _chat_format(tokenizer: Tokenizer, names: Sequence[str], mark: str = "") -> ChatFormat:

@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from lm.data.masks import LossMask
 from lm.data.reading.passages import Passage
 from lm.data.token_streams import encode_passages
 from lm.ideas.chosen import NO_IDEAS
+from lm.inference.replies import Replies
 from lm.storage.model_folder import find_model
 from lm.training.job import load_corpus
 
@@ -335,6 +337,21 @@ def test_an_imported_model_is_fine_tuned_on_its_answers(smol, tmp_path, monkeypa
     assert run.config()["model"]["dropout"] == 0
     assert run.result().val_bytes_trained % len("the harvest") == 0
     assert "".join(lm.load(run.path).chat(messages([("user", "river 7")]), temperature=0)) == "the harvest"
+
+
+def test_the_replies_to_judge_are_found_in_a_published_format(published, tmp_path):
+    folder, model, *_ = published
+    chats = [{"question": f"river {n}", "answer": f"the harvest of {n}"} for n in range(40)]
+    (tmp_path / "chats.json").write_text(json.dumps(chats))
+    corpus = load_corpus(config_of(f"train.init_from={folder}", f"data.path={tmp_path / 'chats.json'}"))
+    model = replace(model, tokenizer=corpus.tokenizer)
+    replies = Replies(model, corpus).real
+    assert len(replies) == corpus.summary.val_documents
+    for reply in replies:
+        question = reply.previous.decode().strip()
+        assert reply.text.decode().strip() == question.replace("river", "the harvest of")
+        expected = model.chat_prompt(messages([("user", question)]))[1:]  # in training, a document may start otherwise
+        assert (reply.before + reply.opening)[-len(expected) :] == expected
 
 
 def test_a_chat_formats_own_system_message_is_no_text(smol, tmp_path):

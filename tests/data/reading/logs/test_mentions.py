@@ -29,7 +29,6 @@ def last_of(*turns):
         (["Bob: I will, I will", "Will: a", "Bob: Will you?"], "Will you?"),
         (["user: a", "assistant: Add a user"], "Add a user"),
         (["Al: a", "林: b", "Bob: Al 林"], "Al 林"),
-        (["Ann: a", "Bob: Step ⓵"], "Step 1"),
     ],
 )
 def test_names_are_numbered_by_who_spoke_last(turns, expected):
