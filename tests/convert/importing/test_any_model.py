@@ -169,6 +169,18 @@ def test_ideas_that_vote_work_and_those_that_need_blocks_are_refused(imported, t
     torch.testing.assert_close(exported(ids).logits, logits)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "mamba"])
+def test_auto_mixes_into_a_network_that_reads_its_whole_memory(imported, family, text_folder):
+    theirs = imported(family)
+    run = train("model=auto", "train.init_from=ours", f"data.path={text_folder}", "train.frozen=true", *QUICK)
+    assert run.result().val_bpb < 0.7 * run.metrics()[0]["val/bpb"]
+    model = lm.load(run.path).model
+    model.hooks.mixer.silence()
+    ids = random_ids(48, vocab_size=300)
+    nats = losses_by_token(model, ids.numpy(), windows(48, model.max_length))
+    assert nats[1:].mean() == pytest.approx(theirs(ids[None], labels=ids[None]).loss.item(), abs=1e-4)
+
+
 def test_a_model_that_sees_later_tokens_is_refused(imported):
     with pytest.raises(lm.UserError, match="sees later tokens"):
         imported("bert", num_attention_heads=2, intermediate_size=8)
