@@ -32,10 +32,11 @@ def _train_one(command: Command) -> None:
     sweep = command.sweep()
     from lm.launch.single_run import run_one, show_sample_and_next_steps
     from lm.training.hardware import current_ranks
+    from lm.training.process import release_memory
 
     job = run_one(sweep, command.text, may_train_here=True)
     if current_ranks().leads and not job.config.run.dry:
-        gc.collect()  # or the model that has trained would lie beside the one that is loaded
+        release_memory()
         show_sample_and_next_steps(job)
 
 

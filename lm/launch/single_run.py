@@ -23,6 +23,7 @@ from lm.storage.folder import masking
 from lm.storage.records import Result
 from lm.training.hardware import check_launch, current_ranks
 from lm.training.job import Job, planned_corpus
+from lm.training.process import release_memory
 
 
 def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
@@ -38,6 +39,8 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
         defer_torchmetrics()
     plan = Plan(sweep, command, is_sweep=False)
     time_arms(plan, here=may_train_here and not plan.unused_plugins)
+    if config.train.minutes:
+        release_memory()
     if ranks.leads:
         describe_texts(plan)
     run_policy(tune_arms(plan), plan, read_launcher([]))

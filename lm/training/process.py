@@ -1,6 +1,7 @@
 """This process's memory as the operating system sees it. It needs no torch."""
 
 import ctypes
+import gc
 import platform
 import sys
 from typing import Any
@@ -27,3 +28,10 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(M_MMAP_MAX, 0)
+
+
+def release_memory() -> None:
+    """Hand back what a model has left behind, or it would lie beside the next one."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -31,6 +31,7 @@ from lm.training.callbacks import SCORE_FOR_CALLBACKS, Attachments
 from lm.training.hardware import Ranks, peak_memory_bytes
 from lm.training.job import Job, load_corpus, training_batches
 from lm.training.module import TrainingModule, micro_batch_size, micro_batches_per_step
+from lm.training.process import release_memory
 from lm.training.starting_model import inherits_ideas, read_training_text, trained_among
 from lm.training.wandb_mirror import Mirror
 
@@ -220,7 +221,10 @@ class Recorder(Callback):
                 return scores
         untouched = stored.build(config.model, corpus.tokenizer, ideas if stored.ideas else NO_IDEAS)
         untouched.additions.cacheable = self.job.model_facts.cacheable
-        return Validation(self.job, corpus).of(untouched.to(self.module.device), self.ranks).scores
+        scores = Validation(self.job, corpus).of(untouched.to(self.module.device), self.ranks).scores
+        del untouched
+        release_memory()
+        return scores
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         if self.attachments.can_act:  # a callback may have changed the weights since, and the score must be theirs
