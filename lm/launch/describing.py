@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from lm.console import duration, one_line, say, warn
+from lm.data.config import source_names
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
 from lm.launch.cost import estimate_cost
@@ -31,7 +32,8 @@ def describe_texts(plan: Plan) -> None:
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
         _describe_corpus(plan, jobs)
     planned = {spec.arm for spec in plan.specs if spec.recipe}
-    passes = max((job.passes for job in plan.jobs if job.origin.arm not in planned), default=0)
+    unplanned = [job for job in plan.jobs if job.origin.arm not in planned or job.config.data.weights]
+    passes = max((_most_passes(plan, job) for job in unplanned), default=0)
     if passes > MANY_PASSES:
         warn(f"In {passes:,.0f} passes a model may learn the text by heart. Add text, or set train.epochs lower.")
     for fit in plan.fits:
@@ -39,6 +41,10 @@ def describe_texts(plan: Plan) -> None:
     for job in plan.arms:
         for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
             plan.remarks.warn(warning)
+
+
+def _most_passes(plan: Plan, job: Job) -> float:
+    return max(plan.planner.corpus(job.config).passes(job.tokens)) if job.config.data.weights else job.passes
 
 
 def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
@@ -70,10 +76,23 @@ def _describe_corpus(plan: Plan, jobs: list[Job]) -> None:
         aside = len(plan.planner.with_text_aside(corpus).aside)
         none = "nothing, since too little of the text is new to the model. Those weights stay as they are"
         say(f"Set aside from training, to weigh what ideas mix in: {f'{aside:,} tokens' if aside else none}")
-    passes = sorted(job.passes for job in jobs)
-    say(f"Passes over the training text: {' to '.join(dict.fromkeys(f'{n:,.2f}' for n in (passes[0], passes[-1])))}")
+    say(f"Passes over the training text: {_span(job.passes for job in jobs)}")
+    if len(corpus.train_sizes) > 1:
+        names = source_names(jobs[0].config.data.path)
+        for name, *passes in zip(names, *(corpus.passes(job.tokens) for job in jobs), strict=True):
+            say(f"  {name}: {_span(passes)} passes")
+    if corpus.shares:
+        plan.remarks.note(
+            "data.weights sets the shares of the batches. train.epochs, model=auto, rules by passes and counts of "
+            "phrases do not follow it: they take each source once, unless its weight is 0."
+        )
     for warning in corpus.warnings:
-        warn(warning)
+        plan.remarks.warn(warning)
+
+
+def _span(passes: Iterable[float]) -> str:
+    ordered = sorted(passes)
+    return " to ".join(dict.fromkeys(f"{n:,.2f}" for n in (ordered[0], ordered[-1])))
 
 
 def describe_job(job: Job) -> None:

@@ -100,8 +100,11 @@ def test_sources_are_named_by_what_tells_them_apart():
 
 def test_a_sweep_over_the_weights_scores_each_source(small, paths, capsys):
     main(["-m", *small, f"data.path=[{','.join(paths)}]", "data.weights=[1,0],[1,3]", "train.steps=40"])
+    printed = capsys.readouterr()
     only_small, mixed = sorted(runs_in("runs/default"), key=lambda run: run.config()["data"]["weights"])
     sizes = prepare(config_of(*small, f"data.path=[{','.join(paths)}]").data, TokenizerConfig(vocab_size=340))
+    assert f"large.jsonl: {0.75 * 40 * 64 / sizes.train_sizes[1]:.2f} passes" in printed.out
+    assert printed.err.count("data.weights sets the shares") == 1
 
     scores = mixed.result().val_bpb_by_source
     assert list(scores) == ["small.jsonl", "large.jsonl"]
