@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 from lm.data.history import TextStats
 from lm.data.reading.passages import Passage
-from lm.data.reading.sources import TextSource, some
+from lm.data.reading.sources import some
 from lm.data.speakers import SOMEONE
 from lm.data.token_streams import role_for
 from lm.data.tokenizers.base import Tokenizer
@@ -80,11 +80,6 @@ def percent(share: float) -> str:
 
 def count_of_documents(count: int) -> str:
     return "1 document" if count == 1 else f"{count:,} documents"
-
-
-def skipped_files(sources: list[TextSource]) -> list[str]:
-    skipped = [file for source in sources for file in source.skipped]
-    return [f"Skipped files of no known format: {len(skipped):,} ({some(skipped)})."] if skipped else []
 
 
 def unknown_roles(tokenizer: Tokenizer, edition: int, *texts: TextStats) -> list[str]:

@@ -119,10 +119,10 @@ class RecordReader:
         if self.template:
             if self.edition > 2:
                 _require_one_field_of_a_list(record, self.template.fields)
-            values = {name: clean("\n".join(map(as_text, fields.follow(name)))) for name in self._asked_for}
-            if not "".join(values.values()).strip():
+            given = {name: clean("\n".join(map(as_text, fields.follow(name)))) for name in self._asked_for}
+            if not "".join(given.values()).strip():
                 return [""]
-            texts: list[Any] = self.template.fill(values)
+            texts: list[Any] = self.template.fill(given)
             turns = [Passage(text, role) for role, text in zip(self.template.roles, texts, strict=False) if text]
             return [turns] if self.template.roles else texts
         if not isinstance(record, dict):
