@@ -46,7 +46,7 @@ class Command(argparse.Namespace):
         return f"{PROGRAM} {shlex.join(without_credentials(self.argv))}".strip()
 
     def preview(self) -> Sweep:
-        """The sweep to look at, for which no plug-in that a stored config names is run."""
+        """The sweep to print, for which no plug-in that a stored config names is run."""
         return expand(self.overrides, self.config, config_dirs=self.config_dir, training=False)
 
     def sweep(self) -> Sweep:
@@ -90,11 +90,11 @@ def flags() -> argparse.ArgumentParser:
         add_help=False,
     )
     add = parser.add_argument
-    hidden = argparse.SUPPRESS
+    add_one = parser.add_mutually_exclusive_group().add_argument  # Each of these prints something else.
     add("overrides", nargs="*", metavar="key=value", help="a group's option, or any key's value; ~key removes one")
     add("-h", "--help", action="store_true", help="show this, and stop")
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    add("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
+    add_one("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
     add("--config", type=user_path, metavar="PATH", help="repeat a run, or replay a sweep, from its folder")
     add(
         "-cd",
@@ -105,14 +105,21 @@ def flags() -> argparse.ArgumentParser:
         metavar="DIR",
         help="add a folder like ./conf",
     )
-    add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, the launcher's or both, and stop")
+    add_one("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, the launcher's or both, and stop")
     add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
     add("--resolve", action="store_true", help="with --cfg: accepted, since ${...} is always resolved")
-    add("-i", "--info", nargs="?", const="all", metavar="TOPIC", help="print where each setting comes from, and stop")
-    add("--hydra-help", action="store_true", help="show what lm does with Hydra's own settings, and stop")
-    add("--version", action="store_true", help="show lm's version, and stop")
-    add("-cn", "--config-name", help=hidden)
-    add("-cp", "--config-path", help=hidden)
+    add_one(
+        "-i",
+        "--info",
+        nargs="?",
+        const="all",
+        choices=INFO_TOPICS,
+        help="print what set each key, and stop",
+    )
+    add_one("--hydra-help", action="store_true", help="show what lm does with Hydra's own settings, and stop")
+    add_one("--version", action="store_true", help="show lm's version, and stop")
+    add("-cn", "--config-name", help=argparse.SUPPRESS)
+    add("-cp", "--config-path", help=argparse.SUPPRESS)
     return parser
 
 
@@ -128,12 +135,12 @@ def parse(argv: Sequence[str]) -> Command:
     command = flags().parse_intermixed_args(arguments, Command())
     command.argv = [argument for argument in argv if not argument.startswith("--j")]  # --json changes no sweep.
     command.shows = next((flag for flag in PRINTING_FLAGS if getattr(command, flag.replace("-", "_"))), None)
-    _check_flags(command)
     _refuse_several_runs(argv)
     if command.config and (command.config / "sweep.json").is_file():
         command.multirun = True
     elif command.config:
         command.config = one_run(command.config)
+    _check_flags(command)
     return command
 
 
@@ -152,19 +159,11 @@ def _refuse_several_runs(argv: Sequence[str]) -> None:
 def _check_flags(command: Command) -> None:
     if command.config_name:
         file = Path(command.config_path or "conf", command.config_name.removesuffix(".yaml") + ".yaml")
-        override = shlex.quote(f"experiment={file}")
-        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write {override}.")
+        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write experiment={file}.")
     if command.config_path:
-        folder = shlex.quote(command.config_path)
-        raise UserError(f"lm has no --config-path. To add your options to lm's, write --config-dir {folder}.")
-    if command.info and command.info not in INFO_TOPICS:
-        raise UserError(f"--info {command.info} is not valid: it must be one of {', '.join(INFO_TOPICS)}.")
-    if command.cfg and command.info:
-        raise UserError("--cfg and --info each print something else. Give one of them.")
+        raise UserError(f"lm has no --config-path. To add your own options, write --config-dir {command.config_path}.")
     if (command.package or command.resolve) and not command.shows:
-        raise UserError(f"--{'package' if command.package else 'resolve'} changes what is printed. Add --cfg job.")
-    if command.json and command.shows:
-        raise UserError(f"--json prints a sweep's report, and --{command.shows} makes none. Give one.")
+        raise UserError("--package and --resolve change what is printed. Add --cfg job.")
     if command.json and not command.multirun:
         raise UserError("--json prints a sweep's report, and one run has none. Add -m, or use `lm runs --json` after.")
 

@@ -1,6 +1,5 @@
 """Config groups and their options, in lm's conf folder and the user's own. Their files are laid out as Hydra's."""
 
-import copy
 import difflib
 import functools
 import posixpath
@@ -11,57 +10,46 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf._utils import get_yaml_loader
 
 from lm.config import bundled
 from lm.config.settings import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
-from lm.console import Remarks, explain
+from lm.console import Remarks
 from lm.errors import UserError, require
 from lm.schema import OPTIMIZERS
 from lm.storage.folder import GROUPS, require_few_repeats
 
 SUFFIXES = ".yaml", ".yml"
-MERGE_TAG = "tag:yaml.org,2002:merge"
 LOCAL = Path("conf")
 OUR_GROUPS = *GROUPS, *TARGET_SECTIONS
 
 
-def read_yaml(path: Path) -> tuple[str, dict[Any, Any]]:
-    """A file's text and its content, with `${...}` left for later."""
+def read_yaml(path: Path) -> dict[Any, Any]:
+    """A file's content, as OmegaConf reads it, with `${...}` left for later."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        content = copy.deepcopy(_parsed(text))
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
+        loader = get_yaml_loader()(path.read_text(encoding="utf-8-sig"))
+        root = loader.get_single_node()
+        require_few_repeats(root)
+        _keep_names_of_arms(root)
+        content = root and loader.construct_document(root)
+    except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"{path} is not valid YAML, saved as UTF-8. Correct it: {error}") from error
-    except OSError as error:
-        raise UserError(explain(error)) from error
-    if content is None:
+    if not isinstance(content, dict | None):
         raise UserError(f"{path} holds no settings. Write lines of `key: value`.")
-    return text, content
+    return content or {}
 
 
-@functools.lru_cache(256)
-def _parsed(text: str) -> Any:
-    """The content of that YAML, or None if it is no mapping."""
-    root = yaml.compose(text, yaml.SafeLoader)
-    require_few_repeats(root)
-    is_mapping = root is None or root.tag.endswith((":map", ":null"))
-    return OmegaConf.to_container(OmegaConf.create(_with_names_as_text(text, root))) if is_mapping else None
-
-
-def _with_names_as_text(text: str, root: Any) -> str:
-    """YAML takes arms called `off` and `no` for False, and so for one arm."""
-    arms = root
+def _keep_names_of_arms(node: Any) -> None:
+    """Mark them as text. YAML takes arms called `off` and `no` for False, and so for one arm."""
     for key in "ablation", "arms":
-        arms = root and next((value for name, value in arms.value if name.value == key), None)
-        if not isinstance(arms, yaml.MappingNode):
-            return text
-    for name, _ in arms.value:
-        if name.tag != MERGE_TAG:
+        node = next((value for name, value in _entries(node) if name.value == key), None)
+    for name, _ in _entries(node):
+        if name.value != "<<":
             name.tag = "tag:yaml.org,2002:str"
-            name.style = '"'
-    return yaml.serialize(root)
+
+
+def _entries(node: Any) -> list[Any]:
+    return node.value if isinstance(node, yaml.MappingNode) else []
 
 
 def yaml_files(folder: Path) -> dict[str, Path]:
@@ -93,13 +81,10 @@ class Conf:
         self.remarks = remarks or Remarks()
         self.ours = bundled("conf")
         self.own_folders = [f for f in (*config_dirs, LOCAL) if f.is_dir() and not f.samefile(self.ours)]
-        defaults = [entry for entry in read_yaml(self.ours / "config.yaml")[1]["defaults"] if isinstance(entry, dict)]
+        self.folders = [*self.own_folders, self.ours]
+        defaults = [entry for entry in read_yaml(self.ours / "config.yaml")["defaults"] if isinstance(entry, dict)]
         self.default_choices = {group: name for entry in defaults for group, name in entry.items() if name}
-        self._composed: dict[str, list[OptionFile]] = {}
-
-    @property
-    def folders(self) -> list[Path]:
-        return [*self.own_folders, self.ours]
+        self._files = functools.cache(self._with_defaults)
 
     def groups(self) -> list[str]:
         own = [child.name for folder in self.own_folders for child in sorted(folder.iterdir())]
@@ -129,24 +114,22 @@ class Conf:
 
     def compose(self, group: str, name: object) -> list[OptionFile]:
         """The files that make up an option, the weakest first."""
-        option = f"{group}/{name}"
-        if option not in self._composed:
-            if not isinstance(name, str) or not (path := self.find(option)):
-                choices = ", ".join(self.options(group))
-                raise UserError(f"{group}={name} is not valid: it must be one of {choices}.")
-            self._composed[option] = self._with_defaults(path, *posixpath.split(without_suffix(option)))
-        return self._composed[option]
+        if not isinstance(name, str) or not (files := self._files(f"{group}/{name}")):
+            raise UserError(f"{group}={name} is not valid: it must be one of {', '.join(self.options(group))}.")
+        return files
 
-    def _with_defaults(self, path: Path, group: str, name: str, included_by: tuple[Path, ...] = ()) -> list[OptionFile]:
+    def _with_defaults(self, option: str, included_by: tuple[Path, ...] = ()) -> list[OptionFile]:
         """An option's file, and those that its defaults list names, in the order in which Hydra would merge them."""
+        if not (path := self.find(option)):
+            return []
         if path in included_by:
             raise UserError(
                 f"{path} includes itself through its defaults. To build on an option, give your file another name."
             )
-        text, content = read_yaml(path)
-        if not content:
+        group, name = posixpath.split(without_suffix(option))
+        if not (content := read_yaml(path)):
             self.remarks.warn(f"{path} sets nothing.")
-        own = OptionFile(group, name, path, _values(text, content, group, name))
+        own = OptionFile(group, name, path, _values(path, content, group))
         if group == "optim" and name in OPTIMIZERS:
             own.values.setdefault("optim.name", name)
         for key in own.values:
@@ -158,18 +141,12 @@ class Conf:
         files = []
         for keywords, named in _entries_of_defaults(entries):
             option = posixpath.normpath(posixpath.join(group, named)).lstrip("/")
-            if named == "_self_":
-                files.append(own)
-            elif found := self.find(option):
-                # An option is composed alone, so there is nothing to override, and the file builds on that option.
-                at = files.index(own) if "override" in keywords and own in files else len(files)
-                files[at:at] = self._with_defaults(
-                    found, *posixpath.split(without_suffix(option)), (*included_by, path)
-                )
-            elif "optional" not in keywords:
-                raise UserError(
-                    f"The defaults of {path} cannot be followed (there is no {option}). Correct that entry."
-                )
+            included = [own] if named == "_self_" else self._files(option, (*included_by, path))
+            if not included and "optional" not in keywords:
+                raise UserError(f"The defaults of {path} name {option}, which does not exist. Correct that entry.")
+            # An option is composed alone, so there is nothing to override, and the file builds on that option.
+            at = files.index(own) if "override" in keywords and own in files else len(files)
+            files[at:at] = included
         return files if own in files else [*files, own]
 
 
@@ -186,27 +163,24 @@ def _entries_of_defaults(entries: list[Any]) -> Iterator[tuple[list[str], str]]:
                     yield keywords, f"{group}/{name}"
 
 
-def _package(text: str, content: dict[Any, Any], group: str, name: str) -> str:
-    """Where a file's keys go: where its `# @package` line says, or else where they fit."""
-    if declared := re.search(r"^[ \t]*#\s*@package\s+(\S+)", text, re.MULTILINE):
-        return declared[1].replace("_group_", group.replace("/", ".")).removeprefix("_global_").lstrip(".")
-    section = group.split("/")[0]
-    keys = {str(key).split(".")[0] for key in content} - {"defaults"}
-    if section not in SECTIONS or (keys and keys <= set(SECTIONS)):
-        return ""
-    return f"{section}.{name}" if section in TARGET_SECTIONS and "_target_" in content else section
-
-
-def _values(text: str, content: dict[Any, Any], group: str, name: str) -> dict[str, Any]:
-    """A file's values by dotted key, without sections that were left empty."""
-    package = _package(text, content, group, name)
-    values = dotted({k: v for k, v in content.items() if k != "defaults"}, f"{package}." if package else "")
+def _values(path: Path, content: dict[Any, Any], group: str) -> dict[str, Any]:
+    """A file's values by dotted key. They go where its `# @package` line says, or else where they fit."""
+    body = {key: value for key, value in content.items() if key != "defaults"}
+    package = group.split("/")[0]
+    if declared := re.search(r"^[ \t]*#\s*@package\s+(\S+)", path.read_text("utf-8-sig"), re.MULTILINE):
+        package = declared[1].replace("_group_", group.replace("/", ".")).removeprefix("_global_")
+    elif package not in SECTIONS or all(str(key).split(".")[0] in SECTIONS for key in body):
+        package = ""
+    elif package in TARGET_SECTIONS and "_target_" in body:
+        package += f".{path.stem}"
+    values = dotted(body, f"{package}.".lstrip("."))
+    # A section that was left empty sets nothing.
     return {key: value for key, value in values.items() if value is not None or key not in SECTIONS or is_key(key)}
 
 
 def _why_foreign(path: Path, group: str) -> str | None:
     """A file is another project's if it has a key that is not lm's, nor a slip for one."""
-    for key in _values(*read_yaml(path), group, path.stem):
+    for key in _values(path, read_yaml(path), group):
         key = key.replace("optim.options.", "optim.")
         if not is_key(key) and not difflib.get_close_matches(key, KEYS, cutoff=0.9):
             return f"lm has no key {key}"

@@ -79,7 +79,7 @@ def _escaped(key: str, value: Any) -> Any:
 def from_overrides(overrides: Iterable[str], source: Source, conf: Conf) -> list[Setting]:
     settings = []
     for key, levels in (_parse(override, conf) for override in overrides):
-        if len(levels) == 1 and isinstance(levels[0], dict) and (key in OPEN_SECTIONS or within(key, *OPEN_SECTIONS)):
+        if len(levels) == 1 and isinstance(levels[0], dict) and within(f"{key}.", *OPEN_SECTIONS):
             settings += settings_from(dotted({key: levels[0]}), source)
         else:
             settings.append(Setting(key, levels, source))
@@ -255,8 +255,7 @@ def _experiments(given: list[Setting], config_file: Path | None, conf: Conf) -> 
         raise UserError("run.resume continues a run, and run.extend starts a longer one from it. Give one of them.")
     for key, run in continued.items():
         if names or config_file:
-            unread = "--config" if config_file else "experiment="
-            conf.remarks.warn(f"{key} takes every setting from that run, so {unread} is not read.")
+            conf.remarks.warn(f"{key} takes every setting from that run, so --config and experiment= are not read.")
         return {"": stored_run(run)}
     if config_file:
         if names:
@@ -351,8 +350,8 @@ def experiment_folders(conf: Conf) -> list[Path]:
     return [*given, Path("experiments"), Path("conf/experiment"), bundled("experiments")]
 
 
-def experiment_files(conf: Conf | None = None) -> dict[str, Path]:
-    folders = reversed(experiment_folders(conf or Conf()))
+def experiment_files(conf: Conf) -> dict[str, Path]:
+    folders = reversed(experiment_folders(conf))
     return {name: file for folder in folders for name, file in yaml_files(folder).items()}
 
 
@@ -390,7 +389,7 @@ def load_experiment(name: str, conf: Conf, included_by: tuple[Path, ...] = ()) -
 
 def _read(path: Path, conf: Conf) -> tuple[list[Setting], list[str]]:
     """The file's own settings, and the experiments that it builds on."""
-    body = literal(RunFolder(path.parent).config()) if is_in_a_run(path) else read_yaml(path)[1]
+    body = literal(RunFolder(path.parent).config()) if is_in_a_run(path) else read_yaml(path)
     if not body:
         conf.remarks.warn(f"{path} sets nothing.")
     parents, choices = _defaults(body.pop("defaults", None) or [], path, conf)
@@ -428,13 +427,11 @@ def _defaults(entries: list[Any], path: Path, conf: Conf) -> tuple[list[str], di
             group, _, name = entry.removeprefix("/").rpartition("/")
             beside = path.parent / f"{entry.removesuffix('.yaml')}.yaml"
             if beside.is_file() and beside != path:
-                parents.append(str(beside))
-            elif group != "experiment" and not conf.is_group(group):
-                parents += [entry] if entry != "_self_" else []
-            else:
+                entry = {"experiment": str(beside)}
+            elif group == "experiment" or conf.is_group(group):
                 entry = {group: without_suffix(name)}
-        if isinstance(entry, str):
-            continue
+            else:
+                entry = {} if entry == "_self_" else {"experiment": entry}
         for phrase, name in entry.items():
             *keywords, group = phrase.split()
             group = group.lstrip("/")

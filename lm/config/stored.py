@@ -9,13 +9,14 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from lm.config.groups import read_yaml
 from lm.config.settings import REMOVE, RUNS, Rank, Setting, Source, dotted, latest, literal, settings_from, typed
 from lm.config.sweep import RunSpec
 from lm.console import Remarks
 from lm.errors import UserError
 from lm.keys import AUTO, Kind, as_typed, flatten, within
 from lm.schema import is_of
-from lm.storage.folder import RunFolder, as_stored, read_config, was_written_by_lm
+from lm.storage.folder import RunFolder, as_stored, was_written_by_lm
 from lm.storage.listing import one_run
 from lm.storage.records import ARM, ArmId, distinct, validated
 from lm.storage.sweep_record import SweepRecord, read_sweep_record
@@ -38,7 +39,9 @@ def stored_config(config_file: Path, same_steps: bool = False) -> list[Setting]:
         config_file /= "config.yaml"
     if not config_file.is_file():
         raise UserError(f"{config_file} does not exist. Check the path: a run's folder has a config.yaml.")
-    content = RunFolder(config_file.parent).config() if is_in_a_run(config_file) else read_config(config_file)
+    content = RunFolder(config_file.parent).config() if is_in_a_run(config_file) else read_yaml(config_file)
+    if not content:
+        raise UserError(f"{config_file} holds no config. Give the config.yaml of a run.")
     values = dotted(literal(as_stored(content) if was_written_by_lm(content) else content))
     # These say how that run was started, and not what it is.
     values.pop("run.resume", None)

@@ -322,17 +322,6 @@ def folders_by_id(parent: Path) -> dict[str, Path]:
     return {path.name.rpartition("-")[2]: path for path in sorted(parent.glob("*-*"), reverse=True)}
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """A stored config is plain data: nothing in it is interpolated."""
-    try:
-        config = load_yaml(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML. Correct it: {error}") from error
-    if not isinstance(config, dict):
-        raise UserError(f"{path} holds no config. Give the config.yaml of a run.")
-    return config
-
-
 def masking(settings: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
     """List what a run leaves out of its loss. Scores on the trained tokens compare only where this agrees."""
     roles, symbols = (settings[f"loss.ignore_{kind}"] or () for kind in ("roles", "symbols"))

@@ -53,11 +53,11 @@ def test_every_option_composes(choice, request):
     assert expand([choice, *needs]).specs[0].choices[group] == option
 
 
-@pytest.mark.parametrize("name", experiment_files())
+@pytest.mark.parametrize("name", experiment_files(Conf()))
 def test_every_experiment_composes_and_opens_with_its_question_and_cost(name, text_folder, capsys):
     assert {cell.config.run.name for cell in expand([f"experiment={name}", f"data.path={text_folder}"]).specs} == {name}
     assert capsys.readouterr().err == ""
-    text = experiment_files()[name].read_text()
+    text = experiment_files(Conf())[name].read_text()
     assert text.startswith("# Question: ")
     assert "\n# Cost: " in text
 
