@@ -71,22 +71,16 @@ def warn(text: str) -> None:
     say_aside(f"Warning: {text}")
 
 
-@functools.cache
-def note_once(text: str, kind: str = "Note") -> None:
-    say_aside(f"{kind}: {text}")
+# What concerns many runs is said once. Each command starts by clearing this cache.
+say_once = functools.cache(say_aside)
 
 
-class Remarks:
-    """What the user is told about one command: each thing once, however many runs it concerns."""
+def warn_once(text: str) -> None:
+    say_once(f"Warning: {text}")
 
-    def __init__(self) -> None:
-        self._say = functools.cache(say_aside)
 
-    def warn(self, text: str) -> None:
-        self._say(f"Warning: {text}")
-
-    def note(self, text: str) -> None:
-        self._say(f"Note: {text}")
+def note_once(text: str) -> None:
+    say_once(f"Note: {text}")
 
 
 def explain(error: Exception) -> str:

@@ -253,7 +253,7 @@ class Composer:
         return settings_from(file.values, Source(name, rank, file.path, is_default=is_ours, chosen_by=chosen_by))
 
     def _plugins(self, layers: Layers) -> Plugins:
-        return Plugins(layers.resolve().get("plugins"), self.training, self.conf.remarks, self._catalog)
+        return Plugins(layers.resolve().get("plugins"), self.training, self._catalog)
 
     def _inherit(self, layers: Layers) -> str | None:
         """Add the layer of train.init_from and return that path, unless the run has started before."""
@@ -279,7 +279,7 @@ class Composer:
         values = inherited_values(init_from, with_ideas=not lists_its_ideas)
         layout = {name: values.pop(key) for name in LAYOUT_KEYS if (key := f"data.{name}") in values}
         if layout := {name: value for name, value in layout.items() if f"data.{name}" not in layers.given_keys}:
-            values |= fitting_layout(self.builder.data(draft), layout, self.conf.remarks)
+            values |= fitting_layout(self.builder.data(draft), layout)
         values = literal(values)
         if rows := values.get("train.batch_size"):
             values["train.batch_size"] = f"${{round_up:{rows},${{hardware.devices}},${{hardware.nodes}}}}"

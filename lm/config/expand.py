@@ -32,7 +32,7 @@ from lm.config.settings import (
 )
 from lm.config.starting_model import has_own_value
 from lm.config.sweep import RunSpec, Sweep, read_question
-from lm.console import Remarks
+from lm.console import note_once, say_once, warn_once
 from lm.errors import UserError, require
 from lm.keys import AUTO, is_option_of, owner, within
 from lm.plugins.decorators import BUILT_IN_SCHEDULES
@@ -76,13 +76,12 @@ def unused_keys(config: Config) -> dict[str, str]:
 
 
 def check_idle(request: Request, runs: list[RunSpec], swept: list[str], defaults: Resolved, conf: Conf) -> None:
-    remarks = conf.remarks
-    _replaced_arms(request, remarks)
-    _options_without_owner(runs, remarks)
+    _replaced_arms(request)
+    _options_without_owner(runs)
     _removals(request, defaults, conf)
-    _switches_in_arms(request, runs, remarks)
-    _empty_choices(request, runs, remarks)
-    _unused_keys(runs, swept, remarks)
+    _switches_in_arms(request, runs)
+    _empty_choices(request, runs)
+    _unused_keys(runs, swept)
 
 
 def _entries(run: RunSpec) -> set[str]:
@@ -95,17 +94,15 @@ def _names(arm: list[Setting], key: str) -> bool:
     return any(s.key == key or (is_option_of(s.key, "ideas") and owner(s.key) == key) for s in arm if not s.removes)
 
 
-def _replaced_arms(request: Request, remarks: Remarks) -> None:
+def _replaced_arms(request: Request) -> None:
     for setting in request.command_line:
         keys = [setting.key, owner(setting.key)] if is_option_of(setting.key, "ideas") else [setting.key]
         for key in keys:
             if beaten := [name for name, arm in request.arms.items() if _names(arm, key)]:
-                remarks.warn(
-                    f"The command line replaces {key} in the arms {', '.join(beaten)}: their names may mislead."
-                )
+                warn_once(f"The command line replaces {key} in the arms {', '.join(beaten)}: their names may mislead.")
 
 
-def _options_without_owner(runs: list[RunSpec], remarks: Remarks) -> None:
+def _options_without_owner(runs: list[RunSpec]) -> None:
     """An option needs its schedule, idea, callback or logger in at least one run."""
     present = set().union(*map(_entries, runs))
     used = {f"{OPTIMIZER_OPTIONS}.{name}" for run in runs for name in run.config.optim.options}
@@ -113,15 +110,15 @@ def _options_without_owner(runs: list[RunSpec], remarks: Remarks) -> None:
         for key, source in run.sources.items():
             if within(key, OPTIMIZER_OPTIONS) and key not in used and not source.complete:
                 name = key.replace(OPTIMIZER_OPTIONS, "optim")
-                remarks.warn(f"{name}{source.where} does nothing, since no job uses its schedule.")
+                warn_once(f"{name}{source.where} does nothing, since no job uses its schedule.")
             if not is_option_of(key, "ideas", *TARGET_SECTIONS) or owner(key) in present:
                 continue
             section = key.split(".")[0]
             if section == "ideas":
                 if not (source.complete or source.is_default):
-                    remarks.warn(f"{key}{source.where} does nothing, since {owner(key)} is off in every job.")
+                    warn_once(f"{key}{source.where} does nothing, since {owner(key)} is off in every job.")
             elif section in run.sources and run.sources[section].rank > source.rank:
-                remarks.warn(f"{key}{source.where} does nothing, since {section}= has left {owner(key)} out.")
+                warn_once(f"{key}{source.where} does nothing, since {section}= has left {owner(key)} out.")
             else:
                 raise UserError(
                     f"{owner(key)}{source.where} has no _target_. Write {owner(key)}._target_=package.module.Class, "
@@ -138,27 +135,27 @@ def _removals(request: Request, defaults: Resolved, conf: Conf) -> None:
         elif not (is_key(setting.key) or conf.is_group(setting.key) or setting.key in REMOVABLE):
             raise unknown_key(setting.key)
         elif setting.key != "ablation" and not displaced_by(setting, earlier):
-            conf.remarks.warn(f"~{setting.key} does nothing: it is not set, or is at its default already.")
+            warn_once(f"~{setting.key} does nothing: it is not set, or is at its default already.")
 
 
-def _switches_in_arms(request: Request, runs: list[RunSpec], remarks: Remarks) -> None:
+def _switches_in_arms(request: Request, runs: list[RunSpec]) -> None:
     """An option that is set outside the arms turns its idea on in the baseline too."""
     everywhere = set.intersection(*map(_entries, runs))
     for idea in sorted(entry for entry in everywhere if within(entry, "ideas")):
         is_switched = any(latest(arm, idea) for arm in request.arms.values())
         if is_switched and not all(_names(arm, idea) for arm in request.arms.values()):
-            remarks.warn(f"{idea} is on in every arm, also where it is not named. Give those arms {idea}=false.")
+            warn_once(f"{idea} is on in every arm, also where it is not named. Give those arms {idea}=false.")
 
 
-def _empty_choices(request: Request, runs: list[RunSpec], remarks: Remarks) -> None:
+def _empty_choices(request: Request, runs: list[RunSpec]) -> None:
     for section in TARGET_SECTIONS:
         choice = latest(request.command_line, section)
         left = list(getattr(runs[0].config, section))
         if choice and not choice.swept and section not in runs[0].choices and left:
-            remarks.note(f"{section}.{left[0]} is no option of the group, so it stays. '~{section}' removes them all.")
+            note_once(f"{section}.{left[0]} is no option of the group, so it stays. '~{section}' removes them all.")
 
 
-def _unused_keys(runs: list[RunSpec], swept: list[str], remarks: Remarks) -> None:
+def _unused_keys(runs: list[RunSpec], swept: list[str]) -> None:
     """An axis is for the planner to refuse, which also knows what the text makes of it."""
     unused = [unused_keys(run.config) for run in runs]
     for key in sorted(set(unused[0]).intersection(*unused).difference(swept)):
@@ -167,7 +164,7 @@ def _unused_keys(runs: list[RunSpec], swept: list[str], remarks: Remarks) -> Non
                 continue
             problem = f"{key}{run.sources[key].where} does nothing, since {unused[0][key]}."
             if key not in TOKENIZER_KEYS:
-                remarks.warn(problem)
+                warn_once(problem)
             elif not _describes_the_tokenizer(run, key.removeprefix("tokenizer.")):
                 raise UserError(f"{problem} Leave the key out ('~{key}' removes a file's).")
 
@@ -221,6 +218,7 @@ def expand(
     training: bool = True,
 ) -> Sweep:
     """The sweep that a command asks for. Without `training`, no plug-in that a stored config names is run."""
+    say_once.cache_clear()
     conf = Conf(config_dirs)
     request = read_request(overrides, config_file, conf, training)
 
@@ -350,7 +348,7 @@ def _tuned(request: Request, axis_names: dict[str, str], conf: Conf) -> list[str
         if (name := axis_names.get(key, key)) in axis_names.values():
             tuned.append(name)
         elif all(setting.key != key or setting.swept for setting in request.command_line):
-            conf.remarks.warn(f"ablation.tuned names {key}, which is not an axis. Give it levels, as in {key}=A,B.")
+            warn_once(f"ablation.tuned names {key}, which is not an axis. Give it levels, as in {key}=A,B.")
     return tuned
 
 

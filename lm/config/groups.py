@@ -14,7 +14,7 @@ from omegaconf._utils import get_yaml_loader
 
 from lm.config import bundled
 from lm.config.settings import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
-from lm.console import Remarks
+from lm.console import note_once, warn_once
 from lm.errors import UserError, require
 from lm.schema import OPTIMIZERS
 from lm.storage.folder import GROUPS, require_few_repeats
@@ -74,11 +74,10 @@ class OptionFile:
 class Conf:
     """These are the conf folders, as one command sees them. Nothing outlives it, so the next one sees edits."""
 
-    def __init__(self, config_dirs: Sequence[Path] = (), remarks: Remarks | None = None) -> None:
+    def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
         for folder in config_dirs:
             if not folder.is_dir():
                 raise UserError(f"--config-dir {folder} is not a folder. Give the one that holds model/ and the like.")
-        self.remarks = remarks or Remarks()
         self.ours = bundled("conf")
         self.own_folders = [f for f in (*config_dirs, LOCAL) if f.is_dir() and not f.samefile(self.ours)]
         self.folders = [*self.own_folders, self.ours]
@@ -107,9 +106,9 @@ class Conf:
             return found[-1] if found else None
         hidden = "lm's own" if found[1].is_relative_to(self.ours) else str(found[1])
         if found[0].is_relative_to(LOCAL) and (reason := _why_foreign(found[0], group)):
-            self.remarks.warn(f"{found[0]} seems to be another project's ({reason}), so {group}={name} is {hidden}.")
+            warn_once(f"{found[0]} seems to be another project's ({reason}), so {group}={name} is {hidden}.")
             return found[1]
-        self.remarks.note(f"{found[0]} hides {hidden} {group}={name}.")
+        note_once(f"{found[0]} hides {hidden} {group}={name}.")
         return found[0]
 
     def compose(self, group: str, name: object) -> list[OptionFile]:
@@ -128,7 +127,7 @@ class Conf:
             )
         group, name = posixpath.split(without_suffix(option))
         if not (content := read_yaml(path)):
-            self.remarks.warn(f"{path} sets nothing.")
+            warn_once(f"{path} sets nothing.")
         own = OptionFile(group, name, path, _values(path, content, group))
         if group == "optim" and name in OPTIMIZERS:
             own.values.setdefault("optim.name", name)

@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from lm.config.groups import Conf
+from lm.console import warn_once
 from lm.errors import UserError, import_extra
 from lm.keys import as_typed
 
@@ -71,7 +72,7 @@ def launcher_overrides(overrides: list[str], conf: Conf) -> list[str]:
         else:
             fallback = LOGS if "logging" in key or key == "hydra.verbose" else OTHERWISE
             hint = next((hint for start, hint in HINTS.items() if key.startswith(start)), fallback)
-            conf.remarks.warn(f"{key} does nothing in lm. {hint}")
+            warn_once(f"{key} does nothing in lm. {hint}")
     return kept
 
 

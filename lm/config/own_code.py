@@ -20,7 +20,7 @@ from lm.config.settings import (
     unknown_key,
     value_of,
 )
-from lm.console import Remarks
+from lm.console import note_once, warn_once
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import Kind, owner, within
@@ -62,11 +62,8 @@ def _located(name: str, source: Source) -> str:
 class Plugins:
     """These are one run's plug-ins. Those of a stored config are withheld unless the user asks to train from it."""
 
-    def __init__(
-        self, setting: Setting | None, training: bool, remarks: Remarks, catalog: Callable[..., Catalog]
-    ) -> None:
+    def __init__(self, setting: Setting | None, training: bool, catalog: Callable[..., Catalog]) -> None:
         self.training = training
-        self.remarks = remarks
         named = plugin_paths(setting)
         self.withheld = named if setting and setting.source.stored and not training else []
         self.paths = [] if self.withheld else named
@@ -109,7 +106,7 @@ class Plugins:
             if rate is None:
                 rate = FALLBACK_RATE
                 if not auto_rate:
-                    self.remarks.note(f"optim={name} has no default for lr, so it gets {rate}. Set optim.lr.")
+                    note_once(f"optim={name} has no default for lr, so it gets {rate}. Set optim.lr.")
             routed["optim.lr"] = Setting("optim.lr", [rate], Source(f"optim={name}", Rank.CHOSEN_OPTION))
         return routed
 
@@ -124,7 +121,7 @@ class Plugins:
         explicit = resolved.get(f"{OPTIMIZER_OPTIONS}.{short}")
         if source.complete and (untouched or source is not resolved["optim.name"].source):
             if not untouched:
-                self.remarks.warn(f"{key}={setting.value}{source.where} is not carried over to optim={name}.")
+                warn_once(f"{key}={setting.value}{source.where} is not carried over to optim={name}.")
             return False
         # An arm that a report wrote spells out every key in which it differs from a complete config.
         spelled_out = untouched and source.rank == Rank.ARM and any(s.source.complete for s in resolved.values())
@@ -133,7 +130,7 @@ class Plugins:
         if has_option and not source.complete:
             return True
         if source.is_option:
-            self.remarks.note(f"optim={name} has no {short}, so {key}{source.where} is left out.")
+            note_once(f"optim={name} has no {short}, so {key}{source.where} is left out.")
             return False
         hint = f"Set {OPTIMIZER_OPTIONS}.{short}" if has_option else f"Give its function an argument `{short}`"
         raise UserError(

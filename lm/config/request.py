@@ -44,6 +44,7 @@ from lm.config.stored import (
     stored_run,
     stored_sweep,
 )
+from lm.console import note_once, warn_once
 from lm.errors import UserError, require
 from lm.files import user_path
 from lm.keys import Kind, flatten, is_option_of, owner, within
@@ -209,12 +210,12 @@ def read_request(overrides: Sequence[str], config_file: Path | None, conf: Conf,
         path = folder / "config.yaml"
         if path.is_file() and path.read_bytes() != (conf.ours / "config.yaml").read_bytes():
             override = shlex.quote(f"experiment={path}")
-            conf.remarks.note(f"{path} is not read by itself. If it holds settings for lm, add {override}.")
+            note_once(f"{path} is not read by itself. If it holds settings for lm, add {override}.")
 
     experiments = _experiments(given, config_file, conf)
     first = next(iter(experiments.values()))
     if any(_for_hydra(settings) != _for_hydra(first) for settings in experiments.values()):
-        conf.remarks.warn("Only the first experiment's hydra settings count, since a sweep has one launcher.")
+        warn_once("Only the first experiment's hydra settings count, since a sweep has one launcher.")
     tuned = latest([*first, *given], TUNED)
     for_hydra = [*_for_hydra(first), *filter(is_hydra_key, overrides)]
     if stored := stored_arms(first):
@@ -255,13 +256,13 @@ def _experiments(given: list[Setting], config_file: Path | None, conf: Conf) -> 
         raise UserError("run.resume continues a run, and run.extend starts a longer one from it. Give one of them.")
     for key, run in continued.items():
         if names or config_file:
-            conf.remarks.warn(f"{key} takes every setting from that run, so --config and experiment= are not read.")
+            warn_once(f"{key} takes every setting from that run, so --config and experiment= are not read.")
         return {"": stored_run(run)}
     if config_file:
         if names:
             raise UserError("--config gives every setting, so experiment= has nothing to add. Leave one of them out.")
         if record := read_sweep_record(config_file):
-            return {"": stored_sweep(config_file, record, conf.remarks)}
+            return {"": stored_sweep(config_file, record)}
         return {"": stored_config(config_file, same_steps=_only_repeats(given))}
 
     experiments = {name: load_experiment(name, conf) for name in names}
@@ -328,7 +329,7 @@ def _with_own_ideas(arms: Arms, outside: list[Setting], conf: Conf) -> Arms:
         if definition.built_in:
             continue
         if _chooses(outside, *definition.setting):
-            conf.remarks.note(
+            note_once(
                 f"{name} is set outside the arms, so it gets none of its own. For one with options, write "
                 f"'{ARMS}.{name}=[{definition.override},...]'."
             )
@@ -369,7 +370,7 @@ def _find(name: str, conf: Conf) -> Path:
         known = ", ".join(sorted(experiment_files(conf)))
         raise UserError(f"experiment={name} is not a file, nor one of {known}. Choose one of those.")
     if hidden := [file for file in found[1:] if file.read_bytes() != found[0].read_bytes()]:
-        conf.remarks.note(f"{found[0]} hides {hidden[0]}.")
+        note_once(f"{found[0]} hides {hidden[0]}.")
     return found[0]
 
 
@@ -391,7 +392,7 @@ def _read(path: Path, conf: Conf) -> tuple[list[Setting], list[str]]:
     """The file's own settings, and the experiments that it builds on."""
     body = literal(RunFolder(path.parent).config()) if is_in_a_run(path) else read_yaml(path)
     if not body:
-        conf.remarks.warn(f"{path} sets nothing.")
+        warn_once(f"{path} sets nothing.")
     parents, choices = _defaults(body.pop("defaults", None) or [], path, conf)
     hydra = body.pop("hydra", None) or {}
     ablation = body.pop("ablation", None) or {}
@@ -410,7 +411,7 @@ def _read(path: Path, conf: Conf) -> tuple[list[Setting], list[str]]:
                 raise UserError(
                     f"`{group}: {other}` in {path} is no setting. Write `key: value` lines, with plain spaces."
                 )
-            conf.remarks.warn(f"{path} chooses {group}={name} in its defaults, so `{group}: {other}` is not used.")
+            warn_once(f"{path} chooses {group}={name} in its defaults, so `{group}: {other}` is not used.")
     values = choices | values | choices
     values.setdefault("run.name", literal(path.stem))
     settings = settings_from(values, file_source(path, values, stored=is_in_a_run(path)))

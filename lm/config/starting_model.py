@@ -6,7 +6,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from lm.config.settings import DEFAULTS, Resolved, dotted, value_of
-from lm.console import Remarks
+from lm.console import note_once
 from lm.data.config import FIELD_KEYS, DataConfig
 from lm.data.corpus import text_bytes
 from lm.data.reading.formats import FORMATS
@@ -72,7 +72,7 @@ def _training_settings(stored: "StoredModel") -> Settings:
     return settings
 
 
-def fitting_layout(data: DataConfig, layout: Settings, remarks: Remarks) -> Settings:
+def fitting_layout(data: DataConfig, layout: Settings) -> Settings:
     """`layout` read the model's own files. This is as much of it as can read the new ones, by dotted key."""
     encoding = {name: value for name, value in layout.items() if name == "encoding"}
     fields = {name: value for name, value in layout.items() if name != "encoding"}
@@ -84,7 +84,7 @@ def fitting_layout(data: DataConfig, layout: Settings, remarks: Remarks) -> Sett
             problem = error
             continue
         if left_out := [f"data.{name}" for name in fields if name not in candidate]:
-            remarks.note(f"This text is read without the {' and '.join(left_out)} of train.init_from: {problem}")
+            note_once(f"This text is read without the {' and '.join(left_out)} of train.init_from: {problem}")
         layout = candidate
         break
     # Where none fits, reading the text will say what is wrong.

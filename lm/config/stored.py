@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from lm.config.groups import read_yaml
 from lm.config.settings import REMOVE, RUNS, Rank, Setting, Source, dotted, latest, literal, settings_from, typed
 from lm.config.sweep import RunSpec
-from lm.console import Remarks
+from lm.console import warn_once
 from lm.errors import UserError
 from lm.keys import AUTO, Kind, as_typed, flatten, within
 from lm.schema import is_of
@@ -83,7 +83,7 @@ class StoredArm:
         )
 
 
-def stored_sweep(folder: Path, record: SweepRecord, remarks: Remarks) -> list[Setting]:
+def stored_sweep(folder: Path, record: SweepRecord) -> list[Setting]:
     """The experiment that replays a sweep."""
     if record.question.confirms:
         raise UserError(f"{folder} is a confirmation. To repeat it, run the confirm.yaml of the tries again.")
@@ -93,7 +93,7 @@ def stored_sweep(folder: Path, record: SweepRecord, remarks: Remarks) -> list[Se
         if begun := [job.folder for job in jobs if job.folder and RunFolder(folder / job.folder).exists()]:
             arms.append({"run": begun[0], "levels": levels, "seeds": [job.seed for job in jobs]})
         else:
-            remarks.warn(f"The replay leaves out {levels.label}, since {folder} has no run of it with the latest code.")
+            warn_once(f"The replay leaves out {levels.label}, since {folder} has no run of it with the latest code.")
     if not arms:
         raise UserError(f"No run has begun in {folder}, so there is nothing to replay. Repeat its command.")
     question = record.question.given | {"tuned": record.tuned, "runs": arms}

@@ -13,7 +13,7 @@ from filelock import FileLock
 from scipy import special
 
 from lm.config.auto import prior_tokens_per_second
-from lm.console import say
+from lm.console import note_once, say, warn_once
 from lm.errors import UserError
 from lm.files import make_output_folder, read_json, write_json
 from lm.launch.planning.plan import Plan
@@ -108,9 +108,7 @@ def time_arms(plan: Plan, here: bool = False) -> None:
             raise UserError(
                 "train.minutes needs steps timed here, on one device. Use train.flops for another machine or several."
             )
-        plan.remarks.warn(
-            "Steps are timed only here and on one device, so speed-ups will be in FLOPs and not in seconds."
-        )
+        warn_once("Steps are timed only here and on one device, so speed-ups will be in FLOPs and not in seconds.")
         return
     jobs = list({job.timing_key: job for job in arms}.values())
     keys = [job.timing_key for job in jobs]
@@ -125,7 +123,7 @@ def time_arms(plan: Plan, here: bool = False) -> None:
         return measure() if here else call_isolated(measure)
 
     def estimated() -> list[list[float]]:
-        plan.remarks.note("A dry run only estimates the steps that train.minutes will come to.")
+        note_once("A dry run only estimates the steps that train.minutes will come to.")
         speeds = _rough_speeds(plan)
         return [[speeds[key][0] for key in keys]] * FEWEST_ROUNDS
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lm.console import duration, one_line, say, warn
+from lm.console import duration, one_line, say, warn, warn_once
 from lm.data.config import source_names
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
@@ -40,7 +40,7 @@ def describe_texts(plan: Plan) -> None:
         say(fit)
     for job in plan.arms:
         for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
-            plan.remarks.warn(warning)
+            warn_once(warning)
 
 
 def _most_passes(plan: Plan, job: Job) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lm.console import note_once, progress
+from lm.console import progress, warn_once
 from lm.data.config import source_names
 from lm.errors import UserError
 from lm.files import file_digest
@@ -79,7 +79,7 @@ def measure_runs(plugins: Mapping[Path, Plugins], name: str | None) -> None:
         except UserError as error:
             if measure == name:
                 raise
-            note_once(str(error), "Warning")
+            warn_once(str(error))
 
 
 def _wanted(name: str | None, plugins: Plugins, known: Collection[str]) -> dict[str, Definition | None]:

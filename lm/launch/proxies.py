@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lm.config.sweep import Sweep
+from lm.console import note_once
 from lm.errors import UserError
 from lm.keys import AUTO
 from lm.launch.cost import Cost, estimate_cost, prior_seconds, time_arms
@@ -146,7 +147,7 @@ class Chooser:
                 return real.asked
             if fitting := [seeds for seeds in real.seeds if self._fits(cost.seconds(len(seeds)))]:
                 note = f"seed=auto could outlast ablation.minutes, so lm runs {len(fitting[-1])} seeds."
-                real.plan.remarks.note(note)
+                note_once(note)
                 return real.asked.on_seeds(fitting[-1])
         return real.plan.sweep if not waiting or self._fits(cost.seconds(cost.seeds)) else None
 

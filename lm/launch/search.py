@@ -7,7 +7,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from lm.console import say
+from lm.console import say, warn_once
 from lm.errors import UserError, import_extra
 from lm.keys import as_typed
 from lm.launch.planning.plan import Plan, derive
@@ -96,7 +96,7 @@ class _ArmSearch:
         say(f"  {best}{whose}, the best of {len(rows)} trials")
         if not self.plan.is_sweep:  # a sweep's report has them
             for warning in search.edge_warnings():
-                self.plan.remarks.warn(warning)
+                warn_once(warning)
         return replace(search, rate=search.best.get("optim.lr", search.rate))
 
 

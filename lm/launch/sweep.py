@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lm.config.sweep import Sweep
-from lm.console import duration, say, warn
+from lm.console import duration, note_once, say, warn, warn_once
 from lm.data.reading.sources import some
 from lm.errors import UserError, require
 from lm.launch.confirmation import plan_confirmation
@@ -69,9 +69,9 @@ def _run_in_time(chooser: Chooser, launcher: Launcher, show: Show) -> None:
         describe_proxies(record, folder)
         say(f"That is about {duration(seconds)} here.")
     if any(job.passes > ONE_PASS for job in real.plan.arms):
-        real.plan.remarks.warn(f"Beyond one pass, the copies will show a trend and give no forecast: {REPEATED}.")
+        warn_once(f"Beyond one pass, the copies will show a trend and give no forecast: {REPEATED}.")
     if real.asked.question.ladder:
-        real.plan.remarks.note("The copies leave out ablation.ladder, since a speed-up holds for one size alone.")
+        note_once("The copies leave out ablation.ladder, since a speed-up holds for one size alone.")
     if not real.asked.run.dry:
         run_proxies(real, record, folder, show)
 

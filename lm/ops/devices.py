@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from lm.console import note_once
+from lm.console import warn_once
 from lm.errors import UserError
 
 INSTALL = "install torch with --index-url https://download.pytorch.org/whl/"
@@ -22,7 +22,7 @@ INSTALL = "install torch with --index-url https://download.pytorch.org/whl/"
 def best_device() -> str:
     """Return the fastest usable device, as hardware.device names it."""
     if fault := gpu_fault():
-        note_once(f"{fault} Until then lm uses the CPU.", "Warning")
+        warn_once(f"{fault} Until then lm uses the CPU.")
     elif torch.cuda.device_count():
         return "gpu"
     return "mps" if torch.backends.mps.is_available() else "cpu"

@@ -19,7 +19,7 @@ from typing import Any
 from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from lm.console import note_once
+from lm.console import note_once, warn_once
 from lm.errors import UserError
 from lm.keys import PLAIN_TYPES, as_typed, describe_type
 from lm.plugins.capture import capture
@@ -202,7 +202,7 @@ class Definition:
         bound = bind(options, given, prefix, takes_any)
         for name in self.unread_options & given.keys():
             if options[name].passed(bound[name]) != options[name].default:
-                note_once(f"{prefix}{name} does nothing: {self.name} never reads that argument.", "Warning")
+                warn_once(f"{prefix}{name} does nothing: {self.name} never reads that argument.")
         return bound
 
     def with_options(self, values: Mapping[str, Any]) -> Callable[..., Any]:

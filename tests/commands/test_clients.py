@@ -7,7 +7,7 @@ import pytest
 from starlette.testclient import TestClient
 
 import lm
-from lm.console import note_once
+from lm.console import say_once
 from lm.data.config import DataConfig
 from lm.data.encoding import encode_for_scoring
 from lm.data.tokenizers.base import Tokenizer
@@ -110,7 +110,7 @@ def test_a_penalty_reaches_the_model(client, model, name):
 
 
 def test_the_log_names_each_thing_once_and_quotes_no_message(client, capsys):
-    note_once.cache_clear()
+    say_once.cache_clear()
     for body in LLMCORD, SILLYTAVERN, OPEN_WEBUI, OPEN_WEBUI | {"messages": [RULES, LOOK | {"name": "Nobody"}]}:
         ask(client, body)
     log = capsys.readouterr().err

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import lm
 from lm.cli import main
-from lm.console import note_once
+from lm.console import say_once
 from lm.data.speakers import Speakers
 from lm.inference.chat_roles import choose_roles
 from lm.inference.generation import Sampling
@@ -109,7 +109,7 @@ def test_python_refuses_an_unknown_speaker_too(shop_run, asker, role):
 
 
 def test_python_drops_a_system_message_as_the_server_does(shop_run, capsys):
-    note_once.cache_clear()
+    say_once.cache_clear()
     model, order = lm.load(shop_run.path), {"role": "user", "content": ORDER}
     assert model.chat_prompt([{"role": "system", "content": "Be brief."}, order]) == model.chat_prompt([order])
     assert "Dropped system messages" in capsys.readouterr().err

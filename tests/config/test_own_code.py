@@ -19,7 +19,8 @@ PLUGIN = """
 import lm
 
 @lm.idea
-def gate(model, start: float = 0.0, where: str = "all"): ...
+def gate(model, start: float = 0.0, where: str = "all"):
+    return start, where
 
 @lm.idea
 def bare(model): ...

@@ -13,6 +13,7 @@ from lm.config.auto import describe
 from lm.config.expand import unused_keys
 from lm.config.settings import Rank
 from lm.config.sweep import RunSpec, Sweep
+from lm.console import note_once, warn_once
 from lm.data.corpus import Corpus
 from lm.errors import UserError
 from lm.keys import as_typed
@@ -41,7 +42,6 @@ class Plan:
     def __init__(self, sweep: Sweep, command: str, *, elsewhere: bool = False, is_sweep: bool = True) -> None:
         self.is_sweep = is_sweep
         self.planner = Planner(command, elsewhere)
-        self.remarks = self.planner.remarks
         self.searches = {spec.arm: replace(spec.search, levels=spec.arm) for spec in sweep.specs if spec.search}
         self._start(sweep)
         if (matched := with_same_text(sweep, self.arms, self.planner)) != sweep:
@@ -75,7 +75,7 @@ class Plan:
         if not self.jobs:
             if not self.sweep.run.dry:
                 raise UserError(f"{'No job can run here. ' if self.is_sweep else ''}{self.planned[0].skipped}")
-            self.remarks.note(f"This plan is for another machine. Here: {self.planned[0].skipped}")
+            note_once(f"This plan is for another machine. Here: {self.planned[0].skipped}")
             self.planner.elsewhere = True
             self.update()
             return
@@ -122,7 +122,7 @@ class Plan:
 
     def _add(self, spec: RunSpec, timed_as: Job | None = None) -> Job:
         job = self.planner.job(spec)
-        check_repeat(spec, job, self.remarks)
+        check_repeat(spec, job)
         self._uses[job.id] += 1
         if self._uses[job.id] > 1:
             job = self.planner.job(spec, twin=True)
@@ -148,7 +148,7 @@ class Plan:
                     raise UserError(
                         f"The plug-in {plugin} would do nothing. Put @lm.idea or @lm.optimizer on a function in it."
                     )
-                self.remarks.warn(f"No job uses the plug-in {plugin}. To turn it on, add {' or '.join(keys)}.")
+                warn_once(f"No job uses the plug-in {plugin}. To turn it on, add {' or '.join(keys)}.")
 
 
 def require_effect(sweep: Sweep, arms: Sequence[Job]) -> None:
@@ -242,7 +242,7 @@ def with_same_text(sweep: Sweep, arms: Sequence[Job], planner: Planner) -> Sweep
             return spec
         job = jobs[baseline]
         passes = job.config.train.epochs or float(f"{0.99999 * job.passes:.6g}")  # passes are rounded up to steps
-        planner.remarks.note(
+        note_once(
             f"So that all read the same text, the arms train for the baseline's {passes:.3g} passes, in however many "
             "steps. To compare at equal cost, set train.flops."
         )

@@ -11,7 +11,7 @@ import torch
 
 from lm.config.auto import fitted
 from lm.config.sweep import RunSpec
-from lm.console import Remarks
+from lm.console import note_once, warn_once
 from lm.data.corpus import Corpus
 from lm.data.summary import require_lossless
 from lm.data.tokenizers.base import Tokenizer
@@ -51,7 +51,6 @@ class Planner:
         require_unpatched()
         self.command = command
         self.elsewhere = elsewhere  # the jobs are for a machine that lm cannot inspect
-        self.remarks = Remarks()
         self.timings: dict[str, Timing] = {}  # by timing key; until its arm is timed, a job of minutes has one step
         self._done: dict[str, Any] = {}
 
@@ -92,7 +91,7 @@ class Planner:
         is_large = model.context * model.n_layers * model.d_model > MOST_KEPT_VALUES and job.hardware.device != "cuda"
         if not (job.config.train.lora and is_large) or spec.gives("train.recompute"):
             return job
-        self.remarks.note("train.recompute=true saves gigabytes here. A shorter model.context would be quicker.")
+        note_once("train.recompute=true saves gigabytes here. A shorter model.context would be quicker.")
         return replace(job, config=overridden(job.config, {"train.recompute": True}))
 
     def _read_text(self, job: Job, spec: RunSpec) -> Corpus:
@@ -142,7 +141,7 @@ class Planner:
         job = replace(job, steps=total_steps(job))
         if round(job.passes) <= FEW_PASSES or spec.recipe or any(map(spec.gives, BUDGET_KEYS)):
             return job
-        self.remarks.note(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
+        note_once(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
         return _with_passes(job, FEW_PASSES)
 
     def _time(self, job: Job, spec: RunSpec) -> Job:
@@ -160,10 +159,10 @@ class Planner:
         return job
 
     def _fit_to_length(self, job: Job, spec: RunSpec, corpus: Corpus) -> Job:
-        job = without_wasted_passes(job, spec, self.remarks)
+        job = without_wasted_passes(job, spec)
         if spec.by_passes:
             job = self._examine(replace(job, config=fitted(job.config, spec.by_passes, job.passes)), corpus)
-        return job if self._is_untimed(job) else with_fitting_warmup(job, spec, self.remarks)
+        return job if self._is_untimed(job) else with_fitting_warmup(job, spec)
 
     def _identify(self, job: Job, spec: RunSpec, twin: bool) -> Job:
         job = replace(job, code_hash=code_hash())
@@ -173,7 +172,7 @@ class Planner:
             manifest = folder.manifest()
             job = replace(job, folder=folder, id=manifest.id, steps=manifest.steps or job.steps)
         else:
-            weights = starting_weights(job, self._is_untimed(job), self.remarks)
+            weights = starting_weights(job, self._is_untimed(job))
             start = self._once(["weights", weights], lambda: file_digest(weights)) if weights else None
             apart = [spec.arm, spec.variant.budget_multiple] if twin else None
             id = run_id(job.settings, **_resolved(job, spec), steps=job.steps, start=start, twin=apart)
@@ -209,7 +208,7 @@ class Planner:
 
             warnings += self._once(["attachments", config.callbacks, config.loggers], lambda: check_attachments(job))
         for warning in warnings:
-            self.remarks.warn(warning)
+            warn_once(warning)
 
     def _folder(self, job: Job, id: str) -> RunFolder:
         """Only the id identifies a run: another command may have made it under another label."""
@@ -328,29 +327,29 @@ def _with_passes(job: Job, passes: int) -> Job:
     return replace(job, steps=total_steps(job))
 
 
-def without_wasted_passes(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
+def without_wasted_passes(job: Job, spec: RunSpec) -> Job:
     """model=auto takes a budget in time or FLOPs as the most that it may spend."""
     train = job.config.train
     recipe = spec.recipe
     if not (recipe and (train.minutes or train.flops) and job.passes > recipe.most_passes):
         return job
     more = "Only more text would give a better one." if recipe.is_largest else "A larger budget buys a larger one."
-    remarks.note(
+    note_once(
         f"model=auto stops after {recipe.most_passes} passes, at {recipe.most_passes / job.passes:.0%} of the budget, "
         f"since more would not help this model. {more}"
     )
     return _with_passes(job, recipe.most_passes)
 
 
-def with_fitting_warmup(job: Job, spec: RunSpec, remarks: Remarks) -> Job:
+def with_fitting_warmup(job: Job, spec: RunSpec) -> Job:
     optim = job.config.optim
     if optim.warmup >= job.steps and not spec.gives("optim.warmup"):
         shorter = replace(optim, warmup=int(WARMUP_SHARE * job.steps))
-        remarks.note(f"A run of {job.steps} steps warms up for {shorter.warmup}, in place of {optim.warmup}.")
+        note_once(f"A run of {job.steps} steps warms up for {shorter.warmup}, in place of {optim.warmup}.")
         origin = replace(job.origin, automatic=[*job.origin.automatic, "optim.warmup"])
         return replace(job, config=replace(job.config, optim=shorter), origin=origin)
     if optim.warmup > job.steps:
-        remarks.warn(
+        warn_once(
             f"optim.warmup={optim.warmup} is longer than the run's {job.steps} steps, so the rate never reaches "
             "optim.lr. Lower it, or train for longer."
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lm.config.starting_model import LONGEST_CONTEXT
 from lm.config.sweep import RunSpec
-from lm.console import Remarks
+from lm.console import note_once, warn_once
 from lm.data.reading.sources import urls_in
 from lm.errors import UserError
 from lm.keys import as_typed, within
@@ -27,21 +27,21 @@ from lm.training.starting_model import check_start
 TEXT_FILES = "data.path", "data.val_path", "tokenizer.path"
 
 
-def starting_weights(job: Job, is_untimed: bool, remarks: Remarks) -> Path | None:
+def starting_weights(job: Job, is_untimed: bool) -> Path | None:
     """Return the file that a new run starts from, once it has been checked."""
     if job.config.run.extend:
-        return _weights_to_extend(RunFolder(Path(job.config.run.extend)), job, is_untimed, remarks)
+        return _weights_to_extend(RunFolder(Path(job.config.run.extend)), job, is_untimed)
     if not job.config.train.init_from:
         return None
     stored = find_model(job.config.train.init_from)
     check_start(job.config, job.own_code.ideas, stored)
     if job.config.model.context == LONGEST_CONTEXT < stored.config.context:
-        remarks.note(
+        note_once(
             f"Training with a context of {LONGEST_CONTEXT:,} tokens, not that model's {stored.config.context:,}, "
             "saves time and memory. Set model.context for another."
         )
     for name in edited_ideas(stored.ideas, job.own_code.ideas):
-        remarks.warn(f"The code of the idea {name} has changed since the model of train.init_from was trained.")
+        warn_once(f"The code of the idea {name} has changed since the model of train.init_from was trained.")
     return stored.weights
 
 
@@ -66,13 +66,13 @@ def run_behind(spec: RunSpec, key: str) -> RunFolder | None:
     return run if run.exists() else None
 
 
-def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
+def check_repeat(spec: RunSpec, job: Job) -> None:
     """A run's config promises the same weights, so what it names must be as it was. The user may name it anew."""
     if job.config.run.resume or job.config.run.extend:
         return
     original = None if job.trial else spec.original
     if original and (original.data_fingerprint, original.definitions) != (job.data_fingerprint, job.fingerprints):
-        remarks.warn("The text or an idea's code is not that of the stored runs, so the results will differ.")
+        warn_once("The text or an idea's code is not that of the stored runs, so the results will differ.")
     run = run_behind(spec, "train.init_from")
     if run and run.manifest().start_digest not in (None, job.start_digest):
         raise UserError(
@@ -87,7 +87,7 @@ def check_repeat(spec: RunSpec, job: Job, remarks: Remarks) -> None:
         return
     manifest = run.manifest()
     if (manifest.code_hash, manifest.precision) != (job.code_hash, job.hardware.precision):
-        remarks.warn("What this repeats was trained with another lm, torch or precision, so the weights may differ.")
+        warn_once("What this repeats was trained with another lm, torch or precision, so the weights may differ.")
     if _is_named_anew(run, spec, job, "data.path"):
         return
     if manifest.data_fingerprint != job.data_fingerprint and _text_has_changed(run, spec, job):
@@ -140,7 +140,7 @@ def _was_built_in(run: RunFolder, idea: str) -> bool:
     return not last.exists() or any(name == idea and own["built_in"] for name, own in find_model(last).ideas.items())
 
 
-def _weights_to_extend(run: RunFolder, job: Job, is_untimed: bool, remarks: Remarks) -> Path:
+def _weights_to_extend(run: RunFolder, job: Job, is_untimed: bool) -> Path:
     last = run.checkpoint("last")
     if run.status() != "finished":
         raise UserError(
@@ -155,7 +155,7 @@ def _weights_to_extend(run: RunFolder, job: Job, is_untimed: bool, remarks: Rema
             f"The budget is for the whole run, so give a larger one, such as train.steps={2 * done}."
         )
     if kept := [key for key in run.manifest().automatic if key not in ("seed", "optim.lr")]:
-        remarks.warn(f"{', '.join(kept)} stay as they were fitted to the shorter run. A new run would fit them anew.")
+        warn_once(f"{', '.join(kept)} stay as they were fitted to the shorter run. A new run would fit them anew.")
     return last
 
 
