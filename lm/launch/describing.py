@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lm.console import duration, one_line, say, warn, warn_once
+from lm.console import duration, note_once, one_line, say, warn, warn_once
 from lm.data.config import source_names
 from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
@@ -82,12 +82,12 @@ def _describe_corpus(plan: Plan, jobs: list[Job]) -> None:
         for name, *passes in zip(names, *(corpus.passes(job.tokens) for job in jobs), strict=True):
             say(f"  {name}: {_span(passes)} passes")
     if corpus.shares:
-        plan.remarks.note(
+        note_once(
             "data.weights sets the shares of the batches. train.epochs, model=auto, rules by passes and counts of "
             "phrases do not follow it: they take each source once, unless its weight is 0."
         )
     for warning in corpus.warnings:
-        plan.remarks.warn(warning)
+        warn_once(warning)
 
 
 def _span(passes: Iterable[float]) -> str:
