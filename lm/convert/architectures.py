@@ -91,6 +91,7 @@ def as_gpt2(model: Transformer) -> Stock:
         "n_head": config.n_heads,
         "n_inner": config.ff_width,
         "n_positions": config.context,
+        "n_ctx": config.context,  # for llama.cpp's converter
         "activation_function": GPT2_ACTIVATIONS[config.ff_activation],
         "layer_norm_epsilon": model.norm.eps,
         "embd_pdrop": config.dropout,

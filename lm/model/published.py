@@ -19,8 +19,10 @@ FOR_IDEAS = (
 )
 
 
-def without_code(settings: dict[str, Any]) -> dict[str, Any]:
-    """Drop the keys of a config by which transformers would fetch and run code, such as a kernel from the hub."""
+def without_code(settings: dict[str, Any]) -> Any:
+    """Read a config's JSON without the keys by which transformers would run code, such as a kernel from the hub."""
+    if "__float__" in settings:  # its way to write infinity
+        return float(settings["__float__"])
     return {key: value for key, value in settings.items() if "implementation" not in key and key != "auto_map"}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm.console import warn
 from lm.convert.architectures import LLAMA_NAMES
 from lm.convert.importing.hub import reading
 from lm.convert.importing.weights import rename_weights
@@ -40,13 +41,14 @@ def read_settings(folder: Path) -> tuple[Any, ModelConfig]:
             "quantization_config, and lm reads only unquantized weights": stored.get("quantization_config"),
             f"model_type={family}, which is no causal language model that transformers has built in. lm never runs a "
             "model's own code": family not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-            "auto_map, and lm never runs a model's own code": b'"AutoModelForCausalLM"' in path.read_bytes(),
             "rope_interleaved=true, which transformers ignores": stored.get("rope_interleaved"),
         }
         for name in stored.get("architectures") or ():
             faults[f"architectures={name}, which writes no text"] = not re.search("CausalLM|LMHead|Generation", name)
         if fault := next(filter(faults.get, faults), None):
             raise UserError(f"{path} has {fault}. Choose another model.")
+        if b'"AutoModelForCausalLM"' in path.read_bytes():
+            warn(f"{path} names code of its own, which lm never runs. It uses transformers' {family} in its place.")
         theirs = transformers.AutoConfig.for_model(**stored)
         text = theirs.get_text_config()
         shape = ModelConfig(

@@ -262,7 +262,7 @@ def test_a_further_role_is_written_the_templates_way(smol):
     [
         ({"attention_bias": True}, "do not fit"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ({"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "never runs a model's own code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "t5"}, "model_type=t5"),
         ({"num_hidden_layers": 1}, "do not fit"),
@@ -276,6 +276,14 @@ def test_what_lm_cannot_compute_is_refused_by_name(source, tmp_path, changes, me
     with pytest.raises(lm.UserError, match=message):
         import_model(str(source), None, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_code_that_comes_with_a_built_in_family_is_not_run(source, tmp_path, capsys):
+    (source / "own.py").write_text("raise SystemExit('it ran')")
+    own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | own))
+    import_model(str(source), None, tmp_path / "out")
+    assert "never runs. It uses transformers' llama" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
