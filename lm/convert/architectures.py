@@ -1,7 +1,6 @@
 """The architectures that transformers ships with, for the models that one of them expresses exactly."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -107,13 +106,9 @@ def as_gpt2(model: Transformer) -> Stock:
     return settings, {_translate(name, "transformer", GPT2_NAMES): weight for name, weight in weights.items()}
 
 
-def llama_family(config: ModelConfig) -> str:
-    return "Qwen3" if config.qk_norm else "Llama"
-
-
 def as_llama(model: Transformer, *, rotate_halves: bool = True) -> Stock:
     config = model.config
-    family = llama_family(config)
+    family = "Qwen3" if config.qk_norm else "Llama"
     settings = _rotary_family_settings(model) | {
         "model_type": family.lower(),
         "architectures": [f"{family}ForCausalLM"],
@@ -149,7 +144,7 @@ def as_gemma(model: Transformer) -> Stock:
     return settings, _rotary_family_weights(weights, config, GEMMA_NAMES, rotate_halves=True)
 
 
-FAMILIES: dict[str, Callable[[Transformer], Stock]] = {"gpt2": as_gpt2, "llama": as_llama, "gemma": as_gemma}
+FAMILIES: dict[str, Any] = {"gpt2": as_gpt2, "llama": as_llama, "gemma": as_gemma}
 
 
 def shape_settings(config: ModelConfig) -> dict[str, Any]:
@@ -192,8 +187,11 @@ def _rotary_family_weights(
     return weights
 
 
-def _translate(name: str, body: str, words: dict[str, str]) -> str:
-    if name == "head.weight":
-        return "lm_head.weight"
+def renamed(name: str, words: dict[str, str]) -> str:
+    """Replace each of these words in a weight's name."""
     longest_first = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-    return f"{body}." + re.sub(rf"\b({longest_first})\b", lambda found: words[found[0]], name)
+    return re.sub(rf"\b({longest_first})\b", lambda found: words[found[0]], name)
+
+
+def _translate(name: str, body: str, words: dict[str, str]) -> str:
+    return "lm_head.weight" if name == "head.weight" else f"{body}.{renamed(name, words)}"

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -56,12 +57,6 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, roles: ChatRoles | None) -
     return names
 
 
-def splits_as_qwen(tokenizer: Tokenizer) -> bool:
-    if not (isinstance(tokenizer, LibraryTokenizer) and tokenizer.is_byte_level):
-        return False
-    return _splitter(json.loads(tokenizer.backend.to_str())) == "qwen2"
-
-
 def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:
     proto = ModelProto.FromString(tokenizer.serialized)
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
@@ -88,7 +83,7 @@ def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:
 
 
 def _add_published(writer: Any, tokenizer: LibraryTokenizer) -> list[str]:
-    definition = json.loads(tokenizer.backend.to_str())
+    definition = _definition(tokenizer)
     pieces = _pieces(tokenizer)
     if tokenizer.is_byte_level:
         writer.add_tokenizer_model("gpt2")
@@ -106,7 +101,7 @@ def _add_published(writer: Any, tokenizer: LibraryTokenizer) -> list[str]:
 
 def _pieces(tokenizer: LibraryTokenizer) -> list[Any]:
     """List the tokens as SentencePiece has them, which joins the best-scoring piece first."""
-    merges = json.loads(tokenizer.backend.to_str())["model"]["merges"]
+    merges = _definition(tokenizer)["model"]["merges"]
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
 
     def kind(id: int, name: str) -> int:
@@ -123,6 +118,10 @@ def _pieces(tokenizer: LibraryTokenizer) -> list[Any]:
         Piece(piece=name or f"[PAD{id}]", score=-ranks.get(name, len(merges)), type=kind(id, name))
         for id, name in names
     ]
+
+
+def _definition(tokenizer: Any) -> dict[str, Any]:
+    return json.loads(tokenizer.backend.to_str())
 
 
 def _splitter(definition: dict[str, Any]) -> str:
@@ -179,8 +178,7 @@ def write(export: Export) -> list[str]:
 
 def _write_for_their_converter(export: Export, tokenizer: LibraryTokenizer) -> list[str]:
     """It knows a tokenizer by the ids that it gives as published, or else reads it from a SentencePiece model."""
-    if obstacle := stock.obstacle(export.model.config):
-        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. Export it with --to hf.")
+    _require_expressible(export.model.config, by_their_converter=True)
     hf_model.write(export)
     tokenizer.backend.save(str(export.draft / "tokenizer.json"))
     pieces = _pieces(tokenizer)
@@ -195,7 +193,7 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     _require_expressible(model.config)
     gguf = import_extra("gguf", "gguf")
     config = model.config
-    arch = "gemma4" if config.arch == "gemma" else stock.llama_family(config).lower()
+    arch = "gemma4" if config.arch == "gemma" else "qwen3" if config.qk_norm else "llama"
     writer = gguf.GGUFWriter(folder / GGUF_FILE, arch)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     _add_shape(writer, model)
@@ -204,12 +202,9 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     writer.add_float32("general.sampling.top_p", SAMPLING.top_p)
     writer.add_float32("general.sampling.min_p", SAMPLING.min_p)
     names = add_vocabulary(writer, tokenizer, roles)
-    tensors = {}
-    if config.arch == "gemma":
-        _, weights = stock.as_gemma(model)
-        tensors["rope_freqs.weight"] = torch.ones(config.head_size // 2)
-    else:  # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3
-        _, weights = stock.as_llama(model, rotate_halves=config.qk_norm)
+    tensors = {"rope_freqs.weight": torch.ones(config.head_size // 2)} if arch == "gemma4" else {}
+    # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3.
+    _, weights = stock.as_gemma(model) if arch == "gemma4" else stock.as_llama(model, rotate_halves=config.qk_norm)
     name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)
     for name, weight in weights.items():
         if "layer_scalar" not in name:
@@ -218,29 +213,23 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
         tensors["output.weight"] = _head_without(banned, tensors.get("output.weight", tensors["token_embd.weight"]))
     for name, weight in tensors.items():
         writer.add_tensor(name, weight.float().contiguous().numpy())
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    finally:
-        writer.close()
     return names
 
 
-def _require_expressible(config: ModelConfig) -> None:
-    hint = "Export it with --to hf."
-    if config.ple and config.arch != "gemma":
-        raise UserError(
-            f"llama.cpp runs model.ple=true only in the gemma family, and this has model.arch={config.arch}. "
-            "Train it with model/arch=gemma, or export this one with --to hf."
-        )
-    if config.arch == "gpt2":
-        raise UserError(f"GGUF export is for the llama and gemma families, and this has model.arch=gpt2. {hint}")
-    if config.arch == "gemma" and config.n_layers == 1:
-        raise UserError(f"llama.cpp needs two layers in the gemma family, and this has model.n_layers=1. {hint}")
+def _require_expressible(config: ModelConfig, by_their_converter: bool = False) -> None:
     # The document mask changes nothing within one document, and generation stops at its end.
-    if obstacle := stock.obstacle(replace(config, doc_mask=False)):
-        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. {hint}")
+    obstacle = stock.obstacle(replace(config, doc_mask=False))
+    if config.arch == "gpt2" and not by_their_converter:
+        obstacle = "model.arch=gpt2"
+    if config.arch == "gemma" and config.n_layers == 1:
+        obstacle = "model.n_layers=1 in the gemma family"
+    if obstacle:
+        hint = "Train it with model/arch=gemma, or export" if "model.ple=" in obstacle else "Export"
+        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. {hint} it with --to hf.")
 
 
 def _add_shape(writer: Any, model: Transformer) -> None:
@@ -298,7 +287,9 @@ def _write_modelfile(export: Export, names: Sequence[str]) -> list[str]:
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     notes = []
     # Earlier versions run Qwen3's architecture on an engine of their own, which assumes Qwen3's tokenizer.
-    if config.qk_norm and not splits_as_qwen(export.tokenizer):
+    tokenizer = export.tokenizer
+    is_byte_level = isinstance(tokenizer, LibraryTokenizer) and tokenizer.is_byte_level
+    if config.qk_norm and not (is_byte_level and _splitter(_definition(tokenizer)) == "qwen2"):
         lines += ONLY_FROM_0_30
         notes.append("The Modelfile needs Ollama 0.30 or later. Earlier versions refuse it with 'unknown parameter'.")
     (export.draft / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -16,7 +16,6 @@ from torch import nn
 from lm import __version__
 from lm.console import warn
 from lm.convert import architectures as stock
-from lm.convert.architectures import shape_settings
 from lm.convert.exporting import plugin_api
 from lm.convert.exporting.chat_template import jinja_template
 from lm.convert.exporting.targets import Export
@@ -65,7 +64,7 @@ def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]
         "lm_ideas_seed": ideas.seed,
         "lm_cacheable": model.cacheable,
         "lm_buffer_shapes": {name: model.get_buffer(name).shape for name in sorted(model.additions.empty_buffers)},
-        **shape_settings(model.config),  # other tools look for these
+        **stock.shape_settings(model.config),  # other tools look for these
         "max_position_embeddings": model.max_length,
     }
 
@@ -197,7 +196,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, roles: ChatRoles | None,
         "clean_up_tokenization_spaces": False,
     }
     (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    _write_json(folder / "tokenizer_config.json", settings)
     if roles:
         template = jinja_template(tokenizer, roles, names, mark, marks_answers=True)
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
@@ -252,12 +251,7 @@ def _name_openings(names: list[str]) -> str:
 def _bpe(library: Any, proto: Any, names: list[str]) -> Any:
     """SentencePiece stores no merges: it joins any two pieces that make a third. Characters alone have none."""
     scores = {name: piece.score for name, piece in zip(names, proto.pieces, strict=True) if piece.type == Piece.NORMAL}
-    merges = [
-        (name[:cut], name[cut:])
-        for name in sorted(scores, key=lambda name: -scores[name])
-        for cut in reversed(range(1, len(name)))
-        if name[:cut] in scores and name[cut:] in scores
-    ]
+    merges = import_extra("transformers.tokenization_utils_base", "hf").generate_merges(scores, scores)
     return library.models.BPE(
         {name: id for id, name in enumerate(names)},
         merges,

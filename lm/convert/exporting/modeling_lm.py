@@ -41,8 +41,6 @@ class CacheView:
 
 def _decoder(config: LmConfig) -> Transformer:
     shape = ModelConfig(**config.lm_settings), config.vocab_size, config.eod_id
-    if not config.lm_ideas:
-        return Transformer(*shape)
     ideas = {}
     for name, idea in config.lm_ideas.items():
         tuples = {key: tuple(value) for key, value in idea["options"].items() if key in idea["tuples"] and value}

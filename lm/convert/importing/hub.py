@@ -1,6 +1,5 @@
 """Fetching a model from the Hugging Face hub, and letting transformers read it. No code that came with it is run."""
 
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +10,10 @@ from lm.errors import UserError, import_extra
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
 FILE_ENDINGS = ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".model", ".gguf", ".tar", ".zip"
-SMALL_FILES = (
+SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer*.json", "*.model", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-)
+]
 
 
 def is_hub_name(source: str) -> bool:
@@ -28,49 +27,43 @@ def download_settings(name: str) -> Path:
     The folder is named after the revision.
     """
     repository, _, revision = name.partition("@")
-    with _asking_for(name) as hub:
-        return Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=list(SMALL_FILES)))
+    return _download(repository, revision or None, SMALL_FILES)
 
 
 def download_weights(name: str, folder: Path) -> None:
     """Download them into `folder`, beside its settings."""
-    with _asking_for(name) as hub:
-        for pattern in "model*.safetensors*", "pytorch_model*":
-            hub.snapshot_download(name.partition("@")[0], revision=folder.name, allow_patterns=pattern)
-            if any(folder.glob("*.safetensors")):
-                return
+    for pattern in "model*.safetensors*", "pytorch_model*":
+        if any(_download(name.partition("@")[0], folder.name, [pattern]).glob(pattern)):
+            return
 
 
-@contextmanager
-def _asking_for(name: str) -> Iterator[Any]:
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
     hub = import_extra("huggingface_hub", "hf")
-    try:
-        yield hub
-    except Exception as error:  # the client's errors share no base
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{name} is not a file or folder here, and the hub did not give it. "
-            f"Check the spelling and the connection. ({reason})"
-        ) from error
+    with explained(f"The hub did not give {repository}, and it is not here. Check the spelling and the connection."):
+        return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
 @contextmanager
-def reading(folder: Path, what: str) -> Iterator[Any]:
-    """Yield transformers, kept quiet, and turn its many kinds of failure into one message."""
-    transformers = import_extra("transformers", "hf")
-    log = transformers.logging
-    verbosity = log.get_verbosity()
-    bars = log.is_progress_bar_enabled()
-    log.set_verbosity(logging.CRITICAL)
-    log.disable_progress_bar()
+def explained(message: str) -> Iterator[None]:
+    """Turn a library's many kinds of failure into one message."""
     try:
-        yield transformers
+        yield
     except UserError:
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{folder} does not hold {what} that can be read. Get it again. ({reason})") from error
+        raise UserError(f"{message} ({reason})") from error
+
+
+@contextmanager
+def reading(folder: Path, what: str) -> Iterator[Any]:
+    """Yield transformers, kept quiet."""
+    transformers = import_extra("transformers", "hf")
+    log = transformers.logging
+    verbosity = log.get_verbosity()
+    log.set_verbosity(log.CRITICAL)
+    try:
+        with explained(f"{folder} does not hold {what} that can be read. Get it again."):
+            yield transformers
     finally:
         log.set_verbosity(verbosity)
-        if bars:
-            log.enable_progress_bar()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lm.console import warn
-from lm.convert.architectures import LLAMA_NAMES
+from lm.convert.architectures import LLAMA_NAMES, renamed
 from lm.convert.importing.hub import reading
 from lm.convert.importing.weights import rename_weights
 from lm.errors import UserError
@@ -62,7 +62,7 @@ def read_settings(folder: Path) -> tuple[Any, ModelConfig]:
 
 
 @torch.no_grad()
-def read_model(folder: Path, settings: Any, shape: ModelConfig, eod_id: int) -> Transformer:
+def read_model(folder: Path, settings: Any, shape: ModelConfig) -> Transformer:
     """Read it in fp32, with every weight accounted for, and check that lm gives the logits that transformers does."""
     with reading(folder, "a model") as transformers:
         theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -83,7 +83,7 @@ def read_model(folder: Path, settings: Any, shape: ModelConfig, eod_id: int) -> 
         expected = theirs(ids, use_cache=False).logits[:, :-1]
         for convert in dict.fromkeys([CONVERTERS.get(settings.model_type, _as_it_is), _as_it_is]):
             with suppress(AttributeError, KeyError, RuntimeError, TypeError, UserError):
-                model = model_with(*convert(theirs, shape), vocab_size, eod_id).eval()
+                model = model_with(*convert(theirs, shape), vocab_size).eval()
                 prediction = model.predict(ids[:, :-1])
                 if relative_error(expected, prediction.logits()) <= ROUNDING:
                     return _measured(model, prediction.hidden, length) if isinstance(model, PublishedModel) else model
@@ -126,10 +126,9 @@ def _from_llama(model: Any, shape: ModelConfig) -> Converted:
     )
     weights = {}
     for name, weight in model.named_parameters():
-        words = [OUR_NAMES.get(word, word) for word in name.removeprefix("model.").split(".")]
-        if words[-2].startswith(("q_", "k_")):  # their rotation pairs the two halves of a head, and ours neighbours
+        if ".q_" in name or ".k_" in name:  # their rotation pairs the two halves of a head, and ours neighbours
             weight = weight.unflatten(0, (-1, 2, config.head_size // 2)).transpose(1, 2).flatten(0, 2)
-        weights[".".join(words)] = weight
+        weights[renamed(name.removeprefix("model."), OUR_NAMES)] = weight
     for name in [name for name in weights if ".q_proj." in name]:
         parts = [weights.pop(name.replace("q_proj", f"{x}_proj")) for x in "qkv"]
         weights[name.replace("q_proj", "qkv")] = torch.cat(parts)

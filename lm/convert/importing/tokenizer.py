@@ -7,10 +7,9 @@ a process of its own. The format is read off the results and checked on other ch
 import json
 import multiprocessing
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -28,47 +27,6 @@ LONGEST_TEXT = 100_000
 
 class TemplateError(Exception):
     """The template's own error, or the sandbox's."""
-
-
-class LimitError(Exception):
-    """The template went past a limit. The message continues the words "The template"."""
-
-
-def bounded(render: Callable[[], str]) -> str:
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_send, args=(render, writer))
-    most_memory = psutil.Process().memory_info().rss + MOST_BYTES
-    child.start()
-    writer.close()
-    deadline = time.monotonic() + MOST_SECONDS
-    try:
-        while not reader.poll(0.01):
-            if time.monotonic() > deadline:
-                raise LimitError(f"runs for more than {MOST_SECONDS} seconds")
-            with suppress(psutil.NoSuchProcess):
-                if psutil.Process(child.pid).memory_info().rss > most_memory:
-                    raise MemoryError
-        outcome = reader.recv()
-        if isinstance(outcome, Exception):
-            raise outcome
-    except (EOFError, MemoryError):
-        raise LimitError(f"needs more than {MOST_BYTES // 2**20} MB of memory") from None
-    finally:
-        child.kill()
-        child.join()
-        reader.close()
-    return outcome
-
-
-def _send(render: Callable[[], str], writer: Connection) -> None:
-    try:
-        text = render()
-        writer.send(text if len(text) <= LONGEST_TEXT else LimitError(f"writes over {LONGEST_TEXT:,} characters"))
-    except MemoryError:
-        writer.send(MemoryError())
-    except Exception as error:
-        writer.send(TemplateError(f"{error!r:.200}"))
 
 
 Turns = Sequence[tuple[str, str]]
@@ -89,37 +47,37 @@ SPECIAL_CASES: dict[str, tuple[Turns, str | None]] = {
 }
 
 
-def read_chat_format(folder: Path, theirs: Any) -> ChatFormat:
+def read_chat_format(theirs: Any) -> ChatFormat:
     if "strftime_now" in theirs.get_chat_template():
-        raise _refusal(folder, "writes today's date")
+        raise _refusal(theirs, "writes today's date")
     try:
         written = _render(theirs, [("user", SLOT), ("assistant", SLOT), ("user", SLOT)], "assistant")
     except TemplateError as error:
-        raise _refusal(folder, f"fails on a plain chat ({error})") from error
+        raise _refusal(theirs, f"fails on a plain chat ({error})") from error
     if written.count(SLOT) != 3:
-        raise _refusal(folder, "does not write each message once")
+        raise _refusal(theirs, "does not write each message once")
     head, to_answer, to_question, _ = written.split(SLOT)
     controls = [token.content for token in theirs.added_tokens_decoder.values() if token.special]
     end = max(filter(to_answer.startswith, controls), key=len, default="")
     if not (end and to_question.startswith(end)):
-        raise _refusal(folder, "does not end every turn with the same control token")
+        raise _refusal(theirs, "does not end every turn with the same control token")
     answer, question = to_answer.removeprefix(end).lstrip(), to_question.removeprefix(end).lstrip()
     if answer.startswith(question) or question.startswith(answer) or end in answer + question:
-        raise _refusal(folder, "does not start the speakers' turns in distinct ways")
+        raise _refusal(theirs, "does not start the speakers' turns in distinct ways")
     before, name, after = question.partition("user")
     chat = ChatFormat(
         opening=head.removesuffix(question),
         starts={"user": question, "assistant": answer},
         end_of_turn=end,
         gap=to_answer.removeprefix(end).removesuffix(answer),
-        trims=f" {SLOT} " not in (_try_render(theirs, [("user", f" {SLOT} ")], "assistant") or ""),
+        trims=f" {SLOT} " not in _try_render(theirs, [("user", f" {SLOT} ")]),
     )
     return _with_system(replace(chat, around_other_role=(before, after)) if name else chat, theirs)
 
 
 def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
     """Add the system turn, unless the template has none, or one that is not like other turns."""
-    start = (_try_render(theirs, [("system", SLOT), QUESTION], "assistant") or "").partition(SLOT)[0]
+    start = _try_render(theirs, [("system", SLOT), QUESTION]).partition(SLOT)[0]
     opening = chat.opening
     default = None
     if not start.startswith(opening):  # so a chat without a system turn gets a default one
@@ -129,20 +87,19 @@ def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
     starts = {"system": start.removeprefix(opening)} | chat.starts
     found = replace(chat, opening=opening, starts=starts, default_system=default)
     agrees = all(
-        _try_render(theirs, turns, "assistant") == found.write(turns, "assistant")
+        _try_render(theirs, turns) == found.write(turns, "assistant")
         for turns in ([QUESTION], [SYSTEM, QUESTION], [SYSTEM, *PROMPTS[-1]])
     )
     return found if agrees and len(set(starts.values()) - {""}) == len(starts) else chat
 
 
-def check_chat_format(folder: Path, theirs: Any, ours: PublishedTokenizer) -> None:
+def check_chat_format(theirs: Any, ours: PublishedTokenizer) -> None:
     def agrees(turns: Turns, next_role: str | None) -> bool:
-        written = _try_render(theirs, turns, next_role)
-        ids = written and theirs.encode(written, add_special_tokens=False)
+        ids = theirs.encode(_try_render(theirs, turns, next_role), add_special_tokens=False)
         return ids == ours.encode_chat(turns, next_role)
 
     if not all(agrees(turns, "assistant") for turns in PROMPTS):
-        raise _refusal(folder, "writes a turn differently depending on its place or its text")
+        raise _refusal(theirs, "writes a turn differently depending on its place or its text")
     if cases := [name for name, chat in SPECIAL_CASES.items() if not agrees(*chat)]:
         warn(f"The model's chat template has its own rule for {', '.join(cases)}. lm writes every turn in one way.")
     if options := [name for name in ("tools", "documents", "enable_thinking") if name in theirs.get_chat_template()]:
@@ -150,23 +107,46 @@ def check_chat_format(folder: Path, theirs: Any, ours: PublishedTokenizer) -> No
 
 
 def _render(theirs: Any, turns: Turns, next_role: str | None) -> str:
+    """Write the chat out in a process that is ended if it takes too much time or memory."""
     messages = [{"role": role, "content": text} for role, text in turns]
-    options = {"add_generation_prompt": next_role is not None, "tokenize": False}
+    reader, writer = multiprocessing.Pipe(duplex=False)
+
+    def send() -> None:
+        try:
+            text = theirs.apply_chat_template(messages, add_generation_prompt=next_role is not None, tokenize=False)
+            writer.send(text[: LONGEST_TEXT + 1])
+        except Exception as error:
+            writer.send(TemplateError(f"{error!r:.200}"))
+
+    child = multiprocessing.get_context("fork").Process(target=send)
+    most_memory = psutil.Process().memory_info().rss + MOST_BYTES
+    deadline = time.monotonic() + MOST_SECONDS
+    child.start()
     try:
-        return bounded(lambda: theirs.apply_chat_template(messages, **options))
-    except LimitError as error:
-        raise UserError(f"The chat template in {theirs.name_or_path} {error}. {NO_TEMPLATE}") from None
+        with suppress(psutil.NoSuchProcess):  # it has just ended
+            while not reader.poll(0.01):
+                if time.monotonic() > deadline or psutil.Process(child.pid).memory_info().rss > most_memory:
+                    raise _refusal(theirs, f"needs more than {MOST_SECONDS} seconds or {MOST_BYTES // 2**20} MB")
+        text = reader.recv()
+    finally:
+        child.kill()
+        child.join()
+    if isinstance(text, TemplateError):
+        raise text
+    if len(text) > LONGEST_TEXT:
+        raise _refusal(theirs, f"writes over {LONGEST_TEXT:,} characters")
+    return text
 
 
-def _try_render(theirs: Any, turns: Turns, next_role: str | None) -> str | None:
+def _try_render(theirs: Any, turns: Turns, next_role: str | None = "assistant") -> str:
     try:
         return _render(theirs, turns, next_role)
     except TemplateError:  # a template may refuse a chat
-        return None
+        return ""
 
 
-def _refusal(folder: Path, reason: str) -> UserError:
-    return UserError(f"The chat template in {folder} {reason}, which lm cannot represent. {NO_TEMPLATE}")
+def _refusal(theirs: Any, reason: str) -> UserError:
+    return UserError(f"The chat template in {theirs.name_or_path} {reason}, which lm cannot represent. {NO_TEMPLATE}")
 
 
 PROBE = "Some English,  12 numbers and\n\t日本語."
@@ -184,7 +164,7 @@ def read_published_tokenizer(folder: Path, rows: int, with_chat: bool, is_gpt2: 
         ends = _end_ids(folder, theirs)
         marked = theirs(PROBE, return_special_tokens_mask=True)
         start = marked["input_ids"][: marked["special_tokens_mask"].index(0)]
-        chat = read_chat_format(folder, theirs) if with_chat and theirs.chat_template and not is_gpt2 else None
+        chat = read_chat_format(theirs) if with_chat and theirs.chat_template and not is_gpt2 else None
         in_turns = chat.turn("user", "") + chat.turn("assistant", "") if chat else ""
         separator = _separator(folder, theirs, ends, in_turns)
         start = start or [separator] * is_gpt2
@@ -193,7 +173,7 @@ def read_published_tokenizer(folder: Path, rows: int, with_chat: bool, is_gpt2: 
         if "".join(tokenizer.decode(ids).split()) != "".join(theirs.decode(ids, skip_special_tokens=True).split()):
             raise UserError(f"lm cannot tell what text the tokens of {folder} stand for. Choose another model.")
         if chat:
-            check_chat_format(folder, theirs, tokenizer)
+            check_chat_format(theirs, tokenizer)
     return tokenizer
 
 

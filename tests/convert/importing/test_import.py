@@ -96,11 +96,11 @@ def test_a_checkpoints_code_is_not_run(tmp_path, tokenizer_file):
 @pytest.mark.parametrize(
     ("weight_changes", "config_changes", "message"),
     [
-        ({}, {"n_layers": 3}, "blocks.2.* is missing"),
+        ({}, {"n_layers": 3}, "Missing key.*blocks.2"),
         ({}, {"n_heads": "2"}, "config in .*best.pt is damaged"),
         ({}, {"d_model": 16.0}, "config in .*best.pt is damaged"),
         ({}, {"vocab_size": 50}, "50 tokens, and the tokenizer has 48"),
-        ({"extra.weight": torch.ones(1)}, {}, "extra.weight .* should be absent"),
+        ({"extra.weight": torch.ones(1)}, {}, "Unexpected key.*extra.weight"),
         ({"head.weight": torch.ones(48, 16)}, {}, "head .* is not its embedding"),
         ({"norm.weight": torch.full([16], torch.nan)}, {}, "NaN"),
         ({"norm.weight": "text"}, {}, "not a checkpoint of the original"),
