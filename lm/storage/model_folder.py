@@ -66,47 +66,9 @@ def find_copy(run: RunFolder, name: str) -> Path | None:
     return next((file for file in sorted(run.plugins.rglob("*.py")) if file.as_posix().endswith(f"/{name}")), None)
 
 
-def describe_ideas(ideas: Ideas) -> Stored:
-    return {
-        name: {
-            "options": choice.options,
-            "built_in": choice.definition.built_in,
-            "fingerprint": choice.definition.fingerprint,
-            "plugin": choice.definition.code.main.relative_path.as_posix(),
-        }
-        for name, choice in ideas.chosen.items()
-    }
-
-
-def find_ideas(stored: Stored, seed: int, plugins: Sequence[str | Path], run: RunFolder) -> Ideas:
-    catalog = Catalog(plugins)
-    chosen = {}
-    for name, idea in stored.items():
-        definition = built_in_idea(name) if idea["built_in"] else catalog.own("idea", name)
-        if definition is None:
-            raise UserError(
-                f"This model needs the idea {name}, from the plug-in {idea['plugin']}. lm runs only code that "
-                f"you name: add --plugin FILE, or plugins=FILE in Python or in training.{_about_the_copy(run, idea)}"
-            )
-        chosen[name] = Choice(definition, dict(idea["options"]))
-    ideas = Ideas(chosen, seed)
-    for name in edited_ideas(stored, ideas):
-        warn(
-            f"The code of the idea {name} has changed since this model was trained.{_about_the_copy(run, stored[name])}"
-        )
-    return ideas
-
-
 def edited_ideas(stored: Stored, ideas: Ideas) -> list[str]:
     own = {name: choice.definition for name, choice in ideas.chosen.items() if not choice.definition.built_in}
     return [name for name in own.keys() & stored.keys() if own[name].fingerprint != stored[name]["fingerprint"]]
-
-
-def _about_the_copy(run: RunFolder, idea: StoredIdea) -> str:
-    copy = find_copy(run, idea["plugin"])
-    if not copy:
-        return ""
-    return f" The run keeps the code that it was trained with, for you to read and use: {shlex.quote(str(copy))}"
 
 
 FORMAT_VERSION = 4
@@ -123,7 +85,16 @@ def describe_model(
     """Write all but the weights. `provenance` says where those came from. A checkpoint has checksums of its own."""
     settings = {"model": asdict(model.config.explicit()), "vocab_size": model.vocab_size, "tokenizer": tokenizer.kind}
     if ideas:
-        settings |= {"ideas": describe_ideas(ideas), "ideas_seed": ideas.seed, "cacheable": model.additions.cacheable}
+        named = {
+            name: StoredIdea(
+                options=choice.options,
+                built_in=choice.definition.built_in,
+                fingerprint=choice.definition.fingerprint,
+                plugin=choice.definition.code.main.relative_path.as_posix(),
+            )
+            for name, choice in ideas.chosen.items()
+        }
+        settings |= {"ideas": named, "ideas_seed": ideas.seed, "cacheable": model.additions.cacheable}
     write_json(folder / "config.json", settings | checksums | {"provenance": provenance}, FORMAT_VERSION)
     tokenizer.save(folder)
 
@@ -196,8 +167,11 @@ class StoredModel:
     @property
     def run(self) -> RunFolder | None:
         """The run that it lies in, if any."""
-        run = RunFolder(self.weights.absolute().parents[1])
-        return run if run.exists() else None
+        return self._around if self._around.exists() else None
+
+    @property
+    def _around(self) -> RunFolder:
+        return RunFolder(self.weights.absolute().parents[1])
 
     @property
     def speakers(self) -> Speakers:
@@ -208,7 +182,23 @@ class StoredModel:
 
     def find_ideas(self, plugins: Sequence[str | Path] = ()) -> Ideas:
         """Look among lm's ideas, the running script's and `plugins`, and never in the files beside the model."""
-        return find_ideas(self.ideas, self.ideas_seed, plugins, RunFolder(self.weights.parent.parent))
+        catalog = Catalog(plugins)
+        chosen = {}
+        for name, idea in self.ideas.items():
+            definition = built_in_idea(name) if idea["built_in"] else catalog.own("idea", name)
+            copy = find_copy(self._around, idea["plugin"])
+            kept = (
+                f" The run keeps the code that it was trained with, for you to read and use: {shlex.quote(str(copy))}"
+            )
+            if definition is None:
+                raise UserError(
+                    f"This model needs the idea {name}, from the plug-in {idea['plugin']}. lm runs only code that "
+                    f"you name: add --plugin FILE, or plugins=FILE in Python or in training.{kept if copy else ''}"
+                )
+            if not definition.built_in and definition.fingerprint != idea["fingerprint"]:
+                warn(f"The code of the idea {name} has changed since this model was trained.{kept if copy else ''}")
+            chosen[name] = Choice(definition, dict(idea["options"]))
+        return Ideas(chosen, self.ideas_seed)
 
     def build(self, config: ModelConfig, tokenizer: Tokenizer, ideas: Ideas) -> Transformer:
         """Put the weights into a model with that config and tokenizer. Ideas that are new to it edit those weights."""
@@ -276,7 +266,7 @@ class StoredModel:
         weights = load_checkpoint(self.weights)["model"]
         if not self.start_sha256:
             return weights
-        train = RunFolder(self.weights.absolute().parents[1]).config()["train"]
+        train = self._around.config()["train"]
         start = self.adapted_model(train["init_from"])
         tokenizer = self.tokenizer()
         model = start.build(self.config, tokenizer, ideas if self.ideas else NO_IDEAS)

@@ -1,6 +1,5 @@
 """Carrying out a job in this process, from wherever it stands to its best weights and its result."""
 
-import itertools
 import math
 import shutil
 import statistics
@@ -10,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lm.console import warn
@@ -104,8 +104,8 @@ def _result(job: Job, model: Transformer, validation: Validation, state: Trainin
         best_val_bpb=state.best_val_bpb,
         val_bytes=validation.corpus.val_bytes,
         val_bpb_by_source={name: last.scores[column] for column, name in columns.items() if column in last.scores},
-        val_loss_trained=last.scores[metrics.VAL_LOSS_TRAINED] if trained else None,
-        val_bpb_trained=last.scores[metrics.VAL_BPB_TRAINED] if trained else None,
+        val_loss_trained=last.scores.get(metrics.VAL_LOSS_TRAINED),
+        val_bpb_trained=last.scores.get(metrics.VAL_BPB_TRAINED),
         best_val_bpb_trained=min(state.best_val_bpb_trained, metrics.score(last.scores)) if trained else None,
         val_bytes_trained=trained.bytes if trained else None,
         train_seconds=state.train_seconds,
@@ -132,15 +132,14 @@ def _result(job: Job, model: Transformer, validation: Validation, state: Trainin
 def _decoding_speed(model: Transformer) -> float:
     generation = Generation(model.eval(), [[]], Sampling(max_new_tokens=TIMED_TOKENS, temperature=0))
     moments = [time.perf_counter() for _ in generation]
-    seconds = [later - earlier for earlier, later in itertools.pairwise(moments)]
-    return 1 / statistics.quantiles(seconds, n=10)[0]  # other work on the machine only ever adds time
+    return 1 / float(np.quantile(np.diff(moments), 0.1))  # other work on the machine only ever adds time
 
 
 code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, whatever is edited meanwhile
 
 
-def fit(job: Job, ranks: Ranks, watcher: Watcher) -> Result | None:
-    """Leaves result.json or failure.json in the job's folder. Only the leading rank gets the result."""
+def fit(job: Job, ranks: Ranks, watcher: Watcher) -> None:
+    """Leave result.json or failure.json in the job's folder."""
     with job.folder.locked() if ranks.leads else nullcontext():
         try:
             if job.folder.status() != "finished":
@@ -150,7 +149,6 @@ def fit(job: Job, ranks: Ranks, watcher: Watcher) -> Result | None:
             if ranks.leads:
                 job.folder.note_failure(error)
             raise
-    return job.folder.result() if ranks.leads else None
 
 
 def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
@@ -159,16 +157,18 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     _require_as_planned(job, corpus)
     resumes = folder.checkpoint("last").exists()
     extended = RunFolder(Path(job.config.run.extend)) if job.config.run.extend and not resumes else None
+    last = (extended or folder).checkpoint("last")
+    goes_on = last.exists()
     adapted = {}
     if job.config.train.lora and (init_from := job.config.train.init_from):
-        if resumes or extended:
-            find_model((extended or folder).checkpoint("last")).adapted_model(init_from)
+        if goes_on:
+            find_model(last).adapted_model(init_from)
         adapted["start_sha256"] = file_digest(find_model(init_from).weights)
-    model = starting_model(job, corpus.tokenizer, warm=not (resumes or extended))
-    if not (resumes or extended or inherits_ideas(job.config)):  # those have been trained since they read theirs
+    model = starting_model(job, corpus.tokenizer, warm=not goes_on)
+    if not (goes_on or inherits_ideas(job.config)):  # those have been trained since they read theirs
         read_training_text(model.readers(), job.config, corpus)
     module = TrainingModule(model, job)
-    state, saved = _restore(module, extended or folder, restart=bool(extended))
+    state, saved = _restore(module, last, restart=bool(extended)) if goes_on else (TrainingState(), {})
     has_steps_left = bool(state.unscored_row) or (state.step < job.steps and not state.stopped_early)
     if ranks.leads:
         if has_steps_left or not folder.exists():
@@ -189,7 +189,7 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     with mirror_of(job) if ranks.leads and has_steps_left else nullcontext(Mirror()) as mirror:
         if has_steps_left:
             attachments = Attachments(job, saved.get("attachments"))
-            recorder = Recorder(module, corpus, state, ranks, mirror=mirror, watcher=watcher, attachments=attachments)
+            recorder = Recorder(module, corpus, state, ranks, mirror, watcher, attachments)
             run_steps(module, recorder.batches, recorder, ranks, attachments, saved.get("scaler"))
         module.average.swap()
         if ranks.leads:
@@ -219,11 +219,8 @@ def _warn_of_damage(folder: RunFolder, state: TrainingState) -> None:
         warn(f"{lost} is damaged or missing. It is made again from {folder.checkpoint('last')}.")
 
 
-def _restore(module: TrainingModule, folder: RunFolder, restart: bool) -> tuple[TrainingState, dict[str, Any]]:
-    """Load the last checkpoint, if any. Return the training state, and the rest of the checkpoint."""
-    path = folder.checkpoint("last")
-    if not path.exists():
-        return TrainingState(), {}
+def _restore(module: TrainingModule, path: Path, restart: bool) -> tuple[TrainingState, dict[str, Any]]:
+    """Load a last checkpoint. Return the training state, and the rest of the checkpoint."""
     saved = load_checkpoint(path)
     try:
         state = TrainingState(**saved["tally"])
@@ -232,8 +229,9 @@ def _restore(module: TrainingModule, folder: RunFolder, restart: bool) -> tuple[
         module.average.aside = saved.pop("unaveraged", {})
         module.average.swap()
     except (KeyError, RuntimeError) as error:
-        hint = "Restore that, or delete it to start over."
-        raise UserError(f"{path} is not this run's last checkpoint. {hint}") from error
+        raise UserError(
+            f"{path} is not this run's last checkpoint. Restore that, or delete it to start over."
+        ) from error
     if restart:
         state = replace(state, restarted_at=state.step, stopped_early=False)
     module.steps_done = state.step

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ from lm.ideas.chosen import NO_IDEAS, Choice, Ideas
 from lm.ideas.examine import ModelFacts
 from lm.keys import Kind, within
 from lm.plugins.catalog import Definition
-from lm.schema import INHERITED_KEYS, Config, Settings, keys_of, settings_of
+from lm.schema import INHERITED_KEYS, Config, Settings, keys_of, overridden, settings_of
 from lm.source import PACKAGE, digest
 from lm.storage.folder import RunFolder
 from lm.storage.identity import acting_callbacks
@@ -70,13 +71,6 @@ class OwnCode:
             definitions[f"schedules.{self.schedule.definition.name}"] = self.schedule.definition
         return definitions | self.targets
 
-    def fingerprints(self, settings: Settings) -> dict[str, str]:
-        """Of the code that can change the result, and of its files wherever they lie."""
-        fingerprints = {key: own.fingerprint for key, own in self.acting(settings).items()}
-        for name in sorted({path.name for path in self.files}):
-            fingerprints[FILE + name] = digest(sorted(self.files[path] for path in self.files if path.name == name))
-        return fingerprints
-
     def acting(self, settings: Settings) -> dict[str, Definition]:
         """What can change the result, which a logger cannot."""
         acting = acting_callbacks(settings)
@@ -123,7 +117,12 @@ class Job:
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
-        return self.own_code.fingerprints(self.settings)
+        """Of the code that can change the result, and of its files wherever they lie."""
+        files = self.own_code.files
+        fingerprints = {key: own.fingerprint for key, own in self.own_code.acting(self.settings).items()}
+        for name in sorted({path.name for path in files}):
+            fingerprints[FILE + name] = digest(sorted(files[path] for path in files if path.name == name))
+        return fingerprints
 
     @property
     def passes(self) -> float:
@@ -189,7 +188,9 @@ def training_batches(config: Config, corpus: Corpus) -> TrainingBatches:
     return TrainingBatches(corpus, config.model.context, train.batch_size, config.seed, *ignored, train.batch_order)
 
 
-PACKAGES = "torch", "lightning", "hydra-core", "omegaconf", "sentencepiece", "numpy", "wandb"
+PACKAGES = {
+    name: version(name) for name in ("torch", "lightning", "hydra-core", "omegaconf", "sentencepiece", "numpy", "wandb")
+}
 
 
 def record_start(job: Job, corpus: Corpus, step: int) -> None:
@@ -201,7 +202,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
         "threads": torch.get_num_threads(),
         "compiled": job.compile,
     }
-    conditions = {"code_hash": job.code_hash, "hardware": hardware, "precision": job.hardware.precision}
+    conditions: dict[str, Any] = {"code_hash": job.code_hash, "hardware": hardware, "precision": job.hardware.precision}
     if (job.folder.path / "manifest.json").is_file():
         manifest = _update_config(job, step)
         before = (manifest.resumed_with or [asdict(manifest)])[-1]
@@ -219,11 +220,8 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             command=job.origin.command,
             choices=job.origin.choices,
             arm=job.origin.arm.get(ARM),
-            code_hash=job.code_hash,
             git_commit=_git_commit(),
-            packages={"python": platform.python_version(), "lm": __version__, **_package_versions()},
-            hardware=hardware,
-            precision=job.hardware.precision,
+            packages={"python": platform.python_version(), "lm": __version__, **PACKAGES},
             data_fingerprint=corpus.fingerprint,
             val_fingerprint=corpus.val_fingerprint,
             tokenizer_fingerprint=corpus.tokenizer.fingerprint,
@@ -239,6 +237,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             start_digest=job.start_digest,
             start_revision=find_model(start).provenance.get("revision") if start else None,
             folder=str(job.folder.path.absolute()),
+            **conditions,
         )
     )
 
@@ -262,23 +261,20 @@ def _write_config(job: Job) -> None:
 
 def _update_config(job: Job, step: int) -> Manifest:
     """config.yaml shows how the run is carried out now, and the manifest what it was before."""
-    folder = job.folder
     manifest = job.folder.manifest()
     try:
-        stored = folder.config()
+        stored = job.folder.config()
     except Damaged:  # the folder's name shows that it is this job's
         _write_config(job)
         return manifest
     before = settings_of(stored)
-    now = job.settings
-    changed = [key for key in keys_of(Kind.SPEED | Kind.RECORDING) if now[key] != before[key]]
+    changed = {
+        key: job.settings[key] for key in keys_of(Kind.SPEED | Kind.RECORDING) if job.settings[key] != before[key]
+    }
     if changed:
         notes = [{"step": step, "key": key, "was": before[key]} for key in changed]
-        folder.write(manifest := replace(manifest, changed_settings=manifest.changed_settings + notes))
-        for key in changed:
-            section, name = key.split(".")
-            stored.setdefault(section, {})[name] = now[key]
-        folder.write_config(stored)
+        job.folder.write(manifest := replace(manifest, changed_settings=manifest.changed_settings + notes))
+        job.folder.write_config(overridden(stored, changed))
     return manifest
 
 
@@ -304,17 +300,9 @@ def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
     }
 
 
-@functools.cache
-def _package_versions() -> dict[str, str]:
-    return {name: version(name) for name in PACKAGES}
-
-
 def _git_commit() -> str | None:
     """Of lm's own checkout, where it runs from one."""
-    if not (PACKAGE.parent / ".git").exists():
-        return None
-    try:
-        command = ["git", "-C", str(PACKAGE), "rev-parse", "HEAD"]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None
+    with suppress(OSError):
+        command = "git", f"--git-dir={PACKAGE.parent / '.git'}", "rev-parse", "--verify", "HEAD"
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    return None

@@ -7,7 +7,7 @@ import math
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -49,9 +49,7 @@ def micro_batches_per_step(config: Config, device: str) -> int:
     return math.ceil(config.train.batch_size / config.hardware.ranks / micro_batch_size(config, device))
 
 
-def micro_batches(
-    batches: TrainingBatches, config: Config, device: str, rank: int, start: int, whole: bool = False
-) -> Iterator[MicroBatch]:
+def micro_batches(batches: TrainingBatches, config: Config, device: str, rank: int, start: int) -> Iterator[MicroBatch]:
     """Yield one rank's part of every step from `start` on. Each depends on its step alone, so resuming is exact."""
     ranks = config.hardware.ranks
     parts = micro_batches_per_step(config, device)
@@ -63,11 +61,7 @@ def micro_batches(
         if device == "cuda":
             inputs, targets = inputs.pin_memory(), targets.pin_memory()
         for part, rows in enumerate(ours):
-            seed = stream_seed(config.seed, "dropout", step, rank, part)
-            if whole:
-                yield MicroBatch(inputs, targets, divisor, seed, rows)
-            else:
-                yield MicroBatch(inputs[rows], targets[rows], divisor, seed)
+            yield MicroBatch(inputs, targets, divisor, stream_seed(config.seed, "dropout", step, rank, part), rows)
 
 
 class TrainingModule(LightningModule):
@@ -101,14 +95,14 @@ class TrainingModule(LightningModule):
 
     def training_step(self, batch: MicroBatch) -> Tensor:
         progress = torch.tensor(self.progress)
-        if batch.rows:
+        if self.model.hooks.batch:
             batch = self._edited_by_ideas(batch, progress)
         total, cross_entropy, z_term = self.objective(self.model, batch, progress)
         self.loss_terms.append(torch.stack((cross_entropy, z_term, total - cross_entropy - z_term)).detach())
         return total
 
     def _edited_by_ideas(self, batch: MicroBatch, progress: Tensor) -> MicroBatch:
-        """Every device edits the whole step alike, however it is divided, and then takes its own rows."""
+        """Every device edits the whole step alike, however it is divided."""
         if self.steps_done not in self._edited:
             seed = stream_seed(self.config.seed, "batch", self.steps_done)
             with own_stream(seed), torch.autocast(batch.inputs.device.type, enabled=False):
@@ -118,8 +112,7 @@ class TrainingModule(LightningModule):
         whole = self._edited[self.steps_done]
         parts = self.config.hardware.ranks * micro_batches_per_step(self.config, self.job.hardware.device)
         total = whole.weights.sum()
-        own = {name: value[batch.rows] for name, value in vars(whole).items()}
-        return batch._replace(divisor=total.where(total > 0, 1) / parts, **own)
+        return batch._replace(divisor=total.where(total > 0, 1) / parts, **vars(whole))
 
     @functools.cached_property
     def optimizer(self) -> Combined:
@@ -134,11 +127,16 @@ class TrainingModule(LightningModule):
         with self.optimizer.in_eval_mode():
             self.average.update(share)
 
-    def scored_weights(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def scored_weights(self) -> Iterator[None]:
         """Inside, the model has the weights that are scored and saved, which may not be those that train."""
         if self.steps_done and self.optimizer.with_modes and not self.model.hooks.averaging:
             self._update_average(share=1)
-        return self.average.in_the_model()
+        self.average.swap()
+        try:
+            yield
+        finally:
+            self.average.swap()
 
     @property
     def progress(self) -> float:
@@ -223,8 +221,7 @@ def run_steps(
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = module.steps_done
         loop.on_load_checkpoint({"_batches_that_stepped": module.steps_done})
-        whole = bool(module.model.hooks.batch)
-        trainer.fit(module, micro_batches(batches, job.config, device, ranks.rank, module.steps_done, whole))
+        trainer.fit(module, micro_batches(batches, job.config, device, ranks.rank, module.steps_done))
 
 
 def _hardware_options(job: Job, ranks: Ranks, scaler_state: dict[str, Any] | None) -> dict[str, Any]:
@@ -260,22 +257,18 @@ def with_advice(job: Job) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if advice := _advice(job, error):
-                raise UserError(advice) from error
+            if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in OUT_OF_MEMORY):
+                size = micro_batch_size(job.config, job.hardware.device)
+                raise UserError(
+                    f"Out of memory. Lower train.micro_batch_size (now {size}), which keeps the batch as it is, or set "
+                    "train.recompute=true, or choose a smaller model or context. `lm inspect` estimates the need."
+                ) from error
+            if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+                raise UserError(
+                    f"Compiling failed ({str(error).splitlines()[0]}). Set hardware.compile=false."
+                ) from error
+            file = traceback.extract_tb(error.__traceback__)[-1].filename
+            for section in "callbacks", "loggers":
+                if getattr(job.config, section) and f"/{section}/" in file and not isinstance(error, OSError):
+                    raise UserError(f"One of the {section} failed: {error} Correct its settings.") from error
             raise
-
-
-def _advice(job: Job, error: Exception) -> str | None:
-    if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in OUT_OF_MEMORY):
-        size = micro_batch_size(job.config, job.hardware.device)
-        return (
-            f"Out of memory. Lower train.micro_batch_size (now {size}), which keeps the batch as it is, or set "
-            "train.recompute=true, or choose a smaller model or context. `lm inspect` estimates the need."
-        )
-    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-        return f"Compiling failed ({str(error).splitlines()[0]}). Set hardware.compile=false."
-    file = traceback.extract_tb(error.__traceback__)[-1].filename
-    for section in "callbacks", "loggers":
-        if getattr(job.config, section) and f"/{section}/" in file and not isinstance(error, OSError):
-            return f"One of the {section} failed: {error} Correct its settings."
-    return None

@@ -21,13 +21,13 @@ SHAPES_PER_MODEL = 64
 
 
 class MicroBatch(NamedTuple):
-    """The rows that one device trains on at a time."""
+    """A step's batch, and the rows of it that one device trains on at a time."""
 
     inputs: Tensor
     targets: Tensor
     divisor: float | Tensor  # makes the average over micro-batches and devices the mean over the step's targets
     dropout_seed: int
-    rows: slice | None = None  # where ideas edit the batch, it has all the step's rows, and these are its own
+    rows: slice = slice(None)
     weights: Tensor | None = None  # how much each target counts, once ideas have edited the batch
 
 
@@ -62,7 +62,9 @@ class Objective:
         return torch.stack(losses).mean(0)
 
     def _of_member(self, model: Transformer, batch: MicroBatch, progress: Tensor, seed: int) -> Tensor:
-        device = batch.inputs.device
+        inputs = batch.inputs[batch.rows]
+        targets = batch.targets[batch.rows]
+        device = inputs.device
         seed_noise(seed, device)
         stream = None
         if self.job.model_facts.draws:  # the ideas get random numbers of their own, and lm's dropout keeps these
@@ -70,7 +72,7 @@ class Objective:
             seed_noise(stream_seed(seed, "ideas"), device)
         extra: list[Tensor] = []
         _, rows, head = model.predict_alone(
-            batch.inputs, self.run_block, losses=extra, dropout_stream=stream, progress=progress
+            inputs, self.run_block, losses=extra, dropout_stream=stream, progress=progress
         )
         config = self.job.config.loss
         # Each chunk adds to the head's gradient, so small ones pay only where the head is frozen.
@@ -79,17 +81,17 @@ class Objective:
             "z_loss": config.z_loss,
             "chunk_tokens": config.chunk_tokens or chunk_tokens,
             "divisor": batch.divisor,
-            "shares": batch.weights,
+            "shares": None if batch.weights is None else batch.weights[batch.rows],
         }
         if model.hooks.loss:
-            edit = functools.partial(model.hooks.edited_losses, context=Context.of(batch.inputs, progress))
-            loss = edited_loss(rows, head, batch.targets, edit, **options)
-        elif (matrix := model.head_matrix) is None:
-            trained = [weight for weight in model.parameters() if weight.requires_grad]
-            loss = chunked_loss(rows, head, batch.targets, kernel=self.kernel, weights=trained, **options)
+            edit = functools.partial(model.hooks.edited_losses, context=Context.of(inputs, progress))
+            loss = edited_loss(rows, head, targets, edit, **options)
         else:
-            sampled = config.sampled_tokens
-            loss = chunked_loss(rows, matrix, batch.targets, kernel=self.kernel, sampled_tokens=sampled, **options)
+            matrix = model.head_matrix
+            options |= {"kernel": self.kernel, "sampled_tokens": config.sampled_tokens}
+            if matrix is None:
+                options["weights"] = [weight for weight in model.parameters() if weight.requires_grad]
+            loss = chunked_loss(rows, head if matrix is None else matrix, targets, **options)
         self.has_extra_term |= bool(extra or model.hooks.loss)
         return torch.stack((sum(extra, loss.total), loss.cross_entropy, loss.z_term))
 

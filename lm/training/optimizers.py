@@ -155,14 +155,6 @@ class WeightAverage:
             self.aside[name] = weight.data
             weight.data = other.to(weight.device)
 
-    @contextmanager
-    def in_the_model(self) -> Iterator[None]:
-        self.swap()
-        try:
-            yield
-        finally:
-            self.swap()
-
 
 ParameterGroups = dict[Tensor, ParameterGroup]
 
@@ -231,25 +223,21 @@ def _adamw(parameters: list[Tensor], lr: float, config: OptimConfig) -> Optimize
     return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=True)
 
 
-def _muon(group_of: ParameterGroups, config: OptimConfig, hardware: Hardware) -> Optimizer:
-    stacks: dict[tuple[int, ...], list[Tensor]] = {(): []}  # checkpoints number the weights in this order
-    for weight, how in group_of.items():
-        if how.matrices:
-            stacked = how.matrices if len(how.matrices) > 1 else ()
-            stacks.setdefault(stacked, []).append(weight)
-    groups = [{"params": weights, "stacked": stacked} for stacked, weights in stacks.items()]
-    dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
-    return Muon(groups, config.lr, config.momentum, config.weight_decay, dtype)
-
-
 def build_optimizer(model: Transformer, config: OptimConfig, hardware: Hardware, own: Choice | None = None) -> Combined:
     group_of = {weight: how for weight, how in parameter_groups(model).items() if weight.requires_grad}
     rest = {weight: how for weight, how in group_of.items() if not how.by_rows}
     if own:
         parts = _own_parts(own, model, config)
     elif config.name == "muon":
-        others = [weight for weight, how in rest.items() if not how.matrices]
-        parts = [_muon(rest, config, hardware), _adamw(others, config.lr * config.adamw_lr_ratio, config)]
+        stacks: dict[tuple[int, ...], list[Tensor]] = {(): []}  # checkpoints number the weights in this order
+        others: list[Tensor] = []
+        for weight, how in rest.items():
+            stacked = how.matrices if len(how.matrices) > 1 else ()
+            (stacks.setdefault(stacked, []) if how.matrices else others).append(weight)
+        groups = [{"params": weights, "stacked": stacked} for stacked, weights in stacks.items()]
+        dtype = torch.bfloat16 if hardware.native_bf16 and hardware.precision != "fp32" else torch.float32
+        muon = Muon(groups, config.lr, config.momentum, config.weight_decay, dtype)
+        parts = [muon, _adamw(others, config.lr * config.adamw_lr_ratio, config)]
     else:
         parts = [_adamw(list(rest), config.lr, config)]
     for part in parts:

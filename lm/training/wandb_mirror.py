@@ -24,50 +24,44 @@ def _forgiven() -> Iterator[None]:
         warn(f"W&B failed ({error}). The run folder has everything; wandb.mode=offline needs no login or network.")
 
 
-def _start(config: WandbConfig, folder: Path, /, **details: Any) -> Any:
-    os.environ["WANDB_ERROR_REPORTING"] = "false"
-    import wandb
-
-    settings = wandb.Settings(
-        silent=True,
-        console="off",  # the terminal shows samples of the user's text
-        disable_git=True,
-        save_code=False,
-        x_save_requirements=False,
-        x_disable_stats=config.mode == "offline",
-        x_disable_meta=True,  # the command line, and the paths of the program
-        init_timeout=30,
-        finish_timeout=FINISH_SECONDS,
-        finish_timeout_raises=True,
-    )
-    if config.mode == "online" and not wandb.login(prompt=False):
-        raise RuntimeError("not logged in: run `wandb login`")
-    chosen = {key: getattr(config, key) for key in ("mode", "project", "entity", "notes", "tags")}
-    return wandb.init(dir=folder, settings=settings, **chosen, **details)
-
-
 @contextmanager
 def _session(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[Any]:
+    if config.mode == "disabled":
+        yield None
+        return
     # W&B would stage tables in the home folder. `wandb sync` needs them, and nothing would ever delete them there.
     unset = {"WANDB_DATA_DIR", "WANDB_CACHE_DIR"} - os.environ.keys()
-    os.environ.update(dict.fromkeys(unset, str(folder.absolute() / "wandb")))
+    os.environ.update(dict.fromkeys(unset, str(folder.absolute() / "wandb")), WANDB_ERROR_REPORTING="false")
     run = None
     exit_code = 1
     try:
-        if config.mode != "disabled":
-            with _forgiven():
-                run = _start(config, folder, **details)
+        with _forgiven():
+            import wandb
+
+            if config.mode == "online" and not wandb.login(prompt=False):
+                raise RuntimeError("not logged in: run `wandb login`")
+            settings = wandb.Settings(
+                silent=True,
+                console="off",  # the terminal shows samples of the user's text
+                disable_git=True,
+                save_code=False,
+                x_save_requirements=False,
+                x_disable_stats=config.mode == "offline",
+                x_disable_meta=True,  # the command line, and the paths of the program
+                init_timeout=30,
+                finish_timeout=FINISH_SECONDS,
+                finish_timeout_raises=True,
+            )
+            chosen = {key: getattr(config, key) for key in ("mode", "project", "entity", "notes", "tags")}
+            run = wandb.init(dir=folder, settings=settings, **chosen, **details)
         yield run
         exit_code = 0
     finally:
         if run:
             with _forgiven():
-                import wandb
-
-                try:
-                    run.finish(exit_code)
-                finally:
-                    wandb.teardown()  # or its helper process would outlive ours
+                run.finish(exit_code)
+            with _forgiven():
+                wandb.teardown()  # or its helper process would outlive ours
         for name in unset:
             del os.environ[name]
 

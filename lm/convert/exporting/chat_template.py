@@ -17,7 +17,7 @@ JINJA = Template("""\
 {%- if tools and not (messages and messages[0]['role'] == 'system') -%}
   {%- set turns = [{'role': 'system', 'content': ''}] + messages -%}
 {%- endif -%}
-$preamble
+{%- if turns and turns[0]['role'] == 'system' -%}{{- $opening -}}{%- else -%}{{- $preamble -}}{%- endif -%}
 {%- for message in turns -%}
   {%- set said = namespace(text='') -%}
   {%- if message['content'] is string -%}
@@ -43,13 +43,17 @@ $preamble
   {%- if message['role'] not in dropped -%}
     {%- if message['role'] in speakers -%}
       {{- speakers[message['role']] -}}
+    {%- elif $spells_roles -%}
+      {{- $before + (message['role']$unmarked) + $after -}}
     {%- else -%}
-      $stranger
+      {{- raise_exception($no_such_speaker) -}}
     {%- endif -%}
-    $said
+    {%- set whole = (said.text$unmarked$trimmed) + $end_of_turn -%}
+    {%- if message['role'] in $answerers -%}$begin_answer{{- whole -}}$end_answer{%- else -%}{{- whole -}}{%- endif -%}
+    {{- $gap -}}
   {%- endif -%}
 {%- endfor -%}
-{%- if add_generation_prompt -%}$prompt{%- endif -%}""")
+{%- if add_generation_prompt -%}{{- speakers['assistant'] -}}{%- endif -%}""")
 # Ollama finds the calls in a reply by this plain text.
 OLLAMA_CALL = '<tool_call>\n{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\n</tool_call>'
 
@@ -63,24 +67,24 @@ def jinja_template(
     """
     chat = _chat_format(tokenizer, names, mark)
     starts = _starts(tokenizer, roles, chat)
-    unmarked = f" | replace({_literal(mark)}, '')" if mark else ""
     before, after = chat.around_other_role
-    stranger = _write(before) + "{{- message['role']" + unmarked + " -}}" + _write(after)
-    if not tokenizer.spells_roles:
-        message = _literal(f"This model has no such speaker. Choose from {', '.join(starts)}.")
-        stranger = "{{- raise_exception(" + message + ") -}}"
-    trimmed = " | trim" if chat.trims else ""
-    said = "{{- said.text" + unmarked + trimmed + " -}}" + _write(chat.end_of_turn)
-    if marks_answers:
-        answerers = _literal([role for role, start in starts.items() if start == starts["assistant"]])
-        said = _either(f"message['role'] in {answerers}", "{%- generation -%}" + said + "{%- endgeneration -%}", said)
-    preamble = _write(chat.opening)
-    if chat.default_system is not None:
-        preamble = _either("turns and turns[0]['role'] == 'system'", preamble, _write(chat.preamble(None)))
-    said += _write(chat.gap)
-    prompt = _write(starts["assistant"])
-    lists = {"speakers": _literal(starts), "dropped": _literal(_dropped(tokenizer))}
-    return JINJA.substitute(lists, preamble=preamble, stranger=stranger, said=said, prompt=prompt)
+    values = vars(chat) | {
+        "speakers": starts,
+        "dropped": _dropped(tokenizer),
+        "preamble": chat.preamble(None),
+        "spells_roles": tokenizer.spells_roles,
+        "before": before,
+        "after": after,
+        "no_such_speaker": f"This model has no such speaker. Choose from {', '.join(starts)}.",
+        "answerers": [role for role, start in starts.items() if start == starts["assistant"]],
+    }
+    return JINJA.substitute(
+        {name: _literal(value) for name, value in values.items()},
+        unmarked=f" | replace({_literal(mark)}, '')" if mark else "",
+        trimmed=" | trim" if chat.trims else "",
+        begin_answer="{%- generation -%}" if marks_answers else "",
+        end_answer="{%- endgeneration -%}" if marks_answers else "",
+    )
 
 
 def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]) -> str:
@@ -129,14 +133,6 @@ def _starts(tokenizer: Tokenizer, roles: ChatRoles, chat: ChatFormat) -> dict[st
     """Chat programs always say user and assistant, so those stand for whoever asks and answers in this model."""
     others = {name: chat.start(name) for name in ("human", "gpt", "system", "tool") if tokenizer.knows(name)}
     return others | chat.starts | {"user": chat.start(roles.asks), "assistant": chat.start(roles.answers)}
-
-
-def _either(condition: str, then: str, otherwise: str) -> str:
-    return "{%- if " + condition + " -%}" + then + "{%- else -%}" + otherwise + "{%- endif -%}"
-
-
-def _write(text: str) -> str:
-    return "{{- " + _literal(text) + " -}}" if text else ""
 
 
 def _literal(value: object) -> str:
