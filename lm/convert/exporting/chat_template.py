@@ -54,8 +54,16 @@ JINJA = Template("""\
   {%- endif -%}
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{- speakers['assistant'] -}}{%- endif -%}""")
-# Ollama finds the calls in a reply by this plain text.
-OLLAMA_CALL = '<tool_call>\n{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\n</tool_call>'
+# These are Go's templates. Ollama finds the calls in a reply by their plain text.
+OLLAMA_TOOLS = r'{{ "<tools>\n" }}{{ range $.Tools }}{{ json . }}{{ "\n" }}{{ end }}{{ "</tools>" }}'
+OLLAMA_SYSTEM = Template("{{ if not .System }}{{ if .Tools }}$system$tools$end$default{{ end }}{{ end }}")
+OLLAMA_TURN = Template("""\
+{{ if eq .Role "system" }}$system{{ end }}{{ if eq .Role "user" }}$user{{ end }}\
+{{ if eq .Role "assistant" }}$assistant{{ end }}{{ if eq .Role "tool" }}$tool{{ end }}\
+{{ .Content }}{{ if and $$.Tools (eq $$turn 0) (eq .Role "system") }}{{ "\\n\\n" }}$tools{{ end }}\
+{{ range $$call, $$_ := .ToolCalls }}{{ if or $$call $$message.Content }}{{ "\\n" }}{{ end }}<tool_call>
+{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}
+</tool_call>{{ end }}$end""")
 
 
 def jinja_template(
@@ -93,24 +101,18 @@ def ollama_template(tokenizer: Tokenizer, roles: ChatRoles, names: Sequence[str]
     def write(text: str) -> str:
         return "{{ " + _literal(text) + " }}" if text else ""
 
-    def when(condition: str, then: str, otherwise: str = "") -> str:
-        return "{{ if " + condition + " }}" + then + ("{{ else }}" + otherwise if otherwise else "") + "{{ end }}"
-
     chat = _chat_format(tokenizer, names)
     starts = {role: chat.start(role) for role in ("system", "tool")} | _starts(tokenizer, roles, chat)
-    end = write(chat.end_of_turn + chat.gap)
-    tools = write("<tools>\n") + "{{ range $.Tools }}{{ json . }}" + write("\n") + "{{ end }}" + write("</tools>")
-    default = "" if chat.default_system is None else write(chat.turn("system", chat.default_system))
+    texts = {role: write(start) for role, start in starts.items()}
+    texts |= {"end": write(chat.end_of_turn + chat.gap), "tools": OLLAMA_TOOLS}
     opening = write(chat.opening.removeprefix("".join(names[id] for id in tokenizer.prompt_start[:1])))
     if "system" not in _dropped(tokenizer):
-        opening += when("not .System", when(".Tools", write(starts["system"]) + tools + end, default))
-    start = "".join(when(f'eq .Role "{role}"', write(starts[role])) for role in ("system", "user", "assistant", "tool"))
-    listed = when('and $.Tools (eq $turn 0) (eq .Role "system")', write("\n\n") + tools)
-    call = when("or $call $message.Content", write("\n")) + OLLAMA_CALL
-    turn = start + "{{ .Content }}" + listed + "{{ range $call, $_ := .ToolCalls }}" + call + "{{ end }}" + end
+        default = "" if chat.default_system is None else "{{ else }}" + write(chat.turn("system", chat.default_system))
+        opening += OLLAMA_SYSTEM.substitute(texts, default=default)
+    turn = OLLAMA_TURN.substitute(texts)
     for role in _dropped(tokenizer):
-        turn = when(f'ne .Role "{role}"', turn)
-    return opening + "{{ range $turn, $message := .Messages }}" + turn + "{{ end }}" + write(starts["assistant"])
+        turn = '{{ if ne .Role "' + role + '" }}' + turn + "{{ end }}"
+    return opening + "{{ range $turn, $message := .Messages }}" + turn + "{{ end }}" + texts["assistant"]
 
 
 def _dropped(tokenizer: Tokenizer) -> list[str]:

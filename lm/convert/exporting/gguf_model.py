@@ -38,13 +38,22 @@ SPLITTERS = {
 }
 
 
-def add_vocabulary(writer: Any, tokenizer: Tokenizer, roles: ChatRoles | None) -> list[str]:
+def _add_vocabulary(writer: Any, tokenizer: Tokenizer, roles: ChatRoles | None) -> list[str]:
     """Return the tokens' names."""
-    if isinstance(tokenizer, LibraryTokenizer):
-        names = _add_published(writer, tokenizer)
+    proto = _as_sentencepiece(tokenizer)
+    # llama.cpp looks for symbols in the raw text, before it marks the spaces.
+    names = [p.piece.replace(SPACE_MARK, " ") if p.type == Piece.USER_DEFINED else p.piece for p in proto.pieces]
+    if _is_byte_level(tokenizer):
+        definition = _definition(tokenizer)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_splitter(definition))
+        writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]])
+        if definition["normalizer"]:
+            warn(NORMALISES)
     else:
-        names = _add_sentencepiece(writer, tokenizer)
+        _add_sentencepiece(writer, proto)
     writer.add_token_list(names)
+    writer.add_token_types([piece.type for piece in proto.pieces])
     writer.add_bos_token_id(tokenizer.bos_id)
     writer.add_eos_token_id(tokenizer.eod_id)
     writer.add_pad_token_id(tokenizer.eod_id)
@@ -57,11 +66,8 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, roles: ChatRoles | None) -
     return names
 
 
-def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:
-    proto = ModelProto.FromString(tokenizer.serialized)
+def _add_sentencepiece(writer: Any, proto: Any) -> None:
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
-    # llama.cpp looks for symbols in the raw text, before it marks the spaces.
-    names = [p.piece.replace(SPACE_MARK, " ") if p.type == Piece.USER_DEFINED else p.piece for p in proto.pieces]
     if trainer.model_type == trainer.UNIGRAM:
         writer.add_tokenizer_model("t5")
         if normalizer.precompiled_charsmap:
@@ -75,49 +81,40 @@ def _add_sentencepiece(writer: Any, tokenizer: Tokenizer) -> list[str]:
         if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
             warn(NORMALISES)
     writer.add_token_scores([piece.score for piece in proto.pieces])
-    writer.add_token_types([piece.type for piece in proto.pieces])
     writer.add_add_space_prefix(normalizer.add_dummy_prefix)
     writer.add_remove_extra_whitespaces(normalizer.remove_extra_whitespaces)
     writer.add_unk_token_id(trainer.unk_id)
-    return names
 
 
-def _add_published(writer: Any, tokenizer: LibraryTokenizer) -> list[str]:
-    definition = _definition(tokenizer)
-    pieces = _pieces(tokenizer)
-    if tokenizer.is_byte_level:
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitter(definition))
-        writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]])
-        if definition["normalizer"]:
-            warn(NORMALISES)
-    else:
-        writer.add_tokenizer_model("llama")
-        writer.add_token_scores([piece.score for piece in pieces])
-        writer.add_add_space_prefix(tokenizer.token_bytes(tokenizer.encode("a")[0]).startswith(b" "))
-    writer.add_token_types([piece.type for piece in pieces])
-    return [piece.piece for piece in pieces]
+def _as_sentencepiece(tokenizer: Tokenizer) -> Any:
+    """Describe any tokenizer as SentencePiece does, which joins the best-scoring piece first."""
+    if not isinstance(tokenizer, LibraryTokenizer):
+        return ModelProto.FromString(tokenizer.serialized)
+    model = _definition(tokenizer)["model"]
+    if model["type"] != "BPE":
+        raise UserError("llama.cpp would split text in other ways than this tokenizer does. Export it with --to hf.")
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+    has_prefix = tokenizer.token_bytes(tokenizer.encode("a")[0]).startswith(b" ")
+    proto = ModelProto(
+        trainer_spec={"model_type": "BPE", "byte_fallback": model["byte_fallback"]},
+        normalizer_spec={"add_dummy_prefix": has_prefix, "remove_extra_whitespaces": False},
+    )
+    for id in range(tokenizer.vocab_size):
+        name = tokenizer.token_name(id)
+        kind = Piece.NORMAL if name else Piece.UNUSED
+        if model["byte_fallback"] and BYTE_PIECE.fullmatch(name):
+            kind = Piece.BYTE
+        elif name == model["unk_token"]:
+            kind = Piece.UNKNOWN
+            proto.trainer_spec.unk_id = id
+        elif added := tokenizer.added.get(id):
+            kind = Piece.CONTROL if added.special else Piece.USER_DEFINED
+        proto.pieces.add(piece=name or f"[PAD{id}]", score=-ranks.get(name, len(model["merges"])), type=kind)
+    return proto
 
 
-def _pieces(tokenizer: LibraryTokenizer) -> list[Any]:
-    """List the tokens as SentencePiece has them, which joins the best-scoring piece first."""
-    merges = _definition(tokenizer)["model"]["merges"]
-    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-
-    def kind(id: int, name: str) -> int:
-        if not tokenizer.is_byte_level and BYTE_PIECE.fullmatch(name):
-            return Piece.BYTE
-        if name == tokenizer.backend.model.unk_token:
-            return Piece.UNKNOWN
-        if added := tokenizer.added.get(id):
-            return Piece.CONTROL if added.special else Piece.USER_DEFINED
-        return Piece.NORMAL if name else Piece.UNUSED
-
-    names = enumerate(map(tokenizer.token_name, range(tokenizer.vocab_size)))
-    return [
-        Piece(piece=name or f"[PAD{id}]", score=-ranks.get(name, len(merges)), type=kind(id, name))
-        for id, name in names
-    ]
+def _is_byte_level(tokenizer: Tokenizer) -> bool:
+    return getattr(tokenizer, "is_byte_level", False)
 
 
 def _definition(tokenizer: Any) -> dict[str, Any]:
@@ -161,8 +158,6 @@ def write(export: Export) -> list[str]:
     tokenizer = export.tokenizer
     file = shlex.quote(str(export.out / GGUF_FILE))
     usage = f"llama-completion --model {file} " + ("--jinja" if export.roles else '--prompt "The"')
-    if isinstance(tokenizer, LibraryTokenizer) and type(tokenizer.backend.model).__name__ != "BPE":
-        raise UserError("llama.cpp would split text in other ways than this tokenizer does. Export it with --to hf.")
     if isinstance(tokenizer, LibraryTokenizer) and export.model.config.arch in ("gpt2", "transformers"):
         names = _write_for_their_converter(export, tokenizer)
         notes = [
@@ -179,13 +174,12 @@ def write(export: Export) -> list[str]:
 def _write_for_their_converter(export: Export, tokenizer: LibraryTokenizer) -> list[str]:
     """It knows a tokenizer by the ids that it gives as published, or else reads it from a SentencePiece model."""
     _require_expressible(export.model.config, by_their_converter=True)
+    proto = _as_sentencepiece(tokenizer)
     hf_model.write(export)
     tokenizer.backend.save(str(export.draft / "tokenizer.json"))
-    pieces = _pieces(tokenizer)
     if not tokenizer.is_byte_level:
-        proto = ModelProto(pieces=pieces, trainer_spec={"model_type": "BPE", "byte_fallback": True})
         (export.draft / "tokenizer.model").write_bytes(proto.SerializeToString())
-    return [piece.piece for piece in pieces]
+    return [piece.piece for piece in proto.pieces]
 
 
 def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: ChatRoles | None = None) -> list[str]:
@@ -201,7 +195,7 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     writer.add_int32("general.sampling.top_k", SAMPLING.top_k)
     writer.add_float32("general.sampling.top_p", SAMPLING.top_p)
     writer.add_float32("general.sampling.min_p", SAMPLING.min_p)
-    names = add_vocabulary(writer, tokenizer, roles)
+    names = _add_vocabulary(writer, tokenizer, roles)
     tensors = {"rope_freqs.weight": torch.ones(config.head_size // 2)} if arch == "gemma4" else {}
     # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3.
     _, weights = stock.as_gemma(model) if arch == "gemma4" else stock.as_llama(model, rotate_halves=config.qk_norm)
@@ -287,9 +281,9 @@ def _write_modelfile(export: Export, names: Sequence[str]) -> list[str]:
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     notes = []
     # Earlier versions run Qwen3's architecture on an engine of their own, which assumes Qwen3's tokenizer.
-    tokenizer = export.tokenizer
-    is_byte_level = isinstance(tokenizer, LibraryTokenizer) and tokenizer.is_byte_level
-    if config.qk_norm and not (is_byte_level and _splitter(_definition(tokenizer)) == "qwen2"):
+    if config.qk_norm and not (
+        _is_byte_level(export.tokenizer) and _splitter(_definition(export.tokenizer)) == "qwen2"
+    ):
         lines += ONLY_FROM_0_30
         notes.append("The Modelfile needs Ollama 0.30 or later. Earlier versions refuse it with 'unknown parameter'.")
     (export.draft / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -81,7 +81,7 @@ def _collect_idea(name: str, definition: Definition, prefix: str, sources: dict[
         tree = module.tree()
         if module is definition.code.main:  # the file's other ideas, and its script, stay with their owner
             tree.body = reachable_statements(tree, name)
-        _add(flat[module.name], ast.unparse(_Relocated(definition, module, flat).visit(tree)) + "\n", sources)
+        _add(flat[module.name], ast.unparse(_Relocated(module, flat).visit(tree)) + "\n", sources)
     file = definition.function.__code__.co_filename
     for module in modules:
         if module.file == file:
@@ -108,56 +108,39 @@ def _flat_name(module: str) -> str:
 class _Relocated(ast.NodeTransformer):
     """Makes the imports of lm, and of the user's other files, relative."""
 
-    def __init__(self, definition: Definition, module: Module, flat: dict[str, str]) -> None:
-        self.definition = definition
+    def __init__(self, module: Module, flat: dict[str, str]) -> None:
         self.module = module
-        self.flat = flat
-        self.packages = {"lm", *(name.partition(".")[0] for name in flat)}
+        self.flat = flat | {"lm": _flat_name(API)}
         self.names_of_lm = {"lm"}
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
-        statements = []
-        for alias in node.names:
-            if alias.name.partition(".")[0] not in self.packages:
-                statements.append(ast.unparse(ast.Import([alias])))
-            elif alias.name == "lm":
-                self.names_of_lm.add(alias.asname or "lm")
-                statements.append(f"from . import lm_{API.replace('.', '_')} as {alias.asname or 'lm'}")
-            elif self._is_one_file(alias):
-                statements.append(f"from . import {self.flat[alias.name]} as {alias.asname or alias.name}")
-            else:
-                self._refuse(f"import {alias.name}", f"Write `from {alias.name} import NAME`.")
-        return ast.parse("\n".join(statements)).body
+        return [self._relative("", alias) or ast.Import([alias]) for alias in node.names]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
         base = self.module.absolute(node)
-        if base.partition(".")[0] not in self.packages:
-            return [node]
-        statements = []
-        for alias in node.names:
-            if f"{base}.{alias.name}" in self.flat:
-                statements.append(f"from . import {self.flat[f'{base}.{alias.name}']} as {alias.asname or alias.name}")
-            elif base in self.flat:
-                statements.append(f"from .{self.flat[base]} import {ast.unparse(alias)}")
-            elif base.startswith(EXPORTED_PACKAGES) or (base == "lm" and alias.name in plugin_api.__all__):
-                statements.append(f"from {f'lm.{API}' if base == 'lm' else base} import {ast.unparse(alias)}")
-            else:
-                self._refuse(f"{base}.{alias.name}", "Do without it.")
-        return ast.parse("\n".join(statements)).body
+        return [self._relative(base, alias) or ast.ImportFrom(base, [alias], 0) for alias in node.names]
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        is_of_lm = isinstance(node.value, ast.Name) and node.value.id in self.names_of_lm
-        if is_of_lm and node.attr not in plugin_api.__all__:
-            self._refuse(f"lm.{node.attr}", "Do without it.")
+        if getattr(node.value, "id", None) in self.names_of_lm:
+            self._relative("lm", ast.alias(node.attr))
         return self.generic_visit(node)
 
-    def _is_one_file(self, alias: ast.alias) -> bool:
-        """Whether `import` binds just that file of the user's, and no package."""
-        has_submodules = any(other.startswith(f"{alias.name}.") for other in self.flat)
-        return alias.name in self.flat and bool(alias.asname or "." not in alias.name) and not has_submodules
-
-    def _refuse(self, what: str, hint: str) -> None:
-        raise UserError(f"The idea {self.definition.name} cannot be exported: {self.module.file} uses `{what}`. {hint}")
+    def _relative(self, base: str, alias: ast.alias) -> ast.stmt | None:
+        """Return None for an import that stays as it is, and refuse one that the export cannot carry."""
+        whole = f"{base}.{alias.name}".lstrip(".")
+        bound = alias.asname or alias.name
+        packages = {name.partition(".")[0] for name in self.flat}
+        if whole.partition(".")[0] not in packages or base.startswith(EXPORTED_PACKAGES):
+            return None
+        is_package = not base and any(name.startswith(f"{whole}.") for name in self.flat)
+        if whole in self.flat and "." not in bound and not is_package:
+            if whole == "lm":
+                self.names_of_lm.add(bound)
+            return ast.ImportFrom(None, [ast.alias(self.flat[whole], bound)], 1)
+        if base in self.flat and (base != "lm" or alias.name in plugin_api.__all__):
+            return ast.ImportFrom(self.flat[base], [alias], 1)
+        hint = "Do without it." if base else f"Write `from {whole} import NAME`."
+        raise UserError(f"An idea cannot be exported, since {self.module.file} uses `{whole}`. {hint}")
 
 
 # A chat template can only ask for a control token by spelling it, and ordinary text must not. So a chat model's

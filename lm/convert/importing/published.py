@@ -23,7 +23,6 @@ from lm.model.published import PublishedModel, without_code
 from lm.model.transformer import Transformer
 
 OUR_NAMES = {theirs: ours for ours, theirs in LLAMA_NAMES.items()} | {"lm_head": "head"}
-GPT2_ACTIVATIONS = {"gelu": "gelu"} | dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
 USUAL_CONTEXT = 2048  # for a model that names none
 COMPARED_TOKENS = 32
 ROUNDING = 1e-4  # as a share of the largest logit
@@ -142,7 +141,7 @@ def _from_gpt2(model: Any, shape: ModelConfig) -> Converted:
         arch="gpt2",
         n_heads=theirs.n_head,
         d_ff=theirs.n_inner,
-        activation=GPT2_ACTIVATIONS[theirs.activation_function],
+        activation="gelu" if theirs.activation_function == "gelu" else "gelu_tanh",
         dropout=theirs.resid_pdrop,
         attn_dropout=theirs.attn_pdrop,
     )
