@@ -128,6 +128,8 @@ class _Bench:
             return None
         kv_heads = 1 if self.config.kv_heads < self.config.n_heads else None
         narrow = replace(self.config, d_model=16, n_heads=2, n_kv_heads=kv_heads, head_dim=None, d_ff=None)
+        if narrow.published:  # its ideas touch no part of the network, so any will do
+            narrow = replace(narrow, arch="llama", published=None)
         bench = _Bench(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, length=self.config.context)
         with suppress(Exception):  # an idea may need its real width
             return None if faults.unusable_output(bench.whole) else bench

@@ -36,7 +36,10 @@ class PublishedModel(Transformer):
         transformers = import_extra("transformers", "hf")
         self.facts = json.loads(self.config.published or "", object_hook=without_code)
         theirs = transformers.AutoConfig.for_model(**self.facts["config"])
-        theirs.get_text_config().vocab_size = self.vocab_size
+        text = theirs.get_text_config()
+        text.vocab_size = self.vocab_size
+        if (getattr(text, "pad_token_id", 0) or 0) >= self.vocab_size:  # planning tries a small vocabulary
+            text.pad_token_id = None
         # The weights come later, but buffers such as the rotary rates are computed here and never stored.
         with torch.device("cpu"), import_extra("accelerate", "hf").init_empty_weights(include_buffers=False):
             self.network = transformers.AutoModelForCausalLM.from_config(

@@ -64,7 +64,7 @@ def tokenizer_of(kind, corpus):
 
 def save(folder, family, tokenizer, **settings):
     shape = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 2}
-    ends = {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": None}
+    ends = {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": len(tokenizer) - 4}
     config = hf.AutoConfig.for_model(family, **shape, **ends, **FAMILIES.get(family, {}), **settings)
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(config).eval()
