@@ -1,8 +1,7 @@
-"""`lm.fit`, `lm.sweep`, `lm.report` and `lm.runs`: the command line's words, from a script or a notebook."""
+"""`lm.fit`, `lm.sweep`, `lm.report` and `lm.runs`: the command line's work, from a script or a notebook."""
 
 import itertools
 import signal
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lm.console import explain, say
+from lm.console import explain, say, say_aside
 from lm.errors import Stopped, UserError
 from lm.files import user_path
 from lm.plugins.decorators import loading_plugin
@@ -55,20 +54,21 @@ class Run:
         return f"<Run {self.folder}: {bits_per_byte(self._result.scores().final, self._result.masked)}>"
 
 
-def fit(*words: str) -> Run:
-    """Train one model, as `python -m lm.train WORDS` would. A finished run is found, and a stopped one resumed."""
+def fit(*overrides: str) -> Run:
+    """Train one model, as `python -m lm.train OVERRIDES` would. A finished run is found, and a stopped one resumed."""
     with _as_python_errors():
-        command, sweep = _read(words, "fit")
+        command, sweep = _read(overrides, "fit")
         from lm.launch.single_run import run_one
 
         return Run(run_one(sweep, command.text, may_train_here=False))
 
 
-def sweep(*words: str) -> "AnyResults":
-    """Train every combination and compare them, as `python -m lm.train -m WORDS` would."""
+def sweep(*overrides: str) -> "AnyResults":
+    """Train every combination and compare them, as `python -m lm.train -m OVERRIDES` would."""
     began = time.monotonic()
     with _as_python_errors():
-        command, sweep = _read(words if {"-m", "--multirun"}.intersection(map(str, words)) else ("-m", *words), "sweep")
+        has_flag = "-m" in overrides or "--multirun" in overrides
+        command, sweep = _read(overrides if has_flag else ("-m", *overrides), "sweep")
         from lm.launch.sweep import run_sweep
         from lm.reporting.answers import results_of
 
@@ -97,15 +97,18 @@ def report(
     """Compare the runs below `folder`, or set several folders side by side, as `lm report` would."""
     from lm.reporting.answers import answer_for, results_of
 
-    tuned, baseline = ([given] if isinstance(given, str) else given for given in (tuned, baseline))
     with _as_python_errors():
         where = None if out is None else user_path(out)
-        folders = [*map(user_path, [folder] if isinstance(folder, str | Path) else folder), *map(user_path, others)]
+        folders = [user_path(path) for path in (*_listed(folder), *others)]
         if not folders:
             raise UserError("lm.report got an empty list. Give it a folder of runs, such as runs/default.")
-        measure(folders, score, [plugins] if isinstance(plugins, str | Path) else plugins)
-        question = {"tuned": tuned, "baselines": baseline, "by": by, "metric": metric, "score": score, "better": better}
-        return results_of(answer_for(folders, out=where, **question))
+        measure(folders, score, _listed(plugins))
+        question = {"by": by, "metric": metric, "score": score, "better": better}
+        return results_of(answer_for(folders, out=where, tuned=_listed(tuned), baselines=_listed(baseline), **question))
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str | Path) else given
 
 
 def measure(folders: Sequence[Path], score: str | None, plugins: Sequence[str | Path]) -> None:
@@ -129,7 +132,7 @@ def runs(folder: str | Path = "runs") -> "DataFrame":
     return pandas.DataFrame({key: [row[key] for row in rows] for key in keys})
 
 
-def _read(words: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
+def _read(overrides: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
     from lm.config.command import parse
     from lm.launch.running.processes import start_worker
 
@@ -137,7 +140,7 @@ def _read(words: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
         raise UserError(
             f'A plug-in cannot call lm.{function} while it is loaded. Put the call under `if __name__ == "__main__":`.'
         )
-    command = parse(words)
+    command = parse(overrides)
     if command.multirun and function == "fit":
         raise UserError("lm.fit trains one run, and takes no -m, nor a sweep's folder. Call lm.sweep.")
     if command.json:
@@ -156,7 +159,7 @@ def _as_python_errors() -> Iterator[None]:
     except OSError as error:
         raise UserError(explain(error)) from error
     except Stopped as stop:
-        print(stop.message.replace("command", "call"), file=sys.stderr)
-        raise (
-            KeyboardInterrupt if stop.signal_number == signal.SIGINT else SystemExit(128 + stop.signal_number)
-        ) from None
+        say_aside(stop.message.replace("command", "call"))
+        if stop.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + stop.signal_number) from None

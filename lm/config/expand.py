@@ -299,7 +299,7 @@ def _check_levels(grid: Resolved) -> None:
             )
         if key in ("seed", "optim.lr") and setting.swept and AUTO in setting.levels:
             raise UserError(f"{key}=auto cannot be one level among others. Write {key}=auto alone, or list numbers.")
-        is_of_sweep = key in QUESTION_KEYS or (key == "seed" and setting.value == AUTO)
+        is_of_sweep = key in (*QUESTION_KEYS, "run.extend") or (key == "seed" and setting.value == AUTO)
         if is_of_sweep and setting.source.rank == Rank.ARM:
             raise UserError(f"{key}={setting.value}{setting.source.where} concerns every arm. Set it outside the arms.")
 

@@ -137,7 +137,7 @@ class Conf:
 
         entries = content.get("defaults") or []
         require(isinstance(entries, list), f"{path}: defaults", entries, "a list")
-        files = []
+        files: list[OptionFile] = []
         for keywords, named in _entries_of_defaults(entries):
             option = posixpath.normpath(posixpath.join(group, named)).lstrip("/")
             included = [own] if named == "_self_" else self._files(option, (*included_by, path))

@@ -132,17 +132,18 @@ def _parse(override: str, conf: Conf) -> tuple[str, list[Any]]:
 def _hydra_levels(key: str, value: str, conf: Conf) -> list[Any]:
     parser = OverridesParser.create()
     [parsed] = parser.parse_overrides([f"key={value}"])
+    pattern: Any = parsed.value()
     if not parsed.is_sweep_override():
-        return [parsed.value()]
-    if isinstance(pattern := parsed.value(), Glob):
+        return [pattern]
+    if isinstance(pattern, Glob):
         return pattern.filter(conf.options(key))
     if parsed.is_interval_sweep():
-        interval = Interval(pattern.start, pattern.end, "log" in pattern.tags)  # type: ignore[union-attr]
+        interval = Interval(pattern.start, pattern.end, "log" in pattern.tags)
         is_sound = (0 if interval.log else -math.inf) < interval.low < interval.high < math.inf
         expected = "interval(LOW,HIGH), or tag(log,interval(LOW,HIGH)) with LOW above 0"
-        require(is_sound and pattern.tags <= {"log"}, key, value, expected)  # type: ignore[union-attr]
+        require(is_sound and pattern.tags <= {"log"}, key, value, expected)
         return [interval]
-    if parsed.is_range_sweep() and not pattern.step:  # type: ignore[union-attr]
+    if parsed.is_range_sweep() and not pattern.step:
         raise UserError(f"{key}={value} has a step of 0, so it never ends. Give a step such as 1.")
     levels = itertools.islice(parsed.sweep_string_iterator(), MOST_JOBS + 1)
     return [level.value() for level in parser.parse_overrides([f"key={level}" for level in levels])]
@@ -297,9 +298,6 @@ def _arms(experiment: list[Setting], given: list[Setting], conf: Conf) -> Arms:
             arms |= _read_arms({name: setting.value}, conf, setting.source.file)
         elif arms.pop(name, None) is None:
             raise UserError(f"~{setting.key} names no arm. The arms are: {', '.join(arms) or 'none'}.")
-    for settings in arms.values():
-        if extend := latest(settings, "run.extend"):
-            raise UserError(f"run.extend{extend.source.where} concerns every arm. Set it outside the arms.")
     return arms
 
 

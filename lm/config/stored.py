@@ -149,7 +149,7 @@ def _is_own(arm: StoredArm) -> bool:
 
 
 def _refuse_unasked_code(runs: list[RunFolder]) -> None:
-    copies = {}
+    copies: dict[str, str] = {}
     targets = []
     for run in sorted(runs, key=lambda run: run.manifest().created):  # the newest copy has the most ideas
         config = run.config()

@@ -31,10 +31,8 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
     config = sweep.specs[0].config
     ranks = current_ranks()
     check_launch(config.hardware)
-    if sweep.specs[0].auto_rate and (ranks.count > 1 or config.run.resume or config.run.extend):
-        raise UserError(
-            "optim.lr=auto starts runs of its own, so not under torchrun, srun, run.resume or run.extend. Set a rate."
-        )
+    if sweep.specs[0].auto_rate and ranks.count > 1:
+        raise UserError("optim.lr=auto starts runs of its own, so it cannot run under torchrun or srun. Set a rate.")
     if may_train_here:
         defer_torchmetrics()
     plan = Plan(sweep, command, is_sweep=False)

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lm.files import make_output_folder, write_json
+from lm.files import make_output_folder, read_json, write_json
 from lm.privacy import without_credentials
 from lm.source import digest
-from lm.storage.records import ArmId, read_record
+from lm.storage.records import ArmId, read_record, validated
 
 FORMAT_VERSION = 2
 
@@ -71,7 +71,7 @@ class Search:
 
     @property
     def error(self) -> float:
-        """The luck of a search of intervals: another would end about as far off as its best trials lie apart."""
+        """The error of a search of intervals: another would end about as far off as its best trials lie apart."""
         best = sorted(trial[-1] for trial in self.trials if trial[-1] is not None)[:3]
         return statistics.stdev(best) if self.intervals and len(best) > 1 else 0.0
 
@@ -154,19 +154,13 @@ def read_sweep_record(folder: Path) -> SweepRecord | None:
     if not path.is_file():
         return None
     hint = "Repeat the sweep's command, which writes it again, or delete it."
-    record = read_record(path, FORMAT_VERSION, SweepRecord, hint)
+    record = validated(SweepRecord, without_credentials(read_json(path, FORMAT_VERSION, hint)), path, hint)
     # An earlier lm timed all of a sweep's arms together.
     scale = digest([job.timing.seconds for job in record.jobs if job.timing])
     jobs = [
         replace(job, timing=job.timing and replace(job.timing, scale=job.timing.scale or scale)) for job in record.jobs
     ]
-    return replace(
-        record,
-        command=without_credentials(record.command),
-        axes=without_credentials(record.axes),
-        jobs=[replace(job, levels=without_credentials(job.levels)) for job in jobs],
-        rates=[replace(search, levels=without_credentials(search.levels)) for search in record.rates],
-    )
+    return replace(record, jobs=jobs)
 
 
 SCALES_VERSION = 1
