@@ -56,7 +56,7 @@ def test_the_words_and_the_plots_follow_it_too(lab):
     assert page.tables["arms"].columns["gain"][0].startswith("-2.00")
     plots = draw_plots(report, "svg")
     assert plots.keys() == {"effects", "cost"}
-    assert "← worse  |  difference in gain  |  better →" in plots["effects"].images["svg"].decode()
+    assert all(label.encode() in plots["effects"].images["svg"] for label in ("in gain", "← worse  |  better →"))
 
 
 @pytest.mark.parametrize(

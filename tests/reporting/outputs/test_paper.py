@@ -11,8 +11,8 @@ from scipy.stats import ttest_rel
 from lm.cli import main
 from lm.reporting import analyse
 from lm.reporting.plots import figures
-from lm.reporting.plots.effects import difference_curve
-from lm.reporting.plots.style import plot_style
+from lm.reporting.plots.canvas import plot_style
+from lm.reporting.plots.figures import difference_curve
 from lm.storage import metrics
 
 
@@ -61,7 +61,8 @@ def test_a_table_that_cannot_be_written_gets_one_message(report, tmp_path, capsy
 def test_figures_fit_a_column_with_nothing_cut_off(lab):
     report = analyse(lab.toggles())
     with plot_style(column=True):
-        for *_, figure in figures._figures(report):
+        for *_, drawn in figures._figures(report):
+            figure = drawn.figure
             canvas = FigureCanvasAgg(figure)
             canvas.draw()
             ink = figure.get_tightbbox(canvas.get_renderer())
@@ -81,8 +82,8 @@ def test_the_curve_is_a_paired_t_interval_at_each_validation(lab):
         run.write_metrics([{"step": n, metrics.TOKENS: n, metrics.SECONDS: n, metrics.VAL_BPB: b} for n, b in rows])
     lab.run(9, 4)  # it has no partner
     report = analyse(lab.folder)
-    curve = difference_curve(report.effects[0], report.arms, analyses=1)
-    assert (curve.tokens, curve.shares) == (3, pytest.approx([1 / 3, 2 / 3, 1]))
+    curve = difference_curve(report, report.effects[0])
+    assert (curve.tokens, list(curve.shares)) == (3, pytest.approx([1 / 3, 2 / 3, 1]))
     expected = np.transpose(ttest_rel(scores[1], scores[0]).confidence_interval())
     assert np.array([(point.low, point.high) for point in curve.estimates]) == pytest.approx(expected)
 
@@ -92,10 +93,10 @@ def test_the_curve_ends_at_the_effect_also_where_runs_differ_in_length_or_are_lo
     lab.sweep(axes, lambda at, seed: "diverged" if seed == 1 and all(at.values()) and at["train.steps"] > 200 else 2)
     report = analyse(lab.folder)
     for effect in report.effects:
-        curve = difference_curve(effect, report.arms, analyses=1)
+        curve = difference_curve(report, effect)
         assert curve.tokens is None
         last, found = curve.estimates[-1], effect.estimate
         assert (last.difference, *last.sample) == pytest.approx((found.difference, *found.sample))
     (lab.folder / "run1-seed0" / "metrics.jsonl").write_text("damaged\n")
     report = analyse(lab.folder)
-    assert difference_curve(report.effects[0], report.arms, analyses=1) is None
+    assert difference_curve(report, report.effects[0]) is None
