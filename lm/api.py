@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from lm.config.command import Command
     from lm.config.sweep import Sweep
     from lm.inference.language_model import LanguageModel
-    from lm.reporting.answers import Answer, AnyResults
+    from lm.reporting.answers import Answer
+    from lm.reporting.outputs.notebook import Results
     from lm.training.job import Job
 
 
@@ -63,19 +64,19 @@ def fit(*overrides: str) -> Run:
         return Run(run_one(sweep, command.text, may_train_here=False))
 
 
-def sweep(*overrides: str) -> "AnyResults":
+def sweep(*overrides: str) -> "Results":
     """Train every combination and compare them, as `python -m lm.train -m OVERRIDES` would."""
     began = time.monotonic()
     with _as_python_errors():
         has_flag = "-m" in overrides or "--multirun" in overrides
         command, sweep = _read(overrides if has_flag else ("-m", *overrides), "sweep")
         from lm.launch.sweep import run_sweep
-        from lm.reporting.answers import results_of
+        from lm.reporting.outputs.notebook import Results
 
         results = []
 
         def keep(answer: "Answer") -> None:
-            results.append(results_of(answer))
+            results.append(Results(answer))
             say(results[0].answer)
 
         run_sweep(sweep, command.text, keep, began)
@@ -93,9 +94,10 @@ def report(
     score: str | None = None,
     better: str | None = None,
     plugins: str | Path | Sequence[str | Path] = (),
-) -> "AnyResults":
+) -> "Results":
     """Compare the runs below `folder`, or set several folders side by side, as `lm report` would."""
-    from lm.reporting.answers import answer_for, results_of
+    from lm.reporting.answers import make_report
+    from lm.reporting.outputs.notebook import Results
 
     with _as_python_errors():
         where = None if out is None else user_path(out)
@@ -104,7 +106,7 @@ def report(
             raise UserError("lm.report got an empty list. Give it a folder of runs, such as runs/default.")
         measure(folders, score, _listed(plugins))
         question = {"by": by, "metric": metric, "score": score, "better": better}
-        return results_of(answer_for(folders, out=where, tuned=_listed(tuned), baselines=_listed(baseline), **question))
+        return Results(make_report(*folders, out=where, tuned=_listed(tuned), baselines=_listed(baseline), **question))
 
 
 def _listed(given: Any) -> Any:

@@ -63,7 +63,7 @@ def quick_parts(request, monkeypatch):
     if "clock" not in real:
         monkeypatch.setattr("lm.training.measuring.clock", ticking_clock())
     monkeypatch.setattr("lm.training.measuring.LAP_SECONDS", 1e-9)  # so that a lap has one step
-    monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"] if "figures" in real else [])
+    monkeypatch.setattr("lm.reporting.answers.FIGURE_FORMATS", ["svg"] if "figures" in real else [])
     monkeypatch.setattr("lm.training.fit.TIMED_TOKENS", 3)
 
 

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from wandb.proto.wandb_internal_pb2 import Record
 
-from lm.reporting.outputs.wandb_dashboard import panel_inputs
-
 FILE_HEADER = 7
 BLOCK = 32 * 1024
 FRAME = struct.Struct("<IHB")  # checksum, length, kind
@@ -87,3 +85,13 @@ def _records(data):
 def metric_names(workspace):
     """Every logged metric that a dashboard draws. W&B accepts a misspelt one and shows an empty chart."""
     return {name for section in workspace.sections for panel in section.panels for name in panel_inputs(panel)[0]}
+
+
+def panel_inputs(panel):
+    """A panel's metrics and its config keys."""
+    import wandb_workspaces.reports.v2 as wr
+
+    is_curve = isinstance(panel, wr.LinePlot)
+    inputs = [*panel.y, panel.x, panel.groupby] if is_curve else [column.metric for column in panel.columns]
+    logged = [getattr(item, "name", item) for item in inputs if not isinstance(item, wr.Config)]
+    return logged, [item.name for item in inputs if isinstance(item, wr.Config)]

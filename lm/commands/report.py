@@ -49,18 +49,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.reporting.answers import answer_for, print_answer, print_json
-    from lm.reporting.outputs.writing import TableFile
+    from lm.reporting.answers import check_table_file, make_report, print_answer, print_json, write_table
 
     if (args.table or args.to or args.label) and not (args.table and args.to):
         raise UserError("To write one table, give both --table and --to, as in: --table effects --to effects.tex")
-    table = TableFile(args.table, args.to, args.label) if args.table else None
+    if args.table:
+        check_table_file(args.to, args.label)
     choices = {"tuned": args.tuned, "baselines": args.baseline, "by": args.by, "metric": args.metric}
     with all_aside():
         measure(args.folders, args.score, args.plugins)
-    answer = answer_for(args.folders, out=args.out, score=args.score, better=args.better, **choices)
-    if table:
-        table.write(answer)
+    answer = make_report(*args.folders, out=args.out, score=args.score, better=args.better, **choices)
+    if args.table:
+        write_table(answer, args.table, args.to, args.label)
+        say_aside(f"Wrote the table {args.table} to {args.to}.")
     (print_json if args.json else print_answer)(answer)
-    if table:
-        say_aside(f"Wrote the table {table.name} to {table.path}.")

@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lm.storage.listing import Condition, in_order, list_runs, require_key, tables, warn_of_several_texts
+    from lm.storage.listing import in_order, list_runs, read_condition, require_key, tables, warn_of_several_texts
 
-    conditions = [Condition.read(text) for text in args.where]
+    conditions = list(map(read_condition, args.where))
     found = list_runs(args.folder)
-    for condition in conditions:
-        require_key(condition.key, "--where", found)
+    for key, _ in conditions:
+        require_key(key, "--where", found)
     require_key(args.sort, "--sort", found)
-    rows = [row for row in found if all(condition.holds(row) for condition in conditions)]
+    rows = [row for row in found if all(holds(row) for _, holds in conditions)]
     rows = in_order(rows, args.sort, args.reverse)
 
     if not rows:
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         warn_of_several_texts(rows)
         say_json([{key: _for_json(value) for key, value in row.items()} for row in rows])
     elif rows:
-        say(tables(rows, [args.sort, *(condition.key for condition in conditions)]))
+        say(tables(rows, [args.sort, *dict(conditions)]))
 
 
 def _for_json(value: Any) -> Any:

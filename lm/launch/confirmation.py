@@ -12,10 +12,10 @@ from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import hashable
 from lm.launch.planning.plan import Plan, derive
-from lm.reporting.collecting.stored_runs import StoredRun, read_runs
 from lm.schema import settings_of
 from lm.storage.folder import RunFolder
 from lm.storage.identity import first_difference
+from lm.storage.runs import StoredRun, read_runs
 from lm.storage.sweep_record import CONFIRMING_SEEDS, read_sweep_record
 from lm.training.job import Job
 

@@ -19,12 +19,12 @@ from lm.inference.language_model import LanguageModel, load_with
 from lm.launch.planning.plan import Plan
 from lm.plugins.catalog import Catalog, Definition
 from lm.plugins.loading import blaming, files_read
-from lm.reporting.collecting.stored_runs import read_runs
 from lm.source import code_digest, digest
 from lm.storage.folder import BY_SOURCE, RunFolder
 from lm.storage.listing import FIELDS
 from lm.storage.model_folder import edited_ideas, find_model
 from lm.storage.records import Measurement, Measures
+from lm.storage.runs import read_runs
 from lm.storage.sweep_record import read_sweep_record
 
 BLOCKS = 20  # of neighbouring examples, as for the validation text

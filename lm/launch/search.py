@@ -12,9 +12,9 @@ from lm.errors import UserError, import_extra
 from lm.keys import as_typed
 from lm.launch.planning.plan import Plan, derive
 from lm.launch.running.jobs import Policy
-from lm.reporting.collecting.stored_runs import Masks, shared_scores
 from lm.schema import Settings
 from lm.storage.folder import masking
+from lm.storage.runs import Masks, shared_scores
 from lm.storage.sweep_record import Interval, Search
 from lm.training.job import Job
 

@@ -21,7 +21,7 @@ from lm.launch.search import tune_arms
 from lm.launch.sweep_folder import SweepFolder, claim_folder
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report, open_arms
-from lm.reporting.answers import make_forecast, make_report
+from lm.reporting.answers import make_report
 from lm.reporting.forecast import ONE_PASS, REPEATED, Forecast
 from lm.storage.sweep_record import INTERIM_SEEDS, ScalesRecord
 from lm.training.hardware import current_ranks
@@ -87,7 +87,7 @@ def run_proxies(real: RealSweep, record: ScalesRecord, folder: Path, show: Show)
         launcher = read_launcher(plan.sweep.launcher_overrides, plan.sweep.run.jobs)
         with claim_folder(plan) as home:
             new_jobs += run_policy(_sweep_policy(plan, home, launcher), plan, launcher)
-    _conclude(plans, new_jobs, lambda: make_forecast(folder), show)
+    _conclude(plans, new_jobs, lambda: make_report(folder), show)
 
 
 def _sweep_policy(plan: Plan, home: SweepFolder, launcher: Launcher) -> Policy:

@@ -22,11 +22,11 @@ from lm.files import make_output_folder
 from lm.keys import AUTO, as_typed, hashable, is_option_of, owner
 from lm.launch.confirmation import is_planned
 from lm.launch.planning.plan import Plan
-from lm.reporting.collecting.stored_runs import read_runs
 from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.storage.folder import DAMAGE, GROUPS, RunFolder
 from lm.storage.identity import arm_settings, code_marks
 from lm.storage.records import ARM, ArmId, Damaged, distinct
+from lm.storage.runs import read_runs
 from lm.storage.sweep_record import (
     INTERIM_SEEDS,
     Interval,

@@ -4,8 +4,8 @@ import io
 
 from lm.console import one_line
 from lm.reporting import Report
+from lm.reporting.answers import for_sharing
 from lm.reporting.forecast import Forecast
-from lm.reporting.outputs.writing import for_sharing
 from lm.schema import WandbConfig
 from lm.training.wandb_mirror import wandb_run
 
@@ -20,13 +20,13 @@ def log_summary(answer: Report | Forecast, config: WandbConfig) -> None:
         import wandb
         from PIL import Image
 
-        shared = for_sharing(answer, "png")
+        document = for_sharing(answer, "png")
         logged: dict[str, wandb.Table | wandb.Image] = {}
-        for key, table in shared.document.tables.items():
+        for key, table in document.tables.items():
             entry = wandb.Table(columns=list(map(one_line, table.columns)), data=[*table.rows])
             entry.bind_to_run(run, f"report/{key}", 0)  # else W&B makes it an artifact, and records its absolute path
             logged[f"report/{key}"] = entry
-        for key, plot in shared.document.plots.items():
+        for key, plot in document.plots.items():
             logged[f"report/{key}_plot"] = wandb.Image(Image.open(io.BytesIO(plot.images["png"])), caption=plot.caption)
         run.log(logged)
-        run.summary.update({key: shared.content[key] for key in SUMMARY_FIELDS})
+        run.summary.update({key: document.content[key] for key in SUMMARY_FIELDS})

@@ -1,61 +1,92 @@
-"""Making an answer of any kind, which is a report, a forecast or a comparison, and showing it."""
+"""Making an answer of any kind, which is a report, a forecast or a comparison, and writing or printing it."""
 
 import errno
-from collections.abc import Sequence
+import json
+import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lm.console import say, say_json, warn
 from lm.errors import UserError
-from lm.reporting.comparison import Comparison, compare
-from lm.reporting.forecast import Forecast, read_forecast
-from lm.reporting.outputs.notebook import AnyResults, ComparisonResults, ForecastResults, Results
-from lm.reporting.outputs.renderers import print_document
-from lm.reporting.outputs.writing import FORMAT_VERSION, Answer, for_sharing, page_of, write_files
-from lm.reporting.pages.document import Command
-from lm.reporting.pages.page import typed_path
+from lm.files import atomic, make_output_folder, write_json, write_text
+from lm.reporting.comparison import Comparison, ComparisonPage, compare
+from lm.reporting.forecast import Forecast, ForecastPage, read_forecast
+from lm.reporting.outputs import renderers
+from lm.reporting.outputs.confirm import write_confirmation
+from lm.reporting.pages.document import SECTIONS, BasePage, Command, Document
+from lm.reporting.pages.fields import as_csv
+from lm.reporting.pages.page import Page, typed_path
+from lm.reporting.plots.figures import draw_plots
 from lm.reporting.report import Report, analyse
 from lm.storage.sweep_record import holds_proxies
 
-READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
-Kind = TypeVar("Kind", Report, Forecast, Comparison)
+FORMAT_VERSION = 2  # of report.json
+FIGURE_FORMATS = ["svg", "pdf"]
+STAMPS = {".tex": f"% {renderers.STAMP}", ".md": f"<!-- {renderers.STAMP} -->"}
+
+Answer = Report | Forecast | Comparison
 
 
-def answer_for(folders: Sequence[Path], *, out: Path | None = None, **question: Any) -> Answer:
-    """Writes its files into `out`, or else into the one folder. Several folders' own files stay as they are."""
-    if len(folders) > 1:
-        return _written(compare(folders, **question), out, None)
-    return (make_forecast if holds_proxies(folders[0]) else make_report)(folders[0], out=out, **question)
-
-
-def make_report(folder: Path, *, out: Path | None = None, **question: Any) -> Report:
-    return _written(analyse(folder, **question), out, folder)
-
-
-def make_forecast(folder: Path, *, out: Path | None = None, **question: Any) -> Forecast:
-    return _written(read_forecast(folder, **question), out, folder)
-
-
-def _written(answer: Kind, out: Path | None, home: Path | None) -> Kind:
+def make_report(folder: Path, *others: Path, out: Path | None = None, **question: Any) -> Any:
+    """Return the `Answer`, and write its files into `out` or the one folder. Several folders' own files stay."""
     if out and out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file. Give a folder to write the report's files into.")
-    answer = replace(answer, out=out or home)
+    read = read_forecast if holds_proxies(folder) else analyse
+    answer: Any = compare([folder, *others], **question) if others else read(folder, **question)
+    answer = replace(answer, out=out or answer.out)
     try:
         if answer.out:
-            write_files(answer, answer.out)
+            _write_files(answer, answer.out)
     except OSError as error:
         if out:
             raise UserError(f"--out {out} cannot be written to ({error.strerror}). Choose another folder.") from error
-        if error.errno not in READ_ONLY:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
-        warn(f"{home} is read-only, so the report's files were not written. Use --out DIR to put them elsewhere.")
+        warn(f"{folder} is read-only, so the report's files were not written. Use --out DIR to put them elsewhere.")
         return replace(answer, out=None)
     return answer
 
 
+def page_of(answer: Answer) -> BasePage:
+    if isinstance(answer, Report):
+        return Page(answer)
+    return ForecastPage(answer) if isinstance(answer, Forecast) else ComparisonPage(answer)
+
+
+def for_sharing(answer: Answer, *figure_formats: str) -> Document:
+    """Return the answer as others may see it, without credentials and private paths."""
+    document = answer.redact(page_of(answer).document(draw_plots(answer, *figure_formats)))
+    # JSON has no infinity, but a level can be one.
+    content = json.loads(json.dumps(document.content), parse_constant=lambda name: str(float(name)))
+    return replace(document, content=content)
+
+
+def _write_files(answer: Answer, out: Path) -> None:
+    if not out.exists():  # One that is there may hold the user's text, which the mark would hide.
+        make_output_folder(out)
+    document = for_sharing(answer, *FIGURE_FORMATS)
+    write_json(out / "report.json", document.content, FORMAT_VERSION)
+    write_text(out / "report.md", renderers.as_markdown(document))
+    write_text(out / "report.html", renderers.as_html(document))
+    if isinstance(answer, Report):
+        write_confirmation(answer, out)
+        write_text(out / "runs.csv", as_csv(answer))
+        write_text(out / "report.tex", renderers.as_latex(document))
+
+    figures = out / renderers.FIGURE_FOLDER
+    for name in SECTIONS:
+        for suffix in FIGURE_FORMATS:
+            file = figures / f"{name}.{suffix}"
+            file.unlink(missing_ok=True)  # An earlier report's figure would pass for this one's.
+            if plot := document.plots.get(name):
+                make_output_folder(figures)
+                with atomic(file) as draft:
+                    draft.write_bytes(plot.images[suffix])
+
+
 def print_answer(answer: Answer) -> None:
-    print_document(page_of(answer).document())
+    renderers.print_document(page_of(answer).document())
     if answer.out:
         say("The full report, with its tables and figures as files beside it:")
         say(f"  {Command([str(typed_path(answer.out) / 'report.html')])}")
@@ -64,11 +95,27 @@ def print_answer(answer: Answer) -> None:
 
 
 def print_json(answer: Answer) -> None:
-    """Prints what report.json holds, even where that could not be written."""
+    """Print what report.json holds, even where that could not be written."""
     say_json({"format_version": FORMAT_VERSION, **for_sharing(answer).content})
 
 
-def results_of(answer: Answer) -> AnyResults:
-    if isinstance(answer, Report):
-        return Results(answer)
-    return ForecastResults(answer) if isinstance(answer, Forecast) else ComparisonResults(answer)
+def check_table_file(path: Path, label: str | None) -> None:
+    if path.suffix not in STAMPS:
+        raise UserError(f"--to {path} names no format. Give a file that ends in .tex or .md.")
+    if label and path.suffix != ".tex":
+        raise UserError(f"--label is for LaTeX, and {path} is Markdown. Leave it out, or write a .tex file.")
+    if label and not re.fullmatch(r"[\w:.+/-]+", label, re.ASCII):
+        raise UserError(f"--label '{label}' is not valid. Use letters, digits and :.-_, as in tab:ple.")
+    if path.exists() and renderers.STAMP.encode() not in path.read_bytes().partition(b"\n")[0]:
+        raise UserError(f"lm did not write {path}, and would replace all of it. Give --to a new file.")
+
+
+def write_table(answer: Answer, name: str, path: Path, label: str | None) -> None:
+    """Write one table to a file of its own, for a paper."""
+    document = for_sharing(answer)
+    if not (table := document.tables.get(name)):
+        raise UserError(f"This report has no table '{name}'. Give --table one of {', '.join(document.tables)}.")
+    text = renderers.markdown_table(table)
+    if path.suffix == ".tex":
+        text = renderers.latex_table(table, document.held_equal, label or f"tab:{name}")
+    write_text(path, f"{STAMPS[path.suffix]}\n{text}\n")

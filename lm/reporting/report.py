@@ -24,13 +24,13 @@ from lm.reporting.collecting.arms import (
 )
 from lm.reporting.collecting.scores import Score, score_runs
 from lm.reporting.collecting.selection import Selection, choices, select_runs
-from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.pages.sharing import Redactor
 from lm.reporting.statistics.contrasts import ArmScores, Interaction, ScoreGrid
 from lm.reporting.statistics.ladders import Ladder, Speedup, find_ladders, speedup, timed_budget
 from lm.reporting.statistics.verdicts import DEFAULT_MARGIN, Answers, Effect, judge_fixed_design, judge_sequentially
 from lm.schema import BUDGET_KEYS, keys_of
 from lm.storage.records import ArmId, Result
+from lm.storage.runs import StoredRun
 from lm.storage.sweep_record import CONFIRMING_SEEDS, INTERIM_SEEDS, Question, holds_proxies
 
 

@@ -23,7 +23,6 @@ from lm.files import make_output_folder, write_json, write_text
 from lm.keys import Kind, flatten
 from lm.privacy import without_credentials
 from lm.schema import PATH_KEYS, keys_of
-from lm.storage import metrics
 from lm.storage.records import Failure, Manifest, Measurement, Measures, Record, Result, adapter, read_record
 
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsing is most of a large report's time
@@ -236,12 +235,6 @@ class RunFolder:
         with suppress(Damaged):
             return self._read("measures.json", Measures, "").measures
         return {}
-
-    def measures(self, result: Result, rows: list[dict[str, float]]) -> dict[str, Measurement]:
-        """Return the last value of each number that a callback logged, each source's score, and the stored measures."""
-        values = {name: value for row in rows for name, value in row.items() if not metrics.is_lms(name)}
-        values |= {BY_SOURCE + source: value for source, value in result.val_bpb_by_source.items()}
-        return {name: Measurement(value) for name, value in values.items()} | self.stored_measures()
 
     def write(self, record: Manifest | Result | Failure | Measures) -> None:
         name = f"{type(record).__name__.lower()}.json"

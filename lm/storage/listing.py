@@ -10,14 +10,13 @@ import re
 import shlex
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from datetime import datetime
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from lm import __version__
 from lm.console import one_line, warn
@@ -25,10 +24,11 @@ from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import as_typed, hashable, owner, within
 from lm.privacy import without_credentials
-from lm.schema import BUDGET_KEYS, MARKS, PATH_KEYS, Settings, settings_of
+from lm.schema import BUDGET_KEYS, MARKS, PATH_KEYS
 from lm.storage.folder import DAMAGE, GROUPS, RunFolder, masking, run_folders
 from lm.storage.identity import acting_callbacks, arm_settings
-from lm.storage.records import ARM, Failure, Result
+from lm.storage.records import ARM, Result
+from lm.storage.runs import SWITCHES, read_run
 
 CHOICES = *GROUPS, ARM
 RESULTS = tuple(part.name for part in fields(Result) if part.type in (int, int | None, float, float | None, bool))
@@ -53,7 +53,7 @@ class Row(dict[str, Any]):
 
 
 def is_switch(key: str) -> bool:
-    return within(key, "ideas", "callbacks") and key == owner(key)
+    return within(key, *SWITCHES) and key == owner(key)
 
 
 def list_runs(folder: Path) -> list[Row]:
@@ -67,62 +67,45 @@ def rows_below(folder: Path) -> list[Row]:
     return [_read_row(RunFolder(path)) for path in run_folders(folder, also="failure.json")]
 
 
-def _read_row(run: RunFolder) -> Row:
-    """Read as much of a run as is undamaged."""
-    row = Row(dict.fromkeys(FIELDS), folder=str(run.path))
-    notes = []
+def _read_row(folder: RunFolder) -> Row:
+    row = Row(dict.fromkeys(FIELDS), folder=str(folder.path))
     try:
-        if not (run.path / "manifest.json").exists() and (failure := run.failure()):  # It failed before it began.
-            row |= _outcome(failure)
-            return row
-        manifest = run.manifest()
-        row |= {
-            "text": manifest.val_fingerprint[:12],
-            "date": datetime.fromisoformat(manifest.created).astimezone().strftime("%Y-%m-%d %H:%M:%S"),
-            "release": manifest.packages.get("lm"),
-            "code_hash": manifest.code_hash,
-            "command": manifest.command,
-            ARM: manifest.arm,
-            **manifest.choices,
-            **{f"code.{name}": fingerprint for name, fingerprint in manifest.definitions.items()},
-        }
-        row |= _settings(settings_of(run.config()))
-        row |= _outcome(outcome := run.outcome())
-        if isinstance(outcome, Result):
-            measures = run.measures(outcome, run.metrics() if any(map(is_switch, row)) else [])
-            row.measures = [name for name in measures if name not in row]
-            row |= {name: measures[name].value for name in row.measures}
-        if manifest.unknown_past and row["status"] == "finished":
-            notes.append("Its starting model may have seen this text.")
+        run = read_run(folder)
     except DAMAGE as error:
-        row |= {"status": "damaged", "note": without_credentials(str(error))}
-    if row["note"]:
-        notes.insert(0, row["note"])
-    if row["release"] not in (None, __version__):
-        notes.insert(0, f"Made by lm {row['release']}.")
-    row["note"] = " ".join(notes) or None
-    return row
-
-
-def _settings(settings: Settings) -> dict[str, Any]:
-    budgets = [f"{key.removeprefix('train.')}={as_typed(settings[key])}" for key in BUDGET_KEYS if settings[key]]
-    callbacks = {owner(key): True for key in settings if within(key, "callbacks")}
-    masked = sorted(name for _, name in masking(settings))
-    return settings | callbacks | {"budget": " ".join(budgets), "masked": masked}
-
-
-def _outcome(outcome: Result | Failure | None) -> dict[str, Any]:
-    if outcome is None:
-        return {"status": "unfinished"}
-    if isinstance(outcome, Failure):
-        return {"status": "diverged" if outcome.diverged else "failed", "note": outcome.message}
-    numbers = {name: getattr(outcome, name) for name in RESULTS} | {"score": outcome.scores().final}
-    finite = {name: number for name, number in numbers.items() if number is None or math.isfinite(number)}
-    row = finite | {"status": "finished" if "score" in finite else "diverged"}
-    if outcome.stopped_early:
-        row["note"] = f"Stopped early, at step {outcome.steps:,}."
-    if not outcome.masked:  # an earlier lm scored the masked tokens too
-        row["masked"] = []
+        # A job that failed before it began has nothing but its failure.
+        failure = None if (folder.path / "manifest.json").exists() else folder.failure()
+        row.update(status="failed" if failure else "damaged", note=without_credentials(str(failure or error)))
+        return row
+    manifest = run.manifest
+    result = run.result
+    release = manifest.packages.get("lm")
+    notes = [
+        release != __version__ and f"Made by lm {release}.",
+        (result or run.failure) and run.what_happened,
+        result and manifest.unknown_past and "Its starting model may have seen this text.",
+    ]
+    numbers = {name: getattr(result, name, None) for name in RESULTS}
+    row |= {
+        "status": "finished" if result else "diverged" if run.diverged else "failed" if run.failure else "unfinished",
+        "score": result and result.scores().final,
+        "text": manifest.val_fingerprint[:12],
+        # An earlier lm scored the masked tokens too.
+        "masked": [] if result and not result.masked else sorted(name for _, name in masking(run.config)),
+        "budget": f"{run.budget[0].removeprefix('train.')}={as_typed(run.budget[1])}",
+        "date": run.created.astimezone().strftime("%Y-%m-%d %H:%M:%S"),
+        "note": " ".join(filter(None, notes)) or None,
+        "release": release,
+        "code_hash": manifest.code_hash,
+        "command": manifest.command,
+        ARM: manifest.arm,
+        **manifest.choices,
+        **{name: number for name, number in numbers.items() if number is None or math.isfinite(number)},
+        **{f"code.{name}": fingerprint for name, fingerprint in manifest.definitions.items()},
+        **run.settings,
+        **{owner(key): True for key in run.config if within(key, "callbacks")},
+    }
+    row.measures = [name for name in run.measures if name not in row]
+    row |= {name: run.measures[name].value for name in row.measures}
     return row
 
 
@@ -150,47 +133,37 @@ def in_order(rows: Sequence[Row], key: str, reverse: bool = False) -> list[Row]:
     return ordered
 
 
-@dataclass(frozen=True)
-class Condition:
-    """The filter that one --where gives."""
+def read_condition(text: str) -> tuple[str, Callable[[Row], bool]]:
+    """Return the key that one --where names, and its filter."""
+    if not (found := re.fullmatch(r"\s*([^!=<>\s]+)\s*(!=|<=|>=|==?|<|>)\s*(\S.*)", text)):
+        raise UserError(f"--where {text} is no condition. Write KEY=VALUE, or in quotes such as 'val_bpb<2'.")
+    key, sign, wanted = found.groups()
+    if key == "date" and not re.fullmatch(r"\d{4}(-\d\d(-\d\d( \d\d(:\d\d){0,2})?)?)?", wanted):
+        raise UserError(f"--where {text} needs a date such as 2026-01-31, or '2026-01-31 14:00'.")
+    if key != "date" and sign in ORDERS and _number(wanted) is None:
+        raise UserError(f"--where {text} needs a number after {sign}.")
 
-    key: str
-    sign: str
-    wanted: str
+    def holds(row: Row) -> bool:
+        value = row[key]
+        if key == "date" and value:  # A day stands for all its hours.
+            value = value[: len(wanted)]
+            if sign in ORDERS:
+                return ORDERS[sign](value, wanted)
+        if sign in ORDERS:
+            return isinstance(value, int | float) and ORDERS[sign](value, float(wanted))
+        alternatives = [] if wanted.startswith("[") else wanted.split(",")
+        return any(_is(key, value, one) for one in (wanted, *alternatives)) != (sign == "!=")
 
-    @classmethod
-    def read(cls, text: str) -> "Condition":
-        if not (found := re.fullmatch(r"\s*([^!=<>\s]+)\s*(!=|<=|>=|==?|<|>)\s*(\S.*)", text)):
-            raise UserError(f"--where {text} is no condition. Write KEY=VALUE, or in quotes such as 'val_bpb<2'.")
-        key, sign, wanted = found.groups()
-        if key == "date" and not re.fullmatch(r"\d{4}(-\d\d(-\d\d( \d\d(:\d\d){0,2})?)?)?", wanted):
-            raise UserError(f"--where {text} needs a date such as 2026-01-31, or '2026-01-31 14:00'.")
-        if key != "date" and sign in ORDERS and _number(wanted) is None:
-            raise UserError(f"--where {text} needs a number after {sign}.")
-        return cls(key, sign, wanted)
+    return key, holds
 
-    def holds(self, row: Row) -> bool:
-        value = row[self.key]
-        if self.key == "date" and value:
-            value = value[: len(self.wanted)]  # a day stands for all its hours
-        if self.sign not in ORDERS:
-            alternatives = [] if self.wanted.startswith("[") else self.wanted.split(",")
-            matches = any(self._is(value, one) for one in (self.wanted, *alternatives))
-            return not matches if self.sign == "!=" else matches
-        if self.key == "date":
-            return bool(value) and ORDERS[self.sign](value, self.wanted)
-        return isinstance(value, int | float) and ORDERS[self.sign](value, float(self.wanted))
 
-    def _is(self, value: Any, wanted: str) -> bool:
-        if isinstance(value, bool | None):
-            return as_typed(value) == wanted.lower()
-        if isinstance(value, int | float):
-            return value == _number(wanted) or as_typed(value) == wanted
-        if isinstance(value, list):
-            return as_typed(value) == wanted.replace(", ", ",") or any(self._is(item, wanted) for item in value)
-        if self.key in PATH_KEYS and fnmatchcase(str(value), str(user_path(wanted).absolute())):
-            return True
-        return str(value) == wanted or fnmatchcase(str(value), wanted)
+def _is(key: str, value: Any, wanted: str) -> bool:
+    if isinstance(value, list):
+        return as_typed(value) == wanted.replace(", ", ",") or any(_is(key, item, wanted) for item in value)
+    if not isinstance(value, str):
+        return as_typed(value) == wanted.lower() or (value is not None and value == _number(wanted))
+    is_path = key in PATH_KEYS and fnmatchcase(value, str(user_path(wanted).absolute()))
+    return is_path or value == wanted or fnmatchcase(value, wanted)
 
 
 def _number(text: str) -> float | None:
@@ -215,12 +188,8 @@ def by_text(rows: Sequence[Row]) -> list[list[Row]]:
 
 def warn_of_several_texts(rows: Sequence[Row]) -> None:
     """Warn a program that gets these rows if their scores do not compare."""
-    if _has_several_texts(rows):
+    if len({row.scored_on for row in rows if row["score"] is not None}) > 1:
         warn(f"{SEVERAL_TEXTS} where `text` and `masked` agree.")
-
-
-def _has_several_texts(rows: Sequence[Row]) -> bool:
-    return len({row.scored_on for row in rows if row["score"] is not None}) > 1
 
 
 def tables(rows: Sequence[Row], asked: Sequence[str] = ()) -> str:
@@ -236,7 +205,7 @@ def tables(rows: Sequence[Row], asked: Sequence[str] = ()) -> str:
         )
     ]
     blocks = ["\n".join(map(one_line, _table(group, columns))) for group in by_text(rows)]
-    if _has_several_texts(rows):
+    if len(by_text([row for row in rows if row["score"] is not None])) > 1:
         blocks.append(f"{SEVERAL_TEXTS} within a table.")
     return "\n\n".join(blocks)
 
@@ -244,29 +213,26 @@ def tables(rows: Sequence[Row], asked: Sequence[str] = ()) -> str:
 def _table(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
     known = [row for row in rows if "seed" in row]
     keys = _differing(known).difference(columns)
-    counts = Counter(item for row in known for item in _stated(row, keys).items())
-    usual = {key: value for (key, value), count in counts.items() if count > USUAL_SHARE * len(known)}
-    yield _heading(known)
+    stated = [{key: hashable(row[key]) for key in row if key in keys and row[key] is not None} for row in rows]
+    counts = Counter(item for own in stated for item in own.items())
+    usual = [item for item, count in counts.items() if count > USUAL_SHARE * len(known)]
+    yield _heading(known[0]) if known else "Runs whose settings cannot be read"
     if usual:
         yield f"Unless a row says otherwise: {' '.join(_as_overrides(usual))}"
 
     lines = [[*columns, "settings that differ" if keys else ""]]
-    for row in rows:
-        own = _stated(row, keys) | {key: hashable(row[key]) for key in usual} if "seed" in row else {}
-        remarks = _as_overrides({key: value for key, value in own.items() if (key, value) not in usual.items()})
+    for row, own in zip(rows, stated, strict=True):
+        own |= {key: hashable(row[key]) for key, _ in usual}
+        remarks = _as_overrides(item for item in own.items() if item not in usual)
         if row["note"]:
             remarks.append(f"({textwrap.shorten(row['note'], LONGEST_NOTE, placeholder=' …')})")
-        lines.append([*(_cell(key, row[key], key in row.measures) for key in columns), " ".join(remarks)])
-    widths = [max(cell_len(line[index]) for line in lines) for index in range(len(columns))]
-    for *cells, last in lines:
-        padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
-        yield "  ".join([*padded, last]).rstrip()
+        lines.append([*(_cell(row, key) for key in columns), " ".join(remarks)])
+    widths = [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  ".join(map(set_cell_size, line, widths)).rstrip()
 
 
-def _heading(rows: Sequence[Row]) -> str:
-    if not rows:
-        return "Runs whose settings cannot be read"
-    row = rows[0]
+def _heading(row: Row) -> str:
     source = _typed(row["data.val_path"] or row["data.path"] or "the built-in speeches")
     masks = f", without the tokens of {', '.join(row['masked'])}" if row["masked"] else ""
     return f"Bits per byte on text {row['text']}, from {source}{masks}. Lower is better."
@@ -294,12 +260,8 @@ def _varying(rows: Sequence[Row]) -> set[str]:
     return varying | {key for key, count in holders.items() if count < len(rows) and is_switch(key)}
 
 
-def _stated(row: Row, keys: set[str]) -> dict[str, Any]:
-    return {key: hashable(value) for key, value in row.items() if key in keys and value is not None}
-
-
-def _as_overrides(settings: dict[str, Any]) -> list[str]:
-    return [f"{key}={_typed(value)}" for key, value in settings.items()]
+def _as_overrides(settings: Iterable[tuple[str, Any]]) -> list[str]:
+    return [f"{key}={_typed(value)}" for key, value in settings]
 
 
 def _typed(value: Any) -> str:
@@ -307,64 +269,52 @@ def _typed(value: Any) -> str:
     return text.replace(f"{Path.cwd()}/", "") if "/" in text else text
 
 
-def _cell(key: str, value: Any, is_measure: bool) -> str:
+def _cell(row: Row, key: str) -> str:
+    value = row[key]
     if value is None:
         return "-"
     if key == "folder":
         return one_line(shlex.quote(value))
     if key == "date":
         return value[: -len(":00")]
-    if key in SCORES or is_measure:
+    if key in SCORES or key in row.measures:
         return f"{value:.4f}"
     return one_line(_typed(value))
 
 
 MOST_OFFERED = 10
-OWN_FILES = "manifest.json", "result.json", "config.yaml", "config.json"  # of a run or a model folder
+OWN_FILES = "manifest.json", "result.json", "failure.json", "config.yaml", "config.json"  # of a run or a model folder
 
 
 def one_run(*given: str | Path) -> Path:
     """`given` is a path, a pattern, or the paths that a shell made of one. The caller checks what the path holds."""
     matches = list(dict.fromkeys(match for word in given for match in _matches(user_path(word))))
     if len(matches) > 1:
-        raise UserError(_choice_among(matches))
+        if missing := [path for path in matches if not os.path.exists(path)]:  # noqa: PTH110
+            raise UserError(
+                f"Only one run can be given, and '{missing[-1]}' is none. Leave it out, or put its flag before it."
+            )
+        folders = dict.fromkeys(path.parent if path.name in ("config.yaml", "model") else path for path in matches)
+        rows = [row for folder in folders for row in rows_below(folder)]
+        # Checkpoints and imported models are no runs, and have no row.
+        offer = _offer(rows) or "\n".join(one_line(shlex.quote(str(path))) for path in matches[:MOST_OFFERED])
+        raise UserError(f"That names several paths, and only one run can be used. Choose one:\n\n{offer}")
     [path] = matches
-    if path.is_dir() and not any((path / name).exists() for name in OWN_FILES):
-        rows = [row for row in rows_below(path) if row["folder"] != str(path)]
-        if rows:
-            raise UserError(f"{path} is a folder of runs. Choose one of the runs in it:\n\n{_offer(rows)}")
+    may_hold_runs = not any(os.path.exists(path / name) for name in OWN_FILES)  # noqa: PTH110
+    if may_hold_runs and (offer := _offer(rows_below(path))):
+        raise UserError(f"{path} is a folder of runs. Choose one of the runs in it:\n\n{offer}")
     return path
 
 
 def _matches(path: Path) -> list[Path]:
     """A name that exists is no pattern, and one that matches nothing stands for itself."""
+    # Path.exists would raise on a long name.
     found = [] if os.path.exists(path) else glob.glob(str(path), recursive=True)  # noqa: PTH110, PTH207
     return sorted(map(Path, found)) or [path]
 
 
-def _choice_among(matches: Sequence[Path]) -> str:
-    if missing := [path for path in matches if not os.path.exists(path)]:  # noqa: PTH110 - Path.exists raises on a long name
-        return f"Only one run can be given, and '{missing[-1]}' is none. Leave it out, or put its flag before it."
-    rows = {row["folder"]: row for path in matches for row in rows_below(_run_of(path))}
-    # Checkpoints and imported models have no score of their own.
-    others = [path for path in matches if not rows or path.suffix == ".ckpt" or _is_lone_model(path)]
-    lines = [one_line(shlex.quote(str(path))) for path in others[:MOST_OFFERED]]
-    if len(others) > MOST_OFFERED:
-        lines.append(f"and {len(others) - MOST_OFFERED:,} more.")
-    offers = "\n\n".join(filter(None, [_offer(list(rows.values())), "\n".join(lines)]))
-    return f"That names several paths, and only one run can be used. Choose one:\n\n{offers}"
-
-
-def _run_of(path: Path) -> Path:
-    return path.parent if path.name in ("config.yaml", "model") and RunFolder(path.parent).exists() else path
-
-
-def _is_lone_model(path: Path) -> bool:
-    return _run_of(path) == path and (path / "model.safetensors").is_file()
-
-
 def _offer(rows: Sequence[Row]) -> str:
-    """The best few of each text."""
+    """Show the best few of each text."""
     in_turns = itertools.chain(*itertools.zip_longest(*by_text(in_order(rows, "score"))))
     offered = [row for row in in_turns if row][:MOST_OFFERED]
     if len(offered) == len(rows):

@@ -286,6 +286,10 @@ class Failure:
         step = error.step if isinstance(error, Diverged) else None
         return cls(step is not None, step, explain(error), isinstance(error, Interrupted))
 
+    def __str__(self) -> str:
+        when = "" if self.step is None else f" at step {self.step}"
+        return f"{'diverged' if self.diverged else 'failed'}{when}: {' '.join(self.message.split())}"
+
     @property
     def crashed(self) -> bool:
         """Like divergence, a crash counts against the run's arm."""

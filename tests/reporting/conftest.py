@@ -204,7 +204,7 @@ class Lab:
 @pytest.fixture(autouse=True)
 def with_figures(quick_parts, monkeypatch):
     """Every kind of report must be one that can be drawn."""
-    monkeypatch.setattr("lm.reporting.outputs.writing.FIGURE_FORMATS", ["svg"])
+    monkeypatch.setattr("lm.reporting.answers.FIGURE_FORMATS", ["svg"])
 
 
 @pytest.fixture

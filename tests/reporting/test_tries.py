@@ -10,10 +10,9 @@ import pytest
 
 from lm.errors import UserError
 from lm.reporting import analyse, open_arms
-from lm.reporting.answers import make_report
+from lm.reporting.answers import for_sharing, make_report
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.renderers import as_html
-from lm.reporting.outputs.writing import for_sharing
 from lm.reporting.pages.headline import answer
 from lm.reporting.pages.page import Page
 from lm.storage.sweep_record import CONFIRMING_SEEDS, Question

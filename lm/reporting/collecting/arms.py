@@ -13,9 +13,9 @@ import numpy as np
 from lm.console import one_line
 from lm.keys import within
 from lm.reporting.collecting.selection import RunStatus, Selection
-from lm.reporting.collecting.stored_runs import StoredRun
 from lm.storage.folder import RunFolder
 from lm.storage.records import ArmId
+from lm.storage.runs import StoredRun
 from lm.storage.sweep_record import Timing
 
 METRICS = "final", "best"

@@ -9,9 +9,9 @@ from lm.console import one_line
 from lm.errors import UserError
 from lm.keys import as_typed, hashable, is_option_of, within
 from lm.reporting.collecting.inferring import Levels, arm_names, representatives
-from lm.reporting.collecting.stored_runs import SWITCHES, StoredRun
 from lm.storage.folder import GROUPS
 from lm.storage.records import ARM, FILE, ArmId
+from lm.storage.runs import SWITCHES, StoredRun
 
 DEFAULT = "default"  # the level of a key that is left at what its group or named arm gives it
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lm.reporting.collecting.stored_runs import StoredRun
 from lm.schema import BUDGET_KEYS
 from lm.storage.folder import RunFolder
 from lm.storage.records import ARM, ArmId, Role
+from lm.storage.runs import StoredRun
 from lm.storage.sweep_record import SweepRecord
 
 Levels = Mapping[StoredRun, ArmId]
@@ -39,14 +39,7 @@ def early_crashes(folder: Path, runs: Sequence[StoredRun], record: SweepRecord) 
                 like = others[job.levels]
                 config = like.config | {"seed": job.seed}
                 yield replace(
-                    like,
-                    name=job.folder,
-                    path=crashed.path,
-                    config=config,
-                    result=None,
-                    failure=crashed.failure(),
-                    rows=[],
-                    measures={},
+                    like, name=job.folder, path=crashed.path, config=config, result=None, failure=crashed.failure()
                 )
 
 

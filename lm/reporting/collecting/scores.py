@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lm.errors import require
-from lm.reporting.collecting.stored_runs import StoredRun, shared_scores
 from lm.storage import metrics
 from lm.storage.folder import BY_SOURCE, masking
 from lm.storage.records import Measurement
+from lm.storage.runs import StoredRun, shared_scores
 from lm.storage.sweep_record import Question
 
 Scored = dict[StoredRun, StoredRun]  # each run, and the same run with its score
@@ -79,12 +79,11 @@ def _by_measure(score: Score, name: str, direction: str | None, runs: Scored) ->
     scored = {}
     for run, same in runs.items():
         found = run.measures.get(name)
-        curve = run.logged(name)
         if not found or found.version != latest.version or (is_source and same.masks_less):
             found = None
-        elif curve and score.metric == "best":
+        elif score.metric == "best" and (curve := run.logged(name)):
             found = Measurement(score.sign * min(score.sign * value for _, value in curve))
-        scored[run] = replace(same, score=found, curve=curve)
+        scored[run] = replace(same, score=found, score_columns=[name])
     return score if any(run.curve for run in scored.values()) else replace(score, metric="final"), scored
 
 
@@ -106,8 +105,7 @@ def _on_shared_tokens(runs: Sequence[StoredRun], metric: str) -> Scored:
         score = Measurement(getattr(scores, metric)) if scores else None
         if score and run.result and (blocks := run.result.val_blocks) and not masks_less:
             score = replace(score, sizes=blocks.bytes, shares=blocks.shares_of_score(metric))
-        curve = []
-        if not masks_less and (score or run.lost):  # What a run logged is on the tokens that it trains on itself.
-            curve = run.logged(metrics.VAL_BPB_TRAINED) or run.logged(metrics.VAL_BPB)
-        scored[run] = replace(run, scores=scores, score=score, curve=curve, masks_less=masks_less)
+        # What a run logged is on the tokens that it trains on itself.
+        columns = [metrics.VAL_BPB_TRAINED, metrics.VAL_BPB] if not masks_less and (score or run.lost) else []
+        scored[run] = replace(run, scores=scores, score=score, score_columns=columns, masks_less=masks_less)
     return scored

@@ -10,9 +10,9 @@ from lm.errors import UserError
 from lm.keys import AUTO
 from lm.reporting.collecting.factors import Factor, Version, find_factors, split_versions, with_baseline
 from lm.reporting.collecting.inferring import Levels, baselines_of, early_crashes, role_of
-from lm.reporting.collecting.stored_runs import StoredRun, read_runs
 from lm.storage.folder import RunFolder
-from lm.storage.records import ArmId, Failure
+from lm.storage.records import ArmId
+from lm.storage.runs import StoredRun, read_runs
 from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
 Counted = Literal["finished", "diverged", "crashed"]
@@ -116,7 +116,7 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
                 on_ladder.get(run) or _status_of(run, ArmId(), "superseded", "a rung that no baseline here needs")
             )
         elif not _has_outcome(run, run.manifest.rung):
-            statuses.append(_status_of(run, ArmId(), "incomplete", _what_happened(run.failure)))
+            statuses.append(_status_of(run, ArmId(), "incomplete", run.what_happened))
         elif rival := rivals.get((run.signature(axes), run.seed)):
             statuses.append(_status_of(run, counted[rival], "superseded", f"by {rival.name}"))
         else:
@@ -174,11 +174,9 @@ def _newest(runs: Sequence[StoredRun], levels: Levels, tuned: Sequence[str]) -> 
             entry = _status_of(run, cell, "superseded", f"by {rival.name}")
         elif newest.setdefault(("text", arm), run.text) != run.text:
             entry = _status_of(run, cell, "other text", "scored on other text than the newest run of its arm")
-        elif run.result:
-            detail = f"stopped early, at step {run.result.steps}" if run.result.stopped_early else ""
-            entry = _status_of(run, cell, "finished", detail)
         else:
-            entry = _status_of(run, cell, "diverged" if run.diverged else "crashed", _what_happened(run.failure))
+            status: Status = "finished" if run.result else "diverged" if run.diverged else "crashed"
+            entry = _status_of(run, cell, status, run.what_happened)
         statuses.append(entry)
     return statuses[::-1]
 
@@ -197,7 +195,7 @@ def _planned_rungs(
 
 
 def _rung(run: StoredRun, baseline: ArmId, multiple: float) -> RunStatus:
-    ending = f"; {_what_happened(run.failure)}" if run.diverged else ""
+    ending = f"; {run.what_happened}" if run.diverged else ""
     return replace(_status_of(run, baseline, "ladder", f"at {multiple:g} times the budget{ending}"), multiple=multiple)
 
 
@@ -208,7 +206,7 @@ def _missing(jobs: Sequence[PlannedJob], by_name: Mapping[str, StoredRun], folde
         elif not (run := by_name.get(job.folder)) or not _has_outcome(run, job.rung):
             failure = RunFolder(folder / job.folder).failure()
             which = f"the rung at {job.rung:g} times the budget: " if job.rung else ""
-            detail = _what_happened(failure) if run or failure else "not started"
+            detail = str(failure or ("unfinished" if run else "not started"))
             yield RunStatus(job.folder, job.levels, job.seed, "missing", which + detail, run)
 
 
@@ -218,10 +216,3 @@ def _why_not_in_sweep(run: StoredRun, folder: Path, record: SweepRecord) -> str:
     if record.question.auto_seeds:
         return "not part of this seed=auto sweep, whose verdicts hold only for the runs that it chose"
     return f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
-
-
-def _what_happened(failure: Failure | None) -> str:
-    if failure is None:
-        return "unfinished"
-    when = "" if failure.step is None else f" at step {failure.step}"
-    return f"{'diverged' if failure.diverged else 'failed'}{when}: {' '.join(failure.message.split())}"

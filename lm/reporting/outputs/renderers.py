@@ -1,9 +1,11 @@
 """One renderer of a document for each format: the terminal, Markdown, HTML, and LaTeX that needs no package."""
 
 import base64
+import itertools
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import Any
 
 import jinja2
 from rich import box
@@ -49,22 +51,19 @@ IN_LATEX = "effects_by", "effects", "speedups", "arms", "costs"
 def print_document(document: Document) -> None:
     """The least important section comes first, so that the answer and the next steps stay on the screen."""
     console.print(f"\n{document.title}", style="bold")
-    next_steps: list[Paragraph] = []
-    for section in reversed(document.sections):
-        if section.name == "next":
-            next_steps += section.paragraphs
-            continue
-        console.print(f"\n{section.title}", style="bold")
-        if section.table:
-            _print_table(section.table)
-        _print_paragraphs(section.paragraphs)
+    for name, title in reversed(document.headings.items()):
+        if name != "next":
+            console.print(f"\n{title}", style="bold")
+            if name in document.tables:
+                _print_table(document.tables[name])
+            _print_paragraphs(document.paragraphs.get(name, ()))
     if document.cautions:
         console.print("\nTake care", style="bold")
     for caution in document.cautions:
         _print_wrapped(caution, bullet="- ")
     console.print()
     _print_wrapped(" ".join(document.answer), style="bold")
-    _print_paragraphs([*map(Paragraph, document.remarks), *next_steps])
+    _print_paragraphs([*map(Paragraph, document.remarks), *document.paragraphs.get("next", ())])
 
 
 def _print_paragraphs(paragraphs: Iterable[Paragraph]) -> None:
@@ -76,8 +75,21 @@ def _print_paragraphs(paragraphs: Iterable[Paragraph]) -> None:
 
 def _print_table(table: Table) -> None:
     first, *others = (title for title in table.columns if title not in table.listed)
-    while others:
-        others = _print_columns(table, [first, *others])
+    widths = {title: max(map(cell_len, [*one_line(title).split(), *cells])) for title, cells in table.columns.items()}
+    widths[first] = min(widths[first], console.width // 2)  # Longer names wrap.
+    while others:  # The columns that do not fit go on in another table.
+        ends = itertools.accumulate(GAP + widths[title] for title in others)
+        count = max(1, sum(widths[first] + end <= console.width for end in ends))
+        titles, others = [first, *others[:count]], others[count:]
+        drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for title in titles:
+            justify: Any = "left" if table.is_text(title) else "right"
+            drawn.add_column(Text(one_line(title)), justify=justify, overflow="fold", width=widths[title])
+        for record in table.records:
+            drawn.add_row(*(Text(one_line(record[title]), VERDICT_STYLES.get(record[title], "")) for title in titles))
+        console.print(drawn, soft_wrap=False)
+        if others:
+            console.print()
     shown = table.records[: table.most_listed]
     for record in shown:
         cells = [form.format(record[title]) for title, form in table.listed.items() if record[title].strip(NOTHING)]
@@ -86,29 +98,6 @@ def _print_table(table: Table) -> None:
     if left := len(table.records) - len(shown):
         console.print(f"  and {left} more, listed in runs.csv")
     _print_wrapped(table.caption, style="dim")
-
-
-def _print_columns(table: Table, titles: list[str]) -> list[str]:
-    """Prints as many of these columns as fit, and returns the rest."""
-    columns = table.columns
-    widths = [max(map(cell_len, [*one_line(title).split(), *columns[title]])) for title in titles]
-    widths[0] = min(widths[0], console.width // 2)  # longer names wrap
-    fitting = sum(sum(widths[: end + 1]) + GAP * end <= console.width for end in range(len(widths)))
-    if fitting < len(titles):
-        fitting = max(2, min(fitting, len(titles) // 2))
-
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for index, title in enumerate(titles[:fitting]):
-        width = widths[index] if index else None
-        drawn.add_column(
-            Text(one_line(title)), justify="left" if table.is_text(title) else "right", overflow="fold", width=width
-        )
-    for row in zip(*(columns[title] for title in titles[:fitting]), strict=True):
-        drawn.add_row(*(Text(cell, VERDICT_STYLES.get(cell, "")) for cell in row))
-    console.print(drawn, soft_wrap=False)
-    if fitting < len(titles):
-        console.print()
-    return titles[fitting:]
 
 
 def _print_wrapped(text: str, bullet: str = "", style: str = "") -> None:
@@ -124,12 +113,12 @@ def as_markdown(document: Document) -> str:
         *map(_markdown, document.remarks),
         "\n".join(f"- {_markdown(caution)}" for caution in document.cautions),
     ]
-    for section in document.sections:
-        blocks.append(markdown_table(section.table) if section.table else f"## {_markdown(section.title)}")
-        for paragraph in section.paragraphs:
+    for name, title in document.headings.items():
+        blocks.append(markdown_table(document.tables[name]) if name in document.tables else f"## {_markdown(title)}")
+        for paragraph in document.paragraphs.get(name, ()):
             blocks += _markdown(paragraph.text), "\n".join(f"    {line}" for line in paragraph.code)
-        if plot := section.plot:
-            blocks += f"![{plot.title}]({FIGURE_FOLDER}/{section.name}.svg)", _markdown(plot.caption)
+        if plot := document.plots.get(name):
+            blocks += f"![{plot.title}]({FIGURE_FOLDER}/{name}.svg)", _markdown(plot.caption)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -153,31 +142,34 @@ def as_html(document: Document) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["base64"] = lambda image: base64.b64encode(image).decode()
-    environment.filters["one_line"] = one_line
+    environment.filters |= {"base64": lambda image: base64.b64encode(image).decode(), "one_line": one_line}
     return environment.get_template("report.html").render(document=document, verdicts=VERDICT_STYLES)
 
 
-def as_latex(document: Document, held_equal: str | None) -> str:
-    tables = ["\n".join(latex_table(table, held_equal)) for name, table in document.tables.items() if name in IN_LATEX]
+def as_latex(document: Document) -> str:
+    tables = [latex_table(table, document.held_equal) for name, table in document.tables.items() if name in IN_LATEX]
     return "\n\n".join([f"% {STAMP} Each report rewrites it.", *tables]) + "\n"
 
 
-def latex_table(table: Table, held_equal: str | None, label: str | None = None) -> Iterator[str]:
+def latex_table(table: Table, held_equal: str | None, label: str | None = None) -> str:
     columns = {title: cells for title, cells in table.columns.items() if title not in table.not_in_latex}
     width = sum(max(map(len, [title, *cells])) + 2 for title, cells in columns.items())
     kind = "table*" if width > COLUMN_CHARACTERS else "table"
     escaped = [map(_latex if table.is_text(title) else _latex_number, cells) for title, cells in columns.items()]
-    yield from (rf"\begin{{{kind}}}", r"\centering\footnotesize\setlength{\tabcolsep}{3.5pt}")
-    yield rf"\begin{{tabular}}{{{''.join('l' if table.is_text(title) else 'r' for title in columns)}}}"
-    yield from (r"\hline", " & ".join(map(_latex, columns)) + r" \\", r"\hline")
-    for row in zip(*escaped, strict=True):
-        yield " & ".join(row) + r" \\"
-    yield from (r"\hline", r"\end{tabular}")
-    yield rf"\caption{{{_latex(' '.join(filter(None, [f'{table.title}.', held_equal, table.caption])))}}}"
-    if label:
-        yield rf"\label{{{label}}}"
-    yield rf"\end{{{kind}}}"
+    header, *rows = (" & ".join(row) + r" \\" for row in (map(_latex, columns), *zip(*escaped, strict=True)))
+    alignment = "".join("l" if table.is_text(title) else "r" for title in columns)
+    caption = " ".join(filter(None, [f"{table.title}.", held_equal, table.caption]))
+    lines = [
+        rf"\begin{{{kind}}}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3.5pt}",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        *(r"\hline", header, r"\hline", *rows, r"\hline"),
+        r"\end{tabular}",
+        rf"\caption{{{_latex(caption)}}}",
+        label and rf"\label{{{label}}}",
+        rf"\end{{{kind}}}",
+    ]
+    return "\n".join(filter(None, lines))
 
 
 def _latex(text: str) -> str:

@@ -69,8 +69,10 @@ def outline(workspace: Any) -> str:
     for section in workspace.sections:
         lines.append(section.name)
         for panel in section.panels:
-            drawn, grouping = map(", ".join, panel_inputs(panel))
-            lines.append(f"  {panel.title}: {drawn}; by {grouping}")
+            is_curve = hasattr(panel, "y")
+            inputs = [*panel.y, panel.x] if is_curve else [column.metric for column in panel.columns]
+            names = ", ".join(getattr(item, "name", item) for item in inputs)
+            lines.append(f"  {panel.title}: {names}{'; by arm' * is_curve}")
     return "\n".join(lines)
 
 
@@ -122,13 +124,3 @@ def _factor_columns(report: Report | None) -> list[str]:
 def _literal(text: str) -> str:
     """A filter is read as Python after its "=", "<" and ">" are rewritten, even inside quotes."""
     return "'" + "".join(char if char.isalnum() else f"\\U{ord(char):08x}" for char in text) + "'"
-
-
-def panel_inputs(panel: Any) -> tuple[list[str], list[str]]:
-    """A panel's metrics and its config keys."""
-    import wandb_workspaces.reports.v2 as wr
-
-    is_curve = isinstance(panel, wr.LinePlot)
-    inputs = [*panel.y, panel.x, panel.groupby] if is_curve else [column.metric for column in panel.columns]
-    logged = [getattr(item, "name", item) for item in inputs if not isinstance(item, wr.Config)]
-    return logged, [item.name for item in inputs if isinstance(item, wr.Config)]

@@ -8,13 +8,13 @@ from lm.data.summary import HIGH_OVERLAP, UNKNOWN_PAST
 from lm.keys import Kind, as_typed
 from lm.reporting.collecting.arms import timed_in_turns
 from lm.reporting.collecting.factors import is_bundle, is_number, level_name
-from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.pages.document import counted, listing
 from lm.reporting.report import Report, problem_with_by
 from lm.reporting.statistics.contrasts import UNRECORDED_ERROR
 from lm.reporting.statistics.verdicts import Effect
 from lm.schema import is_of
 from lm.storage.records import FILE
+from lm.storage.runs import StoredRun
 
 ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
 

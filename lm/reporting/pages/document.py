@@ -158,17 +158,6 @@ class Plot:
 
 
 @dataclass(frozen=True)
-class Section:
-    """What stands under one heading."""
-
-    name: str
-    title: str
-    table: Table | None
-    paragraphs: Sequence[Paragraph]
-    plot: Plot | None
-
-
-@dataclass(frozen=True)
 class Document:
     """All that a renderer needs. Its text has no markup, so the renderer escapes all of it."""
 
@@ -176,15 +165,18 @@ class Document:
     answer: Sequence[str]
     remarks: Sequence[str]  # these follow the answer
     cautions: Sequence[str]
-    sections: Sequence[Section]
+    held_equal: str | None  # A table for a paper has this in its caption.
+    tables: dict[str, Table]  # These three are by the name of their section.
+    paragraphs: dict[str, list[Paragraph]]
+    plots: dict[str, Plot]
+    content: dict[str, Any]  # of report.json
 
     @property
-    def tables(self) -> dict[str, Table]:
-        return {section.name: section.table for section in self.sections if section.table}
-
-    @property
-    def plots(self) -> dict[str, Plot]:
-        return {section.name: section.plot for section in self.sections if section.plot}
+    def headings(self) -> dict[str, str]:
+        """The title of each section that has something to show, in order."""
+        titles = {name: TITLES[name] for name in TITLES if self.paragraphs.get(name)}
+        titles |= {name: one_line(part.title) for name, part in (self.plots | self.tables).items()}
+        return {name: titles[name] for name in SECTIONS if name in titles}
 
 
 class BasePage(ABC):
@@ -195,8 +187,8 @@ class BasePage(ABC):
     cautions: list[str]
     tables: dict[str, Table]
     remarks: Sequence[str] = ()
-    paragraphs: Mapping[str, list[Paragraph]] = {}
-    held_equal: str | None = None  # a table for a paper has this in its caption
+    paragraphs: dict[str, list[Paragraph]] = {}  # noqa: RUF012 - It is replaced, and never changed.
+    held_equal: str | None = None
 
     @abstractmethod
     def fields(self) -> dict[str, Any]:
@@ -205,15 +197,7 @@ class BasePage(ABC):
     def as_json(self) -> dict[str, Any]:
         return {"answer": " ".join(self.answer), "warnings": self.cautions, **self.fields()}
 
-    def document(self, plots: Mapping[str, Plot] = {}) -> Document:
-        tables = {name: table for name, table in self.tables.items() if table.records}
-        sections = []
-        for name in sorted({*tables, *self.paragraphs, *plots}, key=SECTIONS.index):
-            table = tables.get(name)
-            plot = plots.get(name)
-            paragraphs = self.paragraphs.get(name, [])
-            if titled := table or plot:
-                sections.append(Section(name, one_line(titled.title), table, paragraphs, plot))
-            elif paragraphs and name in TITLES:
-                sections.append(Section(name, TITLES[name], None, paragraphs, None))
-        return Document(one_line(self.title), self.answer, self.remarks, self.cautions, sections)
+    def document(self, plots: dict[str, Plot] | None = None) -> Document:
+        tables = {name: table for name in SECTIONS if (table := self.tables.get(name)) and table.records}
+        texts = one_line(self.title), self.answer, self.remarks, self.cautions, self.held_equal
+        return Document(*texts, tables, self.paragraphs, plots or {}, self.as_json())

@@ -15,7 +15,6 @@ from lm.keys import as_typed
 from lm.plugins.snapshot import DefiningNode, reachable_statements
 from lm.privacy import code_without_secrets
 from lm.reporting.collecting.factors import Version, level_name
-from lm.reporting.collecting.stored_runs import StoredRun
 from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.document import BasePage, Command, Paragraph, counted
 from lm.reporting.pages.fields import attributes, report_fields, winner_fields
@@ -25,6 +24,7 @@ from lm.reporting.pages.tables import held_equal, scope, tables
 from lm.reporting.report import Report
 from lm.storage.folder import RunFolder
 from lm.storage.records import FILE
+from lm.storage.runs import StoredRun
 
 MOST_LINES = 12
 WIDEST = 160

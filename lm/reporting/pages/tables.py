@@ -8,7 +8,6 @@ from lm.data.summary import percent
 from lm.keys import AUTO, as_typed
 from lm.model.config import ModelConfig
 from lm.reporting.collecting.arms import Arm, timed_in_turns
-from lm.reporting.collecting.stored_runs import DAMAGE, StoredRun
 from lm.reporting.pages.document import (
     NOTHING,
     Table,
@@ -29,6 +28,7 @@ from lm.reporting.statistics.verdicts import Effect
 from lm.schema import BUDGET_KEYS, UNITS
 from lm.storage import metrics
 from lm.storage.records import ArmId, Manifest
+from lm.storage.runs import DAMAGE, StoredRun
 
 MOST_LISTED = 6
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from lm.reporting.collecting.arms import Arm, best, gather_arms, timed_in_turns
 from lm.reporting.collecting.selection import Selection
-from lm.reporting.collecting.stored_runs import Curve
 from lm.reporting.statistics.contrasts import UNRECORDED_ERROR, TimedBudget
 from lm.reporting.statistics.t_test import ALPHA, critical_t, critical_z
 from lm.storage.records import ArmId
+from lm.storage.runs import Curve
 
 STEEPEST_POWER = 0.25  # with no curve to go by, the score is taken to fall as steps to the minus this
 POINTS = 1001  # at which the ladder is interpolated

@@ -143,7 +143,7 @@ def test_control_characters_in_names_keys_and_paths_reach_no_output(lab, capsys)
     lab.folder, key = lab.folder.with_name(f"a{live}"), f"optim.options.k{live}"
     sets = {"plain": {}, f"b{live}\0": {"data.path": f"c{live}\0", f"optim.options.j{live}": 1}}
     results = lm.report(lab.sweep({"arm": list(sets), key: [1, 2]}, lambda *_: 2, seeds=[0, 1], sets=sets), by=key)
-    print_answer(results._report)
+    print_answer(results._source)
     printed, figures = capsys.readouterr().out, sorted(lab.folder.glob("report-figures/*.svg"))
     files = [*figures, *(lab.folder / f"report.{kind}" for kind in ("tex", "md", "html"))]
     outputs = printed, repr(results), results._repr_html_(), *(file.read_bytes().decode() for file in files)

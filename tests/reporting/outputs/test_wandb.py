@@ -8,11 +8,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from wandb_files import metric_names, read_offline_runs
+from wandb_files import metric_names, panel_inputs, read_offline_runs
 
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import analyse
-from lm.reporting.outputs.wandb_dashboard import build_workspace, outline, panel_inputs
+from lm.reporting.outputs.wandb_dashboard import build_workspace, outline
 from lm.schema import WandbConfig
 from lm.storage import metrics
 

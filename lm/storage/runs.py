@@ -1,4 +1,4 @@
-"""Finding the run folders below a folder, and reading each."""
+"""The one reader of runs, for reports and for `lm runs`. It needs neither torch nor the statistics."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from lm.keys import AUTO, hashable, is_option_of, owner, within
-from lm.schema import BUDGET_KEYS, settings_of
+from lm.schema import BUDGET_KEYS, Settings, settings_of
 from lm.storage import metrics
-from lm.storage.folder import DAMAGE, RunFolder, run_folders
+from lm.storage.folder import BY_SOURCE, DAMAGE, RunFolder, run_folders
 from lm.storage.identity import acting_callbacks, arm_settings, code_marks
 from lm.storage.records import Failure, Manifest, Measurement, Result, Scores
 from lm.storage.sweep_record import Timing
@@ -31,18 +31,17 @@ class StoredRun:
 
     name: str  # its path, relative to the report's folder
     path: Path
-    config: dict[str, Any]  # by dotted key
+    settings: Settings  # as they are stored
+    config: dict[str, Any]  # the same, hashable
     manifest: Manifest
     created: datetime
     result: Result | None
     failure: Failure | None  # never beside a result
     rate: float  # config has AUTO in its place where lm chose it
     fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
-    rows: list[dict[str, float]]  # of metrics.jsonl; none if that is damaged
-    measures: dict[str, Measurement]
     timing: Timing | None = None
     score: Measurement | None = None  # what the report compares, if it has that
-    curve: Curve = ()  # of that score
+    score_columns: Sequence[str] = ()  # of metrics.jsonl; the first that it logged is the curve of that score
     scores: Scores | None = None  # on the tokens that all arms train on, if it has any
     masks_less: bool = False  # than the arms together, so its curves are on other tokens than its scores
     in_confirmation: bool = False  # where each seed has a text of its own, and only pairs of runs compare
@@ -124,6 +123,34 @@ class StoredRun:
         """As `setting`, but what a fitted one came to."""
         return self.fitted.get(key, self.setting(key))
 
+    @property
+    def what_happened(self) -> str:
+        """Say how it ended, unless it simply finished."""
+        if self.result:
+            return f"stopped early, at step {self.result.steps}" if self.result.stopped_early else ""
+        return str(self.failure or "unfinished")
+
+    @cached_property
+    def measures(self) -> dict[str, Measurement]:
+        """The last value of each number that a callback logged, each source's score, and the stored measures."""
+        if not self.result:
+            return {}
+        rows = self.rows if any(within(key, *SWITCHES) for key in self.config) else ()
+        values = {name: value for row in rows for name, value in row.items() if not metrics.is_lms(name)}
+        values |= {BY_SOURCE + source: value for source, value in self.result.val_bpb_by_source.items()}
+        return {name: Measurement(value) for name, value in values.items()} | RunFolder(self.path).stored_measures()
+
+    @cached_property
+    def rows(self) -> list[dict[str, float]]:
+        """Those of metrics.jsonl, or none if that is damaged."""
+        with suppress(*DAMAGE):
+            return RunFolder(self.path).metrics()
+        return []
+
+    @cached_property
+    def curve(self) -> Curve:
+        return next(filter(None, map(self.logged, self.score_columns)), ())
+
     def logged(self, column: str) -> Curve:
         points = [(row.get(metrics.TOKENS, math.nan), row[column]) for row in self.rows if column in row]
         return [point for point in points if math.isfinite(sum(point))]
@@ -140,25 +167,28 @@ def read_runs(folder: Path) -> tuple[list[StoredRun], dict[str, str]]:
     for path in run_folders(folder):
         name = path.relative_to(folder).as_posix()
         try:
-            runs.append(_read_run(name, RunFolder(path)))
+            runs.append(read_run(RunFolder(path), name))
         except DAMAGE as error:
             damaged[name] = " ".join(str(error).split())
     return sorted(runs, key=lambda run: (run.created, run.name)), damaged
 
 
-def _read_run(name: str, folder: RunFolder) -> StoredRun:
-    config: dict[str, Any] = {key: hashable(value) for key, value in settings_of(folder.config()).items()}
-    manifest = _from_the_last_start(folder.manifest())
+def read_run(folder: RunFolder, name: str = "") -> StoredRun:
+    settings = settings_of(folder.config())
+    config: dict[str, Any] = {key: hashable(value) for key, value in settings.items()}
+    manifest = folder.manifest()
+    for index, change in enumerate(changes := manifest.resumed_with):
+        if change["step"] == 0:  # A run that was tried again from the start owes nothing to the earlier tries.
+            conditions = {key: change[key] for key in ("code_hash", "hardware", "precision")}
+            manifest = replace(manifest, **conditions, resumed_with=changes[index + 1 :])
     outcome = folder.outcome()
     result = outcome if isinstance(outcome, Result) else None
     created = datetime.fromisoformat(manifest.created)
     fitted = {key: config[key] for key in manifest.automatic if key not in ("seed", "optim.lr")}
-    rows = []
-    with suppress(*DAMAGE):
-        rows = folder.metrics()
     run = StoredRun(
         name=name,
         path=folder.path,
+        settings=settings,
         config=config | dict.fromkeys(fitted, AUTO),
         manifest=manifest,
         created=created.replace(tzinfo=created.tzinfo or UTC),
@@ -166,23 +196,10 @@ def _read_run(name: str, folder: RunFolder) -> StoredRun:
         failure=outcome if isinstance(outcome, Failure) else None,
         rate=config["optim.lr"],
         fitted=fitted,
-        rows=rows,
-        measures=folder.measures(result, rows) if result else {},
     )
     if result and (message := _blow_up(run, result)):
-        return replace(
-            run, result=None, measures={}, failure=Failure(diverged=True, step=result.steps, message=message)
-        )
+        return replace(run, result=None, failure=Failure(diverged=True, step=result.steps, message=message))
     return run
-
-
-def _from_the_last_start(manifest: Manifest) -> Manifest:
-    """A run that was tried again from step 0 owes nothing to the earlier tries."""
-    for index, change in reversed(list(enumerate(manifest.resumed_with))):
-        if change["step"] == 0:
-            conditions = {name: change[name] for name in ("code_hash", "hardware", "precision")}
-            return replace(manifest, **conditions, resumed_with=manifest.resumed_with[index + 1 :])
-    return manifest
 
 
 def _blow_up(run: StoredRun, result: Result) -> str | None:
