@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,6 @@ from lm.errors import UserError, require, require_choice
 from lm.keys import Kind, owner, within
 from lm.reporting.collecting.arms import (
     CUTS,
-    METRICS,
     Arm,
     BestWeights,
     best,
@@ -32,45 +31,6 @@ from lm.schema import BUDGET_KEYS, keys_of
 from lm.storage.records import ArmId, Result
 from lm.storage.runs import StoredRun
 from lm.storage.sweep_record import CONFIRMING_SEEDS, INTERIM_SEEDS, Question, holds_proxies
-
-
-@dataclass(frozen=True)
-class Tries:
-    """The versions of the user's code and the added arms that were compared with the baseline. They are no trials."""
-
-    count: int
-    factors: list[str]  # those that tell the tries apart; none where one command asked for them all
-
-    @property
-    def in_turn(self) -> bool:
-        return bool(self.factors)
-
-    def baseline_of(self, arm: Arm, arms: Mapping[ArmId, Arm]) -> Arm:
-        """Under the same conditions, such as the budget. It is the arm itself if that is a baseline."""
-        conditions = arm.text, arm.levels.without(*self.factors)
-        return next(each for each in arms.values() if (each.text, each.levels.without(*self.factors)) == conditions)
-
-
-def count_tries(selection: Selection, arms: Mapping[ArmId, Arm], by: str | None) -> Tries:
-    names = [factor.name for factor in selection.compared]
-    extended = names if _began_apart(selection, arms) else selection.record.extended
-    changed = [name for name in extended if name not in (by, *BUDGET_KEYS)]
-    changed += [version.factor for version in selection.versions]
-    ideas = [owner(name) for name in changed if within(name, "ideas")]  # each goes with its options
-    tried = [name for name in names if name in changed or owner(name) in ideas]
-    count = len({tuple(levels[name] for name in tried) for levels in arms}) - 1
-    if tried and (count > 1 or selection.versions):
-        return Tries(count, tried)
-    return Tries(max(0, len(arms) - 1), [])
-
-
-def _began_apart(selection: Selection, arms: Mapping[ArmId, Arm]) -> bool:
-    """Whether commands that sweep.json does not know of brought some of the arms."""
-    planned = {job.folder for job in selection.record.jobs}
-    rivals = list(arms.values())[1:]
-    commands = {min(arm.runs, key=lambda run: run.created).manifest.command for arm in rivals}
-    return len(commands) > 1 and any(all(run.name not in planned for run in arm.runs) for arm in rivals)
-
 
 # A copy elsewhere is the same text.
 TEXT_PATHS = [key for key in keys_of(Kind.INDIRECT) if within(key, "data", "tokenizer")]
@@ -150,9 +110,13 @@ class Report(Selection):
         if not self.question.auto_seeds:
             return judge_fixed_design(self.compared, self.scores(), self.by, self.margin, self.analyses)
         seeds = sorted({job.seed for job in self.record.jobs})
-        interim = [
-            self._on(seeds[:count]).scores() for count in INTERIM_SEEDS if count <= max(len(seeds), INTERIM_SEEDS[0])
-        ]
+        interim = []
+        for count in (count for count in INTERIM_SEEDS if count <= max(len(seeds), INTERIM_SEEDS[0])):
+            # This is the report as it was when only these seeds had run.
+            statuses, rungs = (
+                [each for each in kind if each.seed in seeds[:count]] for kind in (self.statuses, self.rungs)
+            )
+            interim.append(replace(self, statuses=statuses, rungs=rungs).scores())
         return judge_sequentially(self.compared, interim, self.by, self.margin)
 
     @property
@@ -202,9 +166,8 @@ class Report(Selection):
             if len(effect.pairs) == 1 and effect.verdict != "cannot tell" and effect.arms <= rivals.keys():
                 base, changed = effect.pairs[0]
                 beaten.add(changed if effect.verdict == "hurts" else base)
-        return best(
-            [arm for levels, arm in rivals.items() if levels not in beaten] or list(rivals.values()), self.score.sign
-        )
+        unbeaten = [rivals[levels] for levels in rivals if levels not in beaten]
+        return best(unbeaten or list(rivals.values()), self.score.sign)
 
     @cached_property
     def winner(self) -> BestWeights | None:
@@ -219,24 +182,44 @@ class Report(Selection):
         """A result of the best arm, if the counts' score in it is on the tokens that the report is on."""
         if not self.best_arm or self.score.masks_differ or self.score.measure or self.question.confirmation:
             return None
-        return next((run.result for run in self.best_arm.runs if run.result and run.result.ngram_baseline), None)
+        return self.best_arm.runs[0].result
 
     @cached_property
-    def tries(self) -> Tries:
-        return count_tries(self, self.arms, self.by)
+    def tried(self) -> list[str]:
+        """The factors that were tried one after another, as versions of the user's code or as added arms."""
+        names = [factor.name for factor in self.compared]
+        planned = {job.folder for job in self.record.jobs}
+        rivals = list(self.arms.values())[1:]
+        commands = {min(arm.runs, key=lambda run: run.created).manifest.command for arm in rivals}
+        # Commands that sweep.json does not know of may have brought some of the arms.
+        began_apart = len(commands) > 1 and any(planned.isdisjoint(run.name for run in arm.runs) for arm in rivals)
+        changed = {*(names if began_apart else self.record.extended)} - {self.by, *BUDGET_KEYS}
+        changed |= {version.factor for version in self.versions}
+        ideas = {owner(name) for name in changed if within(name, "ideas")}  # Each goes with its options.
+        tried = [name for name in names if name in changed or owner(name) in ideas]
+        return tried if self.versions or self._rivals_on(tried) > 1 else []
+
+    @property
+    def tries(self) -> int:
+        """How many versions or arms were compared with the baseline. They are no trials."""
+        return self._rivals_on(self.tried or [factor.name for factor in self.compared])
+
+    def _rivals_on(self, factors: Sequence[str]) -> int:
+        return max(0, len({tuple(levels[name] for name in factors) for levels in self.arms}) - 1)
 
     @property
     def exploratory(self) -> bool:
         """Whether the same seeds and text both chose and judged."""
-        return bool(self.tuned) or self.tries.in_turn
+        return bool(self.tuned or self.tried)
 
     @property
     def finalists(self) -> tuple[Arm, Arm] | None:
-        """The baseline and the best of the tries, unless the baseline is best."""
-        if not (self.tries.in_turn and self.best_arm):
+        """The best of the tries, after its baseline under the same conditions. None if the baseline is best."""
+        if not (self.tried and (winner := self.best_arm)):
             return None
-        baseline = self.tries.baseline_of(self.best_arm, self.arms)
-        return None if baseline is self.best_arm else (baseline, self.best_arm)
+        conditions = winner.text, winner.levels.without(*self.tried)
+        baseline = next(arm for arm in self.arms.values() if (arm.text, arm.levels.without(*self.tried)) == conditions)
+        return None if baseline is winner else (baseline, winner)
 
     @property
     def confirmed(self) -> bool | None:
@@ -277,22 +260,12 @@ class Report(Selection):
             return [key for key in keys if key not in CUTS]
         return [key for key in keys if not (key in BUDGET_KEYS and effect.factor in BUDGET_KEYS)]
 
-    def _on(self, seeds: Sequence[int]) -> "Report":
-        """As it was when only these seeds had run."""
-        statuses = [run_status for run_status in self.statuses if run_status.seed in seeds]
-        return replace(self, statuses=statuses, rungs=[rung for rung in self.rungs if rung.seed in seeds])
-
     def scores(self) -> dict[ArmId, ArmScores]:
         edited = {job.folder for job in self.record.jobs if job.edited}
         scores = {}
         for levels, arm in self.arms.items():
             # A note shortens these, and could then no longer be redacted.
             crashes = {run.seed: self.redact(run.failure.message) for run in arm.runs if run.failure and run.crashed}
-            # In a confirmation, each seed has its own text, so the seed variance includes that of the text. A
-            # measure may have the same examples on every seed.
-            blocks = {
-                run.seed: run.score for run in arm.runs if run.score and (self.score.measure or not run.in_confirmation)
-            }
             scores[levels] = ArmScores(
                 text=arm.text,
                 by_seed=arm.scores,
@@ -307,8 +280,8 @@ class Report(Selection):
                 unequal_text={
                     other for other, rival in self.arms.items() if any(map(read_unequal_text, arm.runs, rival.runs))
                 },
-                block_bytes=next((score.sizes for score in blocks.values()), ()),
-                by_block={seed: score.shares for seed, score in blocks.items()},
+                block_bytes=next((run.score.sizes for run in arm.runs if run.score), ()),
+                by_block={run.seed: run.score.shares for run in arm.runs if run.score},
             )
         return scores
 
@@ -345,7 +318,7 @@ def analyse(
         raise UserError(f"{folder} holds scaled-down copies. Report on it alone, or name one of the copies in it.")
     selection = select_runs(folder, planned_only, tuned, baselines)
     question = selection.record.question.updated(metric=metric, score=score, better=better)
-    require_choice("--metric" if metric else "ablation.metric", question.metric, METRICS)
+    require_choice("--metric" if metric else "ablation.metric", question.metric, ("final", "best"))
     require_choice("--better", question.better or "lower", ("lower", "higher"))
     require(0 <= (question.margin or 0) < math.inf, "ablation.margin", question.margin, "0 or more")
     if question.confirmation and (tuned or baselines or question != selection.record.question):
@@ -357,14 +330,8 @@ def analyse(
         raise UserError(f"--by {problem}")
     if by is None and question.by and not problem_with_by(selection, question.by):  # else it becomes a caution
         by = question.by
-    question = question.updated(by=by)
-    chosen, scored = score_runs(selection.runs, question)
-    report = Report(**vars(selection), folder=folder, question=question, score=chosen, by=by, out=folder)
-    statuses, rungs = (
-        [replace(entry, run=scored[entry.run]) if entry.run in scored else entry for entry in entries]
-        for entries in (report.statuses, report.rungs)
-    )
-    return replace(report, statuses=statuses, rungs=rungs)
+    chosen = score_runs(selection.runs, question)
+    return Report(**vars(selection), folder=folder, question=question.updated(by=by), score=chosen, by=by, out=folder)
 
 
 def problem_with_by(selection: Selection, by: str) -> str | None:

@@ -25,7 +25,7 @@ Masks = frozenset[tuple[str, str]]
 Curve = Sequence[tuple[float, float]]  # tokens, and the value then
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class StoredRun:
     """A run's folder, read into memory."""
 
@@ -39,6 +39,7 @@ class StoredRun:
     failure: Failure | None  # never beside a result
     rate: float  # config has AUTO in its place where lm chose it
     fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
+    # A report fills in the rest, which depends on the sweep and on the run's rivals.
     timing: Timing | None = None
     score: Measurement | None = None  # what the report compares, if it has that
     score_columns: Sequence[str] = ()  # of metrics.jsonl; the first that it logged is the curve of that score

@@ -18,7 +18,6 @@ from lm.storage.records import ArmId
 from lm.storage.runs import StoredRun
 from lm.storage.sweep_record import Timing
 
-METRICS = "final", "best"
 CUTS = "data.max_tokens", "data.thin_to"
 SAME_TEXT = 1.05  # the largest ratio of two amounts that count as equal
 
@@ -154,15 +153,14 @@ def gather_arms(selection: Selection, statuses: Iterable[RunStatus]) -> dict[Arm
     """Return each arm at every tuned level that it was tried at, in the order of the levels."""
     factors = sorted(selection.factors, key=lambda factor: factor.name in selection.tuned)
     runs = defaultdict(list)
-    for entry in statuses:
-        if entry.run:
-            runs[tuple(factor.levels.index(entry.levels[factor.name]) for factor in factors)].append(entry.run)
+    for entry in sorted(
+        statuses, key=lambda entry: [*(f.levels.index(entry.levels[f.name]) for f in factors), entry.seed]
+    ):
+        runs[entry.levels].append(entry.run)
     arms: dict[ArmId, list[Arm]] = {}
-    for places in sorted(runs):
-        levels = ArmId({factor.name: factor.levels[place] for factor, place in zip(factors, places, strict=True)})
+    for levels, own in runs.items():
         compared = levels.without(*selection.tuned)
-        arm = Arm(compared, levels.without(*compared), sorted(runs[places], key=lambda run: run.seed))
-        arms.setdefault(compared, []).append(arm)
+        arms.setdefault(compared, []).append(Arm(compared, levels.without(*compared), list(filter(None, own))))
     return arms
 
 

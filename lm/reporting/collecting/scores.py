@@ -10,8 +10,6 @@ from lm.storage.records import Measurement
 from lm.storage.runs import StoredRun, shared_scores
 from lm.storage.sweep_record import Question
 
-Scored = dict[StoredRun, StoredRun]  # each run, and the same run with its score
-
 
 @dataclass(frozen=True)
 class Score:
@@ -54,58 +52,48 @@ class Score:
         return self.measure or f"bits per byte {self.tokens}".strip()
 
 
-def score_runs(runs: Sequence[StoredRun], question: Question) -> tuple[Score, Scored]:
-    """Return the score, and map each run to the same run with its value."""
-    scored = {}
+def score_runs(runs: Sequence[StoredRun], question: Question) -> Score:
+    """Give each run its value of the score that the question asks about."""
     for text in {run.text for run in runs}:
-        scored |= _on_shared_tokens([run for run in runs if run.text == text], question.metric)
+        _score_shared_tokens([run for run in runs if run.text == text], question.metric)
     trained = any(masking(run.config) or (run.result and run.result.masked) for run in runs)
-    score = Score(question.metric, trained, any(run.masks_less for run in scored.values()))
-    if question.score in (None, "val_bpb"):
-        require(question.better != "higher", "ablation.better", "higher", "lower for bits per byte. Name a score")
-        return score, scored
-    return _by_measure(score, str(question.score), question.better, scored)
+    score = Score(question.metric, trained, any(run.masks_less for run in runs))
+    if not (name := question.score) or name == "val_bpb":
+        require(question.better != "higher", "ablation.better", "higher", "lower, unless ablation.score is a measure")
+        return score
 
-
-def _by_measure(score: Score, name: str, direction: str | None, runs: Scored) -> tuple[Score, Scored]:
     if any(BY_SOURCE + name in run.measures for run in runs):
         name = BY_SOURCE + name
     is_source = name.startswith(BY_SOURCE)
-    # Only one version of the measure counts: that of the newest run.
-    having = sorted((run for run in runs if name in run.measures), key=lambda run: run.created)
-    latest = having[-1].measures[name] if having else Measurement(0)
-    direction = direction or ("lower" if is_source else latest.better)
+    found = {run: run.measures[name] for run in sorted(runs, key=lambda run: run.created) if name in run.measures}
+    latest = [Measurement(0), *found.values()][-1]  # Only this version of the measure counts.
+    direction = question.better or ("lower" if is_source else latest.better)
     score = replace(score, measure=name, direction=direction, plugin=latest.plugin)
-    scored = {}
-    for run, same in runs.items():
-        found = run.measures.get(name)
-        if not found or found.version != latest.version or (is_source and same.masks_less):
-            found = None
-        elif score.metric == "best" and (curve := run.logged(name)):
-            found = Measurement(score.sign * min(score.sign * value for _, value in curve))
-        scored[run] = replace(same, score=found, score_columns=[name])
-    return score if any(run.curve for run in scored.values()) else replace(score, metric="final"), scored
+    for run in runs:
+        is_comparable = run in found and found[run].version == latest.version and not (is_source and run.masks_less)
+        run.score = found[run] if is_comparable else None
+        run.score_columns = [name]
+        if run.score and run.curve and score.metric == "best":
+            run.score = Measurement(score.sign * min(score.sign * value for _, value in run.curve))
+    return score if any(run.curve for run in runs) else replace(score, metric="final")
 
 
-def _on_shared_tokens(runs: Sequence[StoredRun], metric: str) -> Scored:
-    """Score the runs of one text without the tokens that any of them masks."""
+def _score_shared_tokens(runs: Sequence[StoredRun], metric: str) -> None:
+    """Score the runs of one text in bits per byte, without the tokens that any of them masks."""
     left_out = frozenset().union(*(masking(run.config) for run in runs))
     recorded = {
         run: {tuple(mask) for part in run.result.val_parts for mask in part.masks} for run in runs if run.result
     }
     in_the_text = left_out & set().union(*recorded.values())
-    scored = {}
     for run in runs:
         own = masking(run.config)
-        masks_less = own != left_out
-        scores = None
+        run.masks_less = own != left_out
         # A tokenizer that lacks another arm's symbol has cut it into pieces, which cannot be left out.
-        if run.result and (not masks_less or in_the_text <= recorded[run]):
-            scores = shared_scores(run.result, own, left_out)
-        score = Measurement(getattr(scores, metric)) if scores else None
-        if score and run.result and (blocks := run.result.val_blocks) and not masks_less:
-            score = replace(score, sizes=blocks.bytes, shares=blocks.shares_of_score(metric))
-        # What a run logged is on the tokens that it trains on itself.
-        columns = [metrics.VAL_BPB_TRAINED, metrics.VAL_BPB] if not masks_less and (score or run.lost) else []
-        scored[run] = replace(run, scores=scores, score=score, score_columns=columns, masks_less=masks_less)
-    return scored
+        if run.result and (own == left_out or in_the_text <= recorded[run]):
+            run.scores = shared_scores(run.result, own, left_out)
+            run.score = run.scores and Measurement(getattr(run.scores, metric))
+            # In a confirmation, each seed has its own text, so the seed variance includes that of the text.
+            if run.score and own == left_out and not run.in_confirmation and (blocks := run.result.val_blocks):
+                run.score = Measurement(run.score.value, blocks.bytes, blocks.shares_of_score(metric))
+        if own == left_out and (run.score or run.lost):  # What it logged is on the tokens that it trains on itself.
+            run.score_columns = [metrics.VAL_BPB_TRAINED, metrics.VAL_BPB]

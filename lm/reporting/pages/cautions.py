@@ -62,11 +62,11 @@ def _tuning(report: Report) -> Iterator[str]:
 
 
 def _tries(report: Report) -> Iterator[str]:
-    if not report.tries.in_turn:
+    if not report.tried:
         return
-    if report.tries.count > 1:
+    if report.tries > 1:
         yield (
-            f"Exploratory: the same seeds and text have judged {report.tries.count:,} tries, one after another. The "
+            f"Exploratory: the same seeds and text have judged {report.tries:,} tries, one after another. The "
             "best may owe its place to chance, and so may its verdict."
         )
     for version in report.versions:
@@ -80,7 +80,7 @@ def _tries(report: Report) -> Iterator[str]:
 
 
 def _confirmation(report: Report) -> Iterator[str]:
-    number = report.record.question.confirmation
+    number = report.question.confirmation
     if number > 1:
         yield (
             f"This is confirmation {number} on this text. Each is another chance to be fooled, so p is multiplied "
@@ -92,7 +92,7 @@ def _confirmation(report: Report) -> Iterator[str]:
 
 
 def _question(report: Report) -> Iterator[str]:
-    question = report.record.question
+    question = report.question
     if question.by and not report.by:
         yield f"There is no verdict by level: ablation.by={problem_with_by(report, question.by)}"
     for effect in (effect for effect in report.effects if not effect.flips and effect.factor != report.by):

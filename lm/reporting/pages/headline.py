@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import astuple
 from statistics import fmean
 
 from lm.keys import as_typed
@@ -12,7 +13,7 @@ from lm.reporting.collecting.scores import Score
 from lm.reporting.pages.document import NOTHING, Table, counted, listing
 from lm.reporting.report import Report
 from lm.reporting.statistics.ladders import Ratio, Speedup
-from lm.reporting.statistics.t_test import ALPHA, critical_z
+from lm.reporting.statistics.t_test import ALPHA, critical_t
 from lm.reporting.statistics.verdicts import NEGLIGIBLE, Effect
 from lm.storage.records import ARM
 from lm.storage.sweep_record import CONFIRMING_SEEDS
@@ -55,22 +56,25 @@ def answer(report: Report) -> list[str]:
                 on_average.append(f"{quoted_name(effect)} {VERBS[effect.outcome][0]}")
 
     sentences = (flipping + varying)[:MOST_SPELLED_OUT]
-    if left := len(flipping[MOST_SPELLED_OUT:]):
-        sentences.append(f"The sign also flips for {counted(left, 'more change')}.")
-    if left := len(varying[max(0, MOST_SPELLED_OUT - len(flipping)) :]):
-        sentences.append(f"For {counted(left, 'more change')}, the answer varies with {report.by}.")
-    for outcome, (one, several) in VERBS.items():
+    if left := len(flipping + varying) - len(sentences):
+        sentences.append(f"For {counted(left, 'more change')}, the answer varies from level to level.")
+    everywhere = f" at every level of {report.by}" if report.by else ""
+    for outcome, verbs in VERBS.items():
         if names := uniform[outcome]:
-            where = f" at every level of {report.by}" if report.by else ""
-            sentences.append(f"{listing(names)} {several if len(names) > 1 else one}{where}.")
+            sentences.append(f"{listing(names)} {verbs[len(names) > 1]}{everywhere}.")
     if names := uniform["cannot tell"]:
-        where = f" at any level of {report.by}" if report.by else ""
-        sentences.append(f"Cannot tell for {listing(names, 'or')}{where}.")
+        sentences.append(f"Cannot tell for {listing(names, 'or')}{everywhere.replace('every', 'any', 1)}.")
     if on_average:
         sentences.append(f"On average over {report.by}, {listing(on_average)}.")
     if basis := _basis(report.score):
         sentences[0] = f"{basis[0].upper()}{basis[1:]}: {sentences[0]}"
-    return sentences + _tries(report)
+    if report.tried and report.tries > 1 and report.best_arm:
+        sentences.append(
+            f"The best of {report.tries:,} tries is {report.best_arm.label}, which is flattered until you confirm it."
+            if report.finalists
+            else f"After {report.tries:,} tries, the baseline is still the best."
+        )
+    return sentences
 
 
 def _basis(score: Score) -> str:
@@ -80,17 +84,6 @@ def _basis(score: Score) -> str:
         return f"{best and 'by best score'} {score.tokens}".strip()
     direction = f"{score.direction} is better" if score.direction else "taking lower to be better"
     return f"by {best}{score.measure} ({direction})"
-
-
-def _tries(report: Report) -> list[str]:
-    if not report.tries.in_turn:
-        return []
-    count = report.tries.count
-    if count == 1 or not report.best_arm:
-        return []
-    if report.finalists:
-        return [f"The best of {count:,} tries is {report.best_arm.label}, which is flattered until you confirm it."]
-    return [f"After {count:,} tries, the baseline is still the best."]
 
 
 def _confirmation(report: Report) -> list[str]:
@@ -158,66 +151,61 @@ MOST_SENTENCES = 3
 
 def price(report: Report, effect: Effect) -> str:
     """Such as "+2 parameters, training speed -8%". Sizes are exact, and a speed is one that was timed in turns."""
-    results = [(base.result, changed.result) for base, changed in report.paired_runs(effect)]
+    arms = report.paired_arms(effect)
     parts = []
-    for measure, words in SIZES.items():
-        pairs = [(getattr(base, measure, 0), getattr(changed, measure, 0)) for base, changed in results]
-        pairs = [(base, changed) for base, changed in pairs if 0 < base * changed < math.inf]
-        if not pairs:
-            continue
-        if abs(change := fmean(changed / base - 1 for base, changed in pairs)) >= LEAST_CHANGE:
+    for field, words in SIZES.items():
+        sizes = [(old, new) for base, changed in arms if (old := base.mean(field)) and (new := changed.mean(field))]
+        if sizes and abs(change := fmean(new / old - 1 for old, new in sizes)) >= LEAST_CHANGE:
             parts.append(f"{words} {change:+.0%}")
-        elif extra := round(fmean(changed - base for base, changed in pairs)):
+        elif sizes and (extra := round(fmean(new - old for old, new in sizes))):
             parts.append(f"{extra:+,} {words.removesuffix('s') if abs(extra) == 1 else words}")
-    if abs(change := _change_in_speed(report, effect)) >= LEAST_CHANGE:
-        parts.append(f"training speed {change:+.0%}")
-    return ", ".join(parts)
 
-
-def _change_in_speed(report: Report, effect: Effect) -> float:
-    """In tokens per second. It is 0 unless every pair was timed in turns, and it stands out from their error."""
     changes = []
     errors = []
-    for base, changed in report.paired_arms(effect):
-        if not (base.timing and base.timed_speed and changed.timing and changed.timed_speed):
-            return 0
-        if not timed_in_turns([base, changed]):
-            return 0
-        changes.append(math.log(changed.timed_speed / base.timed_speed))
-        errors.append(math.hypot(base.timing.error, changed.timing.error))
-    alpha = ALPHA / len(report.effects)  # or a long table would name some speed by chance
-    return math.expm1(fmean(changes)) if changes and abs(fmean(changes)) > critical_z(alpha) * fmean(errors) else 0
+    for base, changed in filter(timed_in_turns, arms):
+        if base.timing and base.timed_speed and changed.timing and changed.timed_speed:
+            changes.append(math.log(changed.timed_speed / base.timed_speed))
+            errors.append(math.hypot(base.timing.error, changed.timing.error))
+    # The level allows for the number of changes, or a long table would name some speed by chance.
+    noise = critical_t(math.inf, ALPHA / len(report.effects)) * fmean(errors or [0])
+    if changes and len(changes) == len(arms) and abs(change := fmean(changes)) > max(noise, LEAST_CHANGE):
+        parts.append(f"training speed {math.expm1(change):+.0%}")
+    return ", ".join(parts)
 
 
 def worth(report: Report) -> list[str]:
     """A sentence for each of the first few arms that have a ladder."""
-    rivals = [(arm, found) for arm, found in report.speedups.items() if found.place != "baseline"]
-    sentences = [f"{arm.label}: {_sentence(found)}" for arm, found in rivals[:MOST_SENTENCES]]
-    if left := len(rivals[MOST_SENTENCES:]):
-        sentences.append(f"The table of speed-ups has {counted(left, 'more arm')}.")
+    sentences = []
+    for arm, found in report.speedups.items():
+        if found.place == "baseline":
+            continue
+        ratios = {" times the compute": found.flops, " times the time": found.seconds}
+        amounts = ", or ".join(_times(ratio, unit, found.seeds) for unit, ratio in ratios.items() if ratio)
+        sentences.append(
+            f"{arm.label}: the baseline needs {amounts} to reach this score."
+            if amounts
+            else f"{arm.label}: {_remark(found)}."
+        )
+    if left := len(sentences[MOST_SENTENCES:]):
+        sentences[MOST_SENTENCES:] = [f"The table of speed-ups has {counted(left, 'more arm')}."]
     return sentences
 
 
-def _sentence(found: Speedup) -> str:
-    if not found.flops:
-        return f"{_remark(found)}."
-    amounts = _times(found.flops, " times the compute", found.seeds)
-    if found.seconds:
-        amounts += f", or {_times(found.seconds, ' times the time', found.seeds)}"
-    return f"the baseline needs {amounts} to reach this score."
-
-
 def _times(ratio: Ratio, unit: str, seeds: int) -> str:
-    value, low, high = (None if end is None else f"{end:.3g}" for end in (ratio.value, ratio.low, ratio.high))
-    if value is None and (low or high):
-        return f"more than {low}{unit}" if low else f"less than {high}{unit}"
-    if value is None:
-        return f"an unknown number of{unit}" if unit else "cannot tell"
-    if low and high:
-        return f"{value}{unit} ({low} to {high})"
+    value, low, high = (end and f"{end:.3g}" for end in astuple(ratio))
+    if not value:
+        return (
+            f"more than {low}{unit}"
+            if low
+            else f"less than {high}{unit}"
+            if high
+            else f"an unknown number of{unit or ' times'}"
+        )
     if low or high:
-        return f"{value}{unit} (at least {low})" if low else f"{value}{unit} (at most {high})"
-    return f"{value}{unit} ({'one seed, so no interval' if seeds == 1 else 'could be anywhere on the ladder'})"
+        span = f"{low} to {high}" if low and high else f"at least {low}" if low else f"at most {high}"
+    else:
+        span = "one seed, so no interval" if seeds == 1 else "could be anywhere on the ladder"
+    return f"{value}{unit} ({span})"
 
 
 def _remark(found: Speedup) -> str:

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from lm.console import one_line
 from lm.keys import as_typed
 from lm.plugins.snapshot import DefiningNode, reachable_statements
 from lm.privacy import code_without_secrets
-from lm.reporting.collecting.factors import Version, level_name
+from lm.reporting.collecting.factors import level_name
 from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.document import BasePage, Command, Paragraph, counted
 from lm.reporting.pages.fields import attributes, report_fields, winner_fields
@@ -31,33 +30,22 @@ WIDEST = 160
 GAP = "…"
 
 
-@dataclass(frozen=True)
-class Edit:
-    """From one version to the next."""
-
-    version: Version
-    title: str
-    lines: list[str]  # a diff; none for the first version
-
-
-def edits(report: Report) -> list[Edit]:
-    found = []
+def _edits(report: Report) -> Iterator[Paragraph]:
+    """Describe each version, with its diff from the one before."""
     for index, version in enumerate(report.versions):
         title = level_name(version.factor, version.level) + (" (the latest)" if version.is_latest else "")
         if version.number == 1:
-            found.append(Edit(version, f"{title} is the first version.", []))
+            yield Paragraph(f"{title} is the first version.")
             continue
         before = report.versions[index - 1]
-        names = [name for name in before.marks | version.marks if before.marks.get(name) != version.marks.get(name)]
-        files = [name for name in names if name.startswith(FILE)]
-        code = [name for name in names if name not in files]
+        names = sorted({name for name, _ in before.marks.items() ^ version.marks.items()})
+        code = [name for name in names if not name.startswith(FILE)]
         lines = _diff(before.run.path, version.run.path, code) if code else []
-        clauses = [f"its {name} differs" for name in files]
+        clauses = [f"its {name} differs" for name in names if name not in code]
         if code and not lines:
             clauses.append("its code differs, but the runs have no copies to compare")
         ending = f": {'; '.join(clauses)}" if clauses else ""
-        found.append(Edit(version, f"{title}, against v{before.number}{ending}{':' if lines else '.'}", lines))
-    return found
+        yield Paragraph(f"{title}, against v{before.number}{ending}{':' if lines else '.'}", lines)
 
 
 def _diff(old: Path, new: Path, names: Collection[str]) -> list[str]:
@@ -123,12 +111,12 @@ class Page(BasePage):
         self.generate_command = _generate_command(report)
         self.confirm_command = confirm_command(report)
         self.next_rung_command = _next_rung_command(report)
-        self.edits = edits(report)
+        self.edits = list(_edits(report))
         self.tables = tables(report)
         self.paragraphs = {
             "effects_by" if report.parts else "effects": [] if report.score.measure else [Paragraph(BITS_PER_BYTE)],
             "next": list(self._next_steps()),
-            "versions": [Paragraph(edit.title, edit.lines) for edit in self.edits],
+            "versions": self.edits,
         }
 
     def _next_steps(self) -> Iterator[Paragraph]:
@@ -138,7 +126,7 @@ class Page(BasePage):
             yield Paragraph(f"{self.winner} Try it:", [self.generate_command])
         if self.confirm_command:
             why = ", since adding seeds until a verdict appears finds false ones"
-            if self.report.tries.in_turn:
+            if self.report.tried:
                 why = " and unused text, comparing only the best try with the baseline"
             yield Paragraph(f"Confirm on fresh seeds{why}:", [self.confirm_command])
 
@@ -146,11 +134,11 @@ class Page(BasePage):
         return report_fields(self.report) | {
             "versions": [
                 {
-                    **attributes(edit.version, "factor", "level", "number"),
-                    "latest": edit.version.is_latest,
-                    "diff": edit.lines,
+                    **attributes(version, "factor", "level", "number"),
+                    "latest": version.is_latest,
+                    "diff": list(edit.code),
                 }
-                for edit in self.edits
+                for version, edit in zip(self.report.versions, self.edits, strict=True)
             ],
             "winner": winner_fields(self.report, self.generate_command),
             "confirm_command": self.confirm_command,
@@ -164,8 +152,8 @@ def typed_path(folder: Path) -> Path:
 
 def confirm_command(report: Report) -> str | None:
     """None where there is nothing to confirm, or the file could not be written."""
-    has_claim = report.finalists if report.tries.in_turn else any(effect.pairs for effect in report.effects)
-    if report.out is None or report.record.question.confirmation or not has_claim:
+    has_claim = report.finalists if report.tried else any(effect.pairs for effect in report.effects)
+    if report.out is None or report.question.confirmation or not has_claim:
         return None
     return Command(["python", "-m", "lm.train", "-m", f"experiment={typed_path(report.out) / CONFIRMATION}"])
 
@@ -176,7 +164,7 @@ def plugins_of(report: Report, run: StoredRun) -> list[str]:
     reads_files = any(name.startswith(FILE) for name in run.code)  # which it may look for beside itself
     plugins = []
     for number, plugin in enumerate(run.config["plugins"] or ()):
-        copy = folder.plugin_copy(number, plugin) if report.tries.in_turn else None
+        copy = folder.plugin_copy(number, plugin) if report.tried else None
         if copy is None or (reads_files and _same_text(copy, Path(plugin))):
             plugins.append(from_here(plugin))
         else:
@@ -200,13 +188,13 @@ def _generate_command(report: Report) -> str | None:
 
 def _next_rung_command(report: Report) -> str | None:
     """The sweep again, with a ladder that reaches further towards the arms that are off it."""
-    multiples = {*report.record.question.ladder, *(multiple for ladder in report.ladders for multiple in ladder.rungs)}
+    multiples = {*report.question.ladder, *(multiple for ladder in report.ladders for multiple in ladder.rungs)}
     further = {2 * max(multiples) for found in report.speedups.values() if found.place == "above"}
     further |= {min(multiples) / 2 for found in report.speedups.values() if found.place == "below"}
     if not further:
         return None
     command = max((rung.run for rung in report.rungs if rung.run), key=lambda run: run.created).manifest.command
-    if report.record.question.ladder:  # the latest command may only have added an arm
+    if report.question.ladder:  # the latest command may only have added an arm
         commands = report.record.commands
         command = next((each for each in reversed(commands) if LADDER in each), commands[0])
     try:

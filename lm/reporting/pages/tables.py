@@ -1,6 +1,6 @@
 """The report's tables, and the conditions under which its verdicts hold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from statistics import fmean
 
@@ -21,27 +21,28 @@ from lm.reporting.pages.document import (
     signed,
     with_interval,
 )
-from lm.reporting.pages.fields import MEASURES, SECONDS
 from lm.reporting.pages.headline import arm_name, price, speedups
 from lm.reporting.report import Report
 from lm.reporting.statistics.verdicts import Effect
 from lm.schema import BUDGET_KEYS, UNITS
 from lm.storage import metrics
-from lm.storage.records import ArmId, Manifest
+from lm.storage.records import ArmId
 from lm.storage.runs import DAMAGE, StoredRun
 
 MOST_LISTED = 6
 
 
 def scope(report: Report) -> str:
-    seeds = {run_status.seed for run_status in report.counted}
-    parts = [counted(len(report.counted), "run"), counted(len(report.arms), "arm"), counted(len(seeds), "seed")]
-    if tokens := sorted(
-        run_status.run.result.tokens for run_status in report.counted if run_status.run and run_status.run.result
-    ):
-        parts.append(f"{' to '.join(dict.fromkeys(map(compact, (tokens[0], tokens[-1]))))} tokens per run")
-    if rungs := len(report.rungs):
-        parts.append(f"and {counted(rungs, 'run')} of the baseline at other budgets")
+    runs = [entry.run for entry in report.counted if entry.run]
+    parts = [
+        counted(len(runs), "run"),
+        counted(len(report.arms), "arm"),
+        counted(len({run.seed for run in runs}), "seed"),
+    ]
+    if tokens := [run.result.tokens for run in runs if run.result]:
+        parts.append(f"{_span(tokens, compact)} tokens per run")
+    if report.rungs:
+        parts.append(f"and {counted(len(report.rungs), 'run')} of the baseline at other budgets")
     return ", ".join(parts)
 
 
@@ -61,40 +62,31 @@ def held_equal(report: Report) -> str | None:
         sentences.append(f"Held equal in each comparison: {', or '.join(held)}.")
     if unequal:
         sentences.append(f"The budget is not equal for {listing(list(dict.fromkeys(unequal)))}.")
-    return " ".join(sentences + _regime(report)) or None
+    # A verdict can flip where the text is repeated more, or the model is larger for its text.
+    if report.effects and (results := [run.result for run in report.compared_runs if run.result]):
+        passes = [result.passes or 0 for result in results]
+        repeated = f"{_span(passes)} passes over the text and " if all(passes) else ""
+        per_parameter = _span([result.tokens_per_parameter for result in results])
+        sentences.append(f"The answer is for {repeated}{per_parameter} tokens per parameter.")
+    return " ".join(sentences) or None
 
 
-def _regime(report: Report) -> list[str]:
-    """A verdict can flip where the text is repeated more, or the model is larger for its text."""
-    results = [run.result for run in report.compared_runs if run.result]
-    if not (report.effects and results):
-        return []
-    amounts = [f"{_span(result.tokens_per_parameter for result in results)} tokens per parameter"]
-    if all(result.passes for result in results):
-        amounts.insert(0, f"{_span(result.passes or 0 for result in results)} passes over the text")
-    return [f"The answer is for {' and '.join(amounts)}."]
-
-
-def _span(values: Iterable[float]) -> str:
-    ordered = sorted(values)
-    return " to ".join(dict.fromkeys(f"{float(f'{value:.2g}'):,g}" for value in (ordered[0], ordered[-1])))
+def _span(values: Sequence[float], shown: Callable[[float], str] = lambda value: f"{float(f'{value:.2g}'):,g}") -> str:
+    return " to ".join(dict.fromkeys([shown(min(values)), shown(max(values))]))
 
 
 def setup(report: Report) -> Table:
-    runs = [arm.runs[0] for arm in report.arms.values()]
-    sizes = {run.text: run.result.val_bytes for run in report.compared_runs if run.result}
-    manifests = [run.manifest for run in report.runs if run.manifest.overlap is not None]
-    overlaps = {manifest.data_fingerprint: manifest for manifest in manifests}
+    runs = [min(arm.runs, key=lambda run: run.lost) for arm in report.arms.values()]
     seeds = ", ".join(map(str, sorted({run.seed for run in report.compared_runs})))
     planned = {job.folder for job in report.record.jobs}
     commands = [run.manifest.command for run in runs if run.name not in planned]
-    aspects = {
-        "Text": [_text(run, sizes.get(run.text)) for run in runs],
+    aspects: dict[str, Iterable[str]] = {
+        "Text": map(_text, runs),
         "Text's hash": [run.manifest.data_fingerprint for run in runs],
-        "Overlap": [_overlap(overlaps.get(run.manifest.data_fingerprint)) for run in runs],
-        "Tokenizer": [_tokenizer(run) for run in runs],
-        "Model": [_shape(run) for run in runs],
-        "Optimizer": [_optimizer(run) for run in runs],
+        "Overlap": map(_overlap, runs),
+        "Tokenizer": map(_tokenizer, runs),
+        "Model": map(_shape, runs),
+        "Optimizer": map(_optimizer, runs),
         "Budget": [_amounts(*run.budget) for run in runs],
         "Batch": [f"{run.config['train.batch_size']} × {run.config['model.context']} tokens" for run in runs],
         "Precision": [run.manifest.precision for run in runs],
@@ -102,7 +94,7 @@ def setup(report: Report) -> Table:
             f"{r.manifest.hardware.get('devices', '?')} × {r.manifest.hardware.get('name', '?')}" for r in runs
         ],
         "Software": [f"lm {r.manifest.packages.get('lm')}, torch {r.manifest.packages.get('torch')}" for r in runs],
-        "Seeds": [f"{seeds} (seed=auto)" if report.record.question.auto_seeds else seeds],
+        "Seeds": [f"{seeds} (seed=auto)" if report.question.auto_seeds else seeds],
         "Command": report.record.commands + commands if len(commands) < len(runs) else commands,
     }
     rows = [{"What": what, "Value": _distinct(texts)} for what, texts in aspects.items() if runs]
@@ -121,7 +113,7 @@ def _distinct(texts: Iterable[str]) -> str:
     return "; ".join(found[:MOST_LISTED]) + more
 
 
-def _text(run: StoredRun, val_bytes: int | None) -> str:
+def _text(run: StoredRun) -> str:
     path, held_out = run.config["data.path"], run.config["data.val_path"]
     cut = run.config["data.thin_to"] or run.config["data.max_tokens"]
     text = "the built-in State of the Union speeches" if path is None else as_typed(path)
@@ -130,12 +122,13 @@ def _text(run: StoredRun, val_bytes: int | None) -> str:
         text += f", mixed as {as_typed(weights)}"
     if run.in_confirmation:
         return f"{text}, scored on another part of the training text for each seed, which that seed does not train on"
-    size = f"{compact(val_bytes)} bytes" if val_bytes else "a part"
+    size = f"{compact(run.result.val_bytes)} bytes" if run.result else "a part"
     return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {as_typed(held_out)}'}"
 
 
-def _overlap(manifest: Manifest | None) -> str:
-    if manifest is None:
+def _overlap(run: StoredRun) -> str:
+    manifest = run.manifest
+    if manifest.overlap is None:
         return "not recorded by the earlier lm that trained it"
     if manifest.left_out:
         return f"{percent(manifest.left_out)} of the validation text was trained on, and is left out of the scores"
@@ -168,12 +161,11 @@ MOST_EXCEPTIONS = 16  # in the terminal
 
 def tables(report: Report) -> dict[str, Table]:
     keys = " and ".join(dict.fromkeys(part.by or "" for part in report.parts))
-    effects = _effects(report, "Effects", report.effects, _method(report))
-    if report.parts:
-        effects = _effects(report, "Effects, averaged over the other factors", report.effects, caption="")
+    method = _method(report)
+    title, caption = ("Effects, averaged over the other factors", "") if report.parts else ("Effects", method)
     return {
-        "effects_by": _effects(report, f"Effects at each level of {keys}", report.parts, _method(report)),
-        "effects": effects,
+        "effects_by": _effects(report, f"Effects at each level of {keys}", report.parts, method),
+        "effects": _effects(report, title, report.effects, caption),
         "speedups": speedups(report),
         "arms": _arms(report),
         "costs": _costs(report),
@@ -188,7 +180,7 @@ def tables(report: Report) -> dict[str, Table]:
 
 
 def _method(report: Report) -> str:
-    number = report.record.question.confirmation
+    number = report.question.confirmation
     score = report.score
     covers_text = (number and not score.measure) or all(
         effect.covers_text for effect in report.effects if effect.estimate.seeds
@@ -263,7 +255,7 @@ def _arms(report: Report) -> Table:
         caption += (
             f' The scores are {report.score.tokens}. "All tokens" is the final bits per byte with the masked ones.'
         )
-    if report.record.question.confirmation:
+    if report.question.confirmation:
         caption += " Each seed is scored on another text, so the spread is wide. It cancels in the effect."
     if report.seeds_differ:
         caption += " The arms ran different seeds, so compare them by the effects and not by these means."
@@ -278,8 +270,8 @@ def _training_loss(arm: Arm) -> float | None:
     return fmean(losses) if losses else None
 
 
-def _score_title(report: Report) -> str:
-    return report.score.measure or f"{report.metric.capitalize()} bits/byte"
+def _scored(report: Report, arm: Arm) -> dict[str, str]:
+    return {"n": str(len(arm.runs)), report.score.measure or f"{report.metric.capitalize()} bits/byte": _score(arm)}
 
 
 def _score(arm: Arm, field: str = "value", of: str = "score") -> str:
@@ -291,19 +283,32 @@ def _score(arm: Arm, field: str = "value", of: str = "score") -> str:
     return f"{mean:.4f}{spread}" + "".join(f" ({count} {ending})" for ending, count in endings.items() if count)
 
 
+def _spent(arm: Arm, in_turns: bool) -> dict[str, str]:
+    """A time by the clock depends on what else the machine did, so it has another title."""
+    seconds = {"Seconds": arm.seconds} if in_turns else {"Clock seconds": arm.mean("train_seconds")}
+    amounts = {"Tokens": arm.mean("tokens"), "FLOPs": arm.mean("flops"), **seconds}
+    return {title: compact(amount) for title, amount in amounts.items()}
+
+
 def _costs(report: Report) -> Table:
-    rows = []
-    for arm in report.arms.values():
-        rows.append({"Arm": arm_name(report, arm)})
-        for measure in sorted(MEASURES, key=lambda measure: measure.place):
-            rows[-1] |= measure.cell(arm, report.timed_in_turns)
+    rows = [
+        {
+            "Arm": arm_name(report, arm),
+            "Params": compact(arm.mean("parameters")),
+            **_spent(arm, report.timed_in_turns),
+            "FLOPs/token": compact(arm.mean("flops_per_token")),
+            **({"Train tok/s": compact(arm.timed_speed)} if report.timed_in_turns else {}),
+            "Peak MiB": f"{size / 2**20:,.0f}" if (size := arm.mean("peak_memory_bytes")) else NOTHING,
+        }
+        for arm in report.arms.values()
+    ]
     source = "Seconds are from steps timed in turns with the other arms."
     if not report.timed_in_turns:
         source = (
             "Clock seconds depend on what else the machine was doing, so they do not show which arm is faster. "
             "A sweep with ablation.ladder or train.minutes times the arms in turns."
         )
-    extras = [measure.title for measure in MEASURES if measure.title and not measure.in_latex]
+    extras = "FLOPs/token", "Train tok/s", "Peak MiB"
     return Table("What a run costs", rows, f"FLOPs are for training. {source}", not_in_latex=extras)
 
 
@@ -311,15 +316,7 @@ def _ladder(report: Report) -> Table:
     rungs = [each for ladder in report.ladders for each in ladder.rungs.items()]
     in_turns = timed_in_turns(rung for _, rung in rungs)
     rows = [
-        {
-            "Baseline": rung.label,
-            "Times the budget": f"{multiple:g}",
-            "n": str(len(rung.runs)),
-            _score_title(report): "diverged" if rung.diverged else fixed(rung.score),
-            "Tokens": compact(rung.mean("tokens")),
-            "FLOPs": compact(rung.mean("flops")),
-            **SECONDS.cell(rung, in_turns),
-        }
+        {"Baseline": rung.label, "Times the budget": f"{multiple:g}", **_scored(report, rung), **_spent(rung, in_turns)}
         for multiple, rung in rungs
     ]
     return Table("The ladder", rows)
@@ -350,8 +347,7 @@ def _tuning(report: Report) -> Table:
         {
             "Arm": levels.label or "all runs",
             "Level": arm.tuned.label,
-            "n": str(len(arm.runs)),
-            _score_title(report): _score(arm),
+            **_scored(report, arm),
             "Chosen": "best" if arm is report.arms[levels] and arm.score is not None else "",
         }
         for levels, tried in report.trials.items()
@@ -384,15 +380,13 @@ def _changes(report: Report) -> Table:
 def _exceptions(report: Report) -> Table:
     rows = [
         {
-            "Run": f"{run_status.levels.label} seed={run_status.seed}"
-            if run_status.levels
-            else run_status.name or f"seed={run_status.seed}",
-            "Status": run_status.status,
-            "Why": run_status.detail,
-            "Folder": run_status.name or NOTHING,
+            "Run": f"{entry.levels.label} seed={entry.seed}" if entry.levels or not entry.name else entry.name,
+            "Status": entry.status,
+            "Why": entry.detail,
+            "Folder": entry.name or NOTHING,
         }
-        for run_status in sorted(report.statuses, key=lambda run_status: run_status.status)
-        if run_status.status != "ladder" and (run_status.status != "finished" or run_status.detail)
+        for entry in sorted(report.statuses, key=lambda entry: entry.status)
+        if entry.status != "ladder" and (entry.status != "finished" or entry.detail)
     ]
     title = "Runs that diverged, crashed, stopped early or do not count"
     listed = {"Status": "{}", "Why": "{}", "Folder": "in {}"}

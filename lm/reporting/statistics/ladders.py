@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import pairwise
 from statistics import fmean
 from typing import Literal
@@ -12,7 +12,7 @@ import numpy as np
 from lm.reporting.collecting.arms import Arm, best, gather_arms, timed_in_turns
 from lm.reporting.collecting.selection import Selection
 from lm.reporting.statistics.contrasts import UNRECORDED_ERROR, TimedBudget
-from lm.reporting.statistics.t_test import ALPHA, critical_t, critical_z
+from lm.reporting.statistics.t_test import ALPHA, critical_t
 from lm.storage.records import ArmId
 from lm.storage.runs import Curve
 
@@ -107,7 +107,7 @@ def speedup(arm: Arm, ladder: Ladder, analyses: int = 1, sign: int = 1) -> Speed
     if arm.timing and (timing := ladder.baseline.timing) and timed_in_turns([arm, ladder.baseline]):
         error = 0 if timing.key == arm.timing.key else math.hypot(timing.error, arm.timing.error)
         flops_per_second = (ladder.baseline.mean("flops") or 1) / (ladder.baseline.seconds or 1)
-        seconds = _over(needed, flops_per_second * (arm.seconds or 1), critical_z(ALPHA / analyses) * error)
+        seconds = _over(needed, flops_per_second * (arm.seconds or 1), critical_t(math.inf, ALPHA / analyses) * error)
     return Speedup(place, _over(needed, arm.mean("flops") or 1), seconds, len(seeds), last_rung)
 
 
@@ -147,25 +147,17 @@ def _cost_to_reach(costs: np.ndarray, scores: np.ndarray, own: np.ndarray, alpha
 
 
 def _crossing(grid: np.ndarray, values: np.ndarray) -> float:
-    """Where the values first fall to zero, or else the end of the grid."""
-    if not (values <= 0).any():
-        return float(grid[-1])
-    after = int(np.argmax(values <= 0))
-    if after == 0:
-        return float(grid[0])
-    return float(np.interp(0, [values[after], values[after - 1]], [grid[after], grid[after - 1]]))
+    """Return where the values first fall to zero, or else the end of the grid."""
+    return float(np.interp(0, -np.minimum.accumulate(values), grid))
 
 
 def _over(needed: Ratio, own: float, timing_half_width: float = 0.0) -> Ratio:
-    """From log cost to a ratio, with the interval widened by the timing's own."""
-
-    def ratio(end: float | None, side: int) -> float | None:
-        if end is None:
-            return None
-        centre = end if needed.value is None else needed.value
-        return math.exp(centre + side * math.hypot(end - centre, timing_half_width)) / own
-
-    return Ratio(ratio(needed.value, 0), ratio(needed.low, -1), ratio(needed.high, 1))
+    """Go from log cost to a ratio, and widen the interval by the timing's own."""
+    ends = []
+    for end, side in zip(astuple(needed), (0, -1, 1), strict=True):
+        centre = needed.value or end
+        ends.append(end and math.exp(centre + side * math.hypot(end - centre, timing_half_width)) / own)
+    return Ratio(*ends)
 
 
 def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:

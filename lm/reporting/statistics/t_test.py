@@ -13,12 +13,12 @@ from scipy import special
 ALPHA = 0.05
 POWER = 0.8
 MOST_SEEDS = 100
-ROUNDING = 1e-12  # bits per byte that differ by less are equal
+ROUNDING = 1e-12  # scores that differ by less are equal
 LEAST_P = 1e-30
 
 
 class StandardDeviation(NamedTuple):
-    """An estimated standard deviation, with its degrees of df."""
+    """An estimated standard deviation, with its degrees of freedom."""
 
     sd: float = 0.0
     df: float = math.inf
@@ -126,12 +126,9 @@ def estimate(
 
 def holm(p_values: Sequence[float]) -> list[float]:
     """The p-values after Holm's step-down correction, which bounds the family-wise error rate."""
-    adjusted = [1.0] * len(p_values)
-    highest = 0.0
-    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
-        highest = max(highest, p_values[index] * (len(p_values) - rank))
-        adjusted[index] = min(1.0, highest)
-    return adjusted
+    order = np.argsort(p_values)
+    adjusted = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted[np.argsort(order)].tolist()
 
 
 def seeds_needed(found: Estimate, difference: float) -> int | None:
@@ -148,10 +145,6 @@ def seeds_needed(found: Estimate, difference: float) -> int | None:
 @lru_cache(maxsize=4096)
 def critical_t(df: float, alpha: float) -> float:
     return -float(special.stdtrit(df, alpha / 2) if math.isfinite(df) else special.ndtri(alpha / 2))
-
-
-def critical_z(alpha: float) -> float:
-    return critical_t(math.inf, alpha)
 
 
 MOST_BORROWED = 4  # degrees of freedom. With more, one noisy arm among quiet ones gets false verdicts.
