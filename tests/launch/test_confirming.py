@@ -75,7 +75,7 @@ def test_a_winner_whose_data_file_has_changed_is_not_confirmed_with_another(atte
         Path("amount.json").write_text(json.dumps(amount))
         report = attempt(reading, gain)
     page = Page(report)
-    assert page.edits[1].title == "ideas.mine=v2 (the latest), against v1: its file amount.json differs."
+    assert page.edits[1].text == "ideas.mine=v2 (the latest), against v1: its file amount.json differs."
     assert "ideas.mine=v1 read the file amount.json, of which lm keeps no copy" in page.cautions[1]
     with pytest.raises(
         UserError, match=r"The file amount\.json, which your code reads, is not what .* was started with"

@@ -109,7 +109,7 @@ def test_an_added_arm_is_a_try_and_is_held_against_the_baseline_of_its_budget(la
     lab.sweep(axes, lambda at, _: 3 - at["train.steps"] / 200 - 0.1 * (at["model.d_ff"] == 96))
     assert not analyse(lab.folder).exploratory
     report = analyse(lab.amend(extended=["model.d_ff", "train.steps"]))
-    assert report.tries.count == 2
+    assert report.tries == 2
     assert [arm.label for arm in report.finalists] == ["d_ff=64 steps=200", "d_ff=96 steps=200"]
 
 

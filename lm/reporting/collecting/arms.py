@@ -170,26 +170,12 @@ def best(arms: Sequence[Arm], sign: int) -> Arm:
         return arms[0]
     least = min(arm.lost / len(arm.scores) for arm in scored)
     rivals = [arm for arm in scored if arm.lost / len(arm.scores) == least]
-    return (
-        rivals[0]
-        if len(rivals) == 1 or least == 1
-        else rivals[int(np.argmin(sign * _means_adjusted_for_seeds(rivals)))]
-    )
-
-
-def _means_adjusted_for_seeds(arms: Sequence[Arm]) -> np.ndarray:
-    """Return the least-squares means of score = arm + seed, so that no arm gains by having run only on good seeds.
-
-    With the same seeds everywhere these are the plain means, and two arms differ by their paired difference.
-    """
-    seeds = sorted({seed for arm in arms for seed in arm.scores})
-    scores = np.array([[arm.scores.get(seed, math.inf) for seed in seeds] for arm in arms])
-    ran = np.isfinite(scores)
-    scores = np.where(ran, scores, 0)
-    shares = ran / ran.sum(1, keepdims=True)
-    means = (shares * scores).sum(1)
-    if ran.all():
-        return means
-    residuals = (scores - ran * means[:, None]).sum(0)
-    seed_effects = np.linalg.lstsq(np.diag(ran.sum(0)) - ran.T @ shares, residuals, rcond=1e-9)[0]
-    return means - shares @ seed_effects
+    if len(rivals) == 1 or least == 1:
+        return rivals[0]
+    # These are the least-squares means of score = arm + seed, so that no arm gains by having run only on good seeds.
+    # Of equally good fits, lstsq takes the smallest. So a small weight leaves to the seeds only what they must explain.
+    seeds = {seed for arm in rivals for seed in arm.scores}
+    cells = [(arm, seed) for arm in rivals for seed, score in arm.scores.items() if score < math.inf]
+    design = [[arm is each for each in rivals] + [1e-4 * (seed == each) for each in seeds] for arm, seed in cells]
+    means = np.linalg.lstsq(design, [arm.scores[seed] for arm, seed in cells], rcond=1e-9)[0][: len(rivals)]
+    return rivals[np.argmin(sign * means.round(9))]

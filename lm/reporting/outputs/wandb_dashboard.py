@@ -102,13 +102,11 @@ def save_workspace(workspace: Any) -> str:
 
 def _logged_score(report: Report | None) -> str | None:
     """The bits per byte that the report shows. None where the runs log no such thing."""
-    if not (report and report.score.trained):
-        return metrics.VAL_BPB
-    if report.score.masks_differ or any(arm.unscored for arm in report.arms.values()):
+    if report and (report.score.masks_differ or not all(run.scores for run in report.runs if run.result)):
         say("No panel shows the score, since these runs log none on the tokens that all arms train on. See the report.")
         return None
-    has_masked_text = any(run.logged(metrics.VAL_BPB_TRAINED) for run in report.runs)
-    return metrics.VAL_BPB_TRAINED if has_masked_text else metrics.VAL_BPB
+    is_masked = report and any(run.logged(metrics.VAL_BPB_TRAINED) for run in report.runs)
+    return metrics.VAL_BPB_TRAINED if is_masked else metrics.VAL_BPB
 
 
 def _factor_columns(report: Report | None) -> list[str]:

@@ -17,6 +17,12 @@ from lm.storage.records import FILE
 from lm.storage.runs import StoredRun
 
 ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
+BY_STATUS = {
+    "diverged": "{} diverged. An arm that diverged cannot win.",
+    "crashed": "{} crashed. An arm that crashed cannot win. A repeat of the sweep tries again.",
+    "missing": "The sweep lacks {} that it planned, so some comparisons have fewer pairs.",
+    "damaged": "{} could not be read.",
+}
 
 
 def cautions(report: Report) -> list[str]:
@@ -132,8 +138,8 @@ def _measure(report: Report) -> Iterator[str]:
 
 
 def _masking(report: Report) -> Iterator[str]:
-    unscored = [run for run in report.runs if run.result and not run.scores]
-    if older := sum(not run.result.val_parts for run in unscored if run.result):
+    unscored = [run.result for run in report.runs if run.result and not run.scores]
+    if older := sum(not result.val_parts for result in unscored):
         yield (
             f"An earlier lm stored {_runs(older)} with no score on the tokens that all arms train on, and a score on "
             "all tokens would mislead. Repeat the sweep's command to train them again."
@@ -166,17 +172,10 @@ def _timings(report: Report) -> Iterator[str]:
 
 
 def _left_out(report: Report) -> Iterator[str]:
-    counts = Counter(run_status.status for run_status in report.statuses)
-    if counts["diverged"]:
-        yield f"{_runs(counts['diverged'])} diverged. An arm that diverged cannot win."
-    if counts["crashed"]:
-        yield f"{_runs(counts['crashed'])} crashed. An arm that crashed cannot win. A repeat of the sweep tries again."
-    if absent := counts["missing"] + counts["skipped"]:
-        yield f"The sweep lacks {_runs(absent)} that it planned, so some comparisons have fewer pairs."
+    counts = Counter(entry.status.replace("skipped", "missing") for entry in report.statuses)
+    yield from (caution.format(_runs(counts[status])) for status, caution in BY_STATUS.items() if counts[status])
     if stopped := [arm.label for arm in report.arms.values() if arm.stopped_early]:
         yield f"A callback stopped runs of {listing(stopped)} early, so they did not use their whole budget."
-    if counts["damaged"]:
-        yield f"{_runs(counts['damaged'])} could not be read."
 
 
 def _scores(report: Report) -> Iterator[str]:

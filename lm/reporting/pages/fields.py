@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -134,9 +135,8 @@ def run_fields(report: Report, entry: RunStatus) -> dict[str, Any]:
 def effect_fields(effect: Effect) -> dict[str, Any]:
     fields = attributes(effect, "by", "at") if effect.by else {}
     fields |= attributes(effect, *EFFECT_FIELDS) | attributes(effect.estimate, *ESTIMATE_FIELDS)
-    for side, losses in ("level", effect.level_losses), ("baseline", effect.baseline_losses):
-        for ending in "diverged", "crashed":
-            fields[f"{side}_{ending}"] = sum(loss.ending == ending for loss in losses)
+    for side, ending in itertools.product(["level", "baseline"], ["diverged", "crashed"]):
+        fields[f"{side}_{ending}"] = sum((loss.side, loss.ending) == (side, ending) for loss in effect.losses)
     return fields | {"verdict": effect.outcome}
 
 

@@ -79,16 +79,15 @@ def _sources(run: Path, symbols: set[str]) -> dict[str, list[str]]:
 
 
 def _lines_behind(text: str, symbols: set[str]) -> list[str]:
-    """Without the file's other ideas, whose edits make no version of this one."""
-    lines = dict(enumerate(text.expandtabs(4).split("\n"), start=1))
+    """Leave out the file's other ideas, whose edits make no version of this one."""
+    lines = text.expandtabs(4).split("\n")
     with suppress(SyntaxError, ValueError):
         tree = ast.parse(text)
         defined = [node for node in tree.body if isinstance(node, DefiningNode)]
         reached = [each for node in defined if node.name in symbols for each in reachable_statements(tree, node.name)]
-        for node in (node for node in defined if reached and node not in reached):
-            first = min(part.lineno for part in (node, *node.decorator_list))
-            lines |= dict.fromkeys(range(first, (node.end_lineno or first) + 1), "")
-    return [line for line in lines.values() if line.strip()]
+        for node in (node for node in reversed(defined) if reached and node not in reached):
+            del lines[[*node.decorator_list, node][0].lineno - 1 : node.end_lineno]
+    return list(filter(str.strip, lines))
 
 
 CONFIRMATION = "confirm.yaml"

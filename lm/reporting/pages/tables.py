@@ -1,12 +1,10 @@
 """The report's tables, and the conditions under which its verdicts hold."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import fields
 from statistics import fmean
 
 from lm.data.summary import percent
 from lm.keys import AUTO, as_typed
-from lm.model.config import ModelConfig
 from lm.reporting.collecting.arms import Arm, timed_in_turns
 from lm.reporting.pages.document import (
     NOTHING,
@@ -27,7 +25,7 @@ from lm.reporting.statistics.verdicts import Effect
 from lm.schema import BUDGET_KEYS, UNITS
 from lm.storage import metrics
 from lm.storage.records import ArmId
-from lm.storage.runs import DAMAGE, StoredRun
+from lm.storage.runs import StoredRun
 
 MOST_LISTED = 6
 
@@ -142,13 +140,8 @@ def _tokenizer(run: StoredRun) -> str:
 
 
 def _shape(run: StoredRun) -> str:
-    settings = {part.name: run.config[f"model.{part.name}"] for part in fields(ModelConfig)}
-    try:
-        feed_forward = f", feed-forward {ModelConfig(**settings).ff_width}"
-    except DAMAGE:  # a family that this lm does not know
-        feed_forward = ""
-    shape = "{arch}, {n_layers} layers, width {d_model}, {n_heads} heads".format(**settings)
-    return f"{shape}{feed_forward}, context {settings['context']}"
+    shape = "{}, {} layers, width {}, {} heads, context {}"
+    return shape.format(*(run.config[f"model.{key}"] for key in ("arch", "n_layers", "d_model", "n_heads", "context")))
 
 
 def _optimizer(run: StoredRun) -> str:
@@ -220,7 +213,7 @@ def _effects(report: Report, title: str, effects: Sequence[Effect], caption: str
         }
         for effect in effects
     ]
-    seeds = "{} seed(s)" if any(effect.estimate.seeds == 1 for effect in effects) else "{} seeds"
+    seeds = "{} seed(s)" if any(row["Seeds"] == "1" for row in rows) else "{} seeds"
     by_level = {"Against": "against {}"} if any(effect.by for effect in effects) else {}  # the names take its room
     return Table(
         f"{title} (exploratory)" if report.exploratory else title,

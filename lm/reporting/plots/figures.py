@@ -108,11 +108,8 @@ def _effects(report: Report) -> Canvas:
         found = effect.estimate
         colour = COLOURS[effect.outcome]
         draw_interval(axes, row, [found.difference, found.low, found.high], colour)
-        if not found.seeds and (effect.level_lost or effect.baseline_lost):
-            words = (
-                effect.level_losses[0].ending if effect.level_lost else f"baseline {effect.baseline_losses[0].ending}"
-            )
-            axes.text(0, row, f"  {words}", color=colour, va="center")
+        for loss in [loss for loss in effect.losses if not (found.seeds or loss.shared)][:1]:
+            axes.text(0, row, f"  {loss.side} {loss.ending}".replace("level ", ""), color=colour, va="center")
     extent = max(map(abs, axes.get_xlim()))
     axes.set(xlim=(-extent, extent), xlabel=f"difference in {canvas.unit}\n{canvas.directions}")
     axes.locator_params("x", nbins=4, symmetric=True)

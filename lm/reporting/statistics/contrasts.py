@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class ArmScores:
     text: str  # the fingerprint of what they were scored on
     by_seed: Mapping[int, float]  # infinite where the run diverged or crashed
     timed: TimedBudget | None = None
-    search_error: float = 0.0  # the standard error that the luck of its search adds
+    search_error: float = 0.0  # the standard error that its search adds
     crashes: Mapping[int, str] = field(default_factory=dict)  # by seed: the message
     unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
     edited: bool = False  # its code has been edited since, so the sweep can give it no more seeds
@@ -62,17 +62,14 @@ Sides = Sequence[ArmScores]  # the two arms of a difference, or the four of an i
 Matches = Sequence[tuple[Sides, set[int]]]  # each with the seeds that finished on all of its sides
 
 
-@dataclass(frozen=True)
-class LostRun:
+class LostRun(NamedTuple):
     """A run that diverged or crashed."""
 
+    side: str  # "level" or "baseline"
     seed: int
-    crash: str | None  # the message; None where it diverged
+    ending: str  # "diverged" or "crashed"
+    message: str  # of a crash
     shared: bool  # its partner has no score either
-
-    @property
-    def ending(self) -> str:
-        return "diverged" if self.crash is None else "crashed"
 
 
 @dataclass(frozen=True)
@@ -88,8 +85,7 @@ class Contrast:
     other_text: bool  # some such arms were scored on different text, and are not in `pairs`
     estimate: Estimate  # from the pairs of runs that both finished
     unscored: bool
-    level_losses: list[LostRun]
-    baseline_losses: list[LostRun]
+    losses: list[LostRun]
     paired_seeds: set[int]  # lost or not
     replicated: bool  # false if every seed gave the very same scores
     flaw: str  # why it can have no verdict, however the scores fall
@@ -112,11 +108,11 @@ class Contrast:
     @property
     def level_lost(self) -> set[int]:
         """The seeds on which a run diverged or crashed, and its partner did not."""
-        return {loss.seed for loss in self.level_losses if not loss.shared}
+        return {loss.seed for loss in self.losses if loss.side == "level" and not loss.shared}
 
     @property
     def baseline_lost(self) -> set[int]:
-        return {loss.seed for loss in self.baseline_losses if not loss.shared}
+        return {loss.seed for loss in self.losses if loss.side == "baseline" and not loss.shared}
 
 
 @dataclass(frozen=True)
@@ -183,9 +179,9 @@ class ScoreGrid:
     def _contrast(
         self, factor: str, baseline: Any, level: Any, wanted: list[Pair], by: str | None = None, at: Any = None
     ) -> Contrast:
-        matched = [(pair, scores) for pair in wanted if (scores := self._scores(pair))]
-        pairs = [pair for pair, (base, changed) in matched if base.text == changed.text]
-        sides = [(base, changed) for _, (base, changed) in matched if base.text == changed.text]
+        matched = list(filter(self._scores, wanted))
+        pairs = [(base, changed) for base, changed in matched if self.arms[base].text == self.arms[changed].text]
+        sides = list(map(self._scores, pairs))
         found, covers_text = self._estimate(sides, (-1, 1))
         return Contrast(
             factor=factor,
@@ -197,8 +193,7 @@ class ScoreGrid:
             other_text=len(sides) < len(matched),
             estimate=found,
             unscored=any(side.unscored for pair in sides for side in pair),
-            level_losses=[loss for base, changed in sides for loss in _losses(changed, base)],
-            baseline_losses=[loss for base, changed in sides for loss in _losses(base, changed)],
+            losses=[loss for pair in sides for loss in _losses(*pair)],
             paired_seeds={seed for base, changed in sides for seed in base.by_seed.keys() & changed.by_seed.keys()},
             replicated=any(side.is_replicated for pair in sides for side in pair),
             flaw=self._flaw(pairs, found),
@@ -275,11 +270,13 @@ def _timing_error(matches: Matches, signs: Sequence[int]) -> float:
 
 
 def _search_error(matches: Matches) -> float:
-    """Of tuned arms, one had the luckier search, on every seed alike. Against an untuned arm, that luck is its gain."""
+    """Of tuned arms, one had the better search by chance, on every seed alike. Against an untuned arm, that is its gain."""
     errors = [side.search_error for sides, _ in matches if all(s.search_error for s in sides) for side in sides]
     return math.hypot(*errors) / max(1, len(matches))
 
 
-def _losses(side: ArmScores, partner: ArmScores) -> list[LostRun]:
-    seeds = [seed for seed, score in side.by_seed.items() if score == math.inf]
-    return [LostRun(seed, side.crashes.get(seed), partner.by_seed.get(seed) == math.inf) for seed in seeds]
+def _losses(base: ArmScores, changed: ArmScores) -> Iterator[LostRun]:
+    for side, arm, partner in ("level", changed, base), ("baseline", base, changed):
+        for seed in sorted(arm.by_seed.keys() - arm.finished):
+            ending = "crashed" if seed in arm.crashes else "diverged"
+            yield LostRun(side, seed, ending, arm.crashes.get(seed, ""), partner.by_seed.get(seed) == math.inf)

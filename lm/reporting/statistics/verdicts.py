@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -55,16 +56,11 @@ def judge(contrast: Contrast, p_adjusted: float | None, comparisons: float, marg
         p_adjusted = max(p_adjusted, found.p_alone or 0)
 
     # Each piece of evidence names a side. A verdict needs a decisive one, and none for the other side.
-    decisive: set[Verdict] = set()
+    lost: dict[Verdict, set[int]] = {"hurts": contrast.level_lost, "helps": contrast.baseline_lost}
+    decisive = {side for side in lost if len(contrast.paired_seeds) > 1 and contrast.paired_seeds <= lost[side]}
     if p_adjusted is not None and p_adjusted < ALPHA:
         decisive.add("helps" if contrast.sign * (found.difference or 0) < 0 else "hurts")
-    evidence = set(decisive)
-    lost: dict[Verdict, set[int]] = {"hurts": contrast.level_lost, "helps": contrast.baseline_lost}
-    for side, seeds in lost.items():
-        if seeds:
-            evidence.add(side)
-        if len(contrast.paired_seeds) > 1 and contrast.paired_seeds <= seeds:
-            decisive.add(side)
+    evidence = decisive | {side for side in lost if lost[side]}
     verdict: Verdict = decisive.pop() if decisive and len(evidence) == 1 else "cannot tell"
 
     measured = p_adjusted is not None and not any(lost.values())
@@ -80,7 +76,7 @@ def judge(contrast: Contrast, p_adjusted: float | None, comparisons: float, marg
         notes.append(real + ("no difference on any seed" if found.low == found.high == 0 else f"within ±{margin:g}"))
     # Where each seed lost a run on both sides, or there is no pair, there is nothing to sharpen.
     no_pairs = not found.seeds and not any(lost.values())
-    crashed = any(loss.crash is not None for loss in contrast.level_losses + contrast.baseline_losses)
+    crashed = any(loss.ending == "crashed" for loss in contrast.losses)
     settled = verdict != "cannot tell" or negligible or futile or no_pairs or crashed or bool(contrast.flaw)
     return Effect(
         **vars(contrast),
@@ -101,20 +97,15 @@ def _is_futile(contrast: Contrast, margin: float) -> bool:
 
 
 def _losses_note(contrast: Contrast) -> str:
-    sides = {
-        "it": [loss for loss in contrast.level_losses if not loss.shared],
-        "the baseline": [loss for loss in contrast.baseline_losses if not loss.shared],
-        "both": [loss for loss in contrast.level_losses + contrast.baseline_losses if loss.shared],
-    }
-    total = len(contrast.paired_seeds | {loss.seed for losses in sides.values() for loss in losses})
+    sides = defaultdict(list)
+    for loss in contrast.losses:
+        sides["both" if loss.shared else "it" if loss.side == "level" else "the baseline"].append(loss)
+    total = len(contrast.paired_seeds | {loss.seed for loss in contrast.losses})
     parts = []
     for side, losses in sides.items():
-        if not losses:
-            continue
-        ending = " or ".join(sorted({loss.ending for loss in losses}))
-        crash = next((loss.crash for loss in losses if loss.crash), None)
-        why = f" ({textwrap.shorten(crash, LONGEST_MESSAGE, placeholder=' …')})" if crash else ""
-        parts.append(f"{side} {ending} on {len({loss.seed for loss in losses})} of {total} seeds{why}")
+        _, seeds, endings, messages, _ = map(set, zip(*losses, strict=True))
+        why = f" ({textwrap.shorten(max(messages), LONGEST_MESSAGE, placeholder=' …')})" if any(messages) else ""
+        parts.append(f"{side} {' or '.join(sorted(endings))} on {len(seeds)} of {total} seeds{why}")
     if parts and contrast.estimate.seeds:
         parts.append("the difference covers only pairs that finished")
     return "; ".join(parts)
