@@ -33,10 +33,12 @@ def reachable_outline(tree: ast.Module, symbol: str) -> list[object]:
 def reachable_statements(tree: ast.Module, symbol: str) -> list[ast.stmt]:
     """The file without the functions and classes that `symbol` and the other statements never name."""
     body = [node for node in tree.body if not _is_main_guard(node)]
+    # A measure's constant counts only where it is named, so that adding a measure leaves the ideas as they were.
+    of_measures = set().union(*(_names(node) for node in body if "metric" in _decorators(node)))
     kept: list[ast.stmt] = []
     while True:
         names = {symbol}.union(*map(_names, kept))
-        needed = [node for node in body if _is_needed(node, names, kept)]
+        needed = [node for node in body if _is_needed(node, names, kept, of_measures)]
         if needed == kept:
             return kept
         kept = needed
@@ -46,14 +48,19 @@ def _is_main_guard(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
-def _is_needed(node: ast.stmt, names: set[str], kept: list[ast.stmt]) -> bool:
-    if not isinstance(node, DefiningNode):
+def _decorators(node: ast.stmt) -> set[str]:
+    return {ast.unparse(made).partition("(")[0].split(".")[-1] for made in getattr(node, "decorator_list", ())}
+
+
+def _is_needed(node: ast.stmt, names: set[str], kept: list[ast.stmt], of_measures: set[str]) -> bool:
+    if isinstance(node, ast.Assign):
+        return ast.unparse(node.targets[0]) not in of_measures - names
+    if not isinstance(node, DefiningNode) or _decorators(node) - HARMLESS_DECORATORS:
         return True
-    decorators = {ast.unparse(made).partition("(")[0].split(".")[-1] for made in node.decorator_list}
     # A subclass can enter itself in its base's register.
     registers = {base.name for base in kept if isinstance(base, ast.ClassDef) and "__init_subclass__" in ast.dump(base)}
     bases = {ast.unparse(base) for base in getattr(node, "bases", ())}
-    return bool(node.name in names or decorators - HARMLESS_DECORATORS or names & DYNAMIC_LOOKUPS or bases & registers)
+    return bool(node.name in names or names & DYNAMIC_LOOKUPS or bases & registers)
 
 
 def _names(node: ast.stmt) -> set[str]:

@@ -46,7 +46,7 @@ def trained(tmp_path_factory):
 def sweep(small, trained):
     """Its runs were trained before the plug-in had its measure."""
     if not trained.exists():
-        Path("mine.py").write_text(PLUGIN[: PLUGIN.index("@lm.metric")])
+        Path("mine.py").write_text(PLUGIN[: PLUGIN.index("@lm.metric")].replace("WORDS =", "#"))
         lm.sweep(*small, *QUESTION)
         shutil.copytree("runs", trained)
     shutil.copytree(trained, "runs", dirs_exist_ok=True)
