@@ -61,7 +61,7 @@ class Report(Selection):
     @property
     def margin(self) -> float:
         """The default is in bits per byte, so a measure in any other unit has none."""
-        default = DEFAULT_MARGIN if self.score.name.startswith("val_bpb") else 0
+        default = DEFAULT_MARGIN if self.score.is_in_bits else 0
         return default if self.question.margin is None else self.question.margin
 
     @property
@@ -266,11 +266,12 @@ class Report(Selection):
         for levels, arm in self.arms.items():
             # A note shortens these, and could then no longer be redacted.
             crashes = {run.seed: self.redact(run.failure.message) for run in arm.runs if run.failure and run.crashed}
+            search = self.record.search_of(arm.runs[0].name)
             scores[levels] = ArmScores(
                 text=arm.text,
                 by_seed=arm.scores,
                 timed=timed_budget(arm, self.ladder_of.get(levels)),
-                search_error=search.error if (search := self.record.search_of(arm.runs[0].name)) else 0,
+                search_error=search.error if search and self.score.is_in_bits else 0,
                 crashes=crashes,
                 unscored=bool(arm.unscored),
                 edited=all(run.name in edited for run in arm.runs),

@@ -41,6 +41,11 @@ class Score:
         return self.measure or ("val_bpb_trained" if self.trained else "val_bpb")
 
     @property
+    def is_in_bits(self) -> bool:
+        """Whether its unit is bits per byte, as that of the default margin and of a search's error is."""
+        return self.name.startswith("val_bpb")
+
+    @property
     def tokens(self) -> str:
         """Which tokens the bits per byte are on, unless they are on all."""
         if self.masks_differ:

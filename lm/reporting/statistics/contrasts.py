@@ -270,7 +270,7 @@ def _timing_error(matches: Matches, signs: Sequence[int]) -> float:
 
 
 def _search_error(matches: Matches) -> float:
-    """Of tuned arms, one had the better search by chance, on every seed alike. Against an untuned arm, that is its gain."""
+    """By chance, one tuned arm had the better search, on every seed alike. Against an untuned arm, that is a gain."""
     errors = [side.search_error for sides, _ in matches if all(s.search_error for s in sides) for side in sides]
     return math.hypot(*errors) / max(1, len(matches))
 
