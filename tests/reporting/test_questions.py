@@ -10,9 +10,8 @@ import pytest
 from scipy import stats
 
 from lm.errors import UserError
-from lm.reporting import analyse, open_arms
+from lm.reporting import analyse, answers, open_arms
 from lm.reporting.answers import make_report, print_answer
-from lm.reporting.outputs import writing
 from lm.reporting.outputs.notebook import Results
 from lm.reporting.pages.page import Page
 from lm.storage.sweep_record import Timing
@@ -285,7 +284,7 @@ def test_a_read_only_folder_still_gets_its_tables(lab, capsys, monkeypatch):
     def refuse(path, *_):
         raise OSError(errno.EROFS, "Read-only file system", str(path))
 
-    monkeypatch.setattr(writing, "write_json", refuse)  # permissions would not stop root
+    monkeypatch.setattr(answers, "write_json", refuse)  # permissions would not stop root
     print_answer(make_report(lab.sweep(PLE, lambda at, _: 2 - at["model.ple"])))
     printed = capsys.readouterr()
     assert "model.ple=true helps." in printed.out

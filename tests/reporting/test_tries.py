@@ -90,7 +90,7 @@ def test_a_diff_is_short_inert_and_holds_no_secret(lab):
     lines = ['API_KEY = "hunter2"', 'auth = "hf_aB3dE5fG7hJ9kL1mN3pQ5rS7"', 'open("/home/ann/a.txt")', "# <b>\x1b[2J"]
     for job in (job for job in lab.record.jobs if job.levels["ideas.gate"] and not job.edited):
         (lab.folder / job.folder / "plugins/gate.py").write_text("\n".join(lines + ["x = 1"] * 99))
-    html = as_html(for_sharing(analyse(lab.folder)).document)
+    html = as_html(for_sharing(analyse(lab.folder)))
     assert not [text for text in ("hunter2", "aB3dE5", "/home/ann", "# <b>", "\x1b") if text in html]
     assert "API_KEY" in html
     assert html.count("x = 1") < 12

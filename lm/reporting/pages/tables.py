@@ -75,13 +75,14 @@ def _span(values: Sequence[float], shown: Callable[[float], str] = lambda value:
 
 def setup(report: Report) -> Table:
     runs = [min(arm.runs, key=lambda run: run.lost) for arm in report.arms.values()]
+    recorded = {run.manifest.data_fingerprint: run for run in report.runs if run.manifest.overlap is not None}
     seeds = ", ".join(map(str, sorted({run.seed for run in report.compared_runs})))
     planned = {job.folder for job in report.record.jobs}
     commands = [run.manifest.command for run in runs if run.name not in planned]
     aspects: dict[str, Iterable[str]] = {
         "Text": map(_text, runs),
         "Text's hash": [run.manifest.data_fingerprint for run in runs],
-        "Overlap": map(_overlap, runs),
+        "Overlap": [_overlap(recorded.get(run.manifest.data_fingerprint, run)) for run in runs],
         "Tokenizer": map(_tokenizer, runs),
         "Model": map(_shape, runs),
         "Optimizer": map(_optimizer, runs),
