@@ -1,6 +1,7 @@
 """`lm eval --tasks`, against the harness's own transformers back end on the export."""
 
 import json
+import shutil
 import socket
 
 import pytest
@@ -10,6 +11,7 @@ import lm
 from lm.cli import main
 from lm.convert.exporting.targets import export
 from lm.inference.harness_tasks import run_tasks
+from lm.storage.folder import RunFolder
 
 QUESTIONS = [
     {"question": "the cat sees", "choices": ["rain 3.", "海", "a dog likes bread"], "answer": 0},
@@ -154,3 +156,16 @@ def test_what_cannot_be_done_gets_one_message(trained_run, task, capsys, kind, c
     with pytest.raises(SystemExit, match="1"):
         main(["eval", str(trained_run.path), "--tasks", task(kind, **changes), *flags])
     assert expected in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_task_is_a_measure_with_its_examples_and_its_direction(trained_run, task, tmp_path):
+    run = RunFolder(shutil.copytree(trained_run.path, tmp_path / "runs" / "one"))
+    names = task("choice"), f"{task('rolling')}:bits_per_byte"
+    for name in names:
+        lm.report(run.path.parent, score=name)
+    accuracy, bits = map(run.stored_measures().get, names)
+    results = run_tasks(lm.load(run.path), [names[0]], limit=None, fewshot=None, download=False)
+    assert accuracy.shares == pytest.approx([sample["acc"] / 3 for sample in results["samples"]["choice"]])
+    assert (accuracy.better, bits.better, bits.shares) == ("higher", "lower", [])
+    assert str(tmp_path / "questions.jsonl") in accuracy.files
+    assert str(tmp_path) not in (run.path.parent / "report.md").read_text()

@@ -57,6 +57,8 @@ def test_a_model_that_listens_picks_the_real_reply(listening, capsys):
     assert figures["speaker_fit_reference"] == 0.5
     assert figures["length"] == pytest.approx(figures["length_reference"], rel=0.15)
     assert figures["repeated"] == figures["copied"] == 0
+    report = lm.report(listening.path.parent, score="reply_choice")
+    assert list(report.runs.reply_choice) == pytest.approx([figures["reply_choice"]])
 
 
 def test_a_model_of_shuffled_replies_is_at_chance(tmp_path, capsys):

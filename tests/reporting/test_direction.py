@@ -75,3 +75,12 @@ def test_coarse_and_missing_values(lab, values, verdict, note):
     report = analyse(lab.folder, score="gain")
     assert (report.effects[0].verdict, report.margin) == (verdict, 0)
     assert report.effects[0].note.startswith(note)
+
+
+def test_a_source_is_a_score_in_bits_per_byte(lab):
+    def extra(at):
+        return {"result": {"val_bpb_by_source": {"chat.jsonl": lab.noisy(3 + 0.1 * at[PLE], 0), "books": 1}}}
+
+    report = analyse(lab.sweep({PLE: [False, True]}, lambda at, _: 2 - 0.1 * at[PLE], extra=extra), score="chat.jsonl")
+    assert Page(report).answer == ["By val_bpb_by_source.chat.jsonl (lower is better): model.ple=true hurts."]
+    assert (report.margin, report.effects[0].estimate.difference) == (0.005, pytest.approx(0.1, abs=0.01))
