@@ -16,7 +16,7 @@ from lm.reporting.outputs import renderers
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.document import SECTIONS, BasePage, Command, Document
 from lm.reporting.pages.fields import as_csv
-from lm.reporting.pages.page import Page, typed_path
+from lm.reporting.pages.page import Page, from_here
 from lm.reporting.plots.figures import draw_plots
 from lm.reporting.report import Report, analyse
 from lm.storage.sweep_record import holds_proxies
@@ -89,7 +89,7 @@ def print_answer(answer: Answer) -> None:
     renderers.print_document(page_of(answer).document())
     if answer.out:
         say("The full report, with its tables and figures as files beside it:")
-        say(f"  {Command([str(typed_path(answer.out) / 'report.html')])}")
+        say(f"  {Command([from_here(answer.out / 'report.html')])}")
     else:
         say("To keep this as files, add --out DIR.")
 

@@ -15,8 +15,7 @@ from lm.config.settings import literal
 from lm.files import write_text
 from lm.privacy import shareable, without_credentials
 from lm.reporting.collecting.arms import Arm
-from lm.reporting.pages.page import CONFIRMATION, confirm_command, plugins_of
-from lm.reporting.pages.sharing import from_here
+from lm.reporting.pages.page import CONFIRMATION, confirm_command, from_here, plugins_of
 from lm.reporting.report import Report
 from lm.storage.folder import RunFolder
 from lm.storage.records import ARM, ArmId

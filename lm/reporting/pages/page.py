@@ -18,7 +18,6 @@ from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.document import BasePage, Command, Paragraph, counted
 from lm.reporting.pages.fields import attributes, report_fields, winner_fields
 from lm.reporting.pages.headline import about_the_winner, against_counts, answer, worth
-from lm.reporting.pages.sharing import from_here
 from lm.reporting.pages.tables import held_equal, scope, tables
 from lm.reporting.report import Report
 from lm.storage.folder import RunFolder
@@ -144,9 +143,12 @@ class Page(BasePage):
         }
 
 
-def typed_path(folder: Path) -> Path:
-    """A folder as a command names it."""
-    return Path(from_here(str(folder)))
+def from_here(path: str | Path) -> str:
+    """Make a path in the working folder relative to it, so that it holds when the project moves."""
+    rest = str(path).removeprefix(f"{Path.cwd()}/")
+    # A bare name could pass for a module's, and the others for an option or the home.
+    is_unclear = rest != str(path) and (rest.startswith(("-", "~")) or not {"/", "."} & set(rest))
+    return f"./{rest}" if is_unclear else rest
 
 
 def confirm_command(report: Report) -> str | None:
@@ -154,7 +156,7 @@ def confirm_command(report: Report) -> str | None:
     has_claim = report.finalists if report.tried else any(effect.pairs for effect in report.effects)
     if report.out is None or report.question.confirmation or not has_claim:
         return None
-    return Command(["python", "-m", "lm.train", "-m", f"experiment={typed_path(report.out) / CONFIRMATION}"])
+    return Command(["python", "-m", "lm.train", "-m", f"experiment={from_here(report.out / CONFIRMATION)}"])
 
 
 def plugins_of(report: Report, run: StoredRun) -> list[str]:
@@ -164,10 +166,7 @@ def plugins_of(report: Report, run: StoredRun) -> list[str]:
     plugins = []
     for number, plugin in enumerate(run.config["plugins"] or ()):
         copy = folder.plugin_copy(number, plugin) if report.tried else None
-        if copy is None or (reads_files and _same_text(copy, Path(plugin))):
-            plugins.append(from_here(plugin))
-        else:
-            plugins.append(str(typed_path(report.folder) / run.name / copy.relative_to(run.path)))
+        plugins.append(from_here(plugin if copy is None or (reads_files and _same_text(copy, Path(plugin))) else copy))
     return plugins
 
 
@@ -180,9 +179,8 @@ def _same_text(one: Path, other: Path) -> bool:
 def _generate_command(report: Report) -> str | None:
     if not (winner := report.winner):
         return None
-    model = typed_path(report.folder) / winner.run.name / winner.weights
     plugins = [word for plugin in plugins_of(report, winner.run) for word in ("--plugin", plugin)]
-    return Command(["lm", "generate", str(model), *plugins, "--prompt", "The"])
+    return Command(["lm", "generate", from_here(winner.path), *plugins, "--prompt", "The"])
 
 
 def _next_rung_command(report: Report) -> str | None:

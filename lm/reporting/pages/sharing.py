@@ -1,6 +1,5 @@
 """Redaction: what is made to be shared has no credential, and no path that leads out of the working folder."""
 
-import glob
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -94,18 +93,3 @@ class Redactor:
         for folder in sorted(self._folders, key=len, reverse=True):
             word = word.replace(f"{folder}/", f"{shareable(folder)}/", 1)
         return self._free_text(word)
-
-
-def from_here(value: Any) -> Any:
-    """A path in the working folder, relative to it, so that it holds when the project moves. Also at any depth."""
-    if isinstance(value, dict):
-        return {key: from_here(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(from_here, value))
-    if not isinstance(value, str) or not value.startswith("/"):
-        return value
-    for folder in str(Path.cwd()), glob.escape(str(Path.cwd())):  # a pattern has the second
-        if value.startswith(f"{folder}/") and (rest := value.removeprefix(f"{folder}/")):
-            # A bare name could pass for a built-in text's or a module's, and the others for an option or the home.
-            return f"./{rest}" if rest.startswith(("-", "~")) or not {"/", "."} & set(rest) else rest
-    return value
