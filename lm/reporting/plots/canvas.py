@@ -105,16 +105,16 @@ def line_style(index: int) -> dict[str, Any]:
     return {"color": ARM_COLOURS[colour], "marker": MARKERS[index % 5], "linestyle": DASHES[lap % len(DASHES)]}
 
 
-def draw_scores(axes: Axes, x: Any, by_seed: Any, index: int, **style: Any) -> None:
-    """Draw the mean of the seeds at each x, in a band that spans them. Where there are none, draw a cross on top."""
+def draw_scores(axes: Axes, x: Any, by_seed: Any, index: int, sign: int = 1, **style: Any) -> None:
+    """Draw the mean of the seeds at each x, in a band that spans them. A cross at the worse edge marks none."""
     line = line_style(index)
     seeds = [each if len(each) else [math.nan] for each in by_seed]
     means, lows, highs = np.transpose([(np.mean(each), min(each), max(each)) for each in seeds])
     axes.plot(x, means, **line, **style)
     axes.fill_between(x, lows, highs, color=line["color"], alpha=0.2, linewidth=0 if len(x) > 1 else 4)
     lost = np.array(x)[np.isnan(means)]
-    top = np.full(len(lost), 0.96 - 0.05 * (index % 8))
-    axes.plot(lost, top, "x", color=line["color"], markeredgewidth=2, transform=axes.get_xaxis_transform())
+    edge = np.full(len(lost), 0.5 + sign * (0.46 - 0.05 * (index % 8)))
+    axes.plot(lost, edge, "x", color=line["color"], markeredgewidth=2, transform=axes.get_xaxis_transform())
 
 
 def draw_differences(axes: Axes, x: Any, estimates: Sequence[Estimate], index: int = 1) -> None:
@@ -138,10 +138,13 @@ def compact_x(axes: Axes, name: str) -> None:
     axes.xaxis.set_major_formatter(lambda value, _: compact(value))
 
 
-def log_x(axes: Axes, name: str) -> None:
+def log_x(axes: Axes, name: str, through_one: bool = False) -> None:
     """Make the x axis logarithmic, with four ticks however narrow its range is."""
     axes.set(xscale="log", xlabel=name)
-    ticks = [float(f"{tick:.2g}") for tick in np.geomspace(*axes.get_xlim(), 9)[1::2]]
+    spaced = np.geomspace(*axes.get_xlim(), 9)[1::2]
+    if through_one:
+        spaced /= spaced[abs(np.log(spaced)).argmin()]
+    ticks = [float(f"{tick:.2g}") for tick in spaced]
     axes.set_xticks(ticks, list(map(compact, ticks)))
     axes.minorticks_off()
 

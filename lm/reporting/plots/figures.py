@@ -82,7 +82,7 @@ def _figures(report: object) -> Iterator[tuple[str, str, str, Canvas]]:
         caption = "Each point is a trial, in which the other keys vary too. The best is filled, and a cross diverged."
         yield "rates", "Searches", caption, _searches(report)
     if report.tuned and any(arm.finished for arm in arms):
-        caption = f"{seeds} An arm whose best is wide and flat is easy to tune. A cross at the top lacks a score."
+        caption = f"{seeds} An arm whose best is wide and flat is easy to tune. A cross lacks a score."
         yield "tuning", "Score against the tuned level", caption, _tuning(report, arms)
     if len(arms) > 1 and any(arm.finished for arm in arms):
         caption = f"{seeds} Hollow points leave out seeds that diverged or crashed."
@@ -131,7 +131,7 @@ def _speedups(report: Report, rivals: Sequence[Arm]) -> Canvas:
                 values = ratio.value or ratio.low or ratio.high, ratio.low or left, ratio.high or right
                 draw_interval(axes, row, values, COLOURS[NEGLIGIBLE], "o" if ratio.value else ">" if ratio.low else "<")
         axes.set_xlim(left, right)
-        log_x(axes, f"speed-up in {unit}\n← costs more  |  saves →")
+        log_x(axes, f"speed-up in {unit}\n← costs more  |  saves →", through_one=True)
     return canvas
 
 
@@ -252,7 +252,7 @@ def _tuning(report: Report, arms: Sequence[Arm]) -> Canvas:
             # Any other tuned key stays at its best level.
             tried = [each for each in report.trials[arm.levels] if each.tuned.without(key) == arm.tuned.without(key)]
             points = sorted((places[each.tuned[key]], [] if each.lost else each.finished) for each in tried)
-            draw_scores(axes, *zip(*points, strict=True), index=index)
+            draw_scores(axes, *zip(*points, strict=True), index=index, sign=report.score.sign)
         axes.set_ymargin(0.15)
     return canvas
 
@@ -270,6 +270,8 @@ def _searches(report: Report) -> Canvas:
                 for trial in search.trials:
                     fill = "full" if trial == search.best_trial else "none"
                     draw_scores(axes, [trial[place]], [list(filter(None, trial[-1:]))], index, fillstyle=fill)
+        if interval.log:
+            log_x(axes, canvas.name(key))
     canvas.panels[0].set_ylabel("bits per byte of the trial")
     return canvas
 
