@@ -122,3 +122,9 @@ def test_a_callbacks_number_needs_its_direction(small):
     best = lm.report(FOLDER, metric="best")
     assert best.arms.score[1] == pytest.approx((1 / said.runs.best_val_bpb[said.runs["optim.lr"] == 0.02]).mean())
     assert lm.report(FOLDER, score="val_bpb").answer == "optim.lr=0.02 helps."
+
+
+def test_a_confirmation_keeps_the_measure(sweep):
+    sweep("ablation.score=likelihood")
+    confirmed = lm.sweep(f"experiment={FOLDER}/confirm.yaml")
+    assert (confirmed.score, list(confirmed.effects.verdict)) == ("likelihood", ["helps"])
