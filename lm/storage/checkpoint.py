@@ -30,6 +30,7 @@ class TrainingState:
     stopped_early: bool = False  # by a callback
     restarted_at: int = 0  # the step from which a finished run was extended
     best_val_bpb_trained: float = float("inf")
+    best_weighted_bpb: float = float("inf")  # the mean of the sources' scores, by data.weights
     logged_step: int = 0  # of the latest row of metrics.jsonl
     part_nats: list[float] = field(default_factory=list)  # the latest validation's loss on each part of the text
     block_nats: list[float] = field(default_factory=list)  # and on each block

@@ -369,6 +369,12 @@ class Recorder(Callback):
             scores, state.part_nats, state.block_nats = self.validation.of(self.module.model, self.ranks)
         self._require_finite(scores[metrics.VAL_LOSS], state.step)
         state.val_seconds += time.perf_counter() - began
+        shares = enumerate(self.corpus.shares or ())
+        weighted = sum(share * scores.get(metrics.source_bpb(source), 0) for source, share in shares)
+        if 0 < weighted < state.best_weighted_bpb and not self.job.config.data.val_path:
+            # A source with little weight may fill the validation text. It must not make earlier weights the best.
+            state.best_weighted_bpb = weighted
+            state.best_val_bpb = state.best_val_bpb_trained = math.inf
         best = state.best_val_bpb_trained if self.validation.trained else state.best_val_bpb
         state.best_val_bpb = min(state.best_val_bpb, scores[metrics.VAL_BPB])
         state.best_val_bpb_trained = min(state.best_val_bpb_trained, scores.get(metrics.VAL_BPB_TRAINED, math.inf))

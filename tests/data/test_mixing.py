@@ -114,6 +114,17 @@ def test_a_sweep_over_the_weights_scores_each_source(small, paths, capsys):
     assert np.average(list(scores.values()), weights=list(map(len, held_out))) == pytest.approx(mixed.result().val_bpb)
 
 
+def test_a_second_stage_is_kept_though_the_source_that_it_leaves_out_gets_worse(small, paths):
+    both = f"data.path=[{','.join(paths)}]"
+    first = train(*small, both, "data.weights=[0,1]", "train.steps=40")
+    settings = [word for word in small if not word.startswith(("model.", "tokenizer."))]
+    second = train(*settings, both, f"train.init_from={first.path}", "data.weights=[1,0]", "optim.lr=0.05")
+    before, after = first.result(), second.result()
+    assert after.val_bpb > before.val_bpb
+    assert after.val_bpb_by_source["small.jsonl"] < before.val_bpb_by_source["small.jsonl"]
+    assert after.best_step == after.steps
+
+
 def test_equal_shares_are_no_comparison(small, paths):
     with pytest.raises(UserError, match="the very same runs"):
         lm.sweep(*small, f"data.path=[{','.join(paths)}]", "data.weights=[3,1],[6,2]")
