@@ -109,7 +109,7 @@ def stored_arms(experiment: list[Setting]) -> list[StoredArm]:
         return []
     entries = OmegaConf.to_container(OmegaConf.create(listed.value), resolve=True)
     arms = validated(list[StoredArm], entries, file, "`lm report` on its folder writes it again.")
-    return [replace(arm, run=os.path.normpath(file.parent / arm.run)) for arm in arms]
+    return [replace(arm, run=str(one_run(os.path.normpath(file.parent / arm.run)))) for arm in arms]
 
 
 def settings_of_arms(

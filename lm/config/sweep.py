@@ -14,6 +14,7 @@ from lm.config.settings import Rank, Resolved, Source, canonical, typed, value_o
 from lm.errors import UserError, require
 from lm.keys import AUTO, as_typed
 from lm.schema import Config, RunConfig, Settings, overridden
+from lm.storage.listing import one_run
 from lm.storage.records import ArmId, Manifest, Variant, axes_of, distinct
 from lm.storage.sweep_record import Interval, Question, Search
 
@@ -135,7 +136,7 @@ def read_question(resolved: Resolved, axes: Mapping[str, str]) -> Question:
         by=_by(question.by, axes),
         ladder=sorted(set(ladder)),
         auto_seeds=value_of(resolved, "seed") == AUTO,
-        confirms=[os.path.normpath(beside / typed(run)) for run in question.confirms],
+        confirms=[str(one_run(os.path.normpath(beside / typed(run)))) for run in question.confirms],
     )
 
 

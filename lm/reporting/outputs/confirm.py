@@ -54,6 +54,8 @@ def _entry(report: Report, arm: Arm, levels: ArmId, out: Path) -> dict[str, Any]
     if (measure := report.score.plugin) and Path(measure).name not in [Path(plugin).name for plugin in plugins]:
         plugins.append(from_here(measure))
     folder = os.path.relpath(run.path.resolve(), out.resolve())
+    # An earlier lm could put a credential in a folder's name. A pattern finds such a run by its id.
+    folder = folder.replace(run.name, report.redact(run.name).replace("…", "*"))
     return {"run": folder, "levels": without_credentials(levels), "plugins": plugins}
 
 
