@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain, cycle
 
 import torch
 from torch import Tensor
@@ -269,7 +270,7 @@ class Continuation:
     ) -> None:
         self.tokenizer = tokenizer
         # A mention of someone who is not there goes to whoever spoke last.
-        named = zip(MENTIONS, [*listeners, *listeners[:1] * len(MENTIONS)], strict=False)
+        named = zip(MENTIONS, chain(listeners, cycle(listeners[:1])), strict=False)
         names = {ord(mention): first_name(name) for mention, name in named}
         prompts = [ids for ids in prompts for _ in range(sampling.best_of)]
         self.streams = [TextStream(sampling.stop, names) for _ in prompts]

@@ -6,7 +6,7 @@ Each gives one number for each example. The examples follow from the text, so al
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -227,7 +227,7 @@ class Figure(NamedTuple):
 def judge(model: LanguageModel, corpus: Corpus, count: int) -> Iterator[tuple[Callable, Figure]]:
     replies = replies_of(model, corpus, count)
     real = [reply.text for reply in replies.real]
-    references = {
+    references: dict[Callable, Any] = {
         reply_choice: _chance(replies.gains),
         context_gain: [0],
         speaker_fit: _chance(replies.by_speaker),
