@@ -42,8 +42,8 @@ WEIGHTS_PER_NEW_TOKEN = 25  # With more text than this, a large model trains in 
 FEWEST_TOKENS = 2048  # With time for fewer, it is not trained.
 MEMORY_PER_WEIGHT = {"full": 32, "lora": 14}  # in bytes, with the activations
 MOST_FURTHER_PASSES = 4
-VALIDATION_FLOPS = 3e12  # on a CPU
-FEWEST_VALIDATION_TOKENS = 8000
+VALIDATION_FLOPS = 2e12  # on a CPU
+FEWEST_VALIDATION_TOKENS = 6000
 
 # Rough speeds, which only pick the shape: the steps are timed afterwards. Those of GPUs are guesses.
 FLOPS_PER_SECOND = {"cpu": 4.5e10, "mps": 1e12, "gpu": 2e13}

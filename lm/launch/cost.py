@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 from scipy import special
 
-from lm.config.auto import prior_tokens_per_second
+from lm.config.auto import LARGE_MODEL, prior_tokens_per_second
 from lm.console import note_once, say, warn_once
 from lm.errors import UserError
 from lm.files import make_output_folder, read_json, write_json
@@ -118,7 +118,8 @@ def time_arms(plan: Plan, here: bool = False) -> None:
         timed = f"{len(jobs)} arms in turns" if len(jobs) > 1 else "1 arm"
         say(f"Timing the steps of {timed}. Leave the machine otherwise idle.")
         is_rough = not plan.is_sweep and plan.specs[0].recipe  # it is compared with nothing, so a rough time will do
-        rounds = (ROUGH_ROUNDS, ROUGH_ROUNDS) if is_rough else (FEWEST_ROUNDS, MOST_ROUNDS)
+        rough = 2 if jobs[0].model_facts.parameters >= LARGE_MODEL else ROUGH_ROUNDS
+        rounds = (rough, rough) if is_rough else (FEWEST_ROUNDS, MOST_ROUNDS)
         measure = functools.partial(_laps_in_turns, jobs, *rounds)
         return measure() if here else call_isolated(measure)
 

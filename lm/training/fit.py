@@ -130,7 +130,8 @@ def _result(job: Job, model: Transformer, validation: Validation, state: Trainin
 
 
 def _decoding_speed(model: Transformer) -> float:
-    generation = Generation(model.eval(), [[]], Sampling(max_new_tokens=TIMED_TOKENS, temperature=0))
+    tokens = TIMED_TOKENS if parameter_count(model) < 30e6 else TIMED_TOKENS // 5
+    generation = Generation(model.eval(), [[]], Sampling(max_new_tokens=tokens, temperature=0))
     moments = [time.perf_counter() for _ in generation]
     return 1 / float(np.quantile(np.diff(moments), 0.1))  # other work on the machine only ever adds time
 

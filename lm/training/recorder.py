@@ -37,8 +37,8 @@ from lm.training.wandb_mirror import Mirror
 
 OPENING_TOKENS = 64
 OPENING_EVERY = 256
-GATE_FLOPS = 1.5e12  # with a large model, the gate is fitted on only so much of the text that was set aside
-FEWEST_GATE_TOKENS = 4096
+GATE_FLOPS = 1e12  # with a large model, the gate is fitted on only so much of the text that was set aside
+FEWEST_GATE_TOKENS = 3072
 
 
 def fit_mixer(model: Transformer, tokens: np.ndarray, trained: np.ndarray, batch_size: int) -> None:

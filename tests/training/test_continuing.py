@@ -84,7 +84,7 @@ def test_what_the_user_gives_stays(planned):
 
 def test_a_large_model_is_scored_on_as_much_text_however_long_that_is(planned):
     held_out = [size * planned(size=size).data.val_fraction for size in (2_000_000, 50_000_000)]
-    assert held_out == pytest.approx([44_000, 44_000], rel=0.05)
+    assert held_out == pytest.approx([30_000, 30_000], rel=0.05)
     assert planned(size=200_000).data.val_fraction is None
     assert planned(parameters=1e6).data.val_fraction is None
 

@@ -1,5 +1,6 @@
 """lm's own tokenizer, a lossless SentencePiece model that the same text always repeats, and opening one of any kind."""
 
+import functools
 import io
 import re
 from collections.abc import Iterable, Sequence
@@ -98,9 +99,14 @@ def load_tokenizer(folder: Path, kind: str) -> Tokenizer:
     return read_tokenizer(folder / KINDS[kind].file_name, kind)
 
 
+@functools.lru_cache(2)  # A published one takes most of a second, and a run asks for it a dozen times.
+def _parsed(kind: str, serialized: bytes) -> Tokenizer:
+    return KINDS[kind](serialized)
+
+
 def read_tokenizer(file: Path, kind: str = "sentencepiece") -> Tokenizer:
     try:
-        return KINDS[kind](file.read_bytes())
+        return _parsed(kind, file.read_bytes())
     except UserError:
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
