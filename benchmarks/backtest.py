@@ -12,7 +12,7 @@ from lm.launch.running.launchers import read_launcher
 from lm.launch.scaling import Proxy
 from lm.launch.sweep import run_proxies
 from lm.reporting import Report, analyse
-from lm.reporting.answers import make_forecast
+from lm.reporting.answers import make_report
 from lm.reporting.forecast import Forecast
 from lm.reporting.pages.document import compact, signed
 
@@ -51,7 +51,7 @@ def foresee(words: Sequence[str]) -> Forecast:
     small = [proxy for proxy in real.proxies if proxy.tokens * proxy.flops_per_token < most / len(real.plan.jobs)]
     proxies = next(filter(fits, reversed(list(proxy_sets(small)))))
     run_proxies(real, real.record(proxies, seeds, folder, minutes=0), folder, show=lambda _: None)
-    return make_forecast(folder)
+    return make_report(folder)
 
 
 def print_scores(name: str, real: Report, forecast: Forecast, league: Report) -> None:

@@ -105,7 +105,7 @@ def report(
         if not folders:
             raise UserError("lm.report got an empty list. Give it a folder of runs, such as runs/default.")
         measure(folders, score, _listed(plugins))
-        question = {"by": by, "metric": metric, "score": score, "better": better}
+        question: dict[str, Any] = {"by": by, "metric": metric, "score": score, "better": better}
         return Results(make_report(*folders, out=where, tuned=_listed(tuned), baselines=_listed(baseline), **question))
 
 

@@ -35,7 +35,7 @@ Plugins = Sequence[str | Path]
 
 def check_score(plan: Plan, name: str) -> None:
     """Refuse a mistyped ablation.score before any training."""
-    known = set()
+    known: set[str] = set()
     for job in plan.arms:
         data = job.config.data
         if len(sources := source_names(data.val_path or data.path)) > 1:
@@ -130,7 +130,13 @@ def _update(run: RunFolder, plugins: Plugins, name: str, own: Definition | None)
     blocks = values.tensor_split(min(BLOCKS, len(values))) if len(values) > 1 else ()
     shares = [block.sum().item() / len(values) for block in blocks]
     measured = Measurement(
-        values.mean().item(), list(map(len, blocks)), shares, better, _version(own, files), files, own and own.plugin
+        values.mean().item(),
+        list(map(len, blocks)),
+        shares,
+        better,
+        _version(own, files),
+        files,
+        own.plugin if own else None,
     )
     run.write(Measures(run.stored_measures() | {name: measured}))
 

@@ -13,7 +13,7 @@ from lm.errors import UserError
 from lm.reporting.pages.cautions import cautions
 from lm.reporting.pages.document import BasePage, Table, compact, counted, listing, outcome_and_size
 from lm.reporting.pages.fields import QUESTION_FIELDS, attributes, effect_lists, question_fields
-from lm.reporting.pages.headline import quoted_name, unit
+from lm.reporting.pages.headline import quoted_name
 from lm.reporting.pages.sharing import Redactor
 from lm.reporting.report import Report, analyse
 from lm.reporting.statistics.t_test import Estimate
@@ -119,7 +119,7 @@ def doubt(effects: Sequence[Effect], sizes: Sequence[int], real_size: int) -> Do
         return "negligible"
     if largest.verdict == "cannot tell":
         return "undecided"
-    side = 1 if largest.verdict == "hurts" else -1
+    side = largest.sign if largest.verdict == "hurts" else -largest.sign
     *before, last = (side * (difference or 0) for difference in differences)
     if min(before) <= 0:
         return "disagreement"
@@ -229,8 +229,9 @@ class ForecastPage(BasePage):
             {"Change": trend.name, **dict(zip(titles, map(outcome_and_size, trend.effects), strict=True))}
             for trend in self.trends
         ]
+        score = self.forecast.reports[-1].score
         caption = (
-            f"Each copy's verdict, its difference in {unit(self.forecast.reports[-1])} (negative is better) and the "
+            f"Each copy's verdict, its difference in {score.unit} ({score.gain} is better) and the "
             f"95% interval, on {len(self.record.seeds)} seeds."
         )
         return Table("Effects in the copies", rows, caption, text=titles)

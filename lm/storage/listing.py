@@ -79,7 +79,7 @@ def _read_row(folder: RunFolder) -> Row:
     manifest = run.manifest
     result = run.result
     release = manifest.packages.get("lm")
-    notes = [
+    notes: list[Any] = [
         release != __version__ and f"Made by lm {release}.",
         (result or run.failure) and run.what_happened,
         result and manifest.unknown_past and "Its starting model may have seen this text.",

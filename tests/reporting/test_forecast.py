@@ -6,6 +6,8 @@ from reporting.conftest import Lab
 import lm
 from lm.errors import UserError
 from lm.reporting.forecast import read_forecast
+from lm.storage.folder import RunFolder, run_folders
+from lm.storage.records import Measurement, Measures
 from lm.storage.sweep_record import NextStep, PlannedProxy, ScalesRecord, Size
 
 SIZES = 100_000, 200_000, 400_000
@@ -87,3 +89,10 @@ def test_an_arms_name_stays_text(tmp_path):
 def test_copies_are_not_taken_for_the_arms_of_one_sweep(tmp_path, lab):
     with pytest.raises(UserError, match="scaled-down copies"):
         lm.report(copies(tmp_path / "copies", [-0.03] * 3), lab.toggles())
+
+
+def test_a_forecast_follows_the_direction_of_its_measure(tmp_path):
+    for run in map(RunFolder, run_folders(copies(tmp_path, [-0.02, -0.03, -0.04]))):
+        run.write(Measures({"gain": Measurement(-run.result().val_bpb, better="higher")}))
+    [trend] = read_forecast(tmp_path, score="gain").trends
+    assert (trend.outlook, trend.largest.estimate.difference) == ("likely to help", pytest.approx(0.04, abs=0.005))

@@ -125,10 +125,6 @@ def arm_name(report: Report, arm: Arm) -> str:
     return f"{arm.label} (text {report.texts.index(arm.text) + 1})" if len(report.texts) > 1 else arm.label
 
 
-def unit(report: Report) -> str:
-    return report.score.unit
-
-
 def quoted_name(effect: Effect) -> str:
     return f'"{effect.name}"' if effect.factor == ARM else effect.name
 

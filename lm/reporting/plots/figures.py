@@ -221,7 +221,7 @@ def _curves(report: Report, arms: Sequence[Arm]) -> Canvas:
             stretches = np.array_split(losses, min(TRAINING_POINTS, len(dict(losses))))
             training.plot(*np.transpose([each.mean(0) for each in stretches]), markersize=0, **line_style(index))
         for run in (run for run in arm.runs if run.lost and run.curve):
-            whole[0].plot(*np.transpose(run.curve), markevery=[-1], lw=0.8, **line_style(index) | {"marker": "x"})
+            whole[0].plot(*np.transpose(run.curve), "x-", markevery=[-1], lw=0.8, color=line_style(index)["color"])
         if finished := [run.curve for run in arm.runs if run.result and run.curve]:
             tokens = np.array(max(finished, key=len))[:, 0]  # Seeds need not have been validated at the same steps.
             scores = np.transpose([np.interp(tokens, *np.transpose(curve)) for curve in finished])
@@ -252,7 +252,8 @@ def _tuning(report: Report, arms: Sequence[Arm]) -> Canvas:
             # Any other tuned key stays at its best level.
             tried = [each for each in report.trials[arm.levels] if each.tuned.without(key) == arm.tuned.without(key)]
             points = sorted((places[each.tuned[key]], [] if each.lost else each.finished) for each in tried)
-            draw_scores(axes, *zip(*points, strict=True), index=index, sign=report.score.sign)
+            x, by_seed = zip(*points, strict=True)
+            draw_scores(axes, x, by_seed, index, report.score.sign)
         axes.set_ymargin(0.15)
     return canvas
 
@@ -296,7 +297,8 @@ def _compute(report: Report) -> Canvas:
     texts = list(dict.fromkeys(arm.text for arm in arms))
     units = ["training FLOPs", TIMED] if timed_in_turns(arms) else ["training FLOPs"]
     canvas = Canvas(report, len(texts) * len(units), across=len(units), sharey="row")
-    rows = dict(zip(texts, np.reshape(canvas.for_scores([arm.label for arm in arms]), (len(texts), -1)), strict=True))
+    panels = iter(canvas.for_scores([arm.label for arm in arms]))
+    rows = {text: [next(panels) for _ in units] for text in texts}
     for index, arm in enumerate(arms):
         ladder = report.ladder_of[arm.levels]
         if points := [each for each in (ladder.rungs.values() if arm is ladder.baseline else [arm]) if each.finished]:
