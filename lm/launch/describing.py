@@ -31,7 +31,7 @@ def describe_texts(plan: Plan) -> None:
     for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.arms):  # a confirmation has one for each seed
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
         _describe_corpus(plan, jobs)
-    planned = {spec.arm for spec in plan.specs if spec.recipe}
+    planned = {spec.arm for spec in plan.sweep.specs if spec.recipe}
     unplanned = [job for job in plan.jobs if job.origin.arm not in planned or job.config.data.weights]
     passes = max((_most_passes(plan, job) for job in unplanned), default=0)
     if passes > MANY_PASSES:

@@ -19,19 +19,18 @@ from lm.config.sweep import RunSpec
 from lm.console import say
 from lm.errors import UserError
 from lm.files import make_output_folder
-from lm.keys import AUTO, as_typed, hashable, is_option_of, owner
+from lm.keys import AUTO, as_typed, hashable, is_option_of, owner, within
 from lm.launch.confirmation import is_planned
 from lm.launch.planning.plan import Plan
-from lm.schema import BUDGET_KEYS, Settings, settings_of
+from lm.schema import BUDGET_KEYS, Settings, overridden, settings_of
 from lm.storage.folder import DAMAGE, GROUPS, RunFolder
 from lm.storage.identity import arm_settings, code_marks
-from lm.storage.records import ARM, ArmId, Damaged, distinct
+from lm.storage.records import ARM, ArmId, Damaged, Manifest, distinct
 from lm.storage.runs import read_runs
 from lm.storage.sweep_record import (
     INTERIM_SEEDS,
     Interval,
     PlannedJob,
-    Question,
     SweepRecord,
     holds_proxies,
     read_sweep_record,
@@ -45,7 +44,11 @@ TEXT = "text"  # stands for the data.* and tokenizer.* keys, which count through
 
 def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
     """Merge the plan into the folder's record. What the new command does not say stays as it was."""
-    record = replace(plan.record, extended=_extended(earlier, plan))
+    known = {job.folder for job in earlier.jobs}
+    renamed = {job.levels for job in plan.planned if job.folder in known}  # another name makes no new level
+    new = {job.levels for job in plan.planned} - renamed
+    gained = [axis for axis, levels in earlier.axes.items() if any(arm[axis] not in levels for arm in new)]
+    record = replace(plan.record, extended=distinct(earlier.extended + gained))
     kept = _kept_jobs(earlier, plan)
     if not kept or (record.question.auto_seeds and not any(job.edited for job in kept)):
         return record
@@ -72,7 +75,7 @@ def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
 
 def _kept_jobs(earlier: SweepRecord, plan: Plan) -> list[PlannedJob]:
     """Return the jobs that have ended, and either are not planned again or ran another version of the code."""
-    planned = {_place(job) for job in plan.planned}
+    planned = {(job.levels, job.seed, job.rung) for job in plan.planned}
     levels = {job.folder: job.levels for job in plan.planned if job.folder}
     arms = {job.levels for job in plan.planned}
     renamed = {job.levels: levels[job.folder] for job in earlier.jobs if job.folder in levels}
@@ -92,22 +95,9 @@ def _kept_jobs(earlier: SweepRecord, plan: Plan) -> list[PlannedJob]:
             status = run.status()
             if job.edited and status == "failed" and not run.crashed():  # no repeat would finish it
                 continue
-            if status != "unfinished" and (job.edited or _place(job) not in planned):
+            if status != "unfinished" and (job.edited or (job.levels, job.seed, job.rung) not in planned):
                 kept.append(job)
     return kept
-
-
-def _extended(earlier: SweepRecord, plan: Plan) -> list[str]:
-    """An arm that only has another name is no new level."""
-    known = {job.folder for job in earlier.jobs}
-    renamed = {job.levels for job in plan.planned if job.folder in known}
-    new = [job.levels for job in plan.planned if job.levels not in renamed]
-    gained = [axis for axis, levels in earlier.axes.items() if any(arm[axis] not in levels for arm in new)]
-    return distinct([*earlier.extended, *gained])
-
-
-def _place(job: PlannedJob) -> tuple[ArmId, int, float | None]:
-    return job.levels, job.seed, job.rung
 
 
 @dataclass(frozen=True)
@@ -149,17 +139,18 @@ def claim_folder(plan: Plan) -> Iterator[SweepFolder]:
 def _find_folder(plan: Plan) -> SweepFolder:
     asked = plan.sweep.folder
     held = _record_in(asked)
-    folders = [(asked, held)] if held else []
-    folders += _siblings(asked)
-    folders.sort(key=lambda found: plan.planner.command not in found[1].commands)
-    for folder, record in folders:
-        if not other_question(plan, folder, record):
+    records = {asked: held} if held else {}
+    for folder in sorted(asked.parent.glob(f"{glob.escape(asked.name)}-*")):
+        with suppress(UserError, OSError):  # another folder's damage is no reason to stop
+            if (record := _record_in(folder)) and record.asked_name == asked.name:
+                records[folder] = record
+    for folder, record in sorted(records.items(), key=lambda item: plan.planner.command not in item[1].commands):
+        if not _other_question(plan, folder, record):
             return SweepFolder(folder, record.asked_name, record)
-    if held:
-        return SweepFolder(_free_sibling(asked, other_question(plan, asked, held)), asked.name, None)
-    if holds_proxies(asked):
-        return SweepFolder(_free_sibling(asked, "real"), asked.name, None)
-    return SweepFolder(asked, None, None)
+    if not (held or holds_proxies(asked)):
+        return SweepFolder(asked, None, None)
+    beside = folders_beside(asked, _other_question(plan, asked, held) if held else "real")
+    return SweepFolder(next(path for path in beside if not (_record_in(path) or holds_proxies(path))), asked.name, None)
 
 
 def _record_in(folder: Path) -> SweepRecord | None:
@@ -179,23 +170,10 @@ def _is_in_use(folder: Path) -> bool:
     return True
 
 
-def _siblings(asked: Path) -> Iterator[tuple[Path, SweepRecord]]:
-    for folder in sorted(asked.parent.glob(f"{glob.escape(asked.name)}-*")):
-        with suppress(UserError, OSError):  # another folder's damage is no reason to stop
-            if (record := _record_in(folder)) and record.asked_name == asked.name:
-                yield folder, record
-
-
 def folders_beside(asked: Path, difference: str) -> Iterator[Path]:
     suffix = re.sub(r"[^\w.+-]+", "_", difference)[:LONGEST_SUFFIX].strip("_.")
     for number in itertools.count(1):
         yield asked.with_name(f"{asked.name}-{suffix}" + (f"-{number}" if number > 1 else ""))
-
-
-def _free_sibling(asked: Path, difference: str) -> Path:
-    return next(
-        folder for folder in folders_beside(asked, difference) if not (_record_in(folder) or holds_proxies(folder))
-    )
 
 
 def _move(plan: Plan, home: SweepFolder) -> None:
@@ -203,81 +181,74 @@ def _move(plan: Plan, home: SweepFolder) -> None:
     axes = home.earlier.axes if home.earlier else plan.sweep.axes
     if home.folder == plan.sweep.folder and list(axes) == list(plan.sweep.axes):
         return
-
-    def moved(spec: RunSpec) -> RunSpec:
-        config = replace(spec.config, run=replace(spec.config.run, name=home.folder.name))
-        arm = arm_on(spec, axes)
-        varied = spec.varied | {axis: level for axis, level in arm.items() if axis not in spec.arm}
-        return replace(spec, config=config, arm=arm, varied=varied)
-
-    plan.sweep = replace(plan.sweep, specs=list(map(moved, plan.sweep.specs)))
-    plan.specs = list(map(moved, plan.specs))
+    specs = []
+    for spec in plan.sweep.specs:
+        arm = _arm_on(spec, axes)
+        config = overridden(spec.config, {"run.name": home.folder.name})
+        specs.append(replace(spec, config=config, arm=arm, varied=spec.varied | arm.without(*spec.arm)))
+    plan.sweep = replace(plan.sweep, specs=specs)
     plan.update()
 
 
-def other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
+def _arm_on(spec: RunSpec, axes: Mapping[str, list[Any]]) -> ArmId:
+    """Return the spec's levels on the folder's axes, also where the command gives only one level."""
+    known = settings_of(spec.config) | spec.choices | spec.arm
+    # What is no setting is an idea that is off, or one of its options, which then sits at its first level.
+    return ArmId({axis: known.get(axis, False if axis.count(".") == 1 else levels[0]) for axis, levels in axes.items()})
+
+
+def _other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
     """Name what sets the plan's question apart from the folder's. The name is empty if nothing does."""
     sweep = plan.sweep
     if sweep.question.confirmation or record.question.confirmation:  # nothing can be added to one
         is_same = sweep.question.confirmation == record.question.confirmation
         return "" if is_same and all(is_planned(run, plan) for run in read_runs(folder)[0]) else "other"
     unswept = record.axes.keys() - sweep.axes.keys()
-    is_named = all(_names(plan.planner.command, spec, axis) for spec in sweep.specs for axis in unswept)
+    # The command must give such an axis a level, and not merely leave it at its default.
+    is_named = all(
+        _is_typed(spec, axis) or (axis in spec.choices and f" {axis}=" in f" {plan.planner.command}")
+        for spec in sweep.specs
+        for axis in unswept
+    )
     if sweep.axes.keys() - record.axes.keys() or not is_named:
         names = sweep.axes.get(ARM, []) + [axis.rpartition(".")[2] for axis in sweep.axes if axis != ARM]
         return "-".join(names) or "seeds"
 
-    planned = [(plan.spec_of(job), job) for job in plan.arms]
-    asked = {arm_on(spec, record.axes): (spec, job) for spec, job in planned}
+    asked = {_arm_on(plan.spec_of(job), record.axes): job for job in plan.arms}
     stored = _stored_arms(folder, record)
     if not stored:  # its sweep is only starting
         return "" if plan.planner.command in record.commands else "other"
-    if known := [arm for arm in asked if arm in stored]:
-        differences = [_differences(stored[arm], *asked[arm]) for arm in known]
-    else:
-        differences = [_shared_differences(list(stored.values()), record, *arm) for arm in asked.values()]
-    for difference in differences:
-        for key, value in difference.items():
-            name = key.rpartition(".")[2]
-            return name if key == TEXT or value is None else f"{name}_{Path(as_typed(value)).name}"
-    return _other_design(sweep.question, record, list(asked))
+    # Where the folder knows none of the arms, each is compared with its baseline.
+    for arm in [arm for arm in asked if arm in stored] or asked:
+        job = asked[arm]
+        spec = plan.spec_of(job)
+        for key, value in _differences(*stored.get(arm, next(iter(stored.values()))), spec, job).items():
+            if arm in stored or not _is_its_own(key, spec, job, [settings for settings, _ in stored.values()], record):
+                name = key.rpartition(".")[2]
+                return name if key == TEXT or value is None else f"{name}_{Path(as_typed(value)).name}"
 
-
-def _other_design(question: Question, record: SweepRecord, arms: list[ArmId]) -> str:
-    """Some sweeps cannot be put together from parts."""
     earlier_arms = [job.levels for job in record.jobs]
-    if question.auto_seeds:  # its verdicts hold only for the runs that it chooses, so it must choose all of them
+    if sweep.question.auto_seeds:  # its verdicts hold only for the runs that it chooses, so it must choose all of them
         has_seeds = record.question.auto_seeds or all(job.seed < INTERIM_SEEDS[0] for job in record.jobs)
-        return "" if has_seeds and set(earlier_arms) <= set(arms) else "auto_seeds"
+        return "" if has_seeds and set(earlier_arms) <= set(asked) else "auto_seeds"
     if record.question.auto_seeds:
         return "fixed_seeds"
-    return "ladder" if question.ladder and earlier_arms and earlier_arms[0] not in arms else ""
+    return "ladder" if sweep.question.ladder and earlier_arms[0] not in asked else ""
 
 
-@dataclass(frozen=True)
-class _StoredArm:
-    settings: Settings
-    automatic: list[str]
-    definitions: dict[str, str]
-
-
-def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, _StoredArm]:
+def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, tuple[Settings, Manifest]]:
     """Describe each arm that has begun, from one run of its latest version."""
-    searched = {search.levels: _searched(search.intervals, len(search.trials)) for search in record.rates}
     arms = {}
     for job in sorted(record.jobs, key=lambda job: job.edited):
-        arm = job.levels
-        if job.folder is None or job.rung or arm in arms:
-            continue
-        run = RunFolder(folder / job.folder)
-        with suppress(*DAMAGE):
-            manifest = run.manifest()
-            hardware = manifest.hardware["device"], manifest.precision
-            settings = _compared(settings_of(run.config()), manifest.data_fingerprint, *hardware) | searched.get(
-                arm, {}
-            )
-            fitted = [key for key in manifest.automatic if key not in ("optim.lr", *searched.get(arm, {}))]
-            arms[arm] = _StoredArm(settings, fitted, manifest.definitions)
+        if job.folder and not job.rung and job.levels not in arms:
+            with suppress(*DAMAGE):
+                run = RunFolder(folder / job.folder)
+                manifest = run.manifest()
+                came_to = manifest.data_fingerprint, manifest.hardware["device"], manifest.precision
+                settings = _compared(settings_of(run.config()), *came_to)
+                if search := record.search_of(job.folder):
+                    settings |= _searched(search.intervals, len(search.trials))
+                arms[job.levels] = settings, manifest
     return arms
 
 
@@ -290,65 +261,44 @@ def _compared(settings: Settings, text: str, device: str, precision: str) -> Set
 
 def _searched(intervals: Mapping[str, Interval], trials: int) -> Settings:
     """The keys of a search count by how they are searched, so that a folder's arms are all tuned alike."""
-    described = {
-        key: f"{each.low:g}-{each.high:g}{'_log' * each.log}_{trials}_trials" for key, each in intervals.items()
-    }
+    described = {key: f"{own.low:g}-{own.high:g}{'_log' * own.log}_{trials}_trials" for key, own in intervals.items()}
     return described or {"optim.lr": AUTO}
 
 
-def _differences(stored: _StoredArm, spec: RunSpec, job: Job) -> Settings:
+def _differences(stored: Settings, manifest: Manifest, spec: RunSpec, job: Job) -> Settings:
     """Return the job's value of each key in which it differs from the stored arm."""
-    hardware = job.hardware.device, job.hardware.precision
-    settings = _compared(job.settings, job.data_fingerprint, *hardware)
-    searched = _searched(spec.intervals, spec.n_trials) if spec.searched else {}
+    settings = _compared(job.settings, job.data_fingerprint, job.hardware.device, job.hardware.precision)
     if spec.search:
-        searched = _searched(spec.search.intervals, len(spec.search.trials))
-    settings |= searched
+        settings |= _searched(spec.search.intervals, len(spec.search.trials))
+    if spec.searched:
+        settings |= _searched(spec.intervals, spec.n_trials)
     # An edit of the code can change its options' defaults.
-    edited = [name for name, mark in job.fingerprints.items() if stored.definitions.get(name, mark) != mark]
+    edited = [name for name, mark in job.fingerprints.items() if manifest.definitions.get(name, mark) != mark]
     options = tuple("optim.options." if name.startswith(("optim", "schedules.")) else f"{name}." for name in edited)
-    # What lm fits to a run's length is not known until the steps have been timed.
-    fitted = {key for key in stored.automatic if key in spec.by_passes or not spec.gives(key)} - searched.keys()
     if "optim" in edited and not _is_typed(spec, "optim.lr"):
         options += ("optim.lr",)
-    keys = [key for key in settings | stored.settings if key not in fitted and not key.startswith(options)]
+    # What lm fits to a run's length is not known until the steps have been timed.
+    may_be_fitted = [*spec.by_passes] if spec.gives("optim.warmup") else [*spec.by_passes, "optim.warmup"]
+    fitted = set(manifest.automatic).intersection(may_be_fitted).difference(spec.searched)
+    keys = [key for key in settings | stored if key not in fitted and not key.startswith(options)]
     keys.sort(key=lambda key: not _is_typed(spec, key))  # what the user typed names a folder best
-    return {key: settings.get(key) for key in keys if settings.get(key) != stored.settings.get(key)}
+    return {key: settings.get(key) for key in keys if settings.get(key) != stored.get(key)}
 
 
-def _shared_differences(stored: list[_StoredArm], record: SweepRecord, spec: RunSpec, job: Job) -> Settings:
-    """Return the differences of a new arm that cannot be put down to its being another arm."""
-    first = stored[0].settings
-    own = {*record.axes, *spec.varied, *(key for key in job.origin.automatic if key not in spec.searched)}
-    varying = {key for arm in stored for key in arm.settings | first if arm.settings.get(key) != first.get(key)}
+def _is_its_own(key: str, spec: RunSpec, job: Job, stored: list[Settings], record: SweepRecord) -> bool:
+    """Whether a new arm's difference in that key can be put down to its being another arm."""
+    own = {*record.axes, *spec.varied, *job.origin.automatic}.difference(spec.searched)
     if own.intersection(BUDGET_KEYS):
         own.update(BUDGET_KEYS)
-    if any(key.startswith(("data", "tokenizer", "train.init_from")) for key in own):
+    if any(name.startswith(("data", "tokenizer", "train.init_from")) for name in own):
         own.add(TEXT)
-    sections = {name.partition("/")[0] for name in own.intersection(GROUPS)}
-
-    def is_its_own(key: str) -> bool:
-        follows = (
-            key in varying
-            or (is_option_of(key, "ideas", "callbacks") and owner(key) in own)
-            or key.partition(".")[0] in sections
-        )
-        return key in own or (follows and not _is_typed(spec, key))
-
-    return {key: value for key, value in _differences(stored[0], spec, job).items() if not is_its_own(key)}
+    follows = (
+        len({settings.get(key) for settings in stored}) > 1
+        or (is_option_of(key, "ideas", "callbacks") and owner(key) in own)
+        or within(key, *(group.partition("/")[0] for group in own.intersection(GROUPS)))
+    )
+    return key in own or (follows and not _is_typed(spec, key))
 
 
 def _is_typed(spec: RunSpec, key: str) -> bool:
     return key in spec.sources and spec.sources[key].rank == Rank.COMMAND_LINE
-
-
-def _names(command: str, spec: RunSpec, axis: str) -> bool:
-    """Whether the command gives that axis a level, and does not merely leave it at its default."""
-    return _is_typed(spec, axis) or (axis in spec.choices and f" {axis}=" in f" {command}")
-
-
-def arm_on(spec: RunSpec, axes: Mapping[str, list[Any]]) -> ArmId:
-    """Return the spec's levels on the folder's axes, also where the command gives only one level."""
-    known = settings_of(spec.config) | spec.choices | spec.arm
-    # What is no setting is an idea that is off, or one of its options, which then sits at its first level.
-    return ArmId({axis: known.get(axis, False if axis.count(".") == 1 else levels[0]) for axis, levels in axes.items()})

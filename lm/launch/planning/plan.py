@@ -21,13 +21,12 @@ from lm.launch.planning.planner import Planner
 from lm.launch.planning.starts import check_repeat
 from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
-from lm.schema import BUDGET_KEYS, INHERITED_KEYS, Settings, overridden, settings_of
+from lm.reporting.collecting.factors import level_name
+from lm.schema import BUDGET_KEYS, BUDGETS, INHERITED_KEYS, Settings, overridden, settings_of
 from lm.storage.records import ARM, ArmId, Role, Variant
 from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob, SweepRecord
 from lm.training.hardware import MissingDeviceError
 from lm.training.job import Job
-
-JobPair = tuple[Job, Job]  # they differ on one axis, where the first has the baseline's level
 
 
 def derive(spec: RunSpec, role: Role, overrides: Settings, budget_multiple: float | None = None) -> RunSpec:
@@ -43,19 +42,17 @@ class Plan:
         self.is_sweep = is_sweep
         self.planner = Planner(command, elsewhere)
         self.searches = {spec.arm: replace(spec.search, levels=spec.arm) for spec in sweep.specs if spec.search}
-        self._start(sweep)
-        if (matched := with_same_text(sweep, self.arms, self.planner)) != sweep:
-            self._start(matched)
+        self.sweep = sweep
+        if sweep.question.auto_seeds:
+            specs = [spec.with_seed(seed) for seed in range(INTERIM_SEEDS[0]) for spec in sweep.specs]
+            self.sweep = replace(sweep, specs=specs)
+        self.update()
+        if (matched := with_same_text(self.sweep, self.arms, self.planner)) != self.sweep:
+            self.sweep = matched
+            self.update()
         require_effect(sweep, self.arms)
         self.unused_plugins: set[str] = set()
         self._check_plugins_are_used()
-
-    def _start(self, sweep: Sweep) -> None:
-        self.sweep = sweep
-        self.specs = list(sweep.specs)
-        if sweep.question.auto_seeds:
-            self.specs = [spec.with_seed(seed) for seed in range(INTERIM_SEEDS[0]) for spec in sweep.specs]
-        self.update()
 
     def update(self) -> None:
         """Make the jobs again, from what is known by now."""
@@ -63,12 +60,13 @@ class Plan:
         self.planned: list[PlannedJob] = []
         self._uses: Counter[str] = Counter()
         baselines = []
-        for spec in self.specs:
+        free = self.sweep.question.by, *self.sweep.tuned  # each level of these has a baseline
+        for spec in self.sweep.specs:
             if spec.searched and spec.arm in self.searches:
                 spec = spec.tuned_to(self.searches[spec.arm].best)
             try:
                 job = self._add(spec)
-                if self.is_sweep and self._is_baseline(spec):
+                if self.is_sweep and spec.arm.without(*free) == self.sweep.specs[0].arm.without(*free):
                     baselines.append((spec, job))
             except MissingDeviceError as error:
                 self.planned.append(PlannedJob(spec.arm, spec.config.seed, None, str(error)))
@@ -87,7 +85,8 @@ class Plan:
         self.jobs.sort(key=lambda job: seeds.index(job.config.seed))
 
     def add_seeds(self, arms: Sequence[ArmId], seeds: Iterable[int]) -> None:
-        self.specs += [spec.with_seed(seed) for seed in seeds for spec in self.sweep.specs if spec.arm in arms]
+        specs = [self.spec_of(job) for job in self.arms if job.origin.arm in arms]
+        self.sweep.specs.extend(spec.with_seed(seed) for seed in seeds for spec in specs)
         self.update()
 
     @property
@@ -96,7 +95,7 @@ class Plan:
         return list({job.origin.arm: job for job in self.jobs if job.origin.variant.role != "rung"}.values())
 
     def spec_of(self, job: Job) -> RunSpec:
-        return next(spec for spec in self.specs if spec.arm == job.origin.arm)
+        return next(spec for spec in self.sweep.specs if spec.arm == job.origin.arm)
 
     @property
     def fits(self) -> list[str]:
@@ -132,10 +131,6 @@ class Plan:
         self.planned.append(PlannedJob(spec.arm, spec.config.seed, job.folder.path.name, None, multiple, timing))
         return job
 
-    def _is_baseline(self, spec: RunSpec) -> bool:
-        free = self.sweep.question.by, *self.sweep.tuned
-        return spec.arm.without(*free) == self.specs[0].arm.without(*free)
-
     def _check_plugins_are_used(self) -> None:
         used = {own.plugin for job in self.jobs for own in job.own_code.definitions.values()}
         for job in self.arms:
@@ -158,11 +153,19 @@ def require_effect(sweep: Sweep, arms: Sequence[Job]) -> None:
             written = _written(sweep, level) if axis == ARM else None
             if written is not None and written == _written(sweep, baseline):
                 continue  # the same arm twice, as a check of lm itself
-            changed = [arm for arm in by_arm if arm == arm.at({axis: level})]
-            partners = {arm: arm.at({axis: baseline}) for arm in changed}
+            partners = {arm: arm.at({axis: baseline}) for arm in by_arm if arm == arm.at({axis: level})}
             pairs = [(by_arm[partner], by_arm[arm]) for arm, partner in partners.items() if partner in by_arm]
-            if pairs and all(_what_it_does(one) == _what_it_does(other) for one, other in pairs):
-                _refuse(axis, baseline, level, pairs[0])
+            if not pairs or any(_what_it_does(one) != _what_it_does(other) for one, other in pairs):
+                continue
+            one, other = pairs[0]
+            unused = _unused(other)
+            reasons = (f", since {unused[key]}" for key in unused if one.settings.get(key) != other.settings.get(key))
+            same = f"would train the very same runs as {level_name(axis, baseline)}{next(reasons, '')}"
+            if axis == ARM:
+                raise UserError(
+                    f"The arm {level} {same}. Change its settings, or remove it with '~ablation.arms.{level}'."
+                )
+            raise UserError(f"{level_name(axis, level)} {same}. Change that, or leave the level out.")
 
 
 def _written(sweep: Sweep, arm: str) -> dict[str, Any] | None:
@@ -196,22 +199,6 @@ def _what_it_does(job: Job) -> dict[str, Any]:
         settled.update(BUDGET_KEYS)
     kept = {key: value for key, value in settings.items() if key not in settled}
     return kept | {"text": job.data_fingerprint, "steps": job.steps, "code": job.fingerprints}
-
-
-def _refuse(axis: str, baseline: Any, level: Any, pair: JobPair) -> None:
-    one, other = (job.settings for job in pair)
-    differing = [key for key in one if one[key] != other.get(key)]
-    unused = _unused(pair[1])
-    reason = next((f", since {unused[key]}" for key in differing if key in unused), "")
-    if axis == ARM:
-        raise UserError(
-            f"The arm {level} would train the very same runs as {baseline}{reason}. "
-            f"Change its settings, or remove it with '~ablation.arms.{level}'."
-        )
-    raise UserError(
-        f"{axis}={as_typed(level)} would train the very same runs as {axis}={as_typed(baseline)}{reason}. "
-        "Change that, or leave the level out."
-    )
 
 
 def with_same_text(sweep: Sweep, arms: Sequence[Job], planner: Planner) -> Sweep:
@@ -257,9 +244,8 @@ def _is_at_equal_cost(spec: RunSpec) -> bool:
 
 def _budget(spec: RunSpec) -> list[object]:
     """Return the budget, or nothing where lm's default number of steps or tokens holds."""
-    if _is_at_equal_cost(spec) or any(map(spec.gives, BUDGET_KEYS)):
-        return [getattr(spec.config.train, key.removeprefix("train.")) for key in BUDGET_KEYS]
-    return []
+    is_given = _is_at_equal_cost(spec) or any(map(spec.gives, BUDGET_KEYS))
+    return [getattr(spec.config.train, name) for name in BUDGETS if is_given]
 
 
 def _asked(spec: RunSpec) -> str:
@@ -275,5 +261,4 @@ def _with_same_cut(spec: RunSpec, own: Corpus, baseline: Corpus) -> RunSpec:
     if not (data.thin_to or data.max_tokens) or abs(ratio - 1) < 0.01:
         return spec
     tokens = round(ratio * len(own.train))
-    data = replace(data, thin_to=tokens) if data.thin_to else replace(data, max_tokens=tokens)
-    return spec.with_config(replace(spec.config, data=data))
+    return spec.with_config(overridden(spec.config, {"data.thin_to" if data.thin_to else "data.max_tokens": tokens}))

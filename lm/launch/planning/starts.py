@@ -54,7 +54,7 @@ def check_resume(run: RunFolder, job: Job, may_change: Sequence[str] = ()) -> No
         )
     if run.manifest().data_fingerprint != job.data_fingerprint:
         raise UserError(f"The text is not the one {run.path} was started on. Restore it, or point data.path at a copy.")
-    _require_same_code(run, job, run.manifest().definitions | job.fingerprints)
+    require_same_code(run, job, run.manifest().definitions | job.fingerprints)
 
 
 def run_behind(spec: RunSpec, key: str) -> RunFolder | None:
@@ -81,7 +81,7 @@ def check_repeat(spec: RunSpec, job: Job) -> None:
         )
     if run := run_behind(spec, "plugins"):
         keys = run.manifest().definitions.keys() & job.fingerprints.keys()
-        _require_same_code(run, job, keys if run_behind(spec, "optim.name") else keys - {"optim"})
+        require_same_code(run, job, keys if run_behind(spec, "optim.name") else keys - {"optim"})
     run = next(filter(None, (run_behind(spec, key) for key in job.settings)), None)
     if not run:
         return
@@ -116,7 +116,7 @@ def _text_has_changed(run: RunFolder, spec: RunSpec, job: Job) -> bool:
     return False
 
 
-def _require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:
+def require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:
     before = run.manifest().definitions
     changed = {key for key in keys if before.get(key) != job.fingerprints.get(key)}
     files = {key for key in changed if key.startswith(FILE)}
