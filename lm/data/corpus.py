@@ -133,8 +133,8 @@ class Corpus:
         """Put a part of the training text in place of the validation text, to tune settings without seeing that."""
         if not (held := self._holding_out(len(self.val), only_unseen=True)):
             raise UserError(
-                "optim.lr=auto scores its trials on training text that is new to the model, and there is too little "
-                "of that. Add text, or set optim.lr."
+                "A search scores its trials on training text that is new to the model, and there is too little "
+                "of that. Add text, or set optim.lr and any other searched key."
             )
         return held
 

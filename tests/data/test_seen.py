@@ -217,7 +217,7 @@ def test_the_trials_of_a_rate_are_not_scored_on_the_parents_text(parent, small, 
     corpus = planned_corpus(job_of(*words, f"data.path=[{','.join(paths)}]"))
     for left in scored_text(corpus.for_trials()), corpus.tokenizer.decode(corpus.with_text_aside().aside):
         assert letters_among(left, OLD) == 0 < letters_among(left, NEW)
-    with pytest.raises(lm.UserError, match=r"optim\.lr=auto scores its trials on training text that is new"):
+    with pytest.raises(lm.UserError, match=r"A search scores its trials on training text that is new"):
         load_corpus(config_of(*words, f"data.path={paths[1]}")).for_trials()
 
 

@@ -55,7 +55,7 @@ def swept_by_experiment(name):
 def shrunk(words, small):
     """What the page gives is kept, but for its length and its seeds."""
     given = dict(word.split("=", 1) for word in words if "=" in word)
-    if given.get("experiment", "").endswith("confirm.yaml"):  # it repeats a sweep that was shrunk
+    if "--config" in words or given.get("experiment", "").endswith("confirm.yaml"):  # it repeats a sweep that was shrunk
         return words
     smaller = dict(word.split("=", 1) for word in (*small, *QUICKER)) if "run.extend" not in given else {}
     budgets = {*BUDGET_KEYS} & {*given, *swept_by_experiment(given.get("experiment"))}
@@ -75,6 +75,8 @@ def shrunk(words, small):
         smaller["seed"] = "0,1"
     if "model/arch" in given or given.get("experiment") in ("league", "swift_parts"):  # these need two layers
         smaller["model.n_layers"] = "2"
+    if "hydra/sweeper" in given or given.get("experiment") == "tuned":
+        smaller["hydra.sweeper.n_trials"] = "2"
     if given.get("experiment") == "depth":  # its arms differ in that alone
         del smaller["model.n_layers"]
     if "train.init_from" in given:
