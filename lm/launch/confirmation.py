@@ -10,13 +10,13 @@ from lm.config.sweep import Sweep
 from lm.console import say
 from lm.data.config import FRESH_PARTS
 from lm.errors import UserError
-from lm.files import user_path
 from lm.keys import hashable
 from lm.launch.planning.plan import Plan, derive
 from lm.launch.planning.starts import require_same_code
 from lm.schema import settings_of
 from lm.storage.folder import RunFolder
 from lm.storage.identity import first_difference
+from lm.storage.listing import one_run
 from lm.storage.runs import StoredRun, read_runs
 from lm.storage.sweep_record import CONFIRMING_SEEDS, read_sweep_record
 
@@ -44,7 +44,7 @@ def plan_confirmation(sweep: Sweep, make_plan: Callable[[Sweep], Plan]) -> Plan:
     for number in range(1, MOST_CONFIRMATIONS + 1):
         plan = make_plan(_numbered(sweep, number))
         for path, job in zip(sweep.question.confirms, plan.arms, strict=False):
-            if not (tried := RunFolder(user_path(path))).exists():
+            if not (tried := RunFolder(one_run(path))).exists():
                 raise UserError(f"ablation.confirms names {path}, which is not a run. {HINT}")
             require_same_code(tried, job, tried.manifest().definitions | job.fingerprints)
         # A text that has been edited or moved is still the same text.

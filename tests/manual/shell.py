@@ -55,7 +55,7 @@ def swept_by_experiment(name):
 def shrunk(words, small):
     """What the page gives is kept, but for its length and its seeds."""
     given = dict(word.split("=", 1) for word in words if "=" in word)
-    if "--config" in words or given.get("experiment", "").endswith("confirm.yaml"):  # it repeats a sweep that was shrunk
+    if "--config" in words or given.get("experiment", "").endswith("confirm.yaml"):  # its sweep was shrunk
         return words
     smaller = dict(word.split("=", 1) for word in (*small, *QUICKER)) if "run.extend" not in given else {}
     budgets = {*BUDGET_KEYS} & {*given, *swept_by_experiment(given.get("experiment"))}

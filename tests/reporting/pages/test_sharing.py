@@ -64,6 +64,7 @@ def test_no_file_holds_a_credential_or_a_private_path(private_sweep, record):
         assert_clean(file.read_bytes(), private_sweep, file.name)
     assert "SECRET123" not in (private_sweep / "confirm.yaml").read_text()
     assert TEXTS[0] in (private_sweep / "confirm.yaml").read_text()
+    assert len(expand([f"experiment={private_sweep / 'confirm.yaml'}"], training=False).axes["data.path"]) == 3
 
     content = json.loads((private_sweep / "report.json").read_text())
     levels = next(factor["levels"] for factor in content["factors"] if factor["name"] == "data.path")
