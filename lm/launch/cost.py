@@ -117,9 +117,7 @@ def time_arms(plan: Plan, here: bool = False) -> None:
     def measured() -> list[list[float]]:
         timed = f"{len(jobs)} arms in turns" if len(jobs) > 1 else "1 arm"
         say(f"Timing the steps of {timed}. Leave the machine otherwise idle.")
-        is_rough = (
-            not plan.is_sweep and plan.sweep.specs[0].recipe
-        )  # it is compared with nothing, so a rough time will do
+        is_rough = not plan.is_sweep and plan.sweep.specs[0].recipe  # it is compared with nothing
         rough = 2 if jobs[0].model_facts.parameters >= LARGE_MODEL else ROUGH_ROUNDS
         rounds = (rough, rough) if is_rough else (FEWEST_ROUNDS, MOST_ROUNDS)
         measure = functools.partial(_laps_in_turns, jobs, *rounds)
