@@ -93,7 +93,7 @@ class StoredRun:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """The settings that make it the arm it is."""
-        apart = ["seed", "data.hold_out_by"]  # the second counts through the validation text that it gives
+        apart = ["seed", "data.hold_out_by", "model.published"]  # the last two count through the text and the start
         if self.in_confirmation:
             apart.append("data.fresh_part")
         if not self.borrowed_tokenizer:

@@ -102,7 +102,11 @@ def _measured(model: PublishedModel, hidden: Tensor, length: int) -> PublishedMo
 
 def _as_it_is(theirs: Any, shape: ModelConfig) -> Converted:
     published = json.dumps({"config": json.loads(theirs.config.to_json_string())})
-    return theirs.state_dict(prefix="network."), replace(shape, arch="transformers", published=published)
+    config = replace(shape, arch="transformers", published=published)
+    text = theirs.config.get_text_config()
+    with suppress(AttributeError, TypeError, UserError):  # these only describe it, and not every family has them
+        config = replace(config, n_heads=text.num_attention_heads, d_ff=text.intermediate_size)
+    return theirs.state_dict(prefix="network."), config
 
 
 def _from_llama(model: Any, shape: ModelConfig) -> Converted:

@@ -17,13 +17,16 @@ import torch.nn.functional as F
 import transformers as hf
 from helpers import job_of, random_ids, same_weights, start, train
 from sentencepiece import SentencePieceProcessor
+from starlette.testclient import TestClient
 
 import lm
 from lm.cli import main
 from lm.convert.exporting.targets import export
 from lm.convert.importing.models import import_model
 from lm.inference.generation import Sampling, generate_ids
+from lm.inference.openai_api import ServedModel
 from lm.inference.scoring import losses_by_token, windows
+from lm.inference.server import Server
 from lm.storage.checkpoint import load_checkpoint
 
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 24, "max_position_embeddings": 48}
@@ -278,3 +281,12 @@ def test_a_model_on_the_hub_is_imported_once_and_its_revision_is_recorded(hub, t
     assert (run.config()["train"]["init_from"], run.manifest().start_revision) == ("hf://owner/name", REVISION)
     shutil.rmtree("cache/downloads")
     assert job_of(f"train.init_from={run.path}", *text).steps == 1
+
+
+def test_it_is_served(imported):
+    imported("gemma2")
+    ours = lm.load("ours")
+    request = {"model": "ours", "prompt": "the cat", "temperature": 0, "max_tokens": 5}
+    client = TestClient(Server(ServedModel(ours, "ours"), None).app, base_url="http://127.0.0.1")
+    reply = client.post("/v1/completions", json=request).json()
+    assert reply["choices"][0]["text"] == ours.generate("the cat", temperature=0, max_new_tokens=5)
