@@ -14,8 +14,8 @@ from lm.keys import Kind, OneOf, require_choices
 
 FRESH_PARTS = 40
 FIELD_KEYS = "text_field", "speaker_field", "time_field", "channel_field"
-LOG_KEYS = "gap_minutes", "placeholders", "mentions", "bots"
-READING_KEYS = *FIELD_KEYS, "template", "pattern", *LOG_KEYS, "quotes", "encoding"
+LOG_KEYS = "gap_minutes", "placeholders", "bots"
+READING_KEYS = *FIELD_KEYS, "template", "pattern", *LOG_KEYS, "mentions", "quotes", "encoding"
 PATTERN_GROUPS = "speaker", "text", "time", "date", "channel"
 Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, folder, glob or URL, or a list of them
 

@@ -155,6 +155,24 @@ def test_a_model_of_a_log_addresses_whoever_asked(tmp_path):
         assert "".join(model.chat(chat, temperature=0)).startswith(f"{called}: the ")
 
 
+def test_a_model_that_read_names_as_text_is_scored_and_continued_so(small, tmp_path, capsys):
+    for name in "ann", "bob":
+        lines = (f"[10:{n:02}] <{name}{n % 2}> {name}{1 - n % 2}: walk {n}\n" for n in range(60))
+        (tmp_path / f"{name}.log").write_text("".join(lines))
+    parent = train(*small, "data.path=ann.log", "data.mentions=false", "train.steps=1")
+    capsys.readouterr()
+    main(["eval", str(parent.path), "--data", "bob.log", "--json"])
+    assert json.loads(capsys.readouterr().out)["bytes"] == sum(len(f"bob0: walk {n}") for n in range(60))
+    child = train(*small, "data.path=bob.log", f"train.init_from={parent.path}", "data.mentions=true", "train.steps=1")
+    assert "has read names as text" in capsys.readouterr().err
+    assert not lm.load(child.path).tokenizer.reads_mentions
+
+
+def test_a_text_that_is_no_log_is_scored_without_a_word_on_names(trained_run, text_folder, capsys):
+    main(["eval", str(trained_run.path), "--data", str(text_folder)])
+    assert "mentions" not in capsys.readouterr().err
+
+
 def test_samples_lean_less_on_recent_text_and_scores_do_not_change(small):
     model = lm.load(train(*small, "ideas.recent=true", "model.memory=128").path)
     model.model.hooks.mixer.gate.zero_()[-1] = 2  # it trusts recent text
