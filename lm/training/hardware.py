@@ -6,8 +6,8 @@ import platform
 import re
 import socket
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -159,21 +159,15 @@ class Ranks:
         """Agreeing through the CPU keeps a GPU's queue running."""
         return dist.new_group(backend="gloo")
 
-    def sum(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(values, "SUM")
-
-    def max(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(values, "MAX")
-
-    def wait_for_all(self) -> None:
-        self.sum([0])
-
-    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
-        if self.count == 1:
-            return list(values)
+    def sum(self, values: Any, operation: str = "SUM") -> Any:
+        """Return a numpy array of the same shape."""
         shared = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(shared, getattr(dist.ReduceOp, operation), self._on_host)
-        return shared.tolist()
+        if self.count > 1:
+            dist.all_reduce(shared, getattr(dist.ReduceOp, operation), self._on_host)
+        return shared.numpy()
+
+    def max(self, values: list[float]) -> list[float]:
+        return self.sum(values, "MAX").tolist()
 
 
 def current_ranks() -> Ranks:

@@ -108,10 +108,8 @@ class Validation:
         trained = self.trained
         ours = windows(len(tokens), model.max_length)[ranks.rank :: ranks.count]
         scored = self.corpus.val_scored.flags
-        losses = losses_by_token(model, tokens, ours, self.batch_size) * scored
-        totals = [float(losses.sum()), float(losses[trained.flags].sum()) if trained else 0.0]
-        nats, trained_nats, *divided = ranks.sum(totals + self.parts.totals(losses) + self.by_block(losses))
-        score = Score(nats, int(scored.sum()), self.corpus.val_bytes)
+        losses = ranks.sum(losses_by_token(model, tokens, ours, self.batch_size)) * scored
+        score = Score(float(losses.sum()), int(scored.sum()), self.corpus.val_bytes)
         row = {
             metrics.VAL_LOSS: score.loss,
             metrics.VAL_PERPLEXITY: score.perplexity,
@@ -119,12 +117,12 @@ class Validation:
             metrics.MAX_ATTENTION_LOGIT: max_attention_logit(model, tokens),
         }
         if trained:
-            score = Score(trained_nats, trained.count, trained.bytes)
+            score = Score(float(losses[trained.flags].sum()), trained.count, trained.bytes)
             row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bpb}
         if len(self.corpus.val_sizes) > 1:
-            sources = zip(ranks.sum(self.by_source(losses)), self.by_source(self.parts.sizes), strict=True)
+            sources = zip(self.by_source(losses), self.by_source(self.parts.sizes), strict=True)
             row |= {metrics.source_bpb(n): nats / math.log(2) / size for n, (nats, size) in enumerate(sources) if size}
-        return Validated(row, divided[:-BLOCKS], divided[-BLOCKS:])
+        return Validated(row, self.parts.totals(losses), self.by_block(losses))
 
 
 def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
@@ -239,17 +237,13 @@ class Recorder(Callback):
 
     def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
         with self.cleanup, suppress(Exception):  # the first error is the one to show
-            if self._has_whole_steps_to_save() and not isinstance(exception, Diverged):
+            # It can be saved from if its step has changed nothing yet, and no other rank is waiting.
+            is_whole = self.saved_step < self.state.step == self.module.steps_done and self.ranks.count == 1
+            changes_early = self.job.model_facts.keeps_state or self.attachments.can_act
+            if is_whole and not (changes_early or isinstance(exception, Diverged)):
                 self._save_last(trainer)
         if self.watcher.stop_signal and isinstance(exception, RuntimeError):  # Ctrl-C kills the compiler too
             raise Stopped(self.watcher.stop_signal) from exception
-
-    def _has_whole_steps_to_save(self) -> bool:
-        """Whether a failure can be saved from: its step has changed nothing yet, and no other rank is waiting."""
-        changes_early = self.job.model_facts.keeps_state or self.attachments.can_act
-        return (
-            self.saved_step < self.state.step == self.module.steps_done and self.ranks.count == 1 and not changes_early
-        )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step = self.module.steps_done
@@ -291,10 +285,9 @@ class Recorder(Callback):
         parts = micro_batches_per_step(self.job.config, self.job.hardware.device)
         ours = torch.stack(self.module.loss_terms).view(-1, parts, len(LOSS_TERMS)).mean(1) / self.ranks.count
         self.module.loss_terms.clear()
-        terms = self.ranks.sum(ours.flatten().tolist())
-        for index, term in enumerate(terms):
-            self._require_finite(term, self.state.step - len(ours) + 1 + index // len(LOSS_TERMS))
-        latest = dict(zip(LOSS_TERMS, terms[-len(LOSS_TERMS) :], strict=True))
+        for step, terms in enumerate(self.ranks.sum(ours.tolist()).tolist(), self.state.step - len(ours) + 1):
+            self._require_finite(sum(terms), step)
+        latest = dict(zip(LOSS_TERMS, terms, strict=True))
         # A step without targets has a loss of 0, which would pass for a perfect prediction.
         if self.batches.is_blank(self.state.step - 1) or not latest[metrics.TRAIN_LOSS]:
             del latest[metrics.TRAIN_LOSS], latest[metrics.Z_TERM]
@@ -404,7 +397,7 @@ class Recorder(Callback):
             if attached:
                 rest["attachments"] = require_storable(attached, "A callback's state")
             save_checkpoint(self.job.folder.checkpoint("last"), weights | rest)
-        self.ranks.wait_for_all()
+        self.ranks.sum([0])  # the others wait for the leader
         self.saved_step = self.state.step
         self.last_save = time.perf_counter()
 
