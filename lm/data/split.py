@@ -297,7 +297,8 @@ def _cuts(reader: Reader, entry: int, documents: TextStats, config: DataConfig, 
     if config.val_path is not None or not documents.bytes:
         cuts = np.zeros_like(lengths)
     elif config.holds_out_by == "content":
-        split_keys = np.array(reader.logs.conversations.split_keys[entry], np.uint64)
+        conversations = reader.logs.conversations
+        split_keys = np.array(conversations.split_keys)[np.equal(conversations.entries, entry)]
         cuts = by_content(documents, config, earlier, split_keys, reader.edition)
     else:
         cuts = by_position(lengths, documents.bytes, config)

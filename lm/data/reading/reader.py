@@ -68,28 +68,26 @@ class Reader:
     @property
     def parts(self) -> list[Part]:
         """The text of each entry of the path."""
-        return [partial(self._entry_passages, entry) for entry in range(len(self.logs.by_entry))]
+        return [partial(self._read_entry, entry) for entry in range(len(self.logs.by_entry))]
 
     def passages(self, title: str) -> Iterator[Passage]:
         """Read everything from the start, under a progress bar."""
         return joined(self.parts)(title)
 
-    def _entry_passages(self, entry: int, title: str) -> Iterator[Passage]:
-        def final_name(role: str) -> str:
-            role = (self.edition > 3 and plain_speaker(role)) or role
-            return self.new_names.get(role, role)
-
-        return renamed(self._read_entry(entry, title), final_name)
+    def _final_name(self, role: str) -> str:
+        role = (self.edition > 3 and plain_speaker(role)) or role
+        return self.new_names.get(role, role)
 
     def _read_entry(self, entry: int, title: str) -> Iterator[Passage]:
+        conversations = self.logs.conversations
         records = RecordReader(self.config, self.omissions, self.edition)
         files = [file for file in self.logs.others if file.entry == entry]
         done = 0
-        with progress(title, sum(file.size for file in files)) as update:
+        with progress(title, sum(file.size for file in files) + conversations.size) as update:
             for file in files:
                 self.omissions.file = file
                 with file.open(self.config.encoding) as streams:
-                    for count, passage in enumerate(self._read_file(file, streams, records)):
+                    for count, passage in enumerate(renamed(self._read_file(file, streams, records), self._final_name)):
                         yield passage
                         if passage.role is None and (marker := _MARKER.search(passage.text)):
                             said = f"{marker[0]} is trained on as ordinary text, in {{}}. {MARKERS[marker[0]]}"
@@ -97,11 +95,7 @@ class Reader:
                         if count % PASSAGES_BETWEEN_UPDATES == 0:
                             update(done + streams.stored.tell())
                 done += file.size
-        conversations = self.logs.conversations.turns[entry]
-        with progress(title, len(conversations)) as update:
-            for count, turns in enumerate(conversations):
-                update(count)
-                yield from turns
+            yield from renamed(conversations.passages(entry, lambda size: update(done + size)), self._final_name)
 
     def _read_file(self, file: File, streams: Streams, records: RecordReader) -> Iterator[Passage]:
         read = (FIRST_FORMATS if self.edition == 1 else FORMATS).get(file.suffix)

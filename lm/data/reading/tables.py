@@ -3,17 +3,21 @@
 import csv
 import re
 from collections.abc import Callable, Iterable
-from itertools import chain, islice, tee
+from contextlib import ExitStack
+from itertools import chain, islice, tee, zip_longest
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 from lm.data.reading import parsing
-from lm.data.reading.parsing import TOO_LONG, BadRecord, JsonStream, Records, read_lines
+from lm.data.reading.fields import as_json
+from lm.data.reading.parsing import TOO_LONG, BadRecord, JsonStream, Records, parse_json, read_lines
 
 SEPARATORS = ",;\t|"
 ONE_COLUMN = "\0"
 HEADER_SEARCH_LINES = 20
 QUOTES_AS_TEXT = "If quotes are ordinary text in this file, set data.quotes=false"
 _OPENS_COLUMNS = re.compile(r'\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
+_AS_LINES = 'Save it with to_json(path, orient="records", lines=True)'
 
 
 def cells(line: str, separator: str) -> list[str]:
@@ -97,12 +101,10 @@ def read_rows(stream: JsonStream, names_columns: Callable[[list[str]], bool] | N
         if str(error) != TOO_LONG:
             raise
         if not _OPENS_COLUMNS.match(stream.text, stream.position):
-            hint = 'Is it a whole table? Save it with to_json(path, orient="records", lines=True)'
-            raise BadRecord(f"{TOO_LONG}. {hint}", error.line) from error
-        # pandas saves a table by columns unless it is told otherwise, so here the limit holds for each cell.
-        line = stream.line
-        value = {name: {row: stream.value()[1] for row in stream.keys()} for name in stream.keys()}  # noqa: SIM118
-    yield from ((line, row) for row in _rows(value, names_columns))
+            raise BadRecord(f"{TOO_LONG}. Is it a whole table? {_AS_LINES}", error.line) from error
+        yield from _large_columns(stream)
+    else:
+        yield from ((line, row) for row in _rows(value, names_columns))
 
 
 def _rows(value: Any, names_columns: Callable[[list[str]], bool] | None) -> Iterable[Any]:
@@ -128,3 +130,20 @@ def _rows(value: Any, names_columns: Callable[[list[str]], bool] | None) -> Iter
 
 def _fit(rows: list[Any], first: list[Any]) -> bool:
     return all(isinstance(row, list) and len(row) == len(first) for row in rows)
+
+
+def _large_columns(stream: JsonStream) -> Records:
+    """Each column goes to a temporary file, from which they can be read side by side."""
+    line = stream.line
+    columns: dict[str, IO[str]] = {}
+    with ExitStack() as files:
+        for name in stream.keys():  # noqa: SIM118
+            columns[name] = column = files.enter_context(TemporaryFile("w+", encoding="utf-8", errors="surrogatepass"))
+            indices = stream.keys()
+            column.writelines(as_json([index, stream.value()[1]], nulls=True) + "\n" for index in indices)
+            column.seek(0)
+        for lines in zip_longest(*columns.values(), fillvalue="[null, null]"):
+            places, cells = zip(*map(parse_json, lines), strict=True)
+            if len(set(places)) > 1:
+                raise BadRecord(f"the columns of this table have different rows. {_AS_LINES}", line)
+            yield line, dict(zip(columns, cells, strict=True))

@@ -205,7 +205,7 @@ def test_quotes_can_be_declared_as_text_or_as_quoting(write):
     assert texts(write("code.tsv", 'name\ttext\nf\t"def f():\n\treturn 1"\n')) == ["def f():\n\treturn 1"]
 
 
-def test_a_table_by_columns_past_the_record_limit_is_read(write, monkeypatch):
+def test_a_table_by_columns_past_the_record_limit_is_streamed(write, monkeypatch):
     frame = pd.DataFrame([{"id": n, "messages": [*MESSAGES, {"role": "x", "content": None}]} for n in range(30)])
     path = write("a.json", frame.to_json(indent=1))
     whole = read(path)

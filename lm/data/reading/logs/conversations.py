@@ -1,17 +1,22 @@
-"""From the messages of all logs to conversations.
+"""From the messages of all logs to conversations. The texts wait in temporary files, so a log can be of any size.
 
 Each person gets one name, which is no one else's and does not tell their number or address. Exports of one chat are
 joined by their content, since file names, time zones and date styles differ.
 """
 
 import hashlib
+import json
 import math
+import os
+import weakref
 from array import array
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +35,36 @@ OPENING_BYTES = 200
 FIRST_WORDS = 20  # messages; too many to guess
 
 
+class Spool:
+    """Texts in a temporary file, by their number."""
+
+    def __init__(self) -> None:
+        self._file = TemporaryFile()  # noqa: SIM115
+        self._ends = array("q", [0])
+        weakref.finalize(self, self._file.close)
+
+    @property
+    def size(self) -> int:
+        return self._ends[-1]
+
+    def append(self, text: str) -> None:
+        self._ends.append(self._ends[-1] + self._file.write(text.encode()))
+
+    def read(self, numbers: Iterable[int]) -> Iterator[bytes]:
+        self._file.flush()
+        descriptor = self._file.fileno()
+        for number in numbers:
+            start = self._ends[number]
+            yield os.pread(descriptor, self._ends[number + 1] - start, start)
+
+
+class _Placed(NamedTuple):
+    time: float
+    speaker: int
+    text: bytes
+    file: int
+
+
 class Conversations:
     """Sorts messages into conversations. Add each file's messages, then call `finish`."""
 
@@ -40,20 +75,25 @@ class Conversations:
         self.names: dict[str, str] = {}  # by the ids that mentions use
         self.placeholders: Counter[str] = Counter()
         self.messages = self.repeats = self.rare_speakers = 0
-        # These go by the entry of data.path that has a conversation's first message.
-        self.turns: defaultdict[int, list[list[Passage]]] = defaultdict(list)
-        self.split_keys: defaultdict[int, list[int]] = defaultdict(list)  # They decide the side, and stay as it grows.
+        self.split_keys = array("Q")  # for each conversation: what decides its side, and stays as it grows
+        self.entries = array("i")  # for each conversation: the entry of data.path that has its first message
         self._entry_of_file: dict[int, int] = {}
-        self._texts: list[str] = []
+        self._texts = Spool()
+        self._finished = Spool()
         self._channel_numbers: dict[Hashable, int] = {}
         self._speaker_numbers: dict[tuple[str, tuple[str, object] | None], int] = {}
         self._channels = array("i")
         self._speakers = array("i")
         self._files = array("i")
+        self._hashes = array("q")  # of the texts
         self._times = array("d")
         self._sorting_times = array("d")
         self._places = array("q")  # among messages of one time
         self._clock = Clock()
+
+    @property
+    def size(self) -> int:
+        return self._finished.size
 
     def add(self, message: Message, file: Path) -> None:
         text = clean(message.text).strip()
@@ -64,6 +104,7 @@ class Conversations:
         self._texts.append(text)
         channel = file if message.channel is None else message.channel
         self._channels.append(self._channel_numbers.setdefault(channel, len(self._channel_numbers)))
+        self._hashes.append(hash(text))
         # A webhook has one id, and speaks under many names.
         speaker = clean(message.speaker), None if message.is_bot or self.edition < 4 else message.person
         self._speakers.append(self._speaker_numbers.setdefault(speaker, len(self._speaker_numbers)))
@@ -88,49 +129,63 @@ class Conversations:
         channels = groupby(self._without_repeats(order.data), self._channels.__getitem__)
         chats = [np.fromiter(numbers, np.int64) for _, numbers in channels]
         if self.edition > 3 and any(self._files):
-            hashes = np.fromiter(map(hash, self._texts), np.int64)
-            merge_overlaps(chats, hashes, np.asarray(self._speakers), np.asarray(self._times), self._files)
+            texts, people, times = map(np.asarray, (self._hashes, self._speakers, self._times))
+            merge_overlaps(chats, texts, people, times, self._files)
         names = {number: self._plain_name(name) for (name, _), number in self._speaker_numbers.items()}
         speakers = self._final_speakers(chats, dict(names))
         for chat in chats:
-            self._divide(chat.tolist(), names, speakers)
+            mentions = Mentions()
+            last_time = math.nan
+            for conversation in self._sessions(chat, speakers):
+                if abs(conversation[0].time - last_time) > 60 * self.config.gap_minutes:
+                    mentions.present.clear()  # a cut that is only for length sends no one away
+                last_time = conversation[-1].time
+                turns = [
+                    (speakers[speaker], self._final_text(text.decode(), names[speaker], mentions))
+                    for _, speaker, text, _ in conversation
+                ]
+                self._finished.append(json.dumps(turns, ensure_ascii=False))
+                self.split_keys.append(_split_key(conversation))
+                self.entries.append(self._entry_of_file[conversation[0].file])
+                self.messages += len(turns)
         self.repeats = len(order) - self.messages
-        self._texts.clear()
+        self._texts = Spool()
+
+    def passages(self, entry: int, on_progress: Callable[[int], object]) -> Iterator[Passage]:
+        """`on_progress` is told how much of `size` has been read."""
+        done = 0
+        for conversation in self._finished.read(np.flatnonzero(np.equal(self.entries, entry)).tolist()):
+            on_progress(done := done + len(conversation))
+            for index, (speaker, text) in enumerate(json.loads(conversation)):
+                yield Passage(text, speaker, opens_document=index == 0)
 
     def _without_repeats(self, numbers: Iterable[int]) -> Iterator[int]:
         """Drop the messages that two files have, among the exports that name their channel."""
         for _, same_moment in groupby(numbers, lambda number: (self._channels[number], self._times[number])):
-            files: dict[str, int] = {}
+            files: dict[int, int] = {}
             for number in same_moment:
-                if files.setdefault(self._texts[number], self._files[number]) == self._files[number]:
+                if files.setdefault(self._hashes[number], self._files[number]) == self._files[number]:
                     yield number
 
-    def _divide(self, chat: list[int], names: dict[int, str], roles: dict[int, str]) -> None:
+    def _sessions(self, chat: np.ndarray, speakers: dict[int, str]) -> Iterator[list[_Placed]]:
         """Cut a chat into conversations, at long pauses and where one grows too long."""
-        mentions = Mentions()
-        turns: list[Passage] = []
-        starts = []
+        gap = 60 * self.config.gap_minutes
+        conversation: list[_Placed] = []
         size = 0
-        for last, number in pairwise(chat[:1] + chat):
-            speaker = self._speakers[number]
-            text = self._texts[number]
-            is_after_pause = abs(self._times[number] - self._times[last]) > 60 * self.config.gap_minutes
-            is_full = size + len(text.encode()) > LONGEST_BYTES
-            is_answer = roles[speaker] == ASSISTANT and self._speakers[last] != speaker
-            opens = not turns or is_after_pause or (is_full and not is_answer)
-            if is_after_pause:  # A cut that is only for length sends no one away.
-                mentions.present.clear()
-            if opens:
-                starts.append(len(turns))
-                size = 0
-            size += len(text.encode())
-            turns.append(Passage(self._final_text(text, names[speaker], mentions), roles[speaker], opens))
-        for start, end in pairwise([*starts, len(chat)]):
-            entry = self._entry_of_file[self._files[chat[start]]]
-            self.turns[entry].append(turns[start:end])
-            texts = [self._texts[number] for number in chat[start:end]]
-            self.split_keys[entry].append(_split_key(self._times[chat[start]], texts))
-        self.messages += len(chat)
+        for number, text in zip(chat.data, self._texts.read(chat.data), strict=True):
+            message = _Placed(self._times[number], self._speakers[number], text, self._files[number])
+            if conversation:
+                last = conversation[-1]
+                is_full = size + len(text) > LONGEST_BYTES
+                is_answer = speakers[message.speaker] == ASSISTANT and last.speaker != message.speaker
+                if abs(message.time - last.time) > gap or (is_full and not is_answer):
+                    yield conversation
+                    conversation = []
+                    size = 0
+            conversation.append(message)
+            size += len(text)
+        if conversation:
+            yield conversation
 
     def _final_speakers(self, chats: list[np.ndarray], names: dict[int, str]) -> dict[int, str]:
         spoken: Iterable[int] = self._speakers
@@ -157,7 +212,7 @@ class Conversations:
         for _, index, place in sorted(firsts):
             if (speaker := self._speakers[chats[index][place]]) not in people:
                 around = chats[index][max(0, place + 1 - FIRST_WORDS) :][:FIRST_WORDS]
-                first_words = (normalize_message(self._texts[number]) for number in around)
+                first_words = (normalize_message(text.decode()) for text in self._texts.read(around.data))
                 people[speaker] = self.people.name(
                     names[speaker], persons[speaker], first_words, min(place, FIRST_WORDS)
                 )
@@ -180,8 +235,12 @@ class Conversations:
         return self._plain_name(self.names.get(person) or label)
 
 
-def _split_key(time: float, texts: list[str]) -> int:
-    opening = "".join(texts).encode()[:OPENING_BYTES] if math.isnan(time) else f"{time:.0f} {texts[0]}".encode()
+def _split_key(conversation: list[_Placed]) -> int:
+    first = conversation[0]
+    if math.isnan(first.time):
+        opening = b"".join(message.text for message in conversation)[:OPENING_BYTES]
+    else:
+        opening = b"%.0f %s" % (first.time, first.text)
     return int.from_bytes(hashlib.blake2b(opening, digest_size=8).digest())
 
 

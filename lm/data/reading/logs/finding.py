@@ -205,8 +205,7 @@ class Logs:
 
     def _notes(self, kinds: Sequence[str]) -> Iterator[str]:
         found = self.conversations
-        count = sum(map(len, found.turns.values()))
-        yield f"Messages: {found.messages:,}; conversations: {count:,}; read as {some(kinds, 3)}"
+        yield f"Messages: {found.messages:,}; conversations: {len(found.split_keys):,}; read as {some(kinds, 3)}"
         if found.repeats:
             yield f"Messages that two files have, and that count once: {found.repeats:,}"
         if found.rare_speakers:
