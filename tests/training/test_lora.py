@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from helpers import config_of, job_of, random_ids, same_weights, train, weights_of
+from helpers import as_soon_as, config_of, job_of, kill_job, random_ids, same_weights, train, weights_of
 
 import lm
 from lm.cli import main
@@ -76,3 +76,12 @@ def test_the_model_needs_no_start_and_a_checkpoint_needs_the_right_one(adapting,
 def test_adapters_need_a_trained_model():
     with pytest.raises(lm.UserError, match=r"Name one with train\.init_from"):
         config_of("train.lora=4")
+
+
+@pytest.mark.slow
+def test_a_killed_run_ends_as_the_uninterrupted_one(adapting):
+    arguments = *adapting, "train.save_every=2", "train.steps=60", "train.eval_every=60"
+    whole, run = train(*arguments, "run.name=whole"), job_of(*arguments).folder
+    with as_soon_as(run.checkpoint("last").exists, kill_job), pytest.raises(lm.UserError, match="SIGKILL"):
+        lm.fit(*arguments)
+    assert same_weights(train(*arguments), whole)
