@@ -125,7 +125,8 @@ class Context:
     def fork(self) -> "Context":
         """Return a copy to write to, so that a block that is computed again starts from what it had at first."""
         # copy.copy and dataclasses.replace slow generation measurably.
-        return Context(**vars(self) | {"shared": dict(self.shared), "losses": []})
+        own: dict[str, Any] = {"shared": dict(self.shared), "losses": []}
+        return Context(**vars(self) | own)
 
 
 def new_context(
