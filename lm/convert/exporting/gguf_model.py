@@ -203,7 +203,7 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     for name, weight in weights.items():
         if "layer_scalar" not in name:
             tensors[name_map.get_name(name, (".weight", ".bias"))] = weight
-    if banned := tokenizer.placeholder_ids:
+    if banned := tokenizer.banned_in_exports:
         tensors["output.weight"] = _head_without(banned, tensors.get("output.weight", tensors["token_embd.weight"]))
     for name, weight in tensors.items():
         writer.add_tensor(name, weight.float().contiguous().numpy())

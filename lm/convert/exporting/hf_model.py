@@ -319,8 +319,8 @@ def write(export: Export) -> list[str]:
     # transformers has no window rule to go on with.
     generation["max_new_tokens"] = min(Sampling.max_new_tokens, max(1, model.max_length // 2))
     generation |= ids | {"do_sample": True, "eos_token_id": tokenizer.stop_ids}
-    if tokenizer.placeholder_ids:
-        generation["suppress_tokens"] = tokenizer.placeholder_ids
+    if tokenizer.banned_in_exports:
+        generation["suppress_tokens"] = tokenizer.banned_in_exports
     _write_json(export.draft / "generation_config.json", generation | cache)
 
     load = ", trust_remote_code=True" if obstacle else ""

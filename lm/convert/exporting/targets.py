@@ -44,5 +44,5 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
     if roles:
         notes.append(f"{roles.describe()} To change that, export with --roles YOU MODEL.")
     if tokenizer.reads_mentions:
-        notes.append("It writes ⓵, ⓶ and so on for names. For other programs, train with data.mentions=false.")
+        notes.append("In other programs it addresses no one by name. lm serve does, since it knows who has spoken.")
     return "\n".join(notes)

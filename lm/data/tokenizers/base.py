@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from lm.data.placeholders import READS_MENTIONS, SYMBOLS
+from lm.data.placeholders import MENTIONS, READS_MENTIONS, SYMBOLS
 from lm.data.speakers import name_among
 from lm.errors import UserError
 from lm.files import atomic
@@ -111,6 +111,18 @@ class Tokenizer(ABC):
     @property
     def reads_mentions(self) -> bool:
         return self._piece_id(READS_MENTIONS) is not None
+
+    @cached_property
+    def banned_in_exports(self) -> list[int]:
+        """Other programs cannot put a name in place of a mention, so there a model must not begin one."""
+        banned = set(self.placeholder_ids)
+        if self.reads_mentions:
+            # All mentions begin with the same two bytes, and a tokenizer without pieces for them spells those out.
+            start = MENTIONS[0].encode()[:2]
+            banned.update(id for id in range(self.vocab_size) if start in self.token_bytes(id))
+            for text in MENTIONS[0], f" {MENTIONS[0]}":
+                banned.add(next(id for id in self.encode(text) if self.token_bytes(id).strip()))
+        return sorted(banned)
 
     @property
     def spells_roles(self) -> bool:

@@ -4,11 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data.config import DataConfig
-from lm.data.placeholders import MENTIONS, Mentions
+from lm.data.config import DataConfig, TokenizerConfig
+from lm.data.placeholders import MENTIONS, READS_MENTIONS, Mentions
 from lm.data.reading.logs import conversations
+from lm.data.reading.passages import Passage
 from lm.data.reading.reader import Reader
 from lm.data.reading.sources import find_source
+from lm.data.tokenizers.own import train_tokenizer
 
 
 def last_of(*turns):
@@ -58,3 +60,13 @@ def test_a_pause_sends_people_away_and_a_cut_for_length_does_not(read, write, mo
         find_source("data.path", str(log)), DataConfig(pattern=r"^\S+ <(?P<speaker>\w+)> (?P<text>.*)"), edition=3
     )
     assert [turn.text for turn in earlier.passages("")][1] == "ann: hello"
+
+
+@pytest.mark.parametrize("text", ["⓵: the cat sat, ⓶ and ⓵さん", "the cat sat"], ids=["pieces", "bytes"])
+def test_an_export_cannot_write_a_mention(text):
+    config = TokenizerConfig(vocab_size=300, symbols=[READS_MENTIONS])
+    tokenizer = train_tokenizer([Passage(text)] * 50, 50 * len(text.encode()), config)
+    banned = set(tokenizer.banned_in_exports)
+    for written in "⓵", "⓵: the", "the ⓵", "sat, ⓶ and", "⓵さん":
+        assert banned & set(tokenizer.encode(written))
+    assert not banned & set(tokenizer.encode("the cat sat: さん"))
