@@ -35,7 +35,7 @@ def plan_confirmation(sweep: Sweep, make_plan: Callable[[Sweep], Plan]) -> Plan:
         )
     if any(spec.config.data.fresh_part is not None for spec in sweep.specs):
         raise UserError("With ablation.confirms, lm chooses data.fresh_part. Leave it out.")
-    earlier = defaultdict(list)
+    earlier: dict[int, list[StoredRun]] = defaultdict(list)
     for file in Path(sweep.run.root).glob("*/sweep.json"):
         with suppress(UserError, OSError):  # another folder's damage is no reason to stop
             if (record := read_sweep_record(file.parent)) and record.question.confirmation:
