@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lm.console import explain, say, say_aside
 from lm.errors import Stopped, UserError
 from lm.files import user_path
-from lm.plugins.decorators import loading_plugin
+from lm.plugins.decorators import declared, loading_plugin
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -114,8 +114,8 @@ def _listed(given: Any) -> Any:
 
 
 def measure(folders: Sequence[Path], score: str | None, plugins: Sequence[str | Path]) -> None:
-    """Score the stored models for a report, if it names a measure or a plug-in. Only then is torch needed."""
-    if score or plugins:
+    """Score the stored models for a report, if a measure is named or at hand. Only then is torch needed."""
+    if score or plugins or declared("metric"):
         from lm.launch.measures import measure_runs
 
         measure_runs(dict.fromkeys(folders, plugins), score)

@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _check_flags(args: argparse.Namespace, kind: str) -> None:
     require(args.minutes is None or args.minutes > 0, "--minutes", args.minutes, "above 0")
-    for flag, least in {"samples": 1, "min_bytes": 8, "limit": 1, "fewshot": 0}.items():
+    for flag, least in {"samples": 1, "min_bytes": 8, "limit": 10 if args.replies else 1, "fewshot": 0}.items():
         value = getattr(args, flag)
         require(value is None or value >= least, f"--{flag.replace('_', '-')}", value, f"{least} or more")
     for owner, flags in FLAGS.items():

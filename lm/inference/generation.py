@@ -55,7 +55,7 @@ class Sampling:
         require(0 < self.repetition_penalty < math.inf, "repetition_penalty", self.repetition_penalty, "above 0")
         for name in "frequency_penalty", "presence_penalty":
             require(abs(getattr(self, name)) <= 2, name, getattr(self, name), "from -2 to 2")
-        require(1 <= self.best_of <= MOST_CANDIDATES, "best_of", self.best_of, f"from 1 to {MOST_CANDIDATES}")
+        require(self.best_of in range(1, MOST_CANDIDATES + 1), "best_of", self.best_of, f"from 1 to {MOST_CANDIDATES}")
         require(abs(self.seed or 0) < 2**62, "seed", self.seed, "below 2**62")
 
     def barred_ids(self, new_tokens: int) -> list[int]:

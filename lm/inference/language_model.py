@@ -116,6 +116,8 @@ class LanguageModel:
         if unknown := options.keys() - OPTIONS:
             raise TypeError(f"Unknown option {min(unknown)!r}. Choose from {', '.join(sorted(OPTIONS))}.")
         given = dict(options)
+        if given.get("temperature") == 0 and given.pop("best_of", 1) != 1:
+            note_once("best_of does nothing at temperature 0, where every text comes out the same.")
         banned_ids = self._ids(given.pop("banned", ())) + self.tokenizer.placeholder_ids
         stop_ids = self._ids(given.pop("stop_tokens", self.tokenizer.stop_ids))
         stop = list(filter(None, _listed(given.pop("stop", None) or ())))

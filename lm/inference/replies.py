@@ -62,7 +62,7 @@ def held_out_messages(model: LanguageModel, corpus: Corpus) -> Iterator[Message]
             conversation = int(starts[starts.searchsorted(start) - 1])
             before = tokens[max(conversation, start - CONVERSATION_TOKENS) : start - len(opening)].tolist()
             ids = tokens[start:end][: Sampling.max_new_tokens].tolist()
-            text = tokenizer.spell(ids)
+            text = tokenizer.spell(tokens[start:end].tolist())  # whole, so that it is the same under any tokenizer
             if corpus.val_scored.flags[start:end].all() and usual_name(speaker) not in (SYSTEM, TOOL):
                 said, is_trained = previous.get(conversation, b""), not is_masked[start:end].any()
                 yield Message(conversation, speaker, before, opening, ids, text, said, is_trained)

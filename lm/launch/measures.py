@@ -10,8 +10,8 @@ import torch
 
 from lm.console import progress, warn_once
 from lm.data.config import source_names
+from lm.data.masks import BLOCKS
 from lm.errors import UserError
-from lm.files import file_digest
 from lm.inference import replies
 from lm.inference.evaluation import own_corpus
 from lm.inference.harness_tasks import is_task, task_score
@@ -19,7 +19,8 @@ from lm.inference.language_model import LanguageModel, load_with
 from lm.launch.planning.plan import Plan
 from lm.plugins.catalog import Catalog, Definition
 from lm.plugins.loading import blaming, files_read
-from lm.source import code_digest, digest
+from lm.reporting.collecting.scores import measure_version
+from lm.source import code_digest
 from lm.storage.folder import BY_SOURCE, RunFolder
 from lm.storage.listing import FIELDS
 from lm.storage.model_folder import edited_ideas, find_model
@@ -27,7 +28,6 @@ from lm.storage.records import Measurement, Measures
 from lm.storage.runs import read_runs
 from lm.storage.sweep_record import read_sweep_record
 
-BLOCKS = 20  # of neighbouring examples, as for the validation text
 BUILT_IN = {name: function for name, function in vars(replies).items() if hasattr(function, "better")}
 LM_VERSION = code_digest("inference", with_messages=False)  # Generation and scoring decide what a measure gives.
 Plugins = Sequence[str | Path]
@@ -100,25 +100,34 @@ def _wanted(name: str | None, plugins: Plugins, known: Collection[str]) -> dict[
     )
 
 
-def _version(own: Definition | None, files: Sequence[str]) -> str:
-    contents = [file_digest(path) for path in map(Path, files) if path.is_file()]
-    return digest([own and [own.fingerprint, vars(own.function)["better"]], contents, LM_VERSION])
-
-
 def _is_current(run: RunFolder, name: str, own: Definition | None) -> bool:
     stored = run.stored_measures().get(name)
-    return stored is not None and stored.version == _version(own, stored.files)
+    if not stored or (own and stored.better != vars(own.function)["better"]):
+        return False
+    return (stored.version, stored.lm_version) == (measure_version(own, stored.files), LM_VERSION)
 
 
 def _update(run: RunFolder, plugins: Plugins, name: str, own: Definition | None) -> None:
-    if _is_current(run, name, own):
+    plugin = own.plugin if own else None
+    if own and plugin and Path(plugin).is_file():
+        plugin = own.code.main.file
+    # In a copy of the project, the measure reads other files.
+    if _is_current(run, name, own) and run.stored_measures()[name].plugin == plugin:
         return
     stored = find_model(run.path)
     ideas = stored.find_ideas(plugins)
     if edited_ideas(stored.ideas, ideas):  # With that code, these weights would make another model.
         return
     model = load_with(run.path, "cpu", ideas)  # It is loaded for each measure, since one may change it.
-    found, better, files = _call(model, run, name, own) if own or name in BUILT_IN else task_score(model, name)
+    speakers = []
+    if own:
+        found, better, files = _call(model, run, own)
+    elif function := BUILT_IN.get(name):
+        corpus = own_corpus(model, str(run.path))
+        found, better, files = function(model, corpus), function.better, []
+        speakers = sorted({reply.speaker for reply in replies.replies_of(model, corpus, replies.EXAMPLES).real})
+    else:
+        found, better, files = task_score(model, name)
     values = torch.zeros(0)
     with suppress(TypeError, ValueError, RuntimeError):
         values = torch.atleast_1d(torch.as_tensor(found, dtype=torch.float64))
@@ -134,23 +143,20 @@ def _update(run: RunFolder, plugins: Plugins, name: str, own: Definition | None)
         list(map(len, blocks)),
         shares,
         better,
-        _version(own, files),
+        measure_version(own, files),
         files,
-        own.plugin if own else None,
+        plugin,
+        LM_VERSION,
+        speakers,
     )
     run.write(Measures(run.stored_measures() | {name: measured}))
 
 
-def _call(model: LanguageModel, run: RunFolder, name: str, own: Definition | None) -> tuple[Any, str, list[str]]:
-    """Return what a measure's function returns, its direction, and the files that it read."""
-    returned: list[Any] = []
-
-    def call() -> None:
-        function = own.function if own else BUILT_IN[name]  # only now, since `files_read` may load it afresh
-        takes_text = "corpus" in inspect.signature(function).parameters
-        arguments = {"corpus": own_corpus(model, str(run.path))} if takes_text else {}
-        with blaming(f"The measure {name}, on {run.path},"):
-            returned.extend([function(model, **arguments), vars(function)["better"]])
-
-    files = files_read([own.code] if own else [], [], call)
-    return returned[0], returned[1], list(map(str, files))
+def _call(model: LanguageModel, run: RunFolder, own: Definition) -> tuple[Any, str | None, list[str]]:
+    """Return what the user's measure returns, its direction, and the files that it read."""
+    takes_text = "corpus" in inspect.signature(own.function).parameters
+    arguments = {"corpus": own_corpus(model, str(run.path))} if takes_text else {}
+    returned = []
+    with blaming(f"The measure {own.name}, on {run.path},"):
+        files = files_read([own.code], [], lambda: returned.append(own.function(model, **arguments)))
+    return returned[0], vars(own.function)["better"], list(map(str, files))

@@ -159,7 +159,7 @@ class Report(Selection):
     def best_arm(self) -> Arm | None:
         """On the main text. An arm cannot win if it diverged or crashed, or lost a verdict on it and one rival."""
         rivals = {levels: arm for levels, arm in self.arms.items() if arm.text == self.texts[0] and not arm.lost}
-        if not rivals or not all(arm.scores for arm in rivals.values()):
+        if self.score.flaw or not rivals or not all(arm.scores for arm in rivals.values()):
             return None
         beaten = set()
         for effect in self.effects + self.effects_by:
@@ -295,7 +295,7 @@ def _flaw(arm: Arm, score: Score) -> str:
     # Such a run shows how training starts, and not how well it learns.
     if any(2 * run.value("optim.warmup") > run.steps for run in arm.runs):
         return "most of the steps are warm-up; train for longer, or lower optim.warmup"
-    return ""
+    return score.flaw
 
 
 def analyse(

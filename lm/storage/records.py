@@ -183,9 +183,11 @@ class Measurement:
     sizes: list[int] = field(default_factory=list)  # of each block
     shares: list[float] = field(default_factory=list)  # what each block adds to the value
     better: str | None = None  # "lower" or "higher", where the measure says
-    version: str | None = None  # of the code that scored the run's model; None for a number from training
+    version: str | None = None  # of the measure and its files; None for a number from training
     files: list[str] = field(default_factory=list)  # that this code read
     plugin: str | None = None  # that it came from
+    lm_version: str | None = None  # of lm's own generation and scoring
+    speakers: list[str] = field(default_factory=list)  # whose replies were its examples
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,9 @@ def test_the_replies_are_shown_and_go_to_wandb_on_request(listening, capsys):
     shown = capsys.readouterr().out
     assert shown.count("Real:") == shown.count("Model:") == 5
     assert "On 20 replies" in shown
+    with pytest.raises(SystemExit):
+        main(["eval", str(listening.path), "--replies", "--limit", "5"])
+    assert "10 or more" in capsys.readouterr().err
     [logged] = read_offline_runs(listening.path)
     assert "It picks the real reply" in str(logged.history[-1]["sample"])
 
@@ -133,9 +136,36 @@ def test_best_of_keeps_the_reply_that_the_question_explains(listening):
 
     assert right(best_of=12, max_new_tokens=4) >= 11 > 8 >= right(max_new_tokens=4)
     assert len(model.generate(["7 ant", "8 bee"], best_of=2)) == 2
-    for prompt, count in ("a", 0), ("a", 33), ([1], 2):
+    for prompt, count in ("a", 0), ("a", 33), ("a", 2.5), ("a", None), ([1], 2):
         with pytest.raises(lm.UserError, match="best_of"):
             model.generate(prompt, best_of=count)
+
+
+def test_best_of_says_that_it_cannot_help_greedy_decoding(listening, capsys):
+    model = lm.load(listening.path)
+    assert model.generate("7 ant", temperature=0, best_of=3) == model.generate("7 ant", temperature=0)
+    assert "best_of does nothing" in capsys.readouterr().err
+
+
+def test_arms_that_mask_different_speakers_get_no_verdict_on_replies(small, tmp_path):
+    with (tmp_path / "long.log").open("w") as file:
+        for day in range(56):
+            for speaker in "Ann", "Bob", "Ann":
+                print(f"2024-{1 + day // 28:02}-{1 + day % 28:02} 10:00:00 <{speaker}> {day} {speaker[0]}", file=file)
+    settings = "data.path=long.log", "data.val_fraction=0.4", "loss.ignore_roles=[],[Ann]", "seed=0,1"
+    results = lm.sweep(*small, *settings, "ablation.score=reply_choice")
+    assert "judged on different replies" in results.effects.note[0]
+    assert results.winner is None
+
+
+def test_a_long_reply_has_all_its_bytes_under_any_tokenizer(small, tmp_path):
+    chats = (
+        [{"role": "user", "content": str(n)}, {"role": "assistant", "content": f"{n:03} " * 80}] for n in range(30)
+    )
+    (tmp_path / "long.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    run = train(*small, "data.path=long.jsonl", "data.val_fraction=0.3", "tokenizer.type=char", "train.steps=1")
+    model = lm.load(run.path)
+    assert min(len(reply.text) for reply in replies.Replies(model, own_corpus(model, str(run.path))).real) > 300
 
 
 def test_a_model_of_a_log_addresses_whoever_asked(tmp_path):

@@ -72,6 +72,9 @@ def test_a_measure_is_added_and_edited_without_training(sweep, monkeypatch, caps
     assert f"{values[0]:.4f}" in capsys.readouterr().out
 
     Path("mine.py").write_text(PLUGIN.replace("[m.logits", "[-m.logits"))
+    stale = lm.report(FOLDER)
+    assert stale.effects.verdict[0] == "cannot tell"
+    assert "--plugin" in stale.warnings[0]
     edited = sweep("ablation.score=likelihood").effects
     assert (edited.verdict[0], edited.difference[0]) == ("hurts", pytest.approx(-effect.difference))
     assert lm.report(FOLDER, score="val_bpb").answer == "optim.lr=0.02 helps."
@@ -90,6 +93,22 @@ def test_a_report_runs_only_the_code_that_it_is_given(sweep, capsys):
     for file in *Path().rglob("mine.py"), Path("other.py"):
         file.write_text("raise SystemExit('It ran.')")
     assert lm.report(FOLDER, score="likelihood").effects.verdict[0] == "helps"
+
+
+def test_a_report_in_a_notebook_takes_up_an_edited_measure(small, monkeypatch):
+    monkeypatch.setattr("lm.plugins.decorators._registers", [{}])
+
+    @lm.metric
+    def width(m):
+        return 1
+
+    lm.sweep(*small, "run.name=plain", "seed=0,1", "ablation.score=width")
+
+    @lm.metric
+    def width(m):  # noqa: F811
+        return 2
+
+    assert list(lm.report("runs/plain").runs.width) == [2, 2]
 
 
 @pytest.mark.parametrize("body", ["None", "'good'", "[]", "[1, float('nan')]", "[[1, 2]]", "{'a': 1}", "1 / 0"])
@@ -114,7 +133,8 @@ def test_a_callbacks_number_needs_its_direction(small):
     Path("logs.py").write_text(CALLBACK)
     words = *QUESTION[:2], "callbacks.logs._target_=logs.Logs", "ablation.score=my/accuracy", "train.eval_every=4"
     unsaid = lm.sweep(*small, *words)
-    assert unsaid.answer == "By my/accuracy (taking lower to be better): optim.lr=0.02 hurts."
+    assert (unsaid.answer, unsaid.winner) == ("By my/accuracy: Cannot tell for optim.lr=0.02.", None)
+    assert unsaid.effects.low[0] > 0
     assert "ablation.better" in unsaid.warnings[0]
     said = lm.sweep(*small, *words, "ablation.better=higher")
     assert (said.answer, said.warnings) == ("By my/accuracy (higher is better): optim.lr=0.02 helps.", [])
@@ -124,7 +144,11 @@ def test_a_callbacks_number_needs_its_direction(small):
     assert lm.report(FOLDER, score="val_bpb").answer == "optim.lr=0.02 helps."
 
 
-def test_a_confirmation_keeps_the_measure(sweep):
+def test_a_confirmation_keeps_the_measure(sweep, tmp_path_factory, monkeypatch):
+    sweep("ablation.score=likelihood")
+    original = Path.cwd()
+    monkeypatch.chdir(shutil.copytree(original, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True))
+    (original / "mine.py").write_text(PLUGIN.replace("[m.logits", "[-m.logits"))
     sweep("ablation.score=likelihood")
     confirmed = lm.sweep(f"experiment={FOLDER}/confirm.yaml")
     assert (confirmed.score, list(confirmed.effects.verdict)) == ("likelihood", ["helps"])

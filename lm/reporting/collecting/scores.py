@@ -1,9 +1,15 @@
 """What a report's verdicts are about, and each run's value of it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from lm.errors import require
+from lm.errors import UserError, require
+from lm.files import file_digest
+from lm.plugins.catalog import Definition
+from lm.plugins.snapshot import read_plugin
+from lm.source import digest
 from lm.storage import metrics
 from lm.storage.folder import BY_SOURCE, masking
 from lm.storage.records import Measurement
@@ -19,12 +25,9 @@ class Score:
     trained: bool  # some run leaves tokens out of its loss
     masks_differ: bool
     measure: str | None = None
-    direction: str | None = "lower"  # None where neither the measure nor the user has said which is better
+    better: str = "lower"
     plugin: str | None = None  # that has the measure
-
-    @property
-    def better(self) -> str:
-        return self.direction or "lower"
+    flaw: str = ""  # why it can give no verdict and no winner
 
     @property
     def sign(self) -> int:
@@ -71,16 +74,40 @@ def score_runs(runs: Sequence[StoredRun], question: Question) -> Score:
         name = BY_SOURCE + name
     is_source = name.startswith(BY_SOURCE)
     found = {run: run.measures[name] for run in sorted(runs, key=lambda run: run.created) if name in run.measures}
-    latest = [Measurement(0), *found.values()][-1]  # Only this version of the measure counts.
-    direction = question.better or ("lower" if is_source else latest.better)
-    score = replace(score, measure=name, direction=direction, plugin=latest.plugin)
+    latest = [Measurement(0, better="lower"), *found.values()][-1]
+    better = question.better or ("lower" if is_source else latest.better)
+    flaw = _flaw(found, better)
+    score = replace(score, measure=name, better=better or "lower", plugin=latest.plugin, flaw=flaw)
+    # A confirmation keeps the measure that it began with.
+    versions = latest.version if question.confirmation else _present_version(name, latest), latest.lm_version
     for run in runs:
-        is_comparable = run in found and found[run].version == latest.version and not (is_source and run.masks_less)
-        run.score = found[run] if is_comparable else None
+        own = found.get(run)
+        is_comparable = own and (own.version, own.lm_version) == versions and not (is_source and run.masks_less)
+        run.score = own if is_comparable else None
         run.score_columns = [name]
         if run.score and run.curve and score.metric == "best":
             run.score = Measurement(score.sign * min(score.sign * value for _, value in run.curve))
     return score if any(run.curve for run in runs) else replace(score, metric="final")
+
+
+def _flaw(found: dict[StoredRun, Measurement], better: str | None) -> str:
+    examples = {(run.manifest.val_fingerprint, *measured.speakers) for run, measured in found.items()}
+    if len(examples) > len({run.manifest.val_fingerprint for run in found}):
+        return "the arms mask different speakers, so they were judged on different replies"
+    return "" if better else "say whether higher or lower is better, with ablation.better or --better"
+
+
+def measure_version(own: Definition | None, files: Sequence[str]) -> str:
+    """Return a digest of the user's code for a measure, and of the files that it reads."""
+    return digest([own and own.fingerprint, [file_digest(path) for path in map(Path, files) if path.is_file()]])
+
+
+def _present_version(name: str, latest: Measurement) -> str | None:
+    """Values from before an edit do not count. The plug-in is read, if it is still there, and not run."""
+    with suppress(UserError):
+        if latest.plugin and name in (code := read_plugin(latest.plugin)).main.text:
+            return measure_version(Definition("metric", name, code), latest.files)
+    return latest.version
 
 
 def _score_shared_tokens(runs: Sequence[StoredRun], metric: str) -> None:

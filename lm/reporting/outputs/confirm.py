@@ -51,8 +51,10 @@ def write_confirmation(report: Report, out: Path) -> None:
 def _entry(report: Report, arm: Arm, levels: ArmId, out: Path) -> dict[str, Any]:
     run = next(run for run in arm.runs if RunFolder(run.path).exists())
     plugins = plugins_of(report, run)
-    if (measure := report.score.plugin) and Path(measure).name not in [Path(plugin).name for plugin in plugins]:
-        plugins.append(from_here(measure))
+    if measure := report.score.plugin:
+        others = [plugin for plugin in plugins if Path(plugin).name != Path(measure).name]
+        if others == plugins or not report.tried:  # A try needs its own copy of that file.
+            plugins = [*others, from_here(measure)]
     folder = os.path.relpath(run.path.resolve(), out.resolve())
     # An earlier lm could put a credential in a folder's name. A pattern finds such a run by its id.
     folder = folder.replace(run.name, report.redact(run.name).replace("…", "*"))

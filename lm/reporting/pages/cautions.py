@@ -123,15 +123,12 @@ def _question(report: Report) -> Iterator[str]:
 
 def _measure(report: Report) -> Iterator[str]:
     name = report.score.measure
-    if not report.score.direction:
-        yield (
-            f"{name} does not say which way is better, so lm has taken lower. If it is higher, every verdict is the "
-            "wrong way round. Say which with ablation.better, or with lm report --better."
-        )
+    if report.score.flaw:
+        yield f"{name} gives no verdict, and what ranks the arms by it may mislead: {report.score.flaw}."
     if count := sum(not run.score for run in report.runs if run.result):
         yield (
-            f"There is no comparable value of {name} for {_runs(count)}. To measure them, give lm report that --score, "
-            "and with --plugin the measure and their ideas as they were trained."
+            f"There is no value of {name}, as it now stands, for {_runs(count)}. To measure them, give lm report that "
+            "--score, and with --plugin the measure and their ideas as they were trained."
         )
     if report.score.metric != report.metric:
         yield f"A run has only one value of {name}, so its best is also its final one."

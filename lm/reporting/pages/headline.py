@@ -82,8 +82,7 @@ def _basis(score: Score) -> str:
     best = "best " if score.metric == "best" else ""
     if not score.measure:
         return f"{best and 'by best score'} {score.tokens}".strip()
-    direction = f"{score.direction} is better" if score.direction else "taking lower to be better"
-    return f"by {best}{score.measure} ({direction})"
+    return f"by {best}{score.measure}" + ("" if score.flaw else f" ({score.better} is better)")
 
 
 def _confirmation(report: Report) -> list[str]:
