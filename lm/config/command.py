@@ -94,7 +94,7 @@ def flags() -> argparse.ArgumentParser:
     add("overrides", nargs="*", metavar="key=value", help="a group's option, or any key's value; ~key removes one")
     add("-h", "--help", action="store_true", help="show this, and stop")
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    add_one("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
+    add("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
     add("--config", type=user_path, metavar="PATH", help="repeat a run, or replay a sweep, from its folder")
     add(
         "-cd",
@@ -159,11 +159,15 @@ def _refuse_several_runs(argv: Sequence[str]) -> None:
 def _check_flags(command: Command) -> None:
     if command.config_name:
         file = Path(command.config_path or "conf", command.config_name.removesuffix(".yaml") + ".yaml")
-        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write experiment={file}.")
+        override = shlex.quote(f"experiment={file}")
+        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write {override}.")
     if command.config_path:
-        raise UserError(f"lm has no --config-path. To add your own options, write --config-dir {command.config_path}.")
+        folder = shlex.quote(command.config_path)
+        raise UserError(f"lm has no --config-path. To add your own options, write --config-dir {folder}.")
     if (command.package or command.resolve) and not command.shows:
         raise UserError("--package and --resolve change what is printed. Add --cfg job.")
+    if command.json and command.shows:
+        raise UserError(f"--json prints a sweep's report, and --{command.shows} makes none. Give one.")
     if command.json and not command.multirun:
         raise UserError("--json prints a sweep's report, and one run has none. Add -m, or use `lm runs --json` after.")
 

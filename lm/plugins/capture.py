@@ -70,7 +70,7 @@ def _from_its_file(live: Any) -> Code:
 def _from_its_source(live: Any) -> Code:
     """Piece a module together from the statements that define its names, each after those that it needs."""
     seen = set()
-    imports = set()
+    imports: set[str] = set()
     statements: list[tuple[str, Origin | None]] = []
 
     def define(name: str, value: Any) -> None:

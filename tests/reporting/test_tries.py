@@ -157,8 +157,8 @@ def test_luck_is_seldom_confirmed_and_a_real_gain_mostly_is(lab):
         texts = rng.normal(2, 0.1, CONFIRMING_SEEDS)
         noise = rng.normal(0, luck, (2, 2, CONFIRMING_SEEDS)).sum(0) + texts - [[0], [gain]]
         report = rescored(confirming, lambda at, seed: noise[int(at["arm"] == "best"), seed])
-        question = replace(report.record.question, confirmation=number)
-        return answer(replace(report, record=replace(report.record, question=question)))[0].startswith("Confirmed")
+        question = replace(report.question, confirmation=number)
+        return answer(replace(report, question=question))[0].startswith("Confirmed")
 
     def one_loop(gain):
         """Whether its winner is confirmed. Only v1 has the gain."""
