@@ -21,7 +21,9 @@ from lm.reporting.statistics.verdicts import DEPENDS, Effect
 from lm.storage.sweep_record import ScalesRecord, Size, read_scales_record
 
 Outlook = Literal["likely to help", "likely to hurt", "cannot tell"]
-Doubt = Literal["repeated", "unscaled", "unmeasured", "depends", "disagreement", "negligible", "undecided", "fading"]
+Doubt = Literal[
+    "repeated", "weighted", "unscaled", "unmeasured", "depends", "disagreement", "negligible", "undecided", "fading"
+]
 OUTLOOKS: dict[str, Outlook] = {"helps": "likely to help", "hurts": "likely to hurt"}
 ONE_PASS = 1.05  # at most, since a budget is rounded up to whole steps
 
@@ -87,6 +89,8 @@ class Forecast:
         usual = self.record.real.passes
         if max((arm.runs[0].config["train.epochs"] or usual for arm in arms), default=usual) > ONE_PASS:
             return "repeated"
+        if any(arm.runs[0].config["data.weights"] for arm in arms):
+            return "weighted"
         is_unscaled = any(arm.label in proxy.unscaled for arm in arms for proxy in self.record.copies)
         return "unscaled" if is_unscaled else None
 
@@ -142,6 +146,7 @@ REPEATED = "the real runs repeat their text, and there small copies have pointed
 REASONS = {
     None: "the copies agree, and the trend holds",
     "repeated": REPEATED,
+    "weighted": "with data.weights the real runs may repeat a source, and there small copies cannot be trusted",
     "unscaled": "its parameters did not shrink in step with the baseline's",
     "disagreement": "the copies point different ways",
     "fading": "the effect shrinks as the copies grow, and may turn round before the real size",

@@ -75,6 +75,15 @@ def test_only_the_levels_that_read_the_text_once_get_a_call(tmp_path, passes):
     assert {trend.doubt for trend in forecast.trends} == {"repeated"}
 
 
+def test_weights_get_no_call_since_they_can_repeat_a_source(tmp_path):
+    for run in map(RunFolder, run_folders(copies(tmp_path, [-0.02, -0.03, -0.04], passes=0.5))):
+        config = run.config()
+        config["data"] |= {"path": ["small.txt", "large.txt"], "weights": [1, 1]}
+        run.write_config(config)
+    [effect] = lm.report(tmp_path).effects.itertuples()
+    assert (effect.verdict, "data.weights" in effect.note) == ("cannot tell", True)
+
+
 def test_an_arm_that_did_not_shrink_gets_no_call(tmp_path):
     [trend] = read_forecast(copies(tmp_path, [-0.02, -0.03, -0.04], unscaled=["mine"])).trends
     assert (trend.outlook, trend.doubt) == ("cannot tell", "unscaled")
