@@ -116,36 +116,45 @@ def settings_of_arms(
     arms: list[StoredArm], given: list[Setting], same_steps: bool, training: bool
 ) -> dict[str, list[Setting]]:
     """Each arm's settings, by its run. Someone else's run sends nothing away, and its code runs only on request."""
+    runs = [RunFolder(Path(arm.run)) for arm in arms]
     by_run = {}
-    jobs = RunFolder(Path(arms[0].run)).config()["run"]["jobs"]
-    for arm in arms:
-        settings = stored_config(Path(arm.run), same_steps)
+    unasked = []
+    for arm, run in zip(arms, runs, strict=True):
+        settings = stored_config(run.path, same_steps)
         source = settings[0].source
-        values = {"run.root": os.path.normpath(f"{arm.run}/../.."), "run.jobs": jobs, "plugins": arm.plugins}
-        if not _is_own(arm):
-            is_online = any(s.key == "wandb.mode" and s.value == "online" for s in settings)
-            values |= {"plugins": [], "loggers": REMOVE} | ({"wandb.mode": "offline"} if is_online else {})
+        values = {"run.root": os.path.normpath(run.path / "../.."), "run.jobs": runs[0].config()["run"]["jobs"]}
+        values["plugins"] = arm.plugins
+        if arm.plugins is None or _has_moved(run):
+            values["loggers"] = REMOVE
+            if run.config()["wandb"]["mode"] == "online":
+                values["wandb.mode"] = "offline"
+            if not _are_in_the_project(arm.plugins, run):
+                values["plugins"] = []
+                unasked.append(run)
         settings += settings_from(literal(values), source)
         if arm.seeds:
             settings.append(Setting("seed", arm.seeds, replace(source, rank=Rank.AXIS)))
         by_run[arm.run] = settings
-    everywhere = set.intersection(*({(s.key, repr(s.value)) for s in own} for own in by_run.values()))
-    differing = {s.key for own in by_run.values() for s in own if (s.key, repr(s.value)) not in everywhere}
+    pairs = [{(s.key, repr(s.value)) for s in settings} for settings in by_run.values()]
+    differing = set.union(*pairs) - set.intersection(*pairs)
     for key in (s.key for s in given if s.key != "seed" and not is_of(s.key, Kind.INCIDENTAL)):
-        if any(within(f"{own}.", key) for own in differing):
+        if any(within(f"{own}.", key) for own, _ in differing):
             raise UserError(f"The stored arms differ in {key}, so one value cannot replace theirs. Leave it out.")
     if training and not latest(given, "plugins"):
-        _refuse_unasked_code([RunFolder(Path(arm.run)) for arm in arms if not _is_own(arm)])
+        _refuse_unasked_code(unasked)
     return by_run
 
 
-def _is_own(arm: StoredArm) -> bool:
-    """Whether a file asks for the run's plug-ins, and the run has not left its project."""
-    sweep = Path(arm.run).resolve().parent
-    first_root = Path(RunFolder(Path(arm.run)).manifest().folder or arm.run).resolve().parent.parent
-    files = [Path(plugin).resolve() for plugin in arm.plugins or ()]
-    came_along = bool(files) and all(file.is_file() and not file.is_relative_to(sweep) for file in files)
-    return came_along or (arm.plugins is not None and first_root == sweep.parent)
+def _has_moved(run: RunFolder) -> bool:
+    """Whether it has left its run.root. An old run does not say where it was made, so it may be anyone's."""
+    first = run.manifest().folder
+    return not first or Path(first).resolve().parent.parent != run.path.resolve().parent.parent
+
+
+def _are_in_the_project(plugins: list[str] | None, run: RunFolder) -> bool:
+    """The copies in a sweep's folder come with it. Files outside it are there by the user's own choice."""
+    files = [Path(plugin).resolve() for plugin in plugins or ()]
+    return bool(files) and all(file.is_file() and not file.is_relative_to(run.path.resolve().parent) for file in files)
 
 
 def _refuse_unasked_code(runs: list[RunFolder]) -> None:
@@ -154,11 +163,12 @@ def _refuse_unasked_code(runs: list[RunFolder]) -> None:
     for run in sorted(runs, key=lambda run: run.manifest().created):  # the newest copy has the most ideas
         config = run.config()
         copies |= {name: str(run.plugin_copy(number, name) or name) for number, name in enumerate(config["plugins"])}
-        named = [str(value) for key, value in flatten(config["callbacks"]).items() if "_target_" in f"{key}{value}"]
+        callbacks = flatten(config.get("callbacks", {}))
+        named = [str(value) for key, value in callbacks.items() if "_target_" in f"{key}{value}"]
         targets += [target for target in named if not LIBRARY_CALLBACK.fullmatch(target)]
     if copies or targets:
         files = list(copies.values())
-        override = shlex.quote(f"plugins={files[0] if len(files) == 1 else as_typed(files)}")
+        override = shlex.quote(f"plugins={as_typed(files)}")
         raise UserError(
             f"These runs were trained with code that is not lm's: {', '.join(distinct(files + targets))}. "
             f"If you have read it and trust it, add this to the command:\n  {override}"

@@ -110,8 +110,29 @@ def test_another_persons_runs_send_nothing_away_and_call_nothing_unasked(hand_ov
     assert "helpers.Watch" in refusal("--config", "received")
 
 
+def test_a_confirmation_sends_nothing_away_though_its_plugin_came_along(hand_over):
+    hand_over("plugins=mine.py", "ideas.mine=false,true")
+    Path("mine.py").write_text(IDEA)
+    for run in runs_in("received"):
+        config = run.config() | {"loggers": {"far": {"_target_": "lightning.pytorch.loggers.WandbLogger"}}}
+        config["wandb"]["mode"] = "online"
+        run.write_config(config)
+    config = expand(["experiment=received/confirm.yaml"]).specs[-1].config
+    assert (config.wandb.mode, config.loggers, config.plugins) == ("offline", {}, [str(Path("mine.py").resolve())])
+
+
+def test_a_run_that_does_not_say_where_it_was_made_is_another_persons(hand_over):
+    hand_over("plugins=mine.py", "ideas.mine=false,true")
+    for file in Path("received").glob("*/manifest.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"folder": None}))
+    confirm = Path("received/confirm.yaml")
+    confirm.write_text(confirm.read_text().replace("mine.py", str(next(Path("received").rglob("mine.py")))))
+    assert "If you have read it and trust it" in refusal(f"experiment={confirm}", "data.path=my_text")
+    assert not Path("ran").exists()
+
+
 @pytest.mark.parametrize("record", sorted(Path(__file__).parents[1].glob("formats/**/sweep.json")), ids=str)
 def test_the_sweeps_of_earlier_releases_can_be_replayed(record):
     stored = read_sweep_record(record.parent)
-    sweep = expand([], record.parent, training=False)
+    sweep = expand([], record.parent)
     assert sweep.axes == stored.axes

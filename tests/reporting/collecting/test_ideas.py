@@ -135,7 +135,8 @@ def test_rates_that_lm_chose_are_no_factor(lab, record):
 
 
 def test_confirmation_keeps_the_plugins_the_options_and_the_question(lab):
-    lab.sweep(STARTS, gate, cells=CELLS, extra=with_plugin, metric="best", margin=0.01)
+    made_here = {"folder": str(lab.folder / "run")}
+    lab.sweep(STARTS, gate, cells=CELLS, extra=lambda at: with_plugin(at) | made_here, metric="best", margin=0.01)
     sweep = confirmation(lab.folder, by="ideas.gate.start")
     assert sweep.specs[-1].withheld_plugins == ["/my ideas/gate.py"]
     assert sweep.specs[-1].config.ideas == {"gate": {"start": 1, "width": 3}}
