@@ -13,6 +13,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled
 from lm.config.groups import Conf, read_yaml, without_suffix, yaml_files
@@ -121,7 +122,7 @@ def _parse(override: str, conf: Conf) -> tuple[str, list[Any]]:
         return key, [value] if _is_one_name(value) else [_text(level) for level in _split(value)]
     try:
         return key, _hydra_levels(key, value, conf)
-    except HydraException as error:
+    except (HydraException, OmegaConfBaseException) as error:
         if is_option_of(key, *OPEN_SECTIONS) and not re.match(r"[\[{'\"]|[a-z_]+\(", value):  # such as a path
             return key, literal([value] if _is_one_name(value) else _split(value))
         raise UserError(

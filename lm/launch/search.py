@@ -54,7 +54,7 @@ def next_points(start: Point, intervals: dict[str, Interval], trials: Trials) ->
 
     def ask() -> Point:
         values = study.ask(space).params
-        return tuple(interval.nearest(float(f"{values[key]:.3g}")) for key, interval in intervals.items())
+        return tuple(interval.rounded(values[key]) for key, interval in intervals.items())
 
     if trials:
         return [ask() for _ in range(LATER_ROUNDS)]
@@ -83,7 +83,10 @@ class _ArmSearch:
         tuned = self.spec.tuned_to(values)
         real = self.arm if self.arm.config.train.minutes else self.plan.planner.job(tuned)
         overrides = values | {"seed": seed, "train.steps": real.steps, "wandb.mode": "disabled", "loggers": {}}
-        return self.plan.planner.job(derive(replace(tuned, arm=tuned.arm.at(values)), "trial", overrides))
+        trial = self.plan.planner.job(derive(replace(tuned, arm=tuned.arm.at(values)), "trial", overrides))
+        if self.spec.intervals and trial.flops != real.flops and real.config.train.minutes:
+            raise UserError("These trials differ in cost, and lm does not time each. Set train.flops, not minutes.")
+        return trial
 
     def conclude(self) -> Search:
         rows = [[*point, score if score < math.inf else None] for point, score in self.trials]
@@ -107,6 +110,8 @@ def tune_arms(plan: Plan) -> Policy:
         return
     keys = dict.fromkeys(key for search in searches for key in search.spec.searched)
     say(f"Choosing {', '.join(keys)} by trials, which are scored on a part of the training text.")
+    if (score := plan.sweep.question.score) not in (None, "val_bpb"):
+        warn_once(f"The trials go by bits per byte on all sources. Other settings may be better for {score}.")
     used_seeds = {job.config.seed for job in plan.jobs}
     seed = next(seed for seed in itertools.count(TRIAL_SEED) if seed not in used_seeds)
     left_out = frozenset().union(*(masking(job.settings) for job in plan.arms))  # as in the report

@@ -40,6 +40,11 @@ class Interval:
     def nearest(self, value: float) -> float:
         return type(self.low)(min(max(value, self.low), self.high))
 
+    def rounded(self, value: float) -> float:
+        """Keep three digits, or more where the ends share their first ones."""
+        shared = int(math.log10(max(self.high, -self.low) / (self.high - self.low)))
+        return self.nearest(float(f"{value:.{3 + shared}g}"))
+
     def share_below(self, value: float) -> float:
         scale = math.log if self.log else float
         return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low) or 1)
@@ -72,7 +77,7 @@ class Search:
     @property
     def error(self) -> float:
         """The error of a search of intervals: another would end about as far off as its best trials lie apart."""
-        best = sorted(trial[-1] for trial in self.trials if trial[-1] is not None)[:3]
+        best = sorted({trial[-1] for trial in self.trials} - {None})[:3]  # a point that was tried twice counts once
         return statistics.stdev(best) if self.intervals and len(best) > 1 else 0.0
 
     def edge_warnings(self) -> Iterator[str]:

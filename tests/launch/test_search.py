@@ -60,6 +60,7 @@ def test_the_command_line_replaces_an_experiments_interval():
         (f"{OPTUNA} {DROPOUT} optim.lr=auto", "a search of its own"),
         (f"{OPTUNA} {DROPOUT} ablation.minutes=5", "Leave out ablation.minutes"),
         (f"{OPTUNA} model.dropout=interval(0.3,0)", r"interval\(LOW,HIGH\)"),
+        (f"{OPTUNA} {DROPOUT},0.5", "cannot be read"),
         (f"{OPTUNA} optim.lr=tag(log,interval(0,1))", "LOW above 0"),
         (f"{OPTUNA} model.dropout=interval(0,2)", "model.dropout=2"),
         (f"{OPTUNA} model.dropuot=interval(0,1)", "Did you mean model.dropout"),
@@ -104,6 +105,29 @@ def test_the_luck_of_two_searches_widens_the_interval_and_that_of_one_does_not()
     assert error == pytest.approx(0.01)
     assert estimate(0, error).high == estimate(0, 0).high < 0 < estimate(error, error).high
     assert estimate(error, error).half_width == pytest.approx(math.hypot(0.002484, 1.96 * 0.01 * 2**0.5), rel=1e-3)
+
+
+def test_a_best_point_that_was_tried_again_does_not_hide_the_luck_of_a_search():
+    trials = [[1.0, 2.0]] * 3 + [[0.2, 2.01], [0.5, 2.02]]
+    assert Search({}, 0.03, trials, {"a": Interval(0.0, 1.0)}).error == pytest.approx(0.01)
+
+
+def test_a_narrow_interval_is_searched_between_its_ends():
+    _, *drawn = next_points((0.9,), {"momentum": Interval(0.999, 0.9999)}, [])
+    assert all(0.999 < value < 0.9999 for (value,) in drawn)
+
+
+def test_minutes_cannot_hold_trials_of_other_sizes_equal(small):
+    words = [word for word in small if not word.startswith("train.steps")]
+    with pytest.raises(UserError, match=r"Set train\.flops"):
+        lm.sweep(*words, "train.minutes=0.001", OPTUNA, "model.d_ff=interval(8,200)")
+
+
+def test_a_search_claims_neither_another_score_nor_a_rate_that_it_did_not_choose(small, text_folder, capsys):
+    sources = f"data.path=[{text_folder}/1*.txt,{text_folder}/2.txt]"
+    lm.sweep(*small, sources, OPTUNA, DROPOUT, "hydra.sweeper.n_trials=2", "ablation.score=val_bpb_by_source.2.txt")
+    assert "may be better for val_bpb_by_source.2.txt" in capsys.readouterr().err
+    assert "(chosen by lm)" not in Path("runs/default/report.md").read_text()
 
 
 def test_a_search_that_is_stopped_twice_ends_as_one_left_alone(small, in_step):

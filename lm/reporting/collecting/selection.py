@@ -145,9 +145,10 @@ def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRu
     signatures = {run: run.signature() for run in runs}
     # A reused run's manifest does not know that its rate was chosen, but the plan or another seed does.
     chosen = {signatures[run]: True for run in runs if "optim.lr" in run.manifest.automatic}
+    searched = [search.levels for search in record.rates if "optim.lr" in search.space]
     for run in runs:
         if job := jobs.get(run.name):
-            chosen[signatures[run]] = any(search.levels.items() <= job.levels.items() for search in record.rates)
+            chosen[signatures[run]] = any(levels.items() <= job.levels.items() for levels in searched)
     return [
         replace(
             run,
