@@ -10,7 +10,6 @@ from typing import Any
 from lm.config.compose import Composer
 from lm.config.groups import Conf
 from lm.config.request import MOST_JOBS, Request, read_request
-from lm.config.searching import check_searchable
 from lm.config.settings import (
     OPEN_SECTIONS,
     OPTIMIZER_OPTIONS,
@@ -34,9 +33,9 @@ from lm.config.starting_model import has_own_value
 from lm.config.sweep import RunSpec, Sweep, read_question
 from lm.console import note_once, say_once, warn_once
 from lm.errors import UserError, require
-from lm.keys import AUTO, is_option_of, owner, within
+from lm.keys import AUTO, Kind, is_option_of, owner, within
 from lm.plugins.decorators import BUILT_IN_SCHEDULES
-from lm.schema import BUDGET_KEYS, Config, Settings, overridden, settings_of
+from lm.schema import BUDGET_KEYS, Config, Settings, is_of, overridden, settings_of
 from lm.storage.identity import first_difference
 from lm.storage.records import ARM, ArmId, distinct
 from lm.storage.sweep_record import Interval, Question
@@ -187,8 +186,6 @@ class _Grid:
         self.resolved = resolve(settings)
         _check_levels(self.resolved)
         self.intervals = [s for s in self.resolved.values() if isinstance(s.value, Interval)]
-        for setting in self.intervals:
-            check_searchable(setting, request.n_trials)
         # A search starts at the value that its key would have had, and replaces an earlier axis.
         searched = [setting.key for setting in self.intervals]
         settings = [s for s in settings if not (isinstance(s.value, Interval) or (s.swept and s.key in searched))]
@@ -274,6 +271,7 @@ def _compose(composer: Composer, settings: list[Setting], intervals: list[Settin
     run = composer.compose(settings)
     usable = {}
     for setting in intervals:
+        _check_searchable(setting, n_trials)
         for end in setting.value.low, setting.value.high:
             at_end = composer.compose([*settings, replace(setting, levels=[end])])
             key = _as_option(at_end, setting.key)
@@ -286,6 +284,16 @@ def _compose(composer: Composer, settings: list[Setting], intervals: list[Settin
             kind = int if isinstance(value, int) else type(end)
             usable[key] = replace(setting.value, low=kind(setting.value.low), high=kind(setting.value.high))
     return replace(run, intervals=usable, n_trials=n_trials if usable else 0)
+
+
+def _check_searchable(setting: Setting, n_trials: int) -> None:
+    """The trials of a search must compare, so they share their text, their budget and their seed."""
+    key = setting.key
+    is_shared = key == "seed" or within(key, "data", "tokenizer", "hardware", "ablation")
+    if is_shared or is_switch(key) or is_of(key, Kind.BUDGET | Kind.INCIDENTAL) or not (is_key(key) or "." in key):
+        raise UserError(f"{key}{setting.source.where} cannot be searched. List its levels, as in {key}=A,B.")
+    if not n_trials:
+        raise UserError(f"The interval of {key} needs hydra/sweeper=optuna. Add that, or list levels, as in {key}=1,2.")
 
 
 def _check_levels(grid: Resolved) -> None:

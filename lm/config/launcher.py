@@ -1,4 +1,4 @@
-"""Hydra's own settings. It composes those of the launcher itself, and the others get a warning."""
+"""Hydra's own settings. Those of the launcher and the sweeper have an effect, and the others get a warning."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lm.config.groups import Conf
 from lm.console import warn_once
-from lm.errors import UserError, import_extra
+from lm.errors import UserError, import_extra, require, require_choice
 from lm.keys import as_typed
 
 # By the name of its class.
@@ -43,6 +43,9 @@ HINTS = {
 }
 LOGS = "A job's output is in its train.log, and loggers= adds Lightning's loggers."
 OTHERWISE = "Only the settings of the launcher and the sweeper have an effect."
+SWEEPER = re.compile(r"[+~]*hydra[./]sweeper")
+DEFAULT_TRIALS = 20  # as in Hydra
+MOST_TRIALS = 1000
 
 
 def is_hydra_key(override: str) -> bool:
@@ -57,7 +60,7 @@ def as_hydra_value(value: Any) -> str:
 
 
 def launcher_overrides(overrides: list[str], conf: Conf) -> list[str]:
-    """The overrides that choose or set up the launcher. Any other gets a warning."""
+    """The overrides that choose or set up the launcher. Any other but the sweeper's gets a warning."""
     kept = []
     launched = any(re.match(r"\+*hydra/launcher=(?!basic$)", override) for override in overrides)
     for override in overrides:
@@ -69,11 +72,29 @@ def launcher_overrides(overrides: list[str], conf: Conf) -> list[str]:
             if key == "hydra/launcher" and value in conf.options(key):
                 folders = [f"file://{folder.absolute()}" for folder in conf.own_folders]
                 kept.append(f"hydra.searchpath={as_hydra_value(folders)}")
-        else:
+        elif not SWEEPER.match(override):
             fallback = LOGS if "logging" in key or key == "hydra.verbose" else OTHERWISE
             hint = next((hint for start, hint in HINTS.items() if key.startswith(start)), fallback)
             warn_once(f"{key} does nothing in lm. {hint}")
     return kept
+
+
+def trials_asked(overrides: list[str]) -> int:
+    """Return each arm's number of trials, which is 0 for the basic sweeper."""
+    parts = (override.lstrip("+~").partition("=") for override in overrides if SWEEPER.match(override))
+    given = {key: value for key, _, value in parts}
+    sweeper = given.pop("hydra/sweeper", "") or "basic"
+    require_choice("hydra/sweeper", sweeper, ["basic", "optuna"])
+    count = given.pop("hydra.sweeper.n_trials", "") if sweeper == "optuna" else ""
+    for key, value in given.items():
+        if value:
+            raise UserError(
+                f"lm would ignore {key}. Beside params, only hydra.sweeper.n_trials has an effect, and only with "
+                f"hydra/sweeper=optuna. Leave it out ('~{key}' removes a file's)."
+            )
+    is_valid = not count or (count.isdecimal() and 2 <= int(count) <= MOST_TRIALS)
+    require(is_valid, "hydra.sweeper.n_trials", count, f"from 2 to {MOST_TRIALS:,}")
+    return int(count or DEFAULT_TRIALS) if sweeper == "optuna" else 0
 
 
 @contextmanager

@@ -17,9 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lm.config import bundled
 from lm.config.groups import Conf, read_yaml, without_suffix, yaml_files
-from lm.config.launcher import as_hydra_value, is_hydra_key, launcher_overrides
+from lm.config.launcher import as_hydra_value, is_hydra_key, launcher_overrides, trials_asked
 from lm.config.own_code import plugin_paths
-from lm.config.searching import SWEEPER, trials_asked
 from lm.config.settings import (
     KEYS,
     OPEN_SECTIONS,
@@ -226,8 +225,8 @@ def read_request(overrides: Sequence[str], config_file: Path | None, conf: Conf,
     return Request(
         experiments={name: _of_runs(settings) for name, settings in experiments.items()},
         stored_arms=stored,
-        launcher=launcher_overrides([override for override in for_hydra if not SWEEPER.match(override)], conf),
-        n_trials=trials_asked(filter(SWEEPER.match, for_hydra)),
+        launcher=launcher_overrides(for_hydra, conf),
+        n_trials=trials_asked(for_hydra),
         arms=_with_own_ideas(_arms(first, given, conf), [*first, *given], conf),
         command_line=[setting for setting in _of_runs(given) if setting.key != "experiment"],
         tuned=[key for keys in tuned.levels for key in keys] if tuned else [],

@@ -116,14 +116,14 @@ def settings_of_arms(
     arms: list[StoredArm], given: list[Setting], same_steps: bool, training: bool
 ) -> dict[str, list[Setting]]:
     """Each arm's settings, by its run. Someone else's run sends nothing away, and its code runs only on request."""
-    runs = [RunFolder(Path(arm.run)) for arm in arms]
+    jobs = RunFolder(Path(arms[0].run)).config()["run"]["jobs"]
     by_run = {}
     unasked = []
-    for arm, run in zip(arms, runs, strict=True):
+    for arm in arms:
+        run = RunFolder(Path(arm.run))
         settings = stored_config(run.path, same_steps)
         source = settings[0].source
-        values = {"run.root": os.path.normpath(run.path / "../.."), "run.jobs": runs[0].config()["run"]["jobs"]}
-        values["plugins"] = arm.plugins
+        values = {"run.root": os.path.normpath(run.path / "../.."), "run.jobs": jobs, "plugins": arm.plugins}
         if arm.plugins is None or _has_moved(run):
             values["loggers"] = REMOVE
             if run.config()["wandb"]["mode"] == "online":

@@ -31,9 +31,8 @@ def describe_texts(plan: Plan) -> None:
     for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.arms):  # a confirmation has one for each seed
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
         _describe_corpus(plan, jobs)
-    planned = {spec.arm for spec in plan.sweep.specs if spec.recipe}
-    unplanned = [job for job in plan.jobs if job.origin.arm not in planned or job.config.data.weights]
-    passes = max((_most_passes(plan, job) for job in unplanned), default=0)
+    unplanned = [job for job in plan.jobs if job.config.data.weights or not plan.spec_of(job).recipe]
+    passes = max((max(plan.planner.corpus(job.config).passes(job.tokens)) for job in unplanned), default=0)
     if passes > MANY_PASSES:
         warn(f"In {passes:,.0f} passes a model may learn the text by heart. Add text, or set train.epochs lower.")
     for fit in plan.fits:
@@ -41,10 +40,6 @@ def describe_texts(plan: Plan) -> None:
     for job in plan.arms:
         for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
             warn_once(warning)
-
-
-def _most_passes(plan: Plan, job: Job) -> float:
-    return max(plan.planner.corpus(job.config).passes(job.tokens)) if job.config.data.weights else job.passes
 
 
 def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
