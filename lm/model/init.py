@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +93,6 @@ def parameters_by_part(model: Transformer) -> dict[str, int]:
 def forward_flops_per_token(model: Transformer) -> int:
     """Count by the formula, which knows nothing of ideas. Their FLOPs are counted by running the model."""
     config = model.config
-    matrices = [module.weight for module in model.modules() if is_linear(module) or isinstance(module, Head)]
+    maps: list[Any] = [module for module in model.modules() if is_linear(module) or isinstance(module, Head)]
     attention = 4 * config.members * config.n_layers * config.context * config.n_heads * config.head_size
-    return 2 * sum(matrix.numel() for matrix in matrices) + attention
+    return 2 * sum(part.weight.numel() for part in maps) + attention

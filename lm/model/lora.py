@@ -35,9 +35,9 @@ def add_adapters(model: Transformer, rank: int, seed: int, known_tokens: int) ->
         weight.requires_grad_()
     new_rows: dict[Tensor, NewRows] = {}  # a tied head shares them with the embedding
     for table in tables:
-        weight: Any = table.weight
-        if len(weight) == model.vocab_size > known_tokens:
-            rows = new_rows.setdefault(weight, NewRows(weight[known_tokens:]))
+        matrix: Any = table.weight
+        if len(matrix) == model.vocab_size > known_tokens:
+            rows = new_rows.setdefault(matrix, NewRows(matrix[known_tokens:]))
             parametrize.register_parametrization(table, "weight", rows)
     named = model.named_parameters(remove_duplicate=False)
     model.additions.frozen = {name for name, weight in named if weight in frozen}

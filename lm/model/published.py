@@ -50,7 +50,7 @@ class PublishedModel(Transformer):
         self.blocks = nn.ModuleList()
 
     @property
-    def head(self) -> Any:  # type: ignore[override]
+    def head(self) -> Any:
         return self.network.get_output_embeddings()
 
     @property
