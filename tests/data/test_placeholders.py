@@ -91,4 +91,5 @@ def test_they_are_read_but_never_trained_on_or_written(small, log, trained_run, 
     )
     assert not np.isin(written, ids).any()
     export(run.path, "hf", tmp_path / "hf")
-    assert json.loads((tmp_path / "hf/generation_config.json").read_text())["suppress_tokens"] == ids
+    suppressed = json.loads((tmp_path / "hf/generation_config.json").read_text())["suppress_tokens"]
+    assert suppressed == sorted([*ids, corpus.tokenizer.encode("⓵")[0]])  # and the start of what stands for a name
