@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lm.console import warn
 from lm.convert import architectures as stock
@@ -155,10 +154,17 @@ ONLY_FROM_0_30 = [
 
 
 def write(export: Export) -> list[str]:
+    model = export.model
     tokenizer = export.tokenizer
+    # The document mask changes nothing within one document, and generation stops at its end.
+    model.config = replace(model.config, doc_mask=False)
+    by_their_converter = isinstance(tokenizer, LibraryTokenizer) and model.config.arch in ("gpt2", "transformers")
+    _require_expressible(model.config, by_their_converter)
+    if banned := tokenizer.banned_in_exports:
+        _ban(banned, model)
     file = shlex.quote(str(export.out / GGUF_FILE))
     usage = f"llama-completion --model {file} " + ("--jinja" if export.roles else '--prompt "The"')
-    if isinstance(tokenizer, LibraryTokenizer) and export.model.config.arch in ("gpt2", "transformers"):
+    if by_their_converter:
         names = _write_for_their_converter(export, tokenizer)
         notes = [
             f"Wrote {export.out}, without {GGUF_FILE}. Make that with the converter in llama.cpp's source, and try it:",
@@ -166,14 +172,13 @@ def write(export: Export) -> list[str]:
             f"  {usage}",
         ]
     else:
-        names = write_gguf(export.draft, export.model, tokenizer, export.roles)
+        names = write_gguf(export.draft, model, tokenizer, export.roles)
         notes = [f"Wrote {export.out}. Try: {usage}"]
     return notes + _write_modelfile(export, names)
 
 
-def _write_for_their_converter(export: Export, tokenizer: LibraryTokenizer) -> list[str]:
+def _write_for_their_converter(export: Export, tokenizer: Any) -> list[str]:
     """It knows a tokenizer by the ids that it gives as published, or else reads it from a SentencePiece model."""
-    _require_expressible(export.model.config, by_their_converter=True)
     proto = _as_sentencepiece(tokenizer)
     hf_model.write(export)
     tokenizer.backend.save(str(export.draft / "tokenizer.json"))
@@ -184,7 +189,6 @@ def _write_for_their_converter(export: Export, tokenizer: LibraryTokenizer) -> l
 
 def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: ChatRoles | None = None) -> list[str]:
     """Return the tokens' names."""
-    _require_expressible(model.config)
     gguf = import_extra("gguf", "gguf")
     config = model.config
     arch = "gemma4" if config.arch == "gemma" else "qwen3" if config.qk_norm else "llama"
@@ -203,8 +207,6 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     for name, weight in weights.items():
         if "layer_scalar" not in name:
             tensors[name_map.get_name(name, (".weight", ".bias"))] = weight
-    if banned := tokenizer.banned_in_exports:
-        tensors["output.weight"] = _head_without(banned, tensors.get("output.weight", tensors["token_embd.weight"]))
     for name, weight in tensors.items():
         writer.add_tensor(name, weight.float().contiguous().numpy())
     with closing(writer):
@@ -214,9 +216,8 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     return names
 
 
-def _require_expressible(config: ModelConfig, by_their_converter: bool = False) -> None:
-    # The document mask changes nothing within one document, and generation stops at its end.
-    obstacle = stock.obstacle(replace(config, doc_mask=False))
+def _require_expressible(config: ModelConfig, by_their_converter: bool) -> None:
+    obstacle = stock.obstacle(config)
     if config.arch == "gpt2" and not by_their_converter:
         obstacle = "model.arch=gpt2"
     if config.arch == "gemma" and config.n_layers == 1:
@@ -251,16 +252,17 @@ def _add_shape(writer: Any, model: Transformer) -> None:
         writer.add_rope_freq_base_swa(config.rope_base)
 
 
-def _head_without(banned: list[int], head: Tensor) -> Tensor:
+def _ban(banned: list[int], model: Transformer) -> None:
     """A GGUF file cannot ban a token, so each of these gets the mean of the half of the rows that are most alike.
 
     Those are of rare or unused tokens. Whatever the text, about half of them score above their mean, which keeps it
     out of the 40 likeliest that the file's top_k allows.
     """
+    head = model.head.weight.clone()  # a tied head is also the embedding, which must still read them
     distances = (head - head.median(0).values).norm(dim=1)
-    head = head.clone()  # a tied head is also the embedding, which must still read them
     head[banned] = head[distances <= distances.median()].mean(0)
-    return head
+    model.head.weight = torch.nn.Parameter(head)
+    model.config.tied_head = False
 
 
 def _write_modelfile(export: Export, names: Sequence[str]) -> list[str]:

@@ -299,6 +299,8 @@ def write(export: Export) -> list[str]:
     obstacle = ", ".join(f"ideas.{name}" for name in export.ideas.chosen) or stock.obstacle(model.config)
     cache = {"use_cache": False} if obstacle and not model.cacheable else {}
     if isinstance(model, PublishedModel) and not obstacle:
+        if not model.config.tied_head:  # the export for llama.cpp may have given it a head of its own
+            model.network.config.tie_word_embeddings = False
         model.network.save_pretrained(export.draft)
         class_name = type(model.network).__name__
     else:

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
@@ -23,11 +24,14 @@ import lm
 from lm.cli import main
 from lm.convert.exporting.targets import export
 from lm.convert.importing.models import import_model
+from lm.data.placeholders import SYMBOLS
+from lm.ideas.chosen import NO_IDEAS
 from lm.inference.generation import Sampling, generate_ids
 from lm.inference.openai_api import ServedModel
 from lm.inference.scoring import losses_by_token, windows
 from lm.inference.server import Server
 from lm.storage.checkpoint import load_checkpoint
+from lm.storage.model_folder import find_model, save_model
 
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 24, "max_position_embeddings": 48}
 SCALED = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 1e4}
@@ -228,6 +232,25 @@ def test_the_gguf_export_prepares_llama_cpps_converter(imported, tmp_path):
     pieces = SentencePieceProcessor(model_file="gguf/tokenizer.model")
     assert pieces.encode("the other é") == ours.tokenizer.encode("the other é")
     assert theirs.config.vocab_size == len(pieces)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("qwen2", {}), ("gpt2", {"num_attention_heads": 2})])
+def test_the_model_for_their_converter_is_a_stock_one_that_bans_placeholders(imported, tmp_path, family, settings):
+    imported(family, **settings)
+    stored = find_model("ours")
+    tokenizer = stored.tokenizer().with_symbols(SYMBOLS)
+    model = stored.build(replace(stored.config, doc_mask=family == "gpt2"), tokenizer, NO_IDEAS)
+    banned = tokenizer.banned_in_exports
+    model.head.weight.data[banned] = 5.0
+    save_model(tmp_path / "tuned", model, tokenizer, {})
+    export("tuned", "gguf", tmp_path / "gguf")
+    theirs = hf.AutoModelForCausalLM.from_pretrained("gguf", trust_remote_code=False)
+    assert banned
+    assert not theirs.config.tie_word_embeddings
+    assert theirs.get_input_embeddings().weight.equal(model.head.weight)
+    changed = (theirs.lm_head.weight != model.head.weight).any(1)
+    assert changed.nonzero().flatten().tolist() == banned
+    assert theirs.lm_head.weight[banned].abs().max() < 0.1
 
 
 REVISION = "c0ffee".ljust(40, "0")
