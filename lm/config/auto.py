@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -128,9 +128,10 @@ class _Plan:
     given: Settings
     device: str
     text_tokens: float
-    parameters: int = field(init=False)
-    context: int = field(init=False)
-    flops_per_token: int = field(init=False)
+    # Each kind of plan works these out.
+    parameters = 0
+    context = 0
+    flops_per_token = 0
 
     @property
     def has_a_cost(self) -> bool:

@@ -65,20 +65,8 @@ class NewRows(nn.Module):
         self.rows = nn.Parameter(rows.clone())
 
     def forward(self, table: Tensor) -> Tensor:
-        whole = _WithLastRows.apply(table, self.rows)
+        # They are written into the table itself. torch.cat would copy all of it, for every token that is generated.
+        whole: Any = table.data
+        whole[torch.arange(-len(self.rows), 0)] = self.rows
         whole.last_rows = self.rows  # for the loss, which then spares itself the gradient of the others
         return whole
-
-
-class _WithLastRows(torch.autograd.Function):
-    """Writes the rows into the table itself. torch.cat would copy all of it, for every token that is generated."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
-        ctx.first = len(table) - len(rows)
-        table.data[ctx.first :] = rows
-        return table.data
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient[ctx.first :].clone()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError, import_extra
-from lm.model.context import Context, Cursor
+from lm.model.context import Context
 from lm.model.transformer import Transformer
 
 FOR_IDEAS = (
@@ -66,8 +66,13 @@ class PublishedModel(Transformer):
 
     def forward(self, ids: Tensor, context: Context, *_: object) -> Tensor:  # type: ignore[override]
         inputs: dict[str, Any] = {"use_cache": bool(context.cursor)}
-        if context.cursor:
-            inputs["cache"] = _cache_of_transformers(context.cursor, context.length - ids.size(1))
+        if cursor := context.cursor:
+            # The keys and values stay in lm's cache. Layers with a sliding window mask what lies outside it.
+            transformers = import_extra("transformers", "hf")
+            layer = transformers.DynamicLayer()
+            layer.get_seq_length = lambda: context.length - ids.size(1)
+            cache = inputs["cache"] = transformers.Cache(layers=[layer])
+            cache.update = lambda keys, values, *_, **__: (cursor.extend(keys, 2), cursor.extend(values, 2))
         if context.mask is not None:  # the last token sees all that is not padding
             inputs["attention_mask"] = context.mask[:, 0, -1].expand(len(ids), -1).long()
             inputs["position_ids"] = context.positions
@@ -112,13 +117,3 @@ class _WithoutParts(SimpleNamespace):
         )
 
     __setattr__ = __getattr__
-
-
-def _cache_of_transformers(cursor: Cursor, earlier_tokens: int) -> Any:
-    """The keys and values stay in lm's cache. Layers with a sliding window mask what lies outside it."""
-    transformers = import_extra("transformers", "hf")
-    layer = transformers.DynamicLayer()
-    layer.get_seq_length = lambda: earlier_tokens
-    cache = transformers.Cache(layers=[layer])
-    cache.update = lambda keys, values, *_, **__: (cursor.extend(keys, 2), cursor.extend(values, 2))
-    return cache

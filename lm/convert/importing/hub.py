@@ -21,26 +21,19 @@ def is_hub_name(source: str) -> bool:
     return bool(HUB_NAME.fullmatch(source)) and not source.endswith(FILE_ENDINGS) and not Path(source).parent.exists()
 
 
-def download_settings(name: str) -> Path:
-    """Download all but the weights, which may be huge and are of no use if the model is refused.
-
-    The folder is named after the revision.
-    """
-    repository, _, revision = name.partition("@")
-    return _download(repository, revision or None, SMALL_FILES)
+def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Return a folder that has those files, and is named after the revision."""
+    hub = import_extra("huggingface_hub", "hf")
+    repository, _, named = name.partition("@")
+    with explained(f"The hub did not give {repository}, and it is not here. Check the spelling and the connection."):
+        return Path(hub.snapshot_download(repository, revision=revision or named or None, allow_patterns=patterns))
 
 
 def download_weights(name: str, folder: Path) -> None:
     """Download them into `folder`, beside its settings."""
     for pattern in "model*.safetensors*", "pytorch_model*":
-        if any(_download(name.partition("@")[0], folder.name, [pattern]).glob(pattern)):
+        if any(download(name, [pattern], folder.name).glob(pattern)):
             return
-
-
-def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    hub = import_extra("huggingface_hub", "hf")
-    with explained(f"The hub did not give {repository}, and it is not here. Check the spelling and the connection."):
-        return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
 @contextmanager

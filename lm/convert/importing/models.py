@@ -7,7 +7,7 @@ from typing import Any
 
 from lm import __version__
 from lm.console import say_aside
-from lm.convert.importing.hub import HUB_NAME, download_settings, download_weights, explained, is_hub_name
+from lm.convert.importing.hub import HUB_NAME, SMALL_FILES, download, download_weights, explained, is_hub_name
 from lm.convert.importing.published import read_model, read_settings
 from lm.convert.importing.tokenizer import read_published_tokenizer
 from lm.convert.importing.weights import read_original
@@ -45,7 +45,8 @@ def _import(source: str, tokenizer_file: Path | None, out: Path, chat_template: 
     name = source.removeprefix(HUB)
     # Only a local model needs --tokenizer, so with it a missing source is a mistyped path.
     from_hub = HUB_NAME.fullmatch(name) and (name != source or (tokenizer_file is None and is_hub_name(source)))
-    path = download_settings(name) if from_hub else user_path(source)
+    # The weights come later, since they may be huge and are of no use if the model is refused.
+    path = download(name, SMALL_FILES) if from_hub else user_path(source)
     if not path.exists():
         raise UserError(
             f"{source} does not exist. Check the path, or name a model on the hub in full, "

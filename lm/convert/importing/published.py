@@ -80,7 +80,7 @@ def read_model(folder: Path, settings: Any, shape: ModelConfig) -> Transformer:
         ids = torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
         # lm is given one token less, which shows up a model that looks ahead.
         expected = theirs(ids, use_cache=False).logits[:, :-1]
-        for convert in dict.fromkeys([CONVERTERS.get(settings.model_type, _as_it_is), _as_it_is]):
+        for convert in CONVERTERS.get(settings.model_type, _as_it_is), _as_it_is:
             with suppress(AttributeError, KeyError, RuntimeError, TypeError, UserError):
                 model = model_with(*convert(theirs, shape), vocab_size).eval()
                 prediction = model.predict(ids[:, :-1])
