@@ -7,14 +7,14 @@ from lm.reporting import Report
 from lm.reporting.answers import for_sharing
 from lm.reporting.forecast import Forecast
 from lm.schema import WandbConfig
-from lm.training.wandb_mirror import wandb_run
+from lm.training.wandb_mirror import forgiven, wandb_run
 
 SUMMARY_FIELDS = "answer", "score", "effects", "effects_by", "warnings"
 
 
 def log_summary(answer: Report | Forecast, config: WandbConfig) -> None:
     name = f"{config.name or answer.name} report"
-    with wandb_run(config, answer.folder, name=name, group=answer.name, job_type="report") as run:
+    with wandb_run(config, answer.folder, name=name, group=answer.name, job_type="report") as run, forgiven():
         if run is None:
             return
         import wandb

@@ -110,10 +110,6 @@ class ModelConfig:
         return self.arch in ("llama", "gemma")
 
     @property
-    def normed_qk(self) -> bool:
-        return self.qk_norm or self.arch == "gemma"
-
-    @property
     def ff_width(self) -> int:
         if self.d_ff is not None:
             return self.d_ff

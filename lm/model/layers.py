@@ -97,8 +97,9 @@ class Attention(nn.Module):
         self.widths = config.qkv_widths
         self.dropout_rate = config.attention_dropout
         self.qkv = Linear(config.d_model, sum(self.widths), config.linear_bias)
-        self.q_norm = RMSNorm(config.head_size, config.norm_eps) if config.normed_qk else None
-        self.k_norm = RMSNorm(config.head_size, config.norm_eps) if config.normed_qk else None
+        normed = config.qk_norm or config.arch == "gemma"
+        self.q_norm = RMSNorm(config.head_size, config.norm_eps) if normed else None
+        self.k_norm = RMSNorm(config.head_size, config.norm_eps) if normed else None
         self.v_norm = RMSNorm(config.head_size, config.norm_eps, gain=False) if config.arch == "gemma" else None
         self.out = Linear(self.widths[0], config.d_model, config.linear_bias)
         self.out_norm = make_out_norm(config)
@@ -115,9 +116,9 @@ class Attention(nn.Module):
         """Return q, k and v, each (batch, heads, time, head size). Keys and values may have fewer heads."""
         heads = self.n_heads, self.kv_heads, self.kv_heads
         q, k, v = self.qkv(x).unflatten(-1, (sum(heads), -1)).split(heads, dim=2)
-        if self.q_norm is not None and self.k_norm is not None:
+        if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        if self.v_norm is not None:
+        if self.v_norm:
             v = self.v_norm(v)
         if context.rotation is not None:
             q, k = rotate(q, context.rotation), rotate(k, context.rotation)
@@ -174,7 +175,7 @@ class FeedForward(nn.Module):
         self.out_norm = make_out_norm(config)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        inner = self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
+        inner = self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x))
         y = self.down(inner)
         return self.out_norm(y) if self.out_norm else y
 

@@ -74,11 +74,6 @@ class Attachments(Callback):
         logged = trainer.callback_metrics if self.callbacks else {}
         return {name: float(value) for name, value in logged.items() if name not in self.ours}
 
-    def to_loggers(self, row: Mapping[str, float], step: int) -> None:
-        for logger in self.loggers:
-            logger.log_metrics(dict(row), step)
-            logger.save()
-
     def call(self, trainer: Trainer, module: LightningModule, *hooks: str) -> None:
         for hook, callback in itertools.product(hooks, self.callbacks.values()):
             getattr(callback, hook)(trainer, module)
@@ -120,7 +115,7 @@ def _maker(job: Job, section: str, name: str) -> Any:
     # Left alone, ModelCheckpoint would write its last.ckpt over ours.
     for argument, folder in {"save_dir": job.folder.path, "dirpath": job.folder.path / "lightning_checkpoints"}.items():
         if argument in signature.parameters and entry.get(argument) is None:
-            make = functools.partial(make, **{argument: str(folder)})
+            make.keywords[argument] = str(folder)
     try:
         signature.bind(*make.args, **make.keywords)
     except TypeError as error:

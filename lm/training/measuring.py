@@ -149,10 +149,9 @@ class Stopwatch(Callback):
             trainer.should_stop = True
 
     def validation_seconds(self) -> float:
-        config = self.job.config
         model = self.module.model.to(self.job.hardware.device)
-        every_window = windows(len(self.corpus.val), config.model.max_length)
+        every_window = windows(len(self.corpus.val), model.max_length)
         sample = every_window[: windows_at_once(self.job)]
         began = clock()
         losses_by_token(model, self.corpus.val, sample, len(sample))
-        return (clock() - began) * len(every_window) / len(sample) / config.hardware.ranks
+        return (clock() - began) * len(every_window) / len(sample) / self.job.config.hardware.ranks

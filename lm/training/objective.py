@@ -40,19 +40,17 @@ class Objective:
         self.run_block: Callable[..., BlockOutput] = call_block
         self.kernel = chunk_kernel
         if job.compile:
-            self._compile(whole=not job.own_code.ideas)
+            # torch counts the shapes of all the models in a process against one limit, and timing puts many in one.
+            torch._dynamo.config.recompile_limit += SHAPES_PER_MODEL
+            torch._dynamo.config.accumulated_recompile_limit += SHAPES_PER_MODEL
+            # One block is compiled for every layer. An idea may make layers unlike, or do what cannot be compiled.
+            whole = not job.own_code.ideas
+            dynamic = False if whole else None
+            eager_noise: dict[str, Any] = {"fallback_random": True}
+            self.run_block = torch.compile(call_block, dynamic=dynamic, fullgraph=whole, options=eager_noise)
+            self.kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
         if job.config.train.recompute and not job.model_facts.keeps_state:
             self.run_block = functools.partial(_recomputed, self.run_block)
-
-    def _compile(self, whole: bool) -> None:
-        """Compile one block for every layer. An idea may make layers unlike, or do what cannot be compiled."""
-        # torch counts the shapes of all the models in a process against one limit, and timing puts many arms in one.
-        torch._dynamo.config.recompile_limit += SHAPES_PER_MODEL
-        torch._dynamo.config.accumulated_recompile_limit += SHAPES_PER_MODEL
-        eager_noise: dict[str, Any] = {"fallback_random": True}
-        dynamic = False if whole else None
-        self.run_block = torch.compile(call_block, dynamic=dynamic, fullgraph=whole, options=eager_noise)
-        self.kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
 
     def __call__(self, model: Transformer, batch: MicroBatch, progress: Tensor) -> Tensor:
         """Return three numbers: the total loss, and the cross-entropy and the z-loss that are part of it."""

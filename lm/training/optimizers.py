@@ -248,14 +248,13 @@ def build_optimizer(model: Transformer, config: OptimConfig, hardware: Hardware,
 
 def _own_parts(own: Choice, model: Transformer, config: OptimConfig) -> list[Optimizer]:
     title = f"The optimizer {config.name}"
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     made = own(model, config.lr)
     parts = list(made) if isinstance(made, list | tuple) else [made]
     if not all(isinstance(part, Optimizer) for part in parts):
         raise UserError(f"{title} returns a {type(made).__name__}. Return a torch optimizer, or a list of them.")
     groups = [group for part in parts for group in part.param_groups]
     covered = {weight for group in groups for weight in group["params"]}
-    if left := [name for name, weight in trained.items() if weight not in covered]:
+    if left := [name for name, weight in model.named_parameters() if weight.requires_grad and weight not in covered]:
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         raise UserError(f"{title} leaves out {left[0]}{more}. Give it all of model.parameters().")
     if any("lr" not in group for group in groups):
@@ -335,23 +334,23 @@ def check_optimizer(job: Job, make_model: Callable[[], Transformer]) -> None:
         optimizer = build(model)
         if optimizer.peak_rates == build(other, 2 * config.lr).peak_rates:
             raise UserError(f"{title} does not use its lr argument, so optim.lr would do nothing. Pass it on.")
-        _take_steps(model, optimizer)
+        _take_steps(optimizer)
         if _same_weights(model, other):
             raise UserError(f"{title} changes no weight. Have its step() update them in place.")
         other.load_state_dict(model.state_dict())
         resumed = build(other)
         resumed.load_state_dict(require_storable(optimizer.state_dict(), f"{title}'s state"))
-        _take_steps(model, optimizer)
-        _take_steps(other, resumed)
+        _take_steps(optimizer)
+        _take_steps(resumed)
         if not _same_weights(model, other):
             raise UserError(f"{title} would not resume exactly. Keep all its state in self.state or its groups.")
-        _take_steps(model, optimizer, rate_factor=0.5)
-        _take_steps(other, resumed)
+        _take_steps(optimizer, rate_factor=0.5)
+        _take_steps(resumed)
         if _same_weights(model, other):
             raise UserError(f'{title} would ignore the schedule. Have its step() read group["lr"].')
 
 
-def _take_steps(model: Transformer, optimizer: Combined, rate_factor: float = 1) -> None:
+def _take_steps(optimizer: Combined, rate_factor: float = 1) -> None:
     optimizer.scale_rates(rate_factor)
     torch.default_generator.manual_seed(0)
     for _ in range(STEPS):

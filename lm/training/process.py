@@ -6,17 +6,13 @@ import platform
 import sys
 from typing import Any
 
-import psutil
-
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
 
 
 def peak_resident_bytes(usage: Any = None) -> int:
     """Return the peak resident memory of this process, or of the one whose `usage` os.wait4 gave."""
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
+    import resource  # Windows lacks it, and lm does not train there
 
     peak = (usage or resource.getrusage(resource.RUSAGE_SELF)).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak

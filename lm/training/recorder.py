@@ -83,6 +83,7 @@ class Validation:
         self.corpus = corpus
         self.batch_size = windows_at_once(job)
         self.trained = trained_in_validation(corpus, job.config.loss.ignore_symbols, job.config.loss.ignore_roles)
+        self.judged = self.trained.flags if self.trained else 1
         self.parts = validation_parts(corpus)
         self.blocks = blocks_of(corpus.val, self.parts.sizes, corpus.tokenizer.eod_id)
         self.config = job.config
@@ -90,12 +91,11 @@ class Validation:
 
     def by_source(self, values: np.ndarray) -> list[float]:
         """Sum a value of each token by source, over the tokens that the run is judged by."""
-        judged = values * self.trained.flags if self.trained else values
-        return [float(part.sum()) for part in by_source(judged, self.corpus.val_sizes)]
+        return [float(part.sum()) for part in by_source(values * self.judged, self.corpus.val_sizes)]
 
     def by_block(self, values: np.ndarray) -> list[float]:
         """Sum a value of each token by block, over the tokens that the run is judged by."""
-        return np.bincount(self.blocks, values * self.trained.flags if self.trained else values, BLOCKS).tolist()
+        return np.bincount(self.blocks, values * self.judged, BLOCKS).tolist()
 
     def fit_mixer(self, model: Transformer) -> None:
         corpus = self.corpus
@@ -328,7 +328,9 @@ class Recorder(Callback):
             samples = metrics.VAL_BPB in row and self.job.config.wandb.samples
             self.job.folder.append_metrics(whole)
             self.mirror.log(whole, self._sample() if samples else None)
-            self.attachments.to_loggers(row, self.state.step)  # Lightning passes on the callbacks' own
+            for logger in self.attachments.loggers:  # Lightning passes on the callbacks' own
+                logger.log_metrics(dict(row), self.state.step)
+                logger.save()
             self.watcher.logged(row)
 
     def _measure(self) -> dict[str, float]:

@@ -17,7 +17,8 @@ FINISH_SECONDS = 120
 
 
 @contextmanager
-def _forgiven() -> Iterator[None]:
+def forgiven() -> Iterator[None]:
+    """An exception in the block becomes a warning."""
     try:
         yield
     except Exception as error:
@@ -25,7 +26,8 @@ def _forgiven() -> Iterator[None]:
 
 
 @contextmanager
-def _session(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[Any]:
+def wandb_run(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[Any]:
+    """Yield a run, or None where there is none."""
     if config.mode == "disabled":
         yield None
         return
@@ -35,7 +37,7 @@ def _session(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[A
     run = None
     exit_code = 1
     try:
-        with _forgiven():
+        with forgiven():
             import wandb
 
             if config.mode == "online" and not wandb.login(prompt=False):
@@ -58,19 +60,12 @@ def _session(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[A
         exit_code = 0
     finally:
         if run:
-            with _forgiven():
+            with forgiven():
                 run.finish(exit_code)
-            with _forgiven():
+            with forgiven():
                 wandb.teardown()  # or its helper process would outlive ours
         for name in unset:
             del os.environ[name]
-
-
-@contextmanager
-def wandb_run(config: WandbConfig, folder: Path, **details: Any) -> Iterator[Any]:
-    """Yield a run, or None where there is none. An exception in the block becomes a warning."""
-    with _session(config, folder, **details) as run, _forgiven():
-        yield run
 
 
 @dataclass
@@ -82,13 +77,13 @@ class Mirror:
     def log(self, row: Mapping[str, float], sample: str | None = None) -> None:
         if run := self.run:
             self.run = None  # after one failure, stay quiet
-            with _forgiven():
+            with forgiven():
                 run.log({**row, "sample": sample} if sample else dict(row))
                 self.run = run
 
     def summarise(self, result: Mapping[str, Any]) -> None:
         if self.run:
-            with _forgiven():
+            with forgiven():
                 self.run.summary.update({name: n for name, n in result.items() if isinstance(n, int | float)})
 
 
@@ -102,7 +97,7 @@ def mirror_of(job: Job) -> Iterator[Mirror]:
         "arm": origin.arm_label or origin.choices.get("model", "default"),
         "factors": {key.replace(".", "_"): level for key, level in origin.arm.items()},
     }
-    with _session(
+    with wandb_run(
         config.wandb,
         job.folder.path,
         id=job.folder.manifest().wandb_id,
@@ -113,6 +108,6 @@ def mirror_of(job: Job) -> Iterator[Mirror]:
         resume="allow",  # offline too, or syncing a later sitting would replace the earlier ones
     ) as run:
         if run:
-            with _forgiven():  # W&B's own step counts rows
+            with forgiven():  # W&B's own step counts rows
                 run.define_metric("*", step_metric=metrics.STEP)
         yield Mirror(run)

@@ -42,7 +42,7 @@ def _add_vocabulary(writer: Any, tokenizer: Tokenizer, roles: ChatRoles | None) 
     proto = _as_sentencepiece(tokenizer)
     # llama.cpp looks for symbols in the raw text, before it marks the spaces.
     names = [p.piece.replace(SPACE_MARK, " ") if p.type == Piece.USER_DEFINED else p.piece for p in proto.pieces]
-    if _is_byte_level(tokenizer):
+    if tokenizer.is_byte_level:
         definition = _definition(tokenizer)
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitter(definition))
@@ -112,10 +112,6 @@ def _as_sentencepiece(tokenizer: Tokenizer) -> Any:
     return proto
 
 
-def _is_byte_level(tokenizer: Tokenizer) -> bool:
-    return getattr(tokenizer, "is_byte_level", False)
-
-
 def _definition(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend.to_str())
 
@@ -143,7 +139,6 @@ def _splitter(definition: dict[str, Any]) -> str:
 
 
 GGUF_FILE = "model.gguf"
-SAMPLING = Sampling()  # lm's defaults become those of the export
 # Ollama stores REQUIRES and never checks it, but it does refuse a parameter that it does not know. This one came with
 # 0.30.0, and does nothing without a draft model.
 ONLY_FROM_0_30 = [
@@ -195,10 +190,10 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     writer = gguf.GGUFWriter(folder / GGUF_FILE, arch)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     _add_shape(writer, model)
-    writer.add_float32("general.sampling.temp", SAMPLING.temperature)
-    writer.add_int32("general.sampling.top_k", SAMPLING.top_k)
-    writer.add_float32("general.sampling.top_p", SAMPLING.top_p)
-    writer.add_float32("general.sampling.min_p", SAMPLING.min_p)
+    writer.add_float32("general.sampling.temp", Sampling.temperature)
+    writer.add_int32("general.sampling.top_k", Sampling.top_k)
+    writer.add_float32("general.sampling.top_p", Sampling.top_p)
+    writer.add_float32("general.sampling.min_p", Sampling.min_p)
     names = _add_vocabulary(writer, tokenizer, roles)
     tensors = {"rope_freqs.weight": torch.ones(config.head_size // 2)} if arch == "gemma4" else {}
     # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3.
@@ -272,20 +267,18 @@ def _write_modelfile(export: Export, names: Sequence[str]) -> list[str]:
         return ["There is no Modelfile, since Ollama cannot run lm's gemma family."]
     parameters = {
         "num_ctx": config.context,
-        "num_predict": SAMPLING.max_new_tokens,
-        "temperature": SAMPLING.temperature,
-        "top_k": SAMPLING.top_k,
-        "top_p": SAMPLING.top_p,
-        "repeat_penalty": SAMPLING.repetition_penalty,
+        "num_predict": Sampling.max_new_tokens,
+        "temperature": Sampling.temperature,
+        "top_k": Sampling.top_k,
+        "top_p": Sampling.top_p,
+        "repeat_penalty": Sampling.repetition_penalty,
     }
     template = ollama_template(export.tokenizer, export.roles, names) if export.roles else "{{ .Prompt }}"
     lines = [f"FROM ./{GGUF_FILE}", f'TEMPLATE """{template}"""']
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     notes = []
     # Earlier versions run Qwen3's architecture on an engine of their own, which assumes Qwen3's tokenizer.
-    if config.qk_norm and not (
-        _is_byte_level(export.tokenizer) and _splitter(_definition(export.tokenizer)) == "qwen2"
-    ):
+    if config.qk_norm and not (export.tokenizer.is_byte_level and _splitter(_definition(export.tokenizer)) == "qwen2"):
         lines += ONLY_FROM_0_30
         notes.append("The Modelfile needs Ollama 0.30 or later. Earlier versions refuse it with 'unknown parameter'.")
     (export.draft / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -213,11 +213,21 @@ def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
             splits.append(split(library.Regex(longest_first), "isolated"))
     splits.append(split(library.Regex(_name_openings([*controls, *named(Piece.BYTE)])), "merged_with_previous"))
 
+    # lm's own tokenizers change no text, but one from elsewhere may.
+    rules = proto.normalizer_spec
+    normalizers = library.normalizers
+    steps = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    if rules.remove_extra_whitespaces:
+        steps += [normalizers.Replace(library.Regex(" {2,}"), " "), normalizers.Replace(library.Regex(r"\A | \z"), "")]
+    decoders = [library.decoders.ByteFallback(), library.decoders.Fuse()]
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+        decoders.append(library.decoders.Strip(" ", left=1))
+
     converted = library.Tokenizer(model)
-    converted.normalizer = _normalizer(library, proto.normalizer_spec)
+    converted.normalizer = normalizers.Sequence(steps)
     converted.pre_tokenizer = library.pre_tokenizers.Sequence(splits)
-    unprefix = [library.decoders.Strip(" ", left=1)] if proto.normalizer_spec.add_dummy_prefix else []
-    converted.decoder = library.decoders.Sequence([library.decoders.ByteFallback(), library.decoders.Fuse(), *unprefix])
+    converted.decoder = library.decoders.Sequence(decoders)
     converted.add_special_tokens(controls)
     return converted
 
@@ -243,17 +253,6 @@ def _bpe(library: Any, proto: Any, names: list[str]) -> Any:
         byte_fallback=proto.trainer_spec.byte_fallback,
         ignore_merges=any(piece.type == Piece.USER_DEFINED for piece in proto.pieces),  # no merges lead to a symbol
     )
-
-
-def _normalizer(library: Any, spec: Any) -> Any:
-    """Convert the normalizer. Ours change nothing, but a tokenizer from elsewhere may."""
-    normalizers = library.normalizers
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    if spec.remove_extra_whitespaces:
-        steps += [normalizers.Replace(library.Regex(" {2,}"), " "), normalizers.Replace(library.Regex(r"\A | \z"), "")]
-    if spec.add_dummy_prefix:
-        steps.append(normalizers.Prepend(" "))
-    return normalizers.Sequence(steps)
 
 
 CARD = """\

@@ -46,8 +46,13 @@ def rename_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def read_config(config: Mapping[str, Any]) -> tuple[ModelConfig, int]:
     """The model's settings and the size of its vocabulary. A missing field is a KeyError."""
     if "n_embd" in config:
-        fields = {"n_layers": "n_layer", "d_model": "n_embd", "n_heads": "n_head", "context": "block_size"}
-        shape: dict[str, Any] = {"arch": "gpt2"} | {ours: config[theirs] for ours, theirs in fields.items()}
+        shape = {
+            "arch": "gpt2",
+            "n_layers": config["n_layer"],
+            "d_model": config["n_embd"],
+            "n_heads": config["n_head"],
+            "context": config["block_size"],
+        }
         optional: tuple[str, ...] = "dropout", "bias"
     else:
         shape = {name: config[name] for name in ("n_layers", "d_model", "n_heads", "context")}

@@ -38,6 +38,7 @@ def require_unicode(text: str) -> None:
 class Tokenizer(ABC):
     """Turns text and chats into token ids, and back."""
 
+    is_byte_level = False
     kind: str
     file_name: str
     vocab_size: int
