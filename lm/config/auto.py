@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +14,6 @@ from lm.data.split import MOST_BYTES, USUAL_SHARE
 from lm.errors import UserError
 from lm.keys import AUTO, as_typed, owner, within
 from lm.schema import Config, HardwareConfig, Settings, overridden, settings_of
-
-if TYPE_CHECKING:
-    from lm.storage.model_folder import StoredModel
 
 SHAPES = (1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (6, 256), (6, 384), (8, 512), (12, 768)
 VOCABULARIES = {0: 1024, 50_000: 2048, 400_000: 4096, 4_000_000: 8192, 60_000_000: 16384}  # from so many bytes
@@ -78,7 +74,7 @@ def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     tokens = min(whole, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
     plan: _Plan
     if start:
-        plan = _Continuation(config, given, device, tokens, start)
+        plan = _Continuation(config, given, device, tokens, bool(start.ideas), parameters_of(start))
         values = plan.values() | plan.validation(size, whole)
         limits = True, MOST_FURTHER_PASSES
     else:
@@ -232,11 +228,11 @@ class _Candidate(_Plan):
 class _Continuation(_Plan):
     """A continuation goes on from train.init_from, whose shape `config` has."""
 
-    start: "StoredModel"
+    has_ideas: bool
+    parameters: int
 
     def __post_init__(self) -> None:
         model = self.config.model
-        self.parameters = parameters_of(self.start)
         self.context = model.context
         # A published model trains on short windows, which take less time and memory, and reads long ones afterwards.
         self.longest = None if model.arch == "gpt2" else model.pretrained_context
@@ -249,7 +245,7 @@ class _Continuation(_Plan):
         values = self._method(tokens) | {"model.context": self.context}
         if self.longest:
             values["model.memory"] = min(self.longest, LONGEST_CONTEXT)
-        if not self.start.ideas:  # A model that brings ideas can take no more.
+        if not self.has_ideas:  # A model that brings ideas can take no more.
             values |= {"ideas.counts": True, "ideas.recent": True}
         values["train.batch_size"] = self.batch_size(tokens, fewest_tokens=256)
         if self.parameters >= LARGE_MODEL:

@@ -139,7 +139,8 @@ class PublishedTokenizer(LibraryTokenizer):
         if definition["model"]["type"] == "Unigram":  # it would cut text that spells a control token into that token
             controls = {added["content"] for added in definition["added_tokens"] if added["special"]}
             for piece in definition["model"]["vocab"]:
-                piece[1] = LOWEST_SCORE if piece[0] in controls else piece[1]
+                if piece[0] in controls:
+                    piece[1] = LOWEST_SCORE
         record = ids | {"chat": chat and asdict(chat), "tokenizer": definition}
         return cls(json.dumps(record, ensure_ascii=False).encode())
 
