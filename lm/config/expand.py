@@ -51,8 +51,10 @@ def unused_keys(config: Config) -> dict[str, str]:
     unused: dict[str, str] = {}
     if not model.ple:
         unused |= dict.fromkeys(["model.d_ple", "model.ple_source"], "model.ple is false")
-    if not model.rotary:
-        unused["model.rope_base"] = f"the {model.arch} family has no rotary positions"
+    if model.arch == "gpt2":
+        unused["model.rope_base"] = "the gpt2 family has no rotary positions"
+    if model.memory and model.memory < model.context:
+        unused["model.memory"] = "it is shorter than model.context"
     if model.arch == "gemma":
         unused["model.qk_norm"] = "the gemma family always normalises queries and keys"
     if optim.name == "adamw":

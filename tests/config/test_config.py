@@ -257,3 +257,8 @@ def test_cfg_prints_the_config_and_help_teaches(capsys):
     assert yaml.safe_load(capsys.readouterr().out) == asdict(config_of("model=tiny"))
     main(["--help"])
     assert "python -m lm.train -m experiment=toggles" in capsys.readouterr().out
+
+
+def test_a_memory_that_is_shorter_than_the_context_gets_a_warning(capsys):
+    expand(["model.context=64", "model.memory=32"])
+    assert "model.memory does nothing, since it is shorter than model.context" in capsys.readouterr().err
