@@ -16,6 +16,7 @@ import tokenizers as tk
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from convert.random_models import save_random_model
 from helpers import job_of, random_ids, same_weights, start, train
 from sentencepiece import SentencePieceProcessor
 from starlette.testclient import TestClient
@@ -73,13 +74,7 @@ def save(folder, family, tokenizer, **settings):
     shape = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 2}
     ends = {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": len(tokenizer) - 4}
     config = hf.AutoConfig.for_model(family, **shape, **ends, **FAMILIES.get(family, {}), **settings)
-    torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(config).eval()
-    for weight in model.parameters():
-        weight.data += 0.25 * torch.randn_like(weight)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return model
+    return save_random_model(folder, config, tokenizer)
 
 
 @pytest.fixture

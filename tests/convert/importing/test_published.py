@@ -12,6 +12,7 @@ import pytest
 import tokenizers as tk
 import torch
 import transformers as hf
+from convert.random_models import save_random_model
 from helpers import config_of, train
 from hypothesis import given
 from hypothesis import strategies as st
@@ -106,13 +107,7 @@ def save_published(folder, style, corpus):
         "llama3": hf.LlamaConfig(**shape, num_key_value_heads=1, rms_norm_eps=1e-2),
         "llama2": hf.LlamaConfig(**shape, attention_bias=True, mlp_bias=True),
     }[style]
-    torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(config).eval()
-    for weight in model.parameters():
-        weight.data += 0.25 * torch.randn_like(weight)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return model, tokenizer
+    return save_random_model(folder, config, tokenizer), tokenizer
 
 
 @pytest.fixture(scope="module", params=STYLES)
