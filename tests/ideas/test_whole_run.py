@@ -2,7 +2,6 @@
 
 import ast
 import math
-import re
 import signal
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import config_of, job_of, losses_of, random_ids, same_weights, train, weights_of
+from manual.blocks import block_with
 from transformers import AutoModelForCausalLM
 
 import lm
@@ -26,8 +26,7 @@ from lm.training.job import load_corpus
 from lm.training.module import MicroBatch, TrainingModule
 from lm.training.starting_model import read_training_text, starting_model
 
-MANUAL = (Path(__file__).parents[2] / "docs/ideas.md").read_text(encoding="utf-8")
-EXAMPLES = re.search(r"```python\n(# whole_run.py\n.*?)```", MANUAL, re.DOTALL)[1]
+EXAMPLES = block_with("# whole_run.py")
 FUNCTIONS = {node.name: node for node in ast.parse(EXAMPLES).body if isinstance(node, ast.FunctionDef)}
 WORDS = {name: f"ideas.{name}=true" for name in FUNCTIONS} | {"inverse_root": "optim.schedule=inverse_root"}
 SHORT_FIRST = """\

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # A line of an indented block that starts in another way is output, so a command that this misses fails its test too.
 COMMAND = re.compile(r"(python|lm|make) ")
 MARK = re.compile(r"<!-- not run: (.+) -->")
@@ -36,6 +36,15 @@ def blocks_of(page):
         elif token.type == "code_block":
             for is_command, lines in itertools.groupby(content.splitlines(), lambda line: bool(COMMAND.match(line))):
                 yield Block("sh" if is_command else "text", "\n".join(lines), None)
+
+
+def block_with(words):
+    """The content of the manual's first block that has these words, on whichever page it is."""
+    return next(block.content for page in MANUAL for block in blocks_of(page) if words in block.content)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def fixed_words(output):

@@ -1,6 +1,6 @@
 import re
 
-from manual.blocks import PAGES, ROOT, tokens_of
+from manual.blocks import PAGES, ROOT, name_of, tokens_of
 
 
 def anchors_of(page):
@@ -21,7 +21,7 @@ def links_of(page):
 def test_every_link_in_the_manual_leads_somewhere():
     anchors = {page: anchors_of(page) for page in PAGES}
     broken = [
-        f"{page.name}: {target.name}#{anchor}"
+        f"{name_of(page)}: {target.name}#{anchor}"
         for page in PAGES
         for target, anchor in links_of(page)
         if not target.exists() or (anchor and anchor not in anchors[target.resolve()])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import SMALL, WORDS, runs_in, train
-from manual.blocks import MANUAL, ROOT, blocks_of, fixed_words
+from manual.blocks import MANUAL, ROOT, block_with, blocks_of, fixed_words, name_of
 from manual.shell import Shell
 
 import lm
@@ -48,7 +48,7 @@ def write_inputs(folder):
         archive.writestr("_chat.txt", "\n".join(lines))
     shutil.copy(ROOT / "tests/data/reading/samples/irc.log", folder)
     (folder / "colours.jsonl").write_text('{"question": "The sky is", "choices": ["blue", "red"], "answer": 0}')
-    (folder / "scaled.py").write_text(next(block for block in blocks_of(MANUAL[0]) if block.kind == "python").content)
+    (folder / "scaled.py").write_text(block_with("# scaled.py"))
 
 
 @pytest.fixture(scope="session")
@@ -84,7 +84,7 @@ def follow(small, chat_run, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("page", [page for page in MANUAL[1:] if page.stem != "tutorial"], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in MANUAL[1:] if page.stem != "tutorial"], ids=name_of)
 def test_the_page_runs_and_prints_what_it_shows(follow, page):
     follow(page)
 

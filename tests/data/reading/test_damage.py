@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from data.reading.test_reading import parquet_bytes, read
+from manual.blocks import block_with
 
 from lm.data.reading.parsing import MOST_LEVELS
 from lm.errors import UserError
@@ -96,7 +97,7 @@ def test_nesting_is_read_up_to_its_limit(write, record, suffix):
 def test_a_very_long_line_is_read(write, unit):
     """A quadratic pattern would take minutes."""
     long = unit * (100_000 // len(unit))
-    [pattern] = re.findall("--pattern '(.*)'", (Path(__file__).parents[3] / "docs/logs.md").read_text(encoding="utf-8"))
+    [pattern] = re.findall("--pattern '(.*)'", block_with("--pattern '"))
     assert not re.search(pattern, long)
     for head in "01/03/2024, 10:00 - Red: ", "[10:00] <Red> ", "2024/03/01(金)\n10:00\tRed\t":
         assert read(write("a.txt", f"{head}Hi{long}!\n{long}\n"))[0][0].role == "Red"

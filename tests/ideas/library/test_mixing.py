@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import random
-import re
 import signal
 import tracemalloc
 from collections import Counter, defaultdict
@@ -16,6 +15,7 @@ import torch
 from helpers import job_of, losses_of, same_weights, small_model, train, weights_of, write_documents
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from manual.blocks import block_with
 from transformers import AutoModelForCausalLM
 
 import lm
@@ -279,8 +279,7 @@ def test_forward_gives_hidden_states_whatever_wraps_the_network(ideas, training)
 
 
 def test_the_manuals_voter_trains(small):
-    manual = (Path(__file__).parents[3] / "docs/ideas.md").read_text(encoding="utf-8")
-    Path("echo.py").write_text(re.search(r"# echo.py\n.*?(?=```)", manual, re.DOTALL)[0], encoding="utf-8")
+    Path("echo.py").write_text(block_with("# echo.py"), encoding="utf-8")
     run = train(*small, "plugins=echo.py", "ideas.echo=true")
     assert weights_of(run)["hooks.mixer.gate"][:-1].any()
 
