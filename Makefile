@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: setup train ablation test test-integration test-slow test-gpu lint format bench bench-gpu constraints
+.PHONY: setup train ablation test test-integration test-slow test-gpu lint format docs bench bench-gpu constraints
 
 setup: $(READY)
 
@@ -40,6 +40,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: $(READY)
+	$(BIN)/python -m tools.key_tables
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks --device cpu $(ARGS)

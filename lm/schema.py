@@ -1,4 +1,7 @@
-"""Every config key, with its type, default, kind and limits. Importing this needs no torch."""
+"""Every config key, with its type, default, kind and limits. Importing this needs no torch.
+
+The comment above a field is the key's description in the manual, to which `make docs` copies it.
+"""
 
 import functools
 import math
@@ -22,10 +25,15 @@ MOST_TOKENS_PER_STEP = 2**24
 
 @dataclass
 class LossConfig:
+    # The weight of a small penalty that keeps the logits from drifting. No reported loss includes it.
     z_loss: float = 1e-4
-    sampled_tokens: int | None = None  # of the vocabulary, that training tells a target apart from; None: all
-    chunk_tokens: Annotated[int | None, Kind.SPEED] = None  # None: what suits the device
+    # Train against only this many tokens of the vocabulary at a time, which is faster. Scores stay exact.
+    sampled_tokens: int | None = None
+    # How many tokens' logits are held in memory at once. By default, this depends on the device.
+    chunk_tokens: Annotated[int | None, Kind.SPEED] = None
+    # Symbols that the model reads but is not trained to write.
     ignore_symbols: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)
+    # Speakers whose turns the model reads but is not trained to write.
     ignore_roles: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -37,18 +45,29 @@ class LossConfig:
 
 @dataclass
 class OptimConfig:
+    # The optimizer. Choose it with `optim=NAME`, which also sets a suitable learning rate.
     name: str = "muon"
+    # The peak learning rate. With `auto`, lm searches for it.
     lr: float = 0.03
+    # Under Muon, the embeddings, gains and biases train with AdamW, at this multiple of `optim.lr`.
     adamw_lr_ratio: Annotated[float, Kind.OF_BUILT_IN_OPTIMIZERS] = 0.6
+    # Muon's momentum.
     momentum: Annotated[float, Kind.OF_BUILT_IN_OPTIMIZERS] = 0.75
+    # AdamW's two betas.
     betas: Annotated[list[float], Kind.OF_BUILT_IN_OPTIMIZERS] = field(default_factory=lambda: [0.75, 0.95])
+    # The weight decay of matrices and embeddings.
     weight_decay: Annotated[float, Kind.OF_BUILT_IN_OPTIMIZERS] = 0.1
-    clip: float = 1.0  # 0 turns clipping off
+    # The largest gradient norm. 0 turns clipping off.
+    clip: float = 1.0
+    # The number of steps over which the learning rate rises to its peak.
     warmup: int = 10
-    schedule: str = "wsd"  # a built-in one, or a plug-in's
+    # The schedule after the warm-up: `constant`, `linear`, `cosine`, `wsd` (constant, then linear) or a plug-in's.
+    schedule: str = "wsd"
+    # The share of the run over which `wsd` lowers the learning rate.
     decay_fraction: float = 0.8
+    # The last learning rate, as a share of the peak.
     final_lr_ratio: float = 0.0
-    # These are the options of a plug-in's optimizer or schedule.
+    # `optim.options.OPTION` sets an option of a plug-in's optimizer or schedule.
     options: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -64,12 +83,18 @@ class OptimConfig:
 
 @dataclass
 class HardwareConfig:
+    # `auto` takes the first of `gpu` (CUDA), `mps` and `cpu` that is there.
     device: Annotated[str, OneOf("auto", "cpu", "gpu", "mps")] = "auto"
-    devices: int = 1  # on each node
+    # The number of devices on each node.
+    devices: int = 1
+    # The number of machines.
     nodes: int = 1
+    # `auto` takes `bf16` where it is native, `fp16` on older GPUs, and otherwise `fp32`. The weights stay in fp32.
     precision: Annotated[str, OneOf("auto", "fp32", "bf16", "fp16")] = "auto"
+    # Whether to use `torch.compile`. `auto` compiles long runs on Linux, if there is a C++ compiler.
     compile: Annotated[bool | str, Kind.SPEED] = "auto"
-    threads: Annotated[int | None, Kind.SPEED] = None  # for each process; None: its share of the cores
+    # The threads of each process. By default, the processes share the cores equally.
+    threads: Annotated[int | None, Kind.SPEED] = None
 
     def __post_init__(self) -> None:
         require_choices("hardware", self)
@@ -83,27 +108,44 @@ class HardwareConfig:
 
 @dataclass
 class TrainConfig:
+    # The budget in steps (updates of the weights). A run has one budget, so setting any of the six replaces the others.
     steps: Annotated[int | None, Kind.BUDGET, Unit("the number of steps", "step", "steps")] = 560
+    # The budget in passes over the training text.
     epochs: Annotated[float | None, Kind.BUDGET, Unit("the passes over the text", "pass", "passes")] = None
+    # The budget in tokens.
     tokens: Annotated[int | None, Kind.BUDGET, Unit("the number of tokens", "token", "tokens")] = None
+    # The budget in FLOPs (arithmetic operations).
     flops: Annotated[float | None, Kind.BUDGET | Kind.COST, Unit("the compute", "FLOP", "FLOPs")] = None
+    # The budget in minutes of training steps, without start-up and scoring.
     minutes: Annotated[float | None, Kind.BUDGET | Kind.COST, Unit("the training time", "minute", "minutes")] = None
+    # The budget in tokens for each of the model's parameters.
     tokens_per_parameter: Annotated[
         float | None,
         Kind.BUDGET | Kind.COST,
         Unit("the tokens per parameter", "token per parameter", "tokens per parameter"),
     ] = None
+    # The number of sequences in a step, over all devices.
     batch_size: int = 4
-    batch_order: Annotated[int, Kind.OF_THE_START] = 0  # with the seed, it picks the order of the text
-    micro_batch_size: Annotated[int | None, Kind.SPEED] = None  # None: what suits the device
+    # Together with the seed, it picks the order of the text.
+    batch_order: Annotated[int, Kind.OF_THE_START] = 0
+    # The most sequences on a device at once. Lower it to save memory.
+    micro_batch_size: Annotated[int | None, Kind.SPEED] = None
+    # Save memory by computing each layer again in the backward pass.
     recompute: Annotated[bool, Kind.SPEED] = False
+    # The steps between rows of `metrics.jsonl`.
     log_every: Annotated[int, Kind.RECORDING] = 10
-    eval_every: int | None = None  # None: four times a run, and at least every 1,000 steps
-    save_every: Annotated[int | None, Kind.RECORDING] = None  # beside the save before each validation
+    # The steps between validations. By default, this is a quarter of the run, and at most 1,000.
+    eval_every: int | None = None
+    # The steps between checkpoints. lm also saves before each validation.
+    save_every: Annotated[int | None, Kind.RECORDING] = None
+    # The minutes between checkpoints.
     save_minutes: Annotated[float, Kind.RECORDING] = 3.0
+    # The model to fine-tune: a run, a model folder, a checkpoint or `hf://OWNER/NAME`.
     init_from: Annotated[str | None, Kind.PATH | Kind.RUN | Kind.INDIRECT] = None
-    frozen: bool = False  # no weight trains, so only what ideas mix in can learn
-    lora: int | None = None  # the rank of the adapters; None trains all the weights
+    # Train no weights, and only learn how to mix in ideas such as `counts`.
+    frozen: bool = False
+    # The rank of the LoRA adapters that train in place of the weights.
+    lora: int | None = None
 
     def __post_init__(self) -> None:
         require_positive("train", self, *BUDGETS, "batch_size", "micro_batch_size", "lora")
@@ -119,12 +161,18 @@ class TrainConfig:
 
 @dataclass
 class RunConfig:
+    # The folder that holds all runs.
     root: Annotated[str, Kind.TEXT] = "runs"
+    # The folder in `run.root` for this run or sweep. An experiment uses its own name.
     name: Annotated[str, Kind.TEXT] = "default"
+    # A stopped run to continue.
     resume: Annotated[str | None, Kind.PATH | Kind.RUN] = None
+    # A finished run to train further.
     extend: Annotated[str | None, Kind.PATH | Kind.RUN] = None
+    # Check the settings and estimate the cost, but store no run.
     dry: bool = False
-    jobs: int | str = 1  # how many of a sweep's jobs train side by side
+    # How many of a sweep's runs train at the same time, or `auto`.
+    jobs: int | str = 1
 
     def __post_init__(self) -> None:
         is_count = self.jobs == "auto" or (isinstance(self.jobs, int) and 0 < self.jobs <= MOST_SIDE_BY_SIDE)
@@ -135,13 +183,20 @@ class RunConfig:
 
 @dataclass
 class WandbConfig:
+    # Whether Weights & Biases (W&B) logs `offline`, logs `online`, or is `disabled`.
     mode: Annotated[str, OneOf("offline", "online", "disabled")] = "offline"
+    # The W&B project.
     project: Annotated[str, Kind.TEXT] = "lm"
+    # The W&B user or team.
     entity: Annotated[str | None, Kind.TEXT] = None
-    name: Annotated[str | None, Kind.TEXT] = None  # None: that of the run's folder
+    # The run's name in W&B. By default, it is the name of the run's folder.
+    name: Annotated[str | None, Kind.TEXT] = None
+    # The run's notes in W&B.
     notes: Annotated[str | None, Kind.TEXT] = None
+    # The run's tags in W&B.
     tags: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)
-    samples: bool = False  # a sample can repeat the training text, so it is sent only on request
+    # Also log generated text. It can repeat your training text.
+    samples: bool = False
 
     def __post_init__(self) -> None:
         require_choices("wandb", self)
@@ -159,11 +214,15 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     run: Annotated[RunConfig, Kind.SURROUNDINGS] = field(default_factory=RunConfig)
     wandb: Annotated[WandbConfig, Kind.RECORDING] = field(default_factory=WandbConfig)
+    # The Python files or modules that hold your own ideas.
     plugins: Annotated[list[str], Kind.SURROUNDINGS | Kind.TEXT] = field(default_factory=list)
-    ideas: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)  # each one that is on: its options
-    # Each callback and logger has a `_target_`, and its arguments.
+    # `ideas.NAME=true` turns an idea on, and `ideas.NAME.OPTION` sets one of its options.
+    ideas: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)
+    # `callbacks.NAME` is a Lightning callback, given as a `_target_` and its arguments.
     callbacks: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)
+    # `loggers.NAME` is a Lightning logger, given in the same way.
     loggers: Annotated[dict[str, Any], Kind.SURROUNDINGS | Kind.SECRET] = field(default_factory=dict)
+    # Fixes the initial weights, the order of the text and the dropout. It does not affect the split or the tokenizer.
     seed: int = 0
 
     def __post_init__(self) -> None:

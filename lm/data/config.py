@@ -24,28 +24,52 @@ Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, fo
 class DataConfig:
     """The `data` keys say where the text is, how to read it, and what to hold out."""
 
-    path: Location = None  # None is the State of the Union speeches
-    weights: list[float] | None = None  # each entry's share of the training batches; None goes by their sizes
-    sha256: Annotated[str | None, Kind.TEXT | Kind.INDIRECT] = None  # of a URL in `path`
-    text_field: Annotated[str | None, Kind.TEXT] = None  # dotted if nested; None looks for the usual names
+    # Your text: a file, folder, pattern or URL, or a list of them. By default, lm uses its built-in speeches.
+    path: Location = None
+    # Each entry of `data.path` gets this share of the batches. By default, the shares follow their sizes.
+    weights: list[float] | None = None
+    # The checksum of a URL's file. A new value downloads the file again.
+    sha256: Annotated[str | None, Kind.TEXT | Kind.INDIRECT] = None
+    # The field that holds the text.
+    text_field: Annotated[str | None, Kind.TEXT] = None
+    # The files' encoding, such as `utf-16` or `cp932`.
     encoding: str = "utf-8"
-    val_path: Location = None  # None holds out a part of `path`
-    val_fraction: float | None = None  # None is 5%, but at least about 5 kB and at most about 300 kB
+    # Your own validation text. By default, lm holds out a part of `data.path`.
+    val_path: Location = None
+    # The share to hold out. By default it is 5%, but at most about 300 kB, and more of a text under 100 kB.
+    val_fraction: float | None = None
+    # `documents` holds out only whole documents, and `tail` the text's end. `auto` also takes the ends of long
+    # documents.
     split: Annotated[str, OneOf("auto", "documents", "tail")] = "auto"
-    max_tokens: int | None = None  # cuts the training tokens only
-    thin_to: int | None = None  # the same, after that, in short stretches from all over the text
-    template: Annotated[str | None, Kind.TEXT] = None  # joins fields, such as "{title}\n{body}"
-    quotes: bool | None = None  # whether quotes enclose a table's cells; None is true, but refuses doubtful ones
-    speaker_field: Annotated[str | None, Kind.TEXT] = None  # in a log with one message to a row; None as for the text
+    # Train on only this many tokens, from random documents.
+    max_tokens: int | None = None
+    # After that, keep only this many tokens, in short stretches from all over the text.
+    thin_to: int | None = None
+    # Builds the text from several fields, as in `{title}: {body}`.
+    template: Annotated[str | None, Kind.TEXT] = None
+    # Whether `"` encloses a table's cells. By default it does, but lm refuses a file where that is doubtful.
+    quotes: bool | None = None
+    # The field that holds a message's speaker.
+    speaker_field: Annotated[str | None, Kind.TEXT] = None
+    # The field that holds a message's time.
     time_field: Annotated[str | None, Kind.TEXT] = None
+    # The field that holds a message's channel.
     channel_field: Annotated[str | None, Kind.TEXT] = None
-    pattern: Annotated[str | None, Kind.TEXT] = None  # reads a log with one message to a line
-    gap_minutes: float = 120.0  # a longer pause in a log starts a new conversation
-    placeholders: bool = True  # for the links, addresses, phone numbers and attachments in a log
-    mentions: bool = True  # whether, beside those, a speaker's name in a log's message stands for that speaker
-    bots: bool = False  # whether a log's messages by bots and webhooks are kept
+    # A regular expression that reads one line of a chat log.
+    pattern: Annotated[str | None, Kind.TEXT] = None
+    # A longer pause in a chat log starts a new conversation.
+    gap_minutes: float = 120.0
+    # Replace the links, e-mail addresses, phone numbers and attachments in a chat log.
+    placeholders: bool = True
+    # Treat a speaker's name in a message as a reference to that speaker.
+    mentions: bool = True
+    # Keep the messages of bots and webhooks.
+    bots: bool = False
+    # Whether a document's `content` or its `position` decides if it is held out. Only the speeches default to
+    # `position`.
     hold_out_by: Annotated[str | None, OneOf("content", "position"), Kind.OF_THE_START] = None
-    fresh_part: Annotated[int | None, Kind.OF_THE_START] = None  # score on this part of the training text instead
+    # Hold out this part of the training text (0 to 39) and score on it, as a confirmation does.
+    fresh_part: Annotated[int | None, Kind.OF_THE_START] = None
 
     def __post_init__(self) -> None:
         for name in ("path", "val_path"):
@@ -104,11 +128,16 @@ class DataConfig:
 class TokenizerConfig:
     """The tokenizer to train, or the one to use."""
 
+    # The kind of SentencePiece tokenizer to train.
     type: Annotated[str, OneOf("bpe", "unigram", "char")] = "bpe"
-    vocab_size: int = 4096  # shrinks if the text cannot fill it
-    symbols: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)  # such as <url>, kept as one token
-    path: Annotated[str | None, Kind.PATH | Kind.INDIRECT] = None  # a SentencePiece model to use
-    add_roles: Annotated[bool, Kind.OF_THE_START] = True  # a token for each speaker that a given tokenizer lacks
+    # The size of the vocabulary. It shrinks if the text cannot fill it.
+    vocab_size: int = 4096
+    # Strings to keep as single tokens, such as `[<url>,<name>]`.
+    symbols: Annotated[list[str], Kind.TEXT_LIST] = field(default_factory=list)
+    # An existing SentencePiece model to use.
+    path: Annotated[str | None, Kind.PATH | Kind.INDIRECT] = None
+    # Give an existing tokenizer a token for each speaker that it lacks.
+    add_roles: Annotated[bool, Kind.OF_THE_START] = True
 
     def __post_init__(self) -> None:
         require_choices("tokenizer", self)

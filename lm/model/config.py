@@ -29,31 +29,56 @@ LARGEST = {
 class ModelConfig:
     """The `model.*` keys."""
 
+    # The model's family. `transformers` is only for imported models.
     arch: Annotated[str, OneOf(*FAMILY_ACTIVATIONS)] = "llama"
+    # The number of layers.
     n_layers: int = 6
+    # The width.
     d_model: int = 256
+    # The number of attention heads.
     n_heads: int = 4
+    # The feed-forward width. By default, it is about 8/3 of the width, or 4 times the width in `gpt2`.
     d_ff: int | None = None
+    # The length of a training sequence, in tokens.
     context: int = 512
+    # The feed-forward activation. By default, the family decides.
     activation: Annotated[str | None, OneOf("swiglu", "geglu", "gelu", "gelu_tanh")] = None
+    # Whether linear layers have biases. By default, only those of `gpt2` do.
     bias: bool | None = None
+    # The dropout on the embedding, and on each attention and feed-forward output.
     dropout: float = 0.1
+    # The dropout on attention weights. By default it is 0, but `gpt2` uses `model.dropout`.
     attn_dropout: float | None = None
+    # Normalize the queries and keys. `gemma` always does.
     qk_norm: bool = False
+    # Add per-layer embeddings (PLE), which give each layer its own table of tokens.
     ple: bool = False
+    # The width of the per-layer embeddings.
     d_ple: int = 64
+    # Whether PLE comes from its `table`, from a `projection` of the token embedding, or from `both`.
     ple_source: Annotated[str, OneOf("both", "table", "projection")] = "both"
+    # Keep attention from crossing into another document.
     doc_mask: bool = False
+    # The number of key and value heads, by default `model.n_heads`.
     n_kv_heads: int | None = None
+    # The size of one head, by default the width divided by the number of heads.
     head_dim: int | None = None
+    # The base of the rotary position embeddings.
     rope_base: float = 10_000.0
+    # The epsilon of each norm, by default 1e-6, or 1e-5 in `gpt2`.
     norm_eps: float | None = None
+    # The output layer shares its weights with the token embedding.
     tied_head: bool = True
-    memory: int | None = None  # the tokens read at once outside training, over which attention's context slides
-    members: int = 1  # networks that train apart and predict together
-    first_vocab_size: Annotated[int | None, Kind.OF_THE_START] = None  # before fine-tuning added speakers
-    pretrained_context: Annotated[int | None, Kind.OF_THE_START] = None  # of the imported model that it descends from
-    published: str | None = None  # for arch=transformers: the JSON that describes it, in place of the keys above
+    # How many tokens the model reads at once outside training, by default its context. `ideas.recent` sees them all.
+    memory: int | None = None
+    # The size of an ensemble: networks that train on the same batches and average their logits.
+    members: int = 1
+    # Set by lm: the size of the vocabulary before fine-tuning added speakers.
+    first_vocab_size: Annotated[int | None, Kind.OF_THE_START] = None
+    # Set by lm: the context of the imported model from which this one descends.
+    pretrained_context: Annotated[int | None, Kind.OF_THE_START] = None
+    # Set by lm: the JSON that describes a model with `model.arch=transformers`.
+    published: str | None = None
 
     def __post_init__(self) -> None:
         require_choices("model", self)

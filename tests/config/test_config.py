@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from lm.config.expand import expand
 from lm.config.groups import Conf
 from lm.config.request import experiment_files
-from lm.config.settings import KEYS, SWEEP_KEYS, literal, typed
+from lm.config.settings import literal, typed
 from lm.data.corpus import prepare
 from lm.errors import UserError
 from lm.model.init import parameter_count, weightless_model
@@ -60,11 +60,6 @@ def test_every_experiment_composes_and_opens_with_its_question_and_cost(name, te
     text = experiment_files(Conf())[name].read_text()
     assert text.startswith("# Question: ")
     assert "\n# Cost: " in text
-
-
-def test_every_key_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
-    assert [key for key in (*KEYS, *SWEEP_KEYS) if f"`{key}`" not in manual] == []
 
 
 def test_micro_ple_is_micro_with_ple():
