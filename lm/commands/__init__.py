@@ -21,11 +21,13 @@ _FLAG_FOR = {
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, with_device: bool = True) -> None:
-    """Add what names a stored model. RUN takes all the paths that a shell makes of a pattern, for `chosen_run`."""
-    parser.add_argument("run", nargs="+", metavar="RUN", help="one run, model folder or checkpoint")
-    add_plugin_flag(parser, "a file or module whose ideas the model may run")
+    """Add the arguments that name a stored model. RUN takes several paths, since a shell may expand a pattern."""
+    parser.add_argument(
+        "run", nargs="+", metavar="RUN", help="a run's folder, a model folder, a checkpoint, or hf://OWNER/NAME"
+    )
+    add_plugin_flag(parser, "the file or module that defines an idea of your own that the model uses")
     if with_device:
-        parser.add_argument("--device", default="cpu", help="cpu (default), cuda or mps")
+        parser.add_argument("--device", default="cpu", help="where the model runs: cpu (the default), cuda or mps")
 
 
 def chosen_run(args: argparse.Namespace) -> str:
@@ -47,19 +49,33 @@ def add_plugin_flag(parser: argparse.ArgumentParser, help: str) -> None:
 
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--text-field", metavar="NAME", help="the field that holds the text, as data.text_field in training")
-    add("--template", metavar="TEXT", help=r"joins fields, such as '{title}\n{body}', as data.template")
-    add("--encoding", help="such as utf-16 or cp932, as data.encoding")
-    add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells, as data.quotes")
-    add = parser.add_argument_group("logs, with one message to a row or line").add_argument
-    add("--speaker-field", metavar="NAME", help="the field that says who speaks, as data.speaker_field")
-    add("--time-field", metavar="NAME", help="the field that says when, as data.time_field")
-    add("--channel-field", metavar="NAME", help="the field that says where, as data.channel_field")
-    add("--pattern", metavar="REGEX", help="for a line, with the groups speaker, text and time, as data.pattern")
-    add("--gap-minutes", type=float, metavar="M", help="a longer pause starts a new conversation (default 120)")
-    add("--placeholders", action=argparse.BooleanOptionalAction, help="hide links and addresses, as data.placeholders")
-    add("--bots", action=argparse.BooleanOptionalAction, help="keep the messages of bots and webhooks, as data.bots")
-    add("--no-mentions", dest="mentions", action="store_false", default=None, help="keep speakers' names as text")
+    add("--text-field", metavar="NAME", help="the field or column that holds the text (data.text_field in training)")
+    add("--template", metavar="TEXT", help=r"join several fields into a text, as in '{title}\n{body}' (data.template)")
+    add("--encoding", help="the encoding of files that are not UTF-8, such as utf-16 or cp932 (data.encoding)")
+    add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose a table's cells (data.quotes)")
+    add = parser.add_argument_group("chat logs, which have one message in each row or line").add_argument
+    add("--speaker-field", metavar="NAME", help="the field that names a message's speaker (data.speaker_field)")
+    add("--time-field", metavar="NAME", help="the field that holds a message's time (data.time_field)")
+    add("--channel-field", metavar="NAME", help="the field that names a message's channel (data.channel_field)")
+    add(
+        "--pattern",
+        metavar="REGEX",
+        help="a regular expression for one line, with groups named speaker, text and time (data.pattern)",
+    )
+    add("--gap-minutes", type=float, metavar="M", help="start a new conversation after a longer pause (default 120)")
+    add(
+        "--placeholders",
+        action=argparse.BooleanOptionalAction,
+        help="whether links and addresses are replaced by placeholders such as <url> (data.placeholders)",
+    )
+    add("--bots", action=argparse.BooleanOptionalAction, help="keep the messages of bots and webhooks (data.bots)")
+    add(
+        "--no-mentions",
+        dest="mentions",
+        action="store_false",
+        default=None,
+        help="read a speaker's name in a message as plain text, and not as a mention (data.mentions=false)",
+    )
 
 
 def reading_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -84,7 +100,7 @@ def with_flags(message: str, more: dict[str, str] | None = None) -> str:
 
 @contextmanager
 def advising_flags(more: dict[str, str] | None = None) -> Iterator[None]:
-    """`more` gives the flags for further keys."""
+    """Apply `with_flags` to any error that is raised inside. `more` maps further keys to their flags."""
     try:
         yield
     except UserError as error:

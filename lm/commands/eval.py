@@ -43,27 +43,38 @@ Output = tuple[dict[str, Any], list[str]]  # for --json, and as text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model_arguments(parser)
-    add("--data", nargs="+", metavar="PATH", help="files, folders, globs or URLs; default: the run's validation text")
+    add("--data", nargs="+", metavar="PATH", help="files, folders, globs or URLs (default: the run's validation text)")
     add_reading_flags(parser)
-    add("--context", type=int, metavar="N", help="score in windows of N tokens; default: all that the model reads")
-    add("--stride", type=int, metavar="N", help="start a window every N tokens: slower, but with more context")
-    add("--ignore-roles", nargs="+", metavar="ROLE", help="also score without these turns; default: as in training")
-    add("--include-seen", action="store_true", default=None, help="also score what the model was trained on")
-    add("--replies", action="store_true", default=None, help="judge its replies in the held-out conversations")
-    add("--json", action="store_true", help="print one JSON object")
+    add("--context", type=int, metavar="N", help="score in windows of N tokens (default: the most the model can read)")
+    add(
+        "--stride",
+        type=int,
+        metavar="N",
+        help="start a window every N tokens, which is slower but gives each token more context; "
+        "compare only scores with the same stride",
+    )
+    add(
+        "--ignore-roles",
+        nargs="+",
+        metavar="ROLE",
+        help="also give a score without these speakers' turns (default: the speakers that training masked)",
+    )
+    add("--include-seen", action="store_true", default=None, help="also score passages that the model was trained on")
+    add("--replies", action="store_true", default=None, help="measure a chat model's replies on the validation chats")
+    add("--json", action="store_true", help="print the results as one JSON object")
     add = parser.add_argument_group("tasks of lm-evaluation-harness").add_argument
-    add("--tasks", nargs="+", metavar="TASK", help="names such as hellaswag, or .yaml task files")
-    add("--limit", type=int, metavar="N", help="use only the first N examples of each task, or N replies")
+    add("--tasks", nargs="+", metavar="TASK", help="task names such as hellaswag, or .yaml files, which can run code")
+    add("--limit", type=int, metavar="N", help="use the first N examples of each task, or with --replies N replies")
     add("--fewshot", type=int, metavar="N", help="put N solved examples before each question")
     add("--download", action="store_true", default=None, help="let the tasks fetch their data from Hugging Face")
     add("--no-chat-template", action="store_true", default=None, help="give a chat model the prompts as plain text")
     add = parser.add_argument_group("memorization").add_argument
-    lists = "list what the model writes word for word of its training text, or of --data"
+    lists = "list the passages of the training text, or of --data, that the model can write word for word"
     add("--memorization", action="store_true", default=None, help=lists)
-    add("--minutes", type=float, metavar="M", help=f"how long to search the text (default {MINUTES})")
-    add("--samples", type=int, metavar="N", help=f"how many texts to generate (default {SAMPLES})")
-    add("--min-bytes", type=int, metavar="N", help=f"the shortest copy to count in those (default {MIN_BYTES})")
-    add("--seed", type=int, help="for the samples, and the order of the search (default 0)")
+    add("--minutes", type=float, metavar="M", help=f"search the text for at most M minutes (default {MINUTES})")
+    add("--samples", type=int, metavar="N", help=f"generate N texts, and check them for copying (default {SAMPLES})")
+    add("--min-bytes", type=int, metavar="N", help=f"count copied passages of N bytes or more (default {MIN_BYTES})")
+    add("--seed", type=int, help="the seed for the generated texts and for the order of the search (default 0)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -92,7 +103,7 @@ def _check_flags(args: argparse.Namespace, kind: str) -> None:
                 why = f"without --{owner}" if owner == "tasks" or kind == "score" else f"with --{kind}"
                 raise UserError(f"--{flag.replace('_', '-')} would do nothing {why}. Leave it out.")
     if not args.data and (given := reading_settings(args)):
-        raise UserError(f"--{next(iter(given)).replace('_', '-')} says how to read --data. Give that too.")
+        raise UserError(f"--{next(iter(given)).replace('_', '-')} says how to read --data. Add --data too.")
 
 
 def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
@@ -102,13 +113,14 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     if args.context is not None:
         network = model.model
         longest = network.max_length
-        if network.config.arch != "gpt2":  # whose table of positions is cut to the context
+        if network.config.arch != "gpt2":  # GPT-2's table of positions was cut to the context.
             longest = max(longest, network.config.pretrained_context or 0)
-        require(0 < args.context <= longest, "--context", args.context, f"from 1 to {longest}, the most that it reads")
+        require(0 < args.context <= longest, "--context", args.context, f"from 1 to {longest}, the model's limit")
         network.config = replace(network.config, memory=args.context)
         network.max_length = args.context
     figures = evaluate(model, args.run, _data(args), args.ignore_roles, args.stride, args.include_seen)
-    label = f"; flattered, since it was trained on {percent(figures['seen'])} of this text" if figures["seen"] else ""
+    seen = figures["seen"]
+    label = f"; too optimistic, since the model was trained on {percent(seen)} of this text" if seen else ""
     label += f"; {UNKNOWN_PAST}" if figures["unknown_past"] else ""
     titles = {"_trained": "Trained tokens: ", "": "All tokens: "} if "bpb_trained" in figures else {"": ""}
     lines = []
@@ -116,10 +128,11 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
         bpb, loss, perplexity, tokens, size = (figures[name + suffix] for name in FIGURES)
         lines += [
             f"{title}{bpb:.4f} bits per byte, loss {loss:.4f}, perplexity {perplexity:,.2f}{label}",
-            f"over {tokens:,} tokens and {size:,} bytes, in windows of {figures['context']} every {figures['stride']}",
+            f"over {tokens:,} tokens and {size:,} bytes, in windows of {figures['context']} tokens with a stride of "
+            f"{figures['stride']}",
         ]
     if figures["left_out"]:
-        lines.append(f"Left out: {percent(figures['left_out'])} of the text, which the model was trained on.")
+        lines.append(f"Left out: {percent(figures['left_out'])} of the text, since the model was trained on it.")
     return figures, lines
 
 
@@ -136,7 +149,9 @@ def _replies(model: "LanguageModel", args: argparse.Namespace) -> Output:
     replies = replies_of(model, corpus, count)
     figures: dict[str, Any] = {"examples": len(replies.real)}
     lines = [*replies.openings(OPENINGS_SHOWN)]
-    lines.append(f"{f'On {len(replies.real):,} replies':<16}{'Model':>7}{'95% interval':>20}  Chance, or real")
+    lines.append(
+        f"{f'On {len(replies.real):,} replies':<16}{'Model':>7}{'95% interval':>20}  By chance, or for the real replies"
+    )
     for measure, (value, low, high, reference) in judge(model, corpus, count):
         name = measure.__name__
         figures |= {name: value, f"{name}_interval": [low, high], f"{name}_reference": reference}
@@ -152,7 +167,7 @@ def _tasks(model: "LanguageModel", args: argparse.Namespace) -> Output:
     results = run_tasks(model, tasks, limit=args.limit, fewshot=args.fewshot, download=args.download, chat=bool(roles))
     figures = figures_of(results)
     examples = {task: counts["effective"] for task, counts in results["n-samples"].items()}
-    lines = [f"In the model's chat format: {roles.asks} asks, and {roles.answers} answers."] if roles else []
+    lines = [f"The tasks are asked as chats: {roles.asks} asks, and {roles.answers} answers."] if roles else []
     for task, found in figures.items():
         lines.append(f"{task} ({examples[task]:,} examples)" if task in examples else task)
         for metric, figure in found.items():
@@ -174,12 +189,12 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
     lines = [
         *_passage_lines("Rare passages", rare),
         *_passage_lines("Frequent passages (stock phrases, or secrets that are often repeated)", frequent),
-        *_passage_lines("In the count table, the least likely first", stored),
+        *_passage_lines("Passages in the model's n-gram counts, the least likely first", stored),
     ]
     if found.checked_tokens < found.training_tokens:
         lines.append(
             f"Only a part of the training text was checked: {found.checked_tokens:,} of {found.training_tokens:,} "
-            "tokens. The rest may hold more. Raise --minutes to check it all."
+            "tokens. The model may have memorized more in the rest. Raise --minutes to check all of it."
         )
     else:
         lines.append(f"Checked all {found.training_tokens:,} tokens of the training text.")
@@ -187,7 +202,7 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
     lines.append(f"Passages that the model writes word for word, given the text before them: {counts}.")
     if stored:
         some = f"{len(stored):,}, such as {', '.join(_quoted(passage.text[:40]) for passage in stored[:5])}"
-        lines.append(f"Numbers and unlikely strings that can be read from its count table: {some}.")
+        lines.append(f"Numbers and unlikely strings that can be read from its n-gram counts: {some}.")
     lines.append(
         f"Of {samples} texts that it wrote after prompts from the training text, {found.copied_fraction:.1%} is "
         f"copied in passages of {min_bytes} bytes or more ({found.greedy_copied_fraction:.1%} of the greedy ones)."
@@ -203,7 +218,7 @@ def _passage_lines(title: str, passages: list["RecalledPassage"]) -> Iterator[st
         for passage in passages[:PASSAGES_SHOWN]:
             yield f"  {passage.occurrences:>3} × {_quoted(passage.text)} after {_quoted(passage.prompt)}"
         if len(passages) > PASSAGES_SHOWN:
-            yield f"  and {len(passages) - PASSAGES_SHOWN:,} more. --json lists them all."
+            yield f"  and {len(passages) - PASSAGES_SHOWN:,} more. Add --json to list them all."
         yield ""
 
 

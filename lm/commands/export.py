@@ -9,9 +9,16 @@ from lm.files import user_path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, with_device=False)
-    parser.add_argument("--to", required=True, choices=("hf", "gguf"), help="hf is for transformers")
-    parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--roles", nargs=2, metavar=("YOU", "MODEL"), help="in a chat: who asks and who answers")
+    parser.add_argument(
+        "--to",
+        required=True,
+        choices=("hf", "gguf"),
+        help="hf is for transformers, and gguf is for llama.cpp and Ollama",
+    )
+    parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder to write to")
+    parser.add_argument(
+        "--roles", nargs=2, metavar=("YOU", "MODEL"), help="the speakers that a chat's user and assistant stand for"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

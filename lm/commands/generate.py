@@ -13,19 +13,27 @@ if TYPE_CHECKING:
     from lm.inference.language_model import LanguageModel
 
 NUMBERS = {
-    "--max-new-tokens": (int, "default 200"),
-    "--min-new-tokens": (int, "hold back the stop token until then"),
-    "--temperature": (float, "default 0.9; 0 is greedy"),
-    "--top-k": (int, "default 40; 0 keeps every token"),
-    "--top-p": (float, "keep the likeliest tokens that add up to N"),
-    "--min-p": (float, "drop tokens under N times the likeliest"),
-    "--repetition-penalty": (float, "above 1 discourages the tokens seen so far"),
-    "--frequency-penalty": (float, "up to 2; discourages a token each time it is written"),
-    "--presence-penalty": (float, "up to 2; discourages a token once it is written"),
-    "--phrase-penalty": (float, "discourages repeating three tokens; default 1 with counts or recent text, or else 0"),
-    "--copying": (float, "the weight of recent text and long counted phrases; default 0.02"),
-    "--best-of": (int, "write N texts, and keep the one that the prompt explains best"),
-    "--seed": (int, "the same seed gives the same text"),
+    "--max-new-tokens": (int, "write at most N tokens (default 200)"),
+    "--min-new-tokens": (int, "do not let the model end its text before it has written N tokens"),
+    "--temperature": (float, "lower is more predictable, and 0 always takes the likeliest token (default 0.9)"),
+    "--top-k": (int, "choose among the N likeliest tokens, or with 0 among all of them (default 40)"),
+    "--top-p": (float, "choose among the likeliest tokens whose probabilities add up to N (default 1)"),
+    "--min-p": (float, "leave out tokens that are less than N times as likely as the likeliest (default 0)"),
+    "--repetition-penalty": (float, "above 1, make the tokens of the prompt and output less likely (default 1)"),
+    "--frequency-penalty": (float, "subtract N, from -2 to 2, from a token's logit each time that it is written"),
+    "--presence-penalty": (float, "subtract N, from -2 to 2, from a token's logit once it has been written"),
+    "--phrase-penalty": (
+        float,
+        "subtract N from the logit of a token that would repeat three tokens of the output (default 1 when sampling "
+        "from a model with ideas.counts or ideas.recent, and otherwise 0)",
+    ),
+    "--copying": (
+        float,
+        "with ideas.counts or ideas.recent, multiply the weight of the predictions that tend to copy text by N, which "
+        "is above 0 and at most 1 (default 0.02)",
+    ),
+    "--best-of": (int, "write N texts, up to 32, and keep the one that is most specific to the prompt"),
+    "--seed": (int, "the same seed gives the same text (default: a random one)"),
 }
 
 
@@ -36,17 +44,24 @@ def _token(text: str) -> int | str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--prompt", action="append", help="the text to continue; repeat it for a batch")
-    add("--chat", action="store_true", help="answer each line that you type, or each --prompt")
-    add("--system", help="with --chat: a system message to start with")
-    add("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat: who asks and who answers")
+    add("--prompt", action="append", help="the text to continue (can be repeated)")
+    add("--chat", action="store_true", help="answer each line that you type, or each --prompt; Ctrl-D ends the chat")
+    add("--system", help="with --chat, the system message that the chat starts with")
+    add("--roles", nargs=2, metavar=("YOU", "MODEL"), help="with --chat, the speaker who asks and the one who answers")
     # An option that is not given stays out of the namespace, so that the defaults live in one place.
     add = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS).add_argument
     for flag, (kind, meaning) in NUMBERS.items():
         add(flag, type=kind, metavar="N", help=meaning)
-    add("--ban", dest="banned", action="append", type=_token, metavar="TOKEN", help="an id, or a name such as '<url>'")
-    add("--stop", action="append", metavar="TEXT", help="end before this text")
-    add("--compile", action="store_true", help="faster tokens after a slow start; needs a C++ compiler")
+    add(
+        "--ban",
+        dest="banned",
+        action="append",
+        type=_token,
+        metavar="TOKEN",
+        help="never write this token, given as an id or as a name such as '<url>' (can be repeated)",
+    )
+    add("--stop", action="append", metavar="TEXT", help="end the output just before this text (can be repeated)")
+    add("--compile", action="store_true", help="generate faster after a slow start; this needs a C++ compiler")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,14 +72,14 @@ def run(args: argparse.Namespace) -> None:
 
     model = lm.load(path, args.device, args.plugins)
     if not model.model.cacheable:
-        warn("An idea in this model rules out the cache, so it generates slowly.")
+        warn("An idea in this model does not work with the key-value cache, so it generates slowly.")
     options = {key: value for key, value in vars(args).items() if key in OPTIONS}
     prompts = args.prompt or [""]
     if args.chat:
         _chat(model, args, options)
         return
     if model.roles and model.roles.continues:
-        say_aside(f"The model writes on as {model.roles.continues}. To get an answer, add --chat.")
+        say_aside(f"The model continues the text as {model.roles.continues}. To get an answer, add --chat.")
     if len(prompts) == 1:
         _show(model.stream(prompts[0], **options), lead=prompts[0])
     else:

@@ -9,8 +9,8 @@ from lm.files import user_path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a folder, a checkpoint, or OWNER/NAME on the Hugging Face hub")
     parser.add_argument("--tokenizer", type=user_path, metavar="FILE", help="the SentencePiece model of a checkpoint")
-    parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--no-chat-template", action="store_true", help="import a chat model as one for plain text")
+    parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder to write to")
+    parser.add_argument("--no-chat-template", action="store_true", help="leave out the model's chat template")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -17,20 +17,25 @@ SECONDS_TO_FINISH = 1  # for the replies that are under way at Ctrl-C
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model_arguments(parser)
-    add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes any that is free")
-    add("--host", default="127.0.0.1", metavar="H", help="default 127.0.0.1, this machine alone; another needs a key")
+    add("--port", type=int, default=8000, metavar="N", help="the port to listen on; 0 takes a free one (default 8000)")
+    add(
+        "--host",
+        default="127.0.0.1",
+        metavar="H",
+        help="the address to listen on; only this machine can reach the default, 127.0.0.1, and others need an API key",
+    )
     add(
         "--api-key",
         metavar="KEY",
-        help=f"what clients must send; default ${KEY_VARIABLE}, which other users cannot see",
+        help=f"the key that clients must send (default: ${KEY_VARIABLE}, which other users of the machine cannot see)",
     )
-    add("--name", help="what clients call the model; default: its folder's name")
-    add("--best-of", type=int, default=1, metavar="N", help="write N replies to each request, and send the best")
+    add("--name", help="the name by which clients ask for the model (default: the name of its folder)")
+    add("--best-of", type=int, default=1, metavar="N", help="write N replies to each request, and send the best one")
 
 
 def run(args: argparse.Namespace) -> None:
     require(0 <= args.port < 2**16, "--port", args.port, "from 0 to 65535")
-    require(args.name != "", "--name", args.name, "a name")
+    require(args.name != "", "--name", args.name, "at least one character long")
     path = chosen_run(args)
     uvicorn = import_extra("uvicorn", "serve")
     import_extra("starlette", "serve")

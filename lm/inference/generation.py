@@ -133,10 +133,12 @@ class Generation:
         for ids in *prompts, sampling.banned_ids, sampling.stop_ids:
             check_ids(ids, model.vocab_size)
         if len(set(sampling.barred_ids(new_tokens=0))) == model.vocab_size:
-            raise UserError("Every token is banned or held back, so there is nothing to generate. Ban fewer.")
+            raise UserError("Every token is banned or held back, so there is nothing to generate. Ban fewer tokens.")
         if sampling.compile:
             if not model.cacheable:
-                raise UserError("Compiled generation needs the cache, which this model's ideas rule out. Leave it out.")
+                raise UserError(
+                    "Compiled generation needs the key-value cache, which this model cannot use. Leave out --compile."
+                )
             require_compiler(model.device.type, "Compiled generation")
         self.model = model
         # What helps to predict real text makes samples loop, since they come to quote themselves.

@@ -74,7 +74,7 @@ class HarnessModel(LM):
 
     def _require_lossless(self, texts: Iterable[str]) -> None:
         lost = lost_share(self.vocabulary, map(Passage, texts))
-        require_lossless(lost, "The model's tokenizer", "Choose a task with text like its own.")
+        require_lossless(lost, "The model's tokenizer", "Choose a task that is like the model's training text.")
 
     def _opening(self, prompt: str) -> tuple[list[int], str]:
         """The tokens before the text that the model goes on with, and that text."""
@@ -140,5 +140,5 @@ def _options(settings: dict[str, Any]) -> dict[str, Any]:
     if given.get("num_beams") == 1:
         del given["num_beams"]
     if unknown := given.keys() - SAMPLING_KEYS:
-        raise UserError(f"The task sets generation_kwargs.{min(unknown)}, which lm cannot do. Take it out.")
+        raise UserError(f"The task sets generation_kwargs.{min(unknown)}, which lm does not support. Remove it.")
     return options | given

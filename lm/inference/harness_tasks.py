@@ -126,7 +126,7 @@ def _find(tasks: Sequence[str]) -> tuple[list[str], Any]:
     for name in (task for task in tasks if task not in files and task not in manager.all_tasks):
         near = difflib.get_close_matches(name, manager.all_tasks)
         hint = f"Did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` lists them."
-        raise UserError(f"The harness has no task {name!r}, and it is no .yaml file. {hint}")
+        raise UserError(f"The harness has no task {name!r}, and that is not a .yaml file. {hint}")
     return [str(files.get(task, task)) for task in tasks], manager
 
 

@@ -88,7 +88,7 @@ class LanguageModel:
         turns = []
         for message in messages:
             if is_dropped(message["role"], tokenizer):
-                note_once(f"Dropped {message['role']} messages: this model has seen none.")
+                note_once(f"Dropped {message['role']} messages: this model has seen none in training.")
                 continue
             speaker, text = roles.speaker_of(message, tokenizer), _text_of(message)
             if tokenizer.placeholder_ids:  # it was trained on a log

@@ -154,7 +154,7 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
         raise Refusal(f"{name or 'The body'} is not valid: {first['msg']}.", param=name or None) from None
     for name, value in request.unknown_fields.items():
         if value and name in DEMANDS and value not in DEMANDS[name]:
-            raise Refusal(f"lm cannot honour {name}. Leave it out.", param=name, code="unsupported_parameter")
+            raise Refusal(f"lm does not support {name}. Leave it out.", param=name, code="unsupported_parameter")
     return request
 
 
@@ -249,7 +249,7 @@ class ServedModel:
         message = dict(turn, role=OTHER_NAMES.get(turn.role, turn.role))
         role = usual_name(message["role"])
         if is_dropped(role, self.model.tokenizer):
-            warnings.append(f"Dropped {turn.role} messages: this model has seen none.")
+            warnings.append(f"Dropped {turn.role} messages: this model has seen none in training.")
             return None
         is_placed = role == TOOL or (role == USER and takes_strangers(self.model.tokenizer))
         if turn.name and not is_placed and not self.model.tokenizer.knows(turn.name):

@@ -161,7 +161,7 @@ def _chance(rows: list[np.ndarray]) -> list[float]:
 def replies_of(model: LanguageModel, corpus: Corpus, count: int) -> Replies:
     if not (replies := Replies(model, corpus, count)).are_enough:
         raise UserError(
-            f"Replies are judged on held-out chats, and it takes {CHOICES} replies from two conversations. "
+            f"To judge replies, lm needs {CHOICES} of them in the validation text, from at least two conversations. "
             f"This run has {len(replies.real)}. Train on chats, or raise data.val_fraction."
         )
     return replies
@@ -169,13 +169,13 @@ def replies_of(model: LanguageModel, corpus: Corpus, count: int) -> Replies:
 
 @metric(better="higher")
 def reply_choice(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.ndarray:
-    """how often it picks the real reply from ten"""
+    """how often the model picks the real reply out of ten"""
     return _first_wins(replies_of(m, corpus, count).gains)
 
 
 @metric(better="higher")
 def context_gain(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.ndarray:
-    """the bits per byte of a reply that the conversation saves"""
+    """the bits per byte that it saves on a reply by reading the chat"""
     replies = replies_of(m, corpus, count)
     mean_bytes = np.mean([len(reply.text) for reply in replies.real])
     return np.array([row[0] for row in replies.gains]) / (math.log(2) * mean_bytes)
@@ -183,26 +183,26 @@ def context_gain(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.
 
 @metric(better="higher")
 def speaker_fit(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.ndarray:
-    """how often a message is likeliest under its own speaker"""
+    """how often it matches a message to the right speaker"""
     return _first_wins(replies_of(m, corpus, count).by_speaker)
 
 
 @metric
 def repeated(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> list[float]:
-    """the share of its reply that the reply has said before"""
+    """the share of its own reply in which it repeats itself"""
     return list(map(repeated_share, replies_of(m, corpus, count).generated))
 
 
 @metric
 def copied(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.ndarray:
-    """the share of its reply that is in the training text"""
+    """the share of its own reply that is copied from the training text"""
     replies = replies_of(m, corpus, count)
     return replies.copied_shares(replies.generated)
 
 
 @metric(better=None)
 def length(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> list[int]:
-    """the bytes in its reply"""
+    """the length of its own reply, in bytes"""
     return list(map(len, replies_of(m, corpus, count).generated))
 
 
@@ -251,6 +251,7 @@ def short_form(model: LanguageModel, corpus: Corpus, flops_per_token: int) -> st
     if replies.are_enough and tokens * flops_per_token < SHORT_FORM_FLOPS:
         value, low, high, chance = Figure.of(_first_wins(replies.gains), _chance(replies.gains))
         lines.append(
-            f"It picks the real reply {value:.0%} of the time ({low:.0%} to {high:.0%}); chance is {chance:.0%}."
+            f"It picks the real reply {value:.0%} of the time (95% confidence interval: {low:.0%} to {high:.0%}). "
+            f"Guessing would get {chance:.0%}."
         )
     return "\n".join(lines).rstrip()

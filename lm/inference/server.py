@@ -112,7 +112,7 @@ class Server:
                     "The API key is wrong. Send it as: Authorization: Bearer KEY", 401, code="invalid_api_key"
                 )
         elif not is_loopback(_host_of(http)):  # a web page can point a name of its own at this machine
-            raise Refusal("Without an API key, lm answers only to localhost. Start it with one.", 403)
+            raise Refusal("Without an API key, lm answers only to localhost. Restart it with --api-key.", 403)
 
     async def _body(self, http: HttpRequest) -> bytes:
         if "origin" in http.headers and not http.headers.get("content-type", "").startswith("application/json"):
@@ -193,7 +193,7 @@ def _as_refusal(error: BaseException) -> Refusal:
         return error
     if isinstance(error, UserError | ClientDisconnect):
         return Refusal(str(error))
-    warn(f"A request failed with {type(error).__name__}. Its client was told why.")  # the reason could quote a message
+    warn(f"A request failed with {type(error).__name__}. The client was told why.")  # The reason may quote a message.
     return Refusal(f"The model failed: {error!r:.500}", 500)
 
 

@@ -79,7 +79,10 @@ class Context:
     def earlier(self, x: Tensor, steps: int = 1) -> Tensor:
         """Return x (batch, time, ...) as it was `steps` tokens before, or zero before the text or document."""
         if steps < 0:
-            raise UserError(f"context.earlier cannot look {-steps} ahead: no position may see later tokens.")
+            raise UserError(
+                f"context.earlier cannot look {-steps} ahead: no position may see later tokens. Give it 0 or more "
+                "steps."
+            )
         if x.shape[:2] != self.ids.shape:
             raise UserError(
                 f"context.earlier takes a tensor that starts with (batch, time) = {tuple(self.ids.shape)}, and got "
@@ -147,7 +150,7 @@ def new_context(
     time = ids.size(1)
     end = all_ids.size(1)
     if end > config.max_length:
-        raise UserError(f"{end} tokens do not fit the model's context of {config.max_length}. Pass fewer.")
+        raise UserError(f"{end} tokens do not fit the model's context of {config.max_length}. Pass fewer tokens.")
     if positions is None:
         positions = torch.arange(end - time, end, device=ids.device)[None]
     keys = min(end, time + config.attention_window - 1)  # attention's window slides over a longer text

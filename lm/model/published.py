@@ -112,8 +112,9 @@ class _WithoutParts(SimpleNamespace):
 
     def __getattr__(self, name: str, *_: object) -> NoReturn:
         raise UserError(
-            f"It needs model.{name}, a part of lm's own blocks, and transformers computes this model. Leave it out. "
-            "Ideas that vote, or that edit the batch, the logits or the loss, work on any model."
+            f"It needs model.{name}, which only lm's own architectures have, and transformers computes this model. "
+            "Leave it out. Ideas that call model.mix_in, or that edit the batch, the logits or the loss, work on any "
+            "model."
         )
 
     __setattr__ = __getattr__

@@ -29,9 +29,9 @@ NEVER_CALLED = "on_validation_batch_start", "on_validation_batch_end"
 REFUSED = {
     callbacks.StochasticWeightAveraging: "Use lightning.pytorch.callbacks.WeightAveraging.",
     callbacks.GradientAccumulationScheduler: "Use train.batch_size and train.micro_batch_size.",
-    callbacks.BatchSizeFinder: "`lm inspect` estimates the memory.",
+    callbacks.BatchSizeFinder: "Use `lm inspect` to estimate the memory that a batch needs.",
     callbacks.LearningRateFinder: "Use optim.lr=auto.",
-    callbacks.ProgressBar: "lm shows its own progress.",
+    callbacks.ProgressBar: "Leave it out, since lm shows its own progress.",
 }
 
 
@@ -98,7 +98,7 @@ def check_attachments(job: Job) -> list[str]:
                 f"model learns. Set callbacks.{name}.monitor={SCORE_FOR_CALLBACKS}."
             )
         if is_overridden("on_train_epoch_end", callback) and f"callbacks.{name}._target_" in job.own_code.targets:
-            warnings.append(f"callbacks.{name}: a run is one epoch, so on_train_epoch_end comes only once.")
+            warnings.append(f"callbacks.{name}: a run is one epoch, so on_train_epoch_end is called only once.")
     return warnings
 
 
@@ -128,10 +128,10 @@ def _partial(job: Job, key: str, entry: Mapping[str, Any]) -> functools.partial[
     try:
         target = own.function if own else pkgutil.resolve_name(entry["_target_"])
     except (AttributeError, ImportError, TypeError, ValueError) as error:
-        hint = "Write module.Class; for a file in another folder, add plugins=FILE."
+        hint = "Write it as module.Class. If its file is in another folder, add plugins=FILE."
         raise UserError(f"{key}._target_={entry['_target_']} cannot be found ({error}). {hint}") from None
     if not callable(target):
-        raise UserError(f"{key}._target_={entry['_target_']} is not a class. Write module.Class.")
+        raise UserError(f"{key}._target_={entry['_target_']} is not a class. Write it as module.Class.")
     given = {name: _argument(job, f"{key}.{name}", value) for name, value in entry.items()}
     named = {name: value for name, value in given.items() if name not in HYDRAS_KEYS}
     return functools.partial(target, *given.get("_args_", ()), **named)

@@ -231,7 +231,7 @@ def _restore(module: TrainingModule, path: Path, restart: bool) -> tuple[Trainin
         module.average.swap()
     except (KeyError, RuntimeError) as error:
         raise UserError(
-            f"{path} is not this run's last checkpoint. Restore that, or delete it to start over."
+            f"{path} is not this run's last checkpoint. Restore the right file, or delete this one to start over."
         ) from error
     if restart:
         state = replace(state, restarted_at=state.step, stopped_early=False)

@@ -88,7 +88,7 @@ def _device_kind(config: HardwareConfig) -> str:
     if not present:
         raise MissingDeviceError(f"hardware={kind}: torch finds no such device here. Use hardware=auto or cpu.")
     if present < config.devices:
-        raise MissingDeviceError(f"hardware.devices={config.devices}, but there is only {present}. Lower it.")
+        raise MissingDeviceError(f"hardware.devices={config.devices}, but torch finds only {present} here. Lower it.")
     return kind
 
 
@@ -131,13 +131,13 @@ def require_room(config: Config, hardware: Hardware, vocab_size: int = SMALLEST_
     for_weights = (torch.float32.itemsize if is_frozen else BYTES_PER_WEIGHT) * parameters
     for_values = values * DTYPES[hardware.precision].itemsize
     if for_weights + for_values > limit:
-        smaller = (
-            "Set train.lora, or start smaller" if config.train.init_from else "Lower model.d_model or model.n_layers"
-        )
+        smaller = "Lower model.d_model or model.n_layers"
+        if config.train.init_from:
+            smaller = "Set train.lora, or start from a smaller model"
         hint = smaller if for_weights > for_values else "Lower model.context"
         raise UserError(
-            f"Training this model needs over {(for_weights + for_values) / 2**30:,.1f} GB, and there are "
-            f"{limit / 2**30:,.1f} here. {hint}; `lm inspect` estimates the need."
+            f"Training this model needs over {(for_weights + for_values) / 2**30:,.1f} GB of memory, and only "
+            f"{limit / 2**30:,.1f} GB are here. {hint}. `lm inspect` estimates the memory that a run needs."
         )
 
 
@@ -188,7 +188,10 @@ def check_launch(config: HardwareConfig) -> None:
     if ranks.launcher == "srun" and ranks.count > 1 and os.environ.get("SLURM_NTASKS_PER_NODE") != str(config.devices):
         raise UserError(f"hardware.devices={config.devices} needs Slurm's --ntasks-per-node={config.devices}. Add it.")
     if ranks.count == 1 and config.nodes > 1:
-        raise UserError(f"hardware.nodes={config.nodes} needs torchrun, srun or hydra.launcher.nodes.")
+        raise UserError(
+            f"hardware.nodes={config.nodes} needs torchrun, srun or hydra.launcher.nodes to start a process on each "
+            "node. Use one of them."
+        )
 
 
 def rank_variables(devices: int) -> list[dict[str, str]]:

@@ -260,8 +260,9 @@ def with_advice(job: Job) -> Iterator[None]:
             if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in OUT_OF_MEMORY):
                 size = micro_batch_size(job.config, job.hardware.device)
                 raise UserError(
-                    f"Out of memory. Lower train.micro_batch_size (now {size}), which keeps the batch as it is, or set "
-                    "train.recompute=true, or choose a smaller model or context. `lm inspect` estimates the need."
+                    f"Out of memory. Lower train.micro_batch_size (now {size}) or set train.recompute=true, and the "
+                    "run will resume with the same batches. Or choose a smaller model or context. `lm inspect` "
+                    "estimates the memory that a run needs."
                 ) from error
             if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
                 raise UserError(

@@ -256,7 +256,7 @@ def _own_parts(own: Choice, model: Transformer, config: OptimConfig) -> list[Opt
     covered = {weight for group in groups for weight in group["params"]}
     if left := [name for name, weight in model.named_parameters() if weight.requires_grad and weight not in covered]:
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
-        raise UserError(f"{title} leaves out {left[0]}{more}. Give it all of model.parameters().")
+        raise UserError(f"{title} leaves out the parameter {left[0]}{more}. Give it all of model.parameters().")
     if any("lr" not in group for group in groups):
         raise UserError(f'{title} has no "lr" in its groups, for the schedule to set. Put it in its defaults.')
     return parts
@@ -312,9 +312,9 @@ def check_schedule(own: Choice, total_steps: int) -> None:
     steps = [*range(0, total_steps, math.ceil(total_steps / CHECKED_STEPS)), total_steps - 1]
     first, again = ([_own_factor(own, step / total_steps) for step in steps] for _ in range(2))
     if first != again:
-        raise UserError(f"{title} gives other rates when it is asked twice. Let it depend on progress alone.")
+        raise UserError(f"{title} returns other values when it is asked twice. Make it depend on progress alone.")
     if not any(first) and total_steps > 1:
-        raise UserError(f"{title} is 0 at every step, so nothing would be learnt. Return 1 for the peak rate.")
+        raise UserError(f"{title} is 0 at every step, so nothing would be learnt. Return 1 for the peak learning rate.")
 
 
 STEPS = 2

@@ -22,7 +22,10 @@ def forgiven() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        warn(f"W&B failed ({error}). The run folder has everything; wandb.mode=offline needs no login or network.")
+        warn(
+            f"W&B failed ({error}). Nothing is lost, since the run's folder has every number. To log without a login "
+            "or a network, set wandb.mode=offline."
+        )
 
 
 @contextmanager

@@ -101,8 +101,8 @@ def test_the_table_is_searched_and_holds_only_what_three_unlike_conversations_ha
     settings = "train.steps=1", "model.context=16", "model.n_layers=1", "ideas.counts=true"
     run = trained_on(tmp_path, rows, documents(20, seed=1), *settings)
     shown = command("eval", run.path, "--memorization", "--samples", 1, "--minutes", 1e-9)
-    assert "7705316" in shown.partition("read from its count table")[2]
-    assert "valley" not in shown.partition("The longest")[0].partition("In the count table")[2]
+    assert "7705316" in shown.partition("read from its n-gram counts")[2]
+    assert "valley" not in shown.partition("The longest")[0].partition("in the model's n-gram counts")[2]
     assert "482913" not in shown
     assert SECRETS["Avery"][:8] not in shown
 

@@ -45,7 +45,7 @@ def test_a_plain_prompt_starts_a_trained_turn(shop_run, tmp_path, capsys):
     settings["provenance"]["masked_roles"] = ["Bramblebot"]  # now the first speaker is the masked one
     (folder / "config.json").write_text(json.dumps(settings))
     main(["generate", str(folder), "--max-new-tokens", "1"])
-    assert "writes on as Orsolya" in capsys.readouterr().err
+    assert "continues the text as Orsolya" in capsys.readouterr().err
     model = lm.load(folder)
     ids = [model.tokenizer.eod_id, model.tokenizer.role_id("Orsolya")]
     text = model.generate(temperature=0)

@@ -187,7 +187,7 @@ def test_lm_eval_scores_only_what_is_new(parent, write, capsys):
     assert "nothing to score it on" in capsys.readouterr().err
     line = evaluated(capsys, run.path, "--data", seen, "--include-seen").splitlines()[0]
     assert "bits per byte" in line
-    assert "flattered, since it was trained on 100.0% of this text" in line
+    assert "too optimistic, since the model was trained on 100.0% of this text" in line
 
 
 def test_fine_tuning_on_a_shortened_copy_is_scored_on_what_no_ancestor_saw(parent, small, write, capsys):

@@ -44,5 +44,7 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
     if roles:
         notes.append(f"{roles.describe()} To change that, export with --roles YOU MODEL.")
     if tokenizer.reads_mentions:
-        notes.append("In other programs it addresses no one by name. lm serve does, since it knows who has spoken.")
+        notes.append(
+            "The exported model cannot address anyone by name. For that, use lm serve, which knows who has spoken."
+        )
     return "\n".join(notes)

@@ -25,7 +25,10 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
     """Return a folder that has those files, and is named after the revision."""
     hub = import_extra("huggingface_hub", "hf")
     repository, _, named = name.partition("@")
-    with explained(f"The hub did not give {repository}, and it is not here. Check the spelling and the connection."):
+    with explained(
+        f"{repository} could not be downloaded from Hugging Face, and no folder here has that name. Check the spelling "
+        "and the connection."
+    ):
         return Path(hub.snapshot_download(repository, revision=revision or named or None, allow_patterns=patterns))
 
 

@@ -38,8 +38,9 @@ def read_settings(folder: Path) -> tuple[Any, ModelConfig]:
         family = stored["model_type"]
         faults = {
             "quantization_config, and lm reads only unquantized weights": stored.get("quantization_config"),
-            f"model_type={family}, which is no causal language model that transformers has built in. lm never runs a "
-            "model's own code": family not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+            f"model_type={family}, which is not a causal language model that transformers has built in. lm never runs "
+            "a model's own code": family
+            not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
             "rope_interleaved=true, which transformers ignores": stored.get("rope_interleaved"),
         }
         for name in stored.get("architectures") or ():
@@ -87,7 +88,7 @@ def read_model(folder: Path, settings: Any, shape: ModelConfig) -> Transformer:
                 if relative_error(expected, prediction.logits()) <= ROUNDING:
                     return _measured(model, prediction.hidden, length) if isinstance(model, PublishedModel) else model
     raise UserError(
-        f"lm would not compute the logits that transformers does for {folder}, or the model sees later tokens. "
+        f"lm cannot reproduce the logits that transformers computes for {folder}, or the model sees later tokens. "
         "Choose another model."
     )
 

@@ -151,7 +151,7 @@ def test_ideas_that_vote_work_and_those_that_need_blocks_are_refused(imported, t
     imported()
     arguments = "train.init_from=ours", f"data.path={text_folder}", *QUICK, "train.steps=1"
     for idea in "gated_attention", "softcap":
-        with pytest.raises(lm.UserError, match=f"idea {idea} .* lm's own blocks"):
+        with pytest.raises(lm.UserError, match=f"idea {idea} .* lm's own architectures"):
             job_of(*arguments, f"ideas.{idea}=true")
     run = train(*arguments, "ideas.counts=true", "ideas.recent=true", "train.lora=2")
     assert run.result().val_bpb < 0.7 * run.metrics()[0]["val/bpb"]
