@@ -15,37 +15,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=user_path,
         nargs="+",
         metavar="DIR",
-        help="a folder with runs anywhere below it; several are set side by side",
+        help="a folder with runs anywhere below it; several folders are shown side by side",
     )
     parser.add_argument(
         "--tuned",
         action="append",
         default=[],
         metavar="KEY",
-        help="compare each arm at its best level of this key, such as optim.lr (can be repeated)",
+        help="compare each arm at its best value of this key, such as optim.lr (can be repeated)",
     )
     parser.add_argument(
         "--baseline",
         action="append",
         default=[],
         metavar="LEVEL",
-        help="compare with this named arm, or a level such as optim.lr=0.01, and not with the first (can be repeated)",
+        help="use this named arm, or a setting such as optim.lr=0.01, as the baseline (can be repeated)",
     )
-    parser.add_argument("--by", metavar="KEY", help="give a verdict at each level of this key, such as train.epochs")
+    parser.add_argument("--by", metavar="KEY", help="give a verdict at each value of this key, such as train.epochs")
     parser.add_argument(
         "--metric",
         choices=["final", "best"],
         help="compare each run's last score, or its best one (default: what the sweep chose, or else final)",
     )
-    parser.add_argument("--score", metavar="NAME", help="judge by this measure, and not by bits per byte")
-    parser.add_argument("--better", choices=["lower", "higher"], help="the score's direction, where it names none")
-    add_plugin_flag(parser, "a file with your measures, or with the ideas that the models need to be measured")
-    parser.add_argument("--out", type=user_path, metavar="DIR", help="write the report here, not beside the runs")
+    parser.add_argument("--score", metavar="NAME", help="give the verdicts on this measure instead of bits per byte")
+    parser.add_argument("--better", choices=["lower", "higher"], help="which direction of --score is better")
+    add_plugin_flag(parser, "a file with your @lm.metric functions, or with the ideas that the models use")
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="write the report here instead of beside the runs")
     parser.add_argument("--json", action="store_true", help="print only report.json")
     add = parser.add_argument_group("one table, for a paper").add_argument
-    add("--table", metavar="NAME", help="such as effects, effects_by, speedups, arms or costs")
+    add("--table", metavar="NAME", help="which table: effects, effects_by, speedups, arms, costs or another")
     add("--to", type=user_path, metavar="FILE", help="the .tex or .md file to write it to")
-    add("--label", help=r"for LaTeX's \ref (default: tab:NAME)")
+    add("--label", help=r"its label, for LaTeX's \ref (default: tab:NAME)")
 
 
 def run(args: argparse.Namespace) -> None:

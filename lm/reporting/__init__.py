@@ -1,7 +1,7 @@
-"""From run folders to verdicts. Needs no torch and no W&B.
+"""From run folders to verdicts. This needs neither torch nor W&B.
 
-Runs pass through collecting/, statistics/ and findings/ into report.py, and on through pages/ and plots/
-to outputs/. answers.py does all of that in one call.
+Runs pass through collecting/ and statistics/ into report.py, and on through pages/ and plots/ to outputs/.
+answers.py does all of that in one call.
 """
 
 from lm.reporting.report import Report, analyse, open_arms

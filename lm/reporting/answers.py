@@ -10,13 +10,13 @@ from typing import Any
 from lm.console import say, say_json, warn
 from lm.errors import UserError
 from lm.files import atomic, make_output_folder, write_json, write_text
-from lm.reporting.comparison import Comparison, ComparisonPage, compare
+from lm.reporting.comparison import Comparison, compare, comparison_document
 from lm.reporting.forecast import Forecast, ForecastPage, read_forecast
 from lm.reporting.outputs import renderers
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.reporting.pages.document import SECTIONS, BasePage, Command, Document
+from lm.reporting.pages.document import SECTIONS, Command, Document
 from lm.reporting.pages.fields import as_csv
-from lm.reporting.pages.page import Page, from_here
+from lm.reporting.pages.page import from_here, report_document
 from lm.reporting.plots.figures import draw_plots
 from lm.reporting.report import Report, analyse
 from lm.storage.sweep_record import holds_proxies
@@ -29,7 +29,7 @@ Answer = Report | Forecast | Comparison
 
 
 def make_report(folder: Path, *others: Path, out: Path | None = None, **question: Any) -> Any:
-    """Return the `Answer`, and write its files into `out` or the one folder. Several folders' own files stay."""
+    """Return the `Answer`, and write its files into `out`. For a single folder, `out` defaults to that folder."""
     if out and out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file. Give a folder to write the report's files into.")
     read = read_forecast if holds_proxies(folder) else analyse
@@ -48,22 +48,23 @@ def make_report(folder: Path, *others: Path, out: Path | None = None, **question
     return answer
 
 
-def page_of(answer: Answer) -> BasePage:
+def document_of(answer: Answer) -> Document:
+    """Return the answer in words, without figures and before redaction."""
     if isinstance(answer, Report):
-        return Page(answer)
-    return ForecastPage(answer) if isinstance(answer, Forecast) else ComparisonPage(answer)
+        return report_document(answer)
+    return ForecastPage(answer).document() if isinstance(answer, Forecast) else comparison_document(answer)
 
 
 def for_sharing(answer: Answer, *figure_formats: str) -> Document:
     """Return the answer as others may see it, without credentials and private paths."""
-    document = answer.redact(page_of(answer).document(draw_plots(answer, *figure_formats)))
+    document = answer.redact(replace(document_of(answer), plots=draw_plots(answer, *figure_formats)))
     # JSON has no infinity, but a level can be one.
-    content = json.loads(json.dumps(document.content), parse_constant=lambda name: str(float(name)))
-    return replace(document, content=content)
+    document.fields = json.loads(json.dumps(document.fields), parse_constant=lambda name: str(float(name)))
+    return document
 
 
 def _write_files(answer: Answer, out: Path) -> None:
-    if not out.exists():  # One that is there may hold the user's text, which the mark would hide.
+    if not out.exists():  # An existing folder may hold the user's text, so it must not be marked as lm's output.
         make_output_folder(out)
     document = for_sharing(answer, *FIGURE_FORMATS)
     write_json(out / "report.json", document.content, FORMAT_VERSION)
@@ -86,12 +87,12 @@ def _write_files(answer: Answer, out: Path) -> None:
 
 
 def print_answer(answer: Answer) -> None:
-    renderers.print_document(page_of(answer).document())
+    renderers.print_document(document_of(answer))
     if answer.out:
-        say("The full report, with its tables and figures as files beside it:")
+        say("The full report, with its plots, is in:")
         say(f"  {Command([from_here(answer.out / 'report.html')])}")
     else:
-        say("To keep this as files, add --out DIR.")
+        say("To save this report, add --out DIR.")
 
 
 def print_json(answer: Answer) -> None:
@@ -101,7 +102,7 @@ def print_json(answer: Answer) -> None:
 
 def check_table_file(path: Path, label: str | None) -> None:
     if path.suffix not in STAMPS:
-        raise UserError(f"--to {path} names no format. Give a file that ends in .tex or .md.")
+        raise UserError(f"--to {path} has an unknown format. Give a file that ends in .tex or .md.")
     if label and path.suffix != ".tex":
         raise UserError(f"--label is for LaTeX, and {path} is Markdown. Leave it out, or write a .tex file.")
     if label and not re.fullmatch(r"[\w:.+/-]+", label, re.ASCII):

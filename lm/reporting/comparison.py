@@ -7,13 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lm.console import one_line
 from lm.errors import UserError
 from lm.keys import as_typed, is_option_of
-from lm.reporting.pages.document import NOTHING, BasePage, Table, arrows, counted, listing, outcome_and_size
+from lm.reporting.pages.document import NOTHING, Document, Table, arrows, counted, listing, outcome_and_size
 from lm.reporting.pages.fields import effect_fields
 from lm.reporting.pages.headline import VERBS
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.reporting.pages.sharing import Redactor
 from lm.reporting.pages.tables import scope
 from lm.reporting.report import Report, analyse
@@ -31,7 +30,7 @@ class Change:
 
     @property
     def label(self) -> str:
-        """It is named by its keys, since each sweep may have another name for its arm."""
+        """Its name comes from its keys, since each sweep may have a different name for its arm."""
         effects = list(self.effects.values())
         keys = [key for key in self.settings if not is_option_of(key, *SWITCHES)] or self.settings
         names = [effect.name for effect in effects if effect.factor != ARM][:1]
@@ -52,7 +51,7 @@ class Comparison:
 
 
 def compare(folders: Sequence[Path], **question: Any) -> Comparison:
-    """`question` is as for `analyse`, and holds for each folder. Writes nothing."""
+    """Analyse each folder. `question` is as for `analyse`, and holds for each folder. Nothing is written."""
     reports: list[Report] = []
     for folder in folders:
         if any(report.folder.resolve() == folder.resolve() for report in reports):
@@ -88,89 +87,75 @@ MOST_SPELLED_OUT = 4
 OTHER_TEXTS = "The sweeps were scored on different texts. Compare their verdicts, and not the sizes of the effects."
 
 
-class ComparisonPage(BasePage):
-    """A comparison in words."""
+def comparison_document(comparison: Comparison) -> Document:
+    # The sweeps' names are the titles of columns, so they must differ from those of the first columns too.
+    sweeps = _numbered([*(report.name for report in comparison.reports), "Change", "What"])
+    reports = dict(zip(sweeps, comparison.reports, strict=False))
+    documents = {name: report_document(report) for name, report in reports.items()}
+    found = _changes(reports)
+    changes = dict(zip(_numbered([change.label for change in found]), found, strict=True))
+    texts = list(dict.fromkeys(text for report in comparison.reports for text in report.texts))
+    cautions = [OTHER_TEXTS] if len(texts) > 1 else []
+    cautions += [f"{name}: {caution}" for name, document in documents.items() for caution in document.cautions]
+    fields = {
+        "effects": [
+            {"change": label, "sweep": name, "by": effect.by, "at": effect.at, **effect_fields(effect)}
+            for label, change in changes.items()
+            for name, effect in change.effects.items()
+        ],
+        "sweeps": [document.content | {"name": name} for name, document in documents.items()],
+    }
 
-    def __init__(self, comparison: Comparison) -> None:
-        self.reports = comparison.reports
-        # The sweeps' names are the titles of columns, so they must differ from those of the first columns too.
-        self.sweeps = _numbered([*(report.name for report in self.reports), "Change", "What"])[:-2]
-        self.pages = dict(zip(self.sweeps, map(Page, self.reports), strict=True))
-        self.texts = list(dict.fromkeys(text for report in self.reports for text in report.texts))
-        changes = _changes(dict(zip(self.sweeps, self.reports, strict=True)))
-        self.changes = dict(zip(_numbered([change.label for change in changes]), changes, strict=True))
-        self.title = f"Report on {listing(self.sweeps)}"
-        self.answer = list(map(one_line, self._answer()))
-        self.cautions = [one_line(f"{name}: {each}") for name, page in self.pages.items() for each in page.cautions]
-        if len(self.texts) > 1:
-            self.cautions.insert(0, OTHER_TEXTS)
-        self.tables = {"effects": self._effects(), "changes": self._changes(), "baselines": self._baselines()}
+    effects = []
+    settings = []
+    for label, change in changes.items():
+        effects.append({"Change": label, **{name: outcome_and_size(change.effects.get(name)) for name in reports}})
+        called = ", ".join(dict.fromkeys(effect.name for effect in change.effects.values()))
+        settings.append({"Change": label, "Keys": arrows(change.settings), "Called": called})
+    score = comparison.reports[0].score
+    caption = (
+        f"Each cell has one sweep's verdict, its difference in {score.measure or 'bits per byte'} ({score.gain} is "
+        "better) and the 95% confidence interval, as lm report gives them for that folder alone. Two verdicts can "
+        "differ by chance, or because the sweeps have different numbers of seeds."
+    )
+    tables = {
+        "effects": Table("Effects", effects, caption),
+        "changes": Table("What each change sets", settings, "Changes are matched by these keys and by their code."),
+        "baselines": _baselines(reports, texts),
+    }
+    return Document(f"Report on {listing(list(reports))}", list(_answer(changes, documents)), cautions, fields, tables)
 
-    def fields(self) -> dict[str, Any]:
-        return {
-            "effects": [
-                {"change": label, "sweep": name, "by": effect.by, "at": effect.at, **effect_fields(effect)}
-                for label, change in self.changes.items()
-                for name, effect in change.effects.items()
-            ],
-            "sweeps": [page.as_json() | {"name": name} for name, page in self.pages.items()],
-        }
 
-    def _answer(self) -> Iterator[str]:
-        shared = [(label, change) for label, change in self.changes.items() if len(change.effects) > 1]
-        if not shared:
-            yield "No two of these sweeps make the same change, with the same options and code."
-            yield from (f"In {name}: {' '.join(page.answer)}" for name, page in self.pages.items())
-        for label, change in shared[:MOST_SPELLED_OUT]:
-            where = defaultdict(list)
-            for name, effect in change.effects.items():
-                where[effect.outcome].append(name)
-            clauses = [f"{VERBS.get(outcome, [outcome])[0]} in {listing(names)}" for outcome, names in where.items()]
-            yield f"{label}: {'; '.join(clauses)}."
-        if shared and (left := len(self.changes) - len(shared[:MOST_SPELLED_OUT])):
-            yield f"The table has {counted(left, 'more change')}."
+def _answer(changes: dict[str, Change], documents: dict[str, Document]) -> Iterator[str]:
+    shared = [label for label, change in changes.items() if len(change.effects) > 1][:MOST_SPELLED_OUT]
+    for label in shared:
+        where = defaultdict(list)
+        for name, effect in changes[label].effects.items():
+            where[effect.outcome].append(name)
+        clauses = [f"{VERBS.get(outcome, [outcome])[0]} in {listing(names)}" for outcome, names in where.items()]
+        yield f"{label}: {'; '.join(clauses)}."
+    if not shared:
+        yield "No two of these sweeps make the same change, with the same options and code."
+        yield from (f"In {name}: {' '.join(document.answer)}" for name, document in documents.items())
+    elif left := len(changes) - len(shared):
+        yield f"The table has {counted(left, 'more change')}."
 
-    def _effects(self) -> Table:
-        rows = [
-            {"Change": label, **{name: outcome_and_size(change.effects.get(name)) for name in self.sweeps}}
-            for label, change in self.changes.items()
-        ]
-        score = self.reports[0].score
-        caption = (
-            f"Each sweep's verdict, its difference in {score.measure or 'bits per byte'} ({score.gain} is better) "
-            "and the 95% interval, as lm report gives them for that folder alone. Two verdicts can differ by chance, "
-            "or by the number of seeds."
-        )
-        return Table("Effects", rows, caption, text=self.sweeps)
 
-    def _changes(self) -> Table:
-        rows = [
-            {
-                "Change": label,
-                "Keys": arrows(change.settings),
-                "Called": ", ".join(dict.fromkeys(effect.name for effect in change.effects.values())),
-            }
-            for label, change in self.changes.items()
-        ]
-        caption = "Changes are matched by these keys and by their code, and not by their names."
-        return Table("What each change sets", rows, caption, text=["Keys", "Called"])
-
-    def _baselines(self) -> Table:
-        runs = [next(iter(report.compared_runs), None) for report in self.reports]
-        keys = dict.fromkeys(key for run in runs if run for key in run.identity)
-        differing = [key for key in keys if len({run.value(key) for run in runs if run}) > 1]
-        rows = {
-            "Runs": list(map(scope, self.reports)),
-            "Validation text": [f"text {self.texts.index(run.text) + 1}" if run else NOTHING for run in runs],
-            "Score": [f"{report.metric} {report.score.unit}" for report in self.reports],
-            **{key: [as_typed(run.value(key)) if run else NOTHING for run in runs] for key in differing},
-        }
-        records = [{"What": what, **dict(zip(self.sweeps, cells, strict=True))} for what, cells in rows.items()]
-        return Table("The sweeps, and how their baselines differ", records, text=self.sweeps)
+def _baselines(reports: dict[str, Report], texts: list[str]) -> Table:
+    rows: dict[str, dict[str, str]] = defaultdict(lambda: dict.fromkeys(reports, NOTHING))
+    runs = {name: report.compared_runs[0] for name, report in reports.items() if report.arms}
+    for name, run in runs.items():
+        rows["Runs"][name] = scope(reports[name])
+        rows["Validation text"][name] = f"text {texts.index(run.text) + 1}"
+        rows["Score"][name] = f"{reports[name].metric} {reports[name].score.unit}"
+    for key in dict.fromkeys(key for run in runs.values() for key in run.identity):
+        if len({run.value(key) for run in runs.values()}) > 1:
+            rows[key] |= {name: as_typed(run.value(key)) for name, run in runs.items()}
+    return Table("The sweeps, and how their baselines differ", [{"What": what, **rows[what]} for what in rows])
 
 
 def _numbered(names: list[str]) -> list[str]:
-    """Those that are alike, told apart."""
+    """Number the names that occur more than once, so that they differ."""
     return [
         f"{name} ({names[: at + 1].count(name)})" if names.count(name) > 1 else name for at, name in enumerate(names)
     ]

@@ -16,8 +16,8 @@ from lm.reporting.collecting.arms import (
     Arm,
     BestWeights,
     best,
+    best_weights,
     gather_arms,
-    kept_by,
     read_unequal_text,
     timed_in_turns,
 )
@@ -32,7 +32,7 @@ from lm.storage.records import ArmId, Result
 from lm.storage.runs import StoredRun
 from lm.storage.sweep_record import CONFIRMING_SEEDS, INTERIM_SEEDS, Question, holds_proxies
 
-# A copy elsewhere is the same text.
+# These keys can differ while the text is the same, since a file may have been copied.
 TEXT_PATHS = [key for key in keys_of(Kind.INDIRECT) if within(key, "data", "tokenizer")]
 
 
@@ -68,7 +68,7 @@ class Report(Selection):
     def analyses(self) -> int:
         """How many interim analyses the intervals and p-values allow for, by Bonferroni's correction."""
         if number := self.question.confirmation:
-            return number**2  # a false one then passes 1 in 40, 1 in 160, 1 in 360 and so on: in all, under 1 in 20
+            return number**2  # A false claim passes 1 time in 40, then 160, then 360: in all, under 1 time in 20.
         return len(INTERIM_SEEDS) if self.question.auto_seeds else 1
 
     @cached_property
@@ -86,7 +86,7 @@ class Report(Selection):
         return [run for arm in self.arms.values() for run in arm.runs]
 
     @cached_property
-    def ladder_of(self) -> dict[ArmId, Ladder]:
+    def ladder_of(self) -> dict[Arm, Ladder]:
         return find_ladders(self, self.arms, self.score.sign)
 
     @property
@@ -95,15 +95,11 @@ class Report(Selection):
 
     @cached_property
     def speedups(self) -> dict[Arm, Speedup]:
-        """Ladder by ladder: its baseline, and then the arms from the largest speed-up down."""
-        ranked: dict[Arm, Speedup] = {}
-        for ladder in self.ladders:
-            arms = [self.arms[levels] for levels, own in self.ladder_of.items() if own is ladder]
-            found = {arm: speedup(arm, ladder, self.analyses, self.score.sign) for arm in arms}
-            ranked.update(
-                sorted(found.items(), key=lambda item: (-item[1].rank, self.score.sign * (item[0].score or 0)))
-            )
-        return ranked
+        """For each ladder in turn, its baseline and then the arms from the largest speed-up down."""
+        sign = self.score.sign
+        found = {arm: speedup(arm, ladder, self.analyses, sign) for arm, ladder in self.ladder_of.items()}
+        ranked = sorted(found, key=lambda arm: (-found[arm].rank, sign * (arm.score or 0)))
+        return {arm: found[arm] for ladder in self.ladders for arm in ranked if self.ladder_of[arm] is ladder}
 
     @cached_property
     def answers(self) -> Answers:
@@ -125,7 +121,7 @@ class Report(Selection):
 
     @property
     def effects_by(self) -> list[Effect]:
-        return self.answers.effects_by
+        return [part for effect in self.effects for part in effect.parts]
 
     @property
     def parts(self) -> list[Effect]:
@@ -139,7 +135,7 @@ class Report(Selection):
 
     @cached_property
     def measures(self) -> list[str]:
-        """The names of all that its runs have, whichever the verdicts are on."""
+        """The names of all the measures that its runs have, whichever one the verdicts are on."""
         return list(dict.fromkeys(name for run in self.runs for name in run.measures))
 
     @cached_property
@@ -157,7 +153,7 @@ class Report(Selection):
 
     @cached_property
     def best_arm(self) -> Arm | None:
-        """On the main text. An arm cannot win if it diverged or crashed, or lost a verdict on it and one rival."""
+        """The best on the main text. It has not diverged or crashed, nor lost a direct comparison with another arm."""
         rivals = {levels: arm for levels, arm in self.arms.items() if arm.text == self.texts[0] and not arm.lost}
         if self.score.flaw or not rivals or not all(arm.scores for arm in rivals.values()):
             return None
@@ -175,11 +171,11 @@ class Report(Selection):
         runs = self.best_arm.runs if self.best_arm and not self.question.confirmation else []
         if runs and self.score.measure:
             runs = [min(runs, key=lambda run: self.score.sign * run.score.value if run.score else math.inf)]
-        return min(filter(None, map(kept_by, runs)), key=lambda winner: winner.score, default=None)
+        return min(filter(None, map(best_weights, runs)), key=lambda winner: winner.score, default=None)
 
     @property
-    def measured_by_counts(self) -> Result | None:
-        """A result of the best arm, if the counts' score in it is on the tokens that the report is on."""
+    def ngram_result(self) -> Result | None:
+        """A result of the best arm, if the score of its n-gram baseline can be compared with the report's scores."""
         if not self.best_arm or self.score.masks_differ or self.score.measure or self.question.confirmation:
             return None
         return self.best_arm.runs[0].result
@@ -188,11 +184,10 @@ class Report(Selection):
     def tried(self) -> list[str]:
         """The factors that were tried one after another, as versions of the user's code or as added arms."""
         names = [factor.name for factor in self.compared]
-        planned = {job.folder for job in self.record.jobs}
         rivals = list(self.arms.values())[1:]
         commands = {min(arm.runs, key=lambda run: run.created).manifest.command for arm in rivals}
         # Commands that sweep.json does not know of may have brought some of the arms.
-        began_apart = len(commands) > 1 and any(planned.isdisjoint(run.name for run in arm.runs) for arm in rivals)
+        began_apart = len(commands) > 1 and any(self.planned.isdisjoint(run.name for run in arm.runs) for arm in rivals)
         changed = {*(names if began_apart else self.record.extended)} - {self.by, *BUDGET_KEYS}
         changed |= {version.factor for version in self.versions}
         ideas = {owner(name) for name in changed if within(name, "ideas")}  # Each goes with its options.
@@ -201,7 +196,7 @@ class Report(Selection):
 
     @property
     def tries(self) -> int:
-        """How many versions or arms were compared with the baseline. They are no trials."""
+        """The number of attempts: the versions or arms that were compared with the baseline."""
         return self._rivals_on(self.tried or [factor.name for factor in self.compared])
 
     def _rivals_on(self, factors: Sequence[str]) -> int:
@@ -209,12 +204,12 @@ class Report(Selection):
 
     @property
     def exploratory(self) -> bool:
-        """Whether the same seeds and text both chose and judged."""
+        """Whether the verdicts use the same seeds and text that were used to choose the best setting."""
         return bool(self.tuned or self.tried)
 
     @property
     def finalists(self) -> tuple[Arm, Arm] | None:
-        """The best of the tries, after its baseline under the same conditions. None if the baseline is best."""
+        """The best attempt's baseline, and then that attempt. This is None if the baseline is the best."""
         if not (self.tried and (winner := self.best_arm)):
             return None
         conditions = winner.text, winner.levels.without(*self.tried)
@@ -223,7 +218,7 @@ class Report(Selection):
 
     @property
     def confirmed(self) -> bool | None:
-        """None unless this is a confirmation, all of whose runs have ended."""
+        """Whether the attempt was confirmed. This is None unless all the runs of a confirmation have ended."""
         if not (self.question.confirmation and self.effects):
             return None
         effect = self.effects[0]
@@ -240,7 +235,7 @@ class Report(Selection):
         return pairs
 
     def changes(self, effect: Effect) -> dict[str, tuple[Any, Any]]:
-        """The keys, other than the factor itself and the tuned ones, that differ between its paired arms."""
+        """Return the keys, other than the factor itself and the tuned ones, that differ between its paired arms."""
         firsts = [(base.runs[0], changed.runs[0]) for base, changed in reversed(self.paired_arms(effect))]
         return {
             key: (base.value(key), changed.value(key))
@@ -252,7 +247,7 @@ class Report(Selection):
         }
 
     def confounders(self, effect: Effect) -> list[str]:
-        """Those of its changes that are neither options of something that it turns on, nor fitted to the passes."""
+        """Return its changes, without the options of what it turns on and the defaults that follow the passes."""
         firsts = [self.arms[levels].runs[0] for levels in effect.arms]
         keys = [key for key in self.changes(effect) if all(run.uses(key) and key not in run.fitted for run in firsts)]
         # To give different tokenizers the same text, lm changes the cut and states the budget in passes.
@@ -270,7 +265,7 @@ class Report(Selection):
             scores[levels] = ArmScores(
                 text=arm.text,
                 by_seed=arm.scores,
-                timed=timed_budget(arm, self.ladder_of.get(levels)),
+                timed=timed_budget(arm, self.ladder_of.get(arm)),
                 search_error=search.error if search and self.score.is_in_bits else 0,
                 crashes=crashes,
                 unscored=bool(arm.unscored),
@@ -291,7 +286,7 @@ def _flaw(arm: Arm, score: Score) -> str:
     if score.measure and arm.unscored:  # The runs that lack it may be the worst.
         return f"some runs have no value of {score.measure}"
     if any((run.manifest.overlap or 0) >= HIGH_OVERLAP for run in arm.runs):
-        return "much of the validation text was trained on; train the runs again, and lm leaves that out"
+        return "much of the validation text was trained on; train the runs again, and lm will leave that text out"
     # Such a run shows how training starts, and not how well it learns.
     if any(2 * run.value("optim.warmup") > run.steps for run in arm.runs):
         return "most of the steps are warm-up; train for longer, or lower optim.warmup"
@@ -309,7 +304,7 @@ def analyse(
     score: str | None = None,
     better: str | None = None,
 ) -> Report:
-    """Read the runs below `folder`, ready to compare them. Writes nothing.
+    """Read the runs below `folder`, ready to compare them. Nothing is written.
 
     With `planned_only`, only the jobs in its sweep.json count. `tuned` adds to the keys that the sweep marked as tuned.
     `baselines` names levels to compare the others with, in place of the first ones. The others replace the
@@ -329,7 +324,7 @@ def analyse(
         )
     if by is not None and (problem := problem_with_by(selection, by)):
         raise UserError(f"--by {problem}")
-    if by is None and question.by and not problem_with_by(selection, question.by):  # else it becomes a caution
+    if by is None and question.by and not problem_with_by(selection, question.by):  # Otherwise it gets a warning.
         by = question.by
     chosen = score_runs(selection.runs, question)
     return Report(**vars(selection), folder=folder, question=question.updated(by=by), score=chosen, by=by, out=folder)
@@ -338,16 +333,16 @@ def analyse(
 def problem_with_by(selection: Selection, by: str) -> str | None:
     names = [factor.name for factor in selection.compared]
     if by in selection.tuned:
-        return f"{by} is tuned, so each arm counts at one level of it. Choose another key, or do not tune it."
+        return f"{by} is tuned, so each arm counts only at its best value. Choose another key, or do not tune it."
     if by not in names:
         return f"{by} does not vary by itself between the runs. {choices(names)}"
     if len(names) == 1:
-        return f"{by} is all that varies, so there is nothing to compare at each of its levels. Sweep another key too."
+        return f"{by} is all that varies, so there is nothing to compare at each of its values. Sweep another key too."
     return None
 
 
 def open_arms(folder: Path) -> list[ArmId]:
-    """The planned arms that seed=auto needs more seeds of. Writes nothing."""
+    """Return the planned arms of which seed=auto needs more seeds. Nothing is written."""
     report = analyse(folder, planned_only=True)
     wanted = {run.name for levels in report.answers.open_arms for arm in report.trials[levels] for run in arm.runs}
     return list(dict.fromkeys(job.levels for job in report.record.jobs if job.rung is None and job.folder in wanted))

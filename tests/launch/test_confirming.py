@@ -14,7 +14,7 @@ from lm.launch.planning.plan import Plan
 from lm.launch.sweep_folder import claim_folder
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.training.job import planned_corpus, record_start
 
 IDEA = "import lm\n@lm.idea\ndef mine(model):\n    next(model.parameters()).data.add_({})\n"
@@ -51,15 +51,15 @@ def texts(report):
 def test_each_confirmation_has_the_winners_code_and_text_and_seeds_of_its_own(attempt):
     attempt(0.1, gain=0.2)
     tries = attempt(0.2, gain=0.1)
-    assert shlex.split(Page(tries).confirm_command)[-1] == CONFIRM
+    assert shlex.split(report_document(tries).fields["confirm_command"])[-1] == CONFIRM
     first = carry_out([CONFIRM], gain=0.2)
-    assert Page(first).answer == ['Confirmed: "mine_v1" helps on fresh seeds and unused text.']
+    assert report_document(first).answer == ['Confirmed: "mine_v1" helps on fresh seeds and unused text.']
     assert {run.manifest.variant.role for run in first.runs} == {"confirmation"}
     assert first.best_arm.runs[0].code == tries.versions[0].run.code != tries.versions[1].run.code
     assert carry_out([CONFIRM], gain=-1).confirmed  # a repeat finds its runs
 
     second = carry_out([CONFIRM, "seed=3,4,5,6,7", "run.name=again"], gain=-0.2)
-    assert Page(second).answer[0].startswith("Not confirmed")
+    assert report_document(second).answer[0].startswith("Not confirmed")
     assert (second.folder.name, second.analyses) == ("again_2", 4)
     assert len(texts(tries) | texts(first) | texts(second)) == 1 + 5 + 5
     assert len({run.seed for report in (tries, first, second) for run in report.runs}) == 2 + 5 + 5
@@ -74,8 +74,8 @@ def test_a_winner_whose_data_file_has_changed_is_not_confirmed_with_another(atte
     for amount, gain in (0.1, 0.2), (0.2, 0.1):
         Path("amount.json").write_text(json.dumps(amount))
         report = attempt(reading, gain)
-    page = Page(report)
-    assert page.edits[1].text == "ideas.mine=v2 (the latest), against v1: its file amount.json differs."
+    page = report_document(report)
+    assert page.paragraphs["versions"][1].text == "ideas.mine=v2 (the latest) differs from v1 in the file amount.json."
     assert "ideas.mine=v1 read the file amount.json, of which lm keeps no copy" in page.cautions[1]
     with pytest.raises(
         UserError, match=r"The file amount\.json, which your code reads, is not what .* was started with"

@@ -129,7 +129,7 @@ def test_a_dry_run_says_what_it_could_show_from_an_earlier_sweep(small, capsys):
     assert not Path("runs").exists()
     report = lm.sweep(*small, "model.ple=false,true", "seed=0,1,2", "run.name=earlier")
     assert report.effects.covers_text.all()
-    assert "The answer is for 0.21 passes over the text" in (report.folder / "report.md").read_text(encoding="utf-8")
+    assert "The answer holds for 0.21 passes over the text" in (report.folder / "report.md").read_text(encoding="utf-8")
     half_width = report.effects.high[0] - report.effects.difference[0]
     assert 1.5 * half_width > least("seed=0,1,2")[0] > half_width > least("seed=0,1,2,3,4,5,6,7,8,9")[0] / 4
     assert least("seed=0,1,2") > least("seed=0,1,2,3,4")

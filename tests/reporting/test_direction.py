@@ -6,7 +6,7 @@ import pytest
 from helpers import runs_in
 
 from lm.reporting import analyse
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.reporting.plots.figures import draw_plots
 from lm.storage.records import Measurement, Measures
 
@@ -51,7 +51,7 @@ def test_every_finding_follows_the_direction(lab, plant):
 def test_the_words_and_the_plots_follow_it_too(lab):
     lab.sweep({PLE: [False, True]}, lambda at, _: 2 - 0.05 * at[PLE])
     report = mirrored(lab)
-    page = Page(report)
+    page = report_document(report)
     assert "positive is better" in page.tables["effects"].caption
     assert page.tables["arms"].columns["gain"][0].startswith("-2.00")
     plots = draw_plots(report, "svg")
@@ -82,5 +82,7 @@ def test_a_source_is_a_score_in_bits_per_byte(lab):
         return {"result": {"val_bpb_by_source": {"chat.jsonl": lab.noisy(3 + 0.1 * at[PLE], 0), "books": 1}}}
 
     report = analyse(lab.sweep({PLE: [False, True]}, lambda at, _: 2 - 0.1 * at[PLE], extra=extra), score="chat.jsonl")
-    assert Page(report).answer == ["By val_bpb_by_source.chat.jsonl (lower is better): model.ple=true hurts."]
+    assert report_document(report).answer == [
+        "By val_bpb_by_source.chat.jsonl (lower is better): model.ple=true hurts."
+    ]
     assert (report.margin, report.effects[0].estimate.difference) == (0.005, pytest.approx(0.1, abs=0.01))

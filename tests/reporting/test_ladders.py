@@ -7,7 +7,7 @@ import pytest
 from lm.config.expand import expand
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.reporting.plots.figures import draw_plots
 from lm.storage.sweep_record import Timing
 
@@ -30,8 +30,12 @@ def climb(lab, worth, baseline=law, multiples=(0.5, 2)):
 
 def outputs(folder, **options):
     report = analyse(folder, **options)
-    page = Page(report)
-    return page, page.as_json()["arms"]
+    page = report_document(report)
+    return page, page.content["arms"]
+
+
+def longer_ladder(page):
+    return next((step.code[0] for step in page.paragraphs["next"] if "ablation.ladder" in step.code[0]), None)
 
 
 def test_a_speed_up_is_read_off_the_ladder_in_flops_and_in_timed_seconds(lab):
@@ -40,8 +44,8 @@ def test_a_speed_up_is_read_off_the_ladder_in_flops_and_in_timed_seconds(lab):
     assert flops["low"] < 1.4 < flops["high"] < 1.5
     assert seconds["value"] == pytest.approx(flops["value"] / 1.25)
     assert seconds["high"] / seconds["low"] > 1.05 * flops["high"] / flops["low"]
-    assert page.worth[0].startswith(f"ple=true: the baseline needs {flops['value']:.3g} times the compute (")
-    assert (page.answer, page.cautions, page.next_rung_command) == (["model.ple=true helps."], [], None)
+    assert page.remarks[1].startswith(f"ple=true: the baseline needs {flops['value']:.3g} times the compute (")
+    assert (page.answer, page.cautions, longer_ladder(page)) == (["model.ple=true helps."], [], None)
     assert "training speed -20%" in page.tables["effects"].rows[0][7]
     assert "training FLOPs" in draw_plots(analyse(lab.folder), "svg")["compute"].images["svg"].decode()
 
@@ -53,7 +57,7 @@ def test_arms_are_ranked_by_their_speed_up(lab):
     page, _ = outputs(lab.ladder({"arm": "baseline"}, law, (0.5, 2)))
     ranking = ["greatest", "great", "good", "poor", "awful"]
     assert [row[0] for row in page.tables["speedups"].rows] == ["baseline", *ranking]
-    assert page.worth[0].startswith("greatest: ")
+    assert page.remarks[1].startswith("greatest: ")
     drawn = draw_plots(analyse(lab.folder), "svg")["speedups"].images["svg"].decode()
     assert sorted(ranking, key=lambda name: drawn.index(f">{name}<")) == ranking
 
@@ -66,18 +70,17 @@ def test_arms_are_ranked_by_their_speed_up(lab):
     ],
 )
 def test_beyond_the_ladder_there_is_a_bound_and_a_command(lab, worth, ratio, words, ladder):
-    climb(lab, worth)
-    page, (_, ple) = outputs(lab.amend(command="python -m lm.train -m 'ablation.ladder=[0.5,1,2]' 'data.path=a b'"))
+    page, (_, ple) = outputs(climb(lab, worth))
     assert ple["speedup_flops"] == pytest.approx(ratio)
-    assert words in page.worth[0]
-    assert shlex.split(page.next_rung_command)[4:] == ["data.path=a b", f"ablation.ladder={ladder}"]
+    assert words in page.remarks[1]
+    assert shlex.split(longer_ladder(page)) == [f"ablation.ladder={ladder}"]
 
 
 @pytest.mark.parametrize("beyond", [1.75, 1.8, "diverged"])
 def test_a_baseline_that_has_stopped_improving_gives_no_figure(lab, beyond):
     page, (_, ple) = outputs(climb(lab, 1.4, lambda steps: law(steps) if steps < 200 else beyond))
-    assert ple["speedup_flops"] is ple["speedup_seconds"] is page.next_rung_command is None
-    assert "stopped improving at 1 times its budget" in page.worth[0]
+    assert ple["speedup_flops"] is ple["speedup_seconds"] is longer_ladder(page) is None
+    assert "stopped improving at 1 times its budget" in page.remarks[1]
 
 
 def test_the_baseline_trained_longer_is_worth_one(lab):
@@ -135,7 +138,7 @@ def test_settings_fitted_to_the_passes_are_no_factor_and_cost_no_rung(lab, recor
     report = analyse(lab.folder)
     assert {factor.name for factor in report.factors} == axes.keys()
     assert len(report.rungs) == 3
-    assert not any("dropout" in caution for caution in Page(report).cautions)
+    assert not any("dropout" in caution for caution in report_document(report).cautions)
     assert report.changes(report.effects[0])["model.dropout"] == pytest.approx((0.1, 0.09))
     write_confirmation(report, lab.folder)
     confirming = expand([f"experiment={lab.folder / 'confirm.yaml'}"])

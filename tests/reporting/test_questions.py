@@ -13,7 +13,7 @@ from lm.errors import UserError
 from lm.reporting import analyse, answers, open_arms
 from lm.reporting.answers import make_report, print_answer
 from lm.reporting.outputs.notebook import Results
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.storage.sweep_record import Timing
 
 PLE = {"model.ple": [False, True]}
@@ -26,12 +26,14 @@ def flipping(at, seed):
 
 def content(folder, **options):
     report = analyse(folder, **options)
-    return Page(report).as_json()
+    return report_document(report).content
 
 
 def test_a_sign_that_flips_is_the_headline_without_being_asked(lab):
     found = content(lab.sweep(BY_STEPS, flipping))
-    assert found["answer"].startswith("The sign flips: model.ple=true helps at train.steps=200, and hurts at 800.")
+    assert found["answer"].startswith(
+        "The answer depends on another setting: model.ple=true helps at train.steps=200, and hurts at 800."
+    )
     assert found["effects"][0]["verdict"] == "depends"
     assert [(part["at"], part["verdict"]) for part in found["sign_flips"]] == [(200, "helps"), (800, "hurts")]
 
@@ -41,8 +43,8 @@ def test_a_flip_that_falls_short_of_a_verdict_is_a_caution(lab):
         return 2 + at["model.ple"] * (0.1 + 0.035 * (seed - 1)) * (1 if at["train.steps"] == 800 else -1)
 
     found = content(lab.sweep(PLE | {"train.steps": [200, 400, 800]}, score))
-    assert "flips" not in found["answer"]
-    assert any("model.ple=true may depend on train.steps" in caution for caution in found["warnings"])
+    assert "depends" not in found["answer"]
+    assert any("model.ple=true helps may depend on train.steps" in caution for caution in found["warnings"])
 
 
 def test_by_gives_paired_tests_at_each_level_even_on_different_texts(lab):
@@ -56,8 +58,8 @@ def test_by_gives_paired_tests_at_each_level_even_on_different_texts(lab):
         test = stats.ttest_rel(*(report.arms[levels].finished for levels in reversed(part.pairs[0])))
         assert (part.estimate.low, part.estimate.high) == pytest.approx(test.confidence_interval())
         assert test.pvalue <= part.p_adjusted <= 3 * test.pvalue * 1.0001
-    page = Page(report)
-    assert (page.answer, page.cautions) == (["model.ple=true helps at every level of data.path."], [])
+    page = report_document(report)
+    assert (page.answer, page.cautions) == (["model.ple=true helps at every value of data.path."], [])
 
 
 def test_the_answer_names_an_average_that_its_levels_cannot_tell(lab):
@@ -95,7 +97,7 @@ def test_the_overlap_is_stated_and_a_large_one_bars_a_verdict(lab, overlap, show
         lambda at, seed: 2 + seed / 100 - (0.1 + seed / 1000) * at["model.ple"],
         extra=lambda at: {"overlap": overlap if at["model.ple"] else None},
     )
-    page = Page(report := analyse(lab.folder))
+    page = report_document(report := analyse(lab.folder))
     assert [effect.verdict for effect in report.effects] == ["cannot tell" if cautions else "helps"]
     assert dict(page.tables["setup"].rows)["Overlap"].startswith(shown)
     assert [caution[:26] for caution in page.cautions] == ["60% of the validation text"] * cautions
@@ -118,11 +120,11 @@ def test_the_winner_is_the_best_weights_that_were_kept(lab, best_step, checkpoin
         run.checkpoint("best").parent.mkdir()
         run.checkpoint("best").touch()
     report = analyse(lab.folder)
-    page = Page(report)
+    page = report_document(report)
     assert Results(report).winner == runs[seed].path / model
-    assert page.winner == f"The best run is seed {seed}, at {words}"
-    assert page.generate_command.split()[2] == str(runs[seed].path / model)
-    assert page.as_json()["winner"]["val_bpb"] == float(words[:6])
+    assert page.paragraphs["next"][0].text == f"The best run is seed {seed}, at {words} To try it:"
+    assert page.fields["winner"]["command"].split()[2] == str(runs[seed].path / model)
+    assert page.content["winner"]["val_bpb"] == float(words[:6])
 
 
 def test_a_bad_question_names_the_cure(lab):
@@ -160,7 +162,7 @@ def test_two_arms_that_share_their_runs_are_named(lab):
     lab.sweep({"arm": ["b"]}, lambda *_: 2, sets={"b": {}})
     twins = [replace(job, levels={"arm": "a"}) for job in lab.record.jobs]
     found = content(lab.amend(axes={"arm": ["a", "b"]}, jobs=twins + lab.record.jobs))
-    assert found["warnings"] == ["a and b come to the very same runs, which count once, as b."]
+    assert found["warnings"] == ["a and b have the same settings, so their runs count once, as b."]
 
 
 def test_no_arm_wins_by_having_only_lucky_seeds(lab):
@@ -168,9 +170,9 @@ def test_no_arm_wins_by_having_only_lucky_seeds(lab):
         lab.run(lab.noisy(2 + luck, seed), seed)
         if seed < 3:
             lab.run(lab.noisy(1.95, seed), seed, {"model.ple": True})
-    page = Page(analyse(lab.folder))
+    page = report_document(analyse(lab.folder))
     assert page.answer == ["model.ple=true helps."]
-    assert page.winner.startswith("Lowest mean, seed for seed: ple=true.")
+    assert "the best mean score, compared seed for seed, is ple=true." in page.paragraphs["next"][0].text
     assert analyse(lab.folder, tuned=["model.ple"]).best_arm.tuned == {"model.ple": True}
 
 
@@ -198,7 +200,7 @@ def test_equal_time_allows_for_the_timing(lab, keys, error, verdict):
         0 if keys == "aa" else steepest * error * math.sqrt(2)
     )
     assert report.effects[0].verdict == verdict
-    page = Page(report)
+    page = report_document(report)
     assert page.held_equal.startswith("Held equal in each comparison: the training time (0.5 minutes).")
     assert ["no timing" in caution for caution in page.cautions] == [True] * (keys is None)
     assert [arm.seconds for arm in report.arms.values()] == pytest.approx([30, 30] if keys else [999, 999])
@@ -307,6 +309,6 @@ def test_a_run_that_is_mostly_warm_up_gets_no_verdict(lab, steps, verdict):
 
 def test_text_that_was_left_out_and_an_unknown_past_are_stated(lab):
     lab.sweep(PLE, lambda *_: 2, extra=lambda _: {"overlap": 0, "left_out": 0.25, "unknown_past": True})
-    page = Page(analyse(lab.folder))
+    page = report_document(analyse(lab.folder))
     assert dict(page.tables["setup"].rows)["Overlap"].startswith("25.0% of the validation text was trained on")
     assert any("does not know all" in caution for caution in page.cautions)

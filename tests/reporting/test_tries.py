@@ -14,7 +14,7 @@ from lm.reporting.answers import for_sharing, make_report
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.renderers import as_html
 from lm.reporting.pages.headline import answer
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.storage.sweep_record import CONFIRMING_SEEDS, Question
 
 GATE = {"ideas.gate": [False, True]}
@@ -52,11 +52,11 @@ def test_every_version_is_an_arm_with_its_own_code(lab):
     differences = {effect["level"]: effect["difference"] for effect in found["effects"]}
     assert differences == pytest.approx({"v1": -0.02, "v2": -0.09, "v3": 0.05}, abs=0.003)
     assert (found["tries"], found["exploratory"], found["best_try"]) == (3, True, {"ideas.gate": "v2"})
-    assert "The best of 3 tries is gate=v2" in found["answer"]
+    assert "The best of 3 attempts is gate=v2" in found["answer"]
     assert [version["latest"] for version in found["versions"]] == [False, False, True]
     assert found["versions"][2]["diff"] == ["-    raise SystemExit(1)", "+    raise SystemExit(2)"]
     assert all("raise SystemExit(2)" in (lab.folder / name).read_text() for name in ("report.html", "report.md"))
-    assert "SystemExit(1)" in Path(shlex.split(Page(report).generate_command)[4]).read_text()
+    assert "SystemExit(1)" in Path(shlex.split(report_document(report).fields["winner"]["command"])[4]).read_text()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_versions_stand_wherever_the_code_is_chosen(lab, axes, name, has_it, nam
     report = analyse(loop(lab, [0.02, 0.09], axes, name, has_it, sets=sets), planned_only=True)
     assert [effect.name for effect in report.effects] == names
     assert report.effects[-1].verdict == "helps"
-    assert not [caution for caution in Page(report).cautions if "differ in" in caution]
+    assert not [caution for caution in report_document(report).cautions if "differ in" in caution]
 
 
 def test_a_default_that_was_edited_is_no_factor(lab):
@@ -97,10 +97,13 @@ def test_a_diff_is_short_inert_and_holds_no_secret(lab):
 
 
 def test_there_is_nothing_to_confirm_while_the_baseline_is_best(lab):
-    page = Page(report := analyse(loop(lab, [-0.02, -0.03])))
+    page = report_document(report := analyse(loop(lab, [-0.02, -0.03])))
     (lab.folder / "confirm.yaml").write_text("an earlier report's")
     write_confirmation(report, lab.folder)
-    assert (page.answer[-1], page.confirm_command) == ("After 2 tries, the baseline is still the best.", None)
+    assert (page.answer[-1], page.fields["confirm_command"]) == (
+        "After 2 attempts, the baseline is still the best.",
+        None,
+    )
     assert not (lab.folder / "confirm.yaml").exists()
 
 
@@ -131,8 +134,8 @@ def confirmation(lab, score, seeds=range(CONFIRMING_SEEDS)):
 
 def test_a_confirmation_cannot_be_cut_short_or_asked_another_question(lab):
     folder = confirmation(lab, lambda at, seed: "absent" if seed == 4 else 2 - 0.1 * (at["arm"] == "best"))
-    page = Page(report := analyse(folder))
-    assert (report.confirmed, page.confirm_command, page.winner) == (None, None, None)
+    page = report_document(report := analyse(folder))
+    assert (report.confirmed, page.fields["confirm_command"], page.fields["winner"]) == (None, None, None)
     assert page.answer == ["Not confirmed yet: only 4 of its 5 seeds have finished. Repeat the command."]
     with pytest.raises(UserError, match="fixed before it ran"):
         analyse(folder, metric="best")

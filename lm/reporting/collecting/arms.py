@@ -37,7 +37,7 @@ class BestWeights:
         return self.run.path / self.weights
 
 
-def kept_by(run: StoredRun) -> BestWeights | None:
+def best_weights(run: StoredRun) -> BestWeights | None:
     if not (run.result and run.scores):
         return None
     if run.result.best_step is not None:
@@ -93,11 +93,11 @@ class Arm:
 
     @property
     def finished(self) -> list[float]:
-        return self.values("value", of="score")
+        return self.values("score.value")
 
     @property
     def score(self) -> float | None:
-        return self.mean("value", of="score")
+        return self.mean("score.value")
 
     @property
     def timing(self) -> Timing | None:
@@ -105,26 +105,27 @@ class Arm:
 
     @property
     def seconds(self) -> float | None:
-        """From steps timed in turns with the other arms where there are some, and otherwise by the clock."""
+        """The training time, from the timing of all arms together if there is one, or else by the wall clock."""
         steps = self.mean("steps")
         return steps * self.timing.seconds if self.timing and steps else self.mean("train_seconds")
 
     @property
     def timed_speed(self) -> float | None:
-        """The speed in tokens per second, from steps timed in turns."""
+        """The speed in tokens per second, from the timing of all arms together."""
         tokens = self.mean("tokens")
         return tokens / self.seconds if self.timing and tokens and self.seconds else None
 
-    def values(self, field: str, of: str = "result") -> list[float]:
-        """Return a field of each run's result, or of its `score` or `scores`, where it has one."""
-        values = [getattr(getattr(run, of), field, None) for run in self.runs]
+    def values(self, field: str) -> list[float]:
+        """Return a field of each run's result, or one such as "scores.best", from the runs that have it."""
+        part, _, name = field.rpartition(".")
+        values = [getattr(getattr(run, part or "result"), name, None) for run in self.runs]
         return [value for value in values if value is not None and math.isfinite(value)]
 
-    def mean(self, field: str, of: str = "result") -> float | None:
-        return fmean(values) if (values := self.values(field, of)) else None
+    def mean(self, field: str) -> float | None:
+        return fmean(values) if (values := self.values(field)) else None
 
-    def sd(self, field: str, of: str = "result") -> float | None:
-        return stdev(values) if len(values := self.values(field, of)) > 1 else None
+    def sd(self, field: str) -> float | None:
+        return stdev(values) if len(values := self.values(field)) > 1 else None
 
 
 def read_unequal_text(one: StoredRun, other: StoredRun) -> bool:
@@ -144,7 +145,7 @@ def read_unequal_text(one: StoredRun, other: StoredRun) -> bool:
 
 
 def timed_in_turns(arms: Iterable[Arm]) -> bool:
-    """Whether their seconds compare. Timed apart, the machine's load would pass for an arm's speed."""
+    """Whether they were timed together, in alternating turns. If not, the machine's load could pass for their speed."""
     timings = [arm.timing for arm in arms]
     return all(timings) and len({timing.scale for timing in timings if timing}) == 1
 

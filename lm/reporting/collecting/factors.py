@@ -86,7 +86,7 @@ def with_baseline(factors: Sequence[Factor], choice: str) -> list[Factor]:
     choices = {level_name(factor.name, level): (factor, level) for factor in factors for level in factor.levels}
     if choice not in choices:
         hint = f"Choose from: {', '.join(choices)}." if choices else "Nothing varies between the runs."
-        raise UserError(f"--baseline {choice} is not a level of any factor. {hint}")
+        raise UserError(f"--baseline {choice} is not a level of anything that varies. {hint}")
     chosen, level = choices[choice]
     moved = Factor(chosen.name, tuple(dict.fromkeys([level, *chosen.levels])))
     return [moved if factor is chosen else factor for factor in factors]

@@ -1,8 +1,12 @@
-"""Deciding which runs count: one per arm and seed, and the rungs of ladders. Every other is listed with the reason."""
+"""Deciding which runs count. Every other run is listed with the reason.
+
+One run counts for each arm and seed. So does each rung, which is the baseline at a multiple of its budget.
+"""
 
 import shlex
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -58,9 +62,14 @@ class Selection:
     def counted(self) -> list[RunStatus]:
         return [entry for entry in self.statuses if entry.counts]
 
+    @cached_property
+    def planned(self) -> set[str | None]:
+        """The names of the run folders that sweep.json lists."""
+        return {job.folder for job in self.record.jobs}
+
     @property
     def runs(self) -> list[StoredRun]:
-        """Those that count, in arms or as rungs."""
+        """The runs that count, in an arm or as the baseline at another budget."""
         return [entry.run for entry in self.counted + self.rungs if entry.run]
 
 
@@ -113,7 +122,7 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
     for run in (run for run in runs if run not in listed):
         if run in planned or run in loose_rungs:
             statuses.append(
-                on_ladder.get(run) or _status_of(run, ArmId(), "superseded", "a rung that no baseline here needs")
+                on_ladder.get(run) or _status_of(run, ArmId(), "superseded", "its baseline is not in this report")
             )
         elif not _has_outcome(run, run.manifest.rung):
             statuses.append(_status_of(run, ArmId(), "incomplete", run.what_happened))
@@ -126,7 +135,7 @@ def select_runs(folder: Path, planned_only: bool, tuned: Sequence[str], baseline
 
 
 def choices(names: Sequence[str]) -> str:
-    """Return the hint for naming a key that is no factor."""
+    """Return the hint for a user who has named a key that does not vary."""
     return f"Choose from: {', '.join(names)}." if names else "Sweep over it first."
 
 
@@ -140,7 +149,7 @@ def _has_outcome(run: StoredRun, rung: float | None) -> bool:
 
 
 def _as_planned(runs: Sequence[StoredRun], record: SweepRecord) -> list[StoredRun]:
-    """Return each run with its timing, and with AUTO for a rate that lm chose: such a rate tells no arms apart."""
+    """Return each run with its timing, and with AUTO for a learning rate that lm chose, which is not a factor."""
     jobs = {job.folder: job for job in sorted(record.jobs, key=lambda job: job.rung is None)}
     signatures = {run: run.signature() for run in runs}
     # A reused run's manifest does not know that its rate was chosen, but the plan or another seed does.
@@ -170,7 +179,7 @@ def _newest(runs: Sequence[StoredRun], levels: Levels, tuned: Sequence[str]) -> 
         if run.config["optim.lr"] == AUTO and newest.setdefault(("rate", cell), run.rate) != run.rate:
             entry = _status_of(run, cell, "superseded", "by a newer choice of optim.lr")
         elif run.fitted and newest.setdefault(("fit", cell), run.fitted) != run.fitted:
-            entry = _status_of(run, cell, "superseded", f"by a newer fit of {' and '.join(run.fitted)} to the passes")
+            entry = _status_of(run, cell, "superseded", f"by newer defaults for {' and '.join(run.fitted)}")
         elif (rival := newest.setdefault(("run", cell, run.seed), run)) is not run:
             entry = _status_of(run, cell, "superseded", f"by {rival.name}")
         elif newest.setdefault(("text", arm), run.text) != run.text:
@@ -206,7 +215,7 @@ def _missing(jobs: Sequence[PlannedJob], by_name: Mapping[str, StoredRun], folde
             yield RunStatus(None, job.levels, job.seed, "skipped", job.skipped or "")
         elif not (run := by_name.get(job.folder)) or not _has_outcome(run, job.rung):
             failure = RunFolder(folder / job.folder).failure()
-            which = f"the rung at {job.rung:g} times the budget: " if job.rung else ""
+            which = f"the baseline at {job.rung:g} times its budget: " if job.rung else ""
             detail = str(failure or ("unfinished" if run else "not started"))
             yield RunStatus(job.folder, job.levels, job.seed, "missing", which + detail, run)
 

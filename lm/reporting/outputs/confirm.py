@@ -1,6 +1,6 @@
 """confirm.yaml: an experiment that replays a report's arms on seeds that played no part in it.
 
-After a loop of tries it has only the best against the baseline, and lm gives it unused text too.
+After several attempts, it compares only the best one with the baseline, and lm scores them on unused text.
 """
 
 import os
@@ -27,7 +27,7 @@ FEWEST_SEEDS = 3
 
 def write_confirmation(report: Report, out: Path) -> None:
     if not confirm_command(report):
-        (out / CONFIRMATION).unlink(missing_ok=True)  # an earlier report's would pass for this one's
+        (out / CONFIRMATION).unlink(missing_ok=True)  # An earlier report's file would pass for this one's.
         return
     question = replace(report.question, by=report.by, auto_seeds=False)
     if report.finalists:
@@ -53,7 +53,7 @@ def _entry(report: Report, arm: Arm, levels: ArmId, out: Path) -> dict[str, Any]
     plugins = plugins_of(report, run)
     if measure := report.score.plugin:
         others = [plugin for plugin in plugins if Path(plugin).name != Path(measure).name]
-        if others == plugins or not report.tried:  # A try needs its own copy of that file.
+        if others == plugins or not report.tried:  # An attempt needs its own copy of that file.
             plugins = [*others, from_here(measure)]
     folder = os.path.relpath(run.path.resolve(), out.resolve())
     # An earlier lm could put a credential in a folder's name. A pattern finds such a run by its id.
@@ -62,6 +62,6 @@ def _entry(report: Report, arm: Arm, levels: ArmId, out: Path) -> dict[str, Any]
 
 
 def _as_name(levels: ArmId) -> ArmId:
-    """The finalists may differ on several axes, and a confirmation asks one question."""
+    """Make the levels into one named arm, since a confirmation makes only one comparison."""
     name = re.sub(r"[^\w.-]+", "_", shareable(levels).label).strip("_")
     return levels if list(levels) == [ARM] else ArmId({ARM: name})

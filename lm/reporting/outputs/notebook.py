@@ -7,7 +7,7 @@ from typing import Any
 from pandas import DataFrame
 
 from lm.console import one_line
-from lm.reporting.answers import Answer, for_sharing, page_of
+from lm.reporting.answers import Answer, document_of, for_sharing
 from lm.reporting.comparison import Comparison
 from lm.reporting.forecast import Forecast
 from lm.reporting.outputs.renderers import as_html
@@ -19,7 +19,7 @@ class Results:
 
     def __init__(self, source: Answer) -> None:
         self._source: Any = source
-        self._content = page_of(source).as_json()
+        self._content = document_of(source).content
         self.answer: str = self._content["answer"]
         self.warnings: list[str] = self._content["warnings"]
         self.effects = _frame(self._content["effects"], *EFFECT_FIELDS)  # averaged over the other factors
@@ -58,7 +58,7 @@ class Results:
         return f"<Results of {one_line(str(getattr(self, 'folder', 'several sweeps')))}: {self.answer}>"
 
     def _repr_html_(self) -> str:
-        """The page is redacted, since a notebook gets passed on. A frame keeps its style from the notebook's."""
+        """Show the page redacted, since notebooks are shared, and in a frame, so that its style does not spread."""
         page = html.escape(as_html(for_sharing(self._source, "svg")))
         return f'<iframe title="lm report" sandbox style="width:100%;height:800px;border:0" srcdoc="{page}"></iframe>'
 

@@ -49,7 +49,7 @@ IN_LATEX = "effects_by", "effects", "speedups", "arms", "costs"
 
 
 def print_document(document: Document) -> None:
-    """The least important section comes first, so that the answer and the next steps stay on the screen."""
+    """Print the least important section first, so that the answer and the next steps stay on the screen."""
     console.print(f"\n{document.title}", style="bold")
     for name, title in reversed(document.headings.items()):
         if name != "next":
@@ -58,7 +58,7 @@ def print_document(document: Document) -> None:
                 _print_table(document.tables[name])
             _print_paragraphs(document.paragraphs.get(name, ()))
     if document.cautions:
-        console.print("\nTake care", style="bold")
+        console.print("\nWarnings", style="bold")
     for caution in document.cautions:
         _print_wrapped(caution, bullet="- ")
     console.print()
@@ -75,7 +75,7 @@ def _print_paragraphs(paragraphs: Iterable[Paragraph]) -> None:
 
 def _print_table(table: Table) -> None:
     first, *others = (title for title in table.columns if title not in table.listed)
-    widths = {title: max(map(cell_len, [*one_line(title).split(), *cells])) for title, cells in table.columns.items()}
+    widths = {title: max(map(cell_len, [*title.split(), *cells])) for title, cells in table.columns.items()}
     widths[first] = min(widths[first], console.width // 2)  # Longer names wrap.
     while others:  # The columns that do not fit go on in another table.
         ends = itertools.accumulate(GAP + widths[title] for title in others)
@@ -83,10 +83,10 @@ def _print_table(table: Table) -> None:
         titles, others = [first, *others[:count]], others[count:]
         drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         for title in titles:
-            justify: Any = "left" if table.is_text(title) else "right"
-            drawn.add_column(Text(one_line(title)), justify=justify, overflow="fold", width=widths[title])
+            justify: Any = "right" if title in table.numeric else "left"
+            drawn.add_column(Text(title), justify=justify, overflow="fold", width=widths[title])
         for record in table.records:
-            drawn.add_row(*(Text(one_line(record[title]), VERDICT_STYLES.get(record[title], "")) for title in titles))
+            drawn.add_row(*(Text(record[title], VERDICT_STYLES.get(record[title], "")) for title in titles))
         console.print(drawn, soft_wrap=False)
         if others:
             console.print()
@@ -94,7 +94,7 @@ def _print_table(table: Table) -> None:
     for record in shown:
         cells = [form.format(record[title]) for title, form in table.listed.items() if record[title].strip(NOTHING)]
         if cells:
-            _print_wrapped(one_line(f"{record[first]}: {'; '.join(cells)}"), bullet="- ")
+            _print_wrapped(f"{record[first]}: {'; '.join(cells)}", bullet="- ")
     if left := len(table.records) - len(shown):
         console.print(f"  and {left} more, listed in runs.csv")
     _print_wrapped(table.caption, style="dim")
@@ -124,13 +124,13 @@ def as_markdown(document: Document) -> str:
 
 def markdown_table(table: Table) -> str:
     header, *rows = (list(map(_markdown, row)) for row in (table.columns, *table.rows))
-    rule = ["---" if table.is_text(title) else "--:" for title in table.columns]
+    rule = ["--:" if title in table.numeric else "---" for title in table.columns]
     grid = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
     return f"## {_markdown(table.title)}\n\n{grid}\n\n{_markdown(table.caption)}".rstrip()
 
 
 def _markdown(text: str) -> str:
-    """An underscore inside a word is no markup, and reads better left alone."""
+    """Escape all markup. An underscore inside a word is not markup, and reads better if it is left alone."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
 
 
@@ -142,8 +142,8 @@ def as_html(document: Document) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"base64": lambda image: base64.b64encode(image).decode(), "one_line": one_line}
-    return environment.get_template("report.html").render(document=document, verdicts=VERDICT_STYLES)
+    template = environment.get_template("report.html")
+    return template.render(document=document, verdicts=VERDICT_STYLES, base64=base64)
 
 
 def as_latex(document: Document) -> str:
@@ -151,13 +151,13 @@ def as_latex(document: Document) -> str:
     return "\n\n".join([f"% {STAMP} Each report rewrites it.", *tables]) + "\n"
 
 
-def latex_table(table: Table, held_equal: str | None, label: str | None = None) -> str:
+def latex_table(table: Table, held_equal: str, label: str | None = None) -> str:
     columns = {title: cells for title, cells in table.columns.items() if title not in table.not_in_latex}
     width = sum(max(map(len, [title, *cells])) + 2 for title, cells in columns.items())
     kind = "table*" if width > COLUMN_CHARACTERS else "table"
-    escaped = [map(_latex if table.is_text(title) else _latex_number, cells) for title, cells in columns.items()]
+    escaped = [map(_latex_number if title in table.numeric else _latex, cells) for title, cells in columns.items()]
     header, *rows = (" & ".join(row) + r" \\" for row in (map(_latex, columns), *zip(*escaped, strict=True)))
-    alignment = "".join("l" if table.is_text(title) else "r" for title in columns)
+    alignment = "".join("r" if title in table.numeric else "l" for title in columns)
     caption = " ".join(filter(None, [f"{table.title}.", held_equal, table.caption]))
     lines = [
         rf"\begin{{{kind}}}",
@@ -177,4 +177,4 @@ def _latex(text: str) -> str:
 
 
 def _latex_number(cell: str) -> str:
-    return "--" if cell == NOTHING else re.sub(r"\{-\}(?=\d)", "$-$", _latex(cell))
+    return "--" if cell == NOTHING else re.sub(r"(?<!\d)\{-\}(?=\d)", "$-$", _latex(cell))

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from lm.console import one_line
 from lm.data.summary import HIGH_OVERLAP, UNKNOWN_PAST
 from lm.keys import Kind, as_typed
 from lm.reporting.collecting.arms import timed_in_turns
@@ -18,20 +17,16 @@ from lm.storage.runs import StoredRun
 
 ROUNDED_STEPS = 1.02  # a budget is rounded to whole steps
 BY_STATUS = {
-    "diverged": "{} diverged. An arm that diverged cannot win.",
-    "crashed": "{} crashed. An arm that crashed cannot win. A repeat of the sweep tries again.",
-    "missing": "The sweep lacks {} that it planned, so some comparisons have fewer pairs.",
+    "diverged": "{} diverged. An arm with such a run cannot be the best. A lower optim.lr often helps.",
+    "crashed": "{} crashed. An arm with such a run cannot be the best. Repeat the sweep's command to try again.",
+    "missing": "The sweep lacks {} that it planned, so some comparisons have fewer seeds.",
     "damaged": "{} could not be read.",
 }
 
 
 def cautions(report: Report) -> list[str]:
-    checks = _overlap, _tuning, _tries, _confirmation, _question, _left_out, _scores, _timings, _confounded
-    return [
-        one_line(caution)
-        for check in (_measure if report.score.measure else _masking, *checks, _records)
-        for caution in check(report)
-    ]
+    checks = _overlap, _tuning, _attempts, _question, _scores, _timings, _confounded, _records
+    return [line for check in (_measure if report.score.measure else _masking, *checks) for line in check(report)]
 
 
 def _overlap(report: Report) -> Iterator[str]:
@@ -39,7 +34,7 @@ def _overlap(report: Report) -> Iterator[str]:
     if overlap >= HIGH_OVERLAP:
         yield (
             f"{overlap:.0%} of the validation text also occurs in the training text. So the scores are too good, and "
-            "favour whatever learns text by heart. Train the runs again: lm now leaves that text out."
+            "favour whatever memorizes text. Train the runs again, since lm now leaves that text out."
         )
     if any(run.manifest.unknown_past for run in report.runs):
         yield f"The scores may be too good: {UNKNOWN_PAST}."
@@ -50,8 +45,8 @@ def _tuning(report: Report) -> Iterator[str]:
         yield from search.edge_warnings()
     if report.tuned and report.effects:
         yield (
-            f"Exploratory: each arm is compared at its best {' and '.join(report.tuned)}, chosen on these same seeds. "
-            "That makes false verdicts more likely, so confirm on fresh seeds."
+            f"Exploratory: each arm is compared at its best {' and '.join(report.tuned)}, which was chosen on these "
+            "same seeds. That makes a false verdict more likely, so confirm the result on fresh seeds."
         )
     for key in report.tuned:
         for arm in report.arms.values():
@@ -64,16 +59,14 @@ def _tuning(report: Report) -> Iterator[str]:
                 yield f"Only {key}={as_typed(chosen)} was tried{whose}, so it is not tuned."
             elif chosen == max(grid) or (chosen == min(grid) and chosen != 0):
                 way = "higher" if chosen == max(grid) else "lower"
-                yield f"The best {key}{whose}, {as_typed(chosen)}, is at the edge of its grid: try {way} values."
+                yield f"The best {key}{whose}, {as_typed(chosen)}, is at the edge of those tried. Try {way} values."
 
 
-def _tries(report: Report) -> Iterator[str]:
-    if not report.tried:
-        return
-    if report.tries > 1:
+def _attempts(report: Report) -> Iterator[str]:
+    if report.tried and report.tries > 1:
         yield (
-            f"Exploratory: the same seeds and text have judged {report.tries:,} tries, one after another. The "
-            "best may owe its place to chance, and so may its verdict."
+            f"Exploratory: {report.tries:,} attempts, one after another, were judged on the same seeds and text. The "
+            "best one may owe its place and its verdict to chance."
         )
     for version in report.versions:
         files = [name for name in version.run.code if name.startswith(FILE)]
@@ -81,57 +74,54 @@ def _tries(report: Report) -> Iterator[str]:
         if files and is_best and not version.is_latest:
             yield (
                 f"{level_name(version.factor, version.level)} read the {listing(files)}, of which lm keeps no copy. To "
-                "use that version, have such files as they were then, in the place where its code looks for them."
+                "use that version, restore what it read, in the place where its code looks for it."
             )
-
-
-def _confirmation(report: Report) -> Iterator[str]:
     number = report.question.confirmation
     if number > 1:
         yield (
-            f"This is confirmation {number} on this text. Each is another chance to be fooled, so p is multiplied "
-            f"by {report.analyses} and the interval is widened."
+            f"This is confirmation {number} on this text. Each one is another chance of a false verdict, so p is "
+            f"multiplied by {report.analyses} and the interval is widened."
         )
     if report.confirmed and not report.score.measure:
         tried_on = "data.val_path" if report.runs[0].config["data.val_path"] else "the usual validation text"
-        yield f"These scores are on parts of the training text. On {tried_on}, the gain may be of another size."
+        yield f"These scores are on parts of the training text. On {tried_on}, the gain may be larger or smaller."
 
 
 def _question(report: Report) -> Iterator[str]:
     question = report.question
     if question.by and not report.by:
-        yield f"There is no verdict by level: ablation.by={problem_with_by(report, question.by)}"
-    for effect in (effect for effect in report.effects if not effect.flips and effect.factor != report.by):
-        for key in effect.may_flip:
-            yield f"The sign of {effect.name} may depend on {key}, which its average would hide. Try --by {key}."
+        yield f"There are no separate verdicts, because ablation.by={problem_with_by(report, question.by)}"
+    for effect in report.effects:
+        for key in () if effect.flips or effect.factor == report.by else effect.may_flip:
+            yield f"Whether {effect.name} helps may depend on {key}, and the average hides that. Try --by {key}."
     sharing = defaultdict(list)
     for job in (job for job in report.record.jobs if job.folder and job.rung is None):
         sharing[job.folder].append(job.levels.label)
     for names in dict.fromkeys(tuple(names) for names in sharing.values() if len(names) > 1):
-        yield f"{listing(names)} come to the very same runs, which count once, as {names[-1]}."
+        yield f"{listing(names)} have the same settings, so their runs count once, as {names[-1]}."
     if report.answers.open_arms:
-        yield "This seed=auto sweep still has open questions. Repeat its command to run the next seeds."
-    planned = {job.folder for job in report.record.jobs}  # a copy that it asked for is no seed chosen by looking
-    if any("seed" in run.manifest.automatic for run in report.compared_runs if run.name not in planned):
+        yield "This seed=auto sweep has not settled every comparison yet. Repeat its command to run the next seeds."
+    # If this sweep planned a run and only reused it, then the scores played no part in choosing that seed.
+    if any("seed" in run.manifest.automatic for run in report.compared_runs if run.name not in report.planned):
         yield (
-            "Some runs come from a seed=auto sweep, and these verdicts do not allow for its interim analyses. "
+            "Some runs come from a seed=auto sweep, and these verdicts do not allow for its early stopping. "
             "Repeat that sweep's command to get its own report."
         )
     if question.ladder and report.arms and (count := len(report.arms) - len(report.ladder_of)):
-        yield f"There is no speed-up for {counted(count, 'arm')}: no ladder on the same text has finished."
+        yield f"There is no speed-up for {counted(count, 'arm')}: on that text, the baseline has only one budget."
 
 
 def _measure(report: Report) -> Iterator[str]:
     name = report.score.measure
     if report.score.flaw:
-        yield f"{name} gives no verdict, and what ranks the arms by it may mislead: {report.score.flaw}."
+        yield f"{name} gives no verdict, and a ranking by it may mislead: {report.score.flaw}."
     if count := sum(not run.score for run in report.runs if run.result):
         yield (
-            f"There is no value of {name}, as it now stands, for {_runs(count)}. To measure them, give lm report that "
-            "--score, and with --plugin the measure and their ideas as they were trained."
+            f"There is no up-to-date value of {name} for {_runs(count)}. Run lm report with --score {name}, and give "
+            "--plugin for the measure and for the ideas as they were when those runs were trained."
         )
     if report.score.metric != report.metric:
-        yield f"A run has only one value of {name}, so its best is also its final one."
+        yield f"A run has only one value of {name}, so its best value is also its final one."
 
 
 def _masking(report: Report) -> Iterator[str]:
@@ -153,34 +143,31 @@ def _timings(report: Report) -> Iterator[str]:
     arms = report.arms.values()
     if report.effects and any(arm.runs[0].budget[0] == "train.minutes" and not arm.timing for arm in arms):
         yield (
-            f"sweep.json has no timing for some arms with train.minutes, so each is taken to be off by "
+            f"sweep.json has no timing for some arms with train.minutes, so lm allows for a timing error of "
             f"{UNRECORDED_ERROR:.0%}. Repeat the sweep's command for narrower intervals."
         )
     pairs = [pair for effect in report.effects for pair in report.paired_arms(effect)]
     if any(base.timing and changed.timing and not timed_in_turns([base, changed]) for base, changed in pairs):
         yield (
-            "Some arms were not timed in turns with their baseline, so they have no price in time, and their "
+            "Some arms were not timed together with their baseline, so their speeds cannot be compared, and their "
             "train.minutes may not be equal. Name all the arms in one command, with a new run.name."
         )
     for ladder in report.ladders:
         runs = [run.manifest for rung in ladder.rungs.values() for run in rung.runs]
         if len({(run.code_hash, run.precision, run.data_fingerprint, repr(run.definitions)) for run in runs}) > 1:
-            yield f"The ladder of {ladder.baseline.label} mixes runs that differ in code, precision or training data."
+            yield f"The runs of {ladder.baseline.label} at other budgets differ in code, precision or training data."
 
 
-def _left_out(report: Report) -> Iterator[str]:
+def _scores(report: Report) -> Iterator[str]:
     counts = Counter(entry.status.replace("skipped", "missing") for entry in report.statuses)
     yield from (caution.format(_runs(counts[status])) for status, caution in BY_STATUS.items() if counts[status])
     if stopped := [arm.label for arm in report.arms.values() if arm.stopped_early]:
         yield f"A callback stopped runs of {listing(stopped)} early, so they did not use their whole budget."
-
-
-def _scores(report: Report) -> Iterator[str]:
     count = sum(run.scores.overfits for run in report.compared_runs if run.scores)
     if count and report.metric == "final" and not report.score.measure:
         yield (
             f"{_runs(count)} scored better earlier than at the end. The verdicts are about the final scores, so they "
-            "partly measure overfitting: try lm report --metric best, or train for fewer passes."
+            "partly measure overfitting. Try lm report --metric best, or train for fewer passes."
         )
     if len(report.texts) > 1 and (not report.by or any(e.other_text for e in report.effects if e.factor != report.by)):
         yield (
@@ -197,7 +184,7 @@ def _confounded(report: Report) -> Iterator[str]:
         for aspect in dict.fromkeys(aspect for pair in pairs for aspect in _differences(*pair, effect, edited)):
             affected[aspect].append(effect.name)
     for aspect, names in affected.items():
-        yield f"Paired runs differ in {aspect}, which is mixed into the effect of {', '.join(names)}."
+        yield f"The compared runs also differ in {aspect}, which may explain some of the effect of {', '.join(names)}."
     of_keys = [effect for effect in report.effects if not is_bundle(effect.factor)]
     followers = {effect.factor: keys for effect in of_keys if (keys := report.confounders(effect))}
     for factor, keys in followers.items():
@@ -205,7 +192,7 @@ def _confounded(report: Report) -> Iterator[str]:
 
 
 def _differences(base: StoredRun, changed: StoredRun, effect: Effect, edited: set[str]) -> Iterator[str]:
-    """How two paired runs differ, apart from what the factor is meant to change."""
+    """Yield the ways in which two paired runs differ, apart from what the factor is meant to change."""
     meant = {effect.factor, *(key for key in base.config if base.config[key] != changed.config.get(key))}
     sections = {key.partition(".")[0] for key in meant} if is_bundle(effect.factor) else {effect.factor.split(".")[0]}
     one, other = base.manifest, changed.manifest
@@ -218,7 +205,7 @@ def _differences(base: StoredRun, changed: StoredRun, effect: Effect, edited: se
         yield "precision"
     if one.hardware != other.hardware and "hardware" not in sections:
         yield "hardware"
-    changes_tokens = sections & {"data", "tokenizer"} or "train.init_from" in meant  # A start brings its tokenizer.
+    changes_tokens = sections & {"data", "tokenizer"} or "train.init_from" in meant  # It brings its own tokenizer.
     if one.data_fingerprint != other.data_fingerprint and not changes_tokens:
         yield "training data"
     if not (base.result and changed.result) or base.result.stopped_early or changed.result.stopped_early:
@@ -242,9 +229,9 @@ def _records(report: Report) -> Iterator[str]:
         if run.manifest.resumed_with:
             yield f"{run.name} was resumed with other code, precision or hardware than it began with."
         if run.config.get("run.extend"):
-            yield f"{run.name} is a shorter run trained further, which is not quite a run that was long from the start."
+            yield f"{run.name} was extended from a shorter run, so it may score differently from one planned this long."
         if run.lacks_its_curve:
-            yield f"{run.name}/metrics.jsonl is damaged: the run counts, but its curve is missing or cut short."
+            yield f"{run.name}/metrics.jsonl is damaged. The run counts, but its curve is missing or cut short."
 
 
 def _runs(count: int) -> str:

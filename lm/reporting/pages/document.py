@@ -1,10 +1,12 @@
 """The document that every kind of answer becomes, and how numbers, lists and commands are written in it."""
 
 import os
+import re
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from lm.console import one_line
@@ -14,6 +16,7 @@ from lm.reporting.statistics.verdicts import Effect
 
 NOTHING = "-"
 ON_TRAINED = " on the trained tokens"
+NUMBER = re.compile(r"-$|[-+<]?\d")
 UNITS = (1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")
 
 
@@ -79,11 +82,11 @@ class Command(str):
 
 
 def _quoted(word: str) -> str:
-    """Plain quotes would leave a terminal's escapes live."""
-    return shlex.quote(word) if one_line(word) == word else f"$'{''.join(map(_inert, word))}'"
+    """Spell out control characters, since a terminal would act on them even inside quotes."""
+    return shlex.quote(word) if one_line(word) == word else f"$'{''.join(map(_escaped, word))}'"
 
 
-def _inert(char: str) -> str:
+def _escaped(char: str) -> str:
     return char if char.isalnum() or char in "/._-=" else "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
 
 
@@ -114,30 +117,35 @@ SECTIONS = (
 TITLES = {"next": "Next steps", "versions": "Versions"}  # of the sections that have only paragraphs
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
     """A table of plain text. Its first column names the rows."""
 
     title: str
     records: Sequence[Mapping[str, str]]  # each row's cells, by the titles of their columns
     caption: str = ""
-    text: Collection[str] = ()  # the later columns that hold words, and not numbers
+    text: Collection[str] = ()  # unused
     # The columns that a terminal has no room for, with the format in which it lists their cells below the others.
     listed: Mapping[str, str] = field(default_factory=dict)
     most_listed: int | None = None  # of the rows
     not_in_latex: Collection[str] = ()
     best_row: int | None = None
 
-    @property
+    def __post_init__(self) -> None:
+        self.records = [{one_line(title): one_line(cell) for title, cell in row.items()} for row in self.records]
+
+    @cached_property
     def columns(self) -> dict[str, list[str]]:
-        return {title: [one_line(record[title]) for record in self.records] for title in self.records[0]}
+        return {title: [record[title] for record in self.records] for title in self.records[0]}
 
     @property
     def rows(self) -> list[list[str]]:
-        return [list(map(one_line, record.values())) for record in self.records]
+        return [list(record.values()) for record in self.records]
 
-    def is_text(self, title: str) -> bool:
-        return title == next(iter(self.records[0])) or title in self.text
+    @cached_property
+    def numeric(self) -> list[str]:
+        """The titles of the columns that hold numbers, which are aligned to the right."""
+        return [title for title in list(self.columns)[1:] if all(map(NUMBER.match, self.columns[title]))]
 
 
 @dataclass(frozen=True)
@@ -157,19 +165,31 @@ class Plot:
     images: dict[str, bytes]  # by format: svg, png or pdf
 
 
-@dataclass(frozen=True)
+@dataclass
 class Document:
-    """All that a renderer needs. Its text has no markup, so the renderer escapes all of it."""
+    """An answer of any kind, in words and in fields. Its text has no markup, so a renderer escapes all of it."""
 
     title: str
-    answer: Sequence[str]
-    remarks: Sequence[str]  # these follow the answer
-    cautions: Sequence[str]
-    held_equal: str | None  # A table for a paper has this in its caption.
-    tables: dict[str, Table]  # These three are by the name of their section.
-    paragraphs: dict[str, list[Paragraph]]
-    plots: dict[str, Plot]
-    content: dict[str, Any]  # of report.json
+    answer: list[str]
+    cautions: list[str]
+    fields: dict[str, Any]  # of report.json, apart from the answer and the warnings
+    # The keys of these three are the names of sections.
+    tables: dict[str, Table]
+    paragraphs: dict[str, list[Paragraph]] = field(default_factory=dict)
+    plots: dict[str, Plot] = field(default_factory=dict)
+    remarks: Sequence[str] = ()  # These follow the answer.
+    held_equal: str = ""  # A table for a paper has this in its caption.
+
+    def __post_init__(self) -> None:
+        self.title = one_line(self.title)
+        self.answer = list(map(one_line, self.answer))
+        self.cautions = list(map(one_line, self.cautions))
+        self.tables = {name: table for name in SECTIONS if (table := self.tables.get(name)) and table.records}
+
+    @property
+    def content(self) -> dict[str, Any]:
+        """All that report.json holds."""
+        return {"answer": " ".join(self.answer), "warnings": self.cautions, **self.fields}
 
     @property
     def headings(self) -> dict[str, str]:
@@ -186,18 +206,10 @@ class BasePage(ABC):
     answer: list[str]
     cautions: list[str]
     tables: dict[str, Table]
-    remarks: Sequence[str] = ()
-    paragraphs: dict[str, list[Paragraph]] = {}  # noqa: RUF012 - It is replaced, and never changed.
-    held_equal: str | None = None
 
     @abstractmethod
     def fields(self) -> dict[str, Any]:
         """The fields of report.json, apart from the answer and the warnings."""
 
-    def as_json(self) -> dict[str, Any]:
-        return {"answer": " ".join(self.answer), "warnings": self.cautions, **self.fields()}
-
-    def document(self, plots: dict[str, Plot] | None = None) -> Document:
-        tables = {name: table for name in SECTIONS if (table := self.tables.get(name)) and table.records}
-        texts = one_line(self.title), self.answer, self.remarks, self.cautions, self.held_equal
-        return Document(*texts, tables, self.paragraphs, plots or {}, self.as_json())
+    def document(self) -> Document:
+        return Document(self.title, self.answer, self.cautions, self.fields(), self.tables)

@@ -30,7 +30,7 @@ EFFECT_FIELDS = *QUESTION_FIELDS, *ESTIMATE_FIELDS, "p_adjusted", "verdict", "co
 
 
 def attributes(source: object, *names: str) -> dict[str, Any]:
-    """Those that it lacks are None."""
+    """Return the named attributes, with None for each that the source lacks."""
     return {name: getattr(source, name, None) for name in names}
 
 
@@ -82,7 +82,7 @@ def report_fields(report: Report) -> dict[str, Any]:
 
 
 def _runs_folder(report: Report) -> str | None:
-    """None where the way there would name private folders."""
+    """Return the path from the report to its runs, or None if that would name private folders."""
     ends = [path.resolve() for path in (report.folder, report.out or report.folder)]
     way = os.path.relpath(*ends)
     is_direct = len([part for part in Path(way).parts if part != ".."]) <= 1
@@ -142,11 +142,11 @@ def effect_fields(effect: Effect) -> dict[str, Any]:
 
 def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
     trained = {
-        "val_bpb_trained": arm.mean("final", of="scores"),
-        "val_bpb_trained_std": arm.sd("final", of="scores"),
-        "best_val_bpb_trained": arm.mean("best", of="scores"),
+        "val_bpb_trained": arm.mean("scores.final"),
+        "val_bpb_trained_std": arm.sd("scores.final"),
+        "best_val_bpb_trained": arm.mean("scores.best"),
     }
-    worth = attributes(report.speedups.get(arm), "flops", "seconds")
+    speedups = attributes(report.speedups.get(arm), "flops", "seconds")
     in_turns = report.timed_in_turns and arm.timing is not None
     return {
         "label": arm.label,
@@ -161,7 +161,7 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "tokens_per_second": arm.timed_speed if in_turns else arm.mean("tokens_per_second"),
         "by_the_clock": ["decode_tokens_per_second", *([] if in_turns else ["seconds", "tokens_per_second"])],
         "lr": arm.runs[0].rate,
-        **{f"speedup_{unit}": ratio and asdict(ratio) for unit, ratio in worth.items()},
+        **{f"speedup_{unit}": ratio and asdict(ratio) for unit, ratio in speedups.items()},
         "val_fingerprint": None if arm.runs[0].in_confirmation else arm.text,
         "runs": [run.name for run in arm.runs],
     }

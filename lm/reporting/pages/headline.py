@@ -1,4 +1,4 @@
-"""The answer in a few sentences that are true without the rest, and what each change costs and is worth."""
+"""The answer in a few sentences that are true without the rest, and each change's price and speed-up."""
 
 import math
 from collections import defaultdict
@@ -32,7 +32,7 @@ def answer(report: Report) -> list[str]:
         return ["No run has finished, so there is nothing to compare."]
     if not report.effects:
         if report.tuned and report.best_arm:
-            return [f"The best level tried is {report.best_arm.label}."]
+            return [f"The best setting tried is {report.best_arm.label}."]
         return ["There is only one arm, so there is nothing to compare."]
     if report.record.question.confirmation:
         return _confirmation(report)
@@ -42,12 +42,12 @@ def answer(report: Report) -> list[str]:
     on_average = []
     uniform = defaultdict(list)
     effects = report.effects
-    if len(effects) > 4:  # the largest come first, since a long list is cut short
+    if len(effects) > 4:  # The largest come first, since a long list is cut short.
         effects = sorted(effects, key=lambda effect: -abs(effect.estimate.difference or 0))
     for effect in (effect for effect in effects if effect.factor != report.by):
-        parts = [part for part in report.effects_by if (part.factor, part.level) == (effect.factor, effect.level)]
+        parts = effect.parts
         if effect.flips:
-            flipping.append(f"The sign flips: {_by_level(list(effect.flips.values())[-1])}")
+            flipping.append(f"The answer depends on another setting: {_by_level(list(effect.flips.values())[-1])}")
         elif len({part.outcome for part in parts}) > 1:
             varying.append(_by_level(parts))
         else:
@@ -57,8 +57,8 @@ def answer(report: Report) -> list[str]:
 
     sentences = (flipping + varying)[:MOST_SPELLED_OUT]
     if left := len(flipping + varying) - len(sentences):
-        sentences.append(f"For {counted(left, 'more change')}, the answer varies from level to level.")
-    everywhere = f" at every level of {report.by}" if report.by else ""
+        sentences.append(f"For {counted(left, 'more change')}, the answer depends on another setting.")
+    everywhere = f" at every value of {report.by}" if report.by else ""
     for outcome, verbs in VERBS.items():
         if names := uniform[outcome]:
             sentences.append(f"{listing(names)} {verbs[len(names) > 1]}{everywhere}.")
@@ -70,15 +70,15 @@ def answer(report: Report) -> list[str]:
         sentences[0] = f"{basis[0].upper()}{basis[1:]}: {sentences[0]}"
     if report.tried and report.tries > 1 and report.best_arm:
         sentences.append(
-            f"The best of {report.tries:,} tries is {report.best_arm.label}, which is flattered until you confirm it."
+            f"The best of {report.tries:,} attempts is {report.best_arm.label}. Confirm it, as that may be chance."
             if report.finalists
-            else f"After {report.tries:,} tries, the baseline is still the best."
+            else f"After {report.tries:,} attempts, the baseline is still the best."
         )
     return sentences
 
 
 def _basis(score: Score) -> str:
-    """Say what the verdicts go by, unless that is the final bits per byte on all tokens."""
+    """Say which score the verdicts are on, unless that is the final bits per byte on all tokens."""
     best = "best " if score.metric == "best" else ""
     if not score.measure:
         return f"{best and 'by best score'} {score.tokens}".strip()
@@ -100,22 +100,23 @@ def _confirmation(report: Report) -> list[str]:
     return [f"Not confirmed: {where}, seed variance could explain how {quoted_name(effect)} did."]
 
 
-def about_the_winner(report: Report) -> str | None:
+def about_the_winner(report: Report) -> str:
     if not (report.best_arm and (winner := report.winner)):
-        return None
-    ranking = f"{'Lowest' if report.score.sign > 0 else 'Highest'} mean{', seed for seed' * report.seeds_differ}"
-    whose = f"{ranking}: {arm_name(report, report.best_arm)}. Its" if report.factors else "The"
+        return ""
+    how = ", compared seed for seed," * report.seeds_differ
+    whose = f"The arm with the best mean score{how} is {arm_name(report, report.best_arm)}. Its"
     when = ""
     if winner.step is None:
         when = ", with earlier weights than its last"
-    elif winner.run.result and winner.step != winner.run.result.steps:
+    elif winner.step != winner.run.steps:
         when = f", with the weights of step {winner.step:,}"
     value = winner.run.score.value if report.score.measure and winner.run.score else winner.score
-    return f"{whose} best run is seed {winner.run.seed}, at {value:.4f} {report.score.unit}{when}."
+    score = f"{value:.4f} {report.score.unit}"
+    return f"{whose if report.factors else 'The'} best run is seed {winner.run.seed}, at {score}{when}."
 
 
-def against_counts(report: Report) -> str | None:
-    if not ((result := report.measured_by_counts) and report.best_arm and report.best_arm.score):
+def against_ngram_baseline(report: Report) -> str | None:
+    if not ((result := report.ngram_result) and report.best_arm and report.best_arm.score):
         return None
     return result.against_counts("the best arm" if len(report.arms) > 1 else "this model", report.best_arm.score)
 
@@ -129,7 +130,7 @@ def quoted_name(effect: Effect) -> str:
 
 
 def _by_level(parts: Sequence[Effect]) -> str:
-    """Such as "model.ple=true helps at train.epochs=1 and hurts at 16; cannot tell at 4."."""
+    """Return a sentence such as "model.ple=true helps at train.epochs=1 and hurts at 16; cannot tell at 4."."""
     where: dict[str, list[str]] = {}
     for part in sorted(parts, key=lambda part: part.outcome == "cannot tell"):
         level = as_typed(part.at) if where else level_name(part.by or "", part.at)
@@ -145,15 +146,14 @@ MOST_SENTENCES = 3
 
 
 def price(report: Report, effect: Effect) -> str:
-    """Such as "+2 parameters, training speed -8%". Sizes are exact, and a speed is one that was timed in turns."""
+    """Return a phrase such as "parameters +60%, training speed -8%". A speed is given only for arms timed together."""
     arms = report.paired_arms(effect)
     parts = []
     for field, words in SIZES.items():
         sizes = [(old, new) for base, changed in arms if (old := base.mean(field)) and (new := changed.mean(field))]
-        if sizes and abs(change := fmean(new / old - 1 for old, new in sizes)) >= LEAST_CHANGE:
-            parts.append(f"{words} {change:+.0%}")
-        elif sizes and (extra := round(fmean(new - old for old, new in sizes))):
-            parts.append(f"{extra:+,} {words.removesuffix('s') if abs(extra) == 1 else words}")
+        if sizes and (extra := round(fmean(new - old for old, new in sizes))):
+            change = fmean(new / old - 1 for old, new in sizes)
+            parts.append(f"{words} {change:+.0%}" if abs(change) >= LEAST_CHANGE else f"{words} {extra:+,}")
 
     changes = []
     errors = []
@@ -161,15 +161,15 @@ def price(report: Report, effect: Effect) -> str:
         if base.timing and base.timed_speed and changed.timing and changed.timed_speed:
             changes.append(math.log(changed.timed_speed / base.timed_speed))
             errors.append(math.hypot(base.timing.error, changed.timing.error))
-    # The level allows for the number of changes, or a long table would name some speed by chance.
+    # This is corrected for the number of changes, or a long table would show some difference in speed by chance.
     noise = critical_t(math.inf, ALPHA / len(report.effects)) * fmean(errors or [0])
     if changes and len(changes) == len(arms) and abs(change := fmean(changes)) > max(noise, LEAST_CHANGE):
         parts.append(f"training speed {math.expm1(change):+.0%}")
     return ", ".join(parts)
 
 
-def worth(report: Report) -> list[str]:
-    """A sentence for each of the first few arms that have a ladder."""
+def speedup_sentences(report: Report) -> list[str]:
+    """Return a sentence for each of the first few arms that have a speed-up. The table has them all."""
     sentences = []
     for arm, found in report.speedups.items():
         if found.place == "baseline":
@@ -181,25 +181,18 @@ def worth(report: Report) -> list[str]:
             if amounts
             else f"{arm.label}: {_remark(found)}."
         )
-    if left := len(sentences[MOST_SENTENCES:]):
-        sentences[MOST_SENTENCES:] = [f"The table of speed-ups has {counted(left, 'more arm')}."]
-    return sentences
+    return sentences[:MOST_SENTENCES]
 
 
 def _times(ratio: Ratio, unit: str, seeds: int) -> str:
     value, low, high = (end and f"{end:.3g}" for end in astuple(ratio))
     if not value:
-        return (
-            f"more than {low}{unit}"
-            if low
-            else f"less than {high}{unit}"
-            if high
-            else f"an unknown number of{unit or ' times'}"
-        )
+        bound = f"more than {low}" if low else f"less than {high}" if high else "an unknown number of"
+        return bound + (unit or " times")
     if low or high:
         span = f"{low} to {high}" if low and high else f"at least {low}" if low else f"at most {high}"
     else:
-        span = "one seed, so no interval" if seeds == 1 else "could be anywhere on the ladder"
+        span = "one seed gives no interval" if seeds == 1 else "the interval covers every budget that was tried"
     return f"{value}{unit} ({span})"
 
 
@@ -209,9 +202,9 @@ def _remark(found: Speedup) -> str:
         "within": "",
         "above": "better than the longest run of the baseline",
         "below": "worse than the shortest run of the baseline",
-        "stalled": "no figure: as far as the seeds show, the baseline has stopped improving "
-        f"at {found.last_rung or 1:g} times its budget",
-        "unknown": "no figure: a run diverged or crashed, or the ladder lacks its seeds",
+        "stalled": "there is no speed-up to give, since the baseline seems to have stopped improving "
+        f"at {found.last_rung:g} times its budget",
+        "unknown": "there is no speed-up to give, since a run that it needs diverged, crashed or is missing",
     }[found.place]
 
 
@@ -231,7 +224,7 @@ def speedups(report: Report) -> Table:
         for arm, found in report.speedups.items()
     ]
     caption = (
-        "What the baseline must spend to reach the arm's score, divided by what the arm spent. Above 1, the arm saves. "
-        "Brackets hold 95% intervals; those in seconds include the error of the timing."
+        "A speed-up is what the baseline must spend to reach the arm's score, divided by what the arm spent. Above 1, "
+        "the arm saves work. The brackets hold 95% confidence intervals, and those in seconds include the timing error."
     )
-    return Table("Speed-ups", rows, caption, text=["Note"], listed={"Note": "{}"}, not_in_latex=["Note"])
+    return Table("Speed-ups", rows, caption, listed={"Note": "{}"}, not_in_latex=["Note"])

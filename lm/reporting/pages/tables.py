@@ -1,5 +1,6 @@
 """The report's tables, and the conditions under which its verdicts hold."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
@@ -24,7 +25,7 @@ from lm.reporting.report import Report
 from lm.reporting.statistics.verdicts import Effect
 from lm.schema import BUDGET_KEYS, UNITS
 from lm.storage import metrics
-from lm.storage.records import ArmId
+from lm.storage.records import ArmId, Manifest
 from lm.storage.runs import StoredRun
 
 MOST_LISTED = 6
@@ -44,8 +45,8 @@ def scope(report: Report) -> str:
     return ", ".join(parts)
 
 
-def held_equal(report: Report) -> str | None:
-    """Between the two sides of each comparison, leaving out the comparisons of one budget with another."""
+def held_equal(report: Report) -> str:
+    """Say what budget both sides of each comparison had. Comparisons of one budget with another are left out."""
     budgets: dict[str, list[float]] = {}
     unequal = []
     for effect in (effect for effect in report.effects if effect.factor not in BUDGET_KEYS):
@@ -65,39 +66,55 @@ def held_equal(report: Report) -> str | None:
         passes = [result.passes or 0 for result in results]
         repeated = f"{_span(passes)} passes over the text and " if all(passes) else ""
         per_parameter = _span([result.tokens_per_parameter for result in results])
-        sentences.append(f"The answer is for {repeated}{per_parameter} tokens per parameter.")
-    return " ".join(sentences) or None
+        sentences.append(f"The answer holds for {repeated}{per_parameter} tokens per parameter.")
+    return " ".join(sentences)
 
 
 def _span(values: Sequence[float], shown: Callable[[float], str] = lambda value: f"{float(f'{value:.2g}'):,g}") -> str:
     return " to ".join(dict.fromkeys([shown(min(values)), shown(max(values))]))
 
 
-def setup(report: Report) -> Table:
+def _setup(report: Report) -> Table:
     runs = [min(arm.runs, key=lambda run: run.lost) for arm in report.arms.values()]
-    recorded = {run.manifest.data_fingerprint: run for run in report.runs if run.manifest.overlap is not None}
+    with_overlap = {run.manifest.data_fingerprint: run for run in report.runs if run.manifest.overlap is not None}
+    aspects = defaultdict(list)
+    for run in runs:
+        for what, text in _setup_of(run, with_overlap.get(run.manifest.data_fingerprint, run).manifest).items():
+            aspects[what].append(text)
     seeds = ", ".join(map(str, sorted({run.seed for run in report.compared_runs})))
-    planned = {job.folder for job in report.record.jobs}
-    commands = [run.manifest.command for run in runs if run.name not in planned]
-    aspects: dict[str, Iterable[str]] = {
-        "Text": map(_text, runs),
-        "Text's hash": [run.manifest.data_fingerprint for run in runs],
-        "Overlap": [_overlap(recorded.get(run.manifest.data_fingerprint, run)) for run in runs],
-        "Tokenizer": map(_tokenizer, runs),
-        "Model": map(_shape, runs),
-        "Optimizer": map(_optimizer, runs),
-        "Budget": [_amounts(*run.budget) for run in runs],
-        "Batch": [f"{run.config['train.batch_size']} × {run.config['model.context']} tokens" for run in runs],
-        "Precision": [run.manifest.precision for run in runs],
-        "Hardware": [
-            f"{r.manifest.hardware.get('devices', '?')} × {r.manifest.hardware.get('name', '?')}" for r in runs
-        ],
-        "Software": [f"lm {r.manifest.packages.get('lm')}, torch {r.manifest.packages.get('torch')}" for r in runs],
-        "Seeds": [f"{seeds} (seed=auto)" if report.question.auto_seeds else seeds],
-        "Command": report.record.commands + commands if len(commands) < len(runs) else commands,
-    }
+    aspects["Seeds"] = [f"{seeds} (seed=auto)" if report.question.auto_seeds else seeds]
+    commands = [run.manifest.command for run in runs if run.name not in report.planned]
+    aspects["Command"] = report.record.commands + commands if len(commands) < len(runs) else commands
     rows = [{"What": what, "Value": _distinct(texts)} for what, texts in aspects.items() if runs]
-    return Table("Setup", rows, text=["Value"], listed={"Value": "{}"})
+    return Table("Setup", rows, listed={"Value": "{}"})
+
+
+def _setup_of(run: StoredRun, same_text: Manifest) -> dict[str, str]:
+    """`same_text` may be another run's manifest, since an earlier lm did not record the overlap."""
+    config = run.config
+    manifest = run.manifest
+    if same_text.overlap is None:
+        overlap = "not recorded by the earlier version of lm that trained these runs"
+    elif same_text.left_out:
+        overlap = f"{percent(same_text.left_out)} of the validation text was trained on, and is left out of the scores"
+    else:
+        overlap = f"{same_text.overlap:.1%} of the validation text also occurs in the training text"
+    tokenizer = f"{config['tokenizer.type']}, up to {config['tokenizer.vocab_size']} tokens"
+    shape = (config[f"model.{key}"] for key in ("arch", "n_layers", "d_model", "n_heads", "context"))
+    rate = as_typed(run.rate) + (" (chosen by lm)" if config["optim.lr"] == AUTO else "")
+    return {
+        "Text": _text(run),
+        "Hash of the text": manifest.data_fingerprint,
+        "Overlap": overlap,
+        "Tokenizer": f"from {run.borrowed_tokenizer}" if run.borrowed_tokenizer else tokenizer,
+        "Model": "{}, {} layers, width {}, {} heads, context {}".format(*shape),
+        "Optimizer": f"{config['optim.name']}, learning rate {rate}, {config['optim.schedule']} schedule",
+        "Budget": _amounts(*run.budget),
+        "Batch": f"{config['train.batch_size']} × {config['model.context']} tokens",
+        "Precision": manifest.precision,
+        "Hardware": f"{manifest.hardware.get('devices', '?')} × {manifest.hardware.get('name', '?')}",
+        "Software": f"lm {manifest.packages.get('lm')}, torch {manifest.packages.get('torch')}",
+    }
 
 
 def _amounts(key: str, *sizes: float) -> str:
@@ -125,45 +142,20 @@ def _text(run: StoredRun) -> str:
     return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {as_typed(held_out)}'}"
 
 
-def _overlap(run: StoredRun) -> str:
-    manifest = run.manifest
-    if manifest.overlap is None:
-        return "not recorded by the earlier lm that trained it"
-    if manifest.left_out:
-        return f"{percent(manifest.left_out)} of the validation text was trained on, and is left out of the scores"
-    return f"{manifest.overlap:.1%} of the validation text also occurs in the training text"
-
-
-def _tokenizer(run: StoredRun) -> str:
-    if run.borrowed_tokenizer:
-        return f"from {run.borrowed_tokenizer}"
-    return f"{run.config['tokenizer.type']}, up to {as_typed(run.config['tokenizer.vocab_size'])} pieces"
-
-
-def _shape(run: StoredRun) -> str:
-    shape = "{}, {} layers, width {}, {} heads, context {}"
-    return shape.format(*(run.config[f"model.{key}"] for key in ("arch", "n_layers", "d_model", "n_heads", "context")))
-
-
-def _optimizer(run: StoredRun) -> str:
-    chosen = " (chosen by lm)" if run.config["optim.lr"] == AUTO else ""
-    return f"{run.config['optim.name']}, rate {as_typed(run.rate)}{chosen}, {run.config['optim.schedule']} schedule"
-
-
 MOST_EXCEPTIONS = 16  # in the terminal
 
 
 def tables(report: Report) -> dict[str, Table]:
     keys = " and ".join(dict.fromkeys(part.by or "" for part in report.parts))
     method = _method(report)
-    title, caption = ("Effects, averaged over the other factors", "") if report.parts else ("Effects", method)
+    title, caption = ("Effects, averaged over the other settings", "") if report.parts else ("Effects", method)
     return {
-        "effects_by": _effects(report, f"Effects at each level of {keys}", report.parts, method),
+        "effects_by": _effects(report, f"Effects at each value of {keys}", report.parts, method),
         "effects": _effects(report, title, report.effects, caption),
         "speedups": speedups(report),
         "arms": _arms(report),
         "costs": _costs(report),
-        "setup": setup(report),
+        "setup": _setup(report),
         "ladder": _ladder(report),
         "rates": _searches(report),
         "tuning": _tuning(report),
@@ -179,11 +171,9 @@ def _method(report: Report) -> str:
     covers_text = (number and not score.measure) or all(
         effect.covers_text for effect in report.effects if effect.estimate.seeds
     )
-    allowed = (
-        ["seed variance", f"the choice of {'examples' if score.measure else 'validation text'}"]
-        if covers_text
-        else ["seed variance"]
-    )
+    allowed = ["random variation between seeds"]
+    if covers_text:
+        allowed.append(f"the choice of {'examples' if score.measure else 'validation text'}")
     if any(effect.estimate.timing_error for effect in report.effects):
         allowed.append("the error of any timing or search")
     if report.analyses > 1:
@@ -191,11 +181,12 @@ def _method(report: Report) -> str:
             f"the {number} confirmations so far" if number else f"the {report.analyses} interim analyses of seed=auto"
         )
     if len(report.effects) > 1:
-        allowed.append("the number of questions")
+        allowed.append("the number of comparisons")
     return (
-        f"Differences are in {score.metric} {score.unit}, between runs of the same seed; "
-        f"{score.gain} is better. The 95% interval is where the true difference probably lies, allowing for "
-        f"{listing(allowed)}. A verdict needs an interval that leaves out zero, which is the same as p below 0.05."
+        f"A difference is the {score.metric} score with the change minus the score without it, on the same seed. It is "
+        f"in {score.unit}, and {score.gain} is better. The true difference probably lies in the 95% confidence "
+        f"interval, which allows for {listing(allowed)}. A change gets a verdict only if its interval leaves out zero, "
+        "which is the same as p below 0.05."
     )
 
 
@@ -215,12 +206,11 @@ def _effects(report: Report, title: str, effects: Sequence[Effect], caption: str
         for effect in effects
     ]
     seeds = "{} seed(s)" if any(row["Seeds"] == "1" for row in rows) else "{} seeds"
-    by_level = {"Against": "against {}"} if any(effect.by for effect in effects) else {}  # the names take its room
+    by_level = {"Against": "against {}"} if any(effect.by for effect in effects) else {}  # The names need its room.
     return Table(
         f"{title} (exploratory)" if report.exploratory else title,
         rows,
         caption,
-        text=["Against", "Verdict", "Price", "Note"],
         listed={**by_level, "Seeds": seeds, "p": "p {}", "Note": "{}", "Price": "{}"},
         not_in_latex=[*by_level, "Price", "Note"],
     )
@@ -233,24 +223,23 @@ def _arms(report: Report) -> Table:
             "Arm": arm_name(report, arm),
             "n": str(len(arm.runs)),
             **({report.score.measure: _score(arm)} if report.score.measure else {}),
-            "Final bits/byte": _score(arm, "final", of="scores"),
-            "Best bits/byte": fixed(arm.mean("best", of="scores")),
+            "Final bits/byte": _score(arm, "scores.final"),
+            "Best bits/byte": fixed(arm.mean("scores.best")),
             "Training loss": fixed(_training_loss(arm), 3),
-            "Validation loss": fixed(arm.mean("loss", of="scores"), 3),
+            "Validation loss": fixed(arm.mean("scores.loss"), 3),
             **({"All tokens": fixed(arm.mean("val_bpb"))} if report.score.trained else {}),
         }
         for arm in arms
     ]
     caption = (
-        "Means over the n seeds, ± their typical spread (one standard deviation). Losses are in nats per token; "
-        "the training loss is over the last tenth of the run, and includes any dropout."
+        "Each row is one arm, which is one combination of settings. It gives means over n seeds, ± one standard "
+        "deviation. The losses are in nats per token. The training loss is that of the last tenth of the run, and "
+        "includes any dropout."
     )
     if report.score.trained:
-        caption += (
-            f' The scores are {report.score.tokens}. "All tokens" is the final bits per byte with the masked ones.'
-        )
+        caption += f' The scores are {report.score.tokens}. "All tokens" includes the masked ones too.'
     if report.question.confirmation:
-        caption += " Each seed is scored on another text, so the spread is wide. It cancels in the effect."
+        caption += " Each seed is scored on a different text, so the scores vary widely. That cancels in a difference."
     if report.seeds_differ:
         caption += " The arms ran different seeds, so compare them by the effects and not by these means."
     best_row = arms.index(report.best_arm) if report.best_arm else None
@@ -258,7 +247,7 @@ def _arms(report: Report) -> Table:
 
 
 def _training_loss(arm: Arm) -> float | None:
-    """Over the last tenth of each run, since one batch's is noisy."""
+    """Average it over the last tenth of each run, since the loss of one batch is noisy."""
     curves = filter(None, (run.logged(metrics.TRAIN_LOSS) for run in arm.runs if run.result))
     losses = [fmean(loss for tokens, loss in curve if tokens >= 0.9 * curve[-1][0]) for curve in curves]
     return fmean(losses) if losses else None
@@ -268,17 +257,17 @@ def _scored(report: Report, arm: Arm) -> dict[str, str]:
     return {"n": str(len(arm.runs)), report.score.measure or f"{report.metric.capitalize()} bits/byte": _score(arm)}
 
 
-def _score(arm: Arm, field: str = "value", of: str = "score") -> str:
+def _score(arm: Arm, field: str = "score.value") -> str:
     endings = {"diverged": arm.diverged, "crashed": arm.crashed, "unscored": arm.unscored}
-    if (mean := arm.mean(field, of)) is None:
+    if (mean := arm.mean(field)) is None:
         return " or ".join(ending for ending, count in endings.items() if count)
     endings["stopped early"] = arm.stopped_early
-    spread = "" if (sd := arm.sd(field, of)) is None else f" ± {sd:.4f}"
+    spread = "" if (sd := arm.sd(field)) is None else f" ± {sd:.4f}"
     return f"{mean:.4f}{spread}" + "".join(f" ({count} {ending})" for ending, count in endings.items() if count)
 
 
 def _spent(arm: Arm, in_turns: bool) -> dict[str, str]:
-    """A time by the clock depends on what else the machine did, so it has another title."""
+    """Return what a run spent. Wall-clock time depends on what else the machine did, so it gets another title."""
     seconds = {"Seconds": arm.seconds} if in_turns else {"Clock seconds": arm.mean("train_seconds")}
     amounts = {"Tokens": arm.mean("tokens"), "FLOPs": arm.mean("flops"), **seconds}
     return {title: compact(amount) for title, amount in amounts.items()}
@@ -296,14 +285,14 @@ def _costs(report: Report) -> Table:
         }
         for arm in report.arms.values()
     ]
-    source = "Seconds are from steps timed in turns with the other arms."
+    source = "The arms were timed together, in alternating turns, so their seconds can be compared."
     if not report.timed_in_turns:
         source = (
             "Clock seconds depend on what else the machine was doing, so they do not show which arm is faster. "
-            "A sweep with ablation.ladder or train.minutes times the arms in turns."
+            "For a fair timing, add ablation.ladder or train.minutes to the sweep."
         )
     extras = "FLOPs/token", "Train tok/s", "Peak MiB"
-    return Table("What a run costs", rows, f"FLOPs are for training. {source}", not_in_latex=extras)
+    return Table("What a run costs", rows, f"FLOPs count the arithmetic of training. {source}", not_in_latex=extras)
 
 
 def _ladder(report: Report) -> Table:
@@ -313,7 +302,7 @@ def _ladder(report: Report) -> Table:
         {"Baseline": rung.label, "Times the budget": f"{multiple:g}", **_scored(report, rung), **_spent(rung, in_turns)}
         for multiple, rung in rungs
     ]
-    return Table("The ladder", rows)
+    return Table("The baseline at other budgets", rows)
 
 
 def _searches(report: Report) -> Table:
@@ -330,17 +319,17 @@ def _searches(report: Report) -> Table:
             }
         )
     caption = (
-        "The trials' bits per byte are from another seed, and on a part of the training text that was held out. "
-        "So the choice saw neither the seeds nor the text that the verdicts use."
+        "The scores are in bits per byte. The trials have their own seed, and are scored on a part of the training "
+        "text that they do not train on. So the search has seen neither the seeds nor the text that the verdicts use."
     )
-    return Table("Searches", rows, caption, text=["Chosen"], listed={"Chosen": "{}"})
+    return Table("Hyperparameter searches", rows, caption, listed={"Chosen": "{}"})
 
 
 def _tuning(report: Report) -> Table:
     rows = [
         {
             "Arm": levels.label or "all runs",
-            "Level": arm.tuned.label,
+            "Setting": arm.tuned.label,
             **_scored(report, arm),
             "Chosen": "best" if arm is report.arms[levels] and arm.score is not None else "",
         }
@@ -348,7 +337,7 @@ def _tuning(report: Report) -> Table:
         for arm in tried
         if report.tuned
     ]
-    return Table("Tuning", rows, "Levels are ranked seed for seed.", text=["Level", "Chosen"])
+    return Table("Tuning", rows, "The settings are ranked by comparing runs of the same seed.")
 
 
 def _interactions(report: Report) -> Table:
@@ -358,8 +347,8 @@ def _interactions(report: Report) -> Table:
         row = rows.setdefault(found.first.name, {"Together with": found.first.name, **empty})
         row[found.second.name] = with_interval(found.estimate)
     caption = (
-        "Both changes together, less the sum of each alone, with a 95% interval and no verdict. "
-        f"Near zero they simply add up; {report.score.gain} means better together."
+        "An interaction is the effect of both changes together, minus the effects of each alone. It has a 95% interval "
+        f"and no verdict. Near zero, the effects simply add up. If it is {report.score.gain}, they do better together."
     )
     return Table("Interactions", list(rows.values()), caption)
 
@@ -368,7 +357,7 @@ def _changes(report: Report) -> Table:
     rows = [
         {"Change": effect.name, "Keys": keys} for effect in report.effects if (keys := arrows(report.changes(effect)))
     ]
-    return Table("What each change sets", rows, text=["Keys"], listed={"Keys": "{}"})
+    return Table("What each change sets", rows, listed={"Keys": "{}"})
 
 
 def _exceptions(report: Report) -> Table:
@@ -384,4 +373,4 @@ def _exceptions(report: Report) -> Table:
     ]
     title = "Runs that diverged, crashed, stopped early or do not count"
     listed = {"Status": "{}", "Why": "{}", "Folder": "in {}"}
-    return Table(title, rows, text=list(listed), listed=listed, most_listed=MOST_EXCEPTIONS)
+    return Table(title, rows, listed=listed, most_listed=MOST_EXCEPTIONS)

@@ -235,7 +235,7 @@ def _curves(report: Report, arms: Sequence[Arm]) -> Canvas:
     sound = [score for arm in arms for run in arm.runs if run.result for _, score in run.curve]
     if sound and not report.score.measure and whole[0].get_ylim()[1] > 1.5 * max(sound):
         whole[0].set_ylim(0.95 * min(sound), 1.5 * max(sound))  # A diverging curve would flatten all the others.
-    if (result := report.measured_by_counts) and (score := result.ngram_baseline):
+    if (result := report.ngram_result) and (score := result.ngram_baseline):
         whole[0].axhline(score, color="grey", linestyle=":", linewidth=1)
         whole[0].text(
             0.02, score, "counting alone", color="grey", va="bottom", transform=whole[0].get_yaxis_transform()
@@ -293,14 +293,14 @@ def _costs(report: Report, arms: Sequence[Arm]) -> Canvas:
 
 def _compute(report: Report) -> Canvas:
     """Draw each ladder as a line, and each arm as a point. A text has its own row, since two do not compare."""
-    arms = [report.arms[levels] for levels in report.ladder_of]
+    arms = list(report.ladder_of)
     texts = list(dict.fromkeys(arm.text for arm in arms))
     units = ["training FLOPs", TIMED] if timed_in_turns(arms) else ["training FLOPs"]
     canvas = Canvas(report, len(texts) * len(units), across=len(units), sharey="row")
     panels = iter(canvas.for_scores([arm.label for arm in arms]))
     rows = {text: [next(panels) for _ in units] for text in texts}
     for index, arm in enumerate(arms):
-        ladder = report.ladder_of[arm.levels]
+        ladder = report.ladder_of[arm]
         if points := [each for each in (ladder.rungs.values() if arm is ladder.baseline else [arm]) if each.finished]:
             flops = [each.mean("flops") for each in points]
             seconds = [

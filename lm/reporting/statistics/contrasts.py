@@ -102,6 +102,11 @@ class Contrast:
         return f" at {level_name(self.by, self.at)}" if self.by else ""
 
     @property
+    def p(self) -> float | None:
+        """The p-value before the correction for multiple comparisons, or None if there can be no test."""
+        return self.estimate.p if self.replicated and not self.flaw else None
+
+    @property
     def arms(self) -> set[ArmId]:
         return {arm for pair in self.pairs for arm in pair}
 
@@ -143,7 +148,7 @@ class ScoreGrid:
         return found
 
     def split(self, whole: Contrast, by: Factor) -> list[Contrast]:
-        """The same comparison at each level of another factor."""
+        """Return the same comparison at each level of another factor."""
         matched = defaultdict(list)
         for base, changed in whole.pairs:
             if owner(by.name) != whole.factor:
@@ -170,7 +175,7 @@ class ScoreGrid:
                         yield Interaction(first, second, found)
 
     def _scores(self, arms: Iterable[ArmId]) -> list[ArmScores]:
-        """Empty unless all of them have run."""
+        """Return the arms' scores, or an empty list unless all of them have run."""
         try:
             return [self.arms[arm] for arm in arms]
         except KeyError:
@@ -203,9 +208,9 @@ class ScoreGrid:
 
     def _flaw(self, pairs: Sequence[Pair], found: Estimate) -> str:
         if found.seeds == 2 and found.difference and not found.half_width:
-            return "both seeds gave the very same difference, as a coarse score does by chance; run 3 or more"
+            return "both seeds gave the very same difference, which a coarse score can do by chance; run 3 or more"
         if any(base in self.arms[changed].unequal_text for base, changed in pairs):
-            return "with its tokenizer it read another amount of text; sweep both again, on one budget, to get the same"
+            return "with its tokenizer it read another amount of text; repeat the sweep, with one budget for both"
         return next(filter(None, (self.arms[arm].flaw for pair in pairs for arm in pair)), "")
 
     def _estimate(self, compared: Sequence[Sides], signs: Sequence[int]) -> tuple[Estimate, bool]:

@@ -35,7 +35,7 @@ class Ladder:
 
 @dataclass(frozen=True)
 class Ratio:
-    """With its 95% interval. What lies beyond the ladder is None."""
+    """A ratio with its 95% confidence interval. A value that lies beyond the ladder is None."""
 
     value: float | None
     low: float | None
@@ -50,18 +50,18 @@ class Speedup:
     flops: Ratio | None = None
     seconds: Ratio | None = None  # only from steps that were timed in turns
     seeds: int = 0
-    last_rung: float | None = None  # the highest multiple up to which the baseline improves
+    last_rung: float = 1  # the highest multiple up to which the baseline improves
 
     @property
     def rank(self) -> float:
-        """Higher comes first. Off the ladder, an arm counts as its bound."""
+        """The key for ranking arms, with the highest first. An arm that is off the ladder counts as its bound."""
         if self.place == "baseline":
             return math.inf
         return (self.flops.value or self.flops.low or self.flops.high or 0) if self.flops else 0
 
 
-def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], sign: int) -> dict[ArmId, Ladder]:
-    """The ladder of each arm that has one."""
+def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], sign: int) -> dict[Arm, Ladder]:
+    """Return the ladder of each arm that has one."""
     rungs = {levels: {1.0: arm} for levels, arm in arms.items()}
     for multiple in {rung.multiple for rung in selection.rungs}:
         trials = gather_arms(selection, [rung for rung in selection.rungs if rung.multiple == multiple])
@@ -75,7 +75,7 @@ def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], sign: int) -> 
     across = [name for name in names if len({levels[name] for levels in ladders}) == 1]
     places = {levels: (arm.text, levels.without(*across)) for levels, arm in arms.items()}
     placed = {places[levels]: ladder for levels, ladder in ladders.items()}
-    return {levels: placed[place] for levels, place in places.items() if place in placed}
+    return {arms[levels]: placed[place] for levels, place in places.items() if place in placed}
 
 
 def speedup(arm: Arm, ladder: Ladder, analyses: int = 1, sign: int = 1) -> Speedup:
@@ -174,7 +174,7 @@ def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:
 
 
 def _ladder_slope(ladder: Ladder) -> float | None:
-    """The steeper of the two sides of the baseline."""
+    """Return the steeper of the slopes on the two sides of the baseline."""
     slopes = []
     for lower, upper in (step for step in pairwise(ladder.rungs.values()) if ladder.baseline in step):
         gains = [lower.scores[seed] - upper.scores[seed] for seed in lower.scores.keys() & upper.scores.keys()]
@@ -185,9 +185,9 @@ def _ladder_slope(ladder: Ladder) -> float | None:
 
 
 def _curve_slope(curve: Curve) -> float | None:
-    """The steepest line to the end from a quarter, a half or three quarters of the way.
+    """Return the slope of the steepest line to the end from a quarter, a half or three quarters of the way.
 
-    The rate is still high at those points, which makes a run's own curve steeper than a ladder's.
+    The learning rate is still high at those points, which makes a run's own curve steeper than a ladder's.
     """
     *earlier, (tokens, score) = curve or [(0, 0)]
     earlier = [point for point in earlier if 0 < point[0] < tokens]

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -19,7 +19,9 @@ DEFAULT_MARGIN = 0.005
 Verdict = Literal["helps", "hurts", "cannot tell"]
 NEGLIGIBLE = "too small to matter"
 DEPENDS = "depends"
-UNSCORED = "runs lack a score on the tokens that all arms train on"
+UNSCORED = "some runs lack a score on the tokens that all arms train on"
+OTHER_TEXT = "the arms were scored on different text; give them all the same data.val_path"
+NO_DIFFERENCE = "there was no difference on any seed"
 LONGEST_MESSAGE = 120  # of a crash, in a note
 
 
@@ -33,6 +35,7 @@ class Effect(Contrast):
     negligible: bool = False  # the whole interval lies within the margin
     seeds_needed: int | None = None
     settled: bool = False  # more seeds would not change the answer
+    parts: Sequence["Effect"] = ()  # the effect at each level of the report's `by`
     # By each factor at whose levels it both helps and hurts: the effect at each level.
     flips: dict[str, list["Effect"]] = field(default_factory=dict)
     may_flip: tuple[str, ...] = ()  # factors across which the sign seems to differ, short of a verdict
@@ -46,9 +49,9 @@ class Effect(Contrast):
 
 
 def judge(contrast: Contrast, p_adjusted: float | None, comparisons: float, margin: float) -> Effect:
-    """Gives a verdict by the t-test, and calls the effect negligible by an equivalence test against the margin.
+    """Give a verdict by the t-test, and call the effect negligible by an equivalence test against the margin.
 
-    Its interval allows for so many `comparisons`, and so leaves out zero just where `p_adjusted` is below ALPHA.
+    The interval allows for that many `comparisons`, so it leaves out zero exactly where `p_adjusted` is below ALPHA.
     """
     found = replace(contrast.estimate, comparisons=comparisons)
     contrast = replace(contrast, estimate=found)
@@ -73,8 +76,8 @@ def judge(contrast: Contrast, p_adjusted: float | None, comparisons: float, marg
         notes.append(_why_undecided(contrast, needed, margin))
     if negligible:
         real = "" if verdict == "cannot tell" else f"it {verdict}, but "
-        notes.append(real + ("no difference on any seed" if found.low == found.high == 0 else f"within ±{margin:g}"))
-    # Where each seed lost a run on both sides, or there is no pair, there is nothing to sharpen.
+        notes.append(NO_DIFFERENCE if found.low == found.high == 0 else f"{real}the difference is under {margin:g}")
+    # Where each seed lost a run on both sides, or there is no pair, more seeds cannot help.
     no_pairs = not found.seeds and not any(lost.values())
     crashed = any(loss.ending == "crashed" for loss in contrast.losses)
     settled = verdict != "cannot tell" or negligible or futile or no_pairs or crashed or bool(contrast.flaw)
@@ -114,7 +117,7 @@ def _losses_note(contrast: Contrast) -> str:
 def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str:
     found = contrast.estimate
     if not contrast.pairs:
-        return "scored on different text" if contrast.other_text else "no two arms with results differ in this alone"
+        return OTHER_TEXT if contrast.other_text else "no two arms with results differ in this alone"
     if contrast.unscored and found.seeds < 2:
         return contrast.flaw or UNSCORED
     if found.seeds == 0:
@@ -126,9 +129,9 @@ def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str
     if contrast.flaw:
         return contrast.flaw
     if found.half_width == 0:
-        return "no difference on any seed"
+        return NO_DIFFERENCE
     if needed:
-        return f"about {needed} seeds would tell, for a difference of {margin:g}"
+        return f"about {needed} seeds would show a difference of {margin:g}"
     if found.systematic_half_width(ALPHA / found.analyses / found.comparisons) > max(
         margin, abs(found.difference or 0)
     ):
@@ -137,7 +140,7 @@ def _why_undecided(contrast: Contrast, needed: int | None, margin: float) -> str
             cause = "an error in the timing or the search"
         return f"{cause} could explain it, and more seeds would not change that"
     seeds = max(INTERIM_SEEDS[-1], 2 * found.seeds)
-    return f"{seeds} seeds would tell, for a difference of {found.with_seeds(seeds).detectable_effect:.2g} or more"
+    return f"about {seeds} seeds would show a difference of {found.with_seeds(seeds).detectable_effect:.2g} or more"
 
 
 WAITING = f"seed=auto gives no verdict until the first {INTERIM_SEEDS[0]} seeds have finished"
@@ -148,17 +151,16 @@ class Answers:
     """A verdict on each of a report's questions."""
 
     effects: list[Effect]  # each an average over the other factors
-    effects_by: list[Effect]
     open_arms: set[ArmId]  # the arms that seed=auto needs more seeds of
 
 
 def judge_fixed_design(
     factors: Sequence[Factor], arms: Mapping[ArmId, ArmScores], by: str | None, margin: float, analyses: int = 1
 ) -> Answers:
-    """Tests the comparisons once, with Holm's correction, on seeds that were fixed in advance."""
+    """Test the comparisons once, with Holm's correction, on seeds that were fixed in advance."""
     grid = ScoreGrid(factors, arms, analyses)
     contrasts = _questions(grid, by)
-    return _answers(_judge_all(grid, contrasts, [_p_value(each) for each in contrasts], by, margin), by, set())
+    return Answers(_with_parts(_judge_all(grid, contrasts, [each.p for each in contrasts], by, margin), by), set())
 
 
 def judge_sequentially(
@@ -179,9 +181,10 @@ def judge_sequentially(
             )
         whole = [all(len(arms[arm].by_seed) == seeds for arm in each.arms) for each in contrasts]
         judged_now = [index for index, effect in standing.items() if whole[index] and not effect.settled]
-        p_values = [_standing_p_value(effect) for effect in standing.values()]
+        # A comparison that has had no analysis yet still counts among those that are corrected for.
+        p_values = [1.0 if each.p_adjusted is None and not each.settled else each.p for each in standing.values()]
         for index in judged_now:
-            p_values[index] = _p_value(contrasts[index])
+            p_values[index] = contrasts[index].p
         effects = _judge_all(grid, contrasts, p_values, by, margin)
         standing |= {index: effects[index] for index in judged_now}
         judged_at |= dict.fromkeys(judged_now, seeds)
@@ -191,7 +194,7 @@ def judge_sequentially(
     unsettled = [standing[i] for i, seeds in judged_at.items() if seeds < INTERIM_SEEDS[-1] and not standing[i].settled]
     still_open = [effect for effect in unsettled if not any(analyses[-1][arm].edited for arm in effect.arms)]
     open_arms = {arm for effect in still_open if effect.by or not by_level for arm in effect.arms}
-    return _answers(list(standing.values()), by, open_arms)
+    return Answers(_with_parts(standing.values(), by), open_arms)
 
 
 def _questions(grid: ScoreGrid, by: str | None) -> list[Contrast]:
@@ -201,15 +204,6 @@ def _questions(grid: ScoreGrid, by: str | None) -> list[Contrast]:
     return with_moderated_variances(averages + parts)
 
 
-def _p_value(contrast: Contrast) -> float | None:
-    return contrast.estimate.p if contrast.replicated and not contrast.flaw else None
-
-
-def _standing_p_value(effect: Effect) -> float | None:
-    """A question that has had no analysis yet still counts among those that are corrected for."""
-    return 1.0 if effect.p_adjusted is None and not effect.settled else _p_value(effect)
-
-
 def _judge_all(
     grid: ScoreGrid, contrasts: Sequence[Contrast], p_values: Sequence[float | None], by: str | None, margin: float
 ) -> list[Effect]:
@@ -217,7 +211,7 @@ def _judge_all(
     adjusted = dict(zip(tested, holm(list(tested.values())), strict=True))
     undecided = max(1, sum(p >= ALPHA for p in adjusted.values()))  # the step at which Holm's method stopped
     effects = [
-        judge(contrast, adjusted.get(index) if _p_value(contrast) is not None else None, undecided, margin)
+        judge(contrast, adjusted.get(index) if contrast.p is not None else None, undecided, margin)
         for index, contrast in enumerate(contrasts)
     ]
     chances = sum(not effect.by for effect in effects) * (len(grid.factors) - 1)
@@ -228,7 +222,7 @@ def _judge_all(
 
 
 def _sign_flips(grid: ScoreGrid, whole: Effect, by: str | None, chances: int) -> dict[str, list[Effect]]:
-    """Looks for a qualitative interaction with each other factor, with Bonferroni's correction for the `chances`."""
+    """Look for a qualitative interaction with each other factor, with Bonferroni's correction for the `chances`."""
     flips = {}
     for other in grid.factors:
         if other.name in (whole.factor, by):
@@ -238,11 +232,7 @@ def _sign_flips(grid: ScoreGrid, whole: Effect, by: str | None, chances: int) ->
             continue
         # Given one side, a false flip takes an error in one direction at one of the other levels.
         tests = max(1, chances * (len(other.levels) - 1) / 2)
-        parts = []
-        for part in contrasts:
-            p = _p_value(part)
-            parts.append(judge(part, None if p is None else min(1.0, p * tests), tests, margin=0))
-        flips[other.name] = parts
+        flips[other.name] = [judge(part, part.p and min(1.0, part.p * tests), tests, margin=0) for part in contrasts]
     return flips
 
 
@@ -258,14 +248,14 @@ def _with_flips(effect: Effect, candidates: Mapping[str, list[Effect]]) -> Effec
     if not found:
         return effect
     flips = effect.flips | found
-    note = f"this is an average, and the sign depends on {' and '.join(flips)}"
+    note = f"this is an average, and whether it helps depends on {' and '.join(flips)}"
     return replace(effect, flips=flips, negligible=False, seeds_needed=None, note=note, settled=True)
 
 
-def _answers(effects: Sequence[Effect], by: str | None, open_arms: set[ArmId]) -> Answers:
-    by_level = [effect for effect in effects if effect.by]
+def _with_parts(effects: Collection[Effect], by: str | None) -> list[Effect]:
+    """Return the averages, each with its effects at the levels of `by`."""
     averages = []
     for whole in (effect for effect in effects if not effect.by):
-        parts = [part for part in by_level if (part.factor, part.level) == (whole.factor, whole.level)]
-        averages.append(_with_flips(whole, {by: parts} if by else {}))
-    return Answers(averages, by_level, open_arms)
+        parts = [part for part in effects if part.by and (part.factor, part.level) == (whole.factor, whole.level)]
+        averages.append(_with_flips(replace(whole, parts=parts), {by: parts} if by else {}))
+    return averages

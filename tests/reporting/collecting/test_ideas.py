@@ -10,7 +10,7 @@ from lm.keys import flatten
 from lm.reporting import analyse
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.pages.headline import price
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.storage.sweep_record import Search
 
 GATE = {"ideas.gate": [False, True]}
@@ -44,10 +44,10 @@ def test_an_idea_and_its_option_are_two_factors(lab, record):
         {"ideas.gate=true": -0.05, "ideas.gate.start=1": 0.02}, abs=0.003
     )
     assert [arm.label for arm in report.arms.values()] == ["gate=false", "gate=true start=0", "gate=true start=1"]
-    page = Page(report)
+    page = report_document(report)
     assert page.cautions == []
-    assert price(report, report.effects[0]) == "+2 parameters"
-    assert shlex.split(page.generate_command)[3:5] == ["--plugin", "/my ideas/gate.py"]
+    assert price(report, report.effects[0]) == "parameters +2"
+    assert shlex.split(page.fields["winner"]["command"])[3:5] == ["--plugin", "/my ideas/gate.py"]
 
 
 def test_an_idea_that_is_off_is_the_baseline_at_every_level_of_its_option(lab):
@@ -56,7 +56,9 @@ def test_an_idea_that_is_off_is_the_baseline_at_every_level_of_its_option(lab):
     assert [effect.estimate.difference for effect in by_level] == pytest.approx([-0.05, -0.03], abs=0.003)
     moved = analyse(folder, baselines=["ideas.gate.start=1"]).effects
     assert differences(moved) == pytest.approx({"ideas.gate=true": -0.03, "ideas.gate.start=0": -0.02}, abs=0.003)
-    assert not [line for line in Page(analyse(folder, tuned=["ideas.gate.start"])).cautions if "gate=false" in line]
+    assert not [
+        line for line in report_document(analyse(folder, tuned=["ideas.gate.start"])).cautions if "gate=false" in line
+    ]
 
 
 @pytest.mark.parametrize("record", [True, False])
@@ -78,7 +80,7 @@ def test_a_callback_is_one_factor_and_stopping_early_is_marked(lab):
             {"callbacks.lr._target_": "lightning.pytorch.callbacks.LearningRateMonitor"} if seed else {},
         )
         lab.run(lab.noisy(2.1, seed), seed, STOPPING, result={"stopped_early": True, "steps": 100, "tokens": 204800})
-    page = Page(analyse(lab.folder))
+    page = report_document(analyse(lab.folder))
     assert page.answer == ["callbacks.stop=true hurts."]
     assert page.cautions == ["A callback stopped runs of stop=true early, so they did not use their whole budget."]
     assert "(3 stopped early)" in page.tables["arms"].rows[1][2]
@@ -127,7 +129,7 @@ def test_rates_that_lm_chose_are_no_factor(lab, record):
             ]
         )
     report = analyse(lab.folder)
-    page = Page(report)
+    page = report_document(report)
     assert (page.answer, page.cautions, report.effects[0].estimate.seeds) == (["ideas.gate=true helps."], [], 3)
     assert not record or page.tables["rates"].rows[1] == ["gate=true", "3", "2.0000", "2.0000", "lr=0.04"]
     arms = [(list(spec.config.ideas), spec.config.optim.lr, spec.searched) for spec in confirmation(lab.folder).specs]

@@ -160,7 +160,7 @@ def test_control_characters_in_names_keys_and_paths_reach_no_output(lab, capsys)
     ("fate", "seeds", "tuned", "answer"),
     [
         (2, [0], [], "Cannot tell for optim.clip=inf."),
-        (2, [0], ["optim.clip"], "The best level tried is"),
+        (2, [0], ["optim.clip"], "The best setting tried is"),
         ("diverged", [0, 1], [], "Cannot tell for optim.clip=inf."),
         ("failed", [0], [], "No run has finished"),
     ],

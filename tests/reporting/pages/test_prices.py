@@ -4,7 +4,7 @@ import pytest
 
 from lm.reporting import analyse
 from lm.reporting.pages.headline import price
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.reporting.plots.figures import draw_plots
 from lm.storage.sweep_record import Timing
 
@@ -27,14 +27,14 @@ def test_the_machines_load_is_no_price(lab, other):
     report = analyse(
         lab.ladder({"model.ple": False}, lambda steps: 2.2 - steps / 1000, (0.5, 2), timing=other and QUICK)
     )
-    page = Page(report)
+    page = report_document(report)
     assert price(report, report.effects[0]) == "parameters +60%"
-    assert "the time" not in page.worth[0]
+    assert "the time" not in page.remarks[1]
     assert [title for title in page.tables["costs"].columns if "econds" in title] == ["Clock seconds"]
     assert not any("tok/s" in title for title in page.tables["costs"].columns)
     assert not any(b"seconds" in plot.images["svg"] for plot in draw_plots(report, "svg").values())
-    assert any("not timed in turns" in caution for caution in page.cautions) == bool(other)
-    base, changed = page.as_json()["arms"]
+    assert any("not timed together" in caution for caution in page.cautions) == bool(other)
+    base, changed = page.content["arms"]
     assert (base["seconds"], changed["speedup_seconds"]) == (90, None)
     assert set(base["by_the_clock"]) == {"seconds", "tokens_per_second", "decode_tokens_per_second"}
 
@@ -43,7 +43,7 @@ def test_the_machines_load_is_no_price(lab, other):
 def test_steps_timed_in_turns_are_a_price_if_they_stand_out(lab, error, speed):
     report = analyse(sweep(lab, [QUICK, Timing(0.125, error, "ple", "monday")]))
     assert price(report, report.effects[0]) == f"parameters +60%{speed}"
-    arms = Page(report).as_json()["arms"]
+    arms = report_document(report).content["arms"]
     assert [(arm["seconds"], arm["tokens_per_second"]) for arm in arms] == [(20, 20480), (25, 16384)]
     assert arms[0]["by_the_clock"] == ["decode_tokens_per_second"]
 

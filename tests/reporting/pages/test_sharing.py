@@ -16,7 +16,7 @@ from lm.reporting import analyse
 from lm.reporting.answers import make_report
 from lm.reporting.outputs.confirm import write_confirmation
 from lm.reporting.outputs.notebook import Results
-from lm.reporting.pages.page import Page
+from lm.reporting.pages.page import report_document
 from lm.schema import WandbConfig
 from lm.storage.folder import RunFolder
 from lm.storage.records import Failure
@@ -116,13 +116,13 @@ def test_the_commands_and_the_confirmation_hold_in_a_moved_project(lab, tmp_path
     own = {"keys": {"plugins": [str(project / "mine.py")], "ideas.mine": True}, "folder": str(lab.folder / "run")}
     report = analyse(lab.sweep({"model.ple": [False, True], "data.path": texts}, lambda *_: 2, extra=lambda _: own))
     write_confirmation(report, lab.folder)
-    page = Page(report)
+    page = report_document(report)
 
     moved = shutil.move(project, tmp_path / "moved")
     monkeypatch.chdir(moved)
-    _, _, model, _, plugin, *_ = shlex.split(page.generate_command)
+    _, _, model, _, plugin, *_ = shlex.split(page.fields["winner"]["command"])
     assert (RunFolder(Path(model)).exists(), plugin) == (True, "mine.py")
-    cells = expand(shlex.split(page.confirm_command)[-1:]).specs
+    cells = expand(shlex.split(page.fields["confirm_command"])[-1:]).specs
     assert {cell.config.data.path for cell in cells} == {str(moved / name) for name in ("a.txt", "words")}
 
 

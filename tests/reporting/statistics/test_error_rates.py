@@ -47,7 +47,8 @@ def auto_sweep(factors, scores, by=None, margin=0.0):
 
 
 def any_verdict(found):
-    return any(effect.verdict != "cannot tell" or effect.flips for effect in found.effects + found.effects_by)
+    effects = [effect for whole in found.effects for effect in (whole, *whole.parts)]
+    return any(effect.verdict != "cannot tell" or effect.flips for effect in effects)
 
 
 def tally(name, outcomes):

@@ -101,7 +101,7 @@ def test_the_seeds_said_to_be_needed_give_about_80_percent_power(size):
         ([2.0, 2.1, 2.2], [2.0, 2.1, 2.2], "cannot tell", "no difference"),
         ([2.0, 2.1, 2.2], [1.5, 1.6, 1.7], "helps", ""),
         ([2.0, 2.0, 2.0], [1.5, 1.5, 1.5], "cannot tell", "count as one"),
-        ([2.0, 2.1, 2.2], [1.9, 2.1, 2.15], "cannot tell", "seeds would tell"),
+        ([2.0, 2.1, 2.2], [1.9, 2.1, 2.15], "cannot tell", "seeds would show"),
         ([2.0, 2.1, 2.2], [DIVERGED] * 3, "hurts", "it diverged on 3 of 3"),
         ([DIVERGED] * 3, [2.0, 2.1, 2.2], "helps", "the baseline diverged"),
         ([DIVERGED] * 3, [DIVERGED] * 3, "cannot tell", "both diverged"),
