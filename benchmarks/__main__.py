@@ -1,4 +1,4 @@
-"""`make bench`: print the tables of docs/performance.md."""
+"""`make bench`: print the tables of docs/methods/performance.md."""
 
 import argparse
 import statistics
@@ -40,15 +40,9 @@ def step(run: Race, hardware: str) -> None:
         "transformers, plain": partial(theirs, shape, tuned=False),
         "transformers, tuned": partial(theirs, shape, tuned=True),
         "lm": partial(ours, shape),
-        "lm, bare loop (warm compile cache)": partial(ours, shape, lightning=False),
         "lm, not compiled": partial(ours, f"{shape} hardware.compile=false"),
         "lm + PLE": partial(ours, f"{shape} model.ple=true"),
-        "lm + dropout": partial(ours, f"{shape} model.dropout=0.1"),
-        "lm + Muon": partial(ours, f"{shape} optim=muon"),
-        "micro_ple, dropout, Muon": partial(ours, f"model=micro_ple train.batch_size=8 {hardware}"),
     }
-    if precision != "fp32":
-        entries["lm, fp32"] = partial(ours, f"{shape} hardware.precision=fp32")
     results = run(entries | {"ceiling": partial(matmuls, precision)})
     ceiling = results.pop("ceiling")
     rivals = list(results.values())[:3]
