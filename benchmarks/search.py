@@ -1,4 +1,4 @@
-"""Does a search beat a grid of the same cost, and does its luck give identical arms false verdicts?
+"""Does a search beat a grid of the same cost, and does its random error give identical arms false verdicts?
 
 It trains nothing: the objectives are planted, and each score has noise as if from a seed.
 """

@@ -1,5 +1,5 @@
 # Question: what does each part of model=auto add? Every arm leaves one out, at the same number of tokens.
-# Cost: 18 short runs, about 9 minutes on 2 cores.
+# Cost: 18 runs, of 600,000 tokens each.
 defaults:
   - override /model: auto
 train:

@@ -1,5 +1,5 @@
 # Question: from how many passes over a small text does dropout pay?
-# Cost: 24 runs of tiny, about 15 minutes on 2 cores.
+# Cost: 24 runs of tiny, on 50,000 tokens.
 defaults:
   - override /model: tiny
 data:

@@ -1,5 +1,5 @@
 # Question: do PLE, qk-norm and dropout help a model of 2.1 million parameters, at 8 passes over 2.3 MB of speeches?
-# Cost: 12 runs, about 35 minutes on 2 cores that have bf16 instructions.
+# Cost: 12 runs, of 8 passes over 540,000 tokens each.
 defaults:
   - override /model: tiny
 model:

@@ -1,5 +1,5 @@
 # Question: does a GPU reach the CPU's loss, and how much sooner? Devices that are not there are skipped.
-# Cost: 3 runs of tiny on each device, about 2 minutes on 2 cores.
+# Cost: 3 runs of tiny on each device, of 240 steps each.
 defaults:
   - override /model: tiny
 model:

@@ -1,5 +1,5 @@
 # Question: what is each published idea worth on this text? Add plugins=FILE, and your own ideas join in.
-# Cost: 54 runs of tiny, about 10 minutes on 2 cores. Leave the machine idle at first, while the steps are timed.
+# Cost: 54 runs of tiny, of about 160 steps each. Leave the machine idle at first, while the steps are timed.
 defaults:
   - override /model: tiny
 model:

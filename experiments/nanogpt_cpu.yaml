@@ -1,5 +1,5 @@
 # Question: do we reproduce nanoGPT's published CPU result on tiny Shakespeare, a loss of 1.88 per character?
-# Cost: one run, about 3 minutes on 2 cores.
+# Cost: one run of 2,000 steps.
 defaults:
   - override /data: tinyshakespeare
   - override /optim: adamw
@@ -12,7 +12,7 @@ model:
   dropout: 0
   bias: false
 tokenizer:
-  type: char  # 324 pieces: the 65 characters, 256 bytes to fall back on, and 3 control tokens
+  type: char  # 324 tokens: the 65 characters, 256 bytes to fall back on, and 3 control tokens
 loss:
   z_loss: 0
 optim:

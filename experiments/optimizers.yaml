@@ -1,5 +1,5 @@
 # Question: does Muon beat AdamW, each at its best learning rate?
-# Cost: 18 runs of tiny, about 12 minutes on 2 cores.
+# Cost: 18 runs of tiny, of 240 steps each.
 defaults:
   - override /model: tiny
 model:

@@ -1,6 +1,6 @@
 # Question: does PLE help, which of its two inputs does the work, and would the same parameters do as well in a wider
 # feed-forward?
-# Cost: 15 runs of tiny, about 11 minutes on 2 cores.
+# Cost: 15 runs of tiny, of 240 steps each.
 defaults:
   - override /model: tiny
 model:

@@ -1,5 +1,5 @@
 # Question: does PLE's gain at tiny hold at micro, also against a wider feed-forward of equal parameters?
-# Cost: 9 runs of micro, about 23 minutes on 2 cores.
+# Cost: 9 runs of micro, of 100 steps each.
 defaults:
   - override /model: micro
 model:

@@ -1,5 +1,5 @@
 # Question: does PLE's gain survive many passes over little text?
-# Cost: 9 runs of tiny, about 10 minutes on 2 cores.
+# Cost: 9 runs of tiny, of 8 passes over 50,000 tokens each.
 defaults:
   - override /model: tiny
 model:

@@ -1,5 +1,5 @@
 # Question: is PLE worth it at equal time, and at a quarter of the budget and four times it?
-# Cost: 18 runs of tiny, about 14 minutes on 2 cores. Leave the machine idle at first, while the steps are timed.
+# Cost: 18 runs of tiny, which train for 8 minutes in all. Leave the machine idle at first, while the steps are timed.
 defaults:
   - override /model: tiny
 model:

@@ -1,5 +1,5 @@
 # Question: does qk-norm widen the range of learning rates that work?
-# Cost: 24 runs of tiny, about 15 minutes on 2 cores.
+# Cost: 24 runs of tiny, of 240 steps each.
 defaults:
   - override /model: tiny
 model:

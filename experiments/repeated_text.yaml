@@ -1,5 +1,5 @@
 # Question: which published remedies help a model that sees its text 4 times, or 16 times?
-# Cost: 36 runs of swift on 20,000 tokens, about 9 minutes on 2 cores.
+# Cost: 36 runs of swift, on 20,000 tokens.
 defaults:
   - override /model: swift
 data:

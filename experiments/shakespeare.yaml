@@ -1,5 +1,5 @@
 # Question: can a laptop reach 2.12 bits per byte on tiny Shakespeare, which is nanoGPT's result on an A100?
-# Cost: one run, about 4 minutes on 2 cores.
+# Cost: one run of 1,500 steps.
 # Its settings were chosen on the last 5% of the training part.
 defaults:
   - override /data: tinyshakespeare

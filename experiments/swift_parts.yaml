@@ -1,5 +1,5 @@
 # Question: which of seven candidates earn a place in swift? Every arm leaves one out, and the last leaves out all.
-# Cost: 27 runs of a narrower, half-length swift, 8 to 20 minutes on 2 cores.
+# Cost: 27 runs of a narrower swift, of 580,000 tokens each.
 defaults:
   - override /model: swift
 model:

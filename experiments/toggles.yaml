@@ -1,5 +1,5 @@
 # Question: do per-layer embeddings, qk-norm and dropout help, alone and together?
-# Cost: 24 runs of tiny, 9 to 17 minutes on 2 cores.
+# Cost: 24 runs of tiny, of 240 steps each.
 defaults:
   - override /model: tiny
 train:

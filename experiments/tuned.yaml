@@ -1,5 +1,5 @@
-# Question: does PLE help tiny at 8 passes, when both arms have their rate, weight decay and dropout tuned?
-# Cost: 24 trials and 6 runs of tiny, about 27 core-minutes in bf16.
+# Question: does PLE help tiny at 8 passes, when both arms have their learning rate, weight decay and dropout tuned?
+# Cost: 24 trials and 6 runs of tiny, of 8 passes over 90,000 tokens each.
 defaults:
   - override /model: tiny
   - override /hydra/sweeper: optuna

@@ -1,5 +1,5 @@
 # @package _global_
-# The quick way to a good model: narrow, with ideas that add almost no arithmetic, and rates of its own.
+# The quick way to a good model: narrow, with ideas that add almost no arithmetic, and learning rates of its own.
 model:
   arch: llama
   n_layers: 2

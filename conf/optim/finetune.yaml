@@ -1,4 +1,4 @@
-# For train.init_from: AdamW at a rate that is lower the larger that model is.
+# For train.init_from: AdamW at a learning rate that is lower the larger that model is.
 name: adamw
 lr: ${fine_tuning_rate:}
 betas: [0.9, 0.95]

@@ -1,3 +1,3 @@
-# Muon for the hidden matrices; AdamW, at adamw_lr_ratio times the rate, for the rest.
+# Muon trains the hidden matrices. AdamW trains the rest, at adamw_lr_ratio times the learning rate.
 name: muon
 lr: 0.03
