@@ -1,4 +1,4 @@
-"""The values that lm fits to a run: the recipe of `model=auto`, and the rules of `${by_passes:...}`."""
+"""The settings that lm fits to a run's text and budget, through `model=auto` and `${by_passes:...}` rules."""
 
 import math
 import re
@@ -13,57 +13,58 @@ from lm.data.corpus import text_bytes
 from lm.data.split import MOST_BYTES, USUAL_SHARE
 from lm.errors import UserError
 from lm.keys import AUTO, as_typed, owner, within
-from lm.schema import Config, HardwareConfig, Settings, overridden, settings_of
+from lm.schema import Config, HardwareConfig, Settings, TrainConfig, overridden, settings_of
 
 SHAPES = (1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (6, 256), (6, 384), (8, 512), (12, 768)
-VOCABULARIES = {0: 1024, 50_000: 2048, 400_000: 4096, 4_000_000: 8192, 60_000_000: 16384}  # from so many bytes
-CONTEXTS = {0: 64, 192: 128, 384: 256}  # from this width
-MEMORIES = {0: 2048, 30: 4096, 240: 8192}  # from so many seconds of training, since a longer one is slower to score
+# These map a threshold to the value that holds from there on.
+VOCABULARIES = {0: 1024, 50_000: 2048, 400_000: 4096, 4_000_000: 8192, 60_000_000: 16384}  # by bytes of text
+CONTEXTS = {0: 64, 192: 128, 384: 256}  # by the model's width
+MEMORIES = {0: 2048, 30: 4096, 240: 8192}  # by seconds of training, since a longer memory is slower to score
 BYTES_PER_TOKEN = 4
-TOKENS_PER_WEIGHT = 20  # a larger shape must get this many
-REPEATED_TOKENS_PER_WEIGHT = 7  # or this many, where that makes SOME_PASSES
-WEIGHTS_PER_TOKEN = 3  # of the text, at most
+TOKENS_PER_WEIGHT = 20  # A shape is chosen only if the budget gives it this many tokens.
+REPEATED_TOKENS_PER_WEIGHT = 7  # This many are enough if they make at least SOME_PASSES.
+WEIGHTS_PER_TOKEN = 3  # A model has at most this many for each token of the text.
 FEW_PASSES = 2
 SOME_PASSES = 3.5
 PASSES_PER_MEMBER = 13
 MOST_PASSES = 20
 MOST_MEMBERS = 4
-DECAY_PER_PASS = 100  # the weight decay, times the steps of one pass
+DECAY_PER_PASS = 100  # The weight decay is this number divided by the steps of one pass.
 MOST_DECAY = 1.2
 
 # These are for a model that has been trained before.
-LARGE_MODEL = 30e6  # parameters, from which a backward pass and a validation are costly
+LARGE_MODEL = 30e6  # From this many parameters on, a backward pass and a validation are expensive.
 LORA_RANK = 16
-WEIGHTS_PER_NEW_TOKEN = 25  # With more text than this, a large model trains in full.
-FEWEST_TOKENS = 2048  # With time for fewer, it is not trained.
+WEIGHTS_PER_NEW_TOKEN = 25  # If a large model has at most this many weights for each token, all of them train.
+FEWEST_TOKENS = 2048  # If the budget allows fewer tokens, the model stays frozen.
 MEMORY_PER_WEIGHT = {"full": 32, "lora": 14}  # in bytes, with the activations
 MOST_FURTHER_PASSES = 4
 VALIDATION_FLOPS = 2e12  # on a CPU
 FEWEST_VALIDATION_TOKENS = 6000
 
-# Rough speeds, which only pick the shape: the steps are timed afterwards. Those of GPUs are guesses.
+# These rough speeds only pick the shape, and the steps are timed afterwards. The speeds of GPUs are guesses.
 FLOPS_PER_SECOND = {"cpu": 4.5e10, "mps": 1e12, "gpu": 2e13}
-OTHER_WORK = 2.5e5  # for each token, in FLOPs' worth
+OTHER_WORK = 2.5e5  # The overhead of each token takes as long as this many FLOPs.
 MOST_USEFUL_CORES = 8
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A recipe is what model=auto has chosen for the keys that the user left open."""
+    """What model=auto has chosen for the keys that the user did not set."""
 
     values: Settings
     heading: str
-    is_largest: bool  # no budget would buy more on this text
+    is_largest: bool  # No budget would buy a larger model for this text.
     most_passes: int
 
     def describe(self, settings: Settings) -> str:
-        """`settings` are a job's, in which what follows the passes has its value."""
+        """`settings` are those of a job, in which each by_passes rule has become a number."""
         keys = " ".join(f"{key}={as_typed(settings.get(key, False))}" for key in self.values)
-        return f"{self.heading} Set any yourself:\n  {keys}"
+        return f"{self.heading} You can override any of them:\n  {keys}"
 
 
 def choose(config: Config, given_keys: Collection[str]) -> Recipe:
-    """Fit the keys that are not given around those that are, whose values `config` has."""
+    """Choose values for the other keys that suit the `given_keys`, whose values are in `config`."""
     from lm.ops.devices import best_device  # it needs torch
 
     device = best_device() if config.hardware.device == AUTO else config.hardware.device
@@ -88,10 +89,10 @@ def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     switched_off = set(given_keys) - given.keys()  # An option of such an idea would turn it on again.
     values = {key: value for key, value in values.items() if key not in given_keys and owner(key) not in switched_off}
     if config.train.minutes and "train.minutes" not in given_keys and config.hardware.ranks > 1:
-        # Steps cannot be timed on several devices, so the default time becomes roughly as much arithmetic.
+        # Steps cannot be timed on several devices, so the default minutes become roughly as many FLOPs.
         values |= {"train.minutes": None, "train.flops": float(f"{plan.tokens * plan.flops_per_token:.2g}")}
     untested = "" if device == "cpu" else ", by rules that have not been tried on a GPU"
-    heading = f"model=auto chose these for {size:,} bytes of text{untested}."
+    heading = f"model=auto chose these settings for {size:,} bytes of text{untested}."
     if "data.val_fraction" in values:
         heading += " A large model is slow to score on a CPU, so less text than usual is held out."
     return Recipe(values, heading, *limits)
@@ -103,6 +104,19 @@ def prior_tokens_per_second(hardware: HardwareConfig, device: str, flops_per_tok
 
     cores = min(hardware.threads or usable_cores(), MOST_USEFUL_CORES) if device == "cpu" else 1
     return FLOPS_PER_SECOND[device] * cores**0.7 * hardware.ranks / (flops_per_token + OTHER_WORK)
+
+
+def budget_in_tokens(
+    train: TrainConfig, per_step: int, per_pass: float, per_second: float, flops_per_token: int, parameters: int
+) -> float:
+    """Return how many tokens the budget allows. `per_step`, `per_pass` and `per_second` are numbers of tokens."""
+    if train.minutes:
+        return 60 * train.minutes * per_second
+    if train.flops:
+        return train.flops / flops_per_token
+    if train.tokens_per_parameter:
+        return train.tokens_per_parameter * parameters
+    return train.tokens or (train.epochs or 0) * per_pass or (train.steps or 0) * per_step
 
 
 def round_up(value: int, *factors: int | None) -> int:
@@ -118,19 +132,20 @@ def _from_table(table: dict[int, int], amount: float) -> int:
 
 @dataclass
 class _Plan:
-    """A model on a text, and how far the budget would take it."""
+    """A model on a text, and how much training the budget would give it."""
 
     config: Config
     given: Settings
     device: str
     text_tokens: float
-    # Each kind of plan works these out.
+    # The subclasses set these.
     parameters = 0
     context = 0
     flops_per_token = 0
 
     @property
     def has_a_cost(self) -> bool:
+        """Whether the budget is in time or FLOPs, so that a smaller model would get more tokens."""
         return bool(self.config.train.minutes or self.config.train.flops)
 
     @property
@@ -140,15 +155,8 @@ class _Plan:
     @property
     def tokens(self) -> float:
         train = self.config.train
-        if train.minutes:
-            return 60 * train.minutes * self.tokens_per_second
-        if train.flops:
-            return train.flops / self.flops_per_token
-        if train.tokens_per_parameter:
-            return train.tokens_per_parameter * self.parameters
-        if train.steps:
-            return train.steps * train.batch_size * self.context
-        return train.tokens or (train.epochs or 0) * self.text_tokens
+        costs = self.tokens_per_second, self.flops_per_token, self.parameters
+        return budget_in_tokens(train, train.batch_size * self.context, self.text_tokens, *costs)
 
     @property
     def passes(self) -> float:
@@ -162,7 +170,7 @@ class _Plan:
         return round_up(rows, self.config.hardware.ranks)
 
     def economies(self, seconds: float) -> Settings:
-        """A short run spends its time on training."""
+        """A short run saves the time of compiling, and of validations before its end."""
         return {
             "train.eval_every": 1_000_000 if seconds < 900 else None,
             **({"hardware.compile": False} if self.device == "cpu" and seconds < 1800 else {}),
@@ -171,7 +179,7 @@ class _Plan:
 
 @dataclass
 class _Candidate(_Plan):
-    """A candidate is one shape of a new model."""
+    """One possible shape for a new model."""
 
     layers: int
     width: int
@@ -202,7 +210,7 @@ class _Candidate(_Plan):
         batch_size = self.batch_size(passes * self.text_tokens)
         decay = DECAY_PER_PASS * batch_size * self.context / self.text_tokens
         group = self.config.model.n_kv_heads or 1
-        heads = range(group, max(2, self.width // 64) + 1, group)  # Each is to have an even width, of about 64.
+        heads = range(group, max(2, self.width // 64) + 1, group)  # A head needs an even size, of about 64.
         return {
             "model.n_layers": self.layers,
             "model.d_model": self.width,
@@ -226,7 +234,7 @@ class _Candidate(_Plan):
 
 @dataclass
 class _Continuation(_Plan):
-    """A continuation goes on from train.init_from, whose shape `config` has."""
+    """Further training of the model in train.init_from, whose shape is in `config`."""
 
     has_ideas: bool
     parameters: int
@@ -234,7 +242,7 @@ class _Continuation(_Plan):
     def __post_init__(self) -> None:
         model = self.config.model
         self.context = model.context
-        # A published model trains on short windows, which take less time and memory, and reads long ones afterwards.
+        # A published model trains on short windows, to save time and memory, and still reads long ones afterwards.
         self.longest = None if model.arch == "gpt2" else model.pretrained_context
         if self.longest and "model.context" not in self.given:
             self.context = min(self.longest, 256 if self.device == "cpu" else 1024)
@@ -245,7 +253,7 @@ class _Continuation(_Plan):
         values = self._method(tokens) | {"model.context": self.context}
         if self.longest:
             values["model.memory"] = min(self.longest, LONGEST_CONTEXT)
-        if not self.has_ideas:  # A model that brings ideas can take no more.
+        if not self.has_ideas:  # Ideas cannot be added to a model that already has some.
             values |= {"ideas.counts": True, "ideas.recent": True}
         values["train.batch_size"] = self.batch_size(tokens, fewest_tokens=256)
         if self.parameters >= LARGE_MODEL:
@@ -254,7 +262,7 @@ class _Continuation(_Plan):
         return values
 
     def _method(self, tokens: float) -> Settings:
-        """Choose among mixing alone, LoRA and full training."""
+        """Choose full training, LoRA, or a frozen model for which only the n-gram mixture is fitted."""
         from lm.ops.devices import memory_limit
 
         if "train.lora" in self.given or self.config.train.frozen:
@@ -282,23 +290,23 @@ POINT = rf"({NUMBER})@({NUMBER})"
 
 
 class Rule:
-    """A rule gives a key's value for any number of passes, by linear interpolation over their logarithm."""
+    """A `${by_passes:...}` value. It interpolates linearly over the logarithm of the number of passes."""
 
     def __init__(self, setting: Setting) -> None:
         if setting.swept:
-            raise UserError(f"A rule cannot be a level of {setting.key}. Compare it through ablation.arms.")
+            raise UserError(f"A by_passes rule cannot be a level of a sweep. Set {setting.key} in ablation.arms.")
         self.text = setting.value.replace(" ", "")
         points = np.array(re.findall(POINT, self.text), float).reshape(-1, 2)
         self.values, self.passes = points.T.tolist()
         is_listed = re.fullmatch(rf"{re.escape(OPENING)}{POINT}(,{POINT})*\}}", self.text)
         if not is_listed or min(np.diff(self.passes, prepend=0)) <= 0:
             raise UserError(
-                f"{setting.key}={setting.value}{setting.source.where} is not valid: list VALUE@PASSES with the passes "
-                "rising, as in ${by_passes:0@1,0.15@4}."
+                f"{setting.key}={setting.value}{setting.source.where} is not valid: list VALUE@PASSES pairs with the "
+                "passes rising, as in ${by_passes:0@1,0.15@4}."
             )
 
     def at(self, passes: float) -> float:
-        """Between two points, each doubling of the passes adds as much. Beyond them, the nearest holds."""
+        """Outside the listed passes, the value is that of the nearest point."""
         value = float(np.interp(math.log(passes), np.log(self.passes), self.values))
         return value if value in self.values else float(f"{value:.2g}")
 
@@ -307,12 +315,14 @@ Rules = dict[str, Rule]  # by key
 
 
 def take_rules(resolved: Resolved) -> tuple[Resolved, Rules]:
-    """Until the run's length is known, such a key has its value for the fewest passes."""
+    """Take the rules out of the settings. Until the run's length is known, each key has its rule's first value."""
     rules = {key: Rule(setting) for key, setting in resolved.items() if str(setting.value).startswith(OPENING)}
     for setting in resolved.values():
         for key in rules:
             if re.search(rf"(?<!\\)\$\{{{re.escape(key)}\}}", str(setting.value)):
-                raise UserError(f"{setting.key} refers to {key}, which follows the passes. Give either one a number.")
+                raise UserError(
+                    f"{setting.key} refers to {key}, which has a by_passes rule. Make one of them a number."
+                )
     return resolved | {key: Setting(key, rule.values[:1], resolved[key].source) for key, rule in rules.items()}, rules
 
 
@@ -323,11 +333,11 @@ def rules_in_force(rules: Rules, config: Config) -> Rules:
     for key, rule in rules.items():
         if key == "optim.lr" or not (within(key, "model", "optim", "loss", "ideas") and type(settings[key]) is float):
             raise UserError(
-                f"{key} cannot follow the passes. That is for fractions such as model.dropout, optim.weight_decay or "
-                "an idea's option. Give it a plain value."
+                f"{key} cannot have a by_passes rule. Rules are for fractions such as model.dropout, "
+                "optim.weight_decay or an idea's option. Give it a plain value."
             )
         for passes in rule.passes:
-            fitted(config, {key: rule}, passes)  # refuses a value that the key cannot have
+            fitted(config, {key: rule}, passes)  # This refuses a value that the key cannot have.
     return rules
 
 
@@ -337,7 +347,7 @@ def fitted(config: Config, rules: Rules, passes: float) -> Config:
 
 
 def describe(rules: Rules, passes: float) -> str:
-    lines = [f"Fitted to {passes:,.2f} passes (set a key yourself to overrule this):"]
+    lines = [f"lm fitted these settings to {passes:,.2f} passes over the text. You can override any of them:"]
     for key, rule in rules.items():
         points = ", ".join(f"{value:g} at {at:g}" for value, at in zip(rule.values, rule.passes, strict=True))
         lines.append(f"  {key}={rule.at(passes):g}, by the rule {points} passes")

@@ -85,17 +85,17 @@ def flags() -> argparse.ArgumentParser:
     parser = _Parser(
         PROGRAM,
         usage="%(prog)s [-m] [key=value ...]",
-        description="Train one model, or sweep over many and get a verdict.",
+        description="Train one model, or run a sweep that compares several and says which changes help.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
     )
     add = parser.add_argument
     add_one = parser.add_mutually_exclusive_group().add_argument  # Each of these prints something else.
-    add("overrides", nargs="*", metavar="key=value", help="a group's option, or any key's value; ~key removes one")
-    add("-h", "--help", action="store_true", help="show this, and stop")
-    add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    add("--json", action="store_true", help="with -m: print only report.json, and the progress on standard error")
-    add("--config", type=user_path, metavar="PATH", help="repeat a run, or replay a sweep, from its folder")
+    add("overrides", nargs="*", metavar="key=value", help="choose a preset or set a key; ~key undoes a setting")
+    add("-h", "--help", action="store_true", help="show this help")
+    add("-m", "--multirun", action="store_true", help="run a sweep over every combination of values such as a,b")
+    add("--json", action="store_true", help="with -m, print the report as JSON and all else on standard error")
+    add("--config", type=user_path, metavar="PATH", help="train a stored run or sweep again, from its folder")
     add(
         "-cd",
         "--config-dir",
@@ -103,21 +103,21 @@ def flags() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="DIR",
-        help="add a folder like ./conf",
+        help="also look for presets in DIR, as in ./conf",
     )
-    add_one("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, the launcher's or both, and stop")
-    add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
-    add("--resolve", action="store_true", help="with --cfg: accepted, since ${...} is always resolved")
+    add_one("-c", "--cfg", choices=["job", "hydra", "all"], help="only print the run's settings, Hydra's, or both")
+    add("-p", "--package", metavar="KEY", help="with --cfg, print only this section or key")
+    add("--resolve", action="store_true", help="has no effect, since --cfg always resolves ${...}")
     add_one(
         "-i",
         "--info",
         nargs="?",
         const="all",
         choices=INFO_TOPICS,
-        help="print what set each key, and stop",
+        help="only print where each setting comes from",
     )
-    add_one("--hydra-help", action="store_true", help="show what lm does with Hydra's own settings, and stop")
-    add_one("--version", action="store_true", help="show lm's version, and stop")
+    add_one("--hydra-help", action="store_true", help="show which of Hydra's own settings work in lm")
+    add_one("--version", action="store_true", help="show lm's version")
     add("-cn", "--config-name", help=argparse.SUPPRESS)
     add("-cp", "--config-path", help=argparse.SUPPRESS)
     return parser
@@ -174,32 +174,32 @@ def _check_flags(command: Command) -> None:
 
 EXAMPLES = """\
 common commands:
-  python -m lm.train model=auto                           the best model for two minutes, on the built-in speeches
-  python -m lm.train model=auto data.path=chat.jsonl      on your own file, folder, glob or URL
-  python -m lm.train train.epochs=3 optim.lr=0.01         change any key; --cfg job lists them
-  python -m lm.train -m model.ple=false,true seed=0,1,2   a sweep, ending in a report
+  python -m lm.train model=auto                           train for two minutes on the built-in speeches
+  python -m lm.train model=auto data.path=chat.jsonl      train on your own file, folder, pattern or URL
+  python -m lm.train train.epochs=3 optim.lr=0.01         set any key; --cfg job lists them all
+  python -m lm.train -m model.ple=false,true seed=0,1,2   compare two settings on three seeds
   python -m lm.train -m plugins=my.py ideas.NAME=false,true seed=auto
-                                                          a verdict on an idea of your own
-  python -m lm.train -m experiment=toggles                a named sweep
-  python -m lm.train -m experiment=toggles run.dry=true   only its plan, and how long it would take
-  lm generate RUN --prompt "Once"                         use a model; `lm --help` has more
+                                                          find out whether your own idea helps
+  python -m lm.train -m experiment=toggles                run a sweep that is written in a file
+  python -m lm.train -m experiment=toggles run.dry=true   only show its plan, and how long it would take
+  lm generate RUN --prompt "Once"                         use a trained model; `lm --help` lists more
 
-Repeat a command to resume it. Whatever has finished is skipped.
+To resume, repeat the command. Runs that have finished are not trained again.
 
-groups:
+presets, which you choose as in model=tiny:
 """
 HYDRA_HELP = """\
 lm reads Hydra's overrides, groups and defaults lists, and starts a sweep's jobs through Hydra's launchers.
 
 These work:
-  hydra/launcher=NAME            basic, joblib, submitit_local, submitit_slurm, or yours in conf/hydra/launcher
-  hydra.launcher.KEY=VALUE       that launcher's settings; --cfg hydra lists them
-  hydra.sweeper.params.KEY=A,B   an axis, the same as KEY=A,B
-  hydra/sweeper=optuna           search the keys that have an interval(A,B), within each arm
-  hydra.sweeper.n_trials=N       the trials of each arm
-  ./conf, --config-dir DIR       your own options and experiments
+  hydra/launcher=NAME            choose basic, joblib, submitit_local, submitit_slurm, or one in conf/hydra/launcher
+  hydra.launcher.KEY=VALUE       set up that launcher; --cfg hydra lists its keys
+  hydra.sweeper.params.KEY=A,B   sweep over a key, just as KEY=A,B does
+  hydra/sweeper=optuna           tune each arm, by searching the keys that are given as interval(A,B)
+  hydra.sweeper.n_trials=N       set the number of trials in each arm's search
+  ./conf, --config-dir DIR       add your own presets and experiments
 
-These do nothing, and get a warning:
+These have no effect, and lm warns if you set them:
 """
 
 

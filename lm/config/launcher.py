@@ -98,14 +98,14 @@ def trials_asked(overrides: list[str]) -> int:
 
 
 @contextmanager
-def own_hydra() -> Iterator[None]:
-    """The calling script may have a Hydra of its own, and gets it back."""
+def own_hydra() -> Iterator[Any]:
+    """Yield a fresh Hydra. If the calling script has initialized its own, that is restored afterwards."""
     shared = GlobalHydra.instance()
     theirs = shared.hydra
     shared.clear()
     try:
         with initialize(None, job_name="lm", version_base="1.3"):
-            yield
+            yield GlobalHydra.instance().hydra
     finally:
         GlobalHydra.instance().hydra = theirs
 

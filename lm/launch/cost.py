@@ -1,9 +1,10 @@
-"""How long jobs take: a prior from their FLOPs, timed steps, and the one estimate of a plan's cost."""
+"""How long jobs take. A prior guesses it from their FLOPs, and timed steps measure it."""
 
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,12 +30,12 @@ FEWEST_ROUNDS = 10
 MOST_ROUNDS = 60
 ROUGH_ROUNDS = 4
 GOOD_ERROR = 0.005
-SECONDS_PER_ARM = 20  # after the fewest rounds; and at most a third of its run
+SECONDS_PER_ARM = 20  # After the fewest rounds, timing ends at this limit, or at a third of the run's length.
 SLOWEST_DRY_STEP = 0.5  # in seconds. A dry run times no step that the prior expects to take longer.
 SECONDS_TO_START_JOB = 1
 USUAL_TRIALS = FEWEST_RATES + 1
 
-# Each entry belongs to a group of arms whose times are on one scale. Entries are only ever added.
+# An entry of timings.json has the number of its group, whose times can be compared. Entries are never changed.
 Entry = tuple[int, Timing]
 
 
@@ -43,10 +44,10 @@ class Cost:
     """The parts of a plan's time, in seconds."""
 
     baseline: Job
-    seeds: int  # that are planned
-    waiting: float  # for the planned jobs that are still to train, and the trials of their intervals
+    seeds: int  # The plan has this many.
+    waiting: float  # This is for the jobs that have yet to train, and for the trials of any intervals.
     per_seed: float
-    per_trial: float  # for one trial of each arm with optim.lr=auto
+    per_trial: float  # This is for one trial of every arm that has optim.lr=auto.
 
     def seconds(self, seeds: int, trials: int = USUAL_TRIALS) -> float:
         return self.waiting + (seeds - self.seeds) * self.per_seed + trials * self.per_trial
@@ -77,7 +78,7 @@ def prior_seconds(job: Job, tokens: float, flops_per_token: int) -> float:
 def _rough_speeds(plan: Plan, at_once: int = 1) -> dict[str, np.ndarray]:
     """Return the seconds of a step and of a validation, by timing key.
 
-    A dry run answers at once: it times the first job at most, and corrects the others' priors by that one's error.
+    A dry run should answer quickly. It times only the first job, and corrects the other priors by that job's error.
     """
     jobs = {job.timing_key: job for job in plan.jobs}
     sharing = at_once if all(job.hardware.device == "cpu" for job in plan.jobs) else 1
@@ -86,7 +87,7 @@ def _rough_speeds(plan: Plan, at_once: int = 1) -> dict[str, np.ndarray]:
         return np.array(call_isolated(functools.partial(_one_lap_each, jobs, sharing), variables=[{}] * sharing))
 
     def prior(job: Job) -> np.ndarray:
-        validated = len(plan.planner.corpus(job.config).val) / 3  # scoring is a third of the work of training
+        validated = len(plan.planner.corpus(job.config).val) / 3  # Scoring takes a third of the FLOPs of training.
         return np.array([prior_seconds(job, n, job.flops_per_token) for n in (job.config.tokens_per_step, validated)])
 
     if not plan.sweep.run.dry:
@@ -97,7 +98,7 @@ def _rough_speeds(plan: Plan, at_once: int = 1) -> dict[str, np.ndarray]:
 
 
 def time_arms(plan: Plan, here: bool = False) -> None:
-    """Time the steps where the budget is in minutes, or there is a ladder. `here` allows this process to do it."""
+    """Time each arm's steps, if the budget is in minutes or there is a ladder. `here` lets this process do it."""
     arms = plan.arms
     run = plan.sweep.run
     minutes = any(job.config.train.minutes and not job.config.train.frozen for job in arms)
@@ -106,63 +107,58 @@ def time_arms(plan: Plan, here: bool = False) -> None:
     if plan.planner.elsewhere or any(job.config.hardware.ranks > 1 for job in arms):
         if minutes:
             raise UserError(
-                "train.minutes needs steps timed here, on one device. Use train.flops for another machine or several."
+                "train.minutes works only on one device of this machine, where lm can time the steps. "
+                "For another machine or several devices, set train.flops instead."
             )
-        warn_once("Steps are timed only here and on one device, so speed-ups will be in FLOPs and not in seconds.")
+        warn_once("lm can time steps only on one device of this machine, so speed-ups will be given only in FLOPs.")
         return
-    jobs = list({job.timing_key: job for job in arms}.values())
-    keys = [job.timing_key for job in jobs]
+    jobs = {job.timing_key: job for job in arms}
+    keys = list(jobs)
     file = Path(run.root, ".timings", "timings.json")
 
-    def measured() -> list[list[float]]:
-        timed = f"{len(jobs)} arms in turns" if len(jobs) > 1 else "1 arm"
-        say(f"Timing the steps of {timed}. Leave the machine otherwise idle.")
-        is_rough = not plan.is_sweep and plan.sweep.specs[0].recipe  # it is compared with nothing
-        rough = 2 if jobs[0].model_facts.parameters >= LARGE_MODEL else ROUGH_ROUNDS
-        rounds = (rough, rough) if is_rough else (FEWEST_ROUNDS, MOST_ROUNDS)
+    def laps() -> list[list[float]]:
+        if run.dry:
+            note_once("In a dry run, the number of steps that fit in train.minutes is only an estimate.")
+            speeds = _rough_speeds(plan)
+            return [[speeds[key][0] for key in keys]] * FEWEST_ROUNDS
+        timed = f"{len(jobs)} arms in turns" if len(jobs) > 1 else "this model"
+        say(f"Timing the steps of {timed}. Please leave the machine idle meanwhile.")
+        rounds = FEWEST_ROUNDS, MOST_ROUNDS
+        if not plan.is_sweep and plan.sweep.specs[0].recipe:  # It is compared with nothing, so a rough time will do.
+            rough = 2 if arms[0].model_facts.parameters >= LARGE_MODEL else ROUGH_ROUNDS
+            rounds = rough, rough
         measure = functools.partial(_laps_in_turns, jobs, *rounds)
         return measure() if here else call_isolated(measure)
 
-    def estimated() -> list[list[float]]:
-        note_once("A dry run only estimates the steps that train.minutes will come to.")
-        speeds = _rough_speeds(plan)
-        return [[speeds[key][0] for key in keys]] * FEWEST_ROUNDS
-
     if not run.dry:
         make_output_folder(file.parent)
-        with FileLock(file.with_suffix(".lock")):  # two commands that timed at once would also slow each other
-            plan.planner.timings = _timings(keys, entries := _read(file), measured)
-            stored = [{"group": group, "seconds": t.seconds, "error": t.error, "key": t.key} for group, t in entries]
-            write_json(file, {"timings": stored}, FORMAT_VERSION)
-    elif minutes:
-        plan.planner.timings = _timings(keys, _read(file), estimated)
+    elif not minutes:
+        return
+    # Two commands that timed their steps at once would slow each other down.
+    with nullcontext() if run.dry else FileLock(file.with_suffix(".lock")):
+        try:
+            stored = read_json(file, FORMAT_VERSION)["timings"] if file.exists() else []
+            entries = [(row["group"], Timing(float(row["seconds"]), float(row["error"]), row["key"])) for row in stored]
+        except (KeyError, TypeError) as error:
+            raise UserError(
+                f"{file} is damaged ({error}). Restore it, or delete it to time the steps again."
+            ) from error
+        group, known = best_group(keys, entries)
+        if len(known) < len(keys):
+            for timing in on_scale_of(known, summarise(keys, laps())):
+                known[timing.key] = timing
+                entries.append((group, timing))
+                stored.append({"group": group, "seconds": timing.seconds, "error": timing.error, "key": timing.key})
+            if not run.dry:
+                write_json(file, {"timings": stored}, FORMAT_VERSION)
+    first = next(timing for own, timing in entries if own == group)
+    scale = digest([first.key, first.seconds])  # The group's number would not do, since every run.root has a group 0.
+    plan.planner.timings = {key: replace(timing, scale=scale) for key, timing in known.items()}
     plan.update()
 
 
-def _read(file: Path) -> list[Entry]:
-    try:
-        stored = read_json(file, FORMAT_VERSION)["timings"] if file.exists() else []
-        return [
-            (entry["group"], Timing(float(entry["seconds"]), float(entry["error"]), entry["key"])) for entry in stored
-        ]
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{file} is damaged ({error}). Restore it, or delete it to time the steps again.") from error
-
-
-def _timings(keys: list[str], entries: list[Entry], laps: Callable[[], list[list[float]]]) -> dict[str, Timing]:
-    """Return the timing of each key, and add to `entries` whatever had to be measured."""
-    group, known = best_group(keys, entries)
-    if len(known) < len(keys):
-        fresh = on_scale_of(known, summarise(keys, laps()))
-        entries += [(group, timing) for timing in fresh]
-        known |= {timing.key: timing for timing in fresh}
-    first = next(timing for own, timing in entries if own == group)
-    scale = digest([first.key, first.seconds])  # another run.root has groups of the same numbers
-    return {key: replace(timing, scale=scale) for key, timing in known.items()}
-
-
 def best_group(keys: Sequence[str], entries: Sequence[Entry]) -> tuple[int, dict[str, Timing]]:
-    """Return the group that first held all these arms, so that a repeat gets the same times, or else the fullest."""
+    """Return the first group to have all these arms, so that a repeat gets the same times, or else the fullest."""
     groups: dict[int, dict[str, Timing]] = {}
     for group, timing in entries:
         if timing.key in keys:
@@ -174,11 +170,11 @@ def best_group(keys: Sequence[str], entries: Sequence[Entry]) -> tuple[int, dict
 
 
 def summarise(keys: Sequence[str], laps: Sequence[Sequence[float]]) -> list[Timing]:
-    """Average the seconds by round and arm. Each round is a block: what its arms share is no error of a ratio."""
+    """Average each arm's seconds over the rounds. A slowdown of a whole round cancels in a ratio, so it is no error."""
     logs = np.log(laps)
     arms = len(keys)
     own = (logs - logs.mean(1, keepdims=True)) * (arms / (arms - 1)) ** 0.5 if arms > 1 else logs
-    # Few rounds give a rough standard error. Widened like this, 1.96 of it still covers 95%.
+    # A few rounds give only a rough standard error. It is widened by Student's t, so that 1.96 of it still covers 95%.
     errors = own.std(0, ddof=1) / len(logs) ** 0.5 * special.stdtrit(len(logs) - 1, 0.975) / 1.96
     return [
         Timing(float(np.exp(mean)), float(error), key)
@@ -195,17 +191,16 @@ def on_scale_of(known: dict[str, Timing], measured: Sequence[Timing]) -> list[Ti
     return [replace(t, seconds=float(factor * t.seconds), error=(t.error**2 + variance) ** 0.5) for t in new]
 
 
-def _laps_in_turns(jobs: list[Job], fewest: int, most: int) -> list[list[float]]:
-    """Return each job's seconds for a step, by round. A change in the machine's speed falls on all alike."""
+def _laps_in_turns(jobs: dict[str, Job], fewest: int, most: int) -> list[list[float]]:
+    """Return each job's seconds for a step, by round. Taking turns makes a change of load affect all jobs alike."""
     from lm.training.measuring import Stopwatch
 
     threads = torch.get_num_threads()
-    watches = [Stopwatch(job, threads) for job in jobs]
-    keys = [job.timing_key for job in jobs]
+    watches = [Stopwatch(job, threads) for job in jobs.values()]
     laps: list[list[float]] = []
     budgets = [
         60 * (job.config.train.minutes or 0) or job.steps * watch.lap()
-        for job, watch in zip(jobs, watches, strict=True)
+        for job, watch in zip(jobs.values(), watches, strict=True)
     ]
     deadline = time.monotonic() + sum(min(SECONDS_PER_ARM, budget / 3) for budget in budgets)
     while len(laps) < most:
@@ -213,7 +208,7 @@ def _laps_in_turns(jobs: list[Job], fewest: int, most: int) -> list[list[float]]
         laps.append([watch.lap() for watch in watches])
         laps.append([watch.lap() for watch in reversed(watches)][::-1])
         if len(laps) >= fewest:
-            is_exact = max(timing.error for timing in summarise(keys, laps)) < GOOD_ERROR
+            is_exact = max(timing.error for timing in summarise(list(jobs), laps)) < GOOD_ERROR
             if is_exact or time.monotonic() > deadline:
                 break
     return laps

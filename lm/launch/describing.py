@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,61 +28,55 @@ MANY_BLANK = 0.05
 
 
 def describe_texts(plan: Plan) -> None:
-    for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.arms):  # a confirmation has one for each seed
+    for fingerprint in dict.fromkeys(job.data_fingerprint for job in plan.arms):
         jobs = [job for job in plan.jobs if job.data_fingerprint == fingerprint]
-        _describe_corpus(plan, jobs)
+        corpus = plan.planner.corpus(jobs[0].config)
+        for line in corpus.describe():
+            say(line)
+        if any(job.model_facts.mixes for job in jobs):
+            aside = len(plan.planner.with_text_aside(corpus).aside)
+            none = "nothing, because too little of the text is new to the model. The weights stay as they are."
+            say(f"Held out from training, to fit the weights of the mixture: {f'{aside:,} tokens' if aside else none}")
+        say(f"Passes over the training text: {_span(job.passes for job in jobs)}")
+        if len(corpus.train_sizes) > 1:
+            names = source_names(jobs[0].config.data.path)
+            for name, *passes in zip(names, *(corpus.passes(job.tokens) for job in jobs), strict=True):
+                say(f"  {name}: {_span(passes)} passes")
+        if corpus.shares:
+            note_once(
+                "data.weights sets only each source's share of the batches. train.epochs, model=auto, by_passes rules "
+                "and the n-gram counts take each source once, unless its weight is 0."
+            )
+        for warning in corpus.warnings:
+            warn_once(warning)
     unplanned = [job for job in plan.jobs if job.config.data.weights or not plan.spec_of(job).recipe]
-    passes = max((max(plan.planner.corpus(job.config).passes(job.tokens)) for job in unplanned), default=0)
-    if passes > MANY_PASSES:
-        warn(f"In {passes:,.0f} passes a model may learn the text by heart. Add text, or set train.epochs lower.")
+    most = max((max(plan.planner.corpus(job.config).passes(job.tokens)) for job in unplanned), default=0)
+    if most > MANY_PASSES:
+        warn(f"With {most:,.0f} passes over the text, the model may overfit. Add text, or set a lower train.epochs.")
     for fit in plan.fits:
         say(fit)
     for job in plan.arms:
-        for warning in _mask_warnings(job, plan.planner.corpus(job.config)):
-            warn_once(warning)
+        _warn_of_masks(job, plan.planner.corpus(job.config))
 
 
-def _mask_warnings(job: Job, corpus: Corpus) -> Iterator[str]:
-    config = job.config
+def _warn_of_masks(job: Job, corpus: Corpus) -> None:
     loss = job.config.loss
     if not masking(job.settings) and not len(corpus.train_marked):
         return
-    batches = training_batches(config, corpus)
+    batches = training_batches(job.config, corpus)
     steps = min(job.steps, SAMPLED_STEPS)
     if (blank := sum(map(batches.is_blank, range(steps))) / steps) >= MANY_BLANK:
         masked = f"{' and '.join(loss.ignore_roles)} turns" if loss.ignore_roles else "tokens"
-        yield (
+        warn_once(
             f"About {blank:.0%} of the steps have no token to train on: the masked {masked}, such as long questions, "
-            f"fill the context of {config.model.context} tokens. Those steps log no loss. Raise model.context so that "
-            "a question and its answer fit together, or shorten the questions."
+            f"fill the context of {job.config.model.context} tokens. Those steps log no loss. Raise model.context so "
+            "that a question and its answer fit together, or shorten the questions."
         )
     if masking(job.settings) and not trained_in_validation(corpus, loss.ignore_symbols, loss.ignore_roles):
-        yield (
-            "All of the validation text is masked, so the score is on tokens that are not trained. "
+        warn_once(
+            "All of the validation text is masked, so the score is on tokens that the model is not trained to predict. "
             "Raise data.val_fraction, or give a data.val_path that has answers."
         )
-
-
-def _describe_corpus(plan: Plan, jobs: list[Job]) -> None:
-    corpus = plan.planner.corpus(jobs[0].config)
-    for line in corpus.describe():
-        say(line)
-    if any(job.model_facts.mixes for job in jobs):
-        aside = len(plan.planner.with_text_aside(corpus).aside)
-        none = "nothing, since too little of the text is new to the model. Those weights stay as they are"
-        say(f"Set aside from training, to weigh what ideas mix in: {f'{aside:,} tokens' if aside else none}")
-    say(f"Passes over the training text: {_span(job.passes for job in jobs)}")
-    if len(corpus.train_sizes) > 1:
-        names = source_names(jobs[0].config.data.path)
-        for name, *passes in zip(names, *(corpus.passes(job.tokens) for job in jobs), strict=True):
-            say(f"  {name}: {_span(passes)} passes")
-    if corpus.shares:
-        note_once(
-            "data.weights sets the shares of the batches. train.epochs, model=auto, rules by passes and counts of "
-            "phrases do not follow it: they take each source once, unless its weight is 0."
-        )
-    for warning in corpus.warnings:
-        warn_once(warning)
 
 
 def _span(passes: Iterable[float]) -> str:
@@ -93,7 +87,7 @@ def _span(passes: Iterable[float]) -> str:
 def describe_job(job: Job) -> None:
     config = job.config
     hardware = job.hardware
-    members = f"{config.model.members} members, " if config.model.members > 1 else ""
+    members = f"an ensemble of {config.model.members}, " if config.model.members > 1 else ""
     ideas = f", with {', '.join(config.ideas)}" if config.ideas else ""
     shape = f"{members}{config.model.arch}, {config.model.n_layers} layers"
     say(f"Model: {job.model_facts.parameters:,} parameters, {shape}{ideas}")
@@ -101,7 +95,7 @@ def describe_job(job: Job) -> None:
     say(f"Training: {job.steps:,} steps of {batch} with {config.optim.name}, seed {config.seed}")
     devices = f"{config.hardware.ranks} x " if config.hardware.ranks > 1 else ""
     compiled = ", compiled (the first step takes a while)" if job.compile else ""
-    say(f"Hardware: {devices}{hardware.device} ({hardware.name or 'not here'}), {hardware.precision}{compiled}")
+    say(f"Hardware: {devices}{hardware.device} ({hardware.name or 'another machine'}), {hardware.precision}{compiled}")
     say(f"Run: {job.folder.path}\n")
 
 
@@ -109,7 +103,7 @@ def describe_plan(plan: Plan, at_once: int) -> None:
     elsewhere = find_elsewhere(plan, plan.jobs)
     wording = {"unfinished": "to run", "failed": "to try again"}
     counts = Counter(
-        "finished under another name"
+        "finished under another run.name"
         if job.id in elsewhere
         else wording.get(status := job.folder.status(), f"already {status}")
         for job in plan.jobs
@@ -146,9 +140,9 @@ def describe_cost(plan: Plan, waiting: list[Job]) -> None:
     flops = compact(
         sum(job.flops for job in waiting) + sum(job.flops * plan.spec_of(job).n_trials for job in plan.arms)
     )
-    subject = "one after another, the jobs" if plan.is_sweep else "training"
+    subject = "running the jobs one after another" if plan.is_sweep else "training"
     if plan.planner.elsewhere:
-        say(f"Dry run: {subject} would take {flops} FLOPs. For the time, repeat this where it will run.")
+        say(f"Dry run: {subject} would take {flops} FLOPs. For the time, repeat this on that machine.")
         return
     cost = estimate_cost(plan, waiting)
     shortest = cost.seconds(cost.seeds, FEWEST_RATES)
@@ -158,7 +152,7 @@ def describe_cost(plan: Plan, waiting: list[Job]) -> None:
 
 
 def describe_resolution(plan: Plan) -> None:
-    """Give the minimum detectable effect, from the seed variance of an earlier sweep on the same text."""
+    """Print the minimum detectable effect, estimated from the seed variance of an earlier sweep on the same text."""
     question = plan.sweep.question
     axes = {axis: levels for axis, levels in plan.sweep.axes.items() if axis not in plan.sweep.tuned}
     if not (questions := sum(len(levels) - 1 for levels in axes.values())):
@@ -167,29 +161,24 @@ def describe_resolution(plan: Plan) -> None:
         questions += (questions - len(axes[question.by]) + 1) * len(axes[question.by])
     seeds = INTERIM_SEEDS[-1] if question.auto_seeds else len({job.config.seed for job in plan.jobs})
     if seeds == 1:
-        say("One seed never gives a verdict. Add seed=0,1,2.")
+        say("A verdict needs more than one seed. Add seed=0,1,2.")
         return
     analyses = len(INTERIM_SEEDS) if question.auto_seeds else 1
-    for folder in _sweeps_on_the_same_text(plan):
-        with suppress(*DAMAGE):
-            estimates = [effect.estimate for effect in analyse(folder, planned_only=True).effects]
-            if least := expected_detectable_effect(estimates, seeds, questions, analyses):
-                say(
-                    f"With {seeds} seeds it would probably show a difference of {least:.2g} bits per byte or more, "
-                    f"if its seeds vary like those of {one_line(str(folder))}."
-                )
-                return
-    say("How small a difference it would show is not known until a sweep has run on this text.")
-
-
-def _sweeps_on_the_same_text(plan: Plan) -> list[Path]:
-    """Those whose runs were nearest in length come first."""
     job = plan.jobs[0]
     text = plan.planner.corpus(job.config).val_fingerprint
-    distances = {}
+    distances = {}  # The sweep whose runs were nearest in length is the best guide.
     for file in sorted(Path(plan.sweep.run.root).glob("*/sweep.json")):
         with suppress(*DAMAGE):
             run = next(filter(RunFolder.has_result, map(RunFolder, run_folders(file.parent))), None)
             if run and run.manifest().val_fingerprint == text:
                 distances[file.parent] = abs(math.log(run.result().tokens / job.tokens))
-    return sorted(distances, key=distances.__getitem__)
+    for folder in sorted(distances, key=distances.__getitem__):
+        with suppress(*DAMAGE):
+            estimates = [effect.estimate for effect in analyse(folder, planned_only=True).effects]
+            if least := expected_detectable_effect(estimates, seeds, questions, analyses):
+                say(
+                    f"With {seeds} seeds, this sweep would probably detect a difference of {least:.2g} bits per byte "
+                    f"or more, if its seeds vary as much as those of {one_line(str(folder))}."
+                )
+                return
+    say("The smallest difference that this sweep could detect is not known until a sweep has run on this text.")

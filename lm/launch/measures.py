@@ -1,10 +1,9 @@
-"""Scoring stored models by measures: the user's own, those of replies, and the harness's tasks. Nothing is trained."""
+"""Scoring stored models by other measures: the user's own, those of chat replies, and lm-eval's tasks."""
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from lm.errors import UserError
 from lm.inference import replies
 from lm.inference.evaluation import own_corpus
 from lm.inference.harness_tasks import is_task, task_score
-from lm.inference.language_model import LanguageModel, load_with
+from lm.inference.language_model import load_with
 from lm.launch.planning.plan import Plan
 from lm.plugins.catalog import Catalog, Definition
 from lm.plugins.loading import blaming, files_read
@@ -29,7 +28,7 @@ from lm.storage.runs import read_runs
 from lm.storage.sweep_record import read_sweep_record
 
 BUILT_IN = {name: function for name, function in vars(replies).items() if hasattr(function, "better")}
-LM_VERSION = code_digest("inference", with_messages=False)  # Generation and scoring decide what a measure gives.
+LM_VERSION = code_digest("inference", with_messages=False)  # A change to this code can change any measure.
 Plugins = Sequence[str | Path]
 
 
@@ -40,15 +39,15 @@ def check_score(plan: Plan, name: str) -> None:
         data = job.config.data
         if len(sources := source_names(data.val_path or data.path)) > 1:
             known.update(BY_SOURCE + source for source in sources)
-        # A callback may put a name together from parts, so only its runs can show the whole.
+        # A callback may build the name that it logs from several strings, so any part of the name counts as a match.
         texts = [text for own in job.own_code.targets.values() for text in own.code.constants()]
         texts += [value for key, value in job.settings.items() if key.startswith("callbacks.")]
         known.update(name for text in texts if isinstance(text, str) and len(text) > 2 and text in name)
     own = _wanted(name, plan.jobs[0].config.plugins, known).get(name)
     if own and not all(_is_current(RunFolder(Path(path)), name, own) for path in plan.sweep.question.confirms):
         raise UserError(
-            f"The measure {name} is not the one that chose the winner, so this would confirm something else. "
-            "Keep the measure in a file of its own, and repeat the sweep of the tries."
+            f"The measure {name} has changed since it chose the best attempt, so a confirmation would test something "
+            "else. Keep the measure in a file of its own, and repeat the original sweep."
         )
 
 
@@ -66,7 +65,7 @@ def measure_plan(plan: Plan) -> None:
 def measure_runs(plugins: Mapping[Path, Plugins], name: str | None) -> None:
     """Bring the named measure, and all of the user's, up to date for the runs below some folders.
 
-    Each folder has the plug-ins that its models may run. Those of the first also give the measures.
+    `plugins` maps each folder to the plug-ins that its models may run. The first folder's also define the measures.
     """
     runs = {run: plugins[folder] for folder in plugins for run in read_runs(folder)[0] if run.result}
     known = {measure for run in runs for measure in run.measures}
@@ -83,20 +82,19 @@ def measure_runs(plugins: Mapping[Path, Plugins], name: str | None) -> None:
 
 
 def _wanted(name: str | None, plugins: Plugins, known: Collection[str]) -> dict[str, Definition | None]:
-    """Return the measures to compute, with the code of the user's own. Those that are `known` come with the runs."""
-    catalog = Catalog(plugins)
-    own = {each: catalog.own("metric", each) for each in catalog.names("metric")}
+    """Return the measures to compute, each with its definition if it is the user's. The runs have the `known` ones."""
+    own: dict[str, Definition | None] = {each.name: each for each in Catalog(plugins).all_own("metric")}
     if taken := own.keys() & FIELDS:
-        raise UserError(f"lm has a column called {min(taken)} already. Give your measure another name.")
+        raise UserError(f"lm already has a column called {min(taken)}. Give your @lm.metric function another name.")
     names = {*own, *known, "val_bpb"}
     if not name or (name not in BUILT_IN and names & {name, BY_SOURCE + name}):
         return own
     if name in BUILT_IN or is_task(name):
         return {name: None} | own
     raise UserError(
-        f"There is no measure '{name}'. These exist: {', '.join(sorted({*names, *BUILT_IN}))}. A task of the harness, "
-        "or a number that a callback logs, will also do. For your own @lm.metric, add plugins=FILE, or in a report "
-        "--plugin FILE."
+        f"There is no measure '{name}'. These exist: {', '.join(sorted({*names, *BUILT_IN}))}. You can also name a "
+        "task of lm-eval, or a number that a callback logs. For your own @lm.metric, add plugins=FILE when you train, "
+        "or --plugin FILE for a report."
     )
 
 
@@ -111,17 +109,22 @@ def _update(run: RunFolder, plugins: Plugins, name: str, own: Definition | None)
     plugin = own.plugin if own else None
     if own and plugin and Path(plugin).is_file():
         plugin = own.code.main.file
-    # In a copy of the project, the measure reads other files.
+    # If the project has been copied, the same measure reads other files, so it is computed again.
     if _is_current(run, name, own) and run.stored_measures()[name].plugin == plugin:
         return
     stored = find_model(run.path)
     ideas = stored.find_ideas(plugins)
-    if edited_ideas(stored.ideas, ideas):  # With that code, these weights would make another model.
+    if edited_ideas(stored.ideas, ideas):  # The edited code would make another model of these weights.
         return
     model = load_with(run.path, "cpu", ideas)  # It is loaded for each measure, since one may change it.
     speakers = []
     if own:
-        found, better, files = _call(model, run, own)
+        takes_text = "corpus" in inspect.signature(own.function).parameters
+        arguments = {"corpus": own_corpus(model, str(run.path))} if takes_text else {}
+        returned = []
+        with blaming(f"The measure {name}, on {run.path},"):
+            read = files_read([own.code], [], lambda: returned.append(own.function(model, **arguments)))
+        found, better, files = returned[0], vars(own.function)["better"], list(map(str, read))
     elif function := BUILT_IN.get(name):
         corpus = own_corpus(model, str(run.path))
         found, better, files = function(model, corpus), function.better, []
@@ -150,13 +153,3 @@ def _update(run: RunFolder, plugins: Plugins, name: str, own: Definition | None)
         speakers,
     )
     run.write(Measures(run.stored_measures() | {name: measured}))
-
-
-def _call(model: LanguageModel, run: RunFolder, own: Definition) -> tuple[Any, str | None, list[str]]:
-    """Return what the user's measure returns, its direction, and the files that it read."""
-    takes_text = "corpus" in inspect.signature(own.function).parameters
-    arguments = {"corpus": own_corpus(model, str(run.path))} if takes_text else {}
-    returned = []
-    with blaming(f"The measure {own.name}, on {run.path},"):
-        files = files_read([own.code], [], lambda: returned.append(own.function(model, **arguments)))
-    return returned[0], vars(own.function)["better"], list(map(str, files))

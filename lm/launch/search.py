@@ -1,6 +1,6 @@
-"""Tuning each arm by trials, which have a seed and a text of their own.
+"""Hyperparameter search for each arm. Its trials have their own seed, and are scored on held-out training text.
 
-Keys with an `interval` are searched by Optuna. optim.lr=auto has a simpler rule: a grid of powers of two that widens.
+Keys with an `interval` are searched by Optuna. optim.lr=auto uses a grid of powers of two, which widens as needed.
 """
 
 import itertools
@@ -14,23 +14,26 @@ from lm.launch.planning.plan import Plan, derive
 from lm.launch.running.jobs import Policy
 from lm.schema import Settings
 from lm.storage.folder import masking
-from lm.storage.runs import Masks, shared_scores
+from lm.storage.runs import shared_scores
 from lm.storage.sweep_record import Interval, Search
 from lm.training.job import Job
 
 TRIAL_SEED = 1_000_000
 FEWEST_RATES = 3
 MOST_RATES = 12
-# The rounds do not depend on how many jobs run at once, so neither do the trials.
+# The number of trials in a round is fixed, so that the search does not depend on how many jobs run at once.
 FIRST_ROUND = 4
 LATER_ROUNDS = 2
 
-Point = tuple[float, ...]  # a value of each key that is searched
-Trials = list[tuple[Point, float]]  # each with its score, which is infinite where it diverged
+Point = tuple[float, ...]  # A point has a value for each key that is searched.
+Trials = list[tuple[Point, float]]  # Each point comes with its score, which is infinite if the trial diverged.
 
 
 def next_rates(start: float, trials: Trials) -> list[Point]:
-    """Return nothing once the best has a worse rate on each side. Where all have diverged, the way is down."""
+    """Return the learning rates to try next, or none once the best has a worse one on each side.
+
+    If every trial has diverged, the search moves to lower rates.
+    """
     scores = {round(math.log2(rate / start)): score for (rate,), score in trials}
     powers = [0, -1, 1]
     if scores:
@@ -40,7 +43,7 @@ def next_rates(start: float, trials: Trials) -> list[Point]:
 
 
 def next_points(start: Point, intervals: dict[str, Interval], trials: Trials) -> list[Point]:
-    """Return the next round of a Bayesian optimization with a Gaussian process. It depends on the trials alone."""
+    """Return the next round of a Bayesian optimization with a Gaussian process. It depends only on the trials."""
     optuna = import_extra("optuna", "search")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     kinds = {int: optuna.distributions.IntDistribution, float: optuna.distributions.FloatDistribution}
@@ -49,93 +52,90 @@ def next_points(start: Point, intervals: dict[str, Interval], trials: Trials) ->
     worst = max((score for _, score in trials if score < math.inf), default=0)
     for point, score in trials:
         values = dict(zip(space, point, strict=True))
-        told = round(min(score, worst), 4)  # the last digits depend on the number of threads
+        told = round(min(score, worst), 4)  # The last digits depend on the number of threads.
         study.add_trial(optuna.trial.create_trial(params=values, distributions=space, value=told))
 
-    def ask() -> Point:
+    points = [] if trials else [tuple(map(Interval.nearest, intervals.values(), start))]
+    while len(points) < (LATER_ROUNDS if trials else FIRST_ROUND):
         values = study.ask(space).params
-        return tuple(interval.rounded(values[key]) for key, interval in intervals.items())
-
-    if trials:
-        return [ask() for _ in range(LATER_ROUNDS)]
-    return [tuple(map(Interval.nearest, intervals.values(), start)), *(ask() for _ in range(FIRST_ROUND - 1))]
-
-
-class _ArmSearch:
-    """The search of one arm, as far as it has come."""
-
-    def __init__(self, plan: Plan, arm: Job) -> None:
-        self.plan = plan
-        self.arm = arm
-        self.spec = plan.spec_of(arm)
-        self.trials: Trials = []
-
-    def next_round(self) -> list[Point]:
-        start = tuple(self.arm.settings[key] or 0 for key in self.spec.searched)
-        if self.spec.auto_rate:
-            return next_rates(start[0], self.trials)
-        left = self.spec.n_trials - len(self.trials)
-        return next_points(start, self.spec.intervals, self.trials)[:left] if left else []
-
-    def job(self, point: Point, seed: int) -> Job:
-        """A trial is as long as the real run would be. It logs to no service, where it would only be clutter."""
-        values: Settings = dict(zip(self.spec.searched, point, strict=True))
-        tuned = self.spec.tuned_to(values)
-        real = self.arm if self.arm.config.train.minutes else self.plan.planner.job(tuned)
-        overrides = values | {"seed": seed, "train.steps": real.steps, "wandb.mode": "disabled", "loggers": {}}
-        trial = self.plan.planner.job(derive(replace(tuned, arm=tuned.arm.at(values)), "trial", overrides))
-        if self.spec.intervals and trial.flops != real.flops and real.config.train.minutes:
-            raise UserError("These trials differ in cost, and lm does not time each. Set train.flops, not minutes.")
-        return trial
-
-    def conclude(self) -> Search:
-        rows = [[*point, score if score < math.inf else None] for point, score in self.trials]
-        search = Search(self.spec.arm, self.arm.config.optim.lr, rows, self.spec.intervals)
-        whose = f" for {self.arm.origin.arm_label}" if self.spec.arm else ""
-        if all(score == math.inf for _, score in self.trials):
-            keys = " or ".join(search.space)
-            raise UserError(f"All {len(rows)} trials{whose} diverged. Give {keys} other values, or check the rest.")
-        best = " ".join(f"{key}={as_typed(value)}" for key, value in search.best.items())
-        say(f"  {best}{whose}, the best of {len(rows)} trials")
-        if not self.plan.is_sweep:  # a sweep's report has them
-            for warning in search.edge_warnings():
-                warn_once(warning)
-        return replace(search, rate=search.best.get("optim.lr", search.rate))
+        points.append(tuple(interval.rounded(values[key]) for key, interval in intervals.items()))
+    return points
 
 
 def tune_arms(plan: Plan) -> Policy:
-    """Ask for trials until each arm's search has ended, and put the best settings in the plan."""
-    searches = [_ArmSearch(plan, arm) for arm in plan.arms if plan.spec_of(arm).searched]
+    """Run trials until every arm's search has ended, and put the best settings in the plan."""
+    searches: list[tuple[Job, Trials]] = [(arm, []) for arm in plan.arms if plan.spec_of(arm).searched]
     if not searches or plan.sweep.run.dry:
         return
-    keys = dict.fromkeys(key for search in searches for key in search.spec.searched)
-    say(f"Choosing {', '.join(keys)} by trials, which are scored on a part of the training text.")
+    keys = dict.fromkeys(key for spec in plan.sweep.specs for key in spec.searched)
+    say(f"Searching for the best {', '.join(keys)}. The trials are scored on a held-out part of the training text.")
     if (score := plan.sweep.question.score) not in (None, "val_bpb"):
-        warn_once(f"The trials go by bits per byte on all sources. Other settings may be better for {score}.")
-    used_seeds = {job.config.seed for job in plan.jobs}
-    seed = next(seed for seed in itertools.count(TRIAL_SEED) if seed not in used_seeds)
-    left_out = frozenset().union(*(masking(job.settings) for job in plan.arms))  # as in the report
-    while wanted := [(search, point) for search in searches for point in search.next_round()]:
-        jobs = [search.job(point, seed) for search, point in wanted]
-        yield jobs
-        for (search, point), job in zip(wanted, jobs, strict=True):
-            search.trials.append((point, _score(job, left_out, plan.sweep.question.metric)))
-    plan.searches |= {search.spec.arm: search.conclude() for search in searches}
+        warn_once(f"The search minimizes bits per byte over all sources, so other settings may be better for {score}.")
+    for rounds in itertools.zip_longest(*(_search(plan, *search) for search in searches), fillvalue=()):
+        yield list(itertools.chain(*rounds))
+
+    for arm, trials in searches:
+        spec = plan.spec_of(arm)
+        rows = [[*point, score if score < math.inf else None] for point, score in trials]
+        search = Search(spec.arm, arm.config.optim.lr, rows, spec.intervals)
+        whose = f" for {arm.origin.arm_label}" if spec.arm else ""
+        if search.best_trial[-1] is None:
+            raise UserError(
+                f"All {len(rows)} trials{whose} diverged. Search other values of {' or '.join(search.space)}, or "
+                "check the other settings."
+            )
+        best = " ".join(f"{key}={as_typed(value)}" for key, value in search.best.items())
+        say(f"  {best}{whose} was the best of {len(rows)} trials.")
+        if not plan.is_sweep:  # A sweep's report has these warnings.
+            for warning in search.edge_warnings():
+                warn_once(warning)
+        plan.searches[spec.arm] = replace(search, rate=search.best.get("optim.lr", search.rate))
     plan.update()
     say()
 
 
-def _score(job: Job, left_out: Masks, metric: str = "final") -> float:
-    if job.folder.status() == "finished":
-        if scores := shared_scores(job.folder.result(), masking(job.settings), left_out):
-            return getattr(scores, metric)
+def _search(plan: Plan, arm: Job, trials: Trials) -> Policy:
+    """Run one arm's search, round by round, and add each point and its score to `trials`."""
+    spec = plan.spec_of(arm)
+    start = tuple(arm.settings[key] or 0 for key in spec.searched)
+    used_seeds = {job.config.seed for job in plan.jobs}
+    seed = next(seed for seed in itertools.count(TRIAL_SEED) if seed not in used_seeds)
+    masked = frozenset().union(*(masking(job.settings) for job in plan.arms))  # The report leaves these out too.
+
+    def trial_at(point: Point) -> Job:
+        """A trial is as long as the real run would be. It has no logger, since it would only be clutter there."""
+        values: Settings = dict(zip(spec.searched, point, strict=True))
+        tuned = spec.tuned_to(values)
+        real = arm if arm.config.train.minutes else plan.planner.job(tuned)
+        overrides = values | {"seed": seed, "train.steps": real.steps, "wandb.mode": "disabled", "loggers": {}}
+        trial = plan.planner.job(derive(replace(tuned, arm=spec.arm.at(values)), "trial", overrides))
+        if spec.intervals and trial.flops != real.flops and real.config.train.minutes:
+            raise UserError(
+                "The searched keys change the cost of a step, and lm does not time each trial. "
+                "Set train.flops in place of train.minutes."
+            )
+        return trial
+
+    def score_of(trial: Job) -> float:
+        if trial.folder.status() == "finished":
+            if scores := shared_scores(trial.folder.result(), masking(trial.settings), masked):
+                return getattr(scores, plan.sweep.question.metric)
+            raise UserError(
+                "The search cannot score its trials, because the arms mask all of the text that it holds out. "
+                "Set the values yourself, or mask less with loss.ignore_roles and loss.ignore_symbols."
+            )
+        failure = trial.folder.failure()
+        if failure and failure.diverged:
+            return math.inf
         raise UserError(
-            "The search has nothing to score its trials on: the arms mask all of the text that it holds out. "
-            "Set the values yourself, or mask less with loss.ignore_roles and loss.ignore_symbols."
+            f"The trial {trial.label} failed. {failure.message if failure else ''} Repeat the command to try it again."
         )
-    failure = job.folder.failure()
-    if failure and failure.diverged:
-        return math.inf
-    raise UserError(
-        f"The trial {job.label} failed. {failure.message if failure else ''} Repeat the command to try it again."
-    )
+
+    while spec.auto_rate or len(trials) < spec.n_trials:
+        if spec.intervals:
+            points = next_points(start, spec.intervals, trials)[: spec.n_trials - len(trials)]
+        elif not (points := next_rates(start[0], trials)):
+            return
+        jobs = list(map(trial_at, points))
+        yield jobs
+        trials += zip(points, map(score_of, jobs), strict=True)

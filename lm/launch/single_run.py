@@ -15,7 +15,7 @@ from lm.launch.measures import measure_plan
 from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import run_policy
 from lm.launch.running.launchers import read_launcher, run_isolated
-from lm.launch.running.progress import Relay, bits_per_byte
+from lm.launch.running.progress import bits_per_byte, relay
 from lm.launch.running.worker import defer_torchmetrics
 from lm.launch.search import tune_arms
 from lm.storage import metrics
@@ -27,16 +27,17 @@ from lm.training.process import release_memory
 
 
 def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
-    """A command's own process may train, which suits a debugger. A notebook's or a script's is left as it is."""
+    """The command line trains in its own process, which suits a debugger. A notebook or a script uses another."""
     config = sweep.specs[0].config
     ranks = current_ranks()
     check_launch(config.hardware)
     if sweep.specs[0].auto_rate and ranks.count > 1:
-        raise UserError("optim.lr=auto starts runs of its own, so it cannot run under torchrun or srun. Set a rate.")
+        raise UserError("optim.lr=auto starts its own runs, so it cannot work under torchrun or srun. Give a number.")
     if may_train_here:
         defer_torchmetrics()
     plan = Plan(sweep, command, is_sweep=False)
-    time_arms(plan, here=may_train_here and not plan.unused_plugins)
+    here = may_train_here and not plan.has_unused_plugin  # Loading that plug-in may have changed this process.
+    time_arms(plan, here)
     if config.train.minutes:
         release_memory()
     if ranks.leads:
@@ -48,15 +49,15 @@ def run_one(sweep: Sweep, command: str, may_train_here: bool) -> Job:
     if config.run.dry:
         describe_cost(plan, [job])
     elif (failure := job.folder.failure()) and failure.diverged:
-        raise UserError(f"This run was tried before. {failure.message}")
+        raise UserError(f"This run has diverged before, and would do so again. {failure.message}")
     elif job.folder.status() == "finished":
-        say("This run has already finished. Change a setting or run.name to train another.")
-    elif may_train_here and config.hardware.ranks == ranks.count and not plan.unused_plugins:
+        say("This run has already finished. To train another, change a setting or run.name.")
+    elif here and config.hardware.ranks == ranks.count:
         from lm.launch.running.in_process import train_here
 
         train_here(job)
     else:
-        run_isolated(job, meanwhile=Relay(job.folder.log) if ranks.leads else lambda: None)
+        run_isolated(job, meanwhile=relay(job.folder.log) if ranks.leads else lambda: None)
     if ranks.leads and not config.run.dry:
         _show_score(job, job.folder.result(), plan.planner.corpus(job.config).summary.unknown_past)
         measure_plan(plan)
@@ -81,7 +82,8 @@ def _show_score(job: Job, result: Result, unknown_past: bool) -> None:
         say(f"The model that lm keeps is from step {result.best_step:,}, which scored best: {scores.best:.4f}.")
     if sentence := result.against_counts("this model", scores.best):
         say(sentence)
-    start = _starting_score(job)
+    rows = job.folder.metrics() if job.config.train.init_from else []
+    start = next((metrics.score(row) for row in rows if row[metrics.STEP] == 0 and metrics.VAL_BPB in row), None)
     if start is not None:
         say(f"Before fine-tuning: {start:.4f}")
     if result.best_step == 0:
@@ -90,18 +92,13 @@ def _show_score(job: Job, result: Result, unknown_past: bool) -> None:
             "Lower optim.lr, or raise train.batch_size."
         )
     elif start is not None and scores.best > start:
-        warn("The untouched model scores better. Keep to that one, or train for longer.")
-    elif scores.overfits and result.tokens <= job.tokens_per_pass and not job.config.data.weights:  # no text twice
-        warn("The score got worse in training. Lower the learning rate.")
+        warn("The model scored better before fine-tuning. Keep using the original, or train for longer.")
+    elif scores.overfits and result.tokens <= job.tokens_per_pass and not job.config.data.weights:
+        warn("The score got worse during training, although no text was repeated. Lower the learning rate, optim.lr.")
     elif scores.overfits and masking(job.settings) and not result.masked:
-        warn("The score got worse in training, but it counts the masked tokens too, so that says little.")
+        warn("The score got worse during training. That says little here, because it includes the masked tokens.")
     elif scores.overfits:
         warn("The model overfits. For a better one, train for fewer steps, raise model.dropout or add text.")
-
-
-def _starting_score(job: Job) -> float | None:
-    rows = job.folder.metrics() if job.config.train.init_from else []
-    return next((metrics.score(row) for row in rows if row[metrics.STEP] == 0 and metrics.VAL_BPB in row), None)
 
 
 def show_sample_and_next_steps(job: Job) -> None:
@@ -116,7 +113,7 @@ def show_sample_and_next_steps(job: Job) -> None:
     named = run + "".join(f" --plugin {shlex.quote(plugin)}" for plugin in needed if plugin)
     if model.roles:
         say(f"Next:\n  lm generate {named} --chat\n  lm serve {named}\n  lm eval {named} --replies")
-        say(f"  lm eval {named} --memorization    # before you share it: does it give its text away?")
+        say(f"  lm eval {named} --memorization    # before you share it, check whether it leaks its training text")
     else:
         say(f'Next:\n  lm generate {named} --prompt "Your text"\n  lm eval {named} --data FILE')
     if job.config.wandb.mode == "offline":

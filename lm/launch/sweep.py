@@ -31,9 +31,9 @@ Show = Callable[[Answer], object]
 
 
 def run_sweep(sweep: Sweep, command: str, show: Show, began: float) -> None:
-    """`show` gets the answer, if any, also where some jobs have failed. The user has waited since `began`."""
+    """`show` gets the answer, even if some jobs have failed. `began` is the time at which the command started."""
     if (ranks := current_ranks()).count > 1:
-        raise UserError(f"Each of {ranks.launcher}'s processes would run the whole sweep. Start it with python alone.")
+        raise UserError(f"Under {ranks.launcher}, each process would run the whole sweep. Start it with plain python.")
     launcher = read_launcher(sweep.launcher_overrides, sweep.run.jobs)
     if minutes := sweep.question.minutes:
         _run_in_time(Chooser(RealSweep(sweep, command, launcher), minutes, began), launcher, show)
@@ -43,12 +43,12 @@ def run_sweep(sweep: Sweep, command: str, show: Show, began: float) -> None:
 
 def _run_as_written(sweep: Sweep, command: str, launcher: Launcher, show: Show) -> None:
     if not launcher.on_cluster and (nodes := max(spec.config.hardware.nodes for spec in sweep.specs)) > 1:
-        raise UserError(f"A sweep with hardware.nodes={nodes} needs hydra/launcher=submitit_slurm.")
+        raise UserError(f"A sweep with hardware.nodes={nodes} needs a cluster. Add hydra/launcher=submitit_slurm.")
     if launcher.on_cluster:
         for device in dict.fromkeys(spec.config.hardware.device for spec in sweep.specs):
             require(device in ("cpu", "gpu"), "hardware", device, "cpu or gpu for jobs that go to a cluster")
-    make_plan = functools.partial(Plan, command=command, elsewhere=launcher.on_cluster)
-    plan = plan_confirmation(sweep, make_plan) if sweep.question.confirms else make_plan(sweep)
+    make_plan = plan_confirmation if sweep.question.confirms else Plan
+    plan = make_plan(sweep, command, launcher.on_cluster)
     with claim_folder(plan) as home:
         new_jobs = run_policy(_sweep_policy(plan, home, launcher), plan, launcher)
         if not sweep.run.dry:
@@ -96,7 +96,7 @@ def _sweep_policy(plan: Plan, home: SweepFolder, launcher: Launcher) -> Policy:
     describe_texts(plan)
     yield from tune_arms(plan)
     if plan.searches:
-        time_arms(plan)  # the best settings may take another time
+        time_arms(plan)  # The best settings may change the time of a step.
     describe_plan(plan, launcher.side_by_side(plan.jobs) if launcher.name == "basic" else 1)
     if plan.sweep.run.dry:
         describe_cost(plan, still_to_train(plan))
@@ -108,7 +108,7 @@ def _sweep_policy(plan: Plan, home: SweepFolder, launcher: Launcher) -> Policy:
         yield from _more_seeds(plan, home)
     home.write_record(plan)
     if edited := sorted({file for job in plan.arms for file in plan.planner.corpus(job.config).edited_files()}):
-        warn(f"{some(edited)} changed during the sweep, which kept to the old text. Repeat it to train on the new.")
+        warn(f"{some(edited)} changed during the sweep, which used the old text. To use the new text, repeat it.")
 
 
 def _more_seeds(plan: Plan, home: SweepFolder) -> Policy:
@@ -120,7 +120,7 @@ def _more_seeds(plan: Plan, home: SweepFolder) -> Policy:
         have_ended = all(job.folder.crashed() for job in unsettled(plan.jobs))
         if not have_ended or not (arms := open_arms(home.folder)):
             return
-        say(f"\nAfter {done} seeds a question is still open, so {len(arms)} arms go on to {wanted}.")
+        say(f"\nAfter {done} seeds some effects are still unclear, so {len(arms)} arms go on to {wanted} seeds.")
         plan.add_seeds(arms, range(done, wanted))
         home.write_record(plan)
         yield [job for job in plan.jobs if job.config.seed >= done]
@@ -134,8 +134,8 @@ def _conclude(plans: list[Plan], new_jobs: int, make_answer: Callable[[], Answer
         say()
         show(answer)
         if new_jobs and (wandb := jobs[0].config.wandb).mode != "disabled":
-            # In a process of its own, since ending W&B here would also end a run that the user has open.
+            # This needs its own process, since ending W&B here would also end a W&B run that the user has open.
             call_isolated(functools.partial(log_summary, answer, wandb))
     if failed:
-        first = f" The first: {failure.message}" if (failure := failed[0].folder.failure()) else ""
+        first = f" The first error was: {failure.message}" if (failure := failed[0].folder.failure()) else ""
         raise UserError(f"{len(failed)} of {len(jobs)} jobs failed. Repeat the command to try them again.{first}")

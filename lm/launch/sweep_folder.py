@@ -1,6 +1,6 @@
-"""One folder holds one question: the same axes, shared settings and text.
+"""Choosing a sweep's folder. One folder holds one question, which is a set of axes, shared settings and a text.
 
-More seeds or arms add to it, and another question goes to a folder beside it.
+A command with more seeds or arms adds to that folder. A command with another question gets a folder beside it.
 """
 
 import glob
@@ -31,6 +31,7 @@ from lm.storage.sweep_record import (
     INTERIM_SEEDS,
     Interval,
     PlannedJob,
+    Search,
     SweepRecord,
     holds_proxies,
     read_sweep_record,
@@ -38,17 +39,17 @@ from lm.storage.sweep_record import (
 from lm.training.job import Job
 
 LONGEST_SUFFIX = 40
-LOCK = ".sweep.lock"  # held while a sweep runs
-TEXT = "text"  # stands for the data.* and tokenizer.* keys, which count through the tokens that they give
+LOCK = ".sweep.lock"  # A sweep holds this lock while it runs.
+TEXT = "text"  # This stands for the data.* and tokenizer.* keys, which are compared by the tokens that they give.
 
 
-def added_to(earlier: SweepRecord, plan: Plan) -> SweepRecord:
-    """Merge the plan into the folder's record. What the new command does not say stays as it was."""
+def _merged(earlier: SweepRecord, record: SweepRecord, plan: Plan) -> SweepRecord:
+    """Merge the plan's record into the folder's. Whatever the new command does not set stays as it was."""
     known = {job.folder for job in earlier.jobs}
-    renamed = {job.levels for job in plan.planned if job.folder in known}  # another name makes no new level
+    renamed = {job.levels for job in plan.planned if job.folder in known}  # A renamed arm is not a new one.
     new = {job.levels for job in plan.planned} - renamed
     gained = [axis for axis, levels in earlier.axes.items() if any(arm[axis] not in levels for arm in new)]
-    record = replace(plan.record, extended=distinct(earlier.extended + gained))
+    record = replace(record, extended=distinct(earlier.extended + gained))
     kept = _kept_jobs(earlier, plan)
     if not kept or (record.question.auto_seeds and not any(job.edited for job in kept)):
         return record
@@ -102,34 +103,47 @@ def _kept_jobs(earlier: SweepRecord, plan: Plan) -> list[PlannedJob]:
 
 @dataclass(frozen=True)
 class SweepFolder:
-    """A sweep's folder, as it was found."""
+    """A sweep's folder, with the record that it had before this command."""
 
     folder: Path
-    asked_name: str | None  # the run.name that led here, if that is another
+    asked_name: str | None  # This is the run.name that the user gave, if the folder has another name.
     earlier: SweepRecord | None
 
     def write_record(self, plan: Plan) -> None:
-        record = added_to(self.earlier, plan) if self.earlier else plan.record
-        replace(record, asked_name=self.asked_name).write(self.folder)
+        sweep = plan.sweep
+        searches = list(plan.searches.values())
+        record = SweepRecord(
+            plan.planner.command, sweep.axes, sweep.tuned, plan.planned, sweep.question, searches, [], self.asked_name
+        )
+        (_merged(self.earlier, record, plan) if self.earlier else record).write(self.folder)
 
 
 @contextmanager
 def claim_folder(plan: Plan) -> Iterator[SweepFolder]:
-    """Moves the plan into the folder that holds its question, or else into a free one. A dry run writes nothing."""
-    asked = plan.sweep.folder
+    """Move the plan into the folder that holds its question, or else into a free one. A dry run writes nothing."""
+    sweep = plan.sweep
     home = _find_folder(plan)
-    if home.folder != asked:
-        say(f"{asked} holds another question, so this sweep has a folder of its own: {home.folder}")
-    _move(plan, home)
-    if plan.sweep.run.dry:
+    if home.folder != sweep.folder:
+        say(f"{sweep.folder} holds a different comparison, so this sweep has a folder of its own: {home.folder}")
+    # If the command gives one level of the folder's axis, its arms get that axis too.
+    axes = home.earlier.axes if home.earlier else sweep.axes
+    if home.folder != sweep.folder or list(axes) != list(sweep.axes):
+        specs = []
+        for spec in sweep.specs:
+            arm = _arm_on(spec, axes)
+            config = overridden(spec.config, {"run.name": home.folder.name})
+            specs.append(replace(spec, config=config, arm=arm, varied=spec.varied | arm.without(*spec.arm)))
+        plan.sweep = replace(sweep, specs=specs)
+        plan.update()
+    if sweep.run.dry:
         yield home
         return
     make_output_folder(home.folder)
     lock = filelock.FileLock(home.folder / LOCK)
-    with suppress(filelock.Timeout):  # another sweep of the same question has it
+    with suppress(filelock.Timeout):  # Another sweep with the same question may hold it.
         lock.acquire(timeout=0)
     try:
-        if not home.earlier:  # at once, since timing and trials can take long, and another sweep may start meanwhile
+        if not home.earlier:  # Timing and trials can take long, and another sweep may start in the meantime.
             home.write_record(plan)
         yield home
     finally:
@@ -141,7 +155,7 @@ def _find_folder(plan: Plan) -> SweepFolder:
     held = _record_in(asked)
     records = {asked: held} if held else {}
     for folder in sorted(asked.parent.glob(f"{glob.escape(asked.name)}-*")):
-        with suppress(UserError, OSError):  # another folder's damage is no reason to stop
+        with suppress(UserError, OSError):  # Damage in another sweep's folder should not stop this one.
             if (record := _record_in(folder)) and record.asked_name == asked.name:
                 records[folder] = record
     for folder, record in sorted(records.items(), key=lambda item: plan.planner.command not in item[1].commands):
@@ -154,20 +168,16 @@ def _find_folder(plan: Plan) -> SweepFolder:
 
 
 def _record_in(folder: Path) -> SweepRecord | None:
-    """Return None where the folder is free: no sweep has begun a run in it, and none is about to."""
-    with suppress(Damaged):  # the sweep writes it again
+    """Return None if the folder is free, which means that no sweep has begun a run in it or is about to."""
+    with suppress(Damaged):  # The sweep will write a damaged record again.
         record = read_sweep_record(folder)
-        if record and (_is_in_use(folder) or any(job.folder and (folder / job.folder).exists() for job in record.jobs)):
+        if record and any(job.folder and (folder / job.folder).exists() for job in record.jobs):
+            return record
+        if record and (folder / LOCK).exists():
+            with suppress(filelock.Timeout), filelock.FileLock(folder / LOCK, timeout=0):
+                return None
             return record
     return None
-
-
-def _is_in_use(folder: Path) -> bool:
-    if not (folder / LOCK).exists():
-        return False
-    with suppress(filelock.Timeout), filelock.FileLock(folder / LOCK, timeout=0):
-        return False
-    return True
 
 
 def folders_beside(asked: Path, difference: str) -> Iterator[Path]:
@@ -176,31 +186,17 @@ def folders_beside(asked: Path, difference: str) -> Iterator[Path]:
         yield asked.with_name(f"{asked.name}-{suffix}" + (f"-{number}" if number > 1 else ""))
 
 
-def _move(plan: Plan, home: SweepFolder) -> None:
-    """A command that names one level of an axis gets that axis too."""
-    axes = home.earlier.axes if home.earlier else plan.sweep.axes
-    if home.folder == plan.sweep.folder and list(axes) == list(plan.sweep.axes):
-        return
-    specs = []
-    for spec in plan.sweep.specs:
-        arm = _arm_on(spec, axes)
-        config = overridden(spec.config, {"run.name": home.folder.name})
-        specs.append(replace(spec, config=config, arm=arm, varied=spec.varied | arm.without(*spec.arm)))
-    plan.sweep = replace(plan.sweep, specs=specs)
-    plan.update()
-
-
 def _arm_on(spec: RunSpec, axes: Mapping[str, list[Any]]) -> ArmId:
     """Return the spec's levels on the folder's axes, also where the command gives only one level."""
     known = settings_of(spec.config) | spec.choices | spec.arm
-    # What is no setting is an idea that is off, or one of its options, which then sits at its first level.
+    # An axis without a setting is either an idea that is off, or one of its options, which then has its first level.
     return ArmId({axis: known.get(axis, False if axis.count(".") == 1 else levels[0]) for axis, levels in axes.items()})
 
 
 def _other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
-    """Name what sets the plan's question apart from the folder's. The name is empty if nothing does."""
+    """Return a short name for how the plan's question differs from the folder's, or "" if it does not."""
     sweep = plan.sweep
-    if sweep.question.confirmation or record.question.confirmation:  # nothing can be added to one
+    if sweep.question.confirmation or record.question.confirmation:  # Nothing can be added to a confirmation.
         is_same = sweep.question.confirmation == record.question.confirmation
         return "" if is_same and all(is_planned(run, plan) for run in read_runs(folder)[0]) else "other"
     unswept = record.axes.keys() - sweep.axes.keys()
@@ -214,11 +210,20 @@ def _other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
         names = sweep.axes.get(ARM, []) + [axis.rpartition(".")[2] for axis in sweep.axes if axis != ARM]
         return "-".join(names) or "seeds"
 
+    # Each arm that has begun is described by one run of its latest version.
+    stored = {}
+    for planned in sorted(record.jobs, key=lambda job: job.edited):
+        if planned.folder and not planned.rung and planned.levels not in stored:
+            with suppress(*DAMAGE):
+                run = RunFolder(folder / planned.folder)
+                manifest = run.manifest()
+                came_to = manifest.data_fingerprint, manifest.hardware["device"], manifest.precision
+                settings = _compared(settings_of(run.config()), *came_to, record.search_of(planned.folder))
+                stored[planned.levels] = settings, manifest
     asked = {_arm_on(plan.spec_of(job), record.axes): job for job in plan.arms}
-    stored = _stored_arms(folder, record)
-    if not stored:  # its sweep is only starting
+    if not stored:  # The folder's sweep is only starting.
         return "" if plan.planner.command in record.commands else "other"
-    # Where the folder knows none of the arms, each is compared with its baseline.
+    # If the folder has none of these arms, each is compared with the folder's baseline.
     for arm in [arm for arm in asked if arm in stored] or asked:
         job = asked[arm]
         spec = plan.spec_of(job)
@@ -228,7 +233,7 @@ def _other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
                 return name if key == TEXT or value is None else f"{name}_{Path(as_typed(value)).name}"
 
     earlier_arms = [job.levels for job in record.jobs]
-    if sweep.question.auto_seeds:  # its verdicts hold only for the runs that it chooses, so it must choose all of them
+    if sweep.question.auto_seeds:  # The verdicts of seed=auto are valid only if it has chosen all of the runs.
         has_seeds = record.question.auto_seeds or all(job.seed < INTERIM_SEEDS[0] for job in record.jobs)
         return "" if has_seeds and set(earlier_arms) <= set(asked) else "auto_seeds"
     if record.question.auto_seeds:
@@ -236,40 +241,24 @@ def _other_question(plan: Plan, folder: Path, record: SweepRecord) -> str:
     return "ladder" if sweep.question.ladder and earlier_arms[0] not in asked else ""
 
 
-def _stored_arms(folder: Path, record: SweepRecord) -> dict[ArmId, tuple[Settings, Manifest]]:
-    """Describe each arm that has begun, from one run of its latest version."""
-    arms = {}
-    for job in sorted(record.jobs, key=lambda job: job.edited):
-        if job.folder and not job.rung and job.levels not in arms:
-            with suppress(*DAMAGE):
-                run = RunFolder(folder / job.folder)
-                manifest = run.manifest()
-                came_to = manifest.data_fingerprint, manifest.hardware["device"], manifest.precision
-                settings = _compared(settings_of(run.config()), *came_to)
-                if search := record.search_of(job.folder):
-                    settings |= _searched(search.intervals, len(search.trials))
-                arms[job.levels] = settings, manifest
-    return arms
-
-
-def _compared(settings: Settings, text: str, device: str, precision: str) -> Settings:
-    """Return the settings that tell arms apart, with what the text and the hardware came to."""
+def _compared(settings: Settings, text: str, device: str, precision: str, search: Search | None) -> Settings:
+    """Return the settings that tell arms apart, with the text and the hardware that were really used."""
     by_content = "data.", "tokenizer.", "seed"
     compared = {key: hashable(value) for key, value in arm_settings(settings).items() if not key.startswith(by_content)}
+    if search:
+        compared |= _searched(search.intervals, len(search.trials))
     return compared | {"hardware.device": device, "hardware.precision": precision, TEXT: text}
 
 
 def _searched(intervals: Mapping[str, Interval], trials: int) -> Settings:
-    """The keys of a search count by how they are searched, so that a folder's arms are all tuned alike."""
+    """A searched key is compared by how it is searched, so that all the arms in a folder are tuned alike."""
     described = {key: f"{own.low:g}-{own.high:g}{'_log' * own.log}_{trials}_trials" for key, own in intervals.items()}
     return described or {"optim.lr": AUTO}
 
 
 def _differences(stored: Settings, manifest: Manifest, spec: RunSpec, job: Job) -> Settings:
     """Return the job's value of each key in which it differs from the stored arm."""
-    settings = _compared(job.settings, job.data_fingerprint, job.hardware.device, job.hardware.precision)
-    if spec.search:
-        settings |= _searched(spec.search.intervals, len(spec.search.trials))
+    settings = _compared(job.settings, job.data_fingerprint, job.hardware.device, job.hardware.precision, spec.search)
     if spec.searched:
         settings |= _searched(spec.intervals, spec.n_trials)
     # An edit of the code can change its options' defaults.
@@ -281,12 +270,12 @@ def _differences(stored: Settings, manifest: Manifest, spec: RunSpec, job: Job) 
     may_be_fitted = [*spec.by_passes] if spec.gives("optim.warmup") else [*spec.by_passes, "optim.warmup"]
     fitted = set(manifest.automatic).intersection(may_be_fitted).difference(spec.searched)
     keys = [key for key in settings | stored if key not in fitted and not key.startswith(options)]
-    keys.sort(key=lambda key: not _is_typed(spec, key))  # what the user typed names a folder best
+    keys.sort(key=lambda key: not _is_typed(spec, key))  # A key that the user typed makes the best folder name.
     return {key: settings.get(key) for key in keys if settings.get(key) != stored.get(key)}
 
 
 def _is_its_own(key: str, spec: RunSpec, job: Job, stored: list[Settings], record: SweepRecord) -> bool:
-    """Whether a new arm's difference in that key can be put down to its being another arm."""
+    """Whether a new arm may differ from the baseline in that key, because its own settings lead to that."""
     own = {*record.axes, *spec.varied, *job.origin.automatic}.difference(spec.searched)
     if own.intersection(BUDGET_KEYS):
         own.update(BUDGET_KEYS)

@@ -24,7 +24,7 @@ def log_summary(answer: Report | Forecast, config: WandbConfig) -> None:
         logged: dict[str, wandb.Table | wandb.Image] = {}
         for key, table in document.tables.items():
             entry = wandb.Table(columns=list(map(one_line, table.columns)), data=[*table.rows])
-            entry.bind_to_run(run, f"report/{key}", 0)  # else W&B makes it an artifact, and records its absolute path
+            entry.bind_to_run(run, f"report/{key}", 0)  # Otherwise W&B would record the table's absolute path.
             logged[f"report/{key}"] = entry
         for key, plot in document.plots.items():
             logged[f"report/{key}_plot"] = wandb.Image(Image.open(io.BytesIO(plot.images["png"])), caption=plot.caption)

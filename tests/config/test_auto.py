@@ -90,7 +90,7 @@ def test_the_printed_keys_give_the_same_run_and_a_repeat_finds_it(text_folder, t
     words = ["model=auto", f"data.path={text_folder}", "train.minutes=0.005", "wandb.mode=disabled"]
     main(words)
     [run] = runs_in("runs/default")
-    keys = capsys.readouterr().out.partition("Set any yourself:\n")[2].splitlines()[0].split()
+    keys = capsys.readouterr().out.partition("You can override any of them:\n")[2].splitlines()[0].split()
     assert len(keys) > 10
     assert config_of(*words, *keys).model == ModelConfig(**run.config()["model"])
     main(words)

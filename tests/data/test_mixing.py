@@ -104,7 +104,7 @@ def test_a_sweep_over_the_weights_scores_each_source(small, paths, capsys):
     only_small, mixed = sorted(runs_in("runs/default"), key=lambda run: run.config()["data"]["weights"])
     sizes = prepare(config_of(*small, f"data.path=[{','.join(paths)}]").data, TokenizerConfig(vocab_size=340))
     assert f"large.jsonl: {0.75 * 40 * 64 / sizes.train_sizes[1]:.2f} passes" in printed.out
-    assert printed.err.count("data.weights sets the shares") == 1
+    assert printed.err.count("data.weights sets only each source") == 1
 
     scores = mixed.result().val_bpb_by_source
     assert list(scores) == ["small.jsonl", "large.jsonl"]
@@ -126,7 +126,7 @@ def test_a_second_stage_is_kept_though_the_source_that_it_leaves_out_gets_worse(
 
 
 def test_equal_shares_are_no_comparison(small, paths):
-    with pytest.raises(UserError, match="the very same runs"):
+    with pytest.raises(UserError, match="exactly the same runs"):
         lm.sweep(*small, f"data.path=[{','.join(paths)}]", "data.weights=[3,1],[6,2]")
 
 

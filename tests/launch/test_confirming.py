@@ -23,7 +23,7 @@ CONFIRM = "experiment=runs/default/confirm.yaml"
 
 def carry_out(words, gain):
     sweep = expand(words)
-    plan = plan_confirmation(sweep, lambda each: Plan(each, "")) if sweep.question.confirms else Plan(sweep, "")
+    plan = plan_confirmation(sweep, "") if sweep.question.confirms else Plan(sweep, "")
     with claim_folder(plan) as home:
         for job in (job for job in plan.jobs if not job.folder.has_result()):
             record_start(job, planned_corpus(job), 0)

@@ -123,7 +123,7 @@ def test_a_dry_run_says_what_it_could_show_from_an_earlier_sweep(small, capsys):
         return capsys.readouterr().out
 
     def least(*words):
-        return [*map(float, re.findall(r"show a difference of (\S+) .* those of runs/earlier", dry(*words)))]
+        return [*map(float, re.findall(r"detect a difference of (\S+) .* those of runs/earlier", dry(*words)))]
 
     assert "is not known until a sweep has run" in dry("seed=0,1,2")
     assert not Path("runs").exists()

@@ -125,7 +125,7 @@ def test_a_stored_run_says_when_its_file_has_changed(small, capsys):
 def test_an_option_that_is_never_read_cannot_be_swept(small, capsys):
     with pytest.raises(SystemExit):
         main(["-m", *small, f"plugins={plugin('.', 'factor = 2')}", "ideas.scale.file=a,b"])
-    assert "would train the very same runs" in capsys.readouterr().err
+    assert "would train exactly the same runs" in capsys.readouterr().err
 
 
 def test_an_idea_gets_a_credential_that_is_not_stored(small):

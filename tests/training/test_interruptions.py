@@ -176,7 +176,7 @@ def test_a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_good_checkp
     kept = load_checkpoint(job_of(*arguments).folder.checkpoint("last"))
     assert kept["tally"]["step"] == 4
     assert all(weight.isfinite().all() for weight in kept["model"].values())
-    assert "tried before" in failure(arguments, capsys)
+    assert "diverged before" in failure(arguments, capsys)
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:5000], lambda b: b"", lambda b: b[:90_000] + b"oops" + b[90_004:]])

@@ -1,1 +1,1 @@
-"""From a sweep to its jobs. Whatever is wrong with one comes out here, before any starts."""
+"""From a sweep to its jobs. Any problem with a job is found here, before the first one starts."""

@@ -1,4 +1,4 @@
-"""From a run's spec to its job, stage by stage: its text, its code, its steps and its folder. Nothing is written."""
+"""Making a run's spec into a job, by finding its hardware, text, code, steps and folder. Nothing is written."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lm.config.auto import fitted
+from lm.config.auto import budget_in_tokens, fitted
 from lm.config.sweep import RunSpec
 from lm.console import note_once, warn_once
 from lm.data.corpus import Corpus
@@ -36,10 +36,10 @@ from lm.training.job import Job, Origin, OwnCode, earlier_model, load_corpus, tr
 from lm.training.optimizers import check_optimizer, check_schedule
 from lm.training.starting_model import starting_model
 
-SAME_STEP = "seed", "optim.lr", "optim.warmup", "train.eval_every", *BUDGET_KEYS  # these leave a step's time as it is
+SAME_STEP = "seed", "optim.lr", "optim.warmup", "train.eval_every", *BUDGET_KEYS  # These do not change a step's time.
 Value = TypeVar("Value")
 PROBE_TOKENS = 8
-MOST_KEPT_VALUES = 2.5e7  # each stands for about 50 bytes
+MOST_ACTIVATIONS = 2.5e7  # This is context times layers times width. Each takes about 50 bytes.
 FEW_PASSES = 4
 WARMUP_SHARE = 0.25
 
@@ -50,22 +50,35 @@ class Planner:
     def __init__(self, command: str = "", elsewhere: bool = False) -> None:
         require_unpatched()
         self.command = command
-        self.elsewhere = elsewhere  # the jobs are for a machine that lm cannot inspect
-        self.timings: dict[str, Timing] = {}  # by timing key; until its arm is timed, a job of minutes has one step
+        self.elsewhere = elsewhere  # The jobs are for a machine that lm cannot inspect.
+        self.timings: dict[str, Timing] = {}  # These are by timing key. Until it is timed, train.minutes is one step.
         self._done: dict[str, Any] = {}
 
-    def job(self, spec: RunSpec, *, twin: bool = False) -> Job:
-        """`twin` keeps it apart from another job of the sweep that would be the same run."""
-        origin = Origin(self.command, spec.choices, spec.arm, spec.variant, spec.automatic_keys)
-        job = replace(self._place(spec.config), origin=origin)
-        job = self._save_memory(job, spec)
+    def job(self, spec: RunSpec, twin: bool = False) -> Job:
+        """`twin` gives it a folder of its own, although another job of the sweep is the same run."""
+        config = spec.config
+        if self.elsewhere:
+            hardware = assumed_hardware(config.hardware)
+            config = overridden(config, {"hardware.precision": hardware.precision})
+        else:
+            hardware = self._once(["hardware", config.hardware], lambda: resolve_hardware(config.hardware))
+        # With LoRA, the activations of one sequence can need more memory than everything else.
+        model = config.model
+        is_large = model.context * model.n_layers * model.d_model > MOST_ACTIVATIONS and hardware.device != "cuda"
+        if config.train.lora and is_large and not spec.gives("train.recompute"):
+            note_once("lm sets train.recompute=true to save gigabytes. A shorter model.context would train faster.")
+            config = overridden(config, {"train.recompute": True})
+
+        job = Job(config, hardware, Origin(self.command, spec.choices, spec.arm, spec.variant, spec.automatic_keys))
         corpus = self._read_text(job, spec)
         job = self._examine(job, corpus)
-        job = self._add_text(job, corpus)
-        job = self._count_steps(job, spec)
-        job = self._time(job, spec)
-        job = self._fit_to_length(job, spec, corpus)
-        job = self._identify(job, spec, twin)
+        job = self._count_steps(job, spec, corpus)
+        if spec.by_passes:
+            job = self._examine(replace(job, config=fitted(job.config, spec.by_passes, job.passes)), corpus)
+        is_untimed = bool(job.config.train.minutes) and job.timing_key not in self.timings
+        if not is_untimed:
+            job = _with_fitting_warmup(job, spec)
+        job = self._identify(job, spec, twin, is_untimed)
         self._try_own_code(job, corpus)
         return job
 
@@ -79,51 +92,27 @@ class Planner:
     def catalog(self, config: Config) -> Catalog:
         return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
 
-    def _place(self, config: Config) -> Job:
-        if self.elsewhere:
-            hardware = assumed_hardware(config.hardware)
-            return Job(replace(config, hardware=replace(config.hardware, precision=hardware.precision)), hardware)
-        return Job(config, self._once(["hardware", config.hardware], lambda: resolve_hardware(config.hardware)))
-
-    def _save_memory(self, job: Job, spec: RunSpec) -> Job:
-        """Under adapters, what one row keeps for the backward pass can outweigh all the rest."""
-        model = job.config.model
-        is_large = model.context * model.n_layers * model.d_model > MOST_KEPT_VALUES and job.hardware.device != "cuda"
-        if not (job.config.train.lora and is_large) or spec.gives("train.recompute"):
-            return job
-        note_once("train.recompute=true saves gigabytes here. A shorter model.context would be quicker.")
-        return replace(job, config=overridden(job.config, {"train.recompute": True}))
-
     def _read_text(self, job: Job, spec: RunSpec) -> Corpus:
-        self._require_room(job)  # also before reading, which can take minutes
         config = job.config
+
+        def check_memory(*vocab_size: int) -> None:
+            if not self.elsewhere:
+                needs = ["room", config.model, config.train, job.hardware, vocab_size]
+                self._once(needs, lambda: require_room(config, job.hardware, *vocab_size))
+
+        check_memory()  # Reading the text can take minutes, so a model that is far too large is refused first.
         repeated = run_behind(spec, "data.path")
         stored = repeated.manifest() if repeated else spec.original
         corpus = self.corpus(config, stored.data_fingerprint if stored else None)
         if not (config.run.resume or config.run.extend):
             path = config.tokenizer.path
             whose = "The tokenizer of train.init_from" if config.train.init_from else f"tokenizer.path={path}"
-            require_lossless(corpus.summary.lost, whose, "Leave that key out, and lm trains one that loses nothing.")
-        self._require_room(job, corpus.tokenizer.vocab_size)
+            require_lossless(corpus.summary.lost, whose, "Leave that key out, and lm trains a lossless tokenizer.")
+        check_memory(corpus.tokenizer.vocab_size)
         return self._once(["trial text", corpus.cache_key, corpus.symbols], corpus.for_trials) if job.trial else corpus
 
-    def _add_text(self, job: Job, corpus: Corpus) -> Job:
-        config = job.config
-        if job.model_facts.mixes:
-            corpus = self.with_text_aside(corpus)
-        batching = [
-            "pass",
-            corpus.fingerprint,
-            len(corpus.train),
-            config.model.context,
-            config.loss,
-            config.tokenizer.symbols,
-        ]
-        per_pass = self._once(batching, lambda: training_batches(config, corpus).tokens_per_pass)
-        return replace(job, data_fingerprint=corpus.fingerprint, cache_key=corpus.cache_key, tokens_per_pass=per_pass)
-
     def _examine(self, job: Job, corpus: Corpus) -> Job:
-        """Find the user's code, check its ideas, and count the model."""
+        """Find the user's code, check its ideas, and count the model's parameters and FLOPs."""
         config = job.config
         optim = config.optim.name, config.optim.schedule, config.optim.options
         named = config.plugins, config.ideas, optim, config.callbacks, config.loggers
@@ -137,34 +126,44 @@ class Planner:
         ideas = replace(own.ideas, seed=stored.ideas_seed if stored and stored.ideas else config.seed)
         return replace(job, own_code=replace(own, ideas=ideas, files=files), model_facts=facts)
 
-    def _count_steps(self, job: Job, spec: RunSpec) -> Job:
-        job = replace(job, steps=total_steps(job))
-        if round(job.passes) <= FEW_PASSES or spec.recipe or any(map(spec.gives, BUDGET_KEYS)):
-            return job
-        note_once(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
-        return _with_passes(job, FEW_PASSES)
-
-    def _time(self, job: Job, spec: RunSpec) -> Job:
-        """Decide whether to compile, and turn minutes into steps once a step has been timed."""
+    def _count_steps(self, job: Job, spec: RunSpec, corpus: Corpus) -> Job:
+        """Turn the budget into steps, and decide whether to compile."""
         config = job.config
-        compile = should_compile(config.hardware.compile, job.hardware.device, job.flops, config.train.minutes)
+        if job.model_facts.mixes:
+            corpus = self.with_text_aside(corpus)
+        batching = corpus.fingerprint, len(corpus.train), config.model.context, config.loss, config.tokenizer.symbols
+        per_pass = self._once(["pass", batching], lambda: training_batches(config, corpus).tokens_per_pass)
+        job = replace(job, data_fingerprint=corpus.fingerprint, cache_key=corpus.cache_key, tokens_per_pass=per_pass)
+        job = _with_steps(job)
+        if round(job.passes) > FEW_PASSES and not (spec.recipe or any(map(spec.gives, BUDGET_KEYS))):
+            note_once(f"The text is short, so training stops after {FEW_PASSES} passes. Set train.epochs for more.")
+            job = _with_passes(job, FEW_PASSES)
+
+        train = job.config.train
+        compile = should_compile(config.hardware.compile, job.hardware.device, job.flops, train.minutes)
         work = {key: value for key, value in job.settings.items() if key not in (*SAME_STEP, *spec.by_passes)}
         speed = [compile, *(job.settings[key] for key in keys_of(Kind.SPEED) if key != "hardware.compile")]
         resolved = _resolved(job, spec)
-        if work.pop("data.fresh_part") is not None:  # one timing serves all the parts of a text
+        if work.pop("data.fresh_part") is not None:  # One timing serves all the parts of a text.
             resolved["text"] = config.data.path
         job = replace(job, compile=compile, timing_key=run_id(work, **resolved, speed=speed))
         if timing := self.timings.get(job.timing_key):
-            return replace(job, steps=total_steps(job, timing.seconds))
+            job = _with_steps(job, timing.seconds)
+
+        # For model=auto, a budget in minutes or FLOPs is only an upper limit.
+        if (recipe := spec.recipe) and (train.minutes or train.flops) and job.passes > recipe.most_passes:
+            more = (
+                "Only more text would give a better one." if recipe.is_largest else "A larger budget buys a larger one."
+            )
+            note_once(
+                f"model=auto stops after {recipe.most_passes} passes, at {recipe.most_passes / job.passes:.0%} of the "
+                f"budget, because more passes would not help this model. {more}"
+            )
+            job = _with_passes(job, recipe.most_passes)
         return job
 
-    def _fit_to_length(self, job: Job, spec: RunSpec, corpus: Corpus) -> Job:
-        job = without_wasted_passes(job, spec)
-        if spec.by_passes:
-            job = self._examine(replace(job, config=fitted(job.config, spec.by_passes, job.passes)), corpus)
-        return job if self._is_untimed(job) else with_fitting_warmup(job, spec)
-
-    def _identify(self, job: Job, spec: RunSpec, twin: bool) -> Job:
+    def _identify(self, job: Job, spec: RunSpec, twin: bool, is_untimed: bool) -> Job:
+        """Give the job its id and its folder."""
         job = replace(job, code_hash=code_hash())
         if job.config.run.resume:
             folder = RunFolder(Path(job.config.run.resume))
@@ -172,12 +171,17 @@ class Planner:
             manifest = folder.manifest()
             job = replace(job, folder=folder, id=manifest.id, steps=manifest.steps or job.steps)
         else:
-            weights = starting_weights(job, self._is_untimed(job))
+            weights = starting_weights(job, is_untimed)
             start = self._once(["weights", weights], lambda: file_digest(weights)) if weights else None
             apart = [spec.arm, spec.variant.budget_multiple] if twin else None
             id = run_id(job.settings, **_resolved(job, spec), steps=job.steps, start=start, twin=apart)
-            job = replace(job, id=id, folder=self._folder(job, id), start_digest=start)
-        # Compiling changes the rounding, so a run keeps to its first choice.
+            # Another command may have made the same run under another label, so its folder is found by the id.
+            parent = Path(job.config.run.root, job.config.run.name, TRIALS_FOLDER if job.trial else "")
+            existing = self._once(["folders", parent], lambda: folders_by_id(parent))
+            preset = "" if "model" in spec.arm else spec.choices.get("model", "")
+            name = folder_name(f"{preset} {job.origin.arm_label}", job.config.seed, id)
+            job = replace(job, id=id, folder=RunFolder(existing.setdefault(id, parent / name)), start_digest=start)
+        # Compiling changes the rounding, so a run that is resumed keeps its first choice.
         if job.config.hardware.compile == "auto" and job.folder.exists():
             return replace(job, compile=job.folder.manifest().hardware["compiled"] and can_compile(job.hardware.device))
         return job
@@ -187,8 +191,8 @@ class Planner:
         warnings = list(job.model_facts.warnings)
         if job.model_facts.keeps_state and config.train.recompute:
             warnings.append(
-                f"{job.own_code.ideas.title} changes a buffer in training, which a second pass would do twice. "
-                "So train.recompute is off for it."
+                f"{job.own_code.ideas.title} changes a buffer during training, and recomputing would change it twice. "
+                "So lm turns train.recompute off for it."
             )
         if config.loss.sampled_tokens and not job.model_facts.plain_loss:
             raise UserError(
@@ -210,22 +214,6 @@ class Planner:
         for warning in warnings:
             warn_once(warning)
 
-    def _folder(self, job: Job, id: str) -> RunFolder:
-        """Only the id identifies a run: another command may have made it under another label."""
-        parent = Path(job.config.run.root, job.config.run.name, TRIALS_FOLDER if job.trial else "")
-        existing = self._once(["folders", parent], lambda: folders_by_id(parent))
-        preset = "" if "model" in job.origin.arm else job.origin.choices.get("model", "")
-        name = folder_name(f"{preset} {job.origin.arm_label}", job.config.seed, id)
-        return RunFolder(existing.setdefault(id, parent / name))
-
-    def _require_room(self, job: Job, *vocab_size: int) -> None:
-        if not self.elsewhere:
-            needs = ["room", job.config.model, job.config.train, job.hardware, vocab_size]
-            self._once(needs, lambda: require_room(job.config, job.hardware, *vocab_size))
-
-    def _is_untimed(self, job: Job) -> bool:
-        return bool(job.config.train.minutes) and job.timing_key not in self.timings
-
     def _once(self, key: list[object], work: Callable[[], Value]) -> Value:
         if (text := repr(key)) not in self._done:
             self._done[text] = work()
@@ -233,7 +221,7 @@ class Planner:
 
 
 def _resolved(job: Job, spec: RunSpec) -> dict[str, object]:
-    """What its settings came to."""
+    """Return the parts of a run's identity that its settings do not show as they are written."""
     return {
         "text": job.data_fingerprint,
         "hardware": [job.hardware.device, job.config.hardware.ranks, job.hardware.precision],
@@ -243,7 +231,7 @@ def _resolved(job: Job, spec: RunSpec) -> dict[str, object]:
 
 
 def sketch_job(config: Config) -> tuple[Job, int]:
-    """The job, and the size of its vocabulary."""
+    """Return a rough job for `lm inspect`, and the size of its vocabulary. The text is read only if it matters."""
     job = Job(replace(config, callbacks={}, loggers={}), resolve_hardware(config.hardware))
     vocab_size = config.tokenizer.vocab_size
     if config.train.epochs or config.train.init_from or config.tokenizer.path or config.tokenizer.type == "char":
@@ -251,14 +239,14 @@ def sketch_job(config: Config) -> tuple[Job, int]:
         vocab_size = corpus.tokenizer.vocab_size
         job = replace(job, tokens_per_pass=training_batches(config, corpus).tokens_per_pass)
     own = find_own_code(job.config, Catalog(config.plugins))
-    if own.ideas:  # they need real weights to edit
+    if own.ideas:  # Ideas edit real weights, which must fit in memory.
         require_room(config, job.hardware, vocab_size)
     job = replace(job, own_code=own, model_facts=examine(config.model, vocab_size, 0, own.ideas))
-    return replace(job, steps=total_steps(job)), vocab_size
+    return _with_steps(job), vocab_size
 
 
 def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
-    """The ideas are put on seed 0, so that a budget in FLOPs comes to the same steps for every seed."""
+    """The ideas get seed 0 here, so that a budget in FLOPs gives the same number of steps for every seed."""
     ideas = Ideas({name: Choice(catalog.idea(name), options) for name, options in config.ideas.items()}, seed=0)
     definition = catalog.find("optimizer", config.optim.name)
     named = dict([*_targets("callbacks", config.callbacks), *_targets("loggers", config.loggers)])
@@ -271,7 +259,7 @@ def find_own_code(config: Config, catalog: Catalog) -> OwnCode:
 
 
 def _targets(key: str, value: object) -> Iterator[tuple[str, str]]:
-    """Yield every `_target_`, at any depth. An item of a list is named by its place."""
+    """Yield every `_target_`, at any depth. An item of a list is named by its index."""
     if key.endswith("._target_"):
         yield key, str(value)
     elif isinstance(value, dict | list | tuple):
@@ -280,7 +268,7 @@ def _targets(key: str, value: object) -> Iterator[tuple[str, str]]:
 
 
 def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, str]:
-    """Return the digest of each file that the user's code reads when it is tried."""
+    """Return the digest of each file that the user's code reads in a short trial run."""
     codes = [definition.code for definition in own.acting(settings_of(config)).values() if not definition.built_in]
     if not codes:
         return {}
@@ -302,55 +290,30 @@ def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, s
         return files_read(codes, options, run_once)
 
 
-def total_steps(job: Job, seconds_per_step: float = math.inf) -> int:
-    """Tokens and passes are rounded up. A cost is met to the nearest step; untimed, minutes are one step."""
+def _with_steps(job: Job, seconds_per_step: float = math.inf) -> Job:
+    """A budget in tokens or passes is rounded up, and any other to the nearest step."""
     train = job.config.train
     per_step = job.config.tokens_per_step
-    if train.frozen:  # The one step only shows the training loss.
-        return 1
-    if train.tokens:
-        return math.ceil(train.tokens / per_step)
-    if train.epochs:
-        return math.ceil(train.epochs * job.tokens_per_pass / per_step)
-    if train.minutes:
-        return max(1, round(60 * train.minutes / seconds_per_step))
-    if train.flops:
-        return max(1, round(train.flops / (job.flops_per_token * per_step)))
-    if train.tokens_per_parameter:
-        return max(1, round(train.tokens_per_parameter * job.model_facts.parameters / per_step))
-    assert train.steps
-    return train.steps
+    costs = per_step / seconds_per_step, job.flops_per_token, job.model_facts.parameters
+    steps = budget_in_tokens(train, per_step, job.tokens_per_pass, *costs) / per_step
+    whole = math.ceil(steps) if train.tokens or train.epochs else max(1, round(steps))
+    return replace(job, steps=1 if train.frozen else whole)  # A frozen model's one step only shows the training loss.
 
 
 def _with_passes(job: Job, passes: int) -> Job:
-    job = replace(job, config=job.config.with_budget(epochs=float(passes)))
-    return replace(job, steps=total_steps(job))
+    return _with_steps(replace(job, config=overridden(job.config, {"train.epochs": float(passes)})))
 
 
-def without_wasted_passes(job: Job, spec: RunSpec) -> Job:
-    """model=auto takes a budget in time or FLOPs as the most that it may spend."""
-    train = job.config.train
-    recipe = spec.recipe
-    if not (recipe and (train.minutes or train.flops) and job.passes > recipe.most_passes):
-        return job
-    more = "Only more text would give a better one." if recipe.is_largest else "A larger budget buys a larger one."
-    note_once(
-        f"model=auto stops after {recipe.most_passes} passes, at {recipe.most_passes / job.passes:.0%} of the budget, "
-        f"since more would not help this model. {more}"
-    )
-    return _with_passes(job, recipe.most_passes)
-
-
-def with_fitting_warmup(job: Job, spec: RunSpec) -> Job:
+def _with_fitting_warmup(job: Job, spec: RunSpec) -> Job:
     optim = job.config.optim
     if optim.warmup >= job.steps and not spec.gives("optim.warmup"):
         shorter = replace(optim, warmup=int(WARMUP_SHARE * job.steps))
-        note_once(f"A run of {job.steps} steps warms up for {shorter.warmup}, in place of {optim.warmup}.")
+        note_once(f"The run has only {job.steps} steps, so it warms up for {shorter.warmup} instead of {optim.warmup}.")
         origin = replace(job.origin, automatic=[*job.origin.automatic, "optim.warmup"])
         return replace(job, config=replace(job.config, optim=shorter), origin=origin)
     if optim.warmup > job.steps:
         warn_once(
-            f"optim.warmup={optim.warmup} is longer than the run's {job.steps} steps, so the rate never reaches "
-            "optim.lr. Lower it, or train for longer."
+            f"optim.warmup={optim.warmup} is longer than the run's {job.steps} steps, so the learning rate never "
+            "reaches optim.lr. Lower it, or train for longer."
         )
     return job

@@ -1,7 +1,4 @@
-"""What must hold for a job to go on from stored weights: by run.resume, run.extend or train.init_from.
-
-And what must hold for it to repeat a run from its config.
-"""
+"""Checks for a job that resumes, extends or fine-tunes a stored run, or that repeats one from its config."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -15,7 +12,7 @@ from lm.data.reading.sources import urls_in
 from lm.errors import UserError
 from lm.keys import as_typed, within
 from lm.privacy import without_credentials
-from lm.schema import BUDGET_KEYS, Settings, settings_of
+from lm.schema import BUDGET_KEYS, settings_of
 from lm.storage.folder import RunFolder
 from lm.storage.identity import first_difference
 from lm.storage.model_folder import edited_ideas, find_copy, find_model
@@ -30,15 +27,31 @@ TEXT_FILES = "data.path", "data.val_path", "tokenizer.path"
 def starting_weights(job: Job, is_untimed: bool) -> Path | None:
     """Return the file that a new run starts from, once it has been checked."""
     if job.config.run.extend:
-        return _weights_to_extend(RunFolder(Path(job.config.run.extend)), job, is_untimed)
+        run = RunFolder(Path(job.config.run.extend))
+        last = run.checkpoint("last")
+        if run.status() != "finished":
+            raise UserError(
+                f"run.extend needs a finished run, and {run.path} is {run.status()}. Finish it first with run.resume."
+            )
+        if not last.exists():
+            raise UserError(f"{last} is missing. Restore it, or start from the run's weights with train.init_from.")
+        check_resume(run, job, may_change=BUDGET_KEYS)
+        if not is_untimed and job.steps <= (done := run.result().steps):
+            raise UserError(
+                f"{run.path} has trained for {done:,} steps, and this budget gives {job.steps:,}. "
+                f"The budget is for the whole run, so give a larger one, such as train.steps={2 * done}."
+            )
+        if kept := [key for key in run.manifest().automatic if key not in ("seed", "optim.lr")]:
+            warn_once(f"The values of {', '.join(kept)} stay as lm chose them for the shorter run.")
+        return last
     if not job.config.train.init_from:
         return None
     stored = find_model(job.config.train.init_from)
     check_start(job.config, job.own_code.ideas, stored)
     if job.config.model.context == LONGEST_CONTEXT < stored.config.context:
         note_once(
-            f"Training with a context of {LONGEST_CONTEXT:,} tokens, not that model's {stored.config.context:,}, "
-            "saves time and memory. Set model.context for another."
+            f"To save time and memory, lm trains with a context of {LONGEST_CONTEXT:,} tokens instead of that model's "
+            f"{stored.config.context:,}. Set model.context to choose another."
         )
     for name in edited_ideas(stored.ideas, job.own_code.ideas):
         warn_once(f"The code of the idea {name} has changed since the model of train.init_from was trained.")
@@ -48,17 +61,20 @@ def starting_weights(job: Job, is_untimed: bool) -> Path | None:
 def check_resume(run: RunFolder, job: Job, may_change: Sequence[str] = ()) -> None:
     stored = settings_of(run.config())
     if key := first_difference(stored | {key: job.settings[key] for key in may_change}, job.settings):
+        before, now = (
+            as_typed(each.get(key, False if within(key, "ideas") else None)) for each in (stored, job.settings)
+        )
         raise UserError(
-            f"{run.path} was started with {key}={_value(stored, key)}, and cannot go on with "
-            f"{_value(job.settings, key)}. Leave that out, or start a new run from its weights with train.init_from."
+            f"{run.path} was started with {key}={before}, and cannot go on with {now}. "
+            "Leave that setting out, or start a new run from its weights with train.init_from."
         )
     if run.manifest().data_fingerprint != job.data_fingerprint:
-        raise UserError(f"The text is not the one {run.path} was started on. Restore it, or point data.path at a copy.")
+        raise UserError(f"The text has changed since {run.path} was started. Restore it, or point data.path at a copy.")
     require_same_code(run, job, run.manifest().definitions | job.fingerprints)
 
 
 def run_behind(spec: RunSpec, key: str) -> RunFolder | None:
-    """Return the run whose own config gives that key, as under --config."""
+    """Return the stored run whose config.yaml has set that key, as happens with --config."""
     source = spec.sources.get(key)
     if not (source and source.stored and source.file and source.file.name == "config.yaml"):
         return None
@@ -67,12 +83,12 @@ def run_behind(spec: RunSpec, key: str) -> RunFolder | None:
 
 
 def check_repeat(spec: RunSpec, job: Job) -> None:
-    """A run's config promises the same weights, so what it names must be as it was. The user may name it anew."""
+    """A repeat must give the same weights, so the run's files must be unchanged, unless the user names them again."""
     if job.config.run.resume or job.config.run.extend:
         return
     original = None if job.trial else spec.original
     if original and (original.data_fingerprint, original.definitions) != (job.data_fingerprint, job.fingerprints):
-        warn_once("The text or an idea's code is not that of the stored runs, so the results will differ.")
+        warn_once("The text or an idea's code has changed since the stored runs, so the results will differ.")
     run = run_behind(spec, "train.init_from")
     if run and run.manifest().start_digest not in (None, job.start_digest):
         raise UserError(
@@ -87,10 +103,10 @@ def check_repeat(spec: RunSpec, job: Job) -> None:
         return
     manifest = run.manifest()
     if (manifest.code_hash, manifest.precision) != (job.code_hash, job.hardware.precision):
-        warn_once("What this repeats was trained with another lm, torch or precision, so the weights may differ.")
-    if _is_named_anew(run, spec, job, "data.path"):
+        warn_once("The original run used another version of lm or torch, or another precision. Its weights may differ.")
+    if manifest.data_fingerprint == job.data_fingerprint or _is_named_anew(run, spec, job, "data.path"):
         return
-    if manifest.data_fingerprint != job.data_fingerprint and _text_has_changed(run, spec, job):
+    if _text_has_changed(run, spec, job):
         files = [f"{key}={as_typed(job.settings[key])}" for key in TEXT_FILES if job.settings[key]]
         raise UserError(
             f"{' or '.join(files) or 'The built-in text'} is not what {run.path} was trained on, and the run keeps "
@@ -99,19 +115,19 @@ def check_repeat(spec: RunSpec, job: Job) -> None:
 
 
 def _is_named_anew(run: RunFolder, spec: RunSpec, job: Job, key: str) -> bool:
-    """A URL is given again because lm does not store it, which does not ask for another text."""
+    """Whether the user asks for another file. Giving the same URL again does not count, since lm never stores it."""
     path = without_credentials(job.settings[key])
     return not run_behind(spec, key) and not (urls_in(path) and path == settings_of(run.config())[key])
 
 
 def _text_has_changed(run: RunFolder, spec: RunSpec, job: Job) -> bool:
-    """Other settings give other tokens too, so with those the text is read once more, as the run read it."""
+    """The tokens differ from the run's. If a changed setting could explain that, read the text as the run did."""
     keys = [key for key in job.settings if within(key, "data", "tokenizer") or key == "train.init_from"]
     if len(set(map(spec.sources.get, keys))) == 1:
         return True
     if run.config()["data"]["val_path"] and _is_named_anew(run, spec, job, "data.val_path"):
         return False
-    with suppress(UserError):  # the run may have lost its model
+    with suppress(UserError):  # The run may have lost its model.
         return corpus_of(run, find_model(run.path).tokenizer()).fingerprint != run.manifest().data_fingerprint
     return False
 
@@ -122,42 +138,16 @@ def require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:
     files = {key for key in changed if key.startswith(FILE)}
     for key in sorted(changed - files):
         definition = job.own_code.definitions.get(key)
-        if definition and definition.built_in and _was_built_in(run, definition.name):
-            continue  # Such an idea may change, like all of lm.
-        hint = "Use the plug-ins that it had."
+        if definition and definition.built_in:  # It may change like the rest of lm, if the run had no plug-in for it.
+            last = run.checkpoint("last")
+            if not last.exists() or find_model(last).ideas.get(definition.name, {}).get("built_in"):
+                continue
+        hint = "Name the plug-ins that it was trained with."
         if definition and (snapshot := find_copy(run, definition.code.main.relative_path.as_posix())):
-            hint = f"Go on with the run's own copy: plugins={shlex.quote(str(snapshot))}"
+            hint = f"To use the run's own copy of it, add plugins={shlex.quote(str(snapshot))}"
         raise UserError(f"The code of {key.removesuffix('._target_')} is not what {run.path} was started with. {hint}")
-    if files := files & before.keys():  # lm 0.2 noted no files
+    if files := files & before.keys():  # lm 0.2 did not record any files.
         raise UserError(
             f"The {min(files)}, which your code reads, is not what {run.path} was started with. Restore it, or "
             "start a new run from its weights with train.init_from."
         )
-
-
-def _was_built_in(run: RunFolder, idea: str) -> bool:
-    last = run.checkpoint("last")
-    return not last.exists() or any(name == idea and own["built_in"] for name, own in find_model(last).ideas.items())
-
-
-def _weights_to_extend(run: RunFolder, job: Job, is_untimed: bool) -> Path:
-    last = run.checkpoint("last")
-    if run.status() != "finished":
-        raise UserError(
-            f"run.extend needs a finished run, and {run.path} is {run.status()}. Finish it with run.resume."
-        )
-    if not last.exists():
-        raise UserError(f"{last} is missing. Restore it, or start from the weights with train.init_from.")
-    check_resume(run, job, may_change=BUDGET_KEYS)
-    if not is_untimed and job.steps <= (done := run.result().steps):
-        raise UserError(
-            f"{run.path} has had {done:,} steps, and this budget comes to {job.steps:,}. "
-            f"The budget is for the whole run, so give a larger one, such as train.steps={2 * done}."
-        )
-    if kept := [key for key in run.manifest().automatic if key not in ("seed", "optim.lr")]:
-        warn_once(f"{', '.join(kept)} stay as they were fitted to the shorter run. A new run would fit them anew.")
-    return last
-
-
-def _value(settings: Settings, key: str) -> str:
-    return as_typed(settings.get(key, False if key.startswith("ideas.") else None))

@@ -1,4 +1,4 @@
-"""What the process that trains does: set itself up, show its progress, and stop where nothing is lost."""
+"""The process that trains. It sets itself up, shows its progress, and after a signal stops where nothing is lost."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -16,11 +16,13 @@ from lm.training.recorder import Watcher
 
 
 def train_here(job: Job, cores: int | None = None) -> None:
-    """`cores` is its share, where jobs run side by side."""
+    """`cores` is this job's share of the cores, if several jobs run side by side."""
     ranks = current_ranks()
     wanted = job.config.hardware
     check_launch(wanted)
-    kind = "gpu" if job.hardware.device == "cuda" else job.hardware.device  # it may have been planned elsewhere
+    kind = (
+        "gpu" if job.hardware.device == "cuda" else job.hardware.device
+    )  # It may have been planned on another machine.
     job = replace(job, hardware=resolve_hardware(replace(wanted, device=kind, precision=job.hardware.precision)))
     tune_process(wanted.threads or max(1, (cores or usable_cores()) // wanted.devices))
     fit(job, ranks, _Terminal(job.steps, ranks.leads))

@@ -1,4 +1,4 @@
-"""The one loop that runs jobs. A job that has finished under another run.name is copied, and not trained again."""
+"""The one loop that runs jobs. A job that has finished under another run.name is copied instead of trained."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from lm.training.job import Job, record_failure
 SETTLED = "finished", "diverged"
 
 # A policy yields the jobs that it wants next. When it is resumed they have ended, and their folders hold the results.
-# It decides from those alone, so a command that is repeated retraces its steps and trains only what is missing.
+# It decides only from those results, so a repeated command makes the same decisions, and trains only what is missing.
 Policy = Iterator[list[Job]]
 
 
@@ -34,7 +34,7 @@ def run_policy(policy: Policy, plan: Plan, launcher: Launcher) -> int:
         elsewhere = find_elsewhere(plan, new)
         for job in new:
             if source := elsewhere.get(job.id):
-                with atomic(job.folder.path) as draft:  # without its W&B files, which would be synced twice
+                with atomic(job.folder.path) as draft:  # Its W&B files stay behind, or they would be synced twice.
                     shutil.copytree(source.path, draft, ignore=shutil.ignore_patterns("wandb", ".lock"))
                 say(f"{job.label}: copied from {source.path}")
         if waiting := unsettled(new):
@@ -47,7 +47,7 @@ def run_policy(policy: Policy, plan: Plan, launcher: Launcher) -> int:
 
 @contextmanager
 def trying_again(jobs: list[Job]) -> Iterator[None]:
-    """A job that had failed and does not get to its end, because the user stops the sweep, has still failed."""
+    """Clear the jobs' failures, and restore each one if its job still has no result, as when the user stops it."""
     failed = [(job, failure) for job in jobs if (failure := job.folder.failure())]
     for job in jobs:
         job.folder.clear_failure()
@@ -68,7 +68,7 @@ def still_to_train(plan: Plan) -> list[Job]:
 
 
 def find_elsewhere(plan: Plan, jobs: Sequence[Job]) -> dict[str, RunFolder]:
-    """Find, by id, the runs under other names that can stand for those jobs which have not been started here."""
+    """For the jobs that have not started, find the same runs under another run.name. The result is by job id."""
     wanted = {job.id: job for job in jobs if not job.folder.path.exists()}
     found: dict[str, RunFolder] = {}
     if not wanted or plan.sweep.afresh:
@@ -76,17 +76,16 @@ def find_elsewhere(plan: Plan, jobs: Sequence[Job]) -> dict[str, RunFolder]:
     root = Path(plan.sweep.run.root)
     for path in sorted([*root.glob("*/*-*"), *root.glob(f"*/{TRIALS_FOLDER}/*-*")]):
         job = wanted.get(path.name.rpartition("-")[2])
-        with suppress(UserError, OSError):  # another folder's damage is no reason to stop
-            if job and job.id not in found and _can_stand_for(RunFolder(path), job):
-                found[job.id] = RunFolder(path)
+        if not job or job.id in found:
+            continue
+        run = RunFolder(path)
+        with suppress(UserError, OSError):  # Damage in another sweep's folder should not stop this one.
+            if run.status() != "diverged" and not (run.has_result() and run.has_model()):
+                continue
+            # It must have the output of the job's loggers and callbacks, and must not have resumed with other code.
+            stored = settings_of(run.config())
+            attached = [key for key in job.settings if key.startswith(("callbacks.", "loggers."))]
+            has_output = all(stored.get(key) == job.settings[key] for key in attached)
+            if has_output and all(change["code_hash"] == job.code_hash for change in run.manifest().resumed_with):
+                found[job.id] = run
     return found
-
-
-def _can_stand_for(run: RunFolder, job: Job) -> bool:
-    if run.status() != "diverged" and not (run.has_result() and run.has_model()):
-        return False
-    # It lacks the output of any logger or callback that it did not have. A resume may have changed its code.
-    watching = {key: value for key, value in job.settings.items() if key.startswith(("callbacks.", "loggers."))}
-    stored = settings_of(run.config())
-    same_code = all(change["code_hash"] == job.code_hash for change in run.manifest().resumed_with)
-    return same_code and all(stored.get(key) == value for key, value in watching.items())

@@ -18,7 +18,6 @@ from pathlib import Path
 import filelock
 import psutil
 import torch
-from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
 from lm.config.launcher import hydra_config, launcher_kind, own_hydra
@@ -31,56 +30,51 @@ from lm.storage.records import Failure
 from lm.training.hardware import rank_variables
 from lm.training.job import Job, record_failure
 
-BYTES_FOR_A_JOB = 2 * 2**30  # what run.jobs=auto allows for each
+BYTES_FOR_A_JOB = 2 * 2**30  # run.jobs=auto needs this much free memory for each job.
 SCRATCH_PREFIX = ".launch-"
-POLL_SECONDS = {"submitit_slurm": 20, "submitit_local": 0.5}  # Slurm's controller is shared
+POLL_SECONDS = {"submitit_slurm": 20, "submitit_local": 0.5}  # Slurm's controller serves other users too.
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """A launcher is one of Hydra's, with its overrides. lm carries out "basic" itself."""
+    """One of Hydra's launchers, with its overrides. For "basic", lm starts the jobs itself."""
 
     name: str
     overrides: list[str]
-    workers: int | None  # joblib's n_jobs, or run.jobs; None is as many as suit
+    workers: int | None  # This is joblib's n_jobs, or run.jobs. With None, lm chooses.
 
     @property
     def on_cluster(self) -> bool:
         return self.name == "submitit_slurm"
 
     def side_by_side(self, jobs: list[Job]) -> int:
-        workers = self.workers or (_room_for(jobs) if self.name == "basic" else len(jobs))
-        return max(1, min(len(jobs), workers if workers > 0 else (os.cpu_count() or 1) + 1 + workers))
-
-
-def _room_for(jobs: list[Job]) -> int:
-    """Allow a job to each core or GPU, as far as the memory goes."""
-    places = {"cpu": torch.get_num_threads(), "cuda": torch.cuda.device_count(), "mps": 1}
-
-    def room(job: Job) -> int:
-        wanted = job.config.hardware
-        device = job.hardware.device
-        in_memory = psutil.virtual_memory().available // BYTES_FOR_A_JOB
-        return min(places[device] // ((device == "cpu" and wanted.threads) or 1), in_memory) // wanted.devices
-
-    return min(map(room, jobs), default=1) or 1
+        """Return how many jobs run at once. run.jobs=auto gives each a core or a GPU, as far as the memory allows."""
+        workers = self.workers or len(jobs)
+        if not self.workers and self.name == "basic":
+            places = {"cpu": torch.get_num_threads(), "cuda": torch.cuda.device_count(), "mps": 1}
+            in_memory = psutil.virtual_memory().available // BYTES_FOR_A_JOB
+            for job in jobs:
+                wanted = job.config.hardware
+                threads = (job.hardware.device == "cpu" and wanted.threads) or 1
+                workers = min(workers, min(places[job.hardware.device] // threads, in_memory) // wanted.devices)
+        return max(1, min(len(jobs), workers if workers >= 0 else (os.cpu_count() or 1) + 1 + workers))
 
 
 def read_launcher(overrides: list[str], jobs: int | str = 1) -> Launcher:
     """`jobs` is run.jobs."""
-    hydra = hydra_config(overrides) if overrides else None  # composing Hydra's own config is slow
+    hydra = hydra_config(overrides) if overrides else None  # Composing Hydra's own config is slow.
     if hydra is None or (name := launcher_kind(hydra)) == "basic":
         return Launcher("basic", overrides, None if jobs == "auto" else int(jobs))
     if jobs not in (1, "auto"):
-        raise UserError(f"hydra/launcher={name} decides how many jobs run at once, so run.jobs cannot. Leave one out.")
-    if name == "submitit_local" and hydra.launcher.timeout_min == 60:  # submitit's default would cut a long job short
+        raise UserError(f"hydra/launcher={name} and run.jobs both set how many jobs run at once. Leave one out.")
+    if name == "submitit_local" and hydra.launcher.timeout_min == 60:  # This default would cut a long job short.
         overrides = ["hydra.launcher.timeout_min=525600", *overrides]
     return Launcher(name, overrides, hydra.launcher.get("n_jobs"))
 
 
 def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
-    """Return when every job has ended. Their folders say how."""
-    wait_for_submitted(folder, launcher.name)  # by an earlier command: these jobs would be their twins
+    """Return when every job has ended. Their folders hold the outcomes."""
+    wait_for_submitted(folder, launcher.name)  # An earlier command may have submitted these same jobs.
     if not (jobs := [job for job in jobs if job.folder.status() == "unfinished"]):
         return
     at_once = launcher.side_by_side(jobs)
@@ -97,7 +91,7 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
     stop = StopRequest()
 
     def tell_jobs(number: int, frame: object) -> None:
-        if stop.signal_number and launcher.on_cluster:  # jobs still in the queue can take hours to notice
+        if stop.signal_number and launcher.on_cluster:  # A second signal does not wait for jobs in the queue.
             raise Stopped(number)
         stop(number)
         (scratch / f"stop-{stop.signal_number}").touch()
@@ -109,24 +103,19 @@ def launch(jobs: list[Job], launcher: Launcher, folder: Path) -> None:
                     list(pool.map(task.run, jobs))
                 keep_one_worker()
             else:
-                _through_hydra(task, launcher)
+                directory = str(scratch).replace("${", r"\${").replace("'", r"\'")
+                quiet = ["hydra/hydra_logging=disabled", "hydra/job_logging=disabled", "hydra.output_subdir=null"]
+                ours = [f"hydra.sweep.dir='{directory}'", "hydra.job.chdir=false", f"+job=range({len(jobs)})"]
+                with own_hydra() as hydra:
+                    hydra.multirun(None, task, [*quiet, *launcher.overrides, *ours], with_log_configuration=False)
         except Exception as error:
             if not stop.signal_number:
                 warn(f"The {launcher.name} launcher failed: {error}. Its files are in {scratch}.")
-            wait_for_submitted(folder, launcher.name)  # Hydra stops waiting for all once one is lost
+            wait_for_submitted(folder, launcher.name)  # Once one job is lost, Hydra stops waiting for the others.
         else:
             shutil.rmtree(scratch, ignore_errors=True)
     if stop.signal_number:
         raise Stopped(stop.signal_number)
-
-
-def _through_hydra(task: "_Task", launcher: Launcher) -> None:
-    directory = str(task.scratch).replace("${", r"\${").replace("'", r"\'")
-    quiet = ["hydra/hydra_logging=disabled", "hydra/job_logging=disabled", "hydra.output_subdir=null"]
-    ours = [f"hydra.sweep.dir='{directory}'", "hydra.job.chdir=false", f"+job=range({len(task.jobs)})"]
-    overrides = [*quiet, *launcher.overrides, *ours]
-    with own_hydra():
-        GlobalHydra.instance().hydra.multirun(None, task, overrides, with_log_configuration=False)  # type: ignore[union-attr]
 
 
 def run_isolated(
@@ -142,7 +131,7 @@ def run_isolated(
 
 
 def _train(job: Job, cores: int | None) -> None:
-    from lm.launch.running.in_process import train_here  # Lightning is slow to import, and only this process needs it
+    from lm.launch.running.in_process import train_here  # It imports Lightning, which is slow.
 
     train_here(job, cores)
 
@@ -159,20 +148,20 @@ def _going_on_after_failure(job: Job) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Task:
-    """A task is what a launcher's worker runs. It learns of a stop through a file, which reaches any machine."""
+    """What a launcher's worker runs. A file tells it to stop, since a signal could not reach another machine."""
 
     jobs: list[Job]
     scratch: Path
-    cores: int | None  # for each job; None on a cluster, which hands out cores and GPUs itself
-    gpus: list[str]  # as the sweep sees them: submitit hides them from its local workers
+    cores: int | None  # Each job gets this many. It is None on a cluster, which hands out cores and GPUs itself.
+    gpus: list[str]  # These are the GPUs that the sweep sees. submitit hides them from its local workers.
     host: str
     sweep_pid: int
 
     def __call__(self, config: DictConfig) -> None:
         if os.getpid() != self.sweep_pid:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # if one worker dies, joblib kills the rest before they save
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # If one worker died, joblib would kill the others unsaved.
         if (number := self.run(self.jobs[config.job])) in PRE_EMPTION and not self._stop_signal():
-            signal.raise_signal(number)  # the job has saved, and now submitit may put it back in the queue
+            signal.raise_signal(number)  # The job has saved, so submitit may now put it back in the queue.
 
     def run(self, job: Job) -> int:
         """Return the number of the signal that stopped it, if any."""
@@ -218,27 +207,23 @@ def wait_for_submitted(folder: Path, launcher: str) -> None:
     """Wait until none of the jobs that were submitted for this sweep's folder is queued or running."""
     if launcher not in POLL_SECONDS:
         return
-    files = folder.glob(f"{SCRATCH_PREFIX}*/.submitit/*/*_submitted.pkl")
-    going = {file.parent.name for file in files}
+    going = {file.parent.name for file in folder.glob(f"{SCRATCH_PREFIX}*/.submitit/*/*_submitted.pkl")}
     announced = False
-    while going and (going := _in_queue(going) if launcher == "submitit_slurm" else _running(going, folder)):
+    while going:
+        if launcher == "submitit_slurm":
+            command = ["squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"]
+            try:
+                going &= set(subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True).split())
+            except (OSError, subprocess.CalledProcessError) as error:
+                raise UserError(
+                    "squeue gives no answer, so lm cannot tell whether this sweep's earlier jobs still run. Try again."
+                ) from error
+        else:  # A local job's id is its process id, which may belong to another program by now.
+            commands = {str(process.pid): process.info["cmdline"] for process in psutil.process_iter(["cmdline"])}
+            going = {id for id in going if str(folder.absolute()) in " ".join(commands.get(id) or [])}
+        if not going:
+            return
         if not announced:
             say(f"Waiting for the jobs that are still queued or running: {', '.join(sorted(going))}")
         announced = True
         time.sleep(POLL_SECONDS[launcher])
-
-
-def _in_queue(ids: set[str]) -> set[str]:
-    command = ["squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"]
-    try:
-        return ids & set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise UserError(
-            "squeue gives no answer, so lm cannot tell whether this sweep's earlier jobs still run. Try again."
-        ) from error
-
-
-def _running(ids: set[str], folder: Path) -> set[str]:
-    """A local job's id is its process's, which another program may have by now."""
-    commands = {str(process.pid): process.info["cmdline"] for process in psutil.process_iter(["cmdline"])}
-    return {id for id in ids if str(folder.absolute()) in " ".join(commands.get(id) or [])}

@@ -25,7 +25,7 @@ class _Worker:
         self.connection, theirs = multiprocessing.Pipe()
         path = [str(Path(entry).absolute()) for entry in sys.path]
         program = f"import sys; sys.path[:] = {path!a}; from {Task.__module__} import serve; serve({theirs.fileno()})"
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # inherited: Ctrl-C is for us and the jobs
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # The worker inherits this mask.
         try:
             with theirs:
                 command = sys.executable, "-c", program
@@ -40,11 +40,11 @@ class _Worker:
         self.connection.close()
 
 
-_idle: list[_Worker] = []  # kept between calls, so that only a notebook's first job waits for the imports
+_idle: list[_Worker] = []  # Workers are kept between calls, so that only the first job waits for the imports.
 
 
 def start_worker() -> None:
-    """Start a worker now, so that it imports beside the caller's own work."""
+    """Start a worker now, so that it imports its libraries while the caller does other work."""
     _idle.append(_take_worker())
 
 
@@ -67,7 +67,10 @@ def call_isolated(
     log: Path | None = None,
     meanwhile: Poll = lambda: None,
 ) -> Any:
-    """Call it in one process for each set of `variables`. Signals reach them, and any failure is one UserError."""
+    """Run `call` in a new process for each set of environment `variables`, and return its value.
+
+    Signals are passed on to those processes. Any failure in them is raised here as one UserError.
+    """
     environments = [{**os.environ, **own} for own in variables]
     task = Task(pickle.dumps(call), environments, str(Path.cwd()), list(sys.path), log)
     stop = StopRequest()

@@ -1,9 +1,8 @@
-"""Progress over jobs that run in other processes."""
+"""Showing the progress of jobs that run in other processes."""
 
 import codecs
-import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,20 +15,19 @@ from lm.training.job import Job
 WATCH_SECONDS = 1
 
 
-class Relay:
-    """Call it to print what has been added to a log since. That reaches a notebook too."""
+def relay(log: Path) -> Callable[[], None]:
+    """Return a function that prints whatever has been added to the log since. That works in a notebook too."""
+    shown = log.stat().st_size if log.exists() else 0
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def __init__(self, log: Path) -> None:
-        self.log = log
-        self.shown = log.stat().st_size if log.exists() else 0
-        self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    def print_the_rest() -> None:
+        nonlocal shown
+        with suppress(FileNotFoundError), log.open("rb") as file:
+            file.seek(shown)
+            print(decoder.decode(file.read()), end="", flush=True)
+            shown = file.tell()
 
-    def __call__(self) -> None:
-        with suppress(FileNotFoundError), self.log.open("rb") as file:
-            file.seek(self.shown)
-            sys.stdout.write(self.decoder.decode(file.read()))
-            sys.stdout.flush()
-            self.shown = file.tell()
+    return print_the_rest
 
 
 def bits_per_byte(score: float, masked: bool) -> str:
@@ -37,7 +35,7 @@ def bits_per_byte(score: float, masked: bool) -> str:
 
 
 def pace(row: Mapping[str, float]) -> str:
-    """Describe a row of metrics.jsonl. Step 0 has none, and a step whose targets are all masked has no loss."""
+    """Describe a row of metrics.jsonl. Step 0 has no speed, and a fully masked step has no loss."""
     forms = {metrics.TRAIN_LOSS: "loss {:.3f}", metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s"}
     return "  ".join(form.format(row[name]) for name, form in forms.items() if name in row)
 
@@ -48,7 +46,7 @@ def validation_line(row: Mapping[str, float], steps: int) -> str:
 
 
 def steps_done(job: Job) -> float:
-    with suppress(UserError, IndexError):  # a damaged file is for its job to report
+    with suppress(UserError, IndexError):  # The job itself will report a damaged file.
         return job.folder.metrics()[-1][metrics.STEP]
     return 0
 

@@ -24,7 +24,7 @@ class StopRequest:
 
 
 def stop_at_once(signal_number: int, frame: object) -> None:
-    for number in STOP_SIGNALS:  # a second signal must not break into the clean-up
+    for number in STOP_SIGNALS:  # A second signal must not interrupt the clean-up.
         signal.signal(number, signal.SIG_IGN)
     raise Stopped(signal_number)
 

@@ -24,17 +24,17 @@ from lm.console import explain
 from lm.errors import Stopped, UserError
 from lm.launch.running.signals import STOP_SIGNALS, handling_stops, stop_at_once
 
-FORKS = sys.platform == "linux"  # elsewhere forking is not safe
+FORKS = sys.platform == "linux"  # Forking is not safe on other systems.
 PRELOADED = "lm.launch.running.in_process", "lm.launch.running.launchers", "wandb", "torch._dynamo"
-GRACE_SECONDS = 30  # for the other ranks to end by themselves, once one has failed
+GRACE_SECONDS = 30  # Once one rank has failed, the others get this long to end by themselves.
 
 
 @dataclass(frozen=True)
 class Task:
-    """A task is a call to make in each of some processes. Its outcome is the value, or else an exception."""
+    """A function to call in one or more processes. Its outcome is the returned value, or else an exception."""
 
-    call: bytes  # pickled, so that only the child reads it
-    environments: list[dict[str, str]]  # one for each child
+    call: bytes  # It is pickled, so that only the child imports what it needs.
+    environments: list[dict[str, str]]  # There is one for each child.
     folder: str
     import_path: list[str]
     log: Path | None
@@ -45,7 +45,7 @@ def serve(descriptor: int) -> None:
     owner = Connection(descriptor)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    gc.disable()  # the libraries make a million objects that all stay, and every child would walk through them again
+    gc.disable()  # The libraries make a million lasting objects, which every child's collector would visit again.
     if FORKS:
         defer_torchmetrics()
         for name in PRELOADED:
@@ -57,13 +57,13 @@ def serve(descriptor: int) -> None:
             if isinstance(task := owner.recv(), Task):
                 owner.send(_supervise(task, owner))
     except (EOFError, OSError):
-        os._exit(0)  # there is nothing to tidy, and unloading torch takes a second
+        os._exit(0)  # There is nothing to clean up, and unloading torch takes a second.
 
 
 def defer_torchmetrics() -> None:
-    """Lightning needs two of its classes, but the whole package brings in transformers and much of scipy.
+    """Import only the two classes of torchmetrics that Lightning needs, and the rest when a callback asks for it.
 
-    That is a quarter of a command's start. So the rest is imported when a user's callback first asks for it.
+    The whole package imports transformers and much of scipy, which takes a quarter of a command's start-up time.
     """
     spec = None if "torchmetrics" in sys.modules else importlib.util.find_spec("torchmetrics")
     if not (spec and (loader := spec.loader)):
@@ -79,11 +79,11 @@ def defer_torchmetrics() -> None:
         return getattr(package, name)
 
     try:
-        importlib.import_module("torchmetrics.utilities")  # it and the next import each other, so it comes first
+        importlib.import_module("torchmetrics.utilities")  # This must come first, because of a circular import.
         package.Metric = importlib.import_module("torchmetrics.metric").Metric
         package.MetricCollection = importlib.import_module("torchmetrics.collections").MetricCollection
         package.__getattr__ = import_the_rest
-    except ImportError:  # another release may be laid out in another way
+    except ImportError:  # Another release of torchmetrics may have other modules.
         loader.exec_module(package)
 
 
@@ -93,7 +93,7 @@ def _supervise(task: Task, owner: Connection) -> object:
     with reader, writer:
         children: list[BaseProcess] = []
         for environment in task.environments:
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a signal then waits until the child is ready
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # A signal then waits until the child is ready.
             arguments = task, environment, writer, owner if FORKS else None
             children.append(context.Process(target=_child, args=arguments))  # type: ignore[attr-defined]
             children[-1].start()
@@ -125,7 +125,7 @@ def _wait(children: list[BaseProcess], owner: Connection, reader: Connection) ->
         if owner in ready:
             try:
                 number = owner.recv()
-            except (EOFError, OSError):  # the owner was killed: save and stop, and do not train on unseen
+            except (EOFError, OSError):  # The owner was killed, so the jobs save and stop.
                 number = signal.SIGTERM
             listening = []
             for child in alive:
@@ -141,11 +141,11 @@ def _wait(children: list[BaseProcess], owner: Connection, reader: Connection) ->
 
 def _child(task: Task, environment: dict[str, str], outcome: Connection, owner: Connection | None) -> None:
     if owner:
-        owner.close()  # or the owner would not notice the worker's death
+        owner.close()  # Otherwise the owner would not notice if the worker died.
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:] = task.import_path
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         with handling_stops(stop_at_once):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -162,7 +162,7 @@ def _child(task: Task, environment: dict[str, str], outcome: Connection, owner: 
 
 
 def outcome_of(error: Exception | Stopped) -> BaseException:
-    """Make the error fit to be sent to another process. One that the user cannot mend leaves its traceback."""
+    """Return the error in a form that can be sent to another process. An unexpected one also prints its traceback."""
     if isinstance(error, UserError | Stopped):
         return error
     if not isinstance(error, OSError):
@@ -170,7 +170,7 @@ def outcome_of(error: Exception | Stopped) -> BaseException:
     return UserError(explain(error)[:2000])
 
 
-def _follow_parent() -> None:
+def _stop_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)

@@ -41,14 +41,14 @@ def test_a_warm_up_that_outlasts_the_run_is_shortened_or_named(no_budget, capsys
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("model.d_ple=16,64", "model.d_ple=64 would train the very same runs as model.d_ple=16, since model.ple is"),
+        ("model.d_ple=16,64", "model.d_ple=64 would train exactly the same runs as model.d_ple=16, since model.ple is"),
         ("model.ple_source=both,table seed=0,1 model.qk_norm=false,true", "since model.ple is false"),
         ("model/arch=gemma model.qk_norm=false,true", "always normalises"),
         ("optim=adamw optim.momentum=0.5,0.9", "not Muon"),
         ("optim.schedule=cosine optim.decay_fraction=0.2,0.8", "is cosine"),
-        ("model.n_kv_heads=null,2", "very same"),
-        ("data.max_tokens=null,1000000", "very same"),
-        ("~train.steps train.tokens=65,66", "very same"),
+        ("model.n_kv_heads=null,2", "exactly the same"),
+        ("data.max_tokens=null,1000000", "exactly the same"),
+        ("~train.steps train.tokens=65,66", "exactly the same"),
         ("ablation.arms.plain=[] ablation.arms.mixed=[model.ple_source=table]", "arm mixed .* model.ple is false"),
         ("ablation.arms.plain=[] ablation.arms.replaced=[model.d_model=64]", "The arm replaced would"),
         ("model=swift ablation.arms.plain=[] ablation.arms.has_it=[ideas.short_conv=true]", "The arm has_it would"),
