@@ -80,7 +80,7 @@ def _tokenizer_for(
     if tokenizer.vocab_size < wanted.vocab_size and wanted.type != "char":
         split.warnings.append(
             f"The text is too small for tokenizer.vocab_size={wanted.vocab_size}: "
-            f"the vocabulary shrank to {tokenizer.vocab_size:,}."
+            f"the vocabulary shrank to {tokenizer.vocab_size:,} tokens."
         )
     return tokenizer
 

@@ -44,7 +44,7 @@ class Summary:
             return f"{count_of_documents(documents)}, {text_bytes:,} bytes, {tokens:,} tokens"
 
         roles = f"; roles: {some(tokenizer.roles)}" if tokenizer.roles else ""
-        seen = f"{percent(self.left_out)} of it was left out, since training has the same passages"
+        seen = f"{percent(self.left_out)} of it was left out of the score, since the model trains on the same passages"
         if not self.left_out:
             seen = f"{self.overlap:.1%} of it also occurs in the training text"
         return [
@@ -52,7 +52,7 @@ class Summary:
             f"Training text: {sizes(self.train_documents, self.train_bytes, self.train_tokens)}",
             f"Validation text: {sizes(self.val_documents, self.val_bytes, self.val_tokens)}, "
             f"from {self.split_method}; {seen}",
-            f"Tokenizer: {tokenizer.vocab_size:,} pieces, "
+            f"Tokenizer: a vocabulary of {tokenizer.vocab_size:,} tokens, "
             f"{self.train_bytes / self.train_tokens:.2f} bytes per token{roles}",
         ]
 
@@ -65,7 +65,7 @@ class Summary:
                 "memorizing. A new run would leave that out of its score."
             )
         if self.lost:
-            warnings.append(f"The tokenizer loses {percent(self.lost)} of this text, which flatters the score.")
+            warnings.append(f"The tokenizer loses {percent(self.lost)} of this text, so the score is too good.")
         if self.val_bytes < SMALL_VAL_BYTES:
             warnings.append(
                 f"The validation text is only {self.val_bytes:,} bytes, so the score is noisy. "
@@ -106,5 +106,5 @@ def require_lossless(lost: float, whose: str, hint: str) -> None:
     if lost > MOST_LOST:
         raise UserError(
             f"{whose} loses some of this text: {lost:.1%} of its characters, such as line breaks, spaces or another "
-            f"script. That would flatter the score. {hint}"
+            f"script. That would make the score look better than it is. {hint}"
         )

@@ -235,7 +235,7 @@ def _table(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
 def _heading(row: Row) -> str:
     source = _typed(row["data.val_path"] or row["data.path"] or "the built-in speeches")
     masks = f", without the tokens of {', '.join(row['masked'])}" if row["masked"] else ""
-    return f"Bits per byte on text {row['text']}, from {source}{masks}. Lower is better."
+    return f"Bits per byte on validation text {row['text']}, from {source}{masks}. Lower is better."
 
 
 def _differing(rows: Sequence[Row]) -> set[str]:

@@ -271,7 +271,7 @@ class Result:
         part = "" if self.counts_share == 1 else f"the last {self.counts_share:.0%} of "
         counts = self.ngram_baseline
         how = f"{abs(score / counts - 1):.1%} {'better' if score < counts else 'worse'}"
-        return f"Counting the phrases of {part}the training text scores {counts:.4f}, so {subject} is {how}."
+        return f"An n-gram baseline, fitted to {part}the training text, scores {counts:.4f}, so {subject} is {how}."
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def test_a_run_and_its_report_show_it_also_on_the_trained_tokens(small, capsys):
     trained = trained_in_validation(corpus, ["<url>"], [])
     assert result.counts_bpb == pytest.approx(bits[1:].sum() / corpus.val_bytes)
     assert result.counts_bpb_trained == pytest.approx(bits[trained.flags].sum() / trained.bytes)
-    sentence = f"Counting the phrases of the training text scores {result.counts_bpb_trained:.4f}, so this model is"
+    sentence = f"baseline, fitted to the training text, scores {result.counts_bpb_trained:.4f}, so this model is"
     assert sentence in capsys.readouterr().out
     report = lm.report("runs/default")
     assert sentence in (report.folder / "report.html").read_text(encoding="utf-8")
@@ -96,4 +96,4 @@ def test_of_a_long_text_it_counts_a_part_and_says_so(small, monkeypatch, capsys)
         monkeypatch.setattr(f"{module}.MOST_TOKENS", 500)
     result = train(*small, "tokenizer.vocab_size=334").result()
     assert math.isfinite(result.counts_bpb)
-    assert f"the phrases of the last {result.counts_share:.0%} of the training text" in capsys.readouterr().out
+    assert f"fitted to the last {result.counts_share:.0%} of the training text" in capsys.readouterr().out

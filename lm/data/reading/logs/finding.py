@@ -26,7 +26,7 @@ from lm.errors import UserError
 FIRST_ROWS = 200
 FIRST_CHARACTERS = 20_000
 MESSAGES_BETWEEN_UPDATES = 10_000
-NO_MESSAGES = "Left out records that are no messages"
+NO_MESSAGES = "Left out records that are not messages"
 
 
 class Log(NamedTuple):
@@ -207,8 +207,8 @@ class Logs:
         found = self.conversations
         yield f"Messages: {found.messages:,}; conversations: {len(found.split_keys):,}; read as {some(kinds, 3)}"
         if found.repeats:
-            yield f"Messages that two files have, and that count once: {found.repeats:,}"
+            yield f"Messages that are in more than one file, and count once: {found.repeats:,}"
         if found.rare_speakers:
             yield f"Rare speakers, who are all called {SOMEONE}: {found.rare_speakers:,}"
         if counts := [f"{placeholder} {count:,}" for placeholder, count in found.placeholders.items() if count]:
-            yield f"Placeholders, which are read but never trained on or written: {', '.join(sorted(counts))}"
+            yield f"Placeholders, which the model reads but never writes: {', '.join(sorted(counts))}"

@@ -115,7 +115,7 @@ def whatsapp_entry(time: Any, rest: str, media: re.Pattern[str]) -> Entry:
     if media.match(first):
         return Message(speaker, without_marks(caption), time, has_attachment=True)
     if text.startswith("\u200e") or messages.WHATSAPP_NOTICE.fullmatch(without_marks(text)):
-        return LeftOut("Left out notices and media", text)
+        return LeftOut("Left out system notices and media", text)
     text, attached = messages.WHATSAPP_ATTACHED.subn("", text)
     if attached and " • " in text:  # a document's name and its pages
         return LeftOut(MEDIA, text)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lm.data.config import DataConfig
 
-NOTICES = "Left out notices"
+NOTICES = "Left out system notices"
 MEDIA = "Left out messages that are only media, or empty"
 BOTS = "Without data.bots=true, lm leaves out messages by bots"
 
