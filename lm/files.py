@@ -1,5 +1,6 @@
 """Paths, writes that a crash or a full disk cannot leave half done, and versioned JSON."""
 
+import glob
 import hashlib
 import json
 import os
@@ -18,6 +19,13 @@ OUTPUT_MARK = ".lm-output"
 def user_path(text: str | Path) -> Path:
     """With ~ as the home folder. Path.expanduser would raise on a name such as ~draft.txt."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def matching_paths(pattern: str | Path) -> list[Path]:
+    """Find what a path or a glob names. A name that exists is no pattern, since "notes [1].txt" looks like one."""
+    if os.path.exists(pattern):  # noqa: PTH110, since Path.exists would raise on a long name
+        return [Path(pattern)]
+    return sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
 
 
 def file_digest(path: Path) -> str:

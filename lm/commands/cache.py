@@ -13,8 +13,13 @@ SECONDS_PER_DAY = 86_400
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prune", action="store_true", help="remove entries that are damaged, unfinished or long unused")
-    add("--days", type=float, metavar="N", help=f"how long is long (default {DEFAULT_DAYS}); 0 removes everything")
+    add("--prune", action="store_true", help="remove entries that are damaged, unfinished or no longer used")
+    add(
+        "--days",
+        type=float,
+        metavar="N",
+        help=f"prune what is unused for N days (default {DEFAULT_DAYS}); 0 removes all",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from lm.data.cache import cache_root, entries
 
     if args.days is not None and not args.prune:
-        raise UserError("--days says what --prune removes. Add --prune, or leave it out.")
+        raise UserError("--days only applies to --prune. Add --prune, or leave --days out.")
     days = DEFAULT_DAYS if args.days is None else args.days
     require(days >= 0, "--days", days, "0 or more")
     found = sorted(entries(), key=lambda entry: -entry.last_used)

@@ -1,7 +1,7 @@
-"""Show the first documents of a text as a model will get them, and count them all. Trains no model."""
+"""Show the first documents of a text as a model will get them, and count them all. It trains no model."""
 
 import argparse
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from textwrap import indent
 
 from lm.commands import add_reading_flags, advising_flags, data_from_flags, with_flags
@@ -18,16 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("path", nargs="+", metavar="PATH", help="files, folders, globs or URLs, as data.path in training")
     add_reading_flags(parser)
     add("--ignore-roles", nargs="+", default=[], metavar="ROLE", help="speakers to mask, as loss.ignore_roles")
-    add("--vocab-size", type=int, metavar="N", help="to count the tokens with, as tokenizer.vocab_size")
+    add("--vocab-size", type=int, metavar="N", help="the size of the vocabulary, as tokenizer.vocab_size")
     add("-n", "--documents", type=int, default=3, metavar="N", help="how many documents to show (default 3)")
-    add("--characters", type=int, default=500, metavar="N", help="how much of each document to show (default 500)")
+    add("--characters", type=int, default=500, metavar="N", help="how much of each one to show (default 500)")
 
 
 def run(args: argparse.Namespace) -> None:
     from lm.data.config import TokenizerConfig
     from lm.data.corpus import prepare
     from lm.data.reading.reader import Reader
-    from lm.data.reading.sources import find_source, some
+    from lm.data.reading.sources import some
     from lm.data.split import survey
     from lm.data.summary import count_of_documents
 
@@ -36,12 +36,11 @@ def run(args: argparse.Namespace) -> None:
     with advising_flags(MORE_FLAGS):
         data = data_from_flags(args, args.path)
         tokenizer = TokenizerConfig() if args.vocab_size is None else TokenizerConfig(vocab_size=args.vocab_size)
-        reader = Reader(find_source("data.path", data.path), data)
+        reader = Reader.of(data)
         [documents] = survey(reader)
-        asked = [role for given in args.ignore_roles for role in _roles_in(given, documents.turns)]
-        masked = {name_among(role, documents.turns) for role in asked}
+        masked = {name_among(role, documents.turns) for role in args.ignore_roles}
         speakers = f"among the speakers ({some(list(documents.turns)) or 'there are none'})"
-        require(masked <= documents.turns.keys(), "--ignore-roles", " ".join(asked), speakers)
+        require(masked <= documents.turns.keys(), "--ignore-roles", " ".join(args.ignore_roles), speakers)
 
         # Printed afterwards, since a progress bar is up while the reader reads.
         for line in list(_documents(reader.passages("Reading"), args.documents, args.characters, masked)):
@@ -52,16 +51,10 @@ def run(args: argparse.Namespace) -> None:
         for warning in reader.warnings:
             warn(with_flags(warning))
         corpus = prepare(data, tokenizer)
-    for line in corpus.describe():
-        say(line)
+    say("\n".join(corpus.describe()))
     for warning in corpus.warnings:
         if warning not in reader.warnings:
             warn(warning)
-
-
-def _roles_in(given: str, speakers: Container[str]) -> list[str]:
-    """A speaker, or a list as training takes it: [user,system]."""
-    return [given] if given in speakers else [role.strip() for role in given.strip("[]").split(",")]
 
 
 def _documents(passages: Iterable[Passage], count: int, characters: int, masked: set[str]) -> Iterator[str]:

@@ -1,8 +1,7 @@
 """List the runs below a folder, with their scores and the settings that differ."""
 
 import argparse
-import math
-from typing import Any
+import json
 
 from lm.console import say, say_aside, say_json
 from lm.files import user_path
@@ -10,17 +9,24 @@ from lm.files import user_path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=user_path, nargs="?", default="runs", metavar="FOLDER", help="default: %(default)s")
+    add(
+        "folder",
+        type=user_path,
+        nargs="?",
+        default="runs",
+        metavar="FOLDER",
+        help="where to look (default: %(default)s)",
+    )
     add(
         "--where",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="only the runs with this value; also !=, < and >, in quotes such as 'val_bpb<2' (can be repeated)",
+        help="list only the runs with this value (can be repeated); !=, < and > need quotes, as in 'val_bpb<2'",
     )
-    add("--sort", default="score", metavar="KEY", help="the lowest first, by a key such as date (default: %(default)s)")
-    add("--reverse", action="store_true", help="the highest first")
-    add("--json", action="store_true", help="print a list, with every key of each run")
+    add("--sort", default="score", metavar="KEY", help="the key to sort by, lowest first (default: %(default)s)")
+    add("--reverse", action="store_true", help="sort with the highest first")
+    add("--json", action="store_true", help="print JSON, with every key of each run")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,15 +45,7 @@ def run(args: argparse.Namespace) -> None:
         say_aside(f"{args.folder} holds no runs{wanted}.")
     if args.json:
         warn_of_several_texts(rows)
-        say_json([{key: _for_json(value) for key, value in row.items()} for row in rows])
+        # JSON has no infinity, but a setting can be one.
+        say_json(json.loads(json.dumps(rows, default=str), parse_constant=lambda name: str(float(name))))
     elif rows:
         say(tables(rows, [args.sort, *dict(conditions)]))
-
-
-def _for_json(value: Any) -> Any:
-    """JSON has no infinity, but a setting can be one."""
-    if isinstance(value, list):
-        return list(map(_for_json, value))
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    return value if isinstance(value, int | str | None) else str(value)

@@ -39,16 +39,20 @@ class TrainingBatches:
         self._shares = list(map(Fraction, corpus.shares or [1]))
         self._latest_passes: dict[int, tuple[int, np.ndarray]] = {}
 
-        _require_among("loss.ignore_symbols", ignore_symbols, corpus.symbols, "tokenizer.symbols")
-        _require_among("loss.ignore_roles", ignore_roles, corpus.tokenizer.roles, "the tokenizer's roles")
-        if ignore_roles and set(ignore_roles) == set(corpus.tokenizer.roles):
+        roles = corpus.tokenizer.roles
+        for key, given, source, known in (
+            ("loss.ignore_symbols", ignore_symbols, "tokenizer.symbols", corpus.symbols),
+            ("loss.ignore_roles", ignore_roles, "the tokenizer's roles", roles),
+        ):
+            require({*given} <= {*known}, key, list(given), f"among {source} ({', '.join(known) or 'there are none'})")
+        if ignore_roles and set(ignore_roles) == set(roles):
             raise UserError(f"loss.ignore_roles={list(ignore_roles)} leaves nothing to learn. Keep at least one role.")
         self._mask = LossMask(corpus.train, corpus.tokenizer, ignore_symbols, ignore_roles, corpus.train_marked)
 
     def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets for a 0-based step."""
         windows = range(step * self.batch_size, (step + 1) * self.batch_size)
-        positions = np.stack([self._positions(*self._draw(window)) for window in windows])
+        positions = np.stack([self._positions(window) for window in windows])
         tokens = self.tokens[positions]
         inputs = tokens[:, :-1].astype(np.int64)
         targets = tokens[:, 1:].astype(np.int64)
@@ -60,32 +64,21 @@ class TrainingBatches:
         """Tell whether every target of that step is masked, so that it has no loss."""
         return bool(self._mask and (self.batch(step)[1] == IGNORE).all())
 
-    def _draw(self, window: int) -> tuple[int, int]:
-        """Find a window's source, and how many windows that gave before.
-
-        Each source in turn takes its share of the windows that are left, at even distances, as in Bresenham's line.
-        """
+    def _positions(self, window: int) -> np.ndarray:
+        """Each source in turn takes its share of the windows that are left, evenly spaced as in Bresenham's line."""
         left = sum(self._shares)
-        for source, share in enumerate(self._shares):
-            before = window * share // left
+        for source, share in enumerate(self._shares):  # noqa: B007
+            before = window * share // left  # the number of windows that this source has given
             if (window + 1) * share // left > before:
-                return source, before
+                break
             window -= before
             left -= share
-        raise AssertionError("The last source with a share takes all that is left.")
-
-    def _positions(self, source: int, window: int) -> np.ndarray:
         size = self._sizes[source]
         windows_per_pass = math.ceil(size / self.context)
-        pass_index, place = divmod(window, windows_per_pass)
+        pass_index, place = divmod(before, windows_per_pass)
         latest_index, starts = self._latest_passes.get(source, (-1, np.empty(0)))
         if latest_index != pass_index:
             random = np.random.default_rng([self.seed % 2**64, pass_index, self.order])
             starts = random.integers(self.context) + self.context * random.permutation(windows_per_pass)
             self._latest_passes[source] = pass_index, starts
         return sum(self._sizes[:source]) + (starts[place] + np.arange(self.context + 1)) % size
-
-
-def _require_among(key: str, values: Sequence[str], choices: Sequence[str], source: str) -> None:
-    listed = ", ".join(choices) or "there are none"
-    require(set(values) <= set(choices), key, list(values), f"among {source} ({listed})")

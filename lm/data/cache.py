@@ -8,8 +8,8 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
@@ -40,7 +40,7 @@ def find_cached(section: str, key: str) -> Path | None:
     if not _is_whole(folder):
         return None
     with suppress(OSError):  # a shared cache may be read-only
-        os.utime(_clock(folder))
+        os.utime(_last_use_marker(folder))
     return folder
 
 
@@ -75,8 +75,7 @@ def cached(section: str, key: str, build: Callable[[Path], None], source: str = 
     return folder
 
 
-@dataclass(frozen=True)
-class CacheEntry:
+class CacheEntry(NamedTuple):
     """A folder of the cache, as `lm cache` lists it."""
 
     folder: Path
@@ -108,22 +107,20 @@ def entries() -> Iterator[CacheEntry]:
         source = ""
         with suppress(OSError, UserError):
             source = str(read_json(folder / RECORD, RECORD_VERSION).get("source", ""))
-        with suppress(FileNotFoundError):  # a running job has replaced it meanwhile
+        if folder.suffix == ".partial":
+            state = "unfinished"
+        elif folder.parent.name not in (TOKENS, DOWNLOADS):
+            state = "old"
+        else:
+            state = "whole" if _is_whole(folder) else "damaged"
+        with suppress(FileNotFoundError):  # A running job has replaced it meanwhile.
             size = sum(file.stat().st_size for file in folder.iterdir())
-            yield CacheEntry(folder, kind, source, size, last_used=_clock(folder).stat().st_mtime, state=_state(folder))
+            yield CacheEntry(folder, kind, source, size, _last_use_marker(folder).stat().st_mtime, state)
 
 
-def _clock(folder: Path) -> Path:
-    """Return the path that bears the time of the entry's last use."""
+def _last_use_marker(folder: Path) -> Path:
+    """Return the path whose modification time is that of the entry's last use."""
     return folder / RECORD if (folder / RECORD).exists() else folder
-
-
-def _state(folder: Path) -> str:
-    if folder.suffix == ".partial":
-        return "unfinished"
-    if folder.parent.name not in (TOKENS, DOWNLOADS):
-        return "old"
-    return "whole" if _is_whole(folder) else "damaged"
 
 
 def _is_whole(folder: Path) -> bool:
@@ -131,8 +128,7 @@ def _is_whole(folder: Path) -> bool:
         if folder.parent.name == DOWNLOADS and not (folder / RECORD).exists():
             # An earlier lm kept no checksums, and the URL may no longer give what a stored run needs.
             return any(file.stat().st_size for file in folder.glob("[!.]*"))
-        checksums = read_json(folder / RECORD, RECORD_VERSION).get("checksums")
-        return isinstance(checksums, dict) and checksums == _checksums(folder)
+        return read_json(folder / RECORD, RECORD_VERSION).get("checksums") == _checksums(folder)
     except (OSError, UserError):
         return False
 

@@ -31,8 +31,9 @@ from lm.errors import UserError
 from lm.files import read_json, user_path, write_json
 from lm.source import code_digest
 
-# More text gives the mixer surer weights, and is missed in training. Both costs are equal at this times the root.
-ROOTS = 12
+# Text that is set aside gives the mixer's gate surer weights, but is missed in training. The two costs are equal at
+# this multiple of the square root of the number of training tokens.
+ASIDE_FACTOR = 12
 MOST_TOKENS = 24_000
 LARGEST_SHARE = 0.1
 
@@ -123,7 +124,7 @@ class Corpus:
 
     def with_text_aside(self) -> "Corpus":
         """Hold a part of the training text back, to fit the mixer on."""
-        wanted = min(ROOTS * math.sqrt(len(self.train)), MOST_TOKENS)
+        wanted = min(ASIDE_FACTOR * math.sqrt(len(self.train)), MOST_TOKENS)
         if not (held := self._holding_out(wanted, only_unseen=self.edition > 3)):
             return self
         rest = replace(self, train=held.train, train_marked=held.train_marked, train_sizes=held.train_sizes)
@@ -215,14 +216,14 @@ def prepare(
 
 def text_bytes(data: DataConfig) -> int:
     """The size of the text in `data.path`, however it was saved."""
-    source = find_source("data.path", data.path, data.sha256)
-    key = digest(tokenizing_code(), source.content_key(), data.reading)
+    reader = Reader.of(data)
+    key = digest(tokenizing_code(), reader.source.content_key(), data.reading)
 
     def measure(folder: Path) -> None:
-        [documents] = survey(Reader(source, data))
+        [documents] = survey(reader)
         write_json(folder / "size.json", {"bytes": documents.bytes}, TOKENS_VERSION)
 
-    folder = cached(TOKENS, key, measure, source=source.name.removeprefix("data.path="))
+    folder = cached(TOKENS, key, measure, str(data.path))
     return read_json(folder / "size.json", TOKENS_VERSION)["bytes"]
 
 
@@ -263,7 +264,7 @@ def _prepare(
             raise UserError(f"{sources[0].name} changed while it was being read. Run again, or train on a copy.")
 
     key_at_start = key()
-    folder = cached(TOKENS, key_at_start, build, source=sources[0].name.removeprefix("data.path="))
+    folder = cached(TOKENS, key_at_start, build, str(data.path))
     return replace(_open(folder, wanted.symbols), stamps=stamps)
 
 

@@ -11,7 +11,7 @@ from lm.files import atomic
 from lm.source import code_digest
 
 ORDER = 5
-MOST_TOKENS = 8_000_000  # the last so many of the training text
+MOST_TOKENS = 8_000_000  # Only the end of a longer training text is counted.
 USUAL_DISCOUNTS = 0.0, 0.5, 1.0, 1.5  # by count, where a short text gives no estimate
 UNSEEN = -1
 
@@ -33,22 +33,20 @@ def probabilities(train: np.ndarray, val: np.ndarray, vocab_size: int, order: in
     """Give the probability of each token of `val`, given those before it. The n-grams are numbered by length."""
     train = np.asarray(train, np.int64)
     val = np.asarray(val, np.int64)
-    chances = np.full(len(val), 1 / vocab_size)
-    phrases = np.arange(vocab_size)  # each as its start's number times vocab_size, plus its last token
-    in_train, in_val = train, val  # the number of the phrase that ends at each place
-    val_starts = np.zeros_like(val)
-    for length in range(1, order + 1):
-        if length == order:
-            counts = np.bincount(in_train, minlength=len(phrases))
-            return _interpolated(chances, phrases // vocab_size, counts, val_starts, in_val)
+    predicted = np.full(len(val), 1 / vocab_size)
+    ngrams = np.arange(vocab_size)  # each as the number of its context times vocab_size, plus its last token
+    in_train, in_val = train, val  # the number of the n-gram that ends at each place
+    val_contexts = np.zeros_like(val)
+    for length in range(1, order):
         longer, in_longer = np.unique(in_train[:-1] * vocab_size + train[length:], return_inverse=True)
         endings = np.zeros(len(longer), np.int64)
         endings[in_longer] = in_train[1:]
-        counts = np.bincount(endings, minlength=len(phrases))  # of the tokens that it has followed
-        chances = _interpolated(chances, phrases // vocab_size, counts, val_starts, in_val)
-        val_starts = np.append(UNSEEN, in_val[:-1])
-        phrases, in_train, in_val = longer, in_longer, _numbers(val_starts * vocab_size + val, longer)
-    return chances
+        counts = np.bincount(endings, minlength=len(ngrams))  # continuation counts: of the different tokens before it
+        predicted = _interpolated(predicted, ngrams // vocab_size, counts, val_contexts, in_val)
+        val_contexts = np.append(UNSEEN, in_val[:-1])
+        ngrams, in_train, in_val = longer, in_longer, _numbers(val_contexts * vocab_size + val, longer)
+    counts = np.bincount(in_train, minlength=len(ngrams))
+    return _interpolated(predicted, ngrams // vocab_size, counts, val_contexts, in_val)
 
 
 def _numbers(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -57,13 +55,13 @@ def _numbers(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _interpolated(
-    shorter: np.ndarray, starts: np.ndarray, counts: np.ndarray, val_starts: np.ndarray, in_val: np.ndarray
+    shorter: np.ndarray, contexts: np.ndarray, counts: np.ndarray, val_contexts: np.ndarray, in_val: np.ndarray
 ) -> np.ndarray:
-    """Each phrase gives up a discount, and those of one start are shared out by the `shorter` phrases' chances."""
+    """Each n-gram gives up a discount. A context's discounts are shared out by the `shorter` n-grams' probabilities."""
     discounts = _discounts(counts)[counts.clip(max=3)]
-    size = max(starts.max(initial=0), val_starts.max()) + 2  # with a last place of 0, for UNSEEN
-    totals = np.bincount(starts, counts, size)[val_starts]
-    given_up = np.bincount(starts, discounts, size)[val_starts]
+    size = max(contexts.max(initial=0), val_contexts.max()) + 2  # with a last place of 0, for UNSEEN
+    totals = np.bincount(contexts, counts, size)[val_contexts]
+    given_up = np.bincount(contexts, discounts, size)[val_contexts]
     kept = np.append(counts - discounts, 0)[in_val]
     return np.where(totals > 0, (kept + given_up * shorter) / totals.clip(min=1), shorter)
 

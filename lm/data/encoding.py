@@ -18,7 +18,7 @@ from lm.data.placeholders import READS_MENTIONS, SYMBOLS
 from lm.data.reading.formats import LATEST_EDITION
 from lm.data.reading.passages import Part, joined
 from lm.data.reading.reader import Reader
-from lm.data.reading.sources import TextSource, find_source
+from lm.data.reading.sources import TextSource
 from lm.data.split import Split, nothing_new, split_text, survey
 from lm.data.summary import Summary, lost_share, unknown_roles
 from lm.data.tokenizers.base import Tokenizer
@@ -27,8 +27,8 @@ from lm.errors import UserError
 from lm.files import file_digest, write_json
 
 EARLIER_READING = (
-    "This run keeps the tokens that it started with, which an earlier lm made. A new run may read, split and score "
-    "the text in another way, as `lm data` shows."
+    "This run keeps the tokens that it started with, which an earlier version of lm made. A new run may read, split "
+    "and score the text in another way, as `lm data` shows."
 )
 
 
@@ -45,7 +45,7 @@ class Encoded(NamedTuple):
 def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer, earlier: History = NO_HISTORY) -> Encoded:
     """Tokenize all of `data.path`, laid out like `Corpus.val`."""
     data = replace(data, mentions=data.mentions and tokenizer.reads_mentions)
-    reader = Reader(find_source("data.path", data.path, data.sha256), data, _known_people(earlier, tokenizer))
+    reader = Reader.of(data, _known_people(earlier, tokenizer))
     [documents] = survey(reader)
     passages = streams.in_own_names(reader.passages("Tokenizing"), tokenizer, reader.edition)
     edges: list[int] = []
@@ -57,18 +57,15 @@ def encode_for_scoring(data: DataConfig, tokenizer: Tokenizer, earlier: History 
 
 
 def _known_people(earlier: History, tokenizer: Tokenizer | None) -> dict[str, str]:
-    """A model of lm 0.3 has no such record, but its pseudonyms are their own keys."""
+    """Find the names that a model has for people. One of lm 0.3 kept no record, but its pseudonyms are their keys."""
     pseudonyms = {role: role for role in (tokenizer.roles if tokenizer else ()) if role.startswith("member-")}
     return pseudonyms | dict(entry.split("\t") for entry in earlier.people.tolist())
 
 
 def _tokenizer_for(
-    split: Split, wanted: TokenizerConfig, existing: Tokenizer | None, edition: int, mentions: bool
+    split: Split, wanted: TokenizerConfig, existing: Tokenizer | None, symbols: list[str], edition: int
 ) -> Tokenizer:
     """Train the tokenizer, or extend the existing one. This may add to the split's warnings."""
-    symbols = SYMBOLS if split.has_placeholders else ()
-    if symbols and mentions and edition > 3:
-        symbols = *symbols, READS_MENTIONS
     existing = existing and existing.with_symbols(symbols)
     if existing and wanted.add_roles:
         passages = split.train("Finding speakers")
@@ -99,10 +96,17 @@ def write_corpus(
     # A model that has read a log's names as text goes on so. Otherwise the text that it was trained on would look new.
     keeps_names = data.mentions and existing and existing.placeholder_ids and not existing.reads_mentions
     data = replace(data, mentions=False) if keeps_names else data
-    split = split_text(data, [Reader(source, data, people, edition) for source in sources], earlier)
+    readers = [Reader(source, data, people, edition) for source in sources]
+    split = split_text(data, readers, earlier)
     if keeps_names and edition > 3:
-        split.warnings.append("The starting model has read names as text, so this run has data.mentions=false.")
-    tokenizer = _tokenizer_for(split, wanted, existing, edition, data.mentions)
+        split.warnings.append("The starting model read speakers' names as text, so this run has data.mentions=false.")
+    symbols = []
+    # Before the fourth edition, a log without a link or the like got no tokens for them.
+    if data.placeholders and any(
+        each.logs.entries if edition > 3 else each.logs.placeholders.total() for each in readers
+    ):
+        symbols = [*SYMBOLS, READS_MENTIONS] if data.mentions and edition > 3 else [*SYMBOLS]
+    tokenizer = _tokenizer_for(split, wanted, existing, symbols, edition)
 
     def write(file: Path, parts: Sequence[Part], text: TextStats, title: str) -> streams.Stream:
         edges: list[int] = []
@@ -135,8 +139,7 @@ def write_corpus(
         weighted = uncut.at(np.flatnonzero(np.repeat(np.array(data.weights, bool), uncut.sizes)))
         train_text = TextStats.of(joined(list(compress(split.train_by_source, data.weights)))("Reading"))
     sampled = weighted.cut(data.max_tokens, streams.sample_documents)
-    thinned = sampled.cut(data.thin_to, lambda part, count: np.flatnonzero(streams.even_stretches(len(part), count)))
-    train, train_marked, train_sizes = thinned
+    train, train_marked, train_sizes = sampled.cut(data.thin_to, streams.even_stretches)
     if len(train) < len(uncut.tokens):
         train_file.write_bytes(train.tobytes())
         train_documents = int((train == tokenizer.eod_id).sum())
@@ -165,7 +168,7 @@ def write_corpus(
         lost=lost,
         roles=sorted(train_text.turns, key=lambda role: -train_text.trained_roles[role]),
         marked_roles=[role for role in train_text.turns if role not in train_text.trained_roles],
-        notes=split.notes,
+        notes=readers[0].logs.notes,
     )
     contents = [tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)]
     if len(train_marked) or len(val_marked):  # without any, the fingerprint is that of stored runs

@@ -1,4 +1,4 @@
-"""What a model has met: its documents, which steer the split, and its passages, which a score leaves out."""
+"""The text that a model has seen: its documents, which steer the split, and its passages, which a score leaves out."""
 
 import hashlib
 import zipfile
@@ -39,13 +39,10 @@ class TextStats:
     """Statistics of the documents and turns that pass through `watch`. They are complete once all have passed."""
 
     def __init__(self) -> None:
-        self.bytes = 0
         self.turns: Counter[str] = Counter()  # by speaker, in order of first appearance
         self.trained_roles: Counter[str] = Counter()  # the characters in their turns that are not marked as bad
         self.hash = hashlib.sha256()  # of the exact text, with its documents and speakers
-        self.keys = np.empty(0, np.uint64)  # of each document's content
-        self.lengths = np.empty(0, np.int64)  # in characters
-        self.sizes = np.empty(0, np.int64)  # in bytes
+        self._documents = array("Q")
 
     @classmethod
     def of(cls, passages: Iterable[Passage]) -> "TextStats":
@@ -54,7 +51,6 @@ class TextStats:
         return documents
 
     def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
-        keys, lengths, sizes = array("Q"), array("q"), array("q")
         for document in by_document(passages):
             content = ContentHash()
             length = size = 0
@@ -71,24 +67,22 @@ class TextStats:
                 length += len(passage.text)
                 size += len(encoded)
                 yield passage
-            keys.append(content.key)
-            lengths.append(length)
-            sizes.append(size)
-        self.keys = np.concatenate([self.keys, keys], dtype=np.uint64)
-        self.lengths = np.concatenate([self.lengths, lengths], dtype=np.int64)
-        self.sizes = np.concatenate([self.sizes, sizes], dtype=np.int64)
-        self.bytes += sum(sizes)
+            self._documents.extend((content.key, length, size))
+        table = np.array(self._documents).reshape(-1, 3).T
+        self.keys = table[0]  # of each document's content
+        self.lengths, self.sizes = table[1:].astype(np.int64)  # in characters, and in bytes
+        self.bytes = int(self.sizes.sum())
 
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """The text that a model and its ancestors have met. Each array is sorted, and has no repeats.
+    """The text that a model and its ancestors have seen. Each array is sorted, and has no repeats.
 
     The documents steer the split towards new text. The passages decide what a score leaves out.
     """
 
-    trained: np.ndarray  # keys; of its start, where a document's end was held out
-    lengths: np.ndarray  # that occur among those
+    trained: np.ndarray  # the documents' keys; where a document's end was held out, the key of its start
+    lengths: np.ndarray  # the lengths that those have
     held_out: np.ndarray  # keys
     passages: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # `TokenizedText.hashes`
     has_gaps: bool = True  # whether it was trained on more than those passages
@@ -146,7 +140,7 @@ class History:
             raise UserError(f"{path} is damaged. Restore it from a copy, or delete it.") from error
 
 
-NO_HISTORY = History.of(TextStats(), TextStats())
+NO_HISTORY = History.of(TextStats.of([]), TextStats.of([]))
 UNKNOWN_HISTORY = replace(NO_HISTORY, has_gaps=True)
 
 
@@ -156,12 +150,12 @@ WINDOW = 80
 STEP = 16
 SHORTEST_LINE = 20
 STOCK_CONTEXTS = 4  # a line or a turn that follows so many different ones is a stock phrase
-SCRAPS_BYTES = 200  # the edges of copied passages can leave this much, which is no text to score on
+LEFTOVER_BYTES = 200  # the edges of copied passages can leave this much, which is too little to score on
 DOCUMENT, TURN, LINE = _BREAKS = b"\0\1\n"
 _NO_LETTERS = bytes([*range(LINE), *range(LINE + 1, 0x21), *range(0xC0, 0x100)])  # the last start UTF-8 sequences
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
-Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]  # starts, ends and hashes
+Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # starts, ends and hashes
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,15 +181,15 @@ class Scored:
 
     @property
     def is_empty(self) -> bool:
-        return not self.bytes or (self.left_out > 0.9 and self.bytes < SCRAPS_BYTES)
+        return not self.bytes or (self.left_out > 0.9 and self.bytes < LEFTOVER_BYTES)
 
 
 class TokenizedText:
     """The letters that a stream of tokens spells, and where its lines, turns and documents begin and end.
 
-    It serves decontamination. Training text is kept as hashes of its pieces: windows at even steps, whole lines, each
-    turn with the one before it, and documents. A long passage was seen if such pieces cover it, and a document if it
-    is a copy. Spacing, speakers and the case of ASCII letters make no difference, and neither does the tokenizer.
+    This finds training text in other text. Training text is kept as hashes of spans: windows at even steps, whole
+    lines, each turn with the one before it, and documents. A long passage was seen if such spans cover it, and a
+    document if it is a copy. Spacing, speakers, the case of ASCII letters and the tokenizer make no difference.
     """
 
     def __init__(self, tokens: np.ndarray, tokenizer: Tokenizer, roles: Iterable[str] = ()) -> None:
@@ -227,7 +221,7 @@ class TokenizedText:
 
     def hashes(self) -> np.ndarray:
         """Return the sorted hashes by which its passages are recognised later."""
-        lines, pairs, *windows = (hashes for _, _, hashes in self._pieces(STEP))
+        lines, pairs, *windows = (hashes for _, _, hashes in self._spans(STEP))
         is_stock = _is_stock(self._between(self.turns)[2])
         rare = lines[~_is_stock(lines)], pairs[~(is_stock & np.roll(is_stock, 1))]
         return np.unique(np.concatenate([*rare, *windows, self._between(self.documents)[2]]))
@@ -244,7 +238,7 @@ class TokenizedText:
 
     def _seen_letters(self, known: Sequence[np.ndarray]) -> np.ndarray:
         steps = np.zeros(len(self.letters) + 1, np.int8)
-        for starts, ends, hashes in self._pieces(1):
+        for starts, ends, hashes in self._spans(1):
             found = _among(hashes, known)
             np.add.at(steps, starts[found], 1)
             np.add.at(steps, ends[found], -1)
@@ -265,7 +259,7 @@ class TokenizedText:
             seen[start:end] = True
         return seen
 
-    def _pieces(self, step: int) -> Iterator[Pieces]:
+    def _spans(self, step: int) -> Iterator[Spans]:
         is_long = np.diff(self.lines) >= SHORTEST_LINE
         yield self._hashed(self.lines[:-1][is_long], self.lines[1:][is_long])
         # On its own a short turn, such as "yes", has been seen in any chat.
@@ -282,10 +276,10 @@ class TokenizedText:
                 hashes = (hashes ^ (hashes >> 32) ^ words[starts + offset]) * _MULTIPLIER
             yield starts, starts + WINDOW, hashes
 
-    def _between(self, edges: np.ndarray) -> Pieces:
+    def _between(self, edges: np.ndarray) -> Spans:
         return self._hashed(edges[:-1], edges[1:])
 
-    def _hashed(self, starts: np.ndarray, ends: np.ndarray) -> Pieces:
+    def _hashed(self, starts: np.ndarray, ends: np.ndarray) -> Spans:
         letters = memoryview(self.letters)
         digests = (hashlib.blake2b(letters[a:b], digest_size=8).digest() for a, b in zip(starts, ends, strict=True))
         return starts, ends, np.fromiter(map(int.from_bytes, digests), np.uint64)

@@ -121,8 +121,8 @@ def validation_parts(corpus: Corpus) -> Parts:
     labels = np.zeros(len(corpus.val), np.int64)
     masks: list[list[Mask]] = [[]]
     for mask, covered in _masked_tokens(corpus):
-        divided, pieces = np.unique(labels[covered], return_inverse=True)
-        labels[covered] = len(masks) + pieces
+        divided, new_labels = np.unique(labels[covered], return_inverse=True)
+        labels[covered] = len(masks) + new_labels
         # A mask that covers nothing here still gets a part, which shows that it was looked for.
         masks += [[*masks[part], mask] for part in divided] or [[mask]]
     counted = _trained_flags(corpus.val, corpus.tokenizer, [], [], corpus.val_marked) & corpus.val_scored.flags
@@ -140,7 +140,7 @@ def _masked_tokens(corpus: Corpus) -> Iterator[tuple[Mask, np.ndarray]]:
 
 
 BLOCKS = 20
-FEWEST_BLOCKS = 10  # of equal size, or what amounts to that; fewer say too little of their scatter
+FEWEST_BLOCKS = 10  # of equal size, or what amounts to that; fewer say too little about their variance
 
 
 def blocks_of(tokens: np.ndarray, sizes: np.ndarray, eod_id: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from lm.data.speakers import merged_names
 from lm.data.token_streams import shuffled
 from lm.errors import UserError
 
-# A rule for validation gives a cut for every document, which says how many of its characters are for training.
+# Each way of splitting gives a cut for every document: the number of its first characters that are for training.
 USUAL_SHARE = 0.05
 MOST_BYTES = 300_000
 FLOOR_BYTES = 5_000
@@ -42,7 +42,11 @@ def by_content(
     share = config.val_fraction or max(_usual_share(documents.bytes), min(FLOOR_SHARE, FLOOR_BYTES / documents.bytes))
     if config.split == "tail":
         return _tail(lengths, share)
-    ranks = _ranks(keys, split_keys, config.val_fraction or USUAL_SHARE, earlier)
+    # Ranks run from 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen.
+    ranks = np.append(keys[: len(keys) - len(split_keys)], split_keys) / 2.0**64
+    threshold = config.val_fraction or USUAL_SHARE
+    ranks[np.isin(keys, earlier.held_out) & (ranks >= threshold)] *= threshold
+    ranks[np.isin(keys, earlier.trained)] = np.inf
     if config.split == "documents":
         whole = _lowest(ranks, sizes, config.val_fraction) | (ranks == ranks.min())
         return np.where(whole & (keys != keys[ranks.argmax()]), 0, lengths)
@@ -78,15 +82,8 @@ def _exact_share(ranks: np.ndarray, lengths: np.ndarray, share: float) -> np.nda
     return np.where(is_whole[copy_of], 0, np.where(is_long[copy_of], ends, lengths))
 
 
-def _ranks(keys: np.ndarray, split_keys: np.ndarray, share: float, earlier: History) -> np.ndarray:
-    """Rank the documents from 0 to 1. What an ancestor held out stays so, and what one trained on is never chosen."""
-    ranks = np.append(keys[: len(keys) - len(split_keys)], split_keys) / 2.0**64
-    ranks[np.isin(keys, earlier.held_out) & (ranks >= share)] *= share
-    ranks[np.isin(keys, earlier.trained)] = np.inf
-    return ranks
-
-
 def _lowest(ranks: np.ndarray, sizes: np.ndarray, fraction: float | None) -> np.ndarray:
+    """Flag the documents of the lowest ranks. By default that is the usual share, within the floor and the cap."""
     if fraction:
         return ranks < fraction
     distinct, copy_of = np.unique(ranks, return_inverse=True)
@@ -98,32 +95,27 @@ def _lowest(ranks: np.ndarray, sizes: np.ndarray, fraction: float | None) -> np.
     return (usual | (spare & (taken.cumsum() - taken < FLOOR_BYTES)))[copy_of]
 
 
-def by_position(lengths: np.ndarray, total_bytes: int, config: DataConfig) -> np.ndarray:
+def by_position(documents: TextStats, config: DataConfig) -> np.ndarray:
     """The split of the built-in speeches, and of the runs that lm 0.2 stored. Never change it."""
-    share = config.val_fraction or _usual_share(total_bytes)
-    wanted = share * int(lengths.sum())
-    if config.split == "documents" or (config.split == "auto" and len(lengths) >= FEW_DOCUMENTS):
-        whole = _shuffled_documents(lengths, wanted)
-        if config.split == "documents" or 0.5 <= lengths[whole].sum() / wanted <= 2:
-            return np.where(whole, 0, lengths)
-    return _tail(lengths, share)
+    lengths = documents.lengths
+    share = config.val_fraction or _usual_share(documents.bytes)
+    if config.split == "tail" or (config.split == "auto" and len(lengths) < FEW_DOCUMENTS):
+        return _tail(lengths, share)
 
-
-def _shuffled_documents(lengths: np.ndarray, wanted: float) -> np.ndarray:
-    """Take those that bring the length nearer to `wanted`: at least one, and never all."""
-    chosen = np.zeros(len(lengths), bool)
-    missing = wanted
+    # Take the shuffled documents that bring the length nearer to what is wanted: at least one, and never all.
+    whole = np.zeros(len(lengths), bool)
+    missing = wanted = share * int(lengths.sum())
     for index in shuffled(len(lengths)):
         if lengths[index] < 2 * missing:
-            chosen[index] = True
+            whole[index] = True
             missing -= lengths[index]
             if missing < 0.01 * wanted:
                 break
-    if chosen.all():
-        chosen[lengths.argmin()] = False
-    elif not chosen.any():
-        chosen[lengths.argmin()] = True
-    return chosen
+    if whole.all() or not whole.any():
+        whole[lengths.argmin()] ^= True
+    if config.split == "documents" or 0.5 <= lengths[whole].sum() / wanted <= 2:
+        return np.where(whole, 0, lengths)
+    return _tail(lengths, share)
 
 
 def _usual_share(total_bytes: int) -> float:
@@ -140,8 +132,8 @@ def fresh_part(text: Part, number: int, earlier: History) -> np.ndarray:
     """Find the edges of that part, in characters. What the starting model was trained on is in no part.
 
     The parts are folds to score a confirmation on, once the validation text has been used to choose. The text falls
-    into pieces: whole documents, and stretches of long ones. Their content puts them in an order, which is cut into
-    parts. So no two parts share text, and copies of a piece stay together.
+    into chunks: whole documents, and stretches of long ones. Their content puts them in an order, which is cut into
+    parts. So no two parts share text, and copies of a chunk stay together.
     """
     documents = TextStats.of(text("Reading"))
     known = earlier.trained_starts(text("Comparing")) if earlier else np.zeros_like(documents.lengths)
@@ -150,8 +142,8 @@ def fresh_part(text: Part, number: int, earlier: History) -> np.ndarray:
     if size < 2:
         return np.zeros(0, np.int64)
 
-    pieces = _pieces(text("Dividing"), longest=int(size / 2))  # short enough to leave no part empty
-    keys, lengths, document, start = np.fromiter(pieces, np.dtype((np.uint64, 4))).T
+    chunks = _chunks(text("Dividing"), longest=int(size / 2))  # short enough to leave no part empty
+    keys, lengths, document, start = np.fromiter(chunks, np.dtype((np.uint64, 4))).T
     distinct, firsts = np.unique(keys, return_index=True)
     is_new = ~np.isin(distinct, keys[start < known[document]])
     sizes = lengths[firsts] * is_new
@@ -160,8 +152,8 @@ def fresh_part(text: Part, number: int, earlier: History) -> np.ndarray:
     return (lengths.cumsum() - lengths)[np.diff(chosen, prepend=False)]
 
 
-def _pieces(passages: Iterable[Passage], longest: int) -> Iterator[tuple[int, int, int, int]]:
-    """Give each piece's key and length, its document's number, and where in that it starts."""
+def _chunks(passages: Iterable[Passage], longest: int) -> Iterator[tuple[int, int, int, int]]:
+    """Give each chunk's key and length, its document's number, and where in that it starts."""
     for number, document in enumerate(by_document(passages)):
         content = ContentHash()
         start = done = 0
@@ -188,8 +180,6 @@ class Split:
     method: str
     total_bytes: int  # of data.path
     warnings: list[str]
-    notes: list[str]  # on how data.path was read
-    has_placeholders: bool
 
     @property
     def train(self) -> Part:
@@ -223,11 +213,26 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     # Each source is split on its own, so that a small one has validation text too.
     parts = reader.parts
     sources = surveys[-1:] if len(parts) == 1 else [TextStats.of(part("Reading")) for part in parts]
-    by_source = [_cuts(reader, entry, documents, config, earlier) for entry, documents in enumerate(sources)]
+    by_source = []
+    for entry, documents in enumerate(sources):
+        if config.val_path is not None or not documents.bytes:
+            cuts = np.zeros_like(documents.lengths)
+        elif config.holds_out_by == "content":
+            split_keys = np.array(reader.logs.split_keys)[np.equal(reader.logs.entries, entry)]
+            cuts = by_content(documents, config, earlier, split_keys, reader.edition)
+        else:
+            cuts = by_position(documents, config)
+        # lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by.
+        if earlier and (reader.edition < 4 or not len(earlier.passages)):
+            cuts = np.maximum(cuts, earlier.trained_starts(parts[entry]("Comparing")))
+        by_source.append(cuts)
     cuts = np.concatenate(by_source)
     lengths = surveys[-1].lengths
     if config.val_path is None and (not cuts.any() or ((cuts == lengths).all() and not earlier)):
-        raise _cannot_split(reader.source.name, config)
+        problem = "one character, which leaves the validation part empty. Add text"
+        if config.split == "documents":
+            problem = "one document, which leaves the validation part empty. Set data.split=tail, or give data.val_path"
+        raise UserError(f"{reader.source.name} is only {problem}.")
     if (cuts == lengths).all():
         raise nothing_new(reader.source.name)
 
@@ -250,11 +255,7 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
             raise UserError(f"data.path has too little text{which} to hold out a fresh part of it. Add text.")
         train, val = zip(*map(divide, train, fresh), strict=True)
         method = f"part {config.fresh_part} of the training text"
-    logs = [each.logs.conversations for each in readers]
-    # Before the fourth edition, a log without a link or the like got no tokens for them.
-    used = (log.messages if reader.edition > 3 else log.placeholders.total() for log in logs)
-    has_placeholders = config.placeholders and any(used)
-    return Split(train, val, method, surveys[0].bytes, warnings, readers[0].logs.notes, has_placeholders)
+    return Split(train, val, method, surveys[0].bytes, warnings)
 
 
 def nothing_new(source: str) -> UserError:
@@ -290,31 +291,6 @@ def divide(text: Part, edges: np.ndarray) -> tuple[Part, Part]:
             position = end
 
     return partial(side, False), partial(side, True)
-
-
-def _cuts(reader: Reader, entry: int, documents: TextStats, config: DataConfig, earlier: History) -> np.ndarray:
-    lengths = documents.lengths
-    if config.val_path is not None or not documents.bytes:
-        cuts = np.zeros_like(lengths)
-    elif config.holds_out_by == "content":
-        conversations = reader.logs.conversations
-        split_keys = np.array(conversations.split_keys)[np.equal(conversations.entries, entry)]
-        cuts = by_content(documents, config, earlier, split_keys, reader.edition)
-    else:
-        cuts = by_position(lengths, documents.bytes, config)
-    # lm 0.3 knew only documents and their starts. Its runs keep that split, and may leave nothing more to go by.
-    if earlier and (reader.edition < 4 or not len(earlier.passages)):
-        return np.maximum(cuts, earlier.trained_starts(reader.parts[entry]("Comparing")))
-    return cuts
-
-
-def _cannot_split(source: str, config: DataConfig) -> UserError:
-    if config.split == "documents":
-        return UserError(
-            f"{source} is one document, so data.split=documents leaves the validation part empty. "
-            "Set data.split=tail, or give data.val_path."
-        )
-    return UserError(f"{source} is one character, which leaves the validation part empty. Add text.")
 
 
 def _method(cuts: np.ndarray, lengths: np.ndarray) -> str:

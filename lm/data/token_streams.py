@@ -1,6 +1,6 @@
 """Streams of tokens. Every document is preceded by the end-of-document token, so its first token is a target too.
 
-The edges of a stream are alternately where a placeholder or a turn that is marked as bad begins, and the place after.
+Placeholders, and turns that their file marks as bad, are "marked". Their edges list each one's start and end in turn.
 """
 
 import math
@@ -155,11 +155,9 @@ def sample_documents(tokens: np.ndarray, count: int) -> np.ndarray:
     return np.arange(count) + (starts[order] - new_starts).repeat(taken)
 
 
-def even_stretches(length: int, count: int) -> np.ndarray:
-    """Tell for each of so many tokens whether it is among `count` that lie in stretches at even distances."""
+def even_stretches(tokens: np.ndarray, count: int) -> np.ndarray:
+    """Choose the positions of `count` tokens, in short stretches at even distances."""
     stretches = math.ceil(count / STRETCH_TOKENS)
     places = np.arange(count)
     gaps_before = places * stretches // count
-    kept = np.zeros(length, bool)
-    kept[places + gaps_before * (length - count) // stretches] = True
-    return kept
+    return places + gaps_before * (len(tokens) - count) // stretches

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import glob
 import json
 import os
 import re
@@ -19,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from lm.data.speakers import usual_name
 from lm.errors import Damaged, UserError
-from lm.files import make_output_folder, write_json, write_text
+from lm.files import make_output_folder, matching_paths, write_json, write_text
 from lm.keys import Kind, flatten
 from lm.privacy import without_credentials
 from lm.schema import PATH_KEYS, keys_of
@@ -29,13 +28,15 @@ SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # in Python, parsin
 MOST_REPEATED = 20_000
 
 
-def load_yaml(text: bytes) -> Any:
+@functools.lru_cache(1024)
+def _load_yaml(text: bytes) -> Any:
     if b"*" in text:
         require_few_repeats(yaml.compose(text, SAFE_LOADER))
     return yaml.load(text, SAFE_LOADER)
 
 
 def require_few_repeats(root: yaml.Node | None) -> None:
+    """Refuse YAML whose aliases would expand to a huge size."""
     seen = set()
     repeated = 0
     waiting = [root] if root else []
@@ -57,7 +58,7 @@ def defaults_by_version() -> dict[int, dict[str, Any]]:
 
 
 def was_written_by_lm(config: Mapping[str, Any]) -> bool:
-    """No one writes every key by hand."""
+    """A config that has every key was written by lm, since no one does that by hand."""
     return flatten(config).keys() >= defaults_by_version()[1].keys()
 
 
@@ -82,11 +83,7 @@ def _place_of(key: str, config: dict[str, Any]) -> tuple[dict[str, Any], str]:
     return section if isinstance(section, dict) else {}, name
 
 
-def _exists(path: str) -> bool:
-    return os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
-
-
-FORMAT_VERSIONS = {"manifest.json": 3, "result.json": 2, "failure.json": 2, "measures.json": 1}
+FORMAT_VERSIONS: dict[type, int] = {Manifest: 3, Result: 2, Failure: 2, Measures: 1}  # of manifest.json and so on
 GROUPS = "model", "model/arch", "data", "optim", "hardware"
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError)  # what reading a damaged run can raise
 BY_SOURCE = "val_bpb_by_source."  # With a source's name, this names its score as a measure.
@@ -132,7 +129,7 @@ class RunFolder:
 
     def has_result(self) -> bool:
         with suppress(Damaged):
-            return (self.path / "result.json").is_file() and bool(self.result())
+            return bool(self.result())
         return False
 
     def has_model(self) -> bool:
@@ -143,12 +140,12 @@ class RunFolder:
         return False
 
     def status(self) -> Status:
-        """A run is unfinished while its last checkpoint can make good a damaged result or a lost model."""
+        """A run is unfinished while its last checkpoint can restore a damaged result or a lost model."""
         can_mend = self.checkpoint("last").is_file()
         if self.has_result():
             return "unfinished" if can_mend and not self.has_model() else "finished"
         if (self.path / "result.json").is_file() and not can_mend:
-            self.result()  # names the damage: to train from the start would overwrite the model
+            self.result()  # This raises on the damage, since training from the start would overwrite the model.
         if failure := self.failure():
             return "diverged" if failure.diverged else "failed"
         return "unfinished"
@@ -189,9 +186,9 @@ class RunFolder:
         if isinstance(path, list):
             return list(map(self._located, path))
         with suppress(Damaged):
-            if str(path).startswith("/") and not _exists(path) and (origin := self.manifest().folder):
+            if str(path).startswith("/") and not matching_paths(path) and (origin := self.manifest().folder):
                 moved = os.path.normpath(self.path.absolute() / os.path.relpath(path, origin))
-                return moved if _exists(moved) else path
+                return moved if matching_paths(moved) else path
         return path
 
     def write_config(self, config: Mapping[str, Any]) -> None:
@@ -200,16 +197,16 @@ class RunFolder:
 
     def manifest(self) -> Manifest:
         """Read it without any credential that an earlier lm stored in its command."""
-        manifest = self._read("manifest.json", Manifest, START_OVER)
+        manifest = self._read(Manifest, START_OVER)
         return replace(manifest, command=without_credentials(manifest.command))
 
     def result(self) -> Result:
         resuming = f"Make it again with run.resume={shlex.quote(str(self.path))}"
         hint = resuming if self.checkpoint("last").is_file() else START_OVER
-        return self._read("result.json", Result, hint)
+        return self._read(Result, hint)
 
     def failure(self) -> Failure | None:
-        """Read why it failed. A damaged file gives None, since another try finds the failure again."""
+        """Read why it failed. A damaged file gives None, since another attempt finds the failure again."""
         with suppress(Damaged):
             return self._failure()
         return None
@@ -218,27 +215,25 @@ class RunFolder:
         failure = self.failure()
         return failure is not None and failure.crashed
 
-    def outcome(self) -> Result | Failure | None:
-        """Read how the run ended. Unlike `status`, this passes over no damage."""
-        if (self.path / "result.json").is_file():
-            return self.result()
-        return self._failure()
+    def outcome(self) -> tuple[Result | None, Failure | None]:
+        """Read how the run ended: its result, or else its failure. Unlike `status`, this reports any damage."""
+        return (self.result(), None) if (self.path / "result.json").is_file() else (None, self._failure())
 
     def _failure(self) -> Failure | None:
         if not (self.path / "failure.json").is_file():
             return None
-        failure = self._read("failure.json", Failure, "Repeat the run's command, which tries it again.")
+        failure = self._read(Failure, "Repeat the run's command, which tries it again.")
         return replace(failure, message=without_credentials(failure.message))
 
     def stored_measures(self) -> dict[str, Measurement]:
         """A damaged file counts as empty, since measuring makes it again."""
         with suppress(Damaged):
-            return self._read("measures.json", Measures, "").measures
+            return self._read(Measures, "").measures
         return {}
 
     def write(self, record: Manifest | Result | Failure | Measures) -> None:
-        name = f"{type(record).__name__.lower()}.json"
-        write_json(self.path / name, asdict(record), FORMAT_VERSIONS[name])
+        kind = type(record)
+        write_json(self.path / f"{kind.__name__.lower()}.json", asdict(record), FORMAT_VERSIONS[kind])
 
     def note_failure(self, error: Exception) -> None:
         with suppress(OSError):  # the failure may be a full disk
@@ -259,7 +254,9 @@ class RunFolder:
             except ValueError:
                 row = {}
             if row.get("step") is None:
-                raise Damaged(f"{path} is damaged: a row must be a step with numbers. Remove its line {number}.")
+                raise Damaged(
+                    f"{path} is damaged: each line must have a step, and only numbers. Remove its line {number}."
+                )
             rows.append({name: value for name, value in row.items() if value is not None})
         return rows
 
@@ -274,21 +271,16 @@ class RunFolder:
     def write_metrics(self, rows: list[dict[str, float]]) -> None:
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
-    def _read(self, name: str, kind: type[Record], hint: str) -> Record:
-        return read_record(self.path / name, FORMAT_VERSIONS[name], kind, hint)
+    def _read(self, kind: type[Record], hint: str) -> Record:
+        return read_record(self.path / f"{kind.__name__.lower()}.json", FORMAT_VERSIONS[kind], kind, hint)
 
 
 def _parse(text: bytes) -> Any:
     """Parse by section, since runs have most of those in common. The result is shared, and must not be changed."""
     with suppress(yaml.YAMLError, AttributeError):  # such as an alias to another section
-        sections = map(_parse_section, re.split(rb"(?<=\n)(?=[a-z])", text))
+        sections = map(_load_yaml, re.split(rb"(?<=\n)(?=[a-z])", text))
         return {key: value for section in sections for key, value in section.items()}
-    return load_yaml(text)
-
-
-@functools.lru_cache(1024)
-def _parse_section(text: bytes) -> Any:
-    return load_yaml(text)
+    return _load_yaml(text)
 
 
 def run_folders(folder: Path, also: str = "") -> Iterator[Path]:

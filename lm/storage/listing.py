@@ -1,7 +1,6 @@
 """The runs below a folder as rows and tables, and choosing one. It needs neither torch nor the statistics."""
 
 import difflib
-import glob
 import itertools
 import math
 import operator
@@ -21,14 +20,14 @@ from rich.cells import cell_len, set_cell_size
 from lm import __version__
 from lm.console import one_line, warn
 from lm.errors import UserError
-from lm.files import user_path
+from lm.files import matching_paths, user_path
 from lm.keys import as_typed, hashable, owner, within
 from lm.privacy import without_credentials
 from lm.schema import BUDGET_KEYS, MARKS, PATH_KEYS
 from lm.storage.folder import DAMAGE, GROUPS, RunFolder, masking, run_folders
 from lm.storage.identity import acting_callbacks, arm_settings
 from lm.storage.records import ARM, Result
-from lm.storage.runs import SWITCHES, read_run
+from lm.storage.runs import is_switch, read_run
 
 CHOICES = *GROUPS, ARM
 RESULTS = tuple(part.name for part in fields(Result) if part.type in (int, int | None, float, float | None, bool))
@@ -50,10 +49,6 @@ class Row(dict[str, Any]):
     def scored_on(self) -> tuple[str | None, tuple[str, ...]]:
         """Scores compare only where this agrees."""
         return self["text"], tuple(self["masked"] or ())
-
-
-def is_switch(key: str) -> bool:
-    return within(key, *SWITCHES) and key == owner(key)
 
 
 def list_runs(folder: Path) -> list[Row]:
@@ -136,7 +131,7 @@ def in_order(rows: Sequence[Row], key: str, reverse: bool = False) -> list[Row]:
 def read_condition(text: str) -> tuple[str, Callable[[Row], bool]]:
     """Return the key that one --where names, and its filter."""
     if not (found := re.fullmatch(r"\s*([^!=<>\s]+)\s*(!=|<=|>=|==?|<|>)\s*(\S.*)", text)):
-        raise UserError(f"--where {text} is no condition. Write KEY=VALUE, or in quotes such as 'val_bpb<2'.")
+        raise UserError(f"--where {text} is not a condition. Write KEY=VALUE, or in quotes such as 'val_bpb<2'.")
     key, sign, wanted = found.groups()
     if key == "date" and not re.fullmatch(r"\d{4}(-\d\d(-\d\d( \d\d(:\d\d){0,2})?)?)?", wanted):
         raise UserError(f"--where {text} needs a date such as 2026-01-31, or '2026-01-31 14:00'.")
@@ -174,7 +169,7 @@ def _number(text: str) -> float | None:
 
 
 SEVERAL_TEXTS = "These runs were scored on different text, or with different masks. Scores compare only"
-COLUMNS = "score", "status", "budget", "date", "folder"
+COLUMNS = "score", "status", "budget", "date"
 USUAL_SHARE = 2 / 3  # a value that more of the runs have is said once, above the table
 LONGEST_NOTE = 200
 
@@ -188,24 +183,20 @@ def by_text(rows: Sequence[Row]) -> list[list[Row]]:
 
 def warn_of_several_texts(rows: Sequence[Row]) -> None:
     """Warn a program that gets these rows if their scores do not compare."""
-    if len({row.scored_on for row in rows if row["score"] is not None}) > 1:
+    if _have_several_texts(rows):
         warn(f"{SEVERAL_TEXTS} where `text` and `masked` agree.")
+
+
+def _have_several_texts(rows: Sequence[Row]) -> bool:
+    return len({row.scored_on for row in rows if row["score"] is not None}) > 1
 
 
 def tables(rows: Sequence[Row], asked: Sequence[str] = ()) -> str:
     """The keys that were `asked` about get columns of their own."""
-    columns = [
-        *dict.fromkeys(
-            [
-                *COLUMNS[:-1],
-                *(key for row in rows for key in row.measures),
-                *(key for key in asked if key != "folder"),
-                "folder",
-            ]
-        )
-    ]
+    keys = dict.fromkeys([*COLUMNS, *(key for row in rows for key in row.measures), *asked])
+    columns = [*(key for key in keys if key != "folder"), "folder"]
     blocks = ["\n".join(map(one_line, _table(group, columns))) for group in by_text(rows)]
-    if len(by_text([row for row in rows if row["score"] is not None])) > 1:
+    if _have_several_texts(rows):
         blocks.append(f"{SEVERAL_TEXTS} within a table.")
     return "\n\n".join(blocks)
 
@@ -288,11 +279,11 @@ OWN_FILES = "manifest.json", "result.json", "failure.json", "config.yaml", "conf
 
 def one_run(*given: str | Path) -> Path:
     """`given` is a path, a pattern, or the paths that a shell made of one. The caller checks what the path holds."""
-    matches = list(dict.fromkeys(match for word in given for match in _matches(user_path(word))))
+    matches = list(dict.fromkeys(match for path in map(user_path, given) for match in matching_paths(path) or [path]))
     if len(matches) > 1:
         if missing := [path for path in matches if not os.path.exists(path)]:  # noqa: PTH110
             raise UserError(
-                f"Only one run can be given, and '{missing[-1]}' is none. Leave it out, or put its flag before it."
+                f"Only one run can be given, and '{missing[-1]}' is not a run. Leave it out, or put its flag before it."
             )
         folders = dict.fromkeys(path.parent if path.name in ("config.yaml", "model") else path for path in matches)
         rows = [row for folder in folders for row in rows_below(folder)]
@@ -304,13 +295,6 @@ def one_run(*given: str | Path) -> Path:
     if may_hold_runs and (offer := _offer(rows_below(path))):
         raise UserError(f"{path} is a folder of runs. Choose one of the runs in it:\n\n{offer}")
     return path
-
-
-def _matches(path: Path) -> list[Path]:
-    """A name that exists is no pattern, and one that matches nothing stands for itself."""
-    # Path.exists would raise on a long name.
-    found = [] if os.path.exists(path) else glob.glob(str(path), recursive=True)  # noqa: PTH110, PTH207
-    return sorted(map(Path, found)) or [path]
 
 
 def _offer(rows: Sequence[Row]) -> str:

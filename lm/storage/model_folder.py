@@ -123,7 +123,7 @@ def save_weights(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, 
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it
 
 
-def _akin_to(new_id: int, tokenizer: Tokenizer) -> list[int]:
+def _starting_tokens(new_id: int, tokenizer: Tokenizer) -> list[int]:
     """The old tokens that a new one starts from. A published model has read chats as lines that start with a name."""
     is_published = tokenizer.kind == "published"
     if new_id == tokenizer.end_of_turn_id:
@@ -187,16 +187,14 @@ class StoredModel:
         for name, idea in self.ideas.items():
             definition = built_in_idea(name) if idea["built_in"] else catalog.own("idea", name)
             copy = find_copy(self._around, idea["plugin"])
-            kept = (
-                f" The run keeps the code that it was trained with, for you to read and use: {shlex.quote(str(copy))}"
-            )
+            kept = f" The run keeps its own copy, for you to read and use: {shlex.quote(str(copy))}" if copy else ""
             if definition is None:
                 raise UserError(
                     f"This model needs the idea {name}, from the plug-in {idea['plugin']}. lm runs only code that "
-                    f"you name: add --plugin FILE, or plugins=FILE in Python or in training.{kept if copy else ''}"
+                    f"you name: add --plugin FILE, or plugins=FILE in Python or in training.{kept}"
                 )
             if not definition.built_in and definition.fingerprint != idea["fingerprint"]:
-                warn(f"The code of the idea {name} has changed since this model was trained.{kept if copy else ''}")
+                warn(f"The code of the idea {name} has changed since this model was trained.{kept}")
             chosen[name] = Choice(definition, dict(idea["options"]))
         return Ideas(chosen, self.ideas_seed)
 
@@ -241,7 +239,7 @@ class StoredModel:
                         "or model.vocab_size`. Or set tokenizer.add_roles=false, which spells their names out."
                     )
                 average = table.mean(0)  # which disturbs the model least
-                rows = [table[ids].mean(0) if (ids := _akin_to(id, tokenizer)) else average for id in new_ids]
+                rows = [table[ids].mean(0) if (ids := _starting_tokens(id, tokenizer)) else average for id in new_ids]
                 weights[name] = torch.cat([table, torch.stack(rows)])
 
     def known_tokens(self, tokenizer: Tokenizer) -> int:

@@ -223,9 +223,9 @@ class Result:
     val_bytes_trained: int | None = None
     best_step: int | None = None  # that of the weights in model/; None where an earlier lm kept the last ones there
     val_parts: list[TextPart] = field(default_factory=list)  # without the turns that are marked as bad
-    counts_bpb: float | None = None  # what counting alone scores on the same text
+    counts_bpb: float | None = None  # the n-gram baseline's score on the same text
     counts_bpb_trained: float | None = None
-    counts_share: float | None = None  # of the training text, that was counted
+    counts_share: float | None = None  # the share of the training text that it was fitted to
     val_blocks: TextBlocks | None = None
     passes: float | None = None  # over the training text
     non_embedding_parameters: int | None = None
@@ -266,10 +266,9 @@ class Result:
         return self.counts_bpb_trained if self.masked else self.counts_bpb
 
     def against_counts(self, subject: str, score: float) -> str | None:
-        if self.ngram_baseline is None:
+        if (counts := self.ngram_baseline) is None:
             return None
         part = "" if self.counts_share == 1 else f"the last {self.counts_share:.0%} of "
-        counts = self.ngram_baseline
         how = f"{abs(score / counts - 1):.1%} {'better' if score < counts else 'worse'}"
         return f"An n-gram baseline, fitted to {part}the training text, scores {counts:.4f}, so {subject} is {how}."
 

@@ -17,12 +17,16 @@ from lm.storage.identity import acting_callbacks, arm_settings, code_marks
 from lm.storage.records import Failure, Manifest, Measurement, Result, Scores
 from lm.storage.sweep_record import Timing
 
-BLOW_UP = 1.25  # times the loss of guessing at random
-WORST_OVERFIT = 4  # likewise
+BLOW_UP = 1.25  # A run has diverged if its loss is this many times that of guessing at random.
+WORST_OVERFIT = 4  # Up to this many times, a run that still fits its training text has only overfitted.
 LARGEST_VOCABULARY = 2**20
 SWITCHES = "ideas", "callbacks"  # each of these is on or off, and has options
 Masks = frozenset[tuple[str, str]]
 Curve = Sequence[tuple[float, float]]  # tokens, and the value then
+
+
+def is_switch(key: str) -> bool:
+    return within(key, *SWITCHES) and key == owner(key)
 
 
 @dataclass(eq=False)
@@ -37,9 +41,9 @@ class StoredRun:
     created: datetime
     result: Result | None
     failure: Failure | None  # never beside a result
-    rate: float  # config has AUTO in its place where lm chose it
+    rate: float  # the learning rate; config has AUTO in its place where lm chose it
     fitted: dict[str, Any]  # the settings that follow the passes; config has AUTO for these too
-    # A report fills in the rest, which depends on the sweep and on the run's rivals.
+    # A report fills in the rest, which depends on the sweep and on the other runs.
     timing: Timing | None = None
     score: Measurement | None = None  # what the report compares, if it has that
     score_columns: Sequence[str] = ()  # of metrics.jsonl; the first that it logged is the curve of that score
@@ -61,7 +65,7 @@ class StoredRun:
 
     @property
     def lost(self) -> bool:
-        """It has no score, which counts against its arm."""
+        """Tell whether it diverged or crashed. Then it has no score, which counts against its arm."""
         return self.diverged or self.crashed
 
     @property
@@ -114,14 +118,10 @@ class StoredRun:
 
     def setting(self, key: str) -> Any:
         """An idea or a callback is a setting too: true where it is on."""
-        if key in self.config:
-            return self.config[key]
-        if within(key, *SWITCHES) and key == owner(key):
-            return f"{key}._target_" in self.config
-        return None
+        return self.config.get(key, f"{key}._target_" in self.config if is_switch(key) else None)
 
     def value(self, key: str) -> Any:
-        """As `setting`, but what a fitted one came to."""
+        """Like `setting`, but for a setting that lm chose, this gives the chosen value in place of AUTO."""
         return self.fitted.get(key, self.setting(key))
 
     @property
@@ -179,11 +179,10 @@ def read_run(folder: RunFolder, name: str = "") -> StoredRun:
     config: dict[str, Any] = {key: hashable(value) for key, value in settings.items()}
     manifest = folder.manifest()
     for index, change in enumerate(changes := manifest.resumed_with):
-        if change["step"] == 0:  # A run that was tried again from the start owes nothing to the earlier tries.
+        if change["step"] == 0:  # A run that was tried again from the start owes nothing to the earlier attempts.
             conditions = {key: change[key] for key in ("code_hash", "hardware", "precision")}
             manifest = replace(manifest, **conditions, resumed_with=changes[index + 1 :])
-    outcome = folder.outcome()
-    result = outcome if isinstance(outcome, Result) else None
+    result, failure = folder.outcome()
     created = datetime.fromisoformat(manifest.created)
     fitted = {key: config[key] for key in manifest.automatic if key not in ("seed", "optim.lr")}
     run = StoredRun(
@@ -194,7 +193,7 @@ def read_run(folder: RunFolder, name: str = "") -> StoredRun:
         manifest=manifest,
         created=created.replace(tzinfo=created.tzinfo or UTC),
         result=result,
-        failure=outcome if isinstance(outcome, Failure) else None,
+        failure=failure,
         rate=config["optim.lr"],
         fitted=fitted,
     )

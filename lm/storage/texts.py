@@ -9,7 +9,7 @@ from lm.data.config import DataConfig, TokenizerConfig
 from lm.data.corpus import Corpus, cached_training_tokens, prepare
 from lm.data.history import HISTORY_FILE, INHERITED_FILE, NO_HISTORY, UNKNOWN_HISTORY, History, TokenizedText
 from lm.data.reading.reader import Reader
-from lm.data.reading.sources import find_download, find_source, urls_in
+from lm.data.reading.sources import find_download, urls_in
 from lm.data.split import divide, edges_of_ends, survey
 from lm.data.token_streams import encode_passages
 from lm.data.tokenizers.base import Tokenizer
@@ -71,8 +71,7 @@ def _own_history(run: RunFolder, stored: StoredModel) -> History:
 
 def _still_there(data: DataConfig, kept: History, tokenizer: Tokenizer) -> np.ndarray:
     """The passages of a changed text that were trained on. Without a record of its documents, any may have been."""
-    data = replace(data, mentions=tokenizer.reads_mentions)
-    reader = Reader(find_source("data.path", data.path, data.sha256), data)
+    reader = Reader.of(replace(data, mentions=tokenizer.reads_mentions))
     [documents] = survey(reader)
     cuts = kept.trained_starts(reader.passages("Comparing")) if kept else documents.lengths
     trained, _ = divide(reader.passages, edges_of_ends(cuts, documents.lengths))

@@ -84,7 +84,7 @@ def test_generate_prints_the_prompt_and_its_continuation(trained_run, model, com
     ("arguments", "expected"),
     [
         ("generate nowhere", "nowhere is not a run"),
-        ("generate RUN hello", "'hello' is none"),
+        ("generate RUN hello", "'hello' is not a run"),
         ("generate RUN --top-p 2", "top_p"),
         ("generate RUN --ban 99999", "99999"),
         ("generate RUN --ban <nope>", "<nope>"),

@@ -17,7 +17,7 @@ from lm.convert.exporting.chat_template import jinja_template, ollama_template
 from lm.convert.exporting.targets import Export
 from lm.data.tokenizers.base import SPACE_MARK, Tokenizer
 from lm.data.tokenizers.own import ModelProto, Piece
-from lm.data.tokenizers.published import BYTE_PIECE, LibraryTokenizer
+from lm.data.tokenizers.published import BYTE_PIECE, PublishedTokenizer
 from lm.errors import UserError, import_extra
 from lm.inference.chat_roles import ChatRoles
 from lm.inference.generation import Sampling
@@ -87,7 +87,7 @@ def _add_sentencepiece(writer: Any, proto: Any) -> None:
 
 def _as_sentencepiece(tokenizer: Tokenizer) -> Any:
     """Describe any tokenizer as SentencePiece does, which joins the best-scoring piece first."""
-    if not isinstance(tokenizer, LibraryTokenizer):
+    if not isinstance(tokenizer, PublishedTokenizer):
         return ModelProto.FromString(tokenizer.serialized)
     model = _definition(tokenizer)["model"]
     if model["type"] != "BPE":
@@ -153,7 +153,7 @@ def write(export: Export) -> list[str]:
     tokenizer = export.tokenizer
     # The document mask changes nothing within one document, and generation stops at its end.
     model.config = replace(model.config, doc_mask=False)
-    by_their_converter = isinstance(tokenizer, LibraryTokenizer) and model.config.arch in ("gpt2", "transformers")
+    by_their_converter = isinstance(tokenizer, PublishedTokenizer) and model.config.arch in ("gpt2", "transformers")
     _require_expressible(model.config, by_their_converter)
     if banned := tokenizer.banned_in_exports:
         _ban(banned, model)

@@ -21,7 +21,7 @@ from lm.convert.exporting.chat_template import jinja_template
 from lm.convert.exporting.targets import Export
 from lm.data.tokenizers.base import SPACE_MARK, Tokenizer
 from lm.data.tokenizers.own import ModelProto, Piece
-from lm.data.tokenizers.published import LibraryTokenizer
+from lm.data.tokenizers.published import PublishedTokenizer
 from lm.errors import UserError, import_extra
 from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles, plain_start
@@ -151,7 +151,7 @@ PROBES = "Some English.", "日本語の文。", "def f(x):\n\treturn x", *(f"a{'
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, roles: ChatRoles | None, context: int) -> None:
     library = import_extra("tokenizers", "hf")
-    if isinstance(tokenizer, LibraryTokenizer):
+    if isinstance(tokenizer, PublishedTokenizer):
         mark = ""
         converted = library.Tokenizer.from_str(tokenizer.backend.to_str())
     else:

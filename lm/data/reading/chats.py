@@ -80,7 +80,7 @@ class ChatReader:
 
     def messages(self, name: str, messages: list[Any]) -> list[Passage]:
         """The turns of a list in the field `name`."""
-        turns: list[Passage] = []
+        turns = []
         for message in messages:
             if isinstance(message, dict) and tuple(message) in _USUAL_MESSAGES:  # nearly all are, and this is faster
                 role, text = message.values()
@@ -167,16 +167,16 @@ class ChatReader:
         if is_bad:
             self.omissions.count("Masked turns that are marked as bad, so they are context and not trained on", text)
         elif any(map(is_partial_weight, marks)):
-            self.omissions.count("Gave full weight to turns with another, since lm only tells 0 from the rest")
+            self.omissions.count("Gave full weight to turns whose weight is neither 0 nor 1")
         return [(MarkedTurn if is_bad else Passage)(clean(text), clean(role.strip()))]
 
     def _content(self, fields: Fields, names: tuple[str, ...]) -> str:
         text = ""
         for name in fields.filled(names)[:1]:
             for part in _listed(fields.use(name)):
-                piece = self._part(fields.inner(name, part)) if isinstance(part, dict) else as_text(part)
-                is_call = isinstance(part, dict) and piece.startswith("<tool_call>")
-                text += f"\n{piece}" if text and is_call else piece
+                addition = self._part(fields.inner(name, part)) if isinstance(part, dict) else as_text(part)
+                is_call = isinstance(part, dict) and addition.startswith("<tool_call>")
+                text += f"\n{addition}" if text and is_call else addition
         return text
 
     def _part(self, part: Fields) -> str:

@@ -17,12 +17,12 @@ _NOT_PYTHON = ValueError, TypeError, SyntaxError, MemoryError, RecursionError
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _OPENS_OBJECTS = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{])""")
 _ROLE = re.compile(r"<\|role:([^|]+)\|>")
-_PIECE = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}")  # of a template: an escape, or a field
+_FIELD_OR_ESCAPE = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}")  # in a template
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 
 
 def clean(text: str) -> str:
-    """Line ends become what they are in a text file."""
+    """Normalize the line ends, as reading a text file does, and refuse text that cannot be stored."""
     if len(text) > MAX_RECORD_CHARACTERS:
         raise BadRecord(TOO_LONG)
     try:
@@ -70,7 +70,7 @@ def as_json(value: Any, nulls: bool = False) -> str:
 
 
 def plain_name(name: object) -> str:
-    """Case and padding do not count."""
+    """In the name of a field, letter case and padding do not count."""
     return str(name).strip().lower()
 
 
@@ -97,7 +97,7 @@ class Fields:
         return self.record[name]
 
     def take(self, wanted: Iterable[str]) -> Any:
-        """The first that is filled and not used yet, or None."""
+        """Use the first of these fields that is filled and not used yet. The result is None if there is none."""
         return next((self.use(name) for name in self.filled(wanted) if name not in self._used), None)
 
     def inner(self, name: str, value: Any) -> "Fields":
@@ -130,7 +130,7 @@ class Fields:
 
 
 class NoSuchField(BadRecord):
-    """Whoever has the whole record adds the hint."""
+    """The caller that has the whole record adds the hint."""
 
 
 @functools.lru_cache(256)
@@ -152,8 +152,8 @@ class Template:
         before, *rest = _ROLE.split(text)
         self.roles = [role.strip() for role in rest[::2]]
         self._texts = rest[1::2] or [before]
-        self.fields = [name for turn in self._texts for name in _PIECE.findall(turn) if name]
-        has_braces = re.search("[{}]", _PIECE.sub("", "".join(self._texts)))
+        self.fields = [name for turn in self._texts for name in _FIELD_OR_ESCAPE.findall(turn) if name]
+        has_braces = re.search("[{}]", _FIELD_OR_ESCAPE.sub("", "".join(self._texts)))
         check(not has_braces, "text with fields in braces; write a brace itself as {{ or }}")
         check(not (before and rest), "a chat that starts with a speaker, such as <|role:user|>")
         check(all(self.roles), "a chat whose speakers have names")
@@ -163,9 +163,9 @@ class Template:
         """Give the text of each turn, or else the one plain text. It is empty where all its fields are."""
 
         def filled(turn: str) -> str:
-            names = [name for name in _PIECE.findall(turn) if name]
+            names = [name for name in _FIELD_OR_ESCAPE.findall(turn) if name]
             if names and not any(map(values.get, names)):
                 return ""
-            return _PIECE.sub(lambda piece: values[piece[1]] if piece[1] else _ESCAPES[piece[0]], turn)
+            return _FIELD_OR_ESCAPE.sub(lambda found: values[found[1]] if found[1] else _ESCAPES[found[0]], turn)
 
         return list(map(filled, self._texts))

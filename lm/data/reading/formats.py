@@ -16,16 +16,17 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TextIO
 
 from backports import zstd
 
 from lm.data.config import DataConfig
-from lm.data.reading.parsing import CUT_OFF, TOO_DEEP, BadRecord, Records, ends_early, parse_json, read_json, read_lines
+from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records, parse_json, read_json, read_lines
 from lm.data.reading.tables import ONE_COLUMN, SEPARATORS, cells, read_rows, read_table
 from lm.errors import UserError
 
-# A change that gives a file other tokens needs a new edition, since stored runs go on with the earlier ones.
+# The edition is the version of the rules for reading and splitting. A change that gives any text other tokens needs
+# a new one, since stored runs go on with the earlier ones.
 LATEST_EDITION = 4
 ARCHIVE = ".zip"
 WEECHAT = ".weechatlog"
@@ -42,8 +43,7 @@ READ_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zip
 class OpenFile(NamedTuple):
     """A file, already decompressed, and what is sought in it."""
 
-    binary: IO[bytes]
-    text: IO[str]  # the same, decoded
+    text: TextIO
     config: DataConfig
     edition: int  # of the reader
     is_wanted: Callable[[str], bool]  # whether the field of that name may be read
@@ -59,8 +59,8 @@ def _jsonl(file: OpenFile) -> Records:
             try:
                 yield number, parse_json(text)
             except BadRecord as error:
-                is_cut_off = ends_early(error.__cause__) and not file.text.read(100).strip()
-                raise BadRecord(CUT_OFF if is_cut_off else str(error), number) from error
+                error.line = number
+                raise
 
 
 def _json(file: OpenFile) -> Records:
@@ -73,12 +73,12 @@ def _table(file: OpenFile, usual_separator: str) -> Records:
     def header(line: str) -> tuple[bool, str]:
         """Tell whether the line can be the header, and its separator. Rows would mislead: prose is full of commas."""
 
-        def merit(separator: str) -> tuple[bool, bool, int]:
+        def score(separator: str) -> tuple[bool, bool, int]:
             names = cells(line, separator)
             return file.finds_text(names), len(names) > 1 and separator == usual_separator == "\t", len(names)
 
-        best = max([ONE_COLUMN, usual_separator, *SEPARATORS], key=merit)
-        return merit(best)[0], best
+        best = max([ONE_COLUMN, usual_separator, *SEPARATORS], key=score)
+        return score(best)[0], best
 
     doubts_one_column = usual_separator == "\t" and file.edition > 2
     return read_table(file.text, header, file.is_wanted, file.config.quotes, doubts_one_column=doubts_one_column)
@@ -89,7 +89,7 @@ def _parquet(file: OpenFile) -> Records:
     from pyarrow import ArrowException, parquet  # slow to import
 
     try:
-        table = parquet.ParquetFile(file.binary, buffer_size=1 << 20, pre_buffer=False)
+        table = parquet.ParquetFile(file.text.buffer, buffer_size=1 << 20, pre_buffer=False)
         kinds = {column.name: str(column.type) for column in table.schema_arrow}
         texts = {name for name, kind in kinds.items() if "string" in kind and "binary" not in kind}
         columns = [name for name in kinds if file.is_wanted(name) or name in texts] or None
@@ -99,7 +99,7 @@ def _parquet(file: OpenFile) -> Records:
         raise BadRecord(f"not a readable Parquet file, or an incomplete one ({error}). Export it again") from error
 
 
-# A folder is searched for these suffixes. None is plain text, as is a file with any other that is given by name.
+# A folder is searched for these suffixes. None means plain text. So does any other suffix of a file given by name.
 FORMATS: dict[str, Format | None] = {
     **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst", ".log", WEECHAT]),
     ".jsonl": _jsonl,
@@ -120,14 +120,6 @@ def format_suffixes(path: Path) -> tuple[str, str]:
 MOST_ENTRIES = 200_000
 MOST_UNPACKED_BYTES = 4 * 10**9  # of the files that would be read
 ENCRYPTED = 1  # among an entry's flags
-
-
-class Streams(NamedTuple):
-    """Three views of one open file."""
-
-    stored: IO[bytes]  # tells how far the reading has come
-    binary: IO[bytes]  # decompressed
-    text: IO[str]
 
 
 @dataclass
@@ -161,8 +153,8 @@ class File:
             yield record
 
     @contextmanager
-    def open(self, encoding: str) -> Iterator[Streams]:
-        """Whatever goes wrong in reading it becomes a message that names the place."""
+    def open(self, encoding: str) -> Iterator[tuple[TextIO, IO[bytes]]]:
+        """Give its text, and the stored bytes, which show the progress. Any error in reading names the place."""
         path = self.path
         compression = format_suffixes(path)[1]
         self.line = 0
@@ -170,19 +162,16 @@ class File:
             with self.open_stored() as stored:
                 binary: Any = DECOMPRESSORS[compression](stored) if compression else stored
                 without_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-                yield Streams(stored, binary, io.TextIOWrapper(binary, without_mark))
+                yield io.TextIOWrapper(binary, without_mark), stored
         except BadRecord as error:
             self.line = error.line or self.line
             raise UserError(f"{self.place}: {error}.") from error
         except RecursionError as error:  # Only nesting makes a reader run out of stack.
             raise UserError(f"{self.place}: {TOO_DEEP}.") from error
         except UnicodeError as error:
-            reason = getattr(error, "reason", str(error))
-            if reason in ("unexpected end of data", "truncated data"):
-                reason = "it ends within a character, so it may be incomplete"
             raise UserError(
-                f"{path} is not {encoding} text ({reason}). If it is text, name "
-                "its encoding, such as data.encoding=utf-16, data.encoding=cp1252 or data.encoding=cp932."
+                f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). Unless it is incomplete or is not "
+                "text, name its encoding, such as data.encoding=utf-16, data.encoding=cp1252 or data.encoding=cp932."
             ) from error
         except READ_ERRORS as error:
             raise _unreadable(path, error) from error
@@ -196,11 +185,9 @@ def unzipped(path: Path, entry: int) -> tuple[list[File], list[Path]]:
         archive = zipfile.ZipFile(path)
     except (*READ_ERRORS, UnicodeError) as error:
         raise _unreadable(path, error) from error
-    if len(archive.filelist) > MOST_ENTRIES:
-        raise _past_limit(path, f"{MOST_ENTRIES:,} entries")
     files = []
     skipped = []
-    for member in sorted(archive.filelist, key=lambda member: PurePosixPath(member.filename).parts):
+    for member in sorted(archive.filelist[:MOST_ENTRIES], key=lambda member: PurePosixPath(member.filename).parts):
         parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".")]
         if member.is_dir() or any(part.startswith(".") or part == "__MACOSX" for part in parts):
             continue
@@ -211,13 +198,12 @@ def unzipped(path: Path, entry: int) -> tuple[list[File], list[Path]]:
             raise UserError(f"{path} needs a password. Unpack it, and give the folder.")
         else:
             files.append(File(inside, member.file_size, partial(archive.open, member), is_zipped=True, entry=entry))
-    if sum(file.size for file in files) > MOST_UNPACKED_BYTES:
-        raise _past_limit(path, f"{MOST_UNPACKED_BYTES / 10**9:g} GB of unpacked text")
+    if len(archive.filelist) > MOST_ENTRIES or sum(file.size for file in files) > MOST_UNPACKED_BYTES:
+        raise UserError(
+            f"{path} is over a zip's limit of {MOST_ENTRIES:,} entries or {MOST_UNPACKED_BYTES / 10**9:g} GB of "
+            "unpacked text. If you trust it, unpack it and give the folder."
+        )
     return files, skipped
-
-
-def _past_limit(path: Path, limit: str) -> UserError:
-    return UserError(f"{path} is over a zip's limit of {limit}. If you trust it, unpack it and give the folder.")
 
 
 def _unreadable(path: Path, error: Exception) -> UserError:

@@ -1,15 +1,13 @@
-"""The account of all in the files that is not trained on."""
+"""Keeps count of everything in the files that is not trained on, to warn of it."""
 
 import re
 from collections import Counter
-from io import BytesIO
-from pathlib import Path
 from typing import Any
 
 from lm.data.reading.formats import File
 from lm.data.reading.sources import some
 
-# A field holds much text from this share of the text that is read, or from this size. Less than a line never is.
+# An unused field gets a warning if it has this share of the text that is read, or this size, but never below a line.
 MUCH_SHARE = 0.05
 MUCH_BYTES = 100_000
 LEAST_BYTES = 100
@@ -21,8 +19,9 @@ _LETTER = re.compile(r"[A-Za-z\x80-\U0010ffff]")
 class Omissions:
     """Counts what one reading leaves out or changes, for its warnings."""
 
+    file: File  # that is being read
+
     def __init__(self) -> None:
-        self.file = File(Path(), 0, BytesIO)  # that is being read
         self._counts: Counter[str] = Counter()
         self._sizes: Counter[str] = Counter()
         self._first_place: dict[str, str] = {}
@@ -62,7 +61,7 @@ class Omissions:
 
 
 def text_bytes_in(value: Any) -> int:
-    """Numbers, ids, dates and the like are not text."""
+    """Count the bytes of text in a value. Numbers, ids, dates and the like are not text."""
     if isinstance(value, dict):
         return sum(text_bytes_in(item) for name, item in value.items() if name not in ("role", "from", "type"))
     if isinstance(value, list | tuple):

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import Any, TextIO
 
 MAX_RECORD_CHARACTERS = 32_000_000
 BLOCK_CHARACTERS = 1 << 20
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it, or save it as a .txt file"
 MOST_LEVELS = 300
 TOO_DEEP = f"the record is nested too deeply (the limit is {MOST_LEVELS} levels). Flatten it"
-CUT_OFF = "not valid JSON, since the file is incomplete. Download, copy or export it again"
+MEND_JSON = "If the file is incomplete, download, copy or export it again. Otherwise, correct that line"
 
 Records = Iterator[tuple[int, Any]]  # each after the number of the line or row where it begins
 
@@ -23,7 +23,6 @@ class Number(str):
 
 # NaN is pandas' empty cell.
 _JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
-_BEGUN = re.compile(r"|t|tru?|f|fa|fals?|n|nul?|[-.]|[eE][-+]?|\\?u[\da-fA-F]{0,4}")
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -35,12 +34,12 @@ class BadRecord(Exception):
         self.line = line
 
 
-def read_blocks(file: IO[str]) -> Iterator[str]:
+def read_blocks(file: TextIO) -> Iterator[str]:
     while block := file.read(BLOCK_CHARACTERS):
         yield _without_nul(block)
 
 
-def read_lines(file: IO[str]) -> Iterator[str]:
+def read_lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
         if len(line) > MAX_RECORD_CHARACTERS:
             raise BadRecord(TOO_LONG, number)
@@ -57,7 +56,7 @@ def parse_json(text: str) -> Any:
     try:
         return _within_limit(_JSON.decode(text), text)
     except json.JSONDecodeError as error:
-        hint = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else "Fix the line"
+        hint = "If the file is one array or indented JSON, name it .json" if text in ("[", "{") else MEND_JSON
         raise BadRecord(f"not valid JSON ({error.msg}, column {error.colno}). {hint}") from error
     except RecursionError as error:
         raise BadRecord(TOO_DEEP) from error
@@ -81,14 +80,7 @@ def is_deeper(value: Any, levels: int) -> bool:
     return True
 
 
-def ends_early(error: BaseException | None) -> bool:
-    """Tell whether JSON was sound up to its end, or up to a last word, number or escape that is only begun."""
-    if not isinstance(error, json.JSONDecodeError):
-        return False
-    return error.msg.startswith("Unterminated") or bool(_BEGUN.fullmatch(error.doc, error.pos))
-
-
-def read_json(file: IO[str], read_value: Callable[["JsonStream"], Records] | None = None) -> Records:
+def read_json(file: TextIO, read_value: Callable[["JsonStream"], Records] | None = None) -> Records:
     """The items of an array, or values one after another: JSON Lines is often saved as .json.
 
     `read_value` reads the records of a value that is in no array.
@@ -104,7 +96,7 @@ def read_json(file: IO[str], read_value: Callable[["JsonStream"], Records] | Non
 class JsonStream:
     """Feeds the standard decoder one value at a time, so that a large array is never held whole."""
 
-    def __init__(self, file: IO[str]) -> None:
+    def __init__(self, file: TextIO) -> None:
         self.file = file
         self.text = ""
         self.position = 0
@@ -135,8 +127,8 @@ class JsonStream:
             yield key
 
     def _expect(self, mark: str) -> None:
-        if (found := self.peek()) != mark:
-            raise BadRecord(f"not valid JSON (Expecting {mark!r}). Fix the file" if found else CUT_OFF, self.line)
+        if self.peek() != mark:
+            raise BadRecord(f"not valid JSON (Expecting {mark!r}). {MEND_JSON}", self.line)
         self.position += 1
 
     def value(self) -> tuple[int, Any]:
@@ -149,8 +141,7 @@ class JsonStream:
                 error_line = line + self.text.count("\n", self.position, error.pos)
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if not (cut_short and self._read_more()):
-                    problem = CUT_OFF if ends_early(error) else f"not valid JSON ({error.msg}). Fix the file"
-                    raise BadRecord(problem, error_line) from error
+                    raise BadRecord(f"not valid JSON ({error.msg}). {MEND_JSON}", error_line) from error
             except RecursionError as error:
                 raise BadRecord(TOO_DEEP, line) from error
             else:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain, groupby
-from operator import itemgetter
 from typing import NamedTuple
 
 PASSAGE_CHARACTERS = 16_384
@@ -52,7 +51,7 @@ def renamed(passages: Iterable[Passage], name_of: Callable[[str], str]) -> Itera
 
 
 def cut(blocks: Iterable[str], size: int = PASSAGE_CHARACTERS) -> Iterator[str]:
-    """Recut a text into pieces of at most `size` characters, at places that do not depend on how it arrived."""
+    """Cut a text into stretches of at most `size` characters, at places that do not depend on how it arrived."""
     text = ""
     for block in blocks:
         text += block
@@ -75,24 +74,21 @@ def _token_boundary(text: str, earliest: int, latest: int) -> int:
 
 def plain_documents(blocks: Iterable[str]) -> Iterator[Passage]:
     """Many public sets end each text with <|endoftext|>, at the start or the end of a line."""
-
-    def numbered() -> Iterator[tuple[int, str]]:
-        number = 0
-        for piece in cut(blocks):
-            for index, text in enumerate(_END_OF_TEXT.split(piece)):
-                number += index > 0
-                yield number, text
-
-    for _, parts in groupby(numbered(), itemgetter(0)):
-        yield from plain_document(text for _, text in parts)
+    parts = (
+        Passage(text, opens_document=index > 0)
+        for stretch in cut(blocks)
+        for index, text in enumerate(_END_OF_TEXT.split(stretch))
+    )
+    for document in by_document(parts):
+        yield from plain_document(part.text for part in document)
 
 
 def plain_document(blocks: Iterable[str]) -> Iterator[Passage]:
     """Give the passages of one text, or none if it is blank."""
-    pieces = cut(blocks)
+    stretches = cut(blocks)
     opening = []
-    for piece in pieces:
-        opening.append(piece)
-        if not piece.isspace():
+    for stretch in stretches:
+        opening.append(stretch)
+        if not stretch.isspace():
             yield from (Passage(text, opens_document=index == 0) for index, text in enumerate(opening))
-            yield from map(Passage, pieces)
+            yield from map(Passage, stretches)

@@ -1,20 +1,21 @@
-"""Streams the passages of a list of files, and says where anything goes wrong."""
+"""Streams the passages of a list of files, and names the place where anything goes wrong."""
 
 import re
 from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import TextIO
 
 from lm.console import progress
 from lm.data.cache import digest
 from lm.data.config import DataConfig
 from lm.data.reading.first_edition import FIRST_FORMATS, first_passages
-from lm.data.reading.formats import FORMATS, LATEST_EDITION, File, OpenFile, Streams
+from lm.data.reading.formats import FORMATS, LATEST_EDITION, File, OpenFile
 from lm.data.reading.logs.finding import Logs
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import read_blocks
-from lm.data.reading.passages import Part, Passage, joined, plain_document, plain_documents, renamed
+from lm.data.reading.passages import Part, Passage, joined, renamed
 from lm.data.reading.records import RecordReader
-from lm.data.reading.sources import TextSource
+from lm.data.reading.sources import TextSource, find_source
 from lm.data.speakers import plain_speaker
 
 PASSAGES_BETWEEN_UPDATES = 100
@@ -36,8 +37,6 @@ class Reader:
     knows no logs and no zips, and the first also no compression but gzip.
     """
 
-    edition = LATEST_EDITION
-
     def __init__(
         self,
         source: TextSource,
@@ -54,6 +53,11 @@ class Reader:
         self.omissions = Omissions()
         self.warnings: list[str] = []  # of the first reading, once `survey` has made that
 
+    @classmethod
+    def of(cls, config: DataConfig, known_people: dict[str, str] | None = None) -> "Reader":
+        """Make the reader of data.path."""
+        return cls(find_source("data.path", config.path, config.sha256), config, known_people)
+
     @cached_property
     def logs(self) -> Logs:
         source = self.source
@@ -62,7 +66,7 @@ class Reader:
             _last_logs[key] = Logs(source, self.config, self.edition, self.known_people)
             for old in list(_last_logs)[:-2]:
                 del _last_logs[old]
-        self.known_people.update(_last_logs[key].conversations.people.known)
+        self.known_people.update(_last_logs[key].people.known)
         return _last_logs[key]
 
     @property
@@ -79,31 +83,27 @@ class Reader:
         return self.new_names.get(role, role)
 
     def _read_entry(self, entry: int, title: str) -> Iterator[Passage]:
-        conversations = self.logs.conversations
-        records = RecordReader(self.config, self.omissions, self.edition)
         files = [file for file in self.logs.others if file.entry == entry]
+        records = RecordReader(self.config, self.omissions, self.edition)
         done = 0
-        with progress(title, sum(file.size for file in files) + conversations.size) as update:
+        with progress(title, sum(file.size for file in files)) as update:
             for file in files:
                 self.omissions.file = file
-                with file.open(self.config.encoding) as streams:
-                    for count, passage in enumerate(renamed(self._read_file(file, streams, records), self._final_name)):
+                with file.open(self.config.encoding) as (text, stored):
+                    for count, passage in enumerate(renamed(self._read_file(file, text, records), self._final_name)):
                         yield passage
                         if passage.role is None and (marker := _MARKER.search(passage.text)):
                             said = f"{marker[0]} is trained on as ordinary text, in {{}}. {MARKERS[marker[0]]}"
                             self.omissions.warn(said, file.path)
                         if count % PASSAGES_BETWEEN_UPDATES == 0:
-                            update(done + streams.stored.tell())
+                            update(done + stored.tell())
                 done += file.size
-            yield from renamed(conversations.passages(entry, lambda size: update(done + size)), self._final_name)
+        yield from renamed(self.logs.passages(entry, title), self._final_name)
 
-    def _read_file(self, file: File, streams: Streams, records: RecordReader) -> Iterator[Passage]:
-        read = (FIRST_FORMATS if self.edition == 1 else FORMATS).get(file.suffix)
-        if not read:
-            yield from (plain_documents if self.edition > 3 else plain_document)(read_blocks(streams.text))
+    def _read_file(self, file: File, text: TextIO, records: RecordReader) -> Iterator[Passage]:
+        if not (read := (FIRST_FORMATS if self.edition == 1 else FORMATS).get(file.suffix)):
+            yield from records.plain_text(read_blocks(text))
             return
-        opened = OpenFile(
-            streams.binary, streams.text, self.config, self.edition, records.is_wanted, records.finds_text
-        )
+        opened = OpenFile(text, self.config, self.edition, records.is_wanted, records.finds_text)
         for record in file.follow(read(opened)):
             yield from first_passages(record, self.config.text_field) if self.edition == 1 else records.passages(record)

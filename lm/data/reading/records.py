@@ -1,4 +1,4 @@
-"""Finds the text or the chat in one record, and accounts for the rest. Where that fails, it hints at what works."""
+"""Finds the text or the chat in one record, and accounts for the rest. If it finds none, it gives a hint."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,17 +8,19 @@ from typing import Any
 
 from lm.data.config import DataConfig
 from lm.data.placeholders import EMAIL, PHONE, with_placeholders
-from lm.data.reading import chats
 from lm.data.reading.chats import (
     ANSWER_FIELDS,
     CHAT_FIELDS,
+    CHOSEN_FIELDS,
     DETAIL_FIELDS,
     QUESTION_FIELDS,
+    RECORD_FIELDS,
     ChatReader,
     as_messages,
     is_exchange,
     is_false,
     is_message,
+    is_partial_weight,
     is_zero,
 )
 from lm.data.reading.fields import Fields, NoSuchField, Template, as_text, clean, plain_name, unpacked
@@ -31,7 +33,7 @@ from lm.keys import flatten
 DOCUMENT_FIELDS = ("text", *CHAT_FIELDS)
 LABEL_FIELDS = ("label", "kto_tag")  # false marks the answer as bad
 WEIGHT_FIELD = "loss_weight"
-KNOWN_FIELDS = (*DOCUMENT_FIELDS, *LABEL_FIELDS, WEIGHT_FIELD, *chats.RECORD_FIELDS)
+KNOWN_FIELDS = (*DOCUMENT_FIELDS, *LABEL_FIELDS, WEIGHT_FIELD, *RECORD_FIELDS)
 
 OTHER_NAMES = {
     **dict.fromkeys(["chosen_messages", "chosen_conversation", "preferred_output"], "chosen"),
@@ -51,6 +53,7 @@ class RecordReader:
         self.omissions = omissions
         self.text_field = config.text_field
         self.template = Template(config.template) if config.template else None
+        self.plain_text = plain_documents if edition > 3 else plain_document
         self._asked_for = config.asked_fields
         for role in self.template.roles if self.template and edition > 2 else ():
             if field := re.search(r"\{([^{}]+)\}", role):
@@ -91,7 +94,7 @@ class RecordReader:
             if isinstance(document, str) and self.edition > 3 and not CHATML_TURN.sub("", document).strip():
                 document = [Passage(text, role) for role, text in CHATML_TURN.findall(document) if text]
             if isinstance(document, str):
-                passages = list((plain_documents if self.edition > 3 else plain_document)([document]))
+                passages = list(self.plain_text([document]))
             else:
                 passages = document and [document[0]._replace(opens_document=True), *document[1:]]
             if not passages:
@@ -109,7 +112,7 @@ class RecordReader:
             return record
         if isinstance(request := unpacked(fields.take(["input"])), dict) and "messages" in request:
             record = {name: value for name, value in record.items() if plain_name(name) != "input"} | request
-        if fields.filled(chats.CHOSEN_FIELDS):
+        if fields.filled(CHOSEN_FIELDS):
             return record
         return {OTHER_NAMES.get(plain_name(name), name): value for name, value in record.items()}
 
@@ -136,13 +139,13 @@ class RecordReader:
         # A table that mixes shapes has the columns of them all, with some filled in each row.
         names = fields.filled(DOCUMENT_FIELDS)
         if len(names) > 1 or not (names or _has_usual_shape(fields.record)):
-            raise NoSuchField("cannot tell which field holds the text")
+            raise NoSuchField("lm cannot tell which field holds the text")
         if names:
             return self._document(fields.use(names[0]), names[0], fields)
         if not is_exchange(fields.record):
             return ""
         chat = ChatReader(fields, self.omissions, self.edition)
-        chosen = [fields.record[name] for name in fields.filled(chats.CHOSEN_FIELDS)]
+        chosen = [fields.record[name] for name in fields.filled(CHOSEN_FIELDS)]
         turns = chat.answered(question := chat.question())
         if turns and chosen and not question and not as_messages(chosen[0]):
             return turns[0].text  # a whole transcript, whose speakers are spelt out
@@ -181,12 +184,11 @@ class RecordReader:
         if is_zero(weight):
             self.omissions.count("Left out rows whose loss_weight is 0")
             return True
-        if chats.is_partial_weight(weight):
-            self.omissions.count("Gave full weight to rows with another, since lm only tells 0 from the rest")
+        if is_partial_weight(weight):
+            self.omissions.count("Gave full weight to rows whose loss_weight is neither 0 nor 1")
         if (label := fields.take(LABEL_FIELDS)) is None:
             return False
-        is_chat = list in map(type, documents) or fields.present(CHAT_FIELDS)
-        has_answer = is_chat or is_exchange(fields.record)
+        has_answer = list in map(type, documents) or fields.present(CHAT_FIELDS) or is_exchange(fields.record)
         if has_answer and is_false(label):
             self.omissions.count("Left out rows that are marked as bad (label: false)")
             return True
@@ -199,7 +201,7 @@ class RecordReader:
 
 
 def _require_one_field_of_a_list(record: Any, names: list[str]) -> None:
-    """A template would give all of one field's values, and then all of the other's."""
+    """Refuse two fields of one list's items. A template would give all values of one, and then all of the other."""
     leading: dict[int, str] = {}
     for name in dict.fromkeys(names):
         value = record
@@ -233,6 +235,7 @@ _ACCOUNT = re.compile(r"(?i)(.*\.)?(user_?name|(global|full|real|first|display)_
 
 
 def hint_for(record: dict[str, Any], has_template: bool) -> str:
+    """Say how to read a record in which lm finds no text. It never offers private details or rejected answers."""
     fields = dict(_leaves(record))
     if not fields:
         return "Remove the record"
@@ -242,10 +245,14 @@ def hint_for(record: dict[str, Any], has_template: bool) -> str:
         return "If this is a table, its header is missing. Add a first line that names the columns, such as: text"
     private = {name for name, value in fields.items() if with_placeholders(str(value)[:300]) in (EMAIL, PHONE)}
     wanted = {name: value for name, value in fields.items() if not _UNWANTED.search(name) and name not in private}
-    texts = {name: value for name, value in wanted.items() if _is_prose(value)}
+    texts = {name: value for name, value in wanted.items() if isinstance(unpacked(value), str) and text_bytes_in(value)}
     if private and (not any(map(_SENTENCE.match, texts.values())) or any(map(_ACCOUNT.match, fields))):
         return "It looks like the details of an account. Give only the files that hold text or messages"
-    readable = [name for name, value in wanted.items() if name in texts or value in ("", None) or _is_chat(value)]
+    readable = [
+        name
+        for name, value in wanted.items()
+        if name in texts or value in ("", None) or as_messages(value) or is_exchange(_first(value))
+    ]
     if not readable:
         return f"None of its fields holds text to train on: {_listed(fields)}"
     advice = f"Set data.text_field= to one of: {_listed(readable)}"
@@ -260,7 +267,7 @@ def hint_for(record: dict[str, Any], has_template: bool) -> str:
 
 
 def text_beside_exchange(fields: Fields) -> str:
-    """A warning about the files that take the place of {}."""
+    """Word the warning for a record with both a text and a question. The files' names take the place of {}."""
     question = dict.fromkeys([fields.filled(QUESTION_FIELDS)[0], *fields.present(DETAIL_FIELDS)])
     asked = "\\n".join("{" + name + "}" for name in question)
     template = f"<|role:user|>{asked}<|role:assistant|>{{{fields.filled(ANSWER_FIELDS)[0]}}}"
@@ -272,14 +279,6 @@ def text_beside_exchange(fields: Fields) -> str:
 
 def _listed(names: Iterable[str]) -> str:
     return f"{', '.join(map(quote, names)):.500}"
-
-
-def _is_prose(value: Any) -> bool:
-    return isinstance(value, str) and unpacked(value) is value and text_bytes_in(value) > 0
-
-
-def _is_chat(value: Any) -> bool:
-    return bool(as_messages(value)) or is_exchange(_first(value))
 
 
 def _first(value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import chain, islice, tee, zip_longest
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import Any, TextIO
 
 from lm.data.reading import parsing
 from lm.data.reading.fields import as_json
@@ -25,7 +25,7 @@ def cells(line: str, separator: str) -> list[str]:
 
 
 def read_table(
-    file: IO[str],
+    file: TextIO,
     header: Callable[[str], tuple[bool, str]],
     is_wanted: Callable[[str], bool],
     quotes: bool | None,
@@ -135,7 +135,7 @@ def _fit(rows: list[Any], first: list[Any]) -> bool:
 def _large_columns(stream: JsonStream) -> Records:
     """Each column goes to a temporary file, from which they can be read side by side."""
     line = stream.line
-    columns: dict[str, IO[str]] = {}
+    columns = {}
     with ExitStack() as files:
         for name in stream.keys():  # noqa: SIM118
             columns[name] = column = files.enter_context(TemporaryFile("w+", encoding="utf-8", errors="surrogatepass"))

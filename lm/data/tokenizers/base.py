@@ -44,6 +44,7 @@ class Tokenizer(ABC):
     vocab_size: int
     eod_id: int
     end_of_turn_id: int | None = None
+    spells_roles = False  # whether its chat format writes a speaker's name as text, so that a new one needs no token
 
     def __init__(self, serialized: bytes) -> None:
         self.serialized = serialized
@@ -79,7 +80,7 @@ class Tokenizer(ABC):
         return self.encode_many([text])[0]
 
     def encode_stretches(self, texts: list[str]) -> list[list[int]]:
-        """Encode pieces of a document, of which the first has been through `as_written`."""
+        """Encode stretches of a document, of which the first has been through `as_written`."""
         return self.encode_many(texts)
 
     def as_written(self, text: str, role: str | None) -> str:
@@ -118,17 +119,12 @@ class Tokenizer(ABC):
         """Other programs cannot put a name in place of a mention, so there a model must not begin one."""
         banned = set(self.placeholder_ids)
         if self.reads_mentions:
-            # All mentions begin with the same two bytes, and a tokenizer without pieces for them spells those out.
+            # All mentions begin with the same two bytes, and a tokenizer without tokens for them spells those out.
             start = MENTIONS[0].encode()[:2]
             banned.update(id for id in range(self.vocab_size) if start in self.token_bytes(id))
             for text in MENTIONS[0], f" {MENTIONS[0]}":
                 banned.add(next(id for id in self.encode(text) if self.token_bytes(id).strip()))
         return sorted(banned)
-
-    @property
-    def spells_roles(self) -> bool:
-        """Whether its chat format writes a speaker's name as text, so that a further speaker needs no token."""
-        return False
 
     def knows(self, role: str) -> bool:
         return name_among(role, self.roles) in self.roles
@@ -160,12 +156,12 @@ class Tokenizer(ABC):
         return [self.eod_id]
 
     def role_id(self, role: str) -> int:
+        """Find a speaker's token. A published chat format may use several, so there `turn_start` is needed."""
         if not self.knows(role):
             choices = f"Its roles are {', '.join(self.roles)}" if self.roles else "It was not trained on chats"
             raise UserError(f"The tokenizer has no role {role!r}. {choices}.")
-        if len(ids := self.turn_start(name_among(role, self.roles))) > 1:
-            raise UserError(f"This model starts a turn with {len(ids)} tokens, not one. Use turn_start({role!r}).")
-        return ids[0]
+        [id] = self.turn_start(name_among(role, self.roles))
+        return id
 
     def turn_start(self, role: str) -> list[int]:
         """A speaker without a token is spelt out, as in a transcript."""
@@ -178,7 +174,9 @@ class Tokenizer(ABC):
         """Encode (role, text) turns, then open a turn for `next_role`. Like `encode`, this adds no `eod_id`."""
         ids = []
         for role, text in messages:
-            ids += self.turn_start(name_among(role, self.roles)) + self.encode(text) + self.turn_end()
+            require_unicode(text)
+            [said] = self.encode_stretches([self.as_written(text, role)])
+            ids += self.turn_start(name_among(role, self.roles)) + said + self.turn_end()
         return ids if next_role is None else ids + self.turn_start(name_among(next_role, self.roles))
 
     def chat_prompt(self, messages: Sequence[tuple[str, str]], next_role: str) -> list[int]:

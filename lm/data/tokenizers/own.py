@@ -1,4 +1,4 @@
-"""lm's own tokenizer, a lossless SentencePiece model that the same text always repeats, and opening one of any kind."""
+"""Trains lm's own tokenizer, a lossless and reproducible SentencePiece model, and opens a stored one of any kind."""
 
 import functools
 import io
@@ -33,7 +33,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.vocab_size = self.processor.vocab_size()
         self.eod_id = self.processor.eos_id()
         if self.eod_id < 0:
-            raise ValueError("it has no end-of-sentence piece to separate documents with")
+            raise ValueError("it has no end-of-sentence token to separate documents with")
         for id in filter(self.processor.is_control, range(self.vocab_size)):
             piece = self.processor.id_to_piece(id)
             if piece == END_OF_TURN:
@@ -129,9 +129,8 @@ def train_tokenizer(
     controls = [END_OF_TURN, *map(role_piece, roles)] if roles else []
     symbols = list(dict.fromkeys(symbol.replace(" ", SPACE_MARK) for symbol in config.symbols))
     reserved = [*BUILT_IN_PIECES, *controls]
-    require(SPACE_MARK not in "".join(config.symbols), "tokenizer.symbols", config.symbols, "without U+2581")
-    for symbol in symbols:
-        require(symbol not in reserved, "tokenizer.symbols", config.symbols, f"without {symbol}, a built-in token")
+    is_free = SPACE_MARK not in "".join(config.symbols) and set(symbols).isdisjoint(reserved)
+    require(is_free, "tokenizer.symbols", config.symbols, "without U+2581, and without a built-in token such as </s>")
 
     def too_small(needed: int) -> UserError:
         return UserError(

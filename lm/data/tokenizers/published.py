@@ -21,7 +21,7 @@ _TO_LATIN_1 = dict(enumerate(sorted(set(range(0x100)) - set(_VISIBLE)), start=0x
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """Control tokens stand in these texts under their names."""
+    """How a model writes out a chat. In these texts, control tokens appear by their names."""
 
     opening: str
     starts: dict[str, str]  # of each role's turn
@@ -63,22 +63,54 @@ def _ids(backend: Any, text: str) -> list[int]:
     return backend.encode(text, add_special_tokens=False).ids
 
 
-class LibraryTokenizer(Tokenizer):
-    """A tokenizer that the `tokenizers` library runs."""
+class PublishedTokenizer(Tokenizer):
+    """A tokenizer with its model's own way to start a prompt and write a chat. A turn may open with several tokens."""
 
-    def __init__(self, serialized: bytes, backend: Any) -> None:
+    kind = "published"
+    file_name = "published_tokenizer.json"
+
+    @staticmethod
+    def of(
+        backend: Any, rows: int, eod_id: int, prompt_start: list[int], stop_ids: list[int], chat: ChatFormat | None
+    ) -> "PublishedTokenizer":
+        """`rows` are those of the model's embedding, which may have some to spare."""
+        ids = {"rows": rows, "eod_id": eod_id, "prompt_start": prompt_start, "stop_ids": stop_ids}
+        definition = json.loads(backend.to_str())
+        if definition["model"]["type"] == "Unigram":  # It would cut text that spells a control token into that token.
+            controls = {added["content"] for added in definition["added_tokens"] if added["special"]}
+            for piece in definition["model"]["vocab"]:
+                if piece[0] in controls:
+                    piece[1] = LOWEST_SCORE
+        record = ids | {"chat": chat and asdict(chat), "tokenizer": definition}
+        return PublishedTokenizer(json.dumps(record, ensure_ascii=False).encode())
+
+    def __init__(self, serialized: bytes) -> None:
         super().__init__(serialized)
-        self.backend = backend
-        self.vocab_size = backend.get_vocab_size()
+        record = json.loads(serialized)
+        self._definition = json.dumps(record["tokenizer"])
+        self.backend = backend = _backend(self._definition)
+        self.vocab_size = max(backend.get_vocab_size(), record["rows"])
         self.added = backend.get_added_tokens_decoder()
-        self.is_byte_level = "ByteLevel" in repr(backend.decoder)  # or else its pieces are spelt like SentencePiece's
+        self._control_names = tuple(added.content for added in self.added.values() if added.special)
+        self.is_byte_level = "ByteLevel" in repr(backend.decoder)  # Otherwise tokens are spelt as in SentencePiece.
         self.is_word_piece = "WordPiece" in repr(backend.decoder)
+        self.eod_id = record["eod_id"]
+        self._prompt_start = record["prompt_start"]
+        self._stop_ids = record["stop_ids"]
+        self.chat = ChatFormat(**record["chat"]) if record["chat"] else None
+        if self.chat:
+            self.end_of_turn_id = backend.token_to_id(self.chat.end_of_turn)
+            self.spells_roles = self.chat.end_of_turn != END_OF_TURN
+        self.leading_space = " " if self.spell(self.encode("a")) == b" a" else ""  # It is put before every text.
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         return [_ids(self.backend, text) for text in texts]
 
+    def encode_stretches(self, texts: list[str]) -> list[list[int]]:
+        return [_ids(self._without_leading_space, text) for text in texts]
+
     def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(self.token_bytes(int(id)) for id in ids).decode(errors="replace")
+        return self.spell(map(int, ids)).decode(errors="replace").removeprefix(self.leading_space)
 
     def token_bytes(self, id: int) -> bytes:
         if added := self.added.get(id):
@@ -88,7 +120,7 @@ class LibraryTokenizer(Tokenizer):
             return piece.translate(_TO_LATIN_1).encode("latin-1")
         if byte := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
-        if self.is_word_piece:  # it keeps no spaces, so one is assumed wherever a word starts
+        if self.is_word_piece:  # It keeps no spaces, so one is assumed wherever a word starts.
             piece = " " + piece if SPACED_WORD.match(piece) else piece.removeprefix("##")
         return piece.replace(SPACE_MARK, " ").encode()
 
@@ -97,70 +129,8 @@ class LibraryTokenizer(Tokenizer):
         return self.backend.id_to_token(id) or ""
 
     def _piece_id(self, piece: str) -> int | None:
-        # Other pieces may be named in the spelling above, where "é" is one byte and not the letter.
+        # Only added tokens count. The others may have a byte-level name, in which "é" is one byte and not the letter.
         return next((id for id, added in self.added.items() if added.content == piece), None)
-
-
-class ByteBpeTokenizer(LibraryTokenizer):
-    """GPT-2's tokenizer, as Hugging Face stores it."""
-
-    kind = "byte_bpe"
-    file_name = "tokenizer.json"
-
-    def __init__(self, serialized: bytes) -> None:
-        backend = _backend(serialized.decode())
-        backend.add_special_tokens(["<|endoftext|>"])
-        super().__init__(serialized, backend)
-        self.eod_id = backend.token_to_id("<|endoftext|>")
-
-    def with_roles(self, roles: Iterable[str]) -> Tokenizer:
-        return self._published().with_roles(roles) if (roles := list(roles)) else self
-
-    def with_symbols(self, symbols: Iterable[str]) -> Tokenizer:
-        return self._published().with_symbols(symbols) if (symbols := list(symbols)) else self
-
-    def _published(self) -> "PublishedTokenizer":
-        return PublishedTokenizer.of(self.backend, self.vocab_size, self.eod_id, self.prompt_start, self.stop_ids, None)
-
-
-class PublishedTokenizer(LibraryTokenizer):
-    """A tokenizer with its model's own way to start a prompt and write a chat. A turn may open with several tokens."""
-
-    kind = "published"
-    file_name = "published_tokenizer.json"
-
-    @classmethod
-    def of(
-        cls, backend: Any, rows: int, eod_id: int, prompt_start: list[int], stop_ids: list[int], chat: ChatFormat | None
-    ) -> "PublishedTokenizer":
-        """`rows` are those of the model's embedding, which may have some to spare."""
-        ids = {"rows": rows, "eod_id": eod_id, "prompt_start": prompt_start, "stop_ids": stop_ids}
-        definition = json.loads(backend.to_str())
-        if definition["model"]["type"] == "Unigram":  # it would cut text that spells a control token into that token
-            controls = {added["content"] for added in definition["added_tokens"] if added["special"]}
-            for piece in definition["model"]["vocab"]:
-                if piece[0] in controls:
-                    piece[1] = LOWEST_SCORE
-        record = ids | {"chat": chat and asdict(chat), "tokenizer": definition}
-        return cls(json.dumps(record, ensure_ascii=False).encode())
-
-    def __init__(self, serialized: bytes) -> None:
-        record = json.loads(serialized)
-        self._definition = json.dumps(record["tokenizer"])
-        super().__init__(serialized, _backend(self._definition))
-        self.vocab_size = max(self.vocab_size, record["rows"])
-        self.eod_id = record["eod_id"]
-        self._prompt_start = record["prompt_start"]
-        self._stop_ids = record["stop_ids"]
-        self.chat = ChatFormat(**record["chat"]) if record["chat"] else None
-        self.end_of_turn_id = self.backend.token_to_id(self.chat.end_of_turn) if self.chat else None
-        self.leading_space = " " if super().decode(self.encode("a")) == " a" else ""  # put before every text
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return super().decode(ids).removeprefix(self.leading_space)
-
-    def encode_stretches(self, texts: list[str]) -> list[list[int]]:
-        return [_ids(self._without_leading_space, text) for text in texts]
 
     def as_written(self, text: str, role: str | None) -> str:
         if role is None:
@@ -175,10 +145,6 @@ class PublishedTokenizer(LibraryTokenizer):
         return list(self.chat.starts) if self.chat else []
 
     @property
-    def spells_roles(self) -> bool:
-        return self.chat is not None and self.chat.end_of_turn != END_OF_TURN
-
-    @property
     def prompt_start(self) -> list[int]:
         return list(self._prompt_start)
 
@@ -189,7 +155,7 @@ class PublishedTokenizer(LibraryTokenizer):
     def document_start(self, first_role: str | None) -> list[int]:
         ids = self.prompt_start
         if self.chat and first_role is not None:
-            ids = _ids(self._marked, self.chat.preamble(first_role))
+            ids = _ids(self._with_controls, self.chat.preamble(first_role))
         return ids if ids[:1] == [self.eod_id] else [self.eod_id, *ids]
 
     def turn_start(self, role: str) -> list[int]:
@@ -198,12 +164,14 @@ class PublishedTokenizer(LibraryTokenizer):
         if self._spells_control(role):
             raise UserError(f"The role {role!r} holds the name of a control token. Rename that speaker.")
         # As after another turn, since a text's first token may be spelt differently.
-        return _ids(self._marked, self.chat.end_of_turn + self.chat.gap + self.chat.start(role))[len(self.turn_end()) :]
+        return _ids(self._with_controls, self.chat.end_of_turn + self.chat.gap + self.chat.start(role))[
+            len(self.turn_end()) :
+        ]
 
     def turn_end(self) -> list[int]:
         if not self.chat:
             return self.encode_stretches(["\n\n"])[0]
-        return _ids(self._marked, self.chat.end_of_turn + self.chat.gap)
+        return _ids(self._with_controls, self.chat.end_of_turn + self.chat.gap)
 
     def encode_chat(self, messages: Sequence[tuple[str, str]], next_role: str | None = None) -> list[int]:
         """Encode all that the model's own template would give, with any default system turn."""
@@ -211,12 +179,10 @@ class PublishedTokenizer(LibraryTokenizer):
             return super().encode_chat(messages, next_role)
         require_unicode(whole := self.chat.write(messages, next_role))
         if not any(self._spells_control(role + text) for role, text in [*messages, (next_role or "", "")]):
-            return _ids(self._marked, whole)
-        # Piece by piece, as in training, so that the name stays text.
-        ids = _ids(self._marked, self.chat.preamble(messages[0][0] if messages else next_role))
-        for role, text in messages:
-            ids += self.turn_start(role) + self.encode_stretches([self.as_written(text, role)])[0] + self.turn_end()
-        return ids if next_role is None else ids + self.turn_start(next_role)
+            return _ids(self._with_controls, whole)
+        # Turn by turn, as in training, so that the control token's name stays text.
+        preamble = self.chat.preamble(messages[0][0] if messages else next_role)
+        return _ids(self._with_controls, preamble) + super().encode_chat(messages, next_role)
 
     def chat_prompt(self, messages: Sequence[tuple[str, str]], next_role: str) -> list[int]:
         return ([] if self.chat else self.prompt_start) + self.encode_chat(messages, next_role)
@@ -245,17 +211,13 @@ class PublishedTokenizer(LibraryTokenizer):
         return any(name in text for name in self._control_names)
 
     @cached_property
-    def _control_names(self) -> tuple[str, ...]:
-        return tuple(added.content for added in self.added.values() if added.special)
-
-    @cached_property
-    def _marked(self) -> Any:
+    def _with_controls(self) -> Any:
         """The backend that reads control tokens by name. It is for the chat format's texts, and never a user's."""
         return _backend(self._definition, reads_control_names=True)
 
     @cached_property
     def _spaces_after_controls(self) -> bool:
-        after_control = _ids(self._marked, self.token_name(self.eod_id) + "a")[1:]
+        after_control = _ids(self._with_controls, self.token_name(self.eod_id) + "a")[1:]
         return bool(self.leading_space) and after_control == self.encode("a")
 
     @cached_property
@@ -269,3 +231,18 @@ class PublishedTokenizer(LibraryTokenizer):
         }
         steps = json.loads(self._definition, object_hook=lambda step: step | off.get(str(step.get("type")), {}))
         return _backend(json.dumps(steps))
+
+
+class ByteBpeTokenizer(PublishedTokenizer):
+    """GPT-2's tokenizer, which earlier releases of lm stored as Hugging Face does."""
+
+    kind = "byte_bpe"
+    file_name = "tokenizer.json"
+
+    def __init__(self, serialized: bytes) -> None:
+        backend = _backend(serialized.decode())
+        backend.add_special_tokens(["<|endoftext|>"])
+        end = backend.token_to_id("<|endoftext|>")
+        super().__init__(self.of(backend, backend.get_vocab_size(), end, [end], [end], None).serialized)
+        Tokenizer.__init__(self, serialized)  # It keeps its own file, and that file's fingerprint.
+        self.leading_space = ""

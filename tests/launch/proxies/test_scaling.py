@@ -69,7 +69,7 @@ def test_each_copy_is_at_least_twice_the_one_before(unbudgeted):
 @given(st.integers(1, 20_000), st.floats(0, 1))
 def test_thinning_keeps_as_many_tokens_as_asked_from_all_over_the_text(length, share):
     count = max(1, round(share * length))
-    kept = even_stretches(length, count)
+    kept = np.isin(np.arange(length), even_stretches(np.zeros(length), count))
     assert kept.sum() == count
     fair_share = np.arange(1, length + 1) * count / length
     assert abs(kept.cumsum() - fair_share).max() <= STRETCH_TOKENS + 1

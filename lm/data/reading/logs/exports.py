@@ -2,18 +2,16 @@
 
 import html
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lm.data.reading.fields import plain_name
-from lm.data.reading.logs.messages import DISCORD_NOTICE, META_NOTICE, NOTICES, Entry, LeftOut, LogFile, Message
-from lm.data.reading.logs.rows import person_in, text_in
+from lm.data.reading.logs.messages import DISCORD_NOTICE, META_NOTICE, NOTICES, Entry, LeftOut, Log, LogFile, Message
+from lm.data.reading.logs.rows import Row, person_in, text_in
 from lm.data.reading.parsing import BadRecord, parse_json
 from lm.data.speakers import ASSISTANT, SOMEONE, USER, usual_name
-
-Row = dict[str, Any]
 
 TELEGRAM_DATES = "date", "date_unixtime"
 TELEGRAM_SENDERS = "from", "from_id", "actor", "action"
@@ -53,10 +51,6 @@ def _discord_table(row: Row, log: LogFile) -> Iterator[Entry]:
     else:
         person = person_in("Discord", row["authorid"])
         yield Message(row["author"], text, row["date"], None, bool(row.get("attachments")), person)
-
-
-def _discord_folders(log: LogFile) -> list[Path]:
-    return [log.path.with_name(log.path.name + "_Files")]
 
 
 def _discord_package(row: Row, log: LogFile) -> Iterator[Entry]:
@@ -100,10 +94,6 @@ def _telegram(row: Row, log: LogFile) -> Iterator[Entry]:
         is_the_chats_bot = chat.get("type") == "bot_chat" and row.get("from_id") == f"user{chat.get('id')}"
         is_bot = bool(row.get("via_bot")) or is_the_chats_bot
         yield Message(row.get("from") or SOMEONE, text, time, channel, "photo" in row or "file" in row, person, is_bot)
-
-
-def _telegram_folders(log: LogFile) -> list[Path]:
-    return [log.path.with_name("files"), log.path.with_name("chats")] if log.path.name == "result.json" else []
 
 
 def _slack(row: Row, log: LogFile) -> Iterator[Entry]:
@@ -203,7 +193,7 @@ def _chatgpt(row: Row, log: LogFile) -> Iterator[Entry]:
         elif text.strip():
             yield LeftOut(HIDDEN, text)
     for message in filter(None, (node.get("message") for node in unvisited.values())):
-        yield LeftOut("Left out messages that were discarded", _chatgpt_parts(message))
+        yield LeftOut("Left out messages on branches that were discarded", _chatgpt_parts(message))
 
 
 def _as_shown(markup: re.Match[str]) -> str:
@@ -236,40 +226,33 @@ def _claude(row: Row, log: LogFile) -> Iterator[Entry]:
     yield from _chatgpt({"mapping": mapping, "current_node": row.get("current_leaf_message_uuid")}, log)
 
 
-def _folder_with(account: str) -> Callable[[LogFile], list[Path]]:
-    return lambda log: [log.path.parent] if log.json_at(log.path.with_name(account)) is not None else []
+def _folder_with(log: LogFile, account: str) -> list[Path]:
+    return [log.path.parent] if log.json_at(log.path.with_name(account)) is not None else []
 
 
-class Export(NamedTuple):
-    """A reader for the export of one chat program."""
-
-    name: str
-    read: Callable[[Row, LogFile], Iterator[Entry]]
-    folders: Callable[[LogFile], list[Path]] = lambda log: []  # whose other files are settings and attachments
-
-
-def find_export(row: Row) -> Export | None:
-    """Recognise an export by one row of its file."""
+def find_export(row: Row, log: LogFile) -> Log | None:
+    """Recognize an export by one row of its file."""
+    discord_folders = [log.path.with_name(log.path.name + "_Files")]
     match row:
         case {"type": str(), "timestamp": _, "content": _, "author": {"name": _, "isBot": _}}:
-            return Export("DiscordChatExporter", _discord, _discord_folders)
+            return Log("DiscordChatExporter", _discord, discord_folders)
         case {"type": "message" | "service"} if row.keys() & TELEGRAM_DATES and row.keys() & TELEGRAM_SENDERS:
-            return Export("Telegram", _telegram, _telegram_folders)
+            folders = ["files", "chats"] if log.path.name == "result.json" else []
+            return Log("Telegram", _telegram, list(map(log.path.with_name, folders)))
         case {"type": "message", "ts": _}:
-            return Export("Slack", _slack, _slack_folders)
+            return Log("Slack", _slack, _slack_folders(log))
         case {"sender_name": _, "timestamp_ms": _} | {"senderName": _, "timestamp": _, "isUnsent": _}:
-            return Export("Messenger or Instagram", _meta, _meta_folders)
+            return Log("Messenger or Instagram", _meta, _meta_folders(log))
         case {"mapping": dict()} if row.keys() & {"current_node", "title"}:
-            return Export("ChatGPT", _chatgpt, _folder_with("user.json"))
+            return Log("ChatGPT", _chatgpt, _folder_with(log, "user.json"))
         case {"chat_messages": list(), "uuid": _}:
-            return Export("Claude", _claude, _folder_with("users.json"))
+            return Log("Claude", _claude, _folder_with(log, "users.json"))
     match _in_lower_case(row):
         case {"authorid": _, "author": _, "date": _, "content": _, "reactions": _}:
-            return Export("DiscordChatExporter", _discord_table, _discord_folders)
+            return Log("DiscordChatExporter", _discord_table, discord_folders)
         case {"id": _, "timestamp": _, "contents": _, "attachments": _, **others} if not others:
-            return Export(
-                "Discord's package, which has only your own messages", _discord_package, _discord_package_folders
-            )
+            kind = "Discord's package, which has only your own messages"
+            return Log(kind, _discord_package, _discord_package_folders(log))
     return None
 
 

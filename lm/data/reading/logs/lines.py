@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lm.data.reading.logs import messages
 from lm.data.reading.logs.messages import MEDIA, NOTICES, Entries, Entry, LeftOut, Message
@@ -50,14 +50,8 @@ NAME_AND_COLON = rf"(?=\W?(?:\w{{3}},? )?\d){_STAMP}(?P<speaker>\w(?:[^\s:\[\]()
 Head = re.Match[str] | None
 
 
-class TextExport(NamedTuple):
-    name: str
-    fits: Callable[[Sequence[str]], bool]  # given the first lines that are not blank
-    read: Callable[[Iterable[str]], Entries]
-
-
 def blocks(lines: Iterable[str], head_of: Callable[[str], Head]) -> Iterator[tuple[int, Head, str]]:
-    """Give for each line that has a head its number, that head, and the text from there up to the next."""
+    """Give each message's line number, its head, and its text. A head is the timestamp that starts a message."""
     start = 1
     head = None
     parts: list[str] = []
@@ -71,13 +65,13 @@ def blocks(lines: Iterable[str], head_of: Callable[[str], Head]) -> Iterator[tup
 
 
 def _style(stamp: str) -> str:
-    """Reduce a stamp to what all of one file share: punctuation, the length of the year, and where words stand."""
+    """Reduce a timestamp to what all in one file share: punctuation, the year's length, and where words stand."""
     stamp = re.sub(rf"[\s\ufeff{MARKS}]", "", re.sub(r"\d{1,2}", "0", stamp.replace("–", "-")))
     return re.sub(r"[^0,،./:\[\]()-][^0,،:\[\]()-]*", "a", stamp)
 
 
 def _in_one_style(pattern: re.Pattern[str]) -> Callable[[str], Head]:
-    """A line with another style of stamp than the first was pasted into a message."""
+    """A line with another style of timestamp than the first was pasted into a message."""
     first = ""
 
     def head_of(line: str) -> Head:
@@ -93,7 +87,10 @@ def _in_one_style(pattern: re.Pattern[str]) -> Callable[[str], Head]:
 def _whatsapp(lines: Iterable[str]) -> Entries:
     for number, head, rest in blocks(lines, _in_one_style(WHATSAPP_HEAD)):
         if sum(map(bool, map(WHATSAPP_HEAD.match, rest.split("\n")))) > MOST_PASTED_LINES:
-            yield number, LeftOut("Kept messages that quote many lines in another style, which may be a second export")
+            yield (
+                number,
+                LeftOut("Kept messages that hold many lines with other timestamps, and may be a second export"),
+            )
         rest = re.sub(r"^\W{0,2}~\s", "", rest).rstrip()  # the sign of a name that is not among the contacts
         if head and not messages.WHATSAPP_NOTICE_LINE.match(without_marks(rest).replace("\xa0", " ")):
             # An iPhone puts a mark before whatever WhatsApp itself wrote. On Android one means nothing.
@@ -124,10 +121,6 @@ def whatsapp_entry(time: Any, rest: str, media: re.Pattern[str]) -> Entry:
 
 def without_marks(text: str) -> str:
     return text if text.isascii() else re.sub("[\u200e\u200f\u2068\u2069]", "", text)
-
-
-def is_named_by_whatsapp(path: Path) -> bool:
-    return path.name == "_chat.txt" or "whatsapp" in path.name.lower()
 
 
 def _is_whatsapp(top: Sequence[str]) -> bool:
@@ -231,7 +224,7 @@ def _take_turns(read: Callable[[Iterable[str]], Entries], top: Sequence[str]) ->
     return 1 < len(set(speakers)) < len(speakers)
 
 
-def by_pattern(lines: Iterable[str], pattern: re.Pattern[str], path: Path) -> Entries:
+def by_pattern(pattern: re.Pattern[str], path: Path, lines: Iterable[str]) -> Entries:
     for number, line in enumerate(lines, start=1):
         found = pattern.search(line.rstrip("\n"))
         if found and found["speaker"]:
@@ -247,10 +240,11 @@ def looks_like_a_log(top: Sequence[str]) -> bool:
     return timed >= FEWEST_TIMED_LINES and 2 * timed > len(top)
 
 
+# Each has a name, a test of a file's first lines that are not blank, and a reader.
 TEXT_EXPORTS = (
-    TextExport("DiscordChatExporter", _is_discord, _discord),
-    TextExport("LINE", _is_line, _line),
-    TextExport("IRC", _is_irc, _irc),
-    TextExport("WhatsApp", _is_whatsapp, _whatsapp),
-    TextExport("lines with a time and a name", _has_names_and_colons, _names_and_colons),
+    ("DiscordChatExporter", _is_discord, _discord),
+    ("LINE", _is_line, _line),
+    ("IRC", _is_irc, _irc),
+    ("WhatsApp", _is_whatsapp, _whatsapp),
+    ("lines with a time and a name", _has_names_and_colons, _names_and_colons),
 )

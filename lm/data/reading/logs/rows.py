@@ -4,22 +4,22 @@ import functools
 import itertools
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TextIO
 
-from lm.data.config import FIELD_KEYS, DataConfig
+from lm.data.config import FIELD_KEYS
 from lm.data.reading.chats import CHAT_FIELDS, is_exchange, is_zero
 from lm.data.reading.fields import Fields, as_text, plain_name
-from lm.data.reading.formats import LATEST_EDITION, Format, OpenFile, Streams
-from lm.data.reading.logs.messages import Entry, LeftOut, LogFile, Message
+from lm.data.reading.formats import Format, OpenFile
+from lm.data.reading.logs.messages import Entry, LeftOut, Log, LogFile, Message, Person
 from lm.data.reading.logs.times import read_time
-from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord, JsonStream, Records
 from lm.data.speakers import plain_speaker
+from lm.errors import UserError
 
-# Without case, spaces, dashes and underscores. Of several, the first is used.
+Row = dict[str, Any]
+
+# These names of fields are compared without case, spaces, dashes and underscores. Of several, the first is used.
 SPEAKERS = "speaker", "speakername", "sender", "sendername", "from", "fromname", "role", "nick", "character"
 WRITERS = (
     *("nickname", "displayname", "authorname", "author", "username", "user", "name", "who", "person", "participant"),
@@ -54,57 +54,7 @@ def _among(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
     return [by_bare_name[name] for name in wanted if name in by_bare_name]
 
 
-@dataclass
-class Layout:
-    """Which fields of a row hold what, by dotted name."""
-
-    omissions: Omissions
-    names: list[str]  # of all the fields
-    speaker: str
-    text: str
-    times: list[str]  # a date and a time of day can stand apart
-    channels: list[str]
-    id_names: Sequence[str]  # under which the speaker's id may stand
-
-    def __post_init__(self) -> None:
-        self.speaker_id, self.person, self.bot_mark, self.attachments, self.weight = (
-            next(iter(_among(self.names, usual)), NO_FIELD)
-            for usual in (self.id_names, IDS, BOT_MARKS, ATTACHMENTS, WEIGHTS)
-        )
-        used = self.speaker, self.text, *self.times, *self.channels, self.attachments
-        self.used = {part for name in used for part in (name, name.partition(".")[0])}
-
-    def describe(self) -> str:
-        parts = {"speaker": [self.speaker], "text": [self.text], "time": self.times, "channel": self.channels}
-        return ", ".join(f"{what}: {' and '.join(names):.100}" for what, names in parts.items() if names)
-
-    def read(self, row: dict[str, Any], log: LogFile) -> Iterator[Entry]:
-        for name in row.keys() - self.used:
-            self.omissions.unused(name, row[name])
-        who = value_at(row, self.speaker)
-        said = text_in(value_at(row, self.text), self.text)
-        speaker = _name_of(who)
-        marks = [row.get(self.bot_mark)]
-        own_id = row.get(self.speaker_id)
-        if isinstance(who, dict):
-            own_id = who.get("id")
-            marks += [who[name] for name in _among(who, BOT_MARKS)]
-            log.names[str(own_id)] = speaker
-        log.names[str(row.get(self.person))] = speaker
-        if is_zero(row.get(self.weight)):
-            yield LeftOut("Left out rows whose loss_weight is 0")
-        elif not speaker.strip():
-            yield LeftOut("Left out rows without a speaker", said)
-        else:
-            places = [_place(as_text(value_at(row, name))) for name in self.channels]
-            channel = log.path, log.header.get("number"), *places
-            has_attachment = row.get(self.attachments) not in (None, "", "[]", [])
-            is_bot = any(plain_name(mark) in ("true", "1") for mark in marks)
-            person = person_in("table", as_text(own_id))
-            yield Message(speaker, said, _time_in(row, self.times), channel, has_attachment, person, is_bot)
-
-
-def person_in(program: str, own_id: object) -> tuple[str, object] | None:
+def person_in(program: str, own_id: object) -> Person:
     """A spreadsheet rounds long ids, as in 1.2E+17, which would make many people one."""
     return (program, own_id) if own_id and "e+" not in plain_name(own_id) else None
 
@@ -129,7 +79,7 @@ def _name_of(who: Any) -> str:
     return as_text(who)
 
 
-def _time_in(row: dict[str, Any], names: Sequence[str]) -> str:
+def _time_in(row: Row, names: Sequence[str]) -> str:
     return " ".join([as_text(value_at(row, name)) for name in names]).strip()
 
 
@@ -143,9 +93,59 @@ def text_in(value: Any, field: str) -> str:
     return "".join(map(as_text, texts))
 
 
-def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig, omissions: Omissions, path: Path) -> Layout | None:
-    """Find the layout from the first rows. It is None unless they are messages."""
+def find_layout(rows: Sequence[Row], log: LogFile) -> Log | None:
+    """Make a reader from a file's first rows. It is None unless they are messages."""
     names = list(dict.fromkeys(name for row in rows for name in row))
+    if not (fields := _find_fields(rows, names, log)):
+        return None
+    [speaker], [text], times, channels = fields.values()
+    # Beside a role, user_id says whose chat it is, and not who speaks.
+    bare = bare_name(speaker)
+    ids = IDS if bare in ("nick", "nickname", "displayname", "name") else [bare.removesuffix("name") + "id"]
+    speaker_id, person, bot_mark, attachments, weight = (
+        next(iter(_among(names, usual)), NO_FIELD)
+        for usual in (() if log.config.speaker_field else ids, IDS, BOT_MARKS, ATTACHMENTS, WEIGHTS)
+    )
+    used = _with_parents([speaker, text, *times, *channels, attachments])
+
+    def read(row: Row, log: LogFile) -> Iterator[Entry]:
+        for field in row.keys() - used:
+            log.omissions.unused(field, row[field])
+        who = value_at(row, speaker)
+        said = text_in(value_at(row, text), text)
+        name = _name_of(who)
+        marks = [row.get(bot_mark)]
+        own_id = row.get(speaker_id)
+        if isinstance(who, dict):
+            own_id = who.get("id")
+            marks += map(who.get, _among(who, BOT_MARKS))
+            log.names[str(own_id)] = name
+        log.names[str(row.get(person))] = name
+        if is_zero(row.get(weight)):
+            yield LeftOut("Left out rows whose loss_weight is 0")
+        elif not name.strip():
+            yield LeftOut("Left out rows without a speaker", said)
+        else:
+            places = [_place(as_text(value_at(row, field))) for field in channels]
+            channel = log.path, log.header.get("number"), *places
+            has_attachment = row.get(attachments) not in (None, "", "[]", [])
+            is_bot = any(plain_name(mark) in ("true", "1") for mark in marks)
+            yield Message(
+                name, said, _time_in(row, times), channel, has_attachment, person_in("table", as_text(own_id)), is_bot
+            )
+
+    described = ", ".join(f"{what}: {' and '.join(found):.100}" for what, found in fields.items() if found)
+    return Log(f"a log ({described})", read, is_export=False)
+
+
+def _with_parents(names: Iterable[str]) -> set[str]:
+    """Add the first part of each dotted name."""
+    return {part for name in names for part in (name, name.partition(".")[0])}
+
+
+def _find_fields(rows: Sequence[Row], names: list[str], log: LogFile) -> dict[str, list[str]] | None:
+    """Find the dotted names of a message's parts. A date and a time of day can be in two fields."""
+    config = log.config
     choices = ", ".join(map(shlex.quote, map(str, names)))[:500]
 
     def filled(candidates: Iterable[str]) -> list[str]:
@@ -156,7 +156,7 @@ def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig, omissions: O
             return filled(_among(names, usual))
         inner = given.partition(".")[2]  # the rows may be the items of a list that it names first
         if not (found := filled([given]) or filled([inner])) and config.names_a_log:
-            raise BadRecord(f"no row has the field {given!r}. Set data.{key}= to one of: {choices}")
+            raise UserError(f"{log.path}: no row has the field {given!r}. Set data.{key}= to one of: {choices}.")
         return found
 
     speakers = chosen("speaker_field", SPEAKERS + WRITERS)
@@ -164,7 +164,7 @@ def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig, omissions: O
     if not (speakers and texts):
         if config.names_a_log:
             key = "text_field" if speakers else "speaker_field"
-            raise BadRecord(f"cannot tell which field is meant. Set data.{key}= to one of: {choices}")
+            raise UserError(f"{log.path}: lm cannot tell which field to use. Set data.{key}= to one of: {choices}.")
         return None
     if not config.names_a_log and not _are_messages(rows, speakers[0], texts[0]):
         return None
@@ -175,18 +175,18 @@ def find_layout(rows: Sequence[dict[str, Any]], config: DataConfig, omissions: O
     candidates = chosen("time_field", TIMES)
     times = candidates if config.time_field else list(filter(holds_times, candidates))
     if candidates and not times:
-        unread = f"The times in {candidates[0]} cannot be read"
-        omissions.warn(f"{unread}, so rows keep their order in {{}}. Write them as in 2024-03-01 10:00", path)
+        log.omissions.warn(
+            f"lm cannot read the times in {candidates[0]}, so the rows of {{}} keep their order. "
+            "Write the times as in 2024-03-01 10:00",
+            log.path,
+        )
     apart = _among(times, ("date", "time"))
     times = apart if len(apart) == 2 and times[0] in apart and holds_times(*apart) else times[:1]
     channels = [name for name in chosen("channel_field", CHANNELS) if name not in (speakers[0], texts[0])]
-    # Beside a role, user_id says whose chat it is, and not who speaks.
-    speaker = bare_name(speakers[0])
-    ids = IDS if speaker in ("nick", "nickname", "displayname", "name") else [speaker.removesuffix("name") + "id"]
-    return Layout(omissions, names, speakers[0], texts[0], times, channels, () if config.speaker_field else ids)
+    return {"speaker": speakers[:1], "text": texts[:1], "time": times, "channel": channels}
 
 
-def _are_messages(rows: Sequence[dict[str, Any]], speaker: str, text: str) -> bool:
+def _are_messages(rows: Sequence[Row], speaker: str, text: str) -> bool:
     for fields in map(Fields, rows):
         holds_a_chat = any(str(fields.record[name]).startswith("[") for name in fields.present(CHAT_FIELDS))
         if holds_a_chat or is_exchange(fields.record):
@@ -205,19 +205,17 @@ def _are_messages(rows: Sequence[dict[str, Any]], speaker: str, text: str) -> bo
 LISTS_OF_CHATS = "chats", "left_chats", "list"  # Telegram's, for a whole account
 
 
-def table_rows(streams: Streams, log: LogFile, read: Format) -> Records:
+def table_rows(text: TextIO, log: LogFile, read: Format) -> Records:
     """Where data.speaker_field leads into a list, each record is a channel and that list has its rows."""
     config = log.config
-    given = (getattr(config, key) for key in FIELD_KEYS)
-    wanted = KNOWN | {bare_name(part) for name in given if name for part in (name, name.partition(".")[0])}
+    given = filter(None, (getattr(config, key) for key in FIELD_KEYS))
+    wanted = KNOWN.union(map(bare_name, _with_parents(given)))
     texts = [bare_name(config.text_field.partition(".")[0])] if config.text_field else TEXTS
 
     def could_head_a_log(names: list[str]) -> bool:
         return len(names) > 1 and bool(_among(names, texts))
 
-    opened = OpenFile(
-        streams.binary, streams.text, config, LATEST_EDITION, lambda name: bare_name(name) in wanted, could_head_a_log
-    )
+    opened = OpenFile(text, config, log.edition, lambda name: bare_name(name) in wanted, could_head_a_log)
     outer = (config.speaker_field or "").partition(".")[0]
     log.header = {}
     for count, (number, record) in enumerate(read(opened)):
@@ -228,9 +226,9 @@ def table_rows(streams: Streams, log: LogFile, read: Format) -> Records:
             yield number, row
 
 
-def listed_rows(streams: Streams, log: LogFile) -> Records:
+def listed_rows(text: TextIO, log: LogFile) -> Records:
     """Give the rows under `messages`. There are none unless the file's first object has such a list."""
-    stream = JsonStream(streams.text)
+    stream = JsonStream(text)
     numbers = itertools.count(1)
 
     def rows_within(depth: int) -> Records:
@@ -238,7 +236,7 @@ def listed_rows(streams: Streams, log: LogFile) -> Records:
             for _ in stream.items():
                 yield from rows_within(depth - 1)
         elif stream.peek() == "{" and depth:
-            header: dict[str, Any] = {}
+            header: Row = {}
             for key in stream.keys():  # noqa: SIM118
                 if plain_name(key) == "messages" and stream.peek() == "[":
                     header["number"] = next(numbers)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from lm.data.reading.logs.lines import LOG_LEVEL, Head, TextExport, blocks, line_entry, whatsapp_entry, without_marks
+from lm.data.reading.logs.lines import LOG_LEVEL, Head, blocks, line_entry, whatsapp_entry, without_marks
 from lm.data.reading.logs.messages import Entries, Message
 from lm.data.reading.logs.times import DATE, TIME_OF_DAY
 
@@ -31,9 +31,9 @@ def _is_whatsapp(top: Sequence[str]) -> bool:
     entries = [entry for _, entry in _whatsapp(top)]
     first_words = [entry.speaker.split(" ")[0] for entry in entries if isinstance(entry, Message)]
     could_be_any_log = re.match(r"\[\d{4}-\d+-\d+ ", top[0]) and isinstance(entries[0], Message)
-    return not (could_be_any_log or any(map(LOG_LEVEL.fullmatch, first_words))) and 10 * len(first_words) >= len(
-        entries
-    )
+    if could_be_any_log or any(map(LOG_LEVEL.fullmatch, first_words)):
+        return False
+    return 10 * len(first_words) >= len(entries)
 
 
 def _line(lines: Iterable[str]) -> Entries:
@@ -58,4 +58,4 @@ def _is_line(top: Sequence[str]) -> bool:
     return any(starts) or (top[0].startswith("[LINE]") and any(map(LINE_HEAD.match, top)))
 
 
-TEXT_EXPORTS = TextExport("WhatsApp", _is_whatsapp, _whatsapp), TextExport("LINE", _is_line, _line)
+TEXT_EXPORTS = ("WhatsApp", _is_whatsapp, _whatsapp), ("LINE", _is_line, _line)

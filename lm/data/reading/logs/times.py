@@ -26,7 +26,7 @@ HALF = (
 DATE = r"\d{1,4}[./年-] ?\d{1,2}[./月-] ?\d{1,4}[.日]?"
 TIME_OF_DAY = rf"(?:{HALF}\s?)?\d{{1,2}}[:.]\d\d(?:[:.]\d\d)?(?:\s?{HALF})?"
 
-# A phone writes its stamps in its own language, digits and calendar, with invisible marks of direction.
+# A phone writes its timestamps in its own language, digits and calendar, with invisible marks of direction.
 MARKS = "\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069"
 ANY_DATE = rf"(?:[RH]|令和|平成|民國)?\d{{1,4}}(?:[{MARKS}]?[./年月년월-]\s?[{MARKS}]?\d{{1,4}}){{2}}"
 ANY_CLOCK = r"\d\d?(?:[:.]|\sh\s)\d\d(?:(?:[:.]|\smin\s)\d\d)?"
@@ -90,7 +90,7 @@ class Clock:
         if day_first < 2 * DAY and ":" in text and not re.search(r"\d{4}", text):  # only the time of day
             if day_first + self._days_passed * DAY < self._last[0] - HOUR:
                 self._days_passed += 1
-            return day_first + self._days_passed * DAY, day_first + self._days_passed * DAY
+            return (day_first + self._days_passed * DAY,) * 2
         if day_first != month_first:
             self._fits_day_first &= not math.isnan(day_first)
             self._fits_month_first &= not math.isnan(month_first)
@@ -159,7 +159,7 @@ def _midnights(text: str) -> Readings:
     parts = _DIGITS.findall(text)
     first, second, third = map(int, parts)
     if len(parts[0]) > 2:
-        return _midnight(first, second, third), _midnight(first, second, third)
+        return (_midnight(first, second, third),) * 2
     year = third if third > 99 else 2000 + third
     return _midnight(year, second, first), _midnight(year, first, second)
 

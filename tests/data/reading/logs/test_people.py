@@ -74,7 +74,7 @@ def test_a_model_of_the_last_release_keeps_its_pseudonym(write, prose, tmp_path,
 def test_a_command_parses_a_log_once(write, prose, monkeypatch):
     parsed = []
     finish = Conversations.finish
-    monkeypatch.setattr(Conversations, "finish", lambda self: parsed.append(finish(self)))
+    monkeypatch.setattr(Conversations, "finish", lambda *args: parsed.append(finish(*args)))
     cli.main(["data", write("a.txt", export(prose, ["Red", "Blue"], range(1, 5))), "--vocab-size", "300"])
     assert len(parsed) == 1
     path = write("b.txt", export(prose, ["Red", "Blue"], range(5, 9)))
