@@ -264,7 +264,12 @@ class StoredModel:
         weights = load_checkpoint(self.weights)["model"]
         if not self.start_sha256:
             return weights
-        train = self._around.config()["train"]
+        if not self.run:
+            raise UserError(
+                f"{self.weights} holds only LoRA adapters, and lm needs their run to find the model that they adapt. "
+                "Put the checkpoint back in its run, or use the run's model folder, which can be copied."
+            )
+        train = self.run.config()["train"]
         start = self.adapted_model(train["init_from"])
         tokenizer = self.tokenizer()
         model = start.build(self.config, tokenizer, ideas if self.ideas else NO_IDEAS)

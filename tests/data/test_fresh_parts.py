@@ -71,7 +71,7 @@ def test_no_part_holds_what_the_starting_model_was_trained_on(tmp_path):
     first = split(path)
     trained = TextStats()
     seen = "".join(passage.text for passage in trained.watch(first.train("")))
-    history = History.of(trained, TextStats())
+    history = History.of(trained, TextStats.of([]))
     with pytest.raises(UserError, match=r"too little text that is new to the model of train\.init_from"):
         split(path, history, fresh_part=0)
     path.write_text(letters(0, 12_000), "utf-8")
