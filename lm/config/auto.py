@@ -72,25 +72,25 @@ def choose(config: Config, given_keys: Collection[str]) -> Recipe:
     size = text_bytes(config.data)
     start = find_start(config.train.init_from) if config.train.init_from else None
     whole = size / (bytes_per_token(start, config.data) if start else BYTES_PER_TOKEN)
-    tokens = min(whole, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
-    plan: _Plan
+    text_tokens = min(whole, config.data.max_tokens or math.inf, config.data.thin_to or math.inf)
     if start:
-        plan = _Continuation(config, given, device, tokens, bool(start.ideas), parameters_of(start))
-        values = plan.values() | plan.validation(size, whole)
+        parameters = parameters_of(start)
+        values, flops = _for_trained_model(config, given, device, text_tokens, parameters)
+        if not start.ideas:  # Ideas cannot be added to a model that already has some.
+            values |= {"ideas.counts": True, "ideas.recent": True}
+        # Less text than usual is held out if scoring it would take longer than a short run.
+        share = max(VALIDATION_FLOPS / (2 * parameters), FEWEST_VALIDATION_TOKENS) / whole
+        if device == "cpu" and not config.data.val_path and share < min(USUAL_SHARE, MOST_BYTES / size):
+            values["data.val_fraction"] = float(f"{share:.2g}")
         limits = True, MOST_FURTHER_PASSES
     else:
-        plans = [_Candidate(config, given, device, tokens, *shape) for shape in SHAPES]
-        fitting = [plan for plan in plans if plan.weights <= WEIGHTS_PER_TOKEN * tokens] or plans[:1]
-        plan = next((plan for plan in reversed(fitting) if plan.is_affordable), plans[0])
-        is_last = plan is fitting[-1]
-        members = min(MOST_MEMBERS, max(1, int(plan.passes / PASSES_PER_MEMBER))) if is_last and plan.has_a_cost else 1
-        values = plan.values(members)
-        limits = members == MOST_MEMBERS, MOST_PASSES
+        values, flops = _for_new_model(config, given, device, text_tokens)
+        limits = values["model.members"] == MOST_MEMBERS, MOST_PASSES
     switched_off = set(given_keys) - given.keys()  # An option of such an idea would turn it on again.
     values = {key: value for key, value in values.items() if key not in given_keys and owner(key) not in switched_off}
     if config.train.minutes and "train.minutes" not in given_keys and config.hardware.ranks > 1:
         # Steps cannot be timed on several devices, so the default minutes become roughly as many FLOPs.
-        values |= {"train.minutes": None, "train.flops": float(f"{plan.tokens * plan.flops_per_token:.2g}")}
+        values |= {"train.minutes": None, "train.flops": float(f"{flops:.2g}")}
     untested = "" if device == "cpu" else ", by rules that have not been tried on a GPU"
     heading = f"model=auto chose these settings for {size:,} bytes of text{untested}."
     if "data.val_fraction" in values:
@@ -130,158 +130,116 @@ def _from_table(table: dict[int, int], amount: float) -> int:
     return max(value for least, value in table.items() if amount >= least)
 
 
-@dataclass
-class _Plan:
-    """A model on a text, and how much training the budget would give it."""
+def _for_new_model(config: Config, given: Settings, device: str, text_tokens: float) -> tuple[Settings, float]:
+    """Choose the largest shape that the text and the budget can train. Return its settings, and the budget's FLOPs."""
+    train = config.train
+    has_a_cost = train.minutes or train.flops  # Under such a budget, a smaller model gets more tokens.
+    vocabulary = given.get("tokenizer.vocab_size", _from_table(VOCABULARIES, text_tokens * BYTES_PER_TOKEN))
+    sampled = min(vocabulary // 8, 1024) if vocabulary >= 4096 and device == "cpu" else None
+    given_heads = given.get("model.n_heads") or given.get("model.n_kv_heads")
+    tried = 0  # This counts the shapes that are small enough for the text.
+    for layers, width in reversed(SHAPES):
+        layers = given.get("model.n_layers", layers)
+        width = given.get("model.d_model", round_up(width, 2, given_heads))
+        context = given.get("model.context", _from_table(CONTEXTS, width))
+        weights = 10 * layers * width**2
+        head = width * (sampled or vocabulary)
+        attention = 2 * layers * context * width
+        flops_per_token = 6 * (weights + head + attention) * config.model.members
+        speed = prior_tokens_per_second(config.hardware, device, flops_per_token)
+        parameters = weights + vocabulary * width
+        tokens = budget_in_tokens(train, train.batch_size * context, text_tokens, speed, flops_per_token, parameters)
+        passes = tokens / text_tokens
+        if weights <= WEIGHTS_PER_TOKEN * text_tokens:
+            tried += 1
+            repeats = has_a_cost and passes >= SOME_PASSES
+            if tokens >= (REPEATED_TOKENS_PER_WEIGHT if repeats else TOKENS_PER_WEIGHT) * weights:
+                break
 
-    config: Config
-    given: Settings
-    device: str
-    text_tokens: float
-    # The subclasses set these.
-    parameters = 0
-    context = 0
-    flops_per_token = 0
-
-    @property
-    def has_a_cost(self) -> bool:
-        """Whether the budget is in time or FLOPs, so that a smaller model would get more tokens."""
-        return bool(self.config.train.minutes or self.config.train.flops)
-
-    @property
-    def tokens_per_second(self) -> float:
-        return prior_tokens_per_second(self.config.hardware, self.device, self.flops_per_token)
-
-    @property
-    def tokens(self) -> float:
-        train = self.config.train
-        costs = self.tokens_per_second, self.flops_per_token, self.parameters
-        return budget_in_tokens(train, train.batch_size * self.context, self.text_tokens, *costs)
-
-    @property
-    def passes(self) -> float:
-        return self.tokens / self.text_tokens
-
-    def batch_size(self, tokens: float, fewest_tokens: int = 512) -> int:
-        if self.config.train.steps or "train.batch_size" in self.given:
-            return self.config.train.batch_size
-        per_step = min(1.4 * math.sqrt(tokens), self.text_tokens / 50)
-        rows = 2 ** round(math.log2(max(per_step, fewest_tokens, self.context) / self.context))
-        return round_up(rows, self.config.hardware.ranks)
-
-    def economies(self, seconds: float) -> Settings:
-        """A short run saves the time of compiling, and of validations before its end."""
-        return {
-            "train.eval_every": 1_000_000 if seconds < 900 else None,
-            **({"hardware.compile": False} if self.device == "cpu" and seconds < 1800 else {}),
-        }
-
-
-@dataclass
-class _Candidate(_Plan):
-    """One possible shape for a new model."""
-
-    layers: int
-    width: int
-
-    def __post_init__(self) -> None:
-        self.layers = self.given.get("model.n_layers", self.layers)
-        heads = self.given.get("model.n_heads") or self.given.get("model.n_kv_heads")
-        self.width = self.given.get("model.d_model", round_up(self.width, 2, heads))
-        self.weights = 10 * self.layers * self.width**2
-        self.context = self.given.get("model.context", _from_table(CONTEXTS, self.width))
-        vocabulary = _from_table(VOCABULARIES, self.text_tokens * BYTES_PER_TOKEN)
-        self.vocabulary = self.given.get("tokenizer.vocab_size", vocabulary)
-        self.sampled = min(self.vocabulary // 8, 1024) if self.vocabulary >= 4096 and self.device == "cpu" else None
-        self.parameters = self.weights + self.vocabulary * self.width
-        head = self.width * (self.sampled or self.vocabulary)
-        attention = 2 * self.layers * self.context * self.width
-        self.flops_per_token = 6 * (self.weights + head + attention) * self.config.model.members
-
-    @property
-    def is_affordable(self) -> bool:
-        repeats = self.has_a_cost and self.passes >= SOME_PASSES
-        return self.tokens >= (REPEATED_TOKENS_PER_WEIGHT if repeats else TOKENS_PER_WEIGHT) * self.weights
-
-    def values(self, members: int) -> Settings:
-        passes = min(self.passes / members, MOST_PASSES)
-        is_fresh = passes < FEW_PASSES
-        seconds = passes * members * self.text_tokens / self.tokens_per_second
-        batch_size = self.batch_size(passes * self.text_tokens)
-        decay = DECAY_PER_PASS * batch_size * self.context / self.text_tokens
-        group = self.config.model.n_kv_heads or 1
-        heads = range(group, max(2, self.width // 64) + 1, group)  # A head needs an even size, of about 64.
-        return {
-            "model.n_layers": self.layers,
-            "model.d_model": self.width,
-            "model.n_heads": max((count for count in heads if self.width % (2 * count) == 0), default=group),
-            "model.d_ff": 2 * self.width,
-            "model.context": self.context,
-            "model.memory": _from_table(MEMORIES, seconds) if self.config.model.rotary else None,
-            "model.members": members,
-            "model.qk_norm": self.width >= 256,
-            "model.dropout": 0.0 if is_fresh else "${by_passes:0@4,0.1@16}",
-            "ideas.bigram_rows": is_fresh,
-            "ideas.untied_head": is_fresh,
-            **({"ideas.bigram_rows.dropout": "${by_passes:0@1,0.5@2,0.8@4}"} if is_fresh else {}),
-            "tokenizer.vocab_size": self.vocabulary,
-            "loss.sampled_tokens": self.sampled,
-            "optim.weight_decay": float(f"{min(decay, MOST_DECAY):.2g}"),
-            "train.batch_size": batch_size,
-            **self.economies(seconds),
-        }
+    # If the text allows no larger shape, the rest of the budget goes into an ensemble.
+    members = min(MOST_MEMBERS, max(1, int(passes / PASSES_PER_MEMBER))) if tried <= 1 and has_a_cost else 1
+    passes = min(passes / members, MOST_PASSES)
+    is_fresh = passes < FEW_PASSES
+    seconds = passes * members * text_tokens / speed
+    batch_size = _batch_size(config, given, context, passes * text_tokens, text_tokens, 512)
+    decay = DECAY_PER_PASS * batch_size * context / text_tokens
+    group = config.model.n_kv_heads or 1
+    heads = range(group, max(2, width // 64) + 1, group)  # A head needs an even size, of about 64.
+    values = {
+        "model.n_layers": layers,
+        "model.d_model": width,
+        "model.n_heads": max((count for count in heads if width % (2 * count) == 0), default=group),
+        "model.d_ff": 2 * width,
+        "model.context": context,
+        "model.memory": _from_table(MEMORIES, seconds) if config.model.rotary else None,
+        "model.members": members,
+        "model.qk_norm": width >= 256,
+        "model.dropout": 0.0 if is_fresh else "${by_passes:0@4,0.1@16}",
+        "ideas.bigram_rows": is_fresh,
+        "ideas.untied_head": is_fresh,
+        **({"ideas.bigram_rows.dropout": "${by_passes:0@1,0.5@2,0.8@4}"} if is_fresh else {}),
+        "tokenizer.vocab_size": vocabulary,
+        "loss.sampled_tokens": sampled,
+        "optim.weight_decay": float(f"{min(decay, MOST_DECAY):.2g}"),
+        "train.batch_size": batch_size,
+    }
+    return values | _economies(device, seconds), tokens * flops_per_token
 
 
-@dataclass
-class _Continuation(_Plan):
-    """Further training of the model in train.init_from, whose shape is in `config`."""
+def _for_trained_model(
+    config: Config, given: Settings, device: str, text_tokens: float, parameters: int
+) -> tuple[Settings, float]:
+    """Choose how to go on training the model of train.init_from. Return the settings, and the budget's FLOPs."""
+    from lm.ops.devices import memory_limit
 
-    has_ideas: bool
-    parameters: int
+    train = config.train
+    context = config.model.context
+    # A published model trains on short windows, to save time and memory, and still reads long ones afterwards.
+    longest = None if config.model.arch == "gpt2" else config.model.pretrained_context
+    if longest and "model.context" not in given:
+        context = min(longest, 256 if device == "cpu" else 1024)
+    is_large = parameters >= LARGE_MODEL
+    flops_per_token = (4 if is_large else 6) * parameters
+    speed = prior_tokens_per_second(config.hardware, device, flops_per_token)
+    allowed = budget_in_tokens(train, train.batch_size * context, text_tokens, speed, flops_per_token, parameters)
+    tokens = min(allowed, MOST_FURTHER_PASSES * text_tokens)
 
-    def __post_init__(self) -> None:
-        model = self.config.model
-        self.context = model.context
-        # A published model trains on short windows, to save time and memory, and still reads long ones afterwards.
-        self.longest = None if model.arch == "gpt2" else model.pretrained_context
-        if self.longest and "model.context" not in self.given:
-            self.context = min(self.longest, 256 if self.device == "cpu" else 1024)
-        self.flops_per_token = (4 if self.parameters >= LARGE_MODEL else 6) * self.parameters
+    # The choice is between full training, LoRA, and a frozen model for which only the n-gram mixture is fitted.
+    values: Settings = {}
+    if "train.lora" not in given and not train.frozen:
+        room = memory_limit(device == "gpu") / parameters
+        has_much_text = WEIGHTS_PER_NEW_TOKEN * min(tokens, text_tokens) >= parameters
+        cannot_train = room < MEMORY_PER_WEIGHT["lora"] or ((train.minutes or train.flops) and allowed < FEWEST_TOKENS)
+        if not is_large or (has_much_text and room >= MEMORY_PER_WEIGHT["full"]):
+            values["train.lora"] = None
+        elif cannot_train and "train.frozen" not in given:
+            values["train.frozen"] = True
+        else:
+            values["train.lora"] = LORA_RANK
+    values["model.context"] = context
+    if longest:
+        values["model.memory"] = min(longest, LONGEST_CONTEXT)
+    values["train.batch_size"] = _batch_size(config, given, context, tokens, text_tokens, 256)
+    if is_large:
+        values |= _economies(device, tokens / speed) | {"train.micro_batch_size": 1 if device == "cpu" else None}
+    return values, allowed * flops_per_token
 
-    def values(self) -> Settings:
-        tokens = min(self.tokens, MOST_FURTHER_PASSES * self.text_tokens)
-        values = self._method(tokens) | {"model.context": self.context}
-        if self.longest:
-            values["model.memory"] = min(self.longest, LONGEST_CONTEXT)
-        if not self.has_ideas:  # Ideas cannot be added to a model that already has some.
-            values |= {"ideas.counts": True, "ideas.recent": True}
-        values["train.batch_size"] = self.batch_size(tokens, fewest_tokens=256)
-        if self.parameters >= LARGE_MODEL:
-            values |= self.economies(tokens / self.tokens_per_second)
-            values["train.micro_batch_size"] = 1 if self.device == "cpu" else None
-        return values
 
-    def _method(self, tokens: float) -> Settings:
-        """Choose full training, LoRA, or a frozen model for which only the n-gram mixture is fitted."""
-        from lm.ops.devices import memory_limit
+def _batch_size(config: Config, given: Settings, context: int, tokens: float, text_tokens: float, fewest: int) -> int:
+    """A step grows with the square root of the run's `tokens`, and has at least the `fewest` tokens."""
+    if config.train.steps or "train.batch_size" in given:
+        return config.train.batch_size
+    per_step = min(1.4 * math.sqrt(tokens), text_tokens / 50)
+    rows = 2 ** round(math.log2(max(per_step, fewest, context) / context))
+    return round_up(rows, config.hardware.ranks)
 
-        if "train.lora" in self.given or self.config.train.frozen:
-            return {}
-        room = memory_limit(self.device == "gpu") / self.parameters
-        has_much_text = WEIGHTS_PER_NEW_TOKEN * min(tokens, self.text_tokens) >= self.parameters
-        if self.parameters < LARGE_MODEL or (has_much_text and room >= MEMORY_PER_WEIGHT["full"]):
-            return {"train.lora": None}
-        cannot_train = room < MEMORY_PER_WEIGHT["lora"] or (self.has_a_cost and self.tokens < FEWEST_TOKENS)
-        if cannot_train and "train.frozen" not in self.given:
-            return {"train.frozen": True}
-        return {"train.lora": LORA_RANK}
 
-    def validation(self, size: int, tokens: float) -> Settings:
-        """Hold out less than usual of a text of that size, if scoring would take longer than a short run."""
-        share = max(VALIDATION_FLOPS / (2 * self.parameters), FEWEST_VALIDATION_TOKENS) / tokens
-        if self.device != "cpu" or self.config.data.val_path or share >= min(USUAL_SHARE, MOST_BYTES / size):
-            return {}
-        return {"data.val_fraction": float(f"{share:.2g}")}
+def _economies(device: str, seconds: float) -> Settings:
+    """A short run saves the time of compiling, and of validations before its end."""
+    return {
+        "train.eval_every": 1_000_000 if seconds < 900 else None,
+        **({"hardware.compile": False} if device == "cpu" and seconds < 1800 else {}),
+    }
 
 
 OPENING = "${by_passes:"

@@ -1,4 +1,4 @@
-"""A command: the overrides and flags of `python -m lm.train`, `lm.fit` and `lm.sweep`, and what its flags print."""
+"""The command line of `python -m lm.train`, `lm.fit` and `lm.sweep`, and what flags such as --cfg print."""
 
 import argparse
 import os
@@ -9,7 +9,6 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import pairwise, takewhile
-from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
@@ -18,7 +17,7 @@ from omegaconf import OmegaConf
 from lm import __version__
 from lm.config.expand import expand
 from lm.config.groups import Conf
-from lm.config.launcher import HINTS, LOGS, hydra_config
+from lm.config.launcher import INSTEAD_OF_HYDRA, hydra_config
 from lm.config.request import experiment_files, experiment_folders
 from lm.config.settings import Rank
 from lm.config.sweep import Sweep
@@ -32,6 +31,7 @@ from lm.storage.listing import one_run
 
 PROGRAM = "python -m lm.train"
 PRINTING_FLAGS = "help", "hydra-help", "version", "cfg", "info"
+HYDRAS_FLAGS = "In place of Hydra's --config-name use experiment=FILE, and in place of --config-path use --config-dir."
 INFO_TOPICS = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 
 
@@ -46,11 +46,11 @@ class Command(argparse.Namespace):
         return f"{PROGRAM} {shlex.join(without_credentials(self.argv))}".strip()
 
     def preview(self) -> Sweep:
-        """The sweep to print, for which no plug-in that a stored config names is run."""
+        """Return the sweep in order to print it. The plug-ins of a stored config are not run."""
         return expand(self.overrides, self.config, config_dirs=self.config_dir, training=False)
 
     def sweep(self) -> Sweep:
-        """The sweep to train."""
+        """Return the sweep in order to train it."""
         if self.shows:
             raise UserError(f"--{self.shows} only prints, and trains nothing. Run it in a shell: {self.text}")
         if sys.platform == "win32":
@@ -58,14 +58,12 @@ class Command(argparse.Namespace):
         sweep = expand(self.overrides, self.config, config_dirs=self.config_dir)
         if self.json and sweep.run.dry:
             raise UserError("--json prints a sweep's report, and a dry run makes none. Leave out --json or run.dry.")
-        if not self.multirun:
-            self._check_single(sweep)
-        return sweep
+        if self.multirun:
+            return sweep
 
-    def _check_single(self, sweep: Sweep) -> None:
         hint = f"Add -m to run it (in Python, call lm.sweep): {PROGRAM} -m {shlex.join(self.argv)}"
         if sweep.question.auto_seeds:
-            raise UserError(f"seed=auto is a sweep of as many seeds as it takes. {hint}")
+            raise UserError(f"seed=auto makes a sweep, in which lm chooses the number of seeds. {hint}")
         if len(sweep.specs) > 1:
             raise UserError(f"That is a sweep of {len(sweep.specs)} jobs. {hint}")
         if asked := [f"ablation.{name}" for name in sweep.question.given]:
@@ -74,11 +72,12 @@ class Command(argparse.Namespace):
             warn("run.jobs says how many jobs of a sweep (-m) train side by side, and does nothing for one run.")
         if sweep.launcher_overrides:
             warn("hydra/launcher and hydra.launcher.* say how a sweep (-m) is launched, and do nothing for one run.")
+        return sweep
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message[0].upper()}{message[1:]}. `{PROGRAM} --help` lists the flags.")
+        raise UserError(f"{message[0].upper()}{message[1:]}. `{PROGRAM} --help` lists the flags. {HYDRAS_FLAGS}")
 
 
 def flags() -> argparse.ArgumentParser:
@@ -118,8 +117,6 @@ def flags() -> argparse.ArgumentParser:
     )
     add_one("--hydra-help", action="store_true", help="show which of Hydra's own settings work in lm")
     add_one("--version", action="store_true", help="show lm's version")
-    add("-cn", "--config-name", help=argparse.SUPPRESS)
-    add("-cp", "--config-path", help=argparse.SUPPRESS)
     return parser
 
 
@@ -135,41 +132,26 @@ def parse(argv: Sequence[str]) -> Command:
     command = flags().parse_intermixed_args(arguments, Command())
     command.argv = [argument for argument in argv if not argument.startswith("--j")]  # --json changes no sweep.
     command.shows = next((flag for flag in PRINTING_FLAGS if getattr(command, flag.replace("-", "_"))), None)
-    _refuse_several_runs(argv)
+
+    # A shell can expand a pattern to `--config A B`, `run.resume=A B`, or `run.resume=A run.resume=B`.
+    for index, argument in enumerate(argv):
+        key, equals, _ = argument.partition("=")
+        if key == "--config" or key.lstrip("+") in keys_of(Kind.RUN):
+            values = (later.removeprefix(f"{key}=") for later in argv[index if equals else index + 1 :])
+            if len(paths := list(takewhile(os.path.exists, values))) > 1:
+                one_run(*paths)
     if command.config and (command.config / "sweep.json").is_file():
         command.multirun = True
     elif command.config:
         command.config = one_run(command.config)
-    _check_flags(command)
-    return command
 
-
-def _refuse_several_runs(argv: Sequence[str]) -> None:
-    """A shell can expand a pattern to `--config A B`, `run.resume=A B`, or `run.resume=A run.resume=B`."""
-    for index, argument in enumerate(argv):
-        key, equals, first = argument.partition("=")
-        if key == "--config" or key.lstrip("+") in keys_of(Kind.RUN):
-            following = (later.removeprefix(f"{key}=") for later in argv[index + 1 :])
-            paths = [first] if equals else []
-            paths += takewhile(os.path.exists, following)
-            if len(paths) > 1:
-                one_run(*paths)
-
-
-def _check_flags(command: Command) -> None:
-    if command.config_name:
-        file = Path(command.config_path or "conf", command.config_name.removesuffix(".yaml") + ".yaml")
-        override = shlex.quote(f"experiment={file}")
-        raise UserError(f"lm has no --config-name, since a file of settings is an experiment. Write {override}.")
-    if command.config_path:
-        folder = shlex.quote(command.config_path)
-        raise UserError(f"lm has no --config-path. To add your own options, write --config-dir {folder}.")
     if (command.package or command.resolve) and not command.shows:
-        raise UserError("--package and --resolve change what is printed. Add --cfg job.")
+        raise UserError("--package and --resolve only change what --cfg prints. Add --cfg job.")
     if command.json and command.shows:
-        raise UserError(f"--json prints a sweep's report, and --{command.shows} makes none. Give one.")
+        raise UserError(f"--json prints a sweep's report, and --{command.shows} makes none. Leave one of them out.")
     if command.json and not command.multirun:
-        raise UserError("--json prints a sweep's report, and one run has none. Add -m, or use `lm runs --json` after.")
+        raise UserError("--json prints a sweep's report, and one run has none. Add -m, or use `lm runs --json` later.")
+    return command
 
 
 EXAMPLES = """\
@@ -188,7 +170,7 @@ To resume, repeat the command. Runs that have finished are not trained again.
 
 presets, which you choose as in model=tiny:
 """
-HYDRA_HELP = """\
+HYDRA_HELP = f"""\
 lm reads Hydra's overrides, groups and defaults lists, and starts a sweep's jobs through Hydra's launchers.
 
 These work:
@@ -199,51 +181,44 @@ These work:
   hydra.sweeper.n_trials=N       set the number of trials in each arm's search
   ./conf, --config-dir DIR       add your own presets and experiments
 
-These have no effect, and lm warns if you set them:
-"""
+{textwrap.fill(f"Any other hydra.* setting only gets a warning, since {INSTEAD_OF_HYDRA} {HYDRAS_FLAGS}", 116)}"""
 
 
 def printed(command: Command) -> str:
     if command.shows == "version":
         return f"lm {__version__}"
     if command.shows == "hydra-help":
-        hints = {start.rstrip("."): hint for start, hint in HINTS.items()} | {"hydra/job_logging": LOGS}
-        return HYDRA_HELP + "\n".join(f"  {key:<21} {hint}" for key, hint in hints.items())
+        return HYDRA_HELP
+    conf = Conf(command.config_dir)
     if command.shows == "help":
-        return _help(Conf(command.config_dir))
-    return _config(command) if command.shows == "cfg" else _info(command)
+        groups = {group: conf.options(group) for group in conf.groups()}
+        groups["experiment"] = sorted(experiment_files(conf))
+        parser = flags()
+        parser.epilog = EXAMPLES + "\n".join(f"  {group:<11} {', '.join(names)}" for group, names in groups.items())
+        return parser.format_help().rstrip()
 
-
-def _help(conf: Conf) -> str:
-    groups = {group: conf.options(group) for group in conf.groups()} | {"experiment": sorted(experiment_files(conf))}
-    parser = flags()
-    parser.epilog = EXAMPLES + "\n".join(f"  {group:<11} {', '.join(names)}" for group, names in groups.items())
-    return parser.format_help().rstrip()
+    sweep = command.preview()
+    spec = sweep.specs[0]
+    # A stored config's plug-ins are shown, although they have not been run.
+    shown = dict.fromkeys(spec.automatic_keys, AUTO) | {key: rule.text for key, rule in spec.by_passes.items()}
+    config = overridden(asdict(spec.config), shown | {"plugins": spec.withheld_plugins or spec.config.plugins})
+    return _cfg(command, sweep, config) if command.cfg else _info(command.info, conf, sweep, config)
 
 
 def _yaml(content: Any) -> str:
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True).removesuffix("...\n").rstrip()
 
 
-def _job(sweep: Sweep) -> dict[str, Any]:
-    """The first run's config. What a stored config names is shown, although it has not been run."""
-    spec = sweep.specs[0]
-    shown = dict.fromkeys(spec.automatic_keys, AUTO) | {key: rule.text for key, rule in spec.by_passes.items()}
-    return overridden(asdict(spec.config), shown | {"plugins": spec.withheld_plugins or spec.config.plugins})
-
-
-def _hydra(sweep: Sweep) -> dict[str, Any]:
-    """The part of Hydra's own config that has an effect."""
-    launcher = hydra_config(sweep.launcher_overrides).launcher
-    seeds = list(dict.fromkeys(spec.config.seed for spec in sweep.specs))
-    axes = sweep.axes | ({"seed": seeds} if len(seeds) > 1 else {})
-    return {"launcher": OmegaConf.to_container(launcher), "sweeper": {"params": axes}}
-
-
-def _config(command: Command) -> str:
-    sweep = command.preview()
-    content: Any = {} if command.cfg == "job" else {"hydra": _hydra(sweep)}
-    content |= {} if command.cfg == "hydra" else _job(sweep)
+def _cfg(command: Command, sweep: Sweep, config: Any) -> str:
+    content = config
+    if command.cfg != "job":  # Of Hydra's own config, only the part that has an effect is shown.
+        launcher = OmegaConf.to_container(hydra_config(sweep.launcher_overrides).launcher)
+        seeds = list(dict.fromkeys(spec.config.seed for spec in sweep.specs))
+        axes = sweep.axes | ({"seed": seeds} if len(seeds) > 1 else {})
+        content = {
+            "hydra": {"launcher": launcher, "sweeper": {"params": axes}},
+            **(config if command.cfg == "all" else {}),
+        }
     for part in filter(None, (command.package or "").removeprefix("_global_").split(".")):
         if not isinstance(content, dict) or part not in content:
             hint = f"Choose one of {', '.join(content)}." if isinstance(content, dict) and content else "Shorten it."
@@ -252,9 +227,7 @@ def _config(command: Command) -> str:
     return _yaml(content)
 
 
-def _info(command: Command) -> str:
-    sweep = command.preview()
-    conf = Conf(command.config_dir)
+def _info(topic: str, conf: Conf, sweep: Sweep, config: Any) -> str:
     spec = sweep.specs[0]
     by_source: dict[str, list[str]] = {}
     for key, source in spec.sources.items():
@@ -265,9 +238,9 @@ def _info(command: Command) -> str:
     sections = {
         "searchpath": ("Folders searched, in this order", [*dict.fromkeys(str(f.absolute()) for f in folders)]),
         "defaults": ("Options", [f"{group}={name}" for group, name in spec.choices.items()]),
-        "defaults-tree": ("What set which keys; the others are at their defaults", origins),
+        "defaults-tree": ("Where each key was set (the others have their defaults)", origins),
         "plugins": ("Plug-ins", plugins),
-        "config": (f"Config of job 1 of {len(sweep.specs)}", _yaml(_job(sweep)).splitlines()),
+        "config": (f"Config of job 1 of {len(sweep.specs)}", _yaml(config).splitlines()),
     }
-    shown = [section for topic, section in sections.items() if command.info in (topic, "all")]
+    shown = [section for name, section in sections.items() if topic in (name, "all")]
     return "\n\n".join(f"{title}:\n" + textwrap.indent("\n".join(lines or ["none"]), "  ") for title, lines in shown)

@@ -1,4 +1,4 @@
-"""Config groups and their options, in lm's conf folder and the user's own. Their files are laid out as Hydra's."""
+"""Config groups and their options, in lm's conf folder and the user's own. The files have Hydra's layout."""
 
 import difflib
 import functools
@@ -22,34 +22,33 @@ from lm.storage.folder import GROUPS, require_few_repeats
 SUFFIXES = ".yaml", ".yml"
 LOCAL = Path("conf")
 OUR_GROUPS = *GROUPS, *TARGET_SECTIONS
+DEFAULT_OPTIONS = {"model": "micro", "data": "sotu", "optim": "muon", "hardware": "auto"}
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
-    """A file's content, as OmegaConf reads it, with `${...}` left for later."""
+    """Read a file as OmegaConf would, but leave `${...}` unresolved."""
     try:
         loader = get_yaml_loader()(path.read_text(encoding="utf-8-sig"))
         root = loader.get_single_node()
         require_few_repeats(root)
-        _keep_names_of_arms(root)
+        # The names of arms are marked as text. YAML would read both `off` and `no` as False, and so as one arm.
+        for name, _ in _entries(root, "ablation", "arms"):
+            if name.value != "<<":
+                name.tag = "tag:yaml.org,2002:str"
         content = root and loader.construct_document(root)
     except (yaml.YAMLError, UnicodeError) as error:
-        raise UserError(f"{path} is not valid YAML, saved as UTF-8. Correct it: {error}") from error
+        raise UserError(f"{path} is not valid YAML in UTF-8. Correct it: {error}") from error
     if not isinstance(content, dict | None):
         raise UserError(f"{path} holds no settings. Write lines of `key: value`.")
     return content or {}
 
 
-def _keep_names_of_arms(node: Any) -> None:
-    """Mark them as text. YAML takes arms called `off` and `no` for False, and so for one arm."""
-    for key in "ablation", "arms":
-        node = next((value for name, value in _entries(node) if name.value == key), None)
-    for name, _ in _entries(node):
-        if name.value != "<<":
-            name.tag = "tag:yaml.org,2002:str"
-
-
-def _entries(node: Any) -> list[Any]:
-    return node.value if isinstance(node, yaml.MappingNode) else []
+def _entries(node: Any, *keys: str) -> list[Any]:
+    """Return the entries of the YAML mapping that is nested under those keys."""
+    entries = node.value if isinstance(node, yaml.MappingNode) else []
+    if not keys:
+        return entries
+    return [entry for name, value in entries if name.value == keys[0] for entry in _entries(value, *keys[1:])]
 
 
 def yaml_files(folder: Path) -> dict[str, Path]:
@@ -63,16 +62,16 @@ def without_suffix(name: str) -> str:
 
 @dataclass(frozen=True)
 class OptionFile:
-    """An option is made of one or more such files."""
+    """One of the files that make up a group's option."""
 
     group: str
     name: str
-    path: Path | None  # None for a plug-in's optimizer
+    path: Path | None  # A plug-in's optimizer has no file.
     values: dict[str, Any]  # by dotted key
 
 
 class Conf:
-    """These are the conf folders, as one command sees them. Nothing outlives it, so the next one sees edits."""
+    """The conf folders of one command. Files are cached only here, so the next command sees any edits."""
 
     def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
         for folder in config_dirs:
@@ -81,8 +80,6 @@ class Conf:
         self.ours = bundled("conf")
         self.own_folders = [f for f in (*config_dirs, LOCAL) if f.is_dir() and not f.samefile(self.ours)]
         self.folders = [*self.own_folders, self.ours]
-        defaults = [entry for entry in read_yaml(self.ours / "config.yaml")["defaults"] if isinstance(entry, dict)]
-        self.default_choices = {group: name for entry in defaults for group, name in entry.items() if name}
         self._files = functools.cache(self._with_defaults)
 
     def groups(self) -> list[str]:
@@ -99,26 +96,32 @@ class Conf:
         return sorted({name for folder in self.folders for name in yaml_files(folder / group)})
 
     def find(self, option: str) -> Path | None:
-        """The file of an option such as "model/tiny"."""
+        """Return the file of an option such as "model/tiny"."""
         group, name = posixpath.split(without_suffix(option))
         found = [file for folder in self.folders if (file := yaml_files(folder / group).get(name))]
         if len(found) < 2 or found[0].read_bytes() == found[-1].read_bytes():
             return found[-1] if found else None
-        hidden = "lm's own" if found[1].is_relative_to(self.ours) else str(found[1])
-        if found[0].is_relative_to(LOCAL) and (reason := _why_foreign(found[0], group)):
-            warn_once(f"{found[0]} seems to be another project's ({reason}), so {group}={name} is {hidden}.")
-            return found[1]
-        note_once(f"{found[0]} hides {hidden} {group}={name}.")
+        hidden = "lm's own" if found[1].is_relative_to(self.ours) else f"the {found[1]}"
+        # ./conf may belong to another project. A key that is not lm's, and not a typo for one, is a sign of that.
+        for key in _values(found[0], read_yaml(found[0]), group) if found[0].is_relative_to(LOCAL) else ():
+            key = key.replace("optim.options.", "optim.")
+            if not is_key(key) and not difflib.get_close_matches(key, KEYS, cutoff=0.9):
+                warn_once(
+                    f"{found[0]} seems to be another project's, since lm has no key {key}. "
+                    f"{group}={name} uses {hidden} file instead."
+                )
+                return found[1]
+        note_once(f"{group}={name} uses {found[0]} instead of {hidden} file.")
         return found[0]
 
     def compose(self, group: str, name: object) -> list[OptionFile]:
-        """The files that make up an option, the weakest first."""
+        """Return the files that make up an option, with the weakest first."""
         if not isinstance(name, str) or not (files := self._files(f"{group}/{name}")):
             raise UserError(f"{group}={name} is not valid: it must be one of {', '.join(self.options(group))}.")
         return files
 
     def _with_defaults(self, option: str, included_by: tuple[Path, ...] = ()) -> list[OptionFile]:
-        """An option's file, and those that its defaults list names, in the order in which Hydra would merge them."""
+        """Return an option's file and those that its defaults list names, in the order that Hydra would merge them."""
         if not (path := self.find(option)):
             return []
         if path in included_by:
@@ -143,14 +146,14 @@ class Conf:
             included = [own] if named == "_self_" else self._files(option, (*included_by, path))
             if not included and "optional" not in keywords:
                 raise UserError(f"The defaults of {path} name {option}, which does not exist. Correct that entry.")
-            # An option is composed alone, so there is nothing to override, and the file builds on that option.
+            # An option is composed by itself, so `override` has nothing to replace. The file builds on that entry.
             at = files.index(own) if "override" in keywords and own in files else len(files)
             files[at:at] = included
         return files if own in files else [*files, own]
 
 
 def _entries_of_defaults(entries: list[Any]) -> Iterator[tuple[list[str], str]]:
-    """Each option that a defaults list names, with its keywords: `optional arch: gpt2` is ["optional"], "arch/gpt2"."""
+    """Yield each entry's keywords and option. For example, `optional arch: gpt2` gives ["optional"], "arch/gpt2"."""
     for entry in entries:
         if not isinstance(entry, dict):
             yield [], str(entry)
@@ -163,7 +166,7 @@ def _entries_of_defaults(entries: list[Any]) -> Iterator[tuple[list[str], str]]:
 
 
 def _values(path: Path, content: dict[Any, Any], group: str) -> dict[str, Any]:
-    """A file's values by dotted key. They go where its `# @package` line says, or else where they fit."""
+    """Return a file's values by dotted key. They go in the section of its `# @package` line, or else where they fit."""
     body = {key: value for key, value in content.items() if key != "defaults"}
     package = group.split("/")[0]
     if declared := re.search(r"^[ \t]*#\s*@package\s+(\S+)", path.read_text("utf-8-sig"), re.MULTILINE):
@@ -175,12 +178,3 @@ def _values(path: Path, content: dict[Any, Any], group: str) -> dict[str, Any]:
     values = dotted(body, f"{package}.".lstrip("."))
     # A section that was left empty sets nothing.
     return {key: value for key, value in values.items() if value is not None or key not in SECTIONS or is_key(key)}
-
-
-def _why_foreign(path: Path, group: str) -> str | None:
-    """A file is another project's if it has a key that is not lm's, nor a slip for one."""
-    for key in _values(path, read_yaml(path), group):
-        key = key.replace("optim.options.", "optim.")
-        if not is_key(key) and not difflib.get_close_matches(key, KEYS, cutoff=0.9):
-            return f"lm has no key {key}"
-    return None

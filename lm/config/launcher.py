@@ -18,31 +18,18 @@ from lm.console import warn_once
 from lm.errors import UserError, import_extra, require, require_choice
 from lm.keys import as_typed
 
-# By the name of its class.
+# These are the names of Hydra's launchers, by class.
 LAUNCHERS = {
     "BasicLauncher": "basic",
     "JoblibLauncher": "joblib",
     "LocalLauncher": "submitit_local",
     "SlurmLauncher": "submitit_slurm",
 }
-FOLDERS = "Runs go in <run.root>/<run.name>/, so set those keys."
-# By the start of the key. The first that fits counts.
-HINTS = {
-    "hydra.run": FOLDERS,
-    "hydra.sweep.": FOLDERS,
-    "hydra/output": FOLDERS,
-    "hydra.output_subdir": "A run's config is always the config.yaml in its folder.",
-    "hydra.mode": "Add -m for a sweep, and leave it out for one run.",
-    "hydra.job.name": "Name the runs with run.name.",
-    "hydra.job.chdir": "The working folder never changes. " + FOLDERS,
-    "hydra.job.env": "Set the variable in your shell, which jobs inherit, or under Slurm in hydra.launcher.setup.",
-    "hydra.job.": FOLDERS,
-    "hydra.searchpath": "Add a folder with --config-dir.",
-    "hydra.callbacks": "Lightning's callbacks go in callbacks.NAME.",
-    "hydra/callbacks": "Lightning's callbacks go in callbacks.NAME.",
-}
-LOGS = "A job's output is in its train.log, and loggers= adds Lightning's loggers."
-OTHERWISE = "Only the settings of the launcher and the sweeper have an effect."
+INSTEAD_OF_HYDRA = (
+    "lm manages its own folders, logs and sweeps. Each run goes in <run.root>/<run.name>/, with its config.yaml and "
+    "train.log. Use -m for a sweep, --config-dir for more presets, and callbacks= for Lightning's callbacks. Set "
+    "environment variables in your shell, or under Slurm in hydra.launcher.setup."
+)
 SWEEPER = re.compile(r"[+~]*hydra[./]sweeper")
 DEFAULT_TRIALS = 20  # as in Hydra
 MOST_TRIALS = 1000
@@ -53,19 +40,18 @@ def is_hydra_key(override: str) -> bool:
 
 
 def as_hydra_value(value: Any) -> str:
-    """The value in the grammar of Hydra's overrides, which escapes otherwise than JSON."""
+    """Write the value in the grammar of Hydra's overrides, whose escapes differ from JSON's."""
     if isinstance(value, list):
         return f"[{','.join(map(as_hydra_value, value))}]"
     return QuotedString(value, Quote.double).with_quotes() if isinstance(value, str) else as_typed(value)
 
 
 def launcher_overrides(overrides: list[str], conf: Conf) -> list[str]:
-    """The overrides that choose or set up the launcher. Any other but the sweeper's gets a warning."""
+    """Return the overrides that choose or set up the launcher. Warn of any others, except the sweeper's."""
     kept = []
-    launched = any(re.match(r"\+*hydra/launcher=(?!basic$)", override) for override in overrides)
     for override in overrides:
         key, _, value = override.lstrip("+~").partition("=")
-        if re.match(r"hydra[./]launcher(\.|$)", key) or (launched and key.startswith("hydra.job.env_")):
+        if re.match(r"hydra[./]launcher(\.|$)", key):
             # Hydra takes a new entry of a mapping, such as additional_parameters, only with a plus.
             is_entry = override.startswith("hydra.") and (key.count(".") > 2 or value.startswith("{"))
             kept.append(f"++{override}" if is_entry else override)
@@ -73,9 +59,7 @@ def launcher_overrides(overrides: list[str], conf: Conf) -> list[str]:
                 folders = [f"file://{folder.absolute()}" for folder in conf.own_folders]
                 kept.append(f"hydra.searchpath={as_hydra_value(folders)}")
         elif not SWEEPER.match(override):
-            fallback = LOGS if "logging" in key or key == "hydra.verbose" else OTHERWISE
-            hint = next((hint for start, hint in HINTS.items() if key.startswith(start)), fallback)
-            warn_once(f"{key} does nothing in lm. {hint}")
+            warn_once(f"{key} does nothing, since {INSTEAD_OF_HYDRA}")
     return kept
 
 
@@ -89,8 +73,8 @@ def trials_asked(overrides: list[str]) -> int:
     for key, value in given.items():
         if value:
             raise UserError(
-                f"lm would ignore {key}. Beside params, only hydra.sweeper.n_trials has an effect, and only with "
-                f"hydra/sweeper=optuna. Leave it out ('~{key}' removes a file's)."
+                f"lm would ignore {key}. Apart from params, only hydra.sweeper.n_trials has an effect, and only "
+                f"with hydra/sweeper=optuna. Leave it out, or add '~{key}' if a file sets it."
             )
     is_valid = not count or (count.isdecimal() and 2 <= int(count) <= MOST_TRIALS)
     require(is_valid, "hydra.sweeper.n_trials", count, f"from 2 to {MOST_TRIALS:,}")
@@ -124,8 +108,8 @@ def hydra_config(overrides: list[str]) -> DictConfig:
 
 
 def launcher_kind(hydra: DictConfig) -> str:
-    """The user's own launcher counts as the one that it builds on."""
+    """Return the launcher's name. One of the user's own has the name of the launcher that it builds on."""
     name = hydra.runtime.choices["hydra/launcher"]
     if "_target_" not in hydra.get("launcher", ()):
-        raise UserError(f"hydra/launcher={name} has no _target_. Begin its file with such as `defaults: [joblib]`.")
+        raise UserError(f"hydra/launcher={name} has no _target_. Start its file with a line like `defaults: [joblib]`.")
     return LAUNCHERS.get(hydra.launcher._target_.rpartition(".")[2], name)

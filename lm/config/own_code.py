@@ -24,7 +24,7 @@ from lm.console import note_once, warn_once
 from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import Kind, owner, within
-from lm.plugins.catalog import Catalog, Definition
+from lm.plugins.catalog import Catalog
 from lm.privacy import without_credentials
 from lm.schema import OPTIMIZERS, Config, OptimConfig, is_of
 
@@ -32,7 +32,7 @@ FALLBACK_RATE = 0.002
 
 
 def plugin_paths(setting: Setting | None) -> list[str]:
-    """The plug-ins that the setting names: files as absolute paths, and modules by name."""
+    """Return the plug-ins that the setting names, with files as absolute paths and modules by name."""
     if setting is None or setting.value in (None, "[]"):
         return []
     if setting.swept:
@@ -45,22 +45,21 @@ def plugin_paths(setting: Setting | None) -> list[str]:
     names = value["plugins"] if isinstance(value["plugins"], list) else [value["plugins"]]
     if not all(isinstance(name, str) and name for name in names):
         raise UserError(f"plugins={setting.value} is not valid: it must be a file, a module, or a list of them.")
-    return list(dict.fromkeys(_located(name, setting.source) for name in names))
-
-
-def _located(name: str, source: Source) -> str:
-    path = user_path(name)
-    if re.fullmatch(r"[\w.]+", name) and path.suffix != ".py":
-        return name
-    places = [path, source.file.parent / path] if source.file else [path]
-    found = next((place for place in places if place.exists()), None)
-    if not found and "," in name:
-        raise UserError(f"plugins={name}{source.where} is not a file. To load several, write [{name}].")
-    return str((found or path).resolve())
+    paths = []
+    for name in names:
+        path = user_path(name)
+        if not re.fullmatch(r"[\w.]+", name) or path.suffix == ".py":
+            if not path.exists() and (file := setting.source.file) and (file.parent / path).exists():
+                path = file.parent / path
+            if not path.exists() and "," in name:
+                raise UserError(f"plugins={name}{setting.source.where} is not a file. To load several, write [{name}].")
+            name = str(path.resolve())
+        paths.append(name)
+    return list(dict.fromkeys(paths))
 
 
 class Plugins:
-    """These are one run's plug-ins. Those of a stored config are withheld unless the user asks to train from it."""
+    """One run's plug-ins. Those that a stored config names are run only if the user trains from that config."""
 
     def __init__(self, setting: Setting | None, training: bool, catalog: Callable[..., Catalog]) -> None:
         self.training = training
@@ -71,22 +70,22 @@ class Plugins:
         self.optimizers = self.catalog.names("optimizer")
 
     def _options_of_schedules(self) -> set[str]:
-        """They include those of schedules that this run does not use, since another run of the sweep may."""
+        """Return the options of all the user's schedules, since another run of the sweep may use any of them."""
         return {name for schedule in self.catalog.all_own("schedule") for name in schedule.options}
 
     def _is_unchecked(self, settings: list[Setting]) -> bool:
-        """Whether to take the settings as they were stored, since the code that would check them is not to run."""
+        """Whether to take the settings as they were stored, since the code that checks them must not run."""
         stored = [setting.source.stored for setting in settings]
         return not self.training and any(stored) and (all(stored) or bool(self.withheld))
 
     def route_optimizer(self, resolved: Resolved, auto_rate: bool) -> Resolved:
-        """Give the optimizer the keys that are its own, and refuse those that it would ignore."""
+        """Pass keys such as optim.weight_decay to the user's optimizer, and refuse those that it would ignore."""
         named = resolved.get("optim.name")
         name = str(value_of(resolved, "optim.name"))
         options = [setting for key, setting in resolved.items() if within(key, OPTIMIZER_OPTIONS)]
         if named and self._is_unchecked([named, *options]) and (name not in OPTIMIZERS or options):
             return resolved
-        if options:  # An unknown schedule is not to be blamed on its options.
+        if options:  # If the schedule is unknown, the error should be about it, and not about its options.
             self.catalog.find("schedule", str(value_of(resolved, "optim.schedule")))
         optimizer = self.catalog.find("optimizer", name)
         if not optimizer:
@@ -95,50 +94,45 @@ class Plugins:
                 if (key := option.key.replace(OPTIMIZER_OPTIONS, "optim")) not in known:
                     raise unknown_key(key, f"{option.source.where} for {name}", known)
             return resolved
+
         routed = {}
         for key, setting in resolved.items():
             if not is_of(key, Kind.OF_BUILT_IN_OPTIMIZERS):
                 routed[key] = setting
-            elif self._goes_to_option(setting, resolved, optimizer):
-                routed[key.replace("optim", OPTIMIZER_OPTIONS)] = setting
+                continue
+            source = setting.source
+            short = key.removeprefix("optim.")
+            target = f"{OPTIMIZER_OPTIONS}.{short}"
+            has_option = short in optimizer.options
+            untouched = setting.value == DEFAULTS[key]
+            # In an earlier lm's confirm.yaml, each arm lists every key in which it differs from a complete config.
+            spelled_out = source.rank == Rank.ARM and any(s.source.complete for s in resolved.values())
+            is_set_directly = target in resolved and resolved[target].source is source
+            if untouched and (source.complete or (spelled_out and (is_set_directly or not has_option))):
+                continue
+            if source.complete and source is not resolved["optim.name"].source:
+                warn_once(f"{key}={setting.value}{source.where} is not carried over to optim={name}.")
+            elif has_option and not source.complete:
+                routed[target] = setting
+            elif source.is_option:
+                note_once(f"optim={name} has no argument {short}, so {key}{source.where} is not used.")
+            else:
+                hint = f"Set {target}" if has_option else f"Give its function an argument `{short}`"
+                raise UserError(
+                    f"optim={name} would ignore {key}{source.where}. {hint}, or leave the key out, "
+                    f"with '~{key}' if a file sets it."
+                )
         if "optim.lr" not in routed or routed["optim.lr"].source.rank == Rank.DEFAULT_OPTION:
             rate = optimizer.default_lr
             if rate is None:
                 rate = FALLBACK_RATE
                 if not auto_rate:
-                    note_once(f"optim={name} has no default for lr, so it gets {rate}. Set optim.lr.")
+                    note_once(f"optim={name} has no default for lr, so lm uses {rate}. Set optim.lr to choose another.")
             routed["optim.lr"] = Setting("optim.lr", [rate], Source(f"optim={name}", Rank.CHOSEN_OPTION))
         return routed
 
-    def _goes_to_option(self, setting: Setting, resolved: Resolved, optimizer: Definition) -> bool:
-        """Whether a key of the built-in optimizers, such as optim.betas, sets this optimizer's option of that name."""
-        key = setting.key
-        source = setting.source
-        name = optimizer.name
-        short = key.removeprefix("optim.")
-        has_option = short in optimizer.options
-        untouched = setting.value == DEFAULTS[key]
-        explicit = resolved.get(f"{OPTIMIZER_OPTIONS}.{short}")
-        if source.complete and (untouched or source is not resolved["optim.name"].source):
-            if not untouched:
-                warn_once(f"{key}={setting.value}{source.where} is not carried over to optim={name}.")
-            return False
-        # An arm that a report wrote spells out every key in which it differs from a complete config.
-        spelled_out = untouched and source.rank == Rank.ARM and any(s.source.complete for s in resolved.values())
-        if spelled_out and (not has_option or (explicit and explicit.source is source)):
-            return False
-        if has_option and not source.complete:
-            return True
-        if source.is_option:
-            note_once(f"optim={name} has no {short}, so {key}{source.where} is left out.")
-            return False
-        hint = f"Set {OPTIMIZER_OPTIONS}.{short}" if has_option else f"Give its function an argument `{short}`"
-        raise UserError(
-            f"optim={name} would ignore {key}{source.where}. {hint}, or leave the key out ('~{key}' removes a file's)."
-        )
-
     def bind(self, config: Config, resolved: Resolved) -> Config:
-        """The config with every option of the optimizer and of the ideas that are on, typed and without credentials."""
+        """Fill in and check every option of the optimizer and of the ideas that are on, and hide any credentials."""
         ideas = {}
         for key in sorted(filter(is_switch, resolved)):
             switch = resolved[key]
@@ -155,12 +149,13 @@ class Plugins:
                 ideas[name] = idea.bind(given) if idea else given
         keys = "optim.name", "optim.schedule", OPTIMIZER_OPTIONS
         settings = [setting for key, setting in resolved.items() if owner(key) in keys]
-        options = config.optim.options if self._is_unchecked(settings) else self._bound_options(config.optim)
+        optim = config.optim
+        options = optim.options if self._is_unchecked(settings) else self._bound_options(optim)
         return replace(
             config,
             plugins=self.paths,
             ideas=without_credentials(ideas),
-            optim=replace(config.optim, options=without_credentials(options)),
+            optim=replace(optim, options=without_credentials(options)),
             **{name: without_credentials(getattr(config, name)) for name in TARGET_SECTIONS},
         )
 
@@ -173,7 +168,7 @@ class Plugins:
             for name in schedule.options:
                 if name in bound or f"optim.{name}" in DEFAULTS:
                     raise UserError(
-                        f"optim.{name} is taken, so the schedule {schedule.name} cannot have that option. Rename it."
+                        f"The key optim.{name} already exists. Rename that argument of the schedule {schedule.name}."
                     )
             bound |= schedule.bind({name: optim.options[name] for name in schedule.options.keys() & optim.options})
         return bound

@@ -1,9 +1,9 @@
-"""The keys that a command may set, and which setting wins: a run's settings are layers, and the later wins."""
+"""The keys that a command may set, and which setting wins. A run's settings are layers, and a later layer wins."""
 
 import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,18 @@ from lm.storage.folder import GROUPS
 
 KEYS = tuple(DEFAULTS)
 SECTIONS = tuple(asdict(Config()))
-TARGET_SECTIONS = "callbacks", "loggers"  # also groups, of which several options can be chosen
+TARGET_SECTIONS = "callbacks", "loggers"  # These are also groups, of which several options can be chosen at once.
 OPTIMIZER_OPTIONS = "optim.options"
-OPEN_SECTIONS = "ideas", *TARGET_SECTIONS, OPTIMIZER_OPTIONS  # the user names what is in these
+OPEN_SECTIONS = "ideas", *TARGET_SECTIONS, OPTIMIZER_OPTIONS  # The user names the keys in these.
 QUESTION_KEYS = tuple(
     f"ablation.{name}" for name in ("by", "score", "better", "metric", "margin", "ladder", "confirms", "minutes")
 )
-RUNS = "ablation.runs"  # only a file has it
+RUNS = "ablation.runs"  # Only a file can set this.
 SWEEP_KEYS = "experiment", "ablation.arms", "ablation.tuned", "ablation.own_ideas", *QUESTION_KEYS
 
 
 def literal(value: Any) -> Any:
-    """The value with every "${" escaped. OmegaConf reads the backslashes before one in pairs."""
+    """Escape every "${", so that OmegaConf leaves it as text. Backslashes before it must be doubled."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -36,7 +36,7 @@ def literal(value: Any) -> Any:
 
 
 def typed(text: str) -> str:
-    """The text as it was typed, which is the reverse of `literal`."""
+    """Undo `literal`, to get the text as it was typed."""
     return re.sub(r"(?<!\\)((?:\\\\)*+)\\\$\{", lambda found: found[1][::2] + "${", text)
 
 
@@ -47,7 +47,7 @@ def canonical(key: str) -> str:
 
 
 def dotted(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """As `flatten`, but an option's or argument's value stays whole, and `ideas: {NAME: {}}` turns that idea on."""
+    """Like `flatten`, but an option's or argument's value stays whole, and `ideas: {NAME: {}}` turns that idea on."""
     flat: dict[str, Any] = {}
     for name, value in nested.items():
         key = canonical(f"{prefix}{name}")
@@ -86,7 +86,7 @@ def unknown_key(key: str, where: str = "", also: Iterable[str] = ()) -> UserErro
 class Rank(IntEnum):
     """The kinds of source, from the weakest to the strongest."""
 
-    DEFAULT_OPTION = 0
+    DEFAULT_OPTION = 0  # the option that a group has unless another is chosen
     STARTING_MODEL = 1  # train.init_from
     CHOSEN_OPTION = 2
     EXPERIMENT = 3  # or a stored config
@@ -97,7 +97,7 @@ class Rank(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A source is where a setting comes from, such as a file or the command line."""
+    """Where a setting comes from, such as a file or the command line."""
 
     name: str
     rank: Rank
@@ -117,12 +117,12 @@ class Source:
         return "" if self.rank == Rank.COMMAND_LINE else f" in {self.name}"
 
 
-REMOVE: Any = type("Remove", (), {"__repr__": lambda self: "~"})()  # the value of `~key`
+REMOVE: Any = object()  # This is the value of `~key`.
 
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    """A setting is one `key=value`, or `key=a,b`, from the command line or a file."""
+    """One `key=value`, or `key=a,b`, from the command line or a file."""
 
     key: str
     levels: list[Any]  # More than one makes the key an axis of a sweep.
@@ -147,19 +147,19 @@ class Setting:
         return self.key in BUDGET_KEYS and bool(any(self.levels) if self.pinned is None else self.value)
 
 
-Resolved = dict[str, Setting]  # The resolved settings have the one that wins for each key, the weakest first.
+Resolved = dict[str, Setting]  # This has the setting that wins for each key, with the weakest first.
 
 
-@dataclass
 class Layers:
-    """The layers hold all the settings of one run. A later one beats an earlier one, and the overrides come last."""
+    """All the settings of one run. A later layer beats an earlier one, and the overrides come last."""
 
-    overrides: list[Setting]  # These are the experiment's values and axes, the arm, and then the command line.
-    default_options: list[Setting] = field(default_factory=list)
-    starting_model: list[Setting] = field(default_factory=list)
-    chosen_options: list[Setting] = field(default_factory=list)
-    fitted: list[Setting] = field(default_factory=list)
-    choices: dict[str, str] = field(default_factory=dict)  # These are the names of the chosen options, by group.
+    def __init__(self, overrides: list[Setting]) -> None:
+        self.default_options: list[Setting] = []
+        self.starting_model: list[Setting] = []
+        self.chosen_options: list[Setting] = []
+        self.fitted: list[Setting] = []
+        self.overrides = overrides  # These are the experiment's values and axes, the arm, and then the command line.
+        self.choices: dict[str, str] = {}  # These are the names of the chosen options, by group.
 
     @property
     def defaults(self) -> list[Setting]:
@@ -167,7 +167,26 @@ class Layers:
         return [*self.default_options, *self.starting_model, *self.chosen_options, *self.fitted]
 
     def resolve(self) -> Resolved:
-        return self._without_stale_options(resolve([*self.defaults, *self._overrides_in_force()]))
+        overrides = self.overrides
+        # An option that is chosen after the experiment beats the experiment's values, for the keys that it sets.
+        keys = {setting.key for setting in self.chosen_options if setting.source.chosen_by > Rank.EXPERIMENT}
+        if "optim.name" in keys:
+            keys.add("optim.lr")
+        if keys.intersection(BUDGET_KEYS):
+            keys.update(BUDGET_KEYS)
+        beaten = {key for key in keys if (last := latest(overrides, key)) and last.source.rank == Rank.EXPERIMENT}
+        # `~key` goes back to the option's value, so the setting that it removes must not replace that value first.
+        beaten |= {s.key for s in overrides if not latest(overrides, s.key)} & (DEFAULTS.keys() - BUDGET_KEYS)
+        resolved = resolve(self.defaults + [s for s in overrides if s.key not in beaten or s.removes])
+
+        # An optimizer's options are dropped when a later source chooses another optimizer.
+        final = {key: resolved[key].value for key in ("optim", "optim.name") if key in resolved}
+        stale = {s.source for s in overrides if s.key in final and s.value != final[s.key] and not s.removes}
+        stale -= {resolved[key].source for key in final}
+        schedule = resolved.get("optim.schedule")
+        if schedule and schedule.value not in BUILT_IN_SCHEDULES:
+            stale.discard(schedule.source)  # The options may be the schedule's.
+        return {key: s for key, s in resolved.items() if not (within(key, OPTIMIZER_OPTIONS) and s.source in stale)}
 
     @property
     def given_keys(self) -> set[str]:
@@ -175,33 +194,10 @@ class Layers:
         return {key for key, setting in self.resolve().items() if not setting.source.is_default}
 
     def fill_in(self, values: Mapping[str, Any], name: str) -> None:
-        """Take the values that lm has fitted to the run, for those keys that the user has left open."""
+        """Add the values that lm has fitted to the run, except for the keys that the user has set."""
         given = self.given_keys
         source = Source(name, Rank.CHOSEN_OPTION, is_default=True)
         self.fitted += [setting for setting in settings_from(values, source) if setting.key not in given]
-
-    def _overrides_in_force(self) -> list[Setting]:
-        """An option that is chosen after the experiment beats the experiment's values, for the keys that it sets."""
-        keys = {setting.key for setting in self.chosen_options if setting.source.chosen_by > Rank.EXPERIMENT}
-        if "optim.name" in keys:
-            keys.add("optim.lr")
-        if keys.intersection(BUDGET_KEYS):
-            keys.update(BUDGET_KEYS)
-        beaten = {key for key in keys if (last := latest(self.overrides, key)) and last.source.rank == Rank.EXPERIMENT}
-        # What `~key` removes must not displace an option's value, which is the one to go back to.
-        removed = {s.key for s in self.overrides if not latest(self.overrides, s.key)} & DEFAULTS.keys()
-        beaten |= removed.difference(BUDGET_KEYS)
-        return [setting for setting in self.overrides if setting.key not in beaten or setting.removes]
-
-    def _without_stale_options(self, resolved: Resolved) -> Resolved:
-        """An optimizer's options go with it when a later source chooses another one."""
-        final = {key: resolved[key].value for key in ("optim", "optim.name") if key in resolved}
-        stale = {s.source for s in self.overrides if s.key in final and s.value != final[s.key] and not s.removes}
-        stale -= {resolved[key].source for key in final}
-        schedule = resolved.get("optim.schedule")
-        if schedule and schedule.value not in BUILT_IN_SCHEDULES:
-            stale.discard(schedule.source)  # The options may be the schedule's.
-        return {key: s for key, s in resolved.items() if not (within(key, OPTIMIZER_OPTIONS) and s.source in stale)}
 
 
 def resolve(settings: Iterable[Setting]) -> Resolved:
@@ -215,7 +211,7 @@ def resolve(settings: Iterable[Setting]) -> Resolved:
         resolved.pop(setting.key, None)
         resolved[setting.key] = setting
         if is_option_of(setting.key, "ideas"):
-            # An option turns its idea on, unless the idea is being swept, or is switched off right beside it.
+            # An option turns its idea on, unless the idea is being swept, or the same source switches it off.
             idea = owner(setting.key)
             switch = resolved.get(idea)
             if not (switch and (switch.swept or switch.source is setting.source)):
@@ -224,9 +220,11 @@ def resolve(settings: Iterable[Setting]) -> Resolved:
 
 
 def displaced_by(setting: Setting, resolved: Resolved) -> list[str]:
-    """The keys that go when this setting comes."""
+    """Return the keys that this setting removes or replaces."""
     if setting.removes:
-        gone = [key for key, earlier in resolved.items() if _is_removed(earlier, setting.key)]
+        # `~key` goes back to a preset's value, but it can remove a preset's idea or callback.
+        removable = [key for key in resolved if within(key, *OPEN_SECTIONS) or not resolved[key].source.is_option]
+        gone = [key for key in removable if within(f"{key}.", setting.key)]
         lost_budget = any(resolved[key].is_budget for key in gone)
         return [key for key in resolved if key in gone or (lost_budget and key in BUDGET_KEYS)]
     if setting.is_budget:
@@ -236,15 +234,8 @@ def displaced_by(setting: Setting, resolved: Resolved) -> list[str]:
     return []
 
 
-def _is_removed(earlier: Setting, key: str) -> bool:
-    """A preset's value is the default that `~key` goes back to, but an idea or a callback in one can be removed."""
-    if earlier.source.is_option and not within(earlier.key, *OPEN_SECTIONS):
-        return False
-    return earlier.key == key or within(earlier.key, key)
-
-
 def latest(settings: Sequence[Setting], key: str) -> Setting | None:
-    """The setting that wins for one key. It serves the few keys that say what else there is to read."""
+    """Return the setting that wins for one key. This is for keys that are needed before the rest can be resolved."""
     for setting in reversed(settings):
         if setting.key == key or (setting.removes and within(key, setting.key)):
             return None if setting.removes else setting

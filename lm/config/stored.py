@@ -1,4 +1,4 @@
-"""Settings that come from stored runs: one to repeat or continue, or one for each arm of a sweep that is replayed."""
+"""Reading settings from stored runs, in order to repeat or continue a run, or to replay or confirm a sweep."""
 
 import os
 import re
@@ -21,7 +21,7 @@ from lm.storage.listing import one_run
 from lm.storage.records import ARM, ArmId, distinct, validated
 from lm.storage.sweep_record import SweepRecord, read_sweep_record
 
-# No one writes all of these by hand. They are named, since an older run lacks the keys that came after it.
+# No one writes all of these by hand. Newer keys are not in this list, since an older run's config lacks them.
 SIGNS_OF_A_COMPLETE_CONFIG = {
     *("optim.name", "optim.lr", "optim.adamw_lr_ratio", "optim.momentum", "optim.betas", "optim.weight_decay"),
     *("optim.clip", "optim.warmup", "optim.schedule", "optim.decay_fraction", "optim.final_lr_ratio"),
@@ -34,16 +34,19 @@ def stored_run(run: Any) -> list[Setting]:
 
 
 def stored_config(config_file: Path, same_steps: bool = False) -> list[Setting]:
-    """A run's own config.yaml, to repeat, resume or extend it. `same_steps` turns minutes into what they came to."""
+    """Read a run's config.yaml. With `same_steps`, a budget in minutes becomes the steps that the run took."""
     if config_file.is_dir():
         config_file /= "config.yaml"
     if not config_file.is_file():
-        raise UserError(f"{config_file} does not exist. Check the path: a run's folder has a config.yaml.")
+        raise UserError(f"{config_file} does not exist. Give the folder of a run or a sweep, or a run's config.yaml.")
     content = RunFolder(config_file.parent).config() if is_in_a_run(config_file) else read_yaml(config_file)
     if not content:
         raise UserError(f"{config_file} holds no config. Give the config.yaml of a run.")
     values = dotted(literal(as_stored(content) if was_written_by_lm(content) else content))
-    # These say how that run was started, and not what it is.
+    if any(key.startswith((RUNS, "ablation.arms", "hydra.sweeper.params", "defaults")) for key in values):
+        override = shlex.quote(f"experiment={config_file}")
+        raise UserError(f"{config_file} is an experiment, and not a run's config. Run it with: -m {override}")
+    # These keys say how that run was started, and not what it is.
     values.pop("run.resume", None)
     if is_in_a_run(config_file):
         values.pop("run.dry", None)
@@ -62,15 +65,15 @@ def file_source(path: Path, values: dict[str, Any], stored: bool) -> Source:
 
 @dataclass(frozen=True)
 class StoredArm:
-    """An entry of ablation.runs, which is an arm with the settings of a stored run."""
+    """An entry of ablation.runs. It is an arm that has the settings of a stored run."""
 
-    run: str  # its folder, from the file that names it
+    run: str  # This is the run's folder, relative to the file that names it.
     levels: ArmId
     seeds: list[int] = field(default_factory=list)
-    plugins: list[str] | None = None  # None: no file has asked for its plug-ins to run
+    plugins: list[str] | None = None  # None means that no file has asked for the run's plug-ins.
 
     def describe(self, spec: RunSpec) -> RunSpec:
-        """Add what lm knew about the run beside its settings."""
+        """Add what lm recorded about the run apart from its settings."""
         folder = Path(self.run)
         manifest = RunFolder(folder).manifest()
         record = read_sweep_record(folder.parent)
@@ -84,9 +87,9 @@ class StoredArm:
 
 
 def stored_sweep(folder: Path, record: SweepRecord) -> list[Setting]:
-    """The experiment that replays a sweep."""
+    """Return the settings of an experiment that replays the sweep."""
     if record.question.confirms:
-        raise UserError(f"{folder} is a confirmation. To repeat it, run the confirm.yaml of the tries again.")
+        raise UserError(f"{folder} is a confirmation. To repeat it, run the original sweep's confirm.yaml again.")
     arms = []
     for levels in distinct(job.levels for job in record.jobs):
         jobs = [job for job in record.jobs if job.levels == levels and not (job.rung or job.edited)]
@@ -95,7 +98,7 @@ def stored_sweep(folder: Path, record: SweepRecord) -> list[Setting]:
         else:
             warn_once(f"The replay leaves out {levels.label}, since {folder} has no run of it with the latest code.")
     if not arms:
-        raise UserError(f"No run has begun in {folder}, so there is nothing to replay. Repeat its command.")
+        raise UserError(f"No run has begun in {folder}, so there is nothing to replay. Repeat the sweep's command.")
     question = record.question.given | {"tuned": record.tuned, "runs": arms}
     values = {"run.root": "runs", "run.name": f"{folder.resolve().name}_replay"}
     if question.pop("auto_seeds", False):
@@ -108,14 +111,17 @@ def stored_arms(experiment: list[Setting]) -> list[StoredArm]:
     if not ((listed := latest(experiment, RUNS)) and (file := listed.source.file)):
         return []
     entries = OmegaConf.to_container(OmegaConf.create(listed.value), resolve=True)
-    arms = validated(list[StoredArm], entries, file, "`lm report` on its folder writes it again.")
+    arms = validated(list[StoredArm], entries, file, "To write it again, run `lm report` on its folder.")
     return [replace(arm, run=str(one_run(os.path.normpath(file.parent / arm.run)))) for arm in arms]
 
 
 def settings_of_arms(
     arms: list[StoredArm], given: list[Setting], same_steps: bool, training: bool
 ) -> dict[str, list[Setting]]:
-    """Each arm's settings, by its run. Someone else's run sends nothing away, and its code runs only on request."""
+    """Return each arm's settings, by its run.
+
+    The runs may be someone else's. If so, they send nothing over the network, and their code runs only on request.
+    """
     jobs = RunFolder(Path(arms[0].run)).config()["run"]["jobs"]
     by_run = {}
     unasked = []
@@ -124,11 +130,17 @@ def settings_of_arms(
         settings = stored_config(run.path, same_steps)
         source = settings[0].source
         values = {"run.root": os.path.normpath(run.path / "../.."), "run.jobs": jobs, "plugins": arm.plugins}
-        if arm.plugins is None or _has_moved(run):
+        # An old run does not record where it was made, so it counts as moved.
+        home = run.path.resolve().parent
+        made_in = run.manifest().folder
+        has_moved = not made_in or Path(made_in).resolve().parent.parent != home.parent
+        if arm.plugins is None or has_moved:
             values["loggers"] = REMOVE
             if run.config()["wandb"]["mode"] == "online":
                 values["wandb.mode"] = "offline"
-            if not _are_in_the_project(arm.plugins, run):
+            # Plug-ins inside the sweep's folder came with it. Only those outside it are there by the user's choice.
+            files = [Path(plugin).resolve() for plugin in arm.plugins or ()]
+            if not files or not all(file.is_file() and not file.is_relative_to(home) for file in files):
                 values["plugins"] = []
                 unasked.append(run)
         settings += settings_from(literal(values), source)
@@ -139,28 +151,16 @@ def settings_of_arms(
     differing = set.union(*pairs) - set.intersection(*pairs)
     for key in (s.key for s in given if s.key != "seed" and not is_of(s.key, Kind.INCIDENTAL)):
         if any(within(f"{own}.", key) for own, _ in differing):
-            raise UserError(f"The stored arms differ in {key}, so one value cannot replace theirs. Leave it out.")
+            raise UserError(f"The stored arms differ in {key}, so it cannot be set for all of them. Leave it out.")
     if training and not latest(given, "plugins"):
         _refuse_unasked_code(unasked)
     return by_run
 
 
-def _has_moved(run: RunFolder) -> bool:
-    """Whether it has left its run.root. An old run does not say where it was made, so it may be anyone's."""
-    first = run.manifest().folder
-    return not first or Path(first).resolve().parent.parent != run.path.resolve().parent.parent
-
-
-def _are_in_the_project(plugins: list[str] | None, run: RunFolder) -> bool:
-    """The copies in a sweep's folder come with it. Files outside it are there by the user's own choice."""
-    files = [Path(plugin).resolve() for plugin in plugins or ()]
-    return bool(files) and all(file.is_file() and not file.is_relative_to(run.path.resolve().parent) for file in files)
-
-
 def _refuse_unasked_code(runs: list[RunFolder]) -> None:
     copies: dict[str, str] = {}
     targets = []
-    for run in sorted(runs, key=lambda run: run.manifest().created):  # the newest copy has the most ideas
+    for run in sorted(runs, key=lambda run: run.manifest().created):  # The newest copy has the most ideas.
         config = run.config()
         copies |= {name: str(run.plugin_copy(number, name) or name) for number, name in enumerate(config["plugins"])}
         callbacks = flatten(config.get("callbacks", {}))

@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from lm.config.auto import Recipe, Rules
 from lm.config.settings import Rank, Resolved, Source, canonical, typed, value_of
-from lm.errors import UserError, require
+from lm.errors import UserError
 from lm.keys import AUTO, as_typed
 from lm.schema import Config, RunConfig, Settings, overridden
 from lm.storage.listing import one_run
@@ -19,9 +19,9 @@ from lm.storage.records import ArmId, Manifest, Variant, axes_of, distinct
 from lm.storage.sweep_record import Interval, Question, Search
 
 Positive = Annotated[float, Field(gt=0, lt=math.inf)]
-# Each has its type, and what a message calls that type.
+# Each ablation.* key has its type, and the words that describe that type in a message.
 QUESTION_FIELDS: dict[str, tuple[Any, str]] = {
-    "by": (str, "an axis of this sweep"),
+    "by": (str, "a key that is swept"),
     "metric": (Literal["final", "best"], "one of final, best"),
     "margin": (Annotated[float, Field(ge=0, lt=math.inf)], "0 or more, in the score's unit"),
     "score": (str, "the name of a measure"),
@@ -34,27 +34,27 @@ QUESTION_FIELDS: dict[str, tuple[Any, str]] = {
 
 @dataclass(frozen=True)
 class RunSpec:
-    """A spec is one run, as the command describes it."""
+    """One run, as the command describes it."""
 
     config: Config
-    choices: dict[str, str]  # of Hydra's groups
-    arm: ArmId
-    varied: dict[str, Any]  # what its own arm and axes set
-    auto_rate: bool = False  # optim.lr=auto: config.optim.lr is where the search starts
-    intervals: dict[str, Interval] = field(default_factory=dict)  # the same for any key, with `n_trials` to search them
+    auto_rate: bool  # With optim.lr=auto, the search starts at config.optim.lr.
+    sources: dict[str, Source]  # This says where each key was set.
+    withheld_plugins: list[str]  # A stored config names these, and they are not run unless it is trained.
+    by_passes: Rules  # The planner fits these keys to the run's length.
+    choices: dict[str, str] = field(default_factory=dict)  # This is the option of each group.
+    arm: ArmId = field(default_factory=ArmId)
+    varied: Settings = field(default_factory=dict)  # These are the values that its arm and its axes set.
+    intervals: dict[str, Interval] = field(default_factory=dict)  # `n_trials` trials search these keys.
     n_trials: int = 0
     auto_seed: bool = False
-    sources: dict[str, Source] = field(default_factory=dict)  # by key: what set it
-    withheld_plugins: list[str] = field(default_factory=list)  # a stored config's, when it is only looked at
-    by_passes: Rules = field(default_factory=dict)  # the keys that the planner fits to the run's length
-    recipe: Recipe | None = None  # model=auto's
-    variant: Variant = field(default_factory=Variant)  # how lm derived it, if it did
-    original: Manifest | None = None  # of the stored run that it replays
-    search: Search | None = None  # that tuned that run
+    recipe: Recipe | None = None  # This is what model=auto chose.
+    variant: Variant = field(default_factory=Variant)  # This says how lm derived it from another run, if it did.
+    original: Manifest | None = None  # In a replay, this describes the stored run.
+    search: Search | None = None  # In a replay, this search tuned the stored run.
 
     @property
     def searched(self) -> list[str]:
-        """The keys whose values trials choose."""
+        """The keys whose values a search chooses."""
         return ["optim.lr"] if self.auto_rate else list(self.intervals)
 
     @property
@@ -71,24 +71,24 @@ class RunSpec:
         return replace(self, config=replace(self.config, seed=seed))
 
     def with_config(self, config: Config, *settled: str) -> "RunSpec":
-        """The `settled` keys count as given."""
+        """The `settled` keys then count as set by the user, so lm will not choose them again."""
         sources = self.sources | dict.fromkeys(settled, Source("the sweep", Rank.AXIS))
         return replace(self, config=config, sources=sources)
 
     def gives(self, key: str) -> bool:
-        """Whether the user has set it, on the command line or in a file, so that lm may not choose."""
+        """Whether the user has set the key, on the command line or in a file."""
         return key in self.sources and not self.sources[key].is_default
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """A sweep is all the runs that a command asks for, with the question about them. It may have just one."""
+    """All the runs that a command asks for, and the question that its report answers. It may have only one run."""
 
     specs: list[RunSpec]
     tuned: list[str]
     launcher_overrides: list[str]
-    question: Question = field(default_factory=Question)
-    afresh: bool = False  # under --config: train it again, whatever has finished under another run.name
+    question: Question
+    afresh: bool  # With --config, the runs train again even if they have finished under another run.name.
 
     @property
     def axes(self) -> dict[str, list[Any]]:
@@ -110,7 +110,7 @@ class Sweep:
 
 
 def read_question(resolved: Resolved, axes: Mapping[str, str]) -> Question:
-    """The question that the `ablation.*` keys ask. `axes` gives the name of each axis, by the key that was swept."""
+    """Read the `ablation.*` keys. `axes` gives the name of each axis, by the key that was swept."""
     values = {}
     for name, (kind, expected) in QUESTION_FIELDS.items():
         key = f"ablation.{name}"
@@ -125,26 +125,18 @@ def read_question(resolved: Resolved, axes: Mapping[str, str]) -> Question:
                 raise UserError(f"{key}={setting.value} is not valid: it must be {expected}.") from None
     question = Question(**values)
     ladder = question.ladder if isinstance(question.ladder, list) else [question.ladder]
-    minutes = question.minutes
-    require(
-        not (minutes and question.confirms), "ablation.minutes", minutes, "unset in a confirmation, which runs as it is"
-    )
+    if question.minutes and question.confirms:
+        raise UserError("A confirmation always trains at its full size. Leave out ablation.minutes.")
+    by = question.by and axes.get(canonical(question.by), canonical(question.by))
+    if by is not None and by not in axes.values():
+        hint = f"Choose one of {', '.join(axes.values())}" if axes else f"Sweep it, as in {by}=A,B"
+        raise UserError(f"ablation.by={by} is not an axis of this sweep. {hint}, or remove it with '~ablation.by'.")
     file = resolved["ablation.confirms"].source.file if question.confirms else None
     beside = file.parent if file else Path()
     return replace(
         question,
-        by=_by(question.by, axes),
+        by=by,
         ladder=sorted(set(ladder)),
         auto_seeds=value_of(resolved, "seed") == AUTO,
         confirms=[str(one_run(os.path.normpath(beside / typed(run)))) for run in question.confirms],
     )
-
-
-def _by(key: str | None, axes: Mapping[str, str]) -> str | None:
-    if key is None:
-        return None
-    name = axes.get(canonical(key), canonical(key))
-    if name not in axes.values():
-        hint = f"Choose one of {', '.join(axes.values())}" if axes else f"Sweep it, as in {key}=A,B"
-        raise UserError(f"ablation.by={key} is not an axis of this sweep. {hint}, or remove it with '~ablation.by'.")
-    return name

@@ -21,6 +21,7 @@ from lm.training.job import Job
 TRIAL_SEED = 1_000_000
 FEWEST_RATES = 3
 MOST_RATES = 12
+CHECKED_INTEGERS = 100
 # The number of trials in a round is fixed, so that the search does not depend on how many jobs run at once.
 FIRST_ROUND = 4
 LATER_ROUNDS = 2
@@ -65,6 +66,8 @@ def next_points(start: Point, intervals: dict[str, Interval], trials: Trials) ->
 def tune_arms(plan: Plan) -> Policy:
     """Run trials until every arm's search has ended, and put the best settings in the plan."""
     searches: list[tuple[Job, Trials]] = [(arm, []) for arm in plan.arms if plan.spec_of(arm).searched]
+    for arm, _ in searches:
+        _check_intervals(plan, arm)
     if not searches or plan.sweep.run.dry:
         return
     keys = dict.fromkeys(key for spec in plan.sweep.specs for key in spec.searched)
@@ -92,6 +95,23 @@ def tune_arms(plan: Plan) -> Policy:
         plan.searches[spec.arm] = replace(search, rate=search.best.get("optim.lr", search.rate))
     plan.update()
     say()
+
+
+def _check_intervals(plan: Plan, arm: Job) -> None:
+    """Refuse an interval with an invalid value now, rather than when the search happens to draw that value."""
+    spec = plan.spec_of(arm)
+    for key, interval in spec.intervals.items():
+        try:
+            for value in interval.low, interval.high:
+                plan.planner.job(spec.tuned_to({key: value}))
+            if isinstance(interval.low, int):  # A key such as model.d_model does not take every whole number.
+                for value in range(interval.low, int(interval.high))[:CHECKED_INTEGERS]:
+                    spec.tuned_to({key: value})
+        except UserError as error:
+            raise UserError(
+                f"The search could try {key}={value}, which would fail. Change its interval, or sweep it as in "
+                f"{key}=A,B. The error would be: {error}"
+            ) from error
 
 
 def _search(plan: Plan, arm: Job, trials: Trials) -> Policy:

@@ -70,7 +70,7 @@ def test_hiding_an_option_gets_a_note(write, capsys):
     write("conf/model/tiny.yaml", "n_layers: 3")
     write("more/model/tiny.yaml", "n_layers: 5")
     assert expand(["model=tiny", "seed=0,1"]).specs[0].config.model.n_layers == 3
-    assert capsys.readouterr().err == "Note: conf/model/tiny.yaml hides lm's own model=tiny.\n"
+    assert capsys.readouterr().err == "Note: model=tiny uses conf/model/tiny.yaml instead of lm's own file.\n"
     assert parse(["-cd", "more", "model=tiny"]).sweep().specs[0].config.model.n_layers == 5
 
 

@@ -60,6 +60,7 @@ def test_a_replay_has_the_same_weights_and_runs_plugins_only_on_request(hand_ove
     replay = "--config", "received", "data.path=my_text"
     [asking] = shlex.split(refusal(*replay).splitlines()[-1])
     assert asking in refusal("experiment=received/confirm.yaml", "data.path=my_text")
+    assert refusal("--config", "received/confirm.yaml").endswith("with: -m experiment=received/confirm.yaml")
     main([*replay, "--cfg", "job"])
     assert not Path("ran").exists()
 

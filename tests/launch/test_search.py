@@ -76,6 +76,19 @@ def test_what_a_search_cannot_honour_is_refused(words, expected):
         expand(words.split())
 
 
+@pytest.mark.parametrize(
+    ("interval", "drawn"),
+    [("model.d_model=interval(32,64)", "model.d_model=33"), ("ideas.mine.size=interval(1,9)", "ideas.mine.size=9")],
+)
+def test_an_invalid_value_in_an_interval_is_refused_before_any_trial(small, interval, drawn):
+    Path("mine.py").write_text(
+        "import lm\n@lm.idea\ndef mine(model, size: int = 1):\n    assert size < 9\n    model.norm.weight.data += size"
+    )
+    with pytest.raises(UserError, match=f"could try {drawn},"):
+        lm.sweep(*small, "plugins=mine.py", "ideas.mine=true", OPTUNA, interval)
+    assert not runs_in("runs/default/.trials")
+
+
 def test_the_search_gets_nearer_than_a_grid_and_keeps_away_from_divergence():
     def score(rate, decay):
         return math.inf if rate > 0.05 else math.log10(rate / 0.012) ** 2 + (decay - 0.55) ** 2

@@ -39,7 +39,7 @@ def test_the_optimizer_is_the_one_for_fine_tuning(tuning, capsys, words, optimiz
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("", "does not bring its own text"),
+        ("", "needs a text to train on"),
         ("data=sotu tokenizer.vocab_size=4096", "tokenizer.vocab_size does nothing"),
         ("data=sotu tokenizer.type=char", "tokenizer.type does nothing"),
         ("data=sotu tokenizer.path=other.model", "tokenizer.path does nothing"),

@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from lm.config.auto import describe
-from lm.config.expand import unused_keys
 from lm.config.settings import Rank
 from lm.config.sweep import RunSpec, Sweep
+from lm.config.unused import unused_keys
 from lm.console import note_once, warn_once
 from lm.errors import UserError
 from lm.keys import as_typed
