@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     if not shutil.which("llama-bench"):
-        parser.error("llama-bench is not on the PATH. docs/export.md says how to install llama.cpp.")
+        parser.error("llama-bench is not on the PATH. docs/guides/export.md says how to install llama.cpp.")
     for preset in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:
             compare(preset, arguments.rounds, arguments.threads, Path(scratch))

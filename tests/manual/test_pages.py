@@ -20,12 +20,12 @@ REASONS = {"needs a GPU", "needs a cluster", "needs Discord", "needs Ollama", "n
 # What only a run of the full size on the page's own text prints: verdicts, quotations of that text, and samples.
 OF_THE_FULL_SIZE = re.compile(
     r"\S+ helps\.|\b(helps|hurts|better)\b[.,]?|a\.txt|What about war.*|To be prepared.*|Confirmed: .*"
-    r'|Rare passages:|× ".*'
+    r'|Passages in the model.*|× ".*|from chats\.jsonl|this Union:|I look forward.*|You speak as Red.*|Green.*'
     r"|PROTP.*|Our national defense.*|What about taxes.*|Beial, I believe.*|Peace are trying.*"
 )
 # The sweeps that a page takes for granted.
 EARLIER_SWEEPS = {
-    "runs.md": ["run.name=ple model.ple=false,true model.qk_norm=false,true seed=0 optim.lr=0.1 train.steps=160"],
+    "runs.md": ["run.name=ple model.ple=false,true seed=0"],
     "reports.md": [f"run.name={name} ideas.input_noise=false,true seed=0" for name in ("short", "long")],
 }
 

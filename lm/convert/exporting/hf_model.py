@@ -158,7 +158,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, roles: ChatRoles | None,
         mark = CONTROL_MARK if tokenizer.roles else ""
         converted = _from_sentencepiece(library, ModelProto.FromString(tokenizer.serialized), mark)
     if any(converted.encode(text, add_special_tokens=False).ids != tokenizer.encode(text) for text in PROBES):
-        warn("transformers will split some text into other tokens than lm does. See Token ids in docs/export.md.")
+        warn("transformers will split some text, such as a run of spaces, into other tokens than lm does.")
     names = [converted.id_to_token(id) for id in range(tokenizer.vocab_size)]
 
     # With add_special_tokens, a text starts as our prompts do.
