@@ -1,1 +1,1 @@
-"""Speed and memory, against transformers. See docs/performance.md."""
+"""Speed and memory, against transformers. See docs/methods/performance.md."""

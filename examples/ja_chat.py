@@ -1,4 +1,4 @@
-"""Write ja_chat.jsonl, the Japanese text of docs/results.md, from a clone of RealPersonaChat.
+"""Write ja_chat.jsonl, the Japanese text of docs/methods/results.md, from a clone of RealPersonaChat.
 
     git clone https://github.com/nu-dialogue/real-persona-chat
     git -C real-persona-chat checkout 28d0b6b
