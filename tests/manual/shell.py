@@ -105,7 +105,6 @@ class Shell(ExitStack):
 
     def follow(self, block):
         content = re.sub(r"(?<![$\w])RUN(?![=\w])", str(self.run), block.content).replace(ADDRESS, self.address)
-        content = re.sub(r"(?m)^(.*(?:gguf|llama).*?)DIR", r"\1GGUF", content)  # each export has a folder of its own
         named = re.match(r"# ([\w/]+\.(py|yaml))", content)
         if block.kind == "sh":
             for line in content.splitlines():
