@@ -17,6 +17,7 @@ FIELD_KEYS = "text_field", "speaker_field", "time_field", "channel_field"
 LOG_KEYS = "gap_minutes", "placeholders", "bots"
 READING_KEYS = *FIELD_KEYS, "template", "pattern", *LOG_KEYS, "mentions", "quotes", "encoding"
 PATTERN_GROUPS = "speaker", "text", "time", "date", "channel"
+_HOST = re.compile(r"(?i)^https?://(?:[^/?#]*@)?([^/?#]+).*")
 Location = Annotated[Any, Kind.PATH | Kind.INDIRECT | Kind.SECRET]  # a file, folder, glob or URL, or a list of them
 
 
@@ -147,8 +148,12 @@ class TokenizerConfig:
 
 
 def source_names(path: str | Sequence[str] | None) -> list[str]:
-    """Name each entry of a path by as many of its last parts as it takes to tell them apart."""
-    entries = [Path(entry).parts for entry in ([path or ""] if isinstance(path, str | None) else path)]
+    """Name each entry of a path by as many of its last parts as it takes to tell them apart.
+
+    A URL's path is hidden, so a URL is named by its host, and if need be by its place in the list.
+    """
+    given = [path or ""] if isinstance(path, str | None) else path
+    entries = [Path(_HOST.sub(rf"url{place}/\1", entry)).parts for place, entry in enumerate(given, start=1)]
     count = 1
     while len({parts[-count:] for parts in entries}) < len(set(entries)):
         count += 1

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from importlib.metadata import version
 
+from lm.data.config import source_names
 from lm.keys import Kind
 from lm.schema import Settings, is_of
 from lm.source import code_digest, digest
@@ -91,4 +92,7 @@ def code_hash() -> str:
 
 def run_id(settings: Settings, **resolved: object) -> str:
     """`resolved` is what the settings came to: the text, the hardware, the starting weights and the user's code."""
+    # The scores of several sources are stored under their names, so a renamed source makes another run.
+    lists = (source_names(settings[key]) for key in ("data.path", "data.val_path"))
+    resolved["sources"] = [names for names in lists if len(names) > 1]
     return digest([defining_settings(settings), code_hash(), {name: part for name, part in resolved.items() if part}])

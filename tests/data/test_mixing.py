@@ -1,6 +1,7 @@
 """Several sources in data.path: their shares of the batches, their validation text and their scores."""
 
 import math
+import shutil
 import signal
 from dataclasses import replace
 
@@ -96,6 +97,20 @@ def test_a_source_without_text_of_its_own_can_have_no_weight(paths):
 def test_sources_are_named_by_what_tells_them_apart():
     assert source_names(["/home/me/a.txt", "/home/me/chats"]) == ["a.txt", "chats"]
     assert source_names(["/data/en/*.txt", "/data/ja/*.txt"]) == ["en/*.txt", "ja/*.txt"]
+    url = "https://hidden-11111111@example.org/hidden-22222222?token=hidden-33333333"
+    assert source_names([url, "/home/me/a.txt"]) == ["example.org", "a.txt"]
+    assert source_names([url, url.replace("2", "4")]) == ["url1/example.org", "url2/example.org"]
+
+
+def test_a_score_is_not_reused_under_the_name_that_its_source_used_to_have(small, paths, tmp_path):
+    first = train(*small, f"data.path=[{','.join(paths)}]", "train.steps=2")
+    renamed = shutil.move(paths[0], tmp_path / "chat.jsonl")
+    second = train(*small, f"data.path=[{renamed},{paths[1]}]", "train.steps=2")
+    scores = first.result().val_bpb_by_source
+    assert second.result().val_bpb_by_source == {
+        "chat.jsonl": scores["small.jsonl"],
+        "large.jsonl": scores["large.jsonl"],
+    }
 
 
 def test_a_sweep_over_the_weights_scores_each_source(small, paths, capsys):
