@@ -34,9 +34,9 @@ def run(args: argparse.Namespace) -> None:
 
     conditions = list(map(read_condition, args.where))
     found = list_runs(args.folder)
-    for key, _ in conditions:
-        require_key(key, "--where", found)
-    require_key(args.sort, "--sort", found)
+    asked = [args.sort, *dict(conditions)]
+    for key in asked:
+        require_key(key, found)
     rows = [row for row in found if all(holds(row) for _, holds in conditions)]
     rows = in_order(rows, args.sort, args.reverse)
 
@@ -48,4 +48,4 @@ def run(args: argparse.Namespace) -> None:
         # JSON has no infinity, but a setting can be one.
         say_json(json.loads(json.dumps(rows, default=str), parse_constant=lambda name: str(float(name))))
     elif rows:
-        say(tables(rows, [args.sort, *dict(conditions)]))
+        say(tables(rows, asked))

@@ -39,7 +39,7 @@ LARGEST_SHARE = 0.1
 
 
 def choose_aside(tokens: np.ndarray, eod_id: int, is_new: np.ndarray, wanted: float) -> np.ndarray:
-    """Flag the tokens to set aside: whole documents, or else the end. Only new tokens count as `wanted`."""
+    """Flag about `wanted` tokens that are new to the model, to set aside: whole documents, or else the text's end."""
     new_before = np.append(0, is_new).cumsum(dtype=np.min_scalar_type(len(tokens)))
     new = int(new_before[-1])
     wanted = int(min(wanted, LARGEST_SHARE * len(tokens), new / 2))
@@ -69,7 +69,7 @@ class Corpus:
     symbols: list[str]
     summary: Summary
     warnings: list[str]
-    train_marked: np.ndarray  # the edges of the placeholders, and of the turns that their file marks as bad
+    train_marked: np.ndarray  # the starts and ends of placeholders, and of turns that their file marks as bad
     val_marked: np.ndarray
     train_sizes: np.ndarray  # the number of tokens in each source; the sources follow each other
     val_sizes: np.ndarray
@@ -95,7 +95,7 @@ class Corpus:
         return self.summary.lines(self.tokenizer)
 
     def own_roles(self, names: Sequence[str]) -> list[str]:
-        """The tokenizer's names for these speakers, such as user for human. A stranger's name stays."""
+        """Give the tokenizer's names for these speakers, such as user for human. An unknown name stays as it is."""
         known = self.tokenizer.roles
         roles = [name_among(name, known) for name in names]
         if self.edition > 1:
@@ -115,7 +115,7 @@ class Corpus:
         return TokenizedText(tokens, self.tokenizer, self.summary.roles)
 
     def passes(self, tokens: int) -> list[float]:
-        """How often each source is read in training on so many tokens."""
+        """Count the passes over each source that training on this many tokens makes."""
         shares = self.shares or self.train_sizes / len(self.train)
         return (tokens * np.array(shares) / self.train_sizes.clip(min=1)).tolist()
 
@@ -135,12 +135,12 @@ class Corpus:
         if not (held := self._holding_out(len(self.val), only_unseen=True)):
             raise UserError(
                 "A search scores its trials on training text that is new to the model, and there is too little "
-                "of that. Add text, or set optim.lr and any other searched key."
+                "of that. Add text, or set optim.lr and any other searched key to a fixed value."
             )
         return held
 
     def _holding_out(self, wanted: float, only_unseen: bool) -> "Corpus | None":
-        """Make about so many training tokens the validation text. It is None if too few of them can be scored."""
+        """Turn about `wanted` training tokens into the validation text. It is None if too few can be scored."""
         # The sources have the shares that they have in the validation text, unless that has other sources.
         sizes = self.val_sizes if len(self.val_sizes) == len(self.train_sizes) else self.train_sizes
         sources = (streams.by_source(values, self.train_sizes) for values in (self.train, self.train_is_new))
@@ -157,7 +157,7 @@ class Corpus:
         text = self.text(self.train[chosen])
         known = [self.inherited().passages, self.text(self.train[kept]).hashes()] if only_unseen else []
         scored = text.without(*known)
-        if scored.is_empty and only_unseen:  # the text has all of it twice, so its copies go too
+        if scored.is_empty and only_unseen:  # All of it occurs again in the text, so its duplicates are removed too.
             kept &= self.text(self.train).without(text.hashes()).flags | (np.arange(len(kept)) == 0)
             scored = text.without(known[0], self.text(self.train[kept]).hashes())
         if scored.is_empty or 2 * kept.sum() < len(kept):
@@ -199,7 +199,7 @@ def prepare(
     """Split and tokenize the text, or find that done in the cache. `existing` overrides the tokenizer settings.
 
     `fingerprint` is a stored run's. If an earlier edition of the reader gives those tokens, they are the result.
-    `earlier` is what the starting model has met, so that it is not scored on its training text. A stored run may have
+    `earlier` is what the starting model has seen, so that it is not scored on its training text. A stored run may have
     been split without knowing that.
     """
     if existing is None and tokenizer.path is not None:

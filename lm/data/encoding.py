@@ -134,8 +134,8 @@ def write_corpus(
     weighted = uncut
     for name, weight, size in zip(source_names(data.path), data.weights or (), uncut.sizes, strict=False):
         if weight and not size:
-            raise UserError(f"{name} adds no training text of its own to data.path. Give it 0 in data.weights.")
-    if data.weights and not all(data.weights):  # The model meets neither those documents nor their speakers.
+            raise UserError(f"{name} adds no training text of its own to data.path. Remove it, or set its weight to 0.")
+    if data.weights and not all(data.weights):  # The model sees neither the text nor the speakers of those.
         weighted = uncut.at(np.flatnonzero(np.repeat(np.array(data.weights, bool), uncut.sizes)))
         train_text = TextStats.of(joined(list(compress(split.train_by_source, data.weights)))("Reading"))
     sampled = weighted.cut(data.max_tokens, streams.sample_documents)
@@ -173,7 +173,7 @@ def write_corpus(
     contents = [tokenizer.fingerprint, file_digest(train_file), file_digest(val_file)]
     if len(train_marked) or len(val_marked):  # without any, the fingerprint is that of stored runs
         contents += [hashlib.sha256(edges.astype("<i8").tobytes()).hexdigest() for edges in (train_marked, val_marked)]
-    if edition > 3:  # so that no run of an earlier lm passes for one that leaves passages out
+    if edition > 3:  # Otherwise a run of an earlier lm could pass for one that leaves seen passages out.
         contents.append(scored.fingerprint)
     if len(train_sizes) > 1:
         contents.append(digest(train_sizes.tolist(), data.shares))

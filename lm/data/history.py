@@ -3,7 +3,7 @@
 import hashlib
 import zipfile
 from array import array
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,7 +47,8 @@ class TextStats:
     @classmethod
     def of(cls, passages: Iterable[Passage]) -> "TextStats":
         documents = cls()
-        deque(documents.watch(passages), maxlen=0)
+        for _ in documents.watch(passages):
+            pass
         return documents
 
     def watch(self, passages: Iterable[Passage]) -> Iterator[Passage]:
@@ -106,26 +107,23 @@ class History:
 
     def trained_starts(self, passages: Iterable[Passage]) -> np.ndarray:
         """Count each document's first characters that were trained on. It may have grown, or been cut, since."""
-        return np.fromiter(map(self._trained_start, by_document(passages)), np.int64)
-
-    def _trained_start(self, document: Iterable[Passage]) -> int:
-        content = ContentHash()
-        position = longest = 0
-        for text, *_ in document:
-            first, last = np.searchsorted(self.lengths, [max(position + 1, SHORTEST_OPENING), position + len(text) + 1])
-            done = 0
-            for length in self.lengths[first:last].tolist():
-                content.add(text[done : length - position])
-                done = length - position
-                if self._was_trained(content.key):
-                    longest = length
-            content.add(text[done:])
-            position += len(text)
-        return position if self._was_trained(content.key) else longest
-
-    def _was_trained(self, key: int) -> bool:
-        place = np.searchsorted(self.trained, np.uint64(key))
-        return bool(place < len(self.trained) and int(self.trained[place]) == key)
+        trained = set(self.trained.tolist())
+        starts = []
+        for document in by_document(passages):
+            content = ContentHash()
+            position = longest = 0
+            for text, *_ in document:
+                first, last = self.lengths.searchsorted([max(position + 1, SHORTEST_OPENING), position + len(text) + 1])
+                done = 0
+                for length in self.lengths[first:last].tolist():
+                    content.add(text[done : length - position])
+                    done = length - position
+                    if content.key in trained:
+                        longest = length
+                content.add(text[done:])
+                position += len(text)
+            starts.append(position if content.key in trained else longest)
+        return np.array(starts, np.int64)
 
     def save(self, path: Path) -> None:
         with atomic(path) as draft, draft.open("wb") as file:
@@ -149,10 +147,10 @@ LONG_PASSAGE = 100  # about 20 English words; stock phrases are shorter
 WINDOW = 80
 STEP = 16
 SHORTEST_LINE = 20
-STOCK_CONTEXTS = 4  # a line or a turn that follows so many different ones is a stock phrase
+STOCK_CONTEXTS = 4  # A line or a turn that follows this many different ones is a stock phrase.
 LEFTOVER_BYTES = 200  # the edges of copied passages can leave this much, which is too little to score on
 DOCUMENT, TURN, LINE = _BREAKS = b"\0\1\n"
-_NO_LETTERS = bytes([*range(LINE), *range(LINE + 1, 0x21), *range(0xC0, 0x100)])  # the last start UTF-8 sequences
+_NO_LETTERS = bytes([*range(LINE), *range(LINE + 1, 0x21), *range(0xC0, 0x100)])  # so a UTF-8 lead byte is none
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # starts, ends and hashes
@@ -202,7 +200,7 @@ class TokenizedText:
         ]
         spellings = np.array([*self._spellings, bytes([TURN])], object)
         spellings[tokenizer.eod_id] = bytes([DOCUMENT])
-        letters = bytearray()
+        self.letters = letters = bytearray()
         places = [np.empty(0, np.int64)]
         kinds = [np.empty(0, np.uint8)]
         for start, chunk in chunks(tokens):
@@ -213,7 +211,6 @@ class TokenizedText:
             places.append(len(letters) + breaks - np.arange(len(breaks)))
             kinds.append(codes[breaks])
             letters += spelt.translate(None, _BREAKS)
-        self.letters = letters
         place, kind = np.concatenate(places), np.concatenate(kinds)
         self.documents, self.turns, self.lines = (
             np.union1d(place[kind <= last], [0, len(letters)]) for last in _BREAKS
@@ -297,7 +294,7 @@ class TokenizedText:
 
 
 def _is_stock(hashes: np.ndarray) -> np.ndarray:
-    """Stock phrases in a new order are new text, as in chats that are made from templates."""
+    """Flag the stock phrases. In a new order they are new text, as in chats that are made from templates."""
     _, firsts = np.unique(hashes * _MULTIPLIER + np.roll(hashes, 1), return_index=True)
     distinct, contexts = np.unique(hashes[firsts], return_counts=True)
     return np.isin(hashes, distinct[contexts >= STOCK_CONTEXTS])

@@ -12,7 +12,7 @@ from lm.data.token_streams import followed_by, positions_of
 from lm.data.tokenizers.base import Tokenizer
 from lm.data.tokenizers.published import PublishedTokenizer
 
-Edges = Sequence[int] | np.ndarray  # alternately where a stretch begins, and the place after its end
+Edges = Sequence[int] | np.ndarray  # the start and the end of each stretch, in turn
 Spans = tuple[np.ndarray, np.ndarray]  # first positions, and those after the last
 Mask = tuple[str, str]  # "role" or "symbol", and its name
 
@@ -140,7 +140,7 @@ def _masked_tokens(corpus: Corpus) -> Iterator[tuple[Mask, np.ndarray]]:
 
 
 BLOCKS = 20
-FEWEST_BLOCKS = 10  # of equal size, or what amounts to that; fewer say too little about their variance
+FEWEST_BLOCKS = 10  # This is an effective number. Fewer blocks would say too little about their variance.
 
 
 def blocks_of(tokens: np.ndarray, sizes: np.ndarray, eod_id: int) -> np.ndarray:

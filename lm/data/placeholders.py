@@ -1,4 +1,4 @@
-"""What stands in a log for links, addresses, phone numbers and attachments, and for the names of its speakers."""
+"""The placeholders for a log's links, addresses, phone numbers and attachments, and for its speakers' names."""
 
 import re
 from collections import Counter
@@ -29,7 +29,7 @@ _REST = r"""[^\s<>"\u2e80-\U0010ffff]*[^\s<>"'.,;:!?)\]*_|\u2e80-\U0010ffff]"""
 _START = rf"(?<!{_LETTER})(?<![.-])"
 _MENTION = re.compile(r"<(?:@[!&]?(?P<person>\w+)(?:\|(?P<label>[^<>]*))?|a?(?P<emoji>:\w+:)\d+|#\d+)>")
 _WORD = re.compile(rf"(<\|\w+\|>|{_LETTER}+)")
-_EDGE = "\uffff"  # of a word; Unicode keeps this code for a program's own use
+_EDGE = "\uffff"  # This marks the edge of a word. Unicode keeps the code for a program's own use.
 _MAY_BE_PRIVATE = re.compile(r"[.@]\w|://|\d\D{0,3}\d\D{0,3}\d")
 _EMAIL = re.compile(
     rf"(?:mailto:)?(?:{_LETTER}|[.+%'-]){{1,64}}@{_LABEL}(?:\.{_LABEL}){{0,8}}\.[^\W\d_\u2e80-\U0010ffff]{{2,24}}"

@@ -33,11 +33,12 @@ def plain_speaker(name: str) -> str:
 
 
 def usual_name(role: str) -> str:
+    """Give user for human, assistant for gpt, and so on."""
     return _USUAL.get(role.lower(), role)
 
 
 def name_among(role: str, known: Collection[str]) -> str:
-    """Find what `known` calls this speaker, such as gpt for assistant. A stranger keeps their name."""
+    """Find what `known` calls this speaker, such as gpt for assistant. An unknown name stays as it is."""
     if role in known:
         return role
     wanted = usual_name(plain_speaker(role))
@@ -45,7 +46,7 @@ def name_among(role: str, known: Collection[str]) -> str:
 
 
 def merged_names(roles: Iterable[str]) -> dict[str, str]:
-    """The roles to rename so that each speaker has one name. A text that keeps to one naming is left as it is."""
+    """Find the roles to rename, so that each speaker has one name. A text with consistent names needs none."""
     usual = {role: usual_name(role) for role in roles}
     is_mixed = len(set(usual.values())) < len(usual)
     return {role: name for role, name in usual.items() if is_mixed and role != name}

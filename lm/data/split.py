@@ -3,9 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -171,8 +171,7 @@ def _chunks(passages: Iterable[Passage], longest: int) -> Iterator[tuple[int, in
             yield content.key, done - start, number, start
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """The two parts of each source of a text, and how they were chosen."""
 
     train_by_source: Sequence[Part]
@@ -239,7 +238,9 @@ def split_text(config: DataConfig, readers: list[Reader], earlier: History = NO_
     edges = map(edges_of_ends, by_source, [documents.lengths for documents in sources])
     train: Sequence[Part]
     train, val = zip(*map(divide, parts, edges), strict=True)
-    method = _method(cuts, lengths)
+    method = "whole documents"
+    if ((cuts > 0) & (cuts < lengths)).any():
+        method = "the ends of long documents" if cuts[np.argmax(cuts < lengths) + 1 :].any() else "the end of the text"
     if config.val_path is not None:
         train = readers[0].parts
         method = "data.val_path"
@@ -291,10 +292,3 @@ def divide(text: Part, edges: np.ndarray) -> tuple[Part, Part]:
             position = end
 
     return partial(side, False), partial(side, True)
-
-
-def _method(cuts: np.ndarray, lengths: np.ndarray) -> str:
-    if not ((cuts > 0) & (cuts < lengths)).any():
-        return "whole documents"
-    is_tail = not cuts[np.argmax(cuts < lengths) + 1 :].any()
-    return "the end of the text" if is_tail else "the ends of long documents"

@@ -22,7 +22,7 @@ SMALL_VAL_BYTES = 4_500
 
 @dataclass(frozen=True)
 class Summary:
-    """The sizes of a corpus, and what bears on its score."""
+    """The sizes of a corpus, and the facts that affect its score."""
 
     train_documents: int
     train_bytes: int
@@ -32,8 +32,8 @@ class Summary:
     val_tokens: int
     split_method: str
     left_out: float  # the share of the validation text that was trained on, and is not scored
-    overlap: float  # the same, in a run of an earlier lm, which scores it
-    unknown_past: bool  # of the starting model
+    overlap: float  # the share that was trained on and is still scored, as in a run of an earlier lm
+    unknown_past: bool  # whether lm does not know all that the starting model was trained on
     lost: float  # the share of the validation text that the tokenizer loses
     roles: list[str]  # in the training text, starting with the one who has the most trained text
     marked_roles: list[str]  # whose turns are all marked as bad
@@ -57,7 +57,7 @@ class Summary:
         ]
 
     def warnings(self) -> list[str]:
-        """Reasons not to trust the validation score."""
+        """List the reasons not to trust the validation score."""
         warnings = []
         if self.overlap >= HIGH_OVERLAP:
             warnings.append(

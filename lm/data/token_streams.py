@@ -37,17 +37,17 @@ class Stream(NamedTuple):
     sizes: np.ndarray  # the number of tokens in each source
 
     def at(self, positions: np.ndarray) -> "Stream":
-        """The positions in one source must come before those in the next."""
+        """Keep the tokens at these positions. Those in one source must come before those in the next."""
         marked = self.marked
         if len(marked):
-            stretch = marked.searchsorted(positions, "right")  # It is odd within a marked one.
+            stretch = marked.searchsorted(positions, "right")  # This number is odd within a marked stretch.
             borders = np.flatnonzero(np.diff(stretch, prepend=-1, append=-1))
             marked = np.column_stack([borders[:-1], borders[1:]])[stretch[borders[:-1]] % 2 == 1].ravel()
         sizes = np.diff(positions.searchsorted(self.sizes.cumsum()), prepend=0)
         return Stream(self.tokens[positions], marked, sizes)
 
     def cut(self, most: int | None, choose: Callable[[np.ndarray, int], np.ndarray]) -> "Stream":
-        """Keep so many tokens, from each source in proportion, at the positions that `choose(tokens, count)` gives."""
+        """Keep `most` tokens, from each source in proportion, at the positions that `choose(tokens, count)` gives."""
         if not most or most >= len(self.tokens):
             return self
         kept = []
@@ -63,8 +63,8 @@ def by_source(values: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
 
 
 def role_for(name: str, tokenizer: Tokenizer, edition: int) -> str:
-    """Find the tokenizer's name for a speaker. Since the fourth edition, a stranger is one of a log's rare ones."""
-    if edition < 4:  # two Unicode forms were two names
+    """Find the tokenizer's name for a speaker. Since the fourth edition, an unknown one is `someone`, if it can be."""
+    if edition < 4:  # Two Unicode forms of a name were two speakers then.
         same = (role for role in tokenizer.roles if usual_name(role) == usual_name(name))
         return name if name in tokenizer.roles else next(same, name)
     is_rare = not tokenizer.knows(name) and SOMEONE in tokenizer.roles
@@ -121,6 +121,7 @@ def positions_of(tokens: np.ndarray, ids: list[int]) -> np.ndarray:
 
 
 def followed_by(tokens: np.ndarray, positions: np.ndarray, ids: list[int]) -> np.ndarray:
+    """Keep the positions at which the sequence `ids` starts."""
     positions = positions[positions + len(ids) <= len(tokens)]
     for offset, id in enumerate(ids):
         positions = positions[tokens[positions + offset] == id]
@@ -128,7 +129,7 @@ def followed_by(tokens: np.ndarray, positions: np.ndarray, ids: list[int]) -> np
 
 
 def text_sizes(tokens: np.ndarray, tokenizer: Tokenizer, roles: Iterable[str]) -> np.ndarray:
-    """The bytes of text in each token. What a chat format spells around the turns of `roles` is no text."""
+    """Count the bytes of text in each token. What a chat format puts around the turns of `roles` is not text."""
     by_id = [len(tokenizer.token_bytes(id)) for id in range(tokenizer.vocab_size)]
     sizes = np.array(by_id, np.min_scalar_type(max(by_id)))[tokens]
     places_of = cache(lambda id: np.flatnonzero(tokens == id))

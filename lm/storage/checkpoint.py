@@ -45,7 +45,7 @@ def require_storable(state: Any, whose: str) -> Any:
         return torch.load(io.BytesIO(stored.getvalue()), weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):
         raise UserError(
-            f"{whose} holds objects that a checkpoint cannot. Keep only tensors, numbers and text."
+            f"{whose} holds objects that a checkpoint cannot store. Keep only tensors, numbers and text."
         ) from None
 
 

@@ -75,7 +75,7 @@ def first_difference(one: Settings, other: Settings) -> str | None:
 
 
 def code_marks(definitions: Mapping[str, str], settings: Settings) -> dict[str, str]:
-    """A run's fingerprints, by what each is of. Two optimizers or callbacks are not two versions of one."""
+    """Key a run's code fingerprints by setting and value, since two optimizers are not two versions of one."""
     marks = {}
     for name, mark in definitions.items():
         key = "optim.name" if name == "optim" else name
@@ -93,6 +93,6 @@ def code_hash() -> str:
 def run_id(settings: Settings, **resolved: object) -> str:
     """`resolved` is what the settings came to: the text, the hardware, the starting weights and the user's code."""
     # The scores of several sources are stored under their names, so a renamed source makes another run.
-    lists = (source_names(settings[key]) for key in ("data.path", "data.val_path"))
+    lists = (source_names(settings.get(key)) for key in ("data.path", "data.val_path"))
     resolved["sources"] = [names for names in lists if len(names) > 1]
     return digest([defining_settings(settings), code_hash(), {name: part for name, part in resolved.items() if part}])

@@ -79,7 +79,6 @@ def _read_row(folder: RunFolder) -> Row:
         (result or run.failure) and run.what_happened,
         result and manifest.unknown_past and "Its starting model may have seen this text.",
     ]
-    numbers = {name: getattr(result, name, None) for name in RESULTS}
     row |= {
         "status": "finished" if result else "diverged" if run.diverged else "failed" if run.failure else "unfinished",
         "score": result and result.scores().final,
@@ -94,7 +93,7 @@ def _read_row(folder: RunFolder) -> Row:
         "command": manifest.command,
         ARM: manifest.arm,
         **manifest.choices,
-        **{name: number for name, number in numbers.items() if number is None or math.isfinite(number)},
+        **{name: n for name in RESULTS if (n := getattr(result, name, None)) is not None and math.isfinite(n)},
         **{f"code.{name}": fingerprint for name, fingerprint in manifest.definitions.items()},
         **run.settings,
         **{owner(key): True for key in run.config if within(key, "callbacks")},
@@ -104,14 +103,14 @@ def _read_row(folder: RunFolder) -> Row:
     return row
 
 
-def require_key(key: str, flag: str, rows: Iterable[Row]) -> None:
+def require_key(key: str, rows: Iterable[Row]) -> None:
     known = {*FIELDS, *MARKS}.union(*rows) - {"ideas", "callbacks", "loggers", "optim.options"}
     if key in known:
         return
     similar = sorted(name for name in known if name.endswith(f".{key}") and not within(name, "code"))
     similar = similar or difflib.get_close_matches(key, known, n=1)
     hint = f"Did you mean {' or '.join(similar)}?" if similar else "`lm runs --json` shows every key."
-    raise UserError(f"These runs have no key '{key}', which {flag} names. {hint}")
+    raise UserError(f"These runs have no key '{key}'. {hint}")
 
 
 def in_order(rows: Sequence[Row], key: str, reverse: bool = False) -> list[Row]:

@@ -48,7 +48,7 @@ Stored = Mapping[str, StoredIdea]
 
 
 def keep_copies(run: RunFolder, definitions: Iterable[Definition]) -> list[str]:
-    """Copy the code into the run, and return the `plugins` that repeat it: the copy, where code had no file."""
+    """Copy the user's code into the run, and return its `plugins`. Code that had no file is named by its copy."""
     written: dict[Path, str] = {}
     plugins = []
     for number, (code, plugin) in enumerate({own.code: own.plugin for own in definitions if not own.built_in}.items()):
@@ -110,7 +110,7 @@ def save_model(
 
 
 def save_weights(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """Only those that share memory are copied, which safetensors insists on."""
+    """safetensors refuses weights that share memory, so those are copied first."""
     uses = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
     apart = {
         name: (weight.clone() if uses[weight.untyped_storage().data_ptr()] > 1 else weight).cpu().contiguous()
@@ -124,7 +124,7 @@ def save_weights(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, 
 
 
 def _starting_tokens(new_id: int, tokenizer: Tokenizer) -> list[int]:
-    """The old tokens that a new one starts from. A published model has read chats as lines that start with a name."""
+    """Find the old tokens whose mean starts a new one. A published model knows chats as lines with a name."""
     is_published = tokenizer.kind == "published"
     if new_id == tokenizer.end_of_turn_id:
         return tokenizer.encode_stretches(["\n"])[0] if is_published else [tokenizer.eod_id]
@@ -161,7 +161,7 @@ class StoredModel:
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.weights.parent, self.tokenizer_kind)
         if tokenizer.vocab_size != self.vocab_size:
-            raise UserError(f"The tokenizer in {self.weights.parent} is not that of its model. Restore that one.")
+            raise UserError(f"The tokenizer in {self.weights.parent} is not its model's. Restore the original one.")
         return tokenizer
 
     @property

@@ -130,7 +130,7 @@ class Manifest:
 
     @property
     def wandb_id(self) -> str:
-        """The same after a resume, and another for the same run under another name or made again."""
+        """This stays the same after a resume, and changes if the run is trained again."""
         return f"{self.id}-{zlib.crc32(self.created.encode()):08x}"
 
 
@@ -150,7 +150,7 @@ class Scores(NamedTuple):
 class TextPart:
     """The validation tokens that the same masks would leave out, and their loss."""
 
-    masks: list[list[str]]  # each of these would, as `masking` names it
+    masks: list[list[str]]  # those that would leave it out, as `masking` names them
     tokens: int
     bytes: int
     nats: float  # at the end
@@ -170,7 +170,7 @@ class TextBlocks:
             raise ValueError("its lists differ in length")
 
     def shares_of_score(self, metric: str) -> list[float]:
-        """They add up to the final or the best bits per byte."""
+        """Give each block's part of the final or the best bits per byte."""
         per_nat = 1 / (math.log(2) * max(1, sum(self.bytes)))
         return [nats * per_nat for nats in (self.best_nats if metric == "best" else self.nats)]
 
@@ -275,7 +275,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a run ended without a result. Divergence is final; anything else is tried again."""
+    """Why a run ended without a result. A run that diverged is final, and any other is tried again."""
 
     diverged: bool
     step: int | None

@@ -70,7 +70,7 @@ def _own_history(run: RunFolder, stored: StoredModel) -> History:
 
 
 def _still_there(data: DataConfig, kept: History, tokenizer: Tokenizer) -> np.ndarray:
-    """The passages of a changed text that were trained on. Without a record of its documents, any may have been."""
+    """Hash the trained passages of a text that has changed. Without a record of its documents, all of it counts."""
     reader = Reader.of(replace(data, mentions=tokenizer.reads_mentions))
     [documents] = survey(reader)
     cuts = kept.trained_starts(reader.passages("Comparing")) if kept else documents.lengths

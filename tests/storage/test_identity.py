@@ -37,7 +37,7 @@ def test_lms_code_counts_and_its_comments_do_not(small, edit_lm):
     edit_lm("reporting/pages/tables.py", "def ", "def renamed_")
     edit_lm("training/recorder.py", "Training diverged", "The run has diverged")
     edit_lm("training/fit.py", "so the curves have a gap", "and {folder} has a gap")
-    edit_lm("data/reading/tables.py", "HEADER_SEARCH_LINES = 20", "HEADER_SEARCH_LINES = 21")
+    edit_lm("data/reading/formats.py", "HEADER_SEARCH_LINES = 20", "HEADER_SEARCH_LINES = 21")
     assert job_of(*small).id == before
     edit_lm("model/layers.py", "0.044715", "0.05")
     assert job_of(*small).id != before

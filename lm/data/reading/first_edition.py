@@ -9,11 +9,10 @@ from typing import Any
 
 from lm.data.reading.chats import CHAT_FIELDS, ROLE_FIELDS
 from lm.data.reading.fields import Fields, clean, plain_name
-from lm.data.reading.formats import FORMATS, OpenFile
+from lm.data.reading.formats import FORMATS, ONE_COLUMN, SEPARATORS, OpenFile, cells, read_table
 from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.records import DOCUMENT_FIELDS
-from lm.data.reading.tables import ONE_COLUMN, SEPARATORS, cells, read_table
 
 
 def _table(file: OpenFile) -> Records:

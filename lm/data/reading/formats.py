@@ -1,43 +1,29 @@
-"""The file formats and compressions that lm reads, and opening a file on disk or in a zip.
+"""The file formats that lm reads as records. A new format is a function and a row in FORMATS."""
 
-A new format is a function and a row in FORMATS.
-"""
-
-import bz2
-import codecs
-import gzip
-import io
-import lzma
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import csv
+import re
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
-from itertools import chain
-from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple, TextIO
-
-from backports import zstd
+from itertools import chain, islice, tee, zip_longest
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple, TextIO
 
 from lm.data.config import DataConfig
-from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records, parse_json, read_json, read_lines
-from lm.data.reading.tables import ONE_COLUMN, SEPARATORS, cells, read_rows, read_table
-from lm.errors import UserError
+from lm.data.reading import parsing
+from lm.data.reading.fields import as_json
+from lm.data.reading.parsing import TOO_LONG, BadRecord, JsonStream, Records, parse_json, read_json, read_lines
 
 # The edition is the version of the rules for reading and splitting. A change that gives any text other tokens needs
 # a new one, since stored runs go on with the earlier ones.
 LATEST_EDITION = 4
-ARCHIVE = ".zip"
 WEECHAT = ".weechatlog"
-DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    # Large dumps are often made with --long=31, which is refused by default.
-    ".zst": lambda file: zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31}),
-}
-READ_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, NotImplementedError
+SEPARATORS = ",;\t|"
+ONE_COLUMN = "\0"
+HEADER_SEARCH_LINES = 20
+QUOTES_AS_TEXT = "If quotes are ordinary text in this file, set data.quotes=false"
+_OPENS_COLUMNS = re.compile(r'\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
+_AS_LINES = 'Save it with to_json(path, orient="records", lines=True)'
 
 
 class OpenFile(NamedTuple):
@@ -84,6 +70,135 @@ def _table(file: OpenFile, usual_separator: str) -> Records:
     return read_table(file.text, header, file.is_wanted, file.config.quotes, doubts_one_column=doubts_one_column)
 
 
+def cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator))
+
+
+def read_table(
+    file: TextIO,
+    header: Callable[[str], tuple[bool, str]],
+    is_wanted: Callable[[str], bool],
+    quotes: bool | None,
+    drops_padding: bool = True,
+    doubts_one_column: bool = False,
+) -> Records:
+    """The rows under the first line that `header` accepts: spreadsheets put titles and `sep=` above it."""
+    csv.field_size_limit(parsing.MAX_RECORD_CHARACTERS)
+    lines = read_lines(file)
+    if not (top := list(islice(lines, HEADER_SEARCH_LINES))):
+        return
+    filled = [index for index, line in enumerate(top) if line.strip(SEPARATORS + " \n")]
+    above = next((index for index in filled if header(top[index])[0]), filled[0] if filled else 0)
+    separator = header(top[above])[1]
+    names = cells(top[above], separator)
+    if twice := [name for name in names if is_wanted(name) and names.count(name) > 1]:
+        raise BadRecord(f"two columns are named {twice[0]!r}. Rename one", above + 1)
+    yield from ((index + 1, None) for index in filled if index < above)  # to be counted as left out
+
+    quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    is_padded = drops_padding and len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # "id, text"
+    to_parse, to_check = tee(chain(top[above:], lines))
+    rows = csv.reader(to_parse, delimiter=separator, quoting=quoting, skipinitialspace=is_padded, strict=True)
+    is_doubtful = doubts_one_column and len(names) == 1  # any line could be a row
+    done = 0  # lines, from the header on
+    try:
+        for row in rows:
+            if done and any(row[len(names) :]):
+                raise csv.Error(f"{len(row)} cells under the {len(names)} column names of line {above + 1}")
+            number = above + done + 1
+            row_lines = list(islice(to_check, rows.line_num - done))
+            if not done:
+                names = row
+            elif quotes is None and len(row_lines) > 1 and (is_doubtful or _look_like_rows(row_lines, separator)):
+                raise BadRecord(
+                    f'a quote (") opens here and closes on line {above + rows.line_num}, which would merge lines '
+                    f"that look like rows. {QUOTES_AS_TEXT}. If they are one cell, set data.quotes=true",
+                    number,
+                )
+            elif any(map(str.strip, row)):
+                yield number, dict(zip(names, row, strict=False))
+            done = rows.line_num
+    except csv.Error as error:
+        hint = 'Put the cell in "quotes" and double those in it'
+        if quotes is not False and '"' in next(to_check, ""):
+            hint += f". {QUOTES_AS_TEXT}"
+        if str(error) == "unexpected end of data":
+            hint = f"The file is incomplete, or a quote is never closed. {QUOTES_AS_TEXT}"
+        raise BadRecord(f"a broken row ({error}). {hint}", above + done + 1) from error
+
+
+def _look_like_rows(lines: list[str], separator: str) -> bool:
+    """Tell whether most lines of one row have cells like its first line's. Commas prove less than tabs."""
+
+    def shape(line: str) -> list[tuple[bool, bool]]:
+        """Tell for each cell whether it is filled and whether it is a number."""
+        parts = (cell.strip() for cell in line.split(separator))
+        return [(bool(cell), cell.isdigit()) for cell in parts]
+
+    first, *rest = (shape(line) for line in lines if line.strip())
+    is_telling = len(first) > 1 and (separator == "\t" or any(is_number for _, is_number in first))
+    return is_telling and 2 * rest.count(first) > len(rest)
+
+
+def read_rows(stream: JsonStream, names_columns: Callable[[list[str]], bool] | None = None) -> Records:
+    """The rows of the next value if it is a table, and otherwise the value.
+
+    `names_columns` tells a table's columns from an index that is text too.
+    """
+    try:
+        line, value = stream.value()
+    except BadRecord as error:
+        if str(error) != TOO_LONG:
+            raise
+        if not _OPENS_COLUMNS.match(stream.text, stream.position):
+            raise BadRecord(f"{TOO_LONG}. Is it a whole table? {_AS_LINES}", error.line) from error
+        yield from _large_columns(stream)
+    else:
+        yield from ((line, row) for row in _rows(value, names_columns))
+
+
+def _rows(value: Any, names_columns: Callable[[list[str]], bool] | None) -> Iterable[Any]:
+    """The layouts are those of pandas' to_json and to_dict."""
+    parts = list(value.values()) if isinstance(value, dict) else []
+    if parts and all(isinstance(part, dict) for part in parts):
+        index = list(dict.fromkeys(chain(*parts)))
+        is_full = all(len(part) == len(index) for part in parts)
+        is_by_column, is_by_row = (is_full and names_columns and names_columns(names) for names in ([*value], index))
+        if all(parts) and (all(map(str.isdigit, index)) or (is_by_column and "role" not in index)):  # or a message
+            return ({name: column.get(row) for name, column in value.items()} for row in index)
+        if all(map(str.isdigit, value)) or (is_by_row and not is_by_column):
+            return parts
+    match value:
+        case {"schema": {"fields": list()}, "data": list(rows)} if names_columns:
+            return rows
+        case {"columns": list(names), "data": list(rows), **rest} if rest.keys() <= {"index"} and _fit(rows, names):
+            return (dict(zip(map(str, names), row, strict=True)) for row in rows)
+    if parts and parts[0] and _fit(parts, parts[0]) and not any(isinstance(part[0], dict) for part in parts):
+        return (dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True))
+    return [value]
+
+
+def _fit(rows: list[Any], first: list[Any]) -> bool:
+    return all(isinstance(row, list) and len(row) == len(first) for row in rows)
+
+
+def _large_columns(stream: JsonStream) -> Records:
+    """Each column goes to a temporary file, from which they can be read side by side."""
+    line = stream.line
+    columns = {}
+    with ExitStack() as files:
+        for name in stream.keys():  # noqa: SIM118
+            columns[name] = column = files.enter_context(TemporaryFile("w+", encoding="utf-8", errors="surrogatepass"))
+            indices = stream.keys()
+            column.writelines(as_json([index, stream.value()[1]], nulls=True) + "\n" for index in indices)
+            column.seek(0)
+        for lines in zip_longest(*columns.values(), fillvalue="[null, null]"):
+            places, cells = zip(*map(parse_json, lines), strict=True)
+            if len(set(places)) > 1:
+                raise BadRecord(f"the columns of this table have different rows. {_AS_LINES}", line)
+            yield line, dict(zip(columns, cells, strict=True))
+
+
 def _parquet(file: OpenFile) -> Records:
     """Read the wanted columns, and those that hold text. Others, such as images, can be far larger."""
     from pyarrow import ArrowException, parquet  # slow to import
@@ -109,102 +224,3 @@ FORMATS: dict[str, Format | None] = {
     ".tsv": partial(_table, usual_separator="\t"),
     ".parquet": _parquet,
 }
-
-
-def format_suffixes(path: Path) -> tuple[str, str]:
-    """The suffix that names the format, and the one that names the compression, if any."""
-    name = Path(path.name.lower())
-    return (Path(name.stem).suffix, name.suffix) if name.suffix in DECOMPRESSORS else (name.suffix, "")
-
-
-MOST_ENTRIES = 200_000
-MOST_UNPACKED_BYTES = 4 * 10**9  # of the files that would be read
-ENCRYPTED = 1  # among an entry's flags
-
-
-@dataclass
-class File:
-    """A file on disk or in a zip, and how far it has been read."""
-
-    path: Path  # for one in a zip, as if that were a folder
-    size: int
-    open_stored: Callable[[], IO[bytes]]
-    is_zipped: bool = False
-    entry: int = 0  # the number of the entry of data.path that names it
-    line: int = 0  # where the record at hand begins
-
-    @classmethod
-    def on_disk(cls, path: Path, entry: int = 0) -> "File":
-        return cls(path, path.stat().st_size, lambda: path.open("rb"), entry=entry)
-
-    @property
-    def suffix(self) -> str:
-        return format_suffixes(self.path)[0]
-
-    @property
-    def place(self) -> str:
-        unit = "row" if self.suffix == ".parquet" else "line"
-        return f"{self.path}, {unit} {self.line}" if self.line else str(self.path)
-
-    def follow(self, records: Records) -> Iterator[Any]:
-        """Give the records without their numbers, and keep `line` up to date."""
-        for number, record in records:
-            self.line = number
-            yield record
-
-    @contextmanager
-    def open(self, encoding: str) -> Iterator[tuple[TextIO, IO[bytes]]]:
-        """Give its text, and the stored bytes, which show the progress. Any error in reading names the place."""
-        path = self.path
-        compression = format_suffixes(path)[1]
-        self.line = 0
-        try:
-            with self.open_stored() as stored:
-                binary: Any = DECOMPRESSORS[compression](stored) if compression else stored
-                without_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-                yield io.TextIOWrapper(binary, without_mark), stored
-        except BadRecord as error:
-            self.line = error.line or self.line
-            raise UserError(f"{self.place}: {error}.") from error
-        except RecursionError as error:  # Only nesting makes a reader run out of stack.
-            raise UserError(f"{self.place}: {TOO_DEEP}.") from error
-        except UnicodeError as error:
-            raise UserError(
-                f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). Unless it is incomplete or is not "
-                "text, name its encoding, such as data.encoding=utf-16, data.encoding=cp1252 or data.encoding=cp932."
-            ) from error
-        except READ_ERRORS as error:
-            raise _unreadable(path, error) from error
-
-
-def unzipped(path: Path, entry: int) -> tuple[list[File], list[Path]]:
-    """List the files to read in a zip, and those of no known format. Nothing is unpacked to disk."""
-    if format_suffixes(path) != (ARCHIVE, ""):
-        return [File.on_disk(path, entry)], []
-    try:
-        archive = zipfile.ZipFile(path)
-    except (*READ_ERRORS, UnicodeError) as error:
-        raise _unreadable(path, error) from error
-    files = []
-    skipped = []
-    for member in sorted(archive.filelist[:MOST_ENTRIES], key=lambda member: PurePosixPath(member.filename).parts):
-        parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".")]
-        if member.is_dir() or any(part.startswith(".") or part == "__MACOSX" for part in parts):
-            continue
-        inside = path.joinpath(*parts)
-        if inside.suffix.lower() not in FORMATS:  # also one that is compressed again, whose size is not known
-            skipped.append(inside)
-        elif member.flag_bits & ENCRYPTED:
-            raise UserError(f"{path} needs a password. Unpack it, and give the folder.")
-        else:
-            files.append(File(inside, member.file_size, partial(archive.open, member), is_zipped=True, entry=entry))
-    if len(archive.filelist) > MOST_ENTRIES or sum(file.size for file in files) > MOST_UNPACKED_BYTES:
-        raise UserError(
-            f"{path} is over a zip's limit of {MOST_ENTRIES:,} entries or {MOST_UNPACKED_BYTES / 10**9:g} GB of "
-            "unpacked text. If you trust it, unpack it and give the folder."
-        )
-    return files, skipped
-
-
-def _unreadable(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} cannot be read ({error}). It is incomplete, damaged or wrongly named. Get it again.")

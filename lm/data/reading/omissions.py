@@ -4,8 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from lm.data.reading.formats import File
-from lm.data.reading.sources import some
+from lm.data.reading.sources import File, some
 
 # An unused field gets a warning if it has this share of the text that is read, or this size, but never below a line.
 MUCH_SHARE = 0.05
@@ -37,7 +36,7 @@ class Omissions:
         self._counts[what] += 1
         self._sizes[what] += text_bytes_in(value)
         if what not in self._first_place:
-            self._first_place[what] = f"{'in' if self.file.line else 'is'} {self.file.place}"
+            self._first_place[what] = self.file.place
 
     def unused(self, field: str, value: Any) -> None:
         if size := text_bytes_in(value):
@@ -48,7 +47,7 @@ class Omissions:
         warnings = [message.replace("{}", some(list(about))) + "." for message, about in self._subjects.items()]
         for what, count in self._counts.items():
             size = f" ({self._sizes[what]:,} bytes)" if self._sizes[what] else ""
-            warnings.append(f"{what}: {count:,}{size}, the first {self._first_place[what]}.")
+            warnings.append(f"{what}: {count:,}{size}, the first in {self._first_place[what]}.")
         much = max(LEAST_BYTES, min(MUCH_SHARE * bytes_read, MUCH_BYTES))
         if self._field_sizes.total() >= much:
             sizes = self._field_sizes.most_common()

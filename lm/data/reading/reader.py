@@ -9,13 +9,13 @@ from lm.console import progress
 from lm.data.cache import digest
 from lm.data.config import DataConfig
 from lm.data.reading.first_edition import FIRST_FORMATS, first_passages
-from lm.data.reading.formats import FORMATS, LATEST_EDITION, File, OpenFile
+from lm.data.reading.formats import FORMATS, LATEST_EDITION, OpenFile
 from lm.data.reading.logs.finding import Logs
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import read_blocks
 from lm.data.reading.passages import Part, Passage, joined, renamed
 from lm.data.reading.records import RecordReader
-from lm.data.reading.sources import TextSource, find_source
+from lm.data.reading.sources import File, TextSource, find_source
 from lm.data.speakers import plain_speaker
 
 PASSAGES_BETWEEN_UPDATES = 100

@@ -1,27 +1,47 @@
-"""Turns `data.path` into a list of local files. A URL is fetched once, into the cache."""
+"""The files that `data.path` names, on disk or in a zip, and opening them. A URL is fetched once, into the cache."""
 
+import bz2
+import codecs
+import gzip
+import io
+import lzma
 import mimetypes
 import os
 import re
 import shutil
 import ssl
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import responses
 from importlib.metadata import distribution
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, TextIO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from backports import zstd
 
 from lm.console import progress
 from lm.data.cache import DOWNLOADS, cached, digest, find_cached
-from lm.data.reading.formats import ARCHIVE, FORMATS, format_suffixes
+from lm.data.reading.formats import FORMATS
+from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records
 from lm.errors import UserError, require
 from lm.files import OUTPUT_MARK, file_digest, matching_paths, user_path
 from lm.privacy import TAG, with_credentials, without_credentials
 
+ARCHIVE = ".zip"
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    # Large dumps are often made with --long=31, which is refused by default.
+    ".zst": lambda file: zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31}),
+}
+READ_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, NotImplementedError
 TIMEOUT_SECONDS = 30
 _URL = re.compile("https?://", re.IGNORECASE)
 
@@ -190,3 +210,102 @@ def _file_name(path: str, content_type: str) -> str:
     suffix, compression = format_suffixes(Path(path))
     known = (suffix if suffix in (*FORMATS, ARCHIVE) else "") + compression
     return "download" + (known or mimetypes.guess_extension(content_type) or "")
+
+
+def format_suffixes(path: Path) -> tuple[str, str]:
+    """The suffix that names the format, and the one that names the compression, if any."""
+    name = Path(path.name.lower())
+    return (Path(name.stem).suffix, name.suffix) if name.suffix in DECOMPRESSORS else (name.suffix, "")
+
+
+MOST_ENTRIES = 200_000
+MOST_UNPACKED_BYTES = 4 * 10**9  # of the files that would be read
+ENCRYPTED = 1  # among an entry's flags
+
+
+@dataclass
+class File:
+    """A file on disk or in a zip, and how far it has been read."""
+
+    path: Path  # for one in a zip, as if that were a folder
+    size: int
+    open_stored: Callable[[], IO[bytes]]
+    is_zipped: bool = False
+    entry: int = 0  # the number of the entry of data.path that names it
+    line: int = 0  # where the record at hand begins
+
+    @classmethod
+    def on_disk(cls, path: Path, entry: int = 0) -> "File":
+        return cls(path, path.stat().st_size, lambda: path.open("rb"), entry=entry)
+
+    @property
+    def suffix(self) -> str:
+        return format_suffixes(self.path)[0]
+
+    @property
+    def place(self) -> str:
+        unit = "row" if self.suffix == ".parquet" else "line"
+        return f"{self.path}, {unit} {self.line}" if self.line else str(self.path)
+
+    def follow(self, records: Records) -> Iterator[Any]:
+        """Give the records without their numbers, and keep `line` up to date."""
+        for number, record in records:
+            self.line = number
+            yield record
+
+    @contextmanager
+    def open(self, encoding: str) -> Iterator[tuple[TextIO, IO[bytes]]]:
+        """Give its text, and the stored bytes, which show the progress. Any error in reading names the place."""
+        path = self.path
+        compression = format_suffixes(path)[1]
+        self.line = 0
+        try:
+            with self.open_stored() as stored:
+                binary: Any = DECOMPRESSORS[compression](stored) if compression else stored
+                without_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+                yield io.TextIOWrapper(binary, without_mark), stored
+        except BadRecord as error:
+            self.line = error.line or self.line
+            raise UserError(f"{self.place}: {error}.") from error
+        except RecursionError as error:  # Only nesting makes a reader run out of stack.
+            raise UserError(f"{self.place}: {TOO_DEEP}.") from error
+        except UnicodeError as error:
+            raise UserError(
+                f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). Unless it is incomplete or is not "
+                "text, name its encoding, such as data.encoding=utf-16, data.encoding=cp1252 or data.encoding=cp932."
+            ) from error
+        except READ_ERRORS as error:
+            raise _unreadable(path, error) from error
+
+
+def unzipped(path: Path, entry: int) -> tuple[list[File], list[Path]]:
+    """List the files to read in a zip, and those of no known format. Nothing is unpacked to disk."""
+    if format_suffixes(path) != (ARCHIVE, ""):
+        return [File.on_disk(path, entry)], []
+    try:
+        archive = zipfile.ZipFile(path)
+    except (*READ_ERRORS, UnicodeError) as error:
+        raise _unreadable(path, error) from error
+    files = []
+    skipped = []
+    for member in sorted(archive.filelist[:MOST_ENTRIES], key=lambda member: PurePosixPath(member.filename).parts):
+        parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".")]
+        if member.is_dir() or any(part.startswith(".") or part == "__MACOSX" for part in parts):
+            continue
+        inside = path.joinpath(*parts)
+        if inside.suffix.lower() not in FORMATS:  # also one that is compressed again, whose size is not known
+            skipped.append(inside)
+        elif member.flag_bits & ENCRYPTED:
+            raise UserError(f"{path} needs a password. Unpack it, and give the folder.")
+        else:
+            files.append(File(inside, member.file_size, partial(archive.open, member), is_zipped=True, entry=entry))
+    if len(archive.filelist) > MOST_ENTRIES or sum(file.size for file in files) > MOST_UNPACKED_BYTES:
+        raise UserError(
+            f"{path} is over a zip's limit of {MOST_ENTRIES:,} entries or {MOST_UNPACKED_BYTES / 10**9:g} GB of "
+            "unpacked text. If you trust it, unpack it and give the folder."
+        )
+    return files, skipped
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} cannot be read ({error}). It is incomplete, damaged or wrongly named. Get it again.")

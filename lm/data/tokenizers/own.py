@@ -71,7 +71,7 @@ class SentencePieceTokenizer(Tokenizer):
             new.insert(0, END_OF_TURN)
         for piece in new:
             if self._piece_id(piece) is not None:
-                raise UserError(f"The tokenizer already reads {piece} as text. Set tokenizer.add_roles=false.")
+                raise UserError(f"{piece} is a text token of this tokenizer. Set tokenizer.add_roles=false.")
         return self._with_pieces(new, Piece.CONTROL)
 
     def with_symbols(self, symbols: Iterable[str]) -> Tokenizer:
@@ -181,7 +181,7 @@ def train_tokenizer(
 
 
 def _with_coarse_scores(model: bytes) -> bytes:
-    """Sixteenths add up exactly in fp32 and fp64 alike, so other libraries break ties as SentencePiece does."""
+    """Round the scores. Sixteenths add up exactly in fp32 and fp64, so all libraries break ties alike."""
     proto = ModelProto.FromString(model)
     for piece in proto.pieces:
         piece.score = round(piece.score * 16) / 16
@@ -189,7 +189,7 @@ def _with_coarse_scores(model: bytes) -> bytes:
 
 
 def _sample(passages: Iterable[Passage], share: float) -> tuple[list[str], list[str]]:
-    """Sentences spread evenly over the text, and every role."""
+    """Take sentences evenly from all over the text, and list every role."""
     sentences: list[str] = []
     roles: dict[str, None] = {}
     credit = 0.0

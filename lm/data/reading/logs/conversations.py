@@ -23,12 +23,12 @@ from lm.data.cache import digest
 from lm.data.config import DataConfig
 from lm.data.placeholders import ATTACHMENT, PLACEHOLDERS, Mentions, normalize_message, with_placeholders
 from lm.data.reading.fields import clean
-from lm.data.reading.formats import File
 from lm.data.reading.logs.messages import MEDIA, Entry, LeftOut, Person
 from lm.data.reading.logs.times import LATEST_SECOND, Clock
 from lm.data.reading.omissions import Omissions
 from lm.data.reading.parsing import BadRecord
 from lm.data.reading.passages import Passage
+from lm.data.reading.sources import File
 from lm.data.speakers import ASSISTANT, SOMEONE, plain_speaker
 from lm.errors import UserError
 
@@ -126,7 +126,7 @@ class Conversations:
 
     def finish(self, kinds: str) -> None:
         """`kinds` names the kinds of log, for a note."""
-        order = np.lexsort([self._places, self._sorting_times, self._channels])
+        order = np.lexsort((self._places, self._sorting_times, self._channels))
         channels = groupby(self._without_repeats(order.data), self._channels.__getitem__)
         chats = [np.fromiter(numbers, np.int64) for _, numbers in channels]
         hashes, people, times = map(np.asarray, (self._hashes, self._speakers, self._times))
@@ -193,7 +193,7 @@ class Conversations:
     def _final_speakers(self, chats: list[np.ndarray], names: dict[int, str]) -> dict[int, str]:
         spoken: Iterable[int] = self._speakers
         if self.edition > 3:
-            self._name_people(chats, names)
+            names |= self._name_people(chats, names)
             spoken = (self._speakers[number] for chat in chats for number in chat.data)
         turns = Counter(map(names.__getitem__, spoken))
         if len(turns) <= MOST_SPEAKERS:
@@ -202,7 +202,7 @@ class Conversations:
         self.notes.append(f"Rare speakers, who are all called {SOMEONE}: {len(turns) - len(frequent):,}")
         return {number: name if name in frequent else SOMEONE for number, name in names.items()}
 
-    def _name_people(self, chats: list[np.ndarray], names: dict[int, str]) -> None:
+    def _name_people(self, chats: list[np.ndarray], names: dict[int, str]) -> dict[int, str]:
         """Whoever spoke first is named first, so that a later export gives the same names."""
         times = np.nan_to_num(self._times)
         firsts = (
@@ -219,7 +219,7 @@ class Conversations:
                 people[speaker] = self.people.name(
                     names[speaker], persons[speaker], first_messages, min(place, FIRST_MESSAGES)
                 )
-        names.update(people)
+        return people
 
     def _plain_name(self, name: str) -> str:
         name = plain_speaker(clean(name)) or SOMEONE

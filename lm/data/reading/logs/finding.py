@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from lm.console import progress
 from lm.data.config import FIELD_KEYS, LOG_KEYS, DataConfig
 from lm.data.reading.chats import is_message
-from lm.data.reading.formats import ARCHIVE, FORMATS, WEECHAT, File, Format, format_suffixes, unzipped
+from lm.data.reading.formats import FORMATS, WEECHAT, Format
 from lm.data.reading.logs import lines, third_edition
 from lm.data.reading.logs.conversations import Conversations
 from lm.data.reading.logs.exports import find_export
@@ -19,7 +19,7 @@ from lm.data.reading.logs.messages import Entries, LeftOut, Log, LogFile
 from lm.data.reading.logs.rows import find_layout, listed_rows, table_rows
 from lm.data.reading.logs.times import Clock
 from lm.data.reading.parsing import BadRecord, JsonStream, read_lines
-from lm.data.reading.sources import TextSource, nothing_to_read, some
+from lm.data.reading.sources import ARCHIVE, File, TextSource, format_suffixes, nothing_to_read, some, unzipped
 from lm.errors import UserError
 
 FIRST_ROWS = 200

@@ -59,7 +59,7 @@ class Clock:
     def __init__(self) -> None:
         self._readings = array("d")
         self._last: Readings = math.nan, math.nan
-        self._fits_day_first = self._fits_month_first = True
+        self._fits = np.ones(2, bool)  # whether all the dates can start with the day, and whether with the month
         self._has_hours = False  # as in 10:00
         self._days_passed = 0  # in a log that has no dates
 
@@ -75,7 +75,10 @@ class Clock:
     def seconds(self) -> tuple[np.ndarray, bool]:
         """Return each message's time, or NaN for all, and whether the other reading of dates would reorder them."""
         both = np.array(self._readings).reshape(-1, 2).T
-        fitting = [_filled(times) for times in both[[self._fits_day_first, self._fits_month_first]]]
+        # Messages before the first time get that one.
+        fitting = [
+            np.nan_to_num(times, nan=next(iter(times[~np.isnan(times)]), math.nan)) for times in both[self._fits]
+        ]
         fitting.sort(key=lambda times: (_disorder(times), np.abs(np.diff(times)).sum()))
         best, other = fitting[0], fitting[-1]
         if not self._has_hours and ((best > SPREADSHEET_DAYS[0]) & (best < SPREADSHEET_DAYS[1])).all():
@@ -92,9 +95,8 @@ class Clock:
                 self._days_passed += 1
             return (day_first + self._days_passed * DAY,) * 2
         if day_first != month_first:
-            self._fits_day_first &= not math.isnan(day_first)
-            self._fits_month_first &= not math.isnan(month_first)
-            if not (self._fits_day_first or self._fits_month_first):
+            self._fits &= ~np.isnan(found)
+            if not self._fits.any():
                 raise BadRecord(f"the date in {text!r:.60} does not fit those before it. Write all as in 2024-03-01")
         return found
 
@@ -187,12 +189,7 @@ def _words(stamp: str) -> str:
     return re.sub(ANY_CLOCK, " ", stamp).lower().replace(".", "").strip()
 
 
-def _filled(times: np.ndarray) -> np.ndarray:
-    """Messages before the first time get that one."""
-    known = times[~np.isnan(times)]
-    return np.nan_to_num(times, nan=known[0]) if len(known) else times
-
-
 def _disorder(times: np.ndarray) -> int:
+    """Count the steps that go against the direction of most."""
     steps = np.diff(times)
     return int(min((steps > 0).sum(), (steps < 0).sum()))

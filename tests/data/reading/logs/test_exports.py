@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lm.data.reading import formats, parsing
+from lm.data.reading import parsing, sources
 from lm.errors import UserError
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -216,7 +216,7 @@ def test_a_zip_past_its_limits_or_damaged_is_refused(read, write, monkeypatch):
     with pytest.raises(UserError, match="export that again as JSON"):
         read(write("c.zip", zipped({"messages.html": "<p>"})))
     for limit, value, words in ("MOST_UNPACKED_BYTES", 1000, "unpacked text"), ("MOST_ENTRIES", 2, "2 entries"):
-        monkeypatch.setattr(formats, limit, value)
+        monkeypatch.setattr(sources, limit, value)
         monkeypatch.setattr("lm.data.reading.reader._last_logs", {})
         with pytest.raises(UserError, match=f"a.zip is over .*{words}"):
             read(write("a.zip", content))
