@@ -21,7 +21,7 @@ from lm import __version__
 from lm.console import one_line, warn
 from lm.errors import UserError
 from lm.files import matching_paths, user_path
-from lm.keys import as_typed, hashable, owner, within
+from lm.keys import as_typed, owner, within
 from lm.privacy import without_credentials
 from lm.schema import BUDGET_KEYS, MARKS, PATH_KEYS
 from lm.storage.folder import DAMAGE, GROUPS, RunFolder, masking, run_folders
@@ -45,7 +45,6 @@ class Row(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         return False if is_switch(key) else None
 
-    @property
     def scored_on(self) -> tuple[str | None, tuple[str, ...]]:
         """Scores compare only where this agrees."""
         return self["text"], tuple(self["masked"] or ())
@@ -122,8 +121,8 @@ def in_order(rows: Sequence[Row], key: str, reverse: bool = False) -> list[Row]:
     ordered = sorted((row for row in rows if row[key] is not None), key=place, reverse=reverse)
     ordered += [row for row in rows if row[key] is None]
     if key in SCORES:
-        texts = Counter(row.scored_on for row in rows)
-        ordered.sort(key=lambda row: (row["text"] is None, -texts[row.scored_on], str(row.scored_on)))
+        texts = Counter(map(Row.scored_on, rows))
+        ordered.sort(key=lambda row: (row["text"] is None, -texts[row.scored_on()], str(row.scored_on())))
     return ordered
 
 
@@ -173,10 +172,10 @@ USUAL_SHARE = 2 / 3  # a value that more of the runs have is said once, above th
 LONGEST_NOTE = 200
 
 
-def by_text(rows: Sequence[Row]) -> list[list[Row]]:
+def _grouped(rows: Sequence[Row], key: Callable[[Row], object] = Row.scored_on) -> list[list[Row]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[row.scored_on].append(row)
+        groups[key(row)].append(row)
     return list(groups.values())
 
 
@@ -187,14 +186,14 @@ def warn_of_several_texts(rows: Sequence[Row]) -> None:
 
 
 def _have_several_texts(rows: Sequence[Row]) -> bool:
-    return len({row.scored_on for row in rows if row["score"] is not None}) > 1
+    return len({row.scored_on() for row in rows if row["score"] is not None}) > 1
 
 
 def tables(rows: Sequence[Row], asked: Sequence[str] = ()) -> str:
     """The keys that were `asked` about get columns of their own."""
     keys = dict.fromkeys([*COLUMNS, *(key for row in rows for key in row.measures), *asked])
     columns = [*(key for key in keys if key != "folder"), "folder"]
-    blocks = ["\n".join(map(one_line, _table(group, columns))) for group in by_text(rows)]
+    blocks = ["\n".join(map(one_line, _table(group, columns))) for group in _grouped(rows)]
     if _have_several_texts(rows):
         blocks.append(f"{SEVERAL_TEXTS} within a table.")
     return "\n\n".join(blocks)
@@ -203,17 +202,17 @@ def tables(rows: Sequence[Row], asked: Sequence[str] = ()) -> str:
 def _table(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
     known = [row for row in rows if "seed" in row]
     keys = _differing(known).difference(columns)
-    stated = [{key: hashable(row[key]) for key in row if key in keys and row[key] is not None} for row in rows]
+    stated = [{key: _typed(row[key]) for key in row if key in keys and row[key] is not None} for row in rows]
     counts = Counter(item for own in stated for item in own.items())
     usual = [item for item, count in counts.items() if count > USUAL_SHARE * len(known)]
     yield _heading(known[0]) if known else "Runs whose settings cannot be read"
     if usual:
-        yield f"Unless a row says otherwise: {' '.join(_as_overrides(usual))}"
+        yield f"Unless a row says otherwise: {' '.join(map('='.join, usual))}"
 
     lines = [[*columns, "settings that differ" if keys else ""]]
     for row, own in zip(rows, stated, strict=True):
-        own |= {key: hashable(row[key]) for key, _ in usual}
-        remarks = _as_overrides(item for item in own.items() if item not in usual)
+        own |= {key: _typed(row[key]) for key, _ in usual}
+        remarks = ["=".join(item) for item in own.items() if item not in usual]
         if row["note"]:
             remarks.append(f"({textwrap.shorten(row['note'], LONGEST_NOTE, placeholder=' …')})")
         lines.append([*(_cell(row, key) for key in columns), " ".join(remarks)])
@@ -230,13 +229,10 @@ def _heading(row: Row) -> str:
 
 def _differing(rows: Sequence[Row]) -> set[str]:
     """The choices, and the settings that can change a result, except for those that only follow from a choice."""
-    families = defaultdict(list)
-    for row in rows:
-        families[tuple(row[key] for key in CHOICES)].append(row)
     varying = _varying(rows)
     typed = {key for row in rows for key in re.findall(r"(?<![\w.])([\w.]+)=", row["command"])}
     own = {key for key in varying if key in typed or key == "seed" or within(key, "code")}
-    own = own.union(*map(_varying, families.values()))
+    own = own.union(*map(_varying, _grouped(rows, operator.itemgetter(*CHOICES))))
     settings = {key: value for row in rows for key, value in row.items() if "." in key and key not in BUDGET_KEYS}
     acting = {*arm_settings(settings), *acting_callbacks(settings), "run.extend", "seed"}
     return varying.intersection(CHOICES) | (own & acting)
@@ -248,10 +244,6 @@ def _varying(rows: Sequence[Row]) -> set[str]:
     varying = {key for row in rows for key, value in row.items() if first.setdefault(key, value) != value}
     holders = Counter(itertools.chain(*rows))
     return varying | {key for key, count in holders.items() if count < len(rows) and is_switch(key)}
-
-
-def _as_overrides(settings: Iterable[tuple[str, Any]]) -> list[str]:
-    return [f"{key}={_typed(value)}" for key, value in settings]
 
 
 def _typed(value: Any) -> str:
@@ -298,7 +290,7 @@ def one_run(*given: str | Path) -> Path:
 
 def _offer(rows: Sequence[Row]) -> str:
     """Show the best few of each text."""
-    in_turns = itertools.chain(*itertools.zip_longest(*by_text(in_order(rows, "score"))))
+    in_turns = itertools.chain(*itertools.zip_longest(*_grouped(in_order(rows, "score"))))
     offered = [row for row in in_turns if row][:MOST_OFFERED]
     if len(offered) == len(rows):
         return tables(offered)

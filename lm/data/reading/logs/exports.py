@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.data.reading.fields import plain_name
-from lm.data.reading.logs.messages import DISCORD_NOTICE, META_NOTICE, NOTICES, Entry, LeftOut, Log, LogFile, Message
+from lm.data.reading.logs.messages import DISCORD_NOTICE, NOTICES, Entry, LeftOut, Log, LogFile, Message
 from lm.data.reading.logs.rows import Row, person_in, text_in
 from lm.data.reading.parsing import BadRecord, parse_json
 from lm.data.speakers import ASSISTANT, SOMEONE, USER, usual_name
@@ -19,6 +19,12 @@ SLACK_SPEECH = None, "thread_broadcast", "file_share", "me_message", "bot_messag
 SLACK_MARKUP = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
 SLACK_UPLOAD = re.compile(r"(?:<@[^<>]+> )?(?:uploaded|shared|mentioned) an? [^<>]+: <[^<>]*>(?: and commented: )?")
 META_MEDIA = "photos", "videos", "audio_files", "files", "gifs", "sticker", "share", "media"
+META_NOTICE = re.compile(
+    r"(.{1,60} )?([Rr]eacted \S{1,12} to your message|[Ll]iked a message|sent an attachment\.|unsent a message\.?"
+    r"|(missed|started|joined) (a|an|the|your) (\w+ )?(call|chat)( from .{1,60})?\.?|(left|created) the group\.?"
+    r"|(added|removed) .{1,60} (to|from) the group\.|named the group .*+|changed the (group photo|theme).*+"
+    r"|set (the|your|his|her|their) (own )?nickname .*+)\s*|You are now connected on Messenger\.?"
+)
 CHATGPT_MARKUP = re.compile("\ue200([^\ue200\ue201]*)\ue201")
 CHATGPT_CITATION = re.compile(
     r"【[^【】†]{0,40}†[^【】]{0,200}】|:contentReference\[oaicite:\d+\]\{index=\d+\}|[\ue203\ue204\ue206]"

@@ -7,8 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from lm.data.reading.logs import messages
-from lm.data.reading.logs.messages import MEDIA, NOTICES, Entries, Entry, LeftOut, Message
+from lm.data.reading.logs.messages import DISCORD_NOTICE, MEDIA, NOTICES, Entries, Entry, LeftOut, Message
 from lm.data.reading.logs.times import ANY_CLOCK, ANY_DATE, DATE, HALF, MARKS, read_stamp
 
 FEWEST_TIMED_LINES = 3
@@ -46,6 +45,64 @@ IRC_DAY = re.compile(r"(?:-|\*|#|Session )\D*(?<= )([A-Z][a-z]{2} [ \d]\d .{0,9}
 IRC_ACTION = re.compile(r"^([^<*]{0,40}\d)(?:  \* |\t \*\t)(\S{1,40}) ")
 IRC_STYLES = re.compile(r"\x1b\[[\d;]{0,20}m|\x03(?:\d\d?(?:,\d\d?)?)?|[\x02\x0f\x11\x16\x1d-\x1f]")
 NAME_AND_COLON = rf"(?=\W?(?:\w{{3}},? )?\d){_STAMP}(?P<speaker>\w(?:[^\s:\[\]()<>]{{0,30}}+ ?){{0,3}}):\s"
+
+# Chat programs write these themselves, and their exports do not set them apart from what people said.
+WHATSAPP_EDITED = re.compile(
+    r"\s[\u200e\u200f]?<[^<>]{0,80}(edit|bearbeitet|modifi|bewerkt|измен|編集|编辑|수정)[^<>]{0,80}>$"
+)
+WHATSAPP_ATTACHED = re.compile(r"\s?[\u200e\u200f](<[^<>]+>|\w+( \w+){1,2})$")
+WHATSAPP_NOTICE = re.compile(
+    r"(null|This message was deleted|You deleted this message|Missed (group )?(voice|video) call"
+    r"|Messages .{0,60}end-to-end encrypt.*"
+    r"|Waiting for this message.*|Diese Nachricht wurde gelöscht|Du hast diese Nachricht gelöscht"
+    r"|Se eliminó este mensaje|Eliminaste este mensaje|Ce message a été supprimé|Vous avez supprimé ce message"
+    r"|Mensagem apagada|Você apagou esta mensagem|Questo messaggio è stato eliminato|Dit bericht is verwijderd"
+    r"|Данное сообщение удалено|Pesan ini dihapus|このメッセージは削除されました)[.。]?"
+)
+LINE_MEDIA = re.compile(
+    r"\[[^\[\]\n]{1,20}\]|(☎|\[(位置情報|Location|連絡先|Contact|アルバム|Albums?|ファイル|File)\]).*", re.DOTALL
+)
+
+# The third edition of the reader uses those above, so more wordings go below.
+
+WHATSAPP_MEDIA = re.compile(
+    r"\W{0,2}(?:<(?![a-z]+>|3)[^<>@/]+>"  # <Media omitted>, but not <sigh>
+    r"|[A-Z]{3}-\d{8}-WA\d+\.\w* \([^()]+\)"
+    r"|.{1,200}\.\w{2,4} \([^()]{0,20}"
+    r"(attach|angehängt|adjunt|joint|anex|allegat|bijgev|добавлен|添付|附件|첨부|lampir)[^()]{0,20}\)"
+    r"|[^\s:]{1,20}(?: location)? ?: https://(maps\.google\.com/\?q=[-\d.,]+|foursquare\.com/v/\S+)"
+    r"|(image|video|audio|sticker|GIF|document|Contact card) omitted|(Bild|Video|Audio|Sticker|GIF) weggelassen)$"
+)
+WHATSAPP_OPENING = re.compile("WhatsApp|end-to-end|Ende-zu-Ende|extremo a extremo|bout en bout|ponta a ponta|сквозн")
+# This one starts where a speaker's name would.
+WHATSAPP_NOTICE_LINE = re.compile(
+    r"(?:[^\s:]{1,40} ){6}"  # a sentence, and no name
+    r"|(?=(?:[^\s:]{1,40} ){5})[^:]{0,80}"
+    r"(?i:communit|comunidad|communaut|сообществ|komunitas|topluluk|społeczno|yhteisö)"
+    r"|Welcome to the |[^:]{1,60} (?:changed|added|created|joined|removed|pinned|geändert|hinzugefügt|cambió|añadió"
+    r"|alterou|adicionou|modifié|ajouté|изменила?|добавила?)\b"
+    r"|(?=[^:]{15})[^:]{0,80}(?:コミュニティ|社群|커뮤니티)"
+    r"|[^:]{1,60}:\s(?:"
+    # A poll has a heading, a question, and options with their votes.
+    r"[^\s:]{1,20}\s?[:：] *\n.*\n([^\s:]{1,20}\s?[:：]).*[(（][^()\n]{1,30}[)）] *"
+    r"(?:\n\1(?>.*[(（][^()\n]{1,30}[)）]) *)+\Z"
+    r"|EVENT: .*\nEvent Start time: "
+    r"|(.{1,200})\.\w{2,4} \([^()]{1,40}\)\n\2(?:\.\w{2,4})?\Z"  # a document, and its title
+    r"|(?i:live location shared|Live-Standort wird geteilt|ubicación en tiempo real compartida"
+    r"|localização em tempo real compartilhada|(?:position|localisation) en direct partagée"
+    r"|posizione in tempo reale condivisa|live locatie gedeeld|Verpasster (?:Sprach|Video)anruf)\.?\Z)"
+)
+# LINE gives some notices a sender, whom their text names again.
+LINE_NOTICE = re.compile(
+    r"([^\t\n]{1,60})\t(?:[\u2068\u2069]*(?:\1|You)[\u2068\u2069]*"
+    r"(?: (?:created|added|deleted|changed|renamed|removed) .{0,80}\balbum\b.{0,120}\."
+    r"| unsent a message\.| (?:joined|left) the (?:group|chat)\.| invited .{1,200} to the group\."
+    r"|が.{0,80}(?:アルバム|グループ|ノート|メッセージの送信).{0,80}ました。?|\s?已.{0,40}(?:相簿|相册|收回訊息|群組).{0,40}"
+    r"|\s?님이 .{0,40}(?:앨범|그룹).{0,40}습니다\.?|\s?(?:สร้าง|เพิ่ม).{0,40}อัลบั้ม.{0,40})"
+    r"|アルバムを作成しました|メッセージの送信を取り消しました)\s*\Z"
+    r'|[^\t\n]{1,60}\t"?\[(?:Poll|投票|Event|イベント|相簿|位置訊息|앨범)\]'
+)
+LINE_EMOJI = re.compile(r"\((?:emoji|絵文字|表情貼|이모티콘|อิโมจิ)\)")
 
 Head = re.Match[str] | None
 
@@ -92,12 +149,12 @@ def _whatsapp(lines: Iterable[str]) -> Entries:
                 LeftOut("Kept messages that hold many lines with other timestamps, and may be a second export"),
             )
         rest = re.sub(r"^\W{0,2}~\s", "", rest).rstrip()  # the sign of a name that is not among the contacts
-        if head and not messages.WHATSAPP_NOTICE_LINE.match(without_marks(rest).replace("\xa0", " ")):
+        if head and not WHATSAPP_NOTICE_LINE.match(without_marks(rest).replace("\xa0", " ")):
             # An iPhone puts a mark before whatever WhatsApp itself wrote. On Android one means nothing.
             # Nor does it before a mention.
             rest = without_marks(rest) if head["dash"] else rest.replace(": \u200e@", ": @", 1)
             rest = re.sub(r":(\s|$)", ": ", rest, count=1)
-            yield number, whatsapp_entry(read_stamp(head[0]), rest, messages.WHATSAPP_MEDIA)
+            yield number, whatsapp_entry(read_stamp(head[0]), rest, WHATSAPP_MEDIA)
         elif rest:
             yield number, LeftOut(NOTICES, rest)
 
@@ -107,13 +164,13 @@ def whatsapp_entry(time: Any, rest: str, media: re.Pattern[str]) -> Entry:
     is_in_a_quote = sum(map(speaker.count, '"“”„«»')) % 2  # as in: Ann changed the subject to "Plan: May"
     if not colon or "\n" in speaker or is_in_a_quote or len(speaker) > LONGEST_NAME:
         return LeftOut(NOTICES, rest)
-    text = messages.WHATSAPP_EDITED.sub("", text.strip())
+    text = WHATSAPP_EDITED.sub("", text.strip())
     first, _, caption = text.partition("\n")
     if media.match(first):
         return Message(speaker, without_marks(caption), time, has_attachment=True)
-    if text.startswith("\u200e") or messages.WHATSAPP_NOTICE.fullmatch(without_marks(text)):
+    if text.startswith("\u200e") or WHATSAPP_NOTICE.fullmatch(without_marks(text)):
         return LeftOut("Left out system notices and media", text)
-    text, attached = messages.WHATSAPP_ATTACHED.subn("", text)
+    text, attached = WHATSAPP_ATTACHED.subn("", text)
     if attached and " • " in text:  # a document's name and its pages
         return LeftOut(MEDIA, text)
     return Message(speaker.removeprefix("~\u202f"), without_marks(text), time, has_attachment=bool(attached))
@@ -128,7 +185,7 @@ def _is_whatsapp(top: Sequence[str]) -> bool:
     if not (WHATSAPP_HEAD.match(top[0]) or 2 * len(heads) > len(top)) or LOG_LEVEL.search(heads[0][0]):
         return False
     entries = [entry for _, entry in _whatsapp(top)]
-    return 10 * len(_speakers(entries)) >= len(entries) or bool(messages.WHATSAPP_OPENING.search(top[0]))
+    return 10 * len(_speakers(entries)) >= len(entries) or bool(WHATSAPP_OPENING.search(top[0]))
 
 
 def _speakers(entries: Iterable[Entry]) -> list[str]:
@@ -145,10 +202,10 @@ def _line(lines: Iterable[str]) -> Entries:
         said, _, last = rest.rstrip().rpartition("\n\n" if head else "\n")
         if (said or not head) and (found := LINE_DAY.fullmatch(last.strip())):
             day, rest = found[1], said
-        if head and messages.LINE_NOTICE.match(rest.replace("\xa0", " ")):
+        if head and LINE_NOTICE.match(rest.replace("\xa0", " ")):
             yield number, LeftOut(NOTICES, rest)
         elif head:
-            yield number, line_entry(time, messages.LINE_EMOJI.sub("", rest))
+            yield number, line_entry(time, LINE_EMOJI.sub("", rest))
 
 
 def line_entry(time: Any, rest: str) -> Entry:
@@ -157,7 +214,7 @@ def line_entry(time: Any, rest: str) -> Entry:
         text = text[1:-1].replace('""', '"')
     if not (tab and speaker) or "\n" in speaker:
         return LeftOut(NOTICES, rest)
-    return LeftOut(MEDIA) if messages.LINE_MEDIA.fullmatch(text) else Message(speaker, text, time)
+    return LeftOut(MEDIA) if LINE_MEDIA.fullmatch(text) else Message(speaker, text, time)
 
 
 def _is_line(top: Sequence[str]) -> bool:
@@ -170,7 +227,7 @@ def _discord(lines: Iterable[str]) -> Entries:
         if head:
             said, *extras = DISCORD_EXTRAS.split(rest)
             speaker, _, text = said.partition("\n")
-            if messages.DISCORD_NOTICE.fullmatch(text.strip()):
+            if DISCORD_NOTICE.fullmatch(text.strip()):
                 yield number, LeftOut(NOTICES, text)
             else:
                 has_attachment = "{Attachments}" in extras or "{Stickers}" in extras
