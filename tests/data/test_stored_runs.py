@@ -51,7 +51,7 @@ def test_a_stored_run_finds_its_tokens_without_a_checkpoint_but_not_in_other_tex
     assert job_of("run.resume=stopped").data_fingerprint == RunFolder(Path("stopped")).manifest().data_fingerprint
     Path("text/stray.tsv").unlink(missing_ok=True)
     Path("text/new.txt").write_text("More text.")
-    with pytest.raises(lm.UserError, match="not the one"):
+    with pytest.raises(lm.UserError, match="The text has changed since"):
         job_of("run.resume=stopped")
 
 
