@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 import lm
 from lm.convert.exporting.targets import export
 from lm.data.config import DataConfig
+from lm.data.reading.formats import LATEST_EDITION
 from lm.data.reading.omissions import Omissions
-from lm.data.reading.reader import Reader
 from lm.data.reading.records import RecordReader
 from lm.data.tokenizers.own import SentencePieceTokenizer
 
@@ -123,7 +123,7 @@ def test_tools_and_calls_are_written_as_training_read_them(exported, make_tokeni
         {"role": "tool", "content": "yes"},
         {"role": "assistant", "content": "Again.", "tool_calls": calls[:1]},
     ]
-    read = RecordReader(DataConfig(), Omissions(), Reader.edition).passages({"messages": messages, "tools": tools})
+    read = RecordReader(DataConfig(), Omissions(), LATEST_EDITION).passages({"messages": messages, "tools": tools})
     turns = [(turn.role, turn.text) for turn in read]
     assert exported(ours).apply_chat_template(messages, tools=tools)["input_ids"] == [
         ours.eod_id,
