@@ -27,7 +27,7 @@ class DataConfig:
 
     # Your text: a file, folder, pattern or URL, or a list of them. By default, lm uses its built-in speeches.
     path: Location = None
-    # Each entry of `data.path` gets this share of the batches. By default, the shares follow their sizes.
+    # The share of the batches that each entry of `data.path` gets. By default, the shares follow the entries' sizes.
     weights: list[float] | None = None
     # The checksum of a URL's file. A new value downloads the file again.
     sha256: Annotated[str | None, Kind.TEXT | Kind.INDIRECT] = None
@@ -44,7 +44,8 @@ class DataConfig:
     split: Annotated[str, OneOf("auto", "documents", "tail")] = "auto"
     # Train on only this many tokens, from random documents.
     max_tokens: int | None = None
-    # After that, keep only this many tokens, in short stretches from all over the text.
+    # Keep only this many training tokens, in short stretches from all over the text. It applies after
+    # `data.max_tokens`.
     thin_to: int | None = None
     # Builds the text from several fields, as in `{title}: {body}`.
     template: Annotated[str | None, Kind.TEXT] = None
@@ -69,7 +70,7 @@ class DataConfig:
     # Whether a document's `content` or its `position` decides if it is held out. Only the speeches default to
     # `position`.
     hold_out_by: Annotated[str | None, OneOf("content", "position"), Kind.OF_THE_START] = None
-    # Hold out this part of the training text (0 to 39) and score on it, as a confirmation does.
+    # Set by lm when it confirms a result: which of 40 parts of the training text to hold out and score on.
     fresh_part: Annotated[int | None, Kind.OF_THE_START] = None
 
     def __post_init__(self) -> None:

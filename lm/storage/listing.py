@@ -191,15 +191,15 @@ def _have_several_texts(rows: Sequence[Row]) -> bool:
 
 def tables(rows: Sequence[Row], asked: Sequence[str] = ()) -> str:
     """The keys that were `asked` about get columns of their own."""
-    keys = dict.fromkeys([*COLUMNS, *(key for row in rows for key in row.measures), *asked])
-    columns = [*(key for key in keys if key != "folder"), "folder"]
-    blocks = ["\n".join(map(one_line, _table(group, columns))) for group in _grouped(rows)]
+    blocks = ["\n".join(map(one_line, _table(group, asked))) for group in _grouped(rows)]
     if _have_several_texts(rows):
         blocks.append(f"{SEVERAL_TEXTS} within a table.")
     return "\n\n".join(blocks)
 
 
-def _table(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
+def _table(rows: Sequence[Row], asked: Sequence[str]) -> Iterator[str]:
+    shown = dict.fromkeys([*COLUMNS, *(key for row in rows for key in row.measures), *asked])
+    columns = [*(key for key in shown if key != "folder"), "folder"]
     known = [row for row in rows if "seed" in row]
     keys = _differing(known).difference(columns)
     stated = [{key: _typed(row[key]) for key in row if key in keys and row[key] is not None} for row in rows]

@@ -105,6 +105,11 @@ def test_scores_on_other_text_or_tokens_are_kept_apart(lab, command, capsys):
     assert frame["ideas.mine"].tolist() == [False, False, True, False, False]
 
 
+def test_a_table_has_columns_only_for_the_measures_of_its_own_runs(lab, command):
+    lab.run(2.5, 0, val_fingerprint="sources", result={"val_bpb_by_source": {"a.txt": 2.0, "b.txt": 3.0}})
+    assert command("runs").count("val_bpb_by_source.a.txt") == 1
+
+
 def test_a_row_shows_what_differs_but_not_what_a_preset_sets(tmp_path, command):
     lab = Lab(tmp_path)
     lab.run(2.0, 0, {"model.n_layers": 2})
