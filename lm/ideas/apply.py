@@ -22,7 +22,7 @@ from lm.model.mixer import Mixer
 from lm.model.transformer import Transformer
 
 BLOCK_PARTS = "attention_norm", "attention", "feed_forward_norm", "feed_forward"
-# By the end of a part's name: what lm had put there.
+# For each ending of a part's name, the classes that lm itself puts there.
 WRAPPED: dict[str, tuple[type, ...]] = {
     "]": (Block,),
     ".attention": (Attention,),
@@ -42,7 +42,7 @@ def apply_ideas(model: Transformer, ideas: Mapping[str, Callable[[Transformer], 
     _apply_to_one(model, ideas, seed)
     for index, other in enumerate(others):
         _apply_to_one(other, ideas, stream_seed(seed, "member", index))
-        other.hooks.mixer = Mixer()  # the first one's mixes for them all
+        other.hooks.mixer = Mixer()  # The first member's mixer serves the whole ensemble.
         for name, paths in other.additions.ideas.items():
             model.additions.ideas[name] += [f"others.{index}.{path}" for path in paths]
     model.others = others
@@ -72,7 +72,7 @@ def _apply_to_one(model: Transformer, ideas: Mapping[str, Callable[[Transformer]
         if maker := makers[parameter]:
             model.additions.ideas[maker].append(path)
     for module in model.modules():
-        module._non_persistent_buffers_set.clear()  # stored, a buffer is the same after any resume, load or export
+        module._non_persistent_buffers_set.clear()  # Every buffer is saved, so it survives a resume or an export.
 
 
 def parameter_groups(model: Transformer) -> dict[Tensor, ParameterGroup]:
@@ -127,7 +127,7 @@ def _misuse(model: Transformer, returned: object, config: ModelConfig) -> str | 
     if not isinstance(model.blocks, nn.ModuleList | nn.Sequential):
         return "leaves model.blocks as something other than a list. Make it an nn.ModuleList."
     if not isinstance(model.head, nn.Module):
-        return "leaves model.head empty. Give it a module from hidden states to logits."
+        return "leaves model.head without a module. Give it one from hidden states to logits."
     return None
 
 
@@ -214,7 +214,7 @@ def _without_context(function: Callable[..., Tensor], x: Tensor, context: Contex
 
 @contextmanager
 def seeing_through_wrappers(model: Transformer) -> Iterator[None]:
-    """Inside, a wrapper that an earlier idea made answers for the part in it: `block.attention.out` is still there."""
+    """Make earlier ideas' wrappers pass attributes on to the part inside, so that `block.attention.out` works."""
     for name, part in (named_parts(model) | {"model.head": model.head}).items():
         kinds = next((kinds for ending, kinds in WRAPPED.items() if name.endswith(ending)), ())
         path = next((path for path, inner in part.named_modules() if isinstance(inner, kinds)), None)

@@ -1,4 +1,4 @@
-"""Checking ideas before they train. No peer reads them, and a wrong one wastes a day or fakes a discovery."""
+"""Checking ideas before they train. A faulty one would waste a day, or look like a discovery."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -20,16 +20,18 @@ from lm.model.transformer import Transformer
 from lm.plugins.loading import PluginError, blaming, files_read, loaded, require_unpatched
 
 NARROW_VOCABULARY = 256
-FINDERS = faults.unusable_output, faults.unusable_votes, faults.short_of_its_memory
+CHECKS = faults.unusable_output, faults.unusable_votes, faults.too_few_positions
 # These faults lie in an idea's code, whatever the model. lm's own ideas are searched for them by its tests.
-FINDERS_IN_CODE = (
+CHECKS_OF_CODE = (
     faults.unusable_hook,
     faults.leak,
     faults.remembers_validation,
     faults.mixes_rows,
     faults.stray_parameter,
 )
-FIT = "Check that each part that it replaces takes (x, context) or x alone, and returns one tensor of the same shape."
+SIGNATURE_HINT = (
+    "Check that each part that it replaces takes (x, context) or x alone, and returns one tensor of the same shape."
+)
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ def examine(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas) -> 
 
 
 @dataclass
-class _Bench:
-    """A bench builds the model with any subset of its ideas, in order to name the one at fault."""
+class _Checker:
+    """Builds the model with any subset of its ideas, in order to name the one at fault."""
 
     config: ModelConfig
     vocab_size: int
@@ -122,7 +124,7 @@ class _Bench:
         return self.probe(self.names)
 
     @functools.cached_property
-    def long(self) -> "_Bench | None":
+    def long(self) -> "_Checker | None":
         """If the probe is shorter than the context, a narrow model on all of it: an idea may act only far back."""
         if self.whole.length == self.config.context:
             return None
@@ -130,9 +132,9 @@ class _Bench:
         narrow = replace(self.config, d_model=16, n_heads=2, n_kv_heads=kv_heads, head_dim=None, d_ff=None)
         if narrow.published:  # its ideas touch no part of the network, so any will do
             narrow = replace(narrow, arch="llama", published=None)
-        bench = _Bench(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, length=self.config.context)
+        checker = _Checker(narrow, min(self.vocab_size, NARROW_VOCABULARY), 0, self.ideas, length=self.config.context)
         with suppress(Exception):  # an idea may need its real width
-            return None if faults.unusable_output(bench.whole) else bench
+            return None if faults.unusable_output(checker.whole) else checker
         return None
 
     def culprit(self, is_faulty: Callable[[Probe], object]) -> str:
@@ -142,10 +144,10 @@ class _Bench:
                 return f"The idea {name}"
         return self.ideas.only(self.names[-1:]).title
 
-    def refuse(self, finder: Callable[[Probe], str | None]) -> None:
+    def refuse(self, find_fault: Callable[[Probe], str | None]) -> None:
         with _naming_misfits(self.whole.model, self.ideas):
-            if fault := finder(self.whole):
-                raise UserError(f"{self.culprit(finder)} {fault}")
+            if fault := find_fault(self.whole):
+                raise UserError(f"{self.culprit(find_fault)} {fault}")
 
     def is_idle(self, name: str, among: Sequence[str]) -> bool:
         try:
@@ -157,28 +159,28 @@ class _Bench:
 
 def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, tested: bool = False) -> ModelFacts:
     """Run the checks. Of `tested` ideas, check only that they suit this model and each other."""
-    real = _Bench(config, vocab_size, eod_id, ideas)
-    bench = real
+    real = _Checker(config, vocab_size, eod_id, ideas)
+    checker = real
     if ideas.are_built_in:  # those suit any vocabulary
         length = affordable_length(config, vocab_size)
-        bench = _Bench(config, min(vocab_size, NARROW_VOCABULARY), 0, ideas, length)
-    with blaming(ideas.title, FIT):
-        probe = bench.whole
-        for finder in FINDERS if tested else (*FINDERS, *FINDERS_IN_CODE, bench.forgets_its_text):
-            bench.refuse(finder)
-        if (long := bench.long) and not tested:
+        checker = _Checker(config, min(vocab_size, NARROW_VOCABULARY), 0, ideas, length)
+    with blaming(ideas.title, SIGNATURE_HINT):
+        probe = checker.whole
+        for find_fault in CHECKS if tested else (*CHECKS, *CHECKS_OF_CODE, checker.forgets_its_text):
+            checker.refuse(find_fault)
+        if (long := checker.long) and not tested:
             long.refuse(faults.leak)
         if faults.dead_parameter(probe) and (not long or faults.dead_parameter(long.whole)):
-            bench.refuse(faults.dead_parameter)
-        benches = [bench, long] if long else [bench]
-        for name in bench.names:
-            if all(either.is_idle(name, bench.names) for either in benches):
-                raise UserError(_why_idle(bench, name))
+            checker.refuse(faults.dead_parameter)
+        checkers = [checker, long] if long else [checker]
+        for name in checker.names:
+            if all(either.is_idle(name, checker.names) for either in checkers):
+                raise UserError(_why_idle(checker, name))
         gpu_fault = None
         on_a_gpu = functools.partial(faults.wrong_device, points_of_the_run=3 if probe.varies else 1)
-        if not ideas.are_built_in and (fault := on_a_gpu(bench.probe(bench.names))):
-            gpu_fault = f"{bench.culprit(on_a_gpu)} {fault}"
-        uncached = next((either for either in benches if not faults.suits_the_cache(either.whole)), None)
+        if not ideas.are_built_in and (fault := on_a_gpu(checker.probe(checker.names))):
+            gpu_fault = f"{checker.culprit(on_a_gpu)} {fault}"
+        uncached = next((either for either in checkers if not faults.suits_the_cache(either.whole)), None)
         return ModelFacts(
             parameters=parameter_count(real.whole.model),
             forward_flops=forward_flops(real.whole),
@@ -189,13 +191,13 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, teste
             mixes=bool(probe.model.hooks.mixer.voters),
             plain_loss=probe.model.train().head_matrix is not None and not probe.model.hooks.loss,
             gpu_fault=gpu_fault,
-            warnings=[*_warnings(bench, uncached), *filter(None, [gpu_fault])],
+            warnings=[*_warnings(checker, uncached), *filter(None, [gpu_fault])],
         )
 
 
-def _why_idle(bench: _Bench, name: str) -> str:
-    for end, last in enumerate(bench.names, 1):
-        if last >= name and bench.is_idle(name, bench.names[:end]):
+def _why_idle(checker: _Checker, name: str) -> str:
+    for end, last in enumerate(checker.names, 1):
+        if last >= name and checker.is_idle(name, checker.names[:end]):
             break
     if last != name:
         return f"The idea {name} changes nothing, since {last} replaces what it has made. Turn one of the two off."
@@ -205,20 +207,20 @@ def _why_idle(bench: _Bench, name: str) -> str:
     )
 
 
-def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
-    probe = bench.whole
-    config = bench.config
+def _warnings(checker: _Checker, uncached: _Checker | None) -> Iterator[str]:
+    probe = checker.whole
+    config = checker.config
     if probe.run(probe.ids(0)).drew:
-        yield f"{bench.ideas.title} draws random numbers in validation too. Draw them only `if self.training`."
+        yield f"{checker.ideas.title} draws random numbers in validation too. Draw them only `if self.training`."
     elif uncached:
         yield (
             f"{uncached.culprit(lambda early: not faults.suits_the_cache(early))} gives other outputs with the cache "
             "than without, so this model generates without the cache, which is slower. The score is not affected. "
-            "context.earlier(x, steps) and context.positions are right under the cache."
+            "To work with the cache, use context.earlier(x, steps) and context.positions."
         )
     if config.doc_mask and faults.crosses_documents(probe):
         yield (
-            f"{bench.culprit(faults.crosses_documents)} looks into earlier documents, in spite of model.doc_mask. "
+            f"{checker.culprit(faults.crosses_documents)} looks into earlier documents, in spite of model.doc_mask. "
             "context.earlier(x, steps) stops at the start of a document."
         )
     asked: dict[type, dict[str, object]] = {
@@ -236,11 +238,11 @@ def _warnings(bench: _Bench, uncached: _Bench | None) -> Iterator[str]:
         keys = " and ".join(f"model.{name}" for name, value in settings.items() if value)
         inner_norms = config.arch == "gemma" and kind is not Block
         if (keys or inner_norms) and not config.published and _lacks(kind, probe):
-            replaces = f"{bench.culprit(functools.partial(_lacks, kind))} replaces lm's {kind.__name__}"
+            replaces = f"{checker.culprit(functools.partial(_lacks, kind))} replaces lm's {kind.__name__}"
             if keys:
-                yield f"{replaces}, so there it must apply {keys} itself, from model.config."
+                yield f"{replaces}, so it must apply {keys} itself, from model.config."
             if inner_norms:
-                yield f"{replaces}, and with it the norms that gemma has there. Give it its own, or use llama."
+                yield f"{replaces}, and loses the norms that gemma has there. Add them, or use model.arch=llama."
 
 
 def _lacks(kind: type, probe: Probe) -> bool:
@@ -249,9 +251,9 @@ def _lacks(kind: type, probe: Probe) -> bool:
 
 def flops_by_idea(config: ModelConfig, vocab_size: int, ideas: Ideas) -> dict[str, int]:
     """Return the forward FLOPs per token that each idea adds to those before it."""
-    bench = _Bench(replace(config, members=1), vocab_size, 0, ideas)
-    flops = functools.cache(lambda count: config.members * forward_flops(bench.probe(bench.names[:count])))
-    return {name: flops(index + 1) - flops(index) for index, name in enumerate(bench.names)}
+    checker = _Checker(replace(config, members=1), vocab_size, 0, ideas)
+    flops = functools.cache(lambda count: config.members * forward_flops(checker.probe(checker.names[:count])))
+    return {name: flops(index + 1) - flops(index) for index, name in enumerate(checker.names)}
 
 
 def require_no_leak(model: Transformer, ideas: Ideas) -> None:

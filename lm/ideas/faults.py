@@ -25,7 +25,7 @@ from lm.model.context import Cache, Context, Cursor
 from lm.model.layers import Attention
 from lm.plugins.loading import users_lines
 
-# Shares of the largest logit. Routing tokens or an FFT moves earlier logits by about 1e-6; anything else, by nothing.
+# These are shares of the largest logit. Rounding in token routing or an FFT moves earlier logits by about 1e-6.
 LEAK = 2e-5
 KERNEL_ROUNDING = 3e-4  # between passes of other shapes
 GRADIENT_ROUNDS, ROUNDS_WITH_CHANCE = 8, 32
@@ -54,7 +54,7 @@ def leak_now(probe: Probe) -> str | None:
 
 
 def mixes_rows(probe: Probe) -> str | None:
-    """Find a later row that sees an earlier one. The other way round is a leak."""
+    """Find a later row of the batch that sees an earlier one. `leak` finds the opposite."""
     ids = probe.ids(0)
     changed = torch.stack((probe.ids(2)[0], ids[1]))
     with probe.perturbed(0):
@@ -83,10 +83,12 @@ def unusable_output(probe: Probe) -> str | None:
         if first.logits.shape != (*ids.shape, model.vocab_size):
             return f"gives logits of shape {tuple(first.logits.shape)}. Give model.head one output for each token."
         if not all(value.isfinite().all() for value in (first.logits, *first.losses)):
-            hint = "Look for a division by zero, a log of zero or a negative vote."
-            return f"gives numbers that are not finite before any training. {hint}"
+            return (
+                "gives numbers that are not finite before any training. "
+                "Look for a division by zero, a log of zero, or a negative vote in mix_in."
+            )
         if training and not all(term.requires_grad for term in first.losses):
-            return "adds a loss that no parameter can change. Compute it without .detach(), .item() or counting alone."
+            return "adds a loss that no parameter can change. Compute it from the model, without .detach() or .item()."
     with probe.perturbed(0):
         for training in False, True:
             if relative_error(probe.run(ids, training).logits, probe.run(ids, training).logits) > LEAK:
@@ -101,12 +103,12 @@ def unusable_output(probe: Probe) -> str | None:
     return None
 
 
-def short_of_its_memory(probe: Probe) -> str | None:
+def too_few_positions(probe: Probe) -> str | None:
     max_length = probe.model.config.max_length
     try:
         probe.run(probe.ids(0), positions=torch.arange(max_length - probe.length, max_length)[None])
     except IndexError:
-        return "has no place for a position beyond model.context. Set model.memory=null."
+        return "fails on positions beyond model.context, which model.memory needs. Set model.memory=null."
     return None
 
 
@@ -114,7 +116,7 @@ def unusable_votes(probe: Probe) -> str | None:
     with probe.model.hooks.mixer.recording() as recorded:
         probe.run(probe.ids(1))
     if not all(expert.votes.any() for distributions in recorded for expert in distributions.experts):
-        return "casts no vote on a text that repeats itself, so it would change nothing. Check what it returns."
+        return "casts no vote, even on repeated text, so it changes nothing. Check what it returns to mix_in."
     return None
 
 
@@ -122,13 +124,13 @@ def unusable_hook(probe: Probe) -> str | None:
     model = probe.model
     rounds = ROUNDS_WITH_CHANCE if model.hooks.batch else 1
     if any(_hooks_outcome(probe, seed) != _hooks_outcome(probe, seed) for seed in range(rounds)):
-        return "edits the same batch differently each time. Keep what changes in a buffer, or go by context.progress."
+        return "edits the same batch differently each time. Keep what changes in a buffer, or use context.progress."
     batches = [probe.batch(seed) for seed in range(0, rounds, 2)]
     if not any(batch.weights.any() for batch in batches):
         return "gives every token a weight of 0, so nothing would be learnt. Keep some of batch.weights."
     given_away = sum(((batch.inputs == batch.targets) * batch.weights).sum() for batch in batches)
     if given_away > 0.9 * sum(batch.weights.sum() for batch in batches):
-        return "gives each position its own target as input, so the model would only learn to copy. Keep them apart."
+        return "gives each position its own target as input, so the model would only learn to copy. Check edit_batch."
     if model.hooks.loss and not probe.draws:
         ids = probe.ids(0)
         logits = probe.run(ids).logits

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from lm.ideas.apply import let_read, own_stream
@@ -60,17 +61,18 @@ class StandIn(TorchDispatchMode):
         originals: dict[int, Tensor] = {}  # a call that works in place returns its argument
 
         def twin_of(tensor: Tensor) -> Tensor:
-            twin = _values(tensor) if tensor.is_meta else tensor
+            twin = _cpu_twin(tensor) if tensor.is_meta else tensor
             originals[id(twin)] = tensor
             return twin
 
         target = kwargs.get("device")
-        args = _map_tensors(twin_of, args)
-        kwargs = {name: CPU if name == "device" and target else _map_tensors(twin_of, v) for name, v in kwargs.items()}
+        args, kwargs = tree_map_only(Tensor, twin_of, (args, kwargs | {"device": CPU} if target else kwargs))
         result = func(*args, **kwargs)
         if target == CPU:
             return result
-        return _map_tensors(lambda made: originals[id(made)] if id(made) in originals else _held(made), result)
+        return tree_map_only(
+            Tensor, lambda made: originals[id(made)] if id(made) in originals else _on_device(made), result
+        )
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -82,14 +84,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)([_map_tensors(function, item) for item in value])
-    return function(value) if isinstance(value, Tensor) else value
-
-
 def _require_one_device(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """The CPU may lend a single number that is only read, and indices."""
+    """As on CUDA, a CPU tensor is allowed only as indices, or as a single number that is only read."""
     if func.overloadpacket in INDEXING and args[0].is_meta:
         args = args[0], *args[2:]
     for place, argument in enumerate((*args, *kwargs.values())):
@@ -100,27 +96,27 @@ def _require_one_device(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
                 raise WrongDeviceError(f"{name} gets a tensor of shape {tuple(tensor.shape)} that is on the CPU")
 
 
-def _over(storage: Any, like: Tensor) -> Tensor:
+def _view_of(storage: Any, like: Tensor) -> Tensor:
     tensor = torch.empty(0, dtype=like.dtype, device=storage.device)
     tensor.set_(storage, like.storage_offset(), like.shape, like.stride())
     return tensor.conj() if like.is_conj() else tensor
 
 
-def _values(tensor: Tensor) -> Tensor:
+def _cpu_twin(tensor: Tensor) -> Tensor:
     storage: Any = tensor.untyped_storage()
     if not hasattr(storage, "twin"):  # torch has made it without a call, as for a list of indices
         storage.twin = torch.zeros(storage.nbytes(), dtype=torch.uint8, device=CPU).untyped_storage()
-    return _over(storage.twin, tensor)
+    return _view_of(storage.twin, tensor)
 
 
-def _held(values: Tensor) -> Tensor:
+def _on_device(values: Tensor) -> Tensor:
     storage: Any = torch.UntypedStorage(values.untyped_storage().nbytes(), device=DEVICE)
     storage.twin = values.untyped_storage()
-    return _over(storage, values)
+    return _view_of(storage, values)
 
 
 class _OutsideTheDispatcher(TorchFunctionMode):
-    """The calls that `StandIn` never sees."""
+    """Handles the calls that `StandIn` never sees."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -153,7 +149,7 @@ TEXT_PARTS = 16
 
 
 class Pass(NamedTuple):
-    """A pass is what one forward pass over `ids` gave."""
+    """The outcome of one forward pass over `ids`."""
 
     ids: Tensor
     logits: Tensor
@@ -174,7 +170,7 @@ class WithoutDropout(TorchFunctionMode):
 
 
 class Probe:
-    """A probe is a model, with the length of the rows that it is tried on."""
+    """Runs a model on random tokens, in rows of a given length, and leaves it as it was."""
 
     def __init__(self, model: Transformer, length: int | None = None) -> None:
         self.model = model.train(model.training)  # the parts that ideas have added take on its mode
@@ -252,7 +248,7 @@ class Probe:
     def perturbed(
         self, seed: int, size: float = 1, only: Collection[str] | None = None, by_shape: bool = False
     ) -> Iterator[None]:
-        """Move the weights that train, so that every gate is open. A negative size opens what a positive one shuts."""
+        """Move the weights that train, so that no gate stays at zero. A negative size moves them the other way."""
         with ExitStack() as restore:
             for name, weight in self.model.named_parameters():
                 if not weight.requires_grad or (only is not None and name not in only):

@@ -95,7 +95,7 @@ class Report(Selection):
 
     @cached_property
     def speedups(self) -> dict[Arm, Speedup]:
-        """For each ladder in turn, its baseline and then the arms from the largest speed-up down."""
+        """For each ladder in turn, its arms from the largest speed-up down. The baseline's own is 1."""
         sign = self.score.sign
         found = {arm: speedup(arm, ladder, self.analyses, sign) for arm, ladder in self.ladder_of.items()}
         ranked = sorted(found, key=lambda arm: (-found[arm].rank, sign * (arm.score or 0)))
@@ -107,7 +107,7 @@ class Report(Selection):
             return judge_fixed_design(self.compared, self.scores(), self.by, self.margin, self.analyses)
         seeds = sorted({job.seed for job in self.record.jobs})
         interim = []
-        for count in (count for count in INTERIM_SEEDS if count <= max(len(seeds), INTERIM_SEEDS[0])):
+        for count in [count for count in INTERIM_SEEDS if count <= len(seeds)] or INTERIM_SEEDS[:1]:
             # This is the report as it was when only these seeds had run.
             statuses, rungs = (
                 [each for each in kind if each.seed in seeds[:count]] for kind in (self.statuses, self.rungs)
@@ -228,11 +228,10 @@ class Report(Selection):
         return [(self.arms[base], self.arms[changed]) for base, changed in effect.pairs]
 
     def paired_runs(self, effect: Effect) -> list[tuple[StoredRun, StoredRun]]:
-        pairs = []
-        for base, changed in self.paired_arms(effect):
-            partners = {run.seed: run for run in changed.runs}
-            pairs += [(run, partners[run.seed]) for run in base.runs if run.seed in partners]
-        return pairs
+        arms = self.paired_arms(effect)
+        return [
+            (old, new) for base, changed in arms for old in base.runs for new in changed.runs if old.seed == new.seed
+        ]
 
     def changes(self, effect: Effect) -> dict[str, tuple[Any, Any]]:
         """Return the keys, other than the factor itself and the tuned ones, that differ between its paired arms."""
@@ -259,15 +258,13 @@ class Report(Selection):
         edited = {job.folder for job in self.record.jobs if job.edited}
         scores = {}
         for levels, arm in self.arms.items():
-            # A note shortens these, and could then no longer be redacted.
-            crashes = {run.seed: self.redact(run.failure.message) for run in arm.runs if run.failure and run.crashed}
             search = self.record.search_of(arm.runs[0].name)
             scores[levels] = ArmScores(
                 text=arm.text,
                 by_seed=arm.scores,
                 timed=timed_budget(arm, self.ladder_of.get(arm)),
                 search_error=search.error if search and self.score.is_in_bits else 0,
-                crashes=crashes,
+                crashed={run.seed for run in arm.runs if run.crashed},
                 unscored=bool(arm.unscored),
                 edited=all(run.name in edited for run in arm.runs),
                 sign=self.score.sign,

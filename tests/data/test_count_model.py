@@ -75,7 +75,7 @@ def test_a_run_and_its_report_show_it_also_on_the_trained_tokens(small, capsys):
     assert sentence in capsys.readouterr().out
     report = lm.report("runs/default")
     assert sentence in (report.folder / "report.html").read_text(encoding="utf-8")
-    assert "counting alone" in (report.folder / "report-figures/curves.svg").read_text(encoding="utf-8")
+    assert "n-gram baseline" in (report.folder / "report-figures/curves.svg").read_text(encoding="utf-8")
 
 
 def test_it_is_counted_once_and_again_if_that_is_damaged(small, monkeypatch):

@@ -55,11 +55,15 @@ def test_arms_are_ranked_by_their_speed_up(lab):
     sets = {name: {f"ideas.{name}": True} for name in worth} | {"baseline": {}}
     lab.sweep({"arm": list(worth)}, lambda at, _: law(200 * worth[at["arm"]]), sets=sets)
     page, _ = outputs(lab.ladder({"arm": "baseline"}, law, (0.5, 2)))
-    ranking = ["greatest", "great", "good", "poor", "awful"]
-    assert [row[0] for row in page.tables["speedups"].rows] == ["baseline", *ranking]
+    assert [row[0] for row in page.tables["speedups"].rows] == [
+        "greatest",
+        "great",
+        "good",
+        "baseline",
+        "poor",
+        "awful",
+    ]
     assert page.remarks[1].startswith("greatest: ")
-    drawn = draw_plots(analyse(lab.folder), "svg")["speedups"].images["svg"].decode()
-    assert sorted(ranking, key=lambda name: drawn.index(f">{name}<")) == ranking
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_the_overlap_is_stated_and_a_large_one_bars_a_verdict(lab, overlap, show
     )
     page = report_document(report := analyse(lab.folder))
     assert [effect.verdict for effect in report.effects] == ["cannot tell" if cautions else "helps"]
-    assert dict(page.tables["setup"].rows)["Overlap"].startswith(shown)
+    assert dict(page.tables["setup"].rows)["Overlap"].split("; ")[-1].startswith(shown)
     assert [caution[:26] for caution in page.cautions] == ["60% of the validation text"] * cautions
 
 

@@ -24,7 +24,7 @@ Table = tuple[np.ndarray, np.ndarray]  # keys and counts
 
 
 class Counts(nn.Module):
-    """Votes for the tokens that followed the last one, two and more tokens in the training text."""
+    """Predicts the tokens that followed the last one, two and more tokens in the training text."""
 
     keys: Tensor
     counts: Tensor
@@ -180,7 +180,7 @@ def _merged(tables: list[Table]) -> Table:
 
 @lm.idea
 def counts(model: lm.Model, longest: int = 5, forget_rare: bool = True) -> None:
-    """Mix the prediction with counts of the training text's phrases, of up to `longest` tokens."""
+    """Mix the prediction with n-gram counts of the training text, for n up to `longest`."""
     if not 2 <= longest <= len(MULTIPLIERS):
         raise lm.UserError(f"ideas.counts.longest={longest} is not valid: it must be from 2 to {len(MULTIPLIERS)}.")
     copy_length = COPY_LETTERS if model.vocab_size < SMALL_VOCABULARY else COPY_TOKENS

@@ -4,11 +4,11 @@ from torch import Tensor, nn
 import lm
 
 FADING_TOKENS = 30
-YOUNGEST = 4  # tokens; a vote for what was just written starts a stutter
+YOUNGEST = 4  # in tokens. Predicting what was just written would make the model repeat itself.
 
 
 class Recent(nn.Module):
-    """Each earlier place votes for the token that followed it: if its state is alike, or its last one or two tokens."""
+    """Predicts what followed the earlier positions that have a similar state, or the same last one or two tokens."""
 
     first_copying_set = 0
 

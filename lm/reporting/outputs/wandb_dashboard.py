@@ -34,7 +34,7 @@ CURVES: dict[str, list[tuple[str, str, str | None]]] = {
 
 
 def build_workspace(folder: Path | None = None, *, project: str = "lm", entity: str = "") -> Any:
-    """For the sweep in `folder`, or for every training run of the project. Needs no server."""
+    """Build it for the sweep in `folder`, or for every training run of the project. This needs no server."""
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import_extra("wandb_workspaces", "dashboard")
     import wandb_workspaces.reports.v2 as wr
@@ -66,13 +66,7 @@ def build_workspace(folder: Path | None = None, *, project: str = "lm", entity: 
 
 def outline(workspace: Any) -> str:
     lines = [f'Workspace "{workspace.name}" in project {workspace.project}']
-    for section in workspace.sections:
-        lines.append(section.name)
-        for panel in section.panels:
-            is_curve = hasattr(panel, "y")
-            inputs = [*panel.y, panel.x] if is_curve else [column.metric for column in panel.columns]
-            names = ", ".join(getattr(item, "name", item) for item in inputs)
-            lines.append(f"  {panel.title}: {names}{'; by arm' * is_curve}")
+    lines += [f"{section.name}: {'; '.join(panel.title for panel in section.panels)}" for section in workspace.sections]
     return "\n".join(lines)
 
 
@@ -101,7 +95,7 @@ def save_workspace(workspace: Any) -> str:
 
 
 def _logged_score(report: Report | None) -> str | None:
-    """The bits per byte that the report shows. None where the runs log no such thing."""
+    """Return the logged metric that holds the report's bits per byte, or None if there is none."""
     if report and (report.score.masks_differ or not all(run.scores for run in report.runs if run.result)):
         say("No panel shows the score, since these runs log none on the tokens that all arms train on. See the report.")
         return None
@@ -120,5 +114,5 @@ def _factor_columns(report: Report | None) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    """A filter is read as Python after its "=", "<" and ">" are rewritten, even inside quotes."""
+    """Quote text for a filter. W&B reads one as Python after its "=", "<" and ">" are rewritten, even inside quotes."""
     return "'" + "".join(char if char.isalnum() else f"\\U{ord(char):08x}" for char in text) + "'"

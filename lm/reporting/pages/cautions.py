@@ -25,8 +25,8 @@ BY_STATUS = {
 
 
 def cautions(report: Report) -> list[str]:
-    checks = _overlap, _tuning, _attempts, _question, _scores, _timings, _confounded, _records
-    return [line for check in (_measure if report.score.measure else _masking, *checks) for line in check(report)]
+    checks = _unscored, _overlap, _tuning, _attempts, _question, _scores, _timings, _confounded, _records
+    return list(dict.fromkeys(caution for check in checks for caution in check(report)))
 
 
 def _overlap(report: Report) -> Iterator[str]:
@@ -92,13 +92,16 @@ def _question(report: Report) -> Iterator[str]:
     if question.by and not report.by:
         yield f"There are no separate verdicts, because ablation.by={problem_with_by(report, question.by)}"
     for effect in report.effects:
-        for key in () if effect.flips or effect.factor == report.by else effect.may_flip:
-            yield f"Whether {effect.name} helps may depend on {key}, and the average hides that. Try --by {key}."
+        if not effect.flips and effect.factor != report.by:
+            for key in effect.may_flip:
+                yield f"Whether {effect.name} helps may depend on {key}, and the average hides that. Try --by {key}."
     sharing = defaultdict(list)
-    for job in (job for job in report.record.jobs if job.folder and job.rung is None):
-        sharing[job.folder].append(job.levels.label)
-    for names in dict.fromkeys(tuple(names) for names in sharing.values() if len(names) > 1):
-        yield f"{listing(names)} have the same settings, so their runs count once, as {names[-1]}."
+    for job in report.record.jobs:
+        if job.folder and job.rung is None:
+            sharing[job.folder].append(job.levels.label)
+    for names in sharing.values():
+        if len(names) > 1:
+            yield f"{listing(names)} have the same settings, so their runs count once, as {names[-1]}."
     if report.answers.open_arms:
         yield "This seed=auto sweep has not settled every comparison yet. Repeat its command to run the next seeds."
     # If this sweep planned a run and only reused it, then the scores played no part in choosing that seed.
@@ -111,32 +114,24 @@ def _question(report: Report) -> Iterator[str]:
         yield f"There is no speed-up for {counted(count, 'arm')}: on that text, the baseline has only one budget."
 
 
-def _measure(report: Report) -> Iterator[str]:
+def _unscored(report: Report) -> Iterator[str]:
     name = report.score.measure
-    if report.score.flaw:
-        yield f"{name} gives no verdict, and a ranking by it may mislead: {report.score.flaw}."
-    if count := sum(not run.score for run in report.runs if run.result):
+    count = sum(not run.score for run in report.runs if run.result)
+    if count and name:
         yield (
             f"There is no up-to-date value of {name} for {_runs(count)}. Run lm report with --score {name}, and give "
             "--plugin for the measure and for the ideas as they were when those runs were trained."
         )
+    elif count:
+        yield (
+            f"There is no score on the tokens that all arms train on for {_runs(count)}. If an earlier lm stored them, "
+            "repeat the sweep's command. Otherwise the arms together mask all of the validation text, or one masks a "
+            "symbol that another lacks in tokenizer.symbols, so compare fewer masks at once, with the same symbols."
+        )
+    if report.score.flaw:
+        yield f"{name} gives no verdict, and a ranking by it may mislead: {report.score.flaw}."
     if report.score.metric != report.metric:
         yield f"A run has only one value of {name}, so its best value is also its final one."
-
-
-def _masking(report: Report) -> Iterator[str]:
-    unscored = [run.result for run in report.runs if run.result and not run.scores]
-    if older := sum(not result.val_parts for result in unscored):
-        yield (
-            f"An earlier lm stored {_runs(older)} with no score on the tokens that all arms train on, and a score on "
-            "all tokens would mislead. Repeat the sweep's command to train them again."
-        )
-    if others := len(unscored) - older:
-        yield (
-            f"There is no score on the tokens that all arms train on for {_runs(others)}. Either the arms together "
-            "mask all of the validation text, or one masks a symbol that another lacks in tokenizer.symbols. "
-            "Compare fewer masks at once, with the same symbols."
-        )
 
 
 def _timings(report: Report) -> Iterator[str]:
@@ -183,12 +178,10 @@ def _confounded(report: Report) -> Iterator[str]:
         edited = {name for version in report.versions if version.factor == effect.factor for name in version.marks}
         for aspect in dict.fromkeys(aspect for pair in pairs for aspect in _differences(*pair, effect, edited)):
             affected[aspect].append(effect.name)
+        if not is_bundle(effect.factor) and (keys := report.confounders(effect)):
+            yield f"{effect.factor} changes together with {', '.join(keys)}, so their effects cannot be told apart."
     for aspect, names in affected.items():
         yield f"The compared runs also differ in {aspect}, which may explain some of the effect of {', '.join(names)}."
-    of_keys = [effect for effect in report.effects if not is_bundle(effect.factor)]
-    followers = {effect.factor: keys for effect in of_keys if (keys := report.confounders(effect))}
-    for factor, keys in followers.items():
-        yield f"{factor} changes together with {', '.join(keys)}, so their effects cannot be told apart."
 
 
 def _differences(base: StoredRun, changed: StoredRun, effect: Effect, edited: set[str]) -> Iterator[str]:

@@ -129,7 +129,6 @@ class Table:
     listed: Mapping[str, str] = field(default_factory=dict)
     most_listed: int | None = None  # of the rows
     not_in_latex: Collection[str] = ()
-    best_row: int | None = None
 
     def __post_init__(self) -> None:
         self.records = [{one_line(title): one_line(cell) for title, cell in row.items()} for row in self.records]

@@ -61,11 +61,11 @@ def report_fields(report: Report) -> dict[str, Any]:
         "sign_flips": [effect_fields(part) for e in report.effects for parts in e.flips.values() for part in parts],
         "interactions": [
             {
-                "factors": [found.first.factor, found.second.factor],
-                "levels": [found.first.level, found.second.level],
-                **attributes(found.estimate, *ESTIMATE_FIELDS),
+                "factors": [first.factor, second.factor],
+                "levels": [first.level, second.level],
+                **attributes(found, *ESTIMATE_FIELDS),
             }
-            for found in report.interactions
+            for first, second, found in report.interactions
         ],
         "arms": [arm_fields(report, arm) for arm in report.arms.values()],
         "tuning": [arm_fields(report, arm) for tried in report.trials.values() for arm in tried if report.tuned],
@@ -161,7 +161,7 @@ def arm_fields(report: Report, arm: Arm) -> dict[str, Any]:
         "tokens_per_second": arm.timed_speed if in_turns else arm.mean("tokens_per_second"),
         "by_the_clock": ["decode_tokens_per_second", *([] if in_turns else ["seconds", "tokens_per_second"])],
         "lr": arm.runs[0].rate,
-        **{f"speedup_{unit}": ratio and asdict(ratio) for unit, ratio in speedups.items()},
+        **{f"speedup_{unit}": ratio and ratio._asdict() for unit, ratio in speedups.items()},
         "val_fingerprint": None if arm.runs[0].in_confirmation else arm.text,
         "runs": [run.name for run in arm.runs],
     }

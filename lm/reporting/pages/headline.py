@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple
 from statistics import fmean
 
 from lm.keys import as_typed
@@ -12,7 +11,7 @@ from lm.reporting.collecting.factors import level_name
 from lm.reporting.collecting.scores import Score
 from lm.reporting.pages.document import NOTHING, Table, counted, listing
 from lm.reporting.report import Report
-from lm.reporting.statistics.ladders import Ratio, Speedup
+from lm.reporting.statistics.ladders import Ratio
 from lm.reporting.statistics.t_test import ALPHA, critical_t
 from lm.reporting.statistics.verdicts import NEGLIGIBLE, Effect
 from lm.storage.records import ARM
@@ -172,55 +171,29 @@ def speedup_sentences(report: Report) -> list[str]:
     """Return a sentence for each of the first few arms that have a speed-up. The table has them all."""
     sentences = []
     for arm, found in report.speedups.items():
-        if found.place == "baseline":
-            continue
         ratios = {" times the compute": found.flops, " times the time": found.seconds}
-        amounts = ", or ".join(_times(ratio, unit, found.seeds) for unit, ratio in ratios.items() if ratio)
-        sentences.append(
-            f"{arm.label}: the baseline needs {amounts} to reach this score."
-            if amounts
-            else f"{arm.label}: {_remark(found)}."
-        )
+        amounts = ", or ".join(_times(ratio, unit) for unit, ratio in ratios.items() if ratio)
+        if arm is not report.ladder_of[arm].baseline:
+            sentences.append(f"{arm.label}: {found.note or f'the baseline needs {amounts} to reach this score'}.")
     return sentences[:MOST_SENTENCES]
 
 
-def _times(ratio: Ratio, unit: str, seeds: int) -> str:
-    value, low, high = (end and f"{end:.3g}" for end in astuple(ratio))
+def _times(ratio: Ratio | None, unit: str = "") -> str:
+    if not ratio:
+        return NOTHING
+    value, low, high = (end and f"{end:.3g}" for end in ratio)
     if not value:
         bound = f"more than {low}" if low else f"less than {high}" if high else "an unknown number of"
         return bound + (unit or " times")
-    if low or high:
-        span = f"{low} to {high}" if low and high else f"at least {low}" if low else f"at most {high}"
-    else:
-        span = "one seed gives no interval" if seeds == 1 else "the interval covers every budget that was tried"
+    if low and high:
+        return f"{value}{unit}" if low == high else f"{value}{unit} ({low} to {high})"
+    span = f"at least {low}" if low else f"at most {high}" if high else "too few seeds for an interval"
     return f"{value}{unit} ({span})"
 
 
-def _remark(found: Speedup) -> str:
-    return {
-        "baseline": "the baseline",
-        "within": "",
-        "above": "better than the longest run of the baseline",
-        "below": "worse than the shortest run of the baseline",
-        "stalled": "there is no speed-up to give, since the baseline seems to have stopped improving "
-        f"at {found.last_rung:g} times its budget",
-        "unknown": "there is no speed-up to give, since a run that it needs diverged, crashed or is missing",
-    }[found.place]
-
-
 def speedups(report: Report) -> Table:
-    def cell(ratio: Ratio | None, found: Speedup) -> str:
-        if ratio is None:
-            return NOTHING
-        return "1" if found.place == "baseline" else _times(ratio, "", found.seeds)
-
     rows = [
-        {
-            "Arm": arm.label,
-            "In FLOPs": cell(found.flops, found),
-            "In seconds": cell(found.seconds, found),
-            "Note": _remark(found),
-        }
+        {"Arm": arm.label, "In FLOPs": _times(found.flops), "In seconds": _times(found.seconds), "Note": found.note}
         for arm, found in report.speedups.items()
     ]
     caption = (

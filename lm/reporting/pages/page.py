@@ -53,14 +53,12 @@ def report_document(report: Report) -> Document:
 
 
 def _next_steps(report: Report) -> Iterator[Paragraph]:
-    multiples = {*report.question.ladder, *(multiple for ladder in report.ladders for multiple in ladder.rungs)}
-    further = {2 * max(multiples) for found in report.speedups.values() if found.place == "above"}
-    further |= {min(multiples) / 2 for found in report.speedups.values() if found.place == "below"}
-    if further:
+    if further := {found.next_multiple for found in report.speedups.values() if found.next_multiple}:
+        multiples = further.union(report.question.ladder, *(ladder.rungs for ladder in report.ladders))
         yield Paragraph(
             "Some speed-ups are only bounds. To measure them, repeat the sweep with these budgets for the baseline. "
             "Its finished runs are reused.",
-            [Command([f"ablation.ladder={as_typed(sorted(multiples | further))}"])],
+            [Command([f"ablation.ladder={as_typed(sorted(multiples))}"])],
         )
     if command := generate_command(report):
         yield Paragraph(f"{about_the_winner(report)} To try it:", [command])

@@ -1,7 +1,7 @@
 """The report's tables, and the conditions under which its verdicts hold."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from lm.data.summary import percent
@@ -25,10 +25,10 @@ from lm.reporting.report import Report
 from lm.reporting.statistics.verdicts import Effect
 from lm.schema import BUDGET_KEYS, UNITS
 from lm.storage import metrics
-from lm.storage.records import ArmId, Manifest
+from lm.storage.records import ArmId
 from lm.storage.runs import StoredRun
 
-MOST_LISTED = 6
+MOST_EXCEPTIONS = 16  # in the terminal
 
 
 def scope(report: Report) -> str:
@@ -76,29 +76,27 @@ def _span(values: Sequence[float], shown: Callable[[float], str] = lambda value:
 
 def _setup(report: Report) -> Table:
     runs = [min(arm.runs, key=lambda run: run.lost) for arm in report.arms.values()]
-    with_overlap = {run.manifest.data_fingerprint: run for run in report.runs if run.manifest.overlap is not None}
     aspects = defaultdict(list)
     for run in runs:
-        for what, text in _setup_of(run, with_overlap.get(run.manifest.data_fingerprint, run).manifest).items():
+        for what, text in _setup_of(run).items():
             aspects[what].append(text)
     seeds = ", ".join(map(str, sorted({run.seed for run in report.compared_runs})))
     aspects["Seeds"] = [f"{seeds} (seed=auto)" if report.question.auto_seeds else seeds]
     commands = [run.manifest.command for run in runs if run.name not in report.planned]
     aspects["Command"] = report.record.commands + commands if len(commands) < len(runs) else commands
-    rows = [{"What": what, "Value": _distinct(texts)} for what, texts in aspects.items() if runs]
+    rows = [{"What": what, "Value": "; ".join(dict.fromkeys(texts))} for what, texts in aspects.items() if runs]
     return Table("Setup", rows, listed={"Value": "{}"})
 
 
-def _setup_of(run: StoredRun, same_text: Manifest) -> dict[str, str]:
-    """`same_text` may be another run's manifest, since an earlier lm did not record the overlap."""
+def _setup_of(run: StoredRun) -> dict[str, str]:
     config = run.config
     manifest = run.manifest
-    if same_text.overlap is None:
-        overlap = "not recorded by the earlier version of lm that trained these runs"
-    elif same_text.left_out:
-        overlap = f"{percent(same_text.left_out)} of the validation text was trained on, and is left out of the scores"
+    if manifest.overlap is None:
+        overlap = "not recorded by the earlier version of lm that trained some runs"
+    elif manifest.left_out:
+        overlap = f"{percent(manifest.left_out)} of the validation text was trained on, and is left out of the scores"
     else:
-        overlap = f"{same_text.overlap:.1%} of the validation text also occurs in the training text"
+        overlap = f"{manifest.overlap:.1%} of the validation text also occurs in the training text"
     tokenizer = f"{config['tokenizer.type']}, up to {config['tokenizer.vocab_size']} tokens"
     shape = (config[f"model.{key}"] for key in ("arch", "n_layers", "d_model", "n_heads", "context"))
     rate = as_typed(run.rate) + (" (chosen by lm)" if config["optim.lr"] == AUTO else "")
@@ -123,12 +121,6 @@ def _amounts(key: str, *sizes: float) -> str:
     return f"{listing(shown, 'or')} {unit if set(sizes) == {1} else units}"
 
 
-def _distinct(texts: Iterable[str]) -> str:
-    found = list(dict.fromkeys(texts))
-    more = f"; and {len(found) - MOST_LISTED} more" if len(found) > MOST_LISTED else ""
-    return "; ".join(found[:MOST_LISTED]) + more
-
-
 def _text(run: StoredRun) -> str:
     path, held_out = run.config["data.path"], run.config["data.val_path"]
     cut = run.config["data.thin_to"] or run.config["data.max_tokens"]
@@ -140,9 +132,6 @@ def _text(run: StoredRun) -> str:
         return f"{text}, scored on another part of the training text for each seed, which that seed does not train on"
     size = f"{compact(run.result.val_bytes)} bytes" if run.result else "a part"
     return f"{text}, scored on {size} {'held out of it' if held_out is None else f'of {as_typed(held_out)}'}"
-
-
-MOST_EXCEPTIONS = 16  # in the terminal
 
 
 def tables(report: Report) -> dict[str, Table]:
@@ -205,19 +194,23 @@ def _effects(report: Report, title: str, effects: Sequence[Effect], caption: str
         }
         for effect in effects
     ]
-    seeds = "{} seed(s)" if any(row["Seeds"] == "1" for row in rows) else "{} seeds"
     by_level = {"Against": "against {}"} if any(effect.by for effect in effects) else {}  # The names need its room.
     return Table(
         f"{title} (exploratory)" if report.exploratory else title,
         rows,
         caption,
-        listed={**by_level, "Seeds": seeds, "p": "p {}", "Note": "{}", "Price": "{}"},
+        listed={
+            **by_level,
+            "Seeds": "{} seeds" if all(effect.estimate.seeds != 1 for effect in effects) else "{} seed(s)",
+            "p": "p {}",
+            "Note": "{}",
+            "Price": "{}",
+        },
         not_in_latex=[*by_level, "Price", "Note"],
     )
 
 
 def _arms(report: Report) -> Table:
-    arms = list(report.arms.values())
     rows = [
         {
             "Arm": arm_name(report, arm),
@@ -229,7 +222,7 @@ def _arms(report: Report) -> Table:
             "Validation loss": fixed(arm.mean("scores.loss"), 3),
             **({"All tokens": fixed(arm.mean("val_bpb"))} if report.score.trained else {}),
         }
-        for arm in arms
+        for arm in report.arms.values()
     ]
     caption = (
         "Each row is one arm, which is one combination of settings. It gives means over n seeds, ± one standard "
@@ -242,8 +235,7 @@ def _arms(report: Report) -> Table:
         caption += " Each seed is scored on a different text, so the scores vary widely. That cancels in a difference."
     if report.seeds_differ:
         caption += " The arms ran different seeds, so compare them by the effects and not by these means."
-    best_row = arms.index(report.best_arm) if report.best_arm else None
-    return Table("Arms", rows, caption, not_in_latex=["All tokens"], best_row=best_row)
+    return Table("Arms", rows, caption, not_in_latex=["All tokens"])
 
 
 def _training_loss(arm: Arm) -> float | None:
@@ -341,16 +333,15 @@ def _tuning(report: Report) -> Table:
 
 
 def _interactions(report: Report) -> Table:
-    empty = {found.second.name: NOTHING for found in report.interactions}
-    rows: dict[str, dict[str, str]] = {}
-    for found in report.interactions:
-        row = rows.setdefault(found.first.name, {"Together with": found.first.name, **empty})
-        row[found.second.name] = with_interval(found.estimate)
+    rows = [
+        {"Changes": f"{first.name} with {second.name}", "Interaction": with_interval(found)}
+        for first, second, found in report.interactions
+    ]
     caption = (
         "An interaction is the effect of both changes together, minus the effects of each alone. It has a 95% interval "
         f"and no verdict. Near zero, the effects simply add up. If it is {report.score.gain}, they do better together."
     )
-    return Table("Interactions", list(rows.values()), caption)
+    return Table("Interactions", rows, caption)
 
 
 def _changes(report: Report) -> Table:

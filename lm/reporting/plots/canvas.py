@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
-from rich.cells import cell_len
 
 from lm.console import one_line
 from lm.keys import as_typed
@@ -30,6 +29,8 @@ DASHES = ("-", "--", ":", "-.")
 CJK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Yu Gothic", "IPAexGothic")
 WIDTH = 11  # inches, of a row of panels on a screen
 COLUMN_WIDTH = 3.3  # of a paper with two columns
+LEGEND_WIDTH = 3.6  # of one entry with the longest name
+LEGEND_HEIGHT = 0.2
 
 
 class Canvas:
@@ -58,18 +59,16 @@ class Canvas:
         return self.name(self.report.score.measure or "bits per byte", 32)
 
     def legend(self, names: Sequence[str], first_style: int = 0) -> None:
-        """Add it in as many columns as fit. The figure grows by its height."""
+        """Add a legend in as many columns as fit. The figure grows to make room for it."""
         figure = self.figure
         handles = [Line2D([], [], **line_style(first_style + index)) for index in range(len(names))]
         labels = [f" {self.name(name)}" for name in names]  # One that began with "_" would be left out.
-        em = matplotlib.rcParams["font.size"] / 72  # in inches
-        widest = (4.5 + 0.55 * max(map(cell_len, labels))) * em
-        columns = max(1, min(len(labels), int(figure.get_figwidth() / widest)))
-        figure.set_figheight(figure.get_figheight() + 1.6 * em * math.ceil(len(labels) / columns))
+        columns = 1 if self.in_column else int(figure.get_figwidth() / LEGEND_WIDTH)
+        figure.set_figheight(figure.get_figheight() + LEGEND_HEIGHT * math.ceil(len(labels) / columns))
         figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
 
     def for_scores(self, names: Sequence[str]) -> list[Axes]:
-        """Make it a figure of the scores of these arms."""
+        """Prepare the panels for the scores of these arms, and return them."""
         score = self.report.score
         self.legend([name or "all runs" for name in names])
         for axes in self.leftmost:
@@ -77,7 +76,7 @@ class Canvas:
         return self.panels
 
     def for_differences(self) -> list[Axes]:
-        """Make it a figure of differences, around zero and the margin."""
+        """Prepare the panels for differences, by marking zero and the margin, and return them."""
         for axes in self.panels:
             axes.axhspan(-self.report.margin, self.report.margin, color=MUTED, alpha=0.1, linewidth=0)
             axes.axhline(0, color=INK, linewidth=1)
@@ -106,7 +105,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 
 def draw_scores(axes: Axes, x: Any, by_seed: Any, index: int, sign: int = 1, **style: Any) -> None:
-    """Draw the mean of the seeds at each x, in a band that spans them. A cross at the worse edge marks none."""
+    """Draw the mean of the seeds at each x, in a band that spans them. A cross marks an x with no score."""
     line = line_style(index)
     seeds = [each if len(each) else [math.nan] for each in by_seed]
     means, lows, highs = np.transpose([(np.mean(each), min(each), max(each)) for each in seeds])
@@ -125,26 +124,16 @@ def draw_differences(axes: Axes, x: Any, estimates: Sequence[Estimate], index: i
     axes.vlines(x, lows, highs, line["color"], linewidth=3, alpha=0.5)
 
 
-def draw_interval(axes: Axes, row: int, values: Sequence[float | None], colour: str, marker: str = "o") -> None:
-    """Draw one row of a forest plot, from its estimate and the two ends of its interval."""
-    point, *ends = np.array(values, float)
-    axes.plot(ends, [row, row], color=colour, linewidth=3, alpha=0.55, solid_capstyle="butt")
-    axes.plot(point, row, marker, color=colour)
-
-
 def compact_x(axes: Axes, name: str) -> None:
     axes.set_xlabel(name)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(lambda value, _: compact(value))
 
 
-def log_x(axes: Axes, name: str, through_one: bool = False) -> None:
+def log_x(axes: Axes, name: str) -> None:
     """Make the x axis logarithmic, with four ticks however narrow its range is."""
     axes.set(xscale="log", xlabel=name)
-    spaced = np.geomspace(*axes.get_xlim(), 9)[1::2]
-    if through_one:
-        spaced /= spaced[abs(np.log(spaced)).argmin()]
-    ticks = [float(f"{tick:.2g}") for tick in spaced]
+    ticks = [float(f"{tick:.2g}") for tick in np.geomspace(*axes.get_xlim(), 9)[1::2]]
     axes.set_xticks(ticks, list(map(compact, ticks)))
     axes.minorticks_off()
 

@@ -38,7 +38,7 @@ class ArmScores:
     by_seed: Mapping[int, float]  # infinite where the run diverged or crashed
     timed: TimedBudget | None = None
     search_error: float = 0.0  # the standard error that its search adds
-    crashes: Mapping[int, str] = field(default_factory=dict)  # by seed: the message
+    crashed: Collection[int] = ()  # the seeds whose runs crashed
     unscored: bool = False  # some runs are missing, for want of a score on the tokens that all arms train on
     edited: bool = False  # its code has been edited since, so the sweep can give it no more seeds
     sign: int = 1  # -1 where a higher score is better
@@ -68,7 +68,6 @@ class LostRun(NamedTuple):
     side: str  # "level" or "baseline"
     seed: int
     ending: str  # "diverged" or "crashed"
-    message: str  # of a crash
     shared: bool  # its partner has no score either
 
 
@@ -120,8 +119,7 @@ class Contrast:
         return {loss.seed for loss in self.losses if loss.side == "baseline" and not loss.shared}
 
 
-@dataclass(frozen=True)
-class Interaction:
+class Interaction(NamedTuple):
     """How much one effect changes when the other is applied too."""
 
     first: Contrast
@@ -141,10 +139,9 @@ class ScoreGrid:
         found = []
         for factor in self.factors:
             baseline, *levels = factor.levels
-            matched = defaultdict(list)
-            for arm in self.arms:
-                matched[arm[factor.name]].append((arm.at({factor.name: baseline}), arm))
-            found += [self._contrast(factor.name, baseline, level, matched[level]) for level in levels]
+            for level in levels:
+                pairs = [(arm.at({factor.name: baseline}), arm) for arm in self.arms if arm[factor.name] == level]
+                found.append(self._contrast(factor.name, baseline, level, pairs))
         return found
 
     def split(self, whole: Contrast, by: Factor) -> list[Contrast]:
@@ -283,5 +280,5 @@ def _search_error(matches: Matches) -> float:
 def _losses(base: ArmScores, changed: ArmScores) -> Iterator[LostRun]:
     for side, arm, partner in ("level", changed, base), ("baseline", base, changed):
         for seed in sorted(arm.by_seed.keys() - arm.finished):
-            ending = "crashed" if seed in arm.crashes else "diverged"
-            yield LostRun(side, seed, ending, arm.crashes.get(seed, ""), partner.by_seed.get(seed) == math.inf)
+            ending = "crashed" if seed in arm.crashed else "diverged"
+            yield LostRun(side, seed, ending, partner.by_seed.get(seed) == math.inf)

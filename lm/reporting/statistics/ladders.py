@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from lm.storage.runs import Curve
 STEEPEST_POWER = 0.25  # with no curve to go by, the score is taken to fall as steps to the minus this
 POINTS = 1001  # at which the ladder is interpolated
 
-Place = Literal["baseline", "within", "above", "below", "stalled", "unknown"]
-
 
 @dataclass(frozen=True, eq=False)
 class Ladder:
@@ -33,8 +31,7 @@ class Ladder:
         return self.rungs[1]
 
 
-@dataclass(frozen=True)
-class Ratio:
+class Ratio(NamedTuple):
     """A ratio with its 95% confidence interval. A value that lies beyond the ladder is None."""
 
     value: float | None
@@ -46,18 +43,15 @@ class Ratio:
 class Speedup:
     """An arm's compute multiplier: the baseline's cost to reach the arm's score, over the arm's own cost."""
 
-    place: Place  # of the arm's score on the ladder; "stalled" is beyond where the baseline stopped improving
     flops: Ratio | None = None
-    seconds: Ratio | None = None  # only from steps that were timed in turns
-    seeds: int = 0
-    last_rung: float = 1  # the highest multiple up to which the baseline improves
+    seconds: Ratio | None = None  # only if the arm and its baseline were timed together
+    note: str = ""  # why there is no ratio
+    next_multiple: float | None = None  # the budget to add to the ladder, if the arm's score lies beyond it
 
     @property
     def rank(self) -> float:
         """The key for ranking arms, with the highest first. An arm that is off the ladder counts as its bound."""
-        if self.place == "baseline":
-            return math.inf
-        return (self.flops.value or self.flops.low or self.flops.high or 0) if self.flops else 0
+        return next(filter(None, self.flops or ()), 0)
 
 
 def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], sign: int) -> dict[Arm, Ladder]:
@@ -80,7 +74,7 @@ def find_ladders(selection: Selection, arms: Mapping[ArmId, Arm], sign: int) -> 
 
 def speedup(arm: Arm, ladder: Ladder, analyses: int = 1, sign: int = 1) -> Speedup:
     if arm is ladder.baseline:
-        return Speedup("baseline", Ratio(1, 1, 1), Ratio(1, 1, 1) if arm.timing else None, len(arm.runs))
+        return Speedup(Ratio(1, 1, 1), Ratio(1, 1, 1) if arm.timing else None)
     paired = set(arm.scores) & set(ladder.baseline.scores)
     rungs = {multiple: rung for multiple, rung in ladder.rungs.items() if paired & set(rung.scores)}
     rungs = {multiple: rung for multiple, rung in rungs.items() if multiple >= 1 or not rung.lost}
@@ -89,30 +83,28 @@ def speedup(arm: Arm, ladder: Ladder, analyses: int = 1, sign: int = 1) -> Speed
     multiple_at = {rung.mean("flops"): multiple for multiple, rung in rungs.items()}
     rungs = {multiple: rungs[multiple] for multiple in multiple_at.values()}
     if arm.lost or ladder.baseline.lost or not seeds or len(rungs) < 2:
-        return Speedup("unknown")
+        return Speedup(note="there is no speed-up to give, since a run that it needs diverged, crashed or is missing")
 
     scores = sign * np.array([[rung.scores[seed] for rung in rungs.values()] for seed in seeds])
     own = sign * np.array([arm.scores[seed] for seed in seeds])
     flops = [rung.mean("flops") or 1 for rung in rungs.values()]
     usable = _improving(scores, flops)
-    last_rung = list(rungs)[usable - 1]
     if usable < 2 or (usable < len(rungs) and own.mean() < scores[:, usable - 1].mean()):
-        return Speedup("stalled", seeds=len(seeds), last_rung=last_rung)
+        stalled = f"the baseline seems to have stopped improving at {list(rungs)[usable - 1]:g} times its budget"
+        return Speedup(note=f"there is no speed-up to give, since {stalled}")
 
     needed = _cost_to_reach(np.log(flops[:usable]), scores[:, :usable], own, ALPHA / analyses)
-    place: Place = "within"
-    if needed.value is None:
-        place = "above" if own.mean() < scores[:, 0].mean() else "below"
+    further = 2 * max(ladder.rungs) if own.mean() < scores[:, 0].mean() else min(ladder.rungs) / 2
     seconds = None
     if arm.timing and (timing := ladder.baseline.timing) and timed_in_turns([arm, ladder.baseline]):
         error = 0 if timing.key == arm.timing.key else math.hypot(timing.error, arm.timing.error)
         flops_per_second = (ladder.baseline.mean("flops") or 1) / (ladder.baseline.seconds or 1)
         seconds = _over(needed, flops_per_second * (arm.seconds or 1), critical_t(math.inf, ALPHA / analyses) * error)
-    return Speedup(place, _over(needed, arm.mean("flops") or 1), seconds, len(seeds), last_rung)
+    return Speedup(_over(needed, arm.mean("flops") or 1), seconds, next_multiple=None if needed.value else further)
 
 
 def _improving(scores: np.ndarray, costs: list[float]) -> int:
-    """How many rungs, from the lowest, it takes to reach the last gain that passes a one-sided paired t-test."""
+    """Return how many rungs, from the lowest, it takes to reach the last gain that passes a one-sided paired t-test."""
     seeds = len(scores)
     usable = 1
     for rung in range(1, scores.shape[1]):
@@ -127,7 +119,7 @@ def _improving(scores: np.ndarray, costs: list[float]) -> int:
 
 
 def _cost_to_reach(costs: np.ndarray, scores: np.ndarray, own: np.ndarray, alpha: float) -> Ratio:
-    """The log cost at which the baseline has the arm's score, by inverse prediction on a monotone spline (PCHIP).
+    """Find the log cost at which the baseline has the arm's score, by inverting a monotone spline (PCHIP).
 
     The interval is every cost at which a paired t-test cannot tell the baseline from the arm.
     """
@@ -154,7 +146,7 @@ def _crossing(grid: np.ndarray, values: np.ndarray) -> float:
 def _over(needed: Ratio, own: float, timing_half_width: float = 0.0) -> Ratio:
     """Go from log cost to a ratio, and widen the interval by the timing's own."""
     ends = []
-    for end, side in zip(astuple(needed), (0, -1, 1), strict=True):
+    for end, side in zip(needed, (0, -1, 1), strict=True):
         centre = needed.value or end
         ends.append(end and math.exp(centre + side * math.hypot(end - centre, timing_half_width)) / own)
     return Ratio(*ends)

@@ -1,7 +1,6 @@
 """The verdicts on all of a report's comparisons, tested together so that the family-wise error rate stays at 5%."""
 
 import math
-import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +21,6 @@ DEPENDS = "depends"
 UNSCORED = "some runs lack a score on the tokens that all arms train on"
 OTHER_TEXT = "the arms were scored on different text; give them all the same data.val_path"
 NO_DIFFERENCE = "there was no difference on any seed"
-LONGEST_MESSAGE = 120  # of a crash, in a note
 
 
 @dataclass(frozen=True)
@@ -106,9 +104,8 @@ def _losses_note(contrast: Contrast) -> str:
     total = len(contrast.paired_seeds | {loss.seed for loss in contrast.losses})
     parts = []
     for side, losses in sides.items():
-        _, seeds, endings, messages, _ = map(set, zip(*losses, strict=True))
-        why = f" ({textwrap.shorten(max(messages), LONGEST_MESSAGE, placeholder=' …')})" if any(messages) else ""
-        parts.append(f"{side} {' or '.join(sorted(endings))} on {len(seeds)} of {total} seeds{why}")
+        _, seeds, endings, _ = map(set, zip(*losses, strict=True))
+        parts.append(f"{side} {' or '.join(sorted(endings))} on {len(seeds)} of {total} seeds")
     if parts and contrast.estimate.seeds:
         parts.append("the difference covers only pairs that finished")
     return "; ".join(parts)

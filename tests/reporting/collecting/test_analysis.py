@@ -9,6 +9,7 @@ import pytest
 from lm.errors import UserError
 from lm.reporting import analyse
 from lm.reporting.pages.cautions import cautions
+from lm.reporting.pages.tables import tables
 from lm.storage.folder import RunFolder
 from lm.storage.records import Failure
 
@@ -149,7 +150,8 @@ def test_a_crash_counts_against_its_arm(lab, record, crashes, verdict):
 
     report = analyse(lab.sweep(PLE, score, seeds=range(5), record=record))
     assert verdicts(report) == {"model.ple=true": verdict}
-    assert report.effects[0].note.startswith(f"it crashed on {crashes} of 5 seeds (Out of memory.)")
+    assert report.effects[0].note.startswith(f"it crashed on {crashes} of 5 seeds")
+    assert all("Out of memory." in why for why in tables(report)["exceptions"].columns["Why"])
     assert report.best_arm.levels == {"model.ple": False}
 
 
@@ -160,8 +162,10 @@ def test_a_crash_counts_where_an_earlier_lm_kept_only_its_failure(lab):
     lab.sweep(PLE, score, seeds=range(5))
     assert verdicts(analyse(lab.folder)) == {"model.ple=true": "helps"}
     RunFolder(lab.folder / "absent").write(Failure(diverged=False, step=None, message="KeyError: 4"))
-    assert analyse(lab.folder).effects[0].note.startswith("it crashed on 1 of 5 seeds (KeyError: 4)")
-    assert verdicts(analyse(lab.folder)) == {"model.ple=true": "cannot tell"}
+    report = analyse(lab.folder)
+    assert report.effects[0].note.startswith("it crashed on 1 of 5 seeds")
+    assert "KeyError: 4" in tables(report)["exceptions"].columns["Why"][0]
+    assert verdicts(report) == {"model.ple=true": "cannot tell"}
 
 
 def test_defaults_that_changed_since_a_release_without_changing_the_run_are_no_factors(lab):

@@ -57,7 +57,7 @@ def test_runs_without_a_score_on_the_shared_tokens_get_no_verdict(lab, unlike):
     assert results.answer.endswith("Cannot tell for model.ple=true.")
     assert results.effects.note[0] == "some runs lack a score on the tokens that all arms train on"
     assert (results.effects.difference[0], results.winner) == (None, None)
-    assert [text[:20] for text in results.warnings if "tokens that all" in text] == ["An earlier lm stored"]
+    assert ["an earlier lm stored" in text for text in results.warnings if "tokens that all" in text] == [True]
 
 
 @pytest.mark.filterwarnings("error")

@@ -83,9 +83,9 @@ def test_the_curve_is_a_paired_t_interval_at_each_validation(lab):
     lab.run(9, 4)  # it has no partner
     report = analyse(lab.folder)
     curve = difference_curve(report, report.effects[0])
-    assert (curve.tokens, list(curve.shares)) == (3, pytest.approx([1 / 3, 2 / 3, 1]))
+    assert list(curve) == pytest.approx([100 / 3, 200 / 3, 100])
     expected = np.transpose(ttest_rel(scores[1], scores[0]).confidence_interval())
-    assert np.array([(point.low, point.high) for point in curve.estimates]) == pytest.approx(expected)
+    assert np.array([(point.low, point.high) for point in curve.values()]) == pytest.approx(expected)
 
 
 def test_the_curve_ends_at_the_effect_also_where_runs_differ_in_length_or_are_lost(lab):
@@ -94,9 +94,8 @@ def test_the_curve_ends_at_the_effect_also_where_runs_differ_in_length_or_are_lo
     report = analyse(lab.folder)
     for effect in report.effects:
         curve = difference_curve(report, effect)
-        assert curve.tokens is None
-        last, found = curve.estimates[-1], effect.estimate
+        last, found = curve[100], effect.estimate
         assert (last.difference, *last.sample) == pytest.approx((found.difference, *found.sample))
     (lab.folder / "run1-seed0" / "metrics.jsonl").write_text("damaged\n")
     report = analyse(lab.folder)
-    assert difference_curve(report, report.effects[0]) is None
+    assert difference_curve(report, report.effects[0]) == {}

@@ -93,7 +93,7 @@ def test_panels_name_only_metrics_that_every_device_logs(lab):
     assert {metrics.VAL_BPB, metrics.GRAD_NORM, metrics.TOKENS_PER_SECOND} <= metric_names(workspace) <= logged
     factors = {"factors.model_ple", "factors.model_qk_norm", "factors.model_dropout"}
     assert config_names(workspace) == factors | {"arm", "seed"}
-    assert "Gradient norm: train/grad_norm, step; by arm" in outline(workspace)
+    assert "Stability: Gradient norm; Largest attention logit" in outline(workspace)
 
 
 def test_without_a_sweep_the_factors_are_config_keys(lab):
