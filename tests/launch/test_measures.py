@@ -152,3 +152,14 @@ def test_a_confirmation_keeps_the_measure(sweep, tmp_path_factory, monkeypatch):
     sweep("ablation.score=likelihood")
     confirmed = lm.sweep(f"experiment={FOLDER}/confirm.yaml")
     assert (confirmed.score, list(confirmed.effects.verdict)) == ("likelihood", ["helps"])
+
+
+def test_an_edited_measure_gives_a_finished_confirmation_no_second_chance(small, capsys):
+    Path("mine.py").write_text(PLUGIN)
+    folder = lm.fit(*small, "data.fresh_part=0").folder.parent
+    lm.report(folder, plugins="mine.py")
+    [before] = lm.runs().likelihood
+    Path("mine.py").write_text(PLUGIN.replace("[m.logits", "[-m.logits"))
+    lm.report(folder, plugins="mine.py")
+    assert list(lm.runs().likelihood) == [before]
+    assert "A confirmation keeps" in capsys.readouterr().err
