@@ -157,19 +157,17 @@ class ScoreGrid:
         return [self._contrast(whole.factor, whole.baseline, whole.level, matched[at], by.name, at) for at in by.levels]
 
     def interactions(self, contrasts: Sequence[Contrast]) -> Iterator[Interaction]:
-        of = {factor.name: [each for each in contrasts if each.factor == factor.name] for factor in self.factors}
-        for one, other in combinations(self.factors, 2):
-            without = {other.name: other.levels[0]}
-            for first in of[one.name]:
-                squares = defaultdict(list)
-                for base, changed in first.pairs:
-                    sides = self._scores([base, changed, base.at(without), changed.at(without)])
-                    if len({side.text for side in sides}) == 1:
-                        squares[base[other.name]].append(sides)
-                for second in of[other.name]:
-                    found, _ = self._estimate(squares[second.level], (-1, 1, 1, -1))
-                    if found.seeds:
-                        yield Interaction(first, second, found)
+        for first, second in combinations(contrasts, 2):
+            without = {second.factor: second.baseline}
+            squares = [
+                self._scores([base, changed, base.at(without), changed.at(without)])
+                for base, changed in first.pairs
+                if base[second.factor] == second.level
+            ]
+            on_one_text = [sides for sides in squares if len({side.text for side in sides}) == 1]
+            found, _ = self._estimate(on_one_text, (-1, 1, 1, -1))
+            if found.seeds:
+                yield Interaction(first, second, found)
 
     def _scores(self, arms: Iterable[ArmId]) -> list[ArmScores]:
         """Return the arms' scores, or an empty list unless all of them have run."""
@@ -211,7 +209,7 @@ class ScoreGrid:
         return next(filter(None, (self.arms[arm].flaw for pair in pairs for arm in pair)), "")
 
     def _estimate(self, compared: Sequence[Sides], signs: Sequence[int]) -> tuple[Estimate, bool]:
-        """The signed sum of the sides, averaged, and whether its interval allows for the sample of validation text.
+        """Estimate the signed sum of the sides, and say whether the interval allows for the validation text.
 
         Runs of one seed share their starting weights and batches, so together they are one observation.
         """
@@ -257,7 +255,7 @@ def _text_error(matches: Matches, signs: Sequence[int]) -> StandardDeviation:
 
 
 def _timing_error(matches: Matches, signs: Sequence[int]) -> float:
-    """The standard error that timed budgets add, in bits per byte, by the delta method.
+    """Return the standard error that timed budgets add, in bits per byte, by the delta method.
 
     A timing that both sides share cancels, and one that several pairs share does not shrink.
     """

@@ -72,11 +72,11 @@ class Estimate:
         return self._p_value(self.sample) if self.sample and self.sample != self.moderated else self.p
 
     def systematic_half_width(self, alpha: float) -> float:
-        """The half-width that no number of seeds would get below."""
+        """Return the half-width that no number of seeds would get below."""
         return math.hypot(StandardDeviation(self.timing_error).half_width(alpha), self.text_error.half_width(alpha))
 
     def with_seeds(self, seeds: int) -> "Estimate":
-        """What that many seeds would give, if the standard deviation stayed as it is."""
+        """Return what that many seeds would give, if the standard deviation stayed as it is."""
         assert self.moderated
         sd, df = self.moderated
         moderated = StandardDeviation(sd, df + seeds - self.seeds)
@@ -114,7 +114,7 @@ class Estimate:
 def estimate(
     differences: Sequence[float], timing_error: float = 0.0, analyses: int = 1, text_error: StandardDeviation = NO_ERROR
 ) -> Estimate:
-    """The estimate from one paired difference per seed."""
+    """Make an estimate from one paired difference per seed."""
     seeds = len(differences)
     if seeds < 2:
         return Estimate(seeds, differences[0] if seeds else None)
@@ -125,7 +125,7 @@ def estimate(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """The p-values after Holm's step-down correction, which bounds the family-wise error rate."""
+    """Return the p-values after Holm's step-down correction, which bounds the family-wise error rate."""
     order = np.argsort(p_values)
     adjusted = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1)).clip(max=1)
     return adjusted[np.argsort(order)].tolist()
@@ -173,7 +173,7 @@ def moderate(estimates: Sequence[Estimate]) -> list[Estimate]:
 def expected_detectable_effect(
     earlier: Sequence[Estimate], seeds: int, comparisons: int, analyses: int
 ) -> float | None:
-    """The minimum detectable effect of a sweep whose variance is the median of these earlier ones."""
+    """Return the minimum detectable effect of a sweep whose variance is the median of these earlier ones."""
     errors = sorted(
         (found.moderated.sd, found.text_error) for found in earlier if found.moderated and found.moderated.sd
     )
@@ -188,7 +188,7 @@ def expected_detectable_effect(
 
 
 def text_error(differences: np.ndarray, sizes: np.ndarray) -> StandardDeviation:
-    """The standard error that the sample of validation text gives the mean difference, on every seed alike.
+    """Return the standard error that the sample of validation text gives the mean difference, on every seed alike.
 
     It is cluster-robust (CR2), with the blocks of the text as the clusters.
     `differences` has what each block of the text adds to each seed's difference, and `sizes` the blocks' bytes.
@@ -198,7 +198,7 @@ def text_error(differences: np.ndarray, sizes: np.ndarray) -> StandardDeviation:
     if seeds < 2 or len(shares) < 2:
         return NO_ERROR
     residuals = (differences[:, sizes > 0] - differences.sum(1, keepdims=True) * shares) / np.sqrt(1 - shares)
-    # Only what two seeds agree on. The rest is in the seed variance already.
+    # This counts only what pairs of seeds agree on, since the rest is already in the seed variance.
     variance = (residuals.sum(0) ** 2 - (residuals**2).sum(0)).sum() / (seeds * (seeds - 1))
     sd = float(np.sqrt(max(0, variance)))
     return StandardDeviation(sd if sd >= ROUNDING else 0.0, max(1.0, float(1 / (shares**2).sum() - 1)))
