@@ -95,7 +95,7 @@ def _effects(report: Report) -> Canvas:
     axes.axvspan(-report.margin, report.margin, color=MUTED, alpha=0.1, linewidth=0)
     axes.axvline(0, color=INK, linewidth=1)
     for row, effect in enumerate(report.effects):
-        found = effect.estimate
+        found: Any = effect.estimate  # What it lacks is None, which is not drawn.
         colour = COLOURS[effect.outcome]
         axes.plot([found.low, found.high], [row, row], color=colour, linewidth=3, alpha=0.55, solid_capstyle="butt")
         axes.plot([found.difference], row, "o", color=colour)

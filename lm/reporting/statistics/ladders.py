@@ -145,11 +145,14 @@ def _crossing(grid: np.ndarray, values: np.ndarray) -> float:
 
 def _over(needed: Ratio, own: float, timing_half_width: float = 0.0) -> Ratio:
     """Go from log cost to a ratio, and widen the interval by the timing's own."""
-    ends = []
-    for end, side in zip(needed, (0, -1, 1), strict=True):
+
+    def ratio(end: float | None, side: int) -> float | None:
+        if end is None:
+            return None
         centre = needed.value or end
-        ends.append(end and math.exp(centre + side * math.hypot(end - centre, timing_half_width)) / own)
-    return Ratio(*ends)
+        return math.exp(centre + side * math.hypot(end - centre, timing_half_width)) / own
+
+    return Ratio(*map(ratio, needed, (0, -1, 1)))
 
 
 def timed_budget(arm: Arm, ladder: Ladder | None) -> TimedBudget | None:
