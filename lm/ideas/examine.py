@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor, nn
 
 from lm.errors import UserError
 from lm.ideas import faults
-from lm.ideas.apply import named_parts
 from lm.ideas.chosen import Ideas
 from lm.ideas.probe import Probe, affordable_length, forward_flops
 from lm.model.config import ModelConfig
@@ -145,9 +143,8 @@ class _Checker:
         return self.ideas.only(self.names[-1:]).title
 
     def refuse(self, find_fault: Callable[[Probe], str | None]) -> None:
-        with _naming_misfits(self.whole.model, self.ideas):
-            if fault := find_fault(self.whole):
-                raise UserError(f"{self.culprit(find_fault)} {fault}")
+        if fault := find_fault(self.whole):
+            raise UserError(f"{self.culprit(find_fault)} {fault}")
 
     def is_idle(self, name: str, among: Sequence[str]) -> bool:
         try:
@@ -196,11 +193,10 @@ def check(config: ModelConfig, vocab_size: int, eod_id: int, ideas: Ideas, teste
 
 
 def _why_idle(checker: _Checker, name: str) -> str:
-    for end, last in enumerate(checker.names, 1):
-        if last >= name and checker.is_idle(name, checker.names[:end]):
-            break
-    if last != name:
-        return f"The idea {name} changes nothing, since {last} replaces what it has made. Turn one of the two off."
+    end = checker.names.index(name) + 1
+    if not checker.is_idle(name, checker.names[:end]):
+        later = " or ".join(checker.names[end:])
+        return f"The idea {name} changes nothing, since {later} replaces what it has made. Turn one of the two off."
     return (
         f"The idea {name} changes nothing: the weights, outputs and gradients are the same without it. Check that it "
         f"puts what it makes into the model, and that its options let it act. For a baseline, use ideas.{name}=false."
@@ -264,27 +260,3 @@ def require_no_leak(model: Transformer, ideas: Ideas) -> None:
 
 def suits_the_cache(model: Transformer) -> bool:
     return faults.suits_the_cache(Probe(model))
-
-
-@contextmanager
-def _naming_misfits(model: Transformer, ideas: Ideas) -> Iterator[None]:
-    """A part that returns the wrong thing fails later, somewhere else. Say which it was."""
-    misfits: list[str] = []
-
-    def watch(name: str, part: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
-        if not inputs:
-            return
-        expected = (*inputs[0].shape, model.config.d_model) if name == "model.embedding" else tuple(inputs[0].shape)
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        if found != expected:
-            misfits.append(f"{name}, a {type(part).__name__}, returns {found}. Return one tensor of shape {expected}.")
-
-    with ExitStack() as hooks:
-        for name, part in named_parts(model).items():
-            hooks.enter_context(part.register_forward_hook(functools.partial(watch, name)))
-        try:
-            yield
-        except Exception as error:
-            if misfits and not isinstance(error, UserError):
-                raise UserError(f"{ideas.title} does not fit: {misfits[0]}") from None
-            raise

@@ -93,14 +93,14 @@ def with_baseline(factors: Sequence[Factor], choice: str) -> list[Factor]:
 
 
 def _used_levels(name: str, levels: list[Any], runs: Sequence[StoredRun]) -> list[Any]:
-    """Null is no level of an option if it only marks the runs that lack the option."""
+    """Leave null out of an option's levels if it only marks the runs that lack the option."""
     users = [run for run in runs if run.uses(name)]
     lacking = len(users) < len(runs) and all(run.setting(name) is not None for run in users)
     return [level for level in levels if level is not None] if lacking else levels
 
 
 def _fill_inapplicable(name: str, column: PerRun, runs: Sequence[StoredRun], declared: Sequence[Any]) -> PerRun:
-    """The runs that an option does not apply to sit at its first level."""
+    """Give an option's first level to the runs that it does not apply to."""
     used = [run.uses(name) for run in runs]
     if all(used):
         return column
@@ -109,7 +109,7 @@ def _fill_inapplicable(name: str, column: PerRun, runs: Sequence[StoredRun], dec
 
 
 def _unexplained(column: PerRun, leaders: Sequence[PerRun]) -> PerRun | None:
-    """Return what is left of a column once the leaders are known, or None if it merely follows from them."""
+    """Return what the `leaders` do not explain of a column, or None if it follows from those columns."""
     places = [tuple(leader[row] for leader in leaders) for row in range(len(column))]
     seen = defaultdict(list)
     for place, value in zip(places, column, strict=True):
@@ -118,7 +118,7 @@ def _unexplained(column: PerRun, leaders: Sequence[PerRun]) -> PerRun | None:
         return None
     if set.intersection(*map(set, seen.values())):
         return column
-    # Each preset has a depth of its own, say. One run that overrides it must not stop the presets being compared.
+    # Suppose that each preset has its own depth. A run that overrides it must not stop the presets being compared.
     return [DEFAULT if value == seen[place][0] else value for place, value in zip(places, column, strict=True)]
 
 
@@ -153,11 +153,14 @@ class Version:
 def split_versions(
     factors: Sequence[Factor], levels: Levels, axes: Collection[str], earlier: Collection[StoredRun]
 ) -> tuple[list[Factor], dict[StoredRun, ArmId], list[Version]]:
-    """`earlier` has the runs whose code the sweep knows to have been edited since."""
-    hosted: dict[str, list[str]] = defaultdict(list)
+    """Give each version of the user's code a level of its own.
+
+    `earlier` has the runs whose code the sweep knows to have been edited since.
+    """
+    edited_at: dict[str, list[str]] = defaultdict(list)
     for name in _edited(levels):
-        hosted[_host(name, factors, levels)].append(name)
-    if CODE in hosted:
+        edited_at[_factor_with(name, factors, levels)].append(name)
+    if CODE in edited_at:
         factors = [*factors, Factor(CODE, (True,))]
         levels = {run: arm.at({CODE: True}) for run, arm in levels.items()}
 
@@ -168,7 +171,7 @@ def split_versions(
         order = []
         for level in factor.levels:
             runs = sorted((run for run in levels if levels[run][factor.name] == level), key=lambda run: run.created)
-            found = _versions_at(factor.name, level, runs, hosted.get(factor.name, []), earlier)
+            found = _versions_at(factor.name, level, runs, edited_at.get(factor.name, []), earlier)
             levels |= {run: levels[run].at({factor.name: version.level}) for run, version in found.items()}
             own = list({version.number: version for version in found.values()}.values())
             if level == factor.levels[0] and factor.name != CODE:  # the baseline is as it was last asked for
@@ -190,15 +193,15 @@ def _edited(levels: Levels) -> list[str]:
     return list(dict.fromkeys(name for (name, _), found in marks.items() if len(found) > 1))
 
 
-def _host(name: str, factors: Sequence[Factor], levels: Levels) -> str:
-    """Return the factor that best tells the runs which have that code from those which do not."""
+def _factor_with(name: str, factors: Sequence[Factor], levels: Levels) -> str:
+    """Return the factor that best separates the runs that have the named code from those that do not."""
 
     def runs_covered(factor: Factor) -> int:
         with_it = {arm[factor.name] for run, arm in levels.items() if name in run.code}
         return sum(arm[factor.name] in with_it for arm in levels.values())
 
-    host = min(factors, key=runs_covered, default=None)
-    return host.name if host and runs_covered(host) < len(levels) else CODE
+    factor = min(factors, key=runs_covered, default=None)
+    return factor.name if factor and runs_covered(factor) < len(levels) else CODE
 
 
 def _versions_at(

@@ -1,4 +1,4 @@
-"""The one adapter that guesses. It describes the runs that an earlier lm made, or that no sweep.json lists.
+"""Inferring the role and the arm of a run that an earlier lm made, or that no sweep.json lists.
 
 Everything else in the report reads a run's role and levels from sweep.json and from its manifest.
 """
@@ -92,7 +92,7 @@ def _nearest(run: StoredRun, twins: Mapping[ArmId, StoredRun]) -> ArmId:
 
 
 def arm_names(runs: Sequence[StoredRun], plan: Levels, axes: Collection[str]) -> dict[StoredRun, Any]:
-    """A name means something only in its own sweep. Another's run joins the nearest arm, and its keys tell the rest."""
+    """Name each run's arm. A name holds only in its own sweep, so another sweep's run joins the most similar arm."""
     named = [run for run in runs if run.manifest.arm and run not in plan]
     if (plan and axes and ARM not in axes) or not (named or ARM in axes):
         return {}

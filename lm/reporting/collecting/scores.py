@@ -31,7 +31,7 @@ class Score:
 
     @property
     def sign(self) -> int:
-        """A score or a difference times this is a loss, of which less is better."""
+        """A score or a difference, multiplied by this, is better when it is lower."""
         return -1 if self.better == "higher" else 1
 
     @property
@@ -103,7 +103,7 @@ def measure_version(own: Definition | None, files: Sequence[str]) -> str:
 
 
 def _present_version(name: str, latest: Measurement) -> str | None:
-    """Values from before an edit do not count. The plug-in is read, if it is still there, and not run."""
+    """Return the measure's version now, so that values from before an edit do not count. Its code is not run."""
     with suppress(UserError):
         if latest.plugin and name in (code := read_plugin(latest.plugin)).main.text:
             return measure_version(Definition("metric", name, code), latest.files)
@@ -120,7 +120,7 @@ def _score_shared_tokens(runs: Sequence[StoredRun], metric: str) -> None:
     for run in runs:
         own = masking(run.config)
         run.masks_less = own != left_out
-        # A tokenizer that lacks another arm's symbol has cut it into pieces, which cannot be left out.
+        # A tokenizer that lacks another arm's symbol has split it into several tokens, which cannot be left out.
         if run.result and (own == left_out or in_the_text <= recorded[run]):
             run.scores = shared_scores(run.result, own, left_out)
             run.score = run.scores and Measurement(getattr(run.scores, metric))

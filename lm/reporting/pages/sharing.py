@@ -1,4 +1,4 @@
-"""Redaction: what is made to be shared has no credential, and no path that leads out of the working folder."""
+"""Redaction, which removes credentials, and paths outside the working folder, from what is made to be shared."""
 
 import re
 from collections import Counter
@@ -52,7 +52,7 @@ class Redactor:
         self._pattern = re.compile(rf"(?<![\w…])(?:{choices})")
 
     def __call__(self, value: Any) -> Any:
-        """The same text, document or JSON, with every text in it redacted."""
+        """Return the same text, document or JSON, with every text in it redacted."""
         if isinstance(value, Command):
             return Command(list(map(self._word, value.words)))
         if isinstance(value, str):
@@ -78,7 +78,7 @@ class Redactor:
                     self._aliases[value] = self._alias(key, value)
 
     def _alias(self, key: str, value: str) -> str:
-        """Two values of one key stay two, even where only their folders told them apart."""
+        """Shorten a value. Two values of one key stay different, even if only their folders differed."""
         alias = shareable({key: value})[key]
         self._uses[key, alias] += 1
         return alias if self._uses[key, alias] == 1 else f"{alias} ({self._uses[key, alias]})"
@@ -89,7 +89,7 @@ class Redactor:
         return shareable(text)
 
     def _word(self, word: str) -> str:
-        """A command keeps the last name of the report's folder, and the way from there."""
+        """Redact a word of a command. A path keeps the name of the report's folder, and all that follows it."""
         for folder in sorted(self._folders, key=len, reverse=True):
             word = word.replace(f"{folder}/", f"{shareable(folder)}/", 1)
         return self._free_text(word)
