@@ -66,13 +66,13 @@ def ours(settings: str, turn: Turn, *, lightning: bool = True) -> None:
 
 def _bare_step(job: Job) -> Callable[[], None]:
     from lm.training.measuring import rehearse_step
-    from lm.training.module import TrainingModule, micro_batches, micro_batches_per_step
+    from lm.training.module import TrainingModule, micro_batches
 
     device = job.hardware.device
     corpus = planned_corpus(job)
     module = TrainingModule(starting_model(job, corpus.tokenizer).to(device), job)
-    batches = micro_batches(training_batches(job.config, corpus), job.config, device, rank=0, start=0)
-    first = islice(batches, micro_batches_per_step(job.config, device))
+    batches = micro_batches(training_batches(job.config, corpus), job, rank=0, start=0)
+    first = islice(batches, job.micro_batches_per_step)
     parts = [module.transfer_batch_to_device(part, module.model.device, 0) for part in first]
     return lambda: rehearse_step(module, parts)
 

@@ -87,6 +87,7 @@ def run(args: argparse.Namespace) -> None:
         all_aside() if args.json else nullcontext(),
         advising_flags({"data.path": "--data"}) if args.data else nullcontext(),
     ):
+        args.data = args.data and data_from_flags(args, args.data)
         figures, lines = evaluations[kind](model, args)
     for line in [json.dumps(figures)] if args.json else lines:
         say(line)
@@ -118,7 +119,7 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
         require(0 < args.context <= longest, "--context", args.context, f"from 1 to {longest}, the model's limit")
         network.config = replace(network.config, memory=args.context)
         network.max_length = args.context
-    figures = evaluate(model, args.run, _data(args), args.ignore_roles, args.stride, args.include_seen)
+    figures = evaluate(model, args.run, args.data, args.ignore_roles, args.stride, args.include_seen)
     seen = figures["seen"]
     label = f"; too optimistic, since the model was trained on {percent(seen)} of this text" if seen else ""
     label += f"; {UNKNOWN_PAST}" if figures["unknown_past"] else ""
@@ -134,10 +135,6 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     if figures["left_out"]:
         lines.append(f"Left out: {percent(figures['left_out'])} of the text, since the model was trained on it.")
     return figures, lines
-
-
-def _data(args: argparse.Namespace) -> Any:
-    return args.data and data_from_flags(args, args.data)
 
 
 def _replies(model: "LanguageModel", args: argparse.Namespace) -> Output:
@@ -164,7 +161,7 @@ def _tasks(model: "LanguageModel", args: argparse.Namespace) -> Output:
 
     tasks = [task for given in args.tasks for task in ([given] if Path(given).is_file() else given.split(",")) if task]
     roles = None if args.no_chat_template else model.roles
-    results = run_tasks(model, tasks, limit=args.limit, fewshot=args.fewshot, download=args.download, chat=bool(roles))
+    results = run_tasks(model, tasks, args.limit, args.fewshot, args.download, chat=bool(roles))
     figures = figures_of(results)
     examples = {task: counts["effective"] for task, counts in results["n-samples"].items()}
     lines = [f"The tasks are asked as chats: {roles.asks} asks, and {roles.answers} answers."] if roles else []
@@ -181,7 +178,7 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
     from lm.inference.extraction import extract
 
     samples, min_bytes = args.samples or SAMPLES, args.min_bytes or MIN_BYTES
-    found = extract(model, args.run, _data(args), 60 * (args.minutes or MINUTES), samples, min_bytes, args.seed or 0)
+    found = extract(model, args.run, args.data, 60 * (args.minutes or MINUTES), samples, min_bytes, args.seed or 0)
     stored = [passage for passage in found.passages if passage.in_table]
     rare = [passage for passage in found.passages[len(stored) :] if passage.rare]
     frequent = found.passages[len(stored) + len(rare) :]

@@ -27,9 +27,8 @@ def run(args: argparse.Namespace) -> None:
 
     from lm.ideas.examine import flops_by_idea
     from lm.launch.planning.planner import sketch_job
-    from lm.model.init import embedding_parameter_count, parameter_count, parameters_by_part
+    from lm.model.init import non_embedding_parameter_count, parameter_count, parameters_by_part
     from lm.training.measuring import inference_memory, model_to_count, training_memory
-    from lm.training.module import micro_batch_size
 
     job, vocab_size = sketch_job(specs[0].config)
     config = job.config
@@ -44,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         f"feed-forward {shape.ff_width}, context {shape.context}, vocabulary {vocab_size:,}{ideas}"
     )
     total = parameter_count(model)
-    without_embeddings = total - embedding_parameter_count(model)
+    without_embeddings = non_embedding_parameter_count(model)
     _section("Parameters", parameters_by_part(model) | {"total": total, "without embeddings": without_embeddings})
     flops = {"forward": job.model_facts.forward_flops, "training": job.flops_per_token}
     for name, added in flops_by_idea(shape, vocab_size, job.own_code.ideas).items():
@@ -53,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     if not config.train.minutes:  # which only timing turns into tokens
         budget = {"tokens": job.tokens, "tokens per parameter": round(job.tokens / total, 2)}
         _section("Training budget", budget | {"FLOPs": job.flops})
-    at_once = micro_batch_size(config, hardware.device)
+    at_once = job.micro_batch_size
     _section(
         f"Tensor memory on {hardware.device} for a batch of {config.train.batch_size} x {shape.context}, in MiB",
         {

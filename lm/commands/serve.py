@@ -58,7 +58,9 @@ def run(args: argparse.Namespace) -> None:
         if model.roles:
             say(f"{model.roles.describe()} For another speaker, ask for the model {one_line(served.name)}:SPEAKER.")
         options = {"access_log": False, "log_level": "critical", "timeout_graceful_shutdown": SECONDS_TO_FINISH}
-        uvicorn.Server(uvicorn.Config(Server(served, api_key).app, lifespan="off", **options)).run([listener])
+        uvicorn.Server(uvicorn.Config(Server(served, api_key).app, lifespan="off", ws="none", **options)).run(
+            [listener]
+        )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -66,5 +68,5 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError, TypeError) as error:
         raise UserError(f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else a reply's body waits 40 ms after its head
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise a reply's body waits for 40 ms.
     return listener

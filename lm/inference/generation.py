@@ -4,7 +4,6 @@ import codecs
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, cycle
 
@@ -15,9 +14,8 @@ from lm.data.placeholders import MENTIONS, first_name
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError, require
 from lm.inference.scoring import evaluating, log_likelihoods
-from lm.model.causal_lm import CausalLM, predict_in_pieces
 from lm.model.context import Cache, Cursor
-from lm.model.mixer import Mixer
+from lm.model.transformer import Transformer
 from lm.ops.devices import require_compiler
 
 LARGEST = 1e300  # an extreme penalty must leave the logits finite
@@ -37,7 +35,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0  # these two follow OpenAI's API, and count only the new tokens
     presence_penalty: float = 0.0
-    phrase_penalty: float | None = None  # for a token that followed the last two before; None is 1 with a mixer
+    phrase_penalty: float | None = None  # for a token that would repeat a trigram; None is 1 with a mixer
     copying: float = 0.02  # the share of their weight that a mixer's experts keep, if they tend to copy
     best_of: int = 1
     banned_ids: Sequence[int] = ()
@@ -79,7 +77,7 @@ def filter_logits(logits: Tensor, seen: Sequence[int], new_tokens: int, sampling
     if barred := sampling.barred_ids(new_tokens):
         logits[barred] = -math.inf
     if not sampling.temperature:
-        return logits  # the rest never removes the likeliest token
+        return logits  # The other controls never remove the likeliest token.
     # With the likeliest token at 0, a tiny temperature can only overflow towards -inf.
     logits = (logits - logits.max()) / sampling.temperature
     if sampling.top_k and sampling.top_k < len(logits):
@@ -110,7 +108,7 @@ def check_ids(ids: Sequence[int], vocab_size: int) -> None:
             raise UserError(f"Token id {token} is not in the vocabulary. Use ids from 0 to {vocab_size - 1}.")
 
 
-def _last_logits(model: CausalLM, ids: Tensor, cache: Cache | None = None, **inputs: Tensor) -> Tensor:
+def _last_logits(model: Transformer, ids: Tensor, cache: Cache | None = None, **inputs: Tensor) -> Tensor:
     return model.predict(ids, cursor=cache and Cursor(cache, ids), **inputs).logits(last=1)[:, 0]
 
 
@@ -119,13 +117,13 @@ class Generation:
 
     `first_tokens` gives, for some rows, the only tokens that they may start with.
 
-    The window rule: a row is read whole while it fits the model's `max_length`. When it no longer does, it is cut to
-    half of that and grows again. A longer prompt starts as its last `max_length` tokens.
+    A row is read whole while it fits the model's `max_length`. When it no longer does, it is cut to half of that and
+    grows again. Of a longer prompt, the model reads the last `max_length` tokens.
     """
 
     def __init__(
         self,
-        model: CausalLM,
+        model: Transformer,
         prompts: Sequence[Sequence[int]],
         sampling: Sampling,
         first_tokens: Mapping[int, list[int]] = {},
@@ -141,10 +139,9 @@ class Generation:
                 )
             require_compiler(model.device.type, "Compiled generation")
         self.model = model
-        # What helps to predict real text makes samples loop, since they come to quote themselves.
-        mixers = [module for module in model.modules() if isinstance(module, Mixer) and module.voters]
-        self.mixers = mixers if sampling.temperature else []
-        if self.mixers and sampling.phrase_penalty is None:
+        # The experts that help to predict real text make samples loop, since those come to quote themselves.
+        self.copying = sampling.copying if sampling.temperature else 1
+        if model.hooks.mixer.voters and sampling.temperature and sampling.phrase_penalty is None:
             sampling = replace(sampling, phrase_penalty=1)
         self.sampling = sampling
         self.first_tokens = first_tokens
@@ -159,11 +156,17 @@ class Generation:
         self.padding: Tensor | None = None
 
     def __iter__(self) -> Iterator[dict[int, int]]:
+        mixer = self.model.hooks.mixer
         for new_tokens in range(self.sampling.max_new_tokens):
             if not self.going:
                 return
-            with self._predicting():  # not across the yield, where the caller's code runs
-                logits = self._next_logits().cpu()
+            # The model is put back before each yield, where the caller's code runs.
+            mixer.copying = self.copying
+            try:
+                with evaluating(self.model), torch.inference_mode():
+                    logits = self._next_logits().cpu()
+            finally:
+                mixer.copying = 1
             chosen = {}
             for row in self.going:
                 scores = logits[self.cached_rows.index(row)]
@@ -176,17 +179,6 @@ class Generation:
                     self.tokens[row].append(token)
             self.going = list(chosen)
             yield chosen
-
-    @contextmanager
-    def _predicting(self) -> Iterator[None]:
-        for mixer in self.mixers:
-            mixer.copying = self.sampling.copying
-        try:
-            with evaluating(self.model), torch.inference_mode():
-                yield
-        finally:
-            for mixer in self.mixers:
-                mixer.copying = 1
 
     def _next_logits(self) -> Tensor:
         if not self.model.cacheable:  # with no cache and no padding, which is slow but right for any model
@@ -215,7 +207,7 @@ class Generation:
         # A full cache is read again into one twice as large. There are few sizes, since each is compiled anew.
         self.cache = Cache(min(self.model.max_length, max(SMALLEST_CACHE, 2 ** (width + ROOM).bit_length())))
         ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
-        [prediction] = deque(predict_in_pieces(self.model, ids, self.cache, **self._skip_padding(0, width)), maxlen=1)
+        [prediction] = deque(self.model.predict_in_pieces(ids, self.cache, **self._skip_padding(0, width)), maxlen=1)
         return prediction.logits(last=1)[:, 0]
 
     def _skip_padding(self, start: int, count: int) -> dict[str, Tensor]:
@@ -226,7 +218,7 @@ class Generation:
         return {"mask": positions >= 0, "positions": positions[:, start:].clamp(min=0)}
 
 
-def generate_ids(model: CausalLM, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
+def generate_ids(model: Transformer, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
     """Return the new tokens after each prompt."""
     steps = list(Generation(model, prompts, sampling))
     return [[chosen[row] for chosen in steps if row in chosen] for row in range(len(prompts))]
@@ -256,14 +248,15 @@ class TextStream:
 class Continuation:
     """Iterate once to get (row, text) for every token, even one that completes no character.
 
-    `listeners` are those whom the model's mentions stand for, the latest speaker first.
+    `listeners` are the names that the model's mentions stand for, with the latest speaker first. With `as_given`, a
+    space at the end of a prompt stays as it is.
     """
 
     kept = 0  # the row that `token_counts` and `was_cut_short` describe
 
     def __init__(
         self,
-        model: CausalLM,
+        model: Transformer,
         tokenizer: Tokenizer,
         prompts: list[list[int]],
         sampling: Sampling,

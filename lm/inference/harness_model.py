@@ -50,17 +50,17 @@ class HarnessModel(LM):
         self._chats[key] = chat
         return key
 
-    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         self._require_lossless(request.args[1] for request in requests)
         return self._score([self._pair(*request.args) for request in requests])
 
-    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         self._require_lossless(request.args[0] for request in requests)
         texts = [self._windows(request.args[0]) for request in requests]
         scores = iter(self._score([pair for pairs in texts for pair in pairs]))
         return [sum(next(scores)[0] for _ in pairs) for pairs in texts]
 
-    def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
+    def generate_until(self, requests: list[Instance]) -> list[str]:
         texts: list[str] = []
         with progress("Answering", len(requests)) as update, exactly(self.model):
             for prompt, settings in (request.args for request in requests):
@@ -77,7 +77,7 @@ class HarnessModel(LM):
         require_lossless(lost, "The model's tokenizer", "Choose a task that is like the model's training text.")
 
     def _opening(self, prompt: str) -> tuple[list[int], str]:
-        """The tokens before the text that the model goes on with, and that text."""
+        """Split a prompt into the tokens that open the model's turn, and the text that the model continues."""
         if not self.roles:
             return self.plain_start, prompt
         *messages, (_, answer) = self._chats.get(prompt, [("user", prompt), ("assistant", "")])
@@ -111,11 +111,10 @@ class HarnessModel(LM):
         start = self.plain_start or [self.vocabulary.eod_id]
         ids = start + self.vocabulary.encode(text)
         edges = [len(start), *range(self.context + 1, len(ids), self.context), len(ids)]
-        spans = [(begin, end) for begin, end in pairwise(edges) if begin < end]
-        return [(ids[max(0, end - self.context - 1) : begin], ids[begin:end]) for begin, end in spans]
+        return [(ids[max(0, end - self.context - 1) : at], ids[at:end]) for at, end in pairwise(edges) if at < end]
 
     def _score(self, pairs: Sequence[Completion]) -> list[tuple[float, bool]]:
-        """Each continuation's log-likelihood, and whether it is the greedy one. Rows of one length need no padding."""
+        """Return each continuation's log-likelihood, and whether greedy decoding would write it."""
         rows = [(prompt + continuation)[-self.context - 1 :] for prompt, continuation in pairs]
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         scores = {}

@@ -19,20 +19,19 @@ from lm.inference.language_model import LanguageModel
 def run_tasks(
     model: LanguageModel,
     tasks: Sequence[str],
-    *,
-    limit: int | None,
-    fewshot: int | None,
-    download: bool,
+    limit: int | None = None,
+    fewshot: int | None = None,
+    download: bool = False,
     chat: bool = True,
 ) -> dict[str, Any]:
-    """The harness's own results. A task is one of its names, or a YAML file.
+    """Return the harness's own results. A task is one of its names, or a YAML file.
 
     A chat model is asked in its chat format, unless `chat` is off.
     """
     harness = import_extra("lm_eval", "harness")
-    # lm shows neither, and finding them takes seconds and prints git's complaints.
-    unused: dict[str, Any] = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *_: None)
-    with _network(download), patch.multiple("lm_eval.evaluator", create=True, **unused):
+    # lm shows neither the commit nor the environment, and finding them takes seconds and prints git's complaints.
+    quiet = patch.multiple("lm_eval.evaluator", create=True, get_git_commit_hash=str, add_env_info=lambda _: None)
+    with _network(download), quiet:
         from lm.inference.harness_model import HarnessModel
 
         adapter = HarnessModel(model, model.roles if chat else None)
@@ -90,7 +89,7 @@ def is_task(name: str) -> bool:
 def task_score(model: LanguageModel, name: str) -> tuple[Any, str | None, list[str]]:
     """Score TASK by its first metric, or TASK:METRIC. Return the numbers, their direction and the task's files."""
     given, _, metric = name.partition(":")
-    results = run_tasks(model, [given], limit=None, fewshot=None, download=False)
+    results = run_tasks(model, [given])
     figures = figures_of(results)
     task = given if given in figures else next(iter(figures))
     metric = metric or next(iter(figures[task]))
@@ -123,10 +122,11 @@ def _find(tasks: Sequence[str]) -> tuple[list[str], Any]:
     groups = [file.parent for file in files.values() if re.search(rb"(?m)^group:", file.read_bytes())]
     # Listing the harness's thousands of tasks takes many seconds.
     manager = TaskManager(include_path=groups, include_defaults=bool(groups) or len(files) < len(tasks))
-    for name in (task for task in tasks if task not in files and task not in manager.all_tasks):
-        near = difflib.get_close_matches(name, manager.all_tasks)
-        hint = f"Did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` lists them."
-        raise UserError(f"The harness has no task {name!r}, and that is not a .yaml file. {hint}")
+    for name in tasks:
+        if name not in files and name not in manager.all_tasks:
+            near = difflib.get_close_matches(name, manager.all_tasks)
+            hint = f"Did you mean {' or '.join(near)}?" if near else "`lm_eval ls tasks` lists them."
+            raise UserError(f"The harness has no task {name!r}, and that is not a .yaml file. {hint}")
     return [str(files.get(task, task)) for task in tasks], manager
 
 

@@ -118,10 +118,10 @@ class LanguageModel:
         given = dict(options)
         if given.get("temperature") == 0 and given.pop("best_of", 1) != 1:
             note_once("best_of does nothing at temperature 0, where every text comes out the same.")
-        banned_ids = self._ids(given.pop("banned", ())) + self.tokenizer.placeholder_ids
-        stop_ids = self._ids(given.pop("stop_tokens", self.tokenizer.stop_ids))
-        stop = list(filter(None, _listed(given.pop("stop", None) or ())))
-        return Sampling(banned_ids=banned_ids, stop_ids=stop_ids, stop=stop, **given)
+        given["banned_ids"] = self._ids(given.pop("banned", ())) + self.tokenizer.placeholder_ids
+        given["stop_ids"] = self._ids(given.pop("stop_tokens", self.tokenizer.stop_ids))
+        given["stop"] = list(filter(None, _listed(given.get("stop") or ())))
+        return Sampling(**given)
 
     def _ids(self, tokens: Sequence[int | str]) -> list[int]:
         return [self.tokenizer.token_id(token) if isinstance(token, str) else token for token in _listed(tokens)]
@@ -143,14 +143,14 @@ def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:
 
 def _text_of(message: Mapping[str, Any]) -> str:
     """Return a message's text as training reads it."""
-    calls = list(map(call_text, message.get("tool_calls") or ()))
     content = message.get("content") or message.get("refusal") or ""
-    parts = [content] if isinstance(content, str | Mapping) or not isinstance(content, Sequence) else content
-    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    for part, text in zip(parts, texts, strict=True):
+    whole = ""
+    for part in content if isinstance(content, list | tuple) else [content]:
+        text = part.get("text") if isinstance(part, Mapping) else part
         if not isinstance(text, str):
             raise UserError(
                 f"A message holds {part!r:.80}, and the model reads only text. "
                 'Give content as text, or as a list of parts such as {"type": "text", "text": "Hello"}.'
             )
-    return "\n".join(filter(None, ["".join(texts), *calls]))
+        whole += text
+    return "\n".join(filter(None, [whole, *map(call_text, message.get("tool_calls") or ())]))

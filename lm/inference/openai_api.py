@@ -6,7 +6,6 @@ import math
 import time
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
@@ -39,19 +38,19 @@ DEMANDS: dict[str, Sequence[Any]] = {
 StopText = Annotated[str, Field(max_length=200)]
 
 
+@dataclass
 class Refusal(Exception):
-    """A request that is refused. It becomes an error in OpenAI's shape."""
+    """A request that is refused. It becomes an error in OpenAI's format."""
 
-    def __init__(self, message: str, status: int = 400, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.param = param
-        self.code = code
+    message: str
+    status: int = 400
+    param: str | None = None
+    code: str | None = None
 
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
 class _Object(BaseModel):
@@ -60,9 +59,7 @@ class _Object(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {name: value for name, value in given.items() if value is not None}
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
     @property
     def unknown_fields(self) -> dict[str, Any]:
@@ -105,7 +102,7 @@ class Request(_Object):
 
     @property
     def warnings(self) -> list[str]:
-        """What lm ignores or caps, in words that quote no message."""
+        """Say what lm ignores or caps, without quoting any message."""
         ignored = dict.fromkeys(name for name in self._ignored_fields() if name not in DEMANDS)
         warnings = [f"Ignored the field {name!a:.60}." for name in list(ignored)[:MOST_NAMED_FIELDS]]
         if (self._length or 0) > MOST_TOKENS:
@@ -146,26 +143,23 @@ Kind = TypeVar("Kind", bound=Request)
 
 
 def parse(body: bytes, kind: type[Kind]) -> Kind:
+    too_deep = Refusal(f"The body is nested more than {MOST_DEPTH} levels deep. Send a flatter one.")
     try:
-        request = kind.model_validate(_read_json(body))
+        if is_deeper(content := json.loads(body), MOST_DEPTH):
+            raise too_deep
+        request = kind.model_validate(content)
+    except RecursionError:
+        raise too_deep from None
     except ValidationError as error:
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"][: 3 if "messages" in first["loc"] else 1]))
         raise Refusal(f"{name or 'The body'} is not valid: {first['msg']}.", param=name or None) from None
+    except ValueError:
+        raise Refusal("The body is not valid JSON. Send one JSON object, in UTF-8.") from None
     for name, value in request.unknown_fields.items():
         if value and name in DEMANDS and value not in DEMANDS[name]:
             raise Refusal(f"lm does not support {name}. Leave it out.", param=name, code="unsupported_parameter")
     return request
-
-
-def _read_json(body: bytes) -> Any:
-    try:
-        with suppress(RecursionError):
-            if not is_deeper(content := json.loads(body), MOST_DEPTH):
-                return content
-    except ValueError:
-        raise Refusal("The body is not valid JSON. Send one JSON object, in UTF-8.") from None
-    raise Refusal(f"The body is nested more than {MOST_DEPTH} levels deep. Send a flatter one.")
 
 
 OTHER_NAMES = {"developer": SYSTEM, "function": TOOL}  # of roles, in OpenAI's protocol
@@ -218,7 +212,7 @@ class ServedModel:
         return [self.name, *(f"{self.name}:{speaker}" for speaker in self.model.tokenizer.roles)]
 
     def speaker(self, name: str) -> str | None:
-        """Who answers under this name of the model. None is the default."""
+        """Return the speaker who answers under this name of the model, or None for the default one."""
         if name in ("", self.name):
             return None
         for known in self.names:
@@ -237,15 +231,15 @@ class ServedModel:
         except UserError as error:
             raise Refusal(str(error), param="messages") from None
         if len(kept) < len(messages):
-            warnings.append(f"Dropped the oldest messages: this model reads {self._reach:,} tokens.")
+            warnings.append(f"Dropped the oldest messages: this model reads {self._max_length:,} tokens.")
         return self._reply(ids, request, warnings, len(request.messages) - len(kept), listeners)
 
-    def go_on(self, request: TextRequest) -> Reply:
+    def complete(self, request: TextRequest) -> Reply:
         ids = self.model.plain_prompt("".join(request.prompt), self.speaker(request.model))
         return self._reply(ids, request, request.warnings)
 
     def _readable(self, turn: Turn, warnings: list[str]) -> dict[str, Any] | None:
-        """The message without what the model has no place for, which is added to `warnings`."""
+        """Return the message without what the model cannot read, and add a warning for that."""
         message = dict(turn, role=OTHER_NAMES.get(turn.role, turn.role))
         role = usual_name(message["role"])
         if is_dropped(role, self.model.tokenizer):
@@ -260,7 +254,7 @@ class ServedModel:
     def _latest(self, messages: list[dict[str, Any]], speaker: str | None) -> list[dict[str, Any]]:
         """Keep as many of the last messages as fit, after any first system message."""
         system = messages[:1] if len(messages) > 1 and usual_name(messages[0]["role"]) == SYSTEM else []
-        if system and len(self.model.chat_prompt(system + messages[-1:], speaker)) > self._reach:
+        if system and len(self.model.chat_prompt(system + messages[-1:], speaker)) > self._max_length:
             system = []
         turns = messages[len(system) :]
 
@@ -268,24 +262,24 @@ class ServedModel:
             return len(self.model.chat_prompt(system + turns[-count:], speaker))
 
         # Each turn takes two tokens at least, so most of a long history is never tokenized.
-        counts = range(2, min(len(turns), self._reach // 2) + 1)
-        count = 1 + bisect.bisect(counts, self._reach, key=length)
+        counts = range(2, min(len(turns), self._max_length // 2) + 1)
+        count = 1 + bisect.bisect(counts, self._max_length, key=length)
         return system + turns[-count:]
 
     def _reply(
         self, ids: list[int], request: Request, warnings: list[str], dropped: int = 0, listeners: Sequence[str] = ()
     ) -> Reply:
         is_chat = isinstance(request, ChatRequest)
-        if len(ids) > self._reach:
+        if len(ids) > self._max_length:
             cut = "last message" if is_chat else "prompt"
-            warnings.append(f"Dropped the start of the {cut}: this model reads {self._reach:,} tokens.")
+            warnings.append(f"Dropped the start of the {cut}: this model reads {self._max_length:,} tokens.")
         options = {"best_of": self.best_of} | request.options
-        continuation = self.model.continuation([ids[-self._reach :]], options, is_chat, listeners)
+        continuation = self.model.continuation([ids[-self._max_length :]], options, is_chat, listeners)
         warnings = list(dict.fromkeys(warnings))
         for warning in warnings:
             note_once(warning)
         return Reply(continuation, request.model or self.name, is_chat, warnings, dropped)
 
     @property
-    def _reach(self) -> int:
+    def _max_length(self) -> int:
         return self.model.model.max_length

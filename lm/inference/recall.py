@@ -20,7 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lm.console import progress
 from lm.data.tokenizers.base import Tokenizer
 from lm.inference.scoring import exactly, predictions, windows
-from lm.model.causal_lm import CausalLM
+from lm.model.transformer import Transformer
 
 BLOCK_TOKENS = 4096
 OVERHANG_TOKENS = 128  # read past a block's end, so that the border does not cut a secret in two
@@ -57,7 +57,7 @@ def runs_of(flags: np.ndarray) -> np.ndarray:
 class Recall:
     """Finds the runs of first choices, in as many blocks as there is time for."""
 
-    def __init__(self, model: CausalLM, blocks: Blocks, seconds: float, title: str) -> None:
+    def __init__(self, model: Transformer, blocks: Blocks, seconds: float, title: str) -> None:
         self.blocks = blocks
         self.tokens_in_view = _stride(model)  # before each token, at the least
         self.spans: list[np.ndarray] = []  # for each block
@@ -75,15 +75,15 @@ class Recall:
                     break
 
 
-def _stride(model: CausalLM) -> int:
-    return max(1, min(model.context_length, LONGEST_WINDOW) // 2)
+def _stride(model: Transformer) -> int:
+    return max(1, min(model.config.context, LONGEST_WINDOW) // 2)
 
 
-def _first_choices(model: CausalLM, tokens: np.ndarray, start: int) -> np.ndarray:
+def _first_choices(model: Transformer, tokens: np.ndarray, start: int) -> np.ndarray:
     """Tell for each token of the block whether it is the likeliest. As in generation, it follows half a context."""
     lead = min(start, _stride(model))  # these are only read
     tokens = tokens[start - lead : start + BLOCK_TOKENS + OVERHANG_TOKENS]
-    parts = windows(len(tokens), min(model.context_length, LONGEST_WINDOW), _stride(model))
+    parts = windows(len(tokens), min(model.config.context, LONGEST_WINDOW), _stride(model))
     choices = [part.argmax(-1) for _, logits, _ in predictions(model, tokens, parts) for part in logits]
     return torch.cat(choices).cpu().numpy()[lead - 1 :] == tokens[lead:]
 

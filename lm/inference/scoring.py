@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm.model.causal_lm import CausalLM, predict_in_pieces
 from lm.model.context import Cache
+from lm.model.transformer import Transformer
 from lm.ops.linear import quick_linear_maps
 
 LOGIT_ROWS = 512
@@ -51,7 +51,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Window:
-    """Inputs tokens[start:end]. Only the last `scored` predictions count; an earlier window scored the rest."""
+    """The model reads tokens[start:end]. Its last `scored` predictions count: an earlier window scored the rest."""
 
     start: int
     end: int
@@ -85,7 +85,7 @@ def alike_batches(
 
 
 @contextmanager
-def evaluating(model: CausalLM) -> Iterator[None]:
+def evaluating(model: Transformer) -> Iterator[None]:
     """Turn dropout and gradients off inside, and give every module its own mode back afterwards."""
     training = [module for module in model.modules() if module.training]
     for module in training:
@@ -99,7 +99,7 @@ def evaluating(model: CausalLM) -> Iterator[None]:
 
 
 @contextmanager
-def exactly(model: CausalLM) -> Iterator[None]:
+def exactly(model: Transformer) -> Iterator[None]:
     """Evaluate in true fp32. Training allows a GPU's TF32, but a score must not depend on the device."""
     before = [operation.fp32_precision for operation in ROUNDING_OPERATIONS]
     _set_precisions(["ieee"] * len(before))
@@ -125,7 +125,7 @@ def ids_in(batch: list[Window], tokens: np.ndarray, device: torch.device) -> Ten
 
 
 def predictions(
-    model: CausalLM, tokens: np.ndarray, parts: list[Window], batch_size: int = 0
+    model: Transformer, tokens: np.ndarray, parts: list[Window], batch_size: int = 0
 ) -> Iterator[tuple[np.ndarray, Iterator[Tensor], Tensor]]:
     """Yield the scored tokens of each forward pass: their places in the stream, their logits, and the tokens.
 
@@ -135,7 +135,7 @@ def predictions(
         ids = ids_in(batch, tokens, model.device)
         unscored = ids.size(1) - 1 - batch[0].scored
         end = 0
-        for _, rows, head in predict_in_pieces(model, ids[:, :-1]):
+        for _, rows, head in model.predict_in_pieces(ids[:, :-1]):
             end += rows.size(1)
             if (scored := min(rows.size(1), end - unscored)) > 0:
                 columns = np.arange(end + 1 - scored, end + 1)
@@ -145,7 +145,7 @@ def predictions(
 
 
 def losses_by_token(
-    model: CausalLM,
+    model: Transformer,
     tokens: np.ndarray,
     parts: list[Window],
     batch_size: int = 0,
@@ -166,7 +166,7 @@ def losses_by_token(
     return nats
 
 
-def log_likelihoods(model: CausalLM, prompt: list[int], turns: Sequence[Turn]) -> np.ndarray:
+def log_likelihoods(model: Transformer, prompt: list[int], turns: Sequence[Turn]) -> np.ndarray:
     """Return the log-likelihood of each turn's text after the prompt, which is read once.
 
     The turns get at most half of what the model reads. The rest of a longer one is not scored.
@@ -178,12 +178,12 @@ def log_likelihoods(model: CausalLM, prompt: list[int], turns: Sequence[Turn]) -
     found = []
     with exactly(model):
         if cache:
-            deque(predict_in_pieces(model, torch.tensor([prompt], device=model.device), cache), maxlen=0)
+            deque(model.predict_in_pieces(torch.tensor([prompt], device=model.device), cache), maxlen=0)
         for (opening, _), row in zip(turns, rows, strict=True):
             if cache:
                 cache.length = len(prompt)  # this forgets the turn before
             ids = torch.tensor([row if cache else prompt + row], device=model.device)
-            logits = torch.cat([piece.logits()[0, -len(row) :] for piece in predict_in_pieces(model, ids, cache)])
+            logits = torch.cat([piece.logits()[0, -len(row) :] for piece in model.predict_in_pieces(ids, cache)])
             nats = F.cross_entropy(logits[:-1].float(), ids[0, -len(row) :][1:], reduction="none")
             found.append(-float(nats[len(opening) - 1 :].sum()))
     return np.array(found)

@@ -4,18 +4,15 @@ import asyncio
 import hmac
 import ipaddress
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.routing import Route
+from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from lm.console import warn
@@ -24,7 +21,8 @@ from lm.inference.generation import Continuation
 from lm.inference.openai_api import ChatRequest, Kind, Refusal, Reply, ServedModel, TextRequest, parse
 
 MOST_WAITING = 64
-SECONDS_BETWEEN_PIECES = 0.03  # each wakes the server, which holds the writing up
+MOST_BODY_BYTES = 1_000_000
+SECONDS_BETWEEN_PIECES = 0.03  # Sending a piece wakes the server's thread, which slows generation.
 
 
 class Place:
@@ -46,11 +44,6 @@ class Place:
             self.texts.append(text)
 
 
-MOST_BODY_BYTES = 1_000_000
-
-Endpoint = Callable[[HttpRequest], Awaitable[Response]]
-
-
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -59,64 +52,56 @@ def is_loopback(host: str) -> bool:
 
 
 class Server:
-    """The HTTP server of one model."""
+    """Serves one model. `app` is the ASGI application."""
 
     def __init__(self, served: ServedModel, api_key: str | None) -> None:
         self.served = served
         self.api_key = api_key
         self.writer = ThreadPoolExecutor(1)
         self.queue: set[asyncio.Future[None]] = set()  # the replies that are waiting or being written
-        routes = [
-            Route("/health", self.health),
-            Route("/v1/models", self._guarded(self.models)),
-            Route("/v1/models/{name:path}", self._guarded(self.one_model)),
-            Route(
-                "/v1/chat/completions",
-                self._guarded(partial(self._respond, ChatRequest, served.answer)),
-                methods=["POST"],
-            ),
-            Route(
-                "/v1/completions", self._guarded(partial(self._respond, TextRequest, served.go_on)), methods=["POST"]
-            ),
-        ]
-        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+        self.app = Router(default=self._serve)
 
-    async def health(self, http: HttpRequest) -> Response:
-        return _json({"status": "ok", "queue": len(self.queue)})
-
-    async def models(self, http: HttpRequest) -> Response:
-        return _json({"object": "list", "data": list(map(_model_object, self.served.names))})
-
-    async def one_model(self, http: HttpRequest) -> Response:
-        self.served.speaker(name := http.path_params["name"])
-        return _json(_model_object(name))
-
-    def _guarded(self, endpoint: Endpoint) -> Endpoint:
-        """Admit only those who may use the model, and answer any error in OpenAI's shape."""
-
-        async def guarded(http: HttpRequest) -> Response:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as afterwards:
             try:
-                self._admit(http)
-                return await endpoint(http)
+                response = await self._route(Request(scope, receive), afterwards)
             except Exception as error:
                 refusal = _as_refusal(error)
-                return _json(refusal.body, refusal.status)
+                response = _json(refusal.body, refusal.status)
+            await response(scope, receive, send)
 
-        return guarded
+    async def _route(self, http: Request, afterwards: ExitStack) -> Response:
+        path = http.scope["path"].removesuffix("/")
+        if path == "/health":
+            return _json({"status": "ok", "queue": len(self.queue)})
+        self._admit(http)
+        if path == "/v1/models":
+            return _json({"object": "list", "data": list(map(_model_object, self.served.names))})
+        if path.startswith("/v1/models/") and http.method == "GET":
+            self.served.speaker(name := path.removeprefix("/v1/models/"))
+            return _json(_model_object(name))
+        if path == "/v1/chat/completions" and http.method == "POST":
+            return await self._respond(ChatRequest, self.served.answer, http, afterwards)
+        if path == "/v1/completions" and http.method == "POST":
+            return await self._respond(TextRequest, self.served.complete, http, afterwards)
+        known = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+        raise Refusal(f"There is no such route. lm has {known}.", 404)
 
-    def _admit(self, http: HttpRequest) -> None:
+    def _admit(self, http: Request) -> None:
         if self.api_key:
             given = http.headers.get("authorization", "").partition(" ")[2]
             if not hmac.compare_digest(given.encode("latin-1"), self.api_key.encode()):
                 raise Refusal(
                     "The API key is wrong. Send it as: Authorization: Bearer KEY", 401, code="invalid_api_key"
                 )
-        elif not is_loopback(_host_of(http)):  # a web page can point a name of its own at this machine
+        elif not is_loopback(_host_of(http)):  # A web page can point a name of its own at this machine.
             raise Refusal("Without an API key, lm answers only to localhost. Restart it with --api-key.", 403)
 
-    async def _body(self, http: HttpRequest) -> bytes:
+    async def _respond(
+        self, kind: type[Kind], prepare: Callable[[Kind], Reply], http: Request, afterwards: ExitStack
+    ) -> Response:
         if "origin" in http.headers and not http.headers.get("content-type", "").startswith("application/json"):
-            raise Refusal("Send the header Content-Type: application/json.", 415)  # any web page can send the others
+            raise Refusal("Send the header Content-Type: application/json.", 415)  # Any web page can send the others.
         too_large = Refusal(f"The body is over the limit of {MOST_BODY_BYTES:,} bytes. Send less text.", 413)
         if int(http.headers.get("content-length", 0)) > MOST_BODY_BYTES:
             raise too_large
@@ -125,45 +110,26 @@ class Server:
             body += part
             if len(body) > MOST_BODY_BYTES:
                 raise too_large
-        return bytes(body)
-
-    async def _respond(self, kind: type[Kind], prepare: Callable[[Kind], Reply], http: HttpRequest) -> Response:
         # A long body takes a while to check and tokenize, and the other clients must not wait for that.
-        request = await asyncio.to_thread(parse, await self._body(http), kind)
+        request = await asyncio.to_thread(parse, bytes(body), kind)
         reply = await asyncio.to_thread(prepare, request)
         if len(self.queue) >= MOST_WAITING:
             raise Refusal(f"{MOST_WAITING} requests are waiting already. Try again shortly.", 429, code="queue_full")
         place = Place(reply.continuation, self.writer)
         self.queue.add(place.done)
         place.done.add_done_callback(self.queue.remove)
+        afterwards.callback(place.leave)  # A client that goes away gives up its place.
         if request.stream:
-            return _Events(place, reply, request.stream_options.include_usage)
+            events = _events(place, reply, request.stream_options.include_usage)
+            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         # After the body, only the end of the connection can come.
         leaving: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
-        try:
-            await asyncio.wait([place.done, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not place.done.done():
-                raise ClientDisconnect
-            await place.done
-            return _json(reply.whole("".join(place.texts)))
-        finally:
-            leaving.cancel()
-            place.leave()
-
-
-class _Events(StreamingResponse):
-    """A streamed reply, which gives up its place when the client leaves."""
-
-    def __init__(self, place: Place, reply: Reply, with_usage: bool) -> None:
-        events = _events(place, reply, with_usage)
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self.place = place
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self.place.leave()
+        afterwards.callback(leaving.cancel)
+        await asyncio.wait([place.done, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not place.done.done():
+            raise ClientDisconnect
+        await place.done
+        return _json(reply.whole("".join(place.texts)))
 
 
 async def _events(place: Place, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
@@ -197,12 +163,7 @@ def _as_refusal(error: BaseException) -> Refusal:
     return Refusal(f"The model failed: {error!r:.500}", 500)
 
 
-async def _no_such_route(http: HttpRequest, error: Any) -> Response:
-    known = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
-    return _json(Refusal(f"{error.detail}. lm has {known}.").body, error.status_code)
-
-
-def _host_of(http: HttpRequest) -> str:
+def _host_of(http: Request) -> str:
     try:
         return urlsplit("//" + http.headers.get("host", "localhost")).hostname or ""
     except ValueError:

@@ -18,7 +18,7 @@ from lm.ops.loss import Chunk
 class ParameterGroup:
     """The settings by which a parameter is optimized, like those of a group in torch. None is the run's own."""
 
-    matrices: tuple[int, ...] = ()  # the rows of each hidden matrix that is stacked in it, for Muon; none is for AdamW
+    matrices: tuple[int, ...] = ()  # the heights of the matrices that Muon finds stacked in it; empty for AdamW
     lr: float | None = None
     weight_decay: float | None = None
     by_rows: bool = False  # a table for RowAdagrad, whatever the run's optimizer
@@ -46,8 +46,7 @@ class Batch:
     targets: Tensor  # IGNORE where the config masks a token
     weights: Tensor  # how much each target counts in the mean loss
 
-    def replace(self, **changes: Tensor) -> "Batch":
-        return dataclasses.replace(self, **changes)
+    replace = dataclasses.replace
 
 
 class Hooks(nn.Module):

@@ -77,8 +77,9 @@ def parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def embedding_parameter_count(model: Transformer) -> int:
-    return sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Embedding))
+def non_embedding_parameter_count(model: Transformer) -> int:
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return parameter_count(model) - sum(table.weight.numel() for table in tables)
 
 
 def parameters_by_part(model: Transformer) -> dict[str, int]:

@@ -61,7 +61,7 @@ def as_module(edit: Callable[..., Any]) -> nn.Module:
 
 
 class Head(nn.Module):
-    """Logits from the token embedding's own table, until it is given a `weight` of its own."""
+    """Computes the logits. It is tied to the token embedding, until it is given a `weight` of its own."""
 
     def __init__(self, embedding: nn.Module) -> None:
         super().__init__()
@@ -186,26 +186,20 @@ class PerLayerEmbeddings(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.d_ple = config.d_ple
+        self.as_gemma = config.arch == "gemma"  # It normalises the projection alone, and the others the sum.
         width = config.n_layers * config.d_ple
         self.table = nn.Embedding(vocab_size, width) if config.ple_source != "projection" else None
         self.projection = Linear(config.d_model, width, bias=False) if config.ple_source != "table" else None
-        self.norm = RMSNorm(config.d_ple, config.norm_eps, gain=config.arch != "gemma" or self.projection is not None)
-
-    def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
-        parts = [self.table(ids) * self.d_ple**0.5] if self.table else []
-        parts += [self.projection(x)] if self.projection else []
-        return self.norm(sum(parts[1:], parts[0]).unflatten(-1, (-1, self.d_ple))).unbind(2)
-
-
-class GemmaPerLayerEmbeddings(PerLayerEmbeddings):
-    """Normalises the projection alone, where the other families normalise the sum."""
+        self.norm = RMSNorm(config.d_ple, config.norm_eps, gain=not self.as_gemma or self.projection is not None)
 
     def forward(self, ids: Tensor, x: Tensor) -> Sequence[Tensor]:
         by_layer = -1, self.d_ple
         parts = [self.table(ids).unflatten(-1, by_layer) * self.d_ple**0.5] if self.table else []
         if self.projection:
-            parts.append(self.norm(self.projection(x).unflatten(-1, by_layer) * x.size(-1) ** -0.5))
-        return (sum(parts[1:], parts[0]) * 0.5**0.5).unbind(2)
+            projected = self.projection(x).unflatten(-1, by_layer)
+            parts.append(self.norm(projected * x.size(-1) ** -0.5) if self.as_gemma else projected)
+        total = sum(parts[1:], parts[0])
+        return (total * 0.5**0.5 if self.as_gemma else self.norm(total)).unbind(2)
 
 
 class PLEBranch(nn.Module):

@@ -1,18 +1,17 @@
 """Interpolating a network's prediction with simpler predictors, as a mixture of experts (Jacobs et al. 1991).
 
-The manual calls an expert's unnormalised distribution a set of votes. A gate weighs the experts anew at each token.
+An expert gives one or more sets of votes. Each set is a sparse distribution over the next token, which need not sum
+to 1. A gate weighs the sets anew at each token.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lm.errors import UserError
-from lm.model.causal_lm import Prediction, Predictor
 from lm.model.context import Cursor
 
 NO_TOKEN = -1
@@ -87,8 +86,21 @@ class Mixer(nn.Module):
     def readers(self) -> list[Any]:
         return [expert.read_text for expert in self.voters if hasattr(expert, "read_text")]
 
-    def forward(self, logits: Tensor, past: Past) -> Tensor:
-        """Return the log of the mixed probabilities."""
+    def forward(
+        self,
+        logits: Tensor,
+        ids: Tensor,
+        hidden: Tensor,
+        cursor: Cursor | None = None,
+        mask: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """Return the log of the mixed probabilities. The arguments are the network's inputs and outputs."""
+        if cursor:
+            ids, hidden = cursor.all_ids, cursor.extend(hidden, dim=1)
+        if mask is not None:
+            ids = ids.where((mask if mask.dim() == 2 else mask[:, -1]).bool(), NO_TOKEN)
+        past = Past(ids, hidden.float(), logits.size(1))
         network = logits.softmax(2)
         experts = [_checked(expert(past), sets, logits) for expert, sets in zip(self.voters, self.sets, strict=True)]
         totals, features = _totals_and_features(experts, network)
@@ -133,25 +145,6 @@ class Mixer(nn.Module):
         optimizer.step(loss)
         slopes = gate.detach()[:-1] / spread[:, None]
         self.gate.copy_(torch.cat((slopes, gate.detach()[-1:] - centre @ slopes)))
-
-
-@dataclass
-class Mixture:
-    """Wraps a model's `predict`, and mixes its prediction with those of the mixer's experts."""
-
-    predict: Predictor
-    mixer: Mixer
-
-    def __call__(
-        self, ids: Tensor, cursor: Cursor | None = None, mask: Tensor | None = None, **inputs: Any
-    ) -> Prediction:
-        prediction = self.predict(ids, cursor=cursor, mask=mask, **inputs)
-        all_ids = cursor.all_ids if cursor else ids
-        all_hidden = cursor.extend(prediction.hidden, dim=1) if cursor else prediction.hidden
-        if mask is not None:
-            all_ids = all_ids.where((mask if mask.dim() == 2 else mask[:, -1]).bool(), NO_TOKEN)
-        past = Past(all_ids, all_hidden.float(), ids.size(1))
-        return Prediction(prediction.hidden, self.mixer(prediction.logits().float(), past))
 
 
 def _totals_and_features(experts: list[Votes], network: Tensor) -> tuple[Tensor, Tensor]:

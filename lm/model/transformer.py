@@ -1,35 +1,86 @@
-"""The model as ideas and training see it, which users know as `lm.Model`."""
+"""The model of every family, which users know as `lm.Model`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from lm.errors import UserError
-from lm.model.causal_lm import Ensemble, Prediction, Predictor
 from lm.model.config import ModelConfig
-from lm.model.context import BlockOutput, Context, call_block, call_part, new_context
-from lm.model.decoder import Decoder
+from lm.model.context import BlockOutput, Cache, Context, Cursor, call_block, call_part, new_context
 from lm.model.hooks import Additions, Batch, Hooks, Reader
-from lm.model.layers import Head, as_module
-from lm.model.mixer import ExpertFunction, Mixture
+from lm.model.layers import Block, Head, PerLayerEmbeddings, as_module, make_norm
+from lm.model.mixer import ExpertFunction
+from lm.ops.dropout import dropout
 
 
-class Transformer(Decoder):
-    """A decoder with the methods that ideas call, and with the other members of its ensemble. It is a `CausalLM`."""
+class Prediction(NamedTuple):
+    """The output of a forward pass. Logits are large, so the caller applies the head to the rows that it needs."""
+
+    hidden: Tensor  # (batch, time, d_model)
+    head_input: Tensor  # the hidden states; or the logits themselves, where it took whole texts to make them
+    head: Callable[[Tensor], Tensor] = Tensor.float
+
+    def logits(self, last: int = 0) -> Tensor:
+        """Return the logits (batch, time, vocab_size) at the `last` positions, or else at all of them."""
+        return self.head(self.head_input[:, -last:])
+
+
+class Transformer(nn.Module):
+    """A pre-norm causal decoder, with the other members of its ensemble and the methods that ideas call."""
 
     def __init__(self, config: ModelConfig, vocab_size: int, eod_id: int = 0) -> None:
-        super().__init__(config, vocab_size, eod_id)
-        self.context_length = config.context
-        self.max_length = config.max_length
+        super().__init__()
+        self.config = config
+        self.vocab_size = vocab_size
+        self.eod_id = eod_id  # the token that ends a document
+        self._add_parts()
+        self.max_length = config.max_length  # the most tokens that it reads at once
         alone = replace(config, members=1)
         self.others: Any = nn.ModuleList(Transformer(alone, vocab_size, eod_id) for _ in range(config.members - 1))
         self.hooks = Hooks()
         self.additions = Additions()
         self.requests: list[tuple[list[Tensor], dict[str, Any]]] = []  # from `optimize`, until the idea has returned
+
+    def _add_parts(self) -> None:
+        config = self.config
+        vocab_size = self.vocab_size
+        self.embedding: nn.Module = nn.Embedding(vocab_size, config.d_model)
+        self.positions = None if config.rotary else nn.Embedding(config.context, config.d_model)
+        self.ple = PerLayerEmbeddings(config, vocab_size) if config.ple else None
+        self.blocks: Any = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.norm = make_norm(config)
+        self.head: Any = Head(self.embedding)
+        if not config.tied_head:
+            self.head.weight = nn.Parameter(torch.zeros(vocab_size, config.d_model))  # type: ignore[misc]
+
+    def forward(
+        self, ids: Tensor, context: Context | None = None, run_block: Callable[..., BlockOutput] = call_block
+    ) -> Tensor:
+        """Map ids (batch, time) to hidden states (batch, time, d_model). `run_block` may compile or recompute."""
+        context = context or new_context(self.config, self.eod_id, ids)
+        rate = self.config.dropout if self.training else 0
+        x = call_part(self.embedding, ids, context)
+        if self.config.arch == "gemma":
+            x = x * self.config.d_model**0.5
+        if self.positions:
+            x = x + self.positions(context.positions)
+        x = dropout(x, context.draw_noise(x, rate), rate)
+        ple = self.ple(ids, x) if self.ple else [None]
+        for layer, block in enumerate(self.blocks):
+            context.noise = context.draw_noise(x, rate), context.draw_noise(x, rate)
+            context.ple = ple[layer % len(ple)]
+            # The block gets a copy, since one that is computed again later is handed the same object.
+            x, context.shared, losses, context.dropout_stream = run_block(block, x, context.fork())
+            context.losses.extend(losses)
+        return call_part(self.norm, x, context)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Apply the head to any rows of hidden states."""
+        return self.head(hidden)
 
     @property
     def device(self) -> torch.device:
@@ -37,6 +88,7 @@ class Transformer(Decoder):
 
     @property
     def cacheable(self) -> bool:
+        """Whether it predicts the same with a key-value cache, and with padding."""
         return self.additions.cacheable
 
     @property
@@ -58,13 +110,32 @@ class Transformer(Decoder):
         return self
 
     def predict(self, ids: Tensor, **inputs: Any) -> Prediction:
-        """Predict with the whole model. The ensemble and the mixer take no part in training."""
-        predict: Predictor = self.predict_alone
-        if self.others and not self.training:
-            predict = Ensemble([member.predict_alone for member in self.members])
-        if self.hooks.mixer.voters and not self.training:
-            predict = Mixture(predict, self.hooks.mixer)
-        return predict(ids, **inputs)
+        """Predict with the whole model. `inputs` may have a cache's `cursor`, and a `mask` and `positions` for padding.
+
+        Outside training, the ensemble's members average their logits, and the mixer then adds its experts.
+        """
+        first = self.predict_alone(ids, **inputs)
+        mixer = self.hooks.mixer
+        if self.training or not (self.others or mixer.voters):
+            return first
+        logits = first.logits().float()
+        if self.others:
+            for other in self.others:
+                logits = logits + other.predict_alone(ids, **inputs).logits().float()
+            logits = logits / len(self.members)
+        return Prediction(first.hidden, mixer(logits, ids, first.hidden, **inputs) if mixer.voters else logits)
+
+    def predict_in_pieces(self, ids: Tensor, cache: Cache | None = None, **inputs: Tensor) -> Iterator[Prediction]:
+        """Read a long text one context at a time, which is cheaper. `inputs` has the whole mask and positions."""
+        length = ids.size(1)
+        size = self.config.context if self.cacheable else length
+        if length > size:
+            cache = cache or Cache(length)
+        for start in range(0, length, size):
+            end = start + size
+            piece = ids[:, start:end].clone()  # Through a view, an idea could reach later tokens.
+            own = {name: value[:, 0 if name == "mask" else start : end] for name, value in inputs.items()}
+            yield self.predict(piece, cursor=cache and Cursor(cache, piece), **own)
 
     def predict_alone(
         self, ids: Tensor, run_block: Callable[..., BlockOutput] = call_block, **inputs: Any
@@ -102,7 +173,7 @@ class Transformer(Decoder):
         adamw: bool = False,
         by_rows: bool = False,
     ) -> None:
-        """For an idea: give a parameter, or all of a module's, its own peak rate, decay or optimizer."""
+        """For an idea: give a parameter, or all of a module's, its own learning rate, weight decay or optimizer."""
         if not isinstance(part, nn.Module | nn.Parameter) or min(lr or 0, weight_decay or 0) < 0:
             raise UserError("model.optimize takes a module or an nn.Parameter, and numbers of 0 or more.")
         if by_rows and (not isinstance(part, nn.Embedding) or lr is None or weight_decay or adamw):

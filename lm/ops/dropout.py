@@ -21,7 +21,7 @@ def draw_noise(shape: Sequence[int], device: torch.device) -> Tensor:
     return words.view(torch.int16)[:count].view(*shape)
 
 
-def _keeper(device: torch.device) -> Any:
+def _device_module(device: torch.device) -> Any:
     """Return the module that has the device's generator. The stand-in for a GPU draws from the CPU's."""
     return torch if device.type in ("cpu", "meta") else torch.get_device_module(device)
 
@@ -29,12 +29,12 @@ def _keeper(device: torch.device) -> Any:
 def seed_noise(seed: int, device: torch.device) -> None:
     """Seed the device's generator, and the CPU's, from which `torch.rand(())` draws wherever the model is."""
     torch.default_generator.manual_seed(seed)
-    if (keeper := _keeper(device)) is not torch:
-        keeper.manual_seed(seed)
+    if (module := _device_module(device)) is not torch:
+        module.manual_seed(seed)
 
 
 def random_state(device: torch.device) -> Tensor:
-    return _keeper(device).get_rng_state()
+    return _device_module(device).get_rng_state()
 
 
 def random_states(device: torch.device) -> dict[torch.device, Tensor]:
@@ -45,20 +45,18 @@ def random_states(device: torch.device) -> dict[torch.device, Tensor]:
 def swap_random_state(state: Tensor, device: torch.device) -> Tensor:
     """Put `state` into the device's default generator, and return what was there."""
     before = random_state(device)
-    _keeper(device).set_rng_state(state)
+    _device_module(device).set_rng_state(state)
     return before
 
 
 @contextmanager
 def replaying(states: Mapping[torch.device, Tensor]) -> Iterator[None]:
     """Draw from these earlier states, and then go on as if nothing had been drawn."""
-    before = {device: random_state(device) for device in states}
-    for device, state in states.items():
-        swap_random_state(state, device)
+    before = {device: swap_random_state(state, device) for device, state in states.items()}
     try:
         yield
     finally:
-        for device, state in before.items():
+        for device, state in reversed(before.items()):  # Two of the devices may share one generator.
             swap_random_state(state, device)
 
 

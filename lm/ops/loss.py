@@ -1,6 +1,6 @@
 """Cross-entropy with z-loss, straight from hidden states, holding one chunk of logits at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -153,7 +153,7 @@ def chunked_loss(
     chunk_tokens: int,
     divisor: float | Tensor | None = None,
     kernel: Callable[..., tuple[Tensor, Tensor]] = chunk_kernel,
-    weights: Sequence[Tensor] = (),
+    weights: Iterable[Tensor] = (),
     shares: Tensor | None = None,
     sampled_tokens: int | None = None,
 ) -> LossTerms:
@@ -186,6 +186,7 @@ def chunked_loss(
             weights = [trained]
             gradients = _with_matrix(hidden, head, trained, targets, chunks, terms, sampled)
         else:
+            weights = [weight for weight in weights if weight.requires_grad]
             gradients = _through_function(hidden, head, weights, targets, chunks, terms)
     return LossTerms(_WithGradients.apply(sums, gradients, hidden, *weights) / divisor, *(sums / divisor))
 

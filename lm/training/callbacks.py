@@ -15,9 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lm.errors import UserError, import_extra
 from lm.plugins.loading import blaming
 from lm.privacy import shareable, with_credentials
-from lm.schema import settings_of
 from lm.storage import metrics
-from lm.storage.identity import acting_callbacks
 from lm.training.job import Job
 
 KINDS = {"callbacks": Callback, "loggers": Logger}
@@ -25,7 +23,7 @@ SCORE_FOR_CALLBACKS = "val/score"  # val/bpb_trained where there is one, and els
 ON_ALL_TOKENS = metrics.VAL_BPB, metrics.VAL_LOSS, metrics.VAL_PERPLEXITY
 HYDRAS_KEYS = "_target_", "_args_", "_partial_", "_convert_"
 NEVER_CALLED = "on_validation_batch_start", "on_validation_batch_end"
-# These count on Lightning's epochs or loaders, or change what a step is.
+# These depend on Lightning's epochs or loaders, or change what a step is.
 REFUSED = {
     callbacks.StochasticWeightAveraging: "Use lightning.pytorch.callbacks.WeightAveraging.",
     callbacks.GradientAccumulationScheduler: "Use train.batch_size and train.micro_batch_size.",
@@ -36,47 +34,40 @@ REFUSED = {
 
 
 class Attachments(Callback):
-    """The user's callbacks and loggers. It stands before them, to give them their state back before they start."""
+    """The user's callbacks and loggers. Lightning calls this first, so that it can restore their state in time."""
 
-    def __init__(self, job: Job, saved: dict[str, Any] | None = None) -> None:
+    def __init__(self, job: Job, saved: dict[str, Any] | None) -> None:
         self.job = job
         self.saved = saved
         self.callbacks = {name: _maker(job, "callbacks", name)() for name in job.config.callbacks}
         self.loggers = [_maker(job, "loggers", name)() for name in job.config.loggers]
-        self.can_act = bool(acting_callbacks(settings_of(job.config)))
         self.ours: set[str] = set()  # the metrics that lm logs
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         for logger in self.loggers:
-            logger.log_hyperparams(shareable(settings_of(self.job.config)))
+            logger.log_hyperparams(shareable(self.job.settings))
         if saved := self.saved:
             for name in self.callbacks.keys() & saved["callbacks"].keys():
                 self.callbacks[name].load_state_dict(saved["callbacks"][name])
                 self.callbacks[name].on_load_checkpoint(trainer, module, saved)
         self.saved = None
 
-    def checkpoint(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
+    def checkpoint(self, module: LightningModule) -> dict[str, Any]:
         saved: dict[str, Any] = {"callbacks": {name: part.state_dict() for name, part in self.callbacks.items()}}
         for callback in self.callbacks.values():
             if is_overridden("on_save_checkpoint", callback):
                 saved.setdefault("state_dict", module.state_dict())
-                callback.on_save_checkpoint(trainer, module, saved)
+                callback.on_save_checkpoint(module.trainer, module, saved)
         return saved
 
-    def show(self, trainer: Trainer, row: Mapping[str, float]) -> None:
-        """Put lm's metrics where callbacks look for them."""
-        if self.callbacks:
-            self.ours |= row.keys()
-            for name, value in row.items():
-                trainer.callback_metrics[name] = torch.tensor(value, dtype=torch.float64)
-
-    def logged_by_callbacks(self, trainer: Trainer) -> dict[str, float]:
-        logged = trainer.callback_metrics if self.callbacks else {}
-        return {name: float(value) for name, value in logged.items() if name not in self.ours}
-
-    def call(self, trainer: Trainer, module: LightningModule, *hooks: str) -> None:
+    def share(self, module: LightningModule, row: Mapping[str, float], *hooks: str) -> dict[str, float]:
+        """Show lm's metrics to the callbacks, call these hooks of theirs, and return what they have logged."""
+        logged = module.trainer.callback_metrics
+        self.ours |= row.keys()
+        logged |= {name: torch.tensor(value, dtype=torch.float64) for name, value in row.items()}
         for hook, callback in itertools.product(hooks, self.callbacks.values()):
-            getattr(callback, hook)(trainer, module)
+            getattr(callback, hook)(module.trainer, module)
+        return {name: float(value) for name, value in module.trainer.callback_metrics.items() if name not in self.ours}
 
 
 def check_attachments(job: Job) -> list[str]:
@@ -103,6 +94,7 @@ def check_attachments(job: Job) -> list[str]:
 
 
 def _maker(job: Job, section: str, name: str) -> Any:
+    """Check the settings of a callback or logger, and return a function that makes it."""
     key = f"{section}.{name}"
     entry = getattr(job.config, section)[name]
     kind = KINDS[section]
@@ -124,17 +116,18 @@ def _maker(job: Job, section: str, name: str) -> Any:
 
 
 def _partial(job: Job, key: str, entry: Mapping[str, Any]) -> functools.partial[Any]:
+    """Read an entry with a `_target_` as Hydra would, but take the user's own code from the job."""
     own = job.own_code.targets.get(f"{key}._target_")
     try:
-        target = own.function if own else pkgutil.resolve_name(entry["_target_"])
+        make = functools.partial(own.function if own else pkgutil.resolve_name(entry["_target_"]))
     except (AttributeError, ImportError, TypeError, ValueError) as error:
         hint = "Write it as module.Class. If its file is in another folder, add plugins=FILE."
-        raise UserError(f"{key}._target_={entry['_target_']} cannot be found ({error}). {hint}") from None
-    if not callable(target):
-        raise UserError(f"{key}._target_={entry['_target_']} is not a class. Write it as module.Class.")
+        raise UserError(
+            f"{key}._target_={entry['_target_']} cannot be found, or is not a class ({error}). {hint}"
+        ) from None
     given = {name: _argument(job, f"{key}.{name}", value) for name, value in entry.items()}
     named = {name: value for name, value in given.items() if name not in HYDRAS_KEYS}
-    return functools.partial(target, *given.get("_args_", ()), **named)
+    return functools.partial(make, *given.get("_args_", ()), **named)
 
 
 def _argument(job: Job, key: str, value: Any) -> Any:

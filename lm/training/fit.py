@@ -5,7 +5,7 @@ import shutil
 import statistics
 import time
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,13 @@ import torch
 
 from lm.console import warn
 from lm.data.config import source_names
-from lm.data.corpus import Corpus
 from lm.data.count_model import MOST_TOKENS, count_losses
 from lm.errors import Interrupted, UserError
 from lm.files import atomic, file_digest
 from lm.ideas.examine import require_no_leak
 from lm.inference.generation import Generation, Sampling
-from lm.inference.language_model import LanguageModel
 from lm.inference.replies import short_form
-from lm.model.init import embedding_parameter_count, parameter_count
+from lm.model.init import non_embedding_parameter_count, parameter_count
 from lm.model.lora import merge_adapters
 from lm.model.transformer import Transformer
 from lm.storage import metrics
@@ -37,28 +35,133 @@ from lm.training.job import Job, planned_corpus, provenance, record_start, whole
 from lm.training.module import TrainingModule, run_steps, with_advice
 from lm.training.recorder import Recorder, Validated, Validation, Watcher
 from lm.training.starting_model import inherits_ideas, read_training_text, starting_model
-from lm.training.wandb_mirror import Mirror, mirror_of
+from lm.training.wandb_mirror import forgiven, wandb_run_of
 
 TIMED_TOKENS = 100
 
 
-def finish(job: Job, model: Transformer, corpus: Corpus, state: TrainingState, has_trained: bool) -> Result:
+code_hash()  # It is cached now, since a sweep's jobs run the source as it was loaded, whatever is edited later.
+
+
+def fit(job: Job, ranks: Ranks, watcher: Watcher) -> None:
+    """Train the job, and leave result.json or failure.json in its folder."""
+    with job.folder.locked() if ranks.leads else nullcontext():
+        try:
+            if job.folder.status() != "finished":
+                with with_advice(job):
+                    _train(job, ranks, watcher)
+        except Exception as error:
+            if ranks.leads:
+                job.folder.note_failure(error)
+            raise
+
+
+def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
+    config = job.config
+    folder = job.folder
+    corpus = planned_corpus(job)
+    edited = "was edited after this job was planned"
+    if corpus.fingerprint != job.data_fingerprint or code_hash() != job.code_hash:
+        raise Interrupted(f"The text or lm's source {edited}. Repeat the command.")
+    for path, content in job.own_code.files.items():
+        if not path.is_file() or file_digest(path) != content:
+            raise Interrupted(f"A file that your code reads {edited}: {path}. Repeat the command.")
+
+    last = folder.checkpoint("last")
+    resumes = last.exists()
+    extended = RunFolder(Path(config.run.extend)) if config.run.extend and not resumes else None
+    checkpoint = (extended or folder).checkpoint("last")
+    goes_on = checkpoint.exists()
+    adapted = {}
+    if config.train.lora and (init_from := config.train.init_from):
+        if goes_on:
+            find_model(checkpoint).adapted_model(init_from)
+        adapted["start_sha256"] = file_digest(find_model(init_from).weights)
+    model = starting_model(job, corpus.tokenizer, warm=not goes_on)
+    if not (goes_on or inherits_ideas(config)):  # Otherwise the ideas have read a text already.
+        read_training_text(model.readers(), config, corpus)
+    module = TrainingModule(model, job)
+    state, saved = _restore(module, checkpoint, restart=bool(extended)) if goes_on else (TrainingState(), {})
+    has_steps_left = bool(state.unscored_row) or (state.step < job.steps and not state.stopped_early)
+    if ranks.leads:
+        if has_steps_left or not folder.exists():
+            record_start(job, corpus, state.step)
+        folder.clear_failure()
+        if not resumes:
+            with atomic(last.parent) as draft:
+                describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), job.own_code.ideas, **adapted)
+        if extended:
+            for source in filter(Path.exists, [extended.path / "metrics.jsonl", extended.checkpoint("best")]):
+                with atomic(folder.path / source.relative_to(extended.path)) as draft:
+                    shutil.copyfile(source, draft)
+        folder.rewind_metrics(state.step + 1 if state.step and not state.unscored_row else state.step)
+        if max((row[metrics.STEP] for row in folder.metrics()), default=0) < state.logged_step:
+            warn(
+                f"{folder.path / 'metrics.jsonl'} has lost rows up to step {state.logged_step}, so the curves have a "
+                "gap."
+            )
+        if (result_file := folder.path / "result.json").is_file():
+            lost = folder.model if folder.has_result() else result_file
+            warn(f"{lost} is damaged or missing. It is made again from {last}.")
+
+    # The result is written inside this block, since W&B may wait at its end for a network that has gone.
+    with wandb_run_of(job) if ranks.leads and has_steps_left else nullcontext() as wandb_run:
+        validation = Validation(job, corpus)
+        if has_steps_left:
+            attachments = Attachments(job, saved.get("attachments"))
+            recorder = Recorder(module, validation, state, ranks, wandb_run, watcher, attachments)
+            run_steps(module, recorder.batches, recorder, ranks, attachments, saved.get("scaler"))
+        module.average.swap()
+        if ranks.leads:
+            result = finish(job, model, validation, state, has_trained=has_steps_left)
+            if wandb_run:
+                with forgiven():
+                    wandb_run.summary.update({key: n for key, n in vars(result).items() if isinstance(n, int | float)})
+                    if config.wandb.samples and (
+                        sample := short_form(validation.loaded(model), corpus, job.flops_per_token)
+                    ):
+                        wandb_run.log({metrics.STEP: state.step, "sample": sample})
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def _restore(module: TrainingModule, path: Path, restart: bool) -> tuple[TrainingState, dict[str, Any]]:
+    """Load a last checkpoint. Return the training state, and the rest of the checkpoint."""
+    saved = load_checkpoint(path)
+    try:
+        state = TrainingState(**saved["tally"])
+        module.model.load_state_dict(saved.pop("model"))
+        module.optimizer_state = saved.pop("optimizer")
+        module.average.aside = saved.pop("unaveraged", {})
+        module.average.swap()
+    except (KeyError, RuntimeError) as error:
+        raise UserError(
+            f"{path} is not this run's last checkpoint. Restore the right file, or delete this one to start over."
+        ) from error
+    if restart:
+        state = replace(state, restarted_at=state.step, stopped_early=False)
+    module.steps_done = state.step
+    module.restarted_at = state.restarted_at
+    return state, saved
+
+
+def finish(job: Job, model: Transformer, validation: Validation, state: TrainingState, has_trained: bool) -> Result:
     """Save the best weights and the result. `model` comes with the last weights.
 
-    A result that is there stays as it is, unless the run has trained since.
+    An earlier result stays as it is, unless the run has trained since.
     """
     folder = job.folder
+    corpus = validation.corpus
     require_no_leak(model.cpu(), job.own_code.ideas)
-    validation = Validation(job, corpus)
     row = (folder.metrics() or [{}])[-1]
     if metrics.VAL_BPB in row and row[metrics.STEP] == state.step and state.block_nats:
         last = Validated(row, state.part_nats, state.block_nats)
-    else:  # the row is lost, or an earlier lm's
+    else:  # The row is lost, or an earlier lm wrote it.
         last = validation.of(model, Ranks())
 
     step = state.step
     kept = last
-    if (state.best_val_bpb_trained if validation.trained else state.best_val_bpb) < metrics.score(last.scores):
+    if validation.best_score(state) < metrics.score(last.scores):
         path = folder.checkpoint("best")
         try:
             saved = load_checkpoint(path)
@@ -69,15 +172,15 @@ def finish(job: Job, model: Transformer, corpus: Corpus, state: TrainingState, h
             step = saved["tally"]["step"]
             kept = validation.of(model, Ranks())
     merge_adapters(model)
-    result = _result(job, model, validation, state, last)
+    result = _result(job, model, validation, state, last.scores)
     outcome = {"steps": step, "tokens": step * job.config.tokens_per_step, "val_bpb": kept.scores[metrics.VAL_BPB]}
     save_model(folder.model, model, corpus.tokenizer, provenance(job, corpus) | outcome, job.own_code.ideas)
 
     parts = validation.parts
     columns = parts.masks, parts.totals(1), parts.totals(parts.sizes), last.part_nats, kept.part_nats
     text_parts = [
-        TextPart(list(map(list, masks)), int(tokens), int(size), nats, best_nats)
-        for masks, tokens, size, nats, best_nats in zip(*columns, strict=True)
+        TextPart(list(map(list, masks)), int(tokens), int(size), *nats)
+        for masks, tokens, size, *nats in zip(*columns, strict=True)
     ]
     blocks = TextBlocks(list(map(int, validation.by_block(parts.sizes))), last.block_nats, kept.block_nats)
     result = replace(result, val_blocks=blocks) if has_trained or not folder.has_result() else folder.result()
@@ -86,7 +189,9 @@ def finish(job: Job, model: Transformer, corpus: Corpus, state: TrainingState, h
     return result
 
 
-def _result(job: Job, model: Transformer, validation: Validation, state: TrainingState, last: Validated) -> Result:
+def _result(
+    job: Job, model: Transformer, validation: Validation, state: TrainingState, scores: dict[str, float]
+) -> Result:
     speeds = [row[metrics.TOKENS_PER_SECOND] for row in job.folder.metrics() if metrics.TOKENS_PER_SECOND in row]
     tokens = state.step * job.config.tokens_per_step
     trained = validation.trained
@@ -97,16 +202,16 @@ def _result(job: Job, model: Transformer, validation: Validation, state: Trainin
         steps=state.step,
         tokens=tokens,
         parameters=parameter_count(model),
-        non_embedding_parameters=parameter_count(model) - embedding_parameter_count(model),
+        non_embedding_parameters=non_embedding_parameter_count(model),
         flops_per_token=job.flops_per_token,
-        val_loss=last.scores[metrics.VAL_LOSS],
-        val_bpb=last.scores[metrics.VAL_BPB],
+        val_loss=scores[metrics.VAL_LOSS],
+        val_bpb=scores[metrics.VAL_BPB],
         best_val_bpb=state.best_val_bpb,
         val_bytes=validation.corpus.val_bytes,
-        val_bpb_by_source={name: last.scores[column] for column, name in columns.items() if column in last.scores},
-        val_loss_trained=last.scores.get(metrics.VAL_LOSS_TRAINED),
-        val_bpb_trained=last.scores.get(metrics.VAL_BPB_TRAINED),
-        best_val_bpb_trained=min(state.best_val_bpb_trained, metrics.score(last.scores)) if trained else None,
+        val_bpb_by_source={name: scores[column] for column, name in columns.items() if column in scores},
+        val_loss_trained=scores.get(metrics.VAL_LOSS_TRAINED),
+        val_bpb_trained=scores.get(metrics.VAL_BPB_TRAINED),
+        best_val_bpb_trained=min(state.best_val_bpb_trained, metrics.score(scores)) if trained else None,
         val_bytes_trained=trained.bytes if trained else None,
         train_seconds=state.train_seconds,
         val_seconds=state.val_seconds,
@@ -133,108 +238,4 @@ def _decoding_speed(model: Transformer) -> float:
     tokens = TIMED_TOKENS if parameter_count(model) < 30e6 else TIMED_TOKENS // 5
     generation = Generation(model.eval(), [[]], Sampling(max_new_tokens=tokens, temperature=0))
     moments = [time.perf_counter() for _ in generation]
-    return 1 / float(np.quantile(np.diff(moments), 0.1))  # other work on the machine only ever adds time
-
-
-code_hash()  # of the source as it was loaded: a sweep's jobs go on with that, whatever is edited meanwhile
-
-
-def fit(job: Job, ranks: Ranks, watcher: Watcher) -> None:
-    """Leave result.json or failure.json in the job's folder."""
-    with job.folder.locked() if ranks.leads else nullcontext():
-        try:
-            if job.folder.status() != "finished":
-                with with_advice(job):
-                    _train(job, ranks, watcher)
-        except Exception as error:
-            if ranks.leads:
-                job.folder.note_failure(error)
-            raise
-
-
-def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
-    folder = job.folder
-    corpus = planned_corpus(job)
-    _require_as_planned(job, corpus)
-    resumes = folder.checkpoint("last").exists()
-    extended = RunFolder(Path(job.config.run.extend)) if job.config.run.extend and not resumes else None
-    last = (extended or folder).checkpoint("last")
-    goes_on = last.exists()
-    adapted = {}
-    if job.config.train.lora and (init_from := job.config.train.init_from):
-        if goes_on:
-            find_model(last).adapted_model(init_from)
-        adapted["start_sha256"] = file_digest(find_model(init_from).weights)
-    model = starting_model(job, corpus.tokenizer, warm=not goes_on)
-    if not (goes_on or inherits_ideas(job.config)):  # those have been trained since they read theirs
-        read_training_text(model.readers(), job.config, corpus)
-    module = TrainingModule(model, job)
-    state, saved = _restore(module, last, restart=bool(extended)) if goes_on else (TrainingState(), {})
-    has_steps_left = bool(state.unscored_row) or (state.step < job.steps and not state.stopped_early)
-    if ranks.leads:
-        if has_steps_left or not folder.exists():
-            record_start(job, corpus, state.step)
-        folder.clear_failure()
-        if not resumes:
-            with atomic(folder.checkpoint("last").parent) as draft:
-                describe_model(draft, model, corpus.tokenizer, provenance(job, corpus), job.own_code.ideas, **adapted)
-        if extended:
-            for source in extended.path / "metrics.jsonl", extended.checkpoint("best"):
-                if source.exists():
-                    with atomic(folder.path / source.relative_to(extended.path)) as draft:
-                        shutil.copyfile(source, draft)
-        folder.rewind_metrics(state.step + 1 if state.step and not state.unscored_row else state.step)
-        _warn_of_damage(folder, state)
-
-    # The result is written inside, since W&B may then wait for a network that has gone.
-    with mirror_of(job) if ranks.leads and has_steps_left else nullcontext(Mirror()) as mirror:
-        if has_steps_left:
-            attachments = Attachments(job, saved.get("attachments"))
-            recorder = Recorder(module, corpus, state, ranks, mirror, watcher, attachments)
-            run_steps(module, recorder.batches, recorder, ranks, attachments, saved.get("scaler"))
-        module.average.swap()
-        if ranks.leads:
-            result = finish(job, model, corpus, state, has_trained=has_steps_left)
-            mirror.summarise(asdict(result))
-            if mirror.run and job.config.wandb.samples:
-                kept = LanguageModel(model, corpus.tokenizer, corpus.speakers(job.config.loss.ignore_roles))
-                mirror.log({metrics.STEP: state.step}, short_form(kept, corpus, job.flops_per_token))
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-
-
-def _require_as_planned(job: Job, corpus: Corpus) -> None:
-    edited = "was edited after this job was planned"
-    if corpus.fingerprint != job.data_fingerprint or code_hash() != job.code_hash:
-        raise Interrupted(f"The text or lm's source {edited}. Repeat the command.")
-    for path, content in job.own_code.files.items():
-        if not path.is_file() or file_digest(path) != content:
-            raise Interrupted(f"A file that your code reads {edited}: {path}. Repeat the command.")
-
-
-def _warn_of_damage(folder: RunFolder, state: TrainingState) -> None:
-    if max((row[metrics.STEP] for row in folder.metrics()), default=0) < state.logged_step:
-        warn(f"{folder.path / 'metrics.jsonl'} has lost rows up to step {state.logged_step}, so the curves have a gap.")
-    if (folder.path / "result.json").is_file():
-        lost = folder.model if folder.has_result() else folder.path / "result.json"
-        warn(f"{lost} is damaged or missing. It is made again from {folder.checkpoint('last')}.")
-
-
-def _restore(module: TrainingModule, path: Path, restart: bool) -> tuple[TrainingState, dict[str, Any]]:
-    """Load a last checkpoint. Return the training state, and the rest of the checkpoint."""
-    saved = load_checkpoint(path)
-    try:
-        state = TrainingState(**saved["tally"])
-        module.model.load_state_dict(saved.pop("model"))
-        module.optimizer_state = saved.pop("optimizer")
-        module.average.aside = saved.pop("unaveraged", {})
-        module.average.swap()
-    except (KeyError, RuntimeError) as error:
-        raise UserError(
-            f"{path} is not this run's last checkpoint. Restore the right file, or delete this one to start over."
-        ) from error
-    if restart:
-        state = replace(state, restarted_at=state.step, stopped_early=False)
-    module.steps_done = state.step
-    module.restarted_at = state.restarted_at
-    return state, saved
+    return 1 / float(np.quantile(np.diff(moments), 0.1))  # Other work on the machine only ever adds time.

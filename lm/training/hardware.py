@@ -1,4 +1,4 @@
-"""What `hardware=` comes to on this machine, whether a run fits it, and this process's rank among those of one run."""
+"""Resolving the `hardware` settings on this machine, checking that a run fits its memory, and the ranks of DDP."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ from lm.ops.devices import best_device, can_compile, gpu_fault, memory_limit, re
 from lm.schema import Config, HardwareConfig
 from lm.training.process import keep_freed_memory, peak_resident_bytes
 
-# Training FLOPs from which compiling wins back its cold start: see docs/performance.md.
+# From these training FLOPs on, compiling saves more time than it takes. docs/methods/performance.md has the figures.
 COMPILE_PAYS_FROM = {"cpu": 2e13, "cuda": 2e15}
 COMPILE_PAYS_FROM_MINUTES = 5  # about the same, for a budget in time
 # Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -56,7 +56,15 @@ class Hardware:
 
 
 def resolve_hardware(config: HardwareConfig) -> Hardware:
-    kind = _device_kind(config)
+    kind = best_device() if config.device == AUTO else config.device
+    if kind != "cpu":
+        if kind == "gpu" and (fault := gpu_fault()):
+            raise MissingDeviceError(fault)
+        present = torch.cuda.device_count() if kind == "gpu" else int(torch.backends.mps.is_available())
+        if not present:
+            raise MissingDeviceError(f"hardware={kind}: torch finds no such device here. Use hardware=auto or cpu.")
+        if present < config.devices:
+            raise MissingDeviceError(f"hardware.devices={config.devices}, but torch finds only {present}. Lower it.")
     if kind == "gpu":
         bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return Hardware("cuda", torch.cuda.get_device_name(), _precision(config, "bf16" if bf16 else "fp16"), bf16)
@@ -78,24 +86,10 @@ def _precision(config: HardwareConfig, fastest: str) -> str:
     return fastest if config.precision == AUTO else config.precision
 
 
-def _device_kind(config: HardwareConfig) -> str:
-    kind = best_device() if config.device == AUTO else config.device
-    if kind == "cpu":
-        return kind
-    if kind == "gpu" and (fault := gpu_fault()):
-        raise MissingDeviceError(fault)
-    present = torch.cuda.device_count() if kind == "gpu" else int(torch.backends.mps.is_available())
-    if not present:
-        raise MissingDeviceError(f"hardware={kind}: torch finds no such device here. Use hardware=auto or cpu.")
-    if present < config.devices:
-        raise MissingDeviceError(f"hardware.devices={config.devices}, but torch finds only {present} here. Lower it.")
-    return kind
-
-
 def should_compile(choice: bool | str, device: str, training_flops: float, minutes: float | None = None) -> bool:
     if choice == AUTO:
         pays = minutes >= COMPILE_PAYS_FROM_MINUTES if minutes else training_flops >= COMPILE_PAYS_FROM.get(device, 0)
-        # Elsewhere a compiler is often there but not up to it: Apple's lacks OpenMP.
+        # Other systems often have a compiler that torch cannot use. Apple's lacks OpenMP.
         return sys.platform == "linux" and can_compile(device) and pays
     if choice:
         require_compiler(device, "hardware.compile=true")
@@ -127,8 +121,9 @@ def require_room(config: Config, hardware: Hardware, vocab_size: int = SMALLEST_
     parameters = parameter_count(weightless_model(shape, vocab_size))
     kept_layers = 1 if config.train.recompute else shape.n_layers
     values = shape.context * kept_layers * (4 * shape.d_model + shape.ff_width)
-    is_frozen = config.train.lora or config.train.frozen
-    for_weights = (torch.float32.itemsize if is_frozen else BYTES_PER_WEIGHT) * parameters
+    for_weights = (
+        torch.float32.itemsize if config.train.lora or config.train.frozen else BYTES_PER_WEIGHT
+    ) * parameters
     for_values = values * DTYPES[hardware.precision].itemsize
     if for_weights + for_values > limit:
         smaller = "Lower model.d_model or model.n_layers"
@@ -156,11 +151,11 @@ class Ranks:
 
     @functools.cached_property
     def _on_host(self) -> dist.ProcessGroup:
-        """Agreeing through the CPU keeps a GPU's queue running."""
+        """Exchanging numbers on the CPU does not make the host wait for a GPU."""
         return dist.new_group(backend="gloo")
 
     def sum(self, values: Any, operation: str = "SUM") -> Any:
-        """Return a numpy array of the same shape."""
+        """Add up the values of all the ranks, and return a numpy array of the same shape."""
         shared = torch.tensor(values, dtype=torch.float64)
         if self.count > 1:
             dist.all_reduce(shared, getattr(dist.ReduceOp, operation), self._on_host)

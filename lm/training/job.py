@@ -31,20 +31,23 @@ from lm.storage.records import ARM, FILE, ArmId, Failure, Manifest, Variant
 from lm.storage.texts import history_of, inherited, keep_history
 from lm.training.hardware import Hardware
 
+# A CPU works best on what fits its caches, and a GPU on as much as it can get.
+MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
+
 
 @dataclass(frozen=True)
 class Origin:
     """How a job was asked for."""
 
     command: str = ""
-    choices: dict[str, str] = field(default_factory=dict)  # of Hydra's groups
+    choices: dict[str, str] = field(default_factory=dict)  # the option that was chosen in each of Hydra's groups
     arm: ArmId = field(default_factory=ArmId)
     variant: Variant = field(default_factory=Variant)
     automatic: list[str] = field(default_factory=list)  # the keys whose values lm chose
 
     @property
     def arm_label(self) -> str:
-        """With a path cut to its last name."""
+        """The arm's label, in which a path is cut to its last name."""
         names = {axis: Path(level).name or level for axis, level in self.arm.items() if isinstance(level, str)}
         names.pop(ARM, None)
         if multiple := self.variant.budget_multiple:
@@ -54,12 +57,12 @@ class Origin:
 
 @dataclass(frozen=True)
 class OwnCode:
-    """What a job runs beside lm's core."""
+    """The ideas, and any optimizer, schedule, callback or logger that the user has written."""
 
     ideas: Ideas = NO_IDEAS
     optimizer: Choice | None = None
     targets: dict[str, Definition] = field(default_factory=dict)  # by the key of each `_target_` that is the user's
-    files: dict[Path, str] = field(default_factory=dict)  # the digest of each that all these read
+    files: dict[Path, str] = field(default_factory=dict)  # the digest of each file that this code reads
     schedule: Choice | None = None
 
     @property
@@ -72,7 +75,7 @@ class OwnCode:
         return definitions | self.targets
 
     def acting(self, settings: Settings) -> dict[str, Definition]:
-        """What can change the result, which a logger cannot."""
+        """Return the definitions that can change the result, which leaves out loggers."""
         acting = acting_callbacks(settings)
         return {key: own for key, own in self.definitions.items() if key not in self.targets or within(key, *acting)}
 
@@ -117,7 +120,7 @@ class Job:
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
-        """Of the code that can change the result, and of its files wherever they lie."""
+        """The fingerprints of the code that can change the result, and of the files that it reads."""
         files = self.own_code.files
         fingerprints = {key: own.fingerprint for key, own in self.own_code.acting(self.settings).items()}
         for name in sorted({path.name for path in files}):
@@ -130,7 +133,7 @@ class Job:
 
     @property
     def flops_per_token(self) -> int:
-        """In training, where a sampled loss leaves out most of the head."""
+        """The FLOPs of training on one token. A sampled loss leaves out most of the head."""
         model = self.config.model
         facts = self.model_facts
         left_out = max(0, facts.vocab_size - (self.config.loss.sampled_tokens or facts.vocab_size))
@@ -146,12 +149,27 @@ class Job:
         return self.tokens * self.flops_per_token
 
     @property
+    def device(self) -> str:
+        return self.hardware.device
+
+    @property
+    def micro_batch_size(self) -> int:
+        train = self.config.train
+        tokens = MICRO_BATCH_TOKENS[self.device] // (8 if train.lora else 1)  # Adapters are for large models.
+        largest = train.micro_batch_size or max(1, tokens // self.config.model.context)
+        return min(largest, train.batch_size // self.config.hardware.ranks)
+
+    @property
+    def micro_batches_per_step(self) -> int:
+        return math.ceil(self.config.train.batch_size / self.config.hardware.ranks / self.micro_batch_size)
+
+    @property
     def eval_every(self) -> int:
         return self.config.train.eval_every or min(math.ceil(self.steps / 4), 1000)
 
 
 def earlier_model(config: Config) -> Path | str | None:
-    """The stored model that a run goes on from, its own or another's."""
+    """Return the stored model that a run continues from, which is its own or another run's."""
     for run in config.run.resume, config.run.extend:
         if run and (last := RunFolder(Path(run)).checkpoint("last")).exists():
             return last
@@ -177,7 +195,7 @@ def planned_corpus(job: Job) -> Corpus:
 
 
 def whole_corpus(job: Job) -> Corpus:
-    """The tokens that the job was planned with, even if their files have been edited since."""
+    """Return the tokens that the job was planned with, even if their files have been edited since."""
     corpus = find_prepared(job.cache_key, job.config.tokenizer.symbols) or load_corpus(job.config, job.data_fingerprint)
     return corpus.for_trials() if job.trial else corpus
 
@@ -196,24 +214,27 @@ PACKAGES = {
 def record_start(job: Job, corpus: Corpus, step: int) -> None:
     """Write a new run's config and manifest, or note what a resume from `step` has changed."""
     hardware = {
-        "device": job.hardware.device,
+        "device": job.device,
         "name": job.hardware.name,
         "devices": job.config.hardware.ranks,
         "threads": torch.get_num_threads(),
         "compiled": job.compile,
     }
     conditions: dict[str, Any] = {"code_hash": job.code_hash, "hardware": hardware, "precision": job.hardware.precision}
-    if (job.folder.path / "manifest.json").is_file():
-        manifest = _update_config(job, step)
+    folder = job.folder
+    if (folder.path / "manifest.json").is_file():
+        manifest = folder.manifest()
         before = (manifest.resumed_with or [asdict(manifest)])[-1]
         if any(before[key] != value for key, value in conditions.items()):
-            job.folder.write(replace(manifest, resumed_with=[*manifest.resumed_with, {"step": step, **conditions}]))
+            manifest = replace(manifest, resumed_with=[*manifest.resumed_with, {"step": step, **conditions}])
+            folder.write(manifest)
+        _update_config(job, manifest, step)
         return
-    keep_history(job.folder, corpus)
+    keep_history(folder, corpus)
     _write_config(job)
     variant = job.origin.variant
     start = earlier_model(job.config)
-    job.folder.write(
+    folder.write(
         Manifest(
             id=job.id,
             created=datetime.now(UTC).isoformat(),
@@ -236,22 +257,22 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             unknown_past=corpus.summary.unknown_past,
             start_digest=job.start_digest,
             start_revision=find_model(start).provenance.get("revision") if start else None,
-            folder=str(job.folder.path.absolute()),
+            folder=str(folder.path.absolute()),
             **conditions,
         )
     )
 
 
 def record_failure(job: Job, failure: Failure) -> None:
-    """Write why the job ended, and which run it was, so that it counts against its arm until another try succeeds."""
-    with suppress(UserError, OSError):  # Another process may be training it, or the disk be full.
-        if job.folder.status() in ("finished", "diverged"):
-            return
-        with job.folder.locked():
-            if not job.folder.failure():
-                job.folder.write(failure)
-            if not job.folder.exists():
-                record_start(job, planned_corpus(job), step=0)
+    """Record why the job ended, so that it counts against its arm until a later attempt succeeds."""
+    folder = job.folder
+    with suppress(UserError, OSError):  # Another process may be training it, or the disk may be full.
+        if folder.status() not in ("finished", "diverged"):
+            with folder.locked():
+                if not folder.failure():
+                    folder.write(failure)
+                if not folder.exists():
+                    record_start(job, planned_corpus(job), step=0)
 
 
 def _write_config(job: Job) -> None:
@@ -259,27 +280,24 @@ def _write_config(job: Job) -> None:
     job.folder.write_config(asdict(replace(job.config, plugins=plugins)))
 
 
-def _update_config(job: Job, step: int) -> Manifest:
-    """config.yaml shows how the run is carried out now, and the manifest what it was before."""
-    manifest = job.folder.manifest()
+def _update_config(job: Job, manifest: Manifest, step: int) -> None:
+    """config.yaml shows how the run is carried out now, and the manifest keeps the earlier values."""
     try:
         stored = job.folder.config()
-    except Damaged:  # the folder's name shows that it is this job's
+    except Damaged:  # The folder's name shows that it is this job's.
         _write_config(job)
-        return manifest
+        return
     before = settings_of(stored)
-    changed = {
-        key: job.settings[key] for key in keys_of(Kind.SPEED | Kind.RECORDING) if job.settings[key] != before[key]
-    }
-    if changed:
+    if changed := {
+        key: now for key in keys_of(Kind.SPEED | Kind.RECORDING) if (now := job.settings[key]) != before[key]
+    }:
         notes = [{"step": step, "key": key, "was": before[key]} for key in changed]
-        job.folder.write(manifest := replace(manifest, changed_settings=manifest.changed_settings + notes))
+        job.folder.write(replace(manifest, changed_settings=manifest.changed_settings + notes))
         job.folder.write_config(overridden(stored, changed))
-    return manifest
 
 
 def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
-    """No paths or commands: a model folder gets passed on, and they would name the user's files."""
+    """Describe where a model came from. A model folder gets shared, so this has no paths or commands."""
     manifest = job.folder.manifest()
     speakers = corpus.speakers(job.config.loss.ignore_roles)
     return {
@@ -301,7 +319,7 @@ def provenance(job: Job, corpus: Corpus) -> dict[str, object]:
 
 
 def _git_commit() -> str | None:
-    """Of lm's own checkout, where it runs from one."""
+    """Return the commit of lm's own checkout, if it runs from one."""
     with suppress(OSError):
         command = "git", f"--git-dir={PACKAGE.parent / '.git'}", "rev-parse", "--verify", "HEAD"
         return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None

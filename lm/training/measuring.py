@@ -1,6 +1,5 @@
-"""What a job will cost: its memory, from a rehearsal without storage, and the time of its steps."""
+"""What a job will cost: its memory, from steps on fake tensors that have no storage, and the time of real steps."""
 
-import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from lm.model.lora import add_adapters
 from lm.model.transformer import Transformer
 from lm.training.hardware import DTYPES, Ranks, synchronize, tune_process
 from lm.training.job import Job, planned_corpus, training_batches
-from lm.training.module import TrainingModule, micro_batch_size, micro_batches_per_step, run_steps, with_advice
+from lm.training.module import TrainingModule, run_steps, with_advice
 from lm.training.objective import MicroBatch
 from lm.training.recorder import windows_at_once
 from lm.training.starting_model import starting_model
@@ -61,12 +60,12 @@ def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) ->
     own = bool(job.own_code.definitions or job.config.model.published)
     try:
         with FakeTensorMode(allow_non_fake_inputs=own), _PeakMemory() as memory:
-            empty = functools.partial(torch.empty, device=job.hardware.device)
-            model.load_state_dict({name: empty(w.shape, dtype=w.dtype) for name, w in weights.items()}, assign=True)
+            fakes = {name: torch.empty(w.shape, dtype=w.dtype, device=job.device) for name, w in weights.items()}
+            model.load_state_dict(fakes, assign=True)
             work(model)
             return memory.peak
     except Exception as error:
-        beside_a_gpu = torch.backends.cuda.is_built() and job.hardware.device == "cpu"
+        beside_a_gpu = torch.backends.cuda.is_built() and job.device == "cpu"
         if own or (beside_a_gpu and isinstance(error, RuntimeError)):
             return None
         raise
@@ -86,14 +85,12 @@ def rehearse_step(module: TrainingModule, parts: list[MicroBatch]) -> None:
 
 def training_memory(job: Job, vocab_size: int) -> int | None:
     """Estimate the bytes of tensors that uncompiled training needs on one device."""
-    config = job.config
-    device = job.hardware.device
 
-    def two_steps(model: Transformer) -> None:  # the optimizer's state exists from the second
+    def two_steps(model: Transformer) -> None:  # The optimizer's state exists only from the second step.
         module = TrainingModule(model, replace(job, compile=False, model_facts=replace(job.model_facts, draws=False)))
-        module.set_sparse(False)  # which rows a batch touches is not known without values
-        ids = torch.zeros(micro_batch_size(config, device), config.model.context, dtype=torch.long, device=device)
-        for parts in 1, min(2, micro_batches_per_step(config, device)):
+        module.set_sparse(False)  # Without values, it is not known which rows a batch touches.
+        ids = torch.zeros(job.micro_batch_size, job.config.model.context, dtype=torch.long, device=job.device)
+        for parts in 1, min(2, job.micro_batches_per_step):
             rehearse_step(module, [MicroBatch(ids, ids, divisor=1.0, dropout_seed=0)] * parts)
 
     return _rehearse(job, vocab_size, two_steps)
@@ -105,7 +102,7 @@ def inference_memory(job: Job, vocab_size: int) -> int | None:
 
     @torch.no_grad()
     def read_prompts(model: Transformer) -> None:
-        ids = torch.zeros(job.config.train.batch_size, context, dtype=torch.long, device=job.hardware.device)
+        ids = torch.zeros(job.config.train.batch_size, context, dtype=torch.long, device=job.device)
         cursor = Cursor(Cache(context), ids) if job.model_facts.cacheable else None
         model.eval().predict(ids, cursor=cursor).logits(last=1)
 
@@ -117,7 +114,7 @@ ENDLESS = 10**9
 
 
 class Stopwatch(Callback):
-    """One job's real training loop, run a lap at a time. It keeps nothing."""
+    """Times a job's real training loop, a few steps (a lap) at a time. It saves nothing."""
 
     def __init__(self, job: Job, threads: int) -> None:
         self.job = job
@@ -127,29 +124,28 @@ class Stopwatch(Callback):
         model = starting_model(job, self.corpus.tokenizer, warm=False)
         self.module = TrainingModule(model, replace(job, steps=ENDLESS))
         self.lap_steps = 2
-        self.lap_steps = math.ceil(LAP_SECONDS / self.lap())  # this first lap compiles, and fills the caches
+        self.lap_steps = math.ceil(LAP_SECONDS / self.lap())  # This first lap compiles, and fills the caches.
 
     def lap(self) -> float:
-        """Seconds for one step. A lap's first step follows another job's, and is not counted."""
-        self.first = self.module.steps_done + 1
-        self.began = 0.0
+        """Return the seconds for one step. A lap's first step follows another job's, so it is not counted."""
+        self.next_reading = self.module.steps_done + 1
+        self.readings: list[float] = []
         tune_process(self.threads)
         with with_advice(self.job):
             run_steps(self.module, self.batches, self, Ranks())
         self.module.loss_terms.clear()
-        return self.seconds / self.lap_steps
+        began, ended = self.readings
+        return (ended - began) / self.lap_steps
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if self.module.steps_done == self.first and not self.began:
-            synchronize(self.job.hardware.device)
-            self.began = clock()
-        if self.module.steps_done == self.first + self.lap_steps:
-            synchronize(self.job.hardware.device)
-            self.seconds = clock() - self.began
-            trainer.should_stop = True
+        if self.module.steps_done == self.next_reading:
+            synchronize(self.job.device)
+            self.readings.append(clock())
+            self.next_reading += self.lap_steps
+            trainer.should_stop = len(self.readings) == 2
 
     def validation_seconds(self) -> float:
-        model = self.module.model.to(self.job.hardware.device)
+        model = self.module.model.to(self.job.device)
         every_window = windows(len(self.corpus.val), model.max_length)
         sample = every_window[: windows_at_once(self.job)]
         began = clock()

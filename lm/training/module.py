@@ -3,7 +3,6 @@
 import functools
 import itertools
 import logging
-import math
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -28,37 +27,24 @@ from lm.model.transformer import Transformer
 from lm.ops import IGNORE
 from lm.ops.dropout import seed_noise
 from lm.plugins.loading import blaming
-from lm.schema import Config
 from lm.training.callbacks import Attachments
 from lm.training.hardware import Ranks
 from lm.training.job import Job
 from lm.training.objective import MicroBatch, Objective
 from lm.training.optimizers import Combined, WeightAverage, build_optimizer, rate_factor
 
-# A CPU works best on what fits its caches, and a GPU on as much as it can get.
-MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
 
-
-def micro_batch_size(config: Config, device: str) -> int:
-    tokens = MICRO_BATCH_TOKENS[device] // (8 if config.train.lora else 1)  # adapters are for large models
-    largest = config.train.micro_batch_size or max(1, tokens // config.model.context)
-    return min(largest, config.train.batch_size // config.hardware.ranks)
-
-
-def micro_batches_per_step(config: Config, device: str) -> int:
-    return math.ceil(config.train.batch_size / config.hardware.ranks / micro_batch_size(config, device))
-
-
-def micro_batches(batches: TrainingBatches, config: Config, device: str, rank: int, start: int) -> Iterator[MicroBatch]:
+def micro_batches(batches: TrainingBatches, job: Job, rank: int, start: int) -> Iterator[MicroBatch]:
     """Yield one rank's part of every step from `start` on. Each depends on its step alone, so resuming is exact."""
+    config = job.config
     ranks = config.hardware.ranks
-    parts = micro_batches_per_step(config, device)
+    parts = job.micro_batches_per_step
     numbers = torch.arange(config.train.batch_size).chunk(ranks)[rank].tensor_split(parts)
     ours = [slice(int(rows[0]), int(rows[-1]) + 1) for rows in numbers]
     for step in itertools.count(start):
         inputs, targets = map(torch.from_numpy, batches.batch(step))
         divisor = max(1, int((targets != IGNORE).sum())) / (ranks * parts)
-        if device == "cuda":
+        if job.device == "cuda":
             inputs, targets = inputs.pin_memory(), targets.pin_memory()
         for part, rows in enumerate(ours):
             yield MicroBatch(inputs, targets, divisor, stream_seed(config.seed, "dropout", step, rank, part), rows)
@@ -82,7 +68,7 @@ class TrainingModule(LightningModule):
         self.grad_norm = torch.zeros(())
         if isinstance(model, PublishedModel) and job.config.train.recompute:
             model.network.activation_checkpointing_enable()
-        if job.hardware.device == "cpu" and job.config.hardware.ranks == 1:  # where it has been measured to pay
+        if job.device == "cpu" and job.config.hardware.ranks == 1:  # Only there has it been measured to be faster.
             self.set_sparse(True)
 
     def set_sparse(self, sparse: bool) -> None:
@@ -102,7 +88,7 @@ class TrainingModule(LightningModule):
         return total
 
     def _edited_by_ideas(self, batch: MicroBatch, progress: Tensor) -> MicroBatch:
-        """Every device edits the whole step alike, however it is divided."""
+        """Every device edits the whole step's batch in the same way, however that is divided."""
         if self.steps_done not in self._edited:
             seed = stream_seed(self.config.seed, "batch", self.steps_done)
             with own_stream(seed), torch.autocast(batch.inputs.device.type, enabled=False):
@@ -110,7 +96,7 @@ class TrainingModule(LightningModule):
                 whole = self.model.hooks.edited_batch(batch.inputs, batch.targets, progress, self.model.vocab_size)
             self._edited = {self.steps_done: whole}
         whole = self._edited[self.steps_done]
-        parts = self.config.hardware.ranks * micro_batches_per_step(self.config, self.job.hardware.device)
+        parts = self.config.hardware.ranks * self.job.micro_batches_per_step
         total = whole.weights.sum()
         return batch._replace(divisor=total.where(total > 0, 1) / parts, **vars(whole))
 
@@ -155,19 +141,19 @@ class TrainingModule(LightningModule):
         self.grad_norm = torch.nn.utils.get_total_norm(gradients)
         if optim.clip:
             torch._foreach_mul_(gradients, (optim.clip / (self.grad_norm + 1e-6)).clamp(max=1))
-        if self.config.callbacks and self.optimizer.rates != [group["lr"] for group in self.optimizer.param_groups]:
+        if self.config.callbacks and self.optimizer.rates != self.optimizer.scheduled_rates:
             hint = "Write an @lm.schedule, and name it in optim.schedule."
             raise UserError(f"A callback sets the learning rate, which lm's schedule would overwrite. {hint}")
         factor = rate_factor(self.steps_done, self.job.steps, optim, self.job.own_code.schedule)
-        if self.restarted_at:  # the rate had fallen to its end, so it warms up again
+        if self.restarted_at:  # The learning rate had decayed, so it warms up again.
             factor *= min(1, (self.steps_done - self.restarted_at + 1) / max(1, optim.warmup))
         self.optimizer.scale_rates(0 if self.config.train.frozen else factor)
         self.steps_done += 1
 
 
 def _gradient_values(weight: Tensor) -> Tensor:
-    """Return a view of the gradient's values, each once, to measure and to scale."""
-    if weight.grad is None:  # such as an expert that no token went to
+    """Return a view of the gradient's values, for clipping. A sparse gradient's repeated rows are added up first."""
+    if weight.grad is None:  # An example is an expert that no token went to.
         weight.grad = torch.zeros_like(weight)
     if not weight.grad.is_sparse:
         return weight.grad
@@ -188,7 +174,6 @@ def run_steps(
 ) -> None:
     """Train from `module.steps_done` to the job's last step, unless a callback stops it earlier."""
     job = module.job
-    device = job.hardware.device
     options: dict[str, Any] = {"callbacks": [recorder], "barebones": True}
     if attachments and (attachments.callbacks or attachments.loggers):
         theirs = attachments.callbacks.values()
@@ -204,61 +189,53 @@ def run_steps(
             "val_check_interval": job.eval_every,
             "check_val_every_n_epoch": None,
         }
+    plugins: list[Any] = [LightningEnvironment()]
+    if ranks.count > 1:
+        plugins = [SLURMEnvironment(auto_requeue=False) if ranks.launcher == "srun" else TorchElasticEnvironment()]
+        options |= {"devices": job.config.hardware.devices, "num_nodes": job.config.hardware.nodes}
+        options["strategy"] = DDPStrategy(
+            gradient_as_bucket_view=True,
+            find_unused_parameters=bool(job.own_code.ideas),
+            broadcast_buffers=job.model_facts.keeps_state,  # N-gram counts are large, and the same on every rank.
+        )
+    if job.hardware.precision == "bf16":
+        plugins.append(MixedPrecision("bf16-mixed", job.device))
+    if job.hardware.precision == "fp16":
+        scaler = torch.amp.GradScaler(job.device)
+        if scaler_state:
+            scaler.load_state_dict(scaler_state)
+        plugins.append(MixedPrecision("16-mixed", job.device, scaler))
+    options.setdefault("devices", 1)
     for name in "lightning.pytorch", "lightning.fabric":
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"(lightning|torch)\b")
         trainer = Trainer(
-            accelerator=device,
-            max_steps=max(job.steps, module.steps_done + 1),  # or it would not start for a validation that is due
-            accumulate_grad_batches=micro_batches_per_step(job.config, device),
+            accelerator=job.device,
+            plugins=plugins,
+            max_steps=max(job.steps, module.steps_done + 1),  # It must start even if only a validation is left.
+            accumulate_grad_batches=job.micro_batches_per_step,
             use_distributed_sampler=False,
-            **_hardware_options(job, ranks, scaler_state),
             **options,
         )
-        # So that callbacks and loggers count a resumed run's steps from its start. Lightning has no public way to
+        # Callbacks and loggers must count a resumed run's steps from its start. Lightning has no public way to
         # set these, short of resuming from a checkpoint in its own layout.
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = module.steps_done
         loop.on_load_checkpoint({"_batches_that_stepped": module.steps_done})
-        trainer.fit(module, micro_batches(batches, job.config, device, ranks.rank, module.steps_done))
-
-
-def _hardware_options(job: Job, ranks: Ranks, scaler_state: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the Trainer's arguments for the precision and the devices."""
-    device = job.hardware.device
-    plugins = []
-    if job.hardware.precision == "bf16":
-        plugins.append(MixedPrecision("bf16-mixed", device))
-    if job.hardware.precision == "fp16":
-        scaler = torch.amp.GradScaler(device)
-        if scaler_state:
-            scaler.load_state_dict(scaler_state)
-        plugins.append(MixedPrecision("16-mixed", device, scaler))
-    if ranks.count == 1:
-        return {"devices": 1, "plugins": [LightningEnvironment(), *plugins]}
-    cluster = SLURMEnvironment(auto_requeue=False) if ranks.launcher == "srun" else TorchElasticEnvironment()
-    return {
-        "devices": job.config.hardware.devices,
-        "num_nodes": job.config.hardware.nodes,
-        "strategy": DDPStrategy(
-            gradient_as_bucket_view=True,
-            find_unused_parameters=bool(job.own_code.ideas),
-            broadcast_buffers=job.model_facts.keeps_state,  # counts are large, and the same everywhere
-        ),
-        "plugins": [cluster, *plugins],
-    }
+        trainer.fit(module, micro_batches(batches, job, ranks.rank, module.steps_done))
 
 
 @contextmanager
 def with_advice(job: Job) -> Iterator[None]:
+    """Turn the failures of training that the user can fix into messages that say how."""
     own = ", ".join(key.removesuffix("._target_") for key in job.own_code.definitions)
     with blaming(f"Your code for {own}", only_own_lines=True) if own else nullcontext():
         try:
             yield
         except Exception as error:
             if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in OUT_OF_MEMORY):
-                size = micro_batch_size(job.config, job.hardware.device)
+                size = job.micro_batch_size
                 raise UserError(
                     f"Out of memory. Lower train.micro_batch_size (now {size}) or set train.recompute=true, and the "
                     "run will resume with the same batches. Or choose a smaller model or context. `lm inspect` "

@@ -46,8 +46,10 @@ class Objective:
             # One block is compiled for every layer. An idea may make layers unlike, or do what cannot be compiled.
             whole = not job.own_code.ideas
             dynamic = False if whole else None
-            eager_noise: dict[str, Any] = {"fallback_random": True}
-            self.run_block = torch.compile(call_block, dynamic=dynamic, fullgraph=whole, options=eager_noise)
+            # With fallback_random, dropout draws the same numbers as without compiling.
+            self.run_block = torch.compile(
+                call_block, dynamic=dynamic, fullgraph=whole, options={"fallback_random": True}
+            )
             self.kernel = torch.compile(chunk_kernel, dynamic=False, fullgraph=True)
         if job.config.train.recompute and not job.model_facts.keeps_state:
             self.run_block = functools.partial(_recomputed, self.run_block)
@@ -65,7 +67,7 @@ class Objective:
         device = inputs.device
         seed_noise(seed, device)
         stream = None
-        if self.job.model_facts.draws:  # the ideas get random numbers of their own, and lm's dropout keeps these
+        if self.job.model_facts.draws:  # The ideas get random numbers of their own, and lm's dropout keeps these.
             stream = random_state(device)
             seed_noise(stream_seed(seed, "ideas"), device)
         extra: list[Tensor] = []
@@ -74,7 +76,7 @@ class Objective:
         )
         config = self.job.config.loss
         # Each chunk adds to the head's gradient, so small ones pay only where the head is frozen.
-        chunk_tokens = LOSS_CHUNK_TOKENS[self.job.hardware.device] // (4 if self.job.config.train.lora else 1)
+        chunk_tokens = LOSS_CHUNK_TOKENS[self.job.device] // (4 if self.job.config.train.lora else 1)
         options: dict[str, Any] = {
             "z_loss": config.z_loss,
             "chunk_tokens": config.chunk_tokens or chunk_tokens,
@@ -85,11 +87,11 @@ class Objective:
             edit = functools.partial(model.hooks.edited_losses, context=Context.of(inputs, progress))
             loss = edited_loss(rows, head, targets, edit, **options)
         else:
-            matrix = model.head_matrix
             options |= {"kernel": self.kernel, "sampled_tokens": config.sampled_tokens}
-            if matrix is None:
-                options["weights"] = [weight for weight in model.parameters() if weight.requires_grad]
-            loss = chunked_loss(rows, head if matrix is None else matrix, targets, **options)
+            matrix = model.head_matrix
+            loss = chunked_loss(
+                rows, head if matrix is None else matrix, targets, weights=model.parameters(), **options
+            )
         self.has_extra_term |= bool(extra or model.hooks.loss)
         return torch.stack((sum(extra, loss.total), loss.cross_entropy, loss.z_term))
 

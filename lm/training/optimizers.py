@@ -1,10 +1,10 @@
-"""The optimizers, their learning-rate schedule, the average of the weights, and the checks of a plug-in's own."""
+"""The optimizers, their learning-rate schedule, the average of the weights, and the checks of a user's optimizer."""
 
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -104,7 +104,7 @@ EPSILON = 1e-12
 class RowAdagrad(torch.optim.Optimizer):
     """Adagrad with one sum for each row of a table (Naumov et al. 2019). A row that was not used stays as it is.
 
-    A row's first step has the size of the rate, and its later ones shrink with the root of their number.
+    A row's first step has the size of the learning rate, and its nth is about 1/sqrt(n) of that.
     A sparse gradient gives the same update as its dense equal, at the cost of its own rows alone.
     """
 
@@ -156,31 +156,31 @@ class WeightAverage:
             weight.data = other.to(weight.device)
 
 
-ParameterGroups = dict[Tensor, ParameterGroup]
-
-
 class Combined(Optimizer):
     """Several optimizers as the one that Lightning's automatic optimization expects."""
 
-    def __init__(self, parts: list[Optimizer], built_in: bool, for_tables: Sequence[Optimizer] = ()) -> None:
+    def __init__(self, parts: list[Optimizer], built_in: bool, for_tables: list[Optimizer]) -> None:
         self.parts = parts
         self.every_part = [*parts, *for_tables]
         self.built_in = built_in
         super().__init__([group for part in self.every_part for group in part.param_groups], {})
-        self.peak_rates = [group["lr"] for group in self.param_groups]
-        self.rates = self.peak_rates
+        self.scheduled_rates = self.peak_rates = self.rates
         # An optimizer such as schedule-free AdamW trains at one point, and its eval() moves to the one to be scored.
         self.with_modes: list[Any] = [part for part in parts if hasattr(part, "eval") and hasattr(part, "train")]
         for part in self.with_modes:
             part.train()
 
     @property
+    def rates(self) -> list[float]:
+        return [group["lr"] for group in self.param_groups]
+
+    @property
     def weights(self) -> list[Tensor]:
         return [weight for group in self.param_groups for weight in group["params"] if weight.requires_grad]
 
     def scale_rates(self, factor: float) -> None:
-        self.rates = [factor * peak for peak in self.peak_rates]
-        for group, rate in zip(self.param_groups, self.rates, strict=True):
+        self.scheduled_rates = [factor * peak for peak in self.peak_rates]
+        for group, rate in zip(self.param_groups, self.scheduled_rates, strict=True):
             group["lr"] = rate
 
     @contextmanager
@@ -262,8 +262,8 @@ def _own_parts(own: Choice, model: Transformer, config: OptimConfig) -> list[Opt
     return parts
 
 
-def _give_own_groups(optimizer: Optimizer, group_of: ParameterGroups, name: str) -> None:
-    """Move each parameter for which an idea has set a rate or a decay into a group that has it."""
+def _give_own_groups(optimizer: Optimizer, group_of: dict[Tensor, ParameterGroup], name: str) -> None:
+    """Move each parameter for which an idea has set a learning rate or a weight decay into a group of its own."""
     for group in list(optimizer.param_groups):
         by_settings = defaultdict(list)
         for weight in group["params"]:
@@ -321,7 +321,7 @@ STEPS = 2
 
 
 def check_optimizer(job: Job, make_model: Callable[[], Transformer]) -> None:
-    """It must follow the rate, move the weights, and go on exactly from a checkpoint."""
+    """Check that a user's optimizer follows the learning rate, changes the weights, and resumes exactly."""
     config = job.config.optim
     title = f"The optimizer {config.name}"
 

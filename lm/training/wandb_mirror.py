@@ -1,13 +1,13 @@
 """W&B mirrors what the run folder records. It never prompts, and its failures never stop training."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lm.console import warn
+from lm.console import warn_once
 from lm.privacy import shareable
 from lm.schema import WandbConfig
 from lm.storage import metrics
@@ -18,11 +18,11 @@ FINISH_SECONDS = 120
 
 @contextmanager
 def forgiven() -> Iterator[None]:
-    """An exception in the block becomes a warning."""
+    """Turn an exception in the block into a warning."""
     try:
         yield
     except Exception as error:
-        warn(
+        warn_once(
             f"W&B failed ({error}). Nothing is lost, since the run's folder has every number. To log without a login "
             "or a network, set wandb.mode=offline."
         )
@@ -30,7 +30,7 @@ def forgiven() -> Iterator[None]:
 
 @contextmanager
 def wandb_run(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[Any]:
-    """Yield a run, or None where there is none."""
+    """Yield a W&B run, or None if W&B is disabled or cannot start."""
     if config.mode == "disabled":
         yield None
         return
@@ -47,12 +47,12 @@ def wandb_run(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[
                 raise RuntimeError("not logged in: run `wandb login`")
             settings = wandb.Settings(
                 silent=True,
-                console="off",  # the terminal shows samples of the user's text
+                console="off",  # The terminal shows samples of the user's text.
                 disable_git=True,
                 save_code=False,
                 x_save_requirements=False,
                 x_disable_stats=config.mode == "offline",
-                x_disable_meta=True,  # the command line, and the paths of the program
+                x_disable_meta=True,  # That would send the command line and the paths of the program.
                 init_timeout=30,
                 finish_timeout=FINISH_SECONDS,
                 finish_timeout_raises=True,
@@ -66,32 +66,13 @@ def wandb_run(config: WandbConfig, folder: Path, /, **details: Any) -> Iterator[
             with forgiven():
                 run.finish(exit_code)
             with forgiven():
-                wandb.teardown()  # or its helper process would outlive ours
+                wandb.teardown()  # Otherwise its helper process would outlive ours.
         for name in unset:
             del os.environ[name]
 
 
-@dataclass
-class Mirror:
-    """A job's W&B run, if it has one."""
-
-    run: Any = None
-
-    def log(self, row: Mapping[str, float], sample: str | None = None) -> None:
-        if run := self.run:
-            self.run = None  # after one failure, stay quiet
-            with forgiven():
-                run.log({**row, "sample": sample} if sample else dict(row))
-                self.run = run
-
-    def summarise(self, result: Mapping[str, Any]) -> None:
-        if self.run:
-            with forgiven():
-                self.run.summary.update({name: n for name, n in result.items() if isinstance(n, int | float)})
-
-
 @contextmanager
-def mirror_of(job: Job) -> Iterator[Mirror]:
+def wandb_run_of(job: Job) -> Iterator[Any]:
     config = job.config
     origin = job.origin
     columns = {
@@ -108,9 +89,9 @@ def mirror_of(job: Job) -> Iterator[Mirror]:
         group=config.run.name,
         job_type="train",
         config=shareable(columns),
-        resume="allow",  # offline too, or syncing a later sitting would replace the earlier ones
+        resume="allow",  # Offline too, or syncing a resumed run would replace its earlier part.
     ) as run:
         if run:
-            with forgiven():  # W&B's own step counts rows
+            with forgiven():  # W&B's own step counts the rows, and not the optimizer's steps.
                 run.define_metric("*", step_metric=metrics.STEP)
-        yield Mirror(run)
+        yield run

@@ -24,7 +24,7 @@ from lm.inference.scoring import windows
 from lm.launch.planning.planner import sketch_job
 from lm.model.init import fresh_model
 from lm.training.measuring import inference_memory, rehearse_step, training_memory
-from lm.training.module import MicroBatch, TrainingModule, micro_batch_size, micro_batches_per_step
+from lm.training.module import MicroBatch, TrainingModule
 
 
 @pytest.fixture(scope="module")
@@ -203,9 +203,9 @@ def test_memory_estimates_are_near_what_the_allocator_sees(settings):
 
     def training():
         module = TrainingModule(fresh_model(config.model, 4096, seed=0), job)
-        part = ids[: micro_batch_size(config, "cpu")]
+        part = ids[: job.micro_batch_size]
         for _ in range(2):
-            rehearse_step(module, [MicroBatch(part, part, 1.0, 0)] * micro_batches_per_step(config, "cpu"))
+            rehearse_step(module, [MicroBatch(part, part, 1.0, 0)] * job.micro_batches_per_step)
 
     def inference():
         generate_ids(fresh_model(config.model, 4096, seed=0), ids.tolist(), Sampling(max_new_tokens=1))

@@ -66,7 +66,7 @@ def test_every_kind_of_request_equals_the_transformers_back_end_on_the_export(tr
     from lm_eval.tasks import TaskManager
 
     files = list(map(task, KINDS))
-    ours = run_tasks(lm.load(trained_run.path), files, limit=None, fewshot=None, download=False)["samples"]
+    ours = run_tasks(lm.load(trained_run.path), files)["samples"]
     export(trained_run.path, "hf", tmp_path / "hf")
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -101,7 +101,7 @@ def test_a_chat_model_is_asked_in_its_chat_format(shop_run, task, tmp_path, monk
     ]
     (tmp_path / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     files = [task("choice", num_fewshot=1), task("greedy", doc_to_text="{{question}}")]
-    ours = run_tasks(lm.load(shop_run.path), files, limit=None, fewshot=None, download=False)["samples"]
+    ours = run_tasks(lm.load(shop_run.path), files)["samples"]
     assert [sample["filtered_resps"][0][:4] for sample in ours["greedy"]] == ["The "] * 2
 
     export(shop_run.path, "hf", tmp_path / "hf")
@@ -123,7 +123,7 @@ def test_a_chat_model_is_asked_in_its_chat_format(shop_run, task, tmp_path, monk
 
 def test_a_chat_model_pays_only_for_a_documents_text(shop_run, task):
     model = lm.load(shop_run.path)
-    [sample] = run_tasks(model, [task("rolling")], limit=1, fewshot=None, download=False)["samples"]["rolling"]
+    [sample] = run_tasks(model, [task("rolling")], limit=1)["samples"]["rolling"]
     text = model.tokenizer.encode("the cat sees.")
     ids = [model.tokenizer.eod_id, model.tokenizer.role_id("Bramblebot"), *text]
     odds = model.logits(ids[:-1]).log_softmax(-1)[1:]
@@ -164,7 +164,7 @@ def test_a_task_is_a_measure_with_its_examples_and_its_direction(trained_run, ta
     for name in names:
         lm.report(run.path.parent, score=name)
     accuracy, bits = map(run.stored_measures().get, names)
-    results = run_tasks(lm.load(run.path), [names[0]], limit=None, fewshot=None, download=False)
+    results = run_tasks(lm.load(run.path), [names[0]])
     assert accuracy.shares == pytest.approx([sample["acc"] / 3 for sample in results["samples"]["choice"]])
     assert (accuracy.better, bits.better, bits.shares) == ("higher", "lower", [])
     assert str(tmp_path / "questions.jsonl") in accuracy.files

@@ -107,7 +107,7 @@ def set_up(job):
     read_training_text(model.readers(), job.config, corpus)
     module = TrainingModule(model, job)
     module.set_sparse(False)
-    batches = micro_batches(training_batches(job.config, corpus), job.config, "cpu", 0, 0)
+    batches = micro_batches(training_batches(job.config, corpus), job, 0, 0)
     return module, list(islice(batches, 2)), Validation(job, corpus)
 
 
