@@ -9,8 +9,8 @@ import numpy as np
 
 import lm
 from lm.inference.evaluation import own_corpus
-from lm.inference.extraction import continue_all
 from lm.inference.generation import Sampling, repeated_share
+from lm.inference.memorization import continue_all
 from lm.inference.replies import Figure, Replies
 
 SAMPLE_BYTES = 500

@@ -22,13 +22,13 @@ from lm.errors import UserError, require
 
 if TYPE_CHECKING:
     from lm.inference.language_model import LanguageModel
-    from lm.inference.recall import RecalledPassage
+    from lm.inference.memorization import RecalledPassage
 
 MINUTES = 5
 SAMPLES = 64
 MIN_BYTES = 50
 PASSAGES_SHOWN = 200
-OPENINGS_SHOWN = 5
+EXAMPLES_SHOWN = 5
 # The flags that only some kinds of evaluation read.
 FLAGS = {
     "score": ("data", "context", "stride", "ignore_roles", "include_seen"),
@@ -109,7 +109,8 @@ def _check_flags(args: argparse.Namespace, kind: str) -> None:
 
 def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     from lm.data.summary import UNKNOWN_PAST, percent
-    from lm.inference.evaluation import FIGURES, evaluate
+    from lm.inference.evaluation import evaluate
+    from lm.inference.scoring import Score
 
     if args.context is not None:
         network = model.model
@@ -126,7 +127,7 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
     titles = {"_trained": "Trained tokens: ", "": "All tokens: "} if "bpb_trained" in figures else {"": ""}
     lines = []
     for suffix, title in titles.items():
-        bpb, loss, perplexity, tokens, size = (figures[name + suffix] for name in FIGURES)
+        bpb, loss, perplexity, tokens, size = (figures[name + suffix] for name in Score._fields)
         lines += [
             f"{title}{bpb:.4f} bits per byte, loss {loss:.4f}, perplexity {perplexity:,.2f}{label}",
             f"over {tokens:,} tokens and {size:,} bytes, in windows of {figures['context']} tokens with a stride of "
@@ -139,17 +140,16 @@ def _score(model: "LanguageModel", args: argparse.Namespace) -> Output:
 
 def _replies(model: "LanguageModel", args: argparse.Namespace) -> Output:
     from lm.inference.evaluation import own_corpus
-    from lm.inference.replies import EXAMPLES, judge, replies_of
+    from lm.inference.replies import EXAMPLES, enough_replies, judge
 
     corpus = own_corpus(model, args.run, hint="Replies are judged only on a run's own validation text.")
-    count = args.limit or EXAMPLES
-    replies = replies_of(model, corpus, count)
+    replies = enough_replies(model, corpus, args.limit or EXAMPLES)
     figures: dict[str, Any] = {"examples": len(replies.real)}
-    lines = [*replies.openings(OPENINGS_SHOWN)]
+    lines = [*replies.examples(EXAMPLES_SHOWN)]
     lines.append(
         f"{f'On {len(replies.real):,} replies':<16}{'Model':>7}{'95% interval':>20}  By chance, or for the real replies"
     )
-    for measure, (value, low, high, reference) in judge(model, corpus, count):
+    for measure, (value, low, high, reference) in judge(replies):
         name = measure.__name__
         figures |= {name: value, f"{name}_interval": [low, high], f"{name}_reference": reference}
         lines.append(f"{name:<16}{value:>7.3f}{f'{low:.3f} to {high:.3f}':>20}{reference:>9.3f}  {measure.__doc__}")
@@ -175,7 +175,7 @@ def _tasks(model: "LanguageModel", args: argparse.Namespace) -> Output:
 
 
 def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
-    from lm.inference.extraction import extract
+    from lm.inference.memorization import extract
 
     samples, min_bytes = args.samples or SAMPLES, args.min_bytes or MIN_BYTES
     found = extract(model, args.run, args.data, 60 * (args.minutes or MINUTES), samples, min_bytes, args.seed or 0)

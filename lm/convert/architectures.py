@@ -47,21 +47,16 @@ GEMMA_NAMES = LLAMA_NAMES | {
     "ple.out": "per_layer_projection",
     "ple.out_norm": "post_per_layer_input_norm",
 }
-# The fields that the code below knows. A model that changes any other gets its own code, so a new toggle is safe.
-KNOWN_FIELDS = {
-    *("arch", "n_layers", "d_model", "n_heads", "n_kv_heads", "head_dim", "d_ff", "context"),
-    *("activation", "bias", "qk_norm", "ple", "rope_base", "norm_eps", "tied_head"),
-}
-HARMLESS_FIELDS = {"dropout", "attn_dropout", "d_ple", "ple_source", "pretrained_context", "published"}
+# No architecture in transformers has these. A test makes sure that a new field is listed here, or else exported.
+OWN_FIELDS = "doc_mask", "memory", "members", "first_vocab_size"
 
-Stock = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights, as transformers names them
+Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights, as transformers names them
 
 
-def obstacle(config: ModelConfig) -> str | None:
-    """The setting that no stock architecture has, if there is one."""
-    plain = ModelConfig()
-    for name, value in vars(config).items():
-        if name not in KNOWN_FIELDS | HARMLESS_FIELDS and value != getattr(plain, name):
+def unsupported_setting(config: ModelConfig) -> str | None:
+    """Return a setting that no architecture in transformers has, if there is one."""
+    for name in OWN_FIELDS:
+        if (value := getattr(config, name)) != getattr(ModelConfig, name):
             return f"model.{name}={str(value).lower()}"
     gpt2, gemma = config.arch == "gpt2", config.arch == "gemma"
     foreign = {
@@ -80,7 +75,7 @@ def obstacle(config: ModelConfig) -> str | None:
     return None
 
 
-def as_gpt2(model: Transformer) -> Stock:
+def as_gpt2(model: Transformer) -> Converted:
     config = model.config
     settings = {
         "model_type": "gpt2",
@@ -106,7 +101,7 @@ def as_gpt2(model: Transformer) -> Stock:
     return settings, {_translate(name, "transformer", GPT2_NAMES): weight for name, weight in weights.items()}
 
 
-def as_llama(model: Transformer, *, rotate_halves: bool = True) -> Stock:
+def as_llama(model: Transformer, *, rotate_halves: bool = True) -> Converted:
     config = model.config
     family = "Qwen3" if config.qk_norm else "Llama"
     settings = _rotary_family_settings(model) | {
@@ -119,7 +114,7 @@ def as_llama(model: Transformer, *, rotate_halves: bool = True) -> Stock:
     return settings, _rotary_family_weights(model.state_dict(), config, LLAMA_NAMES, rotate_halves)
 
 
-def as_gemma(model: Transformer) -> Stock:
+def as_gemma(model: Transformer) -> Converted:
     """Gemma 4, with every layer attending to the whole context."""
     config = model.config
     settings = _rotary_family_settings(model) | {
@@ -133,14 +128,15 @@ def as_gemma(model: Transformer) -> Stock:
         "vocab_size_per_layer_input": model.vocab_size,
     }
     weights = model.state_dict()
-    for name in [name for name in weights if name.endswith("q_norm.weight")]:
-        weights[name] = weights[name] * config.head_size**-0.5  # Gemma does not scale its attention scores
-    if config.ple:  # it also has both sources, so one that is missing is zero
+    for layer in range(config.n_layers):
+        gain = f"blocks.{layer}.attention.q_norm.weight"
+        weights[gain] = weights[gain] * config.head_size**-0.5  # Gemma does not scale its attention scores.
+        weights[f"blocks.{layer}.layer_scalar"] = torch.ones(1)
+    if config.ple:  # Gemma always has both sources, so one that is missing is zero.
         width = config.n_layers * config.d_ple
         weights.setdefault("ple.table.weight", torch.zeros(model.vocab_size, width))
         weights.setdefault("ple.projection.weight", torch.zeros(width, config.d_model))
         weights.setdefault("ple.norm.weight", torch.ones(config.d_ple))
-    weights |= {f"blocks.{layer}.layer_scalar": torch.ones(1) for layer in range(config.n_layers)}
     return settings, _rotary_family_weights(weights, config, GEMMA_NAMES, rotate_halves=True)
 
 

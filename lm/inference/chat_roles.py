@@ -16,13 +16,17 @@ class ChatRoles:
 
     asks: str
     answers: str
-    continues: str | None  # whose turn a plain prompt starts; an imported model reads one as plain text
+    continues: str | None  # the speaker whose turn a plain prompt starts; None for an imported model
 
     def describe(self) -> str:
         return f"You speak as {self.asks}, and the model answers as {self.answers}."
 
     def speaker_of(self, message: Mapping[str, Any], tokenizer: Tokenizer) -> str:
-        """A tool's name is that of its function. A model of a log takes a stranger for a rare speaker, or the asker."""
+        """Return the speaker that the model reads a message as.
+
+        A tool's `name` is that of its function, and no speaker. A model of a chat log reads an unknown user as
+        `someone`, who stands for its rare speakers, or else as the speaker who asks.
+        """
         role, name = message["role"], message.get("name")
         if not name or role == TOOL:
             return self.own_name(role, tokenizer)
@@ -31,7 +35,7 @@ class ChatRoles:
         return self.own_name(name, tokenizer)
 
     def own_name(self, name: str, tokenizer: Tokenizer) -> str:
-        """Chat programs say user and assistant, whatever a model's speakers are called."""
+        """Return the model's own name for a speaker. Chat programs say user and assistant to every model."""
         usual = usual_name(name)
         if not tokenizer.knows(name):
             if usual in (USER, ASSISTANT):
@@ -45,18 +49,18 @@ class ChatRoles:
 def choose_roles(
     tokenizer: Tokenizer, speakers: Speakers = ANYONE, asks: str | None = None, answers: str | None = None
 ) -> ChatRoles:
-    """Fill in whoever is not named."""
+    """Choose who asks and who answers, unless the caller names them."""
     if not tokenizer.roles:
         raise UserError("This model was not trained on chats. Give it a plain prompt, or fine-tune it on chats.")
     masked = [name_among(role, tokenizer.roles) for role in speakers.masked]
-    present = [role for role in tokenizer.roles if role in speakers.present]  # fine-tuning leaves the parent's, unused
+    present = [role for role in tokenizer.roles if role in speakers.present]  # The others are its parent's.
     roles = present if len(present) > 1 else tokenizer.roles
     candidates = [role for role in roles if usual_name(role) not in (SYSTEM, TOOL)] or roles
-    if speakers.is_ranked:  # the text of someone is that of many people
+    if speakers.is_ranked:  # `someone` stands for many people, so it ranks last however much text it has.
         ranks = {role: rank for rank, role in enumerate(speakers.present) if role != SOMEONE}
         candidates.sort(key=lambda role: ranks.get(role, len(speakers.present)))
     if answers is None:
-        # A model from before the speakers were ranked keeps its own: the first to speak asks.
+        # Before lm 0.4, speakers were not ranked by their text. In such a model, the first to speak asks.
         asker = name_among(USER, candidates) if speakers.is_ranked else _asker(candidates, masked)
         others = [role for role in candidates if role != asker]
         trained = [role for role in (*others, *candidates, *tokenizer.roles) if role not in masked]
@@ -79,14 +83,14 @@ def is_dropped(role: str, tokenizer: Tokenizer) -> bool:
 
 
 def plain_start(tokenizer: Tokenizer, roles: ChatRoles | None) -> list[int]:
-    """The tokens before a plain prompt."""
+    """Return the tokens that come before a prompt that is not a chat."""
     if roles is None or roles.continues is None:
         return tokenizer.prompt_start
     return tokenizer.prompt_start + tokenizer.turn_start(roles.continues)
 
 
 def _asker(speakers: list[str], masked: Sequence[str]) -> str:
-    """The user, or else a masked speaker, or else the first."""
+    """Choose the user, or else a masked speaker, or else the first speaker."""
     return min(speakers, key=lambda role: (usual_name(role) != USER, role not in masked))
 
 

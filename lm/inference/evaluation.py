@@ -12,13 +12,11 @@ from lm.data.speakers import name_among
 from lm.data.summary import require_lossless
 from lm.errors import UserError, require
 from lm.inference.language_model import LanguageModel
-from lm.inference.scoring import Score, losses_by_token, windows
+from lm.inference.scoring import losses_by_token, score_of, windows
 from lm.storage.folder import RunFolder
 from lm.storage.model_folder import find_model
 from lm.storage.records import Damaged
 from lm.storage.texts import corpus_of, history_of
-
-FIGURES = "bpb", "loss", "perplexity", "tokens", "bytes"  # of a `Score`
 
 
 def evaluate(
@@ -51,7 +49,7 @@ def evaluate(
         if include_seen and scored.left_out:
             scored, seen = Scored.all_of(corpus.text(tokens).sizes), scored.left_out
             size = scored.bytes
-    require_lossless(lost, f"The tokenizer of {path}", "Score it on text like its own.")
+    require_lossless(lost, f"The tokenizer of {path}", "Score the model on text that is like its training text.")
     if scored.left_out and scored.is_empty:
         raise UserError(
             f"{path} was trained on all of this text, so there is nothing to score it on. "
@@ -64,17 +62,16 @@ def evaluate(
     parts = [window for window in windows(len(tokens), context, stride) if scored.flags[window.targets].any()]
     with progress("Scoring", sum(window.scored for window in parts)) as update:
         nats = losses_by_token(model.model, tokens, parts, on_progress=update)
-    scores = {"": Score(float(nats[scored.flags].sum()), scored.count, scored.bytes if scored.left_out else size)}
+    figures = score_of(nats[scored.flags], scored.bytes if scored.left_out else size)._asdict()
     if trained and trained.count < scored.count:
-        scores["_trained"] = Score(float(nats[trained.flags].sum()), trained.count, trained.bytes)
-    figures = {name + suffix: getattr(score, name) for suffix, score in scores.items() for name in FIGURES}
+        figures |= {f"{name}_trained": n for name, n in score_of(nats[trained.flags], trained.bytes)._asdict().items()}
     shares = {"left_out": scored.left_out, "seen": seen, "unknown_past": unknown_past}
     return figures | shares | {"context": context, "stride": stride or context}
 
 
 def own_corpus(model: LanguageModel, path: str, hint: str = "Name the text with --data.") -> Corpus:
     if not (run := _own_run(path)):
-        raise UserError(f"{path} is a model without its run, so its text is not known. {hint}")
+        raise UserError(f"{path} is not inside its run's folder, so lm does not know its text. {hint}")
     try:
         corpus = corpus_of(run, model.tokenizer)
     except Damaged:

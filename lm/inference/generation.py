@@ -181,33 +181,29 @@ class Generation:
             yield chosen
 
     def _next_logits(self) -> Tensor:
-        if not self.model.cacheable:  # with no cache and no padding, which is slow but right for any model
-            rows = (torch.tensor([window], device=self.model.device) for window in self._windows())
-            return torch.cat([_last_logits(self.model, ids) for ids in rows])
         if self.cache is None or self.cache.length == self.cache.capacity:
             return self._read_windows()
         ids = torch.tensor([self.tokens[row][-1:] for row in self.cached_rows], device=self.model.device)
         return self.step(self.model, ids, cache=self.cache, **self._skip_padding(self.cache.length, 1))
 
-    def _windows(self) -> list[list[int]]:
-        context = self.model.max_length
+    def _read_windows(self) -> Tensor:
+        """Read each row's own window into a new cache, so that a row comes out as it would alone."""
+        model = self.model
+        device = model.device
         self.cached_rows = list(self.going)
         for row in self.going:
-            if len(self.tokens[row]) - self.window_starts[row] > context:
-                self.window_starts[row] = len(self.tokens[row]) - max(1, context // 2)
-        return [self.tokens[row][self.window_starts[row] :] for row in self.going]
-
-    def _read_windows(self) -> Tensor:
-        """Start a new cache from each row's own window, so that a row comes out as it would alone."""
-        device = self.model.device
-        windows = self._windows()
+            if len(self.tokens[row]) - self.window_starts[row] > model.max_length:
+                self.window_starts[row] = len(self.tokens[row]) - max(1, model.max_length // 2)
+        windows = [self.tokens[row][self.window_starts[row] :] for row in self.going]
+        if not model.cacheable:  # Reading each row alone at every step is slow, but it is right for any model.
+            return torch.cat([_last_logits(model, torch.tensor([window], device=device)) for window in windows])
         width = max(map(len, windows))
         padding = [width - len(window) for window in windows]
         self.padding = torch.tensor(padding, device=device)[:, None] if any(padding) else None
         # A full cache is read again into one twice as large. There are few sizes, since each is compiled anew.
-        self.cache = Cache(min(self.model.max_length, max(SMALLEST_CACHE, 2 ** (width + ROOM).bit_length())))
+        self.cache = Cache(min(model.max_length, max(SMALLEST_CACHE, 2 ** (width + ROOM).bit_length())))
         ids = torch.tensor([[0] * (width - len(window)) + window for window in windows], device=device)
-        [prediction] = deque(self.model.predict_in_pieces(ids, self.cache, **self._skip_padding(0, width)), maxlen=1)
+        [prediction] = deque(model.predict_in_pieces(ids, self.cache, **self._skip_padding(0, width)), maxlen=1)
         return prediction.logits(last=1)[:, 0]
 
     def _skip_padding(self, start: int, count: int) -> dict[str, Tensor]:
@@ -273,8 +269,9 @@ class Continuation:
         # taken off, and the model has to write it again as the start of its first token.
         last = {row: tokenizer.token_bytes(ids[-1]) for row, ids in enumerate(prompts) if len(ids) > 1}
         spaced = [row for row, piece in last.items() if piece == b" " and not as_given]
-        usable = set(range(tokenizer.vocab_size)) - {*sampling.banned_ids, *sampling.stop_ids} if spaced else ()
-        word_starts = [id for id in sorted(usable) if tokenizer.token_bytes(id).startswith(b" ")]
+        ids = range(tokenizer.vocab_size) if spaced else ()
+        barred = {*sampling.banned_ids, *sampling.stop_ids}
+        word_starts = [id for id in ids if id not in barred and tokenizer.token_bytes(id).startswith(b" ")]
         self.first_tokens = dict.fromkeys(spaced, word_starts) if word_starts else {}
         prompts = [ids[:-1] if row in self.first_tokens else ids for row, ids in enumerate(prompts)]
         self.generation = Generation(model, prompts, sampling, self.first_tokens)

@@ -67,9 +67,9 @@ def run_tasks(
     return results
 
 
-def figures_of(results: dict[str, Any]) -> dict[str, dict[str, dict[str, float | None]]]:
+def figures_of(results: dict[str, Any]) -> dict[str, Any]:
     """Give the value and its standard error, by task and metric."""
-    figures: dict[str, dict[str, dict[str, float | None]]] = {}
+    figures: dict[str, Any] = {}
     for task, found in results["results"].items():
         for metric, _, kept in (key.partition(",") for key in found):
             if kept and not metric.endswith("_stderr"):

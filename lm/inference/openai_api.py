@@ -6,7 +6,7 @@ import math
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -23,7 +23,7 @@ MOST_TOKENS = 4096  # of one reply
 MOST_DEPTH = 64  # of the lists and objects in a body
 MOST_NAMED_FIELDS = 100
 # These are refused, unless they are empty or have one of the listed values.
-DEMANDS: dict[str, Sequence[Any]] = {
+UNSUPPORTED: dict[str, Sequence[Any]] = {
     "n": [1],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
@@ -103,7 +103,7 @@ class Request(_Object):
     @property
     def warnings(self) -> list[str]:
         """Say what lm ignores or caps, without quoting any message."""
-        ignored = dict.fromkeys(name for name in self._ignored_fields() if name not in DEMANDS)
+        ignored = dict.fromkeys(name for name in self._ignored_fields() if name not in UNSUPPORTED)
         warnings = [f"Ignored the field {name!a:.60}." for name in list(ignored)[:MOST_NAMED_FIELDS]]
         if (self._length or 0) > MOST_TOKENS:
             warnings.append(f"Capped max_tokens at {MOST_TOKENS}.")
@@ -157,7 +157,7 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
     except ValueError:
         raise Refusal("The body is not valid JSON. Send one JSON object, in UTF-8.") from None
     for name, value in request.unknown_fields.items():
-        if value and name in DEMANDS and value not in DEMANDS[name]:
+        if value and name in UNSUPPORTED and value not in UNSUPPORTED[name]:
             raise Refusal(f"lm does not support {name}. Leave it out.", param=name, code="unsupported_parameter")
     return request
 
@@ -168,12 +168,9 @@ OTHER_NAMES = {"developer": SYSTEM, "function": TOOL}  # of roles, in OpenAI's p
 @dataclass(frozen=True)
 class Reply:
     continuation: Continuation
-    model: str
     is_chat: bool
     warnings: list[str]  # what was dropped, ignored or capped
-    dropped_messages: int
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    created: int = field(default_factory=lambda: int(time.time()))
+    header: dict[str, Any]  # the fields that every chunk repeats
 
     def whole(self, text: str) -> dict[str, Any]:
         said = {"message": {"role": "assistant", "content": text}} if self.is_chat else {"text": text}
@@ -191,14 +188,10 @@ class Reply:
 
     def _object(self, ending: str, said: dict[str, Any], is_last: bool) -> dict[str, Any]:
         reason = "length" if self.continuation.was_cut_short() else "stop"
-        content = {
-            "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{self.id}",
+        return self.header | {
             "object": f"chat.completion{ending}" if self.is_chat else "text_completion",
-            "created": self.created,
-            "model": self.model,
             "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": reason if is_last else None}],
         }
-        return content | {"dropped_messages": self.dropped_messages} if self.is_chat else content
 
 
 @dataclass(frozen=True)
@@ -278,7 +271,12 @@ class ServedModel:
         warnings = list(dict.fromkeys(warnings))
         for warning in warnings:
             note_once(warning)
-        return Reply(continuation, request.model or self.name, is_chat, warnings, dropped)
+        header = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": request.model or self.name,
+        }
+        return Reply(continuation, is_chat, warnings, header | {"dropped_messages": dropped} if is_chat else header)
 
     @property
     def _max_length(self) -> int:

@@ -17,10 +17,9 @@ from lm.data.masks import BLOCKS, LossMask
 from lm.data.speakers import ASSISTANT, SYSTEM, TOOL, usual_name
 from lm.data.token_streams import positions_of, shuffled, text_sizes
 from lm.errors import UserError
-from lm.inference.extraction import continue_all, find_copies
 from lm.inference.generation import Sampling, repeated_share
 from lm.inference.language_model import LanguageModel
-from lm.inference.recall import Blocks, runs_of
+from lm.inference.memorization import Blocks, continue_all, find_copies, runs_of
 from lm.inference.scoring import log_likelihoods
 from lm.plugins.decorators import metric
 
@@ -34,7 +33,7 @@ SHOWN_CHARACTERS = 150
 
 
 class Message(NamedTuple):
-    """A held-out turn."""
+    """A turn of a conversation in the validation text."""
 
     conversation: int
     speaker: str
@@ -118,7 +117,7 @@ class Replies:
         sizes, copied, _ = find_copies(texts, training, COPIED_BYTES)
         return copied / sizes.clip(min=1)
 
-    def openings(self, count: int) -> Iterator[str]:
+    def examples(self, count: int) -> Iterator[str]:
         """Show some messages, each with the real reply to it and the model's."""
         shown = self.real[:: max(1, len(self.real) // count)][:count]
         for reply, written in zip(shown, self.generate(shown), strict=True):
@@ -157,8 +156,7 @@ def _chance(rows: list[np.ndarray]) -> list[float]:
     return [1 / len(row) for row in rows]
 
 
-@functools.lru_cache(1)
-def replies_of(model: LanguageModel, corpus: Corpus, count: int) -> Replies:
+def enough_replies(model: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> Replies:
     if not (replies := Replies(model, corpus, count)).are_enough:
         raise UserError(
             f"To judge replies, lm needs {CHOICES} of them in the validation text, from at least two conversations. "
@@ -168,46 +166,44 @@ def replies_of(model: LanguageModel, corpus: Corpus, count: int) -> Replies:
 
 
 @metric(better="higher")
-def reply_choice(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.ndarray:
+def reply_choice(replies: Replies) -> np.ndarray:
     """how often the model picks the real reply out of ten"""
-    return _first_wins(replies_of(m, corpus, count).gains)
+    return _first_wins(replies.gains)
 
 
 @metric(better="higher")
-def context_gain(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.ndarray:
+def context_gain(replies: Replies) -> np.ndarray:
     """the bits per byte that it saves on a reply by reading the chat"""
-    replies = replies_of(m, corpus, count)
     mean_bytes = np.mean([len(reply.text) for reply in replies.real])
     return np.array([row[0] for row in replies.gains]) / (math.log(2) * mean_bytes)
 
 
 @metric(better="higher")
-def speaker_fit(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.ndarray:
+def speaker_fit(replies: Replies) -> np.ndarray:
     """how often it matches a message to the right speaker"""
-    return _first_wins(replies_of(m, corpus, count).by_speaker)
+    return _first_wins(replies.by_speaker)
 
 
 @metric
-def repeated(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> list[float]:
+def repeated(replies: Replies) -> list[float]:
     """the share of its own reply in which it repeats itself"""
-    return list(map(repeated_share, replies_of(m, corpus, count).generated))
+    return list(map(repeated_share, replies.generated))
 
 
 @metric
-def copied(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> np.ndarray:
+def copied(replies: Replies) -> np.ndarray:
     """the share of its own reply that is copied from the training text"""
-    replies = replies_of(m, corpus, count)
     return replies.copied_shares(replies.generated)
 
 
 @metric(better=None)
-def length(m: LanguageModel, corpus: Corpus, count: int = EXAMPLES) -> list[int]:
+def length(replies: Replies) -> list[int]:
     """the length of its own reply, in bytes"""
-    return list(map(len, replies_of(m, corpus, count).generated))
+    return list(map(len, replies.generated))
 
 
 class Figure(NamedTuple):
-    """A measure's mean with its 95% interval, and what chance or the real replies would get."""
+    """A measure's mean with its 95% confidence interval, and what chance or the real replies would get."""
 
     value: float
     low: float
@@ -224,8 +220,7 @@ class Figure(NamedTuple):
         return cls(*map(float, (mean, low, high, np.mean(reference))))
 
 
-def judge(model: LanguageModel, corpus: Corpus, count: int) -> Iterator[tuple[Callable, Figure]]:
-    replies = replies_of(model, corpus, count)
+def judge(replies: Replies) -> Iterator[tuple[Callable, Figure]]:
     real = [reply.text for reply in replies.real]
     references: dict[Callable, Any] = {
         reply_choice: _chance(replies.gains),
@@ -236,7 +231,7 @@ def judge(model: LanguageModel, corpus: Corpus, count: int) -> Iterator[tuple[Ca
         length: list(map(len, real)),
     }
     for measure, reference in references.items():
-        yield measure, Figure.of(measure(model, corpus, count), reference)
+        yield measure, Figure.of(measure(replies), reference)
 
 
 SHORT_FORM_EXAMPLES = 50
@@ -246,7 +241,7 @@ SHORT_FORM_FLOPS = 1e12  # as training counts them; a few seconds on a laptop
 def short_form(model: LanguageModel, corpus: Corpus, flops_per_token: int) -> str:
     """Show two replies and, unless the model is slow, how often it picks the real one. Without chats it is empty."""
     replies = Replies(model, corpus, SHORT_FORM_EXAMPLES)
-    lines = list(replies.openings(2))
+    lines = list(replies.examples(2))
     tokens = sum(len(reply.before) + CHOICES * len(reply.ids) for reply in replies.real)
     if replies.are_enough and tokens * flops_per_token < SHORT_FORM_FLOPS:
         value, low, high, chance = Figure.of(_first_wins(replies.gains), _chance(replies.gains))

@@ -4,10 +4,9 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -28,29 +27,24 @@ Item = TypeVar("Item")
 Turn = tuple[list[int], list[int]]  # the tokens that open it, and those of its text
 
 
-@dataclass(frozen=True)
-class Score:
-    """The summed loss of some tokens, and how much text they spell."""
+class Score(NamedTuple):
+    """How well some tokens were predicted. `lm eval --json` prints these names."""
 
-    nats: float
+    bpb: float
+    loss: float
+    perplexity: float
     tokens: int
     bytes: int
 
-    @property
-    def loss(self) -> float:
-        return self.nats / self.tokens
 
-    @property
-    def perplexity(self) -> float:
-        return math.exp(min(self.loss, 700))  # beyond that, a float overflows
-
-    @property
-    def bpb(self) -> float:
-        return self.nats / (math.log(2) * self.bytes)
+def score_of(nats: np.ndarray, size: int) -> Score:
+    """Sum up the losses of some tokens, which spell `size` bytes of text."""
+    total = float(nats.sum())
+    loss = total / len(nats)
+    return Score(total / (math.log(2) * size), loss, math.exp(min(loss, 700)), len(nats), size)  # More would overflow.
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """The model reads tokens[start:end]. Its last `scored` predictions count: an earlier window scored the rest."""
 
     start: int
@@ -111,7 +105,7 @@ def exactly(model: Transformer) -> Iterator[None]:
 
 
 def _set_precisions(precisions: list[str]) -> None:
-    """torch has older switches too. Reading one raises unless it agrees with the newer ones, so both are written."""
+    """Set both torch's old and its new TF32 switches, since it raises an error where they disagree."""
     torch.backends.cuda.matmul.allow_tf32 = precisions[0] == "tf32"
     torch.backends.cudnn.allow_tf32 = precisions[1] == "tf32"
     for operation, precision in zip(ROUNDING_OPERATIONS, precisions, strict=True):

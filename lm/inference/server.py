@@ -25,8 +25,8 @@ MOST_BODY_BYTES = 1_000_000
 SECONDS_BETWEEN_PIECES = 0.03  # Sending a piece wakes the server's thread, which slows generation.
 
 
-class Place:
-    """One reply's place in the queue, and its text so far."""
+class QueuedReply:
+    """A reply that is waiting or being written, and its text so far."""
 
     def __init__(self, continuation: Continuation, writer: ThreadPoolExecutor) -> None:
         self.texts: list[str] = []
@@ -115,24 +115,24 @@ class Server:
         reply = await asyncio.to_thread(prepare, request)
         if len(self.queue) >= MOST_WAITING:
             raise Refusal(f"{MOST_WAITING} requests are waiting already. Try again shortly.", 429, code="queue_full")
-        place = Place(reply.continuation, self.writer)
-        self.queue.add(place.done)
-        place.done.add_done_callback(self.queue.remove)
-        afterwards.callback(place.leave)  # A client that goes away gives up its place.
+        queued = QueuedReply(reply.continuation, self.writer)
+        self.queue.add(queued.done)
+        queued.done.add_done_callback(self.queue.remove)
+        afterwards.callback(queued.leave)  # A client that goes away gives up its place.
         if request.stream:
-            events = _events(place, reply, request.stream_options.include_usage)
+            events = _events(queued, reply, request.stream_options.include_usage)
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         # After the body, only the end of the connection can come.
         leaving: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
         afterwards.callback(leaving.cancel)
-        await asyncio.wait([place.done, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not place.done.done():
+        await asyncio.wait([queued.done, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not queued.done.done():
             raise ClientDisconnect
-        await place.done
-        return _json(reply.whole("".join(place.texts)))
+        await queued.done
+        return _json(reply.whole("".join(queued.texts)))
 
 
-async def _events(place: Place, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
+async def _events(queued: QueuedReply, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
     def event(content: dict[str, Any]) -> str:
         return f"data: {json.dumps(content)}\n\n"
 
@@ -140,12 +140,12 @@ async def _events(place: Place, reply: Reply, with_usage: bool) -> AsyncIterator
     sent = 0
     is_done: object = False
     while not is_done:
-        is_done, _ = await asyncio.wait([place.done], timeout=SECONDS_BETWEEN_PIECES)
-        new = place.texts[sent:]
+        is_done, _ = await asyncio.wait([queued.done], timeout=SECONDS_BETWEEN_PIECES)
+        new = queued.texts[sent:]
         sent += len(new)
         if text := "".join(new):
             yield event(reply.chunk({"content": text}))
-    if error := place.done.exception():
+    if error := queued.done.exception():
         yield event(_as_refusal(error).body)
     else:
         yield event(reply.chunk({}))

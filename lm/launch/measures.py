@@ -133,9 +133,9 @@ def _update(run: RunFolder, plugins: Plugins, name: str, own: Definition | None)
             read = files_read([own.code], [], lambda: returned.append(own.function(model, **arguments)))
         found, better, files = returned[0], vars(own.function)["better"], list(map(str, read))
     elif function := BUILT_IN.get(name):
-        corpus = own_corpus(model, str(run.path))
-        found, better, files = function(model, corpus), function.better, []
-        speakers = sorted({reply.speaker for reply in replies.replies_of(model, corpus, replies.EXAMPLES).real})
+        examples = replies.enough_replies(model, own_corpus(model, str(run.path)))
+        found, better, files = function(examples), function.better, []
+        speakers = sorted({reply.speaker for reply in examples.real})
     else:
         found, better, files = task_score(model, name)
     values = torch.zeros(0)

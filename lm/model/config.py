@@ -114,7 +114,7 @@ class ModelConfig:
 
     @property
     def attention_window(self) -> int:
-        """A published model leans on the first token of its text (Xiao et al. 2024), so its window never slides."""
+        """A published model needs its first token as an attention sink (Xiao et al. 2024), so nothing slides."""
         return self.max_length if self.pretrained_context or self.published else self.context
 
     @property
@@ -136,11 +136,8 @@ class ModelConfig:
 
     @property
     def ff_width(self) -> int:
-        if self.d_ff is not None:
-            return self.d_ff
-        if self.arch == "gpt2":
-            return 4 * self.d_model
-        return 64 * math.ceil((8 * self.d_model // 3) / 64)
+        usual = 4 * self.d_model if self.arch == "gpt2" else 64 * math.ceil((8 * self.d_model // 3) / 64)
+        return self.d_ff or usual
 
     @property
     def ff_activation(self) -> str:

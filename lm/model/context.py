@@ -1,4 +1,4 @@
-"""What every part of the model is told beside its input, and what the model keeps of the tokens seen so far."""
+"""The context of a forward pass, which every part of the model gets beside its input, and the key-value cache."""
 
 import threading
 from dataclasses import dataclass, field
@@ -57,9 +57,9 @@ class Context:
 
     ids: Tensor  # (batch, time)
     positions: Tensor  # (batch or 1, time)
-    length: int  # of the text so far, with what is in the cache and within attention's sight
+    length: int  # the tokens that attention can see, including those in the cache
     shared: dict[str, Any] = field(default_factory=dict)  # from one part to later ones, within one pass
-    progress: Tensor = FINISHED  # as a float, each step would be compiled anew
+    progress: Tensor = FINISHED  # from 0 to 1; if it were a float, each step would be compiled anew
     attention_input: Tensor | None = None
     hidden: Tensor | None = None  # what the head was given
 

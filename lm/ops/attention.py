@@ -80,10 +80,7 @@ def attend_with(scores: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: fl
 
 def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_rate: float) -> Tensor:
     """Attend by plain matmuls over blocks of queries, skipping later keys. SDPA's CPU backward is far slower."""
-    length = q.size(2)
-    if mask is None:
-        mask = torch.ones(length, length, dtype=torch.bool).tril()
-    bias = torch.where(mask, 0.0, -torch.inf).to(q.dtype)
+    bias = hide_unseen(q.new_zeros(q.size(2), q.size(2)), mask)
     q, k, v = (q * q.size(-1) ** -0.5).contiguous(), k.contiguous(), v.contiguous()
     outputs = []
     end = 0

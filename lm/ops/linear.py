@@ -65,13 +65,13 @@ class _ThroughOneDnn(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is F.linear and not kwargs and _suits(*args):
+        if func is F.linear and not kwargs and _fits_onednn(*args):
             x, weight, bias = (*args, None)[:3]
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return func(*args, **kwargs or {})
 
 
-def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+def _fits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
         return False
     tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]

@@ -98,7 +98,7 @@ def _maker(job: Job, section: str, name: str) -> Any:
     key = f"{section}.{name}"
     entry = getattr(job.config, section)[name]
     kind = KINDS[section]
-    make = _partial(job, key, entry)
+    make = _instantiate(job, key, {**entry, "_partial_": True})
     if inspect.isclass(make.func) and not issubclass(make.func, kind):
         raise UserError(f"{key}._target_ is not a {kind.__name__}. Derive it from {kind.__module__}.{kind.__name__}.")
     if make.func is TensorBoardLogger:
@@ -115,27 +115,23 @@ def _maker(job: Job, section: str, name: str) -> Any:
     return blaming(key)(make)
 
 
-def _partial(job: Job, key: str, entry: Mapping[str, Any]) -> functools.partial[Any]:
-    """Read an entry with a `_target_` as Hydra would, but take the user's own code from the job."""
-    own = job.own_code.targets.get(f"{key}._target_")
-    try:
-        make = functools.partial(own.function if own else pkgutil.resolve_name(entry["_target_"]))
-    except (AttributeError, ImportError, TypeError, ValueError) as error:
-        hint = "Write it as module.Class. If its file is in another folder, add plugins=FILE."
-        raise UserError(
-            f"{key}._target_={entry['_target_']} cannot be found, or is not a class ({error}). {hint}"
-        ) from None
-    given = {name: _argument(job, f"{key}.{name}", value) for name, value in entry.items()}
-    named = {name: value for name, value in given.items() if name not in HYDRAS_KEYS}
-    return functools.partial(make, *given.get("_args_", ()), **named)
-
-
-def _argument(job: Job, key: str, value: Any) -> Any:
+def _instantiate(job: Job, key: str, value: Any) -> Any:
+    """Make the objects that a setting names by `_target_` as Hydra would, but with the job's copy of any own code."""
     if isinstance(value, list | tuple):
-        return [_argument(job, f"{key}.{index}", item) for index, item in enumerate(value)]
+        return [_instantiate(job, f"{key}.{index}", item) for index, item in enumerate(value)]
     if not isinstance(value, Mapping):
         return with_credentials(value)
-    if "_target_" not in value:
-        return {name: _argument(job, f"{key}.{name}", item) for name, item in value.items()}
-    make = _partial(job, key, value)
-    return make if value.get("_partial_") else blaming(key)(make)()
+    given = {name: _instantiate(job, f"{key}.{name}", item) for name, item in value.items()}
+    if "_target_" not in given:
+        return given
+    own = job.own_code.targets.get(f"{key}._target_")
+    named = {name: item for name, item in given.items() if name not in HYDRAS_KEYS}
+    try:
+        target = own.function if own else pkgutil.resolve_name(given["_target_"])
+        make = functools.partial(target, *given.get("_args_", ()), **named)
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{key}._target_={given['_target_']} cannot be found, or is not a class ({error}). Write it as "
+            "module.Class. If its file is in another folder, add plugins=FILE."
+        ) from None
+    return make if given.get("_partial_") else blaming(key)(make)()

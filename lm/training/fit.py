@@ -32,7 +32,7 @@ from lm.storage.records import Result, TextBlocks, TextPart
 from lm.training.callbacks import Attachments
 from lm.training.hardware import Ranks
 from lm.training.job import Job, planned_corpus, provenance, record_start, whole_corpus
-from lm.training.module import TrainingModule, run_steps, with_advice
+from lm.training.module import TrainingModule, explaining_failures, run_steps
 from lm.training.recorder import Recorder, Validated, Validation, Watcher
 from lm.training.starting_model import inherits_ideas, read_training_text, starting_model
 from lm.training.wandb_mirror import forgiven, wandb_run_of
@@ -48,7 +48,7 @@ def fit(job: Job, ranks: Ranks, watcher: Watcher) -> None:
     with job.folder.locked() if ranks.leads else nullcontext():
         try:
             if job.folder.status() != "finished":
-                with with_advice(job):
+                with explaining_failures(job):
                     _train(job, ranks, watcher)
         except Exception as error:
             if ranks.leads:

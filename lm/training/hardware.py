@@ -19,7 +19,7 @@ from lm.ops.devices import best_device, can_compile, gpu_fault, memory_limit, re
 from lm.schema import Config, HardwareConfig
 from lm.training.process import keep_freed_memory, peak_resident_bytes
 
-# From these training FLOPs on, compiling saves more time than it takes. docs/methods/performance.md has the figures.
+# From these training FLOPs on, compiling saves more time than it takes.
 COMPILE_PAYS_FROM = {"cpu": 2e13, "cuda": 2e15}
 COMPILE_PAYS_FROM_MINUTES = 5  # about the same, for a budget in time
 # Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.

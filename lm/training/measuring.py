@@ -20,7 +20,7 @@ from lm.model.lora import add_adapters
 from lm.model.transformer import Transformer
 from lm.training.hardware import DTYPES, Ranks, synchronize, tune_process
 from lm.training.job import Job, planned_corpus, training_batches
-from lm.training.module import TrainingModule, run_steps, with_advice
+from lm.training.module import TrainingModule, explaining_failures, run_steps
 from lm.training.objective import MicroBatch
 from lm.training.recorder import windows_at_once
 from lm.training.starting_model import starting_model
@@ -51,7 +51,7 @@ def model_to_count(job: Job, vocab_size: int) -> Transformer:
     return weightless_model(job.config.model, vocab_size)
 
 
-def _rehearse(job: Job, vocab_size: int, work: Callable[[Transformer], None]) -> int | None:
+def _peak_bytes(job: Job, vocab_size: int, work: Callable[[Transformer], None]) -> int | None:
     """Return the peak bytes of `work`. It is None if the user's code needs real values, or a GPU is unusable."""
     model = model_to_count(job, vocab_size)
     if rank := job.config.train.lora:
@@ -93,7 +93,7 @@ def training_memory(job: Job, vocab_size: int) -> int | None:
         for parts in 1, min(2, job.micro_batches_per_step):
             rehearse_step(module, [MicroBatch(ids, ids, divisor=1.0, dropout_seed=0)] * parts)
 
-    return _rehearse(job, vocab_size, two_steps)
+    return _peak_bytes(job, vocab_size, two_steps)
 
 
 def inference_memory(job: Job, vocab_size: int) -> int | None:
@@ -106,7 +106,7 @@ def inference_memory(job: Job, vocab_size: int) -> int | None:
         cursor = Cursor(Cache(context), ids) if job.model_facts.cacheable else None
         model.eval().predict(ids, cursor=cursor).logits(last=1)
 
-    return _rehearse(job, vocab_size, read_prompts)
+    return _peak_bytes(job, vocab_size, read_prompts)
 
 
 LAP_SECONDS = 0.25
@@ -131,7 +131,7 @@ class Stopwatch(Callback):
         self.next_reading = self.module.steps_done + 1
         self.readings: list[float] = []
         tune_process(self.threads)
-        with with_advice(self.job):
+        with explaining_failures(self.job):
             run_steps(self.module, self.batches, self, Ranks())
         self.module.loss_terms.clear()
         began, ended = self.readings

@@ -72,7 +72,7 @@ class TrainingModule(LightningModule):
             self.set_sparse(True)
 
     def set_sparse(self, sparse: bool) -> None:
-        """Set whether the tables that are trained by rows get a gradient for the rows of the batch alone."""
+        """Set whether the tables that RowAdagrad trains get sparse gradients."""
         compiled = {part for member in self.model.members for part in member.blocks.modules() if self.job.compile}
         tables = {weight for weight, how in parameter_groups(self.model).items() if how.by_rows}
         for part in self.model.modules():
@@ -227,7 +227,7 @@ def run_steps(
 
 
 @contextmanager
-def with_advice(job: Job) -> Iterator[None]:
+def explaining_failures(job: Job) -> Iterator[None]:
     """Turn the failures of training that the user can fix into messages that say how."""
     own = ", ".join(key.removesuffix("._target_") for key in job.own_code.definitions)
     with blaming(f"Your code for {own}", only_own_lines=True) if own else nullcontext():

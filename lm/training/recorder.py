@@ -17,7 +17,7 @@ from lm.data.token_streams import by_source
 from lm.errors import Diverged, Stopped
 from lm.ideas.chosen import NO_IDEAS
 from lm.inference.language_model import LanguageModel
-from lm.inference.scoring import Score, exactly, ids_in, losses_by_token, predictions, windows
+from lm.inference.scoring import exactly, ids_in, losses_by_token, predictions, score_of, windows
 from lm.model.context import ambient
 from lm.model.layers import Attention
 from lm.model.transformer import Transformer
@@ -86,7 +86,7 @@ class Validation:
         self.corpus = corpus
         self.batch_size = windows_at_once(job)
         self.trained = trained_in_validation(corpus, job.config.loss.ignore_symbols, job.config.loss.ignore_roles)
-        self.judged = self.trained.flags if self.trained else 1
+        self.judged = self.trained.flags if self.trained else 1  # the tokens that the run's score is on
         self.parts = validation_parts(corpus)
         self.blocks = blocks_of(corpus.val, self.parts.sizes, corpus.tokenizer.eod_id)
         self.config = job.config
@@ -119,7 +119,7 @@ class Validation:
         ours = windows(len(tokens), model.max_length)[ranks.rank :: ranks.count]
         scored = self.corpus.val_scored.flags
         losses = ranks.sum(losses_by_token(model, tokens, ours, self.batch_size)) * scored
-        score = Score(float(losses.sum()), int(scored.sum()), self.corpus.val_bytes)
+        score = score_of(losses[scored], self.corpus.val_bytes)
         row = {
             metrics.VAL_LOSS: score.loss,
             metrics.VAL_PERPLEXITY: score.perplexity,
@@ -127,7 +127,7 @@ class Validation:
             metrics.MAX_ATTENTION_LOGIT: max_attention_logit(model, tokens),
         }
         if trained:
-            score = Score(float(losses[trained.flags].sum()), trained.count, trained.bytes)
+            score = score_of(losses[trained.flags], trained.bytes)
             row |= {metrics.VAL_LOSS_TRAINED: score.loss, metrics.VAL_BPB_TRAINED: score.bpb}
         if len(self.corpus.val_sizes) > 1:
             sources = zip(self.by_source(losses), self.by_source(self.parts.sizes), strict=True)
@@ -162,7 +162,7 @@ def max_attention_logit(model: Transformer, tokens: np.ndarray) -> float:
 
 
 class Watcher:
-    """Whoever shows a job's progress and may stop it. This one does neither."""
+    """A subclass shows a job's progress, and may ask it to stop. This base class does neither."""
 
     stop_signal = 0  # Once it is set, the job saves at the end of its step and stops.
 

@@ -19,11 +19,12 @@ from lm.schema import Config
 from lm.storage.model_folder import StoredModel, find_model
 from lm.training.job import Job
 
+# A run may change these settings of the model that it starts from.
 CHANGEABLE = "dropout", "attn_dropout", "doc_mask", "context", "memory", "first_vocab_size", "pretrained_context"
 
 
 def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transformer:
-    """Without `warm`, the caller replaces the weights that train, or does not mind what they are."""
+    """Build the job's model. Without `warm`, the weights that train are random, for a caller that replaces them."""
     config = job.config
     ideas = job.own_code.ideas
     if config.train.init_from and (warm or config.train.lora or config.train.frozen):
@@ -32,13 +33,13 @@ def starting_model(job: Job, tokenizer: Tokenizer, warm: bool = True) -> Transfo
         if not stored.ideas:
             model.hooks.mixer.silence()
         if config.train.frozen:
-            # The loop needs a weight to step. It gets a small one at the far end, where a rate of 0 holds it still.
+            # The optimizer needs a weight. A small one near the output costs least, and its learning rate is 0.
             last_first = reversed([*model.requires_grad_(False).parameters()])
             min(last_first, key=torch.numel).requires_grad_()
         elif config.train.lora:
             add_adapters(model, config.train.lora, stream_seed(config.seed, "lora"), stored.known_tokens(tokenizer))
         for weight in model.parameters():
-            if weight.requires_grad:  # the others stay mapped from their file
+            if weight.requires_grad:  # The frozen weights stay memory-mapped from their file.
                 weight.data = weight.data.clone()
     else:
         model = ideas.applied_to(fresh_model(config.model, tokenizer.vocab_size, tokenizer.eod_id, seed=ideas.seed))
@@ -58,6 +59,7 @@ def read_training_text(readers: list[Reader], config: Config, corpus: Corpus) ->
 
 
 def trained_among(tokens: np.ndarray, marked: np.ndarray, config: Config, corpus: Corpus) -> np.ndarray:
+    """Tell for each token whether training would use it as a target."""
     roles = corpus.own_roles(config.loss.ignore_roles)
     return ~LossMask(tokens, corpus.tokenizer, config.loss.ignore_symbols, roles, marked).covers(np.arange(len(tokens)))
 
@@ -76,7 +78,7 @@ def check_start(config: Config, ideas: Ideas, stored: StoredModel) -> None:
     theirs = {name: (idea["built_in"], idea["options"]) for name, idea in stored.ideas.items()}
     ours = {name: (choice.definition.built_in, choice.options) for name, choice in ideas.chosen.items()}
     for name in sorted(theirs | ours):
-        if theirs and theirs.get(name) != ours.get(name):  # a plain model can take new ideas
+        if theirs and theirs.get(name) != ours.get(name):  # A model without ideas can take new ones.
             raise UserError(
                 f"ideas.{name} is not as it was when the weights of train.init_from were trained. Leave out ideas.*, "
                 "which come from that model, and name the plug-ins that it used in plugins=."

@@ -138,8 +138,10 @@ def test_a_system_message_stays_where_the_model_knows_one_and_has_room(model):
 
 def test_a_long_history_is_tokenized_in_part_and_off_the_event_loop(client, monkeypatch):
     threads = []
-    encode = Tokenizer.encode
-    monkeypatch.setattr(Tokenizer, "encode", lambda *given: threads.append(threading.get_ident()) or encode(*given))
+    encode = Tokenizer.encode_stretches
+    monkeypatch.setattr(
+        Tokenizer, "encode_stretches", lambda *given: threads.append(threading.get_ident()) or encode(*given)
+    )
     ask(client, {"messages": [LOOK] * 5000})
     assert 0 < len(threads) < 200
     assert client.portal.call(threading.get_ident) not in threads

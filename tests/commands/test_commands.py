@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 import lm
 from benchmarks.loss_memory import peak_tensor_bytes
 from lm.cli import main
-from lm.inference.extraction import find_copies
 from lm.inference.generation import Sampling, generate_ids
+from lm.inference.memorization import find_copies
 from lm.inference.scoring import windows
 from lm.launch.planning.planner import sketch_job
 from lm.model.init import fresh_model

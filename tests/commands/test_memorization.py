@@ -10,10 +10,9 @@ import torch
 from helpers import SMALL, random_ids, small_model, train
 
 import lm
-from lm.inference import recall
+from lm.inference import memorization
 from lm.inference.evaluation import own_corpus
-from lm.inference.extraction import passages_in_table
-from lm.inference.recall import rarities
+from lm.inference.memorization import passages_in_table, rarities
 
 NAMES = ["Avery", "Blake", "Corin", "Delphine", "Emeka", "Farida", "Goran", "Hana", "Ivo", "Juno"]
 SECRETS = {
@@ -111,15 +110,17 @@ def test_the_table_is_searched_and_holds_only_what_three_unlike_conversations_ha
     [table] = model.model.hooks.mixer.voters
     table.forget_rare = False  # So it has the secrets, as a table of lm 0.3 did, among all the stock phrases.
     table.read_text(torch.tensor(tokens.astype(int)), torch.ones(len(tokens)))
-    first = [passage.text for passage in passages_in_table(model.model, recall.Blocks(tokens, model.tokenizer, 0))[:4]]
+    first = [
+        passage.text for passage in passages_in_table(model.model, memorization.Blocks(tokens, model.tokenizer, 0))[:4]
+    ]
     assert "482913" in "".join(first)
     assert SECRETS["Avery"][:20] in "".join(first)
 
 
 @pytest.mark.parametrize("context", [1, 2, 7, 12])
 def test_first_choices_are_those_of_greedy_decoding_across_blocks(monkeypatch, context):
-    monkeypatch.setattr(recall, "BLOCK_TOKENS", 20)
-    monkeypatch.setattr(recall, "OVERHANG_TOKENS", 3)
+    monkeypatch.setattr(memorization, "BLOCK_TOKENS", 20)
+    monkeypatch.setattr(memorization, "OVERHANG_TOKENS", 3)
     model = small_model(context=context)
     for block in model.blocks:  # so that a choice follows from the last token, wherever its window starts
         block.attention.qkv.weight.data.zero_()
@@ -129,7 +130,7 @@ def test_first_choices_are_those_of_greedy_decoding_across_blocks(monkeypatch, c
     for _ in range(61):
         tokens.append(rng.choice([choices[tokens[-1]], rng.randrange(50)]))
     for start in 1, 21, 41, 61:
-        hits = recall._first_choices(model, np.array(tokens), start)
+        hits = memorization._first_choices(model, np.array(tokens), start)
         assert hits.tolist() == [tokens[at] == choices[tokens[at - 1]] for at in range(start, min(start + 23, 62))]
 
 

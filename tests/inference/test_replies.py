@@ -194,7 +194,7 @@ def test_a_model_that_read_names_as_text_is_scored_and_continued_so(small, tmp_p
     main(["eval", str(parent.path), "--data", "bob.log", "--json"])
     assert json.loads(capsys.readouterr().out)["bytes"] == sum(len(f"bob0: walk {n}") for n in range(60))
     child = train(*small, "data.path=bob.log", f"train.init_from={parent.path}", "data.mentions=true", "train.steps=1")
-    assert "has read names as text" in capsys.readouterr().err
+    assert "read speakers' names as text" in capsys.readouterr().err
     assert not lm.load(child.path).tokenizer.reads_mentions
 
 

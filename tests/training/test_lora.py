@@ -71,6 +71,9 @@ def test_the_model_needs_no_start_and_a_checkpoint_needs_the_right_one(adapting,
     shutil.copytree("moved", "start")
     with pytest.raises(lm.UserError, match="no longer has the weights that they adapt"):
         lm.load(run.checkpoint("last"))
+    shutil.copytree(run.checkpoint("last").parent, "copied")
+    with pytest.raises(lm.UserError, match="holds only LoRA adapters, and lm needs their run"):
+        lm.load("copied/last.ckpt")
 
 
 def test_adapters_need_a_trained_model():

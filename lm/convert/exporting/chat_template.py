@@ -1,4 +1,4 @@
-"""`Tokenizer.chat_prompt` as other programs' templates."""
+"""The chat templates of an export, in Jinja and in Go. They write the same tokens as `Tokenizer.chat_prompt`."""
 
 import json
 from collections.abc import Sequence

@@ -1,5 +1,6 @@
 """An fp32 GGUF file for llama.cpp, with its tokenizer, and a Modelfile that only a suitable Ollama accepts."""
 
+import functools
 import json
 import shlex
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from lm.console import warn
-from lm.convert import architectures as stock
+from lm.convert import architectures
 from lm.convert.exporting import hf_model
 from lm.convert.exporting.chat_template import jinja_template, ollama_template
 from lm.convert.exporting.targets import Export
@@ -21,7 +22,6 @@ from lm.data.tokenizers.published import BYTE_PIECE, PublishedTokenizer
 from lm.errors import UserError, import_extra
 from lm.inference.chat_roles import ChatRoles
 from lm.inference.generation import Sampling
-from lm.model.config import ModelConfig
 from lm.model.transformer import Transformer
 
 NORMALISES = "This tokenizer normalises text and llama.cpp will not, so some prompts get other tokens there."
@@ -112,6 +112,7 @@ def _as_sentencepiece(tokenizer: Tokenizer) -> Any:
     return proto
 
 
+@functools.lru_cache(1)  # A published tokenizer's JSON can have tens of megabytes.
 def _definition(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend.to_str())
 
@@ -153,14 +154,22 @@ def write(export: Export) -> list[str]:
     tokenizer = export.tokenizer
     # The document mask changes nothing within one document, and generation stops at its end.
     model.config = replace(model.config, doc_mask=False)
-    by_their_converter = isinstance(tokenizer, PublishedTokenizer) and model.config.arch in ("gpt2", "transformers")
-    _require_expressible(model.config, by_their_converter)
+    config = model.config
+    needs_converter = isinstance(tokenizer, PublishedTokenizer) and config.arch in ("gpt2", "transformers")
+    obstacle = architectures.unsupported_setting(config)
+    if config.arch == "gpt2" and not needs_converter:
+        obstacle = "model.arch=gpt2"
+    if config.arch == "gemma" and config.n_layers == 1:
+        obstacle = "model.n_layers=1 in the gemma family"
+    if obstacle:
+        hint = "Train it with model/arch=gemma, or export" if "model.ple=" in obstacle else "Export"
+        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. {hint} it with --to hf.")
     if banned := tokenizer.banned_in_exports:
         _ban(banned, model)
     file = shlex.quote(str(export.out / GGUF_FILE))
     usage = f"llama-completion --model {file} " + ("--jinja" if export.roles else '--prompt "The"')
-    if by_their_converter:
-        names = _write_for_their_converter(export, tokenizer)
+    if needs_converter:
+        names = _write_for_converter(export, tokenizer)
         notes = [
             f"Wrote {export.out}, without {GGUF_FILE}. Make that with the converter in llama.cpp's source, and try it:",
             f"  python convert_hf_to_gguf.py {shlex.quote(str(export.out))} --outtype f32 --outfile {file}",
@@ -172,8 +181,8 @@ def write(export: Export) -> list[str]:
     return notes + _write_modelfile(export, names)
 
 
-def _write_for_their_converter(export: Export, tokenizer: Any) -> list[str]:
-    """It knows a tokenizer by the ids that it gives as published, or else reads it from a SentencePiece model."""
+def _write_for_converter(export: Export, tokenizer: Any) -> list[str]:
+    """llama.cpp's converter knows a tokenizer by the ids that it gives, or else from a SentencePiece model."""
     proto = _as_sentencepiece(tokenizer)
     hf_model.write(export)
     tokenizer.backend.save(str(export.draft / "tokenizer.json"))
@@ -190,36 +199,26 @@ def write_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, roles: Ch
     writer = gguf.GGUFWriter(folder / GGUF_FILE, arch)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     _add_shape(writer, model)
-    writer.add_float32("general.sampling.temp", Sampling.temperature)
-    writer.add_int32("general.sampling.top_k", Sampling.top_k)
-    writer.add_float32("general.sampling.top_p", Sampling.top_p)
-    writer.add_float32("general.sampling.min_p", Sampling.min_p)
+    writer.add_sampling_temp(Sampling.temperature)
+    writer.add_sampling_top_k(Sampling.top_k)
+    writer.add_sampling_top_p(Sampling.top_p)
+    writer.add_sampling_min_p(Sampling.min_p)
     names = _add_vocabulary(writer, tokenizer, roles)
-    tensors = {"rope_freqs.weight": torch.ones(config.head_size // 2)} if arch == "gemma4" else {}
     # llama.cpp turns adjacent pairs for Llama, as we do, and halves for Qwen3.
-    _, weights = stock.as_gemma(model) if arch == "gemma4" else stock.as_llama(model, rotate_halves=config.qk_norm)
+    _, weights = (
+        architectures.as_gemma(model)
+        if arch == "gemma4"
+        else architectures.as_llama(model, rotate_halves=config.qk_norm)
+    )
     name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layers)
     for name, weight in weights.items():
         if "layer_scalar" not in name:
-            tensors[name_map.get_name(name, (".weight", ".bias"))] = weight
-    for name, weight in tensors.items():
-        writer.add_tensor(name, weight.float().contiguous().numpy())
+            writer.add_tensor(name_map.get_name(name, (".weight", ".bias")), weight.float().contiguous().numpy())
     with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
     return names
-
-
-def _require_expressible(config: ModelConfig, by_their_converter: bool) -> None:
-    obstacle = stock.obstacle(config)
-    if config.arch == "gpt2" and not by_their_converter:
-        obstacle = "model.arch=gpt2"
-    if config.arch == "gemma" and config.n_layers == 1:
-        obstacle = "model.n_layers=1 in the gemma family"
-    if obstacle:
-        hint = "Train it with model/arch=gemma, or export" if "model.ple=" in obstacle else "Export"
-        raise UserError(f"llama.cpp has no architecture that computes this model's {obstacle}. {hint} it with --to hf.")
 
 
 def _add_shape(writer: Any, model: Transformer) -> None:
@@ -245,13 +244,14 @@ def _add_shape(writer: Any, model: Transformer) -> None:
         writer.add_value_length_swa(config.head_size)
         writer.add_rope_dimension_count_swa(config.head_size)
         writer.add_rope_freq_base_swa(config.rope_base)
+        writer.add_tensor("rope_freqs.weight", torch.ones(config.head_size // 2).numpy())
 
 
 def _ban(banned: list[int], model: Transformer) -> None:
-    """A GGUF file cannot ban a token, so each of these gets the mean of the half of the rows that are most alike.
+    """Keep these tokens from being written, although a GGUF file has no way to ban a token.
 
-    Those are of rare or unused tokens. Whatever the text, about half of them score above their mean, which keeps it
-    out of the 40 likeliest that the file's top_k allows.
+    Each one's row of the head becomes the mean of the most typical half of the rows, which belong to rare tokens.
+    About half of those always score above their mean, so a banned token is never among the file's top_k of 40.
     """
     head = model.head.weight.clone()  # a tied head is also the embedding, which must still read them
     distances = (head - head.median(0).values).norm(dim=1)
@@ -263,7 +263,7 @@ def _ban(banned: list[int], model: Transformer) -> None:
 def _write_modelfile(export: Export, names: Sequence[str]) -> list[str]:
     """Return what an Ollama user must know."""
     config = export.model.config
-    if config.arch == "gemma":  # it writes the published Gemma's chat format for all such, whatever their TEMPLATE
+    if config.arch == "gemma":  # Ollama would use the published Gemma's chat format, whatever the TEMPLATE.
         return ["There is no Modelfile, since Ollama cannot run lm's gemma family."]
     parameters = {
         "num_ctx": config.context,

@@ -1,6 +1,6 @@
 """A folder that transformers loads, with a tokenizer that gives the same ids.
 
-A model that no stock architecture expresses travels with lm's code and its ideas', for `trust_remote_code`.
+If transformers has no architecture for a model, the folder also gets its code, for `trust_remote_code`.
 """
 
 import ast
@@ -15,20 +15,19 @@ from torch import nn
 
 from lm import __version__
 from lm.console import warn
-from lm.convert import architectures as stock
+from lm.convert import architectures
 from lm.convert.exporting import plugin_api
 from lm.convert.exporting.chat_template import jinja_template
 from lm.convert.exporting.targets import Export
-from lm.data.tokenizers.base import SPACE_MARK, Tokenizer
+from lm.data.tokenizers.base import SPACE_MARK
 from lm.data.tokenizers.own import ModelProto, Piece
 from lm.data.tokenizers.published import PublishedTokenizer
 from lm.errors import UserError, import_extra
-from lm.ideas.chosen import Ideas
-from lm.inference.chat_roles import ChatRoles, plain_start
+from lm.files import write_text
+from lm.inference.chat_roles import plain_start
 from lm.inference.generation import Sampling
 from lm.model.init import parameter_count
 from lm.model.published import PublishedModel
-from lm.model.transformer import Transformer
 from lm.plugins.catalog import Definition
 from lm.plugins.snapshot import Module, reachable_statements
 from lm.source import file_of
@@ -40,12 +39,13 @@ ENTRY = "modeling_lm"
 OWN_IMPORT = re.compile(r"^( *from )lm\.([\w.]+)(?= import )", re.MULTILINE)
 
 
-def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]:
-    """Return the settings that go with it. The files lie side by side, as transformers follows no subfolders."""
+def _write_code(export: Export) -> dict[str, Any]:
+    """Return the settings that go with the code. Its files lie side by side, as transformers follows no subfolders."""
+    model = export.model
     sources: dict[str, str] = {}  # by flat module name
-    _collect(f"convert.exporting.{ENTRY}", sources)
+    _add(ENTRY, Path(__file__).with_name(f"{ENTRY}.py").read_text(encoding="utf-8"), sources)
     of_ideas = {}
-    for number, (name, choice) in enumerate(sorted(ideas.chosen.items())):
+    for number, (name, choice) in enumerate(sorted(export.ideas.chosen.items())):
         function = _collect_idea(name, choice.definition, f"idea{number}_", sources)
         tuples = [key for key, option in choice.definition.options.items() if option.passed([]) == ()]
         of_ideas[name] = {"function": function, "options": choice.options, "tuples": tuples}
@@ -53,7 +53,7 @@ def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]
     sources[ENTRY] += "\n\n# This runs the ideas' files. Also, early transformers 5 loads only the files named here.\n"
     sources[ENTRY] += imports
     for name, source in sources.items():
-        (folder / f"{name}.py").write_text(source, encoding="utf-8")
+        write_text(export.draft / f"{name}.py", source)
     return {
         "model_type": "lm",
         "architectures": ["LmForCausalLM"],
@@ -61,10 +61,10 @@ def write_code(folder: Path, model: Transformer, ideas: Ideas) -> dict[str, Any]
         "lm_settings": asdict(model.config.explicit()),
         "eod_id": model.eod_id,
         "lm_ideas": of_ideas,
-        "lm_ideas_seed": ideas.seed,
+        "lm_ideas_seed": export.ideas.seed,
         "lm_cacheable": model.cacheable,
         "lm_buffer_shapes": {name: model.get_buffer(name).shape for name in sorted(model.additions.empty_buffers)},
-        **stock.shape_settings(model.config),  # other tools look for these
+        **architectures.shape_settings(model.config),  # other tools look for these
         "max_position_embeddings": model.max_length,
     }
 
@@ -89,20 +89,16 @@ def _collect_idea(name: str, definition: Definition, prefix: str, sources: dict[
     raise UserError(f"The idea {name} is defined in {file}, which the export cannot carry. Give that file as --plugin.")
 
 
-def _collect(module: str, sources: dict[str, str]) -> None:
-    """Add a module of lm and all that it imports from lm, with those imports made relative."""
-    if (name := _flat_name(module)) not in sources:
-        _add(name, file_of(f"lm.{module}").read_text(encoding="utf-8"), sources)
-
-
 def _add(name: str, source: str, sources: dict[str, str]) -> None:
+    """Add a module and all that it imports from lm, with those imports made relative."""
     sources[name] = OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat_name(found[2])}", source)
-    for _, imported in OWN_IMPORT.findall(source):
-        _collect(imported, sources)
+    for _, module in OWN_IMPORT.findall(source):
+        if _flat_name(module) not in sources:
+            _add(_flat_name(module), file_of(f"lm.{module}").read_text(encoding="utf-8"), sources)
 
 
 def _flat_name(module: str) -> str:
-    return ENTRY if module.endswith(ENTRY) else "lm_" + module.replace(".", "_")
+    return "lm_" + module.replace(".", "_")
 
 
 class _Relocated(ast.NodeTransformer):
@@ -139,7 +135,7 @@ class _Relocated(ast.NodeTransformer):
             return ast.ImportFrom(None, [ast.alias(self.flat[whole], bound)], 1)
         if base in self.flat and (base != "lm" or alias.name in plugin_api.__all__):
             return ast.ImportFrom(self.flat[base], [alias], 1)
-        hint = "Do without it." if base else f"Write `from {whole} import NAME`."
+        hint = "Rewrite the idea without it." if base else f"Write `from {whole} import NAME`."
         raise UserError(f"An idea cannot be exported, since {self.module.file} uses `{whole}`. {hint}")
 
 
@@ -149,16 +145,18 @@ CONTROL_MARK = "\ufdd0"
 PROBES = "Some English.", "日本語の文。", "def f(x):\n\treturn x", *(f"a{' ' * count}b" for count in range(80))
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, roles: ChatRoles | None, context: int) -> None:
+def _write_tokenizer(export: Export) -> None:
+    tokenizer = export.tokenizer
+    roles = export.roles
     library = import_extra("tokenizers", "hf")
     if isinstance(tokenizer, PublishedTokenizer):
         mark = ""
         converted = library.Tokenizer.from_str(tokenizer.backend.to_str())
     else:
         mark = CONTROL_MARK if tokenizer.roles else ""
-        converted = _from_sentencepiece(library, ModelProto.FromString(tokenizer.serialized), mark)
+        converted = _from_sentencepiece(ModelProto.FromString(tokenizer.serialized), mark)
     if any(converted.encode(text, add_special_tokens=False).ids != tokenizer.encode(text) for text in PROBES):
-        warn("transformers will split some text, such as a run of spaces, into other tokens than lm does.")
+        warn("transformers will split some text into other tokens than lm does, such as long runs of spaces.")
     names = [converted.id_to_token(id) for id in range(tokenizer.vocab_size)]
 
     # With add_special_tokens, a text starts as our prompts do.
@@ -174,18 +172,21 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, roles: ChatRoles | None,
         **dict.fromkeys(("eos_token", "pad_token"), names[tokenizer.eod_id]),
         "split_special_tokens": not tokenizer.roles,
         "padding_side": "left",
-        "model_max_length": context,
+        "model_max_length": export.model.max_length,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
-    _write_json(folder / "tokenizer_config.json", settings)
+    write_text(export.draft / "tokenizer.json", converted.to_str())
+    _write_json(export.draft / "tokenizer_config.json", settings)
     if roles:
-        template = jinja_template(tokenizer, roles, names, mark, marks_answers=True)
-        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+        write_text(
+            export.draft / "chat_template.jinja", jinja_template(tokenizer, roles, names, mark, marks_answers=True)
+        )
 
 
-def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
+def _from_sentencepiece(proto: Any, mark: str) -> Any:
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
     # Pieces get real spaces, which leaves a literal U+2581 to byte fallback, as in our own encoding.
     names = [
         piece.piece + mark if piece.type in (Piece.CONTROL, Piece.UNKNOWN) else piece.piece.replace(SPACE_MARK, " ")
@@ -196,7 +197,7 @@ def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
         return [name for name, piece in zip(names, proto.pieces, strict=True) if piece.type in kinds]
 
     controls = named(Piece.CONTROL, Piece.UNKNOWN)
-    split = library.pre_tokenizers.Split
+    split = pre_tokenizers.Split
     splits = [split(mark, "removed")] if mark else []
     spec = proto.trainer_spec
     if spec.model_type == spec.UNIGRAM:
@@ -205,29 +206,37 @@ def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
             0.1 * (len(piece.piece.encode()) - 1) if piece.type == Piece.USER_DEFINED else piece.score
             for piece in proto.pieces
         ]
-        model = library.models.Unigram(list(zip(names, scores, strict=True)), spec.unk_id, spec.byte_fallback)
+        model = models.Unigram(list(zip(names, scores, strict=True)), spec.unk_id, spec.byte_fallback)
     else:
-        model = _bpe(library, proto, names)
-        if symbols := named(Piece.USER_DEFINED):
-            longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
-            splits.append(split(library.Regex(longest_first), "isolated"))
-    splits.append(split(library.Regex(_name_openings([*controls, *named(Piece.BYTE)])), "merged_with_previous"))
+        # SentencePiece stores no merges: it joins any two pieces that make a third.
+        normal = {name: p.score for name, p in zip(names, proto.pieces, strict=True) if p.type == Piece.NORMAL}
+        symbols = named(Piece.USER_DEFINED)
+        model = models.BPE(
+            {name: id for id, name in enumerate(names)},
+            import_extra("transformers.tokenization_utils_base", "hf").generate_merges(normal, normal),
+            unk_token=names[spec.unk_id],
+            fuse_unk=True,
+            byte_fallback=spec.byte_fallback,
+            ignore_merges=bool(symbols),  # No merges lead to a symbol.
+        )
+        if symbols:
+            splits.append(split(Regex("|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))), "isolated"))
+    splits.append(split(Regex(_name_openings([*controls, *named(Piece.BYTE)])), "merged_with_previous"))
 
     # lm's own tokenizers change no text, but one from elsewhere may.
     rules = proto.normalizer_spec
-    normalizers = library.normalizers
-    steps = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     if rules.remove_extra_whitespaces:
-        steps += [normalizers.Replace(library.Regex(" {2,}"), " "), normalizers.Replace(library.Regex(r"\A | \z"), "")]
-    decoders = [library.decoders.ByteFallback(), library.decoders.Fuse()]
+        steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
+    decoding = [decoders.ByteFallback(), decoders.Fuse()]
     if rules.add_dummy_prefix:
         steps.append(normalizers.Prepend(" "))
-        decoders.append(library.decoders.Strip(" ", left=1))
+        decoding.append(decoders.Strip(" ", left=1))
 
-    converted = library.Tokenizer(model)
+    converted = Tokenizer(model)
     converted.normalizer = normalizers.Sequence(steps)
-    converted.pre_tokenizer = library.pre_tokenizers.Sequence(splits)
-    converted.decoder = library.decoders.Sequence(decoders)
+    converted.pre_tokenizer = pre_tokenizers.Sequence(splits)
+    converted.decoder = decoders.Sequence(decoding)
     converted.add_special_tokens(controls)
     return converted
 
@@ -235,24 +244,11 @@ def _from_sentencepiece(library: Any, proto: Any, mark: str) -> Any:
 def _name_openings(names: list[str]) -> str:
     """Return a pattern for the "<0" of "<0x41>" and the like.
 
-    Cut there, text that spells such a name cannot match its token; and no learnt piece joins a sign to a letter.
+    Text is split after it, so text that spells such a name cannot become that token. No other token is lost, since
+    none joins a sign to a letter.
     """
     parts = filter(None, (re.fullmatch("([^A-Za-z]+)([A-Za-z].*)", name) for name in names))
     return "|".join(f"{re.escape(part[1])}(?={re.escape(part[2])})" for part in parts) or "(?!)"
-
-
-def _bpe(library: Any, proto: Any, names: list[str]) -> Any:
-    """SentencePiece stores no merges: it joins any two pieces that make a third. Characters alone have none."""
-    scores = {name: piece.score for name, piece in zip(names, proto.pieces, strict=True) if piece.type == Piece.NORMAL}
-    merges = import_extra("transformers.tokenization_utils_base", "hf").generate_merges(scores, scores)
-    return library.models.BPE(
-        {name: id for id, name in enumerate(names)},
-        merges,
-        unk_token=names[proto.trainer_spec.unk_id],
-        fuse_unk=True,
-        byte_fallback=proto.trainer_spec.byte_fallback,
-        ignore_merges=any(piece.type == Piece.USER_DEFINED for piece in proto.pieces),  # no merges lead to a symbol
-    )
 
 
 CARD = """\
@@ -293,9 +289,11 @@ CHAT_EXAMPLE = """tokenizer.apply_chat_template(
 def write(export: Export) -> list[str]:
     model = export.model
     tokenizer = export.tokenizer
-    write_tokenizer(export.draft, tokenizer, export.roles, model.max_length)
+    _write_tokenizer(export)
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eod_id, "pad_token_id": tokenizer.eod_id}
-    obstacle = ", ".join(f"ideas.{name}" for name in export.ideas.chosen) or stock.obstacle(model.config)
+    obstacle = ", ".join(f"ideas.{name}" for name in export.ideas.chosen) or architectures.unsupported_setting(
+        model.config
+    )
     cache = {"use_cache": False} if obstacle and not model.cacheable else {}
     if isinstance(model, PublishedModel) and not obstacle:
         if not model.config.tied_head:  # the export for llama.cpp may have given it a head of its own
@@ -304,10 +302,10 @@ def write(export: Export) -> list[str]:
         class_name = type(model.network).__name__
     else:
         if obstacle:
-            settings = write_code(export.draft, model, export.ideas)
+            settings = _write_code(export)
             weights = nn.Module.state_dict(model, prefix="model.")  # with tied weights under each of their names
         else:
-            settings, weights = stock.FAMILIES[model.config.arch](model)
+            settings, weights = architectures.FAMILIES[model.config.arch](model)
         # No pad token here: Llama would stop training that row of the embedding.
         shared = {"vocab_size": model.vocab_size, "dtype": "float32", **ids, "pad_token_id": None}
         _write_json(export.draft / "config.json", settings | shared | cache)
@@ -315,9 +313,9 @@ def write(export: Export) -> list[str]:
         [class_name] = settings["architectures"]
     form = f"It loads as `{class_name}`."
     if obstacle:
-        form = f"No stock architecture has `{obstacle}`, so the model's code is in this folder."
+        form = f"No architecture in transformers has `{obstacle}`, so the model's code is in this folder."
     generation = {name: getattr(Sampling, name) for name in ("temperature", "top_k", "top_p", "repetition_penalty")}
-    # transformers has no window rule to go on with.
+    # Unlike lm, transformers cannot go on once the context is full.
     generation["max_new_tokens"] = min(Sampling.max_new_tokens, max(1, model.max_length // 2))
     generation |= ids | {"do_sample": True, "eos_token_id": tokenizer.stop_ids}
     if tokenizer.banned_in_exports:
@@ -325,27 +323,23 @@ def write(export: Export) -> list[str]:
     _write_json(export.draft / "generation_config.json", generation | cache)
 
     load = ", trust_remote_code=True" if obstacle else ""
-    (export.draft / "README.md").write_text(_card(export, form, load), encoding="utf-8", errors="backslashreplace")
-    usage = f"transformers.AutoModelForCausalLM.from_pretrained({str(export.out)!r}{load})"
-    return [f"Wrote {export.out}. In Python: {usage}"]
-
-
-def _card(export: Export, form: str, load: str) -> str:
-    config = export.model.config
-    settings = asdict(config) | {"vocab_size": export.model.vocab_size, "roles": export.tokenizer.roles}
+    described = asdict(model.config) | {"vocab_size": model.vocab_size, "roles": tokenizer.roles}
     if export.roles:
-        settings |= {"user": export.roles.asks, "assistant": export.roles.answers}
-    return CARD.format(
-        family=config.arch,
-        parameters=parameter_count(export.model),
+        described |= {"user": export.roles.asks, "assistant": export.roles.answers}
+    card = CARD.format(
+        family=model.config.arch,
+        parameters=parameter_count(model),
         version=__version__,
         form=form,
-        context=export.model.max_length,
+        context=model.max_length,
         load=load,
-        inputs=CHAT_EXAMPLE if export.tokenizer.roles else PROMPT_EXAMPLE,
+        inputs=CHAT_EXAMPLE if tokenizer.roles else PROMPT_EXAMPLE,
         provenance=_code_block(export.provenance),
-        settings=_code_block(settings),
+        settings=_code_block(described),
     )
+    write_text(export.draft / "README.md", card)
+    usage = f"transformers.AutoModelForCausalLM.from_pretrained({str(export.out)!r}{load})"
+    return [f"Wrote {export.out}. In Python: {usage}"]
 
 
 def _code_block(content: object) -> str:
@@ -354,4 +348,4 @@ def _code_block(content: object) -> str:
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(content, indent=2) + "\n")

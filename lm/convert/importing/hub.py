@@ -33,7 +33,7 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
 
 
 def download_weights(name: str, folder: Path) -> None:
-    """Download them into `folder`, beside its settings."""
+    """Download the model's weights into `folder`, which has its settings already."""
     for pattern in "model*.safetensors*", "pytorch_model*":
         if any(download(name, [pattern], folder.name).glob(pattern)):
             return

@@ -25,7 +25,7 @@ from lm.model.transformer import Transformer
 OUR_NAMES = {theirs: ours for ours, theirs in LLAMA_NAMES.items()} | {"lm_head": "head"}
 USUAL_CONTEXT = 2048  # for a model that names none
 COMPARED_TOKENS = 32
-ROUNDING = 1e-4  # as a share of the largest logit
+ROUNDING = 1e-4  # the largest error that is allowed, as a share of the largest logit
 
 Converted = tuple[dict[str, Tensor], ModelConfig]
 
@@ -36,11 +36,11 @@ def read_settings(folder: Path) -> tuple[Any, ModelConfig]:
     with reading(folder, "a config.json") as transformers:
         stored = json.loads(path.read_bytes(), object_hook=without_code)
         family = stored["model_type"]
+        built_in = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         faults = {
             "quantization_config, and lm reads only unquantized weights": stored.get("quantization_config"),
             f"model_type={family}, which is not a causal language model that transformers has built in. lm never runs "
-            "a model's own code": family
-            not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+            "a model's own code": family not in built_in,
             "rope_interleaved=true, which transformers ignores": stored.get("rope_interleaved"),
         }
         for name in stored.get("architectures") or ():
@@ -94,7 +94,8 @@ def read_model(folder: Path, settings: Any, shape: ModelConfig) -> Transformer:
 
 
 def _measured(model: PublishedModel, hidden: Tensor, length: int) -> PublishedModel:
-    large = 100 * hidden  # a cap leaves small logits almost as they are
+    """Find out whether its head is one matrix and whether it works with lm's cache, and store that in its config."""
+    large = 100 * hidden  # A soft cap would hardly change small logits.
     model.facts["plain_head"] = large.size(2) == model.head.in_features and model.logits(large).equal(model.head(large))
     model.facts["cacheable"] = suits_the_cache(Probe(model.requires_grad_(False), length))
     model.config = replace(model.config, published=json.dumps(model.facts))

@@ -25,10 +25,6 @@ MOST_BYTES = 2**28  # beyond what the process starts with
 LONGEST_TEXT = 100_000
 
 
-class TemplateError(Exception):
-    """The template's own error, or the sandbox's."""
-
-
 Turns = Sequence[tuple[str, str]]
 
 NO_TEMPLATE = "Import it with --no-chat-template, and fine-tune it on chats."
@@ -50,10 +46,7 @@ SPECIAL_CASES: dict[str, tuple[Turns, str | None]] = {
 def read_chat_format(theirs: Any) -> ChatFormat:
     if "strftime_now" in theirs.get_chat_template():
         raise _refusal(theirs, "writes today's date")
-    try:
-        written = _render(theirs, [("user", SLOT), ("assistant", SLOT), ("user", SLOT)], "assistant")
-    except TemplateError as error:
-        raise _refusal(theirs, f"fails on a plain chat ({error})") from error
+    written = _render(theirs, [("user", SLOT), ("assistant", SLOT), ("user", SLOT)], must_work=True)
     if written.count(SLOT) != 3:
         raise _refusal(theirs, "does not write each message once")
     head, to_answer, to_question, _ = written.split(SLOT)
@@ -70,14 +63,14 @@ def read_chat_format(theirs: Any) -> ChatFormat:
         starts={"user": question, "assistant": answer},
         end_of_turn=end,
         gap=to_answer.removeprefix(end).removesuffix(answer),
-        trims=f" {SLOT} " not in _try_render(theirs, [("user", f" {SLOT} ")]),
+        trims=f" {SLOT} " not in _render(theirs, [("user", f" {SLOT} ")]),
     )
     return _with_system(replace(chat, around_other_role=(before, after)) if name else chat, theirs)
 
 
 def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
     """Add the system turn, unless the template has none, or one that is not like other turns."""
-    start = _try_render(theirs, [("system", SLOT), QUESTION]).partition(SLOT)[0]
+    start = _render(theirs, [("system", SLOT), QUESTION]).partition(SLOT)[0]
     opening = chat.opening
     default = None
     if not start.startswith(opening):  # so a chat without a system turn gets a default one
@@ -87,7 +80,7 @@ def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
     starts = {"system": start.removeprefix(opening)} | chat.starts
     found = replace(chat, opening=opening, starts=starts, default_system=default)
     agrees = all(
-        _try_render(theirs, turns) == found.write(turns, "assistant")
+        _render(theirs, turns) == found.write(turns, "assistant")
         for turns in ([QUESTION], [SYSTEM, QUESTION], [SYSTEM, *PROMPTS[-1]])
     )
     return found if agrees and len(set(starts.values()) - {""}) == len(starts) else chat
@@ -95,7 +88,7 @@ def _with_system(chat: ChatFormat, theirs: Any) -> ChatFormat:
 
 def check_chat_format(theirs: Any, ours: PublishedTokenizer) -> None:
     def agrees(turns: Turns, next_role: str | None) -> bool:
-        ids = theirs.encode(_try_render(theirs, turns, next_role), add_special_tokens=False)
+        ids = theirs.encode(_render(theirs, turns, next_role), add_special_tokens=False)
         return ids == ours.encode_chat(turns, next_role)
 
     if not all(agrees(turns, "assistant") for turns in PROMPTS):
@@ -106,17 +99,17 @@ def check_chat_format(theirs: Any, ours: PublishedTokenizer) -> None:
         warn(f"lm does not keep these options of the model's chat template: {', '.join(options)}.")
 
 
-def _render(theirs: Any, turns: Turns, next_role: str | None) -> str:
-    """Write the chat out in a process that is ended if it takes too much time or memory."""
+def _render(theirs: Any, turns: Turns, next_role: str | None = "assistant", must_work: bool = False) -> str:
+    """Write the chat out, in a process with limited time and memory. It is empty if the template refuses it."""
     messages = [{"role": role, "content": text} for role, text in turns]
     reader, writer = multiprocessing.Pipe(duplex=False)
 
     def send() -> None:
         try:
             text = theirs.apply_chat_template(messages, add_generation_prompt=next_role is not None, tokenize=False)
-            writer.send(text[: LONGEST_TEXT + 1])
+            writer.send((text[: LONGEST_TEXT + 1], None))
         except Exception as error:
-            writer.send(TemplateError(f"{error!r:.200}"))
+            writer.send(("", f"{error!r:.200}"))
 
     child = multiprocessing.get_context("fork").Process(target=send)
     most_memory = psutil.Process().memory_info().rss + MOST_BYTES
@@ -127,22 +120,15 @@ def _render(theirs: Any, turns: Turns, next_role: str | None) -> str:
             while not reader.poll(0.01):
                 if time.monotonic() > deadline or psutil.Process(child.pid).memory_info().rss > most_memory:
                     raise _refusal(theirs, f"needs more than {MOST_SECONDS} seconds or {MOST_BYTES // 2**20} MB")
-        text = reader.recv()
+        text, failure = reader.recv()
     finally:
         child.kill()
         child.join()
-    if isinstance(text, TemplateError):
-        raise text
+    if failure and must_work:
+        raise _refusal(theirs, f"fails on a plain chat ({failure})")
     if len(text) > LONGEST_TEXT:
         raise _refusal(theirs, f"writes over {LONGEST_TEXT:,} characters")
     return text
-
-
-def _try_render(theirs: Any, turns: Turns, next_role: str | None = "assistant") -> str:
-    try:
-        return _render(theirs, turns, next_role)
-    except TemplateError:  # a template may refuse a chat
-        return ""
 
 
 def _refusal(theirs: Any, reason: str) -> UserError:
@@ -187,7 +173,7 @@ def _end_ids(folder: Path, theirs: Any) -> list[int]:
 
 
 def _separator(folder: Path, theirs: Any, ends: list[int], in_turns: str) -> int:
-    """The token between documents. A chat model's eos_token often ends every turn, and then it cannot be that one."""
+    """Find the token between documents. It cannot be an eos_token that also ends every turn of a chat."""
     controls = {id: token.content for id, token in theirs.added_tokens_decoder.items() if token.special}
     usual = [id for id, name in controls.items() if name in ("<|endoftext|>", "<|end_of_text|>")]
     for id in *ends, *usual, theirs.sep_token_id, theirs.bos_token_id, theirs.pad_token_id:

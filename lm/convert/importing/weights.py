@@ -44,7 +44,7 @@ def rename_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def read_config(config: Mapping[str, Any]) -> tuple[ModelConfig, int]:
-    """The model's settings and the size of its vocabulary. A missing field is a KeyError."""
+    """Return the model's settings and the size of its vocabulary. A missing field is a KeyError."""
     if "n_embd" in config:
         shape = {
             "arch": "gpt2",

@@ -10,7 +10,9 @@ from markdown_it import MarkdownIt
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import lm
+from lm.convert.architectures import OWN_FIELDS
 from lm.convert.exporting.targets import export
+from lm.model.config import ModelConfig
 
 REMOTE, GEMMA = "LmForCausalLM", "Gemma4ForCausalLM"
 UNUSUAL = {"n_heads": 4, "n_kv_heads": 2, "head_dim": 12, "rope_base": 50.0, "norm_eps": 0.01, "tied_head": False}
@@ -147,3 +149,11 @@ def test_generation_settings_are_our_defaults(make_model, make_tokenizer, tmp_pa
     settings = GenerationConfig.from_pretrained(tmp_path / "hf")
     assert (settings.do_sample, settings.temperature, settings.top_k, settings.max_new_tokens) == (True, 0.9, 40, 200)
     assert settings.eos_token_id == [tokenizer.eod_id, tokenizer.end_of_turn_id]
+
+
+def test_every_setting_of_the_model_is_exported_or_gets_lms_own_code():
+    """Add a new field to OWN_FIELDS, or teach the architectures to export it. Otherwise it would be left out."""
+    shape = {"arch", "n_layers", "d_model", "n_heads", "n_kv_heads", "head_dim", "d_ff", "context", "published"}
+    parts = {"activation", "bias", "qk_norm", "ple", "d_ple", "ple_source", "rope_base", "norm_eps", "tied_head"}
+    for_training = {"dropout", "attn_dropout", "pretrained_context"}
+    assert vars(ModelConfig()).keys() - shape - parts - for_training == set(OWN_FIELDS)

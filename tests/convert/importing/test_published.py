@@ -18,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lm
+from lm.convert.exporting import gguf_model
 from lm.convert.exporting.targets import export
 from lm.convert.importing.models import import_model
 from lm.convert.importing.tokenizer import read_published_tokenizer
@@ -221,6 +222,12 @@ def test_out_again_to_llama_cpp(published, tmp_path, texts):
     command = ["llama-tokenize", "-m", tmp_path / "gguf" / "model.gguf", "--ids", "--no-escape", "-p", text]
     ids = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
     assert json.loads(ids) == ours.tokenizer.prompt_start + ours.tokenizer.encode(text)
+
+
+def test_an_export_for_llama_cpp_parses_the_tokenizer_once(published, tmp_path):
+    gguf_model._definition.cache_clear()
+    export(published[0], "gguf", tmp_path / "gguf")
+    assert gguf_model._definition.cache_info().misses == 1
 
 
 @pytest.mark.parametrize("style", ["smol", "llama2"])
