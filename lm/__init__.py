@@ -32,7 +32,7 @@ __all__ = [
     "sweep",
 ]
 
-# Imported on first use, so that `import lm` and the commands that need no torch stay quick.
+# These are imported on first use, so that `import lm` and the commands that need no torch stay quick.
 _LAZY = {
     "fit": "lm.api:fit",
     "report": "lm.api:report",
@@ -50,7 +50,7 @@ def __dir__() -> list[str]:
     return [*globals(), *_LAZY]
 
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+if not TYPE_CHECKING:  # If a type checker saw __getattr__, it would accept any name.
 
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:

@@ -36,7 +36,7 @@ class Run:
 
     @property
     def metrics(self) -> "DataFrame":
-        """A row for each logged step."""
+        """The logged metrics, with a row for each logged step."""
         import pandas
 
         from lm.storage.folder import RunFolder
@@ -44,7 +44,7 @@ class Run:
         return pandas.DataFrame(RunFolder(self.folder).metrics())
 
     def load(self, device: str = "cpu") -> "LanguageModel":
-        """Its model, with the ideas that the call to `fit` named."""
+        """Load its model, with the ideas that the call to `fit` named."""
         from lm.inference.language_model import load_with
 
         return load_with(self.folder, device, self._job.own_code.ideas)
@@ -56,7 +56,7 @@ class Run:
 
 
 def fit(*overrides: str) -> Run:
-    """Train one model, as `python -m lm.train OVERRIDES` would. A finished run is found, and a stopped one resumed."""
+    """Train one model, as `python -m lm.train OVERRIDES` would. A repeated call resumes the run, or just returns it."""
     with _as_python_errors():
         command, sweep = _read(overrides, "fit")
         from lm.launch.single_run import run_one
@@ -114,7 +114,7 @@ def _listed(given: Any) -> Any:
 
 
 def measure(folders: Sequence[Path], score: str | None, plugins: Sequence[str | Path]) -> None:
-    """Score the stored models for a report, if a measure is named or at hand. Only then is torch needed."""
+    """Score the stored models for a report, if the user has named or defined a measure. Only that needs torch."""
     if score or plugins or declared("metric"):
         from lm.launch.measures import measure_runs
 
@@ -122,7 +122,7 @@ def measure(folders: Sequence[Path], score: str | None, plugins: Sequence[str | 
 
 
 def runs(folder: str | Path = "runs") -> "DataFrame":
-    """A row for each run below `folder` and a column for each key, as `lm runs --json` has them."""
+    """Return a table of the runs below `folder`, with a column for each key that `lm runs --json` prints."""
     import pandas
 
     from lm.storage.listing import FIELDS, list_runs, warn_of_several_texts
@@ -144,12 +144,14 @@ def _read(overrides: Sequence[str], function: str) -> tuple["Command", "Sweep"]:
         )
     command = parse(overrides)
     if command.multirun and function == "fit":
-        raise UserError("lm.fit trains one run, and takes no -m, nor a sweep's folder. Call lm.sweep.")
+        raise UserError("lm.fit trains only one run. For -m, or to replay a sweep's folder, call lm.sweep.")
     if command.json:
         raise UserError(f"--json is for the command line. lm.{function} returns its report, so leave it out.")
     sweep = command.sweep()
     if sweep.run.dry:
-        raise UserError(f"A dry run leaves lm.{function} nothing to return. Run it in a shell: {command.text}")
+        raise UserError(
+            f"lm.{function} cannot do a dry run, since that has no result. Run it in a shell: {command.text}"
+        )
     start_worker()
     return command, sweep
 

@@ -1,4 +1,4 @@
-"""`lm COMMAND`: everything but training, with ordinary flags."""
+"""`lm COMMAND`, which does everything except training."""
 
 import argparse
 import importlib
@@ -15,7 +15,7 @@ COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("lm", epilog="To train, see: python -m lm.train --help")
+    parser = argparse.ArgumentParser("lm", epilog="To train a model, see `python -m lm.train --help`.")
     parser.add_argument("--version", action="version", version=f"lm {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:

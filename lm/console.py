@@ -1,4 +1,4 @@
-"""The terminal: text is printed as it is, and progress is a bar on a terminal and plain lines elsewhere."""
+"""Printing messages, errors and progress. Progress is a bar on a terminal, and plain lines anywhere else."""
 
 import errno
 import functools
@@ -25,12 +25,12 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def harmless(text: str) -> str:
-    """With control characters spelt out: one from a user's file could else recolour the terminal or hide a line."""
+    """Escape control characters, since one from a user's file could recolour the terminal or hide a line."""
     return CONTROL.sub(_spelt_out, text)
 
 
 def one_line(text: str) -> str:
-    """As `harmless`, for a name or a level: line breaks and invisible characters are spelt out too."""
+    """Like `harmless`, but for a name or a value, in which line breaks and invisible characters are escaped too."""
     return re.sub(r"[^ -~\u3000]", lambda found: found[0] if found[0].isprintable() else _spelt_out(found), text)
 
 
@@ -43,18 +43,18 @@ def say(text: str = "") -> None:
 
 
 def say_aside(text: str) -> None:
-    """On stderr, since stdout may be a printed config or a sample."""
+    """Print to stderr, since stdout may be a printed config or a sample."""
     print(harmless(text), file=sys.stderr, flush=True)
 
 
 def say_json(content: object) -> None:
-    """In ASCII, which any terminal and encoding leave as it is."""
+    """Print it as ASCII, which no terminal or encoding changes."""
     print(json.dumps(content), flush=True)
 
 
 @contextmanager
 def all_aside() -> Iterator[None]:
-    """Keep stdout for a program to read: whatever is printed meanwhile goes to stderr, also by other processes."""
+    """Send all output to stderr, even that of child processes, so that stdout stays clean for a program to read."""
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)
@@ -71,7 +71,7 @@ def warn(text: str) -> None:
     say_aside(f"Warning: {text}")
 
 
-# What concerns many runs is said once. Each command starts by clearing this cache.
+# A message that applies to many runs is printed only once. Each command starts by clearing this cache.
 say_once = functools.cache(say_aside)
 
 
@@ -93,13 +93,13 @@ def explain(error: Exception) -> str:
 
 @contextmanager
 def user_facing() -> Iterator[None]:
-    """Around an entry point: what the user can fix ends in one message and an exit status, with no traceback."""
+    """Wrap an entry point, so that an error which the user can fix ends in one message and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every sample
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show every character.
     try:
         yield
     except BrokenPipeError:
-        sys.stdout = io.StringIO()  # the reader has left, and flushing at exit would fail again
+        sys.stdout = io.StringIO()  # The pipe is closed, so flushing it at exit would fail again.
         sys.exit(128 + signal.SIGPIPE)
     except (UserError, OSError) as error:
         say_aside(f"Error: {explain(error)}")
@@ -134,7 +134,7 @@ def progress(title: str, total: float, start: float = 0) -> Iterator[Callable[..
     def update(done: float, detail: str = "") -> None:
         nonlocal last_line, first_move
         now = time.monotonic()
-        if first_move is None:  # the pace counts from here, leaving out start-up and compiling
+        if first_move is None:  # The speed is measured from here, to leave out start-up and compiling.
             first_move = (now, done) if done > start else None
         elif now - max(last_line, first_move[0]) >= SECONDS_BETWEEN_LINES and first_move[1] < done < total:
             last_line = now

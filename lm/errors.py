@@ -11,11 +11,11 @@ class UserError(ValueError):
 
 
 class Damaged(UserError):
-    """A stored file cannot be used. One from a newer lm is sound, and does not raise this."""
+    """A stored file is missing or corrupt. A file from a newer lm raises a plain UserError instead."""
 
 
 class Diverged(UserError):
-    """The loss is no longer finite. That is a result, and would only happen again."""
+    """The loss is no longer finite. That counts as the run's result, since a repeat would diverge too."""
 
     def __init__(self, message: str, step: int = 0) -> None:
         super().__init__(message)
@@ -23,7 +23,7 @@ class Diverged(UserError):
 
 
 class Interrupted(UserError):
-    """Someone stopped the job, or edited what it was planned with. That says nothing about its settings."""
+    """Someone stopped the job, or edited its files. Unlike a crash, that does not count against its arm."""
 
 
 class Stopped(BaseException):
@@ -56,5 +56,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f"This needs {module}, which is in lm's '{extra}' extra. In the lm checkout: pip install '.[{extra}]'"
+            f"This needs {module}, from lm's '{extra}' extra. Run this in lm's folder: pip install '.[{extra}]'"
         ) from error

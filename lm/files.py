@@ -17,7 +17,7 @@ OUTPUT_MARK = ".lm-output"
 
 
 def user_path(text: str | Path) -> Path:
-    """With ~ as the home folder. Path.expanduser would raise on a name such as ~draft.txt."""
+    """Expand ~ to the home folder. Path.expanduser would raise on a name such as ~draft.txt."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -34,16 +34,17 @@ def file_digest(path: Path) -> str:
 
 
 def make_output_folder(folder: Path) -> None:
-    """Marked, so that a data.path around it does not take our own files for text."""
+    """Make the folder and mark it, so that a data.path which contains it does not read lm's files as text."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / OUTPUT_MARK).touch()
 
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path beside `target` to write a file or a folder at; it becomes `target` only once it is whole.
+    """Yield a path beside `target` at which to write a file or a folder. It becomes `target` once it is complete.
 
-    One process at a time may write a target: the draft's name is fixed, so the next writer clears a killed one's.
+    Only one process may write a target at a time. The draft has a fixed name, so that the next writer removes any
+    draft that a killed process has left.
     """
     draft = target.with_name(f".{target.name}.partial")
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Dotted config keys: what the schema can say of one, and how its value is written."""
+"""Helpers for dotted config keys, and the marks that the schema can put on a key."""
 
 import json
 import re
@@ -10,39 +10,39 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from lm.errors import require_choice
 
-AUTO = "auto"  # stands for a value that lm chooses
+AUTO = "auto"  # This stands for a value that lm chooses.
 PLAIN_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
 
 class Kind(Flag):
     """A kind marks a field of the schema, as `Annotated[TYPE, Kind.X]`. A section's kind holds for all its keys."""
 
-    SPEED = auto()  # changes only time and memory
-    RECORDING = auto()  # changes only what is logged and saved
-    SURROUNDINGS = auto()  # where a run is kept, who watches it, and where its code is found
-    INDIRECT = auto()  # counts through what it comes to: a file's content, or the resolved hardware
-    BUDGET = auto()  # a run has exactly one
-    COST = auto()  # a budget under which arms are meant to see different numbers of tokens
-    PATH = auto()  # stored as an absolute path
-    RUN = auto()  # names one run, perhaps by a pattern
-    TEXT = auto()  # taken as it was typed, and not by Hydra's grammar
+    SPEED = auto()  # It changes only time and memory.
+    RECORDING = auto()  # It changes only what is logged and saved.
+    SURROUNDINGS = auto()  # It says where a run is kept, which loggers watch it, or where its code is found.
+    INDIRECT = auto()  # What counts is not its value, but the file's content or the hardware that it selects.
+    BUDGET = auto()  # A run has exactly one of these.
+    COST = auto()  # Under this budget, arms are meant to see different numbers of tokens.
+    PATH = auto()  # It is stored as an absolute path.
+    RUN = auto()  # It names one run, perhaps by a pattern.
+    TEXT = auto()  # It is taken as it was typed, and is not parsed by Hydra's grammar.
     TEXT_LIST = auto()
-    SECRET = auto()  # may hold a credential
-    OF_THE_START = auto()  # depends on the starting model, so it is chosen anew for another train.init_from
+    SECRET = auto()  # It may hold a credential.
+    OF_THE_START = auto()  # It depends on the starting model, so it is chosen again for another train.init_from.
     OF_BUILT_IN_OPTIMIZERS = auto()
 
-    INCIDENTAL = SPEED | RECORDING | SURROUNDINGS  # cannot change the result
+    INCIDENTAL = SPEED | RECORDING | SURROUNDINGS  # These cannot change the result.
 
 
 class OneOf(tuple[str, ...]):
-    """These are a key's choices, as `Annotated[str, OneOf(...)]`."""
+    """A key's choices, as `Annotated[str, OneOf(...)]`."""
 
     def __new__(cls, *choices: str) -> "OneOf":
         return super().__new__(cls, choices)
 
 
 class Unit(NamedTuple):
-    """A unit has the phrases in which a report speaks of a budget."""
+    """The words that a report uses for a budget."""
 
     holds_equal: str
     one: str
@@ -70,7 +70,7 @@ def is_option_of(key: str, *sections: str) -> bool:
 
 
 def owner(key: str) -> str:
-    """The first two parts of a key, such as "ideas.NAME" for "ideas.NAME.OPTION"."""
+    """Return the first two parts of a key, such as "ideas.NAME" for "ideas.NAME.OPTION"."""
     return ".".join(key.split(".")[:2])
 
 
@@ -83,7 +83,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def as_typed(value: Any) -> str:
-    """The value as it would stand after `key=`."""
+    """Write the value as a user would type it after `key=`."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_typed, value))}]"
     if isinstance(value, float) and abs(value) >= 1e6:  # as 4e9 and 1.6e10
@@ -96,7 +96,7 @@ def as_typed(value: Any) -> str:
 
 
 def describe_type(kind: Any) -> str:
-    """What a value of that type must be, for a message."""
+    """Describe the type in words, for a message."""
     origin = get_origin(kind) or kind
     if origin in (Union, UnionType):
         return " or ".join(map(describe_type, get_args(kind)))

@@ -1,7 +1,7 @@
 """Keeping credentials out of all that lm stores, and private paths out of what is made to be shared.
 
-A credential gives way to a tag, such as hidden-1a2b3c4d, as soon as it is read. Its value lives only in this
-process's environment, which jobs inherit, and comes back only where it is used.
+A credential is replaced by a tag, such as hidden-1a2b3c4d, as soon as it is read. Its value is kept only in this
+process's environment, which jobs inherit, and is put back only where it is used.
 """
 
 import functools
@@ -15,10 +15,10 @@ from typing import Any
 from lm.errors import UserError
 
 TAG = re.compile(r"hidden-([0-9a-f]{8})")
-# Any other part of a query may be what opens the file.
+# Any other parameter of a URL's query may be a key that grants access.
 PUBLIC_PARAMETERS = "as", "dl", "download", "format", "output", "raw", "ref", "revision"
 OWN_ADVICE = "https://download.pytorch.org/whl/"  # This is the one address that lm's own messages give.
-HUB = "hf://"  # This comes before the name of a model on the Hugging Face hub, which opens nothing.
+HUB = "hf://"  # This comes before the name of a model on the Hugging Face hub, which is no secret.
 SECRET_NAME = r"(?:\w{0,80}(?:(?:api|access|secret)_?key|password|secret|(?:access|api|auth|hf)_?token))"
 
 _URL = re.compile(r"""\b[a-z][a-z0-9+]{0,40}://(?:(?!,\w+://)[^\s'"])*[^\s'",\]]""", re.IGNORECASE)
@@ -34,22 +34,22 @@ _FOLDERS = re.compile(r"""(?<![^\s=,\['"(])~?/(?:(?:(?!\.\w*\]? |: )[^/=,'"\n])*
 
 
 def without_credentials(value: Any) -> Any:
-    """Of text, or of settings at any depth: a URL's login, path and query, and the values of keys such as api_key."""
+    """Hide a URL's login, path and query, and the values of keys such as api_key, in a text or in nested settings."""
     return _each_text(value, _hide)
 
 
 def with_credentials(value: Any) -> Any:
-    """The reverse, for the code that needs them."""
+    """Put the credentials back, for the code that needs them."""
     return _each_text(value, lambda text, _: TAG.sub(_recall, text))
 
 
 def shareable(value: Any) -> Any:
-    """Also without private paths: one in the working folder is relative to it, and any other is its last name."""
+    """Hide credentials and private paths. A path outside the working folder keeps only its last name."""
     return _each_text(value, lambda text, name: _without_folders(_hide(text, name)))
 
 
 def code_without_secrets(line: str) -> str:
-    """A line of the user's code, fit to share: without any text that is named as a secret, or that looks like one."""
+    """Make a line of the user's code safe to share. Hide any string that is named as a secret or looks like one."""
     is_named = re.search(SECRET_NAME, line, re.IGNORECASE)
     return shareable(_QUOTED.sub(r"\1…\1", line) if is_named else _OPAQUE.sub("…", line))
 
@@ -99,7 +99,7 @@ def _tag(secret: str) -> str:
 
 @functools.cache
 def _slow_digest(secret: str) -> str:
-    """Slow and short, so that a tag is of little use for guessing a password."""
+    """The digest is slow and short, so that a tag is of little use for guessing a password."""
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"lm", 100_000, dklen=4).hex()
 
 

@@ -13,11 +13,9 @@ from lm.data.config import READING_KEYS, DataConfig, TokenizerConfig
 from lm.errors import UserError, require, require_positive
 from lm.keys import Kind, OneOf, Unit, flatten, marks_of, require_choices, within
 from lm.model.config import ModelConfig
-from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
 
 Settings = dict[str, Any]  # a config by dotted key
 
-OPTIMIZERS = BUILT_IN_OPTIMIZERS
 MOST_SIDE_BY_SIDE = 256
 LARGEST_RANK = 1024
 MOST_TOKENS_PER_STEP = 2**24
@@ -152,7 +150,9 @@ class TrainConfig:
         require((self.lora or 0) <= LARGEST_RANK, "train.lora", self.lora, f"at most {LARGEST_RANK:,}")
         if (self.lora or self.frozen) and not self.init_from:
             key = "train.lora" if self.lora else "train.frozen"
-            raise UserError(f"{key} adapts a trained model. Name one with train.init_from, or leave it out.")
+            raise UserError(
+                f"{key} is only for fine-tuning a trained model. Name one with train.init_from, or leave it out."
+            )
         require(0 <= self.batch_order < 2**32, "train.batch_order", self.batch_order, "0 or more, and below 2^32")
         require_positive("train", self, "log_every", "eval_every", "save_every", "save_minutes")
         if sum(getattr(self, name) is not None for name in BUDGETS) != 1:
@@ -178,7 +178,7 @@ class RunConfig:
         is_count = self.jobs == "auto" or (isinstance(self.jobs, int) and 0 < self.jobs <= MOST_SIDE_BY_SIDE)
         require(is_count, "run.jobs", self.jobs, f"auto, or from 1 to {MOST_SIDE_BY_SIDE}")
         plain = self.name.strip(". ") and not set(self.name) & set("/\\")
-        require(plain, "run.name", self.name, "the name of one folder; run.root says where it goes")
+        require(plain, "run.name", self.name, "a folder's name, and not a path (run.root says where it goes)")
 
 
 @dataclass
@@ -237,10 +237,6 @@ class Config:
     def tokens_per_step(self) -> int:
         return self.train.batch_size * self.model.context
 
-    def with_budget(self, **budget: Any) -> "Config":
-        budgets: dict[str, Any] = dict.fromkeys(BUDGETS) | budget
-        return replace(self, train=replace(self.train, **budgets))
-
 
 Marks = tuple[object, ...]
 
@@ -259,7 +255,7 @@ MARKS = dict(_marks(Config))  # by key
 
 @functools.cache
 def keys_of(kinds: Kind) -> tuple[str, ...]:
-    """The keys that are of any of those kinds."""
+    """Return the keys that are of any of those kinds."""
     return tuple(key for key, marks in MARKS.items() if any(isinstance(mark, Kind) and mark & kinds for mark in marks))
 
 
@@ -280,7 +276,7 @@ BUDGETS = tuple(key.removeprefix("train.") for key in BUDGET_KEYS)
 UNITS = {key: mark for key, marks in MARKS.items() for mark in marks if isinstance(mark, Unit)}
 PATH_KEYS = keys_of(Kind.PATH)
 DEFAULTS = flatten(asdict(Config()))
-# What a model passes on to a run that starts from it, beside its own model.* and ideas.
+# A fine-tuning run takes these keys from its starting model, as well as model.* and the ideas.
 INHERITED_KEYS = (
     *("loss.ignore_roles", "loss.ignore_symbols", "tokenizer.symbols", "loss.z_loss", "train.batch_size"),
     *(f"data.{name}" for name in READING_KEYS),
@@ -288,7 +284,7 @@ INHERITED_KEYS = (
 
 
 def overridden(config: Any, overrides: Settings) -> Any:
-    """A config, or a section or mapping in it, with these values of dotted keys. A new budget replaces the old one."""
+    """Return a copy of a config, or of a part of one, with these dotted keys set. A new budget replaces the old."""
     if overrides.keys() & BUDGET_KEYS:
         overrides = dict.fromkeys(BUDGET_KEYS) | overrides
     parts = config if isinstance(config, dict) else vars(config)
@@ -300,7 +296,7 @@ def overridden(config: Any, overrides: Settings) -> Any:
 
 
 def settings_of(config: Config | Mapping[str, Any]) -> Settings:
-    """A config by dotted key, with `ideas.NAME` true for each idea that is on."""
+    """Return a config by dotted key, with `ideas.NAME` true for each idea that is on."""
     nested = asdict(config) if isinstance(config, Config) else config
     ideas = {f"ideas.{name}": True for name in nested.get("ideas") or {}}
     return DEFAULTS | ideas | flatten(nested)

@@ -37,7 +37,7 @@ def outline(node: object, with_messages: bool = True) -> object:
 
 
 def _is_message(node: object) -> bool:
-    """Whether it is a sentence for the user or an error, neither of which computes anything in lm's own code."""
+    """Whether it is a message or a `raise`. In lm's own code, neither can change a computed result."""
     if isinstance(node, ast.JoinedStr):
         return any(map(_is_message, node.values))
     if isinstance(node, ast.Constant):
@@ -47,16 +47,6 @@ def _is_message(node: object) -> bool:
 
 def _does_nothing(node: object) -> bool:
     return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
-
-
-def bindings(node: ast.AST) -> list[tuple[str, str]]:
-    """Each name that an import binds, and to what: `from torch import nn` is `import torch.nn as nn`."""
-    if isinstance(node, ast.ImportFrom):
-        return [(alias.asname or alias.name, f"{node.module}.{alias.name}") for alias in node.names]
-    if not isinstance(node, ast.Import):
-        return []
-    tops = [alias.name.partition(".")[0] for alias in node.names]
-    return [(a.asname, a.name) if a.asname else (top, top) for a, top in zip(node.names, tops, strict=True)]
 
 
 def file_of(module: str) -> Path:

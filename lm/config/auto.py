@@ -294,14 +294,9 @@ def rules_in_force(rules: Rules, config: Config) -> Rules:
                 f"{key} cannot have a by_passes rule. Rules are for fractions such as model.dropout, "
                 "optim.weight_decay or an idea's option. Give it a plain value."
             )
-        for passes in rule.passes:
-            fitted(config, {key: rule}, passes)  # This refuses a value that the key cannot have.
+        for value in rule.values:
+            overridden(config, {key: value})  # This refuses a value that the key cannot have.
     return rules
-
-
-def fitted(config: Config, rules: Rules, passes: float) -> Config:
-    """The config with each rule's value for that many passes."""
-    return overridden(config, {key: rule.at(passes) for key, rule in rules.items()})
 
 
 def describe(rules: Rules, passes: float) -> str:

@@ -66,12 +66,13 @@ class Command(argparse.Namespace):
             raise UserError(f"seed=auto makes a sweep, in which lm chooses the number of seeds. {hint}")
         if len(sweep.specs) > 1:
             raise UserError(f"That is a sweep of {len(sweep.specs)} jobs. {hint}")
-        if asked := [f"ablation.{name}" for name in sweep.question.given]:
-            warn(f"A single run has no report, so {' and '.join(asked)} will do nothing. Add -m for a sweep.")
+        ignored = [f"ablation.{name}" for name in sweep.question.given]
         if (source := sweep.specs[0].sources.get("run.jobs")) and source.rank == Rank.COMMAND_LINE:
-            warn("run.jobs says how many jobs of a sweep (-m) train side by side, and does nothing for one run.")
+            ignored.append("run.jobs")
         if sweep.launcher_overrides:
-            warn("hydra/launcher and hydra.launcher.* say how a sweep (-m) is launched, and do nothing for one run.")
+            ignored.append("hydra/launcher")
+        if ignored:
+            warn(f"This is a single run, so {' and '.join(ignored)} will do nothing. Add -m for a sweep.")
         return sweep
 
 
@@ -147,10 +148,11 @@ def parse(argv: Sequence[str]) -> Command:
 
     if (command.package or command.resolve) and not command.shows:
         raise UserError("--package and --resolve only change what --cfg prints. Add --cfg job.")
-    if command.json and command.shows:
-        raise UserError(f"--json prints a sweep's report, and --{command.shows} makes none. Leave one of them out.")
-    if command.json and not command.multirun:
-        raise UserError("--json prints a sweep's report, and one run has none. Add -m, or use `lm runs --json` later.")
+    if command.json and (command.shows or not command.multirun):
+        raise UserError(
+            "--json prints a sweep's report, so it needs -m, and cannot go with a flag that only prints, such as "
+            "--cfg. For a single run's results, use `lm runs --json` afterwards."
+        )
     return command
 
 

@@ -29,7 +29,7 @@ from lm.config.unused import check_unused, unused_keys
 from lm.console import say_once, warn_once
 from lm.errors import UserError, require
 from lm.keys import AUTO, Kind, owner, within
-from lm.schema import is_of, overridden, settings_of
+from lm.schema import is_of, settings_of
 from lm.storage.identity import first_difference
 from lm.storage.records import ARM, ArmId, distinct
 from lm.storage.sweep_record import Interval, Question
@@ -143,7 +143,7 @@ def _holding_out_alike(run: RunSpec, runs: list[RunSpec]) -> RunSpec:
     key = "data.val_fraction"
     recipes = [other.recipe.values for other in runs if other.recipe and other.config.data.path == run.config.data.path]
     shares = [values[key] for values in recipes if key in values]
-    return run.with_config(overridden(run.config, {key: min(shares)})) if shares and not run.gives(key) else run
+    return run.with_values({key: min(shares)}) if shares and not run.gives(key) else run
 
 
 def _compose(composer: Composer, settings: list[Setting], intervals: list[Setting], n_trials: int) -> RunSpec:

@@ -4,7 +4,7 @@ import difflib
 import functools
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from lm.config import bundled
 from lm.config.settings import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
 from lm.console import note_once, warn_once
 from lm.errors import UserError, require
-from lm.schema import OPTIMIZERS
+from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
 from lm.storage.folder import GROUPS, require_few_repeats
 
 SUFFIXES = ".yaml", ".yml"
@@ -132,7 +132,7 @@ class Conf:
         if not (content := read_yaml(path)):
             warn_once(f"{path} sets nothing.")
         own = OptionFile(group, name, path, _values(path, content, group))
-        if group == "optim" and name in OPTIMIZERS:
+        if group == "optim" and name in BUILT_IN_OPTIMIZERS:
             own.values.setdefault("optim.name", name)
         for key in own.values:
             if not is_key(key):
@@ -140,8 +140,18 @@ class Conf:
 
         entries = content.get("defaults") or []
         require(isinstance(entries, list), f"{path}: defaults", entries, "a list")
+        # An entry such as `optional arch: gpt2` has the keyword "optional", and names the option "arch/gpt2".
+        listed: list[tuple[list[str], str]] = []
+        for entry in entries:
+            if not isinstance(entry, dict):
+                listed.append(([], str(entry)))
+                continue
+            for phrase, names in entry.items():
+                *keywords, folder = str(phrase).split(" ")
+                names = names if isinstance(names, list) else [names]
+                listed += [(keywords, f"{folder}/{each}") for each in names if each is not None]
         files: list[OptionFile] = []
-        for keywords, named in _entries_of_defaults(entries):
+        for keywords, named in listed:
             option = posixpath.normpath(posixpath.join(group, named)).lstrip("/")
             included = [own] if named == "_self_" else self._files(option, (*included_by, path))
             if not included and "optional" not in keywords:
@@ -150,19 +160,6 @@ class Conf:
             at = files.index(own) if "override" in keywords and own in files else len(files)
             files[at:at] = included
         return files if own in files else [*files, own]
-
-
-def _entries_of_defaults(entries: list[Any]) -> Iterator[tuple[list[str], str]]:
-    """Yield each entry's keywords and option. For example, `optional arch: gpt2` gives ["optional"], "arch/gpt2"."""
-    for entry in entries:
-        if not isinstance(entry, dict):
-            yield [], str(entry)
-            continue
-        for phrase, names in entry.items():
-            *keywords, group = str(phrase).split(" ")
-            for name in names if isinstance(names, list) else [names]:
-                if name is not None:
-                    yield keywords, f"{group}/{name}"
 
 
 def _values(path: Path, content: dict[Any, Any], group: str) -> dict[str, Any]:

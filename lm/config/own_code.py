@@ -25,8 +25,9 @@ from lm.errors import UserError
 from lm.files import user_path
 from lm.keys import Kind, owner, within
 from lm.plugins.catalog import Catalog
+from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
 from lm.privacy import without_credentials
-from lm.schema import OPTIMIZERS, Config, OptimConfig, is_of
+from lm.schema import Config, is_of
 
 FALLBACK_RATE = 0.002
 
@@ -83,7 +84,7 @@ class Plugins:
         named = resolved.get("optim.name")
         name = str(value_of(resolved, "optim.name"))
         options = [setting for key, setting in resolved.items() if within(key, OPTIMIZER_OPTIONS)]
-        if named and self._is_unchecked([named, *options]) and (name not in OPTIMIZERS or options):
+        if named and self._is_unchecked([named, *options]) and (name not in BUILT_IN_OPTIMIZERS or options):
             return resolved
         if options:  # If the schedule is unknown, the error should be about it, and not about its options.
             self.catalog.find("schedule", str(value_of(resolved, "optim.schedule")))
@@ -150,7 +151,21 @@ class Plugins:
         keys = "optim.name", "optim.schedule", OPTIMIZER_OPTIONS
         settings = [setting for key, setting in resolved.items() if owner(key) in keys]
         optim = config.optim
-        options = optim.options if self._is_unchecked(settings) else self._bound_options(optim)
+        options = optim.options
+        if not self._is_unchecked(settings):
+            options = {}
+            if optimizer := self.catalog.own("optimizer", optim.name):
+                others = self._options_of_schedules() - optimizer.options.keys()
+                options = optimizer.bind({name: value for name, value in optim.options.items() if name not in others})
+            if schedule := self.catalog.find("schedule", optim.schedule):
+                for name in schedule.options:
+                    if name in options or f"optim.{name}" in DEFAULTS:
+                        raise UserError(
+                            f"The key optim.{name} exists. Rename that argument of the schedule {schedule.name}."
+                        )
+                options |= schedule.bind(
+                    {name: optim.options[name] for name in schedule.options.keys() & optim.options}
+                )
         return replace(
             config,
             plugins=self.paths,
@@ -158,17 +173,3 @@ class Plugins:
             optim=replace(optim, options=without_credentials(options)),
             **{name: without_credentials(getattr(config, name)) for name in TARGET_SECTIONS},
         )
-
-    def _bound_options(self, optim: OptimConfig) -> dict[str, Any]:
-        bound = {}
-        if optimizer := self.catalog.own("optimizer", optim.name):
-            others = self._options_of_schedules() - optimizer.options.keys()
-            bound = optimizer.bind({name: value for name, value in optim.options.items() if name not in others})
-        if schedule := self.catalog.find("schedule", optim.schedule):
-            for name in schedule.options:
-                if name in bound or f"optim.{name}" in DEFAULTS:
-                    raise UserError(
-                        f"The key optim.{name} already exists. Rename that argument of the schedule {schedule.name}."
-                    )
-            bound |= schedule.bind({name: optim.options[name] for name in schedule.options.keys() & optim.options})
-        return bound

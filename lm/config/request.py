@@ -79,7 +79,7 @@ class Request:
             below = settings_of_arms(self.stored_arms, given, only_repeats, training)
             experiments = {run: [*settings, *(s for s in first if s.key != RUNS)] for run, settings in below.items()}
         self.experiments = {name: _of_runs(settings) for name, settings in experiments.items()}
-        self.arms = _with_own_ideas(_arms(first, given, conf), first + given, conf)
+        self.arms = _arms(first, given, conf)
         self.command_line = [setting for setting in _of_runs(given) if setting.key != "experiment"]
         tuned = latest(first + given, TUNED)
         self.tuned = [key for keys in tuned.levels for key in keys] if tuned else []
@@ -148,6 +148,25 @@ def _arms(experiment: list[Setting], given: list[Setting], conf: Conf) -> Arms:
             arms |= _read_arms({name: setting.value}, conf, setting.source.file)
         elif arms.pop(name, None) is None:
             raise UserError(f"~{setting.key} names no arm. The arms are: {', '.join(arms) or 'none'}.")
+
+    # `ablation.own_ideas=true` adds an arm for each of the user's ideas, optimizers and schedules that has none.
+    outside = experiment + given
+    wanted = own_ideas.levels if (own_ideas := latest(outside, OWN_IDEAS)) else [False]
+    require(wanted in ([True], [False]), OWN_IDEAS, ",".join(map(str, wanted)), "true or false")
+    if wanted == [False]:
+        return arms
+    arms = arms or {"baseline": []}
+    for definition in Catalog(plugin_paths(latest(outside, "plugins"))).listed():
+        name = definition.name
+        if definition.built_in:
+            continue
+        if _chooses(outside, *definition.setting):
+            note_once(
+                f"{name} is set outside the arms, so it gets no arm of its own. For an arm with options, write "
+                f"'{ARMS}.{name}=[{definition.override},...]'."
+            )
+        elif not any(_chooses(arm, *definition.setting) for arm in arms.values()):
+            arms |= _read_arms({f"own_{name}" if name in arms else name: dict([definition.setting])}, conf)
     return arms
 
 
@@ -162,28 +181,6 @@ def _read_arms(arms: dict[Any, Any], conf: Conf, file: Path | None = None) -> Ar
         raise UserError(
             f"ablation.arms{place} must map names to settings. Write each arm as 'ablation.arms.NAME=[key=value]'."
         ) from None
-
-
-def _with_own_ideas(arms: Arms, outside: list[Setting], conf: Conf) -> Arms:
-    """`ablation.own_ideas=true` adds an arm for each of the user's ideas, optimizers and schedules that has none."""
-    wanted = setting.levels if (setting := latest(outside, OWN_IDEAS)) else [False]
-    require(wanted in ([True], [False]), OWN_IDEAS, ",".join(map(str, wanted)), "true or false")
-    if wanted == [False]:
-        return arms
-    catalog = Catalog(plugin_paths(latest(outside, "plugins")))
-    arms = arms or {"baseline": []}
-    for definition in catalog.listed():
-        name = definition.name
-        if definition.built_in:
-            continue
-        if _chooses(outside, *definition.setting):
-            note_once(
-                f"{name} is set outside the arms, so it gets no arm of its own. For an arm with options, write "
-                f"'{ARMS}.{name}=[{definition.override},...]'."
-            )
-        elif not any(_chooses(arm, *definition.setting) for arm in arms.values()):
-            arms |= _read_arms({f"own_{name}" if name in arms else name: dict([definition.setting])}, conf)
-    return arms
 
 
 def _chooses(settings: list[Setting], key: str, value: object) -> bool:

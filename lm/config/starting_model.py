@@ -11,7 +11,6 @@ from lm.data.config import FIELD_KEYS, DataConfig
 from lm.data.corpus import text_bytes
 from lm.data.reading.formats import FORMATS
 from lm.data.reading.reader import Reader
-from lm.data.reading.sources import find_source
 from lm.errors import UserError
 from lm.keys import flatten
 from lm.schema import INHERITED_KEYS, Config, Settings, TrainConfig, settings_of
@@ -72,7 +71,7 @@ def fitting_layout(data: DataConfig, layout: Settings) -> Settings:
     for candidate in fields, layout, {}, encoding:
         try:
             tried = replace(data, **candidate)
-            reader = _reader(tried)
+            reader = Reader.of(tried)
             if tried.template and not any(FORMATS.get(file.suffix) for file in reader.logs.others):
                 raise UserError("it has no fields.")  # A chat export would be read as plain text, with phone numbers.
             text_bytes(tried)
@@ -85,10 +84,6 @@ def fitting_layout(data: DataConfig, layout: Settings) -> Settings:
         break
     # If none of them fits, the error comes later, when the text is read.
     return flatten(layout, "data.")
-
-
-def _reader(data: DataConfig) -> Reader:
-    return Reader(find_source("data.path", data.path, data.sha256), data)
 
 
 def lowered_rate(resolved: Resolved, init_from: str, own_optimizers: list[str]) -> Settings:
@@ -120,7 +115,7 @@ def parameters_of(stored: "StoredModel") -> int:
 
 def bytes_per_token(stored: "StoredModel", data: DataConfig) -> float:
     """Estimate it for that model's tokenizer, from the start of the text. Each turn has two control tokens."""
-    passages = _reader(data).passages("Sampling")
+    passages = Reader.of(data).passages("Sampling")
     texts = [passage.text[:SAMPLED_CHARACTERS] for passage in islice(passages, SAMPLED_PASSAGES)]
     tokens = sum(len(ids) + 2 for ids in stored.tokenizer().encode_many(texts))
     return len("".join(texts).encode()) / tokens

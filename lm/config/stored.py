@@ -152,24 +152,22 @@ def settings_of_arms(
     for key in (s.key for s in given if s.key != "seed" and not is_of(s.key, Kind.INCIDENTAL)):
         if any(within(f"{own}.", key) for own, _ in differing):
             raise UserError(f"The stored arms differ in {key}, so it cannot be set for all of them. Leave it out.")
-    if training and not latest(given, "plugins"):
-        _refuse_unasked_code(unasked)
-    return by_run
+    if not training or latest(given, "plugins"):
+        return by_run
 
-
-def _refuse_unasked_code(runs: list[RunFolder]) -> None:
     copies: dict[str, str] = {}
     targets = []
-    for run in sorted(runs, key=lambda run: run.manifest().created):  # The newest copy has the most ideas.
+    for run in sorted(unasked, key=lambda run: run.manifest().created):  # The newest copy has the most ideas.
         config = run.config()
         copies |= {name: str(run.plugin_copy(number, name) or name) for number, name in enumerate(config["plugins"])}
         callbacks = flatten(config.get("callbacks", {}))
         named = [str(value) for key, value in callbacks.items() if "_target_" in f"{key}{value}"]
         targets += [target for target in named if not LIBRARY_CALLBACK.fullmatch(target)]
     if copies or targets:
-        files = list(copies.values())
-        override = shlex.quote(f"plugins={as_typed(files)}")
+        plugins = list(copies.values())
+        override = shlex.quote(f"plugins={as_typed(plugins)}")
         raise UserError(
-            f"These runs were trained with code that is not lm's: {', '.join(distinct(files + targets))}. "
+            f"These runs were trained with code that is not lm's: {', '.join(distinct(plugins + targets))}. "
             f"If you have read it and trust it, add this to the command:\n  {override}"
         )
+    return by_run

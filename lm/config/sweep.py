@@ -63,17 +63,20 @@ class RunSpec:
         earlier = [key for key in self.original.automatic if key != "seed"] if self.original else []
         return distinct([*self.searched, *["seed"] * self.auto_seed, *self.by_passes, *earlier])
 
-    def tuned_to(self, values: Settings) -> "RunSpec":
-        still_fitted = {key: rule for key, rule in self.by_passes.items() if key not in values}
-        return replace(self, by_passes=still_fitted).with_config(overridden(self.config, values), *values)
-
     def with_seed(self, seed: int) -> "RunSpec":
         return replace(self, config=replace(self.config, seed=seed))
 
-    def with_config(self, config: Config, *settled: str) -> "RunSpec":
-        """The `settled` keys then count as set by the user, so lm will not choose them again."""
-        sources = self.sources | dict.fromkeys(settled, Source("the sweep", Rank.AXIS))
-        return replace(self, config=config, sources=sources)
+    def with_values(self, values: Settings) -> "RunSpec":
+        """Set these keys. They then count as set by the user, so lm will not choose or fit them again."""
+        return replace(
+            self,
+            config=overridden(self.config, values),
+            sources=self.sources | dict.fromkeys(values, Source("the sweep", Rank.AXIS)),
+            by_passes={key: rule for key, rule in self.by_passes.items() if key not in values},
+        )
+
+    def with_config(self, config: Config) -> "RunSpec":
+        return replace(self, config=config)
 
     def gives(self, key: str) -> bool:
         """Whether the user has set the key, on the command line or in a file."""

@@ -15,7 +15,7 @@ from lm.errors import UserError
 from lm.keys import hashable
 from lm.launch.planning.plan import Plan, derive
 from lm.launch.planning.starts import require_same_code
-from lm.schema import overridden, settings_of
+from lm.schema import settings_of
 from lm.storage.folder import RunFolder
 from lm.storage.identity import first_difference
 from lm.storage.runs import StoredRun, read_runs
@@ -49,7 +49,7 @@ def plan_confirmation(sweep: Sweep, command: str, elsewhere: bool = False) -> Pl
         specs = []
         for spec in sweep.specs:
             # The text is meant to differ from the stored run's, so it must not be checked against that.
-            spec = replace(spec, original=None).with_config(overridden(spec.config, in_its_folder), "data.path")
+            spec = replace(spec, original=None).with_values({"data.path": spec.config.data.path, **in_its_folder})
             # Each seed has its own part of the text, so the seed variance includes the variance of the text.
             seed = spec.config.seed
             specs.append(

@@ -103,10 +103,10 @@ def _check_intervals(plan: Plan, arm: Job) -> None:
     for key, interval in spec.intervals.items():
         try:
             for value in interval.low, interval.high:
-                plan.planner.job(spec.tuned_to({key: value}))
+                plan.planner.job(spec.with_values({key: value}))
             if isinstance(interval.low, int):  # A key such as model.d_model does not take every whole number.
                 for value in range(interval.low, int(interval.high))[:CHECKED_INTEGERS]:
-                    spec.tuned_to({key: value})
+                    spec.with_values({key: value})
         except UserError as error:
             raise UserError(
                 f"The search could try {key}={value}, which would fail. Change its interval, or sweep it as in "
@@ -125,7 +125,7 @@ def _search(plan: Plan, arm: Job, trials: Trials) -> Policy:
     def trial_at(point: Point) -> Job:
         """A trial is as long as the real run would be. It has no logger, since it would only be clutter there."""
         values: Settings = dict(zip(spec.searched, point, strict=True))
-        tuned = spec.tuned_to(values)
+        tuned = spec.with_values(values)
         real = arm if arm.config.train.minutes else plan.planner.job(tuned)
         overrides = values | {"seed": seed, "train.steps": real.steps, "wandb.mode": "disabled", "loggers": {}}
         trial = plan.planner.job(derive(replace(tuned, arm=spec.arm.at(values)), "trial", overrides))

@@ -102,6 +102,9 @@ def _show_score(job: Job, result: Result, unknown_past: bool) -> None:
 
 
 def show_sample_and_next_steps(job: Job) -> None:
+    if job.config.run.dry or not current_ranks().leads:
+        return
+    release_memory()
     model = load_with(job.folder.path, "cpu", job.own_code.ideas)
     if not (sample := model.roles and short_form(model, planned_corpus(job), job.flops_per_token)):
         text = model.generate(max_new_tokens=100, min_new_tokens=60, seed=0)

@@ -1,6 +1,6 @@
-"""A function of the running script or notebook as a plug-in, so that other processes can run it and a run can keep it.
+"""Copying a function of the running script or notebook as a plug-in, which other processes can run and a run can keep.
 
-Where possible the plug-in is the source of the function and of all that it names. Otherwise it holds a pickle.
+If possible, the plug-in has the source of the function and of all that it names. Otherwise it holds a pickle.
 """
 
 import ast
@@ -25,7 +25,7 @@ from lm.plugins.loading import loaded, plain_names
 from lm.plugins.snapshot import Code, Module, is_standard, read_file, with_helpers
 from lm.source import digest
 
-# The same statement compiles to these or not, by whether it stands in a cell, a file or a function.
+# These instructions depend on whether a statement is in a cell, a file or a function, so comparisons ignore that.
 SCOPING = "PUSH_NULL", "RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "EXTENDED_ARG"
 ALIKE = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
 Origin = tuple[str, int]  # a file and a line
@@ -36,7 +36,7 @@ def capture(live: Any, kind: str | None) -> Code:
     name = live.__name__
     behaviour, modules = _behaviour(live)
     for attempt in _from_its_file, _from_its_source:
-        with suppress(Exception):  # whatever is wrong with a copy, the next kind may do
+        with suppress(Exception):  # If this way of copying fails for any reason, the next one may work.
             code = attempt(live)
             package = loaded(code)
             copy = package.declared[kind, name] if kind else getattr(package.module, name)
@@ -46,7 +46,7 @@ def capture(live: Any, kind: str | None) -> Code:
         payload = cloudpickle.dumps(live)
     except Exception as error:
         raise UserError(
-            f"{name} uses something that cannot be copied ({error}). Put it in a file, for plugins=."
+            f"{name} uses something that cannot be copied ({error}). Put it in a file, and add plugins=FILE."
         ) from error
     imports = "\n".join(f"import {module}" for module in sorted({"lm", "pickle", *modules}))
     declare = f"lm.{kind}" if kind else ""
@@ -68,7 +68,7 @@ def _from_its_file(live: Any) -> Code:
 
 
 def _from_its_source(live: Any) -> Code:
-    """Piece a module together from the statements that define its names, each after those that it needs."""
+    """Build a module from the statements that define the function and all that it names, in the order of need."""
     seen = set()
     imports: set[str] = set()
     statements: list[tuple[str, Origin | None]] = []
@@ -85,7 +85,11 @@ def _from_its_source(live: Any) -> Code:
             for needed in _outer_names(compile(text, name, "exec")):
                 if needed in visible:
                     define(needed, visible[needed])
-            imports.update(f"import {module}" for module in _submodules(text, visible))
+            # `lab.layers.Gain` needs `import lab.layers`, although that statement binds only the name `lab`.
+            for path in sys.modules.keys() & map(ast.unparse, ast.walk(ast.parse(text))):
+                top, dot, _ = path.partition(".")
+                if dot and not is_standard(path) and visible.get(top) is sys.modules[top]:
+                    imports.add(f"import {path}")
             statements.append((text, origin))
             if name != value.__name__:
                 statements.append((f"{name} = {value.__name__}\n", None))
@@ -138,17 +142,10 @@ def _outer_names(code: CodeType) -> Iterator[str]:
             yield from _outer_names(instruction.argval)
 
 
-def _submodules(text: str, visible: dict[str, Any]) -> set[str]:
-    """`lab.layers.Gain` needs `import lab.layers`, though the name that this binds is only `lab`."""
-    paths = {ast.unparse(node) for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)}
-    modules = {path for path in paths & sys.modules.keys() if not is_standard(path)}
-    return {path for path in modules if visible.get(top := path.partition(".")[0]) is sys.modules[top]}
-
-
 def _source(value: Any) -> tuple[str, Origin]:
     """inspect.getsource cannot find a class of a notebook's cell, but its methods know where they are."""
     known = [(part.__code__.co_filename, part.__code__.co_firstlineno) for part in _functions(value)]
-    has_methods = known and "<string>" not in known[0][0]  # those that a dataclass writes say nothing
+    has_methods = known and "<string>" not in known[0][0]  # The methods that @dataclass generates have no file.
     anywhere = [] if has_methods else [(file, 0) for file in reversed([*linecache.cache, *source_lines])]
     for file, line in [*known, *anywhere]:
         lines = source_lines.get(file) or linecache.getlines(file)
@@ -167,8 +164,8 @@ def _source(value: Any) -> tuple[str, Origin]:
 def _behaviour(live: Any) -> tuple[Any, set[str]]:
     """Return what a live object computes, as its instructions and every value that they name, and the modules it uses.
 
-    A copy is used only if it behaves as the live object does, so stale source is never trained. The digest of the
-    behaviour is a pickled idea's fingerprint, which runs have stored.
+    A copy is used only if it has the same behaviour as the live object, so stale source is never trained. Runs store
+    the digest of this value as a pickled idea's fingerprint, so its form must not change.
     """
     modules = set()
     seen: dict[int, Any] = {}  # It keeps each value alive, so that no id is used twice.

@@ -34,7 +34,7 @@ REQUIRED: Any = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Option:
-    """An option is one keyword argument of an idea, an optimizer or a schedule."""
+    """One keyword argument of an idea, an optimizer or a schedule."""
 
     name: str
     kind: Any
@@ -44,80 +44,36 @@ class Option:
         return f"{self.name} (required)" if self.default is REQUIRED else f"{self.name}={as_typed(self.default)}"
 
     def stored(self, value: Any, key: str) -> Any:
-        """The value as a config holds it."""
+        """Check the value, and return it as a config holds it."""
         try:
-            return _convert(value, self.kind)
-        except ValueError:
-            fraction = self.kind is int and isinstance(value, float)
-            hint = f" For fractions, declare it as `{self.name}: float`." if fraction else ""
-            raise UserError(
-                f"{key}={as_typed(value)} is not valid: it must be {describe_type(self.kind)}.{hint}"
-            ) from None
+            adapter = TypeAdapter(self.kind, config=ConfigDict(coerce_numbers_to_str=True))
+        except PydanticSchemaGenerationError:  # No config could hold an instance of that class.
+            adapter = TypeAdapter(Any)
+        with suppress(ValueError):
+            converted = to_jsonable_python(adapter.validate_python(value))
+            pairs = zip(_items(value), _items(converted), strict=True)
+            # pydantic would accept true for 1, and 1 for true.
+            keeps_booleans = all(isinstance(old, bool) == isinstance(new, bool) for old, new in pairs)
+            has_nan = any(isinstance(new, float) and math.isnan(new) for new in _items(converted))
+            if keeps_booleans and _is_plain(value) and not has_nan:
+                return converted
+        fraction = self.kind is int and isinstance(value, float)
+        hint = f" For fractions, declare it as `{self.name}: float`." if fraction else ""
+        raise UserError(f"{key}={as_typed(value)} is not valid: it must be {describe_type(self.kind)}.{hint}")
 
     def passed(self, value: Any) -> Any:
-        """The value as the function gets it, since a config has lists only."""
+        """Return the value as the function gets it. A config stores a tuple as a list."""
         wants_tuple = isinstance(self.default, tuple) or (typing.get_origin(self.kind) or self.kind) is tuple
         return tuple(value) if wants_tuple and isinstance(value, list) else value
 
 
-def read_options(function: Callable[..., Any], skip: int) -> dict[str, Option]:
-    """The arguments after the first `skip`. One with a default that no config could hold is no option."""
-    return {
-        name: Option(name, _kind(parameter, inspect.unwrap(function).__globals__), parameter.default)
-        for name, parameter in list(inspect.signature(function).parameters.items())[skip:]
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        and (parameter.default is REQUIRED or _is_plain(parameter.default))
-    }
-
-
-def bind(options: Mapping[str, Option], given: Mapping[str, Any], prefix: str, takes_any: bool) -> dict[str, Any]:
-    """Every option's value, in a fixed order. `prefix` makes a key of an option's name."""
-    extra = {name: Option(name, Any) for name in sorted(given) if name not in options}
-    if extra and not takes_any:
-        name = next(iter(extra))
-        similar = difflib.get_close_matches(name, options, n=1)
-        known = f"The options are {', '.join(options)}." if options else "Add it to the function as an argument."
-        hint = f"Did you mean {prefix}{similar[0]}?" if similar else known
-        raise UserError(f"There is no key '{prefix}{name}'. {hint}")
-    bound = {}
-    for name, option in {**options, **extra}.items():
-        if name not in given and option.default is REQUIRED:
-            raise UserError(f"{prefix}{name} has no default. Set it, or give the argument a default.")
-        bound[name] = option.stored(given.get(name, option.default), prefix + name)
-    return bound
-
-
-def _kind(parameter: inspect.Parameter, names: dict[str, Any]) -> Any:
-    """Return an argument's type, by its annotation or else its default. `names` are those that its function sees."""
-    kind, default = parameter.annotation, parameter.default
-    if kind is not parameter.empty:
-        with suppress(Exception):  # It may name what only a type checker imports.
-            kind = typing.get_type_hints(types.SimpleNamespace(__annotations__={"kind": kind}), names)["kind"]
-            return typing.Optional[kind] if default is None else kind  # noqa: UP045 - `|` takes only types
-    return Any if default is None or default is REQUIRED else type(default)
-
-
 def _items(value: Any) -> list[Any]:
-    """A value, or the items of a list at any depth."""
+    """Return the items of a list at any depth. Any other value is its own only item."""
     return [item for part in value for item in _items(part)] if isinstance(value, list | tuple) else [value]
 
 
 def _is_plain(value: Any) -> bool:
     return all(type(item) in PLAIN_TYPES for item in _items(value))
-
-
-def _convert(value: Any, kind: Any) -> Any:
-    try:
-        adapter = TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True))
-    except PydanticSchemaGenerationError:  # No config could hold an instance of that class.
-        adapter = TypeAdapter(Any)
-    converted = to_jsonable_python(adapter.validate_python(value))
-    for old, new in zip(_items(value), _items(converted), strict=True):
-        is_nan = isinstance(new, float) and math.isnan(new)
-        # pydantic would take true for 1, and 1 for true.
-        if is_nan or not _is_plain(old) or isinstance(old, bool) != isinstance(new, bool):
-            raise ValueError
-    return converted
 
 
 LIBRARY = PACKAGE / "ideas" / "library"
@@ -126,12 +82,12 @@ LEADING_ARGUMENTS = {"idea": ("model",), "optimizer": ("model", "lr"), "schedule
 
 @dataclass(frozen=True)
 class Definition:
-    """A definition is a function or class of the user's, by its code. It is plain data, so it can be pickled."""
+    """A function or class of the user's, together with its source code. It is plain data, so it can be pickled."""
 
-    kind: str  # idea, optimizer, schedule, or target for what a `_target_` names
+    kind: str  # This is idea, optimizer, schedule or metric, or else target for what a `_target_` names.
     name: str
     code: Code
-    plugin: str | None = None  # the entry of `plugins` that it came from
+    plugin: str | None = None  # It came from this entry of `plugins`.
     built_in: bool = False
 
     @property
@@ -143,7 +99,7 @@ class Definition:
 
     @property
     def pickled(self) -> str | None:
-        """The fingerprint that it was given, where its source could not be copied."""
+        """The fingerprint of a pickled copy, or None if the source itself could be copied."""
         found = re.search(r'^FINGERPRINT = "(\w+)"\n\w+ = [\w.]*\(pickle\.loads', self.code.main.text, re.MULTILINE)
         return found and found[1]
 
@@ -170,13 +126,28 @@ class Definition:
 
     @property
     def options(self) -> dict[str, Option]:
+        """The arguments that a config can set. One whose default no config could hold is left out."""
         leading = LEADING_ARGUMENTS[self.kind]
         if len(self._parameters) < len(leading):
             raise UserError(f"The {self.kind} {self.name} lacks an argument. Write {self.name}({', '.join(leading)}).")
-        return read_options(self.function, skip=len(leading))
+        options = {}
+        for parameter in self._parameters[len(leading) :]:
+            default = parameter.default
+            by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if not by_name or not (default is REQUIRED or _is_plain(default)):
+                continue
+            kind: Any = Any if default is None or default is REQUIRED else type(default)
+            if parameter.annotation is not parameter.empty:
+                with suppress(Exception):  # The annotation may name something that only a type checker imports.
+                    annotated = types.SimpleNamespace(__annotations__={"kind": parameter.annotation})
+                    kind = typing.get_type_hints(annotated, inspect.unwrap(self.function).__globals__)["kind"]
+                    kind = typing.Optional[kind] if default is None else kind  # noqa: UP045 - `|` takes only types.
+            options[parameter.name] = Option(parameter.name, kind, default)
+        return options
 
     @property
     def unread_options(self) -> set[str]:
+        """The options that the function never uses."""
         code = inspect.unwrap(self.function).__code__
         if {"locals", "vars", "eval"} & {*code.co_names}:
             return set()
@@ -195,14 +166,24 @@ class Definition:
         return list(inspect.signature(self.function).parameters.values())
 
     def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Every option's value, as a config holds it."""
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+        """Return every option's value as a config holds it, in a fixed order."""
         options = self.options
         prefix = f"ideas.{self.name}." if self.kind == "idea" else "optim."
-        bound = bind(options, given, prefix, takes_any)
+        for name in sorted(given.keys() - options):
+            if not any(p.kind is p.VAR_KEYWORD for p in self._parameters):
+                hint = f"The options are {', '.join(options)}." if options else "Add it to the function as an argument."
+                if similar := difflib.get_close_matches(name, options, n=1):
+                    hint = f"Did you mean {prefix}{similar[0]}?"
+                raise UserError(f"There is no key '{prefix}{name}'. {hint}")
+            options[name] = Option(name, Any)
+        bound = {}
+        for name, option in options.items():
+            if (value := given.get(name, option.default)) is REQUIRED:
+                raise UserError(f"{prefix}{name} has no default. Set it, or give the argument a default.")
+            bound[name] = option.stored(value, prefix + name)
         for name in self.unread_options & given.keys():
             if options[name].passed(bound[name]) != options[name].default:
-                warn_once(f"{prefix}{name} does nothing: {self.name} never reads that argument.")
+                warn_once(f"{prefix}{name} does nothing, since {self.name} never reads that argument.")
         return bound
 
     def with_options(self, values: Mapping[str, Any]) -> Callable[..., Any]:
@@ -224,7 +205,7 @@ class Catalog:
                     raise UserError(f"{old.plugin} and {plugin} both define the {kind} {name}. Rename one of them.")
 
     def listed(self) -> list[Definition]:
-        """Every idea, and the user's optimizers and schedules."""
+        """Return every idea, and the user's optimizers and schedules."""
         ideas = map(self.idea, sorted({*self.names("idea"), *built_in_ideas()}))
         return [*ideas, *self.all_own("optimizer"), *self.all_own("schedule")]
 
@@ -235,14 +216,14 @@ class Catalog:
         return self.find("idea", name) or built_in_idea(name)
 
     def own(self, kind: str, name: str) -> Definition | None:
-        """The user's definition, if any. A plug-in that the command names comes before the running script."""
+        """Return the user's definition, if any. One in a plug-in beats one in the running script."""
         key = kind, name
         if key not in self._own and name in declared(kind):
             self._own[key] = Definition(kind, name, capture(declared(kind)[name], kind))
         return self._own.get(key)
 
     def target(self, path: str) -> Definition | None:
-        """What a `_target_` names, if it is the user's code and not a library's."""
+        """Return what a `_target_` names, if it is the user's code and not a library's."""
         parts = path.replace(":", ".").split(".")
         if parts[:-1] == ["__main__"] and (live := getattr(sys.modules["__main__"], parts[1], None)):
             return Definition("target", live.__name__, capture(live, None))
@@ -258,17 +239,17 @@ class Catalog:
         return None
 
     def names(self, kind: str) -> list[str]:
-        """The names of the user's own definitions of that kind."""
+        """Return the names of the user's own definitions of that kind."""
         return sorted({*declared(kind), *(name for its_kind, name in self._own if its_kind == kind)})
 
     def find(self, kind: str, name: str) -> Definition | None:
-        """The user's definition of that name, or None for a built-in one. Any other name is refused."""
+        """Return the user's definition of that name, or None for a built-in one. Any other name is refused."""
         own = self.own(kind, name)
         built_in = {"optimizer": BUILT_IN_OPTIMIZERS, "schedule": BUILT_IN_SCHEDULES}.get(kind) or built_in_ideas()
         if own and name in built_in:
             note_once(f"Your {kind} {name} is used in place of the built-in one.")
         if own and own.plugin and name in declared(kind):
-            note_once(f"The {kind} {name} of {own.plugin} is used in place of the one that was defined here.")
+            note_once(f"The {kind} {name} of {own.plugin} is used in place of the one in this script or notebook.")
         if own or name in built_in:
             return own
         known = [*self.names(kind), *built_in]
@@ -276,9 +257,9 @@ class Catalog:
         if undecorated:
             hint = f"Put @lm.{kind} on that function in {undecorated[0]}."
         elif similar := difflib.get_close_matches(name, known, n=1, cutoff=0.75):
-            hint = f"Did you mean {similar[0]}? For one of your own, add plugins=FILE."
+            hint = f"Did you mean {similar[0]}? To use your own, add plugins=FILE."
         else:
-            hint = f"For one of your own, add plugins=FILE. These exist: {', '.join(known)}."
+            hint = f"Choose one of {', '.join(known)}. To use your own, add plugins=FILE."
         raise UserError(f"There is no {kind} '{name}'. {hint}")
 
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from lm.errors import UserError
@@ -24,12 +24,12 @@ from lm.plugins.decorators import collecting
 from lm.plugins.snapshot import Code, Module, is_library, is_standard, read_helper
 
 MOST_FRAMES = 4
-PRIVATE_PACKAGE = "lm_plugin_"  # with a number, the package that a plug-in runs in
+PRIVATE_PACKAGE = "lm_plugin_"  # Each plug-in runs in a package that has this name and a number.
 MATHEMATICS = "lm.model.", "lm.ops.", "lm.training.optimizers."
 
 
 class PluginError(UserError):
-    """Its message already shows where the user's code failed."""
+    """An error in the user's code. Its message already shows the lines that failed."""
 
 
 sources_run: dict[str, Module] = {}  # These are the plug-ins' modules, by file, as they were when they ran.
@@ -52,34 +52,31 @@ def blaming(who: str, hint: str = "", only_own_lines: bool = False) -> Iterator[
 
 
 def users_lines(error: BaseException) -> str:
-    """The part of the traceback that lies in the user's code, to end a message with."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
-    return "".join(map(_show, frames[-MOST_FRAMES:]))
+    """Return the part of the traceback that is in the user's code, for the end of a message."""
+    shown = []
+    for file, line, function, text in traceback.extract_tb(error.__traceback__):
+        generated = (
+            file.startswith("<") and not file.startswith(("<stdin", "<string", "<ipython"))
+        ) or "inductor" in file
+        if source := sources_run.get(file):
+            text = "".join(source.text.split("\n")[line - 1 : line]).strip()
+            for start, origin, first_line in reversed(source.excerpts):
+                if start <= line:
+                    file, line = origin, line - start + first_line
+                    break
+        elif generated or is_library(Path(file)):
+            continue
+        shown.append(f'\n  File "{file}", line {line}, in {function}' + (f"\n    {text}" if text else ""))
+    return "".join(shown[-MOST_FRAMES:])
 
 
 def plain_names(text: str) -> str:
-    """The text with a plug-in's modules called what the user calls them."""
+    """Remove the private package from the names of a plug-in's modules, so that they read as the user wrote them."""
     return re.sub(rf"{PRIVATE_PACKAGE}\d+\.", "", text)
 
 
-def _is_users(file: str) -> bool:
-    generated = (file.startswith("<") and not file.startswith(("<stdin", "<string", "<ipython"))) or "inductor" in file
-    return file in sources_run or not (generated or is_library(Path(file)))
-
-
-def _show(frame: traceback.FrameSummary) -> str:
-    file, line, text = frame.filename, frame.lineno or 0, frame.line
-    if source := sources_run.get(file):
-        text = "".join(source.text.split("\n")[line - 1 : line]).strip()
-        for start, origin, first_line in reversed(source.excerpts):
-            if start <= line:
-                file, line = origin, line - start + first_line
-                break
-    return f'\n  File "{file}", line {line}, in {frame.name}' + (f"\n    {text}" if text else "")
-
-
 def require_unpatched() -> None:
-    """A monkeypatch would be left behind when a job starts its own process, or train under the baseline's name."""
+    """Refuse a monkeypatch of lm. It would be lost in a job's own process, or else pass for the baseline."""
     for module in [module for name, module in sys.modules.items() if name.startswith(MATHEMATICS)]:
         defined = [kind for kind in vars(module).values() if getattr(kind, "__module__", None) == module.__name__]
         owners: list[Any] = [module, *filter(inspect.isclass, defined)]
@@ -97,9 +94,9 @@ def require_unpatched() -> None:
                     )
 
 
-MARK = "__lm_package__"  # among the globals of each module of a plug-in
+MARK = "__lm_package__"  # Each module of a plug-in has its `Package` in this global.
 SYSTEM_FOLDERS = "/dev/", "/etc/", "/proc/", "/sys/"
-NOT_FOR_THE_PLUGIN = "_find_and_load", "updatecache", "read_helper"  # these read source to import, show or copy it
+SOURCE_READERS = "_find_and_load", "updatecache", "read_helper"  # These functions open source files, and not data.
 OPENED_OUTSIDE_PYTHON = ".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".model"
 
 _numbers = itertools.count()
@@ -114,10 +111,10 @@ def loaded(code: Code) -> "Package":
 
 
 def files_read(codes: Iterable[Code], options: Iterable[object], trial: Callable[[], object]) -> dict[Path, str]:
-    """The digest of each file that those plug-ins read as they load and during `trial`."""
+    """Return the digest of each file that those plug-ins read as they load and during `trial`."""
     codes = set(codes)
     for code in codes:
-        if code in _packages and _packages[code].read:  # it may remember what the files held
+        if code in _packages and _packages[code].read:  # It may still hold the files' old contents.
             del _packages[code]
     packages = [loaded(code) for code in codes]
     trial()
@@ -126,13 +123,14 @@ def files_read(codes: Iterable[Code], options: Iterable[object], trial: Callable
     named = [user_path(text) for text in texts if isinstance(text, str) and text.endswith(OPENED_OUTSIDE_PYTHON)]
     folders = [Path.cwd(), *(Path(code.main.file).absolute().parent for code in codes)]
     read.update(folder / name for folder in folders for name in named)
-    for settings in [path for path in read if path.name == "config.json"]:  # as `from_pretrained` reads them
+    # `from_pretrained` reads the weights beside a config.json without Python's `open`.
+    for settings in [path for path in read if path.name == "config.json"]:
         read.update(settings.parent.glob("*.safetensors"))
     return {path: file_digest(path) for path in sorted(read) if path.is_file()}
 
 
 class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """A package is a plug-in that has been run. It is also the importer of its own modules."""
+    """A plug-in that has been run. It is also the importer of its own modules."""
 
     def __init__(self, code: Code) -> None:
         self.name = f"{PRIVATE_PACKAGE}{next(_numbers)}"
@@ -140,10 +138,18 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.sources = {module.name: module for module in (code.main, *code.helpers)}
         self.read: set[Path] = set()
         self.written: set[Path] = set()
-        self._lent: set[str] = set()
+        # While it loads, its helpers can also be imported under their plain names, which a pickle uses.
+        paths = [module.name.split(".") for module in code.helpers]
+        self._lent = {".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)}
+        hidden = {name: sys.modules.pop(name) for name in self._lent & sys.modules.keys()}
         sys.meta_path.insert(0, self)
-        with collecting() as self.declared, blaming(f"The plug-in {code.main.file}"), self._lending(code.helpers):
-            self.module = importlib.import_module(f"{self.name}.{code.main.name}")
+        try:
+            with collecting() as self.declared, blaming(f"The plug-in {code.main.file}"):
+                self.module = importlib.import_module(f"{self.name}.{code.main.name}")
+        finally:
+            while self._lent:
+                sys.modules.pop(self._lent.pop(), None)
+            sys.modules.update(hidden)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name in self._lent:
@@ -162,7 +168,7 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return
         source = self.sources[module.__name__.partition(".")[2]]
         sources_run[source.file] = source
-        if self.main.name.startswith(f"{source.name}.") and source.tree().body:  # no fingerprint covers its packages
+        if self.main.name.startswith(f"{source.name}.") and source.tree().body:  # No fingerprint covers this file.
             self.read.add(Path(source.file))
         # A plug-in called random.py or muon.py can still import the library of that name.
         own_names = {name.partition(".")[0] for name in self.sources if name != source.name and not is_standard(name)}
@@ -174,7 +180,7 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return self.sources[name.partition(".")[2]].is_package
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
-        """This replaces importlib's. No snapshot can foresee the name, so the module counts as a file read."""
+        """A plug-in calls this in place of importlib's. A module that the snapshot lacks counts as a data file."""
         name = importlib.util.resolve_name(name, package).removeprefix(f"{self.name}.")
         if name not in self.sources and (helper := read_helper(name, self.main)):
             for module in helper.main, *helper.helpers:
@@ -182,24 +188,10 @@ class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                     self.read.add(Path(module.file))
         return importlib.import_module(f"{self.name}.{name}" if name in self.sources else name)
 
-    @contextmanager
-    def _lending(self, helpers: Iterable[Module]) -> Iterator[None]:
-        """Make the helpers importable under their plain names too, by which a pickle asks for them."""
-        paths = [module.name.split(".") for module in helpers]
-        self._lent = {".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)}
-        hidden = {name: sys.modules.pop(name) for name in self._lent & sys.modules.keys()}
-        try:
-            yield
-        finally:
-            for name in self._lent:
-                sys.modules.pop(name, None)
-            sys.modules.update(hidden)
-            self._lent = set()
-
 
 @dataclass
 class _PrivateImports(ast.NodeTransformer):
-    """This points imports at the plug-in's package. They stay import statements, which torch.compile can follow."""
+    """Points imports at the plug-in's package. They stay import statements, which torch.compile can follow."""
 
     package: str
     own_names: set[str]
@@ -234,21 +226,18 @@ def _watch_files() -> None:
 
 
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or isinstance(arguments[0], int) or not (package := _opener(sys._getframe())):
+    """Record a file that a plug-in opens, by itself or through a library."""
+    if event != "open" or isinstance(arguments[0], int):
+        return
+    frame = sys._getframe()
+    while frame.f_code.co_name not in SOURCE_READERS and MARK not in frame.f_globals and frame.f_back:
+        frame = frame.f_back
+    if not (package := frame.f_globals.get(MARK)):
         return
     file, _, flags = arguments
     path = Path(os.fsdecode(file)).absolute()
-    if path.parent.name == "__pycache__" and path.suffix == ".pyc":  # code that is loaded by its path
+    if path.parent.name == "__pycache__" and path.suffix == ".pyc":  # The plug-in loads code by its path.
         path = Path(importlib.util.source_from_cache(str(path)))
     if not is_library(path) and not str(path).startswith(SYSTEM_FOLDERS):
         writes = flags & (os.O_WRONLY | os.O_RDWR)
         (package.written if writes else package.read).add(path)
-
-
-def _opener(frame: FrameType | None) -> Package | None:
-    """The plug-in that opens a file, by itself or through a library."""
-    while frame and frame.f_code.co_name not in NOT_FOR_THE_PLUGIN:
-        if MARK in frame.f_globals:
-            return frame.f_globals[MARK]
-        frame = frame.f_back
-    return None

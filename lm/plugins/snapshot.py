@@ -1,4 +1,4 @@
-"""A plug-in's source, read once. What is hashed, run in each process and kept with a run is this one snapshot."""
+"""A snapshot of a plug-in's source. It is read once, so the same text is hashed, run in each job and stored."""
 
 import ast
 import functools
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from lm.errors import UserError
 from lm.files import user_path
-from lm.source import PACKAGE, bindings, digest, outline
+from lm.source import PACKAGE, digest, outline
 
 DefiningNode = ast.FunctionDef | ast.ClassDef
 HARMLESS_DECORATORS = {"idea", "metric", "optimizer", "schedule", "dataclass"}
@@ -21,25 +21,28 @@ DYNAMIC_LOOKUPS = {"globals", "vars", "eval", "exec", "modules", "__subclasses__
 MOST_MODULES = 200
 
 
-def reachable_outline(tree: ast.Module, symbol: str) -> list[object]:
-    """The syntax that `symbol` can reach, in a form that ignores the functions' order and the imports' spelling."""
-    statements = reachable_statements(tree, symbol)
-    imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
-    rest = sorted((node for node in statements if node not in imports), key=lambda node: getattr(node, "name", ""))
-    names = {symbol, "*"}.union(*map(_names, rest))
-    return [sorted({bound for node in imports for bound in bindings(node) if bound[0] in names}), outline(rest)]
-
-
 def reachable_statements(tree: ast.Module, symbol: str) -> list[ast.stmt]:
-    """The file without the functions and classes that `symbol` and the other statements never name."""
+    """Return the file without the functions and classes that `symbol` and the other statements never name."""
     body = [node for node in tree.body if not _is_main_guard(node)]
     # A measure's constant counts only where it is named, so that adding a measure leaves the ideas as they were.
     of_measures = set().union(*(_names(node) for node in body if "metric" in _decorators(node)))
     kept: list[ast.stmt] = []
+
+    def is_needed(node: ast.stmt) -> bool:
+        if isinstance(node, ast.Assign):
+            return ast.unparse(node.targets[0]) not in of_measures - names
+        if not isinstance(node, DefiningNode) or _decorators(node) - HARMLESS_DECORATORS:
+            return True
+        # A base class with __init_subclass__ can use a subclass that nothing names.
+        registers = {
+            base.name for base in kept if isinstance(base, ast.ClassDef) and "__init_subclass__" in ast.dump(base)
+        }
+        bases = set(map(ast.unparse, getattr(node, "bases", ())))
+        return bool(node.name in names or names & DYNAMIC_LOOKUPS or bases & registers)
+
     while True:
         names = {symbol}.union(*map(_names, kept))
-        needed = [node for node in body if _is_needed(node, names, kept, of_measures)]
-        if needed == kept:
+        if (needed := list(filter(is_needed, body))) == kept:
             return kept
         kept = needed
 
@@ -52,17 +55,6 @@ def _decorators(node: ast.stmt) -> set[str]:
     return {ast.unparse(made).partition("(")[0].split(".")[-1] for made in getattr(node, "decorator_list", ())}
 
 
-def _is_needed(node: ast.stmt, names: set[str], kept: list[ast.stmt], of_measures: set[str]) -> bool:
-    if isinstance(node, ast.Assign):
-        return ast.unparse(node.targets[0]) not in of_measures - names
-    if not isinstance(node, DefiningNode) or _decorators(node) - HARMLESS_DECORATORS:
-        return True
-    # A subclass can enter itself in its base's register.
-    registers = {base.name for base in kept if isinstance(base, ast.ClassDef) and "__init_subclass__" in ast.dump(base)}
-    bases = {ast.unparse(base) for base in getattr(node, "bases", ())}
-    return bool(node.name in names or names & DYNAMIC_LOOKUPS or bases & registers)
-
-
 def _names(node: ast.stmt) -> set[str]:
     dynamic = re.findall(r"(?<=sys\.)modules|(?<=\.)__subclasses__", ast.unparse(node))
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}.union(dynamic)
@@ -70,12 +62,12 @@ def _names(node: ast.stmt) -> set[str]:
 
 @dataclass(frozen=True)
 class Module:
-    """A module is one file of the user's code, as it was read."""
+    """One file of the user's code, as it was read."""
 
     name: str
     file: str
     text: str
-    # If it was pieced together: the line at which each part starts, and the file and line that it came from.
+    # A copy from a notebook is built from excerpts. Each has its first line here, and its original file and line.
     excerpts: tuple[tuple[int, str, int], ...] = ()
 
     @property
@@ -99,7 +91,7 @@ class Module:
             raise UserError(f"{self.file}, line {line} is not valid Python: {error.args[0]}.") from error
 
     def imports(self) -> Iterator[str]:
-        """Every name that may be a module which it imports, at any depth."""
+        """Yield the name of every module that it may import, also inside functions."""
         for node in ast.walk(self.tree()):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -107,7 +99,7 @@ class Module:
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
     def absolute(self, node: ast.ImportFrom) -> str:
-        """The module that it imports from. Empty where there can be none, which running it will report."""
+        """Return the full name of the module that it imports from, or "" if the import is going to fail."""
         package = self.name if self.is_package else self.name.rpartition(".")[0]
         try:
             return importlib.util.resolve_name("." * node.level + (node.module or ""), package)
@@ -117,7 +109,7 @@ class Module:
 
 @dataclass(frozen=True)
 class Code:
-    """This is a plug-in's code, with the user's own modules that it imports."""
+    """A plug-in's code, with the user's own modules that it imports."""
 
     main: Module
     helpers: tuple[Module, ...] = ()
@@ -127,9 +119,25 @@ class Code:
         return [node.value for node in nodes if isinstance(node, ast.Constant)]
 
     def fingerprint(self, symbol: str) -> str:
-        """A digest of all that `symbol` can reach, so that an edit to another idea in the file does not count."""
+        """Return a digest of all that `symbol` can reach, so that editing another idea in the file does not count.
+
+        The order of the functions does not count either, nor does the spelling of an import.
+        """
+        bindings = set()
+        rest = []
+        for node in reachable_statements(self.main.tree(), symbol):
+            if isinstance(node, ast.ImportFrom):
+                bindings |= {(alias.asname or alias.name, f"{node.module}.{alias.name}") for alias in node.names}
+            elif isinstance(node, ast.Import):
+                for alias in node.names:
+                    top = alias.name.partition(".")[0]
+                    bindings.add((alias.asname, alias.name) if alias.asname else (top, top))
+            else:
+                rest.append(node)
+        rest.sort(key=lambda node: getattr(node, "name", ""))
+        names = {symbol, "*"}.union(*map(_names, rest))
         helpers = {m.name: outline(m.tree()) for m in self.helpers if not self.main.name.startswith(f"{m.name}.")}
-        return digest([reachable_outline(self.main.tree(), symbol), helpers])
+        return digest([[sorted(bound for bound in bindings if bound[0] in names), outline(rest)], helpers])
 
 
 def read_plugin(plugin: str | Path) -> Code:
@@ -147,12 +155,14 @@ def read_plugin(plugin: str | Path) -> Code:
 def read_file(path: Path) -> Code:
     path = path.absolute()
     if path.suffix == ".ipynb":
-        raise UserError(f"{path} is a notebook. Use the copy of its idea that the run keeps in its plugins folder.")
+        raise UserError(
+            f"{path} is a notebook. Give the copy of its idea instead, which is in the run's plugins folder."
+        )
     top = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
     main = read_source(path.stem.replace(".", "_"), path)
     tree = main.tree()
-    if top == path.parent and _relative_depth(tree.body):  # a package needs no __init__.py
-        top = path.parents[min(_relative_depth(tree.body), len(path.parents) - 1)]
+    if top == path.parent and (depth := _relative_depth(tree.body)):  # A package needs no __init__.py.
+        top = path.parents[min(depth, len(path.parents) - 1)]
     if _relative_depth(ast.walk(tree)):
         main = read_source(".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__"), path)
     return with_helpers(main, [path.parent, top])
@@ -163,17 +173,17 @@ def _relative_depth(nodes: Iterable[ast.AST]) -> int:
 
 
 def read_module(name: str, installed: bool) -> Code | None:
-    """The code of that module, or None if there is none. A library's counts only with `installed`."""
+    """Return the code of that module, or None if there is none. Libraries are searched only with `installed`."""
     roots = [Path.cwd(), *map(Path, sys.path)] if installed else _own_folders()
     main = _find(name, roots)
     if main is None and installed and (spec := importlib.util.find_spec(name.partition(".")[0])) and spec.origin:
-        top = Path(spec.origin)  # an editable install is found by a hook, and not on the path
+        top = Path(spec.origin)  # An editable install is found by an import hook, and is not on sys.path.
         main = _find(name, [top.parents[top.name == "__init__.py"]])
     return with_helpers(main, [main.root]) if main else None
 
 
 def read_helper(name: str, importer: Module) -> Code | None:
-    """A module of the user's that `importer` asks for as it runs. None if it is a library's."""
+    """Return a module of the user's that `importer` asks for as it runs, or None if it is a library's."""
     in_own_package = name.startswith(f"{importer.name.partition('.')[0]}.")
     beside = [importer.root] if in_own_package or not is_library(importer.root) else []
     module = None if is_standard(name) else _find(name, [*beside, *_own_folders()])
@@ -184,7 +194,7 @@ def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
     found: dict[str, Module | None] = {main.name: main}
     waiting = [main.name, *main.imports()]
     outside = [*(folder for folder in folders if not is_library(folder)), *_own_folders()]
-    inside = [*folders, *outside]  # a plug-in's own package counts even if it is installed
+    inside = [*folders, *outside]  # A plug-in's own package counts even if it is installed.
     while waiting:
         name = waiting.pop()
         if "." in name:
@@ -204,7 +214,7 @@ def with_helpers(main: Module, folders: Sequence[Path] = ()) -> Code:
 
 @functools.cache
 def _library_folders() -> list[Path]:
-    """These are Python's own, lm's, torch's wherever it was built, and any on the path that pip has installed into."""
+    """Return the folders of Python, lm and torch, and any on sys.path that pip has installed packages into."""
     torch = importlib.util.find_spec("torch")
     known = [sysconfig.get_path("stdlib"), str(PACKAGE), *((torch and torch.submodule_search_locations) or ())]
     others = [entry for entry in sys.path[1:] if Path(entry).absolute() != Path.cwd()]

@@ -6,14 +6,13 @@ import pickle
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import pytest
 import torch
 
 import lm
 from lm.cli import main
-from lm.plugins.catalog import Catalog, bind, read_options
+from lm.plugins.catalog import Catalog
 from lm.plugins.loading import loaded
 from lm.plugins.snapshot import read_file
 
@@ -138,17 +137,24 @@ def test_two_plugins_cannot_define_one_name_but_one_can_shadow_ours(tmp_path, ca
     assert Catalog().idea("softcap").built_in
 
 
-def options_of_every_kind(
-    model, a=1, b: float = 0, c: int | None = None, d: Literal["x", "y"] = "x", e=(1, 2), f=print
-):
-    pass
+@pytest.fixture
+def idea_with(tmp_path):
+    def idea_with(arguments):
+        header = "from typing import Literal\nimport lm, torch\n@lm.idea\n"
+        (tmp_path / "mine.py").write_text(f"{header}def mine(model, {arguments}): locals()")
+        return Catalog([tmp_path / "mine.py"]).idea("mine")
+
+    return idea_with
 
 
-def test_options_are_typed_by_annotation_or_default():
-    options = read_options(options_of_every_kind, skip=1)
-    bound = bind(options, {"a": 2.0, "c": 3, "e": [4]}, "", takes_any=False)
+EVERY_KIND = "a=1, b: float = 0, c: int | None = None, d: Literal['x', 'y'] = 'x', e=(1, 2), f=print"
+
+
+def test_options_are_typed_by_annotation_or_default(idea_with):
+    idea = idea_with(EVERY_KIND)
+    bound = idea.bind({"a": 2.0, "c": 3, "e": [4]})
     assert repr(bound) == repr({"a": 2, "b": 0.0, "c": 3, "d": "x", "e": [4]})
-    assert options["e"].passed([4]) == (4,)
+    assert idea.options["e"].passed([4]) == (4,)
 
 
 @pytest.mark.parametrize(
@@ -163,21 +169,18 @@ def test_options_are_typed_by_annotation_or_default():
         ({"g": 1}, "a, b"),
     ],
 )
-def test_a_bad_option_is_refused(given, expected):
+def test_a_bad_option_is_refused(idea_with, given, expected):
     with pytest.raises(lm.UserError, match=expected):
-        bind(read_options(options_of_every_kind, skip=1), given, "ideas.mine.", takes_any=False)
+        idea_with(EVERY_KIND).bind(given)
 
 
-def annotated(model, on=False, name="", sizes: list[int] = (), dtype: torch.dtype = "half", top=float("inf")): ...
-
-
-def test_pydantic_converts_numbers_but_never_to_or_from_a_boolean():
-    options = read_options(annotated, skip=1)
-    bound = bind(options, {"name": 3, "sizes": [2.0]}, "", takes_any=False)
+def test_pydantic_converts_numbers_but_never_to_or_from_a_boolean(idea_with):
+    idea = idea_with("on=False, name='', sizes: list[int] = (), dtype: torch.dtype = 'half', top=float('inf')")
+    bound = idea.bind({"name": 3, "sizes": [2.0]})
     assert repr(bound) == repr({"on": False, "name": "3", "sizes": [2], "dtype": "half", "top": float("inf")})
     for given in {"on": 1}, {"on": "yes"}, {"sizes": [True]}, {"name": True}:
         with pytest.raises(lm.UserError, match="is not valid"):
-            bind(options, given, "", takes_any=False)
+            idea.bind(given)
 
 
 def test_setting_an_option_that_is_never_read_is_pointed_out(fingerprint, tmp_path, capsys):

@@ -4,7 +4,8 @@ import transformers
 from helpers import small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lm.schema import OPTIMIZERS, OptimConfig
+from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
+from lm.schema import OptimConfig
 from lm.training.hardware import Hardware
 from lm.training.optimizers import NEWTON_SCHULZ, Muon, build_optimizer, orthogonalise, rate_factor
 
@@ -60,7 +61,7 @@ def test_muon_agrees_with_torch(dtype):
         assert (one - other).norm() < 0.05 * (other - before).norm()  # torch's rounds to bf16
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", BUILT_IN_OPTIMIZERS)
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
 def test_every_parameter_is_in_one_group_and_only_matrices_decay(name, arch):
     model = small_model(arch=arch, ple=True, qk_norm=True)

@@ -21,7 +21,7 @@ from lm.launch.planning.starts import check_repeat
 from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
 from lm.reporting.collecting.factors import level_name
-from lm.schema import BUDGET_KEYS, BUDGETS, INHERITED_KEYS, Settings, overridden, settings_of
+from lm.schema import BUDGET_KEYS, BUDGETS, INHERITED_KEYS, Settings, settings_of
 from lm.storage.records import ARM, ArmId, Role, Variant
 from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob
 from lm.training.hardware import MissingDeviceError
@@ -30,8 +30,9 @@ from lm.training.job import Job
 
 def derive(spec: RunSpec, role: Role, overrides: Settings, budget_multiple: float | None = None) -> RunSpec:
     """Derive a run from the spec, such as a trial or a proxy run. Its manifest will record the role and overrides."""
-    derived = spec.with_config(overridden(spec.config, overrides), *overrides)
-    return replace(derived, variant=Variant(role, spec.variant.overrides | overrides, budget_multiple))
+    return replace(
+        spec.with_values(overrides), variant=Variant(role, spec.variant.overrides | overrides, budget_multiple)
+    )
 
 
 class Plan:
@@ -89,7 +90,7 @@ class Plan:
         free = sweep.question.by, *sweep.tuned  # Each level of these axes has its own baseline.
         for spec in sweep.specs:
             if spec.searched and spec.arm in self.searches:
-                spec = spec.tuned_to(self.searches[spec.arm].best)
+                spec = spec.with_values(self.searches[spec.arm].best)
             try:
                 job = add(spec)
                 if self.is_sweep and spec.arm.without(*free) == sweep.specs[0].arm.without(*free):
@@ -232,7 +233,7 @@ def _with_same_text(plan: Plan) -> list[RunSpec]:
         ratio = corpora[baseline].summary.train_bytes / own.summary.train_bytes
         if (data.thin_to or data.max_tokens) and abs(ratio - 1) >= 0.01:
             limit = {"data.thin_to" if data.thin_to else "data.max_tokens": round(ratio * len(own.train))}
-            spec = spec.with_config(overridden(spec.config, limit))
+            spec = spec.with_values(limit)
         train = spec.config.train
         if train.minutes or train.flops or train.epochs:
             return spec
@@ -242,6 +243,6 @@ def _with_same_text(plan: Plan) -> list[RunSpec]:
             f"Every arm trains for the baseline's {passes:.3g} passes, so that all read the same text. Their numbers "
             "of steps may differ. To compare them at equal cost instead, set train.flops."
         )
-        return spec.tuned_to({"train.epochs": passes})
+        return spec.with_values({"train.epochs": passes})
 
     return list(map(matched, plan.sweep.specs))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lm.config.auto import budget_in_tokens, fitted
+from lm.config.auto import budget_in_tokens
 from lm.config.sweep import RunSpec
 from lm.console import note_once, warn_once
 from lm.data.corpus import Corpus
@@ -73,8 +73,8 @@ class Planner:
         corpus = self._read_text(job, spec)
         job = self._examine(job, corpus)
         job = self._count_steps(job, spec, corpus)
-        if spec.by_passes:
-            job = self._examine(replace(job, config=fitted(job.config, spec.by_passes, job.passes)), corpus)
+        if fitted := {key: rule.at(job.passes) for key, rule in spec.by_passes.items()}:
+            job = self._examine(replace(job, config=overridden(job.config, fitted)), corpus)
         is_untimed = bool(job.config.train.minutes) and job.timing_key not in self.timings
         if not is_untimed:
             job = _with_fitting_warmup(job, spec)

@@ -106,7 +106,13 @@ def check_repeat(spec: RunSpec, job: Job) -> None:
         warn_once("The original run used another version of lm or torch, or another precision. Its weights may differ.")
     if manifest.data_fingerprint == job.data_fingerprint or _is_named_anew(run, spec, job, "data.path"):
         return
-    if _text_has_changed(run, spec, job):
+    # The tokens differ from the run's. If a changed setting could explain that, read the text again as the run did.
+    of_text = [key for key in job.settings if within(key, "data", "tokenizer") or key == "train.init_from"]
+    has_changed = len(set(map(spec.sources.get, of_text))) == 1
+    if not has_changed and not (run.config()["data"]["val_path"] and _is_named_anew(run, spec, job, "data.val_path")):
+        with suppress(UserError):  # The run may have lost its model.
+            has_changed = corpus_of(run, find_model(run.path).tokenizer()).fingerprint != manifest.data_fingerprint
+    if has_changed:
         files = [f"{key}={as_typed(job.settings[key])}" for key in TEXT_FILES if job.settings[key]]
         raise UserError(
             f"{' or '.join(files) or 'The built-in text'} is not what {run.path} was trained on, and the run keeps "
@@ -120,18 +126,6 @@ def _is_named_anew(run: RunFolder, spec: RunSpec, job: Job, key: str) -> bool:
     return not run_behind(spec, key) and not (urls_in(path) and path == settings_of(run.config())[key])
 
 
-def _text_has_changed(run: RunFolder, spec: RunSpec, job: Job) -> bool:
-    """The tokens differ from the run's. If a changed setting could explain that, read the text as the run did."""
-    keys = [key for key in job.settings if within(key, "data", "tokenizer") or key == "train.init_from"]
-    if len(set(map(spec.sources.get, keys))) == 1:
-        return True
-    if run.config()["data"]["val_path"] and _is_named_anew(run, spec, job, "data.val_path"):
-        return False
-    with suppress(UserError):  # The run may have lost its model.
-        return corpus_of(run, find_model(run.path).tokenizer()).fingerprint != run.manifest().data_fingerprint
-    return False
-
-
 def require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:
     before = run.manifest().definitions
     changed = {key for key in keys if before.get(key) != job.fingerprints.get(key)}
@@ -140,7 +134,7 @@ def require_same_code(run: RunFolder, job: Job, keys: Iterable[str]) -> None:
         definition = job.own_code.definitions.get(key)
         if definition and definition.built_in:  # It may change like the rest of lm, if the run had no plug-in for it.
             last = run.checkpoint("last")
-            if not last.exists() or find_model(last).ideas.get(definition.name, {}).get("built_in"):
+            if not last.exists() or ((idea := find_model(last).ideas.get(definition.name)) and idea["built_in"]):
                 continue
         hint = "Name the plug-ins that it was trained with."
         if definition and (snapshot := find_copy(run, definition.code.main.relative_path.as_posix())):

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from lm.console import progress, say
-from lm.launch.running.progress import pace, validation_line
+from lm.launch.running.progress import bits_per_byte
 from lm.launch.running.signals import StopRequest, handling_stops
 from lm.ops.devices import usable_cores
 from lm.storage import metrics
@@ -20,9 +20,8 @@ def train_here(job: Job, cores: int | None = None) -> None:
     ranks = current_ranks()
     wanted = job.config.hardware
     check_launch(wanted)
-    kind = (
-        "gpu" if job.hardware.device == "cuda" else job.hardware.device
-    )  # It may have been planned on another machine.
+    # The job may have been planned on another machine, so its hardware is looked up again.
+    kind = "gpu" if job.hardware.device == "cuda" else job.hardware.device
     job = replace(job, hardware=resolve_hardware(replace(wanted, device=kind, precision=job.hardware.precision)))
     tune_process(wanted.threads or max(1, (cores or usable_cores()) // wanted.devices))
     fit(job, ranks, _Terminal(job.steps, ranks.leads))
@@ -49,10 +48,13 @@ class _Terminal(Watcher):
             yield
 
     def logged(self, row: Mapping[str, float]) -> None:
-        self.status = pace(row)
+        # Step 0 has no speed, and a step whose targets are all masked has no loss.
+        forms = {metrics.TRAIN_LOSS: "  loss {:.3f}", metrics.TOKENS_PER_SECOND: "  {:,.0f} tokens/s"}
+        self.status = "".join(form.format(row[name]) for name, form in forms.items() if name in row)
         if metrics.VAL_BPB in row:
-            say(validation_line(row, self.steps))
+            score = bits_per_byte(metrics.score(row), metrics.VAL_BPB_TRAINED in row)
+            say(f"step {row[metrics.STEP]}/{self.steps}{self.status}  validation {score}")
 
     def stepped(self, step: int) -> None:
         if self.update:
-            self.update(step, f"step {step}/{self.steps}  {self.status}")
+            self.update(step, f"step {step}/{self.steps}{self.status}")

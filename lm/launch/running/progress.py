@@ -2,7 +2,7 @@
 
 import codecs
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -32,17 +32,6 @@ def relay(log: Path) -> Callable[[], None]:
 
 def bits_per_byte(score: float, masked: bool) -> str:
     return f"{score:.4f} bits per byte{ON_TRAINED if masked else ''}"
-
-
-def pace(row: Mapping[str, float]) -> str:
-    """Describe a row of metrics.jsonl. Step 0 has no speed, and a fully masked step has no loss."""
-    forms = {metrics.TRAIN_LOSS: "loss {:.3f}", metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s"}
-    return "  ".join(form.format(row[name]) for name, form in forms.items() if name in row)
-
-
-def validation_line(row: Mapping[str, float], steps: int) -> str:
-    score = f"validation {bits_per_byte(metrics.score(row), metrics.VAL_BPB_TRAINED in row)}"
-    return "  ".join(filter(None, [f"step {row[metrics.STEP]}/{steps}", pace(row), score]))
 
 
 def steps_done(job: Job) -> float:
