@@ -220,7 +220,7 @@ class Config:
     ideas: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)
     # `callbacks.NAME` is a Lightning callback, given as a `_target_` and its arguments.
     callbacks: Annotated[dict[str, Any], Kind.SECRET] = field(default_factory=dict)
-    # `loggers.NAME` is a Lightning logger, given in the same way.
+    # `loggers.NAME` is a Lightning logger, given as a `_target_` and its arguments.
     loggers: Annotated[dict[str, Any], Kind.SURROUNDINGS | Kind.SECRET] = field(default_factory=dict)
     # Fixes the initial weights, the order of the text and the dropout. It does not affect the split or the tokenizer.
     seed: int = 0
