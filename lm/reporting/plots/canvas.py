@@ -2,11 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -65,7 +65,7 @@ class Canvas:
         labels = [f" {self.name(name)}" for name in names]  # One that began with "_" would be left out.
         columns = 1 if self.in_column else int(figure.get_figwidth() / LEGEND_WIDTH)
         figure.set_figheight(figure.get_figheight() + LEGEND_HEIGHT * math.ceil(len(labels) / columns))
-        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
     def for_scores(self, names: Sequence[str]) -> list[Axes]:
         """Prepare the panels for the scores of these arms, and return them."""
@@ -88,15 +88,13 @@ class Canvas:
     def directions(self) -> str:
         return "← better  |  worse →" if self.report.score.sign > 0 else "← worse  |  better →"
 
-    def level_axis(self, axes: Axes, key: str, levels: Sequence[Any]) -> dict[Any, float]:
-        """Label the x axis with a key's levels, and return their places: on a log scale where that is possible."""
-        logarithmic = all(is_number(level) and 0 < level < math.inf for level in levels)
-        levels = sorted(levels) if all(map(is_number, levels)) else levels
-        places = {level: math.log(level) if logarithmic else place for place, level in enumerate(levels)}
+    def level_axis(self, axes: Axes, key: str, given: Collection[Any]) -> list[Any]:
+        """Label the x axis with a key's levels, which stand at 0, 1, 2 and so on, and return them in that order."""
+        levels = sorted(given) if all(map(is_number, given)) else list(given)
         labels = [self.name(as_typed(level), 16) for level in levels]
-        axes.set_xticks(list(places.values()), labels, rotation=90 * (self.in_column and len("  ".join(labels)) > 40))
+        axes.set_xticks(range(len(levels)), labels, rotation=90 * (self.in_column and len("  ".join(labels)) > 40))
         axes.set_xlabel(one_line(key))
-        return places
+        return levels
 
 
 def line_style(index: int) -> dict[str, Any]:
@@ -153,17 +151,10 @@ def plot_style(column: bool) -> Iterator[None]:
         "lines.markersize": 4 if column else 6,
         "font.size": 8 if column else 10,
         "figure.constrained_layout.use": True,
-        "axes.grid": True,
         "axes.titlesize": "medium",
         "axes.titlelocation": "left",
-        "axes.axisbelow": True,
         "axes.formatter.useoffset": False,
-        **dict.fromkeys(["axes.spines.top", "axes.spines.right", "axes.spines.left"], False),
-        **dict.fromkeys(["xtick.major.size", "ytick.major.size"], 0),
-        **dict.fromkeys(["axes.labelcolor", "xtick.color", "ytick.color"], MUTED),
-        **dict.fromkeys(["grid.color", "axes.edgecolor"], "#e3e7ec"),
-        "text.color": INK,
     }
-    with matplotlib.rc_context(style), warnings.catch_warnings():
+    with matplotlib.style.context(["seaborn-v0_8-whitegrid", style]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield

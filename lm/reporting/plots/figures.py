@@ -120,10 +120,9 @@ def _effects_by_level(report: Report) -> Canvas:
     canvas.legend(names, first_style=1)
     for axes, (key, changes) in zip(canvas.for_differences(), lines.items(), strict=True):
         for index, (name, estimates) in enumerate(changes.items()):
-            places = canvas.level_axis(axes, key, list(estimates))
-            x = np.array(list(places.values()))
-            nudge = 0.08 * np.ptp(x) * ((index + 0.5) / len(changes) - 0.5)  # This keeps the bars apart.
-            draw_differences(axes, x + nudge, [estimates[level] for level in places], 1 + names.index(name))
+            levels = canvas.level_axis(axes, key, estimates)
+            x = np.arange(len(levels)) + 0.15 * ((index + 0.5) / len(changes) - 0.5)  # This keeps the bars apart.
+            draw_differences(axes, x, [estimates[level] for level in levels], 1 + names.index(name))
     return canvas
 
 
@@ -209,12 +208,12 @@ def _curves(report: Report, arms: Sequence[Arm]) -> Canvas:
 def _tuning(report: Report, arms: Sequence[Arm]) -> Canvas:
     canvas = Canvas(report, len(report.tuned))
     for axes, key in zip(canvas.for_scores([arm.levels.label for arm in arms]), report.tuned, strict=True):
-        levels = dict.fromkeys(trial.tuned[key] for arm in arms for trial in report.trials[arm.levels])
-        places = canvas.level_axis(axes, key, list(levels))
+        found = dict.fromkeys(trial.tuned[key] for arm in arms for trial in report.trials[arm.levels])
+        levels = canvas.level_axis(axes, key, found)
         for index, arm in enumerate(arms):
             # Any other tuned key stays at its best level.
             tried = [each for each in report.trials[arm.levels] if each.tuned.without(key) == arm.tuned.without(key)]
-            points = sorted((places[each.tuned[key]], [] if each.lost else each.finished) for each in tried)
+            points = sorted((levels.index(each.tuned[key]), [] if each.lost else each.finished) for each in tried)
             x, by_seed = zip(*points, strict=True)
             draw_scores(axes, x, by_seed, index, report.score.sign)
         axes.set_ymargin(0.15)
