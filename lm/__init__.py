@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lm.model.mixer import Past
     from lm.model.transformer import Transformer as Model
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Batch",
     "Context",

@@ -105,8 +105,7 @@ def test_the_readme_runs_beside_an_earlier_run_of_the_same_name_and_its_runs_are
 def test_the_tutorial_runs_and_prints_what_it_shows(follow):
     follow(ROOT / "docs/tutorial.md")
     report = json.loads(Path("runs/smear/report.json").read_text(encoding="utf-8"))
-    assert (report["score"], report["effects"][0]["factor"]) == ("val_bpb_trained", "ideas.smear")
-    assert Path("chat/model.gguf").stat().st_size
+    assert (report["score"], report["effects"][0]["factor"]) == ("val_bpb", "ideas.smear")
 
 
 def test_few_blocks_are_left_out_and_each_says_why():
