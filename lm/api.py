@@ -100,13 +100,21 @@ def report(
     from lm.reporting.outputs.notebook import Results
 
     with _as_python_errors():
-        where = None if out is None else user_path(out)
         folders = [user_path(path) for path in (*_listed(folder), *others)]
         if not folders:
             raise UserError("lm.report got an empty list. Give it a folder of runs, such as runs/default.")
         measure(folders, score, _listed(plugins))
-        question: dict[str, Any] = {"by": by, "metric": metric, "score": score, "better": better}
-        return Results(make_report(*folders, out=where, tuned=_listed(tuned), baselines=_listed(baseline), **question))
+        answer = make_report(
+            *folders,
+            out=None if out is None else user_path(out),
+            tuned=_listed(tuned),
+            baselines=_listed(baseline),
+            by=by,
+            metric=metric,
+            score=score,
+            better=better,
+        )
+        return Results(answer)
 
 
 def _listed(given: Any) -> Any:

@@ -12,7 +12,7 @@ from lm.config.starting_model import LONGEST_CONTEXT, bytes_per_token, find_star
 from lm.data.corpus import text_bytes
 from lm.data.split import MOST_BYTES, USUAL_SHARE
 from lm.errors import UserError
-from lm.keys import AUTO, as_typed, owner, within
+from lm.keys import AUTO, owner, within
 from lm.schema import Config, HardwareConfig, Settings, TrainConfig, overridden, settings_of
 
 SHAPES = (1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (6, 256), (6, 384), (8, 512), (12, 768)
@@ -56,11 +56,6 @@ class Recipe:
     heading: str
     is_largest: bool  # No budget would buy a larger model for this text.
     most_passes: int
-
-    def describe(self, settings: Settings) -> str:
-        """`settings` are those of a job, in which each by_passes rule has become a number."""
-        keys = " ".join(f"{key}={as_typed(settings.get(key, False))}" for key in self.values)
-        return f"{self.heading} You can override any of them:\n  {keys}"
 
 
 def choose(config: Config, given_keys: Collection[str]) -> Recipe:
@@ -297,11 +292,3 @@ def rules_in_force(rules: Rules, config: Config) -> Rules:
         for value in rule.values:
             overridden(config, {key: value})  # This refuses a value that the key cannot have.
     return rules
-
-
-def describe(rules: Rules, passes: float) -> str:
-    lines = [f"lm fitted these settings to {passes:,.2f} passes over the text. You can override any of them:"]
-    for key, rule in rules.items():
-        points = ", ".join(f"{value:g} at {at:g}" for value, at in zip(rule.values, rule.passes, strict=True))
-        lines.append(f"  {key}={rule.at(passes):g}, by the rule {points} passes")
-    return "\n".join(lines)

@@ -122,7 +122,7 @@ def expand(
             names[key] = spellings.pop() if len(spellings) == 1 else key
     specs = []
     for grid, run in placed:
-        row = first | {key: level for key in first if (level := _level(run, key)) is not ABSENT}
+        row = {key: _level(run, key, level) for key, level in first.items()}
         arm = grid.arm.at({name: row[key] for key, name in names.items()})
         varied = {names.get(key, key): row[key] for key in grid.own_keys if key in row}
         spec = replace(_holding_out_alike(run, runs), arm=arm, varied=varied, auto_seed=grid.auto_seed)
@@ -135,7 +135,14 @@ def expand(
     if request.n_trials and not specs[0].arm:
         defaults = [replace(spec, arm=ArmId({ARM: "defaults"}), intervals={}, n_trials=0) for spec in specs]
         specs = defaults + [replace(spec, arm=ArmId({ARM: "tuned"})) for spec in specs]
-    return Sweep(_in_order(specs), _tuned(request, names), request.launcher, question, request.afresh)
+    if any(spec.config.run != specs[0].config.run for spec in specs):
+        raise UserError("The arms set different run.* keys, but a sweep has one folder. Set those outside the arms.")
+
+    # A repeated run counts once. Sorting by seed gives every arm its first seeds, even if the sweep is stopped early.
+    seeds = distinct(spec.config.seed for spec in specs)
+    once = {(spec.arm, spec.config.seed): spec for spec in specs}
+    specs = sorted(once.values(), key=lambda spec: seeds.index(spec.config.seed))
+    return Sweep(specs, _tuned(request, names), request.launcher, question, request.afresh)
 
 
 def _holding_out_alike(run: RunSpec, runs: list[RunSpec]) -> RunSpec:
@@ -171,15 +178,6 @@ def _compose(composer: Composer, settings: list[Setting], intervals: list[Settin
             kind = int if isinstance(value, int) else type(end)
             usable[key] = Interval(kind(interval.low), kind(interval.high), interval.log)
     return replace(run, intervals=usable, n_trials=n_trials if usable else 0)
-
-
-def _in_order(specs: list[RunSpec]) -> list[RunSpec]:
-    """Drop repeated runs, and sort by seed, so that a sweep that is stopped early has every arm on its first seeds."""
-    if any(spec.config.run != specs[0].config.run for spec in specs):
-        raise UserError("The arms set different run.* keys, but a sweep has one folder. Set those outside the arms.")
-    seeds = distinct(spec.config.seed for spec in specs)
-    once = {(spec.arm, spec.config.seed): spec for spec in specs}
-    return sorted(once.values(), key=lambda spec: seeds.index(spec.config.seed))
 
 
 def _check_search(
@@ -224,8 +222,8 @@ def _tuned(request: Request, axis_names: dict[str, str]) -> list[str]:
     return tuned
 
 
-def _level(run: RunSpec, key: str) -> Any:
-    """Return the value that a key or a group has in that run."""
+def _level(run: RunSpec, key: str, absent: Any = ABSENT) -> Any:
+    """Return the value that a key or a group has in that run, or `absent` if the run lacks that option."""
     if not is_key(key):
         return run.choices.get(key)
     if is_switch(key):
@@ -235,7 +233,7 @@ def _level(run: RunSpec, key: str) -> Any:
         value = vars(value) if is_dataclass(value) else value
         if not isinstance(value, dict) or part not in value:
             is_there = within(key, *TARGET_SECTIONS) and f"{owner(key)}._target_" in run.sources
-            return None if is_there else ABSENT  # None stands for the class's own default.
+            return None if is_there else absent  # None stands for the class's own default.
         value = value[part]
     return value
 

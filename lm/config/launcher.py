@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lm.config.groups import Conf
 from lm.console import warn_once
-from lm.errors import UserError, import_extra, require, require_choice
+from lm.errors import UserError, require, require_choice
 from lm.keys import as_typed
 
 # These are the names of Hydra's launchers, by class.
@@ -95,16 +95,16 @@ def own_hydra() -> Iterator[Any]:
 
 
 def hydra_config(overrides: list[str]) -> DictConfig:
-    for extra in "joblib", "submitit":
-        if any(override.lstrip("+").startswith(f"hydra/launcher={extra}") for override in overrides):
-            import_extra(f"hydra_plugins.hydra_{extra}_launcher", extra)
     try:
         with own_hydra():
             return compose(overrides=overrides, return_hydra_config=True).hydra
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         problem = str(error).splitlines()[0]
-        known = f"{', '.join(LAUNCHERS.values())} and yours in conf/hydra/launcher"
-        raise UserError(f"{problem} Check the hydra.* settings; the launchers are {known}.") from error
+        raise UserError(
+            f"{problem} Check the hydra.* settings. The launchers are {', '.join(LAUNCHERS.values())} and any in "
+            "conf/hydra/launcher. If joblib or submitit is missing, run this in lm's folder: "
+            "pip install '.[joblib,submitit]'"
+        ) from error
 
 
 def launcher_kind(hydra: DictConfig) -> str:

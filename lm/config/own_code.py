@@ -52,8 +52,6 @@ def plugin_paths(setting: Setting | None) -> list[str]:
         if not re.fullmatch(r"[\w.]+", name) or path.suffix == ".py":
             if not path.exists() and (file := setting.source.file) and (file.parent / path).exists():
                 path = file.parent / path
-            if not path.exists() and "," in name:
-                raise UserError(f"plugins={name}{setting.source.where} is not a file. To load several, write [{name}].")
             name = str(path.resolve())
         paths.append(name)
     return list(dict.fromkeys(paths))

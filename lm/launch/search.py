@@ -14,7 +14,7 @@ from lm.launch.planning.plan import Plan, derive
 from lm.launch.running.jobs import Policy
 from lm.schema import Settings
 from lm.storage.folder import masking
-from lm.storage.runs import shared_scores
+from lm.storage.runs import Masks, shared_scores
 from lm.storage.sweep_record import Interval, Search
 from lm.training.job import Job
 
@@ -136,21 +136,6 @@ def _search(plan: Plan, arm: Job, trials: Trials) -> Policy:
             )
         return trial
 
-    def score_of(trial: Job) -> float:
-        if trial.folder.status() == "finished":
-            if scores := shared_scores(trial.folder.result(), masking(trial.settings), masked):
-                return getattr(scores, plan.sweep.question.metric)
-            raise UserError(
-                "The search cannot score its trials, because the arms mask all of the text that it holds out. "
-                "Set the values yourself, or mask less with loss.ignore_roles and loss.ignore_symbols."
-            )
-        failure = trial.folder.failure()
-        if failure and failure.diverged:
-            return math.inf
-        raise UserError(
-            f"The trial {trial.label} failed. {failure.message if failure else ''} Repeat the command to try it again."
-        )
-
     while spec.auto_rate or len(trials) < spec.n_trials:
         if spec.intervals:
             points = next_points(start, spec.intervals, trials)[: spec.n_trials - len(trials)]
@@ -158,4 +143,22 @@ def _search(plan: Plan, arm: Job, trials: Trials) -> Policy:
             return
         jobs = list(map(trial_at, points))
         yield jobs
-        trials += zip(points, map(score_of, jobs), strict=True)
+        for point, job in zip(points, jobs, strict=True):
+            trials.append((point, trial_score(job, masked, plan.sweep.question.metric)))
+
+
+def trial_score(trial: Job, masked: Masks, metric: str = "final") -> float:
+    """Return the trial's bits per byte without the `masked` tokens, or infinity if it diverged."""
+    if trial.folder.status() == "finished":
+        if scores := shared_scores(trial.folder.result(), masking(trial.settings), masked):
+            return getattr(scores, metric)
+        raise UserError(
+            "The search cannot score its trials, because the arms mask all of the text that it holds out. "
+            "Set the values yourself, or mask less with loss.ignore_roles and loss.ignore_symbols."
+        )
+    failure = trial.folder.failure()
+    if failure and failure.diverged:
+        return math.inf
+    raise UserError(
+        f"The trial {trial.label} failed. {failure.message if failure else ''} Repeat the command to try it again."
+    )

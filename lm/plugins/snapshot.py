@@ -149,7 +149,7 @@ def read_plugin(plugin: str | Path) -> Code:
     if all(part.isidentifier() for part in name.split(".")) and (code := read_module(name, installed=True)):
         return code
     what = "is a folder" if path.is_dir() else "is neither a file nor a module that can be imported"
-    raise UserError(f"The plug-in {plugin} {what}. Give the path of a Python file.")
+    raise UserError(f"The plug-in {plugin} {what}. Give the path of a Python file, or a list such as [a.py,b.py].")
 
 
 def read_file(path: Path) -> Code:

@@ -25,7 +25,9 @@ def test_any_budget_is_turned_into_passes_and_each_rung_gets_its_own(small):
         doublings = min(2, max(0, math.log2(job.tokens / job.tokens_per_pass)))
         assert job.config.model.dropout == pytest.approx(0.1 * doublings, abs=0.005)
     assert len({job.config.model.dropout for job in plan.jobs}) == 3
-    assert f"model.dropout={plan.arms[0].config.model.dropout:g}, by the rule 0 at 1, 0.2 at 4 passes" in plan.fits[0]
+    heading, settings = plan.fits[0].splitlines()
+    assert f"to {plan.arms[0].passes:.2f} passes" in heading
+    assert settings == f"  model.dropout={plan.arms[0].config.model.dropout:g}"
 
 
 def test_a_run_is_the_same_as_one_with_the_values_typed(small):

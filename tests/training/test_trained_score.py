@@ -16,7 +16,7 @@ import lm
 from lm.cli import main as lm_command
 from lm.data.history import Scored
 from lm.data.masks import trained_in_validation, trained_tokens
-from lm.launch.search import _score as trial_score
+from lm.launch.search import trial_score
 from lm.storage.checkpoint import load_checkpoint
 from lm.train import main
 from lm.training.job import load_corpus, training_batches

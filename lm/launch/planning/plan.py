@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lm.config.auto import describe
 from lm.config.settings import Rank
 from lm.config.sweep import RunSpec, Sweep
 from lm.config.unused import unused_keys
@@ -130,14 +129,17 @@ class Plan:
         fits = []
         for job in self.arms:
             spec = self.spec_of(job)
+            listed: dict[str, Iterable[str]] = {}  # These are keys, by the sentence that introduces them.
             if spec.recipe:
-                fits.append(spec.recipe.describe(job.settings))
-            elif spec.by_passes:
-                fits.append(describe(spec.by_passes, job.passes))
+                listed[spec.recipe.heading] = spec.recipe.values
+            else:
+                listed[f"lm fitted these settings to {job.passes:,.2f} passes over the text."] = spec.by_passes
             inherited = {key for key, source in spec.sources.items() if source.rank == Rank.STARTING_MODEL}
-            if keys := [key for key in (*INHERITED_KEYS, "model.dropout") if key in inherited]:
-                settings = shlex.join(f"{key}={as_typed(job.settings[key])}" for key in keys)
-                fits.append(f"Carried over from train.init_from, with its shape. You can override these:\n  {settings}")
+            carried = [key for key in (*INHERITED_KEYS, "model.dropout") if key in inherited]
+            listed["Carried over from train.init_from, with its shape."] = carried
+            for heading, keys in listed.items():
+                if settings := shlex.join(f"{key}={as_typed(job.settings.get(key, False))}" for key in keys):
+                    fits.append(f"{heading} You can override any of them:\n  {settings}")
         return list(dict.fromkeys(fits))
 
 

@@ -61,7 +61,7 @@ class Planner:
             hardware = assumed_hardware(config.hardware)
             config = overridden(config, {"hardware.precision": hardware.precision})
         else:
-            hardware = self._once(["hardware", config.hardware], lambda: resolve_hardware(config.hardware))
+            hardware = self._once(lambda: resolve_hardware(config.hardware), config.hardware)
         # With LoRA, the activations of one sequence can need more memory than everything else.
         model = config.model
         is_large = model.context * model.n_layers * model.d_model > MOST_ACTIVATIONS and hardware.device != "cuda"
@@ -83,22 +83,22 @@ class Planner:
         return job
 
     def corpus(self, config: Config, fingerprint: str | None = None) -> Corpus:
-        source = [config.data, config.tokenizer, earlier_model(config), config.run.resume, config.run.extend]
-        return self._once(["text", source], lambda: load_corpus(config, fingerprint))
+        text = config.data, config.tokenizer, earlier_model(config), config.run.resume, config.run.extend
+        return self._once(lambda: load_corpus(config, fingerprint), text)
 
     def with_text_aside(self, corpus: Corpus) -> Corpus:
-        return self._once(["aside", corpus.cache_key, corpus.fingerprint, corpus.symbols], corpus.with_text_aside)
+        return self._once(corpus.with_text_aside, corpus.cache_key, corpus.fingerprint, corpus.symbols)
 
     def catalog(self, config: Config) -> Catalog:
-        return self._once(["catalog", config.plugins], lambda: Catalog(config.plugins))
+        return self._once(lambda: Catalog(config.plugins), config.plugins)
 
     def _read_text(self, job: Job, spec: RunSpec) -> Corpus:
         config = job.config
 
         def check_memory(*vocab_size: int) -> None:
             if not self.elsewhere:
-                needs = ["room", config.model, config.train, job.hardware, vocab_size]
-                self._once(needs, lambda: require_room(config, job.hardware, *vocab_size))
+                needs = config.model, config.train, job.hardware, vocab_size
+                self._once(lambda: require_room(config, job.hardware, *vocab_size), needs)
 
         check_memory()  # Reading the text can take minutes, so a model that is far too large is refused first.
         repeated = run_behind(spec, "data.path")
@@ -109,19 +109,19 @@ class Planner:
             whose = "The tokenizer of train.init_from" if config.train.init_from else f"tokenizer.path={path}"
             require_lossless(corpus.summary.lost, whose, "Leave that key out, and lm trains a lossless tokenizer.")
         check_memory(corpus.tokenizer.vocab_size)
-        return self._once(["trial text", corpus.cache_key, corpus.symbols], corpus.for_trials) if job.trial else corpus
+        return self._once(corpus.for_trials, corpus.cache_key, corpus.symbols) if job.trial else corpus
 
     def _examine(self, job: Job, corpus: Corpus) -> Job:
         """Find the user's code, check its ideas, and count the model's parameters and FLOPs."""
         config = job.config
         optim = config.optim.name, config.optim.schedule, config.optim.options
         named = config.plugins, config.ideas, optim, config.callbacks, config.loggers
-        own = self._once(["code", named], lambda: find_own_code(config, self.catalog(config)))
+        own = self._once(lambda: find_own_code(config, self.catalog(config)), named)
         shape = config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id
-        facts = self._once(["model", shape, config.plugins, config.ideas], lambda: examine(*shape, own.ideas))
+        facts = self._once(lambda: examine(*shape, own.ideas), shape, config.plugins, config.ideas)
         if facts.gpu_fault and job.hardware.device != "cpu":
             raise UserError(facts.gpu_fault)
-        files = self._once(["files", shape, named], lambda: files_of(own, config, corpus.tokenizer))
+        files = self._once(lambda: files_of(own, config, corpus.tokenizer), shape, named)
         stored = find_model(source) if own.ideas and (source := earlier_model(config)) else None
         ideas = replace(own.ideas, seed=stored.ideas_seed if stored and stored.ideas else config.seed)
         return replace(job, own_code=replace(own, ideas=ideas, files=files), model_facts=facts)
@@ -132,7 +132,7 @@ class Planner:
         if job.model_facts.mixes:
             corpus = self.with_text_aside(corpus)
         batching = corpus.fingerprint, len(corpus.train), config.model.context, config.loss, config.tokenizer.symbols
-        per_pass = self._once(["pass", batching], lambda: training_batches(config, corpus).tokens_per_pass)
+        per_pass = self._once(lambda: training_batches(config, corpus).tokens_per_pass, batching)
         job = replace(job, data_fingerprint=corpus.fingerprint, cache_key=corpus.cache_key, tokens_per_pass=per_pass)
         job = _with_steps(job)
         if round(job.passes) > FEW_PASSES and not (spec.recipe or any(map(spec.gives, BUDGET_KEYS))):
@@ -172,12 +172,12 @@ class Planner:
             job = replace(job, folder=folder, id=manifest.id, steps=manifest.steps or job.steps)
         else:
             weights = starting_weights(job, is_untimed)
-            start = self._once(["weights", weights], lambda: file_digest(weights)) if weights else None
+            start = self._once(lambda: file_digest(weights), weights) if weights else None
             apart = [spec.arm, spec.variant.budget_multiple] if twin else None
             id = run_id(job.settings, **_resolved(job, spec), steps=job.steps, start=start, twin=apart)
             # Another command may have made the same run under another label, so its folder is found by the id.
             parent = Path(job.config.run.root, job.config.run.name, TRIALS_FOLDER if job.trial else "")
-            existing = self._once(["folders", parent], lambda: folders_by_id(parent))
+            existing = self._once(lambda: folders_by_id(parent), parent)
             preset = "" if "model" in spec.arm else spec.choices.get("model", "")
             name = folder_name(f"{preset} {job.origin.arm_label}", job.config.seed, id)
             job = replace(job, id=id, folder=RunFolder(existing.setdefault(id, parent / name)), start_digest=start)
@@ -200,24 +200,24 @@ class Planner:
                 "vocabulary. Set loss.sampled_tokens=null, in every arm of a comparison."
             )
         if schedule := job.own_code.schedule:
-            self._once(
-                ["schedule", job.fingerprints, schedule.options, job.steps], lambda: check_schedule(schedule, job.steps)
-            )
+            self._once(lambda: check_schedule(schedule, job.steps), job.fingerprints, schedule.options, job.steps)
         if job.own_code.optimizer:
             model = functools.partial(starting_model, job, corpus.tokenizer, warm=False)
-            optimizer = ["optimizer", job.fingerprints, config.optim.options, config.ideas, config.model]
-            self._once(optimizer, lambda: check_optimizer(job, model))
+            self._once(
+                lambda: check_optimizer(job, model), job.fingerprints, config.optim.options, config.ideas, config.model
+            )
         if config.callbacks or config.loggers:
             from lm.training.callbacks import check_attachments
 
-            warnings += self._once(["attachments", config.callbacks, config.loggers], lambda: check_attachments(job))
+            warnings += self._once(lambda: check_attachments(job), config.callbacks, config.loggers)
         for warning in warnings:
             warn_once(warning)
 
-    def _once(self, key: list[object], work: Callable[[], Value]) -> Value:
-        if (text := repr(key)) not in self._done:
-            self._done[text] = work()
-        return self._done[text]
+    def _once(self, work: Callable[[], Value], *depends_on: object) -> Value:
+        """Do the work only if the same piece of code has not done it for the same values before."""
+        if (key := repr((work.__code__, depends_on))) not in self._done:
+            self._done[key] = work()
+        return self._done[key]
 
 
 def _resolved(job: Job, spec: RunSpec) -> dict[str, object]:
@@ -307,10 +307,10 @@ def _with_passes(job: Job, passes: int) -> Job:
 def _with_fitting_warmup(job: Job, spec: RunSpec) -> Job:
     optim = job.config.optim
     if optim.warmup >= job.steps and not spec.gives("optim.warmup"):
-        shorter = replace(optim, warmup=int(WARMUP_SHARE * job.steps))
-        note_once(f"The run has only {job.steps} steps, so it warms up for {shorter.warmup} instead of {optim.warmup}.")
+        shorter = int(WARMUP_SHARE * job.steps)
+        note_once(f"The run has only {job.steps} steps, so it warms up for {shorter} instead of {optim.warmup}.")
         origin = replace(job.origin, automatic=[*job.origin.automatic, "optim.warmup"])
-        return replace(job, config=replace(job.config, optim=shorter), origin=origin)
+        return replace(job, config=overridden(job.config, {"optim.warmup": shorter}), origin=origin)
     if optim.warmup > job.steps:
         warn_once(
             f"optim.warmup={optim.warmup} is longer than the run's {job.steps} steps, so the learning rate never "

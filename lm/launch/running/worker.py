@@ -88,6 +88,7 @@ def defer_torchmetrics() -> None:
 
 
 def _supervise(task: Task, owner: Connection) -> object:
+    """Start the task's children, pass the owner's signal on to them, and return the outcome once all have ended."""
     context = multiprocessing.get_context("fork" if FORKS else "spawn")
     reader, writer = context.Pipe(duplex=False)
     with reader, writer:
@@ -97,7 +98,28 @@ def _supervise(task: Task, owner: Connection) -> object:
             arguments = task, environment, writer, owner if FORKS else None
             children.append(context.Process(target=_child, args=arguments))  # type: ignore[attr-defined]
             children[-1].start()
-        outcomes = _wait(children, owner, reader)
+
+        outcomes = []
+        deadline = None
+        listening = [owner]
+        while (alive := [child for child in children if child.is_alive()]) or reader.poll():
+            ready = multiprocessing.connection.wait([reader, *listening, *(child.sentinel for child in alive)], 1)
+            if reader in ready:
+                outcomes.append(reader.recv())
+            if owner in ready:
+                try:
+                    number = owner.recv()
+                except (EOFError, OSError):  # The owner was killed, so the jobs save and stop.
+                    number = signal.SIGTERM
+                listening = []
+                for child in alive:
+                    os.kill(child.pid or 0, number)
+            statuses = [child.exitcode for child in children if child.exitcode is not None]
+            if not deadline and not reader.poll() and (any(statuses) or len(statuses) > len(outcomes)):
+                deadline = time.monotonic() + GRACE_SECONDS
+            if deadline and time.monotonic() > deadline:
+                for child in alive:
+                    child.kill()
     status = next((child.exitcode for child in children if child.exitcode), 0)
     if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
         return errors[0]
@@ -112,31 +134,6 @@ def lost_process(status: int) -> UserError:
         )
     cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
     return UserError(f"The training process {cause}. If memory ran out, lower train.micro_batch_size.")
-
-
-def _wait(children: list[BaseProcess], owner: Connection, reader: Connection) -> list[object]:
-    outcomes = []
-    deadline = None
-    listening = [owner]
-    while (alive := [child for child in children if child.is_alive()]) or reader.poll():
-        ready = multiprocessing.connection.wait([reader, *listening, *(child.sentinel for child in alive)], 1)
-        if reader in ready:
-            outcomes.append(reader.recv())
-        if owner in ready:
-            try:
-                number = owner.recv()
-            except (EOFError, OSError):  # The owner was killed, so the jobs save and stop.
-                number = signal.SIGTERM
-            listening = []
-            for child in alive:
-                os.kill(child.pid or 0, number)
-        statuses = [child.exitcode for child in children if child.exitcode is not None]
-        if not deadline and not reader.poll() and (any(statuses) or len(statuses) > len(outcomes)):
-            deadline = time.monotonic() + GRACE_SECONDS
-        if deadline and time.monotonic() > deadline:
-            for child in alive:
-                child.kill()
-    return outcomes
 
 
 def _child(task: Task, environment: dict[str, str], outcome: Connection, owner: Connection | None) -> None:
