@@ -149,7 +149,7 @@ def test_runs_without_a_score_and_those_of_earlier_releases_are_listed_as_such(t
     released = lm.runs(FORMATS).set_index("folder")
     for file in FORMATS.glob("*/sweep/finished/result.json"):
         assert released.val_bpb[str(file.parent)] == json.loads(file.read_bytes())["val_bpb"]
-    assert set(released.status) == {"finished", "unfinished"}
+    assert set(released.status) == {"finished", "unfinished", "failed"}
     assert released.note[str(FORMATS / "v1/sweep/stopped")] == "Made by lm 0.1.0."
 
 

@@ -1,7 +1,8 @@
-"""Jobs and stored runs keep their tokens. The runs in stored_runs/ are of formats 1 to 4, and are never made again.
+"""Jobs and stored runs keep their tokens. The runs in stored_runs/ are never made again.
 
-Their text is read in another way today: it has four names for two speakers, marks, tool calls and a compressed file,
-or a loss_weight. Those of v2 and v3 also have a table that is now refused. That of v4 is a folder of exports.
+The text of v1 to v3 is read in another way today: it has four names for two speakers, marks, tool calls and a
+compressed file, or a loss_weight. Those of v2 and v3 also have a table that is now refused. v4 has a folder of exports
+as the reader's third edition read them, and v5 as its fourth does.
 """
 
 import json
@@ -14,6 +15,7 @@ from helpers import config_of, job_of
 import lm
 from lm import cli
 from lm.config.expand import expand
+from lm.data.reading.formats import LATEST_EDITION
 from lm.launch.planning.planner import Planner
 from lm.launch.running.in_process import train_here
 from lm.ops import IGNORE
@@ -22,7 +24,7 @@ from lm.train import main
 from lm.training.job import load_corpus, planned_corpus, training_batches
 
 
-@pytest.fixture(params=["v1", "v2", "v3", "v4"])
+@pytest.fixture(params=["v1", "v2", "v3", "v4", "v5"])
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.setenv("LM_CACHE", str(tmp_path / "empty cache"))
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stored_runs") / request.param, tmp_path / "stored"))
@@ -31,7 +33,8 @@ def expected(request, tmp_path, monkeypatch):
 
 def test_a_stored_chat_run_is_resumed_and_scored_on_its_own_tokens(expected, capsys):
     main(["run.resume=stopped"])
-    assert "keeps the tokens that it started with" in capsys.readouterr().err
+    is_earlier = expected.get("edition") != LATEST_EDITION
+    assert ("keeps the tokens that it started with" in capsys.readouterr().err) == is_earlier
     assert RunFolder(Path("stopped")).result().val_bpb == pytest.approx(expected["resumed_val_bpb"], abs=1e-4)
 
     shutil.rmtree("../empty cache")
