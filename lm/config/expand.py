@@ -191,9 +191,10 @@ def _check_search(
             )
         if key in swept:
             raise UserError(f"{key} is searched or auto in one arm, and swept in another. Give the other one value.")
-    for setting in (setting for grid in grids for setting in grid.intervals):
-        if not any(_as_option(spec, setting.key) in spec.intervals for spec in specs):
-            raise UserError(f"No arm makes use of {setting.key}, so it cannot be searched. Leave its interval out.")
+    for grid in grids:
+        for setting in grid.intervals:
+            if not any(_as_option(spec, setting.key) in spec.intervals for spec in specs):
+                raise UserError(f"No arm makes use of {setting.key}, so it cannot be searched. Leave its interval out.")
     if not request.n_trials:
         return
     if not any(spec.intervals for spec in specs):

@@ -25,7 +25,7 @@ from lm.config.settings import (
 )
 from lm.config.stored import (
     file_source,
-    is_in_a_run,
+    run_of,
     settings_of_arms,
     stored_arms,
     stored_config,
@@ -38,7 +38,6 @@ from lm.files import user_path
 from lm.keys import Kind, flatten, owner, within
 from lm.plugins.catalog import Catalog
 from lm.schema import is_of
-from lm.storage.folder import RunFolder
 from lm.storage.sweep_record import read_sweep_record
 
 Arms = dict[str, list[Setting]]
@@ -216,8 +215,8 @@ def load_experiment(name: str, conf: Conf, included_by: tuple[Path, ...] = ()) -
     if path.resolve() in included_by:
         raise UserError(f"{path} includes itself through its defaults list. Remove that entry.")
 
-    is_stored = is_in_a_run(path)
-    body = literal(RunFolder(path.parent).config()) if is_stored else read_yaml(path)
+    run = run_of(path)
+    body = literal(run.config()) if run else read_yaml(path)
     if not body:
         warn_once(f"{path} sets nothing.")
     try:
@@ -247,7 +246,7 @@ def load_experiment(name: str, conf: Conf, included_by: tuple[Path, ...] = ()) -
     values = choices | values | choices
     values.setdefault("run.name", literal(path.stem))
     inherited = [s for parent in parents for s in load_experiment(parent, conf, (*included_by, path.resolve()))]
-    return inherited + settings_from(values, file_source(path, values, is_stored)) + axes
+    return inherited + settings_from(values, file_source(path, values, stored=bool(run))) + axes
 
 
 def _defaults(entries: list[Any], path: Path, conf: Conf) -> tuple[list[str], dict[str, Any]]:

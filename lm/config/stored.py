@@ -39,7 +39,8 @@ def stored_config(config_file: Path, same_steps: bool = False) -> list[Setting]:
         config_file /= "config.yaml"
     if not config_file.is_file():
         raise UserError(f"{config_file} does not exist. Give the folder of a run or a sweep, or a run's config.yaml.")
-    content = RunFolder(config_file.parent).config() if is_in_a_run(config_file) else read_yaml(config_file)
+    run = run_of(config_file)
+    content = run.config() if run else read_yaml(config_file)
     if not content:
         raise UserError(f"{config_file} holds no config. Give the config.yaml of a run.")
     values = dotted(literal(as_stored(content) if was_written_by_lm(content) else content))
@@ -48,15 +49,17 @@ def stored_config(config_file: Path, same_steps: bool = False) -> list[Setting]:
         raise UserError(f"{config_file} is an experiment, and not a run's config. Run it with: -m {override}")
     # These keys say how that run was started, and not what it is.
     values.pop("run.resume", None)
-    if is_in_a_run(config_file):
+    if run:
         values.pop("run.dry", None)
         if same_steps and values["train.minutes"]:
-            values |= {"train.minutes": None, "train.steps": RunFolder(config_file.parent).manifest().steps}
+            values |= {"train.minutes": None, "train.steps": run.manifest().steps}
     return settings_from(values, file_source(config_file, values, stored=True))
 
 
-def is_in_a_run(path: Path) -> bool:
-    return path.name == "config.yaml" and RunFolder(path.parent).exists()
+def run_of(file: Path) -> RunFolder | None:
+    """Return the stored run whose config.yaml this is, if it is one."""
+    run = RunFolder(file.parent)
+    return run if file.name == "config.yaml" and run.exists() else None
 
 
 def file_source(path: Path, values: dict[str, Any], stored: bool) -> Source:

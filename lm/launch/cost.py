@@ -71,7 +71,7 @@ def estimate_cost(plan: Plan, waiting: list[Job], at_once: int = 1) -> Cost:
 
 def prior_seconds(job: Job, tokens: float, flops_per_token: int) -> float:
     """Guess how long the job's hardware takes to train on that many tokens, with nothing timed."""
-    device = "gpu" if job.hardware.device == "cuda" else job.hardware.device
+    device = "gpu" if job.device == "cuda" else job.device
     return tokens / prior_tokens_per_second(job.config.hardware, device, flops_per_token)
 
 
@@ -81,7 +81,7 @@ def _rough_speeds(plan: Plan, at_once: int = 1) -> dict[str, np.ndarray]:
     A dry run should answer quickly. It times only the first job, and corrects the other priors by that job's error.
     """
     jobs = {job.timing_key: job for job in plan.jobs}
-    sharing = at_once if all(job.hardware.device == "cpu" for job in plan.jobs) else 1
+    sharing = at_once if all(job.device == "cpu" for job in plan.jobs) else 1
 
     def timed(jobs: list[Job]) -> np.ndarray:
         return np.array(call_isolated(functools.partial(_one_lap_each, jobs, sharing), variables=[{}] * sharing))

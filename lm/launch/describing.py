@@ -119,8 +119,9 @@ def describe_plan(plan: Plan, at_once: int) -> None:
         size = f"{jobs[0].model_facts.parameters:,} parameters"
         seeds = ",".join(str(job.config.seed) for job in jobs)
         say(f"  {label:<{max(map(len, arms))}}  {size}, {jobs[0].steps:,} steps, seeds {seeds}")
-    for skipped in (job for job in plan.planned if job.skipped):
-        say(f"  Skipped {Origin(arm=skipped.levels).arm_label} seed={skipped.seed}: {skipped.skipped}")
+    for planned in plan.planned:
+        if planned.skipped:
+            say(f"  Skipped {Origin(arm=planned.levels).arm_label} seed={planned.seed}: {planned.skipped}")
     say()
 
 

@@ -258,7 +258,7 @@ def _searched(intervals: Mapping[str, Interval], trials: int) -> Settings:
 
 def _differences(stored: Settings, manifest: Manifest, spec: RunSpec, job: Job) -> Settings:
     """Return the job's value of each key in which it differs from the stored arm."""
-    settings = _compared(job.settings, job.data_fingerprint, job.hardware.device, job.hardware.precision, spec.search)
+    settings = _compared(job.settings, job.data_fingerprint, job.device, job.hardware.precision, spec.search)
     if spec.searched:
         settings |= _searched(spec.intervals, spec.n_trials)
     # An edit of the code can change its options' defaults.

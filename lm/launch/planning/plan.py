@@ -21,7 +21,7 @@ from lm.plugins.catalog import Definition
 from lm.plugins.loading import loaded
 from lm.reporting.collecting.factors import level_name
 from lm.schema import BUDGET_KEYS, BUDGETS, INHERITED_KEYS, Settings, settings_of
-from lm.storage.records import ARM, ArmId, Role, Variant
+from lm.storage.records import ARM, ArmId, Role, Variant, distinct
 from lm.storage.sweep_record import INTERIM_SEEDS, PlannedJob
 from lm.training.hardware import MissingDeviceError
 from lm.training.job import Job
@@ -107,7 +107,7 @@ class Plan:
             for multiple in sorted({*sweep.question.ladder} - {1}):
                 steps = max(1, round(multiple * baseline.steps))
                 add(derive(spec, "rung", {"train.steps": steps}, multiple), timed_as=baseline)
-        seeds = list(dict.fromkeys(job.config.seed for job in self.jobs))
+        seeds = distinct(job.config.seed for job in self.jobs)
         self.jobs.sort(key=lambda job: seeds.index(job.config.seed))
 
     def add_seeds(self, arms: Sequence[ArmId], seeds: Iterable[int]) -> None:
@@ -140,7 +140,7 @@ class Plan:
             for heading, keys in listed.items():
                 if settings := shlex.join(f"{key}={as_typed(job.settings.get(key, False))}" for key in keys):
                     fits.append(f"{heading} You can override any of them:\n  {settings}")
-        return list(dict.fromkeys(fits))
+        return distinct(fits)
 
 
 def _require_effect(sweep: Sweep, arms: list[Job]) -> None:

@@ -14,7 +14,6 @@ from lm.config.sweep import RunSpec
 from lm.console import note_once, warn_once
 from lm.data.corpus import Corpus
 from lm.data.summary import require_lossless
-from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
 from lm.files import file_digest
 from lm.ideas.chosen import Choice, Ideas
@@ -26,7 +25,7 @@ from lm.model.init import fresh_model
 from lm.ops.devices import can_compile
 from lm.plugins.catalog import Catalog
 from lm.plugins.loading import files_read, require_unpatched
-from lm.schema import BUDGET_KEYS, Config, is_of, keys_of, overridden, settings_of
+from lm.schema import BUDGET_KEYS, Config, is_of, keys_of, overridden
 from lm.storage.folder import TRIALS_FOLDER, RunFolder, folder_name, folders_by_id
 from lm.storage.identity import code_hash, run_id
 from lm.storage.model_folder import find_model
@@ -119,9 +118,9 @@ class Planner:
         own = self._once(lambda: find_own_code(config, self.catalog(config)), named)
         shape = config.model, corpus.tokenizer.vocab_size, corpus.tokenizer.eod_id
         facts = self._once(lambda: examine(*shape, own.ideas), shape, config.plugins, config.ideas)
-        if facts.gpu_fault and job.hardware.device != "cpu":
+        if facts.gpu_fault and job.device != "cpu":
             raise UserError(facts.gpu_fault)
-        files = self._once(lambda: files_of(own, config, corpus.tokenizer), shape, named)
+        files = self._once(lambda: _files_read_by(own, job, corpus), shape, named)
         stored = find_model(source) if own.ideas and (source := earlier_model(config)) else None
         ideas = replace(own.ideas, seed=stored.ideas_seed if stored and stored.ideas else config.seed)
         return replace(job, own_code=replace(own, ideas=ideas, files=files), model_facts=facts)
@@ -140,7 +139,7 @@ class Planner:
             job = _with_passes(job, FEW_PASSES)
 
         train = job.config.train
-        compile = should_compile(config.hardware.compile, job.hardware.device, job.flops, train.minutes)
+        compile = should_compile(config.hardware.compile, job.device, job.flops, train.minutes)
         work = {key: value for key, value in job.settings.items() if key not in (*SAME_STEP, *spec.by_passes)}
         speed = [compile, *(job.settings[key] for key in keys_of(Kind.SPEED) if key != "hardware.compile")]
         resolved = _resolved(job, spec)
@@ -183,7 +182,7 @@ class Planner:
             job = replace(job, id=id, folder=RunFolder(existing.setdefault(id, parent / name)), start_digest=start)
         # Compiling changes the rounding, so a run that is resumed keeps its first choice.
         if job.config.hardware.compile == "auto" and job.folder.exists():
-            return replace(job, compile=job.folder.manifest().hardware["compiled"] and can_compile(job.hardware.device))
+            return replace(job, compile=job.folder.manifest().hardware["compiled"] and can_compile(job.device))
         return job
 
     def _try_own_code(self, job: Job, corpus: Corpus) -> None:
@@ -224,7 +223,7 @@ def _resolved(job: Job, spec: RunSpec) -> dict[str, object]:
     """Return the parts of a run's identity that its settings do not show as they are written."""
     return {
         "text": job.data_fingerprint,
-        "hardware": [job.hardware.device, job.config.hardware.ranks, job.hardware.precision],
+        "hardware": [job.device, job.config.hardware.ranks, job.hardware.precision],
         "code": job.fingerprints,
         "swept": {key: value for key, value in spec.varied.items() if is_of(key, Kind.INCIDENTAL)},
     }
@@ -267,9 +266,11 @@ def _targets(key: str, value: object) -> Iterator[tuple[str, str]]:
             yield from _targets(f"{key}.{name}", item)
 
 
-def files_of(own: OwnCode, config: Config, tokenizer: Tokenizer) -> dict[Path, str]:
+def _files_read_by(own: OwnCode, job: Job, corpus: Corpus) -> dict[Path, str]:
     """Return the digest of each file that the user's code reads in a short trial run."""
-    codes = [definition.code for definition in own.acting(settings_of(config)).values() if not definition.built_in]
+    config = job.config
+    tokenizer = corpus.tokenizer
+    codes = [definition.code for definition in own.acting(job.settings).values() if not definition.built_in]
     if not codes:
         return {}
 

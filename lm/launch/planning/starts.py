@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lm.config.starting_model import LONGEST_CONTEXT
+from lm.config.stored import run_of
 from lm.config.sweep import RunSpec
 from lm.console import note_once, warn_once
 from lm.data.reading.sources import urls_in
@@ -76,10 +77,7 @@ def check_resume(run: RunFolder, job: Job, may_change: Sequence[str] = ()) -> No
 def run_behind(spec: RunSpec, key: str) -> RunFolder | None:
     """Return the stored run whose config.yaml has set that key, as happens with --config."""
     source = spec.sources.get(key)
-    if not (source and source.stored and source.file and source.file.name == "config.yaml"):
-        return None
-    run = RunFolder(source.file.parent)
-    return run if run.exists() else None
+    return run_of(source.file) if source and source.stored and source.file else None
 
 
 def check_repeat(spec: RunSpec, job: Job) -> None:

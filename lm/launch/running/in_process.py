@@ -21,7 +21,7 @@ def train_here(job: Job, cores: int | None = None) -> None:
     wanted = job.config.hardware
     check_launch(wanted)
     # The job may have been planned on another machine, so its hardware is looked up again.
-    kind = "gpu" if job.hardware.device == "cuda" else job.hardware.device
+    kind = "gpu" if job.device == "cuda" else job.device
     job = replace(job, hardware=resolve_hardware(replace(wanted, device=kind, precision=job.hardware.precision)))
     tune_process(wanted.threads or max(1, (cores or usable_cores()) // wanted.devices))
     fit(job, ranks, _Terminal(job.steps, ranks.leads))

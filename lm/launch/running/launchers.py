@@ -55,8 +55,8 @@ class Launcher:
             in_memory = psutil.virtual_memory().available // BYTES_FOR_A_JOB
             for job in jobs:
                 wanted = job.config.hardware
-                threads = (job.hardware.device == "cpu" and wanted.threads) or 1
-                workers = min(workers, min(places[job.hardware.device] // threads, in_memory) // wanted.devices)
+                threads = (job.device == "cpu" and wanted.threads) or 1
+                workers = min(workers, min(places[job.device] // threads, in_memory) // wanted.devices)
         return max(1, min(len(jobs), workers if workers >= 0 else (os.cpu_count() or 1) + 1 + workers))
 
 
@@ -181,10 +181,10 @@ class _Task:
     @contextmanager
     def _own_gpus(self, job: Job) -> Iterator[dict[str, str]]:
         """Wait for GPUs that no other job of this sweep is using."""
-        if job.hardware.device != "cuda" or not self.cores:
+        if job.device != "cuda" or not self.cores:
             yield {}
             return
-        width = max(other.config.hardware.devices for other in self.jobs if other.hardware.device == "cuda")
+        width = max(other.config.hardware.devices for other in self.jobs if other.device == "cuda")
         with free_slot(self.scratch, len(self.gpus) // width) as slot:
             yield {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[slot * width : (slot + 1) * width])}
 
