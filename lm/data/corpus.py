@@ -79,9 +79,7 @@ class Corpus:
     edition: int  # of the reader
     folder: Path  # in the cache
     stamps: dict[Path, object] = field(default_factory=dict)  # of the files, as they were when it was prepared
-    aside: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # neither trained on nor scored
-    aside_marked: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    aside_scored: Scored | None = None
+    aside: "Corpus | None" = None  # Its validation text is what was held out from training to fit the mixer.
 
     @property
     def cache_key(self) -> str:
@@ -127,8 +125,7 @@ class Corpus:
         wanted = min(ASIDE_FACTOR * math.sqrt(len(self.train)), MOST_TOKENS)
         if not (held := self._holding_out(wanted, only_unseen=self.edition > 3)):
             return self
-        rest = replace(self, train=held.train, train_marked=held.train_marked, train_sizes=held.train_sizes)
-        return replace(rest, aside=held.val, aside_marked=held.val_marked, aside_scored=held.val_scored)
+        return replace(self, train=held.train, train_marked=held.train_marked, train_sizes=held.train_sizes, aside=held)
 
     def for_trials(self) -> "Corpus":
         """Put a part of the training text in place of the validation text, to tune settings without seeing that."""

@@ -34,9 +34,12 @@ def describe_texts(plan: Plan) -> None:
         for line in corpus.describe():
             say(line)
         if any(job.model_facts.mixes for job in jobs):
-            aside = len(plan.planner.with_text_aside(corpus).aside)
+            aside = plan.planner.with_text_aside(corpus).aside
             none = "nothing, because too little of the text is new to the model. The weights stay as they are."
-            say(f"Held out from training, to fit the weights of the mixture: {f'{aside:,} tokens' if aside else none}")
+            say(
+                "Held out from training, to fit the weights of the mixture: "
+                f"{f'{len(aside.val):,} tokens' if aside else none}"
+            )
         say(f"Passes over the training text: {_span(job.passes for job in jobs)}")
         if len(corpus.train_sizes) > 1:
             names = source_names(jobs[0].config.data.path)

@@ -93,7 +93,7 @@ class Mixer(nn.Module):
         hidden: Tensor,
         cursor: Cursor | None = None,
         mask: Tensor | None = None,
-        **_: Any,
+        **others: Any,
     ) -> Tensor:
         """Return the log of the mixed probabilities. The arguments are the network's inputs and outputs."""
         if cursor:

@@ -97,8 +97,8 @@ def _train(job: Job, ranks: Ranks, watcher: Watcher) -> None:
         folder.rewind_metrics(state.step + 1 if state.step and not state.unscored_row else state.step)
         if max((row[metrics.STEP] for row in folder.metrics()), default=0) < state.logged_step:
             warn(
-                f"{folder.path / 'metrics.jsonl'} has lost rows up to step {state.logged_step}, so the curves have a "
-                "gap."
+                f"{folder.path / 'metrics.jsonl'} has lost rows up to step {state.logged_step}, "
+                "so the curves have a gap."
             )
         if (result_file := folder.path / "result.json").is_file():
             lost = folder.model if folder.has_result() else result_file

@@ -108,10 +108,9 @@ class Validation:
         return LanguageModel(model, self.corpus.tokenizer, self.corpus.speakers(self.config.loss.ignore_roles))
 
     def fit_mixer(self, model: Transformer) -> None:
-        corpus = self.corpus
-        if corpus.aside_scored:
-            trained = trained_among(corpus.aside, corpus.aside_marked, self.config, corpus)
-            fit_mixer(model, corpus.aside[: self.gate_tokens], trained & corpus.aside_scored.flags, self.batch_size)
+        if aside := self.corpus.aside:
+            trained = trained_among(aside.val, aside.val_marked, self.config, aside)
+            fit_mixer(model, aside.val[: self.gate_tokens], trained & aside.val_scored.flags, self.batch_size)
 
     def of(self, model: Transformer, ranks: Ranks) -> Validated:
         tokens = self.corpus.val

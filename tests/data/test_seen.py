@@ -143,7 +143,7 @@ def test_trials_and_the_mixer_get_text_that_the_rest_lacks(copies, write):
     whole = prepare(DataConfig(path=path), TOKENIZER)
     trial, mixed = whole.for_trials(), whole.with_text_aside()
     decode = whole.tokenizer.decode
-    for rest, text in (trial, scored_text(trial)), (mixed, decode(mixed.aside[mixed.aside_scored.flags])):
+    for rest, text in (trial, scored_text(trial)), (mixed, scored_text(mixed.aside)):
         assert len(text) > 500
         assert text[100:200] not in decode(rest.train)
         assert len(rest.train) > 0.7 * len(whole.train)
@@ -215,7 +215,7 @@ def test_the_trials_of_a_rate_are_not_scored_on_the_parents_text(parent, small, 
     paths = [write("a.txt", written(NEW, 3000)), write("b.txt", text)]
     words = *small, f"train.init_from={run.path}"
     corpus = planned_corpus(job_of(*words, f"data.path=[{','.join(paths)}]"))
-    for left in scored_text(corpus.for_trials()), corpus.tokenizer.decode(corpus.with_text_aside().aside):
+    for left in scored_text(corpus.for_trials()), corpus.tokenizer.decode(corpus.with_text_aside().aside.val):
         assert letters_among(left, OLD) == 0 < letters_among(left, NEW)
     with pytest.raises(lm.UserError, match=r"A search scores its trials on training text that is new"):
         load_corpus(config_of(*words, f"data.path={paths[1]}")).for_trials()

@@ -245,7 +245,7 @@ def test_a_plugins_optimizer_gets_the_schedule_and_clipping_and_resumes(small, i
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("some", "leaves out embedding.weight"),
+        ("some", "leaves out the parameter embedding.weight"),
         ("lr", "its lr argument"),
         ("state", "resume exactly"),
         ("rate", "the schedule"),

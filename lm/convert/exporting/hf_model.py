@@ -206,7 +206,7 @@ def _from_sentencepiece(proto: Any, mark: str) -> Any:
             0.1 * (len(piece.piece.encode()) - 1) if piece.type == Piece.USER_DEFINED else piece.score
             for piece in proto.pieces
         ]
-        model = models.Unigram(list(zip(names, scores, strict=True)), spec.unk_id, spec.byte_fallback)
+        model: Any = models.Unigram(list(zip(names, scores, strict=True)), spec.unk_id, spec.byte_fallback)
     else:
         # SentencePiece stores no merges: it joins any two pieces that make a third.
         normal = {name: p.score for name, p in zip(names, proto.pieces, strict=True) if p.type == Piece.NORMAL}

@@ -342,8 +342,8 @@ def test_no_weight_or_count_comes_from_the_validation_text(small, tmp_path):
     assert same_weights(*runs)
     job = job_of(*small, *BOTH)
     parts = planned_corpus(job)
-    assert parts.aside[0] == parts.tokenizer.eod_id
-    assert Counter([*parts.train, *parts.aside]) == Counter(whole_corpus(job).train.tolist())
+    assert parts.aside.val[0] == parts.tokenizer.eod_id
+    assert Counter([*parts.train, *parts.aside.val]) == Counter(whole_corpus(job).train.tolist())
 
 
 def test_fine_tuning_starts_at_the_models_own_score_and_adds_to_its_counts(small, tmp_path):
