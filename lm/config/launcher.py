@@ -101,9 +101,9 @@ def hydra_config(overrides: list[str]) -> DictConfig:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         problem = str(error).splitlines()[0]
         raise UserError(
-            f"{problem} Check the hydra.* settings. The launchers are {', '.join(LAUNCHERS.values())} and any in "
-            "conf/hydra/launcher. If joblib or submitit is missing, run this in lm's folder: "
-            "pip install '.[joblib,submitit]'"
+            f"{problem.rstrip('.')}. Check the hydra.* settings. The launchers are {', '.join(LAUNCHERS.values())} "
+            "and any in conf/hydra/launcher. "
+            "If joblib or submitit is missing, run this in lm's folder: pip install '.[joblib,submitit]'"
         ) from error
 
 
