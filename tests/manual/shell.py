@@ -79,6 +79,8 @@ def shrunk(words, small):
         smaller["hydra.sweeper.n_trials"] = "2"
     if given.get("experiment") == "depth":  # its arms differ in that alone
         del smaller["model.n_layers"]
+    if given.get("data.path") == "export.zip":  # a chat's speakers and placeholders take up tokens
+        smaller["tokenizer.vocab_size"] = "360"
     if "train.init_from" in given:
         smaller = {key: value for key, value in smaller.items() if not within(key, "model", "tokenizer")}
     for key in {"data.path", "run.jobs", "hardware"} & given.keys():

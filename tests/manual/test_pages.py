@@ -21,7 +21,7 @@ REASONS = {"needs a GPU", "needs a cluster", "needs Discord", "needs Ollama", "n
 OF_THE_FULL_SIZE = re.compile(
     r"\S+ helps\.|\b(helps|hurts|better)\b[.,]?|a\.txt|What about war.*|To be prepared.*|Confirmed: .*"
     r'|Passages in the model.*|× ".*|from chats\.jsonl|this Union:|I look forward.*|You speak as Red.*|Green.*'
-    r"|Neweweyte.*"
+    r"|Neweweyte.*|min(?= of training)"
 )
 # The sweeps that a page takes for granted.
 EARLIER_SWEEPS = {
