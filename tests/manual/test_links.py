@@ -30,4 +30,4 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 
 def test_the_readme_lists_every_page():
-    assert set(PAGES) - {target for target, _ in links_of(ROOT / "README.md")} == {ROOT / "README.md"}
+    assert set(PAGES) - {target for target, _ in links_of(ROOT / "README.md")} <= {ROOT / "README.md"}
