@@ -1,5 +1,5 @@
-# Question: do scaled-down copies foresee what these real runs find? `python -m benchmarks.backtest` runs both.
-# Cost: 27 runs of tiny, about 18 minutes on 2 cores; the whole backtest takes an hour.
+# Question: do proxy runs foresee what these real runs find? `python -m benchmarks.backtest` compares them.
+# Cost: 27 runs of tiny, of one pass over 500,000 tokens each.
 defaults:
   - override /model: tiny
 model:

@@ -1,5 +1,5 @@
 # Question: do PLE, qk-norm and dropout help mini, at 8 passes over this text?
-# Cost: 12 minutes for a trend from scaled-down copies. A verdict needs '~ablation.minutes', and a GPU.
+# Cost: 30 minutes for a trend from proxy runs. A verdict needs ablation.minutes=null, and a GPU.
 defaults:
   - override /model: mini
 model:
@@ -7,7 +7,7 @@ model:
 train:
   epochs: 8
 ablation:
-  minutes: 12
+  minutes: 30
   arms:
     baseline: {}
     ple: {model.ple: true}

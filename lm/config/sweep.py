@@ -75,9 +75,6 @@ class RunSpec:
             by_passes={key: rule for key, rule in self.by_passes.items() if key not in values},
         )
 
-    def with_config(self, config: Config) -> "RunSpec":
-        return replace(self, config=config)
-
     def gives(self, key: str) -> bool:
         """Whether the user has set the key, on the command line or in a file."""
         return key in self.sources and not self.sources[key].is_default

@@ -134,10 +134,10 @@ def describe_proxies(record: ScalesRecord, folder: Path) -> None:
         return f"{compact(size.parameters)} parameters ({shape}), {passes_over(size)}, in {size.steps:,} steps"
 
     say(f"The real runs: {described(record.real)}. That sweep takes {compact(record.real.flops)} FLOPs.")
-    say(f"In its place, lm trains {len(record.copies)} scaled-down copies on {len(record.seeds)} seeds, in {folder}:")
+    say(f"In its place, lm trains proxy runs of {len(record.copies)} sizes on {len(record.seeds)} seeds, in {folder}:")
     for proxy in record.copies:
         say(f"  {described(proxy.size)}")
-    say(f"The copies take {compact(sum(proxy.size.flops for proxy in record.copies))} FLOPs.")
+    say(f"The proxies take {compact(sum(proxy.size.flops for proxy in record.copies))} FLOPs.")
 
 
 def describe_cost(plan: Plan, waiting: list[Job]) -> None:

@@ -1,7 +1,4 @@
-"""ablation.minutes: the real sweep if it fits in the time, and otherwise the largest proxy sweeps that do.
-
-The manual and the stored files call a proxy sweep a scaled-down copy.
-"""
+"""ablation.minutes: the real sweep if it fits in the time, and otherwise the largest proxy sweeps that do."""
 
 import functools
 import glob
@@ -23,6 +20,7 @@ from lm.launch.running.jobs import still_to_train
 from lm.launch.running.launchers import Launcher, read_launcher
 from lm.launch.scaling import Proxy, fair_proxies
 from lm.launch.sweep_folder import folders_beside
+from lm.reporting.forecast import MOST_TIMES_LARGER
 from lm.schema import Config, HardwareConfig, overridden
 from lm.source import digest
 from lm.storage.folder import DAMAGE
@@ -64,7 +62,7 @@ class RealSweep:
         fewest = self.asked.on_seeds(self.seeds[0])
         for place, spec in enumerate(fewest.specs):
             if not self.runs_here and spec.config.hardware.device == AUTO:
-                fewest.specs[place] = spec.with_config(overridden(spec.config, {"hardware.device": "gpu"}))
+                fewest.specs[place] = spec.with_values({"hardware.device": "gpu"})
         self.plan = Plan(fewest, command, elsewhere=not self.runs_here)
         if any(job.config.train.minutes for job in self.plan.arms):
             time_arms(self.plan)
@@ -109,18 +107,47 @@ class RealSweep:
         return self._plans.setdefault(key, Plan(sweep, self.command))
 
     def record(self, proxies: list[Proxy], seeds: list[int], folder: Path, minutes: float) -> ScalesRecord:
-        """Describe these proxies for scales.json."""
-        baseline = self.plan.arms[0].model_facts.parameters
+        """Describe these proxies for scales.json. A dry run plans none of them, since each tokenizes the text anew."""
+        first = self.plan.arms[0]
+        changed = {key for proxy in proxies for key, value in proxy.overrides[first.origin.arm].items() if value}
+        shown = sorted(changed - {"data.thin_to", "train.epochs", "train.eval_every"})
+        real = Size(
+            parameters=first.model_facts.parameters,
+            text_tokens=len(self.plan.planner.corpus(first.config).train),
+            passes=first.passes,
+            steps=first.steps,
+            width=first.config.model.d_model,
+            layers=first.config.model.n_layers,
+            flops=sum(job.flops for job in self.plan.arms) * len(seeds),
+            settings={key: first.settings[key] for key in shown},
+        )
         planned = []
         for proxy in proxies:
-            plan = self.plan_of(proxy, seeds, folder)
-            unscaled = []
-            for job, small in zip(self.plan.arms, plan.arms, strict=True):
-                expected = job.model_facts.parameters * proxy.parameters / baseline
-                if not 1 / UNSCALED_FROM <= small.model_facts.parameters / expected <= UNSCALED_FROM:
-                    unscaled.append(job.origin.arm_label)
-            planned.append(PlannedProxy(plan.sweep.folder.name, proxy.scale, size_of(plan), unscaled))
-        return ScalesRecord(self.command, self.question, minutes, seeds, size_of(self.plan), planned, next_step=None)
+            settings = proxy.overrides[first.origin.arm]
+            size = Size(
+                parameters=proxy.parameters,
+                text_tokens=settings["data.thin_to"],
+                passes=real.passes,
+                steps=math.ceil(proxy.tokens / overridden(first.config, settings).tokens_per_step),
+                width=settings["model.d_model"],
+                layers=settings["model.n_layers"],
+                flops=real.flops * proxy.tokens * proxy.flops_per_token / first.flops,
+                settings=real.settings | {key: settings[key] for key in shown if key in settings},
+            )
+            unscaled = [] if self.asked.run.dry else self._unscaled(proxy, self.plan_of(proxy, seeds, folder))
+            planned.append(PlannedProxy(f"{folder.name}-{proxy.parameters}", proxy.scale, size, unscaled))
+        return ScalesRecord(self.command, self.question, minutes, seeds, real, planned, next_step=None)
+
+    def _unscaled(self, proxy: Proxy, plan: Plan) -> list[str]:
+        """Name the arms whose parameters did not shrink as the baseline's did."""
+        share = proxy.parameters / self.plan.arms[0].model_facts.parameters
+        return [
+            job.origin.arm_label
+            for job, small in zip(self.plan.arms, plan.arms, strict=True)
+            if not 1 / UNSCALED_FROM
+            <= small.model_facts.parameters / job.model_facts.parameters / share
+            <= UNSCALED_FROM
+        ]
 
 
 class Chooser:
@@ -143,36 +170,38 @@ class Chooser:
             return None
         self.real_cost = cost = _cost(real.plan, waiting)
         if real.asked.question.auto_seeds:
-            if self._fits(cost.seconds(INTERIM_SEEDS[-1])):
+            if self.fits(cost.seconds(INTERIM_SEEDS[-1])):
                 return real.asked
-            if fitting := [seeds for seeds in real.seeds if self._fits(cost.seconds(len(seeds)))]:
+            if fitting := [seeds for seeds in real.seeds if self.fits(cost.seconds(len(seeds)))]:
                 note = f"seed=auto could outlast ablation.minutes, so lm runs {len(fitting[-1])} seeds."
                 note_once(note)
                 return real.asked.on_seeds(fitting[-1])
-        return real.plan.sweep if not waiting or self._fits(cost.seconds(cost.seeds)) else None
+        return real.plan.sweep if not waiting or self.fits(cost.seconds(cost.seeds)) else None
 
     def choose_proxies(self, folder: Path) -> tuple[ScalesRecord, float]:
-        """Take the largest proxies that fit, and then as many seeds as fit. Also return their seconds."""
+        """Take the largest proxies that fit, or else the smallest, and as many seeds as fit. Return their seconds."""
         real = self.real
         self._require_scalable()
         sets = list(proxy_sets(real.proxies))
         if not sets:
             if real.runs_here and not self.real_cost:
                 self.real_cost = _cost(real.plan, real.plan.jobs)
-            raise self._refusal("Its runs are too small to be scaled down", math.inf)
+            raise self.refusal("Its runs are too small to be scaled down", math.inf)
         fewest = real.seeds[0]
         untimed = sets[0]
         while untimed:
             plan = real.plan_of(untimed[-1], fewest, folder)
             self.timed.append((untimed[-1], _cost(plan, plan.jobs)))
-            fitting = [proxies for proxies in sets if self._fits(self._seconds(proxies, fewest))]
+            fitting = [proxies for proxies in sets if self.fits(self._seconds(proxies, fewest))]
             chosen = fitting[-1] if fitting else sets[0]
             untimed = [proxy for proxy in chosen if all(proxy is not timed for timed, _ in self.timed)]
-        if not fitting:
-            raise self._refusal("No fair copy of it does either", self._seconds(chosen, fewest))
-        seeds = max((seeds for seeds in real.seeds if self._fits(self._seconds(chosen, seeds))), default=fewest)
+            if real.asked.run.dry:
+                break
+        seeds = max((seeds for seeds in real.seeds if self.fits(self._seconds(chosen, seeds))), default=fewest)
         next_step = None
-        if larger := [proxies for proxies in sets if proxies[-1].parameters >= GAP * chosen[-1].parameters]:
+        within_reach = real.plan.arms[0].model_facts.parameters / MOST_TIMES_LARGER
+        wanted = within_reach if chosen[-1].parameters < within_reach else GAP * chosen[-1].parameters
+        if larger := [proxies for proxies in sets if proxies[-1].parameters >= wanted]:
             next_step = NextStep(self._minutes_for(self._seconds(larger[0], fewest)), larger[0][-1].parameters)
         record = real.record(chosen, seeds, folder, self.minutes)
         return replace(record, next_step=next_step), self._seconds(chosen, seeds)
@@ -183,7 +212,7 @@ class Chooser:
         if any(job.config.train.init_from or job.config.run.extend or job.config.run.resume for job in jobs):
             raise UserError(refusal.format("a model that has been trained cannot be made smaller"))
         if len({(job.hardware.device, job.config.hardware.ranks) for job in jobs}) > 1:
-            raise UserError(refusal.format("a copy says nothing about other hardware"))
+            raise UserError(refusal.format("a proxy says nothing about other hardware"))
         if len(self.real.seeds[0]) < 2:
             raise UserError("One seed never gives a verdict. Leave out seed, and ablation.minutes chooses the seeds.")
 
@@ -200,13 +229,13 @@ class Chooser:
         """Return the minutes from the command's start to its end, if its runs take that many seconds."""
         return (time.monotonic() - self.began + SAFETY * seconds + SECONDS_TO_REPORT) / 60
 
-    def _fits(self, seconds: float) -> bool:
+    def fits(self, seconds: float) -> bool:
         return self._needed(seconds) <= self.minutes
 
     def _minutes_for(self, seconds: float) -> int:
         return math.ceil(SAFETY_OF_ADVICE * self._needed(seconds))
 
-    def _refusal(self, reason: str, seconds: float) -> UserError:
+    def refusal(self, reason: str, seconds: float) -> UserError:
         if self.real_cost:
             seconds = min(seconds, self.real_cost.seconds(self.real_cost.seeds))
         hint = "Run it where its hardware is, without ablation.minutes."
@@ -223,19 +252,6 @@ def proxy_sets(fair: list[Proxy]) -> Iterator[list[Proxy]]:
             if GAP * proxy.parameters <= proxies[0].parameters and len(proxies) < MOST_PROXIES:
                 proxies = [proxy, *proxies]
                 yield proxies
-
-
-def size_of(plan: Plan) -> Size:
-    baseline = plan.arms[0]
-    return Size(
-        parameters=baseline.model_facts.parameters,
-        text_tokens=len(plan.planner.corpus(baseline.config).train),
-        passes=baseline.passes,
-        steps=baseline.steps,
-        width=baseline.config.model.d_model,
-        layers=baseline.config.model.n_layers,
-        flops=sum(job.flops for job in plan.jobs),
-    )
 
 
 def _cost(plan: Plan, waiting: list[Job]) -> Cost:

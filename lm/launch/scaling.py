@@ -1,13 +1,17 @@
-"""The rules for a fair proxy run. It keeps the real run's passes, text per parameter, and share of warm-up."""
+"""The rules for a fair proxy run. It keeps the real run's passes, its text per parameter, and its share of warm-up.
+
+Where the text is repeated it also keeps the steps, by making each one smaller. With fewer steps it would memorize less
+than the real run does, and a change that overfits would look harmless. For one pass, small steps only add noise.
+"""
 
 import functools
-import math
 from dataclasses import dataclass, replace
 
 from lm.data.corpus import Corpus
 from lm.ideas.examine import examine
 from lm.launch.planning.plan import Plan
-from lm.schema import Settings, overridden
+from lm.reporting.forecast import ONE_PASS
+from lm.schema import Config, OptimConfig, Settings, overridden
 from lm.storage.records import ArmId
 from lm.training.job import Job
 
@@ -51,28 +55,37 @@ def _proxy(real: Plan, scale: float) -> Proxy | None:
     configs = [overridden(job.config, shape) for job, shape in zip(jobs, shapes, strict=True)]
     if any(config.model.d_model < LEAST_WIDTH or config.model.head_size < LEAST_HEAD_SIZE for config in configs):
         return None
-    if len(set(map(repr, configs))) < len({repr(job.config) for job in jobs}):  # two arms have become one
-        return None
 
     tokenizer = corpora[0].tokenizer
     vocab_size = shapes[0].get("tokenizer.vocab_size", tokenizer.vocab_size)
     facts = examine(configs[0].model, vocab_size, tokenizer.eod_id, jobs[0].own_code.ideas)
     share = facts.parameters / jobs[0].model_facts.parameters
+    is_repeated = any(job.passes > ONE_PASS for job in jobs)
+    # A smaller step reads that share of the real step's tokens. The context makes up for the rounding of the batch.
+    real_batch = jobs[0].config.train.batch_size
+    batch_scale = _scaled(real_batch, share / scale) / real_batch
     overrides = {}
-    for job, corpus, shape, config in zip(jobs, corpora, shapes, configs, strict=True):
-        steps = share * job.tokens / config.tokens_per_step
+    for job, corpus, settings in zip(jobs, corpora, shapes, strict=True):
+        config = job.config
+        optim = config.optim
+        if is_repeated:
+            settings |= _smaller_step(config, batch_scale, share / batch_scale)
+            settings |= _narrower_optim(optim, config.model.d_model / settings["model.d_model"])
+        steps = share * job.tokens / overridden(config, settings).tokens_per_step
         length = steps / job.steps
-        optim = _shorter_optim(job, config.model.d_model / job.config.model.d_model, length)
-        if steps < FEWEST_STEPS or optim["optim.lr"] * optim["optim.weight_decay"] > MOST_DECAY_PER_STEP:
+        # In fewer steps, the weights need a stronger decay to forget as much of the run as before.
+        decay = settings.setdefault("optim.weight_decay", float(f"{optim.weight_decay / length:.3g}"))
+        if steps < FEWEST_STEPS or optim.lr * decay > MOST_DECAY_PER_STEP:
             return None
-        needs_curve = real.sweep.question.metric == "best" or config.callbacks
-        overrides[job.origin.arm] = {
-            **shape,
-            **optim,
-            "data.thin_to": max(1, round(share * len(corpus.train))),
-            "train.epochs": config.train.epochs or float(f"{job.passes:.4g}"),
-            "train.eval_every": math.ceil(length * job.eval_every) if needs_curve else AT_THE_END,
-        }
+        settings["optim.warmup"] = optim.warmup and _scaled(optim.warmup, length)
+        settings["data.thin_to"] = max(1, round(share * len(corpus.train)))
+        settings["train.epochs"] = config.train.epochs or float(f"{job.passes:.4g}")
+        if real.sweep.question.metric != "best" and not config.callbacks:
+            settings["train.eval_every"] = AT_THE_END
+        overrides[job.origin.arm] = settings
+    scaled = {repr(overridden(job.config, overrides[job.origin.arm])) for job in jobs}
+    if len(scaled) < len({repr(job.config) for job in jobs}):  # two arms have become one
+        return None
     return Proxy(scale, overrides, facts.parameters, share * jobs[0].tokens, 3 * facts.forward_flops)
 
 
@@ -90,26 +103,37 @@ def _smaller_model(job: Job, corpus: Corpus, scale: float) -> Settings:
         if vocabulary < 1:
             overrides["tokenizer.vocab_size"] = vocab_size
     sampled = config.loss.sampled_tokens
+    overrides |= _smaller_step(config, 1, scale)
     return overrides | {
         "model.n_layers": layers,
         "model.d_model": model.n_heads * _scaled(model.d_model // model.n_heads, scale, multiple=2),
         "model.head_dim": model.head_dim and _scaled(model.head_dim, scale, multiple=2),
         "model.d_ff": model.d_ff and _scaled(model.d_ff, scale, multiple=2),
         "model.d_ple": _scaled(model.d_ple, scale**2 / vocabulary),
-        "model.context": _scaled(model.context, scale, least=SHORTEST_CONTEXT),
-        "model.memory": model.memory and _scaled(model.memory, scale, least=SHORTEST_CONTEXT),
         "loss.sampled_tokens": sampled and _scaled(sampled, vocabulary, least=FEWEST_SAMPLED_TOKENS),
     }
 
 
-def _shorter_optim(job: Job, width: float, length: float) -> Settings:
-    """Muon's updates do not grow with the width, and AdamW's do. The weights forget as much of the run as before."""
-    optim = job.config.optim
-    speed = width**-0.5 if optim.name == "adamw" else 1
+def _smaller_step(config: Config, batch_scale: float, context_scale: float) -> Settings:
+    memory = config.model.memory
     return {
-        "optim.lr": float(f"{optim.lr * speed:.3g}") if speed != 1 else optim.lr,
-        "optim.weight_decay": float(f"{optim.weight_decay / length / speed:.3g}"),
-        "optim.warmup": optim.warmup and _scaled(optim.warmup, length),
+        "train.batch_size": _scaled(config.train.batch_size, batch_scale),
+        "model.context": _scaled(config.model.context, context_scale, least=SHORTEST_CONTEXT),
+        "model.memory": memory and _scaled(memory, context_scale, least=SHORTEST_CONTEXT),
+    }
+
+
+def _narrower_optim(optim: OptimConfig, times_narrower: float) -> Settings:
+    """A model half as wide gets twice AdamW's learning rate, and half the weight decay, so that their product stays.
+
+    Muon's learning rate stays. So does all of a plug-in's optimizer, of which lm knows nothing.
+    """
+    if optim.name not in ("muon", "adamw"):
+        return {}
+    key = "adamw_lr_ratio" if optim.name == "muon" else "lr"
+    return {
+        f"optim.{key}": float(f"{getattr(optim, key) * times_narrower:.3g}"),
+        "optim.weight_decay": float(f"{optim.weight_decay / times_narrower:.3g}"),
     }
 
 

@@ -22,7 +22,7 @@ from lm.launch.sweep_folder import SweepFolder, claim_folder
 from lm.launch.wandb_summary import log_summary
 from lm.reporting import Report, open_arms
 from lm.reporting.answers import make_report
-from lm.reporting.forecast import ONE_PASS, REPEATED, Forecast
+from lm.reporting.forecast import TOO_LARGE, Forecast, advice, beyond_the_backtest
 from lm.storage.sweep_record import INTERIM_SEEDS, ScalesRecord
 from lm.training.hardware import current_ranks
 
@@ -58,20 +58,25 @@ def _run_as_written(sweep: Sweep, command: str, launcher: Launcher, show: Show) 
 def _run_in_time(chooser: Chooser, launcher: Launcher, show: Show) -> None:
     real = chooser.real
     folder, record = real.find_folder()
+    seconds = 0.0
     if record and record.minutes == chooser.minutes and record.seeds in real.seeds:
         describe_proxies(record, folder)
     elif fitting := chooser.real_sweep_that_fits():
-        say(f"The real sweep fits in ablation.minutes={chooser.minutes:g}, so it needs no copies.")
+        say(f"The real sweep fits in ablation.minutes={chooser.minutes:g}, so it needs no proxy runs.")
         _run_as_written(fitting, real.command, launcher, show)
         return
     else:
         record, seconds = chooser.choose_proxies(folder)
         describe_proxies(record, folder)
         say(f"That is about {duration(seconds)} here.")
-    if any(job.passes > ONE_PASS for job in real.plan.arms):
-        warn_once(f"Beyond one pass, the copies will show a trend and give no forecast: {REPEATED}.")
+    if doubt := beyond_the_backtest(record, [job.settings for job in real.plan.arms]):
+        warn_once(f"The proxies will show a trend, but lm will not say whether a change helps: {doubt}.")
+    if doubt == TOO_LARGE:
+        say(advice(record))
+    if seconds and not chooser.fits(seconds):
+        raise chooser.refusal("Nor do these, its smallest fair proxies", seconds)
     if real.asked.question.ladder:
-        note_once("The copies leave out ablation.ladder, since a speed-up holds for one size alone.")
+        note_once("The proxies leave out ablation.ladder, since a speed-up holds for one size alone.")
     if not real.asked.run.dry:
         run_proxies(real, record, folder, show)
 
@@ -83,7 +88,7 @@ def run_proxies(real: RealSweep, record: ScalesRecord, folder: Path, show: Show)
     plans = [real.plan_of(proxy, record.seeds, folder) for proxy in real.proxies if proxy.scale in scales]
     new_jobs = 0
     for number, plan in enumerate(plans, 1):
-        say(f"\nCopy {number} of {len(plans)}")
+        say(f"\nProxy {number} of {len(plans)}")
         launcher = read_launcher(plan.sweep.launcher_overrides, plan.sweep.run.jobs)
         with claim_folder(plan) as home:
             new_jobs += run_policy(_sweep_policy(plan, home, launcher), plan, launcher)

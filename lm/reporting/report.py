@@ -308,7 +308,7 @@ def analyse(
     sweep's own `ablation.*` keys.
     """
     if holds_proxies(folder):
-        raise UserError(f"{folder} holds scaled-down copies. Report on it alone, or name one of the copies in it.")
+        raise UserError(f"{folder} holds proxy runs. Report on it alone, or name one of the proxy sweeps in it.")
     selection = select_runs(folder, planned_only, tuned, baselines)
     question = selection.record.question.updated(metric=metric, score=score, better=better)
     require_choice("--metric" if metric else "ablation.metric", question.metric, ("final", "best"))

@@ -183,11 +183,12 @@ class Size:
     width: int
     layers: int
     flops: float  # of all the sweep's runs
+    settings: dict[str, Any] = field(default_factory=dict)  # those that differ between the proxies and the real runs
 
 
 @dataclass(frozen=True)
 class PlannedProxy:
-    """One proxy sweep, which the manual and this file's fields call a copy."""
+    """One proxy sweep, which this file's fields call a copy."""
 
     folder: str  # of an ordinary sweep, inside the record's own
     scale: float
@@ -212,6 +213,11 @@ class ScalesRecord:
     real: Size
     copies: list[PlannedProxy]  # the smallest first
     next_step: NextStep | None
+
+    @property
+    def times_larger(self) -> float:
+        """The real runs' parameters, over those of the largest proxy."""
+        return self.real.parameters / self.copies[-1].size.parameters
 
     def write(self, folder: Path) -> None:
         make_output_folder(folder)

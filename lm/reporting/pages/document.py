@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -124,7 +123,6 @@ class Table:
     title: str
     records: Sequence[Mapping[str, str]]  # each row's cells, by the titles of their columns
     caption: str = ""
-    text: Collection[str] = ()  # unused
     # The columns that a terminal has no room for, with the format in which it lists their cells below the others.
     listed: Mapping[str, str] = field(default_factory=dict)
     most_listed: int | None = None  # of the rows
@@ -196,19 +194,3 @@ class Document:
         titles = {name: TITLES[name] for name in TITLES if self.paragraphs.get(name)}
         titles |= {name: one_line(part.title) for name, part in (self.plots | self.tables).items()}
         return {name: titles[name] for name in SECTIONS if name in titles}
-
-
-class BasePage(ABC):
-    """One kind of answer, in words for people and in fields for programs. Neither is redacted yet."""
-
-    title: str
-    answer: list[str]
-    cautions: list[str]
-    tables: dict[str, Table]
-
-    @abstractmethod
-    def fields(self) -> dict[str, Any]:
-        """The fields of report.json, apart from the answer and the warnings."""
-
-    def document(self) -> Document:
-        return Document(self.title, self.answer, self.cautions, self.fields(), self.tables)

@@ -49,7 +49,7 @@ def draw_plots(answer: object, *formats: str) -> dict[str, Plot]:
 def _figures(report: object) -> Iterator[tuple[str, str, str, Canvas]]:
     """Yield each figure after the name of its section, its title and its caption."""
     if isinstance(report, Forecast) and report.trends:
-        caption = "Bars are 95% intervals, and the dashed line is the size of the real runs."
+        caption = "Bars are 95% intervals, and the dashed line leads to the forecast for the real runs."
         yield "scales", "Effects against size", caption, _scales(report)
     if not isinstance(report, Report):
         return
@@ -127,15 +127,17 @@ def _effects_by_level(report: Report) -> Canvas:
 
 
 def _scales(forecast: Forecast) -> Canvas:
-    """Draw each change's effect against the size of the proxy runs, and mark the size of the real runs."""
+    """Draw each change's effect against the size of the proxy runs, and its forecast at the real size."""
     trends = (forecast.trends_by or forecast.trends)[:MOST_PANELS]
     sizes = [proxy.size.parameters for proxy in forecast.record.copies]
     real = forecast.record.real.parameters
     canvas = Canvas(forecast.reports[-1], len(trends), across=3, height=2.8)
     for axes, trend in zip(canvas.for_differences(), trends, strict=True):
         draw_differences(axes, sizes, [effect.estimate for effect in trend.effects])
-        axes.axvline(real, color=MUTED, linestyle="--", linewidth=1)
-        axes.set(xscale="log", xlabel="parameters", title=f"{canvas.name(trend.name)}\n{trend.outlook}")
+        if trend.forecast is not None:
+            axes.plot([sizes[-1], real], [trend.largest.estimate.difference, trend.forecast], "--", color=MUTED)
+            axes.plot([real, real], [trend.low, trend.high], color=MUTED, marker="_", markersize=10)
+        axes.set(xscale="log", xlabel="parameters", title=f"{canvas.name(trend.name)}\n{trend.verdict}")
         axes.set_xticks([*sizes, real], [*map(compact, sizes), f"{compact(real)}\nreal"])
         axes.minorticks_off()
     return canvas

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -21,14 +22,16 @@ def report(name="default"):
 
 @pytest.mark.real("figures")
 @pytest.mark.integration
-def test_a_sweep_for_a_gpu_is_answered_from_copies_here(small, unbudgeted, capsys):
+def test_a_sweep_for_a_gpu_is_answered_from_proxies_here(small, unbudgeted, capsys):
     words = *unbudgeted, *REAL, *ASKED, "hardware=gpu", "ablation.minutes=30"
     main([*words, "wandb.mode=offline"])
     said = capsys.readouterr()
     assert "This is a forecast" in said.out
-    assert "give no forecast" in said.err
+    assert "lm will not say whether a change helps" in said.err
     answer = report()
-    assert "repeat their text" in answer["effects"][0]["note"]
+    [effect] = answer["effects"]
+    assert effect["low"] < effect["forecast"] < effect["high"]
+    assert "fewer steps than the real runs" in effect["note"]
     real = answer["real"]
     assert len(answer["scales"]) == 2
     for scale in answer["scales"]:
@@ -37,6 +40,9 @@ def test_a_sweep_for_a_gpu_is_answered_from_copies_here(small, unbudgeted, capsy
         for run in runs:
             variant = run.manifest().variant
             assert (variant.role, variant.overrides["model.d_model"]) == ("proxy", run.config()["model"]["d_model"])
+        for name in "passes", "steps":
+            assert getattr(runs[0].result(), name) == pytest.approx(scale[name], rel=0.05)
+        assert sum(run.result().flops for run in runs) == pytest.approx(scale["flops"], rel=0.05)
         assert scale["passes"] == pytest.approx(2, rel=0.05)
         assert scale["text_tokens"] / scale["parameters"] == pytest.approx(
             real["text_tokens"] / real["parameters"], 0.01
@@ -56,7 +62,8 @@ def test_a_sweep_for_a_gpu_is_answered_from_copies_here(small, unbudgeted, capsy
     command(["report", "runs/default", "--json"])
     assert json.loads(capsys.readouterr().out) == answer
 
-    main([*small, *ASKED, "run.dry=true", "seed=0"])
+    [real_sweep] = re.findall(r"python -m lm.train (.*ablation.minutes=null)", said.out)
+    main([*shlex.split(real_sweep), "run.dry=true"])
     assert "runs/default-real" in capsys.readouterr().out
 
 
@@ -70,9 +77,11 @@ def test_too_little_time_is_refused_with_the_least_that_would_do(unbudgeted, cap
     words = *unbudgeted, *REAL, *ASKED, "hardware=gpu", "run.dry=true"
     with pytest.raises(SystemExit, match="1"):
         main([*words, "ablation.minutes=0.01"])
-    [least] = re.findall(r"Set (ablation.minutes=\d+) or more", capsys.readouterr().err)
+    said = capsys.readouterr()
+    assert "lm trains proxy runs of 2 sizes" in said.out  # The plan is shown all the same.
+    [least] = re.findall(r"Set (ablation.minutes=\d+) or more", said.err)
     main([*words, least])
-    assert "scaled-down copies" in capsys.readouterr().out
+    assert "lm trains proxy runs" in capsys.readouterr().out
     assert not Path("runs").exists()
 
 
@@ -80,11 +89,14 @@ def test_too_little_time_is_refused_with_the_least_that_would_do(unbudgeted, cap
     ("words", "message"),
     [
         ([*ASKED, "ablation.minutes=0"], "above 0"),
-        ([*ASKED, "ablation.minutes=5", "hardware=gpu", "train.steps=8"], "too small to be scaled down"),
+        (
+            [*ASKED, "ablation.minutes=5", "hardware=gpu", "train.steps=8"],
+            "too small to be scaled down",
+        ),
         ([*ASKED, *REAL, "ablation.minutes=5", "hardware=gpu", "seed=0"], "One seed"),
     ],
 )
-def test_what_copies_cannot_answer_is_refused(unbudgeted, capsys, words, message):
+def test_what_proxies_cannot_answer_is_refused(unbudgeted, capsys, words, message):
     with pytest.raises(SystemExit, match="1"):
         main([*unbudgeted, *words])
     assert message in capsys.readouterr().err
