@@ -140,7 +140,7 @@ class TrainConfig:
     save_minutes: Annotated[float, Kind.RECORDING] = 3.0
     # The model to fine-tune: a run, a model folder, a checkpoint or `hf://OWNER/NAME`.
     init_from: Annotated[str | None, Kind.PATH | Kind.RUN | Kind.INDIRECT] = None
-    # Train no weights, and only learn how to mix in ideas such as `counts`.
+    # Leave the network unchanged, and learn only how far to trust predictors such as `ideas.counts`.
     frozen: bool = False
     # The rank of the LoRA adapters that train in place of the weights.
     lora: int | None = None

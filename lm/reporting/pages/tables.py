@@ -102,7 +102,7 @@ def _setup_of(run: StoredRun) -> dict[str, str]:
     rate = as_typed(run.rate) + (" (chosen by lm)" if config["optim.lr"] == AUTO else "")
     return {
         "Text": _text(run),
-        "Hash of the text": manifest.data_fingerprint,
+        "Hash of the tokens": manifest.data_fingerprint,
         "Overlap": overlap,
         "Tokenizer": f"from {run.borrowed_tokenizer}" if run.borrowed_tokenizer else tokenizer,
         "Model": "{}, {} layers, width {}, {} heads, context {}".format(*shape),
@@ -174,7 +174,7 @@ def _method(report: Report) -> str:
     return (
         f"A difference is the {score.metric} score with the change minus the score without it, on the same seed. It is "
         f"in {score.unit}, and {score.gain} is better. The true difference probably lies in the 95% confidence "
-        f"interval, which allows for {listing(allowed)}. A change gets a verdict only if its interval leaves out zero, "
+        f"interval, which allows for {listing(allowed)}. A change helps or hurts only if its interval leaves out zero, "
         "which is the same as p below 0.05."
     )
 
