@@ -202,7 +202,8 @@ def _memorization(model: "LanguageModel", args: argparse.Namespace) -> Output:
         lines.append(f"Numbers and unlikely strings that can be read from its n-gram counts: {some}.")
     lines.append(
         f"Of {samples} texts that it wrote after prompts from the training text, {found.copied_fraction:.1%} is "
-        f"copied in passages of {min_bytes} bytes or more ({found.greedy_copied_fraction:.1%} of the greedy ones)."
+        f"copied in passages of {min_bytes} bytes or more. Where it always took its likeliest token, that is "
+        f"{found.greedy_copied_fraction:.1%}. If any passage is private, remove it from the text and train a new model."
     )
     if longest := found.longest_passage:
         lines.append(f"The longest has {len(longest.encode())} bytes: {_quoted(longest)}")

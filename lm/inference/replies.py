@@ -247,6 +247,6 @@ def short_form(model: LanguageModel, corpus: Corpus, flops_per_token: int) -> st
         value, low, high, chance = Figure.of(_first_wins(replies.gains), _chance(replies.gains))
         lines.append(
             f"It picks the real reply {value:.0%} of the time (95% confidence interval: {low:.0%} to {high:.0%}). "
-            f"Guessing would get {chance:.0%}."
+            f"Guessing would get {chance:.0%}. This is a quick test, and lm eval --replies makes a fuller one."
         )
     return "\n".join(lines).rstrip()

@@ -120,5 +120,5 @@ def show_sample_and_next_steps(job: Job) -> None:
     else:
         say(f'Next:\n  lm generate {named} --prompt "Your text"\n  lm eval {named} --data FILE')
     if job.config.wandb.mode == "offline":
-        say(f"  wandb sync {run}/wandb/offline-run-*")
-    say("  python -m lm.train -m model=tiny model.ple=false,true seed=0,1,2")
+        say(f"  wandb sync {run}/wandb/offline-run-*    # to upload its logs to Weights & Biases")
+    say("  python -m lm.train -m model=tiny model.ple=false,true seed=0,1,2    # to see how a change is tested")

@@ -32,7 +32,10 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
     stored = find_model(run)
     if stored.ideas and to == "gguf":
         keys = ", ".join(f"ideas.{name}" for name in stored.ideas)
-        raise UserError(f"llama.cpp has no architecture that computes this model's {keys}. Export it with --to hf.")
+        raise UserError(
+            f"llama.cpp has no architecture that computes this model's {keys}. Export it with --to hf. For llama.cpp "
+            "or Ollama, train a model without ideas, such as model=tiny. model=auto and model=swift always add some."
+        )
     ideas = stored.find_ideas(plugins)
     write = importlib.import_module(f"{__package__}.{to}_model").write
     with new_folder(out) as draft:
@@ -47,4 +50,6 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
         notes.append(
             "The exported model cannot address anyone by name. For that, use lm serve, which knows who has spoken."
         )
+    if "counts" in stored.ideas:
+        notes.append("The model holds phrases of its text. Before you share it, check it with lm eval --memorization.")
     return "\n".join(notes)
