@@ -56,5 +56,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f"This needs {module}, from lm's '{extra}' extra. Run this in lm's folder: pip install '.[{extra}]'"
+            f"This needs {module}. Install lm again with its '{extra}' extra, "
+            f"as in: pip install './path/to/clone[{extra}]'"
         ) from error

@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from lm.ideas.examine import flops_by_idea
     from lm.launch.planning.planner import sketch_job
     from lm.model.init import non_embedding_parameter_count, parameter_count, parameters_by_part
+    from lm.reporting.pages.document import counted
     from lm.training.measuring import inference_memory, model_to_count, training_memory
 
     job, vocab_size = sketch_job(specs[0].config)
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         warn(warning)
     ideas = f", with {', '.join(config.ideas)}" if config.ideas else ""
     say(
-        f"{shape.arch}: {shape.n_layers} layers, width {shape.d_model}, {shape.n_heads} heads, "
+        f"{shape.arch}: {counted(shape.n_layers, 'layer')}, width {shape.d_model}, {counted(shape.n_heads, 'head')}, "
         f"feed-forward {shape.ff_width}, context {shape.context}, vocabulary {vocab_size:,}{ideas}"
     )
     total = parameter_count(model)

@@ -102,8 +102,8 @@ def hydra_config(overrides: list[str]) -> DictConfig:
         problem = str(error).splitlines()[0]
         raise UserError(
             f"{problem.rstrip('.')}. Check the hydra.* settings. The launchers are {', '.join(LAUNCHERS.values())} "
-            "and any in conf/hydra/launcher. "
-            "If joblib or submitit is missing, run this in lm's folder: pip install '.[joblib,submitit]'"
+            "and any in conf/hydra/launcher. If joblib or submitit is missing, install lm again with that extra, "
+            "as in: pip install './path/to/clone[joblib,submitit]'"
         ) from error
 
 

@@ -16,7 +16,7 @@ from lm.launch.running.jobs import find_elsewhere
 from lm.launch.search import FEWEST_RATES, MOST_RATES
 from lm.reporting import analyse
 from lm.reporting.forecast import passes_over
-from lm.reporting.pages.document import compact
+from lm.reporting.pages.document import compact, counted
 from lm.reporting.statistics.t_test import expected_detectable_effect
 from lm.storage.folder import DAMAGE, RunFolder, masking, run_folders
 from lm.storage.sweep_record import INTERIM_SEEDS, ScalesRecord, Size
@@ -92,7 +92,7 @@ def describe_job(job: Job) -> None:
     hardware = job.hardware
     members = f"an ensemble of {config.model.members}, " if config.model.members > 1 else ""
     ideas = f", with {', '.join(config.ideas)}" if config.ideas else ""
-    shape = f"{members}{config.model.arch}, {config.model.n_layers} layers"
+    shape = f"{members}{config.model.arch}, {counted(config.model.n_layers, 'layer')}"
     say(f"Model: {job.model_facts.parameters:,} parameters, {shape}{ideas}")
     batch = f"{config.train.batch_size} x {config.model.context} tokens"
     say(f"Training: {job.steps:,} steps of {batch} with {config.optim.name}, seed {config.seed}")
@@ -130,7 +130,7 @@ def describe_plan(plan: Plan, at_once: int) -> None:
 
 def describe_proxies(record: ScalesRecord, folder: Path) -> None:
     def described(size: Size) -> str:
-        shape = f"{size.layers} layers of width {size.width}"
+        shape = f"{counted(size.layers, 'layer')} of width {size.width}"
         return f"{compact(size.parameters)} parameters ({shape}), {passes_over(size)}, in {size.steps:,} steps"
 
     say(f"The real runs: {described(record.real)}. That sweep takes {compact(record.real.flops)} FLOPs.")
