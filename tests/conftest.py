@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import settings
 
-from lm.launch.running.worker import defer_torchmetrics
+from lm.launch.running.processes import defer_torchmetrics
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -22,9 +22,8 @@ from lm.config.expand import expand
 from lm.console import user_facing
 from lm.errors import Stopped
 from lm.launch.planning.planner import Planner
-from lm.launch.running.processes import run_in_worker
+from lm.launch.running.processes import outcome_of, run_in_worker
 from lm.launch.running.signals import handling_stops, stop_at_once
-from lm.launch.running.worker import outcome_of
 from lm.launch.single_run import run_one
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model
@@ -162,7 +161,7 @@ def kill_job():
     [job] = [
         job
         for child in psutil.Process().children()
-        if "lm.launch.running.worker" in "".join(child.cmdline())
+        if "lm.launch.running.processes" in "".join(child.cmdline())
         for job in child.children()
     ]
     job.kill()

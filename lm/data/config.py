@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from lm.data.reading.fields import Template
+from lm.data.reading.parsing import Template
 from lm.errors import UserError, require, require_positive
 from lm.keys import Kind, OneOf, require_choices
 

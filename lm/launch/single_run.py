@@ -15,8 +15,8 @@ from lm.launch.measures import measure_plan
 from lm.launch.planning.plan import Plan
 from lm.launch.running.jobs import run_policy
 from lm.launch.running.launchers import read_launcher, run_isolated
+from lm.launch.running.processes import defer_torchmetrics
 from lm.launch.running.progress import bits_per_byte, relay
-from lm.launch.running.worker import defer_torchmetrics
 from lm.launch.search import tune_arms
 from lm.storage import metrics
 from lm.storage.folder import masking

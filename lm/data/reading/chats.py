@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lm.data.reading.fields import Fields, as_json, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions
-from lm.data.reading.parsing import BadRecord
+from lm.data.reading.parsing import BadRecord, Fields, as_json, as_text, clean, plain_name, unpacked
 from lm.data.reading.passages import MarkedTurn, Passage
 from lm.data.speakers import ASSISTANT, SYSTEM, USER, usual_name
 

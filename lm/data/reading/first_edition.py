@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from lm.data.reading.chats import CHAT_FIELDS, ROLE_FIELDS
-from lm.data.reading.fields import Fields, clean, plain_name
 from lm.data.reading.formats import FORMATS, ONE_COLUMN, SEPARATORS, OpenFile, cells, read_table
-from lm.data.reading.parsing import BadRecord, Records, parse_json, read_json
+from lm.data.reading.parsing import BadRecord, Fields, Records, clean, parse_json, plain_name, read_json
 from lm.data.reading.passages import Passage, plain_document
 from lm.data.reading.records import DOCUMENT_FIELDS
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TextIO
 
 from lm.data.config import DataConfig
 from lm.data.reading import parsing
-from lm.data.reading.fields import as_json
-from lm.data.reading.parsing import TOO_LONG, BadRecord, JsonStream, Records, parse_json, read_json, read_lines
+from lm.data.reading.parsing import TOO_LONG, BadRecord, JsonStream, Records, as_json, parse_json, read_json, read_lines
 
 # The edition is the version of the rules for reading and splitting. A change that gives any text other tokens needs
 # a new one, since stored runs go on with the earlier ones.

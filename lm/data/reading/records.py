@@ -23,9 +23,8 @@ from lm.data.reading.chats import (
     is_partial_weight,
     is_zero,
 )
-from lm.data.reading.fields import Fields, NoSuchField, Template, as_text, clean, plain_name, unpacked
 from lm.data.reading.omissions import Omissions, text_bytes_in
-from lm.data.reading.parsing import BadRecord
+from lm.data.reading.parsing import BadRecord, Fields, NoSuchField, Template, as_text, clean, plain_name, unpacked
 from lm.data.reading.passages import Passage, plain_document, plain_documents
 from lm.errors import UserError
 from lm.keys import flatten

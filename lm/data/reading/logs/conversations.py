@@ -22,11 +22,10 @@ from lm.console import progress
 from lm.data.cache import digest
 from lm.data.config import DataConfig
 from lm.data.placeholders import ATTACHMENT, PLACEHOLDERS, Mentions, normalize_message, with_placeholders
-from lm.data.reading.fields import clean
 from lm.data.reading.logs.messages import MEDIA, Entry, LeftOut, Person
 from lm.data.reading.logs.times import LATEST_SECOND, Clock
 from lm.data.reading.omissions import Omissions
-from lm.data.reading.parsing import BadRecord
+from lm.data.reading.parsing import BadRecord, clean
 from lm.data.reading.passages import Passage
 from lm.data.reading.sources import File
 from lm.data.speakers import ASSISTANT, SOMEONE, plain_speaker

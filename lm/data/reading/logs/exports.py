@@ -7,10 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lm.data.reading.fields import plain_name
 from lm.data.reading.logs.messages import DISCORD_NOTICE, NOTICES, Entry, LeftOut, Log, LogFile, Message
 from lm.data.reading.logs.rows import Row, person_in, text_in
-from lm.data.reading.parsing import BadRecord, parse_json
+from lm.data.reading.parsing import BadRecord, parse_json, plain_name
 from lm.data.speakers import ASSISTANT, SOMEONE, USER, usual_name
 
 TELEGRAM_DATES = "date", "date_unixtime"

@@ -9,11 +9,10 @@ from typing import Any, TextIO
 
 from lm.data.config import FIELD_KEYS
 from lm.data.reading.chats import CHAT_FIELDS, is_exchange, is_zero
-from lm.data.reading.fields import Fields, as_text, plain_name
 from lm.data.reading.formats import Format, OpenFile
 from lm.data.reading.logs.messages import Entry, LeftOut, Log, LogFile, Message, Person
 from lm.data.reading.logs.times import read_time
-from lm.data.reading.parsing import BadRecord, JsonStream, Records
+from lm.data.reading.parsing import BadRecord, Fields, JsonStream, Records, as_text, plain_name
 from lm.data.speakers import plain_speaker
 from lm.errors import UserError
 
