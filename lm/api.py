@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lm.console import explain, say, say_aside
 from lm.errors import Stopped, UserError
-from lm.files import user_path
+from lm.files import listed, user_path
 from lm.plugins.decorators import declared, loading_plugin
 
 if TYPE_CHECKING:
@@ -100,25 +100,21 @@ def report(
     from lm.reporting.outputs.notebook import Results
 
     with _as_python_errors():
-        folders = [user_path(path) for path in (*_listed(folder), *others)]
+        folders = [user_path(path) for path in (*listed(folder), *others)]
         if not folders:
             raise UserError("lm.report got an empty list. Give it a folder of runs, such as runs/default.")
-        measure(folders, score, _listed(plugins))
+        measure(folders, score, listed(plugins))
         answer = make_report(
             *folders,
             out=None if out is None else user_path(out),
-            tuned=_listed(tuned),
-            baselines=_listed(baseline),
+            tuned=listed(tuned),
+            baselines=listed(baseline),
             by=by,
             metric=metric,
             score=score,
             better=better,
         )
         return Results(answer)
-
-
-def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str | Path) else given
 
 
 def measure(folders: Sequence[Path], score: str | None, plugins: Sequence[str | Path]) -> None:

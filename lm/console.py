@@ -3,7 +3,6 @@
 import errno
 import functools
 import io
-import json
 import os
 import re
 import signal
@@ -45,11 +44,6 @@ def say(text: str = "") -> None:
 def say_aside(text: str) -> None:
     """Print to stderr, since stdout may be a printed config or a sample."""
     print(harmless(text), file=sys.stderr, flush=True)
-
-
-def say_json(content: object) -> None:
-    """Print it as ASCII, which no terminal or encoding changes."""
-    print(json.dumps(content), flush=True)
 
 
 @contextmanager

@@ -21,6 +21,11 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def listed(given: Any) -> Any:
+    """Where a user may give one name or path, or several, make a single one into a list."""
+    return [given] if isinstance(given, str | Path) else given
+
+
 def matching_paths(pattern: str | Path) -> list[Path]:
     """Find what a path or a glob names. A name that exists is no pattern, since "notes [1].txt" looks like one."""
     if os.path.exists(pattern):  # noqa: PTH110, since Path.exists would raise on a long name

@@ -107,6 +107,10 @@ def describe_type(kind: Any) -> str:
     return PLAIN_TYPES.get(origin, "a number, text, true, false, null or a list")
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def hashable(value: Any) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(map(hashable, value))

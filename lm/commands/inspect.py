@@ -34,7 +34,6 @@ def run(args: argparse.Namespace) -> None:
     job, vocab_size = sketch_job(specs[0].config)
     config = job.config
     shape = config.model
-    hardware = job.hardware
     model = model_to_count(job, vocab_size)
     for warning in job.model_facts.warnings:
         warn(warning)
@@ -53,11 +52,11 @@ def run(args: argparse.Namespace) -> None:
     if not config.train.minutes:  # which only timing turns into tokens
         budget = {"tokens": job.tokens, "tokens per parameter": round(job.tokens / total, 2)}
         _section("Training budget", budget | {"FLOPs": job.flops})
-    at_once = job.micro_batch_size
+    training = f"training ({job.hardware.precision}, {job.micro_batch_size} at a time)"
     _section(
-        f"Tensor memory on {hardware.device} for a batch of {config.train.batch_size} x {shape.context}, in MiB",
+        f"Tensor memory on {job.device} for a batch of {config.train.batch_size} x {shape.context}, in MiB",
         {
-            f"training ({hardware.precision}, {at_once} at a time)": _mebibytes(training_memory(job, vocab_size)),
+            training: _mebibytes(training_memory(job, vocab_size)),
             "inference (fp32)": _mebibytes(inference_memory(job, vocab_size)),
         },
     )

@@ -10,38 +10,39 @@ from lm.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "folders",
         type=user_path,
         nargs="+",
         metavar="DIR",
         help="a folder with runs anywhere below it; several folders are shown side by side",
     )
-    parser.add_argument(
+    add(
         "--tuned",
         action="append",
         default=[],
         metavar="KEY",
         help="compare each arm at its best value of this key, such as optim.lr (can be repeated)",
     )
-    parser.add_argument(
+    add(
         "--baseline",
         action="append",
         default=[],
         metavar="LEVEL",
         help="use this named arm, or a setting such as optim.lr=0.01, as the baseline (can be repeated)",
     )
-    parser.add_argument("--by", metavar="KEY", help="give a verdict at each value of this key, such as train.epochs")
-    parser.add_argument(
+    add("--by", metavar="KEY", help="give a verdict at each value of this key, such as train.epochs")
+    add(
         "--metric",
         choices=["final", "best"],
         help="compare each run's last score, or its best one (default: what the sweep chose, or else final)",
     )
-    parser.add_argument("--score", metavar="NAME", help="give the verdicts on this measure instead of bits per byte")
-    parser.add_argument("--better", choices=["lower", "higher"], help="which direction of --score is better")
+    add("--score", metavar="NAME", help="give the verdicts on this measure instead of bits per byte")
+    add("--better", choices=["lower", "higher"], help="which direction of --score is better")
     add_plugin_flag(parser, "a file with your @lm.metric functions, or with the ideas that the models use")
-    parser.add_argument("--out", type=user_path, metavar="DIR", help="write the report here instead of beside the runs")
-    parser.add_argument("--json", action="store_true", help="print only report.json")
+    add("--out", type=user_path, metavar="DIR", help="write the report here instead of beside the runs")
+    add("--json", action="store_true", help="print only report.json")
     add = parser.add_argument_group("one table, for a paper").add_argument
     add("--table", metavar="NAME", help="which table: effects, effects_by, speedups, arms, costs or another")
     add("--to", type=user_path, metavar="FILE", help="the .tex or .md file to write it to")

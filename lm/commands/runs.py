@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from lm.console import say, say_aside, say_json
+from lm.console import say, say_aside
 from lm.files import user_path
 
 
@@ -46,6 +46,6 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         warn_of_several_texts(rows)
         # JSON has no infinity, but a setting can be one.
-        say_json(json.loads(json.dumps(rows, default=str), parse_constant=lambda name: str(float(name))))
+        say(json.dumps(json.loads(json.dumps(rows, default=str), parse_constant=lambda name: str(float(name)))))
     elif rows:
         say(tables(rows, asked))

@@ -46,7 +46,7 @@ from lm.data.config import DataConfig
 from lm.data.corpus import prepare
 from lm.errors import UserError, require
 from lm.files import user_path
-from lm.keys import AUTO, Kind, describe_type, is_option_of, owner, within
+from lm.keys import AUTO, Kind, as_list, describe_type, is_option_of, owner, within
 from lm.model.config import ModelConfig
 from lm.plugins.catalog import Catalog
 from lm.privacy import HUB, without_credentials
@@ -289,7 +289,7 @@ class Composer:
 
 def _names(choice: Setting) -> list[Any]:
     """Return the options that a choice names. `callbacks=` and `loggers=` can name several, or none."""
-    names = choice.value if isinstance(choice.value, list) else [choice.value]
+    names = as_list(choice.value)
     return [name for name in names if name is not None and (name != "none" or choice.key not in TARGET_SECTIONS)]
 
 

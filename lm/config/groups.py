@@ -16,6 +16,7 @@ from lm.config import bundled
 from lm.config.settings import DEFAULTS, KEYS, SECTIONS, TARGET_SECTIONS, dotted, is_key, unknown_key
 from lm.console import note_once, warn_once
 from lm.errors import UserError, require
+from lm.keys import as_list
 from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
 from lm.storage.folder import GROUPS, require_few_repeats
 
@@ -148,8 +149,7 @@ class Conf:
                 continue
             for phrase, names in entry.items():
                 *keywords, folder = str(phrase).split(" ")
-                names = names if isinstance(names, list) else [names]
-                listed += [(keywords, f"{folder}/{each}") for each in names if each is not None]
+                listed += [(keywords, f"{folder}/{each}") for each in as_list(names) if each is not None]
         files: list[OptionFile] = []
         for keywords, named in listed:
             option = posixpath.normpath(posixpath.join(group, named)).lstrip("/")

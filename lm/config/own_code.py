@@ -23,7 +23,7 @@ from lm.config.settings import (
 from lm.console import note_once, warn_once
 from lm.errors import UserError
 from lm.files import user_path
-from lm.keys import Kind, owner, within
+from lm.keys import Kind, as_list, owner, within
 from lm.plugins.catalog import Catalog
 from lm.plugins.decorators import BUILT_IN_OPTIMIZERS
 from lm.privacy import without_credentials
@@ -43,7 +43,7 @@ def plugin_paths(setting: Setting | None) -> list[str]:
         value: Any = OmegaConf.to_container(OmegaConf.create({"plugins": setting.value}), resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"plugins={setting.value}{setting.source.where} cannot be resolved. Give a path.") from error
-    names = value["plugins"] if isinstance(value["plugins"], list) else [value["plugins"]]
+    names = as_list(value["plugins"])
     if not all(isinstance(name, str) and name for name in names):
         raise UserError(f"plugins={setting.value} is not valid: it must be a file, a module, or a list of them.")
     paths = []

@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from lm.config.auto import Recipe, Rules
 from lm.config.settings import Rank, Resolved, Source, canonical, typed, value_of
 from lm.errors import UserError
-from lm.keys import AUTO, as_typed
+from lm.keys import AUTO, as_list, as_typed
 from lm.schema import Config, RunConfig, Settings, overridden
 from lm.storage.listing import one_run
 from lm.storage.records import ArmId, Manifest, Variant, axes_of, distinct
@@ -124,7 +124,6 @@ def read_question(resolved: Resolved, axes: Mapping[str, str]) -> Question:
             except ValidationError:
                 raise UserError(f"{key}={setting.value} is not valid: it must be {expected}.") from None
     question = Question(**values)
-    ladder = question.ladder if isinstance(question.ladder, list) else [question.ladder]
     if question.minutes and question.confirms:
         raise UserError("A confirmation always trains at its full size. Leave out ablation.minutes.")
     by = question.by and axes.get(canonical(question.by), canonical(question.by))
@@ -136,7 +135,7 @@ def read_question(resolved: Resolved, axes: Mapping[str, str]) -> Question:
     return replace(
         question,
         by=by,
-        ladder=sorted(set(ladder)),
+        ladder=sorted(set(as_list(question.ladder))),
         auto_seeds=value_of(resolved, "seed") == AUTO,
         confirms=[str(one_run(os.path.normpath(beside / typed(run)))) for run in question.confirms],
     )

@@ -85,5 +85,5 @@ def own_corpus(model: LanguageModel, path: str, hint: str = "Name the text with 
 
 
 def _own_run(path: str) -> RunFolder | None:
-    folder = RunFolder(find_model(path).weights.absolute().parents[1])
+    folder = find_model(path).around
     return folder if folder.exists() or folder.checkpoint("last").is_file() else None  # the latter names what is lost

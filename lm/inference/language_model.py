@@ -14,6 +14,7 @@ from lm.data.reading.chats import call_text
 from lm.data.speakers import ANYONE, SOMEONE, Speakers, plain_speaker
 from lm.data.tokenizers.base import Tokenizer
 from lm.errors import UserError
+from lm.files import listed
 from lm.ideas.chosen import Ideas
 from lm.inference.chat_roles import ChatRoles, choose_roles, is_dropped, plain_start
 from lm.inference.generation import BestOf, Continuation, Sampling, check_ids, generate_ids
@@ -120,20 +121,16 @@ class LanguageModel:
             note_once("best_of does nothing at temperature 0, where every text comes out the same.")
         given["banned_ids"] = self._ids(given.pop("banned", ())) + self.tokenizer.placeholder_ids
         given["stop_ids"] = self._ids(given.pop("stop_tokens", self.tokenizer.stop_ids))
-        given["stop"] = list(filter(None, _listed(given.get("stop") or ())))
+        given["stop"] = list(filter(None, listed(given.get("stop") or ())))
         return Sampling(**given)
 
     def _ids(self, tokens: Sequence[int | str]) -> list[int]:
-        return [self.tokenizer.token_id(token) if isinstance(token, str) else token for token in _listed(tokens)]
-
-
-def _listed(given: Any) -> Sequence[Any]:
-    return [given] if isinstance(given, str | Path) else given
+        return [self.tokenizer.token_id(token) if isinstance(token, str) else token for token in listed(tokens)]
 
 
 def load(path: str | Path, device: str = "cpu", plugins: str | Path | Sequence[str | Path] = ()) -> LanguageModel:
     """Open the model of a run, a model folder or a checkpoint. `plugins` are the files whose ideas it may run."""
-    return load_with(path, device, find_model(path).find_ideas(_listed(plugins)))
+    return load_with(path, device, find_model(path).find_ideas(listed(plugins)))
 
 
 def load_with(path: str | Path, device: str, ideas: Ideas) -> LanguageModel:

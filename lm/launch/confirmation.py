@@ -15,7 +15,6 @@ from lm.errors import UserError
 from lm.keys import hashable
 from lm.launch.planning.plan import Plan, derive
 from lm.launch.planning.starts import require_same_code
-from lm.schema import settings_of
 from lm.storage.folder import RunFolder
 from lm.storage.identity import first_difference
 from lm.storage.runs import StoredRun, read_runs
@@ -77,7 +76,7 @@ def plan_confirmation(sweep: Sweep, command: str, elsewhere: bool = False) -> Pl
 
 def is_planned(run: StoredRun, plan: Plan) -> bool:
     """Whether the run is one of the plan's jobs. Their ids cannot tell, since a budget in minutes has no steps yet."""
-    settings = settings_of(RunFolder(run.path).config())
+    settings = run.settings
     parts = run.manifest.definitions, run.manifest.data_fingerprint
     alike = (job for job in plan.jobs if (job.fingerprints, job.data_fingerprint) == parts)
     return any(not first_difference(settings, job.settings) for job in alike)

@@ -75,8 +75,8 @@ def measure_runs(plugins: Mapping[Path, Plugins], name: str | None) -> None:
                 for done, (run, files) in enumerate(runs.items(), start=1):
                     # To score a confirmation again with an edited measure would be a second chance on the same text.
                     if run.config["data.fresh_part"] is None or measure not in run.measures:
-                        _update(RunFolder(run.path), files, measure, own)
-                    elif not _is_current(RunFolder(run.path), measure, own):
+                        _update(run.folder, files, measure, own)
+                    elif not _is_current(run.folder, measure, own):
                         warn_once(
                             f"The measure {measure} has changed. A confirmation keeps the values that it was first "
                             "given. To confirm a result with the new measure, run the confirmation on other seeds."

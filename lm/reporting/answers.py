@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lm.console import say, say_json, warn
+from lm.console import say, warn
 from lm.errors import UserError
 from lm.files import atomic, make_output_folder, write_json, write_text
 from lm.reporting.comparison import Comparison, compare, comparison_document
@@ -97,7 +97,7 @@ def print_answer(answer: Answer) -> None:
 
 def print_json(answer: Answer) -> None:
     """Print what report.json holds, even where that could not be written."""
-    say_json({"format_version": FORMAT_VERSION, **for_sharing(answer).content})
+    say(json.dumps({"format_version": FORMAT_VERSION, **for_sharing(answer).content}))
 
 
 def check_table_file(path: Path, label: str | None) -> None:

@@ -167,10 +167,11 @@ class StoredModel:
     @property
     def run(self) -> RunFolder | None:
         """The run that it lies in, if any."""
-        return self._around if self._around.exists() else None
+        return self.around if self.around.exists() else None
 
     @property
-    def _around(self) -> RunFolder:
+    def around(self) -> RunFolder:
+        """The folder where its run would be."""
         return RunFolder(self.weights.absolute().parents[1])
 
     @property
@@ -186,7 +187,7 @@ class StoredModel:
         chosen = {}
         for name, idea in self.ideas.items():
             definition = built_in_idea(name) if idea["built_in"] else catalog.own("idea", name)
-            copy = find_copy(self._around, idea["plugin"])
+            copy = find_copy(self.around, idea["plugin"])
             kept = f" The run keeps its own copy, for you to read and use: {shlex.quote(str(copy))}" if copy else ""
             if definition is None:
                 raise UserError(

@@ -52,6 +52,10 @@ class StoredRun:
     in_confirmation: bool = False  # where each seed has a text of its own, and only pairs of runs compare
 
     @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.path)
+
+    @property
     def seed(self) -> int:
         return self.config["seed"]
 
@@ -139,13 +143,13 @@ class StoredRun:
         rows = self.rows if any(within(key, *SWITCHES) for key in self.config) else ()
         values = {name: value for row in rows for name, value in row.items() if not metrics.is_lms(name)}
         values |= {BY_SOURCE + source: value for source, value in self.result.val_bpb_by_source.items()}
-        return {name: Measurement(value) for name, value in values.items()} | RunFolder(self.path).stored_measures()
+        return {name: Measurement(value) for name, value in values.items()} | self.folder.stored_measures()
 
     @cached_property
     def rows(self) -> list[dict[str, float]]:
         """Those of metrics.jsonl, or none if that is damaged."""
         with suppress(*DAMAGE):
-            return RunFolder(self.path).metrics()
+            return self.folder.metrics()
         return []
 
     @cached_property

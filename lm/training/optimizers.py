@@ -57,7 +57,7 @@ def _through_gram_matrix(x: Tensor) -> Tensor:
     return functools.reduce(torch.matmul, [*reversed(factors), x])
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(Optimizer):
     """Muon (Jordan et al. 2024): momentum whose update is orthogonalised before it is applied.
 
     This is torch.optim.Muon's update, batched over matrices of one shape and in a `dtype` that the device is quick at.
@@ -101,7 +101,7 @@ class Muon(torch.optim.Optimizer):
 EPSILON = 1e-12
 
 
-class RowAdagrad(torch.optim.Optimizer):
+class RowAdagrad(Optimizer):
     """Adagrad with one sum for each row of a table (Naumov et al. 2019). A row that was not used stays as it is.
 
     A row's first step has the size of the learning rate, and its nth is about 1/sqrt(n) of that.

@@ -30,7 +30,7 @@ from lm.data.cache import DOWNLOADS, cached, digest, find_cached
 from lm.data.reading.formats import FORMATS
 from lm.data.reading.parsing import TOO_DEEP, BadRecord, Records
 from lm.errors import UserError, require
-from lm.files import OUTPUT_MARK, file_digest, matching_paths, user_path
+from lm.files import OUTPUT_MARK, file_digest, listed, matching_paths, user_path
 from lm.privacy import TAG, with_credentials, without_credentials
 
 ARCHIVE = ".zip"
@@ -83,7 +83,7 @@ def find_source(key: str, path: str | Sequence[str] | None, sha256: str | None =
     skipped: list[Path] = []
     seen: set[Path] = set()
     try:
-        for entry in _entries(path):
+        for entry in listed(path):
             by_entry.append([])
             if not (matches := [_download(entry, sha256)] if _URL.match(entry) else matching_paths(user_path(entry))):
                 place = user_path(entry).absolute()
@@ -97,7 +97,7 @@ def find_source(key: str, path: str | Sequence[str] | None, sha256: str | None =
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check {key}.") from error
     if not any(by_entry):
         raise nothing_to_read(f"{key}={path}", skipped)
-    return TextSource(f"{key}={path}", by_entry, skipped, set(map(user_path, _entries(path))))
+    return TextSource(f"{key}={path}", by_entry, skipped, set(map(user_path, listed(path))))
 
 
 def nothing_to_read(name: str, skipped: Sequence[Path]) -> UserError:
@@ -111,16 +111,12 @@ def nothing_to_read(name: str, skipped: Sequence[Path]) -> UserError:
 
 
 def urls_in(path: str | Sequence[str] | None) -> list[str]:
-    return list(filter(_URL.match, _entries(path or ())))
+    return list(filter(_URL.match, listed(path or ())))
 
 
 def some(names: Sequence[object], limit: int = 10) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(map(str, names[:limit])) + more
-
-
-def _entries(path: str | Sequence[str]) -> Sequence[str]:
-    return [path] if isinstance(path, str) else path
 
 
 def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:

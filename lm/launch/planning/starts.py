@@ -27,8 +27,9 @@ TEXT_FILES = "data.path", "data.val_path", "tokenizer.path"
 
 def starting_weights(job: Job, is_untimed: bool) -> Path | None:
     """Return the file that a new run starts from, once it has been checked."""
-    if job.config.run.extend:
-        run = RunFolder(Path(job.config.run.extend))
+    config = job.config
+    if config.run.extend:
+        run = RunFolder(Path(config.run.extend))
         last = run.checkpoint("last")
         if run.status() != "finished":
             raise UserError(
@@ -45,11 +46,11 @@ def starting_weights(job: Job, is_untimed: bool) -> Path | None:
         if kept := [key for key in run.manifest().automatic if key not in ("seed", "optim.lr")]:
             warn_once(f"The values of {', '.join(kept)} stay as lm chose them for the shorter run.")
         return last
-    if not job.config.train.init_from:
+    if not config.train.init_from:
         return None
-    stored = find_model(job.config.train.init_from)
-    check_start(job.config, job.own_code.ideas, stored)
-    if job.config.model.context == LONGEST_CONTEXT < stored.config.context:
+    stored = find_model(config.train.init_from)
+    check_start(config, job.own_code.ideas, stored)
+    if config.model.context == LONGEST_CONTEXT < stored.config.context:
         note_once(
             f"To save time and memory, lm trains with a context of {LONGEST_CONTEXT:,} tokens instead of that model's "
             f"{stored.config.context:,}. Set model.context to choose another."

@@ -16,8 +16,7 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, *PRE_EMPTION
 class StopRequest:
     """A handler that only notes the signal, so that the work can stop where nothing is lost."""
 
-    def __init__(self) -> None:
-        self.signal_number = 0
+    signal_number = 0
 
     def __call__(self, signal_number: int, frame: object = None) -> None:
         self.signal_number = self.signal_number or signal_number

@@ -13,7 +13,6 @@ import numpy as np
 from lm.console import one_line
 from lm.keys import within
 from lm.reporting.collecting.selection import RunStatus, Selection
-from lm.storage.folder import RunFolder
 from lm.storage.records import ArmId
 from lm.storage.runs import StoredRun
 from lm.storage.sweep_record import Timing
@@ -43,7 +42,7 @@ def best_weights(run: StoredRun) -> BestWeights | None:
     if run.result.best_step is not None:
         return BestWeights(run, Path(), run.scores.best, run.result.best_step)
     # An earlier lm kept the last weights in model/.
-    checkpoint = RunFolder(run.path).checkpoint("best")
+    checkpoint = run.folder.checkpoint("best")
     if run.scores.best < run.scores.final and checkpoint.is_file():
         return BestWeights(run, checkpoint.relative_to(run.path), run.scores.best, None)
     return BestWeights(run, Path(), run.scores.final, run.result.steps)

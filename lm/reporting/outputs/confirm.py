@@ -17,7 +17,6 @@ from lm.privacy import shareable, without_credentials
 from lm.reporting.collecting.arms import Arm
 from lm.reporting.pages.page import CONFIRMATION, confirm_command, from_here, plugins_of
 from lm.reporting.report import Report
-from lm.storage.folder import RunFolder
 from lm.storage.records import ARM, ArmId
 from lm.storage.sweep_record import CONFIRMING_SEEDS
 
@@ -49,7 +48,7 @@ def write_confirmation(report: Report, out: Path) -> None:
 
 
 def _entry(report: Report, arm: Arm, levels: ArmId, out: Path) -> dict[str, Any]:
-    run = next(run for run in arm.runs if RunFolder(run.path).exists())
+    run = next(run for run in arm.runs if run.folder.exists())
     plugins = plugins_of(report, run)
     if measure := report.score.plugin:
         others = [plugin for plugin in plugins if Path(plugin).name != Path(measure).name]

@@ -18,7 +18,6 @@ from lm.reporting.pages.fields import attributes, report_fields, winner_fields
 from lm.reporting.pages.headline import about_the_winner, against_ngram_baseline, answer, speedup_sentences
 from lm.reporting.pages.tables import held_equal, scope, tables
 from lm.reporting.report import Report
-from lm.storage.folder import RunFolder
 from lm.storage.records import FILE
 from lm.storage.runs import StoredRun
 
@@ -93,7 +92,7 @@ def _describe_version(report: Report, version: Version) -> Paragraph:
 
 def _source_lines(run: StoredRun, symbols: set[str]) -> list[str]:
     """Return the lines of the run's plug-ins, without the functions and classes that the `symbols` do not use."""
-    folder = RunFolder(run.path).plugins
+    folder = run.folder.plugins
     kept = []
     for file in sorted(folder.rglob("*.py")):
         lines = []
@@ -129,11 +128,10 @@ def confirm_command(report: Report) -> str | None:
 
 def plugins_of(report: Report, run: StoredRun) -> list[str]:
     """Return the run's plug-ins. Where the user is editing them, these are the copies that the run has kept."""
-    folder = RunFolder(run.path)
     reads_files = any(name.startswith(FILE) for name in run.code)  # A plug-in may look for them beside itself.
     plugins = []
     for number, plugin in enumerate(run.config["plugins"] or ()):
-        copy = folder.plugin_copy(number, plugin) if report.tried else None
+        copy = run.folder.plugin_copy(number, plugin) if report.tried else None
         plugins.append(from_here(plugin if copy is None or (reads_files and _same_text(copy, Path(plugin))) else copy))
     return plugins
 

@@ -36,14 +36,12 @@ class Redactor:
             self._learn(report.record.axes | {"score": report.score.measure})
             for search in report.record.rates:
                 self._learn(search.levels)
-            for run_status in report.statuses + report.rungs:
-                texts.append(run_status.detail)
-                self._learn(run_status.run.config if run_status.run else run_status.levels, run_status.name)
-                if run_status.run:
-                    texts += (
-                        run_status.run.manifest.command,
-                        run_status.run.failure.message if run_status.run.failure else "",
-                    )
+            for entry in report.statuses + report.rungs:
+                run = entry.run
+                texts.append(entry.detail)
+                self._learn(run.config if run else entry.levels, entry.name)
+                if run:
+                    texts += run.manifest.command, run.failure.message if run.failure else ""
         aliases = {text: self._free_text(text) for text in set(texts)} | self._aliases | self._run_names
         private = {text: alias for text, alias in aliases.items() if text != alias}
         self._private = {one_line(text): one_line(alias) for text, alias in private.items()} | private
