@@ -232,15 +232,16 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
         return
     keep_history(folder, corpus)
     _write_config(job)
-    variant = job.origin.variant
+    origin = job.origin
+    variant = origin.variant
     start = earlier_model(job.config)
     folder.write(
         Manifest(
             id=job.id,
             created=datetime.now(UTC).isoformat(),
-            command=job.origin.command,
-            choices=job.origin.choices,
-            arm=job.origin.arm.get(ARM),
+            command=origin.command,
+            choices=origin.choices,
+            arm=origin.arm.get(ARM),
             git_commit=_git_commit(),
             packages={"python": platform.python_version(), "lm": __version__, **PACKAGES},
             data_fingerprint=corpus.fingerprint,
@@ -251,7 +252,7 @@ def record_start(job: Job, corpus: Corpus, step: int) -> None:
             definitions=job.fingerprints,
             rung=variant.budget_multiple,
             variant=None if variant.role == "arm" else variant,
-            automatic=job.origin.automatic,
+            automatic=origin.automatic,
             overlap=corpus.summary.overlap,
             left_out=corpus.summary.left_out,
             unknown_past=corpus.summary.unknown_past,

@@ -164,8 +164,9 @@ class Planner:
     def _identify(self, job: Job, spec: RunSpec, twin: bool, is_untimed: bool) -> Job:
         """Give the job its id and its folder."""
         job = replace(job, code_hash=code_hash())
-        if job.config.run.resume:
-            folder = RunFolder(Path(job.config.run.resume))
+        run = job.config.run
+        if run.resume:
+            folder = RunFolder(Path(run.resume))
             check_resume(folder, job)
             manifest = folder.manifest()
             job = replace(job, folder=folder, id=manifest.id, steps=manifest.steps or job.steps)
@@ -175,7 +176,7 @@ class Planner:
             apart = [spec.arm, spec.variant.budget_multiple] if twin else None
             id = run_id(job.settings, **_resolved(job, spec), steps=job.steps, start=start, twin=apart)
             # Another command may have made the same run under another label, so its folder is found by the id.
-            parent = Path(job.config.run.root, job.config.run.name, TRIALS_FOLDER if job.trial else "")
+            parent = Path(run.root, run.name, TRIALS_FOLDER if job.trial else "")
             existing = self._once(lambda: folders_by_id(parent), parent)
             preset = "" if "model" in spec.arm else spec.choices.get("model", "")
             name = folder_name(f"{preset} {job.origin.arm_label}", job.config.seed, id)

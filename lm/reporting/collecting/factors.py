@@ -10,7 +10,7 @@ from lm.errors import UserError
 from lm.keys import as_typed, hashable, is_option_of, within
 from lm.reporting.collecting.inferring import Levels, arm_names, representatives
 from lm.storage.folder import GROUPS
-from lm.storage.records import ARM, FILE, ArmId
+from lm.storage.records import ARM, FILE, ArmId, distinct
 from lm.storage.runs import SWITCHES, StoredRun
 
 DEFAULT = "default"  # the level of a key that is left at what its group or named arm gives it
@@ -60,7 +60,7 @@ def find_factors(
         column = [hashable(arm.get(name, read(run, name))) for run, arm in placed]
         columns[name] = _fill_inapplicable(name, column, originals, declared)
 
-    keys = list(dict.fromkeys(key for run in runs for key in run.identity))
+    keys = distinct(key for run in runs for key in run.identity)
     keys.sort(key=lambda key: is_option_of(key, *SWITCHES))  # an idea or a callback comes before its options
     for name in dict.fromkeys([*tuned, ARM, *GROUPS, "callbacks", *keys]):
         column = _fill_inapplicable(name, [read(run, name) for run in originals], originals, ())
@@ -190,7 +190,7 @@ def _edited(levels: Levels) -> list[str]:
     for run, arm in levels.items():
         for name, mark in run.code.items():
             marks[name, arm if name.startswith(FILE) else None].add(mark)  # two arms may read two files of one name
-    return list(dict.fromkeys(name for (name, _), found in marks.items() if len(found) > 1))
+    return distinct(name for (name, _), found in marks.items() if len(found) > 1)
 
 
 def _factor_with(name: str, factors: Sequence[Factor], levels: Levels) -> str:

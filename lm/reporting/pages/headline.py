@@ -33,7 +33,7 @@ def answer(report: Report) -> list[str]:
         if report.tuned and report.best_arm:
             return [f"The best setting tried is {report.best_arm.label}."]
         return ["There is only one arm, so there is nothing to compare."]
-    if report.record.question.confirmation:
+    if report.question.confirmation:
         return _confirmation(report)
 
     flipping = []
