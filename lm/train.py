@@ -9,8 +9,7 @@ from typing import Any
 
 from lm.config.command import Command, parse, printed
 from lm.console import all_aside, say, user_facing
-from lm.launch.running.processes import start_worker
-from lm.launch.running.signals import handling_stops, stop_at_once
+from lm.launch.running.processes import handling_stops, start_worker, stop_at_once
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -22,8 +22,7 @@ from lm.config.expand import expand
 from lm.console import user_facing
 from lm.errors import Stopped
 from lm.launch.planning.planner import Planner
-from lm.launch.running.processes import outcome_of, run_in_worker
-from lm.launch.running.signals import handling_stops, stop_at_once
+from lm.launch.running.processes import handling_stops, outcome_of, run_in_worker, stop_at_once
 from lm.launch.single_run import run_one
 from lm.model.config import ModelConfig
 from lm.model.init import fresh_model

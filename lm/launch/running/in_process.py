@@ -5,8 +5,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from lm.console import progress, say
+from lm.launch.running.processes import StopRequest, handling_stops
 from lm.launch.running.progress import bits_per_byte
-from lm.launch.running.signals import StopRequest, handling_stops
 from lm.ops.devices import usable_cores
 from lm.storage import metrics
 from lm.training.fit import fit

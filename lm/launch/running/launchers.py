@@ -24,8 +24,7 @@ from lm.config.launcher import hydra_config, launcher_kind, own_hydra
 from lm.console import say, warn
 from lm.errors import Stopped, UserError
 from lm.files import make_output_folder
-from lm.launch.running.processes import Poll, call_isolated, keep_one_worker
-from lm.launch.running.signals import PRE_EMPTION, StopRequest, handling_stops
+from lm.launch.running.processes import PRE_EMPTION, Poll, StopRequest, call_isolated, handling_stops, keep_one_worker
 from lm.storage.records import Failure
 from lm.training.hardware import rank_variables
 from lm.training.job import Job, record_failure

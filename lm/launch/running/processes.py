@@ -1,4 +1,7 @@
-"""Calling a function in a process of its own. A worker imports the libraries once, and forks a child for each call."""
+"""Calling a function in a process of its own, and stopping it with a signal.
+
+A worker imports the libraries once, and then runs each call in a fresh child of itself.
+"""
 
 import atexit
 import gc
@@ -15,8 +18,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -26,7 +29,36 @@ from typing import Any
 
 from lm.console import explain
 from lm.errors import Interrupted, Stopped, UserError
-from lm.launch.running.signals import STOP_SIGNALS, StopRequest, handling_stops, stop_at_once
+
+PRE_EMPTION = () if sys.platform == "win32" else (signal.SIGUSR2,)
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, *PRE_EMPTION
+
+
+class StopRequest:
+    """A handler that only notes the signal, so that the work can stop where nothing is lost."""
+
+    signal_number = 0
+
+    def __call__(self, signal_number: int, frame: object = None) -> None:
+        self.signal_number = self.signal_number or signal_number
+
+
+def stop_at_once(signal_number: int, frame: object) -> None:
+    for number in STOP_SIGNALS:  # A second signal must not interrupt the clean-up.
+        signal.signal(number, signal.SIG_IGN)
+    raise Stopped(signal_number)
+
+
+@contextmanager
+def handling_stops(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
 
 FORKS = sys.platform == "linux"  # Forking is not safe on other systems.
 PRELOADED = "lm.launch.running.in_process", "lm.launch.running.launchers", "wandb", "torch._dynamo"
