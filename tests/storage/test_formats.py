@@ -115,7 +115,7 @@ def test_a_confirmation_has_the_searched_settings_and_fresh_seeds(stored):
     assert {config.seed for config in configs} == {2, 3, 4}
 
 
-@only("v4")
+@only("v4", "v5")
 def test_a_folder_of_proxy_runs_is_reported_with_the_same_sizes_and_effects(stored):
     def facts(report):
         return [(scale["parameters"], round(scale["effects"][0]["difference"], 6)) for scale in report["scales"]]
