@@ -211,7 +211,8 @@ def load_experiment(name: str, conf: Conf, included_by: tuple[Path, ...] = ()) -
             note_once(f"lm uses {path} instead of {hidden[0]}.")
     elif not path.is_file():
         known = ", ".join(sorted(experiment_files(conf)))
-        raise UserError(f"There is no experiment {name}. Give the path of a file, or choose one of {known}.")
+        why = " A report writes confirm.yaml only if it has a result to confirm." if path.stem == "confirm" else ""
+        raise UserError(f"There is no experiment {name}.{why} Give the path of a file, or choose one of {known}.")
     if path.resolve() in included_by:
         raise UserError(f"{path} includes itself through its defaults list. Remove that entry.")
 

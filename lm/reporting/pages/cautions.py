@@ -120,7 +120,8 @@ def _unscored(report: Report) -> Iterator[str]:
     if count and name:
         yield (
             f"There is no up-to-date value of {name} for {_runs(count)}. Run lm report with --score {name}, and give "
-            "--plugin for the measure and for the ideas as they were when those runs were trained."
+            "--plugin for the measure and for the ideas as they were when those runs were trained. For an earlier "
+            "version of an idea, name the copy in its run's plugins/ folder, one version at a time."
         )
     elif count:
         yield (

@@ -226,7 +226,7 @@ def _arms(report: Report) -> Table:
     ]
     caption = (
         "Each row is one arm, which is one combination of settings. It gives means over n seeds, ± one standard "
-        "deviation. The losses are in nats per token. The training loss is that of the last tenth of the run, and "
+        "deviation. A loss is the cross-entropy of a token. The training loss is that of the last tenth of the run, and "
         "includes any dropout."
     )
     if report.score.trained:
