@@ -226,8 +226,8 @@ def _arms(report: Report) -> Table:
     ]
     caption = (
         "Each row is one arm, which is one combination of settings. It gives means over n seeds, ± one standard "
-        "deviation. A loss is the cross-entropy of a token. The training loss is that of the last tenth of the run, and "
-        "includes any dropout."
+        "deviation. A loss is the cross-entropy of a token. The training loss is that of the last tenth of the run, "
+        "and includes any dropout."
     )
     if report.score.trained:
         caption += f' The scores are {report.score.tokens}. "All tokens" includes the masked ones too.'

@@ -134,9 +134,9 @@ def _scales(forecast: Forecast) -> Canvas:
     canvas = Canvas(forecast.reports[-1], len(trends), across=3, height=2.8)
     for axes, trend in zip(canvas.for_differences(), trends, strict=True):
         draw_differences(axes, sizes, [effect.estimate for effect in trend.effects])
-        if trend.forecast is not None:
-            axes.plot([sizes[-1], real], [trend.largest.estimate.difference, trend.forecast], "--", color=MUTED)
-            axes.plot([real, real], [trend.low, trend.high], color=MUTED, marker="_", markersize=10)
+        values = np.array([trend.largest.estimate.difference, trend.forecast, trend.low, trend.high], float)
+        axes.plot([sizes[-1], real], values[:2], "--", color=MUTED)
+        axes.plot([real, real], values[2:], color=MUTED, marker="_", markersize=10)
         axes.set(xscale="log", xlabel="parameters", title=f"{canvas.name(trend.name)}\n{trend.verdict}")
         axes.set_xticks([*sizes, real], [*map(compact, sizes), f"{compact(real)}\nreal"])
         axes.minorticks_off()
