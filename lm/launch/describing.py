@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from lm.launch.search import FEWEST_RATES, MOST_RATES
 from lm.reporting import analyse
 from lm.reporting.forecast import passes_over
 from lm.reporting.pages.document import compact, counted
+from lm.reporting.pages.tables import span
 from lm.reporting.statistics.t_test import expected_detectable_effect
 from lm.storage.folder import DAMAGE, RunFolder, masking, run_folders
 from lm.storage.sweep_record import INTERIM_SEEDS, ScalesRecord, Size
@@ -25,6 +25,7 @@ from lm.training.job import Job, Origin, training_batches
 MANY_PASSES = 10
 SAMPLED_STEPS = 200
 MANY_BLANK = 0.05
+TWO_DECIMALS = "{:,.2f}".format
 
 
 def describe_texts(plan: Plan) -> None:
@@ -40,11 +41,11 @@ def describe_texts(plan: Plan) -> None:
                 "Held out from training, to fit the weights of the mixture: "
                 f"{f'{len(aside.val):,} tokens' if aside else none}"
             )
-        say(f"Passes over the training text: {_span(job.passes for job in jobs)}")
+        say(f"Passes over the training text: {span([job.passes for job in jobs], TWO_DECIMALS)}")
         if len(corpus.train_sizes) > 1:
             names = source_names(jobs[0].config.data.path)
             for name, *passes in zip(names, *(corpus.passes(job.tokens) for job in jobs), strict=True):
-                say(f"  {name}: {_span(passes)} passes")
+                say(f"  {name}: {span(passes, TWO_DECIMALS)} passes")
         if corpus.shares:
             note_once(
                 "data.weights sets only each source's share of the batches. train.epochs, model=auto, by_passes rules "
@@ -80,11 +81,6 @@ def _warn_of_masks(job: Job, corpus: Corpus) -> None:
             "All of the validation text is masked, so the score is on tokens that the model is not trained to predict. "
             "Raise data.val_fraction, or give a data.val_path that has answers."
         )
-
-
-def _span(passes: Iterable[float]) -> str:
-    ordered = sorted(passes)
-    return " to ".join(dict.fromkeys(f"{n:,.2f}" for n in (ordered[0], ordered[-1])))
 
 
 def describe_job(job: Job) -> None:

@@ -128,7 +128,7 @@ class RunFolder:
         return (self.path / "manifest.json").is_file() and (self.path / "config.yaml").is_file()
 
     def has_result(self) -> bool:
-        with suppress(Damaged):
+        with suppress(Damaged, NotADirectoryError):
             return bool(self.result())
         return False
 

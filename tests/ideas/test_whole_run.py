@@ -255,7 +255,7 @@ def test_an_idea_that_acts_for_a_tenth_of_the_run_is_not_idle(ideas):
         ("def mine(progress): return 0", "is 0 at every step"),
         ("def mine(progress): return random.random()", "asked twice"),
         ("def mine(): return 1", "Write mine(progress)"),
-        ("def mine(progress, warmup=3): return warmup", "optim.warmup is taken"),
+        ("def mine(progress, warmup=3): return warmup", "The key optim.warmup exists"),
         ("def main(progress): return 1", "There is no schedule 'mine'"),
     ],
 )

@@ -153,7 +153,7 @@ def test_overfitting_is_pointed_out(small, capsys):
     train(*small, "data.max_tokens=30", "train.steps=100", "optim.lr=0.05", "model.dropout=0", "train.eval_every=10")
     warnings = capsys.readouterr().err
     assert "overfits" in warnings
-    assert "by heart" in warnings
+    assert "passes over the text, the model may overfit" in warnings
 
 
 def test_fine_tuning_starts_from_the_model_and_keeps_its_tokenizer(trained_run, text_folder, tmp_path, capsys):

@@ -119,15 +119,16 @@ def _unscored(report: Report) -> Iterator[str]:
     count = sum(not run.score for run in report.runs if run.result)
     if count and name:
         yield (
-            f"There is no up-to-date value of {name} for {_runs(count)}. Run lm report with --score {name}, and give "
-            "--plugin for the measure and for the ideas as they were when those runs were trained. For an earlier "
-            "version of an idea, name the copy in its run's plugins/ folder, one version at a time."
+            f"There is no up-to-date value of {name} for {counted(count, 'run')}. Run lm report with --score {name}, "
+            "and give --plugin for the measure and for the ideas as they were when those runs were trained. For an "
+            "earlier version of an idea, name the copy in its run's plugins/ folder, one version at a time."
         )
     elif count:
         yield (
-            f"There is no score on the tokens that all arms train on for {_runs(count)}. If an earlier lm stored them, "
-            "repeat the sweep's command. Otherwise the arms together mask all of the validation text, or one masks a "
-            "symbol that another lacks in tokenizer.symbols, so compare fewer masks at once, with the same symbols."
+            f"There is no score on the tokens that all arms train on for {counted(count, 'run')}. If an earlier lm "
+            "stored them, repeat the sweep's command. Otherwise the arms together mask all of the validation text, or "
+            "one masks a symbol that another lacks in tokenizer.symbols, so compare fewer masks at once, with the same "
+            "symbols."
         )
     if report.score.flaw:
         yield f"{name} gives no verdict, and a ranking by it may mislead: {report.score.flaw}."
@@ -156,14 +157,16 @@ def _timings(report: Report) -> Iterator[str]:
 
 def _scores(report: Report) -> Iterator[str]:
     counts = Counter(entry.status.replace("skipped", "missing") for entry in report.statuses)
-    yield from (caution.format(_runs(counts[status])) for status, caution in BY_STATUS.items() if counts[status])
+    for status, caution in BY_STATUS.items():
+        if counts[status]:
+            yield caution.format(counted(counts[status], "run"))
     if stopped := [arm.label for arm in report.arms.values() if arm.stopped_early]:
         yield f"A callback stopped runs of {listing(stopped)} early, so they did not use their whole budget."
     count = sum(run.scores.overfits for run in report.compared_runs if run.scores)
     if count and report.metric == "final" and not report.score.measure:
         yield (
-            f"{_runs(count)} scored better earlier than at the end. The verdicts are about the final scores, so they "
-            "partly measure overfitting. Try lm report --metric best, or train for fewer passes."
+            f"{counted(count, 'run')} scored better earlier than at the end. The verdicts are about the final scores, "
+            "so they partly measure overfitting. Try lm report --metric best, or train for fewer passes."
         )
     if len(report.texts) > 1 and (not report.by or any(e.other_text for e in report.effects if e.factor != report.by)):
         yield (
@@ -226,7 +229,3 @@ def _records(report: Report) -> Iterator[str]:
             yield f"{run.name} was extended from a shorter run, so it may score differently from one planned this long."
         if run.lacks_its_curve:
             yield f"{run.name}/metrics.jsonl is damaged. The run counts, but its curve is missing or cut short."
-
-
-def _runs(count: int) -> str:
-    return counted(count, "run")

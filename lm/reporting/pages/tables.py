@@ -39,7 +39,7 @@ def scope(report: Report) -> str:
         counted(len({run.seed for run in runs}), "seed"),
     ]
     if tokens := [run.result.tokens for run in runs if run.result]:
-        parts.append(f"{_span(tokens, compact)} tokens per run")
+        parts.append(f"{span(tokens, compact)} tokens per run")
     if report.rungs:
         parts.append(f"and {counted(len(report.rungs), 'run')} of the baseline at other budgets")
     return ", ".join(parts)
@@ -64,13 +64,13 @@ def held_equal(report: Report) -> str:
     # A verdict can flip where the text is repeated more, or the model is larger for its text.
     if report.effects and (results := [run.result for run in report.compared_runs if run.result]):
         passes = [result.passes or 0 for result in results]
-        repeated = f"{_span(passes)} passes over the text and " if all(passes) else ""
-        per_parameter = _span([result.tokens_per_parameter for result in results])
+        repeated = f"{span(passes)} passes over the text and " if all(passes) else ""
+        per_parameter = span([result.tokens_per_parameter for result in results])
         sentences.append(f"The answer holds for {repeated}{per_parameter} tokens per parameter.")
     return " ".join(sentences)
 
 
-def _span(values: Sequence[float], shown: Callable[[float], str] = lambda value: f"{float(f'{value:.2g}'):,g}") -> str:
+def span(values: Sequence[float], shown: Callable[[float], str] = lambda value: f"{float(f'{value:.2g}'):,g}") -> str:
     return " to ".join(dict.fromkeys([shown(min(values)), shown(max(values))]))
 
 
@@ -98,17 +98,19 @@ def _setup_of(run: StoredRun) -> dict[str, str]:
     else:
         overlap = f"{manifest.overlap:.1%} of the validation text also occurs in the training text"
     tokenizer = f"{config['tokenizer.type']}, up to {config['tokenizer.vocab_size']} tokens"
-    shape = (config[f"model.{key}"] for key in ("arch", "n_layers", "d_model", "n_heads", "context"))
+    arch, layers, width, heads, context = (
+        config[f"model.{key}"] for key in ("arch", "n_layers", "d_model", "n_heads", "context")
+    )
     rate = as_typed(run.rate) + (" (chosen by lm)" if config["optim.lr"] == AUTO else "")
     return {
         "Text": _text(run),
         "Hash of the tokens": manifest.data_fingerprint,
         "Overlap": overlap,
         "Tokenizer": f"from {run.borrowed_tokenizer}" if run.borrowed_tokenizer else tokenizer,
-        "Model": "{}, {} layers, width {}, {} heads, context {}".format(*shape),
+        "Model": f"{arch}, {counted(layers, 'layer')}, width {width}, {counted(heads, 'head')}, context {context}",
         "Optimizer": f"{config['optim.name']}, learning rate {rate}, {config['optim.schedule']} schedule",
         "Budget": _amounts(*run.budget),
-        "Batch": f"{config['train.batch_size']} × {config['model.context']} tokens",
+        "Batch": f"{config['train.batch_size']} × {context} tokens",
         "Precision": manifest.precision,
         "Hardware": f"{manifest.hardware.get('devices', '?')} × {manifest.hardware.get('name', '?')}",
         "Software": f"lm {manifest.packages.get('lm')}, torch {manifest.packages.get('torch')}",
