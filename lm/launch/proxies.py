@@ -21,7 +21,7 @@ from lm.launch.running.launchers import Launcher, read_launcher
 from lm.launch.scaling import Proxy, fair_proxies
 from lm.launch.sweep_folder import folders_beside
 from lm.reporting.forecast import MOST_TIMES_LARGER
-from lm.schema import Config, HardwareConfig, overridden
+from lm.schema import Config, HardwareConfig
 from lm.source import digest
 from lm.storage.folder import DAMAGE
 from lm.storage.records import distinct
@@ -40,10 +40,11 @@ from lm.training.job import Job
 MOST_SEEDS = 10
 MOST_PROXIES = 3
 GAP = 2  # each proxy has at least this many times the parameters of the one before
-UNSCALED_FROM = 1.5  # times its share of the parameters in the real runs
+UNSCALED_FROM = 1 / 3  # the relative difference between an arm's parameters and its fair share
 SAFETY = 1.1  # on a rough timing
 SAFETY_OF_ADVICE = 1.25  # so that the next timing, as rough, does not refuse it
 SECONDS_TO_REPORT = 5
+SECONDS_PER_STEP = 0.01  # of overhead, which is most of a small proxy's time
 MOST_PRIOR_ERROR = 20  # no machine is taken to be this many times as fast as the prior says
 
 
@@ -53,9 +54,8 @@ class RealSweep:
     def __init__(self, sweep: Sweep, command: str, launcher: Launcher) -> None:
         self.command = command
         self.asked = replace(sweep, question=replace(sweep.question, minutes=None))
-        self.seeds = [
-            list(range(count)) for count in range(INTERIM_SEEDS[0], MOST_SEEDS + 1)
-        ]  # the choices, fewest first
+        # These are the choices of seeds, with the fewest first.
+        self.seeds = [list(range(count)) for count in range(INTERIM_SEEDS[0], MOST_SEEDS + 1)]
         if sweep.specs[0].gives("seed") and not sweep.question.auto_seeds:
             self.seeds = [distinct(spec.config.seed for spec in sweep.specs)]
         self.runs_here = not launcher.on_cluster and all(_can_run_here(spec.config) for spec in sweep.specs)
@@ -128,7 +128,7 @@ class RealSweep:
                 parameters=proxy.parameters,
                 text_tokens=settings["data.thin_to"],
                 passes=real.passes,
-                steps=math.ceil(proxy.tokens / overridden(first.config, settings).tokens_per_step),
+                steps=proxy.steps,
                 width=settings["model.d_model"],
                 layers=settings["model.n_layers"],
                 flops=real.flops * proxy.tokens * proxy.flops_per_token / first.flops,
@@ -144,9 +144,7 @@ class RealSweep:
         return [
             job.origin.arm_label
             for job, small in zip(self.plan.arms, plan.arms, strict=True)
-            if not 1 / UNSCALED_FROM
-            <= small.model_facts.parameters / job.model_facts.parameters / share
-            <= UNSCALED_FROM
+            if not math.isclose(small.model_facts.parameters, share * job.model_facts.parameters, rel_tol=UNSCALED_FROM)
         ]
 
 
@@ -173,8 +171,7 @@ class Chooser:
             if self.fits(cost.seconds(INTERIM_SEEDS[-1])):
                 return real.asked
             if fitting := [seeds for seeds in real.seeds if self.fits(cost.seconds(len(seeds)))]:
-                note = f"seed=auto could outlast ablation.minutes, so lm runs {len(fitting[-1])} seeds."
-                note_once(note)
+                note_once(f"seed=auto could outlast ablation.minutes, so lm runs {len(fitting[-1])} seeds.")
                 return real.asked.on_seeds(fitting[-1])
         return real.plan.sweep if not waiting or self.fits(cost.seconds(cost.seeds)) else None
 
@@ -221,7 +218,10 @@ class Chooser:
         total = 0.0
         for proxy in proxies:
             timed, cost = min(self.timed, key=lambda found: abs(math.log(found[0].scale / proxy.scale)))
-            own, known = (prior_seconds(cost.baseline, each.tokens, each.flops_per_token) for each in (proxy, timed))
+            own, known = (
+                prior_seconds(cost.baseline, each.tokens, each.flops_per_token) + SECONDS_PER_STEP * each.steps
+                for each in (proxy, timed)
+            )
             total += cost.seconds(len(seeds)) * own / known
         return total + (len(proxies) - 1) * SECONDS_TO_REPORT
 

@@ -5,6 +5,7 @@ than the real run does, and a change that overfits would look harmless. For one 
 """
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 from lm.data.corpus import Corpus
@@ -37,6 +38,7 @@ class Proxy:
     overrides: dict[ArmId, Settings]
     parameters: int
     tokens: float
+    steps: int
     flops_per_token: int
 
 
@@ -71,11 +73,10 @@ def _proxy(real: Plan, scale: float) -> Proxy | None:
         if is_repeated:
             settings |= _smaller_step(config, batch_scale, share / batch_scale)
             settings |= _narrower_optim(optim, config.model.d_model / settings["model.d_model"])
-        steps = share * job.tokens / overridden(config, settings).tokens_per_step
-        length = steps / job.steps
+        length = share * config.tokens_per_step / overridden(config, settings).tokens_per_step  # its share of the steps
         # In fewer steps, the weights need a stronger decay to forget as much of the run as before.
         decay = settings.setdefault("optim.weight_decay", float(f"{optim.weight_decay / length:.3g}"))
-        if steps < FEWEST_STEPS or optim.lr * decay > MOST_DECAY_PER_STEP:
+        if length * job.steps < FEWEST_STEPS or optim.lr * decay > MOST_DECAY_PER_STEP:
             return None
         settings["optim.warmup"] = optim.warmup and _scaled(optim.warmup, length)
         settings["data.thin_to"] = max(1, round(share * len(corpus.train)))
@@ -86,7 +87,9 @@ def _proxy(real: Plan, scale: float) -> Proxy | None:
     scaled = {repr(overridden(job.config, overrides[job.origin.arm])) for job in jobs}
     if len(scaled) < len({repr(job.config) for job in jobs}):  # two arms have become one
         return None
-    return Proxy(scale, overrides, facts.parameters, share * jobs[0].tokens, 3 * facts.forward_flops)
+    tokens = share * jobs[0].tokens
+    steps = math.ceil(tokens / overridden(jobs[0].config, shapes[0]).tokens_per_step)
+    return Proxy(scale, overrides, facts.parameters, tokens, steps, 3 * facts.forward_flops)
 
 
 def _smaller_model(job: Job, corpus: Corpus, scale: float) -> Settings:

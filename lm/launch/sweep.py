@@ -74,7 +74,7 @@ def _run_in_time(chooser: Chooser, launcher: Launcher, show: Show) -> None:
     if doubt == TOO_LARGE:
         say(advice(record))
     if seconds and not chooser.fits(seconds):
-        raise chooser.refusal("Nor do these, its smallest fair proxies", seconds)
+        raise chooser.refusal("Even these proxy runs, the smallest that resemble it, take too long", seconds)
     if real.asked.question.ladder:
         note_once("The proxies leave out ablation.ladder, since a speed-up holds for one size alone.")
     if not real.asked.run.dry:

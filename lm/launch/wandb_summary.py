@@ -2,7 +2,6 @@
 
 import io
 
-from lm.console import one_line
 from lm.reporting import Report
 from lm.reporting.answers import for_sharing
 from lm.reporting.forecast import Forecast
@@ -23,7 +22,7 @@ def log_summary(answer: Report | Forecast, config: WandbConfig) -> None:
         document = for_sharing(answer, "png")
         logged: dict[str, wandb.Table | wandb.Image] = {}
         for key, table in document.tables.items():
-            entry = wandb.Table(columns=list(map(one_line, table.columns)), data=[*table.rows])
+            entry = wandb.Table(columns=list(table.columns), data=[*table.rows])
             entry.bind_to_run(run, f"report/{key}", 0)  # Otherwise W&B would record the table's absolute path.
             logged[f"report/{key}"] = entry
         for key, plot in document.plots.items():
