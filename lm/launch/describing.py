@@ -11,7 +11,7 @@ from lm.data.corpus import Corpus
 from lm.data.masks import trained_in_validation
 from lm.launch.cost import estimate_cost
 from lm.launch.planning.plan import Plan
-from lm.launch.running.jobs import find_elsewhere
+from lm.launch.running.launchers import find_elsewhere
 from lm.launch.search import FEWEST_RATES, MOST_RATES
 from lm.reporting import analyse
 from lm.reporting.forecast import passes_over

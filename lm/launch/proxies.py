@@ -16,8 +16,7 @@ from lm.errors import UserError
 from lm.keys import AUTO
 from lm.launch.cost import Cost, estimate_cost, prior_seconds, time_arms
 from lm.launch.planning.plan import Plan, derive
-from lm.launch.running.jobs import still_to_train
-from lm.launch.running.launchers import Launcher, read_launcher
+from lm.launch.running.launchers import Launcher, read_launcher, still_to_train
 from lm.launch.scaling import Proxy, fair_proxies
 from lm.launch.sweep_folder import folders_beside
 from lm.reporting.forecast import MOST_TIMES_LARGER

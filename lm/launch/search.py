@@ -11,7 +11,7 @@ from lm.console import say, warn_once
 from lm.errors import UserError, import_extra
 from lm.keys import as_typed
 from lm.launch.planning.plan import Plan, derive
-from lm.launch.running.jobs import Policy
+from lm.launch.running.launchers import Policy
 from lm.schema import Settings
 from lm.storage.folder import masking
 from lm.storage.runs import Masks, shared_scores

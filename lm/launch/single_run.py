@@ -13,8 +13,7 @@ from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_job, describe_texts
 from lm.launch.measures import measure_plan
 from lm.launch.planning.plan import Plan
-from lm.launch.running.jobs import run_policy
-from lm.launch.running.launchers import read_launcher, run_isolated
+from lm.launch.running.launchers import read_launcher, run_isolated, run_policy
 from lm.launch.running.processes import defer_torchmetrics
 from lm.launch.running.progress import bits_per_byte, relay
 from lm.launch.search import tune_arms

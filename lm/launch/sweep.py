@@ -14,8 +14,7 @@ from lm.launch.cost import time_arms
 from lm.launch.describing import describe_cost, describe_plan, describe_proxies, describe_resolution, describe_texts
 from lm.launch.planning.plan import Plan
 from lm.launch.proxies import Chooser, RealSweep
-from lm.launch.running.jobs import Policy, run_policy, still_to_train, unsettled
-from lm.launch.running.launchers import Launcher, read_launcher
+from lm.launch.running.launchers import Launcher, Policy, read_launcher, run_policy, still_to_train, unsettled
 from lm.launch.running.processes import call_isolated
 from lm.launch.search import tune_arms
 from lm.launch.sweep_folder import SweepFolder, claim_folder

@@ -55,7 +55,7 @@ def sweep(small, trained):
 
 
 def test_a_measure_is_added_and_edited_without_training(sweep, monkeypatch, capsys):
-    monkeypatch.setattr("lm.launch.running.jobs.launch", lambda *_: pytest.fail("It trained."))
+    monkeypatch.setattr("lm.launch.running.launchers.launch", lambda *_: pytest.fail("It trained."))
     results = sweep("ablation.score=likelihood")
     assert results.answer == "By likelihood (higher is better): optim.lr=0.02 helps."
     namespace = {}

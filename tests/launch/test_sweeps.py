@@ -142,7 +142,7 @@ def test_a_dry_run_says_what_it_could_show_from_an_earlier_sweep(small, capsys):
 )
 def test_a_dry_run_trains_nothing_and_times_one_quick_job_at_most(small, capsys, monkeypatch, words, timed):
     watched, start_watch = [], Stopwatch.__init__
-    monkeypatch.setattr("lm.launch.running.jobs.launch", lambda *_: pytest.fail("A job was started."))
+    monkeypatch.setattr("lm.launch.running.launchers.launch", lambda *_: pytest.fail("A job was started."))
     monkeypatch.setattr(Stopwatch, "__init__", lambda *given: watched.append(start_watch(*given)))
     main(["-m", *small, "model.n_layers=2,3,4", "seed=0,1", "run.dry=true", *words])
     assert "would take about" in capsys.readouterr().out

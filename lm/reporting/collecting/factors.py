@@ -8,10 +8,11 @@ from typing import Any
 from lm.console import one_line
 from lm.errors import UserError
 from lm.keys import as_typed, hashable, is_option_of, within
-from lm.reporting.collecting.inferring import Levels, arm_names, representatives
 from lm.storage.folder import GROUPS
 from lm.storage.records import ARM, FILE, ArmId, distinct
 from lm.storage.runs import SWITCHES, StoredRun
+
+Levels = Mapping[StoredRun, ArmId]
 
 DEFAULT = "default"  # the level of a key that is left at what its group or named arm gives it
 
@@ -229,3 +230,53 @@ def _is_default(factor: Factor, versions: Sequence[Version], levels: Levels) -> 
             places = {(arm[version.factor], arm[factor.name]) for arm in levels.values()}
             return len(places) == len({place for place, _ in places})
     return False
+
+
+def representatives(runs: Sequence[StoredRun], plan: Levels, axes: Collection[str]) -> list[tuple[StoredRun, ArmId]]:
+    """For each run, return the first run of the same arm, and the levels that the sweep gives that arm, if any.
+
+    The same settings are the same arm, however the command line spelled them. So are a sweep's jobs of the same
+    levels, even if one was first trained from a copy of the text elsewhere.
+    """
+    signatures = {run: run.signature(axes) for run in runs}
+    first_signed = {signatures[run]: run for run in reversed(runs)}
+    first_planned = {plan[run]: run for run in reversed(runs) if run in plan}
+    twins: dict[Hashable, dict[ArmId, StoredRun]] = defaultdict(dict)
+    for run in runs[: len(plan)]:
+        twins[signatures[run]][plan[run]] = run
+    found = []
+    for run in runs:
+        if run in plan:
+            found.append((first_signed[signatures[first_planned[plan[run]]]], plan[run]))
+        else:
+            found.append((first_signed[signatures[run]], _nearest(run, twins[signatures[run]])))
+    return found
+
+
+def _nearest(run: StoredRun, twins: Mapping[ArmId, StoredRun]) -> ArmId:
+    """Named arms can share their settings, differing only in how they are carried out."""
+
+    def likeness(arm: ArmId) -> tuple[bool, int]:
+        return arm.get(ARM) == run.manifest.arm, len(twins[arm].config.items() & run.config.items())
+
+    return max(twins, key=likeness, default=ArmId())
+
+
+def arm_names(runs: Sequence[StoredRun], plan: Levels, axes: Collection[str]) -> dict[StoredRun, Any]:
+    """Name each run's arm. A name holds only in its own sweep, so another sweep's run joins the most similar arm."""
+    named = [run for run in runs if run.manifest.arm and run not in plan]
+    if (plan and axes and ARM not in axes) or not (named or ARM in axes):
+        return {}
+    names = {run: arm[ARM] for run, arm in plan.items() if ARM in arm}
+    commands = defaultdict(list)
+    for run in named:
+        commands[run.manifest.command].append(run)
+    signatures = {run: run.signature() for run in runs}
+    for own in commands.values():
+        arms = {signatures[run] for run in own}
+        if not names or len(arms) == 1 or not arms.isdisjoint(map(signatures.get, names)):  # it only adds arms
+            names |= {run: run.manifest.arm for run in own}
+    known = {signatures[run]: name for run, name in names.items()}
+    for run in (run for run in runs if known and run not in names):
+        names[run] = known[min(known, key=lambda settings: len(dict(settings ^ signatures[run])))]
+    return names

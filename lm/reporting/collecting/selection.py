@@ -1,9 +1,10 @@
-"""Deciding which runs count. Every other run is listed with the reason.
+"""Deciding which runs count, and in which role. Every other run is listed with the reason.
 
-One run counts for each arm and seed. So does each rung, which is the baseline at a multiple of its budget.
+The role is inferred only for a run that an earlier lm made, or that no sweep.json lists.
 """
 
 import shlex
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,10 +13,10 @@ from typing import Any, Literal, get_args
 
 from lm.errors import UserError
 from lm.keys import AUTO
-from lm.reporting.collecting.factors import Factor, Version, find_factors, split_versions, with_baseline
-from lm.reporting.collecting.inferring import Levels, baselines_of, early_crashes, role_of
+from lm.reporting.collecting.factors import Factor, Levels, Version, find_factors, split_versions, with_baseline
+from lm.schema import BUDGET_KEYS
 from lm.storage.folder import RunFolder
-from lm.storage.records import ArmId
+from lm.storage.records import ArmId, Role
 from lm.storage.runs import StoredRun, read_runs
 from lm.storage.sweep_record import PlannedJob, SweepRecord, read_sweep_record
 
@@ -226,3 +227,46 @@ def _why_not_in_sweep(run: StoredRun, folder: Path, record: SweepRecord) -> str:
     if record.question.auto_seeds:
         return "not part of this seed=auto sweep, whose verdicts hold only for the runs that it chose"
     return f"not part of this sweep; to include it: lm report {shlex.quote(str(folder))}"
+
+
+def role_of(run: StoredRun) -> Role:
+    """Return what the run was first trained for. Before lm 0.4, a manifest named no role."""
+    if run.manifest.variant:
+        return run.manifest.variant.role
+    if run.config["data.fresh_part"] is not None:
+        return "confirmation"
+    return "rung" if run.manifest.rung else "arm"
+
+
+def early_crashes(folder: Path, runs: Sequence[StoredRun], record: SweepRecord) -> Iterator[StoredRun]:
+    """An earlier lm kept only the failure of a job that crashed while it started. Another seed says what it was."""
+    by_name = {run.name: run for run in runs}
+    jobs = [job for job in record.jobs if not job.rung]
+    others = {job.levels: by_name[job.folder] for job in jobs if job.folder in by_name}
+    for job in jobs:
+        if job.folder and job.levels in others and not (folder / job.folder / "manifest.json").exists():
+            crashed = RunFolder(folder / job.folder)
+            if crashed.crashed():
+                like = others[job.levels]
+                config = like.config | {"seed": job.seed}
+                yield replace(
+                    like, name=job.folder, path=crashed.path, config=config, result=None, failure=crashed.failure()
+                )
+
+
+def baselines_of(rungs: Sequence[StoredRun], arms: Levels) -> Iterator[tuple[StoredRun, ArmId, float]]:
+    """Yield each rung with its baseline's levels and its budget multiple. The two differ in the budget alone."""
+    baselines: dict[Hashable, dict[int, ArmId]] = defaultdict(dict)
+    for run, levels in arms.items():
+        baselines[_without_budget(run)].setdefault(run.steps, levels)
+    for run in rungs:
+        multiple = run.manifest.rung or 1
+        for steps, levels in baselines[_without_budget(run)].items():
+            if abs(steps * multiple - run.steps) <= 1:
+                yield run, levels, multiple
+
+
+def _without_budget(run: StoredRun) -> Hashable:
+    settings = run.identity | {"optim.lr": run.rate}
+    kept = frozenset((key, value) for key, value in settings.items() if key not in BUDGET_KEYS)
+    return kept, run.text, frozenset(run.manifest.definitions.items())

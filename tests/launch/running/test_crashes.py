@@ -9,7 +9,7 @@ from helpers import job_of
 
 import lm
 from lm.errors import Interrupted, Stopped
-from lm.launch.running.jobs import trying_again
+from lm.launch.running.launchers import trying_again
 from lm.reporting import analyse
 from lm.storage.folder import RunFolder
 from lm.storage.records import Failure
