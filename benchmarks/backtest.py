@@ -100,7 +100,7 @@ def forecasts(case: Case) -> dict[str, tuple[float, float, float]]:
             Estimate(seeds, difference, None, StandardDeviation(sd, df), text_error=StandardDeviation(*of_text))
             for seeds, difference, sd, df, *of_text in rows
         ]
-        found[name] = extrapolate(estimates, case["proxy_parameters"], case["parameters"])
+        found[name] = extrapolate(estimates, case["proxy_parameters"], case["parameters"], case["passes"])
     return found
 
 

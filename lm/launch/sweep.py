@@ -68,7 +68,8 @@ def _run_in_time(chooser: Chooser, launcher: Launcher, show: Show) -> None:
         record, seconds = chooser.choose_proxies(folder)
         describe_proxies(record, folder)
         say(f"That is about {duration(seconds)} here.")
-    if doubt := beyond_the_backtest(record, [job.settings for job in real.plan.arms]):
+    arms = real.plan.arms
+    if doubt := beyond_the_backtest(record, [job.settings for job in arms], max(job.passes for job in arms)):
         warn_once(f"The proxies will show a trend, but lm will not say whether a change helps: {doubt}.")
     if doubt == TOO_LARGE:
         say(advice(record))

@@ -44,7 +44,8 @@ MOST_PASSES = 8.1
 LEAST_SHARE_OF_STEPS = 0.8
 ONE_PASS = 1.05  # at most, since a budget is rounded up to whole steps
 # The standard deviation of the line's own error, for each doubling of the size.
-LEAST_LINE_ERROR = 0.003  # in bits per byte
+LINE_ERROR = 0.003  # in bits per byte
+LINE_ERROR_OF_REPEATS = 0.015  # in its place, where the text is repeated
 RELATIVE_LINE_ERROR = 0.1  # as a share of the largest effect in a proxy
 BACKTESTS = {
     "one pass": "it foresaw 5 of 6 effects, got 0 the wrong way round, and had the truth in 8 of 8 intervals",
@@ -84,7 +85,9 @@ class Trend:
         return self.doubt or f"the interval {'includes' if self.verdict == 'cannot tell' else 'leaves out'} zero"
 
 
-def extrapolate(estimates: Sequence[Estimate], sizes: Sequence[int], real_size: int) -> tuple[float, float, float]:
+def extrapolate(
+    estimates: Sequence[Estimate], sizes: Sequence[int], real_size: int, passes: float
+) -> tuple[float, float, float]:
     """Return the difference that is expected at the real size, and the low and high ends of its interval.
 
     It is a damped trend: halfway from the largest proxy's difference to a line through all of them against log size.
@@ -101,18 +104,18 @@ def extrapolate(estimates: Sequence[Estimate], sizes: Sequence[int], real_size: 
     sds, dfs = np.array([found.moderated for found in estimates]).T
     variances = (weights * sds) ** 2 / [found.seeds for found in estimates]
     df = variances.sum() ** 2 / (variances**2 / dfs).sum() if variances.any() else math.inf  # Satterthwaite's
+    least = LINE_ERROR_OF_REPEATS if passes > ONE_PASS else LINE_ERROR
     errors = [
         StandardDeviation(math.sqrt(variances.sum()), df),
         estimates[-1].text_error,  # Every size is scored on the same text, so the line does not multiply this error.
-        StandardDeviation(doublings[-1] * math.hypot(LEAST_LINE_ERROR, RELATIVE_LINE_ERROR * abs(differences).max())),
+        StandardDeviation(doublings[-1] * math.hypot(least, RELATIVE_LINE_ERROR * abs(differences).max())),
     ]
     half_width = math.hypot(forecast - differences[-1], *(error.half_width(ALPHA) for error in errors))
     return forecast, forecast - half_width, forecast + half_width
 
 
-def beyond_the_backtest(record: ScalesRecord, arms: Sequence[Settings]) -> str:
+def beyond_the_backtest(record: ScalesRecord, arms: Sequence[Settings], passes: float) -> str:
     """Say why these proxies can give no call on arms with those settings, if they cannot."""
-    passes = max(arm["train.epochs"] or record.real.passes for arm in arms)
     if passes > ONE_PASS and record.copies[0].size.steps < LEAST_SHARE_OF_STEPS * record.real.steps:
         return "these proxies take fewer steps than the real runs, and such proxies have misled about repeated text"
     limits = {
@@ -174,8 +177,10 @@ class Forecast:
                 "its parameters did not shrink with the baseline's, so have any idea take its sizes from model.config",
             )
         sizes = [proxy.size.parameters for proxy in self.record.copies]
-        line = extrapolate([effect.estimate for effect in effects], sizes, self.record.real.parameters)
-        return Trend(effects, beyond_the_backtest(self.record, [arm.runs[0].config for arm in arms]), *line)
+        configs = [arm.runs[0].config for arm in arms]
+        passes = max(config["train.epochs"] or self.record.real.passes for config in configs)
+        line = extrapolate([effect.estimate for effect in effects], sizes, self.record.real.parameters, passes)
+        return Trend(effects, beyond_the_backtest(self.record, configs, passes), *line)
 
 
 def read_forecast(folder: Path, **question: Any) -> Forecast:

@@ -55,35 +55,43 @@ def proxies(folder, effects, arm="mine", passes=1, unscaled=(), axes=None, real=
 def test_the_forecast_continues_half_the_trend_and_is_a_call_where_its_interval_leaves_out_zero(
     tmp_path, effects, expected, verdict
 ):
-    [row] = lm.report(proxies(tmp_path, effects, passes=8)).effects.itertuples()
+    [row] = lm.report(proxies(tmp_path, effects)).effects.itertuples()
     assert (row.verdict, row.forecast) == (verdict, pytest.approx(expected, abs=0.003))
     assert row.low < expected < row.high
     page = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert ("ablation.minutes=20" in page) == (verdict == "cannot tell")
     assert "python -m lm.train -m 'run.name=a b' seed=0,1,2,3,4 ablation.minutes=null" in page
     assert "model.context" in page
-    assert forecast.BACKTESTS["8 passes"] in page
+    assert forecast.BACKTESTS["one pass"] in page
     scales = json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))["scales"]
     assert [(scale["parameters"], len(scale["effects"])) for scale in scales] == [(size, 1) for size in SIZES]
 
 
+def test_repeated_text_needs_a_larger_effect_for_a_call(tmp_path):
+    for name, effects, verdict in ("small", GROWING, "cannot tell"), ("large", [-0.1] * 3, "likely to help"):
+        results = lm.report(proxies(tmp_path / name, effects, passes=8))
+        assert results.effects.verdict.tolist() == [verdict]
+        assert forecast.BACKTESTS["8 passes"] in results.warnings[0]
+
+
 def test_the_forecast_is_halfway_to_scipys_line_and_each_error_widens_its_interval():
-    def half_width(noise=0.001, text=0.0, real=REAL):
+    def half_width(noise=0.001, text=0.0, real=REAL, passes=1):
         of_text = StandardDeviation(text, 19)
         found = [estimate([mean - noise, mean, mean + noise], text_error=of_text) for mean in (0.01, 0.04, 0.05)]
-        expected, low, high = extrapolate(found, SIZES, real)
+        expected, low, high = extrapolate(found, SIZES, real, passes)
         line = stats.linregress(*np.repeat([np.log(SIZES), [0.01, 0.04, 0.05]], [1, 2, 4], axis=1))  # weighted by size
         assert expected == pytest.approx((0.05 + line.intercept + line.slope * math.log(real)) / 2)
         assert expected - low == pytest.approx(high - expected)
         return high - expected
 
     assert 0 < half_width(noise=0) < half_width() < min(half_width(0.01), half_width(text=0.01), half_width(real=10**7))
+    assert half_width() < half_width(passes=8)
 
 
 def simulate(truths, real_size, noise, rng, trials=200):
     """The low and the high end of each forecast, from three seeds."""
     sweeps = ([estimate(rng.normal(truth, noise, 3).tolist()) for truth in truths] for _ in range(trials))
-    return np.array([extrapolate(found, SIZES[-len(truths) :], real_size)[1:] for found in sweeps]).T
+    return np.array([extrapolate(found, SIZES[-len(truths) :], real_size, 1)[1:] for found in sweeps]).T
 
 
 @pytest.mark.parametrize(("count", "times_larger"), [(2, 2.5), (2, 4), (3, 3), (3, 4), (3, 16)])
