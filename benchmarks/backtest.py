@@ -75,7 +75,7 @@ def proxy_effects(overrides: list[str]) -> Case:
     # If none of lm's own sets is so cheap, two proxies that are closer in size will do, which is a harder test.
     sets = [*([small[0], proxy] for proxy in small[1:]), *proxy_sets(small)]
     proxies = next(proxies for proxies in reversed(sets) if flops(proxies) <= most)
-    record = real.record(proxies, seeds, folder, minutes=0)
+    record = real.record(proxies, seeds, folder, minutes=0, next_step=None)
     run_proxies(real, record, folder, show=lambda _: None)
     return {
         "passes": round(record.real.passes),

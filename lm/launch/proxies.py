@@ -105,7 +105,9 @@ class RealSweep:
         sweep = replace(real, specs=specs, question=question, launcher_overrides=launcher)
         return self._plans.setdefault(key, Plan(sweep, self.command))
 
-    def record(self, proxies: list[Proxy], seeds: list[int], folder: Path, minutes: float) -> ScalesRecord:
+    def record(
+        self, proxies: list[Proxy], seeds: list[int], folder: Path, minutes: float, next_step: NextStep | None
+    ) -> ScalesRecord:
         """Describe these proxies for scales.json. A dry run plans none of them, since each tokenizes the text anew."""
         first = self.plan.arms[0]
         changed = {key for proxy in proxies for key, value in proxy.overrides[first.origin.arm].items() if value}
@@ -135,7 +137,7 @@ class RealSweep:
             )
             unscaled = [] if self.asked.run.dry else self._unscaled(proxy, self.plan_of(proxy, seeds, folder))
             planned.append(PlannedProxy(f"{folder.name}-{proxy.parameters}", proxy.scale, size, unscaled))
-        return ScalesRecord(self.command, self.question, minutes, seeds, real, planned, next_step=None)
+        return ScalesRecord(self.command, self.question, minutes, seeds, real, planned, next_step)
 
     def _unscaled(self, proxy: Proxy, plan: Plan) -> list[str]:
         """Name the arms whose parameters did not shrink as the baseline's did."""
@@ -199,8 +201,7 @@ class Chooser:
         wanted = within_reach if chosen[-1].parameters < within_reach else GAP * chosen[-1].parameters
         if larger := [proxies for proxies in sets if proxies[-1].parameters >= wanted]:
             next_step = NextStep(self._minutes_for(self._seconds(larger[0], fewest)), larger[0][-1].parameters)
-        record = real.record(chosen, seeds, folder, self.minutes)
-        return replace(record, next_step=next_step), self._seconds(chosen, seeds)
+        return real.record(chosen, seeds, folder, self.minutes, next_step), self._seconds(chosen, seeds)
 
     def _require_scalable(self) -> None:
         jobs = self.real.plan.arms

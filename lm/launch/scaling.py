@@ -106,8 +106,8 @@ def _smaller_model(job: Job, corpus: Corpus, scale: float) -> Settings:
         if vocabulary < 1:
             overrides["tokenizer.vocab_size"] = vocab_size
     sampled = config.loss.sampled_tokens
-    overrides |= _smaller_step(config, 1, scale)
     return overrides | {
+        **_smaller_step(config, 1, scale),
         "model.n_layers": layers,
         "model.d_model": model.n_heads * _scaled(model.d_model // model.n_heads, scale, multiple=2),
         "model.head_dim": model.head_dim and _scaled(model.head_dim, scale, multiple=2),

@@ -118,13 +118,11 @@ def beyond_the_backtest(record: ScalesRecord, arms: Sequence[Settings], passes: 
     """Say why these proxies can give no call on arms with those settings, if they cannot."""
     if passes > ONE_PASS and record.copies[0].size.steps < LEAST_SHARE_OF_STEPS * record.real.steps:
         return "these proxies take fewer steps than the real runs, and such proxies have misled about repeated text"
-    limits = {
-        f"up to {MOST_PASSES:.0f} passes over the text": passes > MOST_PASSES,
-        "without data.weights": any(arm["data.weights"] for arm in arms),
-        "with optim=muon": any(arm["optim.name"] != "muon" for arm in arms),
-    }
-    too_large = TOO_LARGE if record.times_larger > MOST_TIMES_LARGER else ""
-    return next((f"forecasts have been checked only {limit}" for limit in limits if limits[limit]), too_large)
+    if passes > MOST_PASSES:
+        return f"forecasts have been checked only up to {MOST_PASSES:.0f} passes over the text"
+    if any(arm["data.weights"] or arm["optim.name"] != "muon" for arm in arms):
+        return "forecasts have been checked only with optim=muon, and without data.weights"
+    return TOO_LARGE if record.times_larger > MOST_TIMES_LARGER else ""
 
 
 @dataclass(frozen=True)

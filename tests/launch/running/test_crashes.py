@@ -63,10 +63,11 @@ def test_a_crash_before_the_manifest_counts_without_the_sweeps_record(small):
     with pytest.raises(lm.UserError, match="2 of 4 jobs failed"):
         lm.sweep(*small, "plugins=early.py", "ideas.early=false,true", "seed=0,1")
     Path("runs/default/sweep.json").unlink()
-    [effect] = analyse(Path("runs/default")).effects
+    report = analyse(Path("runs/default"))
+    [effect] = report.effects
     assert effect.verdict == "hurts"
     assert effect.note.startswith("it crashed on 2 of 2 seeds")
-    assert "no such table" in effect.note
+    assert sum("no such table" in run.detail for run in report.statuses) == 2
 
 
 def test_a_crash_stands_when_the_sweep_is_stopped_before_its_next_try_ends(small):
