@@ -49,7 +49,7 @@ LINE_ERROR_OF_REPEATS = 0.015  # in its place, where the text is repeated
 RELATIVE_LINE_ERROR = 0.1  # as a share of the largest effect in a proxy
 BACKTESTS = {
     "one pass": "it foresaw 5 of 6 effects, got 0 the wrong way round, and had the truth in 8 of 8 intervals",
-    "8 passes": "it foresaw 6 of 9 effects, got 0 the wrong way round, and had the truth in 11 of 11 intervals",
+    "8 passes": "it foresaw 7 of 13 effects, got 0 the wrong way round, and had the truth in 21 of 22 intervals",
 }
 
 OVERFITTING = 0.6  # a training loss under this share of the validation loss
@@ -267,7 +267,8 @@ class ForecastPage:
         kind = "8 passes" if self.record.real.passes > ONE_PASS else "one pass"
         yield (
             f"This is a forecast. No real run was made, and one has {self.record.times_larger:,.3g} times the largest "
-            f"proxy's parameters. When lm checked its forecasts against real runs of {kind}, {BACKTESTS[kind]}."
+            f"proxy's parameters. When lm checked its forecasts against real runs of {kind}, {BACKTESTS[kind]}. "
+            "Most of those runs had also shaped the method."
         )
         where = defaultdict(list)
         for size, report in zip(self.sizes, self.forecast.reports, strict=True):
