@@ -51,5 +51,5 @@ def export(run: str | Path, to: str, out: Path, plugins: Sequence[str] = (), spe
             "The exported model cannot address anyone by name. For that, use lm serve, which knows who has spoken."
         )
     if "counts" in stored.ideas:
-        notes.append("The model holds phrases of its text. Before you share it, run lm eval RUN --memorization.")
+        notes.append("The model holds phrases of its text. Run lm eval RUN --memorization, before you share it.")
     return "\n".join(notes)
