@@ -157,6 +157,7 @@ class Chooser:
         self.minutes = minutes
         self.began = began
         self.real_cost: Cost | None = None
+        self.nothing_fits = False
         self.timed: list[tuple[Proxy, Cost]] = []
 
     def real_sweep_that_fits(self) -> Sweep | None:
@@ -169,12 +170,12 @@ class Chooser:
             return None
         self.real_cost = cost = _cost(real.plan, waiting)
         if real.asked.question.auto_seeds:
-            if self.fits(cost.seconds(INTERIM_SEEDS[-1])):
+            if self._fits(cost.seconds(INTERIM_SEEDS[-1])):
                 return real.asked
-            if fitting := [seeds for seeds in real.seeds if self.fits(cost.seconds(len(seeds)))]:
+            if fitting := [seeds for seeds in real.seeds if self._fits(cost.seconds(len(seeds)))]:
                 note_once(f"seed=auto could outlast ablation.minutes, so lm runs {len(fitting[-1])} seeds.")
                 return real.asked.on_seeds(fitting[-1])
-        return real.plan.sweep if not waiting or self.fits(cost.seconds(cost.seeds)) else None
+        return real.plan.sweep if not waiting or self._fits(cost.seconds(cost.seeds)) else None
 
     def choose_proxies(self, folder: Path) -> tuple[ScalesRecord, float]:
         """Take the largest proxies that fit, or else the smallest, and as many seeds as fit. Return their seconds."""
@@ -190,12 +191,13 @@ class Chooser:
         while untimed:
             plan = real.plan_of(untimed[-1], fewest, folder)
             self.timed.append((untimed[-1], _cost(plan, plan.jobs)))
-            fitting = [proxies for proxies in sets if self.fits(self._seconds(proxies, fewest))]
+            fitting = [proxies for proxies in sets if self._fits(self._seconds(proxies, fewest))]
             chosen = fitting[-1] if fitting else sets[0]
             untimed = [proxy for proxy in chosen if all(proxy is not timed for timed, _ in self.timed)]
             if real.asked.run.dry:
                 break
-        seeds = max((seeds for seeds in real.seeds if self.fits(self._seconds(chosen, seeds))), default=fewest)
+        self.nothing_fits = not fitting
+        seeds = max((seeds for seeds in real.seeds if self._fits(self._seconds(chosen, seeds))), default=fewest)
         next_step = None
         within_reach = real.plan.arms[0].model_facts.parameters / MOST_TIMES_LARGER
         wanted = within_reach if chosen[-1].parameters < within_reach else GAP * chosen[-1].parameters
@@ -229,7 +231,7 @@ class Chooser:
         """Return the minutes from the command's start to its end, if its runs take that many seconds."""
         return (time.monotonic() - self.began + SAFETY * seconds + SECONDS_TO_REPORT) / 60
 
-    def fits(self, seconds: float) -> bool:
+    def _fits(self, seconds: float) -> bool:
         return self._needed(seconds) <= self.minutes
 
     def _minutes_for(self, seconds: float) -> int:

@@ -57,7 +57,6 @@ def _run_as_written(sweep: Sweep, command: str, launcher: Launcher, show: Show) 
 def _run_in_time(chooser: Chooser, launcher: Launcher, show: Show) -> None:
     real = chooser.real
     folder, record = real.find_folder()
-    seconds = 0.0
     if record and record.minutes == chooser.minutes and record.seeds in real.seeds:
         describe_proxies(record, folder)
     elif fitting := chooser.real_sweep_that_fits():
@@ -73,7 +72,7 @@ def _run_in_time(chooser: Chooser, launcher: Launcher, show: Show) -> None:
         warn_once(f"The proxies will show a trend, but lm will not say whether a change helps: {doubt}.")
     if doubt == TOO_LARGE:
         say(advice(record))
-    if seconds and not chooser.fits(seconds):
+    if chooser.nothing_fits:
         raise chooser.refusal("Even these proxy runs, the smallest that resemble it, take too long", seconds)
     if real.asked.question.ladder:
         note_once("The proxies leave out ablation.ladder, since a speed-up holds for one size alone.")

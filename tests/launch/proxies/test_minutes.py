@@ -9,6 +9,7 @@ from wandb_files import read_offline_runs
 
 import lm
 from lm.cli import main as command
+from lm.launch.proxies import Chooser
 from lm.train import main
 
 REAL = "model.d_model=72", "model.d_ff=192", "train.batch_size=1", "train.epochs=2", "train.log_every=100", "run.jobs=1"
@@ -71,6 +72,19 @@ def test_a_sweep_that_fits_is_just_run(small):
     main([*small, *ASKED, "ablation.minutes=30"])
     assert "scales" not in report()
     assert [run.result().steps for run in runs_in("runs/default")] == [8] * 4
+
+
+def test_proxies_that_fitted_are_not_refused_once_planning_has_used_up_the_slack(unbudgeted, monkeypatch, capsys):
+    choose = Chooser.choose_proxies
+
+    def choose_slowly(chooser, folder):
+        chosen = choose(chooser, folder)
+        chooser.began -= 60 * chooser.minutes
+        return chosen
+
+    monkeypatch.setattr(Chooser, "choose_proxies", choose_slowly)
+    main([*unbudgeted, *REAL, *ASKED, "hardware=gpu", "run.dry=true", "ablation.minutes=30"])
+    assert "lm trains proxy runs" in capsys.readouterr().out
 
 
 def test_too_little_time_is_refused_with_the_least_that_would_do(unbudgeted, capsys):
